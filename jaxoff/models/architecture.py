@@ -1,0 +1,121 @@
+"""The interface between a model family and the rest of jaxoff."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxoff.errors import JaxoffError
+from jaxoff.models.layers import Flow
+from jaxoff.models.stage import Stage
+
+HEAD = "lm_head.kernel"
+
+
+class Architecture(ABC):
+    """A model as a chain of stages, and its table of names. It knows nothing of quantization or files.
+
+    The last stage gives the hidden state that the head, a plain matrix, turns into logits.
+    """
+
+    model_type: ClassVar[str]
+    torch_class: ClassVar[str]
+    embedding: ClassVar[str]  # the token table's name
+    tied_by_default: ClassVar[bool] = True
+    stores_transposed: ClassVar[bool] = True  # PyTorch keeps the blocks' kernels as [out, in]
+    base_prefix: ClassVar[str] = ""  # checkpoints of the headless model leave it out
+    unused_tensors: ClassVar[str]  # pattern of the tensors in checkpoints that PyTorch ignores too
+    embedding_copies: ClassVar[tuple[str, ...]] = ()  # other names under which checkpoints repeat the table
+
+    vocab_size: int
+    width: int
+    max_positions: int  # the longest sample that the model was made for
+    position_limit: int | None = None  # beyond it the model cannot run at all
+    encoder: tuple[Stage, ...] = ()
+    decoder: tuple[Stage, ...]
+
+    def __init__(self, config: Mapping[str, Any], own_head: bool) -> None:
+        self.config = dict(config)
+        self.tied = not own_head and bool(config.get("tie_word_embeddings", self.tied_by_default))
+        self.vocab_size = self.size("vocab_size")
+        self._describe()
+
+    @abstractmethod
+    def _describe(self) -> None:
+        """Set the sizes and the stages from `self.config`."""
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A positive integer from the config."""
+        value = self.config.get(key)
+        value = default if value is None else value
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+            raise JaxoffError(f"The model's config has {key}={value!r}; expected a positive integer.")
+        return value
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.encoder + self.decoder
+
+    @property
+    def blocks(self) -> tuple[Stage, ...]:
+        return tuple(stage for stage in self.stages if stage.blueprint.is_block)
+
+    @property
+    def head(self) -> str:
+        """The name of the leaf that makes the logits."""
+        return self.embedding if self.tied else HEAD
+
+    def head_columns(self, head: Any, start: int = 0, stop: int | None = None) -> Any:
+        """[width, stop - start]: the part of that leaf for a range of the vocabulary."""
+        return head[start:stop].T if self.tied else head[:, start:stop]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every leaf's shape, in order of use."""
+        shapes = {
+            source: stage.blueprint.shapes[name] for stage in self.stages for name, source in stage.sources.items()
+        }
+        return shapes if self.tied else shapes | {HEAD: (self.width, self.vocab_size)}
+
+    @cached_property
+    def layers(self) -> tuple[str, ...]:
+        """The names of the layers that can be quantized, in order of use."""
+        return tuple(
+            f"{stage.prefix}.{name}"
+            for stage in self.blocks
+            for sublayer in stage.blueprint.sublayers
+            for name in sublayer.linears
+        )
+
+    def torch_name(self, name: str) -> str:
+        return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether PyTorch holds the transpose of this leaf."""
+        return name == HEAD or (self.stores_transposed and name.endswith(".kernel"))
+
+    def tying_config(self) -> dict[str, Any]:
+        """Config entries that leave no loader in doubt about the head, whatever the source's config said."""
+        return {"tie_word_embeddings": self.tied}
+
+    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
+        """What enters the first stage, from a batch in Hugging Face's manner."""
+        tokens = batch["input_ids"]
+        positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
+        return {"tokens": tokens, "positions": positions, "mask": mask_of(tokens, batch.get("attention_mask"))}
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.tied, *(stage.blueprint for stage in self.stages)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Architecture) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+
+def mask_of(tokens: Any, given: Any) -> Any:
+    return np.ones(tokens.shape, bool) if given is None else given != 0

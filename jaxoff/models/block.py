@@ -1,0 +1,65 @@
+"""A block as a short sequence of residual sublayers: the one description that every algorithm works from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxoff.models.layers import Cache, Flow, matmul_dtype
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """`hidden + output(mix(inputs(norm(hidden)), memory_inputs(memory)))`. Layers go by their dotted names."""
+
+    norm: str
+    inputs: tuple[str, ...]
+    mix: Callable[..., jax.Array]  # (flow, cache, *projections), with nothing in it to quantize
+    output: str
+    memory_inputs: tuple[str, ...] = ()
+
+    @property
+    def linears(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.memory_inputs, self.output)
+
+
+class Group(nnx.Module):
+    """A named level of the Hugging Face module tree that computes nothing itself."""
+
+    def __init__(self, **children: nnx.Module) -> None:
+        for name, child in children.items():
+            setattr(self, name, child)
+
+
+class Block(nnx.Module):
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        raise NotImplementedError
+
+    def part(self, name: str) -> Any:
+        return reduce(getattr, name.split("."), self)
+
+    def normed(self, sublayer: Sublayer, flow: Flow) -> jax.Array:
+        """What the sublayer's input layers read."""
+        return self.part(sublayer.norm)(flow["hidden"])
+
+    def mixed(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> jax.Array:
+        """What the sublayer's output layer reads."""
+        normed = self.normed(sublayer, flow)
+        projections = [self.part(name)(normed) for name in sublayer.inputs]
+        of_memory = {} if cache is None else cache
+        for name in sublayer.memory_inputs:
+            if name not in of_memory:
+                of_memory[name] = self.part(name)(flow["memory"]).astype(matmul_dtype())
+            projections.append(of_memory[name])
+        return sublayer.mix(flow, cache, *projections)
+
+    def through(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> Flow:
+        return flow | {"hidden": flow["hidden"] + self.part(sublayer.output)(self.mixed(sublayer, flow, cache))}
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        for sublayer in self.sublayers():
+            flow = self.through(sublayer, flow, cache)
+        return flow

@@ -1,0 +1,115 @@
+"""Layers that the families share. Activations are float32, whatever dtype the weights are stored in."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxoff.errors import JaxoffError
+
+# What passes from stage to stage:
+#   tokens     [batch, length]         until they are embedded
+#   hidden     [batch, length, width]
+#   positions  [batch, length]
+#   mask       [batch, keys]           false on padding; keys == length unless there is a cache
+#   offset     []                      with a cache: the slot of the first new token
+#   memory, memory_mask                the encoder's output, in a decoder that has one
+#   decoder_tokens, decoder_mask       carried through an encoder
+Flow = dict[str, Any]
+
+# One block's keys and values. A block fills an empty one, and updates it in place within one trace.
+Cache = dict[str, jax.Array]
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_fast": jax.nn.gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def activation(name: str) -> Callable[[jax.Array], jax.Array]:
+    if name not in _ACTIVATIONS:
+        raise JaxoffError(f"The activation {name!r} is not supported. Supported: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def matmul_dtype() -> Any:
+    """bf16 on accelerators and float32 on CPU, unless `jax.default_matmul_precision` asks for the other."""
+    precision = jax.default_matmul_precision.value
+    if precision in (None, "default"):
+        return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    return jnp.bfloat16 if precision == "bfloat16" else jnp.float32
+
+
+def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    dtype = matmul_dtype()
+    return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
+
+
+class Linear(nnx.Linear):
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        outputs = matmul(inputs, self.kernel[...])
+        return outputs if self.bias is None else outputs + self.bias[...]
+
+
+class Embed(nnx.Embed):
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        # Under `jit` nobody can check the ids: a bad one gives NaN, and not some other token's row.
+        rows = self.embedding[...].at[inputs].get(mode="fill", wrap_negative_indices=False)
+        return rows.astype(jnp.float32)
+
+
+class Constant(nnx.Variable):
+    """A value that differs from block to block but is no weight. It is traced, so blocks compile once."""
+
+
+def split_heads(x: jax.Array, head_dim: int) -> jax.Array:
+    """[batch, length, heads * head_dim] -> [batch, length, heads, head_dim]."""
+    return x.reshape(*x.shape[:2], -1, head_dim)
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, scale: float, bias: jax.Array | None = None
+) -> jax.Array:
+    """Attention over split heads, merged again. `mask` is [batch, queries or 1, keys]."""
+    q, k, v = (x.astype(matmul_dtype()) for x in (q, k, v))
+    mixed = jax.nn.dot_product_attention(q, k, v, bias=bias, mask=mask[:, None], scale=scale)
+    return mixed.reshape(*q.shape[:2], -1).astype(jnp.float32)
+
+
+def attend_causally(
+    flow: Flow,
+    cache: Cache | None,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scale: float,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    if cache is not None:
+        for name, new in (("keys", k), ("values", v)):
+            empty = jnp.zeros((*flow["mask"].shape, *new.shape[2:]), matmul_dtype())
+            old = cache.get(name, empty)
+            cache[name] = jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), flow["offset"], 1)
+        k, v = cache["keys"], cache["values"]
+    return attend(q, k, v, flow["mask"][:, None] & (key_distances(flow) <= 0), scale, bias)
+
+
+def key_distances(flow: Flow) -> jax.Array:
+    """[queries, keys]: the key's slot minus the query's."""
+    queries = flow.get("offset", 0) + jnp.arange(flow["hidden"].shape[1])
+    return jnp.arange(flow["mask"].shape[1]) - queries[:, None]
+
+
+def embedded(flow: Flow, hidden: jax.Array) -> Flow:
+    """`flow` with `hidden` in place of its tokens."""
+    return {name: value for name, value in flow.items() if name != "tokens"} | {"hidden": hidden}

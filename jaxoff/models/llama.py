@@ -1,0 +1,117 @@
+"""Llama: RMS norms, rotary grouped-query attention and a gated MLP."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+from flax import nnx
+
+from jaxoff.errors import JaxoffError
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.block import Block, Group, Sublayer
+from jaxoff.models.layers import Cache, Embed, Flow, Linear, activation, attend_causally, embedded, split_heads
+from jaxoff.models.rope import Rope, rope_from_config
+from jaxoff.models.stage import Blueprint, Stage
+
+
+@dataclass(frozen=True)
+class LlamaSpec:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    attention_bias: bool
+    mlp_bias: bool
+    activation: str
+    epsilon: float
+    rope: Rope
+
+
+class LlamaEmbedding(nnx.Module):
+    def __init__(self, spec: LlamaSpec, rngs: nnx.Rngs) -> None:
+        self.embed_tokens = Embed(spec.vocab_size, spec.width, rngs=rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return embedded(flow, self.embed_tokens(flow["tokens"]))
+
+
+class LlamaDecoderLayer(Block):
+    def __init__(self, spec: LlamaSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.act_fn = activation(spec.activation)
+        attention = partial(Linear, use_bias=spec.attention_bias, rngs=rngs)
+        mlp = partial(Linear, use_bias=spec.mlp_bias, rngs=rngs)
+        self.input_layernorm = nnx.RMSNorm(spec.width, epsilon=spec.epsilon, rngs=rngs)
+        self.self_attn = Group(
+            q_proj=attention(spec.width, spec.heads * spec.head_dim),
+            k_proj=attention(spec.width, spec.kv_heads * spec.head_dim),
+            v_proj=attention(spec.width, spec.kv_heads * spec.head_dim),
+            o_proj=attention(spec.heads * spec.head_dim, spec.width),
+        )
+        self.post_attention_layernorm = nnx.RMSNorm(spec.width, epsilon=spec.epsilon, rngs=rngs)
+        self.mlp = Group(
+            gate_proj=mlp(spec.width, spec.mlp_width),
+            up_proj=mlp(spec.width, spec.mlp_width),
+            down_proj=mlp(spec.mlp_width, spec.width),
+        )
+
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        qkv = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        return (
+            Sublayer("input_layernorm", qkv, self._attend, "self_attn.o_proj"),
+            Sublayer("post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), self._gate, "mlp.down_proj"),
+        )
+
+    def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
+        q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
+        q, k = (self.spec.rope.rotate(x, flow["positions"], flow["mask"].sum(axis=1)) for x in (q, k))
+        return attend_causally(flow, cache, q, k, v, self.spec.head_dim**-0.5)
+
+    def _gate(self, flow: Flow, cache: Cache | None, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return self.act_fn(gate) * up
+
+
+class LlamaFinalNorm(nnx.Module):
+    def __init__(self, spec: LlamaSpec, rngs: nnx.Rngs) -> None:
+        self.norm = nnx.RMSNorm(spec.width, epsilon=spec.epsilon, rngs=rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return flow | {"hidden": self.norm(flow["hidden"])}
+
+
+class Llama(Architecture):
+    model_type = "llama"
+    torch_class = "LlamaForCausalLM"
+    embedding = "model.embed_tokens.embedding"
+    tied_by_default = False
+    base_prefix = "model."
+    unused_tensors = r".*\.rotary_emb\.inv_freq"
+
+    def _describe(self) -> None:
+        self.width = self.size("hidden_size")
+        self.max_positions = self.size("max_position_embeddings", 2048)
+        heads = self.size("num_attention_heads")
+        head_dim = self.size("head_dim", self.width // heads)
+        spec = LlamaSpec(
+            vocab_size=self.vocab_size,
+            width=self.width,
+            mlp_width=self.size("intermediate_size"),
+            heads=heads,
+            kv_heads=self.size("num_key_value_heads", heads),
+            head_dim=head_dim,
+            attention_bias=bool(self.config.get("attention_bias")),
+            mlp_bias=bool(self.config.get("mlp_bias")),
+            activation=self.config.get("hidden_act", "silu"),
+            epsilon=float(self.config.get("rms_norm_eps", 1e-6)),
+            rope=rope_from_config(self.config, head_dim, self.max_positions),
+        )
+        if heads % spec.kv_heads:
+            raise JaxoffError(f"The model's config has {heads} heads, no multiple of its {spec.kv_heads} KV heads.")
+        names = (f"model.layers.{index}" for index in range(self.size("num_hidden_layers")))
+        self.decoder = (
+            Stage("model.embed_tokens", Blueprint(LlamaEmbedding, spec), "model", token_table="embed_tokens.embedding"),
+            *(Stage(name, Blueprint(LlamaDecoderLayer, spec), name) for name in names),
+            Stage("model.norm", Blueprint(LlamaFinalNorm, spec), "model"),
+        )

@@ -1,0 +1,78 @@
+"""A stage: one link of the chain `embed -> block x N -> norm`, described without its weights."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxoff.models.block import Block, Sublayer
+from jaxoff.names import Leaves, flatten, refill
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A module's class and sizes. Stages with equal blueprints share their compiled functions."""
+
+    module: Callable[..., nnx.Module]  # called with (spec, rngs)
+    spec: Hashable
+
+    @property
+    def is_block(self) -> bool:
+        return isinstance(_abstract(self), Block)
+
+    @property
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        """For their names. To run them, take those of a bound module."""
+        return _abstract(self).sublayers() if self.is_block else ()
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: leaf.shape for name, leaf in _abstract_leaves(self).items()}
+
+    def bind(self, weights: Mapping[str, jax.Array]) -> Any:
+        """The module, around dense `weights` keyed by their names within it."""
+        graph, state = nnx.split(_abstract(self))
+        return nnx.merge(graph, refill(state, weights))
+
+
+@cache
+def _abstract(blueprint: Blueprint) -> Any:
+    return nnx.eval_shape(lambda: blueprint.module(blueprint.spec, nnx.Rngs(0)))
+
+
+@cache
+def _abstract_leaves(blueprint: Blueprint) -> Leaves:
+    return flatten(nnx.state(_abstract(blueprint)))
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A blueprint, and where in the model's tree its weights are.
+
+    A weight is at `prefix.name`, unless it is `borrowed` from elsewhere in the tree. Fitting leaves borrowed
+    weights alone, since other stages use them too.
+    """
+
+    name: str
+    blueprint: Blueprint
+    prefix: str
+    borrowed: Mapping[str, str] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    token_table: str | None = None  # a weight that is used only to look up the flow's tokens
+
+    @property
+    def own(self) -> dict[str, str]:
+        """Name in the module -> name in the model."""
+        names = (name for name in self.blueprint.shapes if name not in {**self.borrowed, **self.constants})
+        return {name: f"{self.prefix}.{name}" for name in names}
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return self.own | dict(self.borrowed)
+
+    def weights(self, leaves: Mapping[str, Any]) -> Leaves:
+        """What `blueprint.bind` takes, out of the model's leaves."""
+        return {name: leaves[source] for name, source in self.sources.items()} | dict(self.constants)

@@ -1,0 +1,1 @@
+"""Pure numerics: packing, grids, the quantized array and the layer solver."""

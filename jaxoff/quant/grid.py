@@ -1,0 +1,117 @@
+"""Integer grids, `weight = (code - zero) * scale`, and rounding onto them.
+
+Weights are [in, out]. A group is a run of rows in one column, so scales and zero points are [groups, out].
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one layer is quantized."""
+
+    bits: int
+    group_size: int | None  # None: one scale per output channel
+    symmetric: bool
+    scale_dtype: str = "float32"
+
+    @property
+    def top_code(self) -> int:
+        return 2**self.bits - 1
+
+    @property
+    def middle_code(self) -> int:
+        """The zero point of a symmetric grid."""
+        return 2 ** (self.bits - 1)
+
+    def groups(self, rows: int) -> int:
+        return rows // (self.group_size or rows)
+
+    def __str__(self) -> str:
+        grouping = f"groups of {self.group_size}" if self.group_size else "per channel"
+        return f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, {grouping}"
+
+
+class Latent(NamedTuple):
+    """A quantized layer before rounding, in float32: what the solver returns and Block-AP trains."""
+
+    steps: jax.Array  # [in, out], weight / scale
+    scale: jax.Array  # [groups, out]
+    zero: jax.Array  # [groups, out], constant on a symmetric grid
+
+
+def per_row(per_group: jax.Array, rows: int) -> jax.Array:
+    """[groups, out] -> [rows, out]."""
+    return jnp.repeat(per_group, rows // len(per_group), axis=0)
+
+
+def grouped(weight: jax.Array, scheme: Scheme) -> jax.Array:
+    """[in, out] -> [groups, group size, out]."""
+    return weight.reshape(scheme.groups(len(weight)), -1, weight.shape[1])
+
+
+def fit_grid(low: jax.Array, high: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    """The scale and unrounded zero point of the finest grid that covers [low, high] and holds 0."""
+    low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+    if not scheme.symmetric:
+        scale = storable_scale((high - low) / scheme.top_code, scheme)
+        return scale, -low / scale
+    # There is one more code below the zero point than above it. The scale's sign turns that longer
+    # side towards the larger extreme, so that no code goes unused.
+    larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
+    step = jnp.maximum(larger / scheme.middle_code, smaller / (scheme.middle_code - 0.5))
+    scale = storable_scale(jnp.where(high > -low, -step, step), scheme)
+    return scale, jnp.full_like(scale, scheme.middle_code)
+
+
+def storable_scale(scale: jax.Array, scheme: Scheme) -> jax.Array:
+    """The nearest finite, non-zero value of the scales' dtype, as float32."""
+    limits = jnp.finfo(scheme.scale_dtype)
+    # XLA flushes float32's subnormals to zero. Those of float16 are ordinary float32 numbers.
+    smallest = max(float(limits.smallest_subnormal), 2.0**-100)
+    size = jnp.clip(jax.lax.stop_gradient(jnp.abs(scale)), smallest, float(limits.max))
+    return _straight_through(scale, round_to_dtype(jnp.where(scale < 0, -size, size), scheme.scale_dtype))
+
+
+def round_to_dtype(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Float32 `value` with the precision of `dtype`, and a gradient of 1."""
+    limits = jnp.finfo(dtype)
+    # XLA may drop a pair of casts as "excess precision", but never this operation.
+    rounded = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=limits.nmant)
+    if limits.nexp < 8:
+        spacing = float(limits.smallest_subnormal)
+        rounded = jnp.where(jnp.abs(value) < float(limits.tiny), jnp.round(value / spacing) * spacing, rounded)
+    return _straight_through(value, rounded)
+
+
+def min_max(weight: jax.Array, scheme: Scheme) -> Latent:
+    """Round-to-nearest's start: each group's grid spans its weights."""
+    weight = weight.astype(jnp.float32)
+    groups = grouped(weight, scheme)
+    scale, zero = fit_grid(groups.min(axis=1), groups.max(axis=1), scheme)
+    return Latent(weight / per_row(scale, len(weight)), scale, zero)
+
+
+def nearest_code(value: jax.Array, scheme: Scheme, offset: jax.Array | int = 0) -> jax.Array:
+    """round(value) + offset within the codes. The gradient is 1 wherever nothing is clipped."""
+    code = _straight_through(value, jnp.round(value)) + offset
+    # Not jnp.clip: its gradient is 0.5 on the bounds, which is exactly where rounded codes land.
+    return jnp.where(code < 0, 0, jnp.where(code > scheme.top_code, scheme.top_code, code))
+
+
+def fake_quant(latent: Latent, scheme: Scheme) -> jax.Array:
+    """The weights that `latent` will have once packed, with straight-through gradients."""
+    rows = len(latent.steps)
+    zero = per_row(nearest_code(latent.zero, scheme), rows)
+    scale = per_row(storable_scale(latent.scale, scheme), rows)
+    return (nearest_code(latent.steps, scheme, zero) - zero) * scale
+
+
+def _straight_through(value: jax.Array, result: jax.Array) -> jax.Array:
+    """Exactly `result`, with the gradient of `value`."""
+    return jax.lax.stop_gradient(result) + (value - jax.lax.stop_gradient(value))
