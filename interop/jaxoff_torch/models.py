@@ -1,0 +1,67 @@
+"""Whole models between transformers and `Params`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from jaxoff.assets import GENERATION_CONFIG, Assets
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.exporting import stored_config, stored_modules
+from jaxoff.formats.loading import params_from_tensors
+from jaxoff.formats.registry import DENSE
+from jaxoff.params import Params, checked_leaves
+from jaxoff.quant.qarray import is_quantized
+from jaxoff_torch.tensors import as_numpy, as_torch
+
+
+def from_torch(module: Any, tokenizer: Any = None) -> Params:
+    """`Params` from a transformers model. Dtypes and tying are kept.
+
+    Weights on the CPU are shared, not copied, so a later in-place change to the module shows in them.
+    Weights on an accelerator are copied to the host, where they wait for their turn.
+    """
+    if not isinstance(module, transformers.PreTrainedModel):
+        raise JaxoffError(f"module is a {type(module).__name__}; expected a transformers model.")
+    if getattr(module.config, "quantization_config", None):
+        raise JaxoffError("The module is quantized already. Open its checkpoint with jaxoff.load instead.")
+    assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
+    if getattr(module, "generation_config", None) is not None:
+        generation = module.generation_config.to_json_string().encode()
+        assets = replace(assets, files={**assets.files, GENERATION_CONFIG: generation})
+    if module.name_or_path and Path(module.name_or_path).is_dir():
+        assets = replace(assets, folder=Path(module.name_or_path).resolve())  # so that no export overwrites it
+    tensors = {name: as_numpy(tensor, name) for name, tensor in module.state_dict().items()}
+    config = json.loads(module.config.to_json_string(use_diff=False))
+    return params_from_tensors(config, tensors, assets, f"The {type(module).__name__}")
+
+
+def to_torch(params: Params, *, dtype: torch.dtype | None = None) -> Any:
+    """A transformers model on the CPU, in eval mode, with weights of its own. Quantized layers become dense.
+
+    Args:
+        dtype: by default each weight keeps its own, and quantized layers take the embedding's.
+            `torch.float32` holds them exactly.
+    """
+    leaves, architecture = checked_leaves(params), params.architecture
+    model_class = getattr(transformers, architecture.torch_class)
+    config = model_class.config_class.from_dict(stored_config(architecture, leaves))
+    model_dtype = dtype or config.dtype
+    quantized = {architecture.torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)}
+    state = {}
+    for module in stored_modules(architecture, leaves, DENSE):
+        for name, lazy in module.items():
+            tensor = as_torch(lazy.make())
+            state[name] = tensor.to(model_dtype) if dtype or name in quantized else tensor
+
+    model = model_class.from_pretrained(None, config=config, state_dict=dict(state), dtype=model_dtype)
+    # from_pretrained casts by rules of its own, which would round the weights of a mixed-precision model.
+    for name, tensor in state.items():
+        model.get_parameter(name).data = tensor
+    if GENERATION_CONFIG in params.assets.files:
+        generation = json.loads(params.assets.files[GENERATION_CONFIG])
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    return model.eval()

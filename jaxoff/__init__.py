@@ -1,0 +1,67 @@
+"""Quantize language models that are too large for your device, block by block, in JAX.
+
+The names in `__all__` are the public API. They are imported on first use, so that the command can print
+its help without loading JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxoff.config import Config, Training
+    from jaxoff.errors import JaxoffError, JaxoffWarning
+    from jaxoff.evaluation import evaluate
+    from jaxoff.formats.exporting import export
+    from jaxoff.formats.loading import load
+    from jaxoff.generation import generate
+    from jaxoff.inference import apply
+    from jaxoff.models.architecture import Architecture
+    from jaxoff.params import Params, dequantize
+    from jaxoff.quant.qarray import QArray
+    from jaxoff.quantization import quantize
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Architecture": "models.architecture",
+    "Config": "config",
+    "JaxoffError": "errors",
+    "JaxoffWarning": "errors",
+    "Params": "params",
+    "QArray": "quant.qarray",
+    "Training": "config",
+    "apply": "inference",
+    "dequantize": "params",
+    "evaluate": "evaluation",
+    "export": "formats.exporting",
+    "generate": "generation",
+    "load": "formats.loading",
+    "quantize": "quantization",
+}
+
+__all__ = [
+    "Architecture",
+    "Config",
+    "JaxoffError",
+    "JaxoffWarning",
+    "Params",
+    "QArray",
+    "Training",
+    "apply",
+    "dequantize",
+    "evaluate",
+    "export",
+    "generate",
+    "load",
+    "quantize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxoff' has no attribute {name!r}")
+    return getattr(import_module(f"jaxoff.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

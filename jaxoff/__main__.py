@@ -1,0 +1,3 @@
+from jaxoff.cli import main
+
+main()

@@ -1,0 +1,146 @@
+"""The settings of a run. Whatever can be checked without the model is checked on construction."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from jaxoff.checks import check_choice, check_integer, check_number, check_seed
+from jaxoff.errors import JaxoffError
+from jaxoff.events import Listener
+
+Auto = Literal["auto"]
+METHODS = ("rtn", "solve", "block_ap")
+FORMATS = ("auto", "dense", "compressed-tensors", "gptq")
+SKIP = "skip"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """How Block-AP trains each block.
+
+    Attributes:
+        epochs: passes over the samples. "auto" is 1 after the solve, and 2 from plain rounding.
+        batch_size: samples per step, in the solve too.
+        weight_lr: Adam's peak rate for the weights. Both rates decay along a cosine to a twentieth.
+        quant_lr: the rate for scales and zero points.
+        validation: the share of the samples that is held out to choose each block's result.
+        early_stop: stop a block after so many epochs in a row without a better held-out loss. 0: never.
+        init: start from the "solve", or from "rtn", plain rounding on a min-max grid.
+        loss: "relative" divides each token's squared error by its target's mean square; "mse" does not.
+        units: "grid" trains weights in grid steps and scales in logs, so that one rate suits every model
+            and width. "raw" trains the values themselves.
+    """
+
+    epochs: int | Auto = "auto"
+    batch_size: int = 1
+    weight_lr: float | Auto = "auto"
+    quant_lr: float | Auto = "auto"
+    validation: float = 1 / 16
+    early_stop: int = 0
+    init: str = "solve"
+    loss: str = "relative"
+    units: str = "grid"
+
+    def __post_init__(self) -> None:
+        check_integer("epochs", self.epochs, 1, also=["auto"])
+        check_integer("batch_size", self.batch_size, 1)
+        check_number("weight_lr", self.weight_lr, also=["auto"])
+        check_number("quant_lr", self.quant_lr, also=["auto"])
+        check_number("validation", self.validation, below=1)
+        check_integer("early_stop", self.early_stop, 0)
+        check_choice("init", self.init, ["solve", "rtn"])
+        check_choice("loss", self.loss, ["relative", "mse"])
+        check_choice("units", self.units, ["grid", "raw"])
+        _use_builtin_numbers(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself.
+
+    Attributes:
+        bits: 2 to 8.
+        group_size: input rows per scale, "channel", or "auto": per channel at 8 bits, and otherwise the
+            largest of 128, 64 and 32 that divides the layers.
+        rules: ordered pairs of a glob on layer names and either "skip" or a dict that overrides `bits`,
+            `group_size` or `symmetric`. A layer takes the first rule that matches it.
+        method: "rtn" (needs no data), "solve" (closed form) or "block_ap" (solve, then training).
+        format: the intended export. It fixes the scales' dtype, and is checked before the first block.
+        data: a file, a Hub data set, strings, token ids, rows, or an iterable of these.
+        samples, seq_len: how much of `data` to use. "auto" suits the device and the model.
+        model, tokenizer: for a tree that carries neither: a Hub id, a folder, or the object itself.
+        on_event: called with each event of the run.
+    """
+
+    bits: int = 8
+    group_size: int | Literal["auto", "channel"] = "auto"
+    symmetric: bool = True
+    rules: Any = ()
+    method: str = "block_ap"
+    format: str = "auto"
+    data: Any = field(default=None, repr=False)
+    samples: int | Auto = "auto"
+    seq_len: int | Auto = "auto"
+    seed: int = 0
+    model: Any = field(default=None, repr=False)
+    tokenizer: Any = field(default=None, repr=False)
+    training: Training = field(default_factory=Training)
+    on_event: Listener | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_integer("bits", self.bits, 2, 8)
+        check_integer("group_size", self.group_size, 2, also=["auto", "channel"])
+        check_choice("symmetric", self.symmetric, [True, False])
+        check_choice("method", self.method, METHODS)
+        check_choice("format", self.format, FORMATS)
+        check_integer("samples", self.samples, 1, also=["auto"])
+        check_integer("seq_len", self.seq_len, 2, also=["auto"])
+        check_seed(self.seed)
+        if not isinstance(self.training, Training):
+            raise JaxoffError(f"training is {self.training!r}; expected a jaxoff.Training.")
+        rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
+        object.__setattr__(self, "rules", tuple(map(_checked_rule, rules or ())))
+        _use_builtin_numbers(self)
+
+    @classmethod
+    def efficientqat(cls, bits: int, group_size: Any = "auto", **settings: Any) -> "Config":
+        """Block-AP as published in EfficientQAT (Chen et al., 2024). `settings` are further fields."""
+        training = Training(
+            epochs=2,
+            batch_size=2,
+            weight_lr=2e-5 if bits == 2 else 1e-5,
+            quant_lr=1e-4,
+            init="rtn",
+            loss="mse",
+            units="raw",
+        )
+        return replace(cls(bits=bits, group_size=group_size, symmetric=False, training=training), **settings)
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that decide the result, as JSON values. The data is not among them."""
+        names = ("bits", "group_size", "symmetric", "method", "format", "samples", "seq_len", "seed")
+        plain = {name: getattr(self, name) for name in names}
+        return plain | {"rules": [list(rule) for rule in self.rules], "training": asdict(self.training)}
+
+
+def _checked_rule(rule: Any) -> tuple[str, Any]:
+    if isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], str):
+        pattern, action = rule
+        if action == SKIP:
+            return pattern, SKIP
+        if isinstance(action, Mapping) and action and set(action) <= {"bits", "group_size", "symmetric"}:
+            checked = Config(**action)
+            return pattern, {name: getattr(checked, name) for name in action}
+    raise JaxoffError(
+        f"The rule {rule!r} is not understood. Expected a glob, then 'skip' or values for bits, group_size "
+        "or symmetric, such as ('*.down_proj', {'bits': 8})."
+    )
+
+
+def _use_builtin_numbers(settings: Any) -> None:
+    """NumPy's numbers, as from a sweep over `np.arange`, would fail only at the end, in the JSON record."""
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        if isinstance(value, Real) and not isinstance(value, bool):
+            object.__setattr__(settings, setting.name, int(value) if isinstance(value, Integral) else float(value))

@@ -1,0 +1,99 @@
+"""Whatever was passed as `data`, as one stream of records."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxoff.data.files import as_rows, is_data_name, read_file
+from jaxoff.data.records import Record, Tokens, record_from, token_ids
+from jaxoff.errors import JaxoffError
+
+_HUB_DATA_SET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
+
+
+def read_records(data: Any, seq_len: int, stream_limit: int | None) -> Iterator[Record]:
+    """
+    Args:
+        seq_len: the length into which a flat array of token ids is cut.
+        stream_limit: how many items to take from a source that may be endless.
+    """
+    if isinstance(data, str) and (hub := _as_hub_data_set(data)):
+        data = _stream_from_hub(hub["name"], hub["config"] or None, hub["split"] or "train")
+    elif isinstance(data, str | os.PathLike):
+        yield from _file_records(data, seq_len)
+        return
+    if isinstance(data, Mapping):
+        data = as_rows(data)
+    elif hasattr(data, "to_dict") and hasattr(data, "columns"):  # a data frame iterates over its column names
+        data = data.to_dict("records")
+    if _is_token_array(data):
+        yield from _array_records(token_ids(data, "The data"), seq_len, "The data")
+        return
+    if not isinstance(data, Iterable) or isinstance(data, bytes):
+        raise JaxoffError(f"data is a {type(data).__name__}; expected a file, strings, rows or token ids.")
+    for number, item in enumerate(data if isinstance(data, Sized) else islice(data, stream_limit), start=1):
+        where = f"Item {number} of the data"
+        if isinstance(item, os.PathLike) or (isinstance(item, str) and _names_a_file(item)):
+            yield from _file_records(item, seq_len)
+        elif _is_token_array(item) and np.ndim(item) == 2:
+            yield from _array_records(token_ids(item, where), seq_len, where)
+        else:
+            rows = as_rows(item) if isinstance(item, Mapping) else [item]  # a data loader yields batches
+            yield from filter(None, (record_from(row, where) for row in rows))
+
+
+def _is_token_array(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Integral)
+    return (
+        hasattr(data, "__array__") and hasattr(data, "dtype") and getattr(data.dtype, "kind", "") not in ("U", "O", "T")
+    )
+
+
+def _names_a_file(text: str) -> bool:
+    """Among strings, one word with a data suffix is a file even if it is missing: it is never meant as text."""
+    if len(text) > 1000 or not text.isprintable() or not is_data_name(Path(text)):
+        return False
+    return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on long names
+
+
+def _file_records(name: str | os.PathLike[str], seq_len: int) -> Iterator[Record]:
+    path = Path(name).expanduser()
+    if not os.path.exists(path) and not is_data_name(path):  # noqa: PTH110
+        raise JaxoffError(f"There is no data file {str(name)[:80]!r}. To pass text itself, put it in a list.")
+    content = read_file(path)
+    if isinstance(content, np.ndarray):
+        return _array_records(token_ids(content, str(path)), seq_len, str(path))
+    return content
+
+
+def _array_records(ids: np.ndarray, seq_len: int, where: str) -> Iterator[Record]:
+    if ids.ndim not in (1, 2):
+        raise JaxoffError(f"{where} has shape {ids.shape}; expected token ids as [samples, length] or [length].")
+    rows = ids if ids.ndim == 2 else (ids[start : start + seq_len] for start in range(0, len(ids), seq_len))
+    return (Tokens(row) for row in rows)
+
+
+def _as_hub_data_set(name: str) -> re.Match[str] | None:
+    match = _HUB_DATA_SET.fullmatch(name)
+    is_local = match is None or is_data_name(Path(name)) or Path(name.split("/")[0]).exists()
+    return None if is_local else match
+
+
+def _stream_from_hub(name: str, config: str | None, split: str) -> Iterator[Any]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise JaxoffError(f"{name!r} is not a file. As a Hub data set it needs jaxoff's `data` extra.") from error
+    try:
+        yield from datasets.load_dataset(name, config, split=split, streaming=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise JaxoffError(
+            f"{name!r} is not a file, and could not be read as a Hub data set (owner/name[:config[:split]]): {error}"
+        ) from error

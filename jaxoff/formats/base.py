@@ -1,0 +1,71 @@
+"""What every checkpoint format provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.tensor_files import LazyTensor
+from jaxoff.models.architecture import Architecture
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import QArray
+
+Schemes = Mapping[str, Scheme]  # by layer name; a layer that is absent stays dense
+
+
+class Format(ABC):
+    """A format differs from an ordinary checkpoint only in its quantized layers and their config."""
+
+    name: ClassVar[str]
+    scale_dtype: ClassVar[str | None] = None  # None: the model's own
+
+    @abstractmethod
+    def check(self, architecture: Architecture, schemes: Schemes) -> None:
+        """Raise unless the format holds these layers in a way that loaders read rightly."""
+
+    @abstractmethod
+    def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any] | None:
+        """The entry of that name in `config.json`."""
+
+    @abstractmethod
+    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+        """The layer's tensors, by the last part of their names."""
+
+    @abstractmethod
+    def read_layer(self, config: Mapping[str, Any], stored: "StoredLayer") -> QArray | None:
+        """Take a quantized layer's tensors out of `stored`. None if the layer is dense."""
+
+
+class StoredLayer:
+    """One layer's tensors in a checkpoint. What nobody takes is later reported as unexpected."""
+
+    def __init__(self, tensors: dict[str, np.ndarray], name: str, shape: tuple[int, ...]) -> None:
+        self._tensors, self.name = tensors, name
+        self.rows, self.columns = shape
+
+    def __contains__(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self._tensors
+
+    def take(self, part: str, shape: tuple[int, ...], *dtypes: str) -> np.ndarray:
+        name = f"{self.name}.{part}"
+        if part not in self:
+            raise JaxoffError(f"The checkpoint lacks {name}, which its quantization_config calls for.")
+        tensor = self._tensors.pop(name)
+        if tensor.shape != shape or tensor.dtype.name not in dtypes:
+            raise JaxoffError(
+                f"{name} is {tensor.dtype}{list(tensor.shape)}, but the checkpoint's config calls for "
+                f"{' or '.join(dtypes)}{list(shape)}."
+            )
+        return tensor
+
+    def scheme(self, bits: Any, group_size: Any, symmetric: Any) -> Scheme:
+        """The checked scheme, from the values in a config."""
+        groups_fit = group_size is None or (type(group_size) is int and group_size > 0 == self.rows % group_size)
+        if type(bits) is not int or not 2 <= bits <= 8 or not groups_fit:
+            raise JaxoffError(
+                f"The checkpoint's config gives {self.name} {bits!r} bits in groups of {group_size!r}; "
+                f"expected 2 to 8 bits, in groups that divide {self.rows}."
+            )
+        return Scheme(bits, group_size, bool(symmetric))

@@ -1,0 +1,85 @@
+"""An export's folder: checked before the work, and never left looking whole when it is not."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from jaxoff.assets import GENERATION_CONFIG, TOKENIZER_FILES
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.source import CONFIG
+from jaxoff.formats.tensor_files import INDEX, SINGLE
+from jaxoff.sizes import format_bytes
+
+# Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
+_STAGING = ".jaxoff-partial"
+_LOCK = ".jaxoff-lock"
+# What a loader would take for part of the new model, if the old one left it behind.
+_MODEL_FILES = (CONFIG, SINGLE, INDEX, "model-*-of-*.safetensors", GENERATION_CONFIG, *TOKENIZER_FILES)
+
+
+def check_destination(folder: Path, source: Path | None, overwrite: bool, needed_bytes: int) -> None:
+    if source is not None and folder.resolve() == source:
+        raise JaxoffError(f"{folder} is the source model's folder, which is never overwritten. Choose another.")
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
+        if folder.is_dir() and not overwrite and set(os.listdir(folder)) - {_STAGING, _LOCK}:  # noqa: PTH208
+            raise JaxoffError(f"{folder} is not empty. Choose another folder, or pass --overwrite (overwrite=True).")
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        with tempfile.TemporaryFile(dir=nearest):
+            free = shutil.disk_usage(nearest).free
+    except OSError as error:
+        raise JaxoffError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from error
+    abandoned = sum(path.stat().st_size for path in (folder / _STAGING).glob("*"))
+    if free + abandoned < needed_bytes:
+        raise JaxoffError(
+            f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has {format_bytes(free)} free."
+        )
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files become those of `folder` if the block ends well.
+
+    An earlier model there is untouched until the new one is all on disk. Its config goes first and the new
+    config comes last, so that no loader accepts a mixture. Files that are no part of a model stay.
+    """
+    existed, staging = folder.exists(), folder / _STAGING
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / _LOCK, timeout=0):
+            try:
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir()
+                yield staging
+                _move_in(staging, folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+                (folder / _LOCK).unlink(missing_ok=True)
+    except Timeout as error:
+        raise JaxoffError(f"Another export is writing to {folder}. Wait for it, or choose another folder.") from error
+    except OSError as error:
+        raise JaxoffError(f"Writing {folder} failed: {error.strerror}.") from error
+    finally:
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()  # succeeds only if nothing was written
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    files = sorted((path for path in staging.rglob("*") if path.is_file()), key=lambda path: path.name == CONFIG)
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    for pattern in _MODEL_FILES:
+        for old in folder.glob(pattern):
+            old.unlink()
+    for path in files:
+        target = folder / path.relative_to(staging)
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)

@@ -1,0 +1,92 @@
+"""From `Params` to a Hugging Face folder."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxoff.checks import check_integer
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.base import Format, Schemes
+from jaxoff.formats.destination import check_destination, staged
+from jaxoff.formats.json_files import write_json
+from jaxoff.formats.record import write_card, write_record
+from jaxoff.formats.registry import DENSE, choose_format
+from jaxoff.formats.source import CONFIG
+from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
+from jaxoff.models.architecture import Architecture
+from jaxoff.params import Params, checked_leaves, schemes_of
+from jaxoff.quant.qarray import abstract_qarray, is_quantized
+
+
+def export(
+    params: Params,
+    path: str | os.PathLike[str],
+    format: str = "auto",
+    *,
+    overwrite: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+) -> Path:
+    """Write a folder for `from_pretrained`, with config, tokenizer, licence and model card. Returns it.
+
+    Args:
+        format: "dense", "compressed-tensors", "gptq", or "auto": the smallest that transformers loads.
+        overwrite: replace a model that is already in the folder. Other files there stay.
+    """
+    check_integer("shard_bytes", shard_bytes, 1)
+    leaves, architecture, folder = checked_leaves(params), params.architecture, Path(path).expanduser()
+    schemes = schemes_of(params)
+    chosen = choose_format(format, architecture, quantized=bool(schemes))
+    if not schemes and chosen is not DENSE:
+        raise JaxoffError(
+            f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
+            f"codes: quantize with the format {format!r}."
+        )
+    chosen.check(architecture, schemes)
+    modules = stored_modules(architecture, leaves, chosen)
+    check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
+
+    config = stored_config(architecture, leaves)
+    if quantization := chosen.quantization_config(architecture, schemes):
+        config["quantization_config"] = quantization
+    with staged(folder) as staging:
+        write_shards(staging, modules, shard_bytes)
+        params.assets.write(staging)
+        write_record(staging, params, chosen.name)
+        write_card(staging, params, chosen.name, folder.resolve().name)
+        write_json(staging / CONFIG, config)
+    return folder
+
+
+def stored_modules(
+    architecture: Architecture, leaves: Mapping[str, Any], chosen: Format
+) -> list[dict[str, LazyTensor]]:
+    """Each module's tensors, by PyTorch's names. The leaves may be abstract: nothing is read yet."""
+    modules: dict[str, dict[str, LazyTensor]] = {}
+    for name, leaf in leaves.items():
+        module, part = architecture.torch_name(name).rsplit(".", 1)
+        if is_quantized(leaf):
+            parts = chosen.write_layer(architecture, module, leaf)
+        else:
+            parts = {part: LazyTensor.of(leaf, architecture.is_transposed(name))}
+        modules.setdefault(module, {}).update({f"{module}.{part}": tensor for part, tensor in parts.items()})
+    return list(modules.values())
+
+
+def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
+    return sum(tensor.nbytes for module in modules for tensor in module.values())
+
+
+def export_bytes(params: Params, schemes: Schemes, format: str) -> int:
+    """The size that the export of `params` will have once it is quantized so."""
+    leaves, architecture = checked_leaves(params), params.architecture
+    for layer, scheme in schemes.items():
+        leaves[f"{layer}.kernel"] = abstract_qarray(leaves[f"{layer}.kernel"].shape, scheme)
+    return stored_bytes(stored_modules(architecture, leaves, choose_format(format, architecture)))
+
+
+def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict[str, Any]:
+    config = {key: value for key, value in architecture.config.items() if key != "_name_or_path"}
+    dtype = leaves[architecture.embedding].dtype.name
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
+    return config | {"architectures": [architecture.torch_class]} | architecture.tying_config()

@@ -1,0 +1,23 @@
+"""The small JSON files of a checkpoint."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxoff.errors import JaxoffError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise JaxoffError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise JaxoffError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise JaxoffError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,77 @@
+"""From a checkpoint to `Params`."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxoff.assets import Assets
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.base import Format, StoredLayer
+from jaxoff.formats.dense import without_repeats
+from jaxoff.formats.record import read_record
+from jaxoff.formats.registry import DENSE, PACKED_FORMATS
+from jaxoff.formats.source import Source
+from jaxoff.models import architecture_for
+from jaxoff.models.architecture import HEAD
+from jaxoff.names import Leaves, nest
+from jaxoff.params import Params, assemble, check_names, checked_leaves
+
+
+def load(source: str | os.PathLike[str], *, revision: str | None = None) -> Params:
+    """Open a Hub model or a folder, dense or quantized. Safetensors weights are mapped, not read."""
+    found = Source.find(source, revision)
+    config = found.config()
+    # Both refuse what is not supported, before gigabytes are downloaded.
+    architecture_for(config)
+    _stored_format(config)
+    origin, report = read_record(found.folder)
+    assets = replace(found.assets(), name=origin or found.name)
+    params = params_from_tensors(config, found.tensors(), assets, str(source))
+    params.report = report
+    return params
+
+
+def params_from_tensors(
+    config: Mapping[str, Any], tensors: Mapping[str, np.ndarray], assets: Assets, holder: str
+) -> Params:
+    """`tensors` go by PyTorch's names. `holder` says in errors where they are from."""
+    stored_format = _stored_format(config)
+    plain_config = {key: value for key, value in config.items() if key != "quantization_config"}
+    architecture = architecture_for(plain_config)
+    tensors = without_repeats(architecture, tensors)
+    architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
+
+    leaves: Leaves = {}
+    for layer in architecture.layers:
+        stored = StoredLayer(tensors, layer, architecture.shapes[f"{layer}.kernel"])
+        try:
+            kernel = stored_format.read_layer(config.get("quantization_config") or {}, stored)
+        except (KeyError, TypeError, AttributeError, re.error) as error:
+            raise JaxoffError(f"The quantization_config of {holder} is incomplete or damaged: {error!r}.") from error
+        if kernel is not None:
+            leaves[f"{layer}.kernel"] = kernel
+
+    ordinary = {architecture.torch_name(name): name for name in architecture.shapes if name not in leaves}
+    check_names(tensors, ordinary, holder)
+    for stored_name, name in ordinary.items():
+        leaves[name] = tensors[stored_name].T if architecture.is_transposed(name) else tensors[stored_name]
+    params = assemble(nest({name: leaves[name] for name in architecture.shapes}), architecture, assets)
+    checked_leaves(params)
+    return params
+
+
+def _stored_format(config: Mapping[str, Any]) -> Format:
+    quantization = config.get("quantization_config")
+    if not quantization:
+        return DENSE
+    method = quantization.get("quant_method") if isinstance(quantization, Mapping) else quantization
+    if not isinstance(method, str) or method not in PACKED_FORMATS:
+        raise JaxoffError(
+            f"The model is quantized with {method!r}; jaxoff reads {' and '.join(PACKED_FORMATS)}. "
+            "Start from the full-precision model."
+        )
+    return PACKED_FORMATS[method]

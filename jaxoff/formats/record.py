@@ -1,0 +1,63 @@
+"""What an export says about itself: `jaxoff.json` for programs, and a model card for people."""
+
+from collections import Counter
+from pathlib import Path
+
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.json_files import read_json, write_json
+from jaxoff.params import Params, schemes_of
+from jaxoff.report import Report
+
+RECORD = "jaxoff.json"
+RECORD_VERSION = 1
+CARD = "README.md"
+
+
+def write_record(folder: Path, params: Params, format_name: str) -> None:
+    report = None if params.report is None else params.report.to_json()
+    record = {"version": RECORD_VERSION, "format": format_name, "source": params.assets.name, "report": report}
+    write_json(folder / RECORD, record)
+
+
+def read_record(folder: Path) -> tuple[str | None, Report | None]:
+    """The name of the model that the export was made from, and the report. Nones if it is not an export."""
+    path = folder / RECORD
+    if not path.is_file():
+        return None, None
+    record = read_json(path)
+    if record.get("version") != RECORD_VERSION:
+        raise JaxoffError(
+            f"{path} has version {record.get('version')!r}; this jaxoff reads version {RECORD_VERSION}. Upgrade jaxoff."
+        )
+    try:
+        report = None if record["report"] is None else Report.from_json(record["report"])
+        return record["source"] and str(record["source"]), report
+    except (KeyError, TypeError) as error:
+        raise JaxoffError(f"{path} is damaged ({error}). The model loads without it: remove it.") from error
+
+
+def loading_line(params: Params, format_name: str, location: str) -> str:
+    auto_class = "AutoModelForSeq2SeqLM" if params.architecture.encoder else "AutoModelForCausalLM"
+    # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
+    extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
+    return f"{auto_class}.from_pretrained({location!r}{extra})"
+
+
+def write_card(folder: Path, params: Params, format_name: str, title: str) -> None:
+    source = params.assets.name
+    schemes = Counter(map(str, schemes_of(params).values()))
+    facts = {"format": format_name} | {f"{count} layers": scheme for scheme, count in schemes.items()}
+    if params.report is not None:
+        facts |= {"method": params.report.settings["method"]} | params.report.summary()
+    front_matter = ["library_name: transformers", *params.assets.licence_lines, "tags: [jaxoff]"]
+    if source and "/" in source:
+        front_matter += [f"base_model: {source}", "base_model_relation: quantized"]
+    lines = [
+        *("---", *front_matter, "---", ""),
+        *(f"# {title}", ""),
+        *(f"Made with jaxoff from {source or 'a local model'}, whose licence applies.", ""),
+        *("| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items()), ""),
+        *("```python", f"model = {loading_line(params, format_name, title)}", "```", ""),
+        f"`{RECORD}` has the settings, the library versions and each block's figures.",
+    ]
+    (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -1,0 +1,106 @@
+"""Find a model's files, in a folder or on the Hugging Face Hub."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxoff.assets import ASSET_FILES, Assets
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.json_files import read_json
+from jaxoff.formats.record import RECORD
+from jaxoff.formats.tensor_files import INDEX, SINGLE, check_is_not_pointer, map_tensors, read_shards, shard_contents
+
+CONFIG = "config.json"
+_PICKLE = "pytorch_model.bin"
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model whose small files are at hand. A Hub model's weights are fetched only by `tensors`."""
+
+    folder: Path
+    hub_id: str | None
+
+    @classmethod
+    def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Source":
+        if not isinstance(source, str | os.PathLike):
+            raise JaxoffError(f"The model is given as a {type(source).__name__}; expected a Hub id or a folder.")
+        path = Path(source).expanduser()
+        if path.is_dir() and str(source):
+            if revision is not None:
+                raise JaxoffError(f"{source} is a folder, and revision={revision!r} applies only to Hub ids.")
+            return cls(path, None)
+        if path.exists():
+            raise JaxoffError(f"{source} is a file; expected the model's folder, with its {CONFIG}.")
+        if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
+            raise JaxoffError(f"There is no folder {str(source)!r}. Expected a model's folder, or a Hub id.")
+        small_files = (CONFIG, INDEX, _PICKLE_INDEX, RECORD, "README.md", *ASSET_FILES)
+        return cls(_download(source, revision, small_files), source)
+
+    @property
+    def name(self) -> str:
+        return self.hub_id or self.folder.resolve().name
+
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / CONFIG).is_file():
+            raise JaxoffError(f"{self.hub_id or self.folder} has no {CONFIG}, so it is not a whole model.")
+        return read_json(self.folder / CONFIG)
+
+    def assets(self) -> Assets:
+        model_type = self.config().get("model_type") if (self.folder / CONFIG).is_file() else None
+        return Assets.read(self.folder, self.name, model_type)
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        for single, index, read in ((SINGLE, INDEX, map_tensors), (_PICKLE, _PICKLE_INDEX, _read_pickle)):
+            if self.hub_id:
+                sharded = (self.folder / index).is_file()
+                files = list(shard_contents(self.folder / index)) if sharded else [single]
+                _download(self.hub_id, self.folder.name, files)  # a snapshot is named by its commit
+            if (self.folder / single).is_file():
+                return read(self.folder / single)
+            if (self.folder / index).is_file():
+                return read_shards(self.folder / index, read)
+        raise JaxoffError(f"{self.hub_id or self.folder} has no weights: expected {SINGLE}, {INDEX} or {_PICKLE}.")
+
+
+def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class PatientBar(tqdm):
+        """Appears only if there really is something to download."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2, "leave": False})
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns), tqdm_class=PatientBar))
+    except errors.GatedRepoError as error:
+        raise JaxoffError(f"{hub_id} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except errors.RevisionNotFoundError as error:
+        raise JaxoffError(f"{hub_id} has no revision {revision!r} on the Hub.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise JaxoffError(
+            f"{hub_id!r} is neither a folder nor a model on the Hub. Check the spelling; "
+            "for a private model, run `hf auth login`."
+        ) from error
+    except (errors.HfHubHTTPError, OSError) as error:
+        raise JaxoffError(
+            f"{hub_id!r} is not a folder, and could not be fetched from the Hub. Check the spelling, your "
+            f"access and the connection. ({str(error).strip().splitlines()[0]})"
+        ) from error
+
+
+def _read_pickle(path: Path) -> dict[str, np.ndarray]:
+    check_is_not_pointer(path)
+    try:
+        from jaxoff_torch.tensors import read_state_dict
+    except ImportError as error:
+        raise JaxoffError(f"Reading {path} needs PyTorch. Install jaxoff's `torch` extra.") from error
+    return read_state_dict(path)

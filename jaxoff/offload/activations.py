@@ -1,0 +1,66 @@
+"""Batches of activations that wait off the device, and come back to it one at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import jax
+
+from jaxoff.offload.tiers import to_device, to_host
+
+
+class Store(ABC):
+    """Written once from start to end, then read in that order any number of times.
+
+    There is no random access, so a store can live on disk. Its memory goes when the last reference does.
+    """
+
+    @abstractmethod
+    def append(self, batch: Any) -> None:
+        """Add a pytree of arrays."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]:
+        """The batches, on the device."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def empty_like(self) -> "Store":
+        """A new store on the same tier."""
+
+    def fill(self, batches: Iterable[Any]) -> Self:
+        for batch in batches:
+            self.append(batch)
+        return self
+
+    def map(self, function: Callable[[Any], Any]) -> "Store":
+        return self.empty_like().fill(map(function, self))
+
+
+class HostStore(Store):
+    def __init__(self) -> None:
+        self._batches: list[Any] = []
+
+    def append(self, batch: Any) -> None:
+        # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
+        jax.block_until_ready(self._batches[-1:])
+        self._batches.append(to_host(batch))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(to_device, self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def empty_like(self) -> Store:
+        return HostStore()
+
+
+def fold(step: Callable[..., Any], state: Any, *stores: Iterable[Any]) -> Any:
+    """`state = step(state, *batches)` over stores of equal length."""
+    for batches in zip(*stores, strict=True):
+        # These batches are already on their way. Waiting here keeps later ones from queuing behind them.
+        state = step(jax.block_until_ready(state), *batches)
+    return state

@@ -1,0 +1,46 @@
+"""The figures of the run that made a quantized model."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from jaxoff.events import BlockFitted
+from jaxoff.sizes import format_bytes, format_seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """
+    Attributes:
+        calibration: counts of samples and tokens, and a hash. Never the data, since people publish this.
+        bits_per_weight: over the quantized layers, with their scales and zero points.
+        held_out_kl: from the source model, in nats per token, on the held-out calibration samples.
+    """
+
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    calibration: dict[str, Any] | None
+    blocks: tuple[BlockFitted, ...]
+    bytes_before: int
+    bytes_after: int
+    bits_per_weight: float
+    held_out_kl: float | None
+    seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Report":
+        blocks = tuple(BlockFitted(**block) for block in record["blocks"])
+        return replace(cls(**record), blocks=blocks)
+
+    def summary(self) -> dict[str, str]:
+        return {
+            "size": f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)} packed",
+            "bits per weight": f"{self.bits_per_weight:.2f} in the quantized layers",
+            "held-out KL": "not measured" if self.held_out_kl is None else f"{self.held_out_kl:.3g} nats per token",
+            "time": format_seconds(self.seconds),
+        }
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:<17}{value}" for label, value in self.summary().items())

@@ -1,0 +1,72 @@
+"""From a `Config` to each layer's scheme and the intended format, with all that can fail checked."""
+
+import warnings
+from fnmatch import fnmatchcase
+from typing import Any
+
+from jaxoff.config import SKIP, Config
+from jaxoff.errors import JaxoffError, JaxoffWarning
+from jaxoff.formats.registry import choose_format
+from jaxoff.models.architecture import Architecture
+from jaxoff.quant.grid import Scheme
+
+AUTO_GROUP_SIZES = (128, 64, 32)
+
+
+def choose_schemes(architecture: Architecture, model_dtype: str, cfg: Config) -> dict[str, Scheme]:
+    """By layer name, in order of use. Layers that a rule skips are absent."""
+    chosen_format = choose_format(cfg.format, architecture)
+    wishes = _apply_rules(architecture, cfg)
+    rows = {layer: architecture.shapes[f"{layer}.kernel"][0] for layer in wishes}
+
+    def divisors(sizes: Any, layers: Any) -> list[int]:
+        return [size for size in sizes if all(rows[layer] % size == 0 for layer in layers)]
+
+    automatic = [layer for layer, wish in wishes.items() if wish["group_size"] == "auto" and wish["bits"] < 8]
+    auto_size = next(iter(divisors(AUTO_GROUP_SIZES, automatic)), None)
+    schemes = {}
+    for layer, wish in wishes.items():
+        size = auto_size if layer in automatic else wish["group_size"]
+        size = None if size in ("auto", "channel") else size
+        if size is not None and rows[layer] % size:
+            fitting = ", ".join([*map(str, divisors((256, *AUTO_GROUP_SIZES, 16, 8), rows)), "'channel'"])
+            raise JaxoffError(
+                f"group_size is {size}, which does not divide the {rows[layer]} inputs of {layer}. "
+                f"Sizes that work for this model: {fitting}."
+            )
+        schemes[layer] = Scheme(wish["bits"], size, wish["symmetric"], chosen_format.scale_dtype or model_dtype)
+    chosen_format.check(architecture, schemes)
+    _warn_of_split_fusions(architecture, schemes)
+    return schemes
+
+
+def _apply_rules(architecture: Architecture, cfg: Config) -> dict[str, dict[str, Any]]:
+    default = {"bits": cfg.bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
+    wishes = dict.fromkeys(architecture.layers, default)
+    unclaimed = list(architecture.layers)
+    for pattern, action in cfg.rules:
+        matched = [layer for layer in unclaimed if fnmatchcase(layer, pattern)]
+        if not matched:
+            raise JaxoffError(
+                f"The rule {pattern!r} matches no layer, or only layers of earlier rules. "
+                f"Layers have names like {architecture.layers[0]} and {architecture.layers[-1]}."
+            )
+        for layer in matched:
+            unclaimed.remove(layer)
+            if action == SKIP:
+                del wishes[layer]
+            else:
+                wishes[layer] = default | action
+    if not wishes:
+        raise JaxoffError("The rules skip every layer, which leaves nothing to quantize.")
+    return wishes
+
+
+def _warn_of_split_fusions(architecture: Architecture, schemes: dict[str, Scheme]) -> None:
+    for stage in architecture.blocks:
+        for sublayer in stage.blueprint.sublayers:
+            layers = [f"{stage.prefix}.{name}" for name in sublayer.inputs]
+            if len({schemes.get(layer) for layer in layers}) > 1:
+                message = f"The rules give {', '.join(layers)} different schemes. vLLM fuses them, and needs one."
+                warnings.warn(message, JaxoffWarning, stacklevel=2)
+                return

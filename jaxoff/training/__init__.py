@@ -1,0 +1,1 @@
+"""Fitting one block. Nothing here knows a model family, a file or a device."""

@@ -1,0 +1,102 @@
+"""One block from start to end: the candidates that a method makes, and the held-out choice among them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+
+from jaxoff.config import Training
+from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.names import Leaves
+from jaxoff.offload.activations import Store
+from jaxoff.offload.tiers import to_device, to_host
+from jaxoff.offload.walk import ready, run_stage
+from jaxoff.quant.grid import Scheme, min_max
+from jaxoff.quant.qarray import pack_latent, round_to_nearest
+from jaxoff.training.block_ap import Recipe, train_block
+from jaxoff.training.loss import mean_loss
+from jaxoff.training.solve import solve_block, trace_sublayers
+
+_min_max = jax.jit(min_max, static_argnames="scheme")
+
+
+@dataclass
+class Streams:
+    """The same samples through the full-precision model and through the quantized one, up to one stage."""
+
+    reference: Store
+    quantized: Store
+
+
+@dataclass(frozen=True)
+class Fitted:
+    weights: Leaves  # on the device
+    loss_before: float | None = None
+    loss_after: float | None = None
+
+
+def fit_block(
+    stage: Stage,
+    weights: Leaves,
+    schemes: Mapping[str, Scheme],
+    method: str,
+    training: Training,
+    train: Streams,
+    held_out: Streams,
+) -> Fitted:
+    """Quantize the kernels that `schemes` names, and advance all the streams past the block."""
+    blueprint = stage.blueprint
+    best = weights | {name: round_to_nearest(weights[name], scheme) for name, scheme in schemes.items()}
+    if not len(held_out.reference):
+        return Fitted(best)
+
+    held_out.reference = advance(blueprint, weights, held_out.reference)
+
+    def held_out_loss(candidate: Leaves) -> float:
+        return mean_loss(blueprint, ready(candidate), held_out.quantized, held_out.reference, training.loss)
+
+    before = least = held_out_loss(best)
+    best = to_host(best)  # the training needs the room
+    stale_epochs = 0
+    for trained, candidate in _candidates(stage, weights, schemes, method, training, train):
+        loss = held_out_loss(candidate)
+        stale_epochs = 0 if loss < least else stale_epochs + trained
+        if loss < least:
+            best, least = to_host(candidate), loss
+        if (not math.isfinite(loss) and trained) or 0 < training.early_stop <= stale_epochs:
+            break
+
+    best = to_device(best)
+    for streams in (train, held_out):
+        streams.quantized = advance(blueprint, best, streams.quantized)
+    return Fitted(best, before, least)
+
+
+def _candidates(
+    stage: Stage, weights: Leaves, schemes: Mapping[str, Scheme], method: str, training: Training, train: Streams
+) -> Iterator[tuple[bool, Leaves]]:
+    """Packed blocks, each with whether an epoch made it. Advances the full-precision stream on the way."""
+    blueprint = stage.blueprint
+    if method == "rtn" or not schemes:
+        train.reference = advance(blueprint, weights, train.reference)
+        return
+    if method == "solve" or training.init == "solve":
+        trace = trace_sublayers(blueprint, weights, train.reference)
+        train.reference = trace[-1]
+        start = solve_block(blueprint, weights, schemes, train.quantized, trace)
+        del trace
+        yield False, weights | {name: pack_latent(start[name], scheme) for name, scheme in schemes.items()}
+    else:
+        train.reference = advance(blueprint, weights, train.reference)
+        start = {name: _min_max(weights[name], scheme) for name, scheme in schemes.items()}
+    if method == "block_ap":
+        vectors = tuple(name for name in stage.own if not name.endswith(".kernel"))
+        recipe = Recipe(blueprint, tuple(schemes.items()), vectors, training, len(train.quantized))
+        for candidate in train_block(recipe, weights, start, train.quantized, train.reference):
+            yield True, candidate
+
+
+def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:
+    return flows.map(partial(run_stage, blueprint, ready(weights)))

@@ -1,0 +1,113 @@
+"""Solve a block's layers in their order of use, each on inputs that carry the error of all before it.
+
+A layer's target is the full-precision stream's output of that layer. A layer that writes to the residual
+stream aims at the full-precision residual after it, and so also repairs the drift of the quantized one.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.models.layers import Flow
+from jaxoff.models.stage import Blueprint
+from jaxoff.names import Leaves
+from jaxoff.offload.activations import Store, fold
+from jaxoff.offload.walk import ready
+from jaxoff.quant.grid import Latent, Scheme
+from jaxoff.quant.qarray import pack_latent
+from jaxoff.quant.solver import exact_matmul, factorize, solve_layer
+from jaxoff.training.loss import token_weights
+
+
+class Moments(NamedTuple):
+    """Token-weighted sums over the quantized stream's inputs X."""
+
+    gram: jax.Array  # X^T X
+    cross: jax.Array  # X^T (what the layer should have read - X), or X^T (what it should write)
+
+
+def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list[Store]:
+    """`flows` before each sublayer, and after the last."""
+    trace, weights = [flows], ready(weights)
+    for index in range(len(blueprint.sublayers)):
+        trace.append(trace[-1].map(partial(_through, blueprint, index, weights)))
+    return trace
+
+
+def solve_block(
+    blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme], inputs: Store, trace: Sequence[Store]
+) -> dict[str, Latent]:
+    """The kernels that `schemes` names. `trace` is the full-precision stream's, from `trace_sublayers`."""
+    importance = trace[-1].map(token_weights)
+    solved: dict[str, Latent] = {}
+    current = dict(weights)
+
+    def solve(layers: Sequence[str], measure: Callable[..., Moments], index: int, reference: Store) -> None:
+        names = [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]
+        if not names:
+            return
+        rows, columns = weights[names[0]].shape
+        writes = measure is _output_moments
+        start = Moments(jnp.zeros((rows, rows)), jnp.zeros((rows, columns if writes else rows)))
+        step = partial(_accumulate, measure, blueprint, index, ready(current))
+        moments = fold(step, start, inputs, reference, importance)
+        curvature = factorize(moments.gram)
+        for name in names:
+            residual = _residual(moments, weights[name], writes)
+            solved[name] = solve_layer(weights[name], residual, curvature, schemes[name])
+            current[name] = pack_latent(solved[name], schemes[name])
+
+    for index, sublayer in enumerate(blueprint.sublayers):
+        if index:
+            inputs = inputs.map(partial(_through, blueprint, index - 1, ready(current)))
+        solve(sublayer.inputs, _input_moments, index, trace[index])
+        solve(sublayer.memory_inputs, _memory_moments, index, trace[index])
+        solve([sublayer.output], _output_moments, index, trace[index + 1])
+    return solved
+
+
+def _input_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:
+    sublayer = block.sublayers()[index]
+    x = block.normed(sublayer, flow)
+    return _moments(x, block.normed(sublayer, before) - x, importance)
+
+
+def _memory_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:
+    # These are the encoder's tokens, under its mask. They are normed already, so they count alike.
+    return _moments(flow["memory"], before["memory"] - flow["memory"], flow["memory_mask"])
+
+
+def _output_moments(block: Any, index: int, flow: Flow, after: Flow, importance: jax.Array) -> Moments:
+    sublayer = block.sublayers()[index]
+    bias = block.part(sublayer.output).bias
+    wanted = after["hidden"] - flow["hidden"] - (0 if bias is None else bias[...])
+    return _moments(block.mixed(sublayer, flow), wanted, importance)
+
+
+def _moments(x: jax.Array, y: jax.Array, importance: jax.Array) -> Moments:
+    x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
+    weighted = (x * importance.reshape(-1, 1)).T
+    return Moments(exact_matmul(weighted, x), exact_matmul(weighted, y))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def _accumulate(
+    measure: Callable[..., Moments], blueprint: Blueprint, index: int, weights: Leaves, total: Moments, *batch: Any
+) -> Moments:
+    return jax.tree.map(jnp.add, total, measure(blueprint.bind(weights), index, *batch))
+
+
+@partial(jax.jit, static_argnums=2)
+def _residual(moments: Moments, weight: jax.Array, writes: bool) -> jax.Array:
+    """C - H W. For an input layer Y = X_reference W, so one small matrix serves q, k and v alike."""
+    weight = weight.astype(jnp.float32)
+    return moments.cross - exact_matmul(moments.gram, weight) if writes else exact_matmul(moments.cross, weight)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _through(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow) -> Flow:
+    block = blueprint.bind(weights)
+    return block.through(block.sublayers()[index], flow)
