@@ -48,11 +48,12 @@ def score(
 ) -> Evaluation:
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
+    starts = to_device(list(heads[0].starts))
     totals = np.zeros(5)  # in float64, over millions of tokens
     for batch, *flows in zip(batches, *finals, strict=True):
         labels = to_device(next_tokens(batch))
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
-        parts = [_summarize(labels, start, *piece) for start, *piece in zip(heads[0].starts, *logits, strict=True)]
+        parts = [_summarize(labels, start, *piece) for start, *piece in zip(starts, *logits, strict=True)]
         totals += jax.device_get(_combine(labels, parts))
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
@@ -65,7 +66,7 @@ def score(
 
 
 @jax.jit
-def _summarize(labels: jax.Array, start: int, *logits: jax.Array) -> tuple[_Summary, _Summary, jax.Array]:
+def _summarize(labels: jax.Array, start: jax.Array, *logits: jax.Array) -> tuple[_Summary, _Summary, jax.Array]:
     """The model's summary, the reference's, and the mean gap between their logits under the reference."""
 
     def summary(logits: jax.Array) -> _Summary:

@@ -59,14 +59,20 @@ def fit_grid(low: jax.Array, high: jax.Array, scheme: Scheme) -> tuple[jax.Array
     """The scale and unrounded zero point of the finest grid that covers [low, high] and holds 0."""
     low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
     if not scheme.symmetric:
-        scale = storable_scale((high - low) / scheme.top_code, scheme)
+        scale = storable_scale(_covering((high - low) / scheme.top_code, scheme), scheme)
         return scale, -low / scale
     # There is one more code below the zero point than above it. The scale's sign turns that longer
     # side towards the larger extreme, so that no code goes unused.
     larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
-    step = jnp.maximum(larger / scheme.middle_code, smaller / (scheme.middle_code - 0.5))
+    step = _covering(jnp.maximum(larger / scheme.middle_code, smaller / (scheme.middle_code - 0.5)), scheme)
     scale = storable_scale(jnp.where(high > -low, -step, step), scheme)
     return scale, jnp.full_like(scale, scheme.middle_code)
+
+
+def _covering(step: jax.Array, scheme: Scheme) -> jax.Array:
+    """Subnormal scales are far apart. Rounding one down would clip the group, so it is nudged to round up."""
+    limits = jnp.finfo(scheme.scale_dtype)
+    return jnp.where(step < float(limits.tiny), step + float(limits.smallest_subnormal) / 2, step)
 
 
 def storable_scale(scale: jax.Array, scheme: Scheme) -> jax.Array:

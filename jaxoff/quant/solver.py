@@ -33,8 +33,9 @@ class Curvature(NamedTuple):
     factor: jax.Array  # [in, in], upper triangular U with D[order][:, order] = U U^T
 
 
-@jax.jit
+@partial(jax.jit, donate_argnums=0)
 def factorize(gram: jax.Array) -> Curvature:
+    """`gram`, H, is used up."""
     h = jnp.diag(gram)
     # The floor keeps D invertible when most channels, or all of them, never fire.
     floor = 1e-6 * h.mean() + 1e-30

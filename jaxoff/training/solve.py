@@ -15,6 +15,7 @@ from jaxoff.models.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
+from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import ready
 from jaxoff.quant.grid import Latent, Scheme
 from jaxoff.quant.qarray import pack_latent
@@ -51,13 +52,14 @@ def solve_block(
             return
         rows, columns = weights[names[0]].shape
         writes = measure is _output_moments
-        start = Moments(jnp.zeros((rows, rows)), jnp.zeros((rows, columns if writes else rows)))
         step = partial(_accumulate, measure, blueprint, index, ready(current))
-        moments = fold(step, start, inputs, reference, importance)
-        curvature = factorize(moments.gram)
+        moments = fold(step, to_device(_no_moments(rows, columns if writes else rows)), inputs, reference, importance)
+        residuals = {name: _residual(moments, weights[name], writes) for name in names}
+        gram = moments.gram
+        del step, moments  # the factorization is the peak of a wide layer's memory
+        curvature = factorize(gram)
         for name in names:
-            residual = _residual(moments, weights[name], writes)
-            solved[name] = solve_layer(weights[name], residual, curvature, schemes[name])
+            solved[name] = solve_layer(weights[name], residuals.pop(name), curvature, schemes[name])
             current[name] = pack_latent(solved[name], schemes[name])
 
     for index, sublayer in enumerate(blueprint.sublayers):
@@ -67,6 +69,11 @@ def solve_block(
         solve(sublayer.memory_inputs, _memory_moments, index, trace[index])
         solve([sublayer.output], _output_moments, index, trace[index + 1])
     return solved
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _no_moments(rows: int, columns: int) -> Moments:
+    return Moments(jnp.zeros((rows, rows)), jnp.zeros((rows, columns)))
 
 
 def _input_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny models take longer to compile than to run
+os.environ["OMP_NUM_THREADS"] = "1"  # for torch, beside the other test process
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory):
+    """Compiling is most of the suite's time, so the test processes and their children share the results."""
+    import jax
+
+    folder = str(tmp_path_factory.getbasetemp().parent / f"xla-{os.environ.get('PYTEST_XDIST_TESTRUNUID', 'own')}")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """A tiny random model of a family, with a tokenizer, as transformers saves it."""
+    from tests.tiny import save_tiny
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family):
+        return root / family if (root / family).exists() else save_tiny(root / family, family)
+
+    return folder
+
+
+@pytest.fixture
+def llama(folder_of):
+    import jaxoff
+
+    return jaxoff.load(folder_of("llama"))

@@ -1,0 +1,71 @@
+import fractions
+
+import pytest
+import torch
+
+import jaxoff
+from jaxoff_torch import from_torch, to_torch
+from tests.tiny import FAMILIES, assert_same_leaves, assert_same_logits, rounded, tiny_model, tiny_tokenizer
+
+
+def assert_same_state(actual, expected):
+    assert actual.state_dict().keys() == expected.state_dict().keys()
+    for name, tensor in expected.state_dict().items():
+        assert actual.state_dict()[name].dtype == tensor.dtype
+        assert torch.equal(actual.state_dict()[name], tensor)
+
+
+def is_tied(model):
+    return model.lm_head.weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_round_trip_is_bit_exact(family, dtype, tied):
+    model = tiny_model(family, tie_word_embeddings=tied)
+    if not tied:
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    params = from_torch(model.to(dtype))
+    back = to_torch(params)
+    assert_same_state(back, model)
+    assert is_tied(back) == tied == ("lm_head" not in params)
+    assert_same_logits(params, back.float())
+
+
+def test_mixed_precision_survives():
+    model = tiny_model("llama")
+    model.model.embed_tokens.bfloat16()
+    assert_same_state(to_torch(from_torch(model)), model)
+
+
+def test_weights_come_in_without_a_copy_and_go_out_with_one():
+    model = tiny_model("llama").bfloat16()
+    params = from_torch(model)
+    address = params["model"]["norm"]["scale"].ctypes.data
+    assert address == model.model.norm.weight.data_ptr() != to_torch(params).model.norm.weight.data_ptr()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_quantized_model_goes_back(family):
+    params = rounded(from_torch(tiny_model(family), tiny_tokenizer(family)), bits=4)
+    assert_same_logits(params, to_torch(params))
+    assert params.tokenizer("ab").input_ids == tiny_tokenizer(family)("ab").input_ids
+
+
+def test_pytorch_model_bin(tmp_path, folder_of):
+    model = tiny_model("gpt2")
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same_leaves(jaxoff.load(tmp_path), jaxoff.load(folder_of("gpt2")))
+
+    torch.save(model.state_dict() | {"extra": fractions.Fraction(1, 3)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(jaxoff.JaxoffError, match="never unpickled"):
+        jaxoff.load(tmp_path)
+
+
+def test_modules_without_usable_weights_are_refused():
+    with pytest.raises(jaxoff.JaxoffError, match="transformers model"):
+        from_torch(torch.nn.Linear(2, 2))
+    with pytest.raises(jaxoff.JaxoffError, match="meta device"):
+        from_torch(tiny_model("llama").to("meta"))

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxoff.quant.grid import Latent, Scheme, fake_quant, min_max, round_to_dtype
+from jaxoff.quant.qarray import abstract_qarray, round_to_nearest
+
+WEIGHT = np.random.default_rng(0).normal(size=(128, 48)).astype(np.float32)
+both_symmetries = pytest.mark.parametrize("symmetric", [True, False])
+
+
+@both_symmetries
+@pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, None), (4, 64), (5, 16), (6, 128), (7, 32), (8, None)])
+def test_rounding_is_within_half_a_step_and_really_packed(bits, group_size, symmetric):
+    scheme = Scheme(bits, group_size, symmetric)
+    packed = round_to_nearest(WEIGHT, scheme)
+    step = np.repeat(np.abs(packed.scales), group_size or 128, axis=0)
+    assert (np.abs(packed.dequantize() - WEIGHT) <= 0.501 * step).all()
+    assert packed.codes.nbytes == WEIGHT.size * bits // 8
+    assert packed.nbytes == abstract_qarray(WEIGHT.shape, scheme).nbytes
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_a_symmetric_grid_uses_all_of_its_codes_in_every_group(bits):
+    weight = np.linspace(-0.9, 1, 128, dtype=np.float32)[:, None] * np.array([1, -1], np.float32)
+    codes = np.asarray(round_to_nearest(weight, Scheme(bits, None, True)).unpacked())
+    assert set(codes[:, 0]) == set(codes[:, 1]) == set(range(2**bits))
+
+
+@both_symmetries
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_training_sees_exactly_the_packed_weights(symmetric, dtype):
+    scheme = Scheme(4, 32, symmetric, dtype)
+    weight = WEIGHT * np.logspace(-8, 0, 48, dtype=np.float32)
+    trained = jax.jit(lambda weight: fake_quant(min_max(weight, scheme), scheme))(weight)
+    np.testing.assert_array_equal(trained, round_to_nearest(weight, scheme).dequantize())
+
+
+@both_symmetries
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_odd_groups_are_as_near_as_the_grid_allows(symmetric, dtype):
+    ramp = np.linspace(1, 2, 32)
+    weight = np.stack([0 * ramp, 0 * ramp + 0.3, 0 * ramp - 0.3, ramp, 1e-8 * ramp, 1e-6 * ramp], 1).astype(np.float32)
+    error = np.abs(round_to_nearest(weight, Scheme(4, 32, symmetric, dtype)).dequantize() - weight).max(axis=0)
+    coarsest = 2.0**-24 if dtype == "float16" else 0  # its smallest scale
+    assert error[0] == 0
+    assert (error[1:3] <= 0.3 * 2**-8).all()
+    assert (error[3:] <= np.maximum(weight.max(axis=0)[3:] / 8, coarsest) * 0.65).all()
+
+
+def test_the_gradient_is_1_at_the_outer_codes_and_0_beyond_them():
+    scheme = Scheme(3, None, True)
+    steps = jnp.array([[-4.6], [-4.2], [-4.0], [0.3], [3.0], [3.3], [3.6]])
+    gradient = jax.grad(lambda steps: fake_quant(Latent(steps, jnp.ones((1, 1)), jnp.full((1, 1), 4.0)), scheme).sum())
+    assert gradient(steps).ravel().tolist() == [0, 1, 1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_rounding_to_a_dtype_is_numpys_cast(dtype):
+    values = (WEIGHT * np.logspace(-9, 3, 48)).astype(np.float32)
+    rounded = jax.jit(round_to_dtype, static_argnums=1)(values, dtype)
+    np.testing.assert_array_equal(rounded, values.astype(dtype).astype(np.float32))

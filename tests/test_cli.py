@@ -1,0 +1,96 @@
+import json
+import os
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import jaxoff
+from jaxoff import cli
+from tests.tiny import TOKENS, assert_same_leaves, quantized
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """The command in this process: its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxoff", *map(str, arguments)])
+        monkeypatch.setattr("warnings.formatwarning", warnings.formatwarning)  # so that it is put back
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    np.save(tmp_path / "tokens.npy", TOKENS)
+    return tmp_path / "tokens.npy"
+
+
+def test_every_command_in_turn(run, tmp_path, folder_of, tokens, llama):
+    source, out = folder_of("llama"), tmp_path / "out"
+    code, summary, log = run("quantize", source, out, "--bits", 3, "--asymmetric", "--data", tokens)
+    assert code == 0
+    assert all(word in summary for word in ("size", "bits per weight", "held-out KL", "time", "from_pretrained"))
+    assert "model.layers.1: held-out loss" in log
+    assert_same_leaves(jaxoff.load(out), quantized(llama))
+
+    figures = json.loads(run("evaluate", out, "--data", tokens, "--reference", source, "--json")[1])
+    assert figures["kl"] == jaxoff.evaluate(jaxoff.load(out), TOKENS, reference=llama).kl
+    assert run("generate", out, "Hi")[1] == jaxoff.generate(jaxoff.load(out), "Hi") + "\n"
+    assert "model.layers.{0-1}.mlp.down_proj  96 x 64, 3 bits, asymmetric, groups of 32" in run("inspect", out)[1]
+    assert run("export", out, tmp_path / "gptq", "--format", "gptq")[0] == 0
+    assert len(json.loads(run("inspect", tmp_path / "gptq", "--json")[1])["quantized_layers"]) == 14
+
+
+def test_flags_reach_the_config_and_gpt2_points_to_gptq(run, tmp_path, folder_of):
+    flags = ["--recipe", "efficientqat", "--epochs", 5, "--rule", "*.c_fc:bits=4,symmetric=true", "--method", "rtn"]
+    assert "--format gptq" in run("quantize", folder_of("gpt2"), tmp_path, *flags)[1]
+    settings = jaxoff.load(tmp_path).report.settings
+    assert (settings["symmetric"], settings["training"]["epochs"], settings["training"]["loss"]) == (False, 5, "mse")
+    assert settings["rules"] == [["*.c_fc", {"bits": 4, "symmetric": True}]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--bits", 9], "bits is 9"),
+        (["--group-size", "big"], "group_size is 'big'"),
+        (["--rule", "*.q_proj"], "--rule is"),
+        (["--recipe", "awq"], "--recipe is 'awq'"),
+        (["--data", "missing.txt"], "missing.txt does not exist"),
+    ],
+)
+def test_a_mistake_is_one_message(run, tmp_path, folder_of, flags, message):
+    code, output, log = run("quantize", folder_of("llama"), tmp_path / "out", *flags)
+    assert (code, output, log.count("\n")) == (2, "", 1)
+    assert message in log
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_bad_destination_fails_before_the_first_block(run, tokens, folder_of):
+    for out, message in ((tokens.parent, "not empty"), (tokens, "is a file"), (tokens / "out", "cannot be written")):
+        code, _, log = run("quantize", folder_of("llama"), out)
+        assert (code, log.count("\n")) == (2, 1)
+        assert message in log
+
+
+def test_a_terminal_gets_bars(run, tmp_path, folder_of, monkeypatch):
+    monkeypatch.setitem(os.environ, "TTY_COMPATIBLE", "1")
+    monkeypatch.setitem(os.environ, "TERM", "xterm")
+    assert "━" in run("quantize", folder_of("llama"), tmp_path, "--method", "rtn")[2]
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, jaxoff.cli; print(sorted({'jax', 'numpy', 'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_every_public_name_exists():
+    assert [getattr(jaxoff, name).__name__ for name in jaxoff.__all__] == jaxoff.__all__

@@ -1,0 +1,125 @@
+"""Tiny random models made by transformers, and the comparisons that many tests share."""
+
+import json
+import string
+
+import jax
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import jaxoff
+from jaxoff.names import flatten
+
+FAMILIES = ("llama", "gpt2", "t5")
+VOCABULARY = 128
+PAD, EOS, BOS = 0, 1, 2
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (32, 24))
+
+_CONFIGS = {
+    "llama": {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 64,
+        "bos_token_id": BOS,
+    },
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64, "bos_token_id": BOS},
+    "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": PAD},
+}
+
+
+def auto_class(family):
+    return transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+
+
+def tiny_model(family, seed=0, **overrides):
+    settings = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": EOS} | _CONFIGS[family] | overrides
+    torch.manual_seed(seed)
+    model = auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings)).eval()
+    # The stock start has norms of 1 and biases of 0, which would hide a mix-up among them.
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.data += 0.2 * torch.randn_like(weight)
+        else:
+            weight.data.normal_(std=1.0 if "relative_attention" in name else 0.1)
+    return model
+
+
+def tiny_tokenizer(family):
+    """One token a character."""
+    symbols = ["<pad>", "</s>", "<s>", "<unk>", *string.printable, *"éèüñ"]
+    symbols += [f"<{number}>" for number in range(VOCABULARY - len(symbols))]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    template = {"llama": "<s> $A", "gpt2": "$A", "t5": "$A </s>"}[family]
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", BOS), ("</s>", EOS)])
+    chat = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"},
+        chat_template=chat if family == "llama" else None,
+    )
+
+
+def save_tiny(folder, family, **overrides):
+    tiny_model(family, **overrides).save_pretrained(folder)
+    tiny_tokenizer(family).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps(content | changes))
+
+
+def inputs_for(family, length=12):
+    inputs = {"input_ids": TOKENS[:2, :length]}
+    return inputs | {"decoder_input_ids": TOKENS[2:4, :7]} if family == "t5" else inputs
+
+
+def torch_logits(model, **inputs):
+    with torch.no_grad():
+        return model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.float().numpy()
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+def assert_same_logits(params, model, tolerance=1e-4, **inputs):
+    inputs = inputs or inputs_for(params.config["model_type"])
+    assert relative_error(jaxoff.apply(params, **inputs), torch_logits(model, **inputs)) < tolerance
+
+
+def assert_same_leaves(actual, expected):
+    """Bit for bit."""
+    actual, expected = flatten(actual), flatten(expected)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, left), right in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        assert (left.dtype, left.shape) == (right.dtype, right.shape), path
+        assert np.asarray(left).tobytes() == np.asarray(right).tobytes(), path
+
+
+def quantized(params, **settings):
+    """At one scheme and one shape of data unless told otherwise, so that the tests share their compilations."""
+    return jaxoff.quantize(params, jaxoff.Config(**{"bits": 3, "symmetric": False, "data": TOKENS} | settings))
+
+
+def rounded(params, **settings):
+    return jaxoff.quantize(params, jaxoff.Config(method="rtn", **settings))
+
+
+def first_blocks(params, count):
+    """A Llama cut off after `count` blocks."""
+    layers = {str(index): params["model"]["layers"][str(index)] for index in range(count)}
+    tree = dict(params) | {"model": params["model"] | {"layers": layers}}
+    return jaxoff.Params(tree, params.config | {"num_hidden_layers": count})
