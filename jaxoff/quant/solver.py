@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from jaxoff.quant.grid import Latent, Scheme, fit_grid, grouped, nearest_code, per_row
+from jaxoff.quant.grid import Latent, Scheme, fit_grid, grouped, nearest_code, per_row, storable_scale
 
 # A few thousand tokens are easy to overfit: hence heavy damping, and only part of the least-squares step.
 OWN_DAMPING = 0.03
@@ -65,15 +65,20 @@ def _search_clipping(weight: jax.Array, importance: jax.Array, scheme: Scheme) -
     groups, importance = grouped(weight, scheme), grouped(importance[:, None], scheme)
     low, high = groups.min(axis=1), groups.max(axis=1)
 
-    def error(ratio: jax.Array) -> jax.Array:
-        scale, zero = (part[:, None] for part in fit_grid(ratio * low, ratio * high, scheme))
-        zero = nearest_code(zero, scheme)
-        rounded = (nearest_code(groups / scale, scheme, zero) - zero) * scale
-        return (importance * (rounded - groups) ** 2).sum(axis=1)
+    def candidate(ratio: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        scale, zero = fit_grid(ratio * low, ratio * high, scheme)
+        steps, zero_code = groups / scale[:, None], nearest_code(zero, scheme)[:, None]
+        levels = nearest_code(steps, scheme, zero_code) - zero_code
+        miss = steps - levels
+        # The best scale for these codes. It can hit a row of huge importance exactly, which no ratio would.
+        overlap = (importance * miss * levels).sum(axis=1)
+        stretch = overlap / ((importance * levels**2).sum(axis=1) + 1e-30)
+        error = scale**2 * ((importance * miss**2).sum(axis=1) - stretch * overlap)
+        return error, storable_scale(scale * (1 + stretch), scheme), zero
 
-    ratios = jnp.array(CLIP_RATIOS)
-    best = ratios[jnp.argmin(jax.lax.map(error, ratios), axis=0)]
-    return fit_grid(best * low, best * high, scheme)
+    errors, *grids = jax.lax.map(candidate, jnp.array(CLIP_RATIOS))
+    scale, zero = (jnp.take_along_axis(part, errors.argmin(axis=0)[None], axis=0)[0] for part in grids)
+    return scale, zero
 
 
 def _round_with_feedback(
