@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxoff.config import Config, Training
+    from jaxoff.config import Config, Offload, Training
     from jaxoff.errors import JaxoffError, JaxoffWarning
     from jaxoff.evaluation import evaluate
     from jaxoff.formats.exporting import export
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxoff.inference import apply
     from jaxoff.models.architecture import Architecture
     from jaxoff.params import Params, dequantize
+    from jaxoff.planning import plan
     from jaxoff.quant.qarray import QArray
     from jaxoff.quantization import quantize
 
@@ -27,6 +28,7 @@ _HOMES = {
     "Config": "config",
     "JaxoffError": "errors",
     "JaxoffWarning": "errors",
+    "Offload": "config",
     "Params": "params",
     "QArray": "quant.qarray",
     "Training": "config",
@@ -36,6 +38,7 @@ _HOMES = {
     "export": "formats.exporting",
     "generate": "generation",
     "load": "formats.loading",
+    "plan": "planning",
     "quantize": "quantization",
 }
 
@@ -44,6 +47,7 @@ __all__ = [
     "Config",
     "JaxoffError",
     "JaxoffWarning",
+    "Offload",
     "Params",
     "QArray",
     "Training",
@@ -53,6 +57,7 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "plan",
     "quantize",
 ]
 

@@ -83,6 +83,10 @@ class Assets:
             except Exception as error:  # the tokenizers library raises plain Exception
                 raise JaxoffError(f"The tokenizer of {self.name or 'the model'} cannot be read: {error}") from error
 
+    @property
+    def tokenizer_is_loaded(self) -> bool:
+        return "tokenizer" in vars(self)
+
     def required_tokenizer(self) -> Any:
         if self.tokenizer is None:
             raise JaxoffError(

@@ -1,8 +1,10 @@
 """The samples that a model is fitted on: the user's, or text that the model writes itself."""
 
 import warnings
+from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.config import Config
@@ -13,61 +15,90 @@ from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.events import Listener, Progress
 from jaxoff.generation import Writer, first_token
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.layers import matmul_dtype
+from jaxoff.offload.activations import Store
+from jaxoff.offload.budget import Needs
+from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import working_device
-from jaxoff.params import Params
+from jaxoff.offload.workspace import Workspace
+from jaxoff.params import Params, checked_leaves
 
 _ROWS_AT_ONCE = 64
-_CACHE_VALUES = 2**31  # bounds the rows that are written at once, by the size of their KV cache
+_CACHE_VALUES = 2**30  # bounds the rows that are written at once, by the size of their KV cache
 
 
-def default_size(self_written: bool) -> tuple[int, int]:
-    """Samples and their length. Writing takes a walk for each token, so its samples are shorter."""
-    if working_device().platform == "cpu":
-        return 64, 256
-    return (256, 512) if self_written else (128, 2048)
+@dataclass(frozen=True)
+class Workload:
+    """The calibration data, or the size of what the model is yet to write."""
+
+    count: int
+    length: int
+    given: Samples | None = None
+    from_text: bool = False
+
+    @property
+    def self_written(self) -> bool:
+        return self.given is None and self.count > 0
 
 
-def given_samples(params: Params, cfg: Config) -> Samples:
-    return select_samples(params, cfg.data, cfg.samples, cfg.seq_len, cfg.seed, *default_size(self_written=False))
-
-
-def size_to_write(architecture: Architecture, cfg: Config) -> tuple[int, int]:
+def workload_of(params: Params, cfg: Config, accelerator: bool = False) -> Workload:
+    architecture = params.architecture
+    accelerator = accelerator or working_device().platform != "cpu"
+    if isinstance(cfg.data, Workload):  # the command reads the data once, for the plan and for the run
+        return cfg.data
+    if cfg.data is not None:
+        count, length = (128, 2048) if accelerator else (64, 256)
+        given = select_samples(params, cfg.data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
+        return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
+    if cfg.method == "rtn":
+        return Workload(0, 0)
     if architecture.encoder:
         raise JaxoffError(
             f"A {architecture.model_type} model cannot write its own calibration text. "
             'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
         )
-    count, length = default_size(self_written=True)
+    count, length = (256, 512) if accelerator else (64, 256)  # shorter, since each token takes a whole walk
     length = min(length, architecture.max_positions) if cfg.seq_len == "auto" else cfg.seq_len
     check_length(architecture, length, "seq_len")
-    return count if cfg.samples == "auto" else cfg.samples, length
+    return Workload(count if cfg.samples == "auto" else cfg.samples, length)
 
 
-def write_samples(params: Params, cfg: Config, notify: Listener) -> Samples:
+def needs_to_write(params: Params, workload: Workload, accelerator: bool = False) -> Needs:
+    rows, dtype = _rounds_and_rows(params.architecture, workload)[1], jnp.bfloat16 if accelerator else matmul_dtype()
+    return Footprint(params.architecture, checked_leaves(params), rows, workload.length, dtype).generation(1)
+
+
+def write_samples(params: Params, workload: Workload, seed: int, workspace: Workspace, notify: Listener) -> Samples:
     """Documents sampled from the model's own distribution, which is the nearest thing to its training data."""
-    architecture = params.architecture
-    count, length = size_to_write(architecture, cfg)
-    cached_per_row = 2 * length * architecture.width * len(architecture.blocks)
-    rounds = -(-count // max(min(_ROWS_AT_ONCE, _CACHE_VALUES // cached_per_row), 1))
-    starts = np.full((-(-count // rounds), 1), first_token(params), np.int32)
-    writer, key = Writer(params), jax.random.key(cfg.seed)
-    task, total = "Writing calibration text", rounds * (length - 1)
-    notify(Progress(task, 0, total))
-    rows: list[list[int]] = []
-    for index in range(rounds):
-        columns = [starts[:, 0]]
-        for tokens in writer.write(starts.tolist(), length - 1, 1.0, jax.random.fold_in(key, index)):
-            columns.append(tokens)
-            notify(Progress(task, index * (length - 1) + len(columns) - 1, total))
-        rows += np.stack(columns, axis=1).tolist()
-    return Samples.of([Example([], row) for row in rows[:count]], params)
+    rounds, rows = _rounds_and_rows(params.architecture, workload)
+    writer, steps = Writer(params, workspace.placement), workload.length - 1
+    task = "Writing calibration text"
+
+    def write(store: Store) -> list[list[int]]:
+        documents: list[list[int]] = []
+        notify(Progress(task, 0, rounds * steps))
+        for index in range(rounds):
+            columns, key = [np.full(rows, first_token(params))], jax.random.fold_in(jax.random.key(seed), index)
+            for tokens in writer.write(columns[0][:, None].tolist(), steps, 1.0, key, store):
+                columns.append(tokens)
+                notify(Progress(task, index * steps + len(columns) - 1, rounds * steps))
+            documents += np.stack(columns, axis=1).tolist()
+        return documents
+
+    return Samples.of([Example([], document) for document in workspace.run(write)[: workload.count]], params)
 
 
-def warn_if_scarce(architecture: Architecture, train: Samples) -> None:
+def _rounds_and_rows(architecture: Architecture, workload: Workload) -> tuple[int, int]:
+    cached_per_row = 2 * workload.length * architecture.kv_width * len(architecture.blocks)
+    rounds = -(-workload.count // max(min(_ROWS_AT_ONCE, _CACHE_VALUES // cached_per_row), 1))
+    return rounds, -(-workload.count // rounds)
+
+
+def warn_if_scarce(architecture: Architecture, tokens: int) -> None:
     widest = max(architecture.shapes[f"{layer}.kernel"][0] for layer in architecture.layers)
-    if train.tokens < 2 * widest:
+    if tokens < 2 * widest:
         warnings.warn(
-            f"There is too little calibration data: {train.tokens} tokens, for layers with up to {widest} inputs. "
+            f"There is too little calibration data: {tokens} tokens, for layers with up to {widest} inputs. "
             f"The result will be poorer than it could be. Give at least {10 * widest} tokens.",
             JaxoffWarning,
             stacklevel=3,

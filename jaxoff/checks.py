@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from jaxoff.errors import JaxoffError
+from jaxoff.sizes import parse_bytes
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -30,6 +31,14 @@ def check_number(name: str, value: Any, below: float = math.inf, also: Collectio
         limit = "" if below == math.inf else f" and below {below:g}"
         others = "".join(f", or {other!r}" for other in also)
         raise JaxoffError(f"{name} is {value!r}; expected a number of at least 0{limit}{others}.")
+
+
+def check_size(name: str, value: Any) -> None:
+    try:
+        if value is not None:
+            parse_bytes(value)
+    except ValueError:
+        raise JaxoffError(f"{name} is {value!r}; expected a size such as '6GiB' or '500MB', or bytes.") from None
 
 
 def check_seed(value: Any) -> None:

@@ -14,10 +14,24 @@ from typing import Annotated, Any
 import typer
 
 import jaxoff
-from jaxoff.checks import check_choice
-from jaxoff.config import FORMATS, METHODS, SKIP, Config
+from jaxoff.config import Config, Offload
 from jaxoff.console import watching
 from jaxoff.errors import JaxoffError, JaxoffWarning
+from jaxoff.events import Note
+from jaxoff.flags import (
+    Data,
+    Format,
+    OffloadDir,
+    Samples,
+    Seed,
+    SeqLen,
+    data_from,
+    number_or_word,
+    option,
+    takes_config,
+    takes_offload,
+    without_nones,
+)
 from jaxoff.sizes import format_bytes
 
 app = typer.Typer(
@@ -28,100 +42,78 @@ app = typer.Typer(
 )
 
 
-def option(text: str, *names: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
-
-
 Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model's folder.", metavar="MODEL")]
 Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
 Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
-Format = Annotated[str, option(f"{', '.join(FORMATS)}. auto is the smallest that transformers loads.")]
 Overwrite = Annotated[bool, option("Replace a model that is already in OUT.", "--overwrite")]
 Json = Annotated[bool, option("Print JSON.", "--json")]
-Data = Annotated[
-    list[str] | None,
-    option("A text, JSON(L), CSV, Parquet or .npy file, or a Hub data set. May be repeated.", panel="Data"),
-]
-Samples = Annotated[str, option("How many samples to draw.", panel="Data", metavar="N|auto")]
-SeqLen = Annotated[str, option("Tokens per sample.", panel="Data", metavar="N|auto")]
-Seed = Annotated[int, option("Seeds every random choice.")]
 
 
 @app.command()
-def quantize(
-    model: Model,
-    out: Out,
-    bits: Annotated[int, option("2 to 8.", panel="Grid")] = 8,
-    group_size: Annotated[str, option("Input rows per scale.", panel="Grid", metavar="N|channel|auto")] = "auto",
-    symmetric: Annotated[
-        bool | None, option("Symmetric, unless the recipe says otherwise.", "--symmetric/--asymmetric", panel="Grid")
-    ] = None,
-    rule: Annotated[
-        list[str] | None, option("'GLOB:skip' or 'GLOB:bits=8,group_size=32'. May be repeated.", panel="Grid")
-    ] = None,
-    method: Annotated[str, option(f"{', '.join(METHODS)}.")] = "block_ap",
-    recipe: Annotated[str | None, option("efficientqat: Block-AP with the paper's settings.")] = None,
-    data: Data = None,
-    samples: Samples = "auto",
-    seq_len: SeqLen = "auto",
-    tokenizer: Annotated[str | None, option("A Hub id or folder, if MODEL has none.", panel="Data")] = None,
-    seed: Seed = 0,
-    epochs: Annotated[int | None, option("Passes over the samples, for each block.", panel="Block-AP")] = None,
-    batch_size: Annotated[int | None, option("Samples per step.", panel="Block-AP")] = None,
-    weight_lr: Annotated[float | None, option("Adam's rate for the weights.", panel="Block-AP")] = None,
-    quant_lr: Annotated[float | None, option("Its rate for scales and zero points.", panel="Block-AP")] = None,
-    validation: Annotated[float | None, option("The share of samples held out.", panel="Block-AP")] = None,
-    early_stop: Annotated[int | None, option("Stop after so many epochs without gain.", panel="Block-AP")] = None,
-    init: Annotated[str | None, option("Start from: solve, rtn.", panel="Block-AP")] = None,
-    loss: Annotated[str | None, option("relative, mse.", panel="Block-AP")] = None,
-    units: Annotated[str | None, option("What the rates apply to: grid, raw.", panel="Block-AP")] = None,
-    format: Format = "auto",
-    revision: Revision = None,
-    overwrite: Overwrite = False,
-) -> None:
-    """Quantize MODEL, and write it to OUT. Without --data, the model writes its own calibration text."""
-    check_choice("--recipe", recipe, [None, "efficientqat"])
-    base = Config.efficientqat(bits) if recipe else Config(bits=bits)
-    training = _given(
-        epochs=epochs,
-        batch_size=batch_size,
-        weight_lr=weight_lr,
-        quant_lr=quant_lr,
-        validation=validation,
-        early_stop=early_stop,
-        init=init,
-        loss=loss,
-        units=units,
-    )
-    settings = _given(
-        group_size=_value(group_size),
-        symmetric=symmetric,
-        rules=[_rule(text) for text in rule or ()],
-        method=method,
-        format=format,
-        data=_data(data),
-        samples=_value(samples),
-        seq_len=_value(seq_len),
-        seed=seed,
-        tokenizer=tokenizer,
-    )
-    cfg = replace(base, training=replace(base.training, **training), **settings)
+@takes_config
+def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False) -> None:
+    """Quantize MODEL, and write it to OUT. After a crash, the same command goes on from the last block.
 
-    from jaxoff.formats.destination import check_destination
-    from jaxoff.formats.exporting import export_bytes
-    from jaxoff.quantization import schemes_for
+    Without --data, the model writes its own calibration text.
+    """
+    from jaxoff.calibration import workload_of
+    from jaxoff.formats.destination import check_destination, same_disk
+    from jaxoff.formats.loading import as_params, load_shapes
+    from jaxoff.offload.budget import return_freed_memory
+    from jaxoff.offload.folders import bytes_in, root_of
 
-    check_destination(out, Path(model).resolve(), overwrite, 0)  # before a download of gigabytes
-    params = jaxoff.load(model, revision=revision)
-    check_destination(out, params.assets.folder, overwrite, export_bytes(params, schemes_for(params, cfg), format))
+    # Whatever is going to be refused is refused before the weights are downloaded.
+    shapes = as_params(load_shapes(model, revision), cfg)
+    cfg = replace(cfg, data=workload_of(shapes, cfg))
+    planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
+    journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
+    check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes)
+    if planned.placement.activations == "disk":
+        return_freed_memory()
     with watching() as listener:
-        quantized = jaxoff.quantize(params, replace(cfg, on_event=listener))
-    _export(quantized, out, format, overwrite)
+        listener(Note(f"Plan: {planned.in_brief()}"))
+        quantized = jaxoff.quantize(jaxoff.load(model, revision=revision), cfg, on_event=listener)
+    _export(quantized, out, cfg.format, overwrite)
 
 
 @app.command()
+@takes_config
+def plan(
+    model: Model,
+    cfg: Config,
+    accelerator: Annotated[bool, option("Plan for a GPU that this machine lacks.", "--accelerator")] = False,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show the memory, disk and time that `quantize` will take. No weights are downloaded."""
+    from jaxoff.formats.loading import load_shapes
+
+    planned = jaxoff.plan(load_shapes(model, revision), cfg, accelerator=accelerator)
+    print(json.dumps(asdict(planned)) if as_json else repr(planned))
+
+
+@app.command()
+def cache(
+    clean: Annotated[bool, option("Remove those that no running job holds.", "--clean")] = False,
+    offload_dir: OffloadDir = None,
+) -> None:
+    """List the work folders of jobs that are running, or stopped, or were never exported."""
+    from jaxoff.offload import folders
+
+    root = folders.root_of(Offload(dir=offload_dir))
+    found = folders.work_folders(root)
+    for folder in found:
+        state = "removed" if clean and folders.remove(folder.path) else folder.state
+        print(f"{folder.path}  {folder.model}  {format_bytes(folder.nbytes)}  {state}")
+    if not found:
+        print(f"No work folders in {root}.", file=sys.stderr)
+
+
+@app.command()
+@takes_offload
 def evaluate(
     model: Model,
+    offload: Offload,
     data: Data,
     reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
     samples: Samples = "auto",
@@ -134,14 +126,15 @@ def evaluate(
     with watching() as listener:
         result = jaxoff.evaluate(
             jaxoff.load(model, revision=revision),
-            _data(data),
+            data_from(data),
             reference=jaxoff.load(reference) if reference else None,
-            samples=_value(samples),
-            seq_len=_value(seq_len),
+            samples=number_or_word(samples),
+            seq_len=number_or_word(seq_len),
             seed=seed,
+            offload=offload,
             on_event=listener,
         )
-    figures = _given(**asdict(result))
+    figures = without_nones(**asdict(result))
     if as_json:
         print(json.dumps(figures))
     else:
@@ -149,8 +142,10 @@ def evaluate(
 
 
 @app.command()
+@takes_offload
 def generate(
     model: Model,
+    offload: Offload,
     prompt: Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")],
     max_new_tokens: Annotated[int, option("The most tokens to write.")] = 32,
     temperature: Annotated[float, option("0 is greedy.")] = 0.0,
@@ -161,7 +156,11 @@ def generate(
     """Print what the model writes after PROMPT."""
     params = jaxoff.load(model, revision=revision)
     message = [{"role": "user", "content": prompt}] if chat else prompt
-    print(jaxoff.generate(params, message, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed))
+    print(
+        jaxoff.generate(
+            params, message, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, offload=offload
+        )
+    )
 
 
 @app.command()
@@ -201,32 +200,6 @@ def _print_table(rows: dict[str, Any]) -> None:
     width = max(map(len, rows))
     for label, value in rows.items():
         print(f"{label:<{width}}  {value}")
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _value(text: str) -> Any:
-    """A flag that is a number or a word. The settings check it."""
-    words = {"true": True, "false": False}
-    return int(text) if text.removeprefix("-").isdecimal() else words.get(text.lower(), text)
-
-
-def _data(names: list[str] | None) -> Any:
-    if not names:
-        return None
-    return names[0] if len(names) == 1 else [Path(name) for name in names]
-
-
-def _rule(text: str) -> tuple[str, Any]:
-    pattern, _, action = text.rpartition(":")
-    settings = [item.partition("=") for item in action.split(",")]
-    if not pattern or (action != SKIP and not all(value for _, _, value in settings)):
-        raise JaxoffError(f"--rule is {text!r}; expected 'GLOB:skip', or the like of 'GLOB:bits=8,group_size=32'.")
-    if action == SKIP:
-        return pattern, SKIP
-    return pattern, {name.strip().replace("-", "_"): _value(value.strip()) for name, _, value in settings}
 
 
 def _print_version(asked: bool) -> None:

@@ -1,17 +1,19 @@
 """The settings of a run. Whatever can be checked without the model is checked on construction."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from jaxoff.checks import check_choice, check_integer, check_number, check_seed
+from jaxoff.checks import check_choice, check_integer, check_number, check_seed, check_size
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener
 
 Auto = Literal["auto"]
 METHODS = ("rtn", "solve", "block_ap")
 FORMATS = ("auto", "dense", "compressed-tensors", "gptq")
+TIERS = ("auto", "device", "host", "disk")
 SKIP = "skip"
 
 
@@ -56,6 +58,39 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Offload:
+    """Where things wait while the device works on something else. It never changes a result.
+
+    Attributes:
+        weights, activations: "device", "host" (pinned), "disk", or "auto": the fastest that fits. Weights
+            on "disk" stay where they are, usually mapped from their files, and only those in flight are pinned.
+        dir: for journals and spill. By default `jaxoff` in the user's cache folder.
+        device_memory, host_memory: budgets such as "6GiB". By default, what is free.
+        blocks_per_group: blocks that move together.
+        prefetch: fetch the next group while this one computes. "auto": if it fits.
+    """
+
+    weights: str = "auto"
+    activations: str = "auto"
+    dir: str | os.PathLike[str] | None = None
+    device_memory: str | int | None = None
+    host_memory: str | int | None = None
+    blocks_per_group: int = 1
+    prefetch: bool | Auto = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("weights", self.weights, TIERS)
+        check_choice("activations", self.activations, TIERS)
+        if not isinstance(self.dir, str | os.PathLike | None):
+            raise JaxoffError(f"dir is {self.dir!r}; expected a folder's path.")
+        check_size("device_memory", self.device_memory)
+        check_size("host_memory", self.host_memory)
+        check_integer("blocks_per_group", self.blocks_per_group, 1)
+        check_choice("prefetch", self.prefetch, [True, False, "auto"])
+        _use_builtin_numbers(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself.
 
@@ -86,6 +121,7 @@ class Config:
     model: Any = field(default=None, repr=False)
     tokenizer: Any = field(default=None, repr=False)
     training: Training = field(default_factory=Training)
+    offload: Offload = field(default_factory=Offload)
     on_event: Listener | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -97,8 +133,9 @@ class Config:
         check_integer("samples", self.samples, 1, also=["auto"])
         check_integer("seq_len", self.seq_len, 2, also=["auto"])
         check_seed(self.seed)
-        if not isinstance(self.training, Training):
-            raise JaxoffError(f"training is {self.training!r}; expected a jaxoff.Training.")
+        for name, kind in (("training", Training), ("offload", Offload)):
+            if not isinstance(getattr(self, name), kind):
+                raise JaxoffError(f"{name} is {getattr(self, name)!r}; expected a jaxoff.{kind.__name__}.")
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
         object.__setattr__(self, "rules", tuple(map(_checked_rule, rules or ())))
         _use_builtin_numbers(self)

@@ -3,13 +3,15 @@
 from typing import Any
 
 from jaxoff.checks import check_integer, check_seed
-from jaxoff.config import Auto
-from jaxoff.data.samples import Samples
+from jaxoff.config import Auto, Offload
 from jaxoff.data.selection import check_length, select_samples
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Progress, ignore
-from jaxoff.offload.activations import HostStore, Store
+from jaxoff.models.layers import matmul_dtype
+from jaxoff.offload.activations import Store
+from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.walk import Chain, Head
+from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, checked_leaves
 from jaxoff.scoring import Evaluation, score
 
@@ -25,6 +27,7 @@ def evaluate(
     samples: int | Auto = "auto",
     seq_len: int | Auto = "auto",
     seed: int = 0,
+    offload: Offload | None = None,
     on_event: Listener | None = None,
 ) -> Evaluation:
     """Perplexity on `data`; with a `reference`, also KL and top-1 agreement. For pairs, of the targets only.
@@ -44,19 +47,25 @@ def evaluate(
         check_length(reference.architecture, chosen.length, "seq_len")
     batch_size = min(max(_TOKENS_PER_BATCH // chosen.length, 1), len(chosen))
     notify = on_event or ignore
-    model = _walk(params, chosen, batch_size, "Evaluating", notify)
-    other = None if reference is None else _walk(reference, chosen, batch_size, "Evaluating the reference", notify)
-    return score(chosen.batches(batch_size), model, other)
+    models = {"Evaluating": params} | ({} if reference is None else {"Evaluating the reference": reference})
+    footprints = (
+        Footprint(model.architecture, checked_leaves(model), batch_size, chosen.length, matmul_dtype())
+        for model in models.values()
+    )
+    # The first model's last store waits while the second walks.
+    needs = [footprint.forward(len(chosen), stores=1 + len(models)) for footprint in footprints]
+    workspace = Workspace(max(needs, key=lambda each: each.working + each.block), offload, notify)
 
+    def walk(task: str, model: Params, store: Store) -> tuple[Head, Store]:
+        leaves, architecture = checked_leaves(model), model.architecture
+        flows = store.empty_like().fill(map(architecture.first_flow, chosen.batches(batch_size)))
+        chain = Chain(architecture.stages, leaves, workspace.placement)
+        finals = chain.forward(flows, lambda done, total: notify(Progress(task, done, total)))
+        return Head(architecture, leaves, workspace.placement), finals
 
-def _walk(params: Params, samples: Samples, batch_size: int, task: str, notify: Listener) -> tuple[Head, Store]:
-    leaves, architecture = checked_leaves(params), params.architecture
-    flows: Store = HostStore().fill(map(architecture.first_flow, samples.batches(batch_size)))
-    notify(Progress(task, 0, len(architecture.stages)))
-    for done, after in enumerate(Chain(architecture.stages, leaves).forward(flows), start=1):
-        flows = after
-        notify(Progress(task, done, len(architecture.stages)))
-    return Head(architecture, leaves), flows
+    return workspace.run(
+        lambda store: score(chosen.batches(batch_size), *(walk(task, model, store) for task, model in models.items()))
+    )
 
 
 def _check_comparable(params: Params, reference: Params) -> None:

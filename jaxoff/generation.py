@@ -1,6 +1,6 @@
 """Text from a model, one walk a token, with a KV cache that waits off the device like the weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,15 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.checks import check_integer, check_number, check_seed
+from jaxoff.config import Offload
 from jaxoff.data.records import token_ids
 from jaxoff.data.samples import check_token_ids, padded
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Progress, ignore
 from jaxoff.inference import check_fits
-from jaxoff.models.layers import Cache, Flow
-from jaxoff.offload.tiers import to_device, to_host
+from jaxoff.models.layers import Cache, Flow, matmul_dtype
+from jaxoff.offload.activations import Store
+from jaxoff.offload.footprint import Footprint
+from jaxoff.offload.tiers import Placement, to_device
 from jaxoff.offload.walk import Chain, Head
+from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, checked_leaves, decoder_start, special_tokens
 
 
@@ -27,6 +31,7 @@ def generate(
     max_new_tokens: int = 32,
     temperature: float = 0.0,
     seed: int = 0,
+    offload: Offload | None = None,
     on_event: Listener | None = None,
 ) -> Any:
     """What the model writes after `prompt`, without the prompt. It stops at an end-of-text token.
@@ -39,7 +44,7 @@ def generate(
     check_integer("max_new_tokens", max_new_tokens, 1)
     check_number("temperature", temperature)
     check_seed(seed)
-    writer, encoder = Writer(params), Encoder(params)
+    leaves, encoder, notify = checked_leaves(params), Encoder(params), on_event or ignore
     rows, is_text, is_batch = _prompt_rows(prompt, encoder)
     if not params.architecture.encoder:
         rows = [row if len(row) else [first_token(params)] for row in rows]
@@ -47,13 +52,21 @@ def generate(
         check_token_ids(token_ids(row, "The prompt"), params.architecture, "The prompt")
 
     endings = special_tokens(params, "eos_token_id")
-    columns: list[np.ndarray] = []
-    for tokens in writer.write(rows, max_new_tokens, temperature, jax.random.key(seed)):
-        columns.append(np.where(np.isin(columns[-1], endings), columns[-1], tokens) if columns else tokens)
-        (on_event or ignore)(Progress("Generating", len(columns), max_new_tokens))
-        if np.isin(columns[-1], endings).all():
-            break
-    results: Any = np.stack(columns, axis=1)
+    longest = max(map(len, rows))
+    footprint = Footprint(params.architecture, leaves, len(rows), longest + max_new_tokens, matmul_dtype())
+    workspace = Workspace(footprint.generation(longest), offload, notify)
+    writer = Writer(params, workspace.placement)
+
+    def write(store: Store) -> np.ndarray:
+        columns: list[np.ndarray] = []
+        for tokens in writer.write(rows, max_new_tokens, temperature, jax.random.key(seed), store):
+            columns.append(np.where(np.isin(columns[-1], endings), columns[-1], tokens) if columns else tokens)
+            notify(Progress("Generating", len(columns), max_new_tokens))
+            if np.isin(columns[-1], endings).all():
+                break
+        return np.stack(columns, axis=1)
+
+    results: Any = workspace.run(write)
     if is_text:
         results = [
             _continuation(encoder.tokenizer, [] if params.architecture.encoder else row, new[~np.isin(new, endings)])
@@ -68,17 +81,17 @@ def first_token(params: Params) -> int:
 
 
 class Writer:
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: Params, placement: Placement) -> None:
         leaves = checked_leaves(params)
         self._params, self._architecture = params, params.architecture
-        self._encoder = Chain(self._architecture.encoder, leaves)
-        self._decoder = Chain(self._architecture.decoder, leaves)
-        self._head = Head(self._architecture, leaves)
+        self._encoder = Chain(self._architecture.encoder, leaves, placement)
+        self._decoder = Chain(self._architecture.decoder, leaves, placement)
+        self._head = Head(self._architecture, leaves, placement)
 
     def write(
-        self, prompts: Sequence[Sequence[int]], count: int, temperature: float, key: jax.Array
+        self, prompts: Sequence[Sequence[int]], count: int, temperature: float, key: jax.Array, store: Store
     ) -> Iterator[np.ndarray]:
-        """The next token of every row, `count` times."""
+        """The next token of every row, `count` times. The caches wait in stores like `store`."""
         tokens, mask = padded(prompts, left=True)
         context: Flow = {}
         if self._architecture.encoder:
@@ -91,13 +104,14 @@ class Writer:
 
         positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)
         offset, mask = 0, np.pad(mask, ((0, 0), (0, count)))
-        caches: list[Cache] = [{} for _ in self._decoder.stages]
+        caches: Iterable[Cache] = [{} for _ in self._decoder.stages]
         for step in range(count):
             new = {"tokens": tokens, "positions": positions, "mask": mask.copy(), "offset": np.int32(offset)}
-            flow = context | to_device(new)
-            for index, visit in enumerate(self._decoder):
-                flow, cache = jax.block_until_ready(visit.cached(flow, to_device(caches[index])))
-                caches[index] = to_host(cache)
+            flow, updated = context | to_device(new), store.empty_like()
+            for visit, old in zip(self._decoder, caches, strict=True):
+                flow, cache = jax.block_until_ready(visit.cached(flow, old))
+                updated.append(cache)
+            caches = updated
             logits = self._head(flow["hidden"][:, -1])
             offset += tokens.shape[1]
             tokens = jax.device_get(_choose(logits, temperature, key, step))[:, None]

@@ -5,16 +5,27 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxoff.config import Offload
 from jaxoff.data.samples import check_token_ids
 from jaxoff.errors import JaxoffError
+from jaxoff.events import ignore
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.layers import matmul
+from jaxoff.models.layers import matmul, matmul_dtype
+from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import Chain, Head, run_stage
+from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, checked_leaves
 
 
-def apply(params: Params, input_ids: Any, attention_mask: Any = None, decoder_input_ids: Any = None) -> jax.Array:
+def apply(
+    params: Params,
+    input_ids: Any,
+    attention_mask: Any = None,
+    decoder_input_ids: Any = None,
+    *,
+    offload: Offload | None = None,
+) -> jax.Array:
     """Float32 logits, [batch, length, vocabulary], or [length, vocabulary] for one row of ids.
 
     Called directly, it brings one block at a time to the device. Under `jit`, `vmap` or `grad` it is one
@@ -37,7 +48,11 @@ def apply(params: Params, input_ids: Any, attention_mask: Any = None, decoder_in
             flow = run_stage(stage.blueprint, stage.weights(leaves), flow)
         logits = matmul(flow["hidden"], architecture.head_columns(leaves[architecture.head]))
     else:
-        logits = Head(architecture, leaves)(Chain(architecture.stages, leaves)(to_device(flow))["hidden"])
+        rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
+        needs = Footprint(architecture, leaves, rows, length, matmul_dtype()).logits()
+        placement = Workspace(needs, offload, ignore).placement
+        hidden = Chain(architecture.stages, leaves, placement)(to_device(flow))["hidden"]
+        logits = Head(architecture, leaves, placement)(hidden)
     return logits[0] if single else logits
 
 

@@ -1,7 +1,7 @@
 """A model's weights as a pytree that knows what model it is."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -49,6 +49,7 @@ class Params(Mapping[str, Any]):
     architecture: Architecture
     assets: Assets
     report: Report | None  # of the run that made these very weights, so a transformed tree has none
+    after_export: Callable[[], object] | None = None  # lets go of the journal that they came from
     _tree: dict[str, Any]
 
     def __init__(self, tree: Any, model: Any, tokenizer: Any = None) -> None:

@@ -1,62 +1,82 @@
-"""`quantize`: check everything, then walk the model and fit each block on the way."""
+"""`quantize`: check everything, find the job's journal, fit what it lacks, and assemble the result."""
 
-import math
-import os
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 import jaxoff
-from jaxoff.calibration import given_samples, size_to_write, warn_if_scarce, write_samples
-from jaxoff.config import Config
+from jaxoff.block_walk import fit_blocks
+from jaxoff.calibration import Workload, needs_to_write, warn_if_scarce, workload_of, write_samples
+from jaxoff.config import Config, Offload
 from jaxoff.data.samples import Samples
 from jaxoff.errors import JaxoffError
-from jaxoff.events import BlockFitted, Listener, Note, Progress, ignore
+from jaxoff.events import Listener, Note, ignore
 from jaxoff.filemap import in_file_order, pieces
-from jaxoff.formats.source import Source
+from jaxoff.formats.json_files import json_digest
+from jaxoff.formats.loading import as_params
 from jaxoff.names import Leaves, nest, refill
-from jaxoff.offload.activations import HostStore
-from jaxoff.offload.tiers import to_numpy
-from jaxoff.offload.walk import Chain, Head
+from jaxoff.offload import folders
+from jaxoff.offload.footprint import SMALL_RESULT
+from jaxoff.offload.journal import JOURNAL_VERSION, Journal
+from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, assemble, checked_leaves
+from jaxoff.planning import needs_of
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.report import Report
-from jaxoff.schemes import choose_schemes
-from jaxoff.scoring import score
+from jaxoff.schemes import schemes_for
 from jaxoff.sizes import bytes_of
-from jaxoff.training.fitting import Streams, fit_block
 
 Tree = TypeVar("Tree")
+RECIPE_VERSION = 1  # raise it when the same settings come to give other codes, so that no run mixes the two
 
 
-def quantize(params: Tree, cfg: Config | None = None) -> Tree:
+def quantize(
+    params: Tree, cfg: Config | None = None, *, offload: Offload | None = None, on_event: Listener | None = None
+) -> Tree:
     """The same tree, with a `QArray` for each kernel of the blocks. `params` is never changed.
 
     `params` is `Params`, or a plain dict or `nnx.State` with the same names if `cfg.model` says what it is.
+    Finished blocks go to a journal, so the same call after a crash goes on where it stopped. The keywords
+    take the place of the fields of `cfg`.
     """
     started = time.perf_counter()
     cfg = Config() if cfg is None else cfg
-    if not isinstance(cfg, Config):
-        raise JaxoffError(f"cfg is a {type(cfg).__name__}; expected a jaxoff.Config.")
-    notify = cfg.on_event or ignore
-    source = _as_params(params, cfg)
+    source = as_params(params, cfg)
+    cfg = replace(cfg, offload=offload or cfg.offload)
+    notify = on_event or cfg.on_event or ignore
     leaves, architecture = checked_leaves(source), source.architecture
-    schemes = schemes_for(source, cfg)
-    samples = None if cfg.data is None else given_samples(source, cfg)
-    if samples is None and cfg.method != "rtn":
-        size_to_write(architecture, cfg)
-    _check_finite(leaves)
+    schemes, workload = schemes_for(source, cfg), workload_of(source, cfg)
+    workspace = Workspace(needs_of(source, schemes, cfg, workload), cfg.offload, notify)
+    writing = Workspace(needs_to_write(source, workload), cfg.offload, notify) if workload.self_written else None
+    folder = workspace.root / f"jaxoff-job-{_job_digest(source, schemes, cfg, workload)[:16]}"
+    folders.remove_expired(workspace.root)
+    workspace.check_disk(folder)
+    if cfg.method != "rtn":
+        warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
 
-    for scheme, count in Counter(schemes.values()).items():
-        notify(Note(f"{count} layers at {scheme}, by {cfg.method}"))
-    if samples is None and cfg.method != "rtn":
-        samples = write_samples(source, cfg, notify)
-    quantized, blocks, kl = _fit_blocks(source, schemes, cfg, samples, notify)
+    with folders.holding(folder), closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal:
+        _announce(schemes, cfg, workload, workspace, journal, notify)
+        earlier_seconds, samples = sum(block.seconds for block in journal.blocks), workload.given
+        if writing is not None:
+            samples = Samples(
+                journal.samples(lambda: write_samples(source, workload, cfg.seed, writing, notify).columns)
+            )
+        if (result := journal.result()) is None:
+            walk = partial(fit_blocks, source, schemes, cfg, samples, journal, workspace.placement, notify)
+            journal.finish(result := {"held_out_kl": workspace.run(walk, folder)})
+        quantized = leaves | _finished_leaves(journal)
+    if cfg.method == "rtn":
+        folders.remove(folder)  # as quick to redo as to read back; the maps outlive their files
 
     if not isinstance(params, Params):
         return refill(params, quantized)
@@ -65,93 +85,66 @@ def quantize(params: Tree, cfg: Config | None = None) -> Tree:
         settings=cfg.settings(),
         versions={"jaxoff": jaxoff.__version__} | {name: version(name) for name in ("jax", "flax", "optax", "numpy")},
         calibration=None if samples is None else samples.fingerprint,
-        blocks=tuple(blocks),
+        blocks=tuple(journal.blocks),
         bytes_before=source.nbytes,
         bytes_after=sum(map(bytes_of, quantized.values())),
         bits_per_weight=8 * sum(leaf.nbytes for leaf in packed) / sum(leaf.size for leaf in packed),
-        held_out_kl=kl,
-        seconds=time.perf_counter() - started,
+        held_out_kl=result["held_out_kl"],
+        seconds=earlier_seconds + time.perf_counter() - started,
     )
-    return assemble(nest(quantized), architecture, source.assets, report)  # type: ignore[return-value]
+    outcome: Any = assemble(nest(quantized), architecture, source.assets, report)
+    outcome.after_export = partial(folders.remove, folder)
+    return outcome
 
 
-def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
-    leaves = checked_leaves(params)
-    if any(map(is_quantized, leaves.values())):
-        raise JaxoffError("This model is quantized already. Start from the full-precision model.")
-    return choose_schemes(params.architecture, leaves[params.architecture.embedding].dtype.name, cfg)
+def _announce(
+    schemes: Mapping[str, Scheme],
+    cfg: Config,
+    workload: Workload,
+    workspace: Workspace,
+    journal: Journal,
+    notify: Listener,
+) -> None:
+    for scheme, count in Counter(schemes.values()).items():
+        notify(Note(f"Layers: {count} at {scheme}, by {cfg.method}"))
+    if workload.count:
+        notify(Note(f"Calibration: {workload.count} samples of up to {workload.length} tokens"))
+    notify(Note(f"Placement: {workspace.placement}"))
+    if journal.blocks:
+        notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {journal.folder}"))
 
 
-def _fit_blocks(
-    source: Params, schemes: Mapping[str, Scheme], cfg: Config, samples: Samples | None, notify: Listener
-) -> tuple[Leaves, list[BlockFitted], float | None]:
-    """The quantized leaves, each block's figures, and the held-out KL."""
-    leaves, architecture, batch_size = checked_leaves(source), source.architecture, cfg.training.batch_size
-    train_samples = held_samples = None
-    if samples is not None:
-        train_samples, held_samples = samples.split(cfg.training.validation, cfg.seed)
-        notify(Note(f"{len(samples)} samples of up to {samples.length} tokens, {len(held_samples)} of them held out"))
-        if cfg.method == "rtn":
-            train_samples = None
-        else:
-            warn_if_scarce(architecture, train_samples)
-
-    def streams_of(samples: Samples | None) -> Streams:
-        flows = HostStore().fill(map(architecture.first_flow, samples.batches(batch_size) if samples else ()))
-        return Streams(flows, flows)
-
-    train, held_out = streams_of(train_samples), streams_of(held_samples)
-    quantized, blocks = dict(leaves), list[BlockFitted]()
-    notify(Progress("Quantizing", 0, len(architecture.blocks)))
-    for visit in Chain(architecture.stages, leaves):
-        stage, started = visit.stage, time.perf_counter()
-        if not stage.blueprint.is_block:
-            if stage is architecture.stages[-1]:
-                train = streams_of(None)  # only the held-out samples go on to the head
-            for streams in (train, held_out):
-                streams.reference, streams.quantized = (streams.reference.map(visit), streams.quantized.map(visit))
-            continue
-        layers = {name: source.removesuffix(".kernel") for name, source in stage.own.items()}
-        own_schemes = {name: schemes[layer] for name, layer in layers.items() if layer in schemes}
-        fitted = fit_block(stage, visit.weights, own_schemes, cfg.method, cfg.training, train, held_out)
-        if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
-            raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
-        quantized |= to_numpy({source: fitted.weights[name] for name, source in stage.own.items()})
-        blocks.append(BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, time.perf_counter() - started))
-        del fitted
-        notify(blocks[-1])
-        notify(Progress("Quantizing", len(blocks), len(architecture.blocks)))
-
-    if held_samples is None:
-        return quantized, blocks, None
-    head = Head(architecture, leaves)
-    scores = score(held_samples.batches(batch_size), (head, held_out.quantized), (head, held_out.reference))
-    return quantized, blocks, scores.kl
+def _finished_leaves(journal: Journal) -> Leaves:
+    leaves = {name: leaf for index in range(len(journal.blocks)) for name, leaf in journal.block(index).items()}
+    # A map holds a file descriptor, and a sweep over small models would run out of them.
+    return jax.tree.map(np.array, leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
 
 
-def _as_params(tree: Any, cfg: Config) -> Params:
-    if isinstance(tree, Params):
-        params = tree
-    elif isinstance(tree, str | os.PathLike) or cfg.model is None:
-        raise JaxoffError(
-            f"params is a {type(tree).__name__}, which does not say what model it is. "
-            "Use jaxoff.load(source), or give a tree's Hub id or config as Config(model=...)."
-        )
-    elif isinstance(cfg.model, str | os.PathLike):
-        found = Source.find(cfg.model)
-        params = Params(tree, found.config())
-        params.assets = found.assets()
-    else:
-        params = Params(tree, cfg.model)
-    if cfg.tokenizer is None:
-        return params
-    tokenizer = cfg.tokenizer
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = Source.find(tokenizer).assets().required_tokenizer()
-    return assemble(dict(params), params.architecture, params.assets.with_tokenizer(tokenizer))
+def _job_digest(source: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload) -> str:
+    """Of all that decides the result, and nothing else: not paths, times, placement or the export's format."""
+    # Self-written text is in the journal, so its job is found again on a device with other defaults.
+    data = workload.given.fingerprint if workload.given else [cfg.samples, cfg.seq_len]
+    config = {key: value for key, value in source.config.items() if not key.startswith(("_", "transformers_"))}
+    grids = {layer: asdict(scheme) for layer, scheme in schemes.items()}
+    job = [JOURNAL_VERSION, RECIPE_VERSION, config, grids, cfg.method, asdict(cfg.training), cfg.seed, data]
+    return json_digest([*job, _finite_digest(checked_leaves(source))])
 
 
-def _check_finite(leaves: Leaves) -> None:
+def _finite_digest(leaves: Leaves) -> str:
+    """One read of the weights serves both to name the job and to refuse a broken model before the work."""
+    digest = hashlib.sha256()
     for name, leaf in leaves.items():
-        if not all(np.isfinite(piece).all() for piece in pieces(in_file_order(leaf))):
-            raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken. Download or train it again.")
+        ordered = in_file_order(leaf)
+        digest.update(f"{name} {ordered.dtype} {np.isfortran(np.asarray(leaf))}".encode())
+        for piece in pieces(ordered):
+            if not _all_finite(piece):
+                raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken. Download or train it again.")
+            digest.update(piece.view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    """By the exponent's bits, since NumPy's isfinite is slow on 16-bit floats."""
+    unsigned = f"u{values.dtype.itemsize}"
+    exponent = np.array(np.inf, values.dtype).view(unsigned)
+    return bool((values.view(unsigned) & exponent).max() != exponent)

@@ -6,15 +6,21 @@ from typing import Any
 
 from jaxoff.config import SKIP, Config
 from jaxoff.errors import JaxoffError, JaxoffWarning
+from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.registry import choose_format
 from jaxoff.models.architecture import Architecture
+from jaxoff.params import Params, checked_leaves, schemes_of
 from jaxoff.quant.grid import Scheme
 
 AUTO_GROUP_SIZES = (128, 64, 32)
 
 
-def choose_schemes(architecture: Architecture, model_dtype: str, cfg: Config) -> dict[str, Scheme]:
+def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
     """By layer name, in order of use. Layers that a rule skips are absent."""
+    if schemes_of(params):
+        raise JaxoffError(QUANTIZED_ALREADY)
+    architecture = params.architecture
+    model_dtype = checked_leaves(params)[architecture.embedding].dtype.name
     chosen_format = choose_format(cfg.format, architecture)
     wishes = _apply_rules(architecture, cfg)
     rows = {layer: architecture.shapes[f"{layer}.kernel"][0] for layer in wishes}

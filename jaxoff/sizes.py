@@ -1,6 +1,17 @@
 """Sizes and durations for people."""
 
+import re
 from typing import Any
+
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_bytes(size: Any) -> int:
+    """From a count of bytes, or the like of "6GiB" or "1.5 GB". Raises ValueError."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    if match is None or not float(match[1]):
+        raise ValueError(size)
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""])
 
 
 def format_bytes(count: float) -> str:

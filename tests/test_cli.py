@@ -9,7 +9,7 @@ import pytest
 
 import jaxoff
 from jaxoff import cli
-from tests.tiny import TOKENS, assert_same_leaves, quantized
+from tests.tiny import TOKENS, assert_same_leaves, config, quantized
 
 
 @pytest.fixture
@@ -94,3 +94,18 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert [getattr(jaxoff, name).__name__ for name in jaxoff.__all__] == jaxoff.__all__
+
+
+def test_plan(run, folder_of):
+    assert "activations on disk" in run("plan", folder_of("llama"), "--offload-activations", "disk")[1]
+    assert json.loads(run("plan", folder_of("llama"), "--samples", 5, "--json")[1])["samples"] == 5
+
+
+def test_cache_lists_and_removes_only_what_jaxoff_made(run, llama, work_root):
+    jaxoff.quantize(llama, config())
+    (job,) = work_root.iterdir()
+    (job / "notes.txt").write_text("mine")
+    (work_root / "jaxoff-job-notes").mkdir()
+    assert run("cache")[1].endswith("finished, not exported\n")
+    assert run("cache", "--clean")[1].endswith("removed\n")
+    assert sorted(path.name for path in work_root.rglob("*")) == sorted([job.name, "notes.txt", "jaxoff-job-notes"])

@@ -109,9 +109,16 @@ def assert_same_leaves(actual, expected):
         assert np.asarray(left).tobytes() == np.asarray(right).tobytes(), path
 
 
+def config(**settings):
+    """One scheme and one shape of data unless told otherwise, so that the tests share their compilations."""
+    return jaxoff.Config(**{"bits": 3, "symmetric": False, "data": TOKENS} | settings)
+
+
 def quantized(params, **settings):
-    """At one scheme and one shape of data unless told otherwise, so that the tests share their compilations."""
-    return jaxoff.quantize(params, jaxoff.Config(**{"bits": 3, "symmetric": False, "data": TOKENS} | settings))
+    """A fresh run: it leaves no journal for the next to resume from."""
+    result = jaxoff.quantize(params, config(**settings))
+    result.after_export()
+    return result
 
 
 def rounded(params, **settings):

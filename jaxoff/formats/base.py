@@ -26,6 +26,10 @@ class Format(ABC):
         """Raise unless the format holds these layers in a way that loaders read rightly."""
 
     @abstractmethod
+    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+        """Those that compute with the weights still packed."""
+
+    @abstractmethod
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any] | None:
         """The entry of that name in `config.json`."""
 
@@ -69,3 +73,14 @@ class StoredLayer:
                 f"expected 2 to 8 bits, in groups that divide {self.rows}."
             )
         return Scheme(bits, group_size, bool(symmetric))
+
+
+def marlin_runs(architecture: Architecture, schemes: Schemes, asymmetric_widths: tuple[int, ...]) -> bool:
+    """Whether vLLM's kernel takes every layer, by its documentation."""
+
+    def takes(layer: str, scheme: Scheme) -> bool:
+        rows, columns = architecture.shapes[f"{layer}.kernel"]
+        widths = (4, 8) if scheme.symmetric else asymmetric_widths
+        return scheme.bits in widths and scheme.group_size in (None, 32, 64, 128) and rows % 128 == columns % 64 == 0
+
+    return not architecture.encoder and all(takes(layer, scheme) for layer, scheme in schemes.items())

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxoff.errors import JaxoffError
 from jaxoff.filemap import release
-from jaxoff.formats.base import Format, Schemes, StoredLayer
+from jaxoff.formats.base import Format, Schemes, StoredLayer, marlin_runs
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.params import FLOATS
@@ -36,6 +36,9 @@ class CompressedTensors(Format):
                 f"compressed-tensors cannot hold a {architecture.model_type} model: transformers would load "
                 "random weights without an error. Use the format 'gptq' or 'dense'."
             )
+
+    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+        return ("jaxoff", "vLLM") if marlin_runs(architecture, schemes, (4,)) else ("jaxoff",)
 
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any]:
         layout = _LAYOUTS[architecture.model_type]

@@ -20,6 +20,9 @@ class Dense(Format):
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         """It holds anything."""
 
+    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+        return ()
+
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> None:
         return None
 

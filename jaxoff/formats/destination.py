@@ -30,7 +30,7 @@ def check_destination(folder: Path, source: Path | None, overwrite: bool, needed
             raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
         if folder.is_dir() and not overwrite and set(os.listdir(folder)) - {_STAGING, _LOCK}:  # noqa: PTH208
             raise JaxoffError(f"{folder} is not empty. Choose another folder, or pass --overwrite (overwrite=True).")
-        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        nearest = nearest_existing(folder)
         with tempfile.TemporaryFile(dir=nearest):
             free = shutil.disk_usage(nearest).free
     except OSError as error:
@@ -40,6 +40,14 @@ def check_destination(folder: Path, source: Path | None, overwrite: bool, needed
         raise JaxoffError(
             f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has {format_bytes(free)} free."
         )
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+
+
+def same_disk(one: Path, other: Path) -> bool:
+    return nearest_existing(one).stat().st_dev == nearest_existing(other).stat().st_dev
 
 
 @contextmanager

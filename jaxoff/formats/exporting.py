@@ -55,6 +55,8 @@ def export(
         write_record(staging, params, chosen.name)
         write_card(staging, params, chosen.name, folder.resolve().name)
         write_json(staging / CONFIG, config)
+    if params.after_export is not None:
+        params.after_export()
     return folder
 
 

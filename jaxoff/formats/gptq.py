@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.errors import JaxoffError
-from jaxoff.formats.base import Format, Schemes, StoredLayer
+from jaxoff.formats.base import Format, Schemes, StoredLayer, marlin_runs
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.params import FLOATS
@@ -29,6 +29,11 @@ class GPTQ(Format):
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         if reason := _obstacle(architecture, schemes):
             raise JaxoffError(f"The format 'gptq' cannot hold this model: {reason}. Use the format 'auto'.")
+
+    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+        symmetric = all(scheme.symmetric for scheme in schemes.values())
+        readers = {"jaxoff": True, "auto-round": symmetric, "vLLM": marlin_runs(architecture, schemes, ())}
+        return tuple(name for name, runs in readers.items() if runs)
 
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any]:
         scheme = next(iter(schemes.values()))

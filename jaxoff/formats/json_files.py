@@ -1,5 +1,6 @@
 """The small JSON files of a checkpoint."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -21,3 +22,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def json_digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.assets import Assets
+from jaxoff.config import Config
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.base import Format, StoredLayer
 from jaxoff.formats.dense import without_repeats
@@ -18,7 +21,9 @@ from jaxoff.formats.source import Source
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD
 from jaxoff.names import Leaves, nest
-from jaxoff.params import Params, assemble, check_names, checked_leaves
+from jaxoff.params import FLOATS, Params, assemble, check_names, checked_leaves
+
+QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
 
 def load(source: str | os.PathLike[str], *, revision: str | None = None) -> Params:
@@ -33,6 +38,45 @@ def load(source: str | os.PathLike[str], *, revision: str | None = None) -> Para
     params = params_from_tensors(config, found.tensors(), assets, str(source))
     params.report = report
     return params
+
+
+def load_shapes(source: str | os.PathLike[str], revision: str | None = None) -> Params:
+    """A full-precision model's `Params` with only shapes and dtypes for leaves, from its config."""
+    found = Source.find(source, revision)
+    config = found.config()
+    # transformers 5 calls every T5 tied. Those that do not scale their output have a head of their own.
+    architecture = architecture_for(config, own_head=config.get("scale_decoder_outputs") is False)
+    if _stored_format(config) is not DENSE:
+        raise JaxoffError(QUANTIZED_ALREADY)
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    dtype = jnp.dtype(dtype if dtype in FLOATS else "float32")
+    leaves = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()}
+    return assemble(nest(leaves), architecture, found.assets())
+
+
+def as_params(tree: Any, cfg: Config) -> Params:
+    """`tree` with the model and the tokenizer that `cfg` names for it."""
+    if not isinstance(cfg, Config):
+        raise JaxoffError(f"cfg is a {type(cfg).__name__}; expected a jaxoff.Config.")
+    if isinstance(tree, Params):
+        params = tree
+    elif isinstance(tree, str | os.PathLike) or cfg.model is None:
+        raise JaxoffError(
+            f"params is a {type(tree).__name__}, which does not say what model it is. "
+            "Use jaxoff.load(source), or give a tree's Hub id or config as Config(model=...)."
+        )
+    elif isinstance(cfg.model, str | os.PathLike):
+        found = Source.find(cfg.model)
+        params = Params(tree, found.config())
+        params.assets = found.assets()
+    else:
+        params = Params(tree, cfg.model)
+    if cfg.tokenizer is None:
+        return params
+    tokenizer = cfg.tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = Source.find(tokenizer).assets().required_tokenizer()
+    return assemble(dict(params), params.architecture, params.assets.with_tokenizer(tokenizer))
 
 
 def params_from_tensors(

@@ -32,6 +32,8 @@ class Architecture(ABC):
 
     vocab_size: int
     width: int
+    heads: int
+    kv_width: int  # of one token's keys
     max_positions: int  # the longest sample that the model was made for
     position_limit: int | None = None  # beyond it the model cannot run at all
     encoder: tuple[Stage, ...] = ()

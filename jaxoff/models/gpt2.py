@@ -114,6 +114,7 @@ class GPT2(Architecture):
             activation=self.config.get("activation_function", "gelu_new"),
             epsilon=float(self.config.get("layer_norm_epsilon", 1e-5)),
         )
+        self.heads, self.kv_width = heads, self.width
         names = (f"transformer.h.{index}" for index in range(self.size("n_layer")))
         self.decoder = (
             Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer", token_table="wte.embedding"),

@@ -109,6 +109,7 @@ class Llama(Architecture):
         )
         if heads % spec.kv_heads:
             raise JaxoffError(f"The model's config has {heads} heads, no multiple of its {spec.kv_heads} KV heads.")
+        self.heads, self.kv_width = heads, spec.kv_heads * head_dim
         names = (f"model.layers.{index}" for index in range(self.size("num_hidden_layers")))
         self.decoder = (
             Stage("model.embed_tokens", Blueprint(LlamaEmbedding, spec), "model", token_table="embed_tokens.embedding"),

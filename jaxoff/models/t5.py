@@ -157,6 +157,7 @@ class T5(Architecture):
             epsilon=float(self.config.get("layer_norm_epsilon", 1e-6)),
             output_scale=self.width**-0.5 if self._scaled else 1.0,
         )
+        self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
         depth = self.size("num_layers")
         self.encoder = self._stack("encoder", spec, depth)
         self.decoder = self._stack("decoder", replace(spec, is_decoder=True), self.size("num_decoder_layers", depth))

@@ -30,9 +30,13 @@ class Store(ABC):
     def empty_like(self) -> "Store":
         """A new store on the same tier."""
 
+    def flush(self) -> None:  # noqa: B027 - only a store on disk holds anything back
+        """Called after the last `append`."""
+
     def fill(self, batches: Iterable[Any]) -> Self:
         for batch in batches:
             self.append(batch)
+        self.flush()
         return self
 
     def map(self, function: Callable[[Any], Any]) -> "Store":
@@ -40,13 +44,15 @@ class Store(ABC):
 
 
 class HostStore(Store):
+    _put = staticmethod(to_host)
+
     def __init__(self) -> None:
         self._batches: list[Any] = []
 
     def append(self, batch: Any) -> None:
         # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
         jax.block_until_ready(self._batches[-1:])
-        self._batches.append(to_host(batch))
+        self._batches.append(self._put(batch))
 
     def __iter__(self) -> Iterator[Any]:
         return map(to_device, self._batches)
@@ -55,7 +61,11 @@ class HostStore(Store):
         return len(self._batches)
 
     def empty_like(self) -> Store:
-        return HostStore()
+        return type(self)()
+
+
+class DeviceStore(HostStore):
+    _put = staticmethod(to_device)
 
 
 def fold(step: Callable[..., Any], state: Any, *stores: Iterable[Any]) -> Any:

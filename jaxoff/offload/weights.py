@@ -1,20 +1,37 @@
-"""Weights that wait off the device, and visit it in turn."""
+"""Weights that wait on some tier, and visit the device a group at a time."""
 
 from collections.abc import Iterator, Sequence
 
+import jax
+import numpy as np
+
 from jaxoff.names import Leaves
-from jaxoff.offload.tiers import pin, to_device
+from jaxoff.offload.tiers import Placement, one_ahead, read_in, to_device, to_host
 
 
 class WeightStream:
-    """Sets of weights in order of use. It can be walked any number of times."""
+    """Groups of weight sets, in order of use. It can be walked any number of times.
 
-    def __init__(self, items: Sequence[Leaves]) -> None:
-        self._waiting = [pin(item) for item in items]
+    On the "disk" tier the leaves stay as they are, mapped from their own files, and only what is in
+    flight is pinned.
+    """
 
-    def __iter__(self) -> Iterator[Leaves]:
-        """Each set on the device. It is emptied when the next is asked for, so that it leaves first."""
-        for item in self._waiting:
-            visiting = to_device(item)
+    def __init__(self, groups: Sequence[Sequence[Leaves]], placement: Placement) -> None:
+        self._placement = placement
+        move = {"device": to_device, "host": to_host}.get(placement.weights)
+        self._groups = [[read_in(move, item) if move else item for item in group] for group in groups]
+
+    def __iter__(self) -> Iterator[list[Leaves]]:
+        """Each group on the device. Its sets are emptied when the next is asked for, so that they leave first."""
+        prefetch = self._placement.prefetch and self._placement.weights != "device"
+        for visiting in one_ahead(_fetch, self._groups, prefetch):
             yield visiting
-            visiting.clear()
+            for item in visiting:
+                item.clear()
+
+
+def _fetch(group: Sequence[Leaves]) -> list[Leaves]:
+    def pin_unpinned(item: Leaves) -> Leaves:
+        return jax.tree.map(lambda leaf: to_host(leaf) if isinstance(leaf, np.ndarray) else leaf, item)
+
+    return [to_device(read_in(pin_unpinned, item)) for item in group]

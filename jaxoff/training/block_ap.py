@@ -32,6 +32,10 @@ DEFAULT_EPOCHS = {"solve": 1, "rtn": 2}
 Variables = dict[str, dict[str, Leaves]]
 
 
+def epochs_of(training: Training) -> int:
+    return DEFAULT_EPOCHS[training.init] if training.epochs == "auto" else training.epochs
+
+
 @dataclass(frozen=True)
 class Recipe:
     """All that is static about a block's training. Blocks with equal recipes share one compiled step."""
@@ -43,17 +47,13 @@ class Recipe:
     batches: int
 
     @property
-    def epochs(self) -> int:
-        return DEFAULT_EPOCHS[self.training.init] if self.training.epochs == "auto" else self.training.epochs
-
-    @property
     def raw(self) -> bool:
         return self.training.units == "raw"
 
     def optimizer(self) -> optax.GradientTransformation:
         def adam(given: Any, default: float) -> optax.GradientTransformation:
             peak = default if given == "auto" else given
-            schedule = optax.cosine_decay_schedule(peak, self.epochs * self.batches, FINAL_RATE)
+            schedule = optax.cosine_decay_schedule(peak, epochs_of(self.training) * self.batches, FINAL_RATE)
             # At 8 bits a gradient per grid step is near 1e-11, which the usual epsilon would drown.
             return optax.adam(schedule, eps=1e-8 if self.raw else 1e-16)
 
@@ -71,7 +71,7 @@ def train_block(
     variables = _first_variables(recipe, anchors, start)
     start.clear()
     state = variables, jax.jit(_first_moments, static_argnums=0)(recipe, variables)
-    for _ in range(recipe.epochs):
+    for _ in range(epochs_of(recipe.training)):
         state = fold(partial(_step, recipe, anchors), state, inputs, targets)
         yield _packed(recipe, anchors, state[0])
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxoff.models.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.names import Leaves
-from jaxoff.offload.activations import Store, fold
+from jaxoff.offload.activations import HostStore, Store, fold
 from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import ready
 from jaxoff.quant.grid import Latent, Scheme
@@ -42,7 +42,7 @@ def solve_block(
     blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme], inputs: Store, trace: Sequence[Store]
 ) -> dict[str, Latent]:
     """The kernels that `schemes` names. `trace` is the full-precision stream's, from `trace_sublayers`."""
-    importance = trace[-1].map(token_weights)
+    importance = HostStore().fill(map(token_weights, trace[-1]))  # one number a token, like the tokens themselves
     solved: dict[str, Latent] = {}
     current = dict(weights)
 

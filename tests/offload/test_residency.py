@@ -8,6 +8,8 @@ from jaxoff.events import BlockFitted, Progress
 from jaxoff_torch import from_torch
 from tests.tiny import FAMILIES, TOKENS, quantized, tiny_model
 
+HOST = jaxoff.Offload(weights="host", activations="host", prefetch=False)
+
 
 def live_bytes(kind):
     buffers = {
@@ -31,9 +33,9 @@ def peaks(job, depth):
 @pytest.mark.parametrize(
     "job",
     [
-        lambda params, listener: quantized(params, on_event=listener),
-        lambda params, listener: jaxoff.evaluate(params, TOKENS, on_event=listener),
-        lambda params, listener: jaxoff.generate(params, TOKENS[0], max_new_tokens=3, on_event=listener),
+        lambda params, listener: quantized(params, offload=HOST, on_event=listener),
+        lambda params, listener: jaxoff.evaluate(params, TOKENS, offload=HOST, on_event=listener),
+        lambda params, listener: jaxoff.generate(params, TOKENS[0], max_new_tokens=3, offload=HOST, on_event=listener),
     ],
     ids=["quantize", "evaluate", "generate"],
 )
@@ -64,7 +66,8 @@ def test_a_second_block_compiles_nothing(family):
             assert (log[index - 1] == "compiled") == entry.name.endswith(".0"), entry.name
 
 
-def test_nothing_moves_implicitly(llama):
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_nothing_moves_implicitly(llama, tier):
     with jax.transfer_guard("disallow"):
-        result = quantized(llama)
+        result = quantized(llama, offload=jaxoff.Offload(weights=tier, activations=tier))
     assert result.report.held_out_kl > 0

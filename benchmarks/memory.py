@@ -1,0 +1,169 @@
+"""Peak memory and time of the offload tiers, and how well `plan` predicts them. Linux only.
+
+python benchmarks/memory.py large      a random 4 GB Llama through the command, against depth and samples
+python benchmarks/memory.py plan       planned against measured peaks, on three shapes
+python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
+python benchmarks/memory.py spills     resident memory over 200 spills
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+import psutil
+from random_models import llama_config, write_random_model
+
+import jaxoff
+from jaxoff import scoring
+from jaxoff.offload import budget, folders, spill
+from jaxoff.training import block_ap, fitting, loss, solve
+
+
+def random_tokens(folder: Path, samples: int, length: int) -> Path:
+    path = folder / f"tokens-{samples}x{length}.npy"
+    np.save(path, np.random.default_rng(0).integers(0, 8000, (samples, length)))
+    return path
+
+
+def run_command(model: Path, tokens: Path, *flags: str) -> dict[str, float]:
+    """The peak resident megabytes and the seconds of one `jaxoff quantize`."""
+    with tempfile.TemporaryDirectory(dir=model.parent) as work:
+        command = ["quantize", model, f"{work}/out", "--bits", "4", "--data", tokens, "--offload-dir", work, *flags]
+        started, peak = time.perf_counter(), 0
+        with subprocess.Popen([sys.executable, "-m", "jaxoff", *command], stdout=subprocess.DEVNULL) as process:
+            # The kernel's own high-water mark. `ru_maxrss` would include this process's, from before exec.
+            while process.poll() is None:
+                status = dict(
+                    line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                )
+                peak = max(peak, int(status.get("VmHWM", "0 kB").split()[0]) * 1024)
+                time.sleep(0.05)
+        if process.returncode:
+            raise SystemExit(process.returncode)
+        return {"resident_mb": round(peak / 1e6), "seconds": round(time.perf_counter() - started, 1)}
+
+
+def large(folder: Path) -> Iterator[dict[str, Any]]:
+    def measure(blocks: int, samples: int, length: int, *flags: str) -> dict[str, Any]:
+        model = write_random_model(folder / f"llama-{blocks}", llama_config(1024, 2816, blocks), ml_dtypes.bfloat16)
+        figures = run_command(model, random_tokens(folder, samples, length), "--host-memory", "1.5GB", *flags)
+        size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
+        return {"blocks": blocks, "model_mb": round(size / 1e6), "samples": samples, "length": length} | figures
+
+    for blocks in (16, 160):
+        yield measure(blocks, 3, 32)
+    for samples in (16, 160):
+        yield measure(1, samples, 128, "--offload-activations", "disk")
+
+
+def live_device_bytes() -> int:
+    arrays = (array for array in jax.live_arrays() if array.sharding.memory_kind == "device")
+    return sum({array.unsafe_buffer_pointer(): array.nbytes for array in arrays}.values())
+
+
+@contextmanager
+def device_peak() -> Iterator[list[int]]:
+    """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
+    peak, extra = [0], {}
+    steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_variables"), (fitting, "run_stage")]
+    steps += [(solve, name) for name in ("_accumulate", "factorize", "solve_layer", "_through")]
+    steps += [(loss, "run_stage"), (scoring, "_summarize")]
+
+    def watched(step: Any) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            key = (step, str(jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), arguments)))
+            if key not in extra:
+                needs = step.lower(*arguments).compile().memory_analysis()
+                extra[key] = needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
+            peak[0] = max(peak[0], live_device_bytes() + extra[key])
+            return step(*arguments)
+
+        return call
+
+    originals = [(module, name, getattr(module, name)) for module, name in steps]
+    for module, name, step in originals:
+        setattr(module, name, watched(step))
+    yield peak
+    for module, name, step in originals:
+        setattr(module, name, step)
+
+
+@contextmanager
+def disk_peak(folder: Path) -> Iterator[list[int]]:
+    peak, stop = [0], threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(0.03):
+            peak[0] = max(peak[0], folders.bytes_in(folder))
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    stop.set()
+
+
+def plan(folder: Path) -> Iterator[dict[str, Any]]:
+    gpt2 = {"model_type": "gpt2", "vocab_size": 8192, "n_embd": 256, "n_head": 8, "n_layer": 3}
+    t5 = {"model_type": "t5", "vocab_size": 8192, "d_model": 512, "d_kv": 64, "num_heads": 8, "d_ff": 2048}
+    shapes = {
+        "wide llama": (llama_config(1024, 2816, 3), ml_dtypes.bfloat16, 8, 64),
+        "long gpt2": (gpt2, np.float32, 8, 1024),
+        "t5": (t5 | {"num_layers": 2}, np.float32, 16, 256),
+    }
+    for name, (config, dtype, samples, length) in shapes.items():
+        model, tokens = write_random_model(folder / name, config, dtype), random_tokens(folder, samples, length)
+        work = folder / f"{name} work"
+        cfg = jaxoff.Config(bits=4, data=tokens, offload=jaxoff.Offload(activations="disk", dir=work))
+        planned = jaxoff.plan(model, cfg)
+        with device_peak() as device, disk_peak(work) as disk:
+            jaxoff.quantize(jaxoff.load(model), cfg)
+        command = run_command(model, tokens, "--offload-activations", "disk")
+        yield {
+            "shape": name,
+            "device_mb": [round(planned.device_bytes / 1e6), round(device[0] / 1e6)],
+            "disk_mb": [round(planned.disk_bytes / 1e6), round(disk[0] / 1e6)],
+            "resident_mb": [round(planned.host_bytes / 1e6), command["resident_mb"]],
+        }
+
+
+def tiers(folder: Path) -> Iterator[dict[str, Any]]:
+    from huggingface_hub import snapshot_download
+
+    model = folder / "distilgpt2"
+    model.symlink_to(snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"]))
+    for tier in ("device", "disk"):
+        flags = ("--offload-weights", tier, "--offload-activations", tier)
+        yield {"tier": tier} | run_command(model, random_tokens(folder, 64, 256), *flags)
+
+
+def spills(folder: Path) -> Iterator[dict[str, Any]]:
+    budget.return_freed_memory()
+    with closing(spill.Spill(folder / "spill", prefetch=True)) as scratch:
+        store = spill.DiskStore(scratch).fill([np.ones(2**22, np.float32)])
+        for count in range(1, 201):
+            store = store.map(lambda batch: batch + 1)
+            if count in (10, 200):
+                yield {"spills of 16 MiB": count, "resident_mb": round(psutil.Process().memory_info().rss / 1e6)}
+
+
+def main() -> None:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (large, plan, tiers, spills)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("benchmark", choices=benchmarks)
+    with tempfile.TemporaryDirectory() as folder:
+        for row in benchmarks[parser.parse_args().benchmark](Path(folder)):
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

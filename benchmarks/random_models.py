@@ -1,0 +1,35 @@
+"""Checkpoints with random weights, written a tensor at a time, so that they can be larger than memory."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxoff.formats.json_files import write_json
+from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
+from jaxoff.models import architecture_for
+
+
+def llama_config(width: int, mlp_width: int, blocks: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": mlp_width, "num_hidden_layers": blocks}
+    return {"model_type": "llama", "vocab_size": 8192, "num_attention_heads": width // 128} | sizes
+
+
+def write_random_model(folder: Path, config: dict[str, Any], dtype: Any) -> Path:
+    if folder.exists():
+        return folder
+    architecture, generator = architecture_for(config), np.random.default_rng(0)
+
+    def values(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        noise = 0.07 * (generator.random(shape, np.float32) - 0.5)
+        return (noise + name.endswith(".scale")).astype(dtype)
+
+    modules = []
+    for name, shape in architecture.shapes.items():
+        stored = shape[::-1] if architecture.is_transposed(name) else shape
+        modules.append({architecture.torch_name(name): LazyTensor(stored, dtype, partial(values, name, stored))})
+    folder.mkdir()
+    write_shards(folder, modules, SHARD_BYTES)
+    write_json(folder / "config.json", config | {"dtype": np.dtype(dtype).name})
+    return folder

@@ -1,0 +1,82 @@
+"""The walk of `quantize`: two streams of activations, and each block fitted on the way."""
+
+import math
+import time
+from collections.abc import Mapping
+
+from jaxoff.config import Config
+from jaxoff.data.samples import Samples
+from jaxoff.errors import JaxoffError
+from jaxoff.events import BlockFitted, Listener, Progress
+from jaxoff.offload.activations import Store
+from jaxoff.offload.journal import Journal
+from jaxoff.offload.tiers import Placement, read_in, to_device, to_numpy
+from jaxoff.offload.walk import Chain, Head, Visit
+from jaxoff.params import Params, checked_leaves
+from jaxoff.quant.grid import Scheme
+from jaxoff.scoring import score
+from jaxoff.training.fitting import Streams, advance, fit_block
+
+
+def fit_blocks(
+    source: Params,
+    schemes: Mapping[str, Scheme],
+    cfg: Config,
+    samples: Samples | None,
+    journal: Journal,
+    placement: Placement,
+    notify: Listener,
+    store: Store,
+) -> float | None:
+    """Add the blocks that the journal lacks, after replaying those that it has. Returns the held-out KL."""
+    leaves, architecture, batch_size = checked_leaves(source), source.architecture, cfg.training.batch_size
+    train_samples, held_samples = samples.split(cfg.training.validation, cfg.seed) if samples else (None, None)
+
+    def streams_of(samples: Samples | None) -> Streams:
+        flows = store.empty_like().fill(map(architecture.first_flow, samples.batches(batch_size) if samples else ()))
+        return Streams(flows, flows)
+
+    train, held_out = streams_of(None if cfg.method == "rtn" else train_samples), streams_of(held_samples)
+    blocks, replayed = architecture.blocks, len(journal.blocks)
+    notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
+    for visit in Chain(architecture.stages, leaves, placement):
+        if visit.stage is architecture.stages[-1]:
+            train = streams_of(None)  # only the held-out samples go on to the head
+        if visit.stage not in blocks:
+            for streams in (train, held_out):
+                streams.reference, streams.quantized = streams.reference.map(visit), streams.quantized.map(visit)
+        elif (index := blocks.index(visit.stage)) < replayed:
+            _replay(visit, journal, index, train, held_out)
+            notify(Progress("Replaying", index + 1, replayed))
+        else:
+            _fit(visit, schemes, cfg, journal, train, held_out)
+            notify(journal.blocks[-1])
+            notify(Progress("Quantizing", index + 1, len(blocks)))
+
+    if held_samples is None:
+        return None
+    head = Head(architecture, leaves, placement)
+    return score(held_samples.batches(batch_size), (head, held_out.quantized), (head, held_out.reference)).kl
+
+
+def _fit(
+    visit: Visit, schemes: Mapping[str, Scheme], cfg: Config, journal: Journal, train: Streams, held_out: Streams
+) -> None:
+    stage, started = visit.stage, time.perf_counter()
+    layers = {name: source.removesuffix(".kernel") for name, source in stage.own.items()}
+    own_schemes = {name: schemes[layer] for name, layer in layers.items() if layer in schemes}
+    fitted = fit_block(stage, visit.weights, own_schemes, cfg.method, cfg.training, train, held_out)
+    if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
+        raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
+    finished = to_numpy({source: fitted.weights[name] for name, source in stage.own.items()})
+    journal.add_block(
+        finished, BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, time.perf_counter() - started)
+    )
+
+
+def _replay(visit: Visit, journal: Journal, index: int, *all_streams: Streams) -> None:
+    stage, finished = visit.stage, read_in(to_device, journal.block(index))
+    packed = visit.weights | {name: finished[source] for name, source in stage.own.items()}
+    for streams in all_streams:
+        streams.reference = advance(stage.blueprint, visit.weights, streams.reference)
+        streams.quantized = advance(stage.blueprint, packed, streams.quantized)

@@ -1,0 +1,131 @@
+"""What a job has finished, on disk: what a rerun resumes from, and what a large result maps.
+
+An entry is a safetensors file and then a JSON file with its checksum. Each appears by rename, so an entry
+is either whole or absent, wherever the process dies.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxoff.errors import JaxoffError
+from jaxoff.events import BlockFitted
+from jaxoff.formats.json_files import json_digest, read_json, write_json
+from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.names import Leaves
+from jaxoff.offload.folders import JOB_FILE, RESULT_FILE
+from jaxoff.quant.qarray import QArray, is_quantized
+
+JOURNAL_VERSION = 1
+_PARTS = ("codes", "scales", "zero_points")
+
+
+class Journal:
+    """In a folder that the caller holds. `close` waits for the entry that is being written behind."""
+
+    def __init__(self, folder: Path, model: str | None, blocks: int) -> None:
+        self.folder = folder
+        self._writer = ThreadPoolExecutor(1, "jaxoff-journal")
+        self._last_write: Future[None] | None = None
+        job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
+        self._commit(JOB_FILE, lambda path: write_json(path, job))
+        self.blocks: list[BlockFitted] = []
+        while len(self.blocks) < blocks and (entry := self._whole_entry(_block(len(self.blocks)))):
+            self.blocks.append(BlockFitted(**entry["figures"]))
+        if len(self.blocks) < blocks:
+            # Whatever follows a missing block was fitted on its output, which another machine makes otherwise.
+            for name in (RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
+                (folder / name).unlink(missing_ok=True)
+
+    def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
+        """`leaves` are NumPy's."""
+        tensors: Leaves = {}
+        grids = {}
+        for name, leaf in leaves.items():
+            if is_quantized(leaf):
+                grids[name] = {"shape": leaf.shape, "bits": leaf.bits, "group_size": leaf.group_size}
+                tensors |= {f"{name}:{part}": getattr(leaf, part) for part in _PARTS if getattr(leaf, part) is not None}
+            else:
+                tensors[name] = leaf
+        self.wait()
+        facts = {"figures": asdict(figures), "grids": grids}
+        self._last_write = self._writer.submit(self._write_entry, _block(len(self.blocks)), tensors, facts)
+        self.blocks.append(figures)
+
+    def block(self, index: int) -> Leaves:
+        """Its leaves, mapped."""
+        self.wait()
+        leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
+        for name, grid in read_json(self.folder / f"{_block(index)}.json")["grids"].items():
+            codes, scales, zero_points = (leaves.pop(f"{name}:{part}", None) for part in _PARTS)
+            leaves[name] = QArray(codes, scales, zero_points, tuple(grid["shape"]), grid["bits"], grid["group_size"])
+        return leaves
+
+    def samples(self, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Calibration tokens that took long to make, and that other hardware would make otherwise."""
+        if not self._whole_entry("samples"):
+            self._write_entry("samples", make(), {})
+        return {name: np.array(column) for name, column in map_tensors(self.folder / "samples.safetensors").items()}
+
+    def result(self) -> dict[str, Any] | None:
+        """What `finish` was given, if the job is finished."""
+        return self._checked_json(RESULT_FILE)
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self.wait()
+        self._commit_json(RESULT_FILE, result)
+
+    def wait(self) -> None:
+        if self._last_write is not None:
+            self._last_write.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write_entry(self, name: str, tensors: Mapping[str, np.ndarray], facts: dict[str, Any]) -> None:
+        lazy = {key: LazyTensor.of(tensor) for key, tensor in tensors.items()}
+        self._commit(f"{name}.safetensors", lambda path: write_tensors(path, lazy))
+        self._commit_json(f"{name}.json", facts | {"sha256": _digest(self.folder / f"{name}.safetensors")})
+
+    def _whole_entry(self, name: str) -> dict[str, Any] | None:
+        entry, tensors = self._checked_json(f"{name}.json"), self.folder / f"{name}.safetensors"
+        return entry if entry and tensors.is_file() and entry["sha256"] == _digest(tensors) else None
+
+    def _commit_json(self, name: str, content: dict[str, Any]) -> None:
+        self._commit(name, lambda path: write_json(path, {"content": content, "sha256": json_digest(content)}))
+
+    def _checked_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            stored = read_json(self.folder / name)
+        except JaxoffError:
+            return None
+        return stored.get("content") if stored.get("sha256") == json_digest(stored.get("content")) else None
+
+    def _commit(self, name: str, write: Callable[[Path], None]) -> None:
+        partial = self.folder / f"{name}.partial"
+        try:
+            write(partial)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(self.folder / name)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise JaxoffError(
+                f"Writing to {self.folder} failed: {error.strerror}. Finished blocks are kept there: make room, "
+                "and the same command goes on from them."
+            ) from error
+
+
+def _block(index: int) -> str:
+    return f"block-{index:05}"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,152 @@
+"""The disk tier for activations: checksummed chunks, written behind and read ahead through Orbax."""
+
+import itertools
+import logging
+import shutil
+import weakref
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxoff.errors import JaxoffError
+from jaxoff.offload.activations import Store
+from jaxoff.offload.tiers import one_ahead, to_device
+
+CHUNK_BYTES = 24 * 2**20  # a save costs tens of milliseconds before its first byte
+_ALIGNMENT = 64
+
+
+class DamagedSpillError(JaxoffError):
+    """A chunk is gone or changed. Spill is scratch: whoever owns the walk can compute it again."""
+
+
+class _Chunk(NamedTuple):
+    path: Path
+    layouts: list[Any]  # each batch, as a tree of shapes and dtypes
+    checksum: Future[int]  # done once the chunk is on disk
+
+
+class Spill:
+    """A scratch folder, and the one thread that writes to it."""
+
+    def __init__(self, folder: Path, prefetch: bool) -> None:
+        self.folder, self.prefetch = folder.absolute(), prefetch  # Orbax refuses relative paths
+        self._numbers = itertools.count()
+        self._writer = ThreadPoolExecutor(1, "jaxoff-spill")
+        self._last_write: Future[int] | None = None
+        shutil.rmtree(self.folder, ignore_errors=True)  # what a dead run left
+
+    def write(self, data: np.ndarray) -> tuple[Path, Future[int]]:
+        if self._last_write is not None:
+            self._last_write.result()  # so that at most one chunk waits in memory
+        path = self.folder / str(next(self._numbers))
+        self._last_write = self._writer.submit(_save, path, data)
+        return path, self._last_write
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class DiskStore(Store):
+    def __init__(self, spill: Spill) -> None:
+        self._spill = spill
+        self._chunks: list[_Chunk] = []
+        self._layouts: list[Any] = []
+        self._buffer, self._filled = np.empty(0, np.uint8), 0
+        weakref.finalize(self, _remove, self._chunks).atexit = False
+
+    def append(self, batch: Any) -> None:
+        batch = jax.device_get(batch)
+        size = sum(map(_padded_bytes, jax.tree.leaves(batch)))
+        if self._filled + size > len(self._buffer):
+            self.flush()
+            self._buffer = _aligned(max(size, CHUNK_BYTES))
+        layout = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), batch)
+        self._layouts.append(self._layouts[-1] if self._layouts[-1:] == [layout] else layout)
+        for view, leaf in zip(_views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True):
+            view[...] = leaf
+        self._filled += size
+
+    def flush(self) -> None:
+        if self._layouts:
+            # Orbax refuses an empty array.
+            path, checksum = self._spill.write(self._buffer[: self._filled] if self._filled else _aligned(1))
+            self._chunks.append(_Chunk(path, self._layouts, checksum))
+        self._layouts, self._buffer, self._filled = [], np.empty(0, np.uint8), 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.flush()
+        for layouts, data in one_ahead(_read, self._chunks, self._spill.prefetch):
+            for layout in layouts:
+                views = list(_views(data, layout))
+                data = data[sum(map(_padded_bytes, views)) :]
+                yield to_device(jax.tree.unflatten(jax.tree.structure(layout), views))
+
+    def __len__(self) -> int:
+        return sum(len(chunk.layouts) for chunk in self._chunks) + len(self._layouts)
+
+    def empty_like(self) -> Store:
+        return DiskStore(self._spill)
+
+
+def _padded_bytes(leaf: Any) -> int:
+    return -(-leaf.size * leaf.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _aligned(size: int) -> np.ndarray:
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _views(data: np.ndarray, layout: Any) -> Iterator[np.ndarray]:
+    """A batch's leaves, one after the other from the start of `data`."""
+    for leaf in jax.tree.leaves(layout):
+        yield data[: leaf.size * leaf.dtype.itemsize].view(leaf.dtype).reshape(leaf.shape)
+        data = data[_padded_bytes(leaf) :]
+
+
+def _orbax() -> tuple[Any, Any]:
+    from orbax.checkpoint import v1  # it takes a second, and most runs never spill
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns on every load without a target
+    context = v1.Context()
+    context.array.saving.use_compression = False  # activations hardly compress, and it is six times slower
+    return v1, context
+
+
+def _save(path: Path, data: np.ndarray) -> int:
+    orbax, context = _orbax()
+    try:
+        with context:
+            orbax.save(path, {"data": data})
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
+        raise JaxoffError(
+            f"Writing activations to {path.parent} failed: {error}. Make room, or choose another offload "
+            "folder. Finished blocks are kept, and the same command goes on from them."
+        ) from error
+    return zlib.crc32(data.data)
+
+
+def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
+    checksum = chunk.checksum.result()
+    orbax, context = _orbax()
+    try:
+        with context:
+            data = orbax.load(chunk.path)["data"]
+    except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
+        raise DamagedSpillError(f"The spilled activations in {chunk.path} cannot be read.") from error
+    # Orbax loads a flipped byte without complaint.
+    if not isinstance(data, np.ndarray) or zlib.crc32(data.data) != checksum:
+        raise DamagedSpillError(f"The spilled activations in {chunk.path} have changed on disk.")
+    return chunk.layouts, data
+
+
+def _remove(chunks: list[_Chunk]) -> None:
+    for chunk in chunks:
+        chunk.checksum.add_done_callback(lambda _, path=chunk.path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]

@@ -1,0 +1,65 @@
+"""A placement put to use: it hands out stores on the chosen tier, and recovers from damaged spill."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TypeVar
+
+from jaxoff.config import Offload
+from jaxoff.errors import JaxoffError
+from jaxoff.events import Listener, Note
+from jaxoff.formats.destination import nearest_existing
+from jaxoff.offload.activations import DeviceStore, HostStore, Store
+from jaxoff.offload.budget import Needs, place, return_freed_memory
+from jaxoff.offload.folders import SPILL, bytes_in, root_of, scratch
+from jaxoff.offload.spill import DamagedSpillError, DiskStore, Spill
+from jaxoff.sizes import format_bytes
+
+Result = TypeVar("Result")
+_ATTEMPTS = 4
+
+
+class Workspace:
+    """Making one raises if the job cannot fit."""
+
+    def __init__(self, needs: Needs, offload: Offload | None, notify: Listener) -> None:
+        offload = checked_offload(offload)
+        self.placement, self.usage = place(needs, offload)
+        self.root, self._notify = root_of(offload), notify
+        if offload.host_memory is not None:
+            return_freed_memory()
+
+    def check_disk(self, folder: Path) -> None:
+        """What an earlier run left in `folder` counts towards the need."""
+        free = shutil.disk_usage(nearest_existing(folder)).free
+        if free + bytes_in(folder) < self.usage.disk:
+            raise JaxoffError(
+                f"The job needs {format_bytes(self.usage.disk)} in {self.root}, whose disk has {format_bytes(free)} "
+                "free. Choose another folder with --offload-dir (Offload(dir=...)), or see `jaxoff cache`."
+            )
+
+    def run(self, walk: Callable[[Store], Result], folder: Path | None = None) -> Result:
+        """Call `walk` with an empty store, from which it makes the others; and again if spill got damaged.
+
+        `folder` is the job's own, if it has one.
+        """
+        if self.placement.activations != "disk":
+            return walk(DeviceStore() if self.placement.activations == "device" else HostStore())
+        with ExitStack() as stack:
+            if folder is None:
+                folder = stack.enter_context(scratch(self.root))
+                self.check_disk(folder)
+            for _ in range(_ATTEMPTS):
+                with closing(Spill(folder / SPILL, self.placement.prefetch)) as spill:
+                    try:
+                        return walk(DiskStore(spill))
+                    except DamagedSpillError as damage:
+                        self._notify(Note(f"{damage} They are computed again."))
+        raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")
+
+
+def checked_offload(offload: Offload | None) -> Offload:
+    if not isinstance(offload, Offload | None):
+        raise JaxoffError(f"offload is {offload!r}; expected a jaxoff.Offload.")
+    return offload or Offload()

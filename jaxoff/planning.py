@@ -1,0 +1,159 @@
+"""What a quantization will take, from the model's config alone."""
+
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.calibration import Workload, needs_to_write, workload_of
+from jaxoff.config import Config
+from jaxoff.formats.exporting import export_bytes
+from jaxoff.formats.loading import as_params, load_shapes
+from jaxoff.formats.registry import choose_format
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.layers import matmul, matmul_dtype
+from jaxoff.offload.budget import Needs, place
+from jaxoff.offload.footprint import Footprint
+from jaxoff.offload.tiers import Placement, to_device, working_device
+from jaxoff.params import Params, checked_leaves
+from jaxoff.quant.grid import Scheme
+from jaxoff.schemes import schemes_for
+from jaxoff.sizes import format_bytes, format_seconds
+from jaxoff.training.block_ap import epochs_of
+
+_TOKENIZER_BYTES = 200 * 10**6
+_TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
+_ASSUMED_ACCELERATOR_FLOPS = 40e12
+_SHARE_OF_MATMUL_RATE = 0.6
+_COMPILE_SECONDS = 15
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Peaks in bytes. All figures but `output_bytes` are estimates.
+
+    Attributes:
+        host_bytes: an upper bound on the resident memory of the command. On CPU it includes `device_bytes`.
+        disk_bytes: in the offload folder, beside the output. Of that, `journal_bytes` stay until the export.
+        runtimes: those that run the output packed.
+    """
+
+    schemes: dict[str, int]
+    samples: int
+    seq_len: int
+    placement: Placement
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+    journal_bytes: int
+    format: str
+    output_bytes: int
+    runtimes: tuple[str, ...]
+    seconds: float
+
+    def summary(self) -> dict[str, str]:
+        return {f"{count} layers": scheme for scheme, count in self.schemes.items()} | {
+            "calibration": f"{self.samples} samples of {self.seq_len} tokens" if self.samples else "none",
+            "placement": str(self.placement),
+            "device memory": format_bytes(self.device_bytes),
+            "host memory": format_bytes(self.host_bytes),
+            "work folder": format_bytes(self.disk_bytes),
+            "output": f"{format_bytes(self.output_bytes)}, {self.format}",
+            "runs packed in": ", ".join(self.runtimes) or "nothing: these are ordinary weights",
+            "time": f"roughly {format_seconds(self.seconds)}",
+        }
+
+    def in_brief(self) -> str:
+        summary = self.summary()
+        parts = (f"{summary[label]} {label}" for label in ("device memory", "host memory", "work folder"))
+        return f"{', '.join(parts)}, {summary['time']}"
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:<16}{value}" for label, value in self.summary().items())
+
+
+def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = False) -> Plan:
+    """What `quantize(params, cfg)` will take. Raises what `quantize` would refuse. No weights are downloaded.
+
+    Args:
+        params_or_id: `Params`, a Hub id or a folder.
+        accelerator: plan for a GPU or TPU that this machine lacks, within the budgets of `cfg.offload`.
+    """
+    cfg = Config() if cfg is None else cfg
+    if isinstance(params_or_id, str | os.PathLike):
+        params_or_id = load_shapes(params_or_id)
+    params = as_params(params_or_id, cfg)
+    elsewhere = accelerator and working_device().platform == "cpu"
+    schemes, workload = schemes_for(params, cfg), workload_of(params, cfg, elsewhere)
+    needs = needs_of(params, schemes, cfg, workload, elsewhere)
+    placement, usage = place(needs, cfg.offload, True if elsewhere else None)
+    if workload.self_written:
+        writing = place(needs_to_write(params, workload, elsewhere), cfg.offload, True if elsewhere else None)[1]
+        usage = replace(usage, **{name: max(value, getattr(writing, name)) for name, value in vars(usage).items()})
+    chosen = choose_format(cfg.format, params.architecture)
+    rate = _ASSUMED_ACCELERATOR_FLOPS if elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate()
+    return Plan(
+        schemes=dict(Counter(map(str, schemes.values()))),
+        samples=workload.count,
+        seq_len=workload.length,
+        placement=placement,
+        device_bytes=usage.device,
+        host_bytes=usage.host,
+        disk_bytes=usage.disk,
+        journal_bytes=needs.disk,
+        format=chosen.name,
+        output_bytes=export_bytes(params, schemes, cfg.format),
+        runtimes=chosen.runtimes(params.architecture, schemes),
+        seconds=_COMPILE_SECONDS + flops(params.architecture, cfg, workload) / rate,
+    )
+
+
+def needs_of(
+    params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, accelerator: bool = False
+) -> Needs:
+    dtype = jnp.bfloat16 if accelerator else matmul_dtype()
+    footprint = Footprint(params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype)
+    passing = math.ceil(workload.count * cfg.training.validation) if cfg.method == "rtn" else workload.count
+    needs = footprint.quantization(schemes, cfg, passing)
+    if workload.from_text:
+        needs = replace(needs, host=needs.host + _TOKENIZER_BYTES + (_TORCH_BYTES if find_spec("torch") else 0))
+    return needs
+
+
+def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
+    """Of the matmuls, two to a multiply-add."""
+    total = 0.0
+    # Each stack of an encoder-decoder sees samples of the full length.
+    tokens = workload.count * workload.length * (cfg.training.validation if cfg.method == "rtn" else 1)
+    for stage in architecture.blocks:
+        shapes, sublayers = stage.blueprint.shapes, stage.blueprint.sublayers
+        weights = sum(math.prod(shapes[f"{name}.kernel"]) for sublayer in sublayers for name in sublayer.linears)
+        forward = weights + (len(sublayers) - 1) * 2 * workload.length * architecture.width
+        per_token: float = (2 + workload.self_written) * forward  # both streams advance
+        if cfg.method == "solve" or (cfg.method == "block_ap" and cfg.training.init == "solve"):
+            mixed = [shapes[f"{sublayer.output}.kernel"][0] for sublayer in sublayers]
+            per_token += 1.3 * forward + sum(rows**2 + 2 * architecture.width**2 for rows in mixed)
+            total += sum(rows**3 / 3 + 3 * weights * rows / len(mixed) for rows in mixed)
+        if cfg.method == "block_ap":
+            per_token += 3 * epochs_of(cfg.training) * forward
+        total += tokens * per_token + 100 * weights  # rounding and packing, at about the time of so many
+    return 2 * total
+
+
+def matmul_rate() -> float:
+    """FLOP/s of this device, measured in a fraction of a second."""
+    size = 1024 if working_device().platform == "cpu" else 4096
+    matrix, multiply = to_device(jnp.ones((size, size), matmul_dtype())), jax.jit(matmul)
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        multiply(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
