@@ -8,18 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxoff.config import Config, Offload, Training
+    from jaxoff.adapters import lora_ga
+    from jaxoff.config import Config, Offload, Training, Tuning
     from jaxoff.errors import JaxoffError, JaxoffWarning
     from jaxoff.evaluation import evaluate
     from jaxoff.formats.exporting import export
     from jaxoff.formats.loading import load
     from jaxoff.generation import generate
+    from jaxoff.gradients import OffloadContext, loss_and_grads
     from jaxoff.inference import apply
     from jaxoff.models.architecture import Architecture
     from jaxoff.params import Params, dequantize
     from jaxoff.planning import plan
     from jaxoff.quant.qarray import QArray
     from jaxoff.quantization import quantize
+    from jaxoff.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -29,17 +32,22 @@ _HOMES = {
     "JaxoffError": "errors",
     "JaxoffWarning": "errors",
     "Offload": "config",
+    "OffloadContext": "gradients",
     "Params": "params",
     "QArray": "quant.qarray",
     "Training": "config",
+    "Tuning": "config",
     "apply": "inference",
     "dequantize": "params",
     "evaluate": "evaluation",
     "export": "formats.exporting",
     "generate": "generation",
     "load": "formats.loading",
+    "lora_ga": "adapters",
+    "loss_and_grads": "gradients",
     "plan": "planning",
     "quantize": "quantization",
+    "tune": "tuning",
 }
 
 __all__ = [
@@ -48,17 +56,22 @@ __all__ = [
     "JaxoffError",
     "JaxoffWarning",
     "Offload",
+    "OffloadContext",
     "Params",
     "QArray",
     "Training",
+    "Tuning",
     "apply",
     "dequantize",
     "evaluate",
     "export",
     "generate",
     "load",
+    "lora_ga",
+    "loss_and_grads",
     "plan",
     "quantize",
+    "tune",
 ]
 
 

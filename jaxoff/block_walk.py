@@ -39,7 +39,7 @@ def fit_blocks(
     train, held_out = streams_of(None if cfg.method == "rtn" else train_samples), streams_of(held_samples)
     blocks, replayed = architecture.blocks, len(journal.blocks)
     notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
-    for visit in Chain(architecture.stages, leaves, placement):
+    for visit in Chain.of(architecture.stages, leaves, placement):
         if visit.stage is architecture.stages[-1]:
             train = streams_of(None)  # only the held-out samples go on to the head
         if visit.stage not in blocks:

@@ -1,10 +1,12 @@
 """The samples that a model is fitted on: the user's, or text that the model writes itself."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import tee
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.config import Config
@@ -12,13 +14,14 @@ from jaxoff.data.samples import Samples
 from jaxoff.data.selection import check_length, select_samples
 from jaxoff.data.tokenizing import Example
 from jaxoff.errors import JaxoffError, JaxoffWarning
-from jaxoff.events import Listener, Progress
+from jaxoff.events import Listener, Progress, ignore
 from jaxoff.generation import Writer, first_token
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul_dtype
 from jaxoff.offload.activations import Store
 from jaxoff.offload.budget import Needs
 from jaxoff.offload.footprint import Footprint
+from jaxoff.offload.journal import Journal
 from jaxoff.offload.tiers import working_device
 from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, checked_leaves
@@ -35,22 +38,40 @@ class Workload:
     length: int
     given: Samples | None = None
     from_text: bool = False
+    for_tuning: "Workload | None" = None  # where E2E-QP has a length of its own
 
     @property
     def self_written(self) -> bool:
         return self.given is None and self.count > 0
 
+    def identity(self, cfg: Config) -> Any:
+        # Self-written text is in the journal, so its job is found again on a device with other defaults.
+        return self.given.fingerprint if self.given else [cfg.samples, cfg.seq_len]
+
 
 def workload_of(params: Params, cfg: Config, accelerator: bool = False) -> Workload:
-    architecture = params.architecture
-    accelerator = accelerator or working_device().platform != "cpu"
     if isinstance(cfg.data, Workload):  # the command reads the data once, for the plan and for the run
         return cfg.data
+    if not cfg.e2e_epochs or cfg.tuning.seq_len == "auto":
+        return _workload(params, cfg, accelerator)
+    data, again = tee(cfg.data) if isinstance(cfg.data, Iterator) else (cfg.data, cfg.data)
+    for_tuning = tuning_workload(params, replace(cfg, data=again), accelerator)
+    return replace(_workload(params, replace(cfg, data=data), accelerator), for_tuning=for_tuning)
+
+
+def tuning_workload(params: Params, cfg: Config, accelerator: bool = False) -> Workload:
+    length = cfg.seq_len if cfg.tuning.seq_len == "auto" else cfg.tuning.seq_len
+    return _workload(params, replace(cfg, seq_len=length, e2e_epochs=1), accelerator)
+
+
+def _workload(params: Params, cfg: Config, accelerator: bool) -> Workload:
+    architecture = params.architecture
+    accelerator = accelerator or working_device().platform != "cpu"
     if cfg.data is not None:
         count, length = (128, 2048) if accelerator else (64, 256)
         given = select_samples(params, cfg.data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
         return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
-    if cfg.method == "rtn":
+    if cfg.method == "rtn" and not cfg.allocates and not cfg.e2e_epochs:
         return Workload(0, 0)
     if architecture.encoder:
         raise JaxoffError(
@@ -63,12 +84,20 @@ def workload_of(params: Params, cfg: Config, accelerator: bool = False) -> Workl
     return Workload(count if cfg.samples == "auto" else cfg.samples, length)
 
 
-def needs_to_write(params: Params, workload: Workload, accelerator: bool = False) -> Needs:
-    rows, dtype = _rounds_and_rows(params.architecture, workload)[1], jnp.bfloat16 if accelerator else matmul_dtype()
+def needs_to_write(params: Params, workload: Workload, dtype: Any) -> Needs:
+    rows = _rounds_and_rows(params.architecture, workload)[1]
     return Footprint(params.architecture, checked_leaves(params), rows, workload.length, dtype).generation(1)
 
 
-def write_samples(params: Params, workload: Workload, seed: int, workspace: Workspace, notify: Listener) -> Samples:
+def samples_of(params: Params, workload: Workload, cfg: Config, journal: Journal) -> Samples | None:
+    if not workload.self_written:
+        return workload.given
+    notify = cfg.on_event or ignore
+    workspace = Workspace(needs_to_write(params, workload, matmul_dtype()), cfg.offload, notify)
+    return Samples(journal.once("samples", lambda: _write(params, workload, cfg.seed, workspace, notify).columns))
+
+
+def _write(params: Params, workload: Workload, seed: int, workspace: Workspace, notify: Listener) -> Samples:
     """Documents sampled from the model's own distribution, which is the nearest thing to its training data."""
     rounds, rows = _rounds_and_rows(params.architecture, workload)
     writer, steps = Writer(params, workspace.placement), workload.length - 1

@@ -14,7 +14,8 @@ from typing import Annotated, Any
 import typer
 
 import jaxoff
-from jaxoff.config import Config, Offload
+from jaxoff.checks import check_integer
+from jaxoff.config import Config, Offload, Training, Tuning
 from jaxoff.console import watching
 from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.events import Note
@@ -30,6 +31,7 @@ from jaxoff.flags import (
     option,
     takes_config,
     takes_offload,
+    takes_tuning,
     without_nones,
 )
 from jaxoff.sizes import format_bytes
@@ -90,6 +92,85 @@ def plan(
 
     planned = jaxoff.plan(load_shapes(model, revision), cfg, accelerator=accelerator)
     print(json.dumps(asdict(planned)) if as_json else repr(planned))
+
+
+@app.command()
+@takes_offload
+@takes_tuning
+def tune(
+    model: Model,
+    out: Out,
+    offload: Offload,
+    tuning: Tuning,
+    reference: Annotated[str | None, option("The full-precision model, for the KL loss.")] = None,
+    data: Data = None,
+    samples: Samples = "auto",
+    seq_len: SeqLen = "auto",
+    e2e_epochs: Annotated[int, option("Passes over the samples.", panel="E2E-QP")] = 1,
+    batch_size: Annotated[int, option("Samples per batch.", panel="E2E-QP")] = Training.batch_size,
+    validation: Annotated[float, option("The share of samples held out.", panel="E2E-QP")] = Training.validation,
+    seed: Seed = 0,
+    format: Format = "auto",
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train the scales of a quantized MODEL end to end (E2E-QP), and write it to OUT.
+
+    The loss is KL from --reference. Without a reference it is the next-token loss on --data.
+    """
+    from jaxoff.formats.destination import check_destination
+    from jaxoff.formats.exporting import checked_export
+
+    check_integer("--e2e-epochs", e2e_epochs, 1)
+    cfg = Config(
+        data=data_from(data),
+        samples=number_or_word(samples),
+        seq_len=number_or_word(seq_len),
+        seed=seed,
+        e2e_epochs=e2e_epochs,
+        training=Training(batch_size=batch_size, validation=validation),
+        tuning=tuning,
+        offload=offload,
+    )
+    params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
+    if teacher is not None:
+        check_destination(out, teacher.assets.folder, overwrite, 0)
+    checked_export(params, out, format, overwrite)
+    with watching() as listener:
+        tuned = jaxoff.tune(params, cfg, teacher, on_event=listener)
+    _export(tuned, out, format, overwrite)
+
+
+@app.command("lora-ga")
+@takes_config
+def lora_ga(
+    model: Model,
+    out: Out,
+    cfg: Config,
+    rank: Annotated[int, option("Of each adapter.")] = 8,
+    alpha: Annotated[float, option("The adapter is scaled by alpha / sqrt(rank).")] = 16,
+    gamma: Annotated[float, option("A larger one makes the adapter smaller.")] = 16,
+    target: Annotated[list[str] | None, option("A glob on layer names. May be repeated. By default, all.")] = None,
+    quantize_base: Annotated[bool, option("Quantize the base, as the other flags say.", "--quantize-base")] = False,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
+    from jaxoff.formats.destination import check_destination
+
+    if not quantize_base and (cfg.bits != 8 or cfg.allocates or cfg.format not in ("auto", "dense")):
+        raise JaxoffError("A width or a packed format is given, but the base stays dense. Add --quantize-base.")
+    params = jaxoff.load(model, revision=revision)
+    for folder in (out, out / "base"):
+        check_destination(folder, params.assets.folder, overwrite, 0 if quantize_base else params.nbytes)
+    with watching() as listener:
+        options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
+        result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
+    result.save(out, cfg.format, overwrite=overwrite)
+    auto_class = "AutoPeftModelForSeq2SeqLM" if params.architecture.encoder else "AutoPeftModelForCausalLM"
+    _print_table(
+        {"wrote": f"{out}: {result!r}", "load it": f"{auto_class}.from_pretrained({str(out)!r}, is_trainable=True)"}
+    )
 
 
 @app.command()

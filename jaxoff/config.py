@@ -58,6 +58,34 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """How E2E-QP trains the scales of the whole model.
+
+    Attributes:
+        loss: "kl" from the full-precision model, or "next_token", which leaves out the prompts of pairs.
+            "auto" is "kl" where that model is at hand.
+        lr: Adam's peak rate, on the logs of the scales.
+        accumulate: batches per step.
+        clip: the most that the gradient's norm may be. 0: no limit.
+        seq_len: tokens per sample. "auto" is that of the blocks.
+    """
+
+    loss: str = "auto"
+    lr: float = 1e-3
+    accumulate: int = 1
+    clip: float = 1.0
+    seq_len: int | Auto = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("loss", self.loss, ["auto", "kl", "next_token"])
+        check_number("lr", self.lr)
+        check_integer("accumulate", self.accumulate, 1)
+        check_number("clip", self.clip)
+        check_integer("seq_len", self.seq_len, 2, also=["auto"])
+        _use_builtin_numbers(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Offload:
     """Where things wait while the device works on something else. It never changes a result.
 
@@ -96,11 +124,14 @@ class Config:
 
     Attributes:
         bits: 2 to 8.
+        average_bits, max_size: in place of `bits`. Each layer gets the width that harms the loss least, within a
+            mean width of the codes, or a size of the export's weight files such as "4GB".
         group_size: input rows per scale, "channel", or "auto": per channel at 8 bits, and otherwise the
             largest of 128, 64 and 32 that divides the layers.
         rules: ordered pairs of a glob on layer names and either "skip" or a dict that overrides `bits`,
             `group_size` or `symmetric`. A layer takes the first rule that matches it.
         method: "rtn" (needs no data), "solve" (closed form) or "block_ap" (solve, then training).
+        e2e_epochs: of E2E-QP, after the blocks.
         format: the intended export. It fixes the scales' dtype, and is checked before the first block.
         data: a file, a Hub data set, strings, token ids, rows, or an iterable of these.
         samples, seq_len: how much of `data` to use. "auto" suits the device and the model.
@@ -109,10 +140,13 @@ class Config:
     """
 
     bits: int = 8
+    average_bits: float | None = None
+    max_size: str | int | None = None
     group_size: int | Literal["auto", "channel"] = "auto"
     symmetric: bool = True
     rules: Any = ()
     method: str = "block_ap"
+    e2e_epochs: int = 0
     format: str = "auto"
     data: Any = field(default=None, repr=False)
     samples: int | Auto = "auto"
@@ -121,11 +155,19 @@ class Config:
     model: Any = field(default=None, repr=False)
     tokenizer: Any = field(default=None, repr=False)
     training: Training = field(default_factory=Training)
+    tuning: Tuning = field(default_factory=Tuning)
     offload: Offload = field(default_factory=Offload)
     on_event: Listener | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_integer("bits", self.bits, 2, 8)
+        check_number("average_bits", self.average_bits, also=[None])
+        if self.average_bits is not None and not 2 <= self.average_bits <= 8:
+            raise JaxoffError(f"average_bits is {self.average_bits}; expected a number from 2 to 8.")
+        check_size("max_size", self.max_size)
+        if (self.bits != 8) + (self.average_bits is not None) + (self.max_size is not None) > 1:
+            raise JaxoffError("bits, average_bits and max_size each set the size. Give one of them.")
+        check_integer("e2e_epochs", self.e2e_epochs, 0)
         check_integer("group_size", self.group_size, 2, also=["auto", "channel"])
         check_choice("symmetric", self.symmetric, [True, False])
         check_choice("method", self.method, METHODS)
@@ -133,7 +175,7 @@ class Config:
         check_integer("samples", self.samples, 1, also=["auto"])
         check_integer("seq_len", self.seq_len, 2, also=["auto"])
         check_seed(self.seed)
-        for name, kind in (("training", Training), ("offload", Offload)):
+        for name, kind in (("training", Training), ("tuning", Tuning), ("offload", Offload)):
             if not isinstance(getattr(self, name), kind):
                 raise JaxoffError(f"{name} is {getattr(self, name)!r}; expected a jaxoff.{kind.__name__}.")
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
@@ -154,11 +196,15 @@ class Config:
         )
         return replace(cls(bits=bits, group_size=group_size, symmetric=False, training=training), **settings)
 
+    @property
+    def allocates(self) -> bool:
+        return self.average_bits is not None or self.max_size is not None
+
     def settings(self) -> dict[str, Any]:
         """The fields that decide the result, as JSON values. The data is not among them."""
-        names = ("bits", "group_size", "symmetric", "method", "format", "samples", "seq_len", "seed")
-        plain = {name: getattr(self, name) for name in names}
-        return plain | {"rules": [list(rule) for rule in self.rules], "training": asdict(self.training)}
+        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.repr and each.name != "offload"}
+        nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
+        return plain | nested | {"bits": None if self.allocates else self.bits, "rules": list(map(list, self.rules))}
 
 
 def _checked_rule(rule: Any) -> tuple[str, Any]:

@@ -43,7 +43,7 @@ def evaluate(
     checked_leaves(params)
     chosen = select_samples(params, data, samples, seq_len, seed, None, DEFAULT_LENGTH)
     if reference is not None:
-        _check_comparable(params, reference)
+        check_comparable(params, reference)
         check_length(reference.architecture, chosen.length, "seq_len")
     batch_size = min(max(_TOKENS_PER_BATCH // chosen.length, 1), len(chosen))
     notify = on_event or ignore
@@ -59,7 +59,7 @@ def evaluate(
     def walk(task: str, model: Params, store: Store) -> tuple[Head, Store]:
         leaves, architecture = checked_leaves(model), model.architecture
         flows = store.empty_like().fill(map(architecture.first_flow, chosen.batches(batch_size)))
-        chain = Chain(architecture.stages, leaves, workspace.placement)
+        chain = Chain.of(architecture.stages, leaves, workspace.placement)
         finals = chain.forward(flows, lambda done, total: notify(Progress(task, done, total)))
         return Head(architecture, leaves, workspace.placement), finals
 
@@ -68,7 +68,7 @@ def evaluate(
     )
 
 
-def _check_comparable(params: Params, reference: Params) -> None:
+def check_comparable(params: Params, reference: Params) -> None:
     checked_leaves(reference)
     ours, theirs = params.architecture, reference.architecture
     if ours.vocab_size != theirs.vocab_size or bool(ours.encoder) != bool(theirs.encoder):

@@ -39,7 +39,20 @@ class BlockFitted:
         return f"{self.name}: held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e} ({self.seconds:.1f} s)"
 
 
-Event = Note | Progress | BlockFitted
+@dataclass(frozen=True)
+class Tuned:
+    """The held-out loss before and after E2E-QP."""
+
+    loss: str
+    loss_before: float
+    loss_after: float
+    steps: int
+
+    def __str__(self) -> str:
+        return f"E2E-QP: held-out {self.loss} loss {self.loss_before:.4g} -> {self.loss_after:.4g} ({self.steps} steps)"
+
+
+Event = Note | Progress | BlockFitted | Tuned
 Listener = Callable[[Event], None]
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxoff.checks import check_choice
-from jaxoff.config import FORMATS, METHODS, SKIP, Config, Offload
+from jaxoff.config import FORMATS, METHODS, SKIP, Config, Offload, Tuning
 from jaxoff.errors import JaxoffError
 
 Command = Callable[..., Any]
@@ -82,10 +82,31 @@ def _offload(
 takes_offload = takes("offload", _offload)
 
 
+def _tuning(
+    e2e_loss: Annotated[
+        str, option("kl, next_token, or auto: kl if there is a reference.", panel="E2E-QP")
+    ] = Tuning.loss,
+    e2e_lr: Annotated[float, option("Adam's rate, on the logs of the scales.", panel="E2E-QP")] = Tuning.lr,
+    e2e_accumulate: Annotated[int, option("Batches per step.", panel="E2E-QP")] = Tuning.accumulate,
+    e2e_clip: Annotated[float, option("The most that the gradient's norm may be.", panel="E2E-QP")] = Tuning.clip,
+    e2e_seq_len: Annotated[str, option("Tokens per sample.", panel="E2E-QP", metavar="N|auto")] = "auto",
+) -> Tuning:
+    return Tuning(
+        loss=e2e_loss, lr=e2e_lr, accumulate=e2e_accumulate, clip=e2e_clip, seq_len=number_or_word(e2e_seq_len)
+    )
+
+
+takes_tuning = takes("tuning", _tuning)
+
+
 @takes_offload
+@takes_tuning
 def _config(
     offload: Offload,
+    tuning: Tuning,
     bits: Annotated[int, option("2 to 8.", panel="Grid")] = 8,
+    average_bits: Annotated[float | None, option("Choose each layer's width, for this mean.", panel="Grid")] = None,
+    max_size: Annotated[str | None, option("Choose each layer's width, for a size such as 4GB.", panel="Grid")] = None,
     group_size: Annotated[str, option("Input rows per scale.", panel="Grid", metavar="N|channel|auto")] = "auto",
     symmetric: Annotated[
         bool | None, option("Symmetric, unless the recipe says otherwise.", "--symmetric/--asymmetric", panel="Grid")
@@ -109,6 +130,7 @@ def _config(
     init: Annotated[str | None, option("Start from: solve, rtn.", panel="Block-AP")] = None,
     loss: Annotated[str | None, option("relative, mse.", panel="Block-AP")] = None,
     units: Annotated[str | None, option("What the rates apply to: grid, raw.", panel="Block-AP")] = None,
+    e2e_epochs: Annotated[int, option("Train the scales end to end, after the blocks.", panel="E2E-QP")] = 0,
     format: Format = "auto",
 ) -> Config:
     check_choice("--recipe", recipe, [None, "efficientqat"])
@@ -127,6 +149,10 @@ def _config(
     settings = without_nones(
         group_size=number_or_word(group_size),
         symmetric=symmetric,
+        average_bits=average_bits,
+        max_size=max_size,
+        e2e_epochs=e2e_epochs,
+        tuning=tuning,
         rules=[_rule(text) for text in rule or ()],
         method=method,
         format=format,

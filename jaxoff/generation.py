@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxoff.checks import check_integer, check_number, check_seed
 from jaxoff.config import Offload
+from jaxoff.data.inputs import check_fits, check_token_ids
 from jaxoff.data.records import token_ids
-from jaxoff.data.samples import check_token_ids, padded
+from jaxoff.data.samples import padded
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Progress, ignore
-from jaxoff.inference import check_fits
 from jaxoff.models.layers import Cache, Flow, matmul_dtype
 from jaxoff.offload.activations import Store
 from jaxoff.offload.footprint import Footprint
@@ -84,8 +84,8 @@ class Writer:
     def __init__(self, params: Params, placement: Placement) -> None:
         leaves = checked_leaves(params)
         self._params, self._architecture = params, params.architecture
-        self._encoder = Chain(self._architecture.encoder, leaves, placement)
-        self._decoder = Chain(self._architecture.decoder, leaves, placement)
+        self._encoder = Chain.of(self._architecture.encoder, leaves, placement)
+        self._decoder = Chain.of(self._architecture.decoder, leaves, placement)
         self._head = Head(self._architecture, leaves, placement)
 
     def write(

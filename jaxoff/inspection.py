@@ -38,7 +38,7 @@ def describe_in_lines(params: Params) -> list[str]:
     lines = [f"{facts['model_type']}, {facts['blocks']} blocks, {size}", ""]
     lines += [f"{name:<{width}}  {storage}" for name, storage in rows]
     if params.report is not None:
-        lines += ["", *map(str, params.report.blocks), "", repr(params.report)]
+        lines += ["", *map(str, filter(None, (*params.report.blocks, params.report.tuned))), "", repr(params.report)]
     return lines
 
 

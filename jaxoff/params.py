@@ -14,7 +14,7 @@ from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.names import Leaves, flatten, nest
 from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import dense, is_quantized
+from jaxoff.quant.qarray import abstract_qarray, dense, is_quantized
 from jaxoff.report import Report
 from jaxoff.sizes import bytes_of, format_bytes
 
@@ -49,7 +49,7 @@ class Params(Mapping[str, Any]):
     architecture: Architecture
     assets: Assets
     report: Report | None  # of the run that made these very weights, so a transformed tree has none
-    after_export: Callable[[], object] | None = None  # lets go of the journal that they came from
+    after_export: tuple[Callable[[], object], ...] = ()  # they let go of the journals that they came from
     _tree: dict[str, Any]
 
     def __init__(self, tree: Any, model: Any, tokenizer: Any = None) -> None:
@@ -152,6 +152,14 @@ def schemes_of(params: Params) -> dict[str, Scheme]:
     """Of the quantized layers, by name, in order of use."""
     leaves = checked_leaves(params)
     return {name.removesuffix(".kernel"): leaf.scheme for name, leaf in leaves.items() if is_quantized(leaf)}
+
+
+def abstract_leaves(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:
+    """The leaves, with the shapes and dtypes that the layers will have once they are quantized so."""
+    leaves = checked_leaves(params)
+    return leaves | {
+        f"{name}.kernel": abstract_qarray(leaves[f"{name}.kernel"].shape, scheme) for name, scheme in schemes.items()
+    }
 
 
 def special_tokens(params: Params, key: str) -> tuple[int, ...]:

@@ -19,14 +19,16 @@ from jaxoff.formats.loading import as_params, load_shapes
 from jaxoff.formats.registry import choose_format
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul, matmul_dtype
+from jaxoff.names import nest
 from jaxoff.offload.budget import Needs, place
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import Placement, to_device, working_device
-from jaxoff.params import Params, checked_leaves
+from jaxoff.params import Params, abstract_leaves, assemble, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.schemes import schemes_for
 from jaxoff.sizes import format_bytes, format_seconds
 from jaxoff.training.block_ap import epochs_of
+from jaxoff.widths import choices_for
 
 _TOKENIZER_BYTES = 200 * 10**6
 _TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
@@ -92,22 +94,26 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     params = as_params(params_or_id, cfg)
     elsewhere = accelerator and working_device().platform == "cpu"
     schemes, workload = schemes_for(params, cfg), workload_of(params, cfg, elsewhere)
-    needs = needs_of(params, schemes, cfg, workload, elsewhere)
-    placement, usage = place(needs, cfg.offload, True if elsewhere else None)
-    if workload.self_written:
-        writing = place(needs_to_write(params, workload, elsewhere), cfg.offload, True if elsewhere else None)[1]
-        usage = replace(usage, **{name: max(value, getattr(writing, name)) for name, value in vars(usage).items()})
+    if cfg.allocates:
+        schemes = choices_for(params, schemes, cfg).provisional()
+    phases = needs_by_phase(params, schemes, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype())
+    placed = {phase: place(needs, cfg.offload, True if elsewhere else None) for phase, needs in phases.items()}
+    usages = [usage for _, usage in placed.values()]
     chosen = choose_format(cfg.format, params.architecture)
     rate = _ASSUMED_ACCELERATOR_FLOPS if elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate()
     return Plan(
         schemes=dict(Counter(map(str, schemes.values()))),
         samples=workload.count,
         seq_len=workload.length,
-        placement=placement,
-        device_bytes=usage.device,
-        host_bytes=usage.host,
-        disk_bytes=usage.disk,
-        journal_bytes=needs.disk,
+        placement=placed["blocks"][0],
+        device_bytes=max(usage.device for usage in usages),
+        host_bytes=max(usage.host for usage in usages),
+        disk_bytes=max(
+            placed["blocks"][1].disk,
+            *(usage.disk + phases["blocks"].disk for phase, (_, usage) in placed.items() if phase != "blocks"),
+            0,
+        ),
+        journal_bytes=sum(needs.disk for needs in phases.values()),
         format=chosen.name,
         output_bytes=export_bytes(params, schemes, cfg.format),
         runtimes=chosen.runtimes(params.architecture, schemes),
@@ -115,16 +121,26 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     )
 
 
-def needs_of(
-    params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, accelerator: bool = False
-) -> Needs:
-    dtype = jnp.bfloat16 if accelerator else matmul_dtype()
+def needs_by_phase(
+    params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, dtype: Any
+) -> dict[str, Needs]:
     footprint = Footprint(params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype)
     passing = math.ceil(workload.count * cfg.training.validation) if cfg.method == "rtn" else workload.count
-    needs = footprint.quantization(schemes, cfg, passing)
-    if workload.from_text:
-        needs = replace(needs, host=needs.host + _TOKENIZER_BYTES + (_TORCH_BYTES if find_spec("torch") else 0))
-    return needs
+    phases = {"blocks": footprint.quantization(schemes, cfg, passing)}
+    if workload.self_written:
+        phases["writing"] = needs_to_write(params, workload, dtype)
+    if cfg.allocates:
+        phases["widths"] = footprint.backward(workload.count)
+    if cfg.e2e_epochs:
+        packed = assemble(nest(abstract_leaves(params, schemes)), params.architecture, params.assets)
+        phases["tuning"] = tuning_needs(packed, cfg, workload.for_tuning or workload, dtype)
+    libraries = workload.from_text * (_TOKENIZER_BYTES + (_TORCH_BYTES if find_spec("torch") else 0))
+    return {phase: replace(needs, host=needs.host + libraries) for phase, needs in phases.items()}
+
+
+def tuning_needs(params: Params, cfg: Config, workload: Workload, dtype: Any) -> Needs:
+    footprint = Footprint(params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype)
+    return footprint.tuning(workload.count, cfg.training.batch_size * cfg.tuning.accumulate)
 
 
 def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
@@ -137,6 +153,7 @@ def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
         weights = sum(math.prod(shapes[f"{name}.kernel"]) for sublayer in sublayers for name in sublayer.linears)
         forward = weights + (len(sublayers) - 1) * 2 * workload.length * architecture.width
         per_token: float = (2 + workload.self_written) * forward  # both streams advance
+        total += workload.count * workload.length * forward * (4 * cfg.allocates + 5 * cfg.e2e_epochs)
         if cfg.method == "solve" or (cfg.method == "block_ap" and cfg.training.init == "solve"):
             mixed = [shapes[f"{sublayer.output}.kernel"][0] for sublayer in sublayers]
             per_token += 1.3 * forward + sum(rows**2 + 2 * architecture.width**2 for rows in mixed)

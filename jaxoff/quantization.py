@@ -1,9 +1,7 @@
 """`quantize`: check everything, find the job's journal, fit what it lacks, and assemble the result."""
 
-import hashlib
 import time
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,29 +13,27 @@ import numpy as np
 
 import jaxoff
 from jaxoff.block_walk import fit_blocks
-from jaxoff.calibration import Workload, needs_to_write, warn_if_scarce, workload_of, write_samples
+from jaxoff.calibration import Workload, samples_of, warn_if_scarce, workload_of
 from jaxoff.config import Config, Offload
-from jaxoff.data.samples import Samples
-from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Note, ignore
-from jaxoff.filemap import in_file_order, pieces
-from jaxoff.formats.json_files import json_digest
 from jaxoff.formats.loading import as_params
-from jaxoff.names import Leaves, nest, refill
+from jaxoff.jobs import job_folder, model_digest
+from jaxoff.models.layers import matmul_dtype
+from jaxoff.names import Leaves, flatten, nest, refill
 from jaxoff.offload import folders
 from jaxoff.offload.footprint import SMALL_RESULT
-from jaxoff.offload.journal import JOURNAL_VERSION, Journal
+from jaxoff.offload.journal import Journal
 from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, assemble, checked_leaves
-from jaxoff.planning import needs_of
-from jaxoff.quant.grid import Scheme
+from jaxoff.planning import needs_by_phase
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.report import Report
 from jaxoff.schemes import schemes_for
 from jaxoff.sizes import bytes_of
+from jaxoff.tuning import tune_on
+from jaxoff.widths import choices_for, choose_widths
 
 Tree = TypeVar("Tree")
-RECIPE_VERSION = 1  # raise it when the same settings come to give other codes, so that no run mixes the two
 
 
 def quantize(
@@ -52,34 +48,35 @@ def quantize(
     started = time.perf_counter()
     cfg = Config() if cfg is None else cfg
     source = as_params(params, cfg)
-    cfg = replace(cfg, offload=offload or cfg.offload)
-    notify = on_event or cfg.on_event or ignore
-    leaves, architecture = checked_leaves(source), source.architecture
+    cfg = replace(cfg, offload=offload or cfg.offload, on_event=on_event or cfg.on_event)
+    leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
     schemes, workload = schemes_for(source, cfg), workload_of(source, cfg)
-    workspace = Workspace(needs_of(source, schemes, cfg, workload), cfg.offload, notify)
-    writing = Workspace(needs_to_write(source, workload), cfg.offload, notify) if workload.self_written else None
-    folder = workspace.root / f"jaxoff-job-{_job_digest(source, schemes, cfg, workload)[:16]}"
-    folders.remove_expired(workspace.root)
-    workspace.check_disk(folder)
+    choices = choices_for(source, schemes, cfg) if cfg.allocates else None
+    phases = needs_by_phase(source, choices.provisional() if choices else schemes, cfg, workload, matmul_dtype())
+    workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in phases.items()}
+    grids = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, choices and [choices.sets, choices.budget]]
+    recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity(cfg), workload.count > 0]
+    folder = job_folder(workspaces["blocks"], [model_digest(source), grids, recipe])
     if cfg.method != "rtn":
         warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
 
     with folders.holding(folder), closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal:
-        _announce(schemes, cfg, workload, workspace, journal, notify)
-        earlier_seconds, samples = sum(block.seconds for block in journal.blocks), workload.given
-        if writing is not None:
-            samples = Samples(
-                journal.samples(lambda: write_samples(source, workload, cfg.seed, writing, notify).columns)
-            )
+        _announce(workload, workspaces["blocks"], journal, notify)
+        earlier_seconds = sum(block.seconds for block in journal.blocks)
+        samples = samples_of(source, workload, cfg, journal)
+        if choices is not None and samples is not None:
+            weigh = partial(choose_widths, source, choices, samples, cfg, workspaces["widths"].placement, notify)
+            chosen = journal.once("widths", lambda: {"columns": workspaces["widths"].run(weigh, folder)})
+            schemes = choices.at(chosen["columns"])
+        for scheme, count in Counter(schemes.values()).items():
+            notify(Note(f"Layers: {count} at {scheme}, by {cfg.method}"))
         if (result := journal.result()) is None:
-            walk = partial(fit_blocks, source, schemes, cfg, samples, journal, workspace.placement, notify)
-            journal.finish(result := {"held_out_kl": workspace.run(walk, folder)})
+            walk = partial(fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify)
+            journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
         quantized = leaves | _finished_leaves(journal)
-    if cfg.method == "rtn":
-        folders.remove(folder)  # as quick to redo as to read back; the maps outlive their files
+    if samples is None:
+        folders.remove(folder)  # plain rounding is as quick to redo as to read back; the maps outlive their files
 
-    if not isinstance(params, Params):
-        return refill(params, quantized)
     packed = [leaf for leaf in quantized.values() if is_quantized(leaf)]
     report = Report(
         settings=cfg.settings(),
@@ -93,20 +90,13 @@ def quantize(
         seconds=earlier_seconds + time.perf_counter() - started,
     )
     outcome: Any = assemble(nest(quantized), architecture, source.assets, report)
-    outcome.after_export = partial(folders.remove, folder)
-    return outcome
+    outcome.after_export = (partial(folders.remove, folder),)
+    if cfg.e2e_epochs:
+        outcome = tune_on(outcome, cfg, source, workload.for_tuning or replace(workload, given=samples))
+    return outcome if isinstance(params, Params) else refill(params, flatten(outcome))
 
 
-def _announce(
-    schemes: Mapping[str, Scheme],
-    cfg: Config,
-    workload: Workload,
-    workspace: Workspace,
-    journal: Journal,
-    notify: Listener,
-) -> None:
-    for scheme, count in Counter(schemes.values()).items():
-        notify(Note(f"Layers: {count} at {scheme}, by {cfg.method}"))
+def _announce(workload: Workload, workspace: Workspace, journal: Journal, notify: Listener) -> None:
     if workload.count:
         notify(Note(f"Calibration: {workload.count} samples of up to {workload.length} tokens"))
     notify(Note(f"Placement: {workspace.placement}"))
@@ -118,33 +108,3 @@ def _finished_leaves(journal: Journal) -> Leaves:
     leaves = {name: leaf for index in range(len(journal.blocks)) for name, leaf in journal.block(index).items()}
     # A map holds a file descriptor, and a sweep over small models would run out of them.
     return jax.tree.map(np.array, leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
-
-
-def _job_digest(source: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload) -> str:
-    """Of all that decides the result, and nothing else: not paths, times, placement or the export's format."""
-    # Self-written text is in the journal, so its job is found again on a device with other defaults.
-    data = workload.given.fingerprint if workload.given else [cfg.samples, cfg.seq_len]
-    config = {key: value for key, value in source.config.items() if not key.startswith(("_", "transformers_"))}
-    grids = {layer: asdict(scheme) for layer, scheme in schemes.items()}
-    job = [JOURNAL_VERSION, RECIPE_VERSION, config, grids, cfg.method, asdict(cfg.training), cfg.seed, data]
-    return json_digest([*job, _finite_digest(checked_leaves(source))])
-
-
-def _finite_digest(leaves: Leaves) -> str:
-    """One read of the weights serves both to name the job and to refuse a broken model before the work."""
-    digest = hashlib.sha256()
-    for name, leaf in leaves.items():
-        ordered = in_file_order(leaf)
-        digest.update(f"{name} {ordered.dtype} {np.isfortran(np.asarray(leaf))}".encode())
-        for piece in pieces(ordered):
-            if not _all_finite(piece):
-                raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken. Download or train it again.")
-            digest.update(piece.view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def _all_finite(values: np.ndarray) -> bool:
-    """By the exponent's bits, since NumPy's isfinite is slow on 16-bit floats."""
-    unsigned = f"u{values.dtype.itemsize}"
-    exponent = np.array(np.inf, values.dtype).view(unsigned)
-    return bool((values.view(unsigned) & exponent).max() != exponent)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jaxoff.events import BlockFitted
+from jaxoff.events import BlockFitted, Tuned
 from jaxoff.sizes import format_bytes, format_seconds
 
 
@@ -25,6 +25,7 @@ class Report:
     bits_per_weight: float
     held_out_kl: float | None
     seconds: float
+    tuned: Tuned | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -32,7 +33,7 @@ class Report:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Report":
         blocks = tuple(BlockFitted(**block) for block in record["blocks"])
-        return replace(cls(**record), blocks=blocks)
+        return replace(cls(**record), blocks=blocks, tuned=Tuned(**record["tuned"]) if record.get("tuned") else None)
 
     def summary(self) -> dict[str, str]:
         return {

@@ -42,12 +42,19 @@ def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
             )
         schemes[layer] = Scheme(wish["bits"], size, wish["symmetric"], chosen_format.scale_dtype or model_dtype)
     chosen_format.check(architecture, schemes)
-    _warn_of_split_fusions(architecture, schemes)
+    if not cfg.allocates:  # an allocation gives fused layers one width
+        _warn_of_split_fusions(architecture, schemes)
     return schemes
 
 
+def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
+    """Those whose width a rule gives."""
+    return {layer for layer, wish in _apply_rules(architecture, cfg).items() if wish.get("pinned")}
+
+
 def _apply_rules(architecture: Architecture, cfg: Config) -> dict[str, dict[str, Any]]:
-    default = {"bits": cfg.bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
+    # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
+    default = {"bits": 4 if cfg.allocates else cfg.bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
     wishes = dict.fromkeys(architecture.layers, default)
     unclaimed = list(architecture.layers)
     for pattern, action in cfg.rules:
@@ -62,7 +69,7 @@ def _apply_rules(architecture: Architecture, cfg: Config) -> dict[str, dict[str,
             if action == SKIP:
                 del wishes[layer]
             else:
-                wishes[layer] = default | action
+                wishes[layer] = default | action | {"pinned": "bits" in action}
     if not wishes:
         raise JaxoffError("The rules skip every layer, which leaves nothing to quantize.")
     return wishes

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.data.samples import IGNORED, Batch, next_tokens
+from jaxoff.data.inputs import IGNORED, Batch
+from jaxoff.data.samples import next_tokens
 from jaxoff.errors import JaxoffError
 from jaxoff.offload.activations import Store
 from jaxoff.offload.tiers import to_device
@@ -34,6 +35,18 @@ class Evaluation:
     top1_agreement: float | None = None
 
 
+class TokenScores(NamedTuple):
+    """Each is [batch, length]. The first five are 0 where there is no label."""
+
+    counted: jax.Array
+    loss: jax.Array
+    reference_loss: jax.Array
+    kl: jax.Array
+    agreed: jax.Array
+    log_total: jax.Array  # of the softmax
+    reference_log_total: jax.Array
+
+
 class _Summary(NamedTuple):
     """Of one model's logits over a part of the vocabulary. Each is [batch, length]."""
 
@@ -53,8 +66,8 @@ def score(
     for batch, *flows in zip(batches, *finals, strict=True):
         labels = to_device(next_tokens(batch))
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
-        parts = [_summarize(labels, start, *piece) for start, *piece in zip(starts, *logits, strict=True)]
-        totals += jax.device_get(_combine(labels, parts))
+        per_token = jax.device_get(token_scores(labels, starts, *logits))
+        totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
         raise JaxoffError("The data has no token to predict.")
@@ -62,7 +75,14 @@ def score(
         perplexity, reference_perplexity = np.exp(np.array([loss, reference_loss]) / tokens).tolist()
     if reference is None:
         return Evaluation(int(tokens), perplexity)
-    return Evaluation(int(tokens), perplexity, reference_perplexity, max(float(kl / tokens), 0), float(agreed / tokens))
+    return Evaluation(
+        int(tokens), perplexity, reference_perplexity, float(np.maximum(kl / tokens, 0)), float(agreed / tokens)
+    )
+
+
+def token_scores(labels: jax.Array, starts: Iterable[jax.Array], *logits: Iterable[jax.Array]) -> TokenScores:
+    """`logits` are the model's pieces, and perhaps the reference's. `starts` are the pieces' first tokens."""
+    return _combine(labels, [_summarize(labels, start, *piece) for start, *piece in zip(starts, *logits, strict=True)])
 
 
 @jax.jit
@@ -79,7 +99,7 @@ def _summarize(labels: jax.Array, start: jax.Array, *logits: jax.Array) -> tuple
 
 
 @jax.jit
-def _combine(labels: jax.Array, parts: list[tuple[_Summary, _Summary, jax.Array]]) -> jax.Array:
+def _combine(labels: jax.Array, parts: list[tuple[_Summary, _Summary, jax.Array]]) -> TokenScores:
     def whole(parts: _Summary) -> _Summary:
         top_token = jnp.take_along_axis(parts.top_token, parts.top.argmax(axis=0)[None], axis=0)[0]
         log_total = jax.nn.logsumexp(parts.log_total, axis=0)
@@ -95,4 +115,5 @@ def _combine(labels: jax.Array, parts: list[tuple[_Summary, _Summary, jax.Array]
         gap + (model.log_total - reference.log_total),
         model.top_token == reference.top_token,
     )
-    return jnp.stack([jnp.where(labels != IGNORED, value, 0).sum(dtype=jnp.float32) for value in per_token])
+    counted, loss, reference_loss, kl, agreed = (jnp.where(labels != IGNORED, value, 0) for value in per_token)
+    return TokenScores(counted, loss, reference_loss, kl, agreed, model.log_total, reference.log_total)

@@ -109,3 +109,17 @@ def test_cache_lists_and_removes_only_what_jaxoff_made(run, llama, work_root):
     assert run("cache")[1].endswith("finished, not exported\n")
     assert run("cache", "--clean")[1].endswith("removed\n")
     assert sorted(path.name for path in work_root.rglob("*")) == sorted([job.name, "notes.txt", "jaxoff-job-notes"])
+
+
+def test_a_size_then_tune_then_lora_ga(run, tmp_path, folder_of, tokens):
+    source, mixed = folder_of("llama"), tmp_path / "mixed"
+    assert (
+        run("quantize", source, mixed, "--average-bits", 3, "--asymmetric", "--method", "rtn", "--data", tokens)[0] == 0
+    )
+    assert len({line.split(", ")[1] for line in run("inspect", mixed)[1].splitlines() if "_proj" in line}) > 1
+    code, _, log = run(
+        "tune", mixed, tmp_path / "tuned", "--data", tokens, "--reference", source, "--e2e-accumulate", 15
+    )
+    assert (code, "E2E-QP: held-out kl loss" in log) == (0, True)
+    assert run("lora-ga", source, tmp_path / "lora", "--data", tokens, "--rank", 2)[0] == 0
+    assert json.loads((tmp_path / "lora" / "adapter_config.json").read_text())["r"] == 2

@@ -117,7 +117,8 @@ def config(**settings):
 def quantized(params, **settings):
     """A fresh run: it leaves no journal for the next to resume from."""
     result = jaxoff.quantize(params, config(**settings))
-    result.after_export()
+    for forget in result.after_export:
+        forget()
     return result
 
 

@@ -7,16 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxoff.data.inputs import IGNORED, Batch, check_token_ids
 from jaxoff.data.tokenizing import Example
-from jaxoff.errors import JaxoffError
-from jaxoff.models.architecture import Architecture
 from jaxoff.params import Params, decoder_start
-
-IGNORED = -100
-
-# In Hugging Face's manner: input_ids, attention_mask and labels, and for an encoder-decoder also
-# decoder_input_ids and decoder_attention_mask. Each is [samples, length].
-Batch = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -92,12 +85,3 @@ def padded(rows: Sequence[Sequence[int]], filler: int = 0, left: bool = False) -
     ids = np.full(mask.shape, filler, np.int32)
     ids[mask] = np.concatenate(rows)
     return ids, np.ascontiguousarray(mask)
-
-
-def check_token_ids(ids: np.ndarray, architecture: Architecture, holder: str) -> None:
-    outside = ids[(ids < 0) | (ids >= architecture.vocab_size)]
-    if outside.size:
-        raise JaxoffError(
-            f"{holder} has the token id {outside.flat[0]}, and the model's ids are 0 to "
-            f"{architecture.vocab_size - 1}. Use this model's tokenizer."
-        )

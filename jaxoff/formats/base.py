@@ -20,6 +20,12 @@ class Format(ABC):
 
     name: ClassVar[str]
     scale_dtype: ClassVar[str | None] = None  # None: the model's own
+    widths: ClassVar[tuple[int, ...]] = tuple(range(2, 9))
+    mixes_widths: ClassVar[bool] = True
+
+    def packs(self, architecture: Architecture) -> bool:
+        """Whether fewer bits make a smaller file."""
+        return True
 
     @abstractmethod
     def check(self, architecture: Architecture, schemes: Schemes) -> None:

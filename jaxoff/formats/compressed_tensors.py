@@ -30,6 +30,9 @@ class CompressedTensors(Format):
     def holds(self, architecture: Architecture) -> bool:
         return architecture.model_type in _LAYOUTS
 
+    def packs(self, architecture: Architecture) -> bool:
+        return _LAYOUTS[architecture.model_type] == "pack-quantized"
+
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         if not self.holds(architecture):
             raise JaxoffError(
@@ -73,7 +76,7 @@ class CompressedTensors(Format):
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points
         groups = kernel.scheme.groups(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
-        if _LAYOUTS[architecture.model_type] == "int-quantized":
+        if not self.packs(architecture):
             tensors["weight"] = LazyTensor((columns, rows), np.int8, lambda: _signed(kernel.unpacked(), bits))
             zero_points = LazyTensor((columns, groups), np.int8, lambda: _signed(zero, bits))
         else:

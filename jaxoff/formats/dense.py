@@ -17,6 +17,9 @@ from jaxoff.quant.qarray import QArray
 class Dense(Format):
     name = "dense"
 
+    def packs(self, architecture: Architecture) -> bool:
+        return False
+
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         """It holds anything."""
 

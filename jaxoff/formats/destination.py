@@ -80,7 +80,10 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _move_in(staging: Path, folder: Path) -> None:
-    files = sorted((path for path in staging.rglob("*") if path.is_file()), key=lambda path: path.name == CONFIG)
+    files = sorted(
+        (path for path in staging.rglob("*") if path.is_file()),
+        key=lambda path: path.name in (CONFIG, "adapter_config.json"),
+    )
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())

@@ -15,8 +15,8 @@ from jaxoff.formats.registry import DENSE, choose_format
 from jaxoff.formats.source import CONFIG
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import Params, checked_leaves, schemes_of
-from jaxoff.quant.qarray import abstract_qarray, is_quantized
+from jaxoff.params import Params, abstract_leaves, checked_leaves, schemes_of
+from jaxoff.quant.qarray import is_quantized
 
 
 def export(
@@ -36,16 +36,7 @@ def export(
     check_integer("shard_bytes", shard_bytes, 1)
     leaves, architecture, folder = checked_leaves(params), params.architecture, Path(path).expanduser()
     schemes = schemes_of(params)
-    chosen = choose_format(format, architecture, quantized=bool(schemes))
-    if not schemes and chosen is not DENSE:
-        raise JaxoffError(
-            f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
-            f"codes: quantize with the format {format!r}."
-        )
-    chosen.check(architecture, schemes)
-    modules = stored_modules(architecture, leaves, chosen)
-    check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
-
+    chosen, modules = checked_export(params, folder, format, overwrite)
     config = stored_config(architecture, leaves)
     if quantization := chosen.quantization_config(architecture, schemes):
         config["quantization_config"] = quantization
@@ -55,9 +46,25 @@ def export(
         write_record(staging, params, chosen.name)
         write_card(staging, params, chosen.name, folder.resolve().name)
         write_json(staging / CONFIG, config)
-    if params.after_export is not None:
-        params.after_export()
+    for action in params.after_export:
+        action()
     return folder
+
+
+def checked_export(
+    params: Params, folder: Path, format: str, overwrite: bool
+) -> tuple[Format, list[dict[str, LazyTensor]]]:
+    leaves, architecture, schemes = checked_leaves(params), params.architecture, schemes_of(params)
+    chosen = choose_format(format, architecture, quantized=bool(schemes))
+    if not schemes and chosen is not DENSE:
+        raise JaxoffError(
+            f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
+            f"codes: quantize with the format {format!r}."
+        )
+    chosen.check(architecture, schemes)
+    modules = stored_modules(architecture, leaves, chosen)
+    check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
+    return chosen, modules
 
 
 def stored_modules(
@@ -81,10 +88,10 @@ def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
 
 def export_bytes(params: Params, schemes: Schemes, format: str) -> int:
     """The size that the export of `params` will have once it is quantized so."""
-    leaves, architecture = checked_leaves(params), params.architecture
-    for layer, scheme in schemes.items():
-        leaves[f"{layer}.kernel"] = abstract_qarray(leaves[f"{layer}.kernel"].shape, scheme)
-    return stored_bytes(stored_modules(architecture, leaves, choose_format(format, architecture)))
+    architecture = params.architecture
+    return stored_bytes(
+        stored_modules(architecture, abstract_leaves(params, schemes), choose_format(format, architecture))
+    )
 
 
 def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict[str, Any]:

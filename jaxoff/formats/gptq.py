@@ -25,6 +25,8 @@ _WIDTHS = (2, 3, 4, 8)
 class GPTQ(Format):
     name = "gptq"
     scale_dtype = "float16"
+    widths = _WIDTHS
+    mixes_widths = False
 
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         if reason := _obstacle(architecture, schemes):

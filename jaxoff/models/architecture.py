@@ -3,6 +3,8 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -91,6 +93,18 @@ class Architecture(ABC):
             for sublayer in stage.blueprint.sublayers
             for name in sublayer.linears
         )
+
+    def with_adapters(self, adapters: Mapping[str, tuple[Any, Any]]) -> "Architecture":
+        """A copy whose layers add a frozen A @ B to their kernels. `adapters` go by layer name."""
+
+        def adapted(stage: Stage) -> Stage:
+            pairs = {name: adapters.get(source.removesuffix(".kernel"), ()) for name, source in stage.own.items()}
+            factors = {f"{name}:{key}": x for name, pair in pairs.items() for key, x in zip("ab", pair, strict=False)}
+            return replace(stage, constants={**stage.constants, **factors})
+
+        result = copy(self)
+        result.encoder, result.decoder = tuple(map(adapted, self.encoder)), tuple(map(adapted, self.decoder))
+        return result
 
     def torch_name(self, name: str) -> str:
         return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)

@@ -1,11 +1,12 @@
 """A stage: one link of the chain `embed -> block x N -> norm`, described without its weights."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.models.block import Block, Sublayer
@@ -18,6 +19,7 @@ class Blueprint:
 
     module: Callable[..., nnx.Module]  # called with (spec, rngs)
     spec: Hashable
+    part: int | None = None  # of a block that is cut: the one sublayer that it runs
 
     @property
     def is_block(self) -> bool:
@@ -26,7 +28,8 @@ class Blueprint:
     @property
     def sublayers(self) -> tuple[Sublayer, ...]:
         """For their names. To run them, take those of a bound module."""
-        return _abstract(self).sublayers() if self.is_block else ()
+        sublayers = _abstract(self).sublayers() if self.is_block else ()
+        return sublayers if self.part is None else sublayers[self.part : self.part + 1]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -35,7 +38,16 @@ class Blueprint:
     def bind(self, weights: Mapping[str, jax.Array]) -> Any:
         """The module, around dense `weights` keyed by their names within it."""
         graph, state = nnx.split(_abstract(self))
-        return nnx.merge(graph, refill(state, weights))
+        adapted = {name: adapted_weight(weights, name) for name in self.shapes}
+        module = nnx.merge(graph, refill(state, flatten(state) | adapted))
+        return module if self.part is None else partial(module.through, module.sublayers()[self.part])
+
+
+def adapted_weight(weights: Mapping[str, jax.Array], name: str) -> jax.Array:
+    """The weight, plus the low-rank adapter that `weights` may hold for it."""
+    if f"{name}:a" not in weights:
+        return weights[name]
+    return weights[name] + jnp.matmul(weights[f"{name}:a"], weights[f"{name}:b"], precision="highest")
 
 
 @cache
@@ -45,7 +57,12 @@ def _abstract(blueprint: Blueprint) -> Any:
 
 @cache
 def _abstract_leaves(blueprint: Blueprint) -> Leaves:
-    return flatten(nnx.state(_abstract(blueprint)))
+    leaves = flatten(nnx.state(_abstract(blueprint)))
+    if blueprint.part is None:
+        return leaves
+    others = (sublayer for index, sublayer in enumerate(_abstract(blueprint).sublayers()) if index != blueprint.part)
+    foreign = tuple(f"{name}." for sublayer in others for name in (sublayer.norm, *sublayer.linears))
+    return {name: leaf for name, leaf in leaves.items() if not name.startswith(foreign)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +89,16 @@ class Stage:
     @property
     def sources(self) -> dict[str, str]:
         return self.own | dict(self.borrowed)
+
+    @property
+    def kind(self) -> str:
+        """The name of its module's class, which is Hugging Face's for a block."""
+        return type(_abstract(self.blueprint)).__name__
+
+    def cut(self) -> list["Stage"]:
+        """A block as one stage for each sublayer. Any other stage as it is."""
+        parts = range(len(self.blueprint.sublayers))
+        return [replace(self, blueprint=replace(self.blueprint, part=part)) for part in parts] or [self]
 
     def weights(self, leaves: Mapping[str, Any]) -> Leaves:
         """What `blueprint.bind` takes, out of the model's leaves."""

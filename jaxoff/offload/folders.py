@@ -21,7 +21,7 @@ JOB_FILE = "job.json"
 RESULT_FILE = "result.json"
 _LOCK = "lock"
 _FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}|scratch-\d+)")
-_FILE_NAME = re.compile(r"(job|result|samples|block-\d+)\.(json|safetensors)(\.partial)?")
+_FILE_NAME = re.compile(r"(job|result|samples|widths|shifted|(block|state)-\d+)\.(json|safetensors)(\.partial)?")
 # A finished job that was never exported is kept this long, in case its caller died before the export.
 KEEP_FINISHED_SECONDS = 7 * 24 * 3600
 
@@ -124,6 +124,7 @@ def _describe(folder: Path) -> tuple[str, str]:
     except JaxoffError:
         job = {}
     done = f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks" if job else "scratch"
+    done = "tuning" if job.get("blocks") == 0 else done
     try:
         with holding(folder):
             state = "finished, not exported" if (folder / RESULT_FILE).exists() else f"stopped, {done}"

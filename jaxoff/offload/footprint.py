@@ -5,23 +5,24 @@ XLA's own accounting.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax.numpy as jnp
 
 from jaxoff.config import Config
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.stage import Blueprint
+from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.names import Leaves
 from jaxoff.offload.budget import Needs
 from jaxoff.offload.walk import HEAD_PIECE
 from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import abstract_qarray
+from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.sizes import bytes_of
 
 FLOAT = 4
+KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
 SMALL_RESULT = 128 * 2**20  # up to this size a result is held in memory, and not mapped from the journal
 
 
@@ -34,6 +35,7 @@ class Footprint:
     rows: int
     length: int
     matmul_dtype: type
+    stages: Sequence[Stage] | None = None  # where blocks are cut
 
     def forward(self, samples: int, stores: int) -> Needs:
         """A walk that carries `samples` in so many stores, and ends at the head."""
@@ -43,6 +45,22 @@ class Footprint:
     def logits(self) -> Needs:
         whole = 2 * self.rows * self.length * self.architecture.vocab_size * FLOAT  # in pieces, then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
+
+    def backward(self, samples: int, whole_logits: bool = False) -> Needs:
+        """A backward walk over `samples` at once, which keeps their inputs to every block."""
+        tokens = self.rows * self.length
+        logits = tokens * self.architecture.vocab_size * FLOAT
+        head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))
+        # The weights for the matmul, a batch's gradients, and their sum.
+        block = self._unpacked + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
+        return self._needs(max(block, head), activations=(len(self._blocks) + 4) * samples * self._flow)
+
+    def tuning(self, samples: int, per_step: int) -> Needs:
+        needs = self.backward(per_step)
+        scales = sum(leaf.scales.size for leaf in self.leaves.values() if is_quantized(leaf))
+        state = 4 * scales * FLOAT  # the scales, the best ones, and Adam's moments
+        references = 2 * samples * self._flow
+        return replace(needs, activations=needs.activations + references, host=3 * state, disk=2 * state, repeated=True)
 
     def generation(self, prompt_length: int) -> Needs:
         """`length` counts the prompt and the new tokens."""
@@ -90,12 +108,16 @@ class Footprint:
 
     @cached_property
     def _block_bytes(self) -> list[int]:
-        blocks = self.architecture.blocks
-        return [sum(bytes_of(self.leaves[name]) for name in stage.own.values()) for stage in blocks]
+        return [sum(bytes_of(self.leaves[name]) for name in stage.own.values()) for stage in self._blocks]
 
-    @property
+    @cached_property
+    def _blocks(self) -> list[Stage]:
+        return [stage for stage in self.stages or self.architecture.stages if stage.blueprint.is_block]
+
+    @cached_property
     def _largest_block(self) -> Blueprint:
-        return self.architecture.blocks[-1].blueprint  # a decoder's, where there are two kinds
+        blueprints = dict.fromkeys(stage.blueprint for stage in self._blocks)
+        return max(blueprints, key=lambda blueprint: sum(map(math.prod, blueprint.shapes.values())))
 
     @property
     def _kernel_shapes(self) -> list[tuple[int, ...]]:

@@ -6,7 +6,7 @@ is either whole or absent, wherever the process dies.
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -23,6 +23,7 @@ from jaxoff.offload.folders import JOB_FILE, RESULT_FILE
 from jaxoff.quant.qarray import QArray, is_quantized
 
 JOURNAL_VERSION = 1
+_STATES = ("state-0", "state-1")
 _PARTS = ("codes", "scales", "zero_points")
 
 
@@ -33,6 +34,7 @@ class Journal:
         self.folder = folder
         self._writer = ThreadPoolExecutor(1, "jaxoff-journal")
         self._last_write: Future[None] | None = None
+        self._older_state = 0
         job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
         self._commit(JOB_FILE, lambda path: write_json(path, job))
         self.blocks: list[BlockFitted] = []
@@ -62,16 +64,33 @@ class Journal:
         """Its leaves, mapped."""
         self.wait()
         leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
-        for name, grid in read_json(self.folder / f"{_block(index)}.json")["grids"].items():
+        for name, grid in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
             codes, scales, zero_points = (leaves.pop(f"{name}:{part}", None) for part in _PARTS)
             leaves[name] = QArray(codes, scales, zero_points, tuple(grid["shape"]), grid["bits"], grid["group_size"])
         return leaves
 
-    def samples(self, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        """Calibration tokens that took long to make, and that other hardware would make otherwise."""
-        if not self._whole_entry("samples"):
-            self._write_entry("samples", make(), {})
-        return {name: np.array(column) for name, column in map_tensors(self.folder / "samples.safetensors").items()}
+    def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Arrays that take long to make, and that other hardware would make otherwise."""
+        if not self._whole_entry(name):
+            self._write_entry(name, make(), {})
+        return self._arrays(name)
+
+    def save_state(self, progress: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
+        """A training state, with its "step". Two entries take turns, so that one is always whole."""
+        self._write_entry(_STATES[self._older_state], {str(at): array for at, array in enumerate(arrays)}, progress)
+        self._older_state = 1 - self._older_state
+
+    def latest_state(self) -> tuple[dict[str, Any], list[np.ndarray]] | None:
+        entries = [(entry["step"], at, entry) for at, name in enumerate(_STATES) if (entry := self._whole_entry(name))]
+        if not entries:
+            return None
+        _, at, entry = max(entries)
+        self._older_state, arrays = 1 - at, self._arrays(_STATES[at])
+        del entry["sha256"]
+        return entry, [arrays[str(index)] for index in range(len(arrays))]
+
+    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+        return {key: np.array(array) for key, array in map_tensors(self.folder / f"{name}.safetensors").items()}
 
     def result(self) -> dict[str, Any] | None:
         """What `finish` was given, if the job is finished."""

@@ -1,7 +1,7 @@
 """The forward walk: a chain of stages, and then the head, with only the part in work on the device."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
 from typing import Any
@@ -53,12 +53,12 @@ class Visit:
     table: np.ndarray | None  # the token table, which stays behind: only the rows in use travel
 
     def __call__(self, flow: Flow) -> Flow:
-        return run_stage(self.stage.blueprint, *self._looked_up(flow))
+        return run_stage(self.stage.blueprint, *self.looked_up(flow))
 
     def cached(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
-        return _run_cached(self.stage.blueprint, *self._looked_up(flow), cache)
+        return _run_cached(self.stage.blueprint, *self.looked_up(flow), cache)
 
-    def _looked_up(self, flow: Flow) -> tuple[Leaves, Flow]:
+    def looked_up(self, flow: Flow) -> tuple[Leaves, Flow]:
         if self.table is None or self.stage.token_table is None:
             return self.weights, flow
         tokens = jax.device_get(flow["tokens"])
@@ -68,22 +68,34 @@ class Visit:
 
 
 class Chain:
-    """Stages with their weights."""
+    """Groups of stages with their weights."""
 
-    def __init__(self, stages: Sequence[Stage], leaves: Leaves, placement: Placement) -> None:
-        self.stages = stages
-        self._groups = list(_grouped(stages, placement.blocks_per_group))
-        weights = {stage: stage.weights(leaves) for stage in stages}
+    def __init__(self, groups: Sequence[Sequence[Stage]], leaves: Leaves, placement: Placement) -> None:
+        self._groups, self.stages = groups, [stage for group in groups for stage in group]
+        self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
+        weights = {stage: stage.weights(leaves) for stage in self.stages}
         self._tables = {
             stage: weights[stage].pop(stage.token_table)
-            for stage in stages
+            for stage in self.stages
             if stage.token_table and isinstance(weights[stage][stage.token_table], np.ndarray)
         }
-        self._stream = WeightStream([[weights[stage] for stage in group] for group in self._groups], placement)
+        self._stream = WeightStream([[weights[stage] for stage in group] for group in groups], placement)
+        self.close = self._stream.close
 
-    def groups(self) -> Iterator[list[Visit]]:
-        for group, weights in zip(self._groups, self._stream, strict=True):
-            yield [Visit(stage, own, self._tables.get(stage)) for stage, own in zip(group, weights, strict=True)]
+    @classmethod
+    def of(cls, stages: Sequence[Stage], leaves: Leaves, placement: Placement) -> "Chain":
+        return cls(groups_of(stages, placement.blocks_per_group), leaves, placement)
+
+    def groups(self, backwards: bool = False) -> Iterator[list[Visit]]:
+        stages = reversed(self._groups) if backwards else self._groups
+        for group, weights in zip(stages, self._stream.visits(backwards), strict=True):
+            yield [self._visit(stage, own) for stage, own in zip(group, weights, strict=True)]
+
+    def _visit(self, stage: Stage, weights: Leaves) -> Visit:
+        for name, source in stage.own.items() if self.scales else ():
+            if source in self.scales:
+                weights[name] = replace(weights[name], scales=to_device(self.scales[source]))
+        return Visit(stage, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:
         return (visit for group in self.groups() for visit in group)
@@ -93,24 +105,26 @@ class Chain:
             flow = jax.block_until_ready(visit(flow))
         return flow
 
-    def forward(self, flows: Store, on_progress: Callable[[int, int], None]) -> Store:
+    def forward(self, flows: Store, on_progress: Callable[[int, int], None] = lambda *_: None) -> Store:
         """Every batch passes a group of stages before the next group comes to the device."""
         on_progress(done := 0, len(self.stages))
         for group in self.groups():
-            flows = flows.map(partial(_through_group, group))
+            flows = flows.map(partial(through_group, group))
             on_progress(done := done + len(group), len(self.stages))
         return flows
 
 
-def _through_group(group: Sequence[Visit], flow: Flow) -> Flow:
+def through_group(group: Sequence[Visit], flow: Flow) -> Flow:
     return reduce(lambda flow, visit: visit(flow), group, flow)
 
 
-def _grouped(stages: Sequence[Stage], blocks_per_group: int) -> Iterator[Sequence[Stage]]:
+def groups_of(stages: Sequence[Stage], blocks_per_group: int) -> list[Sequence[Stage]]:
     """Runs of consecutive blocks. Each other stage is a group of its own."""
+    groups: list[Sequence[Stage]] = []
     for is_block, same_kind in groupby(stages, lambda stage: stage.blueprint.is_block):
         run, size = list(same_kind), blocks_per_group if is_block else 1
-        yield from (run[start : start + size] for start in range(0, len(run), size))
+        groups += (run[start : start + size] for start in range(0, len(run), size))
+    return groups
 
 
 class Head:
@@ -121,10 +135,15 @@ class Head:
         matrix = leaves[architecture.head]
         pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
         self._stream = WeightStream([[{"rows": piece}] for piece in pieces], placement)
+        self.close = self._stream.close
+
+    def rows(self) -> Iterator[jax.Array]:
+        """Each piece on the device, [tokens, width]."""
+        return (piece["rows"] for (piece,) in self._stream.visits())
 
     def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
         """The logits, from the first token of the vocabulary on."""
-        return (jax.block_until_ready(_logits(hidden, piece["rows"])) for (piece,) in self._stream)
+        return (jax.block_until_ready(_logits(hidden, rows)) for rows in self.rows())
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)

@@ -18,15 +18,23 @@ class WeightStream:
 
     def __init__(self, groups: Sequence[Sequence[Leaves]], placement: Placement) -> None:
         self._placement = placement
+        self._visiting: list[Leaves] = []
         move = {"device": to_device, "host": to_host}.get(placement.weights)
         self._groups = [[read_in(move, item) if move else item for item in group] for group in groups]
 
-    def __iter__(self) -> Iterator[list[Leaves]]:
+    def visits(self, backwards: bool = False) -> Iterator[list[Leaves]]:
         """Each group on the device. Its sets are emptied when the next is asked for, so that they leave first."""
         prefetch = self._placement.prefetch and self._placement.weights != "device"
-        for visiting in one_ahead(_fetch, self._groups, prefetch):
+        for visiting in one_ahead(_fetch, self._groups[:: -1 if backwards else 1], prefetch):
+            self._visiting = visiting
             yield visiting
             for item in visiting:
+                item.clear()
+
+    def close(self) -> None:
+        """Let go of every weight, also of those that an abandoned walk still holds."""
+        for group in (*self._groups, self._visiting):
+            for item in group:
                 item.clear()
 
 

@@ -123,17 +123,17 @@ def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict
         if recipe.raw:
             latents[name] = Latent(kernel / per_row(storable_scale(scale, scheme), len(kernel)), scale, zero)
         else:
-            latents[name] = Latent(kernel, anchors[name] * jnp.exp(scale * _fineness(scheme)), zero)
+            latents[name] = Latent(kernel, anchors[name] * jnp.exp(scale * fineness(scheme)), zero)
     vectors = {}
     for name, vector in weight["vectors"].items():
         if not recipe.raw:
             size = jnp.abs(anchors[name].astype(jnp.float32))
-            unit = min(_fineness(scheme) for _, scheme in recipe.schemes) * (size + size.mean() + 1e-3) / 2
+            unit = min(fineness(scheme) for _, scheme in recipe.schemes) * (size + size.mean() + 1e-3) / 2
             vector = anchors[name] + vector * unit
         vectors[name] = round_to_dtype(vector, anchors[name].dtype)
     return latents, vectors
 
 
-def _fineness(scheme: Scheme) -> float:
+def fineness(scheme: Scheme) -> float:
     """A relative change of a scale or a norm is worth more grid steps on a finer grid, so it is made smaller."""
     return min(1.0, 8 / 2**scheme.bits)

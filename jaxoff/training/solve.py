@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.models.layers import Flow
-from jaxoff.models.stage import Blueprint
+from jaxoff.models.stage import Blueprint, adapted_weight
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import HostStore, Store, fold
 from jaxoff.offload.tiers import to_device
@@ -54,7 +54,7 @@ def solve_block(
         writes = measure is _output_moments
         step = partial(_accumulate, measure, blueprint, index, ready(current))
         moments = fold(step, to_device(_no_moments(rows, columns if writes else rows)), inputs, reference, importance)
-        residuals = {name: _residual(moments, weights[name], writes) for name in names}
+        residuals = {name: _residual(moments, adapted_weight(weights, name), writes) for name in names}
         gram = moments.gram
         del step, moments  # the factorization is the peak of a wide layer's memory
         curvature = factorize(gram)

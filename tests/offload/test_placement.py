@@ -30,7 +30,7 @@ def test_placement_changes_no_result(deep, offload):
     def results(offload):
         notes = []
         result = quantized(deep, offload=offload, on_event=notes.append)
-        assert f"weights on {offload.weights}, activations on {offload.activations}" in str(notes[2])
+        assert f"weights on {offload.weights}, activations on {offload.activations}" in str(notes)
         return result, [
             result.report.held_out_kl,
             jaxoff.evaluate(result, TOKENS, reference=deep, offload=offload),

@@ -1,0 +1,151 @@
+"""`lora_ga`: adapters from the model's gradients, with the shifted base that they need."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoff.calibration import workload_of
+from jaxoff.checks import check_integer, check_number
+from jaxoff.config import Config, Offload
+from jaxoff.errors import JaxoffError
+from jaxoff.events import Listener, Progress, ignore
+from jaxoff.formats.destination import check_destination
+from jaxoff.formats.exporting import export
+from jaxoff.formats.loading import as_params
+from jaxoff.formats.peft import ADAPTER_CONFIG, write_adapter
+from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.gradients import matching
+from jaxoff.jobs import model_digest
+from jaxoff.models.layers import matmul_dtype
+from jaxoff.names import Leaves, nest
+from jaxoff.objectives import Objective
+from jaxoff.offload import folders
+from jaxoff.offload.activations import Store
+from jaxoff.offload.backward import backward
+from jaxoff.offload.footprint import Footprint
+from jaxoff.offload.tiers import read_in, to_device, to_numpy
+from jaxoff.offload.walk import Chain, Head
+from jaxoff.offload.workspace import Workspace
+from jaxoff.params import Params, assemble, checked_leaves, schemes_of
+from jaxoff.planning import plan
+from jaxoff.quantization import quantize
+from jaxoff.training.lora_ga import adapter_from, shifted
+
+BASE_FOLDER = "base"
+
+
+@dataclass(frozen=True, repr=False)
+class LoraGA:
+    """`base` plus `alpha / sqrt(rank) * A @ B` is the original model. The adapters are wrong on any other base.
+
+    Attributes:
+        adapters: by layer name, A [in, rank] and B [rank, out].
+    """
+
+    base: Params
+    adapters: dict[str, tuple[np.ndarray, np.ndarray]]
+    rank: int
+    alpha: float
+
+    def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
+        """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
+        folder = Path(path).expanduser()
+        check_destination(folder, self.base.assets.folder, overwrite, 0)
+        export(self.base, folder / BASE_FOLDER, format, overwrite=overwrite)
+        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter does not fit this base
+        write_adapter(folder, folder / BASE_FOLDER, self.base.architecture, self.adapters, self.rank, self.alpha)
+        return folder
+
+    def __repr__(self) -> str:
+        return f"LoraGA(rank {self.rank} on {len(self.adapters)} layers; base: {self.base!r})"
+
+
+def lora_ga(
+    params: Params,
+    cfg: Config,
+    *,
+    rank: int = 8,
+    alpha: float = 16,
+    gamma: float = 16,
+    targets: str | Sequence[str] = "*",
+    quantize_base: bool = False,
+    offload: Offload | None = None,
+    on_event: Listener | None = None,
+) -> LoraGA:
+    """LoRA adapters initialized from the SVD of the gradients on `cfg.data`, a sample of the task.
+
+    Args:
+        alpha: the adapter is scaled by alpha / sqrt(rank), as in rsLoRA.
+        gamma: a larger one makes the adapter, and so the shift of the base, smaller.
+        targets: globs on the names of the blocks' linear layers.
+        quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
+    """
+    source = as_params(params, cfg)
+    cfg = replace(cfg, offload=offload or cfg.offload, on_event=on_event or cfg.on_event)
+    leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
+    layers = matching(architecture.layers, targets, "targets")
+    check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
+    for name, value in (("alpha", alpha), ("gamma", gamma)):
+        check_number(name, value)
+        if not value:
+            raise JaxoffError(f"{name} is 0; expected a positive number.")
+    if cfg.data is None or schemes_of(source):
+        raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
+    workload = workload_of(source, cfg)
+    cfg = replace(cfg, data=workload)
+    if quantize_base:
+        if cfg.e2e_epochs:
+            raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
+        plan(source, cfg)
+    footprint = Footprint(architecture, leaves, cfg.training.batch_size, workload.length, matmul_dtype())
+    shifted_bytes = 4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)
+    workspace = Workspace(replace(footprint.backward(workload.count), disk=shifted_bytes), cfg.offload, notify)
+    workspace.check_disk(workspace.root / "new")
+    model_digest(source)  # refuses NaN
+    assert workload.given is not None
+    batches, adapters = list(workload.given.batches(cfg.training.batch_size)), {}
+
+    def decompose(name: str, gradient: jax.Array, weight: Any) -> None:
+        adapters[name.removesuffix(".kernel")] = to_numpy(adapter_from(gradient, int(rank), float(gamma)))
+        notify(Progress("Decomposing gradients", len(adapters), len(layers)))
+
+    def walk(store: Store) -> None:
+        notify(Progress("Decomposing gradients", 0, len(layers)))
+        chain = Chain.of(architecture.stages, leaves, workspace.placement)
+        objective = Objective(Head(architecture, leaves, workspace.placement), batches)
+        flows = store.empty_like().fill(map(architecture.first_flow, batches))
+        backward(chain, flows, objective, {f"{layer}.kernel" for layer in layers}, decompose)
+
+    workspace.run(walk)
+    adapters = {layer: adapters[layer] for layer in layers}
+    scaled = {layer: (a, b * np.float32(alpha / math.sqrt(rank))) for layer, (a, b) in adapters.items()}
+    tree = nest(leaves | _shifted_kernels(leaves, scaled, workspace.root))
+    base = assemble(tree, architecture, source.assets)
+    if quantize_base:
+        base = quantize(assemble(tree, architecture.with_adapters(scaled), source.assets), cfg)
+        base.architecture = architecture
+    return LoraGA(base, adapters, int(rank), float(alpha))
+
+
+def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leaves:
+    """Mapped from a file that is already deleted, since in float32 they may exceed the host's memory."""
+
+    def make(layer: str) -> jax.Array:
+        return shifted(read_in(to_device, leaves[f"{layer}.kernel"]), *to_device(scaled[layer]))
+
+    lazy = {
+        f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled
+    }
+    with folders.scratch(root) as folder:
+        try:
+            write_tensors(folder / "shifted.safetensors", lazy)
+        except OSError as error:
+            raise JaxoffError(f"Writing to {folder} failed: {error.strerror}.") from error
+        return map_tensors(folder / "shifted.safetensors")

@@ -1,0 +1,79 @@
+"""Checks of the token ids and batches that callers pass in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoff.errors import JaxoffError
+from jaxoff.models.architecture import Architecture
+from jaxoff.params import Params, decoder_start, special_tokens
+
+IGNORED = -100
+
+# In Hugging Face's manner: input_ids, attention_mask and labels, and for an encoder-decoder also
+# decoder_input_ids and decoder_attention_mask. Each is [samples, length].
+Batch = dict[str, np.ndarray]
+
+
+def check_token_ids(ids: np.ndarray, architecture: Architecture, holder: str) -> None:
+    outside = ids[(ids < 0) | (ids >= architecture.vocab_size)]
+    if outside.size:
+        raise JaxoffError(
+            f"{holder} has the token id {outside.flat[0]}, and the model's ids are 0 to "
+            f"{architecture.vocab_size - 1}. Use this model's tokenizer."
+        )
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def check_inputs(architecture: Architecture, batch: dict[str, Any]) -> None:
+    if "decoder_input_ids" in batch and not architecture.encoder:
+        raise JaxoffError(f"A {architecture.model_type} model has no encoder, so it takes no decoder_input_ids.")
+    shape = batch["input_ids"].shape
+    for name, value in batch.items():
+        if name == "attention_mask":
+            if value.shape != shape:
+                raise JaxoffError(f"attention_mask has shape {value.shape}; expected that of input_ids, {shape}.")
+            continue
+        if value.ndim not in (1, 2) or not value.size or value.dtype.kind not in "iu" or value.shape[:-1] != shape[:-1]:
+            raise JaxoffError(f"{name} is {value.dtype}{list(value.shape)}; expected integers, [batch, length].")
+        check_fits(architecture, value.shape[-1], name)
+        if not is_traced(value):
+            check_token_ids(value, architecture, name)
+
+
+def check_fits(architecture: Architecture, length: int, name: str) -> None:
+    if architecture.position_limit and length > architecture.position_limit:
+        raise JaxoffError(f"{name} has {length} tokens, but the model has {architecture.position_limit} positions.")
+
+
+def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
+    """A caller's batch, completed as transformers would. Entries that jaxoff does not know stay, for their loss."""
+    if not isinstance(given, Mapping) or given.get("input_ids") is None:
+        raise JaxoffError(f"The batch is a {type(given).__name__} without input_ids; expected a dict that has them.")
+    architecture, batch = params.architecture, {key: value for key, value in given.items() if value is not None}
+    inputs = ("input_ids", "attention_mask", "decoder_input_ids")
+    batch |= {key: np.atleast_2d(batch[key]) for key in (*inputs, "decoder_attention_mask") if key in batch}
+    if needs_labels and "labels" not in batch and not architecture.encoder:
+        batch["labels"] = np.where(batch.get("attention_mask", 1), batch["input_ids"].astype(np.int64), IGNORED)
+    if needs_labels or ("labels" in batch and architecture.encoder and "decoder_input_ids" not in batch):
+        if "labels" not in batch:
+            raise JaxoffError(f"A batch for a {architecture.model_type} model needs labels.")
+        labels = batch["labels"] = np.atleast_2d(batch["labels"])
+        if architecture.encoder and "decoder_input_ids" not in batch:
+            filler = (*special_tokens(params, "pad_token_id"), 0)[0]
+            shifted = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=decoder_start(params))
+            batch["decoder_input_ids"] = np.where(shifted == IGNORED, filler, shifted)
+        shape = batch["decoder_input_ids" if architecture.encoder else "input_ids"].shape
+        if labels.shape != shape or labels.dtype.kind not in "iu":
+            raise JaxoffError(
+                f"labels is {labels.dtype}{list(labels.shape)}; expected integers of shape {list(shape)}."
+            )
+        check_token_ids(labels[labels != IGNORED], architecture, "labels")
+        batch["labels"] = labels.astype(np.int32)
+    check_inputs(architecture, {key: batch[key] for key in inputs if key in batch})
+    return batch

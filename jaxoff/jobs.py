@@ -1,0 +1,49 @@
+"""Naming a job by its content, so that a rerun finds its own work and no other job ever does."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.errors import JaxoffError
+from jaxoff.filemap import in_file_order, pieces
+from jaxoff.formats.json_files import json_digest
+from jaxoff.offload import folders
+from jaxoff.offload.journal import JOURNAL_VERSION
+from jaxoff.offload.workspace import Workspace
+from jaxoff.params import Params, checked_leaves
+
+RECIPE_VERSION = 1  # raise it when the same settings come to give other codes, so that no run mixes the two
+
+
+def job_folder(workspace: Workspace, identity: list[Any]) -> Path:
+    """`identity` is all that decides the result, and nothing else: no paths, times or placement."""
+    folder = workspace.root / f"jaxoff-job-{json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]}"
+    folders.remove_expired(workspace.root)
+    workspace.check_disk(folder)
+    return folder
+
+
+def model_digest(params: Params) -> str:
+    """One read of the weights serves both to name the job and to refuse a broken model before the work."""
+    config = {key: value for key, value in params.config.items() if not key.startswith(("_", "transformers_"))}
+    digest = hashlib.sha256(json_digest(config).encode())
+    constants = {stage.name: dict(stage.constants) for stage in params.architecture.stages}
+    for name, leaf in (checked_leaves(params) | constants).items():
+        for array in map(np.asarray, jax.tree.leaves(leaf)):
+            digest.update(f"{name} {array.dtype} {array.shape} {np.isfortran(array)}".encode())
+            for piece in pieces(in_file_order(array)):
+                if jnp.issubdtype(piece.dtype, jnp.floating) and not _all_finite(piece):
+                    raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken. Get it anew.")
+                digest.update(piece.view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    """By the exponent's bits, since NumPy's isfinite is slow on 16-bit floats."""
+    unsigned = f"u{values.dtype.itemsize}"
+    exponent = np.array(np.inf, values.dtype).view(unsigned)
+    return bool((values.view(unsigned) & exponent).max() != exponent)

@@ -1,0 +1,39 @@
+"""Bit widths for a size: each layer's harm at each width, and the exact choice among them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import eye, kron
+
+from jaxoff.quant.grid import Scheme, fake_quant, min_max
+
+
+@partial(jax.jit, static_argnums=2)
+def harms(fisher: jax.Array, weight: jax.Array, schemes: tuple[Scheme, ...]) -> jax.Array:
+    """To second order, what rounding to each scheme adds to the loss, up to a common factor."""
+    errors = (fake_quant(min_max(weight, scheme), scheme) - weight for scheme in schemes)
+    return jnp.stack([(fisher * error**2).sum() for error in errors])
+
+
+def allocate(harm: np.ndarray, cost: np.ndarray, budget: int) -> np.ndarray:
+    """One column for each row, with the least total harm at a total integer cost within the budget.
+
+    This multiple-choice knapsack is solved to optimality as an integer program.
+    """
+    rows, columns = harm.shape
+    extra = cost - cost.min(axis=1, keepdims=True)
+    # Small integers and harms near 1 keep the solver's tolerances from mattering.
+    unit = max(int(np.gcd.reduce(extra, axis=None)), 1)
+    room = (budget - int(cost.min(axis=1).sum())) // unit
+    constraints = [
+        LinearConstraint(kron(eye(rows), np.ones((1, columns))), 1, 1),
+        LinearConstraint((extra // unit).reshape(1, -1), 0, room),
+    ]
+    objective = (harm / (np.median(harm) or harm.max() or 1)).ravel()
+    solution = milp(objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0})
+    choice = solution.x.reshape(rows, columns).argmax(axis=1)
+    overshoot = int(cost[np.arange(rows), choice].sum()) - budget
+    return choice if overshoot <= 0 else allocate(harm, cost, budget - overshoot)

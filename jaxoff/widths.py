@@ -1,0 +1,146 @@
+"""A size in place of a width: which layers may differ, what each choice costs, and measuring its harm."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoff.config import Config
+from jaxoff.data.samples import Samples
+from jaxoff.errors import JaxoffError, JaxoffWarning
+from jaxoff.events import Listener, Progress
+from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
+from jaxoff.formats.registry import choose_format
+from jaxoff.objectives import Objective
+from jaxoff.offload.activations import Store
+from jaxoff.offload.backward import backward
+from jaxoff.offload.tiers import Placement
+from jaxoff.offload.walk import Chain, Head
+from jaxoff.params import Params, checked_leaves
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import abstract_qarray
+from jaxoff.schemes import pinned_layers
+from jaxoff.sizes import format_bytes, parse_bytes
+from jaxoff.training.allocation import allocate, harms
+
+_HEADER_BYTES = 200  # for each tensor, in the shard and in the index
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Sets of layers that share a width, and each set's cost at each width."""
+
+    schemes: Mapping[str, Scheme]  # all that is settled, and the widths of the layers that a rule fixed
+    sets: list[list[str]]
+    widths: tuple[int, ...]
+    cost: np.ndarray  # [sets, widths]
+    budget: int
+
+    def at(self, columns: Any) -> dict[str, Scheme]:
+        chosen = {
+            layer: self.widths[column] for layers, column in zip(self.sets, columns, strict=True) for layer in layers
+        }
+        return {layer: replace(scheme, bits=chosen.get(layer, scheme.bits)) for layer, scheme in self.schemes.items()}
+
+    def provisional(self) -> dict[str, Scheme]:
+        """An allocation of about the final size, for planning: as even as the budget allows."""
+        evenly = np.outer(np.diff(self.cost[:, [0, -1]]) + 1, 4.0 ** -np.array(self.widths))
+        return self.at(allocate(evenly, self.cost, self.budget))
+
+
+def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> Choices:
+    """Raises if no allocation is small enough."""
+    architecture = params.architecture
+    chosen_format, pinned = choose_format(cfg.format, architecture), pinned_layers(architecture, cfg)
+    fused = [list(schemes)]
+    if chosen_format.mixes_widths:
+        sublayers = ((stage, sublayer) for stage in architecture.blocks for sublayer in stage.blueprint.sublayers)
+        fused = [
+            [f"{stage.prefix}.{name}" for name in names if f"{stage.prefix}.{name}" in schemes]
+            for stage, sublayer in sublayers
+            for names in (sublayer.inputs, sublayer.memory_inputs, [sublayer.output])
+        ]
+    settled, sets = dict(schemes), []
+    for layers in fused:
+        if fixed := [schemes[layer].bits for layer in layers if layer in pinned]:
+            settled |= {layer: replace(schemes[layer], bits=fixed[0]) for layer in layers if layer not in pinned}
+        elif layers:
+            sets.append(layers)
+    if not sets:
+        raise JaxoffError("The rules fix the width of every layer, which leaves nothing to allocate.")
+
+    def cost_of(layer: str, bits: int) -> int:
+        kernel = abstract_qarray(architecture.shapes[f"{layer}.kernel"], replace(settled[layer], bits=bits))
+        if cfg.average_bits is not None:
+            return kernel.size * bits
+        if not chosen_format.packs(architecture):
+            return kernel.nbytes
+        return stored_bytes([chosen_format.write_layer(architecture, layer, kernel)])
+
+    free = {layer for layers in sets for layer in layers}
+    if cfg.average_bits is not None:
+        per_bit = sum(cost_of(layer, 1) for layer in settled)
+        total, rest = math.floor(cfg.average_bits * per_bit + 1e-6), 0
+    else:
+        total, rest = parse_bytes(cfg.max_size), _unquantized_bytes(params, settled, cfg)
+    rest += sum(cost_of(layer, scheme.bits) for layer, scheme in settled.items() if layer not in free)
+    cost = np.array(
+        [[sum(cost_of(layer, bits) for layer in layers) for bits in chosen_format.widths] for layers in sets]
+    )
+    if (least := rest + int(cost.min(axis=1).sum())) > total:
+        if cfg.average_bits is not None:
+            raise JaxoffError(f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least.")
+        raise JaxoffError(f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at 2 bits.")
+    return Choices(settled, sets, chosen_format.widths, cost, total - rest)
+
+
+def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> int:
+    """All of the weight files but the quantized layers' tensors."""
+    architecture, leaves = params.architecture, checked_leaves(params)
+    chosen_format = choose_format(cfg.format, architecture)
+    if not chosen_format.packs(architecture):
+        size = format_bytes(export_bytes(params, schemes, cfg.format))
+        warnings.warn(
+            f"max_size bounds the packed weights in jaxoff, but {chosen_format.name} does not pack a "
+            f"{architecture.model_type} model: the export will take {size}.",
+            JaxoffWarning,
+            stacklevel=4,
+        )
+    others = {name: leaf for name, leaf in leaves.items() if name.removesuffix(".kernel") not in schemes}
+    return stored_bytes(stored_modules(architecture, others, chosen_format)) + _HEADER_BYTES * (
+        len(others) + 4 * len(schemes)
+    )
+
+
+def choose_widths(
+    params: Params,
+    choices: Choices,
+    samples: Samples,
+    cfg: Config,
+    placement: Placement,
+    notify: Listener,
+    store: Store,
+) -> np.ndarray:
+    """A column of `choices` for each of its sets, from one backward walk over the training samples."""
+    leaves, architecture = checked_leaves(params), params.architecture
+    batches = list(samples.split(cfg.training.validation, cfg.seed)[0].batches(cfg.training.batch_size))
+    wanted = {f"{layer}.kernel": layer for layers in choices.sets for layer in layers}
+    by_layer: dict[str, np.ndarray] = {}
+
+    def measure(name: str, fisher: jax.Array, weight: jax.Array) -> None:
+        schemes = tuple(replace(choices.schemes[wanted[name]], bits=bits) for bits in choices.widths)
+        by_layer[wanted[name]] = jax.device_get(harms(fisher, weight, schemes)).astype(np.float64)
+        notify(Progress("Weighing layers", len(by_layer), len(wanted)))
+
+    notify(Progress("Weighing layers", 0, len(wanted)))
+    flows = store.empty_like().fill(map(architecture.first_flow, batches))
+    objective = Objective(Head(architecture, leaves, placement), batches)
+    backward(Chain.of(architecture.stages, leaves, placement), flows, objective, wanted, measure, squared=True)
+    harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
+    if not np.isfinite(harm).all():
+        raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")
+    return allocate(harm, choices.cost, choices.budget)
