@@ -11,13 +11,21 @@ from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
 from jaxoff.offload.walk import run_stage
 
+MOST_DISCOUNT = 4
+
 
 @partial(jax.jit, static_argnames="kind")
 def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
-    """[batch, length]. A few tokens have activations hundreds of times the others', and would own a plain MSE."""
+    """[batch, length]: 1 / the token's mean square, but not far below that of the sample's typical token.
+
+    A few tokens, mostly the first, have activations hundreds of times the others', and would own a plain MSE.
+    Yet the last blocks cancel those activations, and leave whatever error was tolerated beside them.
+    """
     if kind == "mse":
         return target["mask"].astype(jnp.float32)
     energy = jnp.mean(target["hidden"] ** 2, axis=-1)
+    typical = jnp.nanmedian(jnp.where(target["mask"], energy, jnp.nan), axis=-1, keepdims=True)
+    energy = jnp.minimum(energy, MOST_DISCOUNT * typical)
     return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
 
 

@@ -78,12 +78,13 @@ def _no_moments(rows: int, columns: int) -> Moments:
 
 def _input_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:
     sublayer = block.sublayers()[index]
+    # After a norm all tokens are of one size, so they count alike. Every query reads the first one's key.
     x = block.normed(sublayer, flow)
-    return _moments(x, block.normed(sublayer, before) - x, importance)
+    return _moments(x, block.normed(sublayer, before) - x, flow["mask"])
 
 
 def _memory_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:
-    # These are the encoder's tokens, under its mask. They are normed already, so they count alike.
+    # These are the encoder's tokens, under its mask. They are normed already.
     return _moments(flow["memory"], before["memory"] - flow["memory"], flow["memory_mask"])
 
 
