@@ -29,7 +29,7 @@ class Training:
         validation: the share of the samples that is held out to choose each block's result.
         early_stop: stop a block after so many epochs in a row without a better held-out loss. 0: never.
         init: start from the "solve", or from "rtn", plain rounding on a min-max grid.
-        loss: "relative" divides each token's squared error by its target's mean square; "mse" does not.
+        loss: "relative" divides each token's squared error by about its target's mean square; "mse" does not.
         units: "grid" trains weights in grid steps and scales in logs, so that one rate suits every model
             and width. "raw" trains the values themselves.
     """

@@ -76,7 +76,7 @@ class Objective:
         assert self._custom is not None
         loss, cotangent = jax.value_and_grad(self._custom)(self._head(hidden), batch)
         self.loss += float(loss)
-        yield from jnp.split(cotangent, self._head.starts[1:], axis=-1)
+        yield from jnp.split(cotangent, list(self._head.starts[1:]), axis=-1)
 
 
 @jax.jit

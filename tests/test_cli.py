@@ -44,7 +44,7 @@ def test_every_command_in_turn(run, tmp_path, folder_of, tokens, llama):
     figures = json.loads(run("evaluate", out, "--data", tokens, "--reference", source, "--json")[1])
     assert figures["kl"] == jaxoff.evaluate(jaxoff.load(out), TOKENS, reference=llama).kl
     assert run("generate", out, "Hi")[1] == jaxoff.generate(jaxoff.load(out), "Hi") + "\n"
-    assert "model.layers.{0-1}.mlp.down_proj  96 x 64, 3 bits, asymmetric, groups of 32" in run("inspect", out)[1]
+    assert "model.layers.{0-1}.mlp.down_proj     96 x 64, 3 bits, asymmetric, groups of 32" in run("inspect", out)[1]
     assert run("export", out, tmp_path / "gptq", "--format", "gptq")[0] == 0
     assert len(json.loads(run("inspect", tmp_path / "gptq", "--json")[1])["quantized_layers"]) == 14
 

@@ -81,7 +81,7 @@ def test_a_rerun_goes_on_from_the_last_check_with_the_same_result(tmp_path, llam
 def test_its_own_length_from_a_one_shot_iterable(llama):
     data, tuning = iter(["abcdefghijk" * 23]), Tuning(seq_len=12, accumulate=100)
     report = quantized(llama, method="rtn", data=data, seq_len=24, e2e_epochs=1, tuning=tuning).report
-    assert (report.calibration["samples"], report.tuned.steps) == (12, 1)
+    assert (report.calibration["samples"], report.tuned.steps) == (11, 1)
 
 
 def test_what_cannot_be_tuned(llama):

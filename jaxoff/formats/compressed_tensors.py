@@ -69,8 +69,10 @@ class CompressedTensors(Format):
             "config_groups": groups,
             "ignore": ["lm_head", *(layer for layer in architecture.layers if layer not in schemes)],
         }
-        # transformers fails on zero points unless it unpacks while it loads.
-        return config if all(scheme.symmetric for scheme in layers_by_scheme) else config | {"dequantize": True}
+        # Some versions fail on zero points unless transformers unpacks while it loads. But it then unpacks
+        # every layer by the first group's scheme, which gives a model of several schemes wrong weights.
+        first, *others = layers_by_scheme
+        return config if first.symmetric or others else config | {"dequantize": True}
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points

@@ -3,10 +3,12 @@
 import itertools
 import logging
 import shutil
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,8 @@ from jaxoff.offload.tiers import one_ahead, to_device
 
 CHUNK_BYTES = 24 * 2**20  # a save costs tens of milliseconds before its first byte
 _ALIGNMENT = 64
+# Orbax numbers its operations process-wide: a load in one thread derails a save in another.
+_ORBAX_LOCK = threading.Lock()
 
 
 class DamagedSpillError(JaxoffError):
@@ -111,20 +115,24 @@ def _views(data: np.ndarray, layout: Any) -> Iterator[np.ndarray]:
         data = data[_padded_bytes(leaf) :]
 
 
-def _orbax() -> tuple[Any, Any]:
+@contextmanager
+def _orbax() -> Iterator[Any]:
     from orbax.checkpoint import v1  # it takes a second, and most runs never spill
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # it warns on every load without a target
     context = v1.Context()
     context.array.saving.use_compression = False  # activations hardly compress, and it is six times slower
-    return v1, context
+    context.asynchronous.create_directories_asynchronously = False
+    with _ORBAX_LOCK, context:
+        yield v1
 
 
 def _save(path: Path, data: np.ndarray) -> int:
-    orbax, context = _orbax()
     try:
-        with context:
+        with _orbax() as orbax:
             orbax.save(path, {"data": data})
+    except FileNotFoundError as error:
+        raise DamagedSpillError(f"{path.parent} was removed while activations were written to it.") from error
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
         raise JaxoffError(
             f"Writing activations to {path.parent} failed: {error}. Make room, or choose another offload "
@@ -135,9 +143,8 @@ def _save(path: Path, data: np.ndarray) -> int:
 
 def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
     checksum = chunk.checksum.result()
-    orbax, context = _orbax()
     try:
-        with context:
+        with _orbax() as orbax:
             data = orbax.load(chunk.path)["data"]
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
         raise DamagedSpillError(f"The spilled activations in {chunk.path} cannot be read.") from error

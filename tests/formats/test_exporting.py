@@ -62,10 +62,11 @@ def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
 
 @pytest.mark.filterwarnings("ignore:The rules give")
 @pytest.mark.parametrize(
-    ("family", "rules"), [("llama", MIXED), ("llama", [("*.down_proj", {"bits": 6})]), ("t5", T5_MIXED)]
+    ("family", "rules"), [("llama", MIXED), ("llama", [("*.down_proj", {"bits": 3})]), ("llama", [("*.down_proj", {"bits": 6})]), ("t5", T5_MIXED)]
 )
-def test_compressed_tensors_with_rules_in_shards(tmp_path, folder_of, family, rules):
-    params = rounded(jaxoff.load(folder_of(family)), bits=4, rules=rules)
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_compressed_tensors_with_rules_in_shards(tmp_path, folder_of, family, rules, symmetric):
+    params = rounded(jaxoff.load(folder_of(family)), bits=4, rules=rules, symmetric=symmetric)
     assert_same_leaves(export_and_check_reload(params, tmp_path, "compressed-tensors", shard_bytes=20_000), params)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_same_logits(params, stock_model(tmp_path, family))
