@@ -16,10 +16,10 @@ from jaxoff.checks import check_integer, check_number
 from jaxoff.config import Config, Offload
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Progress, ignore
-from jaxoff.formats.destination import check_destination
-from jaxoff.formats.exporting import export
+from jaxoff.formats.destination import ADAPTER_CONFIG, as_folder, check_destination
+from jaxoff.formats.exporting import checked_export, export
 from jaxoff.formats.loading import as_params
-from jaxoff.formats.peft import ADAPTER_CONFIG, write_adapter
+from jaxoff.formats.peft import write_adapter
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.gradients import matching
 from jaxoff.jobs import model_digest
@@ -32,13 +32,14 @@ from jaxoff.offload.backward import backward
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import read_in, to_device, to_numpy
 from jaxoff.offload.walk import Chain, Head
-from jaxoff.offload.workspace import Workspace
+from jaxoff.offload.workspace import Workspace, check_disk
 from jaxoff.params import Params, assemble, checked_leaves, schemes_of
 from jaxoff.planning import plan
 from jaxoff.quantization import quantize
 from jaxoff.training.lora_ga import adapter_from, shifted
 
 BASE_FOLDER = "base"
+_GRID_FIELDS = ("bits", "average_bits", "max_size", "group_size", "symmetric", "rules", "method", "format")
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,10 +57,11 @@ class LoraGA:
 
     def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
         """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
-        folder = Path(path).expanduser()
+        folder = as_folder(path)
         check_destination(folder, self.base.assets.folder, overwrite, 0)
+        checked_export(self.base, folder / BASE_FOLDER, format, overwrite)
+        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
         export(self.base, folder / BASE_FOLDER, format, overwrite=overwrite)
-        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter does not fit this base
         write_adapter(folder, folder / BASE_FOLDER, self.base.architecture, self.adapters, self.rank, self.alpha)
         return folder
 
@@ -100,14 +102,16 @@ def lora_ga(
         raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
     workload = workload_of(source, cfg)
     cfg = replace(cfg, data=workload)
+    if cfg.e2e_epochs:
+        raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
     if quantize_base:
-        if cfg.e2e_epochs:
-            raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
         plan(source, cfg)
+    elif given := [name for name in _GRID_FIELDS if getattr(cfg, name) != getattr(Config, name)]:
+        raise JaxoffError(f"{given[0]} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
     footprint = Footprint(architecture, leaves, cfg.training.batch_size, workload.length, matmul_dtype())
     shifted_bytes = 4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)
     workspace = Workspace(replace(footprint.backward(workload.count), disk=shifted_bytes), cfg.offload, notify)
-    workspace.check_disk(workspace.root / "new")
+    check_disk(workspace.root / "new", workspace.usage.disk)
     model_digest(source)  # refuses NaN
     assert workload.given is not None
     batches, adapters = list(workload.given.batches(cfg.training.batch_size)), {}

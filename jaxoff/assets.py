@@ -61,9 +61,9 @@ class Assets:
             (folder / name).write_bytes(data)
 
     @cached_property
-    def tokenizer_digest(self) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(filter(_is_tokenizer_file, self.files)):
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr((self.name, self.licence_lines)).encode())
+        for name in sorted(self.files):
             digest.update(self.files[name])
         return digest.hexdigest()
 

@@ -69,9 +69,11 @@ def _fit(
     if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
         raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
     finished = to_numpy({source: fitted.weights[name] for name, source in stage.own.items()})
-    journal.add_block(
-        finished, BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, time.perf_counter() - started)
-    )
+    seconds = time.perf_counter() - started
+    journal.add_block(finished, BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, seconds))
+    for streams in (train, held_out):
+        streams.quantized = advance(stage.blueprint, fitted.weights, streams.quantized)
+    journal.wait()  # it was written meanwhile. If that failed, no second block's work is put at risk.
 
 
 def _replay(visit: Visit, journal: Journal, index: int, *all_streams: Streams) -> None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import tee
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxoff.data.samples import Samples
 from jaxoff.data.selection import check_length, select_samples
 from jaxoff.data.tokenizing import Example
 from jaxoff.errors import JaxoffError, JaxoffWarning
-from jaxoff.events import Listener, Progress, ignore
+from jaxoff.events import Progress, ignore
 from jaxoff.generation import Writer, first_token
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul_dtype
@@ -22,10 +23,13 @@ from jaxoff.offload.activations import Store
 from jaxoff.offload.budget import Needs
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.journal import Journal
-from jaxoff.offload.tiers import working_device
+from jaxoff.offload.tiers import Placement, working_device
 from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, checked_leaves
+from jaxoff.sizes import format_seconds
 
+_WRITING = "Writing calibration text"
+_BYTES_PER_SECOND = {"device": 500e9, "host": 10e9, "disk": 2e9}  # assumed
 _ROWS_AT_ONCE = 64
 _CACHE_VALUES = 2**30  # bounds the rows that are written at once, by the size of their KV cache
 
@@ -44,9 +48,9 @@ class Workload:
     def self_written(self) -> bool:
         return self.given is None and self.count > 0
 
-    def identity(self, cfg: Config) -> Any:
-        # Self-written text is in the journal, so its job is found again on a device with other defaults.
-        return self.given.fingerprint if self.given else [cfg.samples, cfg.seq_len]
+    @property
+    def identity(self) -> Any:
+        return self.given.fingerprint if self.given else [self.count, self.length]
 
 
 def workload_of(params: Params, cfg: Config, accelerator: bool = False) -> Workload:
@@ -93,28 +97,38 @@ def samples_of(params: Params, workload: Workload, cfg: Config, journal: Journal
     if not workload.self_written:
         return workload.given
     notify = cfg.on_event or ignore
-    workspace = Workspace(needs_to_write(params, workload, matmul_dtype()), cfg.offload, notify)
-    return Samples(journal.once("samples", lambda: _write(params, workload, cfg.seed, workspace, notify).columns))
-
-
-def _write(params: Params, workload: Workload, seed: int, workspace: Workspace, notify: Listener) -> Samples:
-    """Documents sampled from the model's own distribution, which is the nearest thing to its training data."""
+    needs = needs_to_write(params, workload, matmul_dtype())
+    workspace = Workspace(needs, cfg.offload, notify)
+    streaming_seconds(params, workload, needs, workspace.placement, working_device().platform == "cpu")
     rounds, rows = _rounds_and_rows(params.architecture, workload)
-    writer, steps = Writer(params, workspace.placement), workload.length - 1
-    task = "Writing calibration text"
+    writer, steps = cache(lambda: Writer(params, workspace.placement)), workload.length - 1
 
-    def write(store: Store) -> list[list[int]]:
-        documents: list[list[int]] = []
-        notify(Progress(task, 0, rounds * steps))
-        for index in range(rounds):
-            columns, key = [np.full(rows, first_token(params))], jax.random.fold_in(jax.random.key(seed), index)
-            for tokens in writer.write(columns[0][:, None].tolist(), steps, 1.0, key, store):
-                columns.append(tokens)
-                notify(Progress(task, index * steps + len(columns) - 1, rounds * steps))
-            documents += np.stack(columns, axis=1).tolist()
-        return documents
+    def write(index: int, store: Store) -> dict[str, np.ndarray]:
+        """Documents from the model's own distribution, which is the nearest thing to its training data."""
+        columns, key = [np.full(rows, first_token(params))], jax.random.fold_in(jax.random.key(cfg.seed), index)
+        notify(Progress(_WRITING, index * steps, rounds * steps))
+        for tokens in writer().write(columns[0][:, None].tolist(), steps, 1.0, key, store):
+            columns.append(tokens)
+            notify(Progress(_WRITING, index * steps + len(columns) - 1, rounds * steps))
+        return {"tokens": np.stack(columns, axis=1).astype(np.int32)}
 
-    return Samples.of([Example([], document) for document in workspace.run(write)[: workload.count]], params)
+    written = (journal.once(f"samples-{at}", partial(workspace.run, partial(write, at))) for at in range(rounds))
+    documents = [document for each in written for document in each["tokens"].tolist()]
+    return Samples.of([Example([], document) for document in documents[: workload.count]], params)
+
+
+def streaming_seconds(params: Params, workload: Workload, needs: Needs, placement: Placement, on_cpu: bool) -> float:
+    """Writing reads all the weights once a token. Warns if that alone will take hours."""
+    rate = _BYTES_PER_SECOND["host" if on_cpu and placement.weights == "device" else placement.weights]
+    seconds = _rounds_and_rows(params.architecture, workload)[0] * workload.length * needs.weights / rate
+    if seconds > 3600:
+        warnings.warn(
+            f"With its weights on {placement.weights}, the model may take {format_seconds(seconds)} to write its "
+            "own calibration text. Pass data (--data FILE) instead.",
+            JaxoffWarning,
+            stacklevel=1,  # one place, so that a plan and its run warn once
+        )
+    return seconds
 
 
 def _rounds_and_rows(architecture: Architecture, workload: Workload) -> tuple[int, int]:

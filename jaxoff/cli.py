@@ -3,6 +3,7 @@
 JAX is imported inside the commands, so that help and usage errors come at once.
 """
 
+import io
 import json
 import os
 import sys
@@ -157,12 +158,13 @@ def lora_ga(
 ) -> None:
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
     from jaxoff.formats.destination import check_destination
+    from jaxoff.params import checked_leaves
 
-    if not quantize_base and (cfg.bits != 8 or cfg.allocates or cfg.format not in ("auto", "dense")):
-        raise JaxoffError("A width or a packed format is given, but the base stays dense. Add --quantize-base.")
     params = jaxoff.load(model, revision=revision)
+    leaves = checked_leaves(params).values()
+    size = jaxoff.plan(params, cfg).output_bytes if quantize_base else 4 * sum(leaf.size for leaf in leaves)
     for folder in (out, out / "base"):
-        check_destination(folder, params.assets.folder, overwrite, 0 if quantize_base else params.nbytes)
+        check_destination(folder, params.assets.folder, overwrite, size)
     with watching() as listener:
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
@@ -299,6 +301,8 @@ def _options(
 def main() -> None:
     # Otherwise transformers says that it misses PyTorch, which jaxoff does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may be beyond the locale
     in_full = warnings.formatwarning
 
     def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:

@@ -1,7 +1,7 @@
 """The settings of a run. Whatever can be checked without the model is checked on construction."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -178,6 +178,10 @@ class Config:
         for name, kind in (("training", Training), ("tuning", Tuning), ("offload", Offload)):
             if not isinstance(getattr(self, name), kind):
                 raise JaxoffError(f"{name} is {getattr(self, name)!r}; expected a jaxoff.{kind.__name__}.")
+        if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
+            raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
+        if self.on_event is not None and not callable(self.on_event):
+            raise JaxoffError(f"on_event is {self.on_event!r}; expected a function, such as print.")
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
         object.__setattr__(self, "rules", tuple(map(_checked_rule, rules or ())))
         _use_builtin_numbers(self)

@@ -44,7 +44,7 @@ def takes(name: str, build: Command) -> Callable[[Command], Command]:
 Format = Annotated[str, option(f"{', '.join(FORMATS)}. auto is the smallest that transformers loads.")]
 Data = Annotated[
     list[str] | None,
-    option("A text, JSON(L), CSV, Parquet or .npy file, or a Hub data set. May be repeated.", panel="Data"),
+    option("A text, JSON(L), CSV, Parquet or .npy file, or a Hub data set. Files may be repeated.", panel="Data"),
 ]
 Samples = Annotated[str, option("How many samples to draw.", panel="Data", metavar="N|auto")]
 SeqLen = Annotated[str, option("Tokens per sample.", panel="Data", metavar="N|auto")]
@@ -181,6 +181,8 @@ def number_or_word(text: str) -> Any:
 def data_from(names: list[str] | None) -> Any:
     if not names:
         return None
+    if len(names) > 1 and (missing := [name for name in names if not Path(name).expanduser().exists()]):
+        raise JaxoffError(f"There is no data file {missing[0]!r}. A Hub data set must be the only --data.")
     return names[0] if len(names) == 1 else [Path(name) for name in names]
 
 

@@ -141,10 +141,10 @@ def _prompt_rows(prompt: Any, encoder: Encoder) -> tuple[list[Any], bool, bool]:
         raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
     if isinstance(prompt[0], Mapping):
         return [encoder.chat(prompt, add_generation_prompt=True)], True, False
-    if isinstance(prompt[0], str):
+    if all(isinstance(text, str) for text in prompt):
         return [encoder.prompt(text) for text in prompt], True, True
     if np.ndim(prompt[0]) == 0:
-        return [np.asarray(prompt)], False, False
+        return [token_ids(prompt, "The prompt")], False, False
     return [np.asarray(row) for row in prompt], False, True
 
 

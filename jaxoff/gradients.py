@@ -20,6 +20,7 @@ from jaxoff.names import Leaves, nest
 from jaxoff.objectives import CustomLoss, Objective
 from jaxoff.offload.activations import Store
 from jaxoff.offload.backward import backward
+from jaxoff.offload.budget import Needs
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import Placement, to_device
 from jaxoff.offload.walk import Chain, Head, groups_of
@@ -54,11 +55,12 @@ def loss_and_grads(
     leaves = checked_leaves(params)
     wanted = list(leaves) if wrt is None else matching(leaves, wrt, "wrt")
     checked, offload = checked_batch(params, batch, needs_labels=loss is None), checked_offload(offload)
+    stages, notify = params.architecture.stages, on_event or ignore
     try:
-        workspace, stages = _workspace(params, checked, offload, on_event or ignore, loss), params.architecture.stages
+        workspace = Workspace(_needs(params, checked, loss, stages, wanted), offload, notify)
     except JaxoffError:
-        stages = tuple(part for stage in params.architecture.stages for part in stage.cut())
-        workspace = _workspace(params, checked, offload, on_event or ignore, loss, stages)
+        stages = tuple(part for stage in stages for part in stage.cut())
+        workspace = Workspace(_needs(params, checked, loss, stages, wanted), offload, notify)
     placement = workspace.placement
     walker = _Walker(params, groups_of(stages, placement.blocks_per_group), placement)
     value, gradients = workspace.run(lambda store: walker.gradients(checked, loss, wanted, store))
@@ -102,6 +104,9 @@ class OffloadContext:
         self._wanted = list(leaves) if wrt is None else matching(leaves, wrt, "wrt")
         self._on_device = not enable_gradient_offload
         whole = WHOLE_BLOCKS if no_split_module_classes is None else no_split_module_classes
+        if unknown := set(whole) - set(WHOLE_BLOCKS):
+            message = f"no_split_module_classes has {sorted(unknown)}, and blocks are called {', '.join(WHOLE_BLOCKS)}."
+            warnings.warn(message, JaxoffWarning, stacklevel=2)
         self._stages = [
             part for stage in params.architecture.stages for part in ([stage] if stage.kind in whole else stage.cut())
         ]
@@ -111,6 +116,7 @@ class OffloadContext:
                 self._stages, leaves, ORIGIN_BITS[origin_type] // QUANT_BITS[quant_type], self._offload
             )
         self._walker: _Walker | None = None
+        self._workspaces: dict[Needs, Workspace] = {}
         self._entered = False
 
     def __enter__(self) -> Self:
@@ -127,7 +133,13 @@ class OffloadContext:
         if not self._entered:
             raise JaxoffError("backward was called outside its context. Use `with OffloadContext(...) as ctx:`.")
         checked = checked_batch(self._params, batch, needs_labels=self._loss is None)
-        workspace = _workspace(self._params, checked, self._offload, self._notify, self._loss, self._stages, True)
+        needs = _needs(self._params, checked, self._loss, self._stages, self._wanted)
+        # The running sums stand beside this batch's gradients.
+        sums = {"working": needs.working + needs.host} if self._on_device else {"host": 2 * needs.host}
+        # Budgets that are found rather than given shrink as the sums fill them, so a shape is placed only once.
+        if needs not in self._workspaces:
+            self._workspaces[needs] = Workspace(replace(needs, repeated=True, **sums), self._offload, self._notify)
+        workspace = self._workspaces[needs]
         placement = workspace.placement
         if self._walker is None or self._walker.placement != placement:
             self._walker = None  # the old one leaves the device first
@@ -186,19 +198,15 @@ def matching(names: Collection[str], globs: str | Sequence[str], argument: str) 
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
 
 
-def _workspace(
-    params: Params,
-    batch: Batch,
-    offload: Offload,
-    notify: Listener,
-    loss: CustomLoss | None,
-    stages: Sequence[Stage] | None = None,
-    repeated: bool = False,
-) -> Workspace:
+def _needs(
+    params: Params, batch: Batch, loss: CustomLoss | None, stages: Sequence[Stage], wanted: Sequence[str]
+) -> Needs:
+    leaves = checked_leaves(params)
     rows, length = len(batch["input_ids"]), max(batch[name].shape[1] for name in batch if name.endswith("input_ids"))
-    footprint = Footprint(params.architecture, checked_leaves(params), rows, length, matmul_dtype(), stages)
-    needs = footprint.backward(rows, whole_logits=loss is not None)
-    return Workspace(replace(needs, repeated=repeated), offload, notify)
+    needs = Footprint(params.architecture, leaves, rows, length, matmul_dtype(), stages).backward(
+        rows, loss is not None
+    )
+    return replace(needs, host=4 * sum(leaves[name].size for name in wanted))
 
 
 def _within_share(

@@ -3,10 +3,9 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxoff.config import Offload
-from jaxoff.data.inputs import check_inputs, is_traced
+from jaxoff.data.inputs import as_array, check_inputs, is_traced
 from jaxoff.events import ignore
 from jaxoff.models.layers import matmul, matmul_dtype
 from jaxoff.offload.footprint import Footprint
@@ -32,7 +31,7 @@ def apply(
     leaves, architecture = checked_leaves(params), params.architecture
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
     batch = {
-        name: value if is_traced(value) else np.asarray(value) for name, value in given.items() if value is not None
+        name: value if is_traced(value) else as_array(value, name) for name, value in given.items() if value is not None
     }
     check_inputs(architecture, batch)
     single = batch["input_ids"].ndim == 1

@@ -11,20 +11,15 @@ import numpy as np
 from jaxoff.errors import JaxoffError
 from jaxoff.filemap import in_file_order, pieces
 from jaxoff.formats.json_files import json_digest
-from jaxoff.offload import folders
 from jaxoff.offload.journal import JOURNAL_VERSION
-from jaxoff.offload.workspace import Workspace
 from jaxoff.params import Params, checked_leaves
 
 RECIPE_VERSION = 1  # raise it when the same settings come to give other codes, so that no run mixes the two
 
 
-def job_folder(workspace: Workspace, identity: list[Any]) -> Path:
+def job_folder(root: Path, identity: list[Any]) -> Path:
     """`identity` is all that decides the result, and nothing else: no paths, times or placement."""
-    folder = workspace.root / f"jaxoff-job-{json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]}"
-    folders.remove_expired(workspace.root)
-    workspace.check_disk(folder)
-    return folder
+    return root / f"jaxoff-job-{json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]}"
 
 
 def model_digest(params: Params) -> str:

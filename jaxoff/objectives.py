@@ -40,8 +40,8 @@ class Objective:
     ) -> None:
         self._head, self._batches, self._custom, self._head_sink = head, batches, custom, head_sink
         self._reference = None if reference is None else (reference[0], iter(reference[1]))
-        self._tokens = 0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)
-        if not custom and not self._tokens:
+        self.tokens = 0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)
+        if not custom and not self.tokens:
             raise JaxoffError("The batch has no token to predict: every label is -100.")
         self.loss = 0.0
 
@@ -59,7 +59,7 @@ class Objective:
         return total
 
     def _cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
-        labels, starts, tokens = to_device((next_tokens(batch), list(self._head.starts), np.float32(self._tokens)))
+        labels, starts, tokens = to_device((next_tokens(batch), list(self._head.starts), np.float32(self.tokens)))
         models = [(self._head, hidden)]
         if self._reference is not None:
             models.append((self._reference[0], next(self._reference[1])["hidden"]))
@@ -68,13 +68,18 @@ class Objective:
         first: list[Iterable[jax.Array]] = [list(head.pieces(x)) if keep else head.pieces(x) for head, x in models]
         scores = token_scores(labels, starts, *first)
         per_token = jax.device_get(scores.loss if self._reference is None else scores.kl)
-        self.loss += float(per_token.sum(dtype=np.float64)) / self._tokens
+        self.loss += float(per_token.sum(dtype=np.float64)) / self.tokens
         for start, *logits in zip(starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True):
             yield _softmax_cotangent(labels, start, tokens, scores, *logits)
 
     def _custom_cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
-        assert self._custom is not None
-        loss, cotangent = jax.value_and_grad(self._custom)(self._head(hidden), batch)
+        def scalar(logits: jax.Array) -> jax.Array:
+            assert self._custom is not None
+            if jnp.ndim(value := self._custom(logits, batch)):
+                raise JaxoffError(f"The loss returned shape {value.shape}; expected a scalar. Take its mean.")
+            return value
+
+        loss, cotangent = jax.value_and_grad(scalar)(self._head(hidden))
         self.loss += float(loss)
         yield from jnp.split(cotangent, list(self._head.starts[1:]), axis=-1)
 

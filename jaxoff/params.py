@@ -26,12 +26,12 @@ FLOATS = ("float32", "bfloat16", "float16")
 class _Identity:
     """The static part of the pytree.
 
-    `jit` hands back the static part of the first equal tree that it saw. So a model with another
-    tokenizer must not compare equal, while the same model from another folder should.
+    `jit` hands back the static part of the first equal tree that it saw. So a model with another name,
+    tokenizer or licence must not compare equal, while a model and its reloaded export should.
     """
 
     architecture: Architecture
-    tokenizer_digest: str
+    assets_digest: str
     assets: Assets = field(compare=False)
 
 
@@ -100,7 +100,7 @@ class Params(Mapping[str, Any]):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], _Identity]]:
         keys = tuple(sorted(self._tree))
-        identity = _Identity(self.architecture, self.assets.tokenizer_digest, self.assets)
+        identity = _Identity(self.architecture, self.assets.digest, self.assets)
         return [(jax.tree_util.DictKey(key), self._tree[key]) for key in keys], (keys, identity)
 
     @classmethod
@@ -132,6 +132,8 @@ def checked_leaves(params: Params) -> Leaves:
         if is_quantized(leaf):
             if name.removesuffix(".kernel") not in architecture.layers:
                 raise JaxoffError(f"{name} is quantized; only the linear layers of the blocks can be.")
+            if not leaf.is_well_formed():
+                raise JaxoffError(f"The codes of {name} were cast or reshaped. To cast a model, dequantize it first.")
         elif jnp.dtype(leaf.dtype).name not in FLOATS:
             raise JaxoffError(f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}.")
     return {name: leaves[name] for name in architecture.shapes}

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxoff.calibration import Workload, needs_to_write, workload_of
+from jaxoff.calibration import Workload, needs_to_write, streaming_seconds, workload_of
 from jaxoff.config import Config
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import as_params, load_shapes
@@ -20,7 +20,7 @@ from jaxoff.formats.registry import choose_format
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul, matmul_dtype
 from jaxoff.names import nest
-from jaxoff.offload.budget import Needs, place
+from jaxoff.offload.budget import Needs, Usage, place
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import Placement, to_device, working_device
 from jaxoff.params import Params, abstract_leaves, assemble, checked_leaves
@@ -28,7 +28,7 @@ from jaxoff.quant.grid import Scheme
 from jaxoff.schemes import schemes_for
 from jaxoff.sizes import format_bytes, format_seconds
 from jaxoff.training.block_ap import epochs_of
-from jaxoff.widths import choices_for
+from jaxoff.widths import batches_at_once, choices_for
 
 _TOKENIZER_BYTES = 200 * 10**6
 _TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
@@ -101,6 +101,15 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     usages = [usage for _, usage in placed.values()]
     chosen = choose_format(cfg.format, params.architecture)
     rate = _ASSUMED_ACCELERATOR_FLOPS if elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate()
+    seconds = _COMPILE_SECONDS + flops(params.architecture, cfg, workload) / rate
+    if workload.self_written:
+        seconds += streaming_seconds(
+            params,
+            workload,
+            phases["writing"],
+            placed["writing"][0],
+            not elsewhere and working_device().platform == "cpu",
+        )
     return Plan(
         schemes=dict(Counter(map(str, schemes.values()))),
         samples=workload.count,
@@ -108,16 +117,12 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         placement=placed["blocks"][0],
         device_bytes=max(usage.device for usage in usages),
         host_bytes=max(usage.host for usage in usages),
-        disk_bytes=max(
-            placed["blocks"][1].disk,
-            *(usage.disk + phases["blocks"].disk for phase, (_, usage) in placed.items() if phase != "blocks"),
-            0,
-        ),
+        disk_bytes=peak_disk(phases, {phase: usage for phase, (_, usage) in placed.items()}),
         journal_bytes=sum(needs.disk for needs in phases.values()),
         format=chosen.name,
         output_bytes=export_bytes(params, schemes, cfg.format),
         runtimes=chosen.runtimes(params.architecture, schemes),
-        seconds=_COMPILE_SECONDS + flops(params.architecture, cfg, workload) / rate,
+        seconds=seconds,
     )
 
 
@@ -130,12 +135,19 @@ def needs_by_phase(
     if workload.self_written:
         phases["writing"] = needs_to_write(params, workload, dtype)
     if cfg.allocates:
-        phases["widths"] = footprint.backward(workload.count)
+        phases["widths"] = footprint.backward(
+            min(workload.count, batches_at_once(cfg, workload.length) * cfg.training.batch_size)
+        )
     if cfg.e2e_epochs:
         packed = assemble(nest(abstract_leaves(params, schemes)), params.architecture, params.assets)
         phases["tuning"] = tuning_needs(packed, cfg, workload.for_tuning or workload, dtype)
     libraries = workload.from_text * (_TOKENIZER_BYTES + (_TORCH_BYTES if find_spec("torch") else 0))
     return {phase: replace(needs, host=needs.host + libraries) for phase, needs in phases.items()}
+
+
+def peak_disk(phases: Mapping[str, Needs], usages: Mapping[str, Usage]) -> int:
+    """Only E2E-QP runs beside the whole journal of the blocks."""
+    return max(usage.disk + (phase == "tuning") * phases["blocks"].disk for phase, usage in usages.items())
 
 
 def tuning_needs(params: Params, cfg: Config, workload: Workload, dtype: Any) -> Needs:

@@ -15,6 +15,7 @@ import jaxoff
 from jaxoff.block_walk import fit_blocks
 from jaxoff.calibration import Workload, samples_of, warn_if_scarce, workload_of
 from jaxoff.config import Config, Offload
+from jaxoff.data.samples import Samples
 from jaxoff.events import Listener, Note, ignore
 from jaxoff.formats.loading import as_params
 from jaxoff.jobs import job_folder, model_digest
@@ -23,9 +24,9 @@ from jaxoff.names import Leaves, flatten, nest, refill
 from jaxoff.offload import folders
 from jaxoff.offload.footprint import SMALL_RESULT
 from jaxoff.offload.journal import Journal
-from jaxoff.offload.workspace import Workspace
+from jaxoff.offload.workspace import Workspace, check_disk
 from jaxoff.params import Params, assemble, checked_leaves
-from jaxoff.planning import needs_by_phase
+from jaxoff.planning import needs_by_phase, peak_disk
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.report import Report
 from jaxoff.schemes import schemes_for
@@ -49,20 +50,21 @@ def quantize(
     cfg = Config() if cfg is None else cfg
     source = as_params(params, cfg)
     cfg = replace(cfg, offload=offload or cfg.offload, on_event=on_event or cfg.on_event)
-    leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
+    architecture, notify = source.architecture, cfg.on_event or ignore
     schemes, workload = schemes_for(source, cfg), workload_of(source, cfg)
     choices = choices_for(source, schemes, cfg) if cfg.allocates else None
     phases = needs_by_phase(source, choices.provisional() if choices else schemes, cfg, workload, matmul_dtype())
     workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in phases.items()}
     grids = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, choices and [choices.sets, choices.budget]]
-    recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity(cfg), workload.count > 0]
-    folder = job_folder(workspaces["blocks"], [model_digest(source), grids, recipe])
+    recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]
+    folder = job_folder(workspaces["blocks"].root, [model_digest(source), grids, recipe])
+    check_disk(folder, peak_disk(phases, {phase: workspace.usage for phase, workspace in workspaces.items()}))
     if cfg.method != "rtn":
         warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
 
-    with folders.holding(folder), closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal:
+    with folders.running(folder), closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal:
         _announce(workload, workspaces["blocks"], journal, notify)
-        earlier_seconds = sum(block.seconds for block in journal.blocks)
+        started -= sum(block.seconds for block in journal.blocks)
         samples = samples_of(source, workload, cfg, journal)
         if choices is not None and samples is not None:
             weigh = partial(choose_widths, source, choices, samples, cfg, workspaces["widths"].placement, notify)
@@ -73,27 +75,33 @@ def quantize(
         if (result := journal.result()) is None:
             walk = partial(fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify)
             journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
-        quantized = leaves | _finished_leaves(journal)
+        outcome: Any = _assembled(source, cfg, samples, journal, result["held_out_kl"], started)
+        if cfg.e2e_epochs:
+            outcome = tune_on(outcome, cfg, source, workload.for_tuning or replace(workload, given=samples))
     if samples is None:
         folders.remove(folder)  # plain rounding is as quick to redo as to read back; the maps outlive their files
+    return outcome if isinstance(params, Params) else refill(params, flatten(outcome))
 
-    packed = [leaf for leaf in quantized.values() if is_quantized(leaf)]
+
+def _assembled(
+    source: Params, cfg: Config, samples: Samples | None, journal: Journal, kl: float | None, started: float
+) -> Params:
+    leaves = checked_leaves(source) | _finished_leaves(journal)
+    packed = [leaf for leaf in leaves.values() if is_quantized(leaf)]
     report = Report(
         settings=cfg.settings(),
         versions={"jaxoff": jaxoff.__version__} | {name: version(name) for name in ("jax", "flax", "optax", "numpy")},
         calibration=None if samples is None else samples.fingerprint,
         blocks=tuple(journal.blocks),
         bytes_before=source.nbytes,
-        bytes_after=sum(map(bytes_of, quantized.values())),
+        bytes_after=sum(map(bytes_of, leaves.values())),
         bits_per_weight=8 * sum(leaf.nbytes for leaf in packed) / sum(leaf.size for leaf in packed),
-        held_out_kl=result["held_out_kl"],
-        seconds=earlier_seconds + time.perf_counter() - started,
+        held_out_kl=kl,
+        seconds=time.perf_counter() - started,
     )
-    outcome: Any = assemble(nest(quantized), architecture, source.assets, report)
-    outcome.after_export = (partial(folders.remove, folder),)
-    if cfg.e2e_epochs:
-        outcome = tune_on(outcome, cfg, source, workload.for_tuning or replace(workload, given=samples))
-    return outcome if isinstance(params, Params) else refill(params, flatten(outcome))
+    params = assemble(nest(leaves), source.architecture, source.assets, report)
+    params.after_export = (partial(folders.remove, journal.folder),)
+    return params
 
 
 def _announce(workload: Workload, workspace: Workspace, journal: Journal, notify: Listener) -> None:

@@ -28,7 +28,7 @@ from jaxoff.offload.backward import backward
 from jaxoff.offload.journal import Journal
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head
-from jaxoff.offload.workspace import Workspace
+from jaxoff.offload.workspace import Workspace, check_disk
 from jaxoff.params import Params, assemble, checked_leaves, schemes_of
 from jaxoff.planning import tuning_needs
 from jaxoff.quant.qarray import is_quantized
@@ -72,13 +72,13 @@ def tune_on(params: Params, cfg: Config, reference: Params | None, workload: Wor
     workspace = Workspace(tuning_needs(params, cfg, workload, matmul_dtype()), cfg.offload, notify)
     models = [model_digest(model) for model in (params, reference) if model is not None]
     training = [cfg.e2e_epochs or 1, asdict(cfg.tuning), cfg.training.batch_size, cfg.training.validation]
-    folder = job_folder(workspace, ["tune", models, training, cfg.seed, workload.identity(cfg)])
-    with folders.holding(folder), closing(Journal(folder, params.assets.name, 0)) as journal:
+    folder = job_folder(workspace.root, ["tune", models, training, cfg.seed, workload.identity])
+    check_disk(folder, workspace.usage.disk)
+    with folders.running(folder), closing(Journal(folder, params.assets.name, 0)) as journal:
         samples = samples_of(reference or params, workload, cfg, journal)
         assert samples is not None
         run = partial(_train, params, teacher, cfg, samples, journal, workspace.placement, notify)
         scales, figures = workspace.run(run, folder)
-        journal.finish(asdict(figures))
     notify(figures)
 
     leaves = checked_leaves(params)

@@ -4,6 +4,8 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -27,6 +29,7 @@ from jaxoff.schemes import pinned_layers
 from jaxoff.sizes import format_bytes, parse_bytes
 from jaxoff.training.allocation import allocate, harms
 
+_TOKENS_AT_ONCE = 2**14
 _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
 
 
@@ -48,8 +51,13 @@ class Choices:
 
     def provisional(self) -> dict[str, Scheme]:
         """An allocation of about the final size, for planning: as even as the budget allows."""
-        evenly = np.outer(np.diff(self.cost[:, [0, -1]]) + 1, 4.0 ** -np.array(self.widths))
-        return self.at(allocate(evenly, self.cost, self.budget))
+        columns, room = np.zeros(len(self.sets), int), self.budget - self.cost[:, 0].sum()
+        for steps in np.diff(self.cost).T:
+            widened = np.cumsum(steps) <= room
+            columns, room = columns + widened, room - steps[widened].sum()
+            if not widened.all():
+                break
+        return self.at(columns)
 
 
 def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> Choices:
@@ -116,6 +124,11 @@ def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Confi
     )
 
 
+def batches_at_once(cfg: Config, length: int) -> int:
+    """A walk keeps its batches' inputs to every block, so a large calibration set takes several."""
+    return max(_TOKENS_AT_ONCE // (cfg.training.batch_size * length), 1)
+
+
 def choose_widths(
     params: Params,
     choices: Choices,
@@ -125,21 +138,24 @@ def choose_widths(
     notify: Listener,
     store: Store,
 ) -> np.ndarray:
-    """A column of `choices` for each of its sets, from one backward walk over the training samples."""
+    """A column of `choices` for each of its sets, from the backward walk over the training samples."""
     leaves, architecture = checked_leaves(params), params.architecture
     batches = list(samples.split(cfg.training.validation, cfg.seed)[0].batches(cfg.training.batch_size))
     wanted = {f"{layer}.kernel": layer for layers in choices.sets for layer in layers}
-    by_layer: dict[str, np.ndarray] = {}
+    by_layer = {layer: np.zeros(len(choices.widths)) for layer in wanted.values()}
+    chain, head = Chain.of(architecture.stages, leaves, placement), Head(architecture, leaves, placement)
+    starts, done = range(0, len(batches), size := batches_at_once(cfg, samples.length)), count(1)
 
-    def measure(name: str, fisher: jax.Array, weight: jax.Array) -> None:
+    def measure(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
         schemes = tuple(replace(choices.schemes[wanted[name]], bits=bits) for bits in choices.widths)
-        by_layer[wanted[name]] = jax.device_get(harms(fisher, weight, schemes)).astype(np.float64)
-        notify(Progress("Weighing layers", len(by_layer), len(wanted)))
+        # The loss was a mean over these batches' tokens, and its gradients are squared.
+        by_layer[wanted[name]] += tokens**2 * jax.device_get(harms(fisher, weight, schemes)).astype(np.float64)
+        notify(Progress("Weighing layers", next(done), len(starts) * len(wanted)))
 
-    notify(Progress("Weighing layers", 0, len(wanted)))
-    flows = store.empty_like().fill(map(architecture.first_flow, batches))
-    objective = Objective(Head(architecture, leaves, placement), batches)
-    backward(Chain.of(architecture.stages, leaves, placement), flows, objective, wanted, measure, squared=True)
+    notify(Progress("Weighing layers", 0, len(starts) * len(wanted)))
+    for part in (batches[start : start + size] for start in starts):
+        flows, objective = store.empty_like().fill(map(architecture.first_flow, part)), Objective(head, part)
+        backward(chain, flows, objective, wanted, partial(measure, objective.tokens), squared=True)
     harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
     if not np.isfinite(harm).all():
         raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")

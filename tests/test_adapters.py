@@ -34,6 +34,11 @@ def test_peft_loads_it_and_gives_the_original_logits(tmp_path, folder_of, family
     assert relative_error(jaxoff.apply(result.base, **inputs), jaxoff.apply(params, **inputs)) > 0.1
 
 
+def test_a_width_for_a_dense_base_is_refused(llama):
+    with pytest.raises(JaxoffError, match="--quantize-base"):
+        jaxoff.lora_ga(llama, Config(bits=4, data=TOKENS))
+
+
 def test_its_subspaces_are_pefts(llama):
     from peft.tuners.lora import preprocess_loraga
 

@@ -9,7 +9,8 @@ import torch
 
 import jaxoff
 from jaxoff import JaxoffError, Offload, OffloadContext, objectives
-from jaxoff.names import flatten
+from jaxoff.models import architecture_for
+from jaxoff.names import flatten, nest
 from jaxoff.offload import backward
 from jaxoff_torch import from_torch
 from tests.tiny import FAMILIES, TOKENS, VOCABULARY, assert_same_leaves, inputs_for, relative_error, rounded, tiny_model
@@ -139,6 +140,8 @@ def test_an_exception_frees_the_device_and_leaves_the_params(llama, folder_of):
     ("batch", "message"),
     [
         (TOKENS, "expected a dict"),
+        ({"input_ids": [[1, 2], [3]]}, "differ in length"),
+        ({"input_ids": TOKENS, "position_ids": TOKENS}, "position_ids"),
         ({"input_ids": TOKENS, "labels": TOKENS[:, :3]}, "labels is"),
         ({"input_ids": TOKENS, "labels": TOKENS + 200}, "labels has the token id"),
         ({"input_ids": TOKENS, "labels": 0 * TOKENS - 100}, "no token to predict"),
@@ -147,3 +150,12 @@ def test_an_exception_frees_the_device_and_leaves_the_params(llama, folder_of):
 def test_bad_batches(llama, batch, message):
     with pytest.raises(JaxoffError, match=message):
         jaxoff.loss_and_grads(llama, batch)
+
+
+def test_the_host_budget_counts_the_gradients(llama):
+    config = llama.config | {"vocab_size": 2**22}  # two tables of 1 GB
+    leaves = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in architecture_for(config).shapes.items()}
+    with pytest.raises(JaxoffError, match="of host memory"):
+        jaxoff.loss_and_grads(
+            jaxoff.Params(nest(leaves), config), batch_for("llama"), offload=Offload(host_memory="2GB")
+        )

@@ -6,6 +6,7 @@ import jaxoff
 from jaxoff import JaxoffError, Offload, Tuning
 from jaxoff.events import Progress
 from jaxoff.names import flatten
+from jaxoff.offload import folders
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.training.e2e_qp import log_scale_gradient
 from tests.tiny import FAMILIES, TOKENS, VOCABULARY, assert_same_leaves, config, quantized, relative_error, rounded
@@ -66,6 +67,7 @@ def test_next_token_loss_on_pairs_counts_only_the_answers(llama):
 def test_a_rerun_goes_on_from_the_last_check_with_the_same_result(tmp_path, llama, work_root):
     def stop(event):
         if event == Progress("Tuning scales", 11, 20):
+            assert not any(map(folders.remove, work_root.iterdir()))  # the blocks' journal is still held
             raise ZeroDivisionError
 
     cfg, events = config(method="rtn", e2e_epochs=2, tuning=Tuning(lr=5e-3, accumulate=3)), []

@@ -7,6 +7,7 @@ import io
 import json
 import warnings
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -145,10 +146,10 @@ def as_rows(content: Any) -> list[Any]:
         if isinstance(value, str) or not hasattr(value, "__len__") or hasattr(value, "items") or not len(value):
             return False
         if key.lower() == "messages":
-            return isinstance(value[0], list)
-        return isinstance(value[0], str) or np.ndim(value[0]) > 0
+            return isinstance(value[0], list | np.ndarray)
+        return key.lower() == "labels" or isinstance(value[0], str) or np.ndim(value[0]) > 0
 
-    if not columns or not all(is_column(key, value) for key, value in columns.items()):
+    if not set(columns) - {"labels"} or not all(is_column(key, value) for key, value in columns.items()):
         return [content]
     if len(set(map(len, columns.values()))) > 1:
         raise JaxoffError(f"The data's columns {list(columns)} differ in length.")
@@ -158,7 +159,17 @@ def as_rows(content: Any) -> list[Any]:
 def _table(path: Path, delimiter: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), 2**28))  # one cell may be a whole document
     with _open_text(path) as file:
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        # Spreadsheets save with other separators under the same name. The header tells which.
+        delimiter = max(f"{delimiter},;\t", key=next((line for line in file if line.strip()), "").count)
+        file.seek(0)
+        quoting: Any = csv.QUOTE_MINIMAL
+        if delimiter == "\t":  # many such files quote nothing, and a cell may start with a quotation mark
+            try:
+                deque(csv.reader(file, delimiter=delimiter, strict=True), maxlen=0)
+            except csv.Error:
+                quoting = csv.QUOTE_NONE
+            file.seek(0)
+        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
         rows = (row for row in reader if any(cell.strip() for cell in row))
         try:
             header = next(rows, [])

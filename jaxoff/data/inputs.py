@@ -26,6 +26,13 @@ def check_token_ids(ids: np.ndarray, architecture: Architecture, holder: str) ->
         )
 
 
+def as_array(value: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise JaxoffError(f"The rows of {name} differ in length. Pad them, and pass an attention_mask.") from error
+
+
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -56,14 +63,18 @@ def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
     if not isinstance(given, Mapping) or given.get("input_ids") is None:
         raise JaxoffError(f"The batch is a {type(given).__name__} without input_ids; expected a dict that has them.")
     architecture, batch = params.architecture, {key: value for key, value in given.items() if value is not None}
+    if unsupported := sorted(batch.keys() & {"position_ids", "token_type_ids", "inputs_embeds"}):
+        raise JaxoffError(f"The batch has {unsupported[0]}, which jaxoff would not apply. Leave it out.")
     inputs = ("input_ids", "attention_mask", "decoder_input_ids")
-    batch |= {key: np.atleast_2d(batch[key]) for key in (*inputs, "decoder_attention_mask") if key in batch}
+    batch |= {
+        key: np.atleast_2d(as_array(batch[key], key)) for key in (*inputs, "decoder_attention_mask") if key in batch
+    }
     if needs_labels and "labels" not in batch and not architecture.encoder:
         batch["labels"] = np.where(batch.get("attention_mask", 1), batch["input_ids"].astype(np.int64), IGNORED)
     if needs_labels or ("labels" in batch and architecture.encoder and "decoder_input_ids" not in batch):
         if "labels" not in batch:
             raise JaxoffError(f"A batch for a {architecture.model_type} model needs labels.")
-        labels = batch["labels"] = np.atleast_2d(batch["labels"])
+        labels = batch["labels"] = np.atleast_2d(as_array(batch["labels"], "labels"))
         if architecture.encoder and "decoder_input_ids" not in batch:
             filler = (*special_tokens(params, "pad_token_id"), 0)[0]
             shifted = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=decoder_start(params))

@@ -30,16 +30,18 @@ class Chat:
 @dataclass(frozen=True)
 class Tokens:
     ids: np.ndarray  # [length]
+    mask: np.ndarray | None = None
+    labels: np.ndarray | None = None
 
 
 Record = Text | Pair | Chat | Tokens
-COLUMNS = ("input_ids", "attention_mask", "messages", "source", "target", "text")
+COLUMNS = ("input_ids", "attention_mask", "labels", "messages", "source", "target", "text")
 
 
 def record_from(item: Any, where: str) -> Record | None:
     """None for a blank item. `where` names the item in errors."""
     if item is None or isinstance(item, str):
-        return Text(_clean(item)) if item and item.strip() else None
+        return Text(item) if item and item.strip() else None
     if isinstance(item, Mapping):
         return _from_row({str(key).strip().lower(): value for key, value in item.items()}, where)
     if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping):
@@ -66,13 +68,7 @@ def token_ids(value: Any, where: str) -> np.ndarray:
 
 def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
     if row.get("input_ids") is not None:
-        ids = token_ids(_parsed(row["input_ids"], where), where)
-        if row.get("attention_mask") is not None:
-            mask = np.asarray(_parsed(row["attention_mask"], where))
-            if mask.shape != ids.shape:
-                raise JaxoffError(f"{where} has input_ids of shape {ids.shape} and a mask of shape {mask.shape}.")
-            ids = ids[mask != 0]
-        return record_from(ids, where)
+        return _tokens({name: _parsed(row[name], where) for name in COLUMNS[:3] if row.get(name) is not None}, where)
     if row.get("messages") is not None:
         return _chat(_parsed(row["messages"], where), where)
     if "source" in row and "target" in row:
@@ -85,15 +81,19 @@ def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
     )
 
 
+def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
+    ids = token_ids(row["input_ids"], where).ravel()
+    mask = np.ravel(row["attention_mask"]) if "attention_mask" in row else None
+    if mask is not None and mask.shape != ids.shape:
+        raise JaxoffError(f"{where} has {ids.size} input_ids, and a mask of {mask.size}.")
+    # A classification data set's single label is no target.
+    return Tokens(ids, mask, token_ids(row["labels"], where).ravel() if np.ndim(row.get("labels")) else None)
+
+
 def _string(row: Mapping[str, Any], column: str, where: str) -> str:
     if not isinstance(row[column], str | None):
         raise JaxoffError(f"{where} has a {type(row[column]).__name__} under {column!r}; expected text.")
-    return _clean(row[column] or "")
-
-
-def _clean(text: str) -> str:
-    """JSON can spell half a surrogate pair, which tokenizers refuse."""
-    return text.encode("utf-8", "replace").decode()
+    return row[column] or ""
 
 
 def _parsed(value: Any, where: str) -> Any:
@@ -108,6 +108,6 @@ def _chat(messages: Any, where: str) -> Chat | None:
     def is_message(message: Any) -> bool:
         return isinstance(message, Mapping) and "role" in message and "content" in message
 
-    if not isinstance(messages, list | tuple) or not all(map(is_message, messages)):
+    if not isinstance(messages, list | tuple | np.ndarray) or not all(map(is_message, messages)):
         raise JaxoffError(f"The messages of {where} are not a list of objects with 'role' and 'content'.")
-    return Chat(list(messages)) if messages else None
+    return Chat(list(messages)) if len(messages) else None

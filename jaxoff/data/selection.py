@@ -8,7 +8,7 @@ from typing import Any
 from jaxoff.data.records import Record, Text, Tokens
 from jaxoff.data.samples import Samples
 from jaxoff.data.sources import read_records
-from jaxoff.data.tokenizing import Encoder
+from jaxoff.data.tokenizing import Encoder, Example
 from jaxoff.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.params import Params
@@ -32,12 +32,17 @@ def select_samples(
     records = read_records(data, length, count and count * _ITEMS_PER_SAMPLE)
     first = list(islice(records, 1))
     records, encoder = chain(first, records), Encoder(params)
-    if count is None or (first and isinstance(first[0], Tokens)):
-        every = encoder.examples(records, length, cut_ids=seq_len != "auto")
-        examples = list(islice(every, None if samples == "auto" else count))
+    are_ids, cut_ids = bool(first) and isinstance(first[0], Tokens), seq_len != "auto"
+
+    def examples_of(records: Iterable[Record]) -> list[Example]:
+        every = encoder.examples(records, length, cut_ids)
+        return [example for example in every if example.target and (example.prompt or len(example.target) > 1)]
+
+    if count is None or (are_ids and samples == "auto"):
+        examples = examples_of(records)
     else:
         drawn = _draw(_passages(records, length * _CHARACTERS_PER_TOKEN), 2 * count, seed)
-        windows = [list(encoder.examples([record], length)) for record in drawn]
+        windows = [examples_of([record]) for record in drawn]
         # Every passage's first window comes before any second one. Short leftovers come last.
         ranked = [(rank, example) for rank, row in enumerate(zip_longest(*windows)) for example in row if example]
         ranked.sort(key=lambda item: item[0] and length + 1 - len(item[1].prompt) - len(item[1].target))

@@ -44,7 +44,10 @@ def read_records(data: Any, seq_len: int, stream_limit: int | None) -> Iterator[
         elif _is_token_array(item) and np.ndim(item) == 2:
             yield from _array_records(token_ids(item, where), seq_len, where)
         else:
-            rows = as_rows(item) if isinstance(item, Mapping) else [item]  # a data loader yields batches
+            # A data loader yields batches. Two strings in a plain list of lists are a pair.
+            texts = isinstance(item, list) and all(isinstance(part, str) for part in item)
+            is_batch = isinstance(item, Mapping) or (texts and (len(item) != 2 or not isinstance(data, list | tuple)))
+            rows = as_rows(item) if is_batch else [item]
             yield from filter(None, (record_from(row, where) for row in rows))
 
 
@@ -58,7 +61,7 @@ def _is_token_array(data: Any) -> bool:
 
 def _names_a_file(text: str) -> bool:
     """Among strings, one word with a data suffix is a file even if it is missing: it is never meant as text."""
-    if len(text) > 1000 or not text.isprintable() or not is_data_name(Path(text)):
+    if len(text) > 1000 or "://" in text or not text.isprintable() or not is_data_name(Path(text)):
         return False
     return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on long names
 

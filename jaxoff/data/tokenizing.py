@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
+from jaxoff.data.inputs import IGNORED
 from jaxoff.data.records import Chat, Pair, Record, Text, Tokens
 from jaxoff.errors import JaxoffError
 from jaxoff.params import Params
@@ -33,6 +34,7 @@ class Encoder:
         return self._params.assets.required_tokenizer()
 
     def plain(self, text: str) -> list[int]:
+        text = text.encode("utf-8", "replace").decode()  # JSON can spell half a surrogate pair, which it refuses
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     @cached_property
@@ -63,7 +65,7 @@ class Encoder:
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def examples(self, records: Iterable[Record], seq_len: int, cut_ids: bool = True) -> Iterator[Example]:
-        """In order. Text is cut into consecutive windows, and other records are cut off."""
+        """In order. Text and token ids are cut into consecutive windows. Pairs and chats are cut off."""
         pending: list[int] = []
         for record in records:
             if pending and not (isinstance(record, Text) and record.continues):
@@ -81,8 +83,13 @@ class Encoder:
                     yield self._pair(source, target, seq_len)
                 case Chat(messages):
                     yield from self._sequence(self.chat(messages)[:seq_len])
-                case Tokens(ids):
-                    yield from self._sequence(np.asarray(ids[:seq_len] if cut_ids else ids).tolist())
+                case Tokens(ids, mask, None):
+                    real = (ids if mask is None else ids[mask != 0]).tolist()
+                    step = seq_len if cut_ids else max(len(real), 1)
+                    for start in range(0, len(real), step):
+                        yield from self._sequence(real[start : start + step])
+                case Tokens():
+                    yield self._labelled(record, seq_len if cut_ids else None)
         if pending:
             yield from self._window(pending)
 
@@ -104,3 +111,16 @@ class Encoder:
         prompt, answer = self.prompt(source), self.plain(target if joined else f" {target}")
         prompt = prompt[: max(seq_len - len(answer), seq_len // 2)]
         return Example(prompt, answer[: seq_len - len(prompt)])
+
+    def _labelled(self, record: Tokens, limit: int | None) -> Example:
+        real = slice(None) if record.mask is None else record.mask != 0
+        ids, labels = record.ids[real][:limit], np.asarray(record.labels)
+        if self._two_stacks:
+            return Example(ids.tolist(), labels[labels != IGNORED][:limit].tolist())
+        if labels.shape == record.ids.shape:
+            labels = labels[real][:limit]
+            counted = np.flatnonzero(labels != IGNORED)
+            start, stop = (counted[0], counted[-1] + 1) if len(counted) else (0, 0)
+            if np.array_equal(labels[start:stop], ids[start:stop]):
+                return Example(ids[:start].tolist(), ids[start:stop].tolist())
+        raise JaxoffError("A row's labels must be its input_ids, with -100 only before or after one run of them.")

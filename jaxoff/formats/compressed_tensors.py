@@ -69,10 +69,11 @@ class CompressedTensors(Format):
             "config_groups": groups,
             "ignore": ["lm_head", *(layer for layer in architecture.layers if layer not in schemes)],
         }
-        # Some versions fail on zero points unless transformers unpacks while it loads. But it then unpacks
-        # every layer by the first group's scheme, which gives a model of several schemes wrong weights.
+        # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, and some versions fail
+        # on zero points. But it then unpacks every layer by the first group's width, which matters if packed.
         first, *others = layers_by_scheme
-        return config if first.symmetric or others else config | {"dequantize": True}
+        on_loading = not self.packs(architecture) or not (first.symmetric or others)
+        return config | {"dequantize": True} if on_loading else config
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points

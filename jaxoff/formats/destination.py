@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -18,8 +19,16 @@ from jaxoff.sizes import format_bytes
 # Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHTS = (SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS)
 # What a loader would take for part of the new model, if the old one left it behind.
-_MODEL_FILES = (CONFIG, SINGLE, INDEX, "model-*-of-*.safetensors", GENERATION_CONFIG, *TOKENIZER_FILES)
+_MODEL_FILES = (CONFIG, ADAPTER_CONFIG, *_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES)
+
+
+def as_folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise JaxoffError(f"path is {path!r}; expected a folder's path.")
+    return Path(path).expanduser()
 
 
 def check_destination(folder: Path, source: Path | None, overwrite: bool, needed_bytes: int) -> None:
@@ -81,8 +90,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def _move_in(staging: Path, folder: Path) -> None:
     files = sorted(
-        (path for path in staging.rglob("*") if path.is_file()),
-        key=lambda path: path.name in (CONFIG, "adapter_config.json"),
+        (path for path in staging.rglob("*") if path.is_file()), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG)
     )
     for path in files:
         with path.open("rb") as file:

@@ -8,7 +8,7 @@ from typing import Any
 from jaxoff.checks import check_integer
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.base import Format, Schemes
-from jaxoff.formats.destination import check_destination, staged
+from jaxoff.formats.destination import as_folder, check_destination, staged
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.record import write_card, write_record
 from jaxoff.formats.registry import DENSE, choose_format
@@ -31,10 +31,10 @@ def export(
 
     Args:
         format: "dense", "compressed-tensors", "gptq", or "auto": the smallest that transformers loads.
-        overwrite: replace a model that is already in the folder. Other files there stay.
+        overwrite: replace a model that is already in the folder, with its README.md. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
-    leaves, architecture, folder = checked_leaves(params), params.architecture, Path(path).expanduser()
+    leaves, architecture, folder = checked_leaves(params), params.architecture, as_folder(path)
     schemes = schemes_of(params)
     chosen, modules = checked_export(params, folder, format, overwrite)
     config = stored_config(architecture, leaves)
@@ -95,7 +95,9 @@ def export_bytes(params: Params, schemes: Schemes, format: str) -> int:
 
 
 def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict[str, Any]:
-    config = {key: value for key, value in architecture.config.items() if key != "_name_or_path"}
+    config = {
+        key: value for key, value in architecture.config.items() if key not in ("_name_or_path", "quantization_config")
+    }
     dtype = leaves[architecture.embedding].dtype.name
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     return config | {"architectures": [architecture.torch_class]} | architecture.tying_config()

@@ -5,12 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoff.formats.destination import staged
+from jaxoff.formats.destination import ADAPTER_CONFIG, ADAPTER_WEIGHTS, staged
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import LazyTensor, write_tensors
 from jaxoff.models.architecture import Architecture
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def write_adapter(
@@ -38,5 +36,5 @@ def write_adapter(
         "fan_in_fan_out": not architecture.stores_transposed,
     }
     with staged(folder) as staging:
-        write_tensors(staging / "adapter_model.safetensors", tensors)
+        write_tensors(staging / ADAPTER_WEIGHTS, tensors)
         write_json(staging / ADAPTER_CONFIG, config)

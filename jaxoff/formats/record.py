@@ -40,7 +40,8 @@ def loading_line(params: Params, format_name: str, location: str) -> str:
     auto_class = "AutoModelForSeq2SeqLM" if params.architecture.encoder else "AutoModelForCausalLM"
     # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
     extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
-    return f"{auto_class}.from_pretrained({location!r}{extra})"
+    asymmetric = format_name == "gptq" and not all(scheme.symmetric for scheme in schemes_of(params).values())
+    return f"{auto_class}.from_pretrained({location!r}{extra})" + asymmetric * "  # asymmetric GPTQ needs a GPU kernel"
 
 
 def write_card(folder: Path, params: Params, format_name: str, title: str) -> None:

@@ -19,6 +19,7 @@ from jaxoff.sizes import format_bytes, parse_bytes
 RUNTIME_BYTES = 800 * 10**6  # Python, JAX, XLA's compiler and Orbax
 _SPILL_BUFFERS = 8 * CHUNK_BYTES  # two stores being read, each a chunk ahead, one being written, and Orbax's copies
 _HEADROOM = 0.9  # of memory that was found rather than given: allocators fragment, and others want some too
+_PINNED_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _M_MMAP_THRESHOLD = -3
 
 
@@ -41,6 +42,7 @@ class Usage:
     device: int
     host: int  # the resident memory of the process. On CPU that includes the device's.
     disk: int
+    pinned: int
 
 
 def usage_of(needs: Needs, placement: Placement, on_cpu: bool) -> Usage:
@@ -54,7 +56,9 @@ def usage_of(needs: Needs, placement: Placement, on_cpu: bool) -> Usage:
         held["device"] += needs.block * min(placement.blocks_per_group * (1 + placement.prefetch), needs.blocks)
     held["host"] += 2 * needs.block  # the one in flight: its file's pages, and its pinned copy
     device = needs.working + held["device"]
-    return Usage(device, RUNTIME_BYTES + needs.host + held["host"] + on_cpu * device, needs.disk + held["disk"])
+    return Usage(
+        device, RUNTIME_BYTES + needs.host + held["host"] + on_cpu * device, needs.disk + held["disk"], held["host"]
+    )
 
 
 def place(needs: Needs, offload: Offload, accelerator: bool | None = None) -> tuple[Placement, Usage]:
@@ -75,6 +79,12 @@ def place(needs: Needs, offload: Offload, accelerator: bool | None = None) -> tu
         )
     ]
     options = [(placement, usage_of(needs, placement, on_cpu)) for placement in placements]
+    pool = float(os.environ.get(_PINNED_POOL, 64)) * 2**30
+    options = [option for option in options if on_cpu or option[1].pinned <= pool]
+    if not options:
+        raise JaxoffError(
+            f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise {_PINNED_POOL}."
+        )
     within_device = [option for option in options if option[1].device <= device_budget]
     if not within_device:
         least = min(usage.device for _, usage in options)
@@ -100,10 +110,7 @@ def _found_memory() -> tuple[float, float]:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # in a container
         with suppress(OSError, ValueError):
             host = min(host, int(Path(limit).read_text()))
-    device = working_device()
-    if device.platform == "gpu":
-        host = min(host, float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64)) * 2**30)  # the pinned pool
-    stats = device.memory_stats() or {}
+    stats = working_device().memory_stats() or {}
     return _HEADROOM * (stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)), _HEADROOM * host
 
 

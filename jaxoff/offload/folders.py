@@ -18,10 +18,12 @@ from jaxoff.formats.json_files import read_json
 
 SPILL = "spill"
 JOB_FILE = "job.json"
-RESULT_FILE = "result.json"
+_RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
 _FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}|scratch-\d+)")
-_FILE_NAME = re.compile(r"(job|result|samples|widths|shifted|(block|state)-\d+)\.(json|safetensors)(\.partial)?")
+_FILE_NAME = re.compile(
+    r"(job|result|returned|widths|shifted|(block|samples|state)-\d+)\.(json|safetensors)(\.partial)?"
+)
 # A finished job that was never exported is kept this long, in case its caller died before the export.
 KEEP_FINISHED_SECONDS = 7 * 24 * 3600
 
@@ -51,6 +53,17 @@ def holding(folder: Path) -> Iterator[Path]:
                 "Choose another with --offload-dir (Offload(dir=...))."
             ) from error
         yield folder
+
+
+@contextmanager
+def running(folder: Path) -> Iterator[None]:
+    """Hold a job's folder. It can expire only from the time that the job last ended well."""
+    with holding(folder):
+        (folder / _RETURNED).unlink(missing_ok=True)
+        _remove_expired(folder.parent)
+        yield
+        with suppress(OSError):
+            (folder / _RETURNED).write_text("{}")
 
 
 @contextmanager
@@ -97,10 +110,10 @@ def work_folders(root: Path) -> list[WorkFolder]:
     return [WorkFolder(path, *_describe(path), bytes_in(path)) for path in _ours(root)]
 
 
-def remove_expired(root: Path) -> None:
+def _remove_expired(root: Path) -> None:
     for folder in _ours(root):
         with suppress(OSError):
-            if time.time() - (folder / RESULT_FILE).stat().st_mtime > KEEP_FINISHED_SECONDS:
+            if time.time() - (folder / _RETURNED).stat().st_mtime > KEEP_FINISHED_SECONDS:
                 remove(folder)
 
 
@@ -127,7 +140,7 @@ def _describe(folder: Path) -> tuple[str, str]:
     done = "tuning" if job.get("blocks") == 0 else done
     try:
         with holding(folder):
-            state = "finished, not exported" if (folder / RESULT_FILE).exists() else f"stopped, {done}"
+            state = "finished, not exported" if (folder / _RETURNED).exists() else f"stopped, {done}"
     except BusyError:
         state = f"running, {done}"
     return str(job.get("model") or "-"), state

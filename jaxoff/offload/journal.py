@@ -19,10 +19,11 @@ from jaxoff.events import BlockFitted
 from jaxoff.formats.json_files import json_digest, read_json, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.names import Leaves
-from jaxoff.offload.folders import JOB_FILE, RESULT_FILE
+from jaxoff.offload.folders import JOB_FILE
 from jaxoff.quant.qarray import QArray, is_quantized
 
 JOURNAL_VERSION = 1
+_RESULT_FILE = "result.json"
 _STATES = ("state-0", "state-1")
 _PARTS = ("codes", "scales", "zero_points")
 
@@ -42,7 +43,7 @@ class Journal:
             self.blocks.append(BlockFitted(**entry["figures"]))
         if len(self.blocks) < blocks:
             # Whatever follows a missing block was fitted on its output, which another machine makes otherwise.
-            for name in (RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
+            for name in (_RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
                 (folder / name).unlink(missing_ok=True)
 
     def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
@@ -94,11 +95,11 @@ class Journal:
 
     def result(self) -> dict[str, Any] | None:
         """What `finish` was given, if the job is finished."""
-        return self._checked_json(RESULT_FILE)
+        return self._checked_json(_RESULT_FILE)
 
     def finish(self, result: dict[str, Any]) -> None:
         self.wait()
-        self._commit_json(RESULT_FILE, result)
+        self._commit_json(_RESULT_FILE, result)
 
     def wait(self) -> None:
         if self._last_write is not None:

@@ -30,15 +30,6 @@ class Workspace:
         if offload.host_memory is not None:
             return_freed_memory()
 
-    def check_disk(self, folder: Path) -> None:
-        """What an earlier run left in `folder` counts towards the need."""
-        free = shutil.disk_usage(nearest_existing(folder)).free
-        if free + bytes_in(folder) < self.usage.disk:
-            raise JaxoffError(
-                f"The job needs {format_bytes(self.usage.disk)} in {self.root}, whose disk has {format_bytes(free)} "
-                "free. Choose another folder with --offload-dir (Offload(dir=...)), or see `jaxoff cache`."
-            )
-
     def run(self, walk: Callable[[Store], Result], folder: Path | None = None) -> Result:
         """Call `walk` with an empty store, from which it makes the others; and again if spill got damaged.
 
@@ -49,7 +40,7 @@ class Workspace:
         with ExitStack() as stack:
             if folder is None:
                 folder = stack.enter_context(scratch(self.root))
-                self.check_disk(folder)
+                check_disk(folder, self.usage.disk)
             for _ in range(_ATTEMPTS):
                 with closing(Spill(folder / SPILL, self.placement.prefetch)) as spill:
                     try:
@@ -57,6 +48,16 @@ class Workspace:
                     except DamagedSpillError as damage:
                         self._notify(Note(f"{damage} They are computed again."))
         raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")
+
+
+def check_disk(folder: Path, needed_bytes: int) -> None:
+    """What an earlier run left in `folder` counts towards the need."""
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    if free + bytes_in(folder) < needed_bytes:
+        raise JaxoffError(
+            f"The job needs {format_bytes(needed_bytes)} in {folder.parent}, whose disk has {format_bytes(free)} "
+            "free. Choose another folder with --offload-dir (Offload(dir=...)), or see `jaxoff cache`."
+        )
 
 
 def checked_offload(offload: Offload | None) -> Offload:

@@ -47,6 +47,12 @@ class QArray:
     def nbytes(self) -> int:
         return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(self))
 
+    def is_well_formed(self) -> bool:
+        """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
+        actual, expected = jax.tree.leaves(self), jax.tree.leaves(abstract_qarray(self.shape, self.scheme))
+        alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(actual, expected, strict=True))
+        return alike and jnp.issubdtype(self.scales.dtype, jnp.floating)
+
     def unpacked(self) -> jax.Array:
         """The codes as uint8 [in, out]."""
         return unpack(self.codes, self.bits, self.shape[0])

@@ -32,7 +32,10 @@ class Scales:
         }
         self._settings = (tuning.lr, tuning.clip, steps)
         # At 70B this state is gigabytes, and its arithmetic is slight. It lives on the CPU.
-        self._cpu = jax.local_devices(backend="cpu")[0]
+        try:
+            self._cpu = jax.local_devices(backend="cpu")[0]
+        except RuntimeError:  # JAX_PLATFORMS leaves it out
+            self._cpu = jax.local_devices()[0]
         logs = jax.device_put(np.zeros(ends[-1], np.float32), self._cpu)
         with jax.default_device(self._cpu):
             self.state = jax.device_put((logs, _optimizer(*self._settings).init(logs)), self._cpu)

@@ -46,7 +46,7 @@ def fit_block(
     train: Streams,
     held_out: Streams,
 ) -> Fitted:
-    """Quantize the kernels that `schemes` names, and advance all the streams past the block."""
+    """Quantize the kernels that `schemes` names, and advance the full-precision streams past the block."""
     blueprint = stage.blueprint
     best = weights | {name: round_to_nearest(weights[name], scheme) for name, scheme in schemes.items()}
     if not len(held_out.reference):
@@ -68,10 +68,7 @@ def fit_block(
         if (not math.isfinite(loss) and trained) or 0 < training.early_stop <= stale_epochs:
             break
 
-    best = to_device(best)
-    for streams in (train, held_out):
-        streams.quantized = advance(blueprint, best, streams.quantized)
-    return Fitted(best, before, least)
+    return Fitted(to_device(best), before, least)
 
 
 def _candidates(
@@ -99,4 +96,4 @@ def _candidates(
 
 
 def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:
-    return flows.map(partial(run_stage, blueprint, ready(weights)))
+    return flows.map(partial(run_stage, blueprint, ready(weights))) if len(flows) else flows

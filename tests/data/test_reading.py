@@ -61,6 +61,12 @@ def test_every_spelling_of_a_file_gives_the_clean_tokens(tmp_path, llama, suffix
         assert rows_of(llama, str(path)) == expected, variant
 
 
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_csv_file_with_another_separator(tmp_path, llama, delimiter):
+    (tmp_path / "data.csv").write_text(table(delimiter), encoding="utf-8")
+    assert rows_of(llama, tmp_path / "data.csv") == rows_of(llama, TEXTS)
+
+
 def test_other_holders_of_text(tmp_path, llama):
     import datasets
 
@@ -68,6 +74,7 @@ def test_other_holders_of_text(tmp_path, llama):
     (tmp_path / "half.json").write_text(json.dumps(TEXTS[:2]))
     data_set = datasets.Dataset.from_dict({"text": TEXTS})
     holders = [tmp_path / "data.parquet", iter(TEXTS), {"text": TEXTS}, np.array(TEXTS), data_set, data_set.to_pandas()]
+    holders += [torch.utils.data.DataLoader(TEXTS, batch_size=size) for size in (1, 2, 3)]
     for data in (*holders, [str(tmp_path / "half.json"), "", *TEXTS[2:]]):
         assert rows_of(llama, data) == rows_of(llama, TEXTS)
 
@@ -98,7 +105,25 @@ def test_token_ids_stand_as_they_are(tmp_path, llama):
     ):
         assert rows_of(llama, data) == TOKENS.tolist()
     assert rows_of(llama, TOKENS.ravel(), seq_len=24) == TOKENS.tolist()
-    assert rows_of(llama, TOKENS, samples=3, seq_len=5) == TOKENS[:3, :5].tolist()
+    assert rows_of(llama, TOKENS.reshape(1, -1), seq_len=24) == TOKENS.tolist()
+    drawn = rows_of(llama, TOKENS, samples=3)
+    assert len(drawn) == 3
+    assert all(row in TOKENS.tolist() for row in drawn)
+    assert drawn != rows_of(llama, TOKENS, samples=3, seed=1)
+
+
+def test_labels_say_what_is_predicted(llama, folder_of):
+    row = {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}
+    assert (rows_of(llama, [row]), rows_of(llama, [row], column="labels")) == ([[5, 6, 7, 8]], [[7, 8]])
+    t5, row = jaxoff.load(folder_of("t5")), row | {"labels": [50, 51, -100]}
+    assert (rows_of(t5, [row]), rows_of(t5, [row], column="labels")) == ([[5, 6, 7, 8]], [[50, 51]])
+    with pytest.raises(jaxoff.JaxoffError, match="labels must be"):
+        rows_of(llama, [row])
+
+
+def test_a_tsv_file_that_quotes_nothing(tmp_path, llama):
+    (tmp_path / "data.tsv").write_text('id\ttext\n1\t"Hi," he said.\n')
+    assert rows_of(llama, tmp_path / "data.tsv") == rows_of(llama, ['"Hi," he said.'])
 
 
 def test_short_samples_of_mixed_length_are_all_used(llama):

@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -38,6 +39,7 @@ def export_and_check_reload(params, folder, format, **options):
 def stock_model(folder, family, **options):
     model, problems = auto_class(family).from_pretrained(folder, output_loading_info=True, **options)
     assert not any(problems.values())
+    model.generate(torch.tensor(TOKENS[:1]), max_new_tokens=1)  # first, since a forward pass would unpack it
     return model
 
 
@@ -62,7 +64,14 @@ def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
 
 @pytest.mark.filterwarnings("ignore:The rules give")
 @pytest.mark.parametrize(
-    ("family", "rules"), [("llama", MIXED), ("llama", [("*.down_proj", {"bits": 3})]), ("llama", [("*.down_proj", {"bits": 6})]), ("t5", T5_MIXED)]
+    ("family", "rules"),
+    [
+        ("llama", MIXED),
+        ("llama", [("*.down_proj", {"bits": 3})]),
+        ("llama", [("*.down_proj", {"bits": 6})]),
+        ("t5", T5_MIXED),
+        ("t5", [("*.wo", {"bits": 3, "group_size": 16})]),
+    ],
 )
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_compressed_tensors_with_rules_in_shards(tmp_path, folder_of, family, rules, symmetric):
@@ -155,6 +164,7 @@ def contents(folder):
 def test_overwrite_replaces_the_model_and_nothing_else(tmp_path, llama):
     jaxoff.export(llama, tmp_path, shard_bytes=20_000)
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "adapter_config.json").write_text("{}")  # transformers would apply it to the new model
     before = contents(tmp_path)
     with pytest.raises(jaxoff.JaxoffError, match="--overwrite"):
         jaxoff.export(rounded(llama), tmp_path)
@@ -162,6 +172,7 @@ def test_overwrite_replaces_the_model_and_nothing_else(tmp_path, llama):
     jaxoff.export(rounded(llama), tmp_path, overwrite=True)
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert not (tmp_path / "adapter_config.json").exists()
 
 
 def test_the_source_is_never_overwritten(tmp_path, llama, folder_of):
@@ -195,3 +206,13 @@ def test_exports_of_record_version_1_still_open(format):
     params = jaxoff.load(FIXTURES / "export-v1" / format)
     assert params.report.settings["bits"] == 3
     assert relative_error(jaxoff.apply(params, [1, 2, 3]), np.load(FIXTURES / "export-v1" / "logits.npy")) < 1e-4
+
+
+def test_cast_codes_are_refused(tmp_path, llama):
+    with pytest.raises(jaxoff.JaxoffError, match="dequantize it first"):
+        jaxoff.export(jax.tree.map(lambda leaf: leaf.astype(np.float32), rounded(llama)), tmp_path)
+
+
+def test_a_dequantized_model_forgets_its_quantization_config(tmp_path, llama):
+    stale = llama.config | {"quantization_config": {"quant_method": "gptq"}}
+    assert_same_logits(llama, stock_model(jaxoff.export(jaxoff.Params(llama, stale), tmp_path), "llama"))

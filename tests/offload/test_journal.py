@@ -204,6 +204,13 @@ def test_finished_jobs_expire_and_stopped_ones_do_not(llama, work_root):
     assert [folder.state for folder in folders.work_folders(work_root)] == ["stopped, 1 of 2 blocks"]
 
 
+def test_an_old_job_that_is_run_again_keeps_its_work(llama, work_root):
+    run(llama)
+    for path in work_root.rglob("*"):
+        os.utime(path, (0, 0))
+    assert run(llama)[1] == []
+
+
 def test_an_unusable_work_folder_is_refused(tmp_path, llama, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(JaxoffError, match="cannot be written"):
