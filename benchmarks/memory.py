@@ -113,12 +113,13 @@ def disk_peak(folder: Path) -> Iterator[list[int]]:
 
 
 def plan(folder: Path) -> Iterator[dict[str, Any]]:
+    """Each figure is [planned, measured]. Resident memory is that of the command, with the default placement."""
     gpt2 = {"model_type": "gpt2", "vocab_size": 8192, "n_embd": 256, "n_head": 8, "n_layer": 3}
     t5 = {"model_type": "t5", "vocab_size": 8192, "d_model": 512, "d_kv": 64, "num_heads": 8, "d_ff": 2048}
     shapes = {
         "wide llama": (llama_config(1024, 2816, 3), ml_dtypes.bfloat16, 8, 64),
-        "long gpt2": (gpt2, np.float32, 8, 1024),
-        "t5": (t5 | {"num_layers": 2}, np.float32, 16, 256),
+        "long gpt2": (gpt2, np.float32, 4, 1024),
+        "t5": (t5 | {"num_layers": 2}, np.float32, 8, 256),
     }
     for name, (config, dtype, samples, length) in shapes.items():
         model, tokens = write_random_model(folder / name, config, dtype), random_tokens(folder, samples, length)
@@ -127,12 +128,12 @@ def plan(folder: Path) -> Iterator[dict[str, Any]]:
         planned = jaxoff.plan(model, cfg)
         with device_peak() as device, disk_peak(work) as disk:
             jaxoff.quantize(jaxoff.load(model), cfg)
-        command = run_command(model, tokens, "--offload-activations", "disk")
+        by_default = jaxoff.plan(model, jaxoff.Config(bits=4, data=tokens))
         yield {
             "shape": name,
             "device_mb": [round(planned.device_bytes / 1e6), round(device[0] / 1e6)],
             "disk_mb": [round(planned.disk_bytes / 1e6), round(disk[0] / 1e6)],
-            "resident_mb": [round(planned.host_bytes / 1e6), command["resident_mb"]],
+            "resident_mb": [round(by_default.host_bytes / 1e6), run_command(model, tokens)["resident_mb"]],
         }
 
 

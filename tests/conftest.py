@@ -17,9 +17,20 @@ def _compilation_cache(tmp_path_factory):
 
     folder = str(tmp_path_factory.getbasetemp().parent / f"xla-{os.environ.get('PYTEST_XDIST_TESTRUNUID', 'own')}")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _bounded_executables():
+    """Each compiled function holds several memory maps, of which Linux allows 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)

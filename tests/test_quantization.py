@@ -21,9 +21,9 @@ from tests.tiny import (
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_method_beats_the_one_before(folder_of, family):
+def test_fitting_beats_plain_rounding(folder_of, family):
     params = jaxoff.load(folder_of(family))
-    data = np.random.default_rng(1).integers(3, VOCABULARY, (160, 24))
+    data = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
     results = [quantized(params, method=method, data=data) for method in ("rtn", "solve", "block_ap")]
     rtn, solve, block_ap = (jaxoff.evaluate(result, TOKENS, reference=params).kl for result in results)
     assert max(solve, block_ap) < 0.9 * rtn
@@ -32,10 +32,9 @@ def test_each_method_beats_the_one_before(folder_of, family):
     assert set(schemes_of(results[2])) == set(params.architecture.layers)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_reported_kl_is_that_of_the_packed_model(family):
-    params = from_torch(tiny_model(family).bfloat16())
-    data = np.tile(TOKENS[:1], (16, 1))  # whichever sample is held out, it is this one
+def test_the_reported_kl_is_that_of_the_packed_model():
+    params = from_torch(tiny_model("gpt2").bfloat16())  # scales, norms and biases are all rounded
+    data = np.tile(TOKENS[:1], (32, 1))  # whichever sample is held out, it is this one
     result = quantized(params, data=data)
     assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, data[:1], reference=params).kl, rel=1e-2)
 
@@ -102,8 +101,8 @@ def test_one_short_sentence_and_a_dead_channel(llama):
 
 
 def test_activations_beyond_float16():
-    model = tiny_model("t5").half()
-    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data[3] = 30000
+    model = tiny_model("t5")
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data[3] = 1e6
     result = quantized(from_torch(model))
     assert np.isfinite(jaxoff.apply(result, **inputs_for("t5"))).all()
     assert np.isfinite(result.report.held_out_kl)

@@ -87,7 +87,7 @@ def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
     if mask is not None and mask.shape != ids.shape:
         raise JaxoffError(f"{where} has {ids.size} input_ids, and a mask of {mask.size}.")
     # A classification data set's single label is no target.
-    return Tokens(ids, mask, token_ids(row["labels"], where).ravel() if np.ndim(row.get("labels")) else None)
+    return Tokens(ids, mask, token_ids(row["labels"], where).ravel() if np.ndim(row.get("labels", 0)) else None)
 
 
 def _string(row: Mapping[str, Any], column: str, where: str) -> str:

@@ -39,6 +39,12 @@ class CompressedTensors(Format):
                 f"compressed-tensors cannot hold a {architecture.model_type} model: transformers would load "
                 "random weights without an error. Use the format 'gptq' or 'dense'."
             )
+        sizes = sorted({scheme.group_size for scheme in schemes.values() if scheme.group_size})
+        if not self.packs(architecture) and len(sizes) > 1:
+            raise JaxoffError(
+                f"transformers cannot load a {architecture.model_type} model with the group sizes {sizes} as "
+                "compressed-tensors. Use one group size, or the format 'dense'."
+            )
 
     def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
         return ("jaxoff", "vLLM") if marlin_runs(architecture, schemes, (4,)) else ("jaxoff",)
@@ -46,7 +52,8 @@ class CompressedTensors(Format):
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any]:
         layout = _LAYOUTS[architecture.model_type]
         layers_by_scheme: dict[Scheme, list[str]] = {}
-        for layer, scheme in schemes.items():
+        # A scheme with groups comes first: it can unpack a layer that has none, but not the other way round.
+        for layer, scheme in sorted(schemes.items(), key=lambda item: item[1].group_size is None):
             layers_by_scheme.setdefault(scheme, []).append(layer)
         groups = {
             f"group_{index}": {

@@ -16,7 +16,7 @@ from jaxoff.offload.spill import CHUNK_BYTES
 from jaxoff.offload.tiers import Placement, working_device
 from jaxoff.sizes import format_bytes, parse_bytes
 
-RUNTIME_BYTES = 800 * 10**6  # Python, JAX, XLA's compiler and Orbax
+RUNTIME_BYTES = 900 * 10**6  # Python, JAX, XLA's compiler and Orbax
 _SPILL_BUFFERS = 8 * CHUNK_BYTES  # two stores being read, each a chunk ahead, one being written, and Orbax's copies
 _HEADROOM = 0.9  # of memory that was found rather than given: allocators fragment, and others want some too
 _PINNED_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
@@ -34,6 +34,7 @@ class Needs:
     activations: int = 0  # all stores at their fullest
     host: int = 0  # on the host wherever the rest is
     disk: int = 0  # the journal
+    last_entry: int = 0  # of the journal: it comes once the stores have shrunk
     repeated: bool = False  # each weight is needed many times
 
 
@@ -57,7 +58,10 @@ def usage_of(needs: Needs, placement: Placement, on_cpu: bool) -> Usage:
     held["host"] += 2 * needs.block  # the one in flight: its file's pages, and its pinned copy
     device = needs.working + held["device"]
     return Usage(
-        device, RUNTIME_BYTES + needs.host + held["host"] + on_cpu * device, needs.disk + held["disk"], held["host"]
+        device,
+        RUNTIME_BYTES + needs.host + held["host"] + on_cpu * device,
+        needs.disk + max(held["disk"] - needs.last_entry, 0),
+        held["host"],
     )
 
 

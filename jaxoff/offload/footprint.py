@@ -22,6 +22,7 @@ from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.sizes import bytes_of
 
 FLOAT = 4
+_SMALL_BUFFERS = 1.1  # all that is not counted
 KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
 SMALL_RESULT = 128 * 2**20  # up to this size a result is held in memory, and not mapped from the journal
 
@@ -69,7 +70,7 @@ class Footprint:
         cache = attentions * 2 * self.rows * self.length * self.architecture.kv_width * self._matmul_bytes
         block = self._unpacked + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
-        return self._needs(max(block, head), activations=2 * len(blocks) * cache, repeated=True)
+        return replace(self._needs(max(block, head), activations=2 * len(blocks) * cache), repeated=True)
 
     def quantization(self, schemes: Mapping[str, Scheme], cfg: Config, samples: int) -> Needs:
         """`samples` are those that pass through the blocks."""
@@ -85,10 +86,10 @@ class Footprint:
             peaks.append(packed_block + self.forward(0, 0).working)
         solves = cfg.method == "solve" or (cfg.method == "block_ap" and cfg.training.init == "solve")
         if solves:
-            # The layers that are solved already, in float32 and packed, and then the worst of three steps.
+            # The layers that are solved already, in float32 and packed, and then the worse of measuring and solving.
             solved, gram = (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
             measuring = self._unpacked + 2 * gram + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
-            peaks.append(solved + max(measuring, 3 * gram + max(weights) * FLOAT, 3 * gram + 6 * max(weights) * FLOAT))
+            peaks.append(solved + max(measuring, 3 * gram + 6 * max(weights) * FLOAT))
         if cfg.method == "block_ap":
             # Latent weights and Adam's two moments; the fake-quantized weights and their gradients.
             state = sum(weights) * (3 * FLOAT + self._matmul_bytes + FLOAT)
@@ -98,13 +99,14 @@ class Footprint:
         sublayers = len(self._largest_block.sublayers)
         stores = 2 * sublayers + 1 if solves else 3
         host = 3 * packed_block + (result if result <= SMALL_RESULT else 0)
-        return self._needs(max(peaks), activations=stores * samples * self._flow, host=host, disk=result)
+        needs = self._needs(max(peaks), stores * samples * self._flow)
+        return replace(needs, host=host, disk=result, last_entry=packed_block)
 
-    def _needs(self, working: int, activations: int = 0, host: int = 0, disk: int = 0, repeated: bool = False) -> Needs:
+    def _needs(self, working: int, activations: int = 0) -> Needs:
         head = self.leaves[self.architecture.head]
         piece = bytes_of(head) * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
         block, weights = max(self._block_bytes), sum(self._block_bytes) + bytes_of(head)
-        return Needs(working, max(block, piece), len(self._block_bytes), weights, activations, host, disk, repeated)
+        return Needs(int(_SMALL_BUFFERS * working), max(block, piece), len(self._block_bytes), weights, activations)
 
     @cached_property
     def _block_bytes(self) -> list[int]:

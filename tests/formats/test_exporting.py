@@ -70,7 +70,7 @@ def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
         ("llama", [("*.down_proj", {"bits": 3})]),
         ("llama", [("*.down_proj", {"bits": 6})]),
         ("t5", T5_MIXED),
-        ("t5", [("*.wo", {"bits": 3, "group_size": 16})]),
+        ("t5", [("*.q", {"bits": 8}), ("*.wo", {"bits": 3})]),
     ],
 )
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -118,6 +118,7 @@ def test_gptq_holds_a_zero_point_of_0_exactly(tmp_path):
     [
         ("gpt2", {"format": "compressed-tensors"}, "random weights"),
         ("t5", {"format": "gptq"}, "encoder-decoder"),
+        ("t5", {"format": "compressed-tensors", "bits": 4, "rules": [("*.wo", {"group_size": 16})]}, "group sizes"),
         ("llama", {"format": "gptq", "bits": 5}, "5 bits"),
         ("llama", {"format": "gptq", "rules": [("*.down_proj", "skip")]}, "one scheme"),
     ],
@@ -129,7 +130,7 @@ def test_what_a_format_cannot_hold_is_refused_before_the_work_and_at_export(
     with pytest.raises(jaxoff.JaxoffError, match=message):
         quantized(params, **settings, on_event=events.append)
     with pytest.raises(jaxoff.JaxoffError, match=message):
-        jaxoff.export(rounded(params, **settings | {"format": "auto"}), tmp_path / "out", settings["format"])
+        jaxoff.export(rounded(params, **settings | {"format": "dense"}), tmp_path / "out", settings["format"])
     assert not events
     assert not (tmp_path / "out").exists()
 

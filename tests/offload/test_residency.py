@@ -6,7 +6,7 @@ import pytest
 import jaxoff
 from jaxoff.events import BlockFitted, Progress
 from jaxoff_torch import from_torch
-from tests.tiny import FAMILIES, TOKENS, quantized, tiny_model
+from tests.tiny import TOKENS, quantized, tiny_model
 
 HOST = jaxoff.Offload(weights="host", activations="host", prefetch=False)
 
@@ -46,7 +46,7 @@ def test_device_bytes_do_not_grow_with_depth(job):
     assert deep_host > shallow_host
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gpt2", "t5"])  # a traced index; two stacks and a shared table
 def test_a_second_block_compiles_nothing(family):
     log = []
 
