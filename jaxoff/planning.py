@@ -130,8 +130,7 @@ def needs_by_phase(
     params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, dtype: Any
 ) -> dict[str, Needs]:
     footprint = Footprint(params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype)
-    passing = math.ceil(workload.count * cfg.training.validation) if cfg.method == "rtn" else workload.count
-    phases = {"blocks": footprint.quantization(schemes, cfg, passing)}
+    phases = {"blocks": footprint.quantization(schemes, cfg, workload.count)}
     if workload.self_written:
         phases["writing"] = needs_to_write(params, workload, dtype)
     if cfg.allocates:

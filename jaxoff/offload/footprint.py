@@ -73,7 +73,6 @@ class Footprint:
         return replace(self._needs(max(block, head), activations=2 * len(blocks) * cache), repeated=True)
 
     def quantization(self, schemes: Mapping[str, Scheme], cfg: Config, samples: int) -> Needs:
-        """`samples` are those that pass through the blocks."""
         shapes = self.architecture.shapes
         packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], scheme).nbytes for layer, scheme in schemes.items())
         replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in schemes)
@@ -99,7 +98,9 @@ class Footprint:
         sublayers = len(self._largest_block.sublayers)
         stores = 2 * sublayers + 1 if solves else 3
         host = 3 * packed_block + (result if result <= SMALL_RESULT else 0)
-        needs = self._needs(max(peaks), stores * samples * self._flow)
+        held_out = min(max(round(cfg.training.validation * samples), 1), samples)
+        train = 0 if cfg.method == "rtn" else samples - held_out
+        needs = self._needs(max(peaks), (stores * train + 3 * held_out) * self._flow)
         return replace(needs, host=host, disk=result, last_entry=packed_block)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
