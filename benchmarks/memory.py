@@ -1,6 +1,7 @@
 """Peak memory and time of the offload tiers, and how well `plan` predicts them. Linux only.
 
-python benchmarks/memory.py large      a random 4 GB Llama through the command, against depth and samples
+python benchmarks/memory.py depth      a random 4 GB Llama through the command, and one a tenth as deep
+python benchmarks/memory.py samples    one of its blocks, on some samples and on ten times as many
 python benchmarks/memory.py plan       planned against measured peaks, on three shapes
 python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
 python benchmarks/memory.py spills     resident memory over 200 spills
@@ -54,17 +55,19 @@ def run_command(model: Path, tokens: Path, *flags: str) -> dict[str, float]:
         return {"resident_mb": round(peak / 1e6), "seconds": round(time.perf_counter() - started, 1)}
 
 
-def large(folder: Path) -> Iterator[dict[str, Any]]:
-    def measure(blocks: int, samples: int, length: int, *flags: str) -> dict[str, Any]:
-        model = write_random_model(folder / f"llama-{blocks}", llama_config(1024, 2816, blocks), ml_dtypes.bfloat16)
-        figures = run_command(model, random_tokens(folder, samples, length), "--host-memory", "1.5GB", *flags)
-        size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
-        return {"blocks": blocks, "model_mb": round(size / 1e6), "samples": samples, "length": length} | figures
+def run_llama(folder: Path, blocks: int, samples: int, length: int, *flags: str) -> dict[str, Any]:
+    model = write_random_model(folder / f"llama-{blocks}", llama_config(1024, 2816, blocks), ml_dtypes.bfloat16)
+    figures = run_command(model, random_tokens(folder, samples, length), *flags)
+    size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
+    return {"blocks": blocks, "model_mb": round(size / 1e6), "samples": samples, "length": length} | figures
 
-    for blocks in (16, 160):
-        yield measure(blocks, 3, 32)
-    for samples in (16, 160):
-        yield measure(1, samples, 128, "--offload-activations", "disk")
+
+def depth(folder: Path) -> Iterator[dict[str, Any]]:
+    return (run_llama(folder, blocks, 3, 32, "--host-memory", "1.5GB") for blocks in (16, 160))
+
+
+def samples(folder: Path) -> Iterator[dict[str, Any]]:
+    return (run_llama(folder, 1, count, 128, "--offload-activations", "disk") for count in (16, 160))
 
 
 def live_device_bytes() -> int:
@@ -158,7 +161,7 @@ def spills(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (large, plan, tiers, spills)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (depth, samples, plan, tiers, spills)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     with tempfile.TemporaryDirectory() as folder:

@@ -204,6 +204,10 @@ class Config:
     def allocates(self) -> bool:
         return self.average_bits is not None or self.max_size is not None
 
+    @property
+    def solves(self) -> bool:
+        return self.method == "solve" or (self.method == "block_ap" and self.training.init == "solve")
+
     def settings(self) -> dict[str, Any]:
         """The fields that decide the result, as JSON values. The data is not among them."""
         plain = {each.name: getattr(self, each.name) for each in fields(self) if each.repr and each.name != "offload"}

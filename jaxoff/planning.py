@@ -137,6 +137,10 @@ def needs_by_phase(
         phases["widths"] = footprint.backward(
             min(workload.count, batches_at_once(cfg, workload.length) * cfg.training.batch_size)
         )
+        if cfg.solves:  # it also factors each layer's inputs
+            phases["widths"] = replace(
+                phases["widths"], working=max(phases[name].working for name in ("widths", "blocks"))
+            )
     if cfg.e2e_epochs:
         packed = assemble(nest(abstract_leaves(params, schemes)), params.architecture, params.assets)
         phases["tuning"] = tuning_needs(packed, cfg, workload.for_tuning or workload, dtype)
@@ -164,8 +168,10 @@ def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
         weights = sum(math.prod(shapes[f"{name}.kernel"]) for sublayer in sublayers for name in sublayer.linears)
         forward = weights + (len(sublayers) - 1) * 2 * workload.length * architecture.width
         per_token: float = (2 + workload.self_written) * forward  # both streams advance
-        total += workload.count * workload.length * forward * (4 * cfg.allocates + 5 * cfg.e2e_epochs)
-        if cfg.method == "solve" or (cfg.method == "block_ap" and cfg.training.init == "solve"):
+        total += (
+            workload.count * workload.length * forward * ((4 + 3 * cfg.solves) * cfg.allocates + 5 * cfg.e2e_epochs)
+        )
+        if cfg.solves:
             mixed = [shapes[f"{sublayer.output}.kernel"][0] for sublayer in sublayers]
             per_token += 1.3 * forward + sum(rows**2 + 2 * architecture.width**2 for rows in mixed)
             total += sum(rows**3 / 3 + 3 * weights * rows / len(mixed) for rows in mixed)

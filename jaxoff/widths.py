@@ -27,7 +27,8 @@ from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray
 from jaxoff.schemes import pinned_layers
 from jaxoff.sizes import format_bytes, parse_bytes
-from jaxoff.training.allocation import allocate, harms
+from jaxoff.training.allocation import allocate, harms, tempered
+from jaxoff.training.solve import remaining_shares, trace_sublayers
 
 _TOKENS_AT_ONCE = 2**14
 _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
@@ -156,7 +157,30 @@ def choose_widths(
     for part in (batches[start : start + size] for start in starts):
         flows, objective = store.empty_like().fill(map(architecture.first_flow, part)), Objective(head, part)
         backward(chain, flows, objective, wanted, partial(measure, objective.tokens), squared=True)
+    if cfg.solves:
+        flows = store.empty_like().fill(map(architecture.first_flow, batches[:size]))
+        shares = _remaining_shares(chain, flows, notify)
+        by_layer = {layer: shares[layer] * harm for layer, harm in by_layer.items()}
     harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
     if not np.isfinite(harm).all():
         raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")
+    if cfg.solves:
+        harm = tempered(
+            harm, np.array([sum(leaves[f"{layer}.kernel"].size for layer in layers) for layers in choices.sets])
+        )
     return allocate(harm, choices.cost, choices.budget)
+
+
+def _remaining_shares(chain: Chain, flows: Store, notify: Listener) -> dict[str, float]:
+    """The solve helps some layers many times more than others, which changes where bits are best spent."""
+    shares: dict[str, float] = {}
+    for done, visit in enumerate(chain):
+        notify(Progress("Weighing the solve", done, len(chain.stages)))
+        if not visit.stage.blueprint.is_block:
+            flows = flows.map(visit)
+            continue
+        trace = trace_sublayers(visit.stage.blueprint, visit.weights, flows)
+        own = remaining_shares(visit.stage.blueprint, visit.weights, trace)
+        shares |= {f"{visit.stage.prefix}.{name}": share for name, share in own.items()}
+        flows = trace[-1]
+    return shares

@@ -83,8 +83,7 @@ class Footprint:
         peaks = [packed_block + 2 * max(weights) * FLOAT]
         if samples:
             peaks.append(packed_block + self.forward(0, 0).working)
-        solves = cfg.method == "solve" or (cfg.method == "block_ap" and cfg.training.init == "solve")
-        if solves:
+        if cfg.solves:
             # The layers that are solved already, in float32 and packed, and then the worse of measuring and solving.
             solved, gram = (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
             measuring = self._unpacked + 2 * gram + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
@@ -96,7 +95,7 @@ class Footprint:
 
         # Full precision before and after each sublayer, and the quantized stream before, within and after.
         sublayers = len(self._largest_block.sublayers)
-        stores = 2 * sublayers + 1 if solves else 3
+        stores = 2 * sublayers + 1 if cfg.solves else 3
         host = 3 * packed_block + (result if result <= SMALL_RESULT else 0)
         held_out = min(max(round(cfg.training.validation * samples), 1), samples)
         train = 0 if cfg.method == "rtn" else samples - held_out

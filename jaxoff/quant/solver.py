@@ -46,6 +46,12 @@ def factorize(gram: jax.Array) -> Curvature:
     return Curvature(jnp.diag(damped), order, factor)
 
 
+@jax.jit
+def remaining_share(curvature: Curvature) -> jax.Array:
+    """Of plain rounding's output error, what the feedback leaves. The more correlated the inputs, the less."""
+    return (jnp.diag(curvature.factor) ** 2).sum() / curvature.diagonal.sum()
+
+
 @partial(jax.jit, static_argnames="scheme")
 def solve_layer(weight: jax.Array, residual: jax.Array, curvature: Curvature, scheme: Scheme) -> Latent:
     """`residual` is C - H W, [in, out]."""

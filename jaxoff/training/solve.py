@@ -19,7 +19,7 @@ from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import ready
 from jaxoff.quant.grid import Latent, Scheme
 from jaxoff.quant.qarray import pack_latent
-from jaxoff.quant.solver import exact_matmul, factorize, solve_layer
+from jaxoff.quant.solver import exact_matmul, factorize, remaining_share, solve_layer
 from jaxoff.training.loss import token_weights
 
 
@@ -50,13 +50,11 @@ def solve_block(
         names = [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]
         if not names:
             return
-        rows, columns = weights[names[0]].shape
+        moments = _measured(measure, blueprint, index, current, layers[0], inputs, reference, importance)
         writes = measure is _output_moments
-        step = partial(_accumulate, measure, blueprint, index, ready(current))
-        moments = fold(step, to_device(_no_moments(rows, columns if writes else rows)), inputs, reference, importance)
         residuals = {name: _residual(moments, adapted_weight(weights, name), writes) for name in names}
         gram = moments.gram
-        del step, moments  # the factorization is the peak of a wide layer's memory
+        del moments  # the factorization is the peak of a wide layer's memory
         curvature = factorize(gram)
         for name in names:
             solved[name] = solve_layer(weights[name], residuals.pop(name), curvature, schemes[name])
@@ -69,6 +67,27 @@ def solve_block(
         solve(sublayer.memory_inputs, _memory_moments, index, trace[index])
         solve([sublayer.output], _output_moments, index, trace[index + 1])
     return solved
+
+
+def remaining_shares(blueprint: Blueprint, weights: Leaves, trace: Sequence[Store]) -> dict[str, float]:
+    """For each layer, the share of plain rounding's error that the solve is expected to leave."""
+    importance, shares = HostStore().fill(map(token_weights, trace[-1])), dict[str, float]()
+    for index, sublayer in enumerate(blueprint.sublayers):
+        kinds = (sublayer.inputs, sublayer.memory_inputs, (sublayer.output,))
+        for layers, measure in zip(kinds, (_input_moments, _memory_moments, _output_moments), strict=True):
+            if layers:
+                stores = (trace[index], trace[index], importance)
+                gram = _measured(measure, blueprint, index, weights, layers[0], *stores).gram
+                shares |= dict.fromkeys(layers, float(jax.device_get(remaining_share(factorize(gram)))))
+    return shares
+
+
+def _measured(
+    measure: Callable[..., Moments], blueprint: Blueprint, index: int, weights: Leaves, layer: str, *stores: Store
+) -> Moments:
+    rows, columns = weights[f"{layer}.kernel"].shape
+    start = to_device(_no_moments(rows, columns if measure is _output_moments else rows))
+    return fold(partial(_accumulate, measure, blueprint, index, ready(weights)), start, *stores)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
