@@ -46,7 +46,7 @@ class Usage:
     pinned: int
 
 
-def usage_of(needs: Needs, placement: Placement, on_cpu: bool) -> Usage:
+def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool) -> Usage:
     held = dict.fromkeys(("device", "host", "disk"), 0)
     held[placement.activations] += needs.activations
     if placement.activations == "disk" and needs.activations:
@@ -57,9 +57,10 @@ def usage_of(needs: Needs, placement: Placement, on_cpu: bool) -> Usage:
         held["device"] += needs.block * min(placement.blocks_per_group * (1 + placement.prefetch), needs.blocks)
     held["host"] += 2 * needs.block  # the one in flight: its file's pages, and its pinned copy
     device = needs.working + held["device"]
+    retained = needs.working if on_cpu and not returns_memory else 0  # see `return_freed_memory`
     return Usage(
         device,
-        RUNTIME_BYTES + needs.host + held["host"] + on_cpu * device,
+        RUNTIME_BYTES + needs.host + held["host"] + on_cpu * device + retained,
         needs.disk + max(held["disk"] - needs.last_entry, 0),
         held["host"],
     )
@@ -82,7 +83,9 @@ def place(needs: Needs, offload: Offload, accelerator: bool | None = None) -> tu
             (True, False) if offload.prefetch == "auto" else [bool(offload.prefetch)],
         )
     ]
-    options = [(placement, usage_of(needs, placement, on_cpu)) for placement in placements]
+    options = [
+        (placement, usage_of(needs, placement, on_cpu, offload.host_memory is not None)) for placement in placements
+    ]
     pool = float(os.environ.get(_PINNED_POOL, 64)) * 2**30
     options = [option for option in options if on_cpu or option[1].pinned <= pool]
     if not options:
