@@ -62,7 +62,7 @@ def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, ove
     from jaxoff.calibration import workload_of
     from jaxoff.formats.destination import check_destination, same_disk
     from jaxoff.formats.loading import as_params, load_shapes
-    from jaxoff.offload.budget import return_freed_memory
+    from jaxoff.offload.budget import return_freed_chunks
     from jaxoff.offload.folders import bytes_in, root_of
 
     # Whatever is going to be refused is refused before the weights are downloaded.
@@ -72,7 +72,7 @@ def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, ove
     journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
     check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes)
     if planned.placement.activations == "disk":
-        return_freed_memory()
+        return_freed_chunks()
     with watching() as listener:
         listener(Note(f"Plan: {planned.in_brief()}"))
         quantized = jaxoff.quantize(jaxoff.load(model, revision=revision), cfg, on_event=listener)

@@ -20,7 +20,7 @@ RUNTIME_BYTES = 900 * 10**6  # Python, JAX, XLA's compiler and Orbax
 _SPILL_BUFFERS = 8 * CHUNK_BYTES  # two stores being read, each a chunk ahead, one being written, and Orbax's copies
 _HEADROOM = 0.9  # of memory that was found rather than given: allocators fragment, and others want some too
 _PINNED_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @dataclass(frozen=True)
@@ -126,5 +126,16 @@ def return_freed_memory() -> None:
 
     This is process-wide and costs page faults, so it is done only where the caller set a host budget.
     """
+    _mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
+def return_freed_chunks() -> None:
+    """The same for spill's chunks alone, which costs little time. Orbax's threads would each keep several."""
+    _mallopt(_M_ARENA_MAX, 1)
+    _mallopt(_M_MMAP_THRESHOLD, CHUNK_BYTES // 2)
+    _mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)  # setting the one above stops glibc from raising this itself
+
+
+def _mallopt(parameter: int, value: int) -> None:
     with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).mallopt(parameter, value)

@@ -5,7 +5,6 @@ import logging
 import shutil
 import threading
 import weakref
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import xxhash
 
 from jaxoff.errors import JaxoffError
 from jaxoff.offload.activations import Store
@@ -138,7 +138,7 @@ def _save(path: Path, data: np.ndarray) -> int:
             f"Writing activations to {path.parent} failed: {error}. Make room, or choose another offload "
             "folder. Finished blocks are kept, and the same command goes on from them."
         ) from error
-    return zlib.crc32(data.data)
+    return xxhash.xxh3_64_intdigest(data.data)
 
 
 def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
@@ -149,7 +149,7 @@ def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
         raise DamagedSpillError(f"The spilled activations in {chunk.path} cannot be read.") from error
     # Orbax loads a flipped byte without complaint.
-    if not isinstance(data, np.ndarray) or zlib.crc32(data.data) != checksum:
+    if not isinstance(data, np.ndarray) or xxhash.xxh3_64_intdigest(data.data) != checksum:
         raise DamagedSpillError(f"The spilled activations in {chunk.path} have changed on disk.")
     return chunk.layouts, data
 
