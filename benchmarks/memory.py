@@ -28,6 +28,7 @@ from random_models import llama_config, write_random_model
 import jaxoff
 from jaxoff import scoring
 from jaxoff.offload import budget, folders, spill
+from jaxoff.parallel.site import sites_of
 from jaxoff.training import block_ap, fitting, loss, solve
 
 
@@ -79,7 +80,7 @@ def live_device_bytes() -> int:
 def device_peak() -> Iterator[list[int]]:
     """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
     peak, extra = [0], {}
-    steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_variables"), (fitting, "run_stage")]
+    steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_state"), (fitting, "run_stage")]
     steps += [(solve, name) for name in ("_accumulate", "factorize", "solve_layer", "_through")]
     steps += [(loss, "run_stage"), (scoring, "_summarize")]
 
@@ -153,7 +154,7 @@ def tiers(folder: Path) -> Iterator[dict[str, Any]]:
 def spills(folder: Path) -> Iterator[dict[str, Any]]:
     budget.return_freed_memory()
     with closing(spill.Spill(folder / "spill", prefetch=True)) as scratch:
-        store = spill.DiskStore(scratch).fill([np.ones(2**22, np.float32)])
+        store = spill.DiskStore(sites_of(jaxoff.Parallel())[0], scratch).fill([np.ones(2**22, np.float32)])
         for count in range(1, 201):
             store = store.map(lambda batch: batch + 1)
             if count in (10, 200):

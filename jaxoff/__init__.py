@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from jaxoff.config import Config, Offload, Training, Tuning
     from jaxoff.errors import JaxoffError, JaxoffWarning
     from jaxoff.evaluation import evaluate
+    from jaxoff.formats.checkpoint import save
     from jaxoff.formats.exporting import export
     from jaxoff.formats.loading import load
     from jaxoff.generation import generate
     from jaxoff.gradients import OffloadContext, loss_and_grads
     from jaxoff.inference import apply
+    from jaxoff.initialization import init
     from jaxoff.models.architecture import Architecture
+    from jaxoff.parallel.mesh import Parallel
     from jaxoff.params import Params, dequantize
     from jaxoff.planning import plan
     from jaxoff.quant.qarray import QArray
@@ -33,6 +36,7 @@ _HOMES = {
     "JaxoffWarning": "errors",
     "Offload": "config",
     "OffloadContext": "gradients",
+    "Parallel": "parallel.mesh",
     "Params": "params",
     "QArray": "quant.qarray",
     "Training": "config",
@@ -42,11 +46,13 @@ _HOMES = {
     "evaluate": "evaluation",
     "export": "formats.exporting",
     "generate": "generation",
+    "init": "initialization",
     "load": "formats.loading",
     "lora_ga": "adapters",
     "loss_and_grads": "gradients",
     "plan": "planning",
     "quantize": "quantization",
+    "save": "formats.checkpoint",
     "tune": "tuning",
 }
 
@@ -57,6 +63,7 @@ __all__ = [
     "JaxoffWarning",
     "Offload",
     "OffloadContext",
+    "Parallel",
     "Params",
     "QArray",
     "Training",
@@ -66,11 +73,13 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "init",
     "load",
     "lora_ga",
     "loss_and_grads",
     "plan",
     "quantize",
+    "save",
     "tune",
 ]
 

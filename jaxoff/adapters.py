@@ -30,9 +30,13 @@ from jaxoff.offload import folders
 from jaxoff.offload.activations import Store
 from jaxoff.offload.backward import backward
 from jaxoff.offload.footprint import Footprint
-from jaxoff.offload.tiers import read_in, to_device, to_numpy
+from jaxoff.offload.tiers import read_in, to_device
 from jaxoff.offload.walk import Chain, Head
 from jaxoff.offload.workspace import Workspace, check_disk
+from jaxoff.parallel import hosts
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.moves import fetched, to_numpy
 from jaxoff.params import Params, assemble, checked_leaves, schemes_of
 from jaxoff.planning import plan
 from jaxoff.quantization import quantize
@@ -58,11 +62,18 @@ class LoraGA:
     def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
         """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
         folder = as_folder(path)
-        check_destination(folder, self.base.assets.folder, overwrite, 0)
-        checked_export(self.base, folder / BASE_FOLDER, format, overwrite)
-        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
-        export(self.base, folder / BASE_FOLDER, format, overwrite=overwrite)
-        write_adapter(folder, folder / BASE_FOLDER, self.base.architecture, self.adapters, self.rank, self.alpha)
+        base = folder / BASE_FOLDER
+
+        def prepare() -> None:
+            check_destination(folder, self.base.assets.folder, overwrite, 0)
+            checked_export(self.base, base, format, overwrite)
+            (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
+
+        hosts.by_first(prepare)
+        export(self.base, base, format, overwrite=overwrite)
+        hosts.by_first(
+            partial(write_adapter, folder, base, self.base.architecture, self.adapters, self.rank, self.alpha)
+        )
         return folder
 
     def __repr__(self) -> str:
@@ -79,6 +90,7 @@ def lora_ga(
     targets: str | Sequence[str] = "*",
     quantize_base: bool = False,
     offload: Offload | None = None,
+    parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> LoraGA:
     """LoRA adapters initialized from the SVD of the gradients on `cfg.data`, a sample of the task.
@@ -90,7 +102,7 @@ def lora_ga(
         quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
     """
     source = as_params(params, cfg)
-    cfg = replace(cfg, offload=offload or cfg.offload, on_event=on_event or cfg.on_event)
+    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
     leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
     layers = matching(architecture.layers, targets, "targets")
     check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
@@ -108,11 +120,13 @@ def lora_ga(
         plan(source, cfg)
     elif given := [name for name in _GRID_FIELDS if getattr(cfg, name) != getattr(Config, name)]:
         raise JaxoffError(f"{given[0]} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
-    footprint = Footprint(architecture, leaves, cfg.training.batch_size, workload.length, matmul_dtype())
+    parallel = parallel_for(source, cfg.parallel, notify)
+    cfg = replace(cfg, parallel=parallel)
+    footprint = Footprint(architecture, leaves, cfg.training.batch_size, workload.length, matmul_dtype(), parallel)
     shifted_bytes = 4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)
     workspace = Workspace(replace(footprint.backward(workload.count), disk=shifted_bytes), cfg.offload, notify)
     check_disk(workspace.root / "new", workspace.usage.disk)
-    model_digest(source)  # refuses NaN
+    hosts.check_same([model_digest(source), workload.identity], "model or data")  # the digest also refuses NaN
     assert workload.given is not None
     batches, adapters = list(workload.given.batches(cfg.training.batch_size)), {}
 
@@ -122,8 +136,8 @@ def lora_ga(
 
     def walk(store: Store) -> None:
         notify(Progress("Decomposing gradients", 0, len(layers)))
-        chain = Chain.of(architecture.stages, leaves, workspace.placement)
-        objective = Objective(Head(architecture, leaves, workspace.placement), batches)
+        chain = Chain(source, workspace.placement)
+        objective = Objective(Head(source, workspace.placement), batches)
         flows = store.empty_like().fill(map(architecture.first_flow, batches))
         backward(chain, flows, objective, {f"{layer}.kernel" for layer in layers}, decompose)
 
@@ -142,7 +156,7 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
     """Mapped from a file that is already deleted, since in float32 they may exceed the host's memory."""
 
     def make(layer: str) -> jax.Array:
-        return shifted(read_in(to_device, leaves[f"{layer}.kernel"]), *to_device(scaled[layer]))
+        return shifted(read_in(to_device, fetched(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
 
     lazy = {
         f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled

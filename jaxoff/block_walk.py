@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from jaxoff.config import Config
 from jaxoff.data.samples import Samples
@@ -10,9 +11,10 @@ from jaxoff.errors import JaxoffError
 from jaxoff.events import BlockFitted, Listener, Progress
 from jaxoff.offload.activations import Store
 from jaxoff.offload.journal import Journal
-from jaxoff.offload.tiers import Placement, read_in, to_device, to_numpy
+from jaxoff.offload.tiers import Placement, read_in
 from jaxoff.offload.walk import Chain, Head, Visit
-from jaxoff.params import Params, checked_leaves
+from jaxoff.parallel.moves import to_numpy
+from jaxoff.params import Params
 from jaxoff.quant.grid import Scheme
 from jaxoff.scoring import score
 from jaxoff.training.fitting import Streams, advance, fit_block
@@ -29,7 +31,7 @@ def fit_blocks(
     store: Store,
 ) -> float | None:
     """Add the blocks that the journal lacks, after replaying those that it has. Returns the held-out KL."""
-    leaves, architecture, batch_size = checked_leaves(source), source.architecture, cfg.training.batch_size
+    architecture, batch_size = source.architecture, cfg.training.batch_size
     train_samples, held_samples = samples.split(cfg.training.validation, cfg.seed) if samples else (None, None)
 
     def streams_of(samples: Samples | None) -> Streams:
@@ -39,7 +41,7 @@ def fit_blocks(
     train, held_out = streams_of(None if cfg.method == "rtn" else train_samples), streams_of(held_samples)
     blocks, replayed = architecture.blocks, len(journal.blocks)
     notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
-    for visit in Chain.of(architecture.stages, leaves, placement):
+    for visit in Chain(source, placement):
         if visit.stage is architecture.stages[-1]:
             train = streams_of(None)  # only the held-out samples go on to the head
         if visit.stage not in blocks:
@@ -55,7 +57,7 @@ def fit_blocks(
 
     if held_samples is None:
         return None
-    head = Head(architecture, leaves, placement)
+    head = Head(source, placement)
     return score(held_samples.batches(batch_size), (head, held_out.quantized), (head, held_out.reference)).kl
 
 
@@ -68,7 +70,8 @@ def _fit(
     fitted = fit_block(stage, visit.weights, own_schemes, cfg.method, cfg.training, train, held_out)
     if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
         raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
-    finished = to_numpy({source: fitted.weights[name] for name, source in stage.own.items()})
+    in_order = partial(visit.site.in_model_order, stage.blueprint)
+    finished = {source: in_order(name, to_numpy(fitted.weights[name])) for name, source in stage.own.items()}
     seconds = time.perf_counter() - started
     journal.add_block(finished, BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, seconds))
     for streams in (train, held_out):
@@ -77,8 +80,9 @@ def _fit(
 
 
 def _replay(visit: Visit, journal: Journal, index: int, *all_streams: Streams) -> None:
-    stage, finished = visit.stage, read_in(to_device, journal.block(index))
-    packed = visit.weights | {name: finished[source] for name, source in stage.own.items()}
+    stage, finished = visit.stage, journal.block(index)
+    own = {name: finished[source] for name, source in stage.own.items()}
+    packed = visit.weights | read_in(partial(visit.site.weights, stage.blueprint), own)
     for streams in all_streams:
         streams.reference = advance(stage.blueprint, visit.weights, streams.reference)
         streams.quantized = advance(stage.blueprint, packed, streams.quantized)

@@ -20,11 +20,13 @@ from jaxoff.generation import Writer, first_token
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul_dtype
 from jaxoff.offload.activations import Store
-from jaxoff.offload.budget import Needs
+from jaxoff.offload.budget import Needs, on_accelerator
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.journal import Journal
-from jaxoff.offload.tiers import Placement, working_device
+from jaxoff.offload.tiers import Placement
 from jaxoff.offload.workspace import Workspace
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
 from jaxoff.params import Params, checked_leaves
 from jaxoff.sizes import format_seconds
 
@@ -70,7 +72,7 @@ def tuning_workload(params: Params, cfg: Config, accelerator: bool = False) -> W
 
 def _workload(params: Params, cfg: Config, accelerator: bool) -> Workload:
     architecture = params.architecture
-    accelerator = accelerator or working_device().platform != "cpu"
+    accelerator = accelerator or on_accelerator()
     if cfg.data is not None:
         count, length = (128, 2048) if accelerator else (64, 256)
         given = select_samples(params, cfg.data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
@@ -88,18 +90,18 @@ def _workload(params: Params, cfg: Config, accelerator: bool) -> Workload:
     return Workload(count if cfg.samples == "auto" else cfg.samples, length)
 
 
-def needs_to_write(params: Params, workload: Workload, dtype: Any) -> Needs:
+def needs_to_write(params: Params, workload: Workload, dtype: Any, parallel: Parallel) -> Needs:
     rows = _rounds_and_rows(params.architecture, workload)[1]
-    return Footprint(params.architecture, checked_leaves(params), rows, workload.length, dtype).generation(1)
+    return Footprint(params.architecture, checked_leaves(params), rows, workload.length, dtype, parallel).generation(1)
 
 
 def samples_of(params: Params, workload: Workload, cfg: Config, journal: Journal) -> Samples | None:
     if not workload.self_written:
         return workload.given
     notify = cfg.on_event or ignore
-    needs = needs_to_write(params, workload, matmul_dtype())
+    needs = needs_to_write(params, workload, matmul_dtype(), parallel_for(params, cfg.parallel))
     workspace = Workspace(needs, cfg.offload, notify)
-    streaming_seconds(params, workload, needs, workspace.placement, working_device().platform == "cpu")
+    streaming_seconds(params, workload, needs, workspace.placement, not on_accelerator())
     rounds, rows = _rounds_and_rows(params.architecture, workload)
     writer, steps = cache(lambda: Writer(params, workspace.placement)), workload.length - 1
 

@@ -9,12 +9,14 @@ import os
 import sys
 import warnings
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import jaxoff
+from jaxoff import cluster
 from jaxoff.checks import check_integer
 from jaxoff.config import Config, Offload, Training, Tuning
 from jaxoff.console import watching
@@ -32,9 +34,11 @@ from jaxoff.flags import (
     option,
     takes_config,
     takes_offload,
+    takes_parallel,
     takes_tuning,
     without_nones,
 )
+from jaxoff.parallel.mesh import Parallel
 from jaxoff.sizes import format_bytes
 
 app = typer.Typer(
@@ -64,13 +68,14 @@ def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, ove
     from jaxoff.formats.loading import as_params, load_shapes
     from jaxoff.offload.budget import return_freed_chunks
     from jaxoff.offload.folders import bytes_in, root_of
+    from jaxoff.parallel.hosts import by_first
 
     # Whatever is going to be refused is refused before the weights are downloaded.
     shapes = as_params(load_shapes(model, revision), cfg)
     cfg = replace(cfg, data=workload_of(shapes, cfg))
     planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
     journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
-    check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes)
+    by_first(lambda: check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes))
     if planned.placement.activations == "disk":
         return_freed_chunks()
     with watching() as listener:
@@ -97,11 +102,13 @@ def plan(
 
 @app.command()
 @takes_offload
+@takes_parallel
 @takes_tuning
 def tune(
     model: Model,
     out: Out,
     offload: Offload,
+    parallel: Parallel | None,
     tuning: Tuning,
     reference: Annotated[str | None, option("The full-precision model, for the KL loss.")] = None,
     data: Data = None,
@@ -121,6 +128,7 @@ def tune(
     """
     from jaxoff.formats.destination import check_destination
     from jaxoff.formats.exporting import checked_export
+    from jaxoff.parallel.hosts import by_first
 
     check_integer("--e2e-epochs", e2e_epochs, 1)
     cfg = Config(
@@ -132,11 +140,12 @@ def tune(
         training=Training(batch_size=batch_size, validation=validation),
         tuning=tuning,
         offload=offload,
+        parallel=parallel,
     )
     params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
     if teacher is not None:
-        check_destination(out, teacher.assets.folder, overwrite, 0)
-    checked_export(params, out, format, overwrite)
+        by_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
+    by_first(lambda: checked_export(params, out, format, overwrite))
     with watching() as listener:
         tuned = jaxoff.tune(params, cfg, teacher, on_event=listener)
     _export(tuned, out, format, overwrite)
@@ -158,13 +167,14 @@ def lora_ga(
 ) -> None:
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
     from jaxoff.formats.destination import check_destination
+    from jaxoff.parallel.hosts import by_first
     from jaxoff.params import checked_leaves
 
     params = jaxoff.load(model, revision=revision)
     leaves = checked_leaves(params).values()
     size = jaxoff.plan(params, cfg).output_bytes if quantize_base else 4 * sum(leaf.size for leaf in leaves)
     for folder in (out, out / "base"):
-        check_destination(folder, params.assets.folder, overwrite, size)
+        by_first(partial(check_destination, folder, params.assets.folder, overwrite, size))
     with watching() as listener:
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
@@ -194,9 +204,11 @@ def cache(
 
 @app.command()
 @takes_offload
+@takes_parallel
 def evaluate(
     model: Model,
     offload: Offload,
+    parallel: Parallel | None,
     data: Data,
     reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
     samples: Samples = "auto",
@@ -215,6 +227,7 @@ def evaluate(
             seq_len=number_or_word(seq_len),
             seed=seed,
             offload=offload,
+            parallel=parallel,
             on_event=listener,
         )
     figures = without_nones(**asdict(result))
@@ -226,9 +239,11 @@ def evaluate(
 
 @app.command()
 @takes_offload
+@takes_parallel
 def generate(
     model: Model,
     offload: Offload,
+    parallel: Parallel | None,
     prompt: Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")],
     max_new_tokens: Annotated[int, option("The most tokens to write.")] = 32,
     temperature: Annotated[float, option("0 is greedy.")] = 0.0,
@@ -241,7 +256,13 @@ def generate(
     message = [{"role": "user", "content": prompt}] if chat else prompt
     print(
         jaxoff.generate(
-            params, message, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, offload=offload
+            params,
+            message,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            seed=seed,
+            offload=offload,
+            parallel=parallel,
         )
     )
 
@@ -306,11 +327,15 @@ def main() -> None:
     in_full = warnings.formatwarning
 
     def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        return f"Warning: {message}\n" if category is JaxoffWarning else in_full(message, category, *place, **more)
+        if category is not JaxoffWarning:
+            return in_full(message, category, *place, **more)
+        return f"Warning: {message}\n" if cluster.prints() else ""
 
     warnings.formatwarning = briefly
     try:
         app()
     except JaxoffError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        cluster.exit_with(error)
+    except (RuntimeError, ValueError) as error:
+        cluster.exit_if_cut_off(error)
+        raise

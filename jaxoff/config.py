@@ -9,6 +9,7 @@ from typing import Any, Literal
 from jaxoff.checks import check_choice, check_integer, check_number, check_seed, check_size
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener
+from jaxoff.parallel.mesh import Parallel, checked_parallel
 
 Auto = Literal["auto"]
 METHODS = ("rtn", "solve", "block_ap")
@@ -136,6 +137,7 @@ class Config:
         data: a file, a Hub data set, strings, token ids, rows, or an iterable of these.
         samples, seq_len: how much of `data` to use. "auto" suits the device and the model.
         model, tokenizer: for a tree that carries neither: a Hub id, a folder, or the object itself.
+        parallel: the devices. By default, those that the weights are sharded over, or else all.
         on_event: called with each event of the run.
     """
 
@@ -157,6 +159,7 @@ class Config:
     training: Training = field(default_factory=Training)
     tuning: Tuning = field(default_factory=Tuning)
     offload: Offload = field(default_factory=Offload)
+    parallel: Parallel | None = None
     on_event: Listener | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -178,6 +181,7 @@ class Config:
         for name, kind in (("training", Training), ("tuning", Tuning), ("offload", Offload)):
             if not isinstance(getattr(self, name), kind):
                 raise JaxoffError(f"{name} is {getattr(self, name)!r}; expected a jaxoff.{kind.__name__}.")
+        checked_parallel(self.parallel)
         if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
             raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
         if self.on_event is not None and not callable(self.on_event):
@@ -208,9 +212,14 @@ class Config:
     def solves(self) -> bool:
         return self.method == "solve" or (self.method == "block_ap" and self.training.init == "solve")
 
+    def overridden(self, **keywords: Any) -> "Config":
+        """With a function's keywords, where they are given, in place of the fields."""
+        return replace(self, **{name: value for name, value in keywords.items() if value is not None})
+
     def settings(self) -> dict[str, Any]:
         """The fields that decide the result, as JSON values. The data is not among them."""
-        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.repr and each.name != "offload"}
+        names = (each.name for each in fields(self) if each.repr and each.name not in ("offload", "parallel"))
+        plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
         return plain | nested | {"bits": None if self.allocates else self.bits, "rules": list(map(list, self.rules))}
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from jaxoff.events import Event, Listener, Progress
+from jaxoff import cluster
+from jaxoff.events import Event, Listener, Progress, ignore
 from jaxoff.sizes import format_seconds
 
 _SECONDS_BETWEEN_LINES = 15
@@ -15,6 +16,9 @@ _SECONDS_BETWEEN_LINES = 15
 
 @contextmanager
 def watching() -> Iterator[Listener]:
+    if not cluster.prints():
+        yield ignore
+        return
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     if not console.is_terminal:
         yield _Lines(console)

@@ -1,5 +1,6 @@
 """Perplexity, and the distance from a reference model."""
 
+import math
 from typing import Any
 
 from jaxoff.checks import check_integer, check_seed
@@ -12,6 +13,9 @@ from jaxoff.offload.activations import Store
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.walk import Chain, Head
 from jaxoff.offload.workspace import Workspace
+from jaxoff.parallel import hosts
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
 from jaxoff.params import Params, checked_leaves
 from jaxoff.scoring import Evaluation, score
 
@@ -28,6 +32,7 @@ def evaluate(
     seq_len: int | Auto = "auto",
     seed: int = 0,
     offload: Offload | None = None,
+    parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> Evaluation:
     """Perplexity on `data`; with a `reference`, also KL and top-1 agreement. For pairs, of the targets only.
@@ -45,11 +50,13 @@ def evaluate(
     if reference is not None:
         check_comparable(params, reference)
         check_length(reference.architecture, chosen.length, "seq_len")
-    batch_size = min(max(_TOKENS_PER_BATCH // chosen.length, 1), len(chosen))
     notify = on_event or ignore
+    parallel = parallel_for(params, parallel, notify)
+    hosts.check_same(chosen.fingerprint, "data")
+    batch_size = parallel.data * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / parallel.data))
     models = {"Evaluating": params} | ({} if reference is None else {"Evaluating the reference": reference})
     footprints = (
-        Footprint(model.architecture, checked_leaves(model), batch_size, chosen.length, matmul_dtype())
+        Footprint(model.architecture, checked_leaves(model), batch_size, chosen.length, matmul_dtype(), parallel)
         for model in models.values()
     )
     # The first model's last store waits while the second walks.
@@ -57,11 +64,10 @@ def evaluate(
     workspace = Workspace(max(needs, key=lambda each: each.working + each.block), offload, notify)
 
     def walk(task: str, model: Params, store: Store) -> tuple[Head, Store]:
-        leaves, architecture = checked_leaves(model), model.architecture
-        flows = store.empty_like().fill(map(architecture.first_flow, chosen.batches(batch_size)))
-        chain = Chain.of(architecture.stages, leaves, workspace.placement)
+        flows = store.empty_like().fill(map(model.architecture.first_flow, chosen.batches(batch_size)))
+        chain = Chain(model, workspace.placement)
         finals = chain.forward(flows, lambda done, total: notify(Progress(task, done, total)))
-        return Head(architecture, leaves, workspace.placement), finals
+        return Head(model, workspace.placement), finals
 
     return workspace.run(
         lambda store: score(chosen.batches(batch_size), *(walk(task, model, store) for task, model in models.items()))

@@ -37,12 +37,6 @@ def pieces(array: Any) -> Iterator[np.ndarray]:
         release(array)
 
 
-def in_file_order(array: Any) -> np.ndarray:
-    """The array or its transpose, whichever reads faster. For work to which order does not matter."""
-    array = np.asarray(array)
-    return array.T if array.flags.f_contiguous else array
-
-
 def _mapping_of(leaf: Any) -> _FileMap | None:
     while isinstance(leaf, np.ndarray):
         leaf = leaf.base

@@ -10,9 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxoff.checks import check_choice
+from jaxoff import cluster
+from jaxoff.checks import check_choice, check_integer
 from jaxoff.config import FORMATS, METHODS, SKIP, Config, Offload, Tuning
 from jaxoff.errors import JaxoffError
+from jaxoff.parallel.mesh import Parallel
 
 Command = Callable[..., Any]
 
@@ -82,6 +84,34 @@ def _offload(
 takes_offload = takes("offload", _offload)
 
 
+def _parallel(
+    data_parallel: Annotated[int | None, option("Devices that share each batch.", panel="Devices")] = None,
+    tensor_parallel: Annotated[int | None, option("Devices that share each layer.", panel="Devices")] = None,
+    pipeline_parallel: Annotated[int | None, option("Stages, each with a run of blocks.", panel="Devices")] = None,
+    coordinator: Annotated[str | None, option("Process 0's address.", panel="Devices", metavar="HOST:PORT")] = None,
+    processes: Annotated[int | None, option("How many run this command.", panel="Devices")] = None,
+    process_id: Annotated[int | None, option("This one's number, from 0.", panel="Devices")] = None,
+    detect_cluster: Annotated[
+        bool, option("Take those three from Slurm, MPI, Kubernetes or TPU.", "--detect-cluster", panel="Devices")
+    ] = False,
+) -> Parallel | None:
+    sizes = without_nones(data=data_parallel, tensor=tensor_parallel, pipeline=pipeline_parallel)
+    parallel = Parallel(**sizes) if sizes else None
+    if (given := without_nones(coordinator=coordinator, processes=processes, process_id=process_id)) or detect_cluster:
+        if len(given) != (0 if detect_cluster else 3):
+            raise JaxoffError("Give --coordinator, --processes and --process-id together, or --detect-cluster alone.")
+        if coordinator is not None and processes is not None:
+            if not coordinator.rpartition(":")[0] or not coordinator.rpartition(":")[2].isdecimal():
+                raise JaxoffError(f"--coordinator is {coordinator!r}; expected HOST:PORT, such as 10.0.0.1:8476.")
+            check_integer("--processes", processes, 1)
+            check_integer("--process-id", process_id, 0, processes - 1)
+        cluster.join(coordinator, processes, process_id)
+    return parallel
+
+
+takes_parallel = takes("parallel", _parallel)
+
+
 def _tuning(
     e2e_loss: Annotated[
         str, option("kl, next_token, or auto: kl if there is a reference.", panel="E2E-QP")
@@ -100,9 +130,11 @@ takes_tuning = takes("tuning", _tuning)
 
 
 @takes_offload
+@takes_parallel
 @takes_tuning
 def _config(
     offload: Offload,
+    parallel: Parallel | None,
     tuning: Tuning,
     bits: Annotated[int, option("2 to 8.", panel="Grid")] = 8,
     average_bits: Annotated[float | None, option("Choose each layer's width, for this mean.", panel="Grid")] = None,
@@ -162,7 +194,7 @@ def _config(
         seed=seed,
         tokenizer=tokenizer,
     )
-    return replace(base, offload=offload, training=replace(base.training, **training), **settings)
+    return replace(base, offload=offload, parallel=parallel, training=replace(base.training, **training), **settings)
 
 
 takes_config = takes("cfg", _config)

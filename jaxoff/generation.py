@@ -18,9 +18,12 @@ from jaxoff.events import Listener, Progress, ignore
 from jaxoff.models.layers import Cache, Flow, matmul_dtype
 from jaxoff.offload.activations import Store
 from jaxoff.offload.footprint import Footprint
-from jaxoff.offload.tiers import Placement, to_device
-from jaxoff.offload.walk import Chain, Head
+from jaxoff.offload.tiers import Placement
+from jaxoff.offload.walk import Chain, Head, groups_of
 from jaxoff.offload.workspace import Workspace
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.moves import fetched
 from jaxoff.params import Params, checked_leaves, decoder_start, special_tokens
 
 
@@ -32,6 +35,7 @@ def generate(
     temperature: float = 0.0,
     seed: int = 0,
     offload: Offload | None = None,
+    parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> Any:
     """What the model writes after `prompt`, without the prompt. It stops at an end-of-text token.
@@ -53,7 +57,8 @@ def generate(
 
     endings = special_tokens(params, "eos_token_id")
     longest = max(map(len, rows))
-    footprint = Footprint(params.architecture, leaves, len(rows), longest + max_new_tokens, matmul_dtype())
+    parallel = parallel_for(params, parallel, notify)
+    footprint = Footprint(params.architecture, leaves, len(rows), longest + max_new_tokens, matmul_dtype(), parallel)
     workspace = Workspace(footprint.generation(longest), offload, notify)
     writer = Writer(params, workspace.placement)
 
@@ -82,11 +87,12 @@ def first_token(params: Params) -> int:
 
 class Writer:
     def __init__(self, params: Params, placement: Placement) -> None:
-        leaves = checked_leaves(params)
         self._params, self._architecture = params, params.architecture
-        self._encoder = Chain.of(self._architecture.encoder, leaves, placement)
-        self._decoder = Chain.of(self._architecture.decoder, leaves, placement)
-        self._head = Head(self._architecture, leaves, placement)
+        stacks = self._architecture.encoder, self._architecture.decoder
+        self._encoder, self._decoder = (
+            Chain(params, placement, groups_of(stack, placement.blocks_per_group)) for stack in stacks
+        )
+        self._head = Head(params, placement)
 
     def write(
         self, prompts: Sequence[Sequence[int]], count: int, temperature: float, key: jax.Array, store: Store
@@ -97,7 +103,7 @@ class Writer:
         if self._architecture.encoder:
             start = np.full((len(tokens), 1), decoder_start(self._params), np.int32)
             batch = {"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": start}
-            context = self._encoder(to_device(self._architecture.first_flow(batch)))
+            (context,) = self._encoder(self._architecture.first_flow(batch))
             tokens, mask = start, np.ones(start.shape, bool)
         # The last token that is written is never read.
         check_fits(self._architecture, mask.shape[1] + count - 1, "The prompt with max_new_tokens")
@@ -107,14 +113,14 @@ class Writer:
         caches: Iterable[Cache] = [{} for _ in self._decoder.stages]
         for step in range(count):
             new = {"tokens": tokens, "positions": positions, "mask": mask.copy(), "offset": np.int32(offset)}
-            flow, updated = context | to_device(new), store.empty_like()
+            flow, updated = context | new, store.empty_like()
             for visit, old in zip(self._decoder, caches, strict=True):
                 flow, cache = jax.block_until_ready(visit.cached(flow, old))
                 updated.append(cache)
             caches = updated
             logits = self._head(flow["hidden"][:, -1])
             offset += tokens.shape[1]
-            tokens = jax.device_get(_choose(logits, temperature, key, step))[:, None]
+            tokens = fetched(_choose(logits, temperature, key, step))[:, None]
             positions, mask[:, offset] = positions[:, -1:] + 1, True
             yield tokens[:, 0]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxoff.checks import check_choice
 from jaxoff.config import Offload
-from jaxoff.data.inputs import Batch, checked_batch
+from jaxoff.data.inputs import COLUMNS, Batch, checked_batch
 from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.events import Listener, ignore
 from jaxoff.models.layers import matmul_dtype
@@ -22,9 +22,14 @@ from jaxoff.offload.activations import Store
 from jaxoff.offload.backward import backward
 from jaxoff.offload.budget import Needs
 from jaxoff.offload.footprint import Footprint
-from jaxoff.offload.tiers import Placement, to_device
+from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head, groups_of
 from jaxoff.offload.workspace import Workspace, checked_offload
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.parallel.pipeline import micro_batches
+from jaxoff.parallel.resting import distributed
 from jaxoff.params import Params, assemble, checked_leaves
 from jaxoff.sizes import bytes_of, format_bytes
 
@@ -40,6 +45,7 @@ def loss_and_grads(
     loss: CustomLoss | None = None,
     wrt: str | Sequence[str] | None = None,
     offload: Offload | None = None,
+    parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> tuple[float, Any]:
     """The loss, and its gradients as float32 NumPy arrays in a tree like `params`.
@@ -56,11 +62,12 @@ def loss_and_grads(
     wanted = list(leaves) if wrt is None else matching(leaves, wrt, "wrt")
     checked, offload = checked_batch(params, batch, needs_labels=loss is None), checked_offload(offload)
     stages, notify = params.architecture.stages, on_event or ignore
+    parallel = parallel_for(params, parallel, notify)
     try:
-        workspace = Workspace(_needs(params, checked, loss, stages, wanted), offload, notify)
+        workspace = Workspace(_needs(params, checked, loss, stages, wanted, parallel), offload, notify)
     except JaxoffError:
         stages = tuple(part for stage in stages for part in stage.cut())
-        workspace = Workspace(_needs(params, checked, loss, stages, wanted), offload, notify)
+        workspace = Workspace(_needs(params, checked, loss, stages, wanted, parallel), offload, notify)
     placement = workspace.placement
     walker = _Walker(params, groups_of(stages, placement.blocks_per_group), placement)
     value, gradients = workspace.run(lambda store: walker.gradients(checked, loss, wanted, store))
@@ -93,6 +100,7 @@ class OffloadContext:
         loss: CustomLoss | None = None,
         wrt: str | Sequence[str] | None = None,
         offload: Offload | None = None,
+        parallel: Parallel | None = None,
         on_event: Listener | None = None,
     ) -> None:
         check_choice("origin_type", origin_type, ORIGIN_BITS)
@@ -102,6 +110,7 @@ class OffloadContext:
         leaves, self._offload = checked_leaves(params), checked_offload(offload)
         self._params, self._named_grads, self._loss, self._notify = params, named_grads, loss, on_event or ignore
         self._wanted = list(leaves) if wrt is None else matching(leaves, wrt, "wrt")
+        self._parallel = parallel_for(params, parallel, self._notify)
         self._on_device = not enable_gradient_offload
         whole = WHOLE_BLOCKS if no_split_module_classes is None else no_split_module_classes
         if unknown := set(whole) - set(WHOLE_BLOCKS):
@@ -133,9 +142,9 @@ class OffloadContext:
         if not self._entered:
             raise JaxoffError("backward was called outside its context. Use `with OffloadContext(...) as ctx:`.")
         checked = checked_batch(self._params, batch, needs_labels=self._loss is None)
-        needs = _needs(self._params, checked, self._loss, self._stages, self._wanted)
+        needs = _needs(self._params, checked, self._loss, self._stages, self._wanted, self._parallel)
         # The running sums stand beside this batch's gradients.
-        sums = {"working": needs.working + needs.host} if self._on_device else {"host": 2 * needs.host}
+        sums: dict[str, Any] = {"working": needs.working + needs.host} if self._on_device else {"host": 2 * needs.host}
         # Budgets that are found rather than given shrink as the sums fill them, so a shape is placed only once.
         if needs not in self._workspaces:
             self._workspaces[needs] = Workspace(replace(needs, repeated=True, **sums), self._offload, self._notify)
@@ -149,16 +158,16 @@ class OffloadContext:
         value, gradients = workspace.run(lambda store: walker.gradients(checked, self._loss, self._wanted, store))
         for name in self._wanted:
             gradient = gradients.pop(name)
-            gradient = to_device(gradient) if self._on_device else gradient
+            if self._on_device:
+                gradient = distributed(self._params.architecture, {name: gradient}, self._parallel)[name]
             self._named_grads[name] = self._named_grads[name] + gradient if name in self._named_grads else gradient
         return value
 
 
 class _Walker:
     def __init__(self, params: Params, groups: Sequence[Sequence[Stage]], placement: Placement) -> None:
-        leaves = checked_leaves(params)
         self._architecture, self.placement = params.architecture, placement
-        self._chain, self._head = Chain(groups, leaves, placement), Head(params.architecture, leaves, placement)
+        self._chain, self._head = Chain(params, placement, groups), Head(params, placement)
 
     def close(self) -> None:
         self._chain.close()
@@ -177,16 +186,20 @@ class _Walker:
                 for tokens, rows in gradient:
                     np.add.at(zeros(name), tokens.ravel(), rows)
             elif name in sums:
-                sums[name] += jax.device_get(gradient)
+                sums[name] += fetched(gradient)
             else:
-                sums[name] = np.array(jax.device_get(gradient))
+                sums[name] = to_numpy(gradient)
 
         def add_to_head(start: int, rows: jax.Array) -> None:
             columns = architecture.head_columns(zeros(architecture.head), start, start + len(rows))
-            columns += jax.device_get(rows).T
+            columns += fetched(rows).T
 
-        objective = Objective(self._head, [batch], None, loss, add_to_head if architecture.head in wanted else None)
-        backward(self._chain, store.empty_like().fill([architecture.first_flow(batch)]), objective, set(wanted), add)
+        # The caller's own loss is of the whole batch, and may be no sum over its rows.
+        arrays = {name: batch[name] for name in COLUMNS if name in batch}
+        batches = micro_batches(arrays, self.placement.parallel) if loss is None else [batch]
+        objective = Objective(self._head, batches, None, loss, add_to_head if architecture.head in wanted else None)
+        flows = store.empty_like().fill(map(architecture.first_flow, batches))
+        backward(self._chain, flows, objective, set(wanted), add)
         return objective.loss, {name: sums[name] for name in wanted}
 
 
@@ -199,11 +212,16 @@ def matching(names: Collection[str], globs: str | Sequence[str], argument: str) 
 
 
 def _needs(
-    params: Params, batch: Batch, loss: CustomLoss | None, stages: Sequence[Stage], wanted: Sequence[str]
+    params: Params,
+    batch: Batch,
+    loss: CustomLoss | None,
+    stages: Sequence[Stage],
+    wanted: Sequence[str],
+    parallel: Parallel,
 ) -> Needs:
     leaves = checked_leaves(params)
     rows, length = len(batch["input_ids"]), max(batch[name].shape[1] for name in batch if name.endswith("input_ids"))
-    needs = Footprint(params.architecture, leaves, rows, length, matmul_dtype(), stages).backward(
+    needs = Footprint(params.architecture, leaves, rows, length, matmul_dtype(), parallel, stages).backward(
         rows, loss is not None
     )
     return replace(needs, host=4 * sum(leaves[name].size for name in wanted))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxoff.config import Offload
 from jaxoff.data.inputs import as_array, check_inputs, is_traced
@@ -12,6 +13,9 @@ from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import Chain, Head, run_stage
 from jaxoff.offload.workspace import Workspace
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.pipeline import micro_batches
 from jaxoff.params import Params, checked_leaves
 
 
@@ -22,6 +26,7 @@ def apply(
     decoder_input_ids: Any = None,
     *,
     offload: Offload | None = None,
+    parallel: Parallel | None = None,
 ) -> jax.Array:
     """Float32 logits, [batch, length, vocabulary], or [length, vocabulary] for one row of ids.
 
@@ -44,8 +49,8 @@ def apply(
         logits = matmul(flow["hidden"], architecture.head_columns(leaves[architecture.head]))
     else:
         rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
-        needs = Footprint(architecture, leaves, rows, length, matmul_dtype()).logits()
+        needs = Footprint(architecture, leaves, rows, length, matmul_dtype(), parallel_for(params, parallel)).logits()
         placement = Workspace(needs, offload, ignore).placement
-        hidden = Chain.of(architecture.stages, leaves, placement)(to_device(flow))["hidden"]
-        logits = Head(architecture, leaves, placement)(hidden)
+        finals = Chain(params, placement)(*micro_batches(flow, placement.parallel))
+        logits = Head(params, placement)(jnp.concatenate([final["hidden"] for final in finals]))
     return logits[0] if single else logits

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.errors import JaxoffError
-from jaxoff.filemap import in_file_order, pieces
+from jaxoff.filemap import pieces
 from jaxoff.formats.json_files import json_digest
 from jaxoff.offload.journal import JOURNAL_VERSION
+from jaxoff.parallel import hosts
+from jaxoff.parallel.moves import fetched
 from jaxoff.params import Params, checked_leaves
 
 RECIPE_VERSION = 1  # raise it when the same settings come to give other codes, so that no run mixes the two
@@ -19,7 +21,9 @@ RECIPE_VERSION = 1  # raise it when the same settings come to give other codes, 
 
 def job_folder(root: Path, identity: list[Any]) -> Path:
     """`identity` is all that decides the result, and nothing else: no paths, times or placement."""
-    return root / f"jaxoff-job-{json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]}"
+    digest = json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]
+    hosts.check_same(digest, "model, data or setting")
+    return root / (f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}")
 
 
 def model_digest(params: Params) -> str:
@@ -28,9 +32,10 @@ def model_digest(params: Params) -> str:
     digest = hashlib.sha256(json_digest(config).encode())
     constants = {stage.name: dict(stage.constants) for stage in params.architecture.stages}
     for name, leaf in (checked_leaves(params) | constants).items():
-        for array in map(np.asarray, jax.tree.leaves(leaf)):
-            digest.update(f"{name} {array.dtype} {array.shape} {np.isfortran(array)}".encode())
-            for piece in pieces(in_file_order(array)):
+        for array in map(np.asarray, map(fetched, jax.tree.leaves(leaf))):
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any mesh agrees.
+            for piece in pieces(array.T if params.architecture.is_transposed(name) else array):
                 if jnp.issubdtype(piece.dtype, jnp.floating) and not _all_finite(piece):
                     raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken. Get it anew.")
                 digest.update(piece.view(np.uint8).data)

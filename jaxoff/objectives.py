@@ -13,8 +13,8 @@ from jaxoff.errors import JaxoffError
 from jaxoff.models.layers import matmul
 from jaxoff.offload.activations import Store
 from jaxoff.offload.footprint import KEPT_LOGITS_BYTES
-from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import Head
+from jaxoff.parallel.moves import fetched
 from jaxoff.scoring import TokenScores, token_scores
 
 CustomLoss = Callable[[jax.Array, Any], jax.Array]  # (logits, batch) -> a scalar
@@ -59,7 +59,9 @@ class Objective:
         return total
 
     def _cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
-        labels, starts, tokens = to_device((next_tokens(batch), list(self._head.starts), np.float32(self.tokens)))
+        labels, starts, tokens = self._head.site.batch(
+            (next_tokens(batch), list(self._head.starts), np.float32(self.tokens))
+        )
         models = [(self._head, hidden)]
         if self._reference is not None:
             models.append((self._reference[0], next(self._reference[1])["hidden"]))
@@ -67,7 +69,7 @@ class Objective:
         keep = labels.size * self._head.starts.stop * 4 * len(models) <= KEPT_LOGITS_BYTES
         first: list[Iterable[jax.Array]] = [list(head.pieces(x)) if keep else head.pieces(x) for head, x in models]
         scores = token_scores(labels, starts, *first)
-        per_token = jax.device_get(scores.loss if self._reference is None else scores.kl)
+        per_token = fetched(scores.loss if self._reference is None else scores.kl)
         self.loss += float(per_token.sum(dtype=np.float64)) / self.tokens
         for start, *logits in zip(starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True):
             yield _softmax_cotangent(labels, start, tokens, scores, *logits)
@@ -80,7 +82,7 @@ class Objective:
             return value
 
         loss, cotangent = jax.value_and_grad(scalar)(self._head(hidden))
-        self.loss += float(loss)
+        self.loss += float(fetched(loss))
         yield from jnp.split(cotangent, list(self._head.starts[1:]), axis=-1)
 
 

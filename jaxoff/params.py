@@ -55,10 +55,7 @@ class Params(Mapping[str, Any]):
     def __init__(self, tree: Any, model: Any, tokenizer: Any = None) -> None:
         leaves = flatten(tree)
         if not isinstance(model, Architecture):
-            config = model.to_dict() if hasattr(model, "to_dict") else model
-            if not isinstance(config, Mapping):
-                raise JaxoffError(f"model is {model!r}; expected a Hugging Face config or an Architecture.")
-            model = architecture_for(config, own_head=HEAD in leaves)
+            model = architecture_for(config_of(model), own_head=HEAD in leaves)
         self._tree, self.architecture, self.report = nest(leaves), model, None
         self.assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
         checked_leaves(self)
@@ -107,6 +104,13 @@ class Params(Mapping[str, Any]):
     def tree_unflatten(cls, static: tuple[tuple[str, ...], _Identity], children: Iterable[Any]) -> "Params":
         keys, identity = static
         return assemble(dict(zip(keys, children, strict=True)), identity.architecture, identity.assets)
+
+
+def config_of(model: Any) -> Mapping[str, Any]:
+    config = model.to_dict() if hasattr(model, "to_dict") else getattr(model, "config", model)
+    if not isinstance(config, Mapping):
+        raise JaxoffError(f"model is {model!r}; expected a Hugging Face config or an Architecture.")
+    return config
 
 
 def assemble(tree: dict[str, Any], architecture: Architecture, assets: Assets, report: Report | None = None) -> Params:

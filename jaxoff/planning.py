@@ -14,21 +14,24 @@ import jax.numpy as jnp
 
 from jaxoff.calibration import Workload, needs_to_write, streaming_seconds, workload_of
 from jaxoff.config import Config
+from jaxoff.events import ignore
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import as_params, load_shapes
 from jaxoff.formats.registry import choose_format
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul, matmul_dtype
 from jaxoff.names import nest
-from jaxoff.offload.budget import Needs, Usage, place
+from jaxoff.offload.budget import Needs, Placed, on_accelerator, place
 from jaxoff.offload.footprint import Footprint
-from jaxoff.offload.tiers import Placement, to_device, working_device
+from jaxoff.offload.tiers import Placement, to_device
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
 from jaxoff.params import Params, abstract_leaves, assemble, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.schemes import schemes_for
 from jaxoff.sizes import format_bytes, format_seconds
 from jaxoff.training.block_ap import epochs_of
-from jaxoff.widths import batches_at_once, choices_for
+from jaxoff.widths import Choices, batches_at_once, choices_for
 
 _TOKENIZER_BYTES = 200 * 10**6
 _TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
@@ -42,7 +45,8 @@ class Plan:
     """Peaks in bytes. All figures but `output_bytes` are estimates.
 
     Attributes:
-        host_bytes: an upper bound on the resident memory of the command. On CPU it includes `device_bytes`.
+        device_bytes: of each device.
+        host_bytes: an upper bound on the resident memory of each process. On CPU it includes its devices'.
         disk_bytes: in the offload folder, beside the output. Of that, `journal_bytes` stay until the export.
         runtimes: those that run the output packed.
     """
@@ -50,6 +54,7 @@ class Plan:
     schemes: dict[str, int]
     samples: int
     seq_len: int
+    parallel: Parallel
     placement: Placement
     device_bytes: int
     host_bytes: int
@@ -63,6 +68,9 @@ class Plan:
     def summary(self) -> dict[str, str]:
         return {f"{count} layers": scheme for scheme, count in self.schemes.items()} | {
             "calibration": f"{self.samples} samples of {self.seq_len} tokens" if self.samples else "none",
+            "devices": "1"
+            if self.parallel.devices == 1
+            else f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host",
             "placement": str(self.placement),
             "device memory": format_bytes(self.device_bytes),
             "host memory": format_bytes(self.host_bytes),
@@ -92,47 +100,77 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     if isinstance(params_or_id, str | os.PathLike):
         params_or_id = load_shapes(params_or_id)
     params = as_params(params_or_id, cfg)
-    elsewhere = accelerator and working_device().platform == "cpu"
-    schemes, workload = schemes_for(params, cfg), workload_of(params, cfg, elsewhere)
-    if cfg.allocates:
-        schemes = choices_for(params, schemes, cfg).provisional()
-    phases = needs_by_phase(params, schemes, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype())
-    placed = {phase: place(needs, cfg.offload, True if elsewhere else None) for phase, needs in phases.items()}
-    usages = [usage for _, usage in placed.values()]
+    elsewhere = accelerator and not on_accelerator()
+    job = prepare(params, replace(cfg, on_event=None), elsewhere)
+    workload, usages = job.workload, [placed.usage for placed in job.placed.values()]
     chosen = choose_format(cfg.format, params.architecture)
     rate = _ASSUMED_ACCELERATOR_FLOPS if elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate()
+    # CPU devices of one process share its cores.
+    rate *= job.parallel.devices if accelerator or on_accelerator() else jax.process_count()
     seconds = _COMPILE_SECONDS + flops(params.architecture, cfg, workload) / rate
     if workload.self_written:
-        seconds += streaming_seconds(
-            params,
-            workload,
-            phases["writing"],
-            placed["writing"][0],
-            not elsewhere and working_device().platform == "cpu",
-        )
+        writing = job.phases["writing"], job.placed["writing"].placement
+        seconds += streaming_seconds(params, workload, *writing, on_cpu=not (accelerator or on_accelerator()))
     return Plan(
-        schemes=dict(Counter(map(str, schemes.values()))),
+        schemes=dict(Counter(map(str, job.schemes.values()))),
         samples=workload.count,
         seq_len=workload.length,
-        placement=placed["blocks"][0],
+        parallel=job.parallel,
+        placement=job.placed["blocks"].placement,
         device_bytes=max(usage.device for usage in usages),
         host_bytes=max(usage.host for usage in usages),
-        disk_bytes=peak_disk(phases, {phase: usage for phase, (_, usage) in placed.items()}),
-        journal_bytes=sum(needs.disk for needs in phases.values()),
+        disk_bytes=job.peak_disk,
+        journal_bytes=sum(needs.disk for needs in job.phases.values()),
         format=chosen.name,
-        output_bytes=export_bytes(params, schemes, cfg.format),
-        runtimes=chosen.runtimes(params.architecture, schemes),
+        output_bytes=export_bytes(params, job.schemes, cfg.format),
+        runtimes=chosen.runtimes(params.architecture, job.schemes),
         seconds=seconds,
     )
 
 
+@dataclass(frozen=True)
+class Job:
+    """All that is decided before the work starts."""
+
+    schemes: dict[str, Scheme]  # provisional, where there are `choices`
+    choices: Choices | None
+    workload: Workload
+    parallel: Parallel
+    phases: dict[str, Needs]
+    placed: dict[str, Placed]
+
+    @property
+    def peak_disk(self) -> int:
+        """Only E2E-QP runs beside the whole journal of the blocks."""
+        journal = self.phases["blocks"].disk
+        return max(placed.usage.disk + (phase == "tuning") * journal for phase, placed in self.placed.items())
+
+
+def prepare(params: Params, cfg: Config, elsewhere: bool = False) -> Job:
+    """Raises whatever can be known to fail. `elsewhere`: for accelerators that this machine lacks."""
+    schemes, workload = schemes_for(params, cfg), workload_of(params, cfg, elsewhere)
+    choices = choices_for(params, schemes, cfg) if cfg.allocates else None
+    schemes = schemes if choices is None else choices.provisional()
+    parallel = (cfg.parallel or Parallel()) if elsewhere else parallel_for(params, cfg.parallel, cfg.on_event or ignore)
+    phases = needs_by_phase(params, schemes, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype(), parallel)
+    placed = {phase: place(needs, cfg.offload, elsewhere or None) for phase, needs in phases.items()}
+    return Job(schemes, choices, workload, parallel, phases, placed)
+
+
 def needs_by_phase(
-    params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, dtype: Any
+    params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, dtype: Any, parallel: Parallel
 ) -> dict[str, Needs]:
-    footprint = Footprint(params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype)
+    footprint = Footprint(
+        params.architecture,
+        checked_leaves(params),
+        cfg.training.batch_size,
+        workload.length,
+        dtype,
+        parallel.without_pipeline(),
+    )
     phases = {"blocks": footprint.quantization(schemes, cfg, workload.count)}
     if workload.self_written:
-        phases["writing"] = needs_to_write(params, workload, dtype)
+        phases["writing"] = needs_to_write(params, workload, dtype, parallel)
     if cfg.allocates:
         phases["widths"] = footprint.backward(
             min(workload.count, batches_at_once(cfg, workload.length) * cfg.training.batch_size)
@@ -143,18 +181,15 @@ def needs_by_phase(
             )
     if cfg.e2e_epochs:
         packed = assemble(nest(abstract_leaves(params, schemes)), params.architecture, params.assets)
-        phases["tuning"] = tuning_needs(packed, cfg, workload.for_tuning or workload, dtype)
+        phases["tuning"] = tuning_needs(packed, cfg, workload.for_tuning or workload, dtype, parallel)
     libraries = workload.from_text * (_TOKENIZER_BYTES + (_TORCH_BYTES if find_spec("torch") else 0))
     return {phase: replace(needs, host=needs.host + libraries) for phase, needs in phases.items()}
 
 
-def peak_disk(phases: Mapping[str, Needs], usages: Mapping[str, Usage]) -> int:
-    """Only E2E-QP runs beside the whole journal of the blocks."""
-    return max(usage.disk + (phase == "tuning") * phases["blocks"].disk for phase, usage in usages.items())
-
-
-def tuning_needs(params: Params, cfg: Config, workload: Workload, dtype: Any) -> Needs:
-    footprint = Footprint(params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype)
+def tuning_needs(params: Params, cfg: Config, workload: Workload, dtype: Any, parallel: Parallel) -> Needs:
+    footprint = Footprint(
+        params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype, parallel
+    )
     return footprint.tuning(workload.count, cfg.training.batch_size * cfg.tuning.accumulate)
 
 
@@ -183,7 +218,7 @@ def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
 
 def matmul_rate() -> float:
     """FLOP/s of this device, measured in a fraction of a second."""
-    size = 1024 if working_device().platform == "cpu" else 4096
+    size = 4096 if on_accelerator() else 1024
     matrix, multiply = to_device(jnp.ones((size, size), matmul_dtype())), jax.jit(matmul)
     seconds = []
     for _ in range(4):

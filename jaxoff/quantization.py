@@ -13,32 +13,36 @@ import numpy as np
 
 import jaxoff
 from jaxoff.block_walk import fit_blocks
-from jaxoff.calibration import Workload, samples_of, warn_if_scarce, workload_of
+from jaxoff.calibration import Workload, samples_of, warn_if_scarce
 from jaxoff.config import Config, Offload
 from jaxoff.data.samples import Samples
 from jaxoff.events import Listener, Note, ignore
 from jaxoff.formats.loading import as_params
 from jaxoff.jobs import job_folder, model_digest
-from jaxoff.models.layers import matmul_dtype
 from jaxoff.names import Leaves, flatten, nest, refill
 from jaxoff.offload import folders
 from jaxoff.offload.footprint import SMALL_RESULT
 from jaxoff.offload.journal import Journal
 from jaxoff.offload.workspace import Workspace, check_disk
+from jaxoff.parallel.mesh import Parallel
 from jaxoff.params import Params, assemble, checked_leaves
-from jaxoff.planning import needs_by_phase, peak_disk
+from jaxoff.planning import prepare
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.report import Report
-from jaxoff.schemes import schemes_for
 from jaxoff.sizes import bytes_of
 from jaxoff.tuning import tune_on
-from jaxoff.widths import choices_for, choose_widths
+from jaxoff.widths import choose_widths
 
 Tree = TypeVar("Tree")
 
 
 def quantize(
-    params: Tree, cfg: Config | None = None, *, offload: Offload | None = None, on_event: Listener | None = None
+    params: Tree,
+    cfg: Config | None = None,
+    *,
+    offload: Offload | None = None,
+    parallel: Parallel | None = None,
+    on_event: Listener | None = None,
 ) -> Tree:
     """The same tree, with a `QArray` for each kernel of the blocks. `params` is never changed.
 
@@ -49,16 +53,14 @@ def quantize(
     started = time.perf_counter()
     cfg = Config() if cfg is None else cfg
     source = as_params(params, cfg)
-    cfg = replace(cfg, offload=offload or cfg.offload, on_event=on_event or cfg.on_event)
-    architecture, notify = source.architecture, cfg.on_event or ignore
-    schemes, workload = schemes_for(source, cfg), workload_of(source, cfg)
-    choices = choices_for(source, schemes, cfg) if cfg.allocates else None
-    phases = needs_by_phase(source, choices.provisional() if choices else schemes, cfg, workload, matmul_dtype())
-    workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in phases.items()}
+    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
+    architecture, notify, job = source.architecture, cfg.on_event or ignore, prepare(source, cfg)
+    cfg, schemes, choices, workload = replace(cfg, parallel=job.parallel), job.schemes, job.choices, job.workload
+    workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in job.phases.items()}
     grids = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, choices and [choices.sets, choices.budget]]
     recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]
     folder = job_folder(workspaces["blocks"].root, [model_digest(source), grids, recipe])
-    check_disk(folder, peak_disk(phases, {phase: workspace.usage for phase, workspace in workspaces.items()}))
+    check_disk(folder, job.peak_disk)
     if cfg.method != "rtn":
         warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
 

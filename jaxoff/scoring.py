@@ -15,8 +15,8 @@ from jaxoff.data.inputs import IGNORED, Batch
 from jaxoff.data.samples import next_tokens
 from jaxoff.errors import JaxoffError
 from jaxoff.offload.activations import Store
-from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import Head
+from jaxoff.parallel.moves import fetched
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ def score(
 ) -> Evaluation:
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
-    starts = to_device(list(heads[0].starts))
+    starts = heads[0].site.whole(list(heads[0].starts))
     totals = np.zeros(5)  # in float64, over millions of tokens
     for batch, *flows in zip(batches, *finals, strict=True):
-        labels = to_device(next_tokens(batch))
+        labels = heads[0].site.batch(next_tokens(batch))
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
-        per_token = jax.device_get(token_scores(labels, starts, *logits))
+        per_token = fetched(token_scores(labels, starts, *logits))
         totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:

@@ -29,6 +29,9 @@ from jaxoff.offload.journal import Journal
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head
 from jaxoff.offload.workspace import Workspace, check_disk
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.moves import fetched
 from jaxoff.params import Params, assemble, checked_leaves, schemes_of
 from jaxoff.planning import tuning_needs
 from jaxoff.quant.qarray import is_quantized
@@ -44,6 +47,7 @@ def tune(
     reference: Params | None = None,
     *,
     offload: Offload | None = None,
+    parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> Params:
     """`qparams` with its scales trained end to end, for `cfg.e2e_epochs` or else one epoch.
@@ -56,20 +60,24 @@ def tune(
     """
     cfg = Config() if cfg is None else cfg
     params = as_params(qparams, cfg)
-    cfg = replace(cfg, offload=offload or cfg.offload, on_event=on_event or cfg.on_event)
+    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
     if not schemes_of(params):
         raise JaxoffError("This model has no quantized layer to tune. A dense export keeps no codes.")
     if reference is None and (cfg.tuning.loss == "kl" or cfg.data is None):
         raise JaxoffError("Tuning needs the full-precision model (--reference) for the KL loss, or else data (--data).")
     if reference is not None:
         check_comparable(params, reference)
-    return tune_on(params, cfg, reference, tuning_workload(reference or params, cfg))
+    workload = tuning_workload(reference or params, cfg)
+    cfg = replace(cfg, parallel=parallel_for(params, cfg.parallel, cfg.on_event or ignore))
+    return tune_on(params, cfg, reference, workload)
 
 
 def tune_on(params: Params, cfg: Config, reference: Params | None, workload: Workload) -> Params:
     started, notify = time.perf_counter(), cfg.on_event or ignore
     teacher = None if cfg.tuning.loss == "next_token" else reference
-    workspace = Workspace(tuning_needs(params, cfg, workload, matmul_dtype()), cfg.offload, notify)
+    workspace = Workspace(
+        tuning_needs(params, cfg, workload, matmul_dtype(), parallel_for(params, cfg.parallel)), cfg.offload, notify
+    )
     models = [model_digest(model) for model in (params, reference) if model is not None]
     training = [cfg.e2e_epochs or 1, asdict(cfg.tuning), cfg.training.batch_size, cfg.training.validation]
     folder = job_folder(workspace.root, ["tune", models, training, cfg.seed, workload.identity])
@@ -119,15 +127,14 @@ def _train(
         """The teacher's head and final flows. It walks once, and is done with."""
         if teacher is None:
             return None
-        own, once = checked_leaves(teacher), replace(placement, weights="disk")
-        finals = Chain.of(teacher.architecture.stages, own, once).forward(
+        finals = Chain(teacher, replace(placement, weights="disk")).forward(
             flows_of(batches), lambda done, total: notify(Progress("Running the reference", done, total))
         )
         return teacher_head, finals
 
-    teacher_head = None if teacher is None else Head(teacher.architecture, checked_leaves(teacher), placement)
+    teacher_head = None if teacher is None else Head(teacher, placement)
     train_targets, held_targets = taught(train), taught(held_out)
-    chain, head = Chain.of(architecture.stages, leaves, placement), Head(architecture, leaves, placement)
+    chain, head = Chain(params, placement), Head(params, placement)
     scales = Scales(kernels, cfg.tuning, steps)
 
     def held_out_loss() -> float:
@@ -150,7 +157,7 @@ def _train(
         batches, gradients = train[first : first + per_step], dict[str, np.ndarray]()
 
         def keep(name: str, gradient: jax.Array, kernel: Any, gradients: dict[str, Any] = gradients) -> None:
-            gradients[name] = jax.device_get(log_scale_gradient(gradient, kernel))
+            gradients[name] = fetched(log_scale_gradient(gradient, kernel))
 
         chain.scales = scales.stored(scales.logs)
         objective = Objective(head, batches, train_targets and (train_targets[0], targets))

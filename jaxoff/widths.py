@@ -22,6 +22,7 @@ from jaxoff.offload.activations import Store
 from jaxoff.offload.backward import backward
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head
+from jaxoff.parallel.moves import fetched
 from jaxoff.params import Params, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray
@@ -144,13 +145,13 @@ def choose_widths(
     batches = list(samples.split(cfg.training.validation, cfg.seed)[0].batches(cfg.training.batch_size))
     wanted = {f"{layer}.kernel": layer for layers in choices.sets for layer in layers}
     by_layer = {layer: np.zeros(len(choices.widths)) for layer in wanted.values()}
-    chain, head = Chain.of(architecture.stages, leaves, placement), Head(architecture, leaves, placement)
+    chain, head = Chain(params, placement), Head(params, placement)
     starts, done = range(0, len(batches), size := batches_at_once(cfg, samples.length)), count(1)
 
     def measure(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
         schemes = tuple(replace(choices.schemes[wanted[name]], bits=bits) for bits in choices.widths)
         # The loss was a mean over these batches' tokens, and its gradients are squared.
-        by_layer[wanted[name]] += tokens**2 * jax.device_get(harms(fisher, weight, schemes)).astype(np.float64)
+        by_layer[wanted[name]] += tokens**2 * fetched(harms(fisher, weight, schemes)).astype(np.float64)
         notify(Progress("Weighing layers", next(done), len(starts) * len(wanted)))
 
     notify(Progress("Weighing layers", 0, len(starts) * len(wanted)))

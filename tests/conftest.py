@@ -22,6 +22,14 @@ def _compilation_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_configure():
+    """Four devices for the tests that ask for them. A default device keeps the others on one."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_default_device", jax.devices()[0])
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _bounded_executables():
     """Each compiled function holds several memory maps, of which Linux allows 65,530."""

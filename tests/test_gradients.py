@@ -13,16 +13,19 @@ from jaxoff.models import architecture_for
 from jaxoff.names import flatten, nest
 from jaxoff.offload import backward
 from jaxoff_torch import from_torch
-from tests.tiny import FAMILIES, TOKENS, VOCABULARY, assert_same_leaves, inputs_for, relative_error, rounded, tiny_model
+from tests.tiny import (
+    FAMILIES,
+    TOKENS,
+    VOCABULARY,
+    assert_same_leaves,
+    batch_for,
+    inputs_for,
+    relative_error,
+    rounded,
+    tiny_model,
+)
 
 STREAMED = Offload(weights="host", activations="host")
-
-
-def batch_for(family, ids=TOKENS[:2, :12]):
-    mask = np.stack([np.arange(12) < 9, np.ones(12, bool)]).astype(int)
-    labels = TOKENS[2:4, :7].copy() if family == "t5" else np.where(mask, ids, -100)
-    labels[1, 2:4] = -100
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 def torch_gradients(model, params, *batches):
@@ -60,7 +63,7 @@ def test_gradients_equal_pytorchs_at_every_split(family):
 def test_a_tied_head_in_several_pieces(monkeypatch, keep_logits):
     monkeypatch.setattr(objectives, "KEPT_LOGITS_BYTES", 2**30 * keep_logits)
     model = tiny_model("llama", vocab_size=9000, tie_word_embeddings=True)
-    params, batch = from_torch(model), batch_for("llama", 9000 - TOKENS[:2, :12] * 20)
+    params, batch = from_torch(model), batch_for("llama", ids=9000 - TOKENS[:2, :12] * 20)
     assert_close(flatten(jaxoff.loss_and_grads(params, batch)[1]), torch_gradients(model, params, batch)[1])
 
 
@@ -86,7 +89,7 @@ def test_a_subset(llama):
 def test_a_block_that_exceeds_the_budget_is_cut(llama, monkeypatch):
     from jaxoff.offload.footprint import Footprint
 
-    whole = Footprint(llama.architecture, flatten(llama), 2, 12, jnp.float32).backward(2)
+    whole = Footprint(llama.architecture, flatten(llama), 2, 12, jnp.float32, jaxoff.Parallel()).backward(2)
     parts, vjp = set(), backward._vjp
     monkeypatch.setattr(backward, "_vjp", lambda blueprint, *rest: parts.add(blueprint.part) or vjp(blueprint, *rest))
     jaxoff.loss_and_grads(llama, batch_for("llama"), offload=Offload(device_memory=whole.working + whole.block - 1))
@@ -95,7 +98,7 @@ def test_a_block_that_exceeds_the_budget_is_cut(llama, monkeypatch):
 
 @pytest.mark.parametrize("gradient_offload", [True, False])
 def test_the_context_sums_over_batches(llama, gradient_offload):
-    batches = [batch_for("llama"), batch_for("llama", TOKENS[4:6, :12])]
+    batches = [batch_for("llama"), batch_for("llama", ids=TOKENS[4:6, :12])]
     with OffloadContext(llama, named := {}, enable_gradient_offload=gradient_offload) as context:
         losses = [context.backward(batch) for batch in batches]
     last_loss, expected = torch_gradients(tiny_model("llama"), llama, *batches)

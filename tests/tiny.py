@@ -84,6 +84,15 @@ def inputs_for(family, length=12):
     return inputs | {"decoder_input_ids": TOKENS[2:4, :7]} if family == "t5" else inputs
 
 
+def batch_for(family, rows=2, ids=None):
+    """With padding, and labels that are left out."""
+    ids, mask = TOKENS[:rows, :12] if ids is None else ids, np.ones((rows, 12), int)
+    mask[0, 9:] = 0
+    labels = TOKENS[rows : 2 * rows, :7].copy() if family == "t5" else np.where(mask, ids, -100)
+    labels[1, 2:4] = -100
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
 def torch_logits(model, **inputs):
     with torch.no_grad():
         return model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.float().numpy()

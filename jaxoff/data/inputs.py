@@ -12,8 +12,8 @@ from jaxoff.params import Params, decoder_start, special_tokens
 
 IGNORED = -100
 
-# In Hugging Face's manner: input_ids, attention_mask and labels, and for an encoder-decoder also
-# decoder_input_ids and decoder_attention_mask. Each is [samples, length].
+# In Hugging Face's manner. Each is [samples, length], and the last two are an encoder-decoder's.
+COLUMNS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 Batch = dict[str, np.ndarray]
 
 

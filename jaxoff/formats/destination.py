@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from jaxoff.assets import GENERATION_CONFIG, TOKENIZER_FILES
 from jaxoff.errors import JaxoffError
-from jaxoff.formats.source import CONFIG
+from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG
 from jaxoff.formats.tensor_files import INDEX, SINGLE
 from jaxoff.sizes import format_bytes
 
@@ -20,7 +20,7 @@ from jaxoff.sizes import format_bytes
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_WEIGHTS = (SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS)
+_WEIGHTS = (CHECKPOINT, SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS)
 # What a loader would take for part of the new model, if the old one left it behind.
 _MODEL_FILES = (CONFIG, ADAPTER_CONFIG, *_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES)
 
@@ -59,6 +59,10 @@ def same_disk(one: Path, other: Path) -> bool:
     return nearest_existing(one).stat().st_dev == nearest_existing(other).stat().st_dev
 
 
+def staging_of(folder: Path) -> Path:
+    return folder / _STAGING
+
+
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files become those of `folder` if the block ends well.
@@ -66,7 +70,7 @@ def staged(folder: Path) -> Iterator[Path]:
     An earlier model there is untouched until the new one is all on disk. Its config goes first and the new
     config comes last, so that no loader accepts a mixture. Files that are no part of a model stay.
     """
-    existed, staging = folder.exists(), folder / _STAGING
+    existed, staging = folder.exists(), staging_of(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK, timeout=0):
@@ -95,10 +99,13 @@ def _move_in(staging: Path, folder: Path) -> None:
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())
+    had_checkpoint = (folder / CHECKPOINT).exists()
     for pattern in _MODEL_FILES:
         for old in folder.glob(pattern):
             old.unlink()
+    if had_checkpoint:
+        shutil.rmtree(folder / CHECKPOINT_WEIGHTS, ignore_errors=True)
     for path in files:
         target = folder / path.relative_to(staging)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)

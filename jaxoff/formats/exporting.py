@@ -1,7 +1,9 @@
 """From `Params` to a Hugging Face folder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from jaxoff.formats.registry import DENSE, choose_format
 from jaxoff.formats.source import CONFIG
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
 from jaxoff.models.architecture import Architecture
+from jaxoff.parallel import hosts
 from jaxoff.params import Params, abstract_leaves, checked_leaves, schemes_of
 from jaxoff.quant.qarray import is_quantized
 
@@ -29,31 +32,34 @@ def export(
 ) -> Path:
     """Write a folder for `from_pretrained`, with config, tokenizer, licence and model card. Returns it.
 
+    Of several processes all call it, and the first one writes.
+
     Args:
         format: "dense", "compressed-tensors", "gptq", or "auto": the smallest that transformers loads.
         overwrite: replace a model that is already in the folder, with its README.md. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
     leaves, architecture, folder = checked_leaves(params), params.architecture, as_folder(path)
-    schemes = schemes_of(params)
-    chosen, modules = checked_export(params, folder, format, overwrite)
-    config = stored_config(architecture, leaves)
-    if quantization := chosen.quantization_config(architecture, schemes):
-        config["quantization_config"] = quantization
-    with staged(folder) as staging:
-        write_shards(staging, modules, shard_bytes)
-        params.assets.write(staging)
-        write_record(staging, params, chosen.name)
-        write_card(staging, params, chosen.name, folder.resolve().name)
-        write_json(staging / CONFIG, config)
+
+    def write(fetch: Callable[[str], Any]) -> None:
+        chosen = checked_export(params, folder, format, overwrite)
+        config = stored_config(architecture, leaves)
+        if quantization := chosen.quantization_config(architecture, schemes_of(params)):
+            config["quantization_config"] = quantization
+        with staged(folder) as staging:
+            write_shards(staging, stored_modules(architecture, leaves, chosen, fetch), shard_bytes)
+            params.assets.write(staging)
+            write_record(staging, params, chosen.name)
+            write_card(staging, params, chosen.name, folder.resolve().name)
+            write_json(staging / CONFIG, config)
+
+    hosts.by_first_with(leaves, write)
     for action in params.after_export:
         action()
     return folder
 
 
-def checked_export(
-    params: Params, folder: Path, format: str, overwrite: bool
-) -> tuple[Format, list[dict[str, LazyTensor]]]:
+def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
     leaves, architecture, schemes = checked_leaves(params), params.architecture, schemes_of(params)
     chosen = choose_format(format, architecture, quantized=bool(schemes))
     if not schemes and chosen is not DENSE:
@@ -64,21 +70,30 @@ def checked_export(
     chosen.check(architecture, schemes)
     modules = stored_modules(architecture, leaves, chosen)
     check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
-    return chosen, modules
+    return chosen
 
 
 def stored_modules(
-    architecture: Architecture, leaves: Mapping[str, Any], chosen: Format
+    architecture: Architecture, leaves: Mapping[str, Any], chosen: Format, fetch: Callable[[str], Any] | None = None
 ) -> list[dict[str, LazyTensor]]:
-    """Each module's tensors, by PyTorch's names. The leaves may be abstract: nothing is read yet."""
-    modules: dict[str, dict[str, LazyTensor]] = {}
-    for name, leaf in leaves.items():
+    """Each module's tensors, by PyTorch's names. The leaves may be abstract: nothing is read yet.
+
+    `fetch` gives a leaf by name, whole, once its values are needed.
+    """
+
+    def tensors_of(name: str, leaf: Any) -> dict[str, LazyTensor]:
         module, part = architecture.torch_name(name).rsplit(".", 1)
         if is_quantized(leaf):
-            parts = chosen.write_layer(architecture, module, leaf)
-        else:
-            parts = {part: LazyTensor.of(leaf, architecture.is_transposed(name))}
-        modules.setdefault(module, {}).update({f"{module}.{part}": tensor for part, tensor in parts.items()})
+            return {f"{module}.{part}": each for part, each in chosen.write_layer(architecture, module, leaf).items()}
+        return {f"{module}.{part}": LazyTensor.of(leaf, architecture.is_transposed(name))}
+
+    def make(name: str, key: str) -> Any:
+        return tensors_of(name, (fetch or leaves.__getitem__)(name))[key].make()
+
+    modules: dict[str, dict[str, LazyTensor]] = {}
+    for name, leaf in leaves.items():
+        for key, tensor in tensors_of(name, leaf).items():
+            modules.setdefault(key.rpartition(".")[0], {})[key] = replace(tensor, make=partial(make, name, key))
     return list(modules.values())
 
 

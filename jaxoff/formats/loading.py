@@ -14,36 +14,58 @@ from jaxoff.assets import Assets
 from jaxoff.config import Config
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.base import Format, StoredLayer
+from jaxoff.formats.checkpoint import read_checkpoint
 from jaxoff.formats.dense import without_repeats
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, PACKED_FORMATS
-from jaxoff.formats.source import Source
+from jaxoff.formats.source import CHECKPOINT, Source
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD
 from jaxoff.names import Leaves, nest
-from jaxoff.params import FLOATS, Params, assemble, check_names, checked_leaves
+from jaxoff.parallel.mesh import Parallel, checked_parallel
+from jaxoff.parallel.pipeline import sites_by_stage
+from jaxoff.parallel.resting import distributed
+from jaxoff.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
 
-def load(source: str | os.PathLike[str], *, revision: str | None = None) -> Params:
-    """Open a Hub model or a folder, dense or quantized. Safetensors weights are mapped, not read."""
-    found = Source.find(source, revision)
+def load(source: str | os.PathLike[str], *, revision: str | None = None, parallel: Parallel | None = None) -> Params:
+    """Open a Hub model, an export or a checkpoint of `save`. Safetensors weights are mapped, not read.
+
+    Args:
+        parallel: put the weights on these devices, each of which reads only its own slice.
+    """
+    found, parallel = Source.find(source, revision), checked_parallel(parallel)
     config = found.config()
-    # Both refuse what is not supported, before gigabytes are downloaded.
-    architecture_for(config)
+    # These refuse what is not supported, before gigabytes are downloaded.
+    architecture = architecture_for(config)
+    if parallel is not None:
+        sites_by_stage(architecture, parallel)
     _stored_format(config)
     origin, report = read_record(found.folder)
     assets = replace(found.assets(), name=origin or found.name)
-    params = params_from_tensors(config, found.tensors(), assets, str(source))
-    params.report = report
+    if (found.folder / CHECKPOINT).is_file():
+        architecture, leaves = read_checkpoint(found.folder, config, parallel)
+    else:
+        mapped = params_from_tensors(config, found.tensors(), assets, str(source))
+        architecture, leaves = mapped.architecture, checked_leaves(mapped)
+        leaves = leaves if parallel is None else distributed(architecture, leaves, parallel)
+    params = assemble(nest(leaves), architecture, assets, report)
+    checked_leaves(params)
     return params
 
 
 def load_shapes(source: str | os.PathLike[str], revision: str | None = None) -> Params:
     """A full-precision model's `Params` with only shapes and dtypes for leaves, from its config."""
     found = Source.find(source, revision)
-    config = found.config()
+    shapes = shapes_of(found.config())
+    shapes.assets = found.assets()
+    return shapes
+
+
+def shapes_of(model_config: Any) -> Params:
+    config = config_of(model_config)
     # transformers 5 calls every T5 tied. Those that do not scale their output have a head of their own.
     architecture = architecture_for(config, own_head=config.get("scale_decoder_outputs") is False)
     if _stored_format(config) is not DENSE:
@@ -51,7 +73,7 @@ def load_shapes(source: str | os.PathLike[str], revision: str | None = None) -> 
     dtype = config.get("dtype") or config.get("torch_dtype")
     dtype = jnp.dtype(dtype if dtype in FLOATS else "float32")
     leaves = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()}
-    return assemble(nest(leaves), architecture, found.assets())
+    return assemble(nest(leaves), architecture, Assets())
 
 
 def as_params(tree: Any, cfg: Config) -> Params:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxoff.assets import ASSET_FILES, Assets
@@ -16,6 +17,7 @@ from jaxoff.formats.record import RECORD
 from jaxoff.formats.tensor_files import INDEX, SINGLE, check_is_not_pointer, map_tensors, read_shards, shard_contents
 
 CONFIG = "config.json"
+CHECKPOINT, CHECKPOINT_WEIGHTS = "checkpoint.json", "weights"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 
@@ -35,7 +37,7 @@ class Source:
         if path.is_dir() and str(source):
             if revision is not None:
                 raise JaxoffError(f"{source} is a folder, and revision={revision!r} applies only to Hub ids.")
-            return cls(path, None)
+            return cls(_model_folder(path), None)
         if path.exists():
             raise JaxoffError(f"{source} is a file; expected the model's folder, with its {CONFIG}.")
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
@@ -67,6 +69,19 @@ class Source:
             if (self.folder / index).is_file():
                 return read_shards(self.folder / index, read)
         raise JaxoffError(f"{self.hub_id or self.folder} has no weights: expected {SINGLE}, {INDEX} or {_PICKLE}.")
+
+
+def own_part(folder: Path) -> Path:
+    """Of a local checkpoint."""
+    return folder / f"process-{jax.process_index()}"
+
+
+def _model_folder(folder: Path) -> Path:
+    """Where this process has no part of a local checkpoint, another's tells how it was saved."""
+    parts = (
+        [] if (folder / CONFIG).exists() else [path.parent for path in sorted(folder.glob(f"process-*/{CHECKPOINT}"))]
+    )
+    return next((part for part in parts if part == own_part(folder)), parts[0] if parts else folder)
 
 
 def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:

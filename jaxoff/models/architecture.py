@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxoff.errors import JaxoffError
+from jaxoff.models.block import Axis
 from jaxoff.models.layers import Flow
 from jaxoff.models.stage import Stage
 
@@ -83,6 +84,16 @@ class Architecture(ABC):
             source: stage.blueprint.shapes[name] for stage in self.stages for name, source in stage.sources.items()
         }
         return shapes if self.tied else shapes | {HEAD: (self.width, self.vocab_size)}
+
+    @cached_property
+    def axes(self) -> dict[str, tuple[Axis | None, ...]]:
+        """Every leaf's logical axes. They are empty if it has none."""
+        axes = {
+            source: stage.blueprint.axes.get(name, ())
+            for stage in self.stages
+            for name, source in stage.sources.items()
+        }
+        return axes if self.tied else axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))}
 
     @cached_property
     def layers(self) -> tuple[str, ...]:

@@ -3,12 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from jaxoff.models.layers import Cache, Flow, matmul_dtype
+
+
+class Axis(NamedTuple):
+    """A logical axis: what one dimension of a weight runs over."""
+
+    name: str
+    units: int  # that must stay whole, such as heads
+    fused: int = 1  # projections side by side, each over all the units
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class Sublayer:
     inputs: tuple[str, ...]
     mix: Callable[..., jax.Array]  # (flow, cache, *projections), with nothing in it to quantize
     output: str
+    axes: tuple[Axis, ...]  # for each of `linears`: of an input layer's columns, and of the output layer's rows
     memory_inputs: tuple[str, ...] = ()
 
     @property
@@ -35,6 +44,8 @@ class Group(nnx.Module):
 
 
 class Block(nnx.Module):
+    interleaved = 1  # a fused layer's columns come in so many runs, each with its share of every projection
+
     def sublayers(self) -> tuple[Sublayer, ...]:
         raise NotImplementedError
 
@@ -48,13 +59,21 @@ class Block(nnx.Module):
     def mixed(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> jax.Array:
         """What the sublayer's output layer reads."""
         normed = self.normed(sublayer, flow)
-        projections = [self.part(name)(normed) for name in sublayer.inputs]
+        projections = []
+        for name, axis in zip(sublayer.inputs, sublayer.axes, strict=False):
+            projections += self._apart(self.part(name)(normed), axis.fused)
         of_memory = {} if cache is None else cache
         for name in sublayer.memory_inputs:
             if name not in of_memory:
                 of_memory[name] = self.part(name)(flow["memory"]).astype(matmul_dtype())
             projections.append(of_memory[name])
         return sublayer.mix(flow, cache, *projections)
+
+    def _apart(self, fused: jax.Array, count: int) -> list[jax.Array]:
+        if count == 1:
+            return [fused]
+        runs = fused.reshape(*fused.shape[:-1], self.interleaved, count, -1)
+        return [runs[..., index, :].reshape(*fused.shape[:-1], -1) for index in range(count)]
 
     def through(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> Flow:
         return flow | {"hidden": flow["hidden"] + self.part(sublayer.output)(self.mixed(sublayer, flow, cache))}

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxoff.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.block import Block, Group, Sublayer
+from jaxoff.models.block import Axis, Block, Group, Sublayer
 from jaxoff.models.layers import (
     Cache,
     Constant,
@@ -43,6 +43,8 @@ def _layer_norm(spec: GPT2Spec, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 class GPT2Embedding(nnx.Module):
+    token_table = "wte.embedding"
+
     def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
         self.wte = Embed(spec.vocab_size, spec.width, rngs=rngs)
         self.wpe = Embed(spec.positions, spec.width, rngs=rngs)
@@ -66,13 +68,14 @@ class GPT2Block(Block):
         )
 
     def sublayers(self) -> tuple[Sublayer, ...]:
+        heads, mlp = Axis("heads", self.spec.width // self.spec.head_dim), Axis("mlp", self.spec.mlp_width)
         return (
-            Sublayer("ln_1", ("attn.c_attn",), self._attend, "attn.c_proj"),
-            Sublayer("ln_2", ("mlp.c_fc",), self._activate, "mlp.c_proj"),
+            Sublayer("ln_1", ("attn.c_attn",), self._attend, "attn.c_proj", (heads._replace(fused=3), heads)),
+            Sublayer("ln_2", ("mlp.c_fc",), self._activate, "mlp.c_proj", (mlp, mlp)),
         )
 
-    def _attend(self, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
-        q, k, v = (split_heads(x, self.spec.head_dim) for x in jnp.split(qkv, 3, axis=-1))
+    def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
+        q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
         if self.spec.scale_by_depth:
             q = q / (self.index[...] + 1)
         scale = self.spec.head_dim**-0.5 if self.spec.scale_by_head_dim else 1.0
@@ -117,7 +120,7 @@ class GPT2(Architecture):
         self.heads, self.kv_width = heads, self.width
         names = (f"transformer.h.{index}" for index in range(self.size("n_layer")))
         self.decoder = (
-            Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer", token_table="wte.embedding"),
+            Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer"),
             *(
                 Stage(name, Blueprint(GPT2Block, spec), name, constants={"index": np.array(index, np.int32)})
                 for index, name in enumerate(names)

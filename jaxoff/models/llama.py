@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxoff.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.block import Block, Group, Sublayer
+from jaxoff.models.block import Axis, Block, Group, Sublayer
 from jaxoff.models.layers import Cache, Embed, Flow, Linear, activation, attend_causally, embedded, split_heads
 from jaxoff.models.rope import Rope, rope_from_config
 from jaxoff.models.stage import Blueprint, Stage
@@ -30,6 +30,8 @@ class LlamaSpec:
 
 
 class LlamaEmbedding(nnx.Module):
+    token_table = "embed_tokens.embedding"
+
     def __init__(self, spec: LlamaSpec, rngs: nnx.Rngs) -> None:
         self.embed_tokens = Embed(spec.vocab_size, spec.width, rngs=rngs)
 
@@ -59,9 +61,11 @@ class LlamaDecoderLayer(Block):
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         qkv = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        heads, kv_heads = Axis("heads", self.spec.heads), Axis("kv_heads", self.spec.kv_heads)
+        gate_up, mlp = ("mlp.gate_proj", "mlp.up_proj"), Axis("mlp", self.spec.mlp_width)
         return (
-            Sublayer("input_layernorm", qkv, self._attend, "self_attn.o_proj"),
-            Sublayer("post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), self._gate, "mlp.down_proj"),
+            Sublayer("input_layernorm", qkv, self._attend, "self_attn.o_proj", (heads, kv_heads, kv_heads, heads)),
+            Sublayer("post_attention_layernorm", gate_up, self._gate, "mlp.down_proj", (mlp,) * 3),
         )
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
@@ -112,7 +116,7 @@ class Llama(Architecture):
         self.heads, self.kv_width = heads, spec.kv_heads * head_dim
         names = (f"model.layers.{index}" for index in range(self.size("num_hidden_layers")))
         self.decoder = (
-            Stage("model.embed_tokens", Blueprint(LlamaEmbedding, spec), "model", token_table="embed_tokens.embedding"),
+            Stage("model.embed_tokens", Blueprint(LlamaEmbedding, spec), "model"),
             *(Stage(name, Blueprint(LlamaDecoderLayer, spec), name) for name in names),
             Stage("model.norm", Blueprint(LlamaFinalNorm, spec), "model"),
         )

@@ -9,8 +9,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxoff.models.block import Block, Sublayer
+from jaxoff.models.block import Axis, Block, Sublayer
 from jaxoff.names import Leaves, flatten, refill
+
+INTERLEAVED = ":interleaved"
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Interleaved:
+    """Travels among a block's weights, under `INTERLEAVED`, once their fused columns are dealt into runs."""
+
+    runs: int
 
 
 @dataclass(frozen=True)
@@ -35,11 +45,18 @@ class Blueprint:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: leaf.shape for name, leaf in _abstract_leaves(self).items()}
 
-    def bind(self, weights: Mapping[str, jax.Array]) -> Any:
+    @property
+    def axes(self) -> Mapping[str, tuple[Axis | None, ...]]:
+        """Of the weights that have a logical axis."""
+        return _axes(self)
+
+    def bind(self, weights: Mapping[str, Any]) -> Any:
         """The module, around dense `weights` keyed by their names within it."""
         graph, state = nnx.split(_abstract(self))
         adapted = {name: adapted_weight(weights, name) for name in self.shapes}
         module = nnx.merge(graph, refill(state, flatten(state) | adapted))
+        if INTERLEAVED in weights:
+            module.interleaved = weights[INTERLEAVED].runs
         return module if self.part is None else partial(module.through, module.sublayers()[self.part])
 
 
@@ -65,6 +82,19 @@ def _abstract_leaves(blueprint: Blueprint) -> Leaves:
     return {name: leaf for name, leaf in leaves.items() if not name.startswith(foreign)}
 
 
+@cache
+def _axes(blueprint: Blueprint) -> dict[str, tuple[Axis | None, ...]]:
+    axes: dict[str, tuple[Axis | None, ...]] = {}
+    if table := getattr(blueprint.module, "token_table", None):
+        axes[table] = (Axis("vocabulary", blueprint.shapes[table][0]), None)
+    for sublayer in blueprint.sublayers:
+        *inputs, (output, rows) = zip(sublayer.linears, sublayer.axes, strict=True)
+        axes[f"{output}.kernel"] = (rows, None)
+        for name, columns in inputs:
+            axes |= {f"{name}.kernel": (None, columns), f"{name}.bias": (columns,)}
+    return axes
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """A blueprint, and where in the model's tree its weights are.
@@ -78,7 +108,11 @@ class Stage:
     prefix: str
     borrowed: Mapping[str, str] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
-    token_table: str | None = None  # a weight that is used only to look up the flow's tokens
+
+    @property
+    def token_table(self) -> str | None:
+        """A weight that the module uses only to look up the flow's tokens."""
+        return getattr(self.blueprint.module, "token_table", None)
 
     @property
     def own(self) -> dict[str, str]:

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jaxoff.errors import JaxoffError
 from jaxoff.models.architecture import Architecture, mask_of
-from jaxoff.models.block import Block, Group, Sublayer
+from jaxoff.models.block import Axis, Block, Group, Sublayer
 from jaxoff.models.layers import (
     Cache,
     Embed,
@@ -46,6 +46,8 @@ class T5Spec:
 
 
 class T5Embedding(nnx.Module):
+    token_table = "shared.embedding"
+
     def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
         self.shared = Embed(spec.vocab_size, spec.width, rngs=rngs)
 
@@ -78,13 +80,15 @@ class T5Block(Block):
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         q, k, v, o = (f"layer.0.SelfAttention.{name}" for name in "qkvo")
-        sublayers = [Sublayer("layer.0.layer_norm", (q, k, v), self._attend, o)]
+        heads, mlp = (Axis("heads", self.spec.heads),) * 4, Axis("mlp", self.spec.mlp_width)
+        sublayers = [Sublayer("layer.0.layer_norm", (q, k, v), self._attend, o, heads)]
         if self.spec.is_decoder:
             q, k, v, o = (f"layer.1.EncDecAttention.{name}" for name in "qkvo")
-            sublayers.append(Sublayer("layer.1.layer_norm", (q,), self._attend_to_memory, o, (k, v)))
+            sublayers.append(Sublayer("layer.1.layer_norm", (q,), self._attend_to_memory, o, heads, (k, v)))
         last = f"layer.{len(sublayers)}"
         inputs = tuple(f"{last}.DenseReluDense.{name}" for name in self._mlp_inputs())
-        return (*sublayers, Sublayer(f"{last}.layer_norm", inputs, self._activate, f"{last}.DenseReluDense.wo"))
+        output, axes = f"{last}.DenseReluDense.wo", (mlp,) * (len(inputs) + 1)
+        return (*sublayers, Sublayer(f"{last}.layer_norm", inputs, self._activate, output, axes))
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
@@ -168,7 +172,7 @@ class T5(Architecture):
         shared = self.embedding
         names = (f"{stack}.block.{index}" for index in range(depth))
         return (
-            Stage(f"{stack}.embed_tokens", Blueprint(T5Embedding, spec), stack, {shared: shared}, token_table=shared),
+            Stage(f"{stack}.embed_tokens", Blueprint(T5Embedding, spec), stack, {shared: shared}),
             *(Stage(name, Blueprint(T5Block, spec), name, {"position_bias.embedding": table}) for name in names),
             Stage(f"{stack}.final_layer_norm", Blueprint(T5FinalNorm, spec), stack),
         )

@@ -7,17 +7,25 @@ from typing import Any, Self
 import jax
 
 from jaxoff.offload.tiers import to_device, to_host
+from jaxoff.parallel.site import Site
 
 
 class Store(ABC):
     """Written once from start to end, then read in that order any number of times.
 
     There is no random access, so a store can live on disk. Its memory goes when the last reference does.
+    A batch comes back to the devices that it came from, and each process keeps only their shards.
     """
 
-    @abstractmethod
+    def __init__(self, site: Site) -> None:
+        self.site = site  # where a walk starts
+
     def append(self, batch: Any) -> None:
         """Add a pytree of arrays."""
+        self._keep(jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else self.site.batch(leaf), batch))
+
+    @abstractmethod
+    def _keep(self, batch: Any) -> None: ...
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]:
@@ -46,10 +54,11 @@ class Store(ABC):
 class HostStore(Store):
     _put = staticmethod(to_host)
 
-    def __init__(self) -> None:
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
         self._batches: list[Any] = []
 
-    def append(self, batch: Any) -> None:
+    def _keep(self, batch: Any) -> None:
         # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
         jax.block_until_ready(self._batches[-1:])
         self._batches.append(self._put(batch))
@@ -61,7 +70,7 @@ class HostStore(Store):
         return len(self._batches)
 
     def empty_like(self) -> Store:
-        return type(self)()
+        return type(self)(self.site)
 
 
 class DeviceStore(HostStore):

@@ -5,18 +5,24 @@ XLA's own accounting.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import jax.numpy as jnp
 
 from jaxoff.config import Config
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.block import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.names import Leaves
 from jaxoff.offload.budget import Needs
 from jaxoff.offload.walk import HEAD_PIECE
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.pipeline import pipeline_ranks
+from jaxoff.parallel.table import ways
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.sizes import bytes_of
@@ -29,32 +35,34 @@ SMALL_RESULT = 128 * 2**20  # up to this size a result is held in memory, and no
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model, and the shape of one batch."""
+    """A model, the shape of one batch, and the devices that share them."""
 
     architecture: Architecture
     leaves: Leaves  # perhaps only shapes and dtypes
     rows: int
     length: int
     matmul_dtype: type
+    parallel: Parallel
     stages: Sequence[Stage] | None = None  # where blocks are cut
 
     def forward(self, samples: int, stores: int) -> Needs:
         """A walk that carries `samples` in so many stores, and ends at the head."""
-        working = max(self._unpacked + self._forward_activations(self.length), self._head(self.rows * self.length))
+        working = max(self._unpacked + self._forward_activations(self.length), self._head(self._tokens(self.length)))
         return self._needs(working, activations=stores * samples * self._flow)
 
     def logits(self) -> Needs:
-        whole = 2 * self.rows * self.length * self.architecture.vocab_size * FLOAT  # in pieces, then joined
+        whole = 2 * self._tokens(self.length) * self.architecture.vocab_size * FLOAT  # in pieces, then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
     def backward(self, samples: int, whole_logits: bool = False) -> Needs:
         """A backward walk over `samples` at once, which keeps their inputs to every block."""
-        tokens = self.rows * self.length
+        tokens = self._tokens(self.length)
         logits = tokens * self.architecture.vocab_size * FLOAT
         head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))
         # The weights for the matmul, a batch's gradients, and their sum.
         block = self._unpacked + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
-        return self._needs(max(block, head), activations=(len(self._blocks) + 4) * samples * self._flow)
+        needs = self._needs(max(block, head), activations=(self._stage_depth + 4) * samples * self._flow)
+        return replace(needs, overlapping=needs.overlapping + self._other_blocks * sum(self._kernel_sizes) * FLOAT)
 
     def tuning(self, samples: int, per_step: int) -> Needs:
         needs = self.backward(per_step)
@@ -67,26 +75,34 @@ class Footprint:
         """`length` counts the prompt and the new tokens."""
         blocks = [stage for stage in self.architecture.decoder if stage.blueprint.is_block]
         attentions = len(blocks[0].blueprint.sublayers) - 1
-        cache = attentions * 2 * self.rows * self.length * self.architecture.kv_width * self._matmul_bytes
+        cache = attentions * 2 * self._tokens(self.length) * self.architecture.kv_width * self._matmul_bytes
         block = self._unpacked + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
-        return replace(self._needs(max(block, head), activations=2 * len(blocks) * cache), repeated=True)
+        return replace(
+            self._needs(max(block, head), activations=2 * min(len(blocks), self._stage_depth) * cache), repeated=True
+        )
 
     def quantization(self, schemes: Mapping[str, Scheme], cfg: Config, samples: int) -> Needs:
         shapes = self.architecture.shapes
         packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], scheme).nbytes for layer, scheme in schemes.items())
         replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in schemes)
-        result = sum(self._block_bytes) - replaced + packed
-        packed_block = result * max(self._block_bytes) // sum(self._block_bytes)
+        source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in stage.own.values())
+        result = source - replaced + packed
+        packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)
 
-        weights, widest = self._kernel_sizes, max(rows for rows, _ in self._kernel_shapes)
+        weights, widest = self._kernel_sizes, max(shapes[f"{layer}.kernel"][0] for layer in self.architecture.layers)
         peaks = [packed_block + 2 * max(weights) * FLOAT]
         if samples:
             peaks.append(packed_block + self.forward(0, 0).working)
         if cfg.solves:
             # The layers that are solved already, in float32 and packed, and then the worse of measuring and solving.
             solved, gram = (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
-            measuring = self._unpacked + 2 * gram + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
+            measuring = (
+                self._unpacked
+                + 2 * gram // self.parallel.tensor
+                + 2 * max(weights) * FLOAT
+                + self._forward_activations(self.length)
+            )
             peaks.append(solved + max(measuring, 3 * gram + 6 * max(weights) * FLOAT))
         if cfg.method == "block_ap":
             # Latent weights and Adam's two moments; the fake-quantized weights and their gradients.
@@ -96,21 +112,51 @@ class Footprint:
         # Full precision before and after each sublayer, and the quantized stream before, within and after.
         sublayers = len(self._largest_block.sublayers)
         stores = 2 * sublayers + 1 if cfg.solves else 3
-        host = 3 * packed_block + (result if result <= SMALL_RESULT else 0)
+        host = 3 * entry + (result if result <= SMALL_RESULT else 0)
         held_out = min(max(round(cfg.training.validation * samples), 1), samples)
         train = 0 if cfg.method == "rtn" else samples - held_out
         needs = self._needs(max(peaks), (stores * train + 3 * held_out) * self._flow)
-        return replace(needs, host=host, disk=result, last_entry=packed_block)
+        return replace(needs, host=host, disk=result, last_entry=entry)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
-        head = self.leaves[self.architecture.head]
-        piece = bytes_of(head) * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
-        block, weights = max(self._block_bytes), sum(self._block_bytes) + bytes_of(head)
-        return Needs(int(_SMALL_BUFFERS * working), max(block, piece), len(self._block_bytes), weights, activations)
+        head = self._share(self.architecture.head)
+        piece = head * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
+        held = Counter({0: self._share(self.architecture.embedding) * (self.parallel.devices > 1)})
+        held[self.parallel.pipeline - 1] += head
+        for stage, size in zip(self._blocks, self._block_bytes, strict=True):
+            held[self._ranks[stage.name]] += size
+        block, working = max(*self._block_bytes, piece), int(_SMALL_BUFFERS * working)
+        in_flight = self._other_blocks * self.rows * self._flow
+        return Needs(self.parallel, working, block, len(self._blocks), max(held.values()), activations, in_flight)
+
+    def _share(self, name: str) -> int:
+        """One device's bytes of a leaf."""
+        return bytes_of(self.leaves[name]) // math.prod(map(self._ways, self.architecture.axes[name]))
+
+    def _ways(self, axis: Any) -> int:
+        return ways(axis, {"tensor": self.parallel.tensor})
+
+    def _tokens(self, queries: int) -> int:
+        """One device's, of a batch."""
+        data = self.parallel.data
+        return self.rows * queries // (1 if self.rows % data and queries % data else data)
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return pipeline_ranks(self.architecture, self.parallel.pipeline)
+
+    @property
+    def _stage_depth(self) -> int:
+        return max(Counter(self._ranks[stage.name] for stage in self._blocks).values())
+
+    @property
+    def _other_blocks(self) -> int:
+        """Of a pipeline stage, beside the one in work."""
+        return self._stage_depth - 1 if self.parallel.pipeline > 1 else 0
 
     @cached_property
     def _block_bytes(self) -> list[int]:
-        return [sum(bytes_of(self.leaves[name]) for name in stage.own.values()) for stage in self._blocks]
+        return [sum(map(self._share, stage.own.values())) for stage in self._blocks]
 
     @cached_property
     def _blocks(self) -> list[Stage]:
@@ -123,7 +169,13 @@ class Footprint:
 
     @property
     def _kernel_shapes(self) -> list[tuple[int, ...]]:
-        return [shape for name, shape in self._largest_block.shapes.items() if name.endswith(".kernel")]
+        """On one device."""
+        block = self._largest_block
+        return [
+            tuple(length // self._ways(axis) for length, axis in zip(shape, block.axes[name], strict=True))
+            for name, shape in block.shapes.items()
+            if name.endswith(".kernel")
+        ]
 
     @property
     def _kernel_sizes(self) -> list[int]:
@@ -140,23 +192,26 @@ class Footprint:
     @property
     def _flow(self) -> int:
         """One sample between two stages. A decoder's holds the encoder's output too."""
-        return self.length * (self.architecture.width * (2 if self.architecture.encoder else 1) + 2) * FLOAT
+        per_token = (self.architecture.width * (2 if self.architecture.encoder else 1) + 2) * FLOAT
+        return self._tokens(self.length) * per_token // self.rows
 
     def _scores(self, queries: int) -> int:
-        return self.rows * self.architecture.heads * queries * self.length * FLOAT
+        heads = self.architecture.heads // self._ways(Axis("heads", self.architecture.heads))
+        return self._tokens(queries) * heads * self.length * FLOAT
 
     def _forward_activations(self, queries: int) -> int:
         widest = max(max(shape) for shape in self._kernel_shapes)
-        per_token = self.rows * queries * FLOAT
+        per_token = self._tokens(queries) * FLOAT
         return 4 * per_token * self.architecture.width + max(2 * self._scores(queries), 2 * per_token * widest)
 
     @property
     def _backward_activations(self) -> int:
         per_token = sum(map(sum, self._kernel_shapes)) * FLOAT
         attentions = len(self._largest_block.sublayers) - 1
-        return self.rows * self.length * per_token + (attentions + 2) * self._scores(self.length)
+        return self._tokens(self.length) * per_token + (attentions + 2) * self._scores(self.length)
 
     def _head(self, tokens: int) -> int:
         """A piece of the matrix, and of the logits of a model and its reference."""
         piece = min(HEAD_PIECE, self.architecture.vocab_size)
+        piece //= self._ways(Axis("vocabulary", piece))
         return piece * (self.architecture.width * self._matmul_bytes + 3 * tokens * FLOAT)

@@ -4,8 +4,6 @@ An entry is a safetensors file and then a JSON file with its checksum. Each appe
 is either whole or absent, wherever the process dies.
 """
 
-import hashlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -20,6 +18,7 @@ from jaxoff.formats.json_files import json_digest, read_json, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.names import Leaves
 from jaxoff.offload.folders import JOB_FILE
+from jaxoff.offload.journal_files import commit, digest_of, mirror
 from jaxoff.quant.qarray import QArray, is_quantized
 
 JOURNAL_VERSION = 1
@@ -37,7 +36,8 @@ class Journal:
         self._last_write: Future[None] | None = None
         self._older_state = 0
         job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
-        self._commit(JOB_FILE, lambda path: write_json(path, job))
+        commit(folder / JOB_FILE, lambda path: write_json(path, job))
+        mirror(folder)
         self.blocks: list[BlockFitted] = []
         while len(self.blocks) < blocks and (entry := self._whole_entry(_block(len(self.blocks)))):
             self.blocks.append(BlockFitted(**entry["figures"]))
@@ -110,15 +110,15 @@ class Journal:
 
     def _write_entry(self, name: str, tensors: Mapping[str, np.ndarray], facts: dict[str, Any]) -> None:
         lazy = {key: LazyTensor.of(tensor) for key, tensor in tensors.items()}
-        self._commit(f"{name}.safetensors", lambda path: write_tensors(path, lazy))
-        self._commit_json(f"{name}.json", facts | {"sha256": _digest(self.folder / f"{name}.safetensors")})
+        commit(self.folder / f"{name}.safetensors", lambda path: write_tensors(path, lazy))
+        self._commit_json(f"{name}.json", facts | {"sha256": digest_of(self.folder / f"{name}.safetensors")})
 
     def _whole_entry(self, name: str) -> dict[str, Any] | None:
         entry, tensors = self._checked_json(f"{name}.json"), self.folder / f"{name}.safetensors"
-        return entry if entry and tensors.is_file() and entry["sha256"] == _digest(tensors) else None
+        return entry if entry and tensors.is_file() and entry["sha256"] == digest_of(tensors) else None
 
     def _commit_json(self, name: str, content: dict[str, Any]) -> None:
-        self._commit(name, lambda path: write_json(path, {"content": content, "sha256": json_digest(content)}))
+        commit(self.folder / name, lambda path: write_json(path, {"content": content, "sha256": json_digest(content)}))
 
     def _checked_json(self, name: str) -> dict[str, Any] | None:
         try:
@@ -127,25 +127,6 @@ class Journal:
             return None
         return stored.get("content") if stored.get("sha256") == json_digest(stored.get("content")) else None
 
-    def _commit(self, name: str, write: Callable[[Path], None]) -> None:
-        partial = self.folder / f"{name}.partial"
-        try:
-            write(partial)
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(self.folder / name)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise JaxoffError(
-                f"Writing to {self.folder} failed: {error.strerror}. Finished blocks are kept there: make room, "
-                "and the same command goes on from them."
-            ) from error
-
 
 def _block(index: int) -> str:
     return f"block-{index:05}"
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,13 +1,11 @@
 """The disk tier for activations: checksummed chunks, written behind and read ahead through Orbax."""
 
 import itertools
-import logging
+import math
 import shutil
-import threading
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +14,16 @@ import numpy as np
 import xxhash
 
 from jaxoff.errors import JaxoffError
+from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.offload.activations import Store
-from jaxoff.offload.tiers import one_ahead, to_device
+from jaxoff.offload.tiers import one_ahead
+from jaxoff.parallel import hosts
+from jaxoff.parallel.moves import Span, assembled, local_shards, local_spans
+from jaxoff.parallel.site import Site
 
 CHUNK_BYTES = 24 * 2**20  # a save costs tens of milliseconds before its first byte
 _ALIGNMENT = 64
-# Orbax numbers its operations process-wide: a load in one thread derails a save in another.
-_ORBAX_LOCK = threading.Lock()
+_PLAIN_FILE = "data"  # among several processes, where Orbax lets none of them save by itself
 
 
 class DamagedSpillError(JaxoffError):
@@ -31,7 +32,7 @@ class DamagedSpillError(JaxoffError):
 
 class _Chunk(NamedTuple):
     path: Path
-    layouts: list[Any]  # each batch, as a tree of shapes and dtypes
+    layouts: list[Any]  # each batch, as a tree of shapes, dtypes and shardings
     checksum: Future[int]  # done once the chunk is on disk
 
 
@@ -58,23 +59,24 @@ class Spill:
 
 
 class DiskStore(Store):
-    def __init__(self, spill: Spill) -> None:
+    def __init__(self, site: Site, spill: Spill) -> None:
+        super().__init__(site)
         self._spill = spill
         self._chunks: list[_Chunk] = []
         self._layouts: list[Any] = []
         self._buffer, self._filled = np.empty(0, np.uint8), 0
         weakref.finalize(self, _remove, self._chunks).atexit = False
 
-    def append(self, batch: Any) -> None:
-        batch = jax.device_get(batch)
-        size = sum(map(_padded_bytes, jax.tree.leaves(batch)))
+    def _keep(self, batch: Any) -> None:
+        layout = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), batch)
+        size = _stored_bytes(layout)
         if self._filled + size > len(self._buffer):
             self.flush()
             self._buffer = _aligned(max(size, CHUNK_BYTES))
-        layout = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), batch)
         self._layouts.append(self._layouts[-1] if self._layouts[-1:] == [layout] else layout)
-        for view, leaf in zip(_views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True):
-            view[...] = leaf
+        for views, leaf in zip(_views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True):
+            for span, shard in local_shards(leaf).items():
+                views[span][...] = jax.device_get(shard)
         self._filled += size
 
     def flush(self) -> None:
@@ -88,19 +90,24 @@ class DiskStore(Store):
         self.flush()
         for layouts, data in one_ahead(_read, self._chunks, self._spill.prefetch):
             for layout in layouts:
-                views = list(_views(data, layout))
-                data = data[sum(map(_padded_bytes, views)) :]
-                yield to_device(jax.tree.unflatten(jax.tree.structure(layout), views))
+                pairs = zip(jax.tree.leaves(layout), _views(data, layout), strict=True)
+                leaves = [assembled(leaf.shape, leaf.sharding, views.__getitem__) for leaf, views in pairs]
+                data = data[_stored_bytes(layout) :]
+                yield jax.tree.unflatten(jax.tree.structure(layout), leaves)
 
     def __len__(self) -> int:
         return sum(len(chunk.layouts) for chunk in self._chunks) + len(self._layouts)
 
     def empty_like(self) -> Store:
-        return DiskStore(self._spill)
+        return DiskStore(self.site, self._spill)
 
 
-def _padded_bytes(leaf: Any) -> int:
-    return -(-leaf.size * leaf.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+def _stored_bytes(layout: Any) -> int:
+    return sum(len(local_spans(leaf.shape, leaf.sharding)) * _shard_room(leaf) for leaf in jax.tree.leaves(layout))
+
+
+def _shard_room(leaf: Any) -> int:
+    return -(-math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
 def _aligned(size: int) -> np.ndarray:
@@ -108,29 +115,24 @@ def _aligned(size: int) -> np.ndarray:
     return room[-room.ctypes.data % _ALIGNMENT :][:size]
 
 
-def _views(data: np.ndarray, layout: Any) -> Iterator[np.ndarray]:
-    """A batch's leaves, one after the other from the start of `data`."""
+def _views(data: np.ndarray, layout: Any) -> Iterator[dict[Span, np.ndarray]]:
+    """This process's shards of a batch's leaves, one after the other from the start of `data`."""
     for leaf in jax.tree.leaves(layout):
-        yield data[: leaf.size * leaf.dtype.itemsize].view(leaf.dtype).reshape(leaf.shape)
-        data = data[_padded_bytes(leaf) :]
-
-
-@contextmanager
-def _orbax() -> Iterator[Any]:
-    from orbax.checkpoint import v1  # it takes a second, and most runs never spill
-
-    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns on every load without a target
-    context = v1.Context()
-    context.array.saving.use_compression = False  # activations hardly compress, and it is six times slower
-    context.asynchronous.create_directories_asynchronously = False
-    with _ORBAX_LOCK, context:
-        yield v1
+        shape, views = leaf.sharding.shard_shape(leaf.shape), {}
+        for span in local_spans(leaf.shape, leaf.sharding):
+            views[span] = data[: math.prod(shape) * leaf.dtype.itemsize].view(leaf.dtype).reshape(shape)
+            data = data[_shard_room(leaf) :]
+        yield views
 
 
 def _save(path: Path, data: np.ndarray) -> int:
     try:
-        with _orbax() as orbax:
-            orbax.save(path, {"data": data})
+        if hosts.several():
+            path.mkdir(parents=True)
+            data.tofile(path / _PLAIN_FILE)
+        else:
+            with orbax_context() as orbax:
+                orbax.save(path, {"data": data})
     except FileNotFoundError as error:
         raise DamagedSpillError(f"{path.parent} was removed while activations were written to it.") from error
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
@@ -144,8 +146,11 @@ def _save(path: Path, data: np.ndarray) -> int:
 def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
     checksum = chunk.checksum.result()
     try:
-        with _orbax() as orbax:
-            data = orbax.load(chunk.path)["data"]
+        if hosts.several():
+            data = np.fromfile(chunk.path / _PLAIN_FILE, np.uint8)
+        else:
+            with orbax_context() as orbax:
+                data = orbax.load(chunk.path)["data"]
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
         raise DamagedSpillError(f"The spilled activations in {chunk.path} cannot be read.") from error
     # Orbax loads a flipped byte without complaint.

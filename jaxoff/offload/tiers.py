@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from jax.sharding import SingleDeviceSharding
 
 from jaxoff.filemap import release
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.site import DEVICE, PINNED, working_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,12 +19,13 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Placement:
-    """An `Offload` with every "auto" decided. A tier is "device", "host" or "disk"."""
+    """An `Offload` with every "auto" decided, and the devices. A tier is "device", "host" or "disk"."""
 
     weights: str
     activations: str
     blocks_per_group: int
     prefetch: bool
+    parallel: Parallel
 
     def __str__(self) -> str:
         group = "1 block" if self.blocks_per_group == 1 else f"{self.blocks_per_group} blocks"
@@ -31,18 +33,22 @@ class Placement:
         return f"weights on {self.weights}, activations on {self.activations}, {group} at a time, {prefetch} prefetch"
 
 
-def working_device() -> Any:
-    chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
 def to_device(tree: Any) -> Any:
-    return jax.device_put(tree, SingleDeviceSharding(working_device(), memory_kind="device"))
+    """Each array stays on the devices that it has. A `Site` gives them to those that have none."""
+    return _in_memory(DEVICE, tree)
 
 
 def to_host(tree: Any) -> Any:
     """To pinned memory, from which a transfer to the device overlaps with computation."""
-    return jax.device_put(tree, SingleDeviceSharding(working_device(), memory_kind="pinned_host"))
+    return _in_memory(PINNED, tree)
+
+
+def _in_memory(kind: str, tree: Any) -> Any:
+    def sharding(leaf: Any) -> Any:
+        own = leaf.sharding if isinstance(leaf, jax.Array) else SingleDeviceSharding(working_device())
+        return own.with_memory_kind(kind)
+
+    return jax.device_put(tree, jax.tree.map(sharding, tree))
 
 
 def read_in(move: Callable[[Any], Any], tree: Any) -> Any:
@@ -50,11 +56,6 @@ def read_in(move: Callable[[Any], Any], tree: Any) -> Any:
     moved = jax.block_until_ready(move(tree))
     release(tree)
     return moved
-
-
-def to_numpy(tree: Any) -> Any:
-    """Copies, since on CPU a view would keep the device's buffer alive."""
-    return jax.tree.map(np.array, jax.device_get(tree))
 
 
 def one_ahead(fetch: Callable[[Item], Result], items: Iterable[Item], enabled: bool) -> Iterator[Result]:

@@ -11,13 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.filemap import release
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.block import Axis
 from jaxoff.models.layers import Cache, Flow, matmul, matmul_dtype
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store
-from jaxoff.offload.tiers import Placement, to_device
-from jaxoff.offload.weights import WeightStream
+from jaxoff.offload.tiers import Placement
+from jaxoff.offload.weights import WeightSet, WeightStream
+from jaxoff.parallel.moves import fetched, settle
+from jaxoff.parallel.pipeline import sites_by_stage, under_way
+from jaxoff.parallel.site import DEVICE, Site, sites_of
+from jaxoff.parallel.table import as_batch, as_weights
+from jaxoff.params import Params, checked_leaves
 from jaxoff.quant.qarray import dense
 
 HEAD_PIECE = 8192  # tokens of the vocabulary
@@ -33,15 +38,20 @@ def _for_matmul(kernel: Any) -> jax.Array:
     return dense(kernel).astype(matmul_dtype())
 
 
+def bound(blueprint: Blueprint, weights: Leaves) -> Any:
+    """Under `jit`: the module around its dense weights."""
+    return blueprint.bind(as_weights(blueprint.axes, dense(weights)))
+
+
 @partial(jax.jit, static_argnums=0)
 def run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
-    return blueprint.bind(dense(weights))(flow)
+    return as_batch(bound(blueprint, weights)(flow))
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _run_cached(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
     cache = dict(cache)
-    return blueprint.bind(dense(weights))(flow, cache), cache
+    return as_batch(bound(blueprint, weights)(flow, cache)), cache
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Visit:
     """A stage while its weights are on the device."""
 
     stage: Stage
+    site: Site
     weights: Leaves
     table: np.ndarray | None  # the token table, which stays behind: only the rows in use travel
 
@@ -59,32 +70,46 @@ class Visit:
         return _run_cached(self.stage.blueprint, *self.looked_up(flow), cache)
 
     def looked_up(self, flow: Flow) -> tuple[Leaves, Flow]:
+        """The weights and the flow, which may come from an earlier pipeline stage, as the module takes them."""
+        flow = self.site.batch(flow)
         if self.table is None or self.stage.token_table is None:
             return self.weights, flow
-        tokens = jax.device_get(flow["tokens"])
+        tokens = fetched(flow["tokens"])
         rows, renumbered = (self.table[tokens.ravel()], np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape))
         release(self.table)
-        return self.weights | {self.stage.token_table: to_device(rows)}, flow | {"tokens": to_device(renumbered)}
+        return self.weights | {self.stage.token_table: self.site.whole(rows)}, flow | {
+            "tokens": self.site.batch(renumbered)
+        }
 
 
 class Chain:
-    """Groups of stages with their weights."""
+    """Groups of stages with their weights: by default all of the model's, in groups of the placement's size.
 
-    def __init__(self, groups: Sequence[Sequence[Stage]], leaves: Leaves, placement: Placement) -> None:
-        self._groups, self.stages = groups, [stage for group in groups for stage in group]
+    A pipeline whose weights all stay on their devices is one group, so that its stages work at the same time.
+    """
+
+    def __init__(self, params: Params, placement: Placement, groups: Sequence[Sequence[Stage]] | None = None) -> None:
+        leaves, parallel = checked_leaves(params), placement.parallel
+        settle()
+        groups = groups_of(params.architecture.stages, placement.blocks_per_group) if groups is None else groups
+        self.stages = [stage for group in groups for stage in group]
+        resident = placement.weights == "device" and parallel.devices > 1
+        self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
+        self._groups = [self.stages] if self.overlap > 1 else groups
+        self._sites = sites_by_stage(params.architecture, parallel)
         self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
         weights = {stage: stage.weights(leaves) for stage in self.stages}
         self._tables = {
             stage: weights[stage].pop(stage.token_table)
             for stage in self.stages
-            if stage.token_table and isinstance(weights[stage][stage.token_table], np.ndarray)
+            if stage.token_table and isinstance(weights[stage][stage.token_table], np.ndarray) and not resident
         }
-        self._stream = WeightStream([[weights[stage] for stage in group] for group in groups], placement)
+        sets = [
+            [WeightSet(weights[stage], partial(self._sites[stage.name].weights, stage.blueprint)) for stage in group]
+            for group in self._groups
+        ]
+        self._stream = WeightStream(sets, placement)
         self.close = self._stream.close
-
-    @classmethod
-    def of(cls, stages: Sequence[Stage], leaves: Leaves, placement: Placement) -> "Chain":
-        return cls(groups_of(stages, placement.blocks_per_group), leaves, placement)
 
     def groups(self, backwards: bool = False) -> Iterator[list[Visit]]:
         stages = reversed(self._groups) if backwards else self._groups
@@ -92,24 +117,27 @@ class Chain:
             yield [self._visit(stage, own) for stage, own in zip(group, weights, strict=True)]
 
     def _visit(self, stage: Stage, weights: Leaves) -> Visit:
+        site = self._sites[stage.name]
         for name, source in stage.own.items() if self.scales else ():
             if source in self.scales:
-                weights[name] = replace(weights[name], scales=to_device(self.scales[source]))
-        return Visit(stage, weights, self._tables.get(stage))
+                scales = site.weights(stage.blueprint, {name: self.scales[source]})[name]
+                weights[name] = replace(weights[name], scales=scales)
+        return Visit(stage, site, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:
         return (visit for group in self.groups() for visit in group)
 
-    def __call__(self, flow: Flow) -> Flow:
-        for visit in self:
-            flow = jax.block_until_ready(visit(flow))
-        return flow
+    def __call__(self, *flows: Flow) -> list[Flow]:
+        """For a few batches that stay on the device."""
+        for group in self.groups():
+            flows = jax.block_until_ready(tuple(through_group(group, flow) for flow in flows))
+        return list(flows)
 
     def forward(self, flows: Store, on_progress: Callable[[int, int], None] = lambda *_: None) -> Store:
         """Every batch passes a group of stages before the next group comes to the device."""
         on_progress(done := 0, len(self.stages))
         for group in self.groups():
-            flows = flows.map(partial(through_group, group))
+            flows = flows.empty_like().fill(under_way(map(partial(through_group, group), flows), self.overlap))
             on_progress(done := done + len(group), len(self.stages))
         return flows
 
@@ -130,11 +158,14 @@ def groups_of(stages: Sequence[Stage], blocks_per_group: int) -> list[Sequence[S
 class Head:
     """The matrix that makes the logits, in pieces of the vocabulary: neither it nor they need fit whole."""
 
-    def __init__(self, architecture: Architecture, leaves: Leaves, placement: Placement) -> None:
-        self.starts = range(0, architecture.vocab_size, HEAD_PIECE)
-        matrix = leaves[architecture.head]
+    def __init__(self, params: Params, placement: Placement) -> None:
+        architecture = params.architecture
+        self.starts, self.site = range(0, architecture.vocab_size, HEAD_PIECE), sites_of(placement.parallel)[-1]
+        settle()
+        matrix = checked_leaves(params)[architecture.head]
         pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
-        self._stream = WeightStream([[{"rows": piece}] for piece in pieces], placement)
+        place = partial(_by_vocabulary, self.site)
+        self._stream = WeightStream([[WeightSet({"rows": piece}, place)] for piece in pieces], placement)
         self.close = self._stream.close
 
     def rows(self) -> Iterator[jax.Array]:
@@ -147,6 +178,10 @@ class Head:
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
+
+
+def _by_vocabulary(site: Site, piece: Leaves, kind: str = DEVICE) -> Leaves:
+    return {"rows": site.weight([Axis("vocabulary", len(piece["rows"]))], piece["rows"], kind)}
 
 
 @jax.jit

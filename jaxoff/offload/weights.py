@@ -1,12 +1,20 @@
 """Weights that wait on some tier, and visit the device a group at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from jaxoff.names import Leaves
-from jaxoff.offload.tiers import Placement, one_ahead, read_in, to_device, to_host
+from jaxoff.offload.tiers import Placement, one_ahead, read_in, to_device
+from jaxoff.parallel.moves import settle
+from jaxoff.parallel.site import DEVICE, PINNED
+
+
+class WeightSet(NamedTuple):
+    leaves: Leaves
+    place: Callable[..., Leaves]  # (leaves, kind=DEVICE): onto the devices that use them
 
 
 class WeightStream:
@@ -16,30 +24,46 @@ class WeightStream:
     flight is pinned.
     """
 
-    def __init__(self, groups: Sequence[Sequence[Leaves]], placement: Placement) -> None:
-        self._placement = placement
+    def __init__(self, groups: Sequence[Sequence[WeightSet]], placement: Placement) -> None:
         self._visiting: list[Leaves] = []
-        move = {"device": to_device, "host": to_host}.get(placement.weights)
-        self._groups = [[read_in(move, item) if move else item for item in group] for group in groups]
+        kind = {"device": DEVICE, "host": PINNED}.get(placement.weights)
+        # Laying device arrays out anew may take collectives, which two threads must not issue side by side.
+        shared = placement.parallel.devices > 1 and any(_on_devices(item) for group in groups for item in group)
+        self._prefetch = placement.prefetch and kind != DEVICE and not (shared and kind is None)
+        self._fetch = _read if kind is None else _copy
+        self._groups = [
+            [
+                item._replace(leaves=read_in(partial(item.place, kind=kind), item.leaves)) if kind else item
+                for item in group
+            ]
+            for group in groups
+        ]
 
     def visits(self, backwards: bool = False) -> Iterator[list[Leaves]]:
         """Each group on the device. Its sets are emptied when the next is asked for, so that they leave first."""
-        prefetch = self._placement.prefetch and self._placement.weights != "device"
-        for visiting in one_ahead(_fetch, self._groups[:: -1 if backwards else 1], prefetch):
+        groups = self._groups[:: -1 if backwards else 1]
+        for visiting in one_ahead(lambda group: list(map(self._fetch, group)), groups, self._prefetch):
             self._visiting = visiting
             yield visiting
-            for item in visiting:
-                item.clear()
+            for leaves in visiting:
+                leaves.clear()
 
     def close(self) -> None:
         """Let go of every weight, also of those that an abandoned walk still holds."""
-        for group in (*self._groups, self._visiting):
-            for item in group:
-                item.clear()
+        for leaves in (*(item.leaves for group in self._groups for item in group), *self._visiting):
+            leaves.clear()
 
 
-def _fetch(group: Sequence[Leaves]) -> list[Leaves]:
-    def pin_unpinned(item: Leaves) -> Leaves:
-        return jax.tree.map(lambda leaf: to_host(leaf) if isinstance(leaf, np.ndarray) else leaf, item)
+def _copy(item: WeightSet) -> Leaves:
+    return to_device(item.leaves)
 
-    return [to_device(read_in(pin_unpinned, item)) for item in group]
+
+def _read(item: WeightSet) -> Leaves:
+    if not _on_devices(item):
+        return to_device(read_in(partial(item.place, kind=PINNED), item.leaves))
+    settle()
+    return read_in(item.place, item.leaves)
+
+
+def _on_devices(item: WeightSet) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(item.leaves))

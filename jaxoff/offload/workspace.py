@@ -14,6 +14,8 @@ from jaxoff.offload.activations import DeviceStore, HostStore, Store
 from jaxoff.offload.budget import Needs, place, return_freed_memory
 from jaxoff.offload.folders import SPILL, bytes_in, root_of, scratch
 from jaxoff.offload.spill import DamagedSpillError, DiskStore, Spill
+from jaxoff.parallel import hosts
+from jaxoff.parallel.site import sites_of
 from jaxoff.sizes import format_bytes
 
 Result = TypeVar("Result")
@@ -26,6 +28,7 @@ class Workspace:
     def __init__(self, needs: Needs, offload: Offload | None, notify: Listener) -> None:
         offload = checked_offload(offload)
         self.placement, self.usage = place(needs, offload)
+        hosts.check_same(repr(self.placement), "Parallel or Offload")
         self.root, self._notify = root_of(offload), notify
         if offload.host_memory is not None:
             return_freed_memory()
@@ -35,8 +38,9 @@ class Workspace:
 
         `folder` is the job's own, if it has one.
         """
+        site = sites_of(self.placement.parallel)[0]
         if self.placement.activations != "disk":
-            return walk(DeviceStore() if self.placement.activations == "device" else HostStore())
+            return walk(DeviceStore(site) if self.placement.activations == "device" else HostStore(site))
         with ExitStack() as stack:
             if folder is None:
                 folder = stack.enter_context(scratch(self.root))
@@ -44,8 +48,10 @@ class Workspace:
             for _ in range(_ATTEMPTS):
                 with closing(Spill(folder / SPILL, self.placement.prefetch)) as spill:
                     try:
-                        return walk(DiskStore(spill))
+                        return walk(DiskStore(site, spill))
                     except DamagedSpillError as damage:
+                        if hosts.several():  # the others are in the middle of the walk
+                            raise JaxoffError(f"{damage} Run the job again; finished blocks are kept.") from damage
                         self._notify(Note(f"{damage} They are computed again."))
         raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")
 

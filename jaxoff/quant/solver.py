@@ -53,8 +53,9 @@ def remaining_share(curvature: Curvature) -> jax.Array:
 
 
 @partial(jax.jit, static_argnames="scheme")
-def solve_layer(weight: jax.Array, residual: jax.Array, curvature: Curvature, scheme: Scheme) -> Latent:
-    """`residual` is C - H W, [in, out]."""
+def solve_layer(layer: tuple[jax.Array, jax.Array], curvature: Curvature, scheme: Scheme) -> Latent:
+    """`layer` is W and the residual C - H W, both [in, out]. No column depends on another."""
+    weight, residual = layer
     rows, order, factor = len(weight), curvature.order, curvature.factor
     restore = jnp.argsort(order)
     correction = solve_triangular(factor, solve_triangular(factor, residual[order]), trans="T")

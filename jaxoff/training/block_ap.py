@@ -14,6 +14,8 @@ from jaxoff.models.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
+from jaxoff.offload.walk import bound
+from jaxoff.parallel.table import as_weights
 from jaxoff.quant.grid import Latent, Scheme, fake_quant, per_row, round_to_dtype, storable_scale
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.training.loss import error_sums
@@ -68,9 +70,8 @@ def train_block(
     """The packed block after each epoch. `start` is used up, so that its memory serves the training."""
     # Beside the weights that are not quantized, each kernel's name leads to its first scales.
     anchors = weights | {name: latent.scale for name, latent in start.items()}
-    variables = _first_variables(recipe, anchors, start)
+    state = _first_state(recipe, anchors, start)
     start.clear()
-    state = variables, jax.jit(_first_moments, static_argnums=0)(recipe, variables)
     for _ in range(epochs_of(recipe.training)):
         state = fold(partial(_step, recipe, anchors), state, inputs, targets)
         yield _packed(recipe, anchors, state[0])
@@ -81,13 +82,13 @@ def _step(recipe: Recipe, anchors: Leaves, state: tuple[Variables, Any], flow: F
     def loss(variables: Variables) -> jax.Array:
         latents, vectors = _decode(recipe, anchors, variables)
         kernels = {name: fake_quant(latents[name], scheme) for name, scheme in recipe.schemes}
-        output = recipe.blueprint.bind(anchors | kernels | vectors)(flow)
+        output = bound(recipe.blueprint, anchors | kernels | vectors)(flow)
         error, count = error_sums(output, target, recipe.training.loss)
         return error / count
 
     variables, moments = state
     updates, moments = recipe.optimizer().update(jax.grad(loss)(variables), moments)
-    return optax.apply_updates(variables, updates), moments
+    return as_weights(recipe.blueprint.axes, (optax.apply_updates(variables, updates), moments))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -97,11 +98,12 @@ def _packed(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
     return anchors | kernels | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
 
 
-def _first_moments(recipe: Recipe, variables: Variables) -> Any:
-    return recipe.optimizer().init(variables)
-
-
 @partial(jax.jit, static_argnums=0)
+def _first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> tuple[Variables, Any]:
+    variables = _first_variables(recipe, anchors, start)
+    return as_weights(recipe.blueprint.axes, (variables, recipe.optimizer().init(variables)))
+
+
 def _first_variables(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Variables:
     zeros = {name: start[name].zero for name, scheme in recipe.schemes if not scheme.symmetric}
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxoff.config import Tuning
+from jaxoff.parallel.moves import fetched
 from jaxoff.quant.grid import grouped
 from jaxoff.quant.qarray import QArray
 from jaxoff.training.block_ap import FINAL_RATE, fineness
@@ -26,6 +27,7 @@ class Scales:
 
     def __init__(self, kernels: Mapping[str, QArray], tuning: Tuning, steps: int) -> None:
         self._kernels = kernels
+        self._first = {name: fetched(kernel.scales) for name, kernel in kernels.items()}
         ends = np.cumsum([kernel.scales.size for kernel in kernels.values()]).tolist()
         self._spans = {
             name: slice(end - kernels[name].scales.size, end) for name, end in zip(kernels, ends, strict=True)
@@ -58,7 +60,7 @@ class Scales:
         """Each layer's scales at `logs`, in the dtype that they are stored in."""
         scales = {}
         for name, kernel in self._kernels.items():
-            first = np.asarray(kernel.scales)
+            first = self._first[name]
             with np.errstate(over="ignore", invalid="ignore"):  # a diverged state loses on held-out data
                 ratios = np.exp(logs[self._spans[name]].reshape(first.shape) * fineness(kernel.scheme))
                 scales[name] = (first.astype(np.float32) * ratios).astype(first.dtype)

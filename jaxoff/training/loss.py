@@ -10,6 +10,7 @@ from jaxoff.models.stage import Blueprint
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
 from jaxoff.offload.walk import run_stage
+from jaxoff.parallel.moves import fetched
 
 MOST_DISCOUNT = 4
 
@@ -40,7 +41,7 @@ def mean_loss(blueprint: Blueprint, weights: Leaves, inputs: Store, targets: Sto
         new = _error_sums(run_stage(blueprint, weights, flow), target, kind)
         return new if sums is None else jax.tree.map(jnp.add, sums, new)
 
-    error, count = jax.device_get(fold(add, None, inputs, targets))
+    error, count = fetched(fold(add, None, inputs, targets))
     return float(error / count)
 
 

@@ -15,12 +15,15 @@ from jaxoff.models.layers import Flow
 from jaxoff.models.stage import Blueprint, adapted_weight
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import HostStore, Store, fold
-from jaxoff.offload.tiers import to_device
-from jaxoff.offload.walk import ready
+from jaxoff.offload.walk import bound, ready
+from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.table import as_batch, dealt
 from jaxoff.quant.grid import Latent, Scheme
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.solver import exact_matmul, factorize, remaining_share, solve_layer
 from jaxoff.training.loss import token_weights
+
+Terms = tuple[jax.Array, jax.Array, jax.Array]  # a batch's X, what X is crossed with, and each token's weight
 
 
 class Moments(NamedTuple):
@@ -42,11 +45,13 @@ def solve_block(
     blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme], inputs: Store, trace: Sequence[Store]
 ) -> dict[str, Latent]:
     """The kernels that `schemes` names. `trace` is the full-precision stream's, from `trace_sublayers`."""
-    importance = HostStore().fill(map(token_weights, trace[-1]))  # one number a token, like the tokens themselves
+    importance = HostStore(inputs.site).fill(
+        map(token_weights, trace[-1])
+    )  # one number a token, like the tokens themselves
     solved: dict[str, Latent] = {}
-    current = dict(weights)
+    current, site = dict(weights), inputs.site
 
-    def solve(layers: Sequence[str], measure: Callable[..., Moments], index: int, reference: Store) -> None:
+    def solve(layers: Sequence[str], measure: Callable[..., Terms], index: int, reference: Store) -> None:
         names = [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]
         if not names:
             return
@@ -57,8 +62,10 @@ def solve_block(
         del moments  # the factorization is the peak of a wide layer's memory
         curvature = factorize(gram)
         for name in names:
-            solved[name] = solve_layer(weights[name], residuals.pop(name), curvature, schemes[name])
-            current[name] = pack_latent(solved[name], schemes[name])
+            solve_columns = site.by_columns(solve_layer, weights[name].shape[1])
+            latent = solve_columns((weights[name], residuals.pop(name)), curvature, schemes[name])
+            solved[name] = site.weight(blueprint.axes[name], latent)
+            current[name] = site.weight(blueprint.axes[name], pack_latent(solved[name], schemes[name]))
 
     for index, sublayer in enumerate(blueprint.sublayers):
         if index:
@@ -71,60 +78,62 @@ def solve_block(
 
 def remaining_shares(blueprint: Blueprint, weights: Leaves, trace: Sequence[Store]) -> dict[str, float]:
     """For each layer, the share of plain rounding's error that the solve is expected to leave."""
-    importance, shares = HostStore().fill(map(token_weights, trace[-1])), dict[str, float]()
+    importance, shares = HostStore(trace[0].site).fill(map(token_weights, trace[-1])), dict[str, float]()
     for index, sublayer in enumerate(blueprint.sublayers):
         kinds = (sublayer.inputs, sublayer.memory_inputs, (sublayer.output,))
         for layers, measure in zip(kinds, (_input_moments, _memory_moments, _output_moments), strict=True):
             if layers:
                 stores = (trace[index], trace[index], importance)
                 gram = _measured(measure, blueprint, index, weights, layers[0], *stores).gram
-                shares |= dict.fromkeys(layers, float(jax.device_get(remaining_share(factorize(gram)))))
+                shares |= dict.fromkeys(layers, float(fetched(remaining_share(factorize(gram)))))
     return shares
 
 
 def _measured(
-    measure: Callable[..., Moments], blueprint: Blueprint, index: int, weights: Leaves, layer: str, *stores: Store
+    measure: Callable[..., Terms], blueprint: Blueprint, index: int, weights: Leaves, layer: str, *stores: Store
 ) -> Moments:
     rows, columns = weights[f"{layer}.kernel"].shape
-    start = to_device(_no_moments(rows, columns if measure is _output_moments else rows))
-    return fold(partial(_accumulate, measure, blueprint, index, ready(weights)), start, *stores)
+    site, shapes = stores[0].site, ((rows, rows), (rows, columns if measure is _output_moments else rows))
+    start = Moments(*map(site.partial_sums, shapes))
+    return _added_up(fold(partial(_accumulate, measure, blueprint, index, ready(weights)), start, *stores))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _no_moments(rows: int, columns: int) -> Moments:
-    return Moments(jnp.zeros((rows, rows)), jnp.zeros((rows, columns)))
+@partial(jax.jit, donate_argnums=0)
+def _added_up(parts: Moments) -> Moments:
+    return jax.tree.map(lambda part: part.sum(axis=0), parts)
 
 
-def _input_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:
+def _input_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Terms:
     sublayer = block.sublayers()[index]
     # After a norm all tokens are of one size, so they count alike. Every query reads the first one's key.
     x = block.normed(sublayer, flow)
-    return _moments(x, block.normed(sublayer, before) - x, flow["mask"])
+    return x, block.normed(sublayer, before) - x, flow["mask"]
 
 
-def _memory_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Moments:
+def _memory_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Terms:
     # These are the encoder's tokens, under its mask. They are normed already.
-    return _moments(flow["memory"], before["memory"] - flow["memory"], flow["memory_mask"])
+    return flow["memory"], before["memory"] - flow["memory"], flow["memory_mask"]
 
 
-def _output_moments(block: Any, index: int, flow: Flow, after: Flow, importance: jax.Array) -> Moments:
+def _output_moments(block: Any, index: int, flow: Flow, after: Flow, importance: jax.Array) -> Terms:
     sublayer = block.sublayers()[index]
     bias = block.part(sublayer.output).bias
     wanted = after["hidden"] - flow["hidden"] - (0 if bias is None else bias[...])
-    return _moments(block.mixed(sublayer, flow), wanted, importance)
+    return block.mixed(sublayer, flow), wanted, importance
 
 
-def _moments(x: jax.Array, y: jax.Array, importance: jax.Array) -> Moments:
-    x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
-    weighted = (x * importance.reshape(-1, 1)).T
+def _moments(parts: int, x: jax.Array, y: jax.Array, importance: jax.Array) -> Moments:
+    """[parts, ...]: each data-parallel device sums over its own tokens, so that they meet only once, at the end."""
+    x, y, importance = (dealt(array, parts) for array in (x, y, importance[..., None]))
+    weighted = (x * importance).mT
     return Moments(exact_matmul(weighted, x), exact_matmul(weighted, y))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _accumulate(
-    measure: Callable[..., Moments], blueprint: Blueprint, index: int, weights: Leaves, total: Moments, *batch: Any
+    measure: Callable[..., Terms], blueprint: Blueprint, index: int, weights: Leaves, total: Moments, *batch: Any
 ) -> Moments:
-    return jax.tree.map(jnp.add, total, measure(blueprint.bind(weights), index, *batch))
+    return jax.tree.map(jnp.add, total, _moments(len(total.gram), *measure(bound(blueprint, weights), index, *batch)))
 
 
 @partial(jax.jit, static_argnums=2)
@@ -136,5 +145,5 @@ def _residual(moments: Moments, weight: jax.Array, writes: bool) -> jax.Array:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _through(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow) -> Flow:
-    block = blueprint.bind(weights)
-    return block.through(block.sublayers()[index], flow)
+    block = bound(blueprint, weights)
+    return as_batch(block.through(block.sublayers()[index], flow))

@@ -11,7 +11,7 @@ X = (RANDOM.normal(size=(2000, 40)) @ RANDOM.normal(size=(40, 160)) + RANDOM.nor
 
 
 def solved(x, y):
-    return solve_layer(WEIGHT, x.T @ (y - x @ WEIGHT), factorize(x.T @ x), SCHEME)
+    return solve_layer((WEIGHT, x.T @ (y - x @ WEIGHT)), factorize(x.T @ x), SCHEME)
 
 
 def error(latent, y):

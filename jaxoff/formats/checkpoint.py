@@ -1,0 +1,242 @@
+"""Checkpoints of `Params`: one logical Orbax checkpoint, or each process's own shards.
+
+A checkpoint's folder has the files of an export, with `checkpoint.json` and the folder `weights` for weights.
+The local layout is one such folder for each process. Its shards are safetensors, since Orbax has every save
+pass words between the processes.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.checks import check_choice
+from jaxoff.errors import JaxoffError
+from jaxoff.filemap import pieces, release
+from jaxoff.formats.destination import as_folder, check_destination, staged, staging_of
+from jaxoff.formats.exporting import stored_config
+from jaxoff.formats.json_files import read_json, write_json
+from jaxoff.formats.orbax_context import orbax_context
+from jaxoff.formats.record import write_record
+from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, own_part
+from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.models import architecture_for
+from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.names import Leaves, nest
+from jaxoff.parallel import hosts
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.moves import assembled, fetched, local_shards, local_spans, moved, slices_of
+from jaxoff.parallel.resting import shardings_of
+from jaxoff.params import Params, check_names, checked_leaves
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import abstract_qarray, is_quantized
+from jaxoff.sizes import bytes_of
+
+CHECKPOINT_VERSION = 1
+_SHARDS = f"{CHECKPOINT_WEIGHTS}/shards.safetensors"
+_CHUNK_BYTES = 8 * 2**20  # so that a device can read its slice without the rest
+
+
+def save(
+    params: Params,
+    path: str | os.PathLike[str],
+    layout: str = "global",
+    *,
+    parallel: Parallel | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a checkpoint that `load` opens bit for bit. Returns its folder. Every process calls it.
+
+    Args:
+        layout: "global" is Orbax's, loads on any devices, and needs a folder that all hosts share. "local" is each
+            process's own shards, written with no word to the others; it loads on the same devices only.
+        parallel: how a local checkpoint splits the weights. By default as they lie, or else over all devices.
+        overwrite: replace a model that is already in the folder. It stays until the new one is whole.
+    """
+    check_choice("layout", layout, ["global", "local"])
+    leaves, folder = checked_leaves(params), as_folder(path).absolute()
+    if layout == "global":
+        _save_global(params, folder, _arrays(leaves), overwrite)
+    else:
+        _save_local(params, folder, parallel_for(params, parallel), overwrite)
+    for action in params.after_export:
+        action()
+    return folder
+
+
+def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) -> None:
+    checksums = {name: _checksum(array) for name, array in arrays.items()}
+    with ExitStack() as stack:
+        hosts.by_first(lambda: stack.enter_context(_staged(params, folder, arrays, overwrite, checksums=checksums)))
+        if not all(hosts.from_each((staging_of(folder) / CHECKPOINT).exists())):
+            raise JaxoffError(f'Not every host sees {folder}. Choose a shared folder, or layout="local".')
+        # Orbax takes a NumPy array from the first process, and refuses a device array that only one of several has.
+        tree = nest({name: fetched(array) if _is_private(array) else array for name, array in arrays.items()})
+        try:
+            with orbax_context(_CHUNK_BYTES) as orbax:
+                orbax.save(staging_of(folder) / CHECKPOINT_WEIGHTS, tree)
+        except ValueError as error:  # TensorStore's word for a full disk
+            raise JaxoffError(f"Writing {folder} failed: {error}") from error
+        release(arrays)
+        hosts.by_first(stack.close)
+
+
+def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: bool) -> None:
+    if (folder / CONFIG).exists():
+        raise JaxoffError(f"{folder} holds a whole model, which would hide a local checkpoint. Choose another.")
+    leaves = checked_leaves(params)
+    shardings = _arrays(shardings_of(params.architecture, leaves, parallel))
+    shards = {
+        f"{name}.{index}": shard
+        for name, array in _arrays(leaves).items()
+        for index, shard in enumerate(_own_shards(array, shardings[name]))
+    }
+    checksums = {name: _checksum(shard) for name, shard in shards.items()}
+    local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
+    local["generation"] = _generation(own_part(folder)) + 1
+    with _staged(params, own_part(folder), shards, overwrite, checksums=checksums, local=local) as staging:
+        (staging / CHECKPOINT_WEIGHTS).mkdir()
+        write_tensors(staging / _SHARDS, {name: LazyTensor.of(shard) for name, shard in shards.items()})
+
+
+@contextmanager
+def _staged(params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any) -> Iterator[Path]:
+    """With all the files but the weights."""
+    leaves = checked_leaves(params)
+    kinds = {name: asdict(leaf.scheme) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
+    check_destination(folder, params.assets.folder, overwrite, sum(map(bytes_of, arrays.values())))
+    with staged(folder) as staging:
+        params.assets.write(staging)
+        write_record(staging, params, "checkpoint")
+        write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
+        write_json(staging / CONFIG, stored_config(params.architecture, leaves))
+        yield staging
+
+
+def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel | None) -> tuple[Architecture, Leaves]:
+    manifest = read_json(folder / CHECKPOINT)
+    if manifest.get("version") != CHECKPOINT_VERSION:
+        raise JaxoffError(
+            f"{folder / CHECKPOINT} has version {manifest.get('version')!r}; "
+            f"this jaxoff reads version {CHECKPOINT_VERSION}. Upgrade jaxoff."
+        )
+    try:
+        architecture = architecture_for(config, own_head=HEAD in manifest["leaves"])
+        check_names(manifest["leaves"], architecture.shapes, str(folder))
+        abstract = {name: _abstract(shape, manifest["leaves"][name]) for name, shape in architecture.shapes.items()}
+        checksums = dict(manifest["checksums"])
+        parallel = _same_devices(folder, manifest["local"], parallel) if "local" in manifest else parallel
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise JaxoffError(f"{folder / CHECKPOINT} is damaged: {error!r}.") from error
+
+    wanted = _arrays(abstract)
+    shardings = None if parallel is None else _arrays(shardings_of(architecture, abstract, parallel))
+    arrays = (_read_local if "local" in manifest else _read_global)(folder, wanted, shardings, checksums)
+    return architecture, jax.tree.map_with_path(lambda path, _: arrays[_dotted(path)], abstract)
+
+
+def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]) -> Leaves:
+    def target(name: str) -> Any:
+        shape, dtype = wanted[name].shape, wanted[name].dtype
+        if shardings is None:
+            return np.broadcast_to(np.zeros((), dtype), shape)  # asks for a NumPy array, and takes no memory
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=shardings[name])
+
+    try:
+        with orbax_context() as orbax:
+            tree = orbax.load(folder.absolute() / CHECKPOINT_WEIGHTS, nest({name: target(name) for name in wanted}))
+    except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
+        raise JaxoffError(f"The weights in {folder} are damaged, or do not match its config: {error}"[:600]) from error
+    return _verified(folder, _arrays(tree), checksums)
+
+
+def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[str, int]) -> Leaves:
+    shards, arrays = _verified(folder, map_tensors(folder / _SHARDS), checksums), {}
+    for name, whole in wanted.items():
+        spans, shape = local_spans(whole.shape, shardings[name]), shardings[name].shard_shape(whole.shape)
+        own = {span: shards.get(f"{name}.{index}") for index, span in enumerate(spans)}
+        if any(shard is None or (shard.shape, shard.dtype) != (shape, whole.dtype) for shard in own.values()):
+            raise JaxoffError(f"The shards of {name} in {folder} are missing, or do not match its config.")
+        arrays[name] = jax.block_until_ready(assembled(whole.shape, shardings[name], own.__getitem__))
+        release(list(own.values()))
+    return arrays
+
+
+def _verified(folder: Path, arrays: Leaves, checksums: dict[str, int]) -> Leaves:
+    """Orbax loads a flipped byte without complaint."""
+    for name, array in arrays.items():
+        if _checksum(array) != checksums.get(name):
+            raise JaxoffError(f"{name} in {folder} has changed since it was saved. Copy the checkpoint again.")
+    return arrays
+
+
+def _same_devices(folder: Path, saved: Mapping[str, Any], asked: Parallel | None) -> Parallel:
+    parallel, here = Parallel(**saved["parallel"]), (jax.process_count(), jax.process_index())
+    if (
+        asked not in (None, parallel)
+        or here != (saved["processes"], saved["process"])
+        or parallel.devices > jax.device_count()
+    ):
+        raise JaxoffError(
+            f"{folder.parent} is a local checkpoint of {saved['processes']} process(es) with {parallel}. It "
+            'loads only that way, each process from its own part. Load it so, and save it again with layout="global".'
+        )
+    if len(set(hosts.from_each(saved["generation"]))) > 1:
+        raise JaxoffError(f"The parts of {folder.parent} are from different saves. Save it again, from every process.")
+    return parallel
+
+
+def _generation(folder: Path) -> int:
+    """Processes count their saves, since they cannot agree on a name for this one."""
+    with suppress(JaxoffError, KeyError, TypeError):
+        return int(read_json(folder / CHECKPOINT)["local"]["generation"])
+    return 0
+
+
+def _own_shards(array: Any, sharding: Any) -> list[Any]:
+    spans = local_spans(array.shape, sharding)
+    if isinstance(array, np.ndarray):
+        return [array[slices_of(span)] for span in spans]
+    return list(map(local_shards(moved(array, sharding)).__getitem__, spans))
+
+
+def _checksum(array: Any) -> int:
+    """The sum of the bit patterns, which no sharding changes, modulo 2**32."""
+    unsigned = f"uint{8 * array.dtype.itemsize}"
+    if isinstance(array, jax.Array):
+        return int(fetched(_sum_of_bits(array, unsigned)))
+    in_file_order = array.T if array.flags.f_contiguous else array
+    return sum(int(piece.view(unsigned).sum(dtype=np.uint32)) for piece in pieces(in_file_order)) % 2**32
+
+
+@jax.jit(static_argnums=1)
+def _sum_of_bits(array: jax.Array, unsigned: str) -> jax.Array:
+    return jax.lax.bitcast_convert_type(array, unsigned).sum(dtype=jnp.uint32)
+
+
+def _abstract(shape: tuple[int, ...], stored: Any) -> Any:
+    return (
+        jax.ShapeDtypeStruct(shape, jnp.dtype(stored))
+        if isinstance(stored, str)
+        else abstract_qarray(shape, Scheme(**stored))
+    )
+
+
+def _is_private(array: Any) -> bool:
+    return hosts.several() and isinstance(array, jax.Array) and array.is_fully_addressable
+
+
+def _arrays(tree: Any) -> Leaves:
+    """By dotted name, with each `QArray` in its parts."""
+    return {_dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _dotted(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -1,0 +1,25 @@
+"""Orbax, set up the way that every use of it here needs."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# Orbax numbers its operations process-wide: a load in one thread derails a save in another.
+_LOCK = threading.Lock()
+
+
+@contextmanager
+def orbax_context(chunk_bytes: int | None = None) -> Iterator[Any]:
+    """Where there are several processes, Orbax makes all of them take part in every save, under one path."""
+    from orbax.checkpoint import v1  # it takes a second, and most runs never need it
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns on every load without a target
+    context = v1.Context()
+    context.array.saving.use_compression = False  # floats hardly compress, and it is six times slower
+    context.array.saving.storage_options.chunk_byte_size = chunk_bytes
+    context.asynchronous.create_directories_asynchronously = False
+    context.memory.deepcopy_host_arrays = False  # they may be maps of a model that exceeds the memory
+    with _LOCK, context:
+        yield v1

@@ -1,0 +1,56 @@
+"""Which devices a job uses, and what it says about that."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxoff.events import Listener, Note, ignore
+from jaxoff.models.architecture import Architecture
+from jaxoff.parallel import hosts
+from jaxoff.parallel.mesh import AXES, Parallel, checked_parallel
+from jaxoff.parallel.pipeline import pipeline_ranks
+from jaxoff.parallel.table import ways
+
+_PLURALS = {"heads": "heads", "kv_heads": "KV heads", "mlp": "MLP channels", "vocabulary": "vocabulary tokens"}
+
+
+def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore) -> Parallel:
+    """What the caller gave; else how the weights lie; else all the devices."""
+    parallel = checked_parallel(given) or _as_sharded(params) or _all_devices(params.architecture)
+    if parallel.devices > 1 or hosts.several():
+        _ = parallel.mesh, pipeline_ranks(params.architecture, parallel.pipeline)  # they refuse what cannot work
+        for text in _described(params.architecture, parallel):
+            notify(Note(text))
+    return parallel
+
+
+def _as_sharded(params: Any) -> Parallel | None:
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
+    meshes = {each.mesh for each in shardings if isinstance(each, NamedSharding) and each.mesh.axis_names == AXES[1:]}
+    if not meshes:
+        return None
+    last = max(meshes, key=lambda mesh: mesh.local_devices[0].id)
+    stages_before = jax.local_devices().index(last.local_devices[0]) // len(last.local_devices)
+    return Parallel(**last.shape, pipeline=stages_before + 1)
+
+
+def _all_devices(architecture: Architecture) -> Parallel:
+    """Layers are split within a host, where the links are fast, as far as every layer divides."""
+    if jax.default_device.value is not None and not hosts.several():
+        return Parallel()
+    axes = {axis for stage in architecture.blocks for axes in stage.blueprint.axes.values() for axis in axes if axis}
+    local = jax.local_device_count()
+    units = [local, *(axis.units for axis in axes)] if axes else [1]
+    tensor = max(size for size in range(1, local + 1) if all(count % size == 0 for count in units))
+    return Parallel(data=jax.device_count() // tensor, tensor=tensor)
+
+
+def _described(architecture: Architecture, parallel: Parallel) -> Iterator[str]:
+    processes = f" in {jax.process_count()} processes" if hosts.several() else ""
+    yield f"Devices: {parallel.devices}{processes}, as {parallel}"
+    axes = dict.fromkeys(axis for axes in architecture.axes.values() for axis in axes if axis)
+    for axis in axes:
+        if ways(axis, {"tensor": parallel.tensor}) < parallel.tensor:
+            yield f"Replicated: {axis.units} {_PLURALS[axis.name]} do not divide by tensor={parallel.tensor}"

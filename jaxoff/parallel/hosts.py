@@ -1,0 +1,106 @@
+"""Several processes that run the same job: joining them, and the little that they tell each other.
+
+Whatever here passes a word between them must be called by all, in the same order.
+"""
+
+import asyncio
+import hashlib
+import ipaddress
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxoff.errors import JaxoffError
+from jaxoff.parallel.moves import fetched, is_remote, settle
+
+_SECONDS_FOR_OTHERS = 5
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """With no coordinator, JAX looks for Slurm, Open MPI, Kubernetes or Cloud TPU."""
+    options: dict[str, Any] = {}
+    if coordinator is not None:
+        options["cluster_detection_method"] = "deactivate"
+        with suppress(ValueError):  # a name may mean loopback on its own host, so JAX then binds every interface
+            ipaddress.ip_address(coordinator.rpartition(":")[0].strip("[]"))
+            options["coordinator_bind_address"] = coordinator
+    # JAX would take SIGTERM as notice of preemption, and carry on.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id, **options)
+    except (ValueError, RuntimeError) as error:
+        raise JaxoffError(
+            f"The processes could not be joined: {str(error).splitlines()[0]} "
+            "Give each --coordinator HOST:PORT, --processes and its own --process-id."
+        ) from error
+
+
+def several() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_first() -> bool:
+    return not several() or jax.process_index() == 0
+
+
+def from_each(value: Any) -> list[Any]:
+    """Every process's JSON value."""
+    if not several():
+        return [value]
+    settle()
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    lengths = multihost_utils.process_allgather(np.int32(len(data)))
+    room = max(2 ** int(lengths.max()).bit_length(), 1024)  # few sizes, few compilations
+    rows = multihost_utils.process_allgather(np.pad(data, (0, room - len(data))))
+    return [json.loads(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)]
+
+
+def check_same(value: Any, what: str) -> None:
+    """Processes that disagree would add up sums that do not belong together."""
+    values = from_each(value)
+    if odd := [index for index, each in enumerate(values) if each != values[0]]:
+        raise JaxoffError(f"Process {odd[0]} has another {what} than process 0. Run the same job on every host.")
+
+
+def by_first(work: Callable[[], object]) -> None:
+    """The first process does it. All wait for that, and all raise its error."""
+    by_first_with({}, lambda _: work())
+
+
+def by_first_with(trees: Mapping[str, Any], work: Callable[[Callable[[str], Any]], object]) -> None:
+    """`work` gets a function that gathers one of `trees` by name, for which the other processes stand by."""
+    if not is_first():
+        while "fetch" in (request := from_each(None)[0]):
+            fetched(trees[request["fetch"]])
+        if request["error"] is not None:
+            raise JaxoffError(request["error"])
+        return
+
+    def fetch(name: str) -> Any:
+        if any(map(is_remote, jax.tree.leaves(trees[name]))):
+            from_each({"fetch": name})
+        return fetched(trees[name])
+
+    try:
+        work(fetch)
+    except JaxoffError as error:
+        from_each({"error": str(error)})
+        raise
+    from_each({"error": None})
+
+
+def all_failed_with(message: str) -> bool:
+    """Asked through the coordinator, since the others may be waiting in a collective."""
+    from orbax.checkpoint import v1
+
+    key = hashlib.sha256(message.encode()).hexdigest()
+    try:
+        asyncio.run(v1.multihost.sync_global_processes(key, operation_id="jaxoff-error", timeout=_SECONDS_FOR_OTHERS))
+    except (RuntimeError, TimeoutError):
+        return False
+    return True

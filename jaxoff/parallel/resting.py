@@ -1,0 +1,31 @@
+"""Where a model's leaves lie between walks: each on the first pipeline stage that uses it, split by the table."""
+
+import jax
+
+from jaxoff.filemap import release
+from jaxoff.models.architecture import Architecture
+from jaxoff.names import Leaves
+from jaxoff.parallel.mesh import Parallel
+from jaxoff.parallel.moves import moved
+from jaxoff.parallel.pipeline import sites_by_stage
+
+
+def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
+    """A sharding for each array of `leaves`, which may be abstract."""
+    by_stage = sites_by_stage(architecture, parallel)
+    sites = {name: by_stage[stage.name] for stage in reversed(architecture.stages) for name in stage.sources.values()}
+
+    def of(name: str) -> object:
+        site = sites.get(name, by_stage[architecture.stages[-1].name])  # a head of its own is in no stage
+        return jax.tree.map(lambda part: site.weight_sharding(architecture.axes[name], part.shape), leaves[name])
+
+    return {name: of(name) for name in leaves}
+
+
+def distributed(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
+    """Of a mapped leaf each device reads its own slice, and the file's pages are let go before the next."""
+    placed = {}
+    for name, shardings in shardings_of(architecture, leaves, parallel).items():
+        placed[name] = jax.block_until_ready(jax.tree.map(moved, leaves[name], shardings))
+        release(leaves[name])
+    return placed

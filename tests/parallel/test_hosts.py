@@ -1,0 +1,134 @@
+"""Two real processes on 127.0.0.1, with two devices each and no disk in common but the test's folder."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jaxoff
+from tests.tiny import TOKENS, assert_same_leaves, assert_same_logits, edit_json, quantized, relative_error, save_tiny
+
+pytestmark = pytest.mark.slow
+
+
+def start(folder, arguments_of):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments_of(address, rank))],
+            cwd=folder,
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "XDG_CACHE_HOME": str(folder / f"host-{rank}")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+
+
+def command(folder, *arguments, second=()):
+    def arguments_of(address, rank):
+        joining = ("--coordinator", address, "--processes", 2, "--process-id", rank)
+        return ("-m", "jaxoff", *arguments, *joining, *(second if rank else ()))
+
+    return start(folder, arguments_of)
+
+
+def finish(processes):
+    try:
+        return [(*process.communicate(timeout=300), process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_the_command_survives_a_killed_process(tmp_path):
+    model = save_tiny(tmp_path / "model", "llama", num_hidden_layers=8)
+    np.save(tmp_path / "tokens.npy", TOKENS)
+    job = ("quantize", model, "out", "--bits", 3, "--asymmetric", "--data", "tokens.npy", "--batch-size", 2)
+    job += ("--offload-activations", "disk")
+    first, second = command(tmp_path, *job)
+    assert any("model.layers.1: held-out" in line for line in first.stderr)
+    second.kill()
+    (_, message, code), _ = finish([first, second])
+    assert (code, "another process of the job has stopped" in message) == (1, True), message
+
+    for entry in tmp_path.glob("host-1/jaxoff/*/block-00000*"):
+        entry.unlink()
+    (printed, log, code), (other_printed, other_log, other_code) = finish(command(tmp_path, *job))
+    assert (code, other_code) == (0, 0), log + other_log
+    assert "Devices: 4 in 2 processes, as Parallel(data=2, tensor=2)" in log
+    assert "Resuming" in log
+    assert "wrote" in printed
+    assert other_printed + other_log == ""
+    assert not list(tmp_path.glob("host-*/jaxoff/*"))
+
+    result = jaxoff.load(tmp_path / "out")
+    assert_same_logits(result, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32))
+    alone = quantized(jaxoff.load(model), training=jaxoff.Training(batch_size=2))
+    assert result.report.blocks[0].loss_after == pytest.approx(alone.report.blocks[0].loss_after, rel=0.02)
+
+
+def test_a_mistake_is_reported_once(tmp_path):
+    edit_json(save_tiny(tmp_path / "model", "llama") / "config.json", num_hidden_layers=3)
+    outcomes = finish(command(tmp_path, "generate", "model", "a"))
+    assert [(log.count("lacks model.layers.2"), code) for _, log, code in outcomes] == [(1, 2), (0, 2)]
+
+
+def test_processes_that_differ_are_refused(folder_of, tmp_path):
+    job = ("quantize", folder_of("llama"), "out", "--method", "rtn")
+    (_, log, code), _ = finish(command(tmp_path, *job, second=("--bits", 4)))
+    assert (code, "Process 1 has another model, data or setting" in log) == (2, True), log
+
+
+SCRIPT = """
+import sys
+import jax, numpy as np
+import jaxoff
+from jaxoff import Parallel
+from jaxoff.offload import spill
+
+address, rank, model = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+tokens, mesh = np.load("tokens.npy"), Parallel(tensor=2, pipeline=2)
+assert (mesh.rank("tensor"), mesh.rank("data")) == (rank, 0)
+
+params = jaxoff.load(model, parallel=mesh)
+held = sum(shard.data.nbytes for leaf in jax.tree.leaves(params) for shard in leaf.addressable_shards)
+assert held < 0.6 * params.nbytes
+loss, gradients = jaxoff.loss_and_grads(params, {"input_ids": tokens[:4]})
+jaxoff.export(gradients, "gradients")
+
+sizes, write = [], spill.Spill.write
+spill.Spill.write = lambda self, data: (sizes.append(len(data)), write(self, data))[1]
+jaxoff.evaluate(params, tokens, parallel=Parallel(data=4), offload=jaxoff.Offload(activations="disk"))
+assert 0.5 <= max(sizes) / (tokens.size * 64 * 4) < 0.55
+
+packed = jaxoff.quantize(params, jaxoff.Config(bits=4, method="solve", data=tokens[:8], e2e_epochs=1))
+jaxoff.export(packed, "mapped", "gptq")
+sharded = jaxoff.load(jaxoff.save(packed, "first"), parallel=mesh)
+jaxoff.save(sharded, "global")
+jaxoff.export(jaxoff.load(jaxoff.save(sharded, "local", "local")), "from-local", "gptq")
+"""
+
+
+def test_gradients_checkpoints_and_exports_with_layers_split_across_processes(folder_of, tmp_path):
+    np.save(tmp_path / "tokens.npy", TOKENS)
+    model = folder_of("gpt2")
+    for _, log, code in finish(start(tmp_path, lambda address, rank: ("-c", SCRIPT, address, rank, model))):
+        assert code == 0, log
+    _, expected = jaxoff.loss_and_grads(jaxoff.load(model), {"input_ids": TOKENS[:4]})
+    for ours, theirs in zip(*map(jax.tree.leaves, (jaxoff.load(tmp_path / "gradients"), expected)), strict=True):
+        assert relative_error(ours, theirs) < 1e-4
+    assert_same_leaves(jaxoff.load(tmp_path / "from-local"), jaxoff.load(tmp_path / "mapped"))
+    assert_same_leaves(jaxoff.load(tmp_path / "global"), jaxoff.load(tmp_path / "first"))
+    with pytest.raises(jaxoff.JaxoffError, match="local checkpoint of 2 process"):
+        jaxoff.load(tmp_path / "local")
