@@ -85,6 +85,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "models":
+        return import_module("jaxoff.models")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxoff' has no attribute {name!r}")
     return getattr(import_module(f"jaxoff.{_HOMES[name]}"), name)

@@ -43,7 +43,18 @@ from jaxoff.quantization import quantize
 from jaxoff.training.lora_ga import adapter_from, shifted
 
 BASE_FOLDER = "base"
-_GRID_FIELDS = ("bits", "average_bits", "max_size", "group_size", "symmetric", "rules", "method", "format")
+_GRID_FIELDS = (
+    "bits",
+    "average_bits",
+    "max_size",
+    "group_size",
+    "symmetric",
+    "activation_bits",
+    "embedding_bits",
+    "rules",
+    "method",
+    "format",
+)
 
 
 @dataclass(frozen=True, repr=False)

@@ -39,6 +39,7 @@ from jaxoff.flags import (
     without_nones,
 )
 from jaxoff.parallel.mesh import Parallel
+from jaxoff.plots import check_can_draw
 from jaxoff.sizes import format_bytes
 
 app = typer.Typer(
@@ -53,12 +54,15 @@ Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model's 
 Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
 Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
 Overwrite = Annotated[bool, option("Replace a model that is already in OUT.", "--overwrite")]
+Plot = Annotated[Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")]
 Json = Annotated[bool, option("Print JSON.", "--json")]
 
 
 @app.command()
 @takes_config
-def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False) -> None:
+def quantize(
+    model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False, plot: Plot = None
+) -> None:
     """Quantize MODEL, and write it to OUT. After a crash, the same command goes on from the last block.
 
     Without --data, the model writes its own calibration text.
@@ -71,6 +75,8 @@ def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, ove
     from jaxoff.parallel.hosts import by_first
 
     # Whatever is going to be refused is refused before the weights are downloaded.
+    if plot is not None:
+        check_can_draw(plot)
     shapes = as_params(load_shapes(model, revision), cfg)
     cfg = replace(cfg, data=workload_of(shapes, cfg))
     planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
@@ -82,6 +88,7 @@ def quantize(model: Model, out: Out, cfg: Config, revision: Revision = None, ove
         listener(Note(f"Plan: {planned.in_brief()}"))
         quantized = jaxoff.quantize(jaxoff.load(model, revision=revision), cfg, on_event=listener)
     _export(quantized, out, cfg.format, overwrite)
+    _plot(quantized, plot)
 
 
 @app.command()
@@ -209,7 +216,8 @@ def evaluate(
     model: Model,
     offload: Offload,
     parallel: Parallel | None,
-    data: Data,
+    data: Data = None,
+    tasks: Annotated[str | None, option("lm-eval's tasks, or their YAML files, with commas between.")] = None,
     reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
     samples: Samples = "auto",
     seq_len: SeqLen = "auto",
@@ -217,7 +225,19 @@ def evaluate(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity, on all of the data unless --samples is given."""
+    """Measure perplexity on --data, or scores on --tasks. All of either is used unless --samples is given."""
+    if (data is None) == (tasks is None) or (tasks and reference):
+        raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
+    if tasks is not None:
+        from jaxoff.tasks import task_scores
+
+        scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), number_or_word(samples), seed)
+        rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
+        if as_json:
+            print(json.dumps(scores))
+        else:
+            _print_table(rows)
+        return
     with watching() as listener:
         result = jaxoff.evaluate(
             jaxoff.load(model, revision=revision),
@@ -230,11 +250,10 @@ def evaluate(
             parallel=parallel,
             on_event=listener,
         )
-    figures = without_nones(**asdict(result))
     if as_json:
-        print(json.dumps(figures))
+        print(json.dumps(without_nones(**asdict(result))))
     else:
-        _print_table({name: f"{value:.5g}" if name != "tokens" else value for name, value in figures.items()})
+        _print_table(result.summary())
 
 
 @app.command()
@@ -276,12 +295,20 @@ def export(
 
 
 @app.command()
-def inspect(model: Model, revision: Revision = None, as_json: Json = False) -> None:
+def inspect(model: Model, revision: Revision = None, as_json: Json = False, plot: Plot = None) -> None:
     """Show a model's size, its layers' schemes, and the figures of the run that made it."""
     from jaxoff.inspection import describe, describe_in_lines
 
     params = jaxoff.load(model, revision=revision)
     print(json.dumps(describe(params)) if as_json else "\n".join(describe_in_lines(params)))
+    _plot(params, plot)
+
+
+def _plot(params: "jaxoff.Params", path: Path | None) -> None:
+    if path is not None and cluster.prints():
+        if params.report is None:
+            raise JaxoffError("The model has no report to draw: jaxoff did not quantize it.")
+        params.report.plot(path)
 
 
 def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool) -> None:
@@ -292,7 +319,9 @@ def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: boo
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
     quantized = bool(schemes_of(params))
     chosen = choose_format(format_name, params.architecture, quantized).name
-    size = sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
+    size = sum(
+        path.stat().st_size for path in folder.glob("*model*.*") if path.suffix in (".safetensors", ".gguf", ".msgpack")
+    )
     rows = {} if params.report is None else params.report.summary()
     rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
     if quantized and (format_name, chosen) == ("auto", "dense"):

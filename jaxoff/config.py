@@ -13,7 +13,7 @@ from jaxoff.parallel.mesh import Parallel, checked_parallel
 
 Auto = Literal["auto"]
 METHODS = ("rtn", "solve", "block_ap")
-FORMATS = ("auto", "dense", "compressed-tensors", "gptq")
+FORMATS = ("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax")
 TIERS = ("auto", "device", "host", "disk")
 SKIP = "skip"
 
@@ -129,6 +129,8 @@ class Config:
             mean width of the codes, or a size of the export's weight files such as "4GB".
         group_size: input rows per scale, "channel", or "auto": per channel at 8 bits, and otherwise the
             largest of 128, 64 and 32 that divides the layers.
+        activation_bits: 8 also quantizes each layer's inputs, token by token (W8A8).
+        embedding_bits: also quantize the token embedding and the head, to this width.
         rules: ordered pairs of a glob on layer names and either "skip" or a dict that overrides `bits`,
             `group_size` or `symmetric`. A layer takes the first rule that matches it.
         method: "rtn" (needs no data), "solve" (closed form) or "block_ap" (solve, then training).
@@ -137,6 +139,7 @@ class Config:
         data: a file, a Hub data set, strings, token ids, rows, or an iterable of these.
         samples, seq_len: how much of `data` to use. "auto" suits the device and the model.
         model, tokenizer: for a tree that carries neither: a Hub id, a folder, or the object itself.
+            A model of your own is an `Architecture.sequential`, or needs no `model` if the method is "rtn".
         parallel: the devices. By default, those that the weights are sharded over, or else all.
         on_event: called with each event of the run.
     """
@@ -146,6 +149,8 @@ class Config:
     max_size: str | int | None = None
     group_size: int | Literal["auto", "channel"] = "auto"
     symmetric: bool = True
+    activation_bits: int | None = None
+    embedding_bits: int | None = None
     rules: Any = ()
     method: str = "block_ap"
     e2e_epochs: int = 0
@@ -173,6 +178,8 @@ class Config:
         check_integer("e2e_epochs", self.e2e_epochs, 0)
         check_integer("group_size", self.group_size, 2, also=["auto", "channel"])
         check_choice("symmetric", self.symmetric, [True, False])
+        check_choice("activation_bits", self.activation_bits, [None, 8])
+        check_integer("embedding_bits", self.embedding_bits, 2, 8, also=[None])
         check_choice("method", self.method, METHODS)
         check_choice("format", self.format, FORMATS)
         check_integer("samples", self.samples, 1, also=["auto"])
@@ -222,6 +229,12 @@ class Config:
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
         return plain | nested | {"bits": None if self.allocates else self.bits, "rules": list(map(list, self.rules))}
+
+
+def checked_config(cfg: Any) -> Config:
+    if not isinstance(cfg, Config):
+        raise JaxoffError(f"cfg is a {type(cfg).__name__}; expected a jaxoff.Config.")
+    return cfg
 
 
 def _checked_rule(rule: Any) -> tuple[str, Any]:

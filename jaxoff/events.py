@@ -1,7 +1,7 @@
 """What a run tells its listener. Algorithms never print."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class BlockFitted:
     loss_before: float | None
     loss_after: float | None
     seconds: float
+    layers: dict[str, dict[str, float]] = field(
+        default_factory=dict, repr=False
+    )  # "bits", and the weights' relative "error"
 
     def __str__(self) -> str:
         if self.loss_before is None or self.loss_after is None:

@@ -143,6 +143,8 @@ def _config(
     symmetric: Annotated[
         bool | None, option("Symmetric, unless the recipe says otherwise.", "--symmetric/--asymmetric", panel="Grid")
     ] = None,
+    activation_bits: Annotated[int | None, option("8: quantize each layer's inputs too (W8A8).", panel="Grid")] = None,
+    embedding_bits: Annotated[int | None, option("Quantize the embedding and the head too.", panel="Grid")] = None,
     rule: Annotated[
         list[str] | None, option("'GLOB:skip' or 'GLOB:bits=8,group_size=32'. May be repeated.", panel="Grid")
     ] = None,
@@ -183,6 +185,8 @@ def _config(
         symmetric=symmetric,
         average_bits=average_bits,
         max_size=max_size,
+        activation_bits=activation_bits,
+        embedding_bits=embedding_bits,
         e2e_epochs=e2e_epochs,
         tuning=tuning,
         rules=[_rule(text) for text in rule or ()],

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxoff.config import Offload
 from jaxoff.data.inputs import as_array, check_inputs, is_traced
 from jaxoff.events import ignore
-from jaxoff.models.layers import matmul, matmul_dtype
+from jaxoff.models.layers import matmul_dtype
 from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import to_device
-from jaxoff.offload.walk import Chain, Head, run_stage
+from jaxoff.offload.walk import Chain, Head
 from jaxoff.offload.workspace import Workspace
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.mesh import Parallel
@@ -40,13 +40,12 @@ def apply(
     }
     check_inputs(architecture, batch)
     single = batch["input_ids"].ndim == 1
-    flow = architecture.first_flow({name: value[None] if single else value for name, value in batch.items()})
+    batch = {name: value[None] if single else value for name, value in batch.items()}
+    flow = architecture.first_flow(batch)
 
     # Inside `jit`, even a move of constants is traced.
     if any(map(is_traced, jax.tree.leaves((leaves, batch, to_device(0))))):
-        for stage in architecture.stages:
-            flow = run_stage(stage.blueprint, stage.weights(leaves), flow)
-        logits = matmul(flow["hidden"], architecture.head_columns(leaves[architecture.head]))
+        logits = architecture.logits(leaves, batch)
     else:
         rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
         needs = Footprint(architecture, leaves, rows, length, matmul_dtype(), parallel_for(params, parallel)).logits()

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.assets import Assets
+from jaxoff.display import html_table, leaf_rows
 from jaxoff.errors import JaxoffError
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.names import Leaves, flatten, nest
 from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import abstract_qarray, dense, is_quantized
+from jaxoff.quant.qarray import QArray, abstract_qarray, dense, is_quantized
 from jaxoff.report import Report
 from jaxoff.sizes import bytes_of, format_bytes
 
@@ -41,7 +43,7 @@ class Params(Mapping[str, Any]):
     `scale` and `embedding`. Each leaf is a NumPy array, a JAX array or a `QArray`.
 
     Args:
-        tree: the weights, as nested dicts or an `nnx.State`.
+        tree: the weights, as nested dicts or an `nnx.State`. FlaxGPT2's are recognized by their shapes.
         model: the Hugging Face config, as an object or a dict, or an `Architecture`.
         tokenizer: a transformers tokenizer.
     """
@@ -56,6 +58,8 @@ class Params(Mapping[str, Any]):
         leaves = flatten(tree)
         if not isinstance(model, Architecture):
             model = architecture_for(config_of(model), own_head=HEAD in leaves)
+        if is_flax_gpt2(leaves):
+            leaves = with_flipped_kernels(leaves)
         self._tree, self.architecture, self.report = nest(leaves), model, None
         self.assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
         checked_leaves(self)
@@ -84,16 +88,22 @@ class Params(Mapping[str, Any]):
         return len(self._tree)
 
     def __repr__(self) -> str:
+        if (facts := self._facts()) is None:
+            return f"Params({self._tree!r})"
+        schemes = Counter(str(leaf.scheme) for leaf in flatten(self).values() if is_quantized(leaf))
+        return f"Params({'; '.join([*facts, *(f'{count} layers at {scheme}' for scheme, count in schemes.items())])})"
+
+    def _repr_html_(self) -> str | None:
+        facts = self._facts()
+        return facts and html_table(leaf_rows(checked_leaves(self)), "; ".join(facts))
+
+    def _facts(self) -> tuple[str, str] | None:
+        """None for a tree of shapes, masks or the like."""
         leaves = flatten(self).values()
         if not all(hasattr(leaf, "dtype") or is_quantized(leaf) for leaf in leaves):
-            return f"Params({self._tree!r})"  # a tree of shapes, masks or the like
-        schemes = Counter(str(leaf.scheme) for leaf in leaves if is_quantized(leaf))
-        parts = [
-            f"{self.architecture.model_type}, {len(self.architecture.blocks)} blocks",
-            f"{sum(leaf.size for leaf in leaves):,} weights in {format_bytes(self.nbytes)}",
-            *(f"{count} layers at {scheme}" for scheme, count in schemes.items()),
-        ]
-        return f"Params({'; '.join(parts)})"
+            return None
+        weights = f"{sum(leaf.size for leaf in leaves):,} weights in {format_bytes(self.nbytes)}"
+        return f"{self.architecture.model_type}, {len(self.architecture.blocks)} blocks", weights
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], _Identity]]:
         keys = tuple(sorted(self._tree))
@@ -134,8 +144,10 @@ def checked_leaves(params: Params) -> Leaves:
         if tuple(getattr(leaf, "shape", ())) != shape:
             raise JaxoffError(f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}.")
         if is_quantized(leaf):
-            if name.removesuffix(".kernel") not in architecture.layers:
-                raise JaxoffError(f"{name} is quantized; only the linear layers of the blocks can be.")
+            if name.removesuffix(".kernel") not in architecture.layers and name not in architecture.tables:
+                raise JaxoffError(f"{name} is quantized; only linear layers and the token embedding can be.")
+            if leaf.input_axes != ((0,) if name.endswith(".kernel") else (1,)):
+                raise JaxoffError(f"{name} is quantized along its outputs. Quantize with Config(model=...).")
             if not leaf.is_well_formed():
                 raise JaxoffError(f"The codes of {name} were cast or reshaped. To cast a model, dequantize it first.")
         elif jnp.dtype(leaf.dtype).name not in FLOATS:
@@ -155,17 +167,33 @@ def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> N
 
 
 def schemes_of(params: Params) -> dict[str, Scheme]:
-    """Of the quantized layers, by name, in order of use."""
+    """Of the quantized layers, by name, in order of use. An embedding goes by its leaf's name."""
     leaves = checked_leaves(params)
     return {name.removesuffix(".kernel"): leaf.scheme for name, leaf in leaves.items() if is_quantized(leaf)}
+
+
+def leaf_of(layer: str) -> str:
+    return layer if layer.endswith(".embedding") else f"{layer}.kernel"
+
+
+def abstract_leaf(name: str, shape: tuple[int, ...], scheme: Scheme) -> QArray:
+    """An embedding's groups run along each token's row."""
+    return abstract_qarray(shape[::-1], scheme).T if name.endswith(".embedding") else abstract_qarray(shape, scheme)
+
+
+def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
+    """The embedding's, or if that is quantized, the last norm's."""
+    embedding = leaves[architecture.embedding]
+    return (
+        leaves[next(iter(architecture.stages[-1].own.values()))] if is_quantized(embedding) else embedding
+    ).dtype.name
 
 
 def abstract_leaves(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:
     """The leaves, with the shapes and dtypes that the layers will have once they are quantized so."""
     leaves = checked_leaves(params)
-    return leaves | {
-        f"{name}.kernel": abstract_qarray(leaves[f"{name}.kernel"].shape, scheme) for name, scheme in schemes.items()
-    }
+    names = {leaf_of(layer): scheme for layer, scheme in schemes.items()}
+    return leaves | {name: abstract_leaf(name, leaves[name].shape, scheme) for name, scheme in names.items()}
 
 
 def special_tokens(params: Params, key: str) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxoff.calibration import Workload, needs_to_write, streaming_seconds, workload_of
 from jaxoff.config import Config
+from jaxoff.display import html_table
 from jaxoff.events import ignore
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import as_params, load_shapes
@@ -85,6 +86,9 @@ class Plan:
         parts = (f"{summary[label]} {label}" for label in ("device memory", "host memory", "work folder"))
         return f"{', '.join(parts)}, {summary['time']}"
 
+    def _repr_html_(self) -> str:
+        return html_table(self.summary().items())
+
     def __repr__(self) -> str:
         return "\n".join(f"{label:<16}{value}" for label, value in self.summary().items())
 
@@ -102,7 +106,7 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     params = as_params(params_or_id, cfg)
     elsewhere = accelerator and not on_accelerator()
     job = prepare(params, replace(cfg, on_event=None), elsewhere)
-    workload, usages = job.workload, [placed.usage for placed in job.placed.values()]
+    workload, peaks = job.workload, job.peaks
     chosen = choose_format(cfg.format, params.architecture)
     rate = _ASSUMED_ACCELERATOR_FLOPS if elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate()
     # CPU devices of one process share its cores.
@@ -117,9 +121,9 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         seq_len=workload.length,
         parallel=job.parallel,
         placement=job.placed["blocks"].placement,
-        device_bytes=max(usage.device for usage in usages),
-        host_bytes=max(usage.host for usage in usages),
-        disk_bytes=job.peak_disk,
+        device_bytes=peaks["device"],
+        host_bytes=peaks["host"],
+        disk_bytes=peaks["disk"],
         journal_bytes=sum(needs.disk for needs in job.phases.values()),
         format=chosen.name,
         output_bytes=export_bytes(params, job.schemes, cfg.format),
@@ -140,10 +144,14 @@ class Job:
     placed: dict[str, Placed]
 
     @property
-    def peak_disk(self) -> int:
-        """Only E2E-QP runs beside the whole journal of the blocks."""
-        journal = self.phases["blocks"].disk
-        return max(placed.usage.disk + (phase == "tuning") * journal for phase, placed in self.placed.items())
+    def peaks(self) -> dict[str, int]:
+        usages, journal = {phase: placed.usage for phase, placed in self.placed.items()}, self.phases["blocks"].disk
+        return {
+            "device": max(usage.device for usage in usages.values()),
+            "host": max(usage.host for usage in usages.values()),
+            # Only E2E-QP runs beside the whole journal of the blocks.
+            "disk": max(usage.disk + (phase == "tuning") * journal for phase, usage in usages.items()),
+        }
 
 
 def prepare(params: Params, cfg: Config, elsewhere: bool = False) -> Job:

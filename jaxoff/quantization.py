@@ -8,28 +8,27 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-import jax
-import numpy as np
-
 import jaxoff
 from jaxoff.block_walk import fit_blocks
 from jaxoff.calibration import Workload, samples_of, warn_if_scarce
-from jaxoff.config import Config, Offload
+from jaxoff.config import Config, Offload, checked_config
 from jaxoff.data.samples import Samples
 from jaxoff.events import Listener, Note, ignore
 from jaxoff.formats.loading import as_params
 from jaxoff.jobs import job_folder, model_digest
+from jaxoff.models.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.names import Leaves, flatten, nest, refill
 from jaxoff.offload import folders
-from jaxoff.offload.footprint import SMALL_RESULT
 from jaxoff.offload.journal import Journal
 from jaxoff.offload.workspace import Workspace, check_disk
+from jaxoff.own_models import is_own_model, quantize_own
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.params import Params, assemble, checked_leaves
 from jaxoff.planning import prepare
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.report import Report
 from jaxoff.sizes import bytes_of
+from jaxoff.token_tables import quantized_tables
 from jaxoff.tuning import tune_on
 from jaxoff.widths import choose_widths
 
@@ -46,21 +45,23 @@ def quantize(
 ) -> Tree:
     """The same tree, with a `QArray` for each kernel of the blocks. `params` is never changed.
 
-    `params` is `Params`, or a plain dict or `nnx.State` with the same names if `cfg.model` says what it is.
-    Finished blocks go to a journal, so the same call after a crash goes on where it stopped. The keywords
-    take the place of the fields of `cfg`.
+    `params` is `Params`; or a dict or `nnx.State` of the model that `cfg.model` names; or, for the method
+    "rtn", any pytree. Finished blocks go to a journal, so the same call after a crash goes on where it stopped.
+    The keywords take the place of the fields of `cfg`.
     """
     started = time.perf_counter()
     cfg = Config() if cfg is None else cfg
+    cfg = checked_config(cfg).overridden(offload=offload, parallel=parallel, on_event=on_event)
+    if is_own_model(params, cfg):
+        return quantize_own(params, cfg)
     source = as_params(params, cfg)
-    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
     architecture, notify, job = source.architecture, cfg.on_event or ignore, prepare(source, cfg)
     cfg, schemes, choices, workload = replace(cfg, parallel=job.parallel), job.schemes, job.choices, job.workload
     workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in job.phases.items()}
     grids = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, choices and [choices.sets, choices.budget]]
     recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]
     folder = job_folder(workspaces["blocks"].root, [model_digest(source), grids, recipe])
-    check_disk(folder, job.peak_disk)
+    check_disk(folder, job.peaks["disk"])
     if cfg.method != "rtn":
         warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
 
@@ -74,21 +75,34 @@ def quantize(
             schemes = choices.at(chosen["columns"])
         for scheme, count in Counter(schemes.values()).items():
             notify(Note(f"Layers: {count} at {scheme}, by {cfg.method}"))
+        tables = quantized_tables(source, schemes)
         if (result := journal.result()) is None:
-            walk = partial(fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify)
+            walk = partial(
+                fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify, tables
+            )
             journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
-        outcome: Any = _assembled(source, cfg, samples, journal, result["held_out_kl"], started)
+        outcome: Any = _assembled(
+            source, cfg, samples, journal, tables, started, held_out_kl=result["held_out_kl"], memory=job.peaks
+        )
         if cfg.e2e_epochs:
             outcome = tune_on(outcome, cfg, source, workload.for_tuning or replace(workload, given=samples))
     if samples is None:
         folders.remove(folder)  # plain rounding is as quick to redo as to read back; the maps outlive their files
-    return outcome if isinstance(params, Params) else refill(params, flatten(outcome))
+    if isinstance(params, Params):
+        return outcome
+    return refill(params, with_flipped_kernels(flatten(outcome)) if is_flax_gpt2(flatten(params)) else flatten(outcome))
 
 
 def _assembled(
-    source: Params, cfg: Config, samples: Samples | None, journal: Journal, kl: float | None, started: float
+    source: Params,
+    cfg: Config,
+    samples: Samples | None,
+    journal: Journal,
+    tables: Leaves,
+    started: float,
+    **figures: Any,
 ) -> Params:
-    leaves = checked_leaves(source) | _finished_leaves(journal)
+    leaves = checked_leaves(source) | journal.finished_leaves() | tables
     packed = [leaf for leaf in leaves.values() if is_quantized(leaf)]
     report = Report(
         settings=cfg.settings(),
@@ -98,8 +112,8 @@ def _assembled(
         bytes_before=source.nbytes,
         bytes_after=sum(map(bytes_of, leaves.values())),
         bits_per_weight=8 * sum(leaf.nbytes for leaf in packed) / sum(leaf.size for leaf in packed),
-        held_out_kl=kl,
         seconds=time.perf_counter() - started,
+        **figures,
     )
     params = assemble(nest(leaves), source.architecture, source.assets, report)
     params.after_export = (partial(folders.remove, journal.folder),)
@@ -112,9 +126,3 @@ def _announce(workload: Workload, workspace: Workspace, journal: Journal, notify
     notify(Note(f"Placement: {workspace.placement}"))
     if journal.blocks:
         notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {journal.folder}"))
-
-
-def _finished_leaves(journal: Journal) -> Leaves:
-    leaves = {name: leaf for index in range(len(journal.blocks)) for name, leaf in journal.block(index).items()}
-    # A map holds a file descriptor, and a sweep over small models would run out of them.
-    return jax.tree.map(np.array, leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves

@@ -1,8 +1,11 @@
 """The figures of the run that made a quantized model."""
 
-from dataclasses import asdict, dataclass, replace
+import os
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from jaxoff import plots
+from jaxoff.display import html_table
 from jaxoff.events import BlockFitted, Tuned
 from jaxoff.sizes import format_bytes, format_seconds
 
@@ -13,6 +16,7 @@ class Report:
     Attributes:
         calibration: counts of samples and tokens, and a hash. Never the data, since people publish this.
         bits_per_weight: over the quantized layers, with their scales and zero points.
+        memory: the planned peaks of "device", "host" and "disk", in bytes.
         held_out_kl: from the source model, in nats per token, on the held-out calibration samples.
     """
 
@@ -26,6 +30,14 @@ class Report:
     held_out_kl: float | None
     seconds: float
     tuned: Tuned | None = None
+    memory: dict[str, int] = field(default_factory=dict)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of each block's loss, each layer's error and width, and memory by tier.
+
+        It is also saved to `path`, in the format of its suffix.
+        """
+        return plots.draw(self.blocks, self.memory, path)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -42,6 +54,9 @@ class Report:
             "held-out KL": "not measured" if self.held_out_kl is None else f"{self.held_out_kl:.3g} nats per token",
             "time": format_seconds(self.seconds),
         }
+
+    def _repr_html_(self) -> str:
+        return html_table(self.summary().items())
 
     def __repr__(self) -> str:
         return "\n".join(f"{label:<17}{value}" for label, value in self.summary().items())

@@ -1,6 +1,8 @@
 """From a `Config` to each layer's scheme and the intended format, with all that can fail checked."""
 
 import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,21 +11,38 @@ from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.registry import choose_format
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import Params, checked_leaves, schemes_of
+from jaxoff.params import Params, checked_leaves, model_dtype, schemes_of
 from jaxoff.quant.grid import Scheme
 
 AUTO_GROUP_SIZES = (128, 64, 32)
+Wish = dict[str, Any]  # a layer's bits, group_size and symmetric, as `Config` spells them
 
 
 def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
-    """By layer name, in order of use. Layers that a rule skips are absent."""
+    """By layer name: the blocks' in order of use, then the tables'. Layers that a rule skips are absent."""
     if schemes_of(params):
         raise JaxoffError(QUANTIZED_ALREADY)
     architecture = params.architecture
-    model_dtype = checked_leaves(params)[architecture.embedding].dtype.name
     chosen_format = choose_format(cfg.format, architecture)
-    wishes = _apply_rules(architecture, cfg)
+    wishes = apply_rules(architecture.layers, cfg)
     rows = {layer: architecture.shapes[f"{layer}.kernel"][0] for layer in wishes}
+    for table in architecture.tables if cfg.embedding_bits else ():
+        layer = table.removesuffix(".kernel")
+        wishes[layer] = {"bits": cfg.embedding_bits, "group_size": cfg.group_size, "symmetric": True}
+        rows[layer] = architecture.width
+    if chosen_format.group_size:
+        wishes = {layer: _with_size(wish, chosen_format.group_size) for layer, wish in wishes.items()}
+    schemes = resolved(wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params)))
+    if cfg.activation_bits:
+        schemes |= _with_activations({layer: schemes[layer] for layer in architecture.layers if layer in schemes}, cfg)
+    chosen_format.check_model(params, schemes)
+    if not cfg.allocates:  # an allocation gives fused layers one width
+        _warn_of_split_fusions(architecture, schemes)
+    return schemes
+
+
+def resolved(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Scheme]:
+    """All the layers that leave their group size open get the same one."""
 
     def divisors(sizes: Any, layers: Any) -> list[int]:
         return [size for size in sizes if all(rows[layer] % size == 0 for layer in layers)]
@@ -40,29 +59,41 @@ def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
                 f"group_size is {size}, which does not divide the {rows[layer]} inputs of {layer}. "
                 f"Sizes that work for this model: {fitting}."
             )
-        schemes[layer] = Scheme(wish["bits"], size, wish["symmetric"], chosen_format.scale_dtype or model_dtype)
-    chosen_format.check(architecture, schemes)
-    if not cfg.allocates:  # an allocation gives fused layers one width
-        _warn_of_split_fusions(architecture, schemes)
+        schemes[layer] = Scheme(wish["bits"], size, wish["symmetric"], scale_dtype)
     return schemes
+
+
+def _with_size(wish: Wish, size: int) -> Wish:
+    return wish | {"group_size": size} if wish["group_size"] == "auto" else wish
+
+
+def _with_activations(schemes: Mapping[str, Scheme], cfg: Config) -> dict[str, Scheme]:
+    if cfg.allocates or any(
+        (each.bits, each.group_size, each.symmetric) != (8, None, True) for each in schemes.values()
+    ):
+        raise JaxoffError(
+            "activation_bits=8 needs symmetric 8-bit weights with one scale per channel, which is what int8 "
+            "kernels take. Leave bits, group_size and symmetric at their defaults."
+        )
+    return {layer: replace(scheme, activation_bits=cfg.activation_bits) for layer, scheme in schemes.items()}
 
 
 def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
     """Those whose width a rule gives."""
-    return {layer for layer, wish in _apply_rules(architecture, cfg).items() if wish.get("pinned")}
+    return {layer for layer, wish in apply_rules(architecture.layers, cfg).items() if wish.get("pinned")}
 
 
-def _apply_rules(architecture: Architecture, cfg: Config) -> dict[str, dict[str, Any]]:
+def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
     # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
     default = {"bits": 4 if cfg.allocates else cfg.bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
-    wishes = dict.fromkeys(architecture.layers, default)
-    unclaimed = list(architecture.layers)
+    wishes = dict.fromkeys(layers, default)
+    unclaimed = list(layers)
     for pattern, action in cfg.rules:
         matched = [layer for layer in unclaimed if fnmatchcase(layer, pattern)]
         if not matched:
             raise JaxoffError(
                 f"The rule {pattern!r} matches no layer, or only layers of earlier rules. "
-                f"Layers have names like {architecture.layers[0]} and {architecture.layers[-1]}."
+                f"Layers have names like {layers[0]} and {layers[-1]}."
             )
         for layer in matched:
             unclaimed.remove(layer)

@@ -4,7 +4,7 @@ The logits of a batch are never whole: at 128k tokens of vocabulary they would b
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxoff.data.inputs import IGNORED, Batch
 from jaxoff.data.samples import next_tokens
+from jaxoff.display import html_table
 from jaxoff.errors import JaxoffError
 from jaxoff.offload.activations import Store
 from jaxoff.offload.walk import Head
@@ -33,6 +34,13 @@ class Evaluation:
     reference_perplexity: float | None = None
     kl: float | None = None
     top1_agreement: float | None = None
+
+    def summary(self) -> dict[str, str]:
+        figures = {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: str(value) if name == "tokens" else f"{value:.5g}" for name, value in figures.items()}
+
+    def _repr_html_(self) -> str:
+        return html_table(self.summary().items())
 
 
 class TokenScores(NamedTuple):

@@ -112,7 +112,7 @@ def _train(
     store: Store,
 ) -> tuple[dict[str, np.ndarray], Tuned]:
     leaves, architecture = checked_leaves(params), params.architecture
-    kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf)}
+    kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf) and name not in architecture.tables}
     train, held_out = (
         list(part.batches(cfg.training.batch_size)) for part in samples.split(cfg.training.validation, cfg.seed)
     )

@@ -23,7 +23,7 @@ from jaxoff.offload.backward import backward
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head
 from jaxoff.parallel.moves import fetched
-from jaxoff.params import Params, checked_leaves
+from jaxoff.params import Params, abstract_leaves, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray
 from jaxoff.schemes import pinned_layers
@@ -66,7 +66,7 @@ def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> C
     """Raises if no allocation is small enough."""
     architecture = params.architecture
     chosen_format, pinned = choose_format(cfg.format, architecture), pinned_layers(architecture, cfg)
-    fused = [list(schemes)]
+    fused = [[layer for layer in architecture.layers if layer in schemes]]
     if chosen_format.mixes_widths:
         sublayers = ((stage, sublayer) for stage in architecture.blocks for sublayer in stage.blueprint.sublayers)
         fused = [
@@ -92,25 +92,27 @@ def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> C
         return stored_bytes([chosen_format.write_layer(architecture, layer, kernel)])
 
     free = {layer for layers in sets for layer in layers}
+    in_blocks = {layer: settled[layer] for layer in architecture.layers if layer in settled}
     if cfg.average_bits is not None:
-        per_bit = sum(cost_of(layer, 1) for layer in settled)
+        per_bit = sum(cost_of(layer, 1) for layer in in_blocks)
         total, rest = math.floor(cfg.average_bits * per_bit + 1e-6), 0
     else:
         total, rest = parse_bytes(cfg.max_size), _unquantized_bytes(params, settled, cfg)
-    rest += sum(cost_of(layer, scheme.bits) for layer, scheme in settled.items() if layer not in free)
-    cost = np.array(
-        [[sum(cost_of(layer, bits) for layer in layers) for bits in chosen_format.widths] for layers in sets]
+    rest += sum(cost_of(layer, scheme.bits) for layer, scheme in in_blocks.items() if layer not in free)
+    widths = (
+        chosen_format.widths if all(settled[layer].symmetric for layer in free) else chosen_format.asymmetric_widths
     )
+    cost = np.array([[sum(cost_of(layer, bits) for layer in layers) for bits in widths] for layers in sets])
     if (least := rest + int(cost.min(axis=1).sum())) > total:
         if cfg.average_bits is not None:
             raise JaxoffError(f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least.")
         raise JaxoffError(f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at 2 bits.")
-    return Choices(settled, sets, chosen_format.widths, cost, total - rest)
+    return Choices(settled, sets, widths, cost, total - rest)
 
 
 def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> int:
     """All of the weight files but the quantized layers' tensors."""
-    architecture, leaves = params.architecture, checked_leaves(params)
+    architecture, leaves = params.architecture, abstract_leaves(params, schemes)
     chosen_format = choose_format(cfg.format, architecture)
     if not chosen_format.packs(architecture):
         size = format_bytes(export_bytes(params, schemes, cfg.format))
@@ -120,7 +122,11 @@ def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Confi
             JaxoffWarning,
             stacklevel=4,
         )
-    others = {name: leaf for name, leaf in leaves.items() if name.removesuffix(".kernel") not in schemes}
+    others = {
+        name: leaf
+        for name, leaf in leaves.items()
+        if name in architecture.tables or name.removesuffix(".kernel") not in schemes
+    }
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + _HEADER_BYTES * (
         len(others) + 4 * len(schemes)
     )

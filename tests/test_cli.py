@@ -4,12 +4,13 @@ import subprocess
 import sys
 import warnings
 
+import jax
 import numpy as np
 import pytest
 
 import jaxoff
 from jaxoff import cli
-from tests.tiny import TOKENS, assert_same_leaves, config, quantized
+from tests.tiny import TOKENS, assert_same_leaves, config, quantized, rounded
 
 
 @pytest.fixture
@@ -123,3 +124,52 @@ def test_a_size_then_tune_then_lora_ga(run, tmp_path, folder_of, tokens):
     assert (code, "E2E-QP: held-out kl loss" in log) == (0, True)
     assert run("lora-ga", source, tmp_path / "lora", "--data", tokens, "--rank", 2)[0] == 0
     assert json.loads((tmp_path / "lora" / "adapter_config.json").read_text())["r"] == 2
+
+
+def test_plots(run, tmp_path, folder_of, tokens):
+    job = ("quantize", folder_of("llama"), tmp_path / "out", "--bits", 3, "--asymmetric", "--data", tokens)
+    code, _, log = run(*job, "--plot", tmp_path / "absent" / "run.png")
+    assert (code, "folder that exists" in log, "held-out" in log) == (2, True, False)
+    assert run(*job, "--plot", tmp_path / "run.png")[0] == 0
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+    params = jaxoff.load(tmp_path / "out")
+    losses, _, errors, widths, *_ = params.report.plot().axes
+    assert list(losses.lines[1].get_ydata()) == [block.loss_after for block in params.report.blocks]
+    assert (widths.images[0].get_array() == np.full((7, 2), 3)).all()
+    ours, theirs = (
+        each["model"]["layers"]["1"]["mlp"]["down_proj"]["kernel"] for each in (params, jaxoff.load(job[1]))
+    )
+    assert errors.images[0].get_array()[6, 1] == pytest.approx(
+        np.linalg.norm(ours.dequantize() - theirs) / np.linalg.norm(theirs), rel=1e-4
+    )
+    assert '<td style="text-align: left">model.layers.{0-1}.mlp.down_proj</td>' in params._repr_html_()
+
+
+@pytest.mark.slow
+def test_lm_eval_on_a_task_file(run, tmp_path, folder_of, llama):
+    packed, texts = rounded(llama, bits=3), ["the cat sat", "on a mat"]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    task = {
+        "task": "ours",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")},
+        "test_split": "test",
+        "output_type": "loglikelihood",
+        "doc_to_text": "Say:",
+        "doc_to_target": "{{text}}",
+        "metric_list": [{"metric": "perplexity"}],
+    }
+    (tmp_path / "ours.yaml").write_text(json.dumps(task))
+    code, printed, log = run(
+        "evaluate", jaxoff.export(packed, tmp_path / "out"), "--tasks", tmp_path / "ours.yaml", "--json"
+    )
+    assert code == 0, log
+
+    def log_likelihood(text):
+        ids = np.array(llama.tokenizer.encode("Say:" + text))
+        return jax.nn.log_softmax(jaxoff.apply(packed, ids))[np.arange(len(ids) - 1), ids[1:]][4:].sum()
+
+    assert np.log(json.loads(printed)["ours"]["perplexity"]) == pytest.approx(
+        -np.mean(list(map(log_likelihood, texts))), rel=1e-4
+    )

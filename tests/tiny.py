@@ -31,6 +31,7 @@ _CONFIGS = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64, "bos_token_id": BOS},
     "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": PAD},
 }
+_CONFIGS |= {relative: _CONFIGS["llama"] | {"head_dim": 16} for relative in ("mistral", "qwen2", "qwen3")}
 
 
 def auto_class(family):
@@ -58,7 +59,7 @@ def tiny_tokenizer(family):
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")
     tokenizer.decoder = decoders.Fuse()
-    template = {"llama": "<s> $A", "gpt2": "$A", "t5": "$A </s>"}[family]
+    template = {"llama": "<s> $A", "t5": "$A </s>"}.get(family, "$A")
     tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", BOS), ("</s>", EOS)])
     chat = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     return transformers.PreTrainedTokenizerFast(

@@ -1,5 +1,20 @@
-"""Live PyTorch models in and out of jaxoff. This is the only package that imports torch."""
+"""PyTorch models in and out of jaxoff. This is the only package that imports torch.
 
-from jaxoff_torch.models import from_torch, to_torch
+`load` needs no JAX, so the two functions that do are imported on first use.
+"""
 
-__all__ = ["from_torch", "to_torch"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxoff_torch.loading import load
+
+if TYPE_CHECKING:
+    from jaxoff_torch.models import from_torch, to_torch
+
+__all__ = ["from_torch", "load", "to_torch"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxoff_torch' has no attribute {name!r}")
+    return getattr(import_module("jaxoff_torch.models"), name)

@@ -15,6 +15,7 @@ from jaxoff.formats.loading import params_from_tensors
 from jaxoff.formats.registry import DENSE
 from jaxoff.params import Params, checked_leaves
 from jaxoff.quant.qarray import is_quantized
+from jaxoff_torch.loading import device_for
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 
@@ -39,12 +40,14 @@ def from_torch(module: Any, tokenizer: Any = None) -> Params:
     return params_from_tensors(config, tensors, assets, f"The {type(module).__name__}")
 
 
-def to_torch(params: Params, *, dtype: torch.dtype | None = None) -> Any:
-    """A transformers model on the CPU, in eval mode, with weights of its own. Quantized layers become dense.
+def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
+    """A transformers model in eval mode, with weights of its own. Quantized layers become dense,
+    and their inputs are no longer quantized.
 
     Args:
         dtype: by default each weight keeps its own, and quantized layers take the embedding's.
             `torch.float32` holds them exactly.
+        device: as for `load`.
     """
     leaves, architecture = checked_leaves(params), params.architecture
     model_class = getattr(transformers, architecture.torch_class)
@@ -64,4 +67,4 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None) -> Any:
     if GENERATION_CONFIG in params.assets.files:
         generation = json.loads(params.assets.files[GENERATION_CONFIG])
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
-    return model.eval()
+    return model.to(device_for(device)).eval()

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,10 +32,10 @@ class Samples:
         return cls({"input_ids": ids, "attention_mask": mask, "labels": labels_column} | decoder)
 
     def __len__(self) -> int:
-        return len(self.columns["input_ids"])
+        return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, rows: Any) -> "Samples":
-        return Samples({name: column[rows] for name, column in self.columns.items()})
+    def __getitem__(self, rows: Any) -> Self:
+        return replace(self, columns={name: column[rows] for name, column in self.columns.items()})
 
     @property
     def length(self) -> int:

@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxoff.errors import JaxoffError
-from jaxoff.formats.tensor_files import LazyTensor
+from jaxoff.formats.json_files import write_json
+from jaxoff.formats.tensor_files import LazyTensor, write_shards
 from jaxoff.models.architecture import Architecture
+from jaxoff.params import Params
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import QArray
 
 Schemes = Mapping[str, Scheme]  # by layer name; a layer that is absent stays dense
+Modules = list[dict[str, LazyTensor]]  # each module's tensors, by PyTorch's names
 
 
 class Format(ABC):
@@ -21,7 +25,25 @@ class Format(ABC):
     name: ClassVar[str]
     scale_dtype: ClassVar[str | None] = None  # None: the model's own
     widths: ClassVar[tuple[int, ...]] = tuple(range(2, 9))
+    asymmetric_widths: ClassVar[tuple[int, ...]] = widths
     mixes_widths: ClassVar[bool] = True
+    group_size: ClassVar[int | None] = None  # one that costs nothing more than any larger
+    holds_tables: ClassVar[bool] = False  # a quantized embedding or head
+
+    def check_model(self, params: Params, schemes: Schemes) -> None:
+        if not self.holds_tables and not set(schemes) <= set(params.architecture.layers):
+            raise JaxoffError(
+                f"The format {self.name!r} cannot hold a quantized embedding or head. "
+                "Use the format 'gguf' or 'dense', or leave out embedding_bits."
+            )
+        self.check(params.architecture, schemes)
+
+    def write_files(
+        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+    ) -> None:
+        """The weights, and what describes them."""
+        write_shards(folder, modules, shard_bytes)
+        write_json(folder / "config.json", config)
 
     def packs(self, architecture: Architecture) -> bool:
         """Whether fewer bits make a smaller file."""
@@ -79,6 +101,16 @@ class StoredLayer:
                 f"expected 2 to 8 bits, in groups that divide {self.rows}."
             )
         return Scheme(bits, group_size, bool(symmetric))
+
+
+def as_float16(layer: str, scales: np.ndarray, format_name: str) -> np.ndarray:
+    """Scales that were fitted for another format lose a little here. More than a little is refused."""
+    exact = scales.astype(np.float32)
+    with np.errstate(over="ignore"):
+        half = exact.astype(np.float16)
+    if np.abs(half - exact).max() > 2**-9 * np.abs(exact).max():
+        raise JaxoffError(f"The scales of {layer} do not fit float16. Quantize again with the format {format_name!r}.")
+    return half
 
 
 def marlin_runs(architecture: Architecture, schemes: Schemes, asymmetric_widths: tuple[int, ...]) -> bool:

@@ -34,9 +34,9 @@ from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.parallel.moves import assembled, fetched, local_shards, local_spans, moved, slices_of
 from jaxoff.parallel.resting import shardings_of
-from jaxoff.params import Params, check_names, checked_leaves
+from jaxoff.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import abstract_qarray, is_quantized
+from jaxoff.quant.qarray import is_quantized
 from jaxoff.sizes import bytes_of
 
 CHECKPOINT_VERSION = 1
@@ -130,7 +130,9 @@ def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel 
     try:
         architecture = architecture_for(config, own_head=HEAD in manifest["leaves"])
         check_names(manifest["leaves"], architecture.shapes, str(folder))
-        abstract = {name: _abstract(shape, manifest["leaves"][name]) for name, shape in architecture.shapes.items()}
+        abstract = {
+            name: _abstract(name, shape, manifest["leaves"][name]) for name, shape in architecture.shapes.items()
+        }
         checksums = dict(manifest["checksums"])
         parallel = _same_devices(folder, manifest["local"], parallel) if "local" in manifest else parallel
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
@@ -221,11 +223,11 @@ def _sum_of_bits(array: jax.Array, unsigned: str) -> jax.Array:
     return jax.lax.bitcast_convert_type(array, unsigned).sum(dtype=jnp.uint32)
 
 
-def _abstract(shape: tuple[int, ...], stored: Any) -> Any:
+def _abstract(name: str, shape: tuple[int, ...], stored: Any) -> Any:
     return (
         jax.ShapeDtypeStruct(shape, jnp.dtype(stored))
         if isinstance(stored, str)
-        else abstract_qarray(shape, Scheme(**stored))
+        else abstract_leaf(name, shape, Scheme(**stored))
     )
 
 

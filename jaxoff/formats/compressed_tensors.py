@@ -1,10 +1,9 @@
-"""compressed-tensors, which transformers and vLLM read: `pack-quantized`, and for T5 `int-quantized`.
+"""compressed-tensors, which transformers and vLLM read: `pack-quantized`, and for T5 and W8A8 `int-quantized`.
 
 Tensors are [out, in] there, so each is the transpose of ours. Packed codes and zero points are unsigned;
 those of `int-quantized` are int8, lower by 2**(bits - 1).
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from jaxoff.errors import JaxoffError
 from jaxoff.filemap import release
 from jaxoff.formats.base import Format, Schemes, StoredLayer, marlin_runs
+from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, compressed_tensors_grid
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.params import FLOATS
@@ -28,16 +28,21 @@ class CompressedTensors(Format):
     name = "compressed-tensors"
 
     def holds(self, architecture: Architecture) -> bool:
-        return architecture.model_type in _LAYOUTS
+        return architecture.family in _LAYOUTS
 
     def packs(self, architecture: Architecture) -> bool:
-        return _LAYOUTS[architecture.model_type] == "pack-quantized"
+        return _LAYOUTS[architecture.family] == "pack-quantized"
 
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         if not self.holds(architecture):
             raise JaxoffError(
                 f"compressed-tensors cannot hold a {architecture.model_type} model: transformers would load "
                 "random weights without an error. Use the format 'gptq' or 'dense'."
+            )
+        if not self.packs(architecture) and any(scheme.activation_bits for scheme in schemes.values()):
+            raise JaxoffError(
+                f"transformers would run a {architecture.model_type} model without its quantized activations. "
+                "Leave out activation_bits, or use the format 'dense' for the weights alone."
             )
         sizes = sorted({scheme.group_size for scheme in schemes.values() if scheme.group_size})
         if not self.packs(architecture) and len(sizes) > 1:
@@ -47,10 +52,12 @@ class CompressedTensors(Format):
             )
 
     def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
-        return ("jaxoff", "vLLM") if marlin_runs(architecture, schemes, (4,)) else ("jaxoff",)
+        int8 = any(scheme.activation_bits for scheme in schemes.values())
+        return ("jaxoff", "jaxoff_torch", *["vLLM"] * (int8 or marlin_runs(architecture, schemes, (4,))))
 
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any]:
-        layout = _LAYOUTS[architecture.model_type]
+        activations = any(scheme.activation_bits for scheme in schemes.values())
+        layout = "int-quantized" if activations else _LAYOUTS[architecture.family]
         layers_by_scheme: dict[Scheme, list[str]] = {}
         # A scheme with groups comes first: it can unpack a layer that has none, but not the other way round.
         for layer, scheme in sorted(schemes.items(), key=lambda item: item[1].group_size is None):
@@ -67,6 +74,7 @@ class CompressedTensors(Format):
                     "group_size": scheme.group_size,
                 },
             }
+            | ({"input_activations": TOKEN_ACTIVATIONS} if activations else {})
             for index, (scheme, layers) in enumerate(layers_by_scheme.items())
         }
         config = {
@@ -86,7 +94,7 @@ class CompressedTensors(Format):
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points
         groups = kernel.scheme.groups(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
-        if not self.packs(architecture):
+        if not self.packs(architecture) or kernel.activation_bits:
             tensors["weight"] = LazyTensor((columns, rows), np.int8, lambda: _signed(kernel.unpacked(), bits))
             zero_points = LazyTensor((columns, groups), np.int8, lambda: _signed(zero, bits))
         else:
@@ -102,7 +110,8 @@ class CompressedTensors(Format):
     def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> QArray | None:
         if "weight_scale" not in stored:
             return None
-        scheme = _scheme_of(config, stored)
+        *grid, activation_bits = compressed_tensors_grid(config, stored.name)
+        scheme = stored.scheme(*grid)
         rows, columns, bits = stored.rows, stored.columns, scheme.bits
         groups, zero = scheme.groups(rows), None
         if "weight_packed" in stored:
@@ -116,7 +125,7 @@ class CompressedTensors(Format):
             if not scheme.symmetric:
                 zero = _unsigned(stored.take("weight_zero_point", (columns, groups), "int8"), bits)
         scales = stored.take("weight_scale", (columns, groups), *FLOATS).T
-        return QArray(codes, scales, zero, (rows, columns), bits, scheme.group_size)
+        return QArray(codes, scales, zero, (rows, columns), bits, scheme.group_size, activation_bits)
 
 
 def _signed(codes: Any, bits: int) -> np.ndarray:
@@ -129,30 +138,3 @@ def _unsigned(values: np.ndarray, bits: int) -> np.ndarray:
     if codes.max() >= 2**bits:
         raise JaxoffError(f"The checkpoint's config says {bits} bits, but its weights need more.")
     return codes
-
-
-def _scheme_of(config: Mapping[str, Any], stored: StoredLayer) -> Scheme:
-    def precedence(target: str) -> int | None:
-        if target.startswith("re:"):
-            return 1 if re.match(target.removeprefix("re:"), stored.name) else None
-        return {stored.name: 0, "Linear": 2}.get(target)
-
-    matches = [
-        (rank, group)
-        for group in config["config_groups"].values()
-        for rank in map(precedence, group["targets"])
-        if rank is not None
-    ]
-    if not matches:
-        raise JaxoffError(f"{stored.name} is quantized, but no group of the quantization_config names it.")
-    group = min(matches, key=lambda match: match[0])[1]
-    weights = group["weights"]
-    extras = [key for key in ("input_activations", "output_activations") if group.get(key)]
-    extras += [key for key in ("kv_cache_scheme", "transform_config") if config.get(key)]
-    if weights.get("type", "int") != "int" or extras:
-        raise JaxoffError(
-            f"The checkpoint uses {extras[0] if extras else 'float weights (FP8 or FP4)'}; "
-            "only integer quantization of the weights is supported."
-        )
-    group_size = None if weights.get("group_size") in (None, -1) else weights["group_size"]
-    return stored.scheme(weights["num_bits"], group_size, weights.get("symmetric", True))

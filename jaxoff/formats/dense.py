@@ -16,6 +16,7 @@ from jaxoff.quant.qarray import QArray
 
 class Dense(Format):
     name = "dense"
+    holds_tables = True
 
     def packs(self, architecture: Architecture) -> bool:
         return False
@@ -31,7 +32,7 @@ class Dense(Format):
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's dtype.
-        transposed = architecture.stores_transposed
+        transposed = kernel.input_axes == (0,) and architecture.is_transposed(f"{layer}.kernel")
 
         def weight() -> np.ndarray:
             values = kernel.dequantize()

@@ -12,6 +12,8 @@ from filelock import FileLock, Timeout
 
 from jaxoff.assets import GENERATION_CONFIG, TOKENIZER_FILES
 from jaxoff.errors import JaxoffError
+from jaxoff.formats.flax import FLAX_WEIGHTS
+from jaxoff.formats.gguf import GGUF_WEIGHTS, MODELFILE
 from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG
 from jaxoff.formats.tensor_files import INDEX, SINGLE
 from jaxoff.sizes import format_bytes
@@ -20,9 +22,9 @@ from jaxoff.sizes import format_bytes
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_WEIGHTS = (CHECKPOINT, SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS)
+_WEIGHTS = (CHECKPOINT, SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS, FLAX_WEIGHTS, GGUF_WEIGHTS)
 # What a loader would take for part of the new model, if the old one left it behind.
-_MODEL_FILES = (CONFIG, ADAPTER_CONFIG, *_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES)
+_MODEL_FILES = (CONFIG, ADAPTER_CONFIG, MODELFILE, *_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES)
 
 
 def as_folder(path: Any) -> Path:

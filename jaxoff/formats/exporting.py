@@ -10,15 +10,14 @@ from typing import Any
 from jaxoff.checks import check_integer
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.base import Format, Schemes
+from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, staged
-from jaxoff.formats.json_files import write_json
 from jaxoff.formats.record import write_card, write_record
-from jaxoff.formats.registry import DENSE, choose_format
-from jaxoff.formats.source import CONFIG
-from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
+from jaxoff.formats.registry import choose_format
+from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.parallel import hosts
-from jaxoff.params import Params, abstract_leaves, checked_leaves, schemes_of
+from jaxoff.params import Params, abstract_leaves, checked_leaves, model_dtype, schemes_of
 from jaxoff.quant.qarray import is_quantized
 
 
@@ -35,7 +34,7 @@ def export(
     Of several processes all call it, and the first one writes.
 
     Args:
-        format: "dense", "compressed-tensors", "gptq", or "auto": the smallest that transformers loads.
+        format: "dense", "compressed-tensors", "gptq", "gguf", "flax", or "auto": the smallest that transformers loads.
         overwrite: replace a model that is already in the folder, with its README.md. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
@@ -47,11 +46,12 @@ def export(
         if quantization := chosen.quantization_config(architecture, schemes_of(params)):
             config["quantization_config"] = quantization
         with staged(folder) as staging:
-            write_shards(staging, stored_modules(architecture, leaves, chosen, fetch), shard_bytes)
+            chosen.write_files(
+                staging, params, stored_modules(architecture, leaves, chosen, fetch), config, shard_bytes
+            )
             params.assets.write(staging)
             write_record(staging, params, chosen.name)
             write_card(staging, params, chosen.name, folder.resolve().name)
-            write_json(staging / CONFIG, config)
 
     hosts.by_first_with(leaves, write)
     for action in params.after_export:
@@ -62,12 +62,12 @@ def export(
 def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
     leaves, architecture, schemes = checked_leaves(params), params.architecture, schemes_of(params)
     chosen = choose_format(format, architecture, quantized=bool(schemes))
-    if not schemes and chosen is not DENSE:
+    if not schemes and not isinstance(chosen, Dense):
         raise JaxoffError(
             f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
             f"codes: quantize with the format {format!r}."
         )
-    chosen.check(architecture, schemes)
+    chosen.check_model(params, schemes)
     modules = stored_modules(architecture, leaves, chosen)
     check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
     return chosen
@@ -113,6 +113,6 @@ def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict
     config = {
         key: value for key, value in architecture.config.items() if key not in ("_name_or_path", "quantization_config")
     }
-    dtype = leaves[architecture.embedding].dtype.name
+    dtype = model_dtype(architecture, leaves)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     return config | {"architectures": [architecture.torch_class]} | architecture.tying_config()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.errors import JaxoffError
-from jaxoff.formats.base import Format, Schemes, StoredLayer, marlin_runs
+from jaxoff.formats.base import Format, Schemes, StoredLayer, as_float16, marlin_runs
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.params import FLOATS
@@ -25,7 +25,7 @@ _WIDTHS = (2, 3, 4, 8)
 class GPTQ(Format):
     name = "gptq"
     scale_dtype = "float16"
-    widths = _WIDTHS
+    widths = asymmetric_widths = _WIDTHS
     mixes_widths = False
 
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
@@ -34,7 +34,12 @@ class GPTQ(Format):
 
     def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
         symmetric = all(scheme.symmetric for scheme in schemes.values())
-        readers = {"jaxoff": True, "auto-round": symmetric, "vLLM": marlin_runs(architecture, schemes, ())}
+        readers = {
+            "jaxoff": True,
+            "jaxoff_torch": True,
+            "auto-round": symmetric,
+            "vLLM": marlin_runs(architecture, schemes, ()),
+        }
         return tuple(name for name, runs in readers.items() if runs)
 
     def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any]:
@@ -70,7 +75,7 @@ class GPTQ(Format):
             return np.asarray(pack(stored.T, scheme.bits)).view(np.int32).T
 
         def scales() -> np.ndarray:
-            half = _as_float16(layer, np.asarray(kernel.scales))
+            half = as_float16(layer, np.asarray(kernel.scales), self.name)
             return np.where(zero_points() == 0, -half, half)
 
         return {
@@ -111,6 +116,8 @@ class GPTQ(Format):
 def _obstacle(architecture: Architecture, schemes: Schemes) -> str | None:
     if architecture.encoder:
         return "no GPTQ runtime reads an encoder-decoder"
+    if any(scheme.activation_bits for scheme in schemes.values()):
+        return "it has quantized activations"
     if len(set(schemes.values())) > 1 or len(schemes) < len(architecture.layers):
         return "it needs one scheme for all layers, and the rules make several or skip some"
     for layer, scheme in schemes.items():
@@ -124,13 +131,3 @@ def _obstacle(architecture: Architecture, schemes: Schemes) -> str | None:
 
 def _group_of_row(rows: int, groups: int) -> np.ndarray:
     return np.arange(rows, dtype=np.int32) // (rows // groups)
-
-
-def _as_float16(layer: str, scales: np.ndarray) -> np.ndarray:
-    """Scales that were fitted for another format lose a little here. More than a little is refused."""
-    exact = scales.astype(np.float32)
-    with np.errstate(over="ignore"):
-        half = exact.astype(np.float16)
-    if np.abs(half - exact).max() > 2**-9 * np.abs(exact).max():
-        raise JaxoffError(f"The scales of {layer} do not fit float16. Quantize again with the format 'gptq'.")
-    return half

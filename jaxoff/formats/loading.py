@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.assets import Assets
-from jaxoff.config import Config
+from jaxoff.config import Config, checked_config
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.base import Format, StoredLayer
 from jaxoff.formats.checkpoint import read_checkpoint
@@ -78,14 +78,14 @@ def shapes_of(model_config: Any) -> Params:
 
 def as_params(tree: Any, cfg: Config) -> Params:
     """`tree` with the model and the tokenizer that `cfg` names for it."""
-    if not isinstance(cfg, Config):
-        raise JaxoffError(f"cfg is a {type(cfg).__name__}; expected a jaxoff.Config.")
+    checked_config(cfg)
     if isinstance(tree, Params):
         params = tree
     elif isinstance(tree, str | os.PathLike) or cfg.model is None:
         raise JaxoffError(
             f"params is a {type(tree).__name__}, which does not say what model it is. "
-            "Use jaxoff.load(source), or give a tree's Hub id or config as Config(model=...)."
+            "Use jaxoff.load(source), or give Config(model=...) a Hub id, a config or an Architecture.sequential. "
+            'To quantize it by the method "rtn", none of these is needed.'
         )
     elif isinstance(cfg.model, str | os.PathLike):
         found = Source.find(cfg.model)

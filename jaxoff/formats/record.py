@@ -1,5 +1,6 @@
 """What an export says about itself: `jaxoff.json` for programs, and a model card for people."""
 
+import shlex
 from collections import Counter
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
 
 
 def loading_line(params: Params, format_name: str, location: str) -> str:
+    if format_name == "gguf":
+        return f"llama-cli -m {shlex.quote(f'{location}/model.gguf')}"
+    if format_name == "flax":
+        return f"FlaxGPT2LMHeadModel.from_pretrained({location!r})  # transformers 4"
     auto_class = "AutoModelForSeq2SeqLM" if params.architecture.encoder else "AutoModelForCausalLM"
     # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
     extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
@@ -58,7 +63,7 @@ def write_card(folder: Path, params: Params, format_name: str, title: str) -> No
         *(f"# {title}", ""),
         *(f"Made with jaxoff from {source or 'a local model'}, whose licence applies.", ""),
         *("| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items()), ""),
-        *("```python", f"model = {loading_line(params, format_name, title)}", "```", ""),
+        *("```", loading_line(params, format_name, title), "```", ""),
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]
     (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -4,6 +4,8 @@ from jaxoff.checks import check_choice
 from jaxoff.formats.base import Format
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.dense import Dense
+from jaxoff.formats.flax import Flax
+from jaxoff.formats.gguf import GGUF
 from jaxoff.formats.gptq import GPTQ
 from jaxoff.models.architecture import Architecture
 
@@ -13,7 +15,7 @@ PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESS
 
 def choose_format(name: str, architecture: Architecture, quantized: bool = True) -> Format:
     """ "auto" is the smallest format that stock transformers loads rightly."""
-    formats = {DENSE.name: DENSE} | PACKED_FORMATS
+    formats = {DENSE.name: DENSE} | PACKED_FORMATS | {GGUF.name: GGUF(), Flax.name: Flax()}
     check_choice("format", name, ["auto", *formats])
     if name != "auto":
         return formats[name]

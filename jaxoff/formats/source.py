@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxoff.assets import ASSET_FILES, Assets
 from jaxoff.errors import JaxoffError
+from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
+from jaxoff.formats.gguf import GGUF_WEIGHTS
 from jaxoff.formats.json_files import read_json
 from jaxoff.formats.record import RECORD
 from jaxoff.formats.tensor_files import INDEX, SINGLE, check_is_not_pointer, map_tensors, read_shards, shard_contents
@@ -50,6 +52,8 @@ class Source:
         return self.hub_id or self.folder.resolve().name
 
     def config(self) -> dict[str, Any]:
+        if not (self.folder / CONFIG).is_file() and (self.folder / GGUF_WEIGHTS).is_file():
+            raise JaxoffError(f"{self.folder} is a GGUF export, which llama.cpp reads and jaxoff does not.")
         if not (self.folder / CONFIG).is_file():
             raise JaxoffError(f"{self.hub_id or self.folder} has no {CONFIG}, so it is not a whole model.")
         return read_json(self.folder / CONFIG)
@@ -59,16 +63,23 @@ class Source:
         return Assets.read(self.folder, self.name, model_type)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        for single, index, read in ((SINGLE, INDEX, map_tensors), (_PICKLE, _PICKLE_INDEX, _read_pickle)):
+        readers = (
+            (SINGLE, INDEX, map_tensors),
+            (FLAX_WEIGHTS, None, read_msgpack),
+            (_PICKLE, _PICKLE_INDEX, _read_pickle),
+        )
+        for single, index, read in readers:
+            sharded = index is not None and (self.folder / index).is_file()
             if self.hub_id:
-                sharded = (self.folder / index).is_file()
-                files = list(shard_contents(self.folder / index)) if sharded else [single]
+                files = list(shard_contents(self.folder / str(index))) if sharded else [single]
                 _download(self.hub_id, self.folder.name, files)  # a snapshot is named by its commit
             if (self.folder / single).is_file():
                 return read(self.folder / single)
-            if (self.folder / index).is_file():
-                return read_shards(self.folder / index, read)
-        raise JaxoffError(f"{self.hub_id or self.folder} has no weights: expected {SINGLE}, {INDEX} or {_PICKLE}.")
+            if sharded:
+                return read_shards(self.folder / str(index), read)
+        raise JaxoffError(
+            f"{self.hub_id or self.folder} has no weights: expected {SINGLE}, {FLAX_WEIGHTS} or {_PICKLE}."
+        )
 
 
 def own_part(folder: Path) -> Path:

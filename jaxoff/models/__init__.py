@@ -1,4 +1,7 @@
-"""Flax NNX modules that mirror Hugging Face's, and the `Architecture` that chains them."""
+"""Flax NNX modules that mirror Hugging Face's, and the `Architecture` that chains them.
+
+Of this package only `LanguageModel` is public.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,10 +9,13 @@ from typing import Any
 from jaxoff.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.gpt2 import GPT2
-from jaxoff.models.llama import Llama
+from jaxoff.models.language_model import LanguageModel
+from jaxoff.models.llama import Llama, Mistral, Qwen2, Qwen3
 from jaxoff.models.t5 import T5
 
-_FAMILIES = {family.model_type: family for family in (Llama, GPT2, T5)}
+__all__ = ["LanguageModel"]
+
+_FAMILIES = {family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3, GPT2, T5)}
 
 
 def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Architecture:
@@ -19,5 +25,5 @@ def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Archi
         raise JaxoffError(f"The model_type {model_type!r} is not supported. Supported: {', '.join(_FAMILIES)}.")
     try:
         return _FAMILIES[model_type](config, own_head)
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
         raise JaxoffError(f"The model's config has a value of the wrong kind: {error}.") from error

@@ -8,12 +8,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from jaxoff.errors import JaxoffError
 from jaxoff.models.block import Axis
-from jaxoff.models.layers import Flow
-from jaxoff.models.stage import Stage
+from jaxoff.models.layers import Flow, matmul
+from jaxoff.models.sequential import Sequential
+from jaxoff.models.stage import Blueprint, Stage, unpacked
+from jaxoff.names import Leaves
+from jaxoff.quant.qarray import dense, is_quantized
 
 HEAD = "lm_head.kernel"
 
@@ -25,6 +29,7 @@ class Architecture(ABC):
     """
 
     model_type: ClassVar[str]
+    family: ClassVar[str]  # relatives share their names and their formats
     torch_class: ClassVar[str]
     embedding: ClassVar[str]  # the token table's name
     tied_by_default: ClassVar[bool] = True
@@ -47,6 +52,16 @@ class Architecture(ABC):
         self.tied = not own_head and bool(config.get("tie_word_embeddings", self.tied_by_default))
         self.vocab_size = self.size("vocab_size")
         self._describe()
+
+    @staticmethod
+    def sequential(stages: Any) -> Sequential:
+        """A model of your own, for `Config(model=...)`: its stages in order, each a pair of `where` and `what`.
+
+        `where` is the dotted path of the stage's subtree in your params, or a tuple of any number of them.
+        `what` is a Linen or NNX module, or a function `(*subtrees, x) -> x`. Between stages, `x` is an array
+        with a leading batch axis, or a tuple of such arrays, of which the first is fitted.
+        """
+        return Sequential.of(stages)
 
     @abstractmethod
     def _describe(self) -> None:
@@ -73,8 +88,22 @@ class Architecture(ABC):
         """The name of the leaf that makes the logits."""
         return self.embedding if self.tied else HEAD
 
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The leaves that have an entry for each token."""
+        return tuple(dict.fromkeys((self.embedding, self.head)))
+
+    def logits(self, leaves: Leaves, batch: Mapping[str, Any]) -> Any:
+        """The whole model as one traceable function."""
+        flow = self.first_flow(batch)
+        for stage in self.stages:
+            flow = _run(stage.blueprint, stage.weights(leaves), flow)
+        return matmul(flow["hidden"], dense(self.head_columns(leaves[self.head])))
+
     def head_columns(self, head: Any, start: int = 0, stop: int | None = None) -> Any:
         """[width, stop - start]: the part of that leaf for a range of the vocabulary."""
+        if is_quantized(head):
+            return head.columns(slice(start, stop))
         return head[start:stop].T if self.tied else head[:, start:stop]
 
     @cached_property
@@ -135,13 +164,19 @@ class Architecture(ABC):
         return {"tokens": tokens, "positions": positions, "mask": mask_of(tokens, batch.get("attention_mask"))}
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.tied, *(stage.blueprint for stage in self.stages)
+        return self.model_type, self.tied, *(stage.blueprint for stage in self.stages)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash(self._identity())
+
+
+@jax.jit(static_argnums=0)
+def _run(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
+    """Jitted so that equal blocks are traced once."""
+    return blueprint.bind(unpacked(weights))(flow)
 
 
 def mask_of(tokens: Any, given: Any) -> Any:

@@ -29,6 +29,7 @@ class Sublayer:
     output: str
     axes: tuple[Axis, ...]  # for each of `linears`: of an input layer's columns, and of the output layer's rows
     memory_inputs: tuple[str, ...] = ()
+    carrier: str | None = None  # an input layer whose channels reach the output layer linearly, each by itself
 
     @property
     def linears(self) -> tuple[str, ...]:

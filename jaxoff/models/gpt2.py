@@ -1,6 +1,7 @@
 """GPT-2: learned positions, layer norms, and one fused projection for q, k and v."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxoff.models.layers import (
     split_heads,
 )
 from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.names import Leaves
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class GPT2FinalNorm(nnx.Module):
 
 
 class GPT2(Architecture):
-    model_type = "gpt2"
+    model_type = family = "gpt2"
     torch_class = "GPT2LMHeadModel"
     embedding = "transformer.wte.embedding"
     stores_transposed = False
@@ -127,3 +129,14 @@ class GPT2(Architecture):
             ),
             Stage("transformer.ln_f", Blueprint(GPT2FinalNorm, spec), "transformer"),
         )
+
+
+def is_flax_gpt2(leaves: Leaves) -> bool:
+    """FlaxGPT2 has our names, and keeps its blocks' kernels as [out, in]."""
+    shape: tuple[int, ...] = getattr(leaves.get("transformer.h.0.attn.c_attn.kernel"), "shape", ())
+    return len(shape) == 2 and shape[0] == 3 * shape[1]
+
+
+def with_flipped_kernels(leaves: Leaves) -> Leaves:
+    """From FlaxGPT2's leaves to ours, or back."""
+    return {name: leaf.T if fnmatchcase(name, "transformer.h.*.kernel") else leaf for name, leaf in leaves.items()}

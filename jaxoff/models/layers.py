@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.errors import JaxoffError
+from jaxoff.quant.grid import fake_quant_tokens
 
 # What passes from stage to stage:
 #   tokens     [batch, length]         until they are embedded
@@ -56,7 +57,11 @@ def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 class Linear(nnx.Linear):
+    activation_bits: int | None = None
+
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        if self.activation_bits:
+            inputs = fake_quant_tokens(inputs, self.activation_bits)
         outputs = matmul(inputs, self.kernel[...])
         return outputs if self.bias is None else outputs + self.bias[...]
 
@@ -94,6 +99,7 @@ def attend_causally(
     v: jax.Array,
     scale: float,
     bias: jax.Array | None = None,
+    window: int | None = None,
 ) -> jax.Array:
     if cache is not None:
         for name, new in (("keys", k), ("values", v)):
@@ -101,7 +107,9 @@ def attend_causally(
             old = cache.get(name, empty)
             cache[name] = jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), flow["offset"], 1)
         k, v = cache["keys"], cache["values"]
-    return attend(q, k, v, flow["mask"][:, None] & (key_distances(flow) <= 0), scale, bias)
+    distances = key_distances(flow)
+    visible = distances <= 0 if window is None else (distances <= 0) & (distances > -window)
+    return attend(q, k, v, flow["mask"][:, None] & visible, scale, bias)
 
 
 def key_distances(flow: Flow) -> jax.Array:

@@ -38,14 +38,20 @@ class Rope:
         return frequencies
 
 
-def rope_from_config(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+def rope_settings(config: Mapping[str, Any], max_positions: int) -> dict[str, Any]:
+    """In one spelling, with the "kind" of scaling and the "original" context."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     settings = {"rope_theta": config.get("rope_theta", 10000.0), "max_positions": max_positions}
     settings |= {key: value for key, value in given.items() if value is not None}
     settings["original"] = config.get("original_max_position_embeddings") or settings.get(
         "original_max_position_embeddings", max_positions
     )
-    kind = settings.get("rope_type", settings.get("type", "default"))
+    return settings | {"kind": settings.get("rope_type", settings.get("type", "default"))}
+
+
+def rope_from_config(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    settings = rope_settings(config, max_positions)
+    kind = settings["kind"]
     if kind not in _SCALINGS:
         raise JaxoffError(f"The RoPE type {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}.")
     if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):

@@ -11,16 +11,37 @@ from flax import nnx
 
 from jaxoff.models.block import Axis, Block, Sublayer
 from jaxoff.names import Leaves, flatten, refill
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import dense, is_quantized
 
 INTERLEAVED = ":interleaved"
+_ACTIVATION_BITS = ":activation_bits"
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Interleaved:
-    """Travels among a block's weights, under `INTERLEAVED`, once their fused columns are dealt into runs."""
+class Setting:
+    """How a block is to use its weights. It travels among them, so that the two cannot part, and is not traced."""
 
-    runs: int
+    value: int
+
+
+def activation_settings(schemes: Mapping[str, Scheme]) -> Leaves:
+    """`schemes` go by the kernels' names."""
+    return {
+        name + _ACTIVATION_BITS: Setting(scheme.activation_bits)
+        for name, scheme in schemes.items()
+        if scheme.activation_bits
+    }
+
+
+def unpacked(weights: Leaves) -> Leaves:
+    """Dense weights, which still say whose inputs are quantized."""
+    return dense(weights) | activation_settings(schemes_in(weights))
+
+
+def schemes_in(weights: Leaves) -> dict[str, Scheme]:
+    return {name: leaf.scheme for name, leaf in weights.items() if is_quantized(leaf)}
 
 
 @dataclass(frozen=True)
@@ -56,7 +77,9 @@ class Blueprint:
         adapted = {name: adapted_weight(weights, name) for name in self.shapes}
         module = nnx.merge(graph, refill(state, flatten(state) | adapted))
         if INTERLEAVED in weights:
-            module.interleaved = weights[INTERLEAVED].runs
+            module.interleaved = weights[INTERLEAVED].value
+        for name in (name for name in weights if name.endswith(_ACTIVATION_BITS)):
+            module.part(name.removesuffix(f".kernel{_ACTIVATION_BITS}")).activation_bits = weights[name].value
         return module if self.part is None else partial(module.through, module.sublayers()[self.part])
 
 

@@ -88,7 +88,17 @@ class T5Block(Block):
         last = f"layer.{len(sublayers)}"
         inputs = tuple(f"{last}.DenseReluDense.{name}" for name in self._mlp_inputs())
         output, axes = f"{last}.DenseReluDense.wo", (mlp,) * (len(inputs) + 1)
-        return (*sublayers, Sublayer(f"{last}.layer_norm", inputs, self._activate, output, axes))
+        return (
+            *sublayers,
+            Sublayer(
+                f"{last}.layer_norm",
+                inputs,
+                self._activate,
+                output,
+                axes,
+                carrier=inputs[-1] if self.spec.gated else None,
+            ),
+        )
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
@@ -135,7 +145,7 @@ class T5FinalNorm(nnx.Module):
 
 
 class T5(Architecture):
-    model_type = "t5"
+    model_type = family = "t5"
     torch_class = "T5ForConditionalGeneration"
     embedding = "shared.embedding"
     unused_tensors = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"

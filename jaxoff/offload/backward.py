@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.models.layers import Flow
-from jaxoff.models.stage import Blueprint
+from jaxoff.models.stage import Blueprint, unpacked
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store
 from jaxoff.offload.walk import Chain, Visit, bound
 from jaxoff.parallel.moves import fetched
 from jaxoff.parallel.pipeline import under_way
 from jaxoff.parallel.table import as_batch
-from jaxoff.quant.qarray import dense
 
 # Gets a weight's name, its float32 gradient over all batches while that is on the device, and the weight.
 # A weight that several stages use comes once from each. A token table's comes as `Rows`.
@@ -129,7 +128,7 @@ def _vjp(
     cotangent: Flow,
     total: Leaves,
 ) -> tuple[Flow, Leaves]:
-    weights = dense(weights)
+    weights = unpacked(weights)
 
     def stage(chosen: Leaves, moving: Flow) -> Flow:
         return _differentiable(bound(blueprint, weights | chosen)(flow | moving))

@@ -84,6 +84,7 @@ class Footprint:
 
     def quantization(self, schemes: Mapping[str, Scheme], cfg: Config, samples: int) -> Needs:
         shapes = self.architecture.shapes
+        schemes = {layer: schemes[layer] for layer in self.architecture.layers if layer in schemes}
         packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], scheme).nbytes for layer, scheme in schemes.items())
         replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in schemes)
         source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in stage.own.values())

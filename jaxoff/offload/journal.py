@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxoff.errors import JaxoffError
@@ -18,8 +19,10 @@ from jaxoff.formats.json_files import json_digest, read_json, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.names import Leaves
 from jaxoff.offload.folders import JOB_FILE
+from jaxoff.offload.footprint import SMALL_RESULT
 from jaxoff.offload.journal_files import commit, digest_of, mirror
 from jaxoff.quant.qarray import QArray, is_quantized
+from jaxoff.sizes import bytes_of
 
 JOURNAL_VERSION = 1
 _RESULT_FILE = "result.json"
@@ -52,7 +55,9 @@ class Journal:
         grids = {}
         for name, leaf in leaves.items():
             if is_quantized(leaf):
-                grids[name] = {"shape": leaf.shape, "bits": leaf.bits, "group_size": leaf.group_size}
+                grids[name] = {
+                    field: getattr(leaf, field) for field in ("shape", "bits", "group_size", "activation_bits")
+                }
                 tensors |= {f"{name}:{part}": getattr(leaf, part) for part in _PARTS if getattr(leaf, part) is not None}
             else:
                 tensors[name] = leaf
@@ -67,8 +72,13 @@ class Journal:
         leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
         for name, grid in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
             codes, scales, zero_points = (leaves.pop(f"{name}:{part}", None) for part in _PARTS)
-            leaves[name] = QArray(codes, scales, zero_points, tuple(grid["shape"]), grid["bits"], grid["group_size"])
+            leaves[name] = QArray(codes, scales, zero_points, tuple(grid.pop("shape")), **grid)
         return leaves
+
+    def finished_leaves(self) -> Leaves:
+        leaves = {name: leaf for index in range(len(self.blocks)) for name, leaf in self.block(index).items()}
+        # A map holds a file descriptor, and a sweep over small models would run out of them.
+        return jax.tree.map(np.array, leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
 
     def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Arrays that take long to make, and that other hardware would make otherwise."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxoff.filemap import release
 from jaxoff.models.block import Axis
 from jaxoff.models.layers import Cache, Flow, matmul, matmul_dtype
-from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.stage import Blueprint, Stage, activation_settings, schemes_in, unpacked
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store
 from jaxoff.offload.tiers import Placement
@@ -23,14 +23,15 @@ from jaxoff.parallel.pipeline import sites_by_stage, under_way
 from jaxoff.parallel.site import DEVICE, Site, sites_of
 from jaxoff.parallel.table import as_batch, as_weights
 from jaxoff.params import Params, checked_leaves
-from jaxoff.quant.qarray import dense
+from jaxoff.quant.qarray import QArray, dense, is_quantized
 
 HEAD_PIECE = 8192  # tokens of the vocabulary
 
 
 def ready(weights: Leaves) -> Leaves:
     """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
-    return {name: _for_matmul(leaf) if name.endswith(".kernel") else leaf for name, leaf in weights.items()}
+    kernels = {name: _for_matmul(leaf) for name, leaf in weights.items() if name.endswith(".kernel")}
+    return weights | kernels | activation_settings(schemes_in(weights))
 
 
 @jax.jit
@@ -40,7 +41,7 @@ def _for_matmul(kernel: Any) -> jax.Array:
 
 def bound(blueprint: Blueprint, weights: Leaves) -> Any:
     """Under `jit`: the module around its dense weights."""
-    return blueprint.bind(as_weights(blueprint.axes, dense(weights)))
+    return blueprint.bind(as_weights(blueprint.axes, unpacked(weights)))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -61,7 +62,7 @@ class Visit:
     stage: Stage
     site: Site
     weights: Leaves
-    table: np.ndarray | None  # the token table, which stays behind: only the rows in use travel
+    table: np.ndarray | QArray | None  # the token table, which stays behind: only the rows in use travel
 
     def __call__(self, flow: Flow) -> Flow:
         return run_stage(self.stage.blueprint, *self.looked_up(flow))
@@ -75,7 +76,8 @@ class Visit:
         if self.table is None or self.stage.token_table is None:
             return self.weights, flow
         tokens = fetched(flow["tokens"])
-        rows, renumbered = (self.table[tokens.ravel()], np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape))
+        rows = self.table.columns(tokens.ravel()).T if isinstance(self.table, QArray) else self.table[tokens.ravel()]
+        renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
         release(self.table)
         return self.weights | {self.stage.token_table: self.site.whole(rows)}, flow | {
             "tokens": self.site.batch(renumbered)
@@ -100,9 +102,9 @@ class Chain:
         self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
         weights = {stage: stage.weights(leaves) for stage in self.stages}
         self._tables = {
-            stage: weights[stage].pop(stage.token_table)
+            stage: fetched(weights[stage].pop(stage.token_table))
             for stage in self.stages
-            if stage.token_table and isinstance(weights[stage][stage.token_table], np.ndarray) and not resident
+            if stage.token_table and _stays_behind(weights[stage][stage.token_table], resident)
         }
         sets = [
             [WeightSet(weights[stage], partial(self._sites[stage.name].weights, stage.blueprint)) for stage in group]
@@ -142,6 +144,11 @@ class Chain:
         return flows
 
 
+def _stays_behind(table: Any, resident: bool) -> bool:
+    """On the device a quantized table would be unpacked whole for every batch."""
+    return is_quantized(table) or (isinstance(table, np.ndarray) and not resident)
+
+
 def through_group(group: Sequence[Visit], flow: Flow) -> Flow:
     return reduce(lambda flow, visit: visit(flow), group, flow)
 
@@ -170,7 +177,7 @@ class Head:
 
     def rows(self) -> Iterator[jax.Array]:
         """Each piece on the device, [tokens, width]."""
-        return (piece["rows"] for (piece,) in self._stream.visits())
+        return (dense(piece["rows"]) for (piece,) in self._stream.visits())
 
     def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
         """The logits, from the first token of the vocabulary on."""
@@ -181,7 +188,7 @@ class Head:
 
 
 def _by_vocabulary(site: Site, piece: Leaves, kind: str = DEVICE) -> Leaves:
-    return {"rows": site.weight([Axis("vocabulary", len(piece["rows"]))], piece["rows"], kind)}
+    return {"rows": site.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
 
 
 @jax.jit

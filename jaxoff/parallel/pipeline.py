@@ -22,6 +22,8 @@ Item = TypeVar("Item")
 def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
     """By stage name: contiguous runs whose greatest cost, in multiplications a token, is least."""
     stages, blocks = architecture.stages, architecture.blocks
+    if count == 1:
+        return {stage.name: 0 for stage in stages}
     if count > len(blocks):
         raise JaxoffError(f"pipeline is {count}, and the model has only {len(blocks)} blocks. Use data or tensor.")
     costs = [sum(map(math.prod, stage.blueprint.shapes.values())) * stage.blueprint.is_block for stage in stages]

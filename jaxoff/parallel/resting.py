@@ -8,6 +8,7 @@ from jaxoff.names import Leaves
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.parallel.moves import moved
 from jaxoff.parallel.pipeline import sites_by_stage
+from jaxoff.parallel.site import stored_axes
 
 
 def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
@@ -17,7 +18,8 @@ def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel)
 
     def of(name: str) -> object:
         site = sites.get(name, by_stage[architecture.stages[-1].name])  # a head of its own is in no stage
-        return jax.tree.map(lambda part: site.weight_sharding(architecture.axes[name], part.shape), leaves[name])
+        axes = stored_axes(architecture.axes[name], leaves[name])
+        return jax.tree.map(lambda part: site.weight_sharding(axes, part.shape), leaves[name])
 
     return {name: of(name) for name in leaves}
 

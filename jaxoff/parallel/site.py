@@ -11,11 +11,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from jaxoff.models.block import Axis
-from jaxoff.models.stage import INTERLEAVED, Blueprint, Interleaved
+from jaxoff.models.stage import INTERLEAVED, Blueprint, Setting
 from jaxoff.names import Leaves
 from jaxoff.parallel.mesh import AXES, Parallel
 from jaxoff.parallel.moves import moved
 from jaxoff.parallel.table import Sizes, batch_partition, ways, weight_partition
+from jaxoff.quant.qarray import is_quantized
 
 DEVICE, PINNED = "device", "pinned_host"
 
@@ -61,7 +62,9 @@ class Site:
 
     def weight(self, axes: Sequence[Axis | None], weight: Any, kind: str = DEVICE) -> Any:
         """`weight` is an array, or a tree of arrays with its axes, such as a `QArray`."""
-        return jax.tree.map(lambda part: moved(part, self.weight_sharding(axes, part.shape, kind)), weight)
+        return jax.tree.map(
+            lambda part: moved(part, self.weight_sharding(stored_axes(axes, weight), part.shape, kind)), weight
+        )
 
     def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
         """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
@@ -69,7 +72,7 @@ class Site:
         for name, leaf in weights.items():
             axes = _axes_of(blueprint, name)
             if (shards := self._interleaving(axes)) > 1:
-                placed[INTERLEAVED], leaf = Interleaved(shards), _regrouped(leaf, axes[-1].fused, shards)
+                placed[INTERLEAVED], leaf = Setting(shards), _regrouped(leaf, axes[-1].fused, shards)
             placed[name] = self.weight(axes, leaf, kind)
         return placed
 
@@ -100,6 +103,11 @@ class Site:
     def _interleaving(self, axes: Sequence[Any]) -> int:
         """A fused layer's columns are q, k, v. Each device needs the q, k and v of its own heads instead."""
         return ways(axes[-1], self.sizes) if axes and axes[-1] and axes[-1].fused > 1 else 1
+
+
+def stored_axes(axes: Sequence[Axis | None], weight: Any) -> Sequence[Axis | None]:
+    """A quantized token table has a column for each token."""
+    return axes[::-1] if is_quantized(weight) and weight.input_axes == (1,) else axes
 
 
 def _axes_of(blueprint: Blueprint, name: str) -> tuple[Any, ...]:

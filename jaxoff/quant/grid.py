@@ -19,6 +19,7 @@ class Scheme:
     group_size: int | None  # None: one scale per output channel
     symmetric: bool
     scale_dtype: str = "float32"
+    activation_bits: int | None = None
 
     @property
     def top_code(self) -> int:
@@ -34,7 +35,8 @@ class Scheme:
 
     def __str__(self) -> str:
         grouping = f"groups of {self.group_size}" if self.group_size else "per channel"
-        return f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, {grouping}"
+        activations = f", {self.activation_bits}-bit activations" if self.activation_bits else ""
+        return f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, {grouping}{activations}"
 
 
 class Latent(NamedTuple):
@@ -116,6 +118,14 @@ def fake_quant(latent: Latent, scheme: Scheme) -> jax.Array:
     zero = per_row(nearest_code(latent.zero, scheme), rows)
     scale = per_row(storable_scale(latent.scale, scheme), rows)
     return (nearest_code(latent.steps, scheme, zero) - zero) * scale
+
+
+def fake_quant_tokens(inputs: jax.Array, bits: int) -> jax.Array:
+    """Each token on a symmetric grid of its own, as compressed-tensors' dynamic scheme makes it."""
+    middle = 2 ** (bits - 1)
+    peak = jnp.maximum(jnp.abs(inputs).max(axis=-1, keepdims=True), 2.0**-100)
+    levels = jnp.minimum(jnp.round(inputs / peak * (middle - 0.5)), middle - 1)
+    return _straight_through(inputs, levels * (peak / (middle - 0.5)))
 
 
 def _straight_through(value: jax.Array, result: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """The quantized leaf."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,21 +15,41 @@ from jaxoff.quant.packing import pack, packed_rows, unpack
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class QArray:
-    """An [in, out] matrix on an integer grid: `(code - zero_point) * scale`. A pytree of NumPy or JAX arrays.
+    """Weights on an integer grid: `(code - zero_point) * scale`. A pytree of NumPy or JAX arrays.
+
+    They are stored as an [in, out] matrix, whatever their `shape`.
 
     Attributes:
         codes: uint32 [ceil(in * bits / 32), out], a little-endian bit stream down each column.
         scales: [groups, out], in a float dtype. They may be negative.
         zero_points: uint8 [groups, out], or None on a symmetric grid, whose zero point is 2**(bits - 1).
         group_size: rows that share a scale, or None for one scale per output channel.
+        activation_bits: 8 if the layer's inputs are quantized too, token by token.
+        input_axes: those of `shape` that make up the matrix's rows.
     """
 
     codes: Any
     scales: Any
     zero_points: Any
-    shape: tuple[int, int] = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
     bits: int = field(metadata={"static": True})
     group_size: int | None = field(metadata={"static": True})
+    activation_bits: int | None = field(default=None, metadata={"static": True})
+    input_axes: tuple[int, ...] = field(default=(0,), metadata={"static": True})
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.input_axes)
+
+    @property
+    def T(self) -> "QArray":
+        """The same codes, standing for the transpose of a matrix."""
+        return replace(self, shape=self.shape[::-1], input_axes=(1 - self.input_axes[0],))
+
+    def columns(self, chosen: Any) -> "QArray":
+        """[in, chosen], of a matrix. `chosen` is a slice or indices."""
+        part = jax.tree.map(lambda array: array[:, chosen], self)
+        return replace(part, shape=(self.rows, part.codes.shape[1]), input_axes=(0,))
 
     @property
     def symmetric(self) -> bool:
@@ -37,7 +57,7 @@ class QArray:
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.bits, self.group_size, self.symmetric, self.scales.dtype.name)
+        return Scheme(self.bits, self.group_size, self.symmetric, self.scales.dtype.name, self.activation_bits)
 
     @property
     def size(self) -> int:
@@ -49,24 +69,41 @@ class QArray:
 
     def is_well_formed(self) -> bool:
         """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
-        actual, expected = jax.tree.leaves(self), jax.tree.leaves(abstract_qarray(self.shape, self.scheme))
+        actual, expected = (
+            jax.tree.leaves(self),
+            jax.tree.leaves(abstract_qarray((self.rows, self.size // self.rows), self.scheme)),
+        )
         alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(actual, expected, strict=True))
         return alike and jnp.issubdtype(self.scales.dtype, jnp.floating)
 
     def unpacked(self) -> jax.Array:
         """The codes as uint8 [in, out]."""
-        return unpack(self.codes, self.bits, self.shape[0])
+        return unpack(self.codes, self.bits, self.rows)
 
     @jax.jit
     def dequantize(self) -> jax.Array:
-        """The matrix in float32. A narrower dtype would move it off its grid."""
-        rows = self.shape[0]
-        zero = 2 ** (self.bits - 1) if self.symmetric else per_row(self.zero_points, rows)
-        return (self.unpacked().astype(jnp.float32) - zero) * per_row(self.scales.astype(jnp.float32), rows)
+        """The weights in float32. A narrower dtype would move them off their grid."""
+        zero = 2 ** (self.bits - 1) if self.symmetric else per_row(self.zero_points, self.rows)
+        matrix = (self.unpacked().astype(jnp.float32) - zero) * per_row(self.scales.astype(jnp.float32), self.rows)
+        return from_matrix(matrix, self.shape, self.input_axes)
 
     def __repr__(self) -> str:
         grouping = f"group_size={self.group_size}, symmetric={self.symmetric}"
         return f"QArray(shape={self.shape}, bits={self.bits}, {grouping})"
+
+
+def to_matrix(weights: Any, input_axes: tuple[int, ...]) -> Any:
+    inputs_first = weights.transpose(_inputs_first(weights.ndim, input_axes))
+    return inputs_first.reshape(math.prod(inputs_first.shape[: len(input_axes)]), -1)
+
+
+def from_matrix(matrix: Any, shape: tuple[int, ...], input_axes: tuple[int, ...]) -> Any:
+    order = _inputs_first(len(shape), input_axes)
+    return matrix.reshape([shape[axis] for axis in order]).transpose([order.index(axis) for axis in range(len(shape))])
+
+
+def _inputs_first(rank: int, input_axes: tuple[int, ...]) -> list[int]:
+    return [*input_axes, *(axis for axis in range(rank) if axis not in input_axes)]
 
 
 def is_quantized(leaf: object) -> bool:
@@ -90,6 +127,7 @@ def pack_latent(latent: Latent, scheme: Scheme) -> QArray:
         shape=(rows, columns),
         bits=scheme.bits,
         group_size=scheme.group_size,
+        activation_bits=scheme.activation_bits,
     )
 
 
@@ -109,4 +147,5 @@ def abstract_qarray(shape: tuple[int, ...], scheme: Scheme) -> QArray:
         shape=(rows, columns),
         bits=scheme.bits,
         group_size=scheme.group_size,
+        activation_bits=scheme.activation_bits,
     )

@@ -67,6 +67,14 @@ def solve_layer(layer: tuple[jax.Array, jax.Array], curvature: Curvature, scheme
     return Latent(steps[restore], scale, zero)
 
 
+@partial(jax.jit, static_argnames="scheme")
+def clipped(weight: jax.Array, scheme: Scheme) -> Latent:
+    """Plain rounding's start, on the grids with the least error. It needs no data."""
+    weight = weight.astype(jnp.float32)
+    scale, zero = _search_clipping(weight, jnp.ones(len(weight)), scheme)
+    return Latent(weight / per_row(scale, len(weight)), scale, zero)
+
+
 def _search_clipping(weight: jax.Array, importance: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
     """Each group's grid with the least rounding error, rows weighted by `importance`."""
     groups, importance = grouped(weight, scheme), grouped(importance[:, None], scheme)

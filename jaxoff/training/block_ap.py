@@ -11,7 +11,7 @@ import optax
 
 from jaxoff.config import Training
 from jaxoff.models.layers import Flow
-from jaxoff.models.stage import Blueprint
+from jaxoff.models.stage import Blueprint, activation_settings
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
 from jaxoff.offload.walk import bound
@@ -82,7 +82,7 @@ def _step(recipe: Recipe, anchors: Leaves, state: tuple[Variables, Any], flow: F
     def loss(variables: Variables) -> jax.Array:
         latents, vectors = _decode(recipe, anchors, variables)
         kernels = {name: fake_quant(latents[name], scheme) for name, scheme in recipe.schemes}
-        output = bound(recipe.blueprint, anchors | kernels | vectors)(flow)
+        output = bound(recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.schemes)))(flow)
         error, count = error_sums(output, target, recipe.training.loss)
         return error / count
 

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from jaxoff.config import Training
-from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.stage import Blueprint, Stage, schemes_in
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store
 from jaxoff.offload.tiers import to_device, to_host
 from jaxoff.offload.walk import ready, run_stage
+from jaxoff.parallel.moves import fetched
 from jaxoff.quant.grid import Scheme, min_max
-from jaxoff.quant.qarray import pack_latent, round_to_nearest
+from jaxoff.quant.qarray import QArray, pack_latent, round_to_nearest
 from jaxoff.training.block_ap import Recipe, train_block
 from jaxoff.training.loss import mean_loss
+from jaxoff.training.smoothing import smoothed
 from jaxoff.training.solve import solve_block, trace_sublayers
 
 _min_max = jax.jit(min_max, static_argnames="scheme")
@@ -33,6 +36,7 @@ class Streams:
 @dataclass(frozen=True)
 class Fitted:
     weights: Leaves  # on the device
+    errors: dict[str, float]  # by kernel: its distance from the one that it stands for, over that one's norm
     loss_before: float | None = None
     loss_after: float | None = None
 
@@ -48,9 +52,11 @@ def fit_block(
 ) -> Fitted:
     """Quantize the kernels that `schemes` names, and advance the full-precision streams past the block."""
     blueprint = stage.blueprint
+    if method != "rtn" and any(scheme.activation_bits for scheme in schemes.values()):
+        weights = smoothed(blueprint, weights, schemes, train.reference)
     best = weights | {name: round_to_nearest(weights[name], scheme) for name, scheme in schemes.items()}
     if not len(held_out.reference):
-        return Fitted(best)
+        return Fitted(best, _errors(best, weights))
 
     held_out.reference = advance(blueprint, weights, held_out.reference)
 
@@ -68,7 +74,18 @@ def fit_block(
         if (not math.isfinite(loss) and trained) or 0 < training.early_stop <= stale_epochs:
             break
 
-    return Fitted(to_device(best), before, least)
+    best = to_device(best)
+    return Fitted(best, _errors(best, weights), before, least)
+
+
+def _errors(packed: Leaves, weights: Leaves) -> dict[str, float]:
+    return {name: float(fetched(_distance(packed[name], weights[name]))) for name in schemes_in(packed)}
+
+
+@jax.jit
+def _distance(packed: QArray, weight: jax.Array) -> jax.Array:
+    weight = weight.astype(jnp.float32)
+    return jnp.sqrt(((packed.dequantize() - weight) ** 2).sum() / ((weight**2).sum() + 1e-30))
 
 
 def _candidates(
@@ -89,7 +106,7 @@ def _candidates(
         train.reference = advance(blueprint, weights, train.reference)
         start = {name: _min_max(weights[name], scheme) for name, scheme in schemes.items()}
     if method == "block_ap":
-        vectors = tuple(name for name in stage.own if not name.endswith(".kernel"))
+        vectors = tuple(name for name in stage.own if name.endswith((".scale", ".bias")))
         recipe = Recipe(blueprint, tuple(schemes.items()), vectors, training, len(train.quantized))
         for candidate in train_block(recipe, weights, start, train.quantized, train.reference):
             yield True, candidate

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.models.layers import Flow
+from jaxoff.models.opaque import as_tokens
 from jaxoff.models.stage import Blueprint
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
@@ -32,6 +33,7 @@ def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
 
 def error_sums(output: Flow, target: Flow, kind: str) -> tuple[jax.Array, jax.Array]:
     """The weighted squared error over the real tokens, and their count."""
+    output, target = as_tokens(output), as_tokens(target)
     errors = jnp.mean((output["hidden"] - target["hidden"]) ** 2, axis=-1)
     return (token_weights(target, kind) * errors).sum(), target["mask"].sum(dtype=jnp.float32)
 

@@ -1,11 +1,23 @@
 import fractions
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import jaxoff
+import jaxoff_torch
 from jaxoff_torch import from_torch, to_torch
-from tests.tiny import FAMILIES, assert_same_leaves, assert_same_logits, rounded, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    FAMILIES,
+    TOKENS,
+    assert_same_leaves,
+    assert_same_logits,
+    edit_json,
+    rounded,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 
 def assert_same_state(actual, expected):
@@ -69,3 +81,47 @@ def test_modules_without_usable_weights_are_refused():
         from_torch(torch.nn.Linear(2, 2))
     with pytest.raises(jaxoff.JaxoffError, match="meta device"):
         from_torch(tiny_model("llama").to("meta"))
+
+
+@pytest.mark.filterwarnings("ignore:The rules give")
+@pytest.mark.parametrize(
+    ("family", "format", "settings"),
+    [
+        (
+            "llama",
+            "auto",
+            {"bits": 3, "symmetric": False, "rules": [("*.0.*.o_proj", {"bits": 7}), ("*.1.*.up*", "skip")]},
+        ),
+        ("llama", "dense", {"bits": 4, "embedding_bits": 4}),
+        ("qwen2", "gptq", {"bits": 2, "symmetric": False}),
+        ("qwen3", "auto", {"bits": 5}),
+        ("gpt2", "gptq", {"bits": 3}),
+        ("t5", "auto", {"bits": 6, "symmetric": False}),
+    ],
+)
+def test_load_keeps_every_export_packed(tmp_path, folder_of, family, format, settings):
+    params = rounded(jaxoff.load(folder_of(family)), format=format, **settings)
+    model = jaxoff_torch.load(jaxoff.export(params, tmp_path, format, shard_bytes=50_000))
+    assert_same_logits(params, model)
+    model.generate(torch.tensor(TOKENS[:1]), max_new_tokens=2)
+    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    assert format == "dense" or held < 1.1 * params.nbytes
+
+
+def test_load_refuses_a_model_that_is_not_whole(tmp_path, llama):
+    folder = jaxoff.export(rounded(llama, bits=4), tmp_path)
+    for changes in (
+        {"num_hidden_layers": 3},
+        {"num_hidden_layers": 1},
+        {"num_hidden_layers": 2, "intermediate_size": 64},
+    ):
+        edit_json(folder / "config.json", **changes)
+        with pytest.raises(jaxoff.JaxoffError, match="do not match its config"):
+            jaxoff_torch.load(folder)
+
+
+@pytest.mark.slow
+def test_load_imports_no_jax(tmp_path, llama):
+    jaxoff.export(rounded(llama, bits=4), tmp_path)
+    script = "import sys; sys.modules['jax'] = None; import jaxoff_torch; print(jaxoff_torch.load(sys.argv[1]))"
+    assert "PackedLinear" in subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxoff
@@ -12,11 +13,13 @@ from tests.tiny import (
     SMOLLM,
     TOKENS,
     VOCABULARY,
+    assert_same_leaves,
     assert_same_logits,
     auto_class,
     edit_json,
     inputs_for,
     relative_error,
+    rounded,
     save_tiny,
     tiny_model,
     torch_logits,
@@ -43,6 +46,12 @@ def assert_loads_like_torch(folder, family, **inputs):
         ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
         ("llama", {"head_dim": 24, "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}),
         ("llama", {"vocab_size": 9000, "hidden_act": "gelu", "num_hidden_layers": 12}),
+        ("mistral", {"sliding_window": 5}),
+        ("mistral", {"sliding_window": None, "head_dim": 24}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+        ("qwen3", {"head_dim": 32}),
+        ("qwen3", {"attention_bias": True}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 64, "activation_function": "relu"}),
         ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "activation_function": "gelu"}),
         ("t5", {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 3, "d_kv": 8}),
@@ -131,3 +140,28 @@ def test_pretrained_models(name):
     expected = model.generate(torch.tensor(ids), max_new_tokens=8)[0, 1 if family == "t5" else ids.size :]
     assert jaxoff.generate(params, ids[0], max_new_tokens=8).tolist() == expected.tolist()
     assert jaxoff.generate(params, text, max_new_tokens=8) == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_a_sliding_window_holds_in_the_cache_too(tmp_path):
+    folder = save_tiny(tmp_path, "mistral", sliding_window=4, eos_token_id=None)
+    expected = auto_class("mistral").from_pretrained(folder).generate(torch.tensor(TOKENS[:1, :6]), max_new_tokens=8)
+    assert jaxoff.generate(jaxoff.load(folder), TOKENS[0, :6], max_new_tokens=8).tolist() == expected[0, 6:].tolist()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_nnx_module(folder_of, family):
+    params, inputs = jaxoff.load(folder_of(family)), inputs_for(family)
+    model = jaxoff.models.LanguageModel(params)
+    expected = torch_logits(auto_class(family).from_pretrained(folder_of(family)), **inputs)
+    assert relative_error(nnx.jit(lambda model: model(**inputs))(model), expected) < 1e-4
+    assert_same_leaves(jaxoff.Params(nnx.state(model), params.config), params)
+
+
+def test_a_quantized_nnx_module_trains_what_is_dense(llama):
+    packed = rounded(llama, bits=4)
+    model = jaxoff.models.LanguageModel(packed)
+    assert model.model.layers[1].mlp.up_proj.kernel.get_value().bits == 4
+    assert relative_error(model(TOKENS[:2, :12]), jaxoff.apply(packed, TOKENS[:2, :12])) < 1e-5
+    gradients = flatten(nnx.grad(lambda model: model(TOKENS[:2, :12]).var())(model))
+    assert "model.layers.0.mlp.up_proj.kernel" not in gradients
+    assert np.abs(gradients["model.layers.0.input_layernorm.scale"]).min() > 0

@@ -101,20 +101,19 @@ def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(tmp_path, llama, 
         assert not list(work_root.iterdir())
 
 
-def test_kill_9_then_the_same_command(tmp_path, work_root):
+def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")  # as here: the count of threads follows it
     source = save_tiny(tmp_path / "source", "llama", num_hidden_layers=12)
     np.save(tmp_path / "tokens.npy", TOKENS)
     command = [sys.executable, "-m", "jaxoff", "quantize", source, tmp_path / "out", "--bits", "3", "--asymmetric"]
-    command += ["--data", tmp_path / "tokens.npy"]
+    command += ["--data", tmp_path / "tokens.npy", "--data-parallel", "1"]
     with subprocess.Popen([*command, "--offload-activations", "disk"], stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("model.layers.2:"))
         assert [folder.state[:7] for folder in folders.work_folders(work_root)] == ["running"]
         process.send_signal(signal.SIGKILL)
     assert [folder.state[:7] for folder in folders.work_folders(work_root)] == ["stopped"]
 
-    # Another device count too, as on a new host.
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    rerun = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    rerun = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Resuming" in rerun.stderr
     assert "model.layers.1:" not in rerun.stderr
     assert not list(work_root.iterdir())

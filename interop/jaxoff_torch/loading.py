@@ -1,0 +1,124 @@
+"""An export as a transformers model whose layers stay packed. Nothing here imports JAX."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.json_files import read_json
+from jaxoff.formats.quantization_config import compressed_tensors_grid
+from jaxoff_torch.packed import PackedLinear, pack, packed_length, unpack
+
+Tensors = dict[str, torch.Tensor]
+
+
+def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
+    """A compressed-tensors, gptq or dense export, in eval mode. It saves memory, and is slower than a dense model.
+
+    Args:
+        dtype: of the activations and the unquantized weights. By default the config's.
+        device: a torch device, or "auto" for the accelerator if there is one.
+    """
+    folder = Path(folder).expanduser()
+    settings = read_json(folder / "config.json")
+    quantization = settings.pop("quantization_config", None) or {}
+    try:
+        config = transformers.AutoConfig.for_model(**settings)
+        dtype = dtype or config.dtype or torch.float32
+        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
+        tensors = _read_tensors(folder)
+        _pack_layers(model, quantization, tensors)
+        _fill(model, {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()})
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OSError, SafetensorError) as error:
+        raise JaxoffError(f"{folder} is damaged, or its tensors do not match its config: {error!r}") from error
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
+    return model.to(device_for(device)).eval()
+
+
+def device_for(device: Any) -> Any:
+    return (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
+
+
+def _read_tensors(folder: Path) -> Tensors:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if not single.is_file() and not index.is_file():
+        raise JaxoffError(f"{folder} has no {single.name}. Write one with `jaxoff export`.")
+    files = [single.name] if single.is_file() else sorted(set(read_json(index)["weight_map"].values()))
+    return {name: tensor for file in files for name, tensor in load_file(folder / Path(file).name).items()}
+
+
+def _pack_layers(model: Any, quantization: Mapping[str, Any], tensors: Tensors) -> None:
+    """The quantized layers' tensors are taken out of `tensors`."""
+    readers = {"compressed-tensors": ("weight_scale", _compressed_tensors), "gptq": ("qweight", _gptq)}
+    if not quantization:
+        return
+    if quantization.get("quant_method") not in readers:
+        raise JaxoffError(
+            f"The model is quantized with {quantization.get('quant_method')!r}; expected {list(readers)}."
+        )
+    marker, read = readers[quantization["quant_method"]]
+    for name in [key.removesuffix(f".{marker}") for key in tensors if key.endswith(f".{marker}")]:
+        old = model.get_submodule(name)
+        # GPT-2's Conv1D keeps [in, out].
+        columns, rows = old.weight.shape if isinstance(old, torch.nn.Linear) else (old.nf, old.nx)
+        parts = {key.rpartition(".")[2]: key for key in tensors if key.rpartition(".")[0] == name}
+        layer = read(
+            quantization, name, rows, {part: tensors.pop(key) for part, key in parts.items() if part != "bias"}
+        )
+        shapes = {tuple(part.shape) for part in (layer.scales, layer.zero_points) if part is not None}
+        fits = layer.codes.shape == (columns, packed_length(rows, layer.bits)) and layer.codes.dtype == torch.int32
+        if not fits or shapes != {(columns, layer.scales.shape[1])} or rows % layer.scales.shape[1]:
+            raise ValueError(f"{name} should be {rows} x {columns} at {layer.bits} bits")
+        layer.bias = old.bias
+        model.set_submodule(name, layer)
+
+
+def _compressed_tensors(config: Mapping[str, Any], name: str, rows: int, parts: Tensors) -> PackedLinear:
+    bits, _, symmetric, activation_bits = compressed_tensors_grid(config, name)
+    scales, middle = parts.pop("weight_scale"), 2 ** (bits - 1)
+    if "weight_packed" in parts:
+        codes = parts.pop("weight_packed")
+        zero = None if symmetric else unpack(parts.pop("weight_zero_point").T, bits, len(scales)).T
+    else:
+        levels = parts.pop("weight").short() + middle
+        if levels.min() < 0 or levels.max() >= 2**bits:
+            raise ValueError(f"the weights of {name} need more than {bits} bits")
+        codes, zero = pack(levels, bits), None if symmetric else parts.pop("weight_zero_point").short() + middle
+    if unexpected := parts.keys() - {"weight_shape"}:
+        raise ValueError(f"{name} has the unexpected {sorted(unexpected)}")
+    return PackedLinear(rows, bits, codes, scales, zero, activation_bits)
+
+
+def _gptq(config: Mapping[str, Any], name: str, rows: int, parts: Tensors) -> PackedLinear:
+    bits, scales = config["bits"], parts["scales"]
+    if "g_idx" in parts and (parts["g_idx"] != torch.arange(rows) // (rows // len(scales))).any():
+        raise JaxoffError(f"{name} has reordered groups (desc_act), which are not supported.")
+    offset = {"gptq": 1, "gptq_v2": 0}[config.get("checkpoint_format", config.get("format", "gptq"))]
+    zero = unpack(parts["qzeros"], bits, scales.shape[1]) + offset
+    if zero.max() >= 2**bits:
+        raise JaxoffError(f"{name} has a zero point of 0, on which GPTQ v1 readers disagree.")
+    return PackedLinear(rows, bits, parts["qweight"].T, scales.T, zero.T)
+
+
+def _fill(model: Any, tensors: Tensors) -> None:
+    """Give a model on the meta device its weights. Tied ones are stored once, under their first name."""
+    first_names = {id(weight): name for name, weight in model.named_parameters()}
+    weights = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items()}
+    state = {
+        name: weights[name if name in weights else first_names[id(weight)]]
+        for name, weight in model.named_parameters(remove_duplicate=False)
+    }
+    if unexpected := model.load_state_dict(weights | state, strict=False, assign=True).unexpected_keys:
+        raise ValueError(f"unexpected tensors, such as {unexpected[0]}")
+    for name, module in list(model.named_modules()):
+        if any(buffer.is_meta for buffer in module.buffers(recurse=False)):  # RoPE's frequencies, which are not stored
+            model.set_submodule(name, type(module)(model.config))

@@ -1,0 +1,63 @@
+"""A linear layer whose weights stay packed, and are unpacked for the length of each matmul."""
+
+import math
+
+import torch
+
+WORD_BITS = 32
+
+
+def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    """int32 [rows, words] -> [rows, count]: a little-endian bit stream along each row."""
+    starts = torch.arange(count, device=words.device) * bits
+    stream = torch.nn.functional.pad(words.contiguous().view(torch.uint8), (0, 1))
+    # A code lies within two neighbouring bytes.
+    pairs = stream[:, starts // 8].int() | stream[:, starts // 8 + 1].int() << 8
+    return pairs >> (starts % 8).int() & (2**bits - 1)
+
+
+def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    stream = (codes.to(torch.uint8)[..., None] >> torch.arange(bits, dtype=torch.uint8) & 1).flatten(1)
+    stream = torch.nn.functional.pad(stream, (0, -stream.shape[1] % WORD_BITS)).unflatten(1, (-1, 8))
+    return (stream << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8).view(torch.int32)
+
+
+def packed_length(count: int, bits: int) -> int:
+    return math.ceil(count * bits / WORD_BITS)
+
+
+class PackedLinear(torch.nn.Module):
+    """`codes` are [out, words]; `scales` and `zero_points` are [out, groups]."""
+
+    weight = None  # transformers' T5 looks for it, to learn its dtype
+
+    def __init__(
+        self,
+        in_features: int,
+        bits: int,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        zero_points: torch.Tensor | None,
+        activation_bits: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, len(codes)
+        self.bits, self.activation_bits = bits, activation_bits
+        self.register_buffer("codes", codes.contiguous())
+        self.register_buffer("scales", scales.contiguous())
+        self.register_buffer("zero_points", None if zero_points is None else zero_points.to(torch.uint8).contiguous())
+        self.register_parameter("bias", None)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        codes = unpack(self.codes, self.bits, self.in_features).unflatten(1, (self.scales.shape[1], -1))
+        zero = 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
+        weight = ((codes - zero) * self.scales[..., None].float()).flatten(1).to(inputs.dtype)
+        if self.activation_bits:
+            middle, exact = 2 ** (self.activation_bits - 1), inputs.float()
+            scale = (exact.abs().amax(-1, keepdim=True) / (middle - 0.5)).clamp(min=2.0**-100)
+            rounded = ((exact / scale).round().clamp(-middle, middle - 1) * scale).to(inputs.dtype)
+            inputs = rounded.detach() + (inputs - inputs.detach())
+        return torch.nn.functional.linear(inputs, weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bits={self.bits}"

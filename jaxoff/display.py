@@ -1,0 +1,35 @@
+"""Compact tables, for a notebook and for the command."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+
+
+def html_table(rows: Iterable[Sequence[Any]], caption: str = "") -> str:
+    def row(cells: Sequence[Any]) -> str:
+        return "<tr>" + "".join(f'<td style="text-align: left">{escape(str(cell))}</td>' for cell in cells) + "</tr>"
+
+    heading = f"<b>{escape(caption)}</b>" if caption else ""
+    return f"{heading}<table>{''.join(map(row, rows))}</table>"
+
+
+def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Each matrix's name, shape and storage. Those that differ only in their block share a row."""
+    blocks_by_kind: dict[tuple[str, str, str], list[int]] = {}
+    for name, leaf in leaves.items():
+        if len(leaf.shape) > 1:
+            block = re.search(r"\.(\d+)\.", name)
+            pattern = name.replace(block[0], ".{}.", 1) if block else name
+            storage = str(getattr(leaf, "scheme", None) or leaf.dtype)
+            kind = pattern.rpartition(".")[0], " x ".join(map(str, leaf.shape)), storage
+            blocks_by_kind.setdefault(kind, []).extend([int(block[1])] if block else [])
+    return [(pattern.format(_spans(blocks)), *rest) for (pattern, *rest), blocks in blocks_by_kind.items()]  # type: ignore[misc]
+
+
+def _spans(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] -> "{0-2,5}"."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    spans = (f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))
+    return "{" + ",".join(spans) + "}"

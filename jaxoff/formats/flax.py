@@ -1,0 +1,51 @@
+"""`flax_model.msgpack`, as transformers 4 wrote it. Each of its kernels is the transpose of PyTorch's weight."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import serialization
+
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.base import Modules, Schemes
+from jaxoff.formats.dense import Dense
+from jaxoff.formats.json_files import write_json
+from jaxoff.formats.tensor_files import check_is_not_pointer
+from jaxoff.models.architecture import Architecture
+from jaxoff.names import flatten, nest
+from jaxoff.params import Params
+
+FLAX_WEIGHTS = "flax_model.msgpack"
+
+
+class Flax(Dense):
+    name = "flax"
+
+    def check(self, architecture: Architecture, schemes: Schemes) -> None:
+        if architecture.family != "gpt2":
+            raise JaxoffError(f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model.")
+
+    def write_files(
+        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+    ) -> None:
+        architecture, tensors = params.architecture, {name: lazy for module in modules for name, lazy in module.items()}
+        values = {name: np.asarray(tensors[architecture.torch_name(name)].make()) for name in architecture.shapes}
+        tree = nest({name: value.T if name.endswith(".kernel") else value for name, value in values.items()})
+        (folder / FLAX_WEIGHTS).write_bytes(serialization.msgpack_serialize(tree, in_place=True))
+        write_json(folder / "config.json", config)
+
+
+def read_msgpack(path: Path) -> dict[str, np.ndarray]:
+    """By PyTorch's names, in memory. msgpack holds data only."""
+    check_is_not_pointer(path)
+    try:
+        leaves = flatten(serialization.msgpack_restore(path.read_bytes()))
+    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError) as error:
+        raise JaxoffError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
+    if not all(isinstance(leaf, np.ndarray) for leaf in leaves.values()):
+        raise JaxoffError(f"{path} is not a Flax model: expected nested dicts of arrays.")
+    return {
+        re.sub(r"\.(kernel|scale|embedding)$", ".weight", name): leaf.T if name.endswith(".kernel") else leaf
+        for name, leaf in leaves.items()
+    }

@@ -1,0 +1,140 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+import jaxoff
+from jaxoff_torch import from_torch
+from tests.tiny import assert_same_logits, relative_error, rounded, tiny_model
+
+TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
+VOCABULARY = 512
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+
+def trained_tokenizer(kind):
+    """With the splitting of transformers' own tokenizers."""
+    tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    special, plain_bytes = ["<unk>", "</s>", "<s>"], pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    if kind == "sentencepiece":
+        tokenizer, alphabet = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>")), []
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+        special += [f"<0x{byte:02X}>" for byte in range(256)]
+    else:
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.pre_tokenizer = {
+            "gpt-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
+            "qwen2": transformers.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer,
+            "llama-bpe": pre_tokenizers.Sequence(
+                [pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "isolated"), plain_bytes]
+            ),
+        }[kind]
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 7, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator((Path(__file__).parents[2] / "LICENSE").read_text().splitlines(), trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+
+
+def model_of(family="llama", tokenizer="gpt-2", **overrides):
+    return from_torch(tiny_model(family, vocab_size=VOCABULARY, **overrides), trained_tokenizer(tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("bits", "symmetric", "group_size", "kind"),
+    [
+        (2, False, 32, "Q4_0"),
+        (4, True, "channel", "Q4_0"),
+        (4, False, 32, "Q5_0"),
+        (5, True, 32, "Q5_0"),
+        (7, False, 32, "Q8_0"),
+        (8, True, "auto", "Q8_0"),
+    ],
+)
+def test_the_grid_is_written_exactly(tmp_path, bits, symmetric, group_size, kind):
+    params = rounded(model_of(), bits=bits, symmetric=symmetric, group_size=group_size, embedding_bits=5, format="gguf")
+    tensors = {
+        each.name: each for each in gguf.GGUFReader(jaxoff.export(params, tmp_path, "gguf") / "model.gguf").tensors
+    }
+    for name, leaf, expected_kind in (
+        ("blk.1.ffn_down.weight", params["model"]["layers"]["1"]["mlp"]["down_proj"]["kernel"].T, kind),
+        ("token_embd.weight", params["model"]["embed_tokens"]["embedding"], "Q5_0"),
+        ("output.weight", params["lm_head"]["kernel"].T, "Q5_0"),
+    ):
+        assert tensors[name].tensor_type.name == expected_kind
+        np.testing.assert_array_equal(gguf.dequantize(tensors[name].data, tensors[name].tensor_type), leaf.dequantize())
+    assert (tmp_path / "Modelfile").read_text().startswith("FROM ./model.gguf\n")
+
+
+def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
+    source = from_torch(
+        tiny_model("llama", vocab_size=VOCABULARY, intermediate_size=128).bfloat16(), trained_tokenizer("gpt-2")
+    )
+    earlier = jaxoff.load(jaxoff.export(rounded(source, bits=3, group_size=64, symmetric=False), tmp_path / "earlier"))
+    folder = jaxoff.export(earlier, tmp_path / "gguf", "gguf")
+    assert_same_logits(
+        earlier, transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="model.gguf", dtype="float32")
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not installed")
+@pytest.mark.parametrize(
+    ("family", "tokenizer", "overrides"),
+    [
+        ("llama", "llama-bpe", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3}),
+        (
+            "llama",
+            "gpt-2",
+            {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        ),
+        ("mistral", "sentencepiece", {"head_dim": 32}),
+        (
+            "qwen2",
+            "qwen2",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
+        ),
+        ("qwen3", "qwen2", {"head_dim": 32, "tie_word_embeddings": True}),
+    ],
+)
+def test_llama_cpp_gives_the_same_tokens_and_logits(tmp_path, family, tokenizer, overrides):
+    params = rounded(model_of(family, tokenizer, **overrides), bits=4, embedding_bits=8, format="gguf")
+    file = jaxoff.export(params, tmp_path / "out", "gguf") / "model.gguf"
+    command = ["llama-debug", "-m", file, "-p", TEXT, "-t", "1", "--save-logits", "--logits-output-dir", tmp_path]
+    subprocess.run(command, check=True, capture_output=True)
+    ids = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32)
+    assert ids.tolist() == params.tokenizer.encode(TEXT)
+    # It rounds each layer's inputs to 8 bits.
+    assert (
+        relative_error(np.fromfile(tmp_path / "llamacpp-model.bin", np.float32), jaxoff.apply(params, ids)[-1]) < 0.04
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "overrides", "message"),
+    [
+        ({"group_size": 16}, {}, "multiple of 32"),
+        ({"symmetric": False}, {}, "asymmetric 8-bit"),
+        ({}, {"hidden_act": "gelu"}, "another activation"),
+        ({}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE scaling"),
+    ],
+)
+def test_what_llama_cpp_would_get_wrong_is_refused_before_the_work(settings, overrides, message, work_root):
+    with pytest.raises(jaxoff.JaxoffError, match=message):
+        rounded(model_of(**overrides), format="gguf", **settings)
+    assert not work_root.exists()
+
+
+def test_other_tokenizers_and_families_are_refused(folder_of):
+    for family, message in (("llama", "needs a BPE tokenizer"), ("gpt2", "for Llama and its relatives")):
+        with pytest.raises(jaxoff.JaxoffError, match=message):
+            rounded(jaxoff.load(folder_of(family)), format="gguf")
