@@ -72,6 +72,7 @@ class LoraGA:
 
     def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
         """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
+        _check_base_format(format)
         folder = as_folder(path)
         base = folder / BASE_FOLDER
 
@@ -115,6 +116,7 @@ def lora_ga(
     source = as_params(params, cfg)
     cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
     leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
+    _check_base_format(cfg.format)
     layers = matching(architecture.layers, targets, "targets")
     check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
     for name, value in (("alpha", alpha), ("gamma", gamma)):
@@ -161,6 +163,11 @@ def lora_ga(
         base = quantize(assemble(tree, architecture.with_adapters(scaled), source.assets), cfg)
         base.architecture = architecture
     return LoraGA(base, adapters, int(rank), float(alpha))
+
+
+def _check_base_format(name: str) -> None:
+    if name in ("gguf", "flax"):
+        raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
 
 
 def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leaves:

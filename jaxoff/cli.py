@@ -229,8 +229,11 @@ def evaluate(
     if (data is None) == (tasks is None) or (tasks and reference):
         raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
     if tasks is not None:
+        from jaxoff.parallel.hosts import several
         from jaxoff.tasks import task_scores
 
+        if parallel is not None or offload != Offload() or several():
+            raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
         scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), number_or_word(samples), seed)
         rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
         if as_json:
@@ -365,6 +368,7 @@ def main() -> None:
         app()
     except JaxoffError as error:
         cluster.exit_with(error)
-    except (RuntimeError, ValueError) as error:
-        cluster.exit_if_cut_off(error)
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            cluster.exit_if_joined(error)
         raise

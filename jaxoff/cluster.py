@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from typing import NoReturn
 
 from jaxoff.errors import JaxoffError
@@ -41,10 +42,16 @@ def exit_with(error: JaxoffError) -> NoReturn:
     sys.exit(2)
 
 
-def exit_if_cut_off(error: Exception) -> None:
+def exit_if_joined(error: BaseException) -> None:
     """A collective with a process that has died fails with one of these words, by its transport."""
-    if _joined and any(word in str(error).lower() for word in ("gloo", "nccl", "connection", "heartbeat", "socket")):
-        _leave("Error: another process of the job has stopped. Run the same commands again to go on from here.", 1)
+    if not _joined:
+        return
+    if any(word in str(error).lower() for word in ("connection", "heartbeat", "socket closed", "remote process")):
+        cause = str(error).strip().splitlines()[0]
+        _leave(
+            f"Error: another process of the job has stopped, or is cut off ({cause}). Run the same commands again.", 1
+        )
+    _leave("".join(traceback.format_exception(error)), 1)
 
 
 def _leave(message: str, code: int) -> NoReturn:

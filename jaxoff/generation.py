@@ -21,6 +21,7 @@ from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head, groups_of
 from jaxoff.offload.workspace import Workspace
+from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.parallel.moves import fetched
@@ -58,6 +59,7 @@ def generate(
     endings = special_tokens(params, "eos_token_id")
     longest = max(map(len, rows))
     parallel = parallel_for(params, parallel, notify)
+    hosts.check_same_arrays((rows, max_new_tokens, temperature, seed), "prompt or setting")
     footprint = Footprint(params.architecture, leaves, len(rows), longest + max_new_tokens, matmul_dtype(), parallel)
     workspace = Workspace(footprint.generation(longest), offload, notify)
     writer = Writer(params, workspace.placement)

@@ -25,6 +25,7 @@ from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.walk import Chain, Head, groups_of
 from jaxoff.offload.workspace import Workspace, checked_offload
+from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.parallel.moves import fetched, to_numpy
@@ -196,6 +197,7 @@ class _Walker:
 
         # The caller's own loss is of the whole batch, and may be no sum over its rows.
         arrays = {name: batch[name] for name in COLUMNS if name in batch}
+        hosts.check_same_arrays((arrays, wanted), "batch")
         batches = micro_batches(arrays, self.placement.parallel) if loss is None else [batch]
         objective = Objective(self._head, batches, None, loss, add_to_head if architecture.head in wanted else None)
         flows = store.empty_like().fill(map(architecture.first_flow, batches))

@@ -13,6 +13,7 @@ from jaxoff.offload.footprint import Footprint
 from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import Chain, Head
 from jaxoff.offload.workspace import Workspace
+from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.parallel.pipeline import micro_batches
@@ -50,6 +51,7 @@ def apply(
         rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
         needs = Footprint(architecture, leaves, rows, length, matmul_dtype(), parallel_for(params, parallel)).logits()
         placement = Workspace(needs, offload, ignore).placement
+        hosts.check_same_arrays(batch, "batch")
         finals = Chain(params, placement)(*micro_batches(flow, placement.parallel))
         logits = Head(params, placement)(jnp.concatenate([final["hidden"] for final in finals]))
     return logits[0] if single else logits

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxoff.assets import Assets
 from jaxoff.block_walk import fit_blocks
@@ -19,7 +20,7 @@ from jaxoff.errors import JaxoffError
 from jaxoff.events import Note, ignore
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.jobs import job_folder, model_digest
-from jaxoff.models.gpt2 import is_flax_gpt2
+from jaxoff.models.gpt2 import FLAX_GPT2_MARK, is_flax_gpt2
 from jaxoff.models.opaque import Opaque
 from jaxoff.models.sequential import Sequential
 from jaxoff.names import Leaves, flatten, nest, refill
@@ -37,6 +38,8 @@ from jaxoff.quant.qarray import is_quantized, round_to_nearest, to_matrix
 from jaxoff.schemes import apply_rules, resolved
 from jaxoff.sizes import bytes_of
 
+_KERNEL_NAMES = ("kernel", "w", "weight")  # Flax's and Haiku's are [in, out], Equinox's [out, in]
+_LEAST_ROWS = 32
 _HEAD_PROJECTIONS = ("query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj")
 _FOR_FAMILIES_ONLY = (
     "average_bits",
@@ -58,6 +61,8 @@ def quantize_own(tree: Any, cfg: Config) -> Any:
     leaves = flatten(tree)
     if given := [name for name in _FOR_FAMILIES_ONLY if getattr(cfg, name) != getattr(Config, name)]:
         raise JaxoffError(f"{given[0]} is given, and applies only to the built-in model families.")
+    if isinstance(tree, nnx.Module) and cfg.method != "rtn":
+        raise JaxoffError("params is an NNX module; Block-AP needs its weights. Pass nnx.state(model).")
     if cfg.method == "solve":
         raise JaxoffError('A model of your own cannot be solved: its layers are hidden. Use "block_ap" or "rtn".')
     if any(map(is_quantized, leaves.values())):
@@ -66,7 +71,9 @@ def quantize_own(tree: Any, cfg: Config) -> Any:
         raise JaxoffError("Two leaves of the params have the same dotted name. Rename the keys that hold a dot.")
     input_axes = {name: _input_axes(name, leaves) for name, leaf in leaves.items() if _is_kernel(name, leaf)}
     if not input_axes:
-        raise JaxoffError('The params have no leaf to quantize: a float array of two or more axes, named "kernel".')
+        raise JaxoffError(
+            'The params have no leaf to quantize: a float array of two or more axes, named "kernel", "w" or "weight".'
+        )
     schemes = _schemes(leaves, input_axes, cfg)
     input_axes = {name: input_axes[name] for name in schemes}
     if cfg.method == "rtn":
@@ -81,19 +88,26 @@ def quantize_own(tree: Any, cfg: Config) -> Any:
 
 
 def _is_kernel(name: str, leaf: Any) -> bool:
-    return name.rpartition(".")[2] == "kernel" and np.ndim(leaf) >= 2 and leaf.dtype.name in FLOATS
+    return name.rpartition(".")[2] in _KERNEL_NAMES and np.ndim(leaf) >= 2 and leaf.dtype.name in FLOATS
 
 
 def _input_axes(name: str, leaves: Leaves) -> tuple[int, ...]:
     """The axes that the layer sums over. A wrong guess costs accuracy, and never changes what the weights mean."""
-    layer, shape = name.removesuffix("kernel"), leaves[name].shape
-    bias = np.shape(leaves.get(f"{layer}bias", 0))
-    if name.startswith("transformer.h.") and is_flax_gpt2(leaves):
-        return (1,)
-    if 0 < len(bias) < len(shape) and shape[-len(bias) :] == bias:
-        return tuple(range(len(shape) - len(bias)))
-    to_heads = len(shape) == 3 and layer.removesuffix(".").rpartition(".")[2] in _HEAD_PROJECTIONS
-    return (0,) if to_heads else tuple(range(len(shape) - 1))
+    (layer, dot, kind), shape = name.rpartition("."), leaves[name].shape
+    bias = np.shape(leaves.get(f"{layer}{dot}bias", 0))
+    fused = leaves.get(name.partition("transformer.h.")[0] + FLAX_GPT2_MARK)
+    if kind == "weight" or ("transformer.h." in name and is_flax_gpt2({FLAX_GPT2_MARK: fused})):
+        return tuple(range(1, len(shape)))
+    if 0 < len(bias) < len(shape):
+        inputs = len(shape) - len(bias)
+        if shape[inputs:] == bias:
+            return tuple(range(inputs))
+        if shape[:1] + shape[1 + inputs :] == bias:  # layers stacked by `scan`
+            return tuple(range(1, 1 + inputs))
+    if len(shape) == 3 and layer.rpartition(".")[2] in _HEAD_PROJECTIONS:
+        return (0,)
+    # Without a bias a stack looks like a convolution. Scales of its own for each leading index harm neither.
+    return (len(shape) - 2,) if shape[-2] >= _LEAST_ROWS else tuple(range(len(shape) - 1))
 
 
 def _schemes(leaves: Leaves, input_axes: Mapping[str, tuple[int, ...]], cfg: Config) -> dict[str, Scheme]:

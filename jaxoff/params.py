@@ -16,7 +16,7 @@ from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.names import Leaves, flatten, nest
 from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import QArray, abstract_qarray, dense, is_quantized
+from jaxoff.quant.qarray import QArray, abstract_qarray, is_quantized
 from jaxoff.report import Report
 from jaxoff.sizes import bytes_of, format_bytes
 
@@ -95,7 +95,7 @@ class Params(Mapping[str, Any]):
 
     def _repr_html_(self) -> str | None:
         facts = self._facts()
-        return facts and html_table(leaf_rows(checked_leaves(self)), "; ".join(facts))
+        return facts and html_table(leaf_rows(flatten(self)), "; ".join(facts))
 
     def _facts(self) -> tuple[str, str] | None:
         """None for a tree of shapes, masks or the like."""
@@ -208,6 +208,8 @@ def decoder_start(params: Params) -> int:
     return (*special_tokens(params, "decoder_start_token_id"), *special_tokens(params, "pad_token_id"), 0)[0]
 
 
-def dequantize(params: Tree) -> Tree:
-    """The same tree, with each `QArray` as a float32 array."""
-    return dense(params)
+def dequantize(params: Tree, dtype: Any = jnp.float32) -> Tree:
+    """The same tree, with each `QArray` as an array of `dtype`. Only float32 holds it exactly."""
+    return jax.tree.map(
+        lambda leaf: leaf.dequantize().astype(dtype) if is_quantized(leaf) else leaf, params, is_leaf=is_quantized
+    )

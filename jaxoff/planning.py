@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxoff.calibration import Workload, needs_to_write, streaming_seconds, workload_of
 from jaxoff.config import Config
 from jaxoff.display import html_table
-from jaxoff.events import ignore
+from jaxoff.events import Note, ignore
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import as_params, load_shapes
 from jaxoff.formats.registry import choose_format
@@ -160,6 +160,9 @@ def prepare(params: Params, cfg: Config, elsewhere: bool = False) -> Job:
     choices = choices_for(params, schemes, cfg) if cfg.allocates else None
     schemes = schemes if choices is None else choices.provisional()
     parallel = (cfg.parallel or Parallel()) if elsewhere else parallel_for(params, cfg.parallel, cfg.on_event or ignore)
+    data = parallel.without_pipeline().data
+    if cfg.training.batch_size % data and workload.length % data:
+        (cfg.on_event or ignore)(Note(f"Replicated: neither a batch's samples nor their tokens divide by {data}"))
     phases = needs_by_phase(params, schemes, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype(), parallel)
     placed = {phase: place(needs, cfg.offload, elsewhere or None) for phase, needs in phases.items()}
     return Job(schemes, choices, workload, parallel, phases, placed)

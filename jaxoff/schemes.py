@@ -9,7 +9,7 @@ from typing import Any
 from jaxoff.config import SKIP, Config
 from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.loading import QUANTIZED_ALREADY
-from jaxoff.formats.registry import choose_format
+from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.models.architecture import Architecture
 from jaxoff.params import Params, checked_leaves, model_dtype, schemes_of
 from jaxoff.quant.grid import Scheme
@@ -35,7 +35,7 @@ def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
     schemes = resolved(wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params)))
     if cfg.activation_bits:
         schemes |= _with_activations({layer: schemes[layer] for layer in architecture.layers if layer in schemes}, cfg)
-    chosen_format.check_model(params, schemes)
+    checked_format(cfg.format, params, schemes)
     if not cfg.allocates:  # an allocation gives fused layers one width
         _warn_of_split_fusions(architecture, schemes)
     return schemes

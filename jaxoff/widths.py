@@ -105,8 +105,14 @@ def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> C
     cost = np.array([[sum(cost_of(layer, bits) for layer in layers) for bits in widths] for layers in sets])
     if (least := rest + int(cost.min(axis=1).sum())) > total:
         if cfg.average_bits is not None:
-            raise JaxoffError(f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least.")
-        raise JaxoffError(f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at 2 bits.")
+            raise JaxoffError(
+                f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least."
+                if pinned
+                else f"average_bits is {cfg.average_bits}, and this format's least width is {widths[0]}."
+            )
+        raise JaxoffError(
+            f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at {widths[0]} bits."
+        )
     return Choices(settled, sets, widths, cost, total - rest)
 
 
@@ -127,9 +133,8 @@ def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Confi
         for name, leaf in leaves.items()
         if name in architecture.tables or name.removesuffix(".kernel") not in schemes
     }
-    return stored_bytes(stored_modules(architecture, others, chosen_format)) + _HEADER_BYTES * (
-        len(others) + 4 * len(schemes)
-    )
+    headers = _HEADER_BYTES * (len(others) + 4 * len(schemes)) + chosen_format.extra_bytes(params)
+    return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 
 
 def batches_at_once(cfg: Config, length: int) -> int:

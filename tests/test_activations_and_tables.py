@@ -90,6 +90,7 @@ def test_quantized_tables_work_in_every_walk(tmp_path, tied):
         ("llama", {"activation_bits": 8, "bits": 4}, "needs symmetric 8-bit weights"),
         ("llama", {"activation_bits": 8, "format": "gptq"}, "quantized activations"),
         ("t5", {"activation_bits": 8}, "without its quantized activations"),
+        ("gpt2", {"activation_bits": 8}, "No format holds"),
         ("llama", {"embedding_bits": 8}, "cannot hold a quantized embedding"),
     ],
 )

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
+from flax import nnx, serialization
 
 import jaxoff
 from jaxoff import Architecture, Config, JaxoffError, QArray
@@ -85,13 +87,14 @@ def test_an_nnx_model_with_statistics_and_tuples():
     rngs = nnx.Rngs(0)
     first = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     model = nnx.Sequential(first, nnx.Linear(32, 8, rngs=rngs))
-    model.eval()
-    graph, state = nnx.split(model)
+    _, state = nnx.split(model)
     stages = [((), lambda pair: pair[0] * pair[1]), ("layers.0", first), ("layers.1", model.layers[1])]
     data = INPUTS[:33], np.ones((33, 1, 1))
     cfg = Config(bits=6, model=Architecture.sequential(stages), data=data, training=jaxoff.Training(batch_size=4))
     result = jaxoff.quantize(state, cfg)
     assert isinstance(result, nnx.State)
+    model.eval()
+    graph = nnx.graphdef(model)
     np.testing.assert_array_equal(flatten(result)["layers.0.layers.1.var"], np.ones(32))
     assert 0 < relative_error(nnx.merge(graph, jaxoff.dequantize(result))(INPUTS[100:]), model(INPUTS[100:])) < 0.06
 
@@ -115,3 +118,27 @@ def test_mistakes_are_named_before_the_work(params, settings, message, work_root
     with pytest.raises(JaxoffError, match=message):
         jaxoff.quantize(params, Config(model=Architecture.sequential(settings.pop("stages", STAGES)), **settings))
     assert not work_root.exists()
+
+
+def test_stacked_layers_and_other_libraries_names():
+    weights = np.random.default_rng(0).standard_normal((3, 32, 16)).astype(np.float32) * [[[1]], [[100]], [[1]]]
+    weights = weights.astype(jnp.bfloat16)
+    tree = {"scan": {"kernel": weights, "bias": np.zeros((3, 16))}, "bare": {"kernel": weights}}
+    tree |= {"haiku": {"w": weights[0]}, "equinox": {"weight": weights[0]}}
+    result = jaxoff.quantize(tree, Config(method="rtn"))
+    assert (result["haiku"]["w"].input_axes, result["equinox"]["weight"].input_axes) == ((0,), (1,))
+    for name in ("scan", "bare"):
+        restored = jaxoff.dequantize(result, jnp.bfloat16)[name]["kernel"]
+        assert restored.dtype == jnp.bfloat16
+        assert relative_error(restored[0], weights[0]) < 0.02
+
+
+def test_flax_serialization_holds_the_result():
+    def rounded(value, bits=3):
+        return jaxoff.quantize({"kernel": value * np.eye(2, dtype=np.float32)}, Config(method="rtn", bits=bits))
+
+    stored = (Path(__file__).parent / "fixtures" / "qarray-v1.msgpack").read_bytes()
+    for data in (stored, serialization.to_bytes(rounded(2))):
+        assert_same_leaves(serialization.from_bytes(rounded(0), data), rounded(2))
+    with pytest.raises(ValueError, match="the same Config"):
+        serialization.from_bytes(rounded(0, bits=4), stored)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,17 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
         raise JaxoffError(f"{folder} is damaged, or its tensors do not match its config: {error!r}") from error
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
+    if quantization:
+        model.save_pretrained = partial(_refuse_to_save, folder)
     return model.to(device_for(device)).eval()
 
 
 def device_for(device: Any) -> Any:
     return (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
+
+
+def _refuse_to_save(folder: Path, *_: Any, **__: Any) -> None:
+    raise JaxoffError(f"transformers would reload these packed layers as random ones. Copy {folder} instead.")
 
 
 def _read_tensors(folder: Path) -> Tensors:

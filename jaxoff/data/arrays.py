@@ -28,8 +28,8 @@ class ArraySamples(Samples):
                 "or a tuple or dict of arrays, with a leading axis of samples."
             )
         columns = {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
-        if not all(np.isfinite(column).all() for column in columns.values()):
-            raise JaxoffError("data holds NaN or infinity.")
+        if not all(column.dtype.kind not in "OSU" and np.isfinite(column).all() for column in columns.values()):
+            raise JaxoffError("data holds NaN, infinity or what is no number.")
         narrowed = {name: x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False) for name, x in columns.items()}
         samples = cls(narrowed, structure)
         return samples if count == "auto" else samples[np.random.default_rng(seed).permutation(len(samples))[:count]]

@@ -45,6 +45,10 @@ class Format(ABC):
         write_shards(folder, modules, shard_bytes)
         write_json(folder / "config.json", config)
 
+    def extra_bytes(self, params: Params) -> int:
+        """A bound on what the weight files hold beside tensors and their names."""
+        return 0
+
     def packs(self, architecture: Architecture) -> bool:
         """Whether fewer bits make a smaller file."""
         return True

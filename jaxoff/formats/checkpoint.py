@@ -5,9 +5,10 @@ The local layout is one such folder for each process. Its shards are safetensors
 pass words between the processes.
 """
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ from jaxoff.sizes import bytes_of
 
 CHECKPOINT_VERSION = 1
 _SHARDS = f"{CHECKPOINT_WEIGHTS}/shards.safetensors"
+_local_saves = itertools.count()
 _CHUNK_BYTES = 8 * 2**20  # so that a device can read its slice without the rest
 
 
@@ -66,7 +68,8 @@ def save(
         _save_global(params, folder, _arrays(leaves), overwrite)
     else:
         _save_local(params, folder, parallel_for(params, parallel), overwrite)
-    for action in params.after_export:
+    whole = layout == "global" or not hosts.several()  # else another process may have failed, so the journals stay
+    for action in params.after_export if whole else ():
         action()
     return folder
 
@@ -89,6 +92,7 @@ def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) 
 
 
 def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: bool) -> None:
+    number = next(_local_saves)
     if (folder / CONFIG).exists():
         raise JaxoffError(f"{folder} holds a whole model, which would hide a local checkpoint. Choose another.")
     leaves = checked_leaves(params)
@@ -100,7 +104,8 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
     }
     checksums = {name: _checksum(shard) for name, shard in shards.items()}
     local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
-    local["generation"] = _generation(own_part(folder)) + 1
+    # The processes cannot agree on a name for this save. They do share its number, and whatever is not sharded.
+    local["save"] = [number, hosts.fingerprint(leaves)]
     with _staged(params, own_part(folder), shards, overwrite, checksums=checksums, local=local) as staging:
         (staging / CHECKPOINT_WEIGHTS).mkdir()
         write_tensors(staging / _SHARDS, {name: LazyTensor.of(shard) for name, shard in shards.items()})
@@ -190,16 +195,9 @@ def _same_devices(folder: Path, saved: Mapping[str, Any], asked: Parallel | None
             f"{folder.parent} is a local checkpoint of {saved['processes']} process(es) with {parallel}. It "
             'loads only that way, each process from its own part. Load it so, and save it again with layout="global".'
         )
-    if len(set(hosts.from_each(saved["generation"]))) > 1:
+    if any(each != saved.get("save") for each in hosts.from_each(saved.get("save"))):
         raise JaxoffError(f"The parts of {folder.parent} are from different saves. Save it again, from every process.")
     return parallel
-
-
-def _generation(folder: Path) -> int:
-    """Processes count their saves, since they cannot agree on a name for this one."""
-    with suppress(JaxoffError, KeyError, TypeError):
-        return int(read_json(folder / CHECKPOINT)["local"]["generation"])
-    return 0
 
 
 def _own_shards(array: Any, sharding: Any) -> list[Any]:

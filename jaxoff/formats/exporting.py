@@ -13,7 +13,7 @@ from jaxoff.formats.base import Format, Schemes
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, staged
 from jaxoff.formats.record import write_card, write_record
-from jaxoff.formats.registry import choose_format
+from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.parallel import hosts
@@ -67,7 +67,7 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
             f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
             f"codes: quantize with the format {format!r}."
         )
-    chosen.check_model(params, schemes)
+    checked_format(format, params, schemes)
     modules = stored_modules(architecture, leaves, chosen)
     check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
     return chosen
@@ -104,8 +104,9 @@ def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
 def export_bytes(params: Params, schemes: Schemes, format: str) -> int:
     """The size that the export of `params` will have once it is quantized so."""
     architecture = params.architecture
-    return stored_bytes(
-        stored_modules(architecture, abstract_leaves(params, schemes), choose_format(format, architecture))
+    chosen = choose_format(format, architecture)
+    return stored_bytes(stored_modules(architecture, abstract_leaves(params, schemes), chosen)) + chosen.extra_bytes(
+        params
     )
 
 

@@ -5,6 +5,7 @@ holds its `code - zero_point`, and a larger group repeats its scale.
 """
 
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.base import Format, Modules, Schemes, StoredLayer, as_float16
 from jaxoff.formats.gguf_model import gguf_architecture, model_metadata, rope_divisors
 from jaxoff.formats.gguf_tokenizer import chat_template, tokenizer_metadata
@@ -41,10 +42,20 @@ class GGUF(Format):
         super().check_model(params, schemes)
         model_metadata(params.architecture)
         tokenizer_metadata(params)
+        if padded := [scheme for scheme in schemes.values() if _level_bits(scheme) > scheme.bits]:
+            message = (
+                f"GGUF stores layers of {padded[0]} in {_level_bits(padded[0])} bits. Symmetric 4, 5 and 8 waste none."
+            )
+            warnings.warn(message, JaxoffWarning, stacklevel=1)
 
     def check(self, architecture: Architecture, schemes: Schemes) -> None:
         if reason := _obstacle(architecture, schemes):
             raise JaxoffError(f"The format 'gguf' cannot hold this model: {reason}.")
+
+    def extra_bytes(self, params: Params) -> int:
+        values = (value if isinstance(value, list) else [value] for value in tokenizer_metadata(params).values())
+        # A string has 8 bytes of length. Then come the model's sizes, and RoPE's divisors.
+        return sum(8 + len(item.encode()) if isinstance(item, str) else 4 for items in values for item in items) + 4096
 
     def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
         return ("llama.cpp", "Ollama")

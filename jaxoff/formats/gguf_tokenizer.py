@@ -53,7 +53,12 @@ def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
     if "merges" not in model:
         raise JaxoffError(f"The format 'gguf' needs a BPE tokenizer, and this one is {model.get('type')}.")
     entries = {id: (token, _NORMAL) for token, id in model["vocab"].items()}
-    for added in definition.get("added_tokens", ()):
+    # Some tokens are only in tokenizer_config.json.
+    loaded = (
+        {"id": id, "content": each.content, "special": each.special}
+        for id, each in tokenizer.added_tokens_decoder.items()
+    )
+    for added in (*definition.get("added_tokens", ()), *loaded):
         kind = (
             _UNKNOWN if added["content"] == model.get("unk_token") else _CONTROL if added["special"] else _USER_DEFINED
         )

@@ -21,6 +21,7 @@ from jaxoff.formats.registry import DENSE, PACKED_FORMATS
 from jaxoff.formats.source import CHECKPOINT, Source
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD
+from jaxoff.models.sequential import Sequential
 from jaxoff.names import Leaves, nest
 from jaxoff.parallel.mesh import Parallel, checked_parallel
 from jaxoff.parallel.pipeline import sites_by_stage
@@ -79,6 +80,8 @@ def shapes_of(model_config: Any) -> Params:
 def as_params(tree: Any, cfg: Config) -> Params:
     """`tree` with the model and the tokenizer that `cfg` names for it."""
     checked_config(cfg)
+    if isinstance(cfg.model, Sequential):
+        raise JaxoffError("A model of your own can only be quantized. This function is for the built-in families.")
     if isinstance(tree, Params):
         params = tree
     elif isinstance(tree, str | os.PathLike) or cfg.model is None:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from jaxoff.errors import JaxoffError
@@ -51,7 +52,10 @@ def loading_line(params: Params, format_name: str, location: str) -> str:
 
 def write_card(folder: Path, params: Params, format_name: str, title: str) -> None:
     source = params.assets.name
-    schemes = Counter(map(str, schemes_of(params).values()))
+    weights_only = format_name in ("dense", "flax")
+    schemes = Counter(
+        str(replace(each, activation_bits=None) if weights_only else each) for each in schemes_of(params).values()
+    )
     facts = {"format": format_name} | {f"{count} layers": scheme for scheme, count in schemes.items()}
     if params.report is not None:
         facts |= {"method": params.report.settings["method"]} | params.report.summary()

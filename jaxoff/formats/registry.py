@@ -1,16 +1,29 @@
 """The formats by name, and what "auto" means."""
 
 from jaxoff.checks import check_choice
-from jaxoff.formats.base import Format
+from jaxoff.errors import JaxoffError
+from jaxoff.formats.base import Format, Schemes
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.flax import Flax
 from jaxoff.formats.gguf import GGUF
 from jaxoff.formats.gptq import GPTQ
 from jaxoff.models.architecture import Architecture
+from jaxoff.params import Params
 
 DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
+
+
+def checked_format(name: str, params: Params, schemes: Schemes) -> Format:
+    chosen = choose_format(name, params.architecture, quantized=bool(schemes))
+    if (name, chosen) == ("auto", DENSE) and any(scheme.activation_bits for scheme in schemes.values()):
+        raise JaxoffError(
+            f"No format holds a {params.architecture.model_type} model's quantized activations. "
+            "Leave out activation_bits, or use the format 'dense' for the weights alone."
+        )
+    chosen.check_model(params, schemes)
+    return chosen
 
 
 def choose_format(name: str, architecture: Architecture, quantized: bool = True) -> Format:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +64,9 @@ class Source:
         return Assets.read(self.folder, self.name, model_type)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        readers = (
-            (SINGLE, INDEX, map_tensors),
-            (FLAX_WEIGHTS, None, read_msgpack),
-            (_PICKLE, _PICKLE_INDEX, _read_pickle),
-        )
-        for single, index, read in readers:
+        older = [(_PICKLE, _PICKLE_INDEX, _read_pickle), (FLAX_WEIGHTS, None, read_msgpack)]
+        # transformers would take the pickle, which only PyTorch reads.
+        for single, index, read in ((SINGLE, INDEX, map_tensors), *older[:: 1 if find_spec("torch") else -1]):
             sharded = index is not None and (self.folder / index).is_file()
             if self.hub_id:
                 files = list(shard_contents(self.folder / str(index))) if sharded else [single]

@@ -25,6 +25,8 @@ from jaxoff.models.layers import (
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.names import Leaves
 
+FLAX_GPT2_MARK = "transformer.h.0.attn.c_attn.kernel"  # its shape tells the orientation
+
 
 @dataclass(frozen=True)
 class GPT2Spec:
@@ -133,7 +135,7 @@ class GPT2(Architecture):
 
 def is_flax_gpt2(leaves: Leaves) -> bool:
     """FlaxGPT2 has our names, and keeps its blocks' kernels as [out, in]."""
-    shape: tuple[int, ...] = getattr(leaves.get("transformer.h.0.attn.c_attn.kernel"), "shape", ())
+    shape: tuple[int, ...] = getattr(leaves.get(FLAX_GPT2_MARK), "shape", ())
     return len(shape) == 2 and shape[0] == 3 * shape[1]
 
 

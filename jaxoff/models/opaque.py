@@ -100,7 +100,10 @@ class Opaque(Architecture):
             kind, leaf = own_name.rpartition(".")[2], leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
             axes = input_axes.get(own_name) if uses[own_name] == 1 else None
             fitted = axes or (kind in ("scale", "bias") and uses[own_name] == 1 and leaf.dtype in _TRAINED_DTYPES)
-            name, value = f"{index}.{kind if fitted else 'constant'}", to_matrix(leaf, axes) if axes else leaf
+            name, value = (
+                f"{index}.{'kernel' if axes else kind if fitted else 'constant'}",
+                to_matrix(leaf, axes) if axes else leaf,
+            )
             slots.append(_Slot(name, value.shape, leaf.shape, axes))
             if fitted:
                 self.leaves[f"{prefix}.{name}"], self.own_names[f"{prefix}.{name}"] = value, own_name

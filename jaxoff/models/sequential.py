@@ -41,7 +41,8 @@ class _Linen:
 
 def _as_function(what: Any) -> Callable[..., Any]:
     if isinstance(what, nnx.Module):
-        graph, own = nnx.split(what)
+        (for_inference := nnx.clone(what)).eval()
+        graph, own = nnx.split(for_inference)
         # Its own state supplies whatever the caller's tree leaves out, such as statistics.
         return lambda state, x: nnx.merge(graph, nnx.merge_state(own, state), copy=True)(x)
     function = _Linen(what) if isinstance(what, linen.Module) else what

@@ -20,7 +20,8 @@ from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.names import Leaves
 from jaxoff.offload.folders import JOB_FILE
 from jaxoff.offload.footprint import SMALL_RESULT
-from jaxoff.offload.journal_files import commit, digest_of, mirror
+from jaxoff.offload.journal_files import adopt, commit, digest_of, mirror
+from jaxoff.parallel import hosts
 from jaxoff.quant.qarray import QArray, is_quantized
 from jaxoff.sizes import bytes_of
 
@@ -40,10 +41,12 @@ class Journal:
         self._older_state = 0
         job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
         commit(folder / JOB_FILE, lambda path: write_json(path, job))
-        mirror(folder)
-        self.blocks: list[BlockFitted] = []
-        while len(self.blocks) < blocks and (entry := self._whole_entry(_block(len(self.blocks)))):
-            self.blocks.append(BlockFitted(**entry["figures"]))
+        adopt(folder)
+        if hosts.several():
+            state = self.latest_state()
+            steps = state[0]["step"] if state else 0
+            mirror(folder, [len(self._whole_blocks(blocks)), steps, len(list(folder.glob("*.json")))])
+        self.blocks = self._whole_blocks(blocks)
         if len(self.blocks) < blocks:
             # Whatever follows a missing block was fitted on its output, which another machine makes otherwise.
             for name in (_RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
@@ -99,6 +102,12 @@ class Journal:
         self._older_state, arrays = 1 - at, self._arrays(_STATES[at])
         del entry["sha256"]
         return entry, [arrays[str(index)] for index in range(len(arrays))]
+
+    def _whole_blocks(self, most: int) -> list[BlockFitted]:
+        blocks: list[BlockFitted] = []
+        while len(blocks) < most and (entry := self._whole_entry(_block(len(blocks)))):
+            blocks.append(BlockFitted(**entry["figures"]))
+        return blocks
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
         return {key: np.array(array) for key, array in map_tensors(self.folder / f"{name}.safetensors").items()}

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -36,26 +38,37 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def mirror(folder: Path) -> None:
-    """Give every process the first one's entries. Hosts need share no disk, and may be new to the job."""
-    if not hosts.several():
-        return
-    paths = (path for path in sorted(folder.iterdir()) if ENTRY_NAME.fullmatch(path.name))
-    own = {path.name: [digest_of(path), path.stat().st_size] for path in paths}
-    first, *others = hosts.from_each(own)
-    for name in own.keys() - first.keys():
+def adopt(folder: Path) -> None:
+    """A host that had another rank in the last run holds this job's entries under that rank's name."""
+    siblings = folder.parent.glob("-".join(folder.name.split("-")[:3]) + "*")
+    if not _entries(folder):
+        with suppress(OSError):
+            for path in max(map(_entries, siblings), key=len):
+                (folder / path.name).hardlink_to(path)
+
+
+def mirror(folder: Path, progress: Sequence[int]) -> None:
+    """Give every process the entries of the one that has come furthest. Hosts need share no disk, and may be new."""
+    own = {path.name: [digest_of(path), path.stat().st_size] for path in _entries(folder)}
+    progresses, listings = hosts.from_each(progress), hosts.from_each(own)
+    source = progresses.index(max(progresses))
+    for name in own.keys() - listings[source].keys():
         (folder / name).unlink()
-    for name, (digest, size) in first.items():
-        if any(other.get(name) != [digest, size] for other in others):
-            commit(folder / name, partial(_write, _broadcast(folder / name, size)))
+    for name, (digest, size) in listings[source].items():
+        if any(listing.get(name) != [digest, size] for listing in listings):
+            commit(folder / name, partial(_write, _broadcast(folder / name, size, source == jax.process_index())))
 
 
-def _broadcast(path: Path, size: int) -> Iterator[np.ndarray]:
+def _entries(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if ENTRY_NAME.fullmatch(path.name)]
+
+
+def _broadcast(path: Path, size: int, is_source: bool) -> Iterator[np.ndarray]:
     for start in range(0, size, _PIECE_BYTES):
         piece, count = np.zeros(_PIECE_BYTES, np.uint8), min(_PIECE_BYTES, size - start)
-        if hosts.is_first():
+        if is_source:
             piece[:count] = np.fromfile(path, np.uint8, count, offset=start)
-        yield multihost_utils.broadcast_one_to_all(piece)[:count]
+        yield multihost_utils.broadcast_one_to_all(piece, is_source)[:count]
 
 
 def _write(pieces: Iterator[np.ndarray], path: Path) -> None:

@@ -18,6 +18,7 @@ from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.weights import WeightSet, WeightStream
+from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetched, settle
 from jaxoff.parallel.pipeline import sites_by_stage, under_way
 from jaxoff.parallel.site import DEVICE, Site, sites_of
@@ -92,7 +93,7 @@ class Chain:
 
     def __init__(self, params: Params, placement: Placement, groups: Sequence[Sequence[Stage]] | None = None) -> None:
         leaves, parallel = checked_leaves(params), placement.parallel
-        settle()
+        hosts.check_same_arrays(leaves, "model")
         groups = groups_of(params.architecture.stages, placement.blocks_per_group) if groups is None else groups
         self.stages = [stage for group in groups for stage in group]
         resident = placement.weights == "device" and parallel.devices > 1
@@ -172,7 +173,10 @@ class Head:
         matrix = checked_leaves(params)[architecture.head]
         pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
         place = partial(_by_vocabulary, self.site)
-        self._stream = WeightStream([[WeightSet({"rows": piece}, place)] for piece in pieces], placement)
+        # A slice of a sharded matrix comes out replicated, so each is split again before the next is made.
+        sharded = not self.site.alone and isinstance(jax.tree.leaves(matrix)[0], jax.Array)
+        sets = (place({"rows": piece}) if sharded else {"rows": piece} for piece in pieces)
+        self._stream = WeightStream([[WeightSet(leaves, place)] for leaves in sets], placement)
         self.close = self._stream.close
 
     def rows(self) -> Iterator[jax.Array]:

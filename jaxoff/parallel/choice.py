@@ -11,6 +11,7 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.parallel import hosts
 from jaxoff.parallel.mesh import AXES, Parallel, checked_parallel
 from jaxoff.parallel.pipeline import pipeline_ranks
+from jaxoff.parallel.site import sites_of
 from jaxoff.parallel.table import ways
 
 _PLURALS = {"heads": "heads", "kv_heads": "KV heads", "mlp": "MLP channels", "vocabulary": "vocabulary tokens"}
@@ -33,7 +34,9 @@ def _as_sharded(params: Any) -> Parallel | None:
         return None
     last = max(meshes, key=lambda mesh: mesh.local_devices[0].id)
     stages_before = jax.local_devices().index(last.local_devices[0]) // len(last.local_devices)
-    return Parallel(**last.shape, pipeline=stages_before + 1)
+    parallel = Parallel(**last.shape, pipeline=stages_before + 1)
+    # A caller's own mesh may have the same names, and lie on later devices without being a later stage.
+    return parallel if sites_of(parallel)[0].mesh in meshes or len(meshes) > 1 else Parallel(**last.shape)
 
 
 def _all_devices(architecture: Architecture) -> Parallel:

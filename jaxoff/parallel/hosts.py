@@ -19,6 +19,7 @@ from jaxoff.errors import JaxoffError
 from jaxoff.parallel.moves import fetched, is_remote, settle
 
 _SECONDS_FOR_OTHERS = 5
+_SAMPLED_VALUES = 2**20
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -64,7 +65,26 @@ def check_same(value: Any, what: str) -> None:
     """Processes that disagree would add up sums that do not belong together."""
     values = from_each(value)
     if odd := [index for index, each in enumerate(values) if each != values[0]]:
-        raise JaxoffError(f"Process {odd[0]} has another {what} than process 0. Run the same job on every host.")
+        raise JaxoffError(
+            f"Process {odd[0]} has another {what} than process 0. Give every process the same, and whole."
+        )
+
+
+def check_same_arrays(tree: Any, what: str) -> None:
+    """Each process brings these whole, and its devices take their slices."""
+    if several():
+        check_same(fingerprint(tree), what)
+
+
+def fingerprint(tree: Any) -> str:
+    """Of what this process holds whole. Of a large array, such as a mapped weight, it reads only some rows."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if not is_remote(leaf) or leaf.is_fully_replicated:
+            array = np.atleast_1d(fetched(leaf))
+            array = array.T if np.isfortran(array) else array
+            digest.update(array[:: 1 + array.size // _SAMPLED_VALUES].tobytes())
+    return digest.hexdigest()
 
 
 def by_first(work: Callable[[], object]) -> None:
@@ -88,8 +108,8 @@ def by_first_with(trees: Mapping[str, Any], work: Callable[[Callable[[str], Any]
 
     try:
         work(fetch)
-    except JaxoffError as error:
-        from_each({"error": str(error)})
+    except Exception as error:
+        from_each({"error": str(error) if isinstance(error, JaxoffError) else f"Process 0 failed: {error!r}"})
         raise
     from_each({"error": None})
 

@@ -1,5 +1,6 @@
 """The quantized leaf."""
 
+import json
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,9 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import serialization
 
 from jaxoff.quant.grid import Latent, Scheme, min_max, nearest_code, per_row, storable_scale
 from jaxoff.quant.packing import pack, packed_rows, unpack
+
+_STATE_VERSION = 1  # of what `flax.serialization` stores
 
 
 @jax.tree_util.register_dataclass
@@ -149,3 +153,20 @@ def abstract_qarray(shape: tuple[int, ...], scheme: Scheme) -> QArray:
         group_size=scheme.group_size,
         activation_bits=scheme.activation_bits,
     )
+
+
+def _to_state(leaf: QArray) -> dict[str, Any]:
+    return {"codes": leaf.codes, "scales": leaf.scales, "zero_points": leaf.zero_points, "grid": _grid_of(leaf)}
+
+
+def _from_state(template: QArray, state: Any) -> QArray:
+    if not isinstance(state, dict) or state.get("grid") != _grid_of(template):
+        raise ValueError(f"The stored leaf is not a {template!r}. Make the template with the same Config.")
+    return replace(template, codes=state["codes"], scales=state["scales"], zero_points=state["zero_points"])
+
+
+def _grid_of(leaf: QArray) -> str:
+    return json.dumps([_STATE_VERSION, leaf.shape, leaf.input_axes, leaf.bits, leaf.group_size, leaf.activation_bits])
+
+
+serialization.register_serialization_state(QArray, _to_state, _from_state)

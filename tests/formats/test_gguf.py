@@ -11,8 +11,9 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import jaxoff
 from jaxoff_torch import from_torch
-from tests.tiny import assert_same_logits, relative_error, rounded, tiny_model
+from tests.tiny import assert_same_logits, edit_json, relative_error, rounded, tiny_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:GGUF stores layers")
 TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
 VOCABULARY = 512
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -138,3 +139,12 @@ def test_other_tokenizers_and_families_are_refused(folder_of):
     for family, message in (("llama", "needs a BPE tokenizer"), ("gpt2", "for Llama and its relatives")):
         with pytest.raises(jaxoff.JaxoffError, match=message):
             rounded(jaxoff.load(folder_of(family)), format="gguf")
+
+
+def test_tokens_that_only_the_tokenizers_config_has_and_the_planned_size(tmp_path):
+    source = jaxoff.export(model_of(), tmp_path / "source")
+    edit_json(source / "tokenizer_config.json", added_tokens_decoder={"505": {"content": "<think>", "special": False}})
+    cfg = jaxoff.Config(bits=4, method="rtn", format="gguf")
+    file = jaxoff.export(jaxoff.quantize(jaxoff.load(source), cfg), tmp_path / "out", "gguf") / "model.gguf"
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.tokens"].contents(505) == "<think>"
+    assert jaxoff.plan(source, cfg).output_bytes == pytest.approx(file.stat().st_size, abs=4096)

@@ -110,6 +110,8 @@ def test_load_keeps_every_export_packed(tmp_path, folder_of, family, format, set
 
 def test_load_refuses_a_model_that_is_not_whole(tmp_path, llama):
     folder = jaxoff.export(rounded(llama, bits=4), tmp_path)
+    with pytest.raises(jaxoff.JaxoffError, match="as random ones"):
+        jaxoff_torch.load(folder).save_pretrained(tmp_path / "again")
     for changes in (
         {"num_hidden_layers": 3},
         {"num_hidden_layers": 1},

@@ -61,7 +61,7 @@ def test_the_command_survives_a_killed_process(tmp_path):
     (_, message, code), _ = finish([first, second])
     assert (code, "another process of the job has stopped" in message) == (1, True), message
 
-    for entry in tmp_path.glob("host-1/jaxoff/*/block-00000*"):
+    for entry in tmp_path.glob("host-0/jaxoff/*/block-00000*"):
         entry.unlink()
     (printed, log, code), (other_printed, other_log, other_code) = finish(command(tmp_path, *job))
     assert (code, other_code) == (0, 0), log + other_log
@@ -106,6 +106,12 @@ held = sum(shard.data.nbytes for leaf in jax.tree.leaves(params) for shard in le
 assert held < 0.6 * params.nbytes
 loss, gradients = jaxoff.loss_and_grads(params, {"input_ids": tokens[:4]})
 jaxoff.export(gradients, "gradients")
+
+try:
+    jaxoff.loss_and_grads(params, {"input_ids": tokens[4 * rank :][:4]})
+    sys.exit("each process had a batch of its own")
+except jaxoff.JaxoffError as error:
+    assert "another batch" in str(error)
 
 sizes, write = [], spill.Spill.write
 spill.Spill.write = lambda self, data: (sizes.append(len(data)), write(self, data))[1]
