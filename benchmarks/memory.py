@@ -29,7 +29,7 @@ import jaxoff
 from jaxoff import scoring
 from jaxoff.offload import budget, folders, spill
 from jaxoff.parallel.site import sites_of
-from jaxoff.training import block_ap, fitting, loss, solve
+from jaxoff.training import block_ap, fitting, moments, solve
 
 
 def random_tokens(folder: Path, samples: int, length: int) -> Path:
@@ -81,8 +81,8 @@ def device_peak() -> Iterator[list[int]]:
     """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
     peak, extra = [0], {}
     steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_state"), (fitting, "run_stage")]
-    steps += [(solve, name) for name in ("_accumulate", "factorize", "solve_layer", "_through")]
-    steps += [(loss, "run_stage"), (scoring, "_summarize")]
+    steps += [(solve, name) for name in ("factorize", "solve_layer", "_through", "_mixed")]
+    steps += [(moments, "_accumulate"), (moments, "_add_sensitivities"), (scoring, "_summarize")]
 
     def watched(step: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

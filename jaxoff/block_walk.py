@@ -6,20 +6,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from jaxoff.config import Config
+from jaxoff.data.inputs import IGNORED
 from jaxoff.data.samples import Samples
 from jaxoff.errors import JaxoffError
 from jaxoff.events import BlockFitted, Listener, Progress
+from jaxoff.filemap import release
 from jaxoff.names import Leaves, nest
 from jaxoff.offload.activations import Store
 from jaxoff.offload.journal import Journal
 from jaxoff.offload.tiers import Placement, read_in
 from jaxoff.offload.walk import Chain, Head, Visit
-from jaxoff.parallel.moves import to_numpy
+from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.parallel.site import Site
 from jaxoff.params import Params, assemble, checked_leaves
 from jaxoff.quant.grid import Scheme
+from jaxoff.quant.solver import scarcity_of
 from jaxoff.scoring import score
 from jaxoff.training.fitting import Streams, advance, fit_block
+from jaxoff.training.head_sensitivity import drawn, head_sensitivity
+from jaxoff.training.solve import Surroundings
 
 
 def fit_blocks(
@@ -45,6 +53,7 @@ def fit_blocks(
         return Streams(flows, flows)
 
     train, held_out = streams_of(None if cfg.method == "rtn" else train_samples), streams_of(held_samples)
+    around = _surroundings(source, train_samples, store.site)
     blocks, replayed = architecture.blocks, len(journal.blocks)
     notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
     for visit in Chain(source, placement):
@@ -60,7 +69,16 @@ def fit_blocks(
             _replay(visit, journal, index, train, held_out)
             notify(Progress("Replaying", index + 1, replayed))
         else:
-            _fit(visit, schemes, cfg, journal, train, held_out)
+            in_encoder = visit.stage in architecture.encoder
+            _fit(
+                visit,
+                schemes,
+                cfg,
+                around._replace(sensitivity=None) if in_encoder else around,
+                journal,
+                train,
+                held_out,
+            )
             notify(journal.blocks[-1])
             notify(Progress("Quantizing", index + 1, len(blocks)))
 
@@ -75,13 +93,32 @@ def fit_blocks(
     return score(held_samples.batches(batch_size), (packed_head, held_out.quantized), (head, held_out.reference)).kl
 
 
+def _surroundings(source: Params, samples: Samples | None, site: Site) -> Surroundings:
+    architecture, leaves = source.architecture, checked_leaves(source)
+    if samples is None or not architecture.tables:
+        return Surroundings(site.whole(np.float32(1)))
+    head, labels = fetched(leaves[architecture.head]), samples.columns["labels"]
+    tokens = drawn(labels[labels != IGNORED])
+    columns = head[tokens].T if architecture.tied else head[:, tokens]
+    release(head)
+    scale = next(leaves[name] for name in architecture.stages[-1].own.values() if name.endswith(".scale"))
+    scarcity = np.float32(scarcity_of(samples.tokens, architecture.width))
+    return Surroundings(site.whole(scarcity), head_sensitivity(*site.whole((columns, scale))))
+
+
 def _fit(
-    visit: Visit, schemes: Mapping[str, Scheme], cfg: Config, journal: Journal, train: Streams, held_out: Streams
+    visit: Visit,
+    schemes: Mapping[str, Scheme],
+    cfg: Config,
+    around: Surroundings,
+    journal: Journal,
+    train: Streams,
+    held_out: Streams,
 ) -> None:
     stage, started = visit.stage, time.perf_counter()
     layers = {name: source.removesuffix(".kernel") for name, source in stage.own.items()}
     own_schemes = {name: schemes[layer] for name, layer in layers.items() if layer in schemes}
-    fitted = fit_block(stage, visit.weights, own_schemes, cfg.method, cfg.training, train, held_out)
+    fitted = fit_block(stage, visit.weights, own_schemes, cfg, around, train, held_out)
     if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
         raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
     in_order = partial(visit.site.in_model_order, stage.blueprint)
@@ -92,9 +129,7 @@ def _fit(
         layer: {"bits": scheme.bits, "error": errors[layer]} for layer, scheme in schemes.items() if layer in errors
     }
     journal.add_block(finished, BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, seconds, figures))
-    for streams in (train, held_out):
-        streams.quantized = advance(stage.blueprint, fitted.weights, streams.quantized)
-    journal.wait()  # it was written meanwhile. If that failed, no second block's work is put at risk.
+    journal.wait()  # if it cannot be written, no second block's work is put at risk
 
 
 def _replay(visit: Visit, journal: Journal, index: int, *all_streams: Streams) -> None:

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -351,9 +352,19 @@ def _options(
     pass
 
 
+def _keep_compiled_code() -> None:
+    """The next job on a model of the same shape then starts sooner. JAX is not imported yet."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxoff-compiled"
+    with suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+
 def main() -> None:
     # Otherwise transformers says that it misses PyTorch, which jaxoff does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    _keep_compiled_code()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may be beyond the locale
     in_full = warnings.formatwarning

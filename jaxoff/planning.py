@@ -219,10 +219,10 @@ def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
         )
         if cfg.solves:
             mixed = [shapes[f"{sublayer.output}.kernel"][0] for sublayer in sublayers]
-            per_token += 1.3 * forward + sum(rows**2 + 2 * architecture.width**2 for rows in mixed)
-            total += sum(rows**3 / 3 + 3 * weights * rows / len(mixed) for rows in mixed)
+            per_token += sum(rows**2 + rows * architecture.width + 2 * architecture.width**2 for rows in mixed)
+            total += sum(rows**3 / 3 + 7 * weights * rows / len(mixed) for rows in mixed)
         if cfg.method == "block_ap":
-            per_token += 3 * epochs_of(cfg.training) * forward
+            per_token += (3 * epochs_of(cfg.training) + cfg.solves) * forward
         total += tokens * per_token + 100 * weights  # rounding and packing, at about the time of so many
     return 2 * total
 

@@ -25,6 +25,7 @@ from jaxoff.own_models import is_own_model, quantize_own
 from jaxoff.parallel.mesh import Parallel
 from jaxoff.params import Params, assemble, checked_leaves
 from jaxoff.planning import prepare
+from jaxoff.precision import fitting_precision
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.report import Report
 from jaxoff.sizes import bytes_of
@@ -80,7 +81,9 @@ def quantize(
             walk = partial(
                 fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify, tables
             )
-            journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
+            in_blocks = (scheme for layer, scheme in schemes.items() if layer in architecture.layers)
+            with fitting_precision(in_blocks, architecture.width):
+                journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
         outcome: Any = _assembled(
             source, cfg, samples, journal, tables, started, held_out_kl=result["held_out_kl"], memory=job.peaks
         )

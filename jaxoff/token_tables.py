@@ -13,7 +13,7 @@ from jaxoff.parallel.moves import fetched, to_numpy
 from jaxoff.params import Params, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import QArray, pack_latent
-from jaxoff.quant.solver import clipped
+from jaxoff.quant.rounding import clipped
 
 
 def quantized_tables(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:

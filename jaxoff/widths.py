@@ -26,6 +26,7 @@ from jaxoff.parallel.moves import fetched
 from jaxoff.params import Params, abstract_leaves, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray
+from jaxoff.quant.solver import scarcity_of
 from jaxoff.schemes import pinned_layers
 from jaxoff.sizes import format_bytes, parse_bytes
 from jaxoff.training.allocation import allocate, harms, tempered
@@ -171,7 +172,7 @@ def choose_widths(
         backward(chain, flows, objective, wanted, partial(measure, objective.tokens), squared=True)
     if cfg.solves:
         flows = store.empty_like().fill(map(architecture.first_flow, batches[:size]))
-        shares = _remaining_shares(chain, flows, notify)
+        shares = _remaining_shares(chain, flows, scarcity_of(samples.tokens, architecture.width), notify)
         by_layer = {layer: shares[layer] * harm for layer, harm in by_layer.items()}
     harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
     if not np.isfinite(harm).all():
@@ -183,7 +184,7 @@ def choose_widths(
     return allocate(harm, choices.cost, choices.budget)
 
 
-def _remaining_shares(chain: Chain, flows: Store, notify: Listener) -> dict[str, float]:
+def _remaining_shares(chain: Chain, flows: Store, scarcity: float, notify: Listener) -> dict[str, float]:
     """The solve helps some layers many times more than others, which changes where bits are best spent."""
     shares: dict[str, float] = {}
     for done, visit in enumerate(chain):
@@ -192,7 +193,7 @@ def _remaining_shares(chain: Chain, flows: Store, notify: Listener) -> dict[str,
             flows = flows.map(visit)
             continue
         trace = trace_sublayers(visit.stage.blueprint, visit.weights, flows)
-        own = remaining_shares(visit.stage.blueprint, visit.weights, trace)
+        own = remaining_shares(visit.stage.blueprint, visit.weights, trace, scarcity)
         shares |= {f"{visit.stage.prefix}.{name}": share for name, share in own.items()}
         flows = trace[-1]
     return shares

@@ -16,7 +16,7 @@ def _compilation_cache(tmp_path_factory):
     import jax
 
     folder = str(tmp_path_factory.getbasetemp().parent / f"xla-{os.environ.get('PYTEST_XDIST_TESTRUNUID', 'own')}")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get("JAXOFF_TEST_XLA_CACHE", folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -9,10 +9,6 @@ import jaxoff
 import jaxoff_torch
 from jaxoff import JaxoffError, Parallel
 from jaxoff.names import flatten
-from jaxoff.offload.activations import DeviceStore
-from jaxoff.offload.walk import run_stage
-from jaxoff.parallel.site import sites_of
-from jaxoff.training.smoothing import smoothed
 from jaxoff_torch import from_torch
 from tests.tiny import (
     TOKENS,
@@ -51,21 +47,6 @@ def test_w8a8_smooths_outliers_and_transformers_computes_the_same(tmp_path):
         assert weights_only.min() > 1e-3
     for write in (jaxoff.export, jaxoff.save):
         assert_same_leaves(jaxoff.load(write(fitted, tmp_path / write.__name__)), fitted)
-
-
-@pytest.mark.parametrize(("family", "overrides"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("gpt2", {})])
-def test_smoothing_changes_the_weights_and_not_the_block(family, overrides):
-    params = from_torch(tiny_model(family, **overrides))
-    stage, hidden = (
-        params.architecture.blocks[0],
-        np.random.default_rng(0).lognormal(size=(1, 1, 64)).astype(np.float32),
-    )
-    flow = {"hidden": hidden * TOKENS[:2, :8, None], "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
-    weights = stage.weights(flatten(params))
-    schemes = dict.fromkeys(name for name in weights if name.endswith("kernel"))
-    after = smoothed(stage.blueprint, weights, schemes, DeviceStore(sites_of(Parallel())[0]).fill([flow]))
-    assert sum(not np.array_equal(after[name], weights[name]) for name in schemes) == (7 if family == "llama" else 2)
-    assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-6
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -138,9 +138,9 @@ def test_plots(run, tmp_path, folder_of, tokens):
     assert list(losses.lines[1].get_ydata()) == [block.loss_after for block in params.report.blocks]
     assert (widths.images[0].get_array() == np.full((7, 2), 3)).all()
     ours, theirs = (
-        each["model"]["layers"]["1"]["mlp"]["down_proj"]["kernel"] for each in (params, jaxoff.load(job[1]))
+        each["model"]["layers"]["1"]["self_attn"]["k_proj"]["kernel"] for each in (params, jaxoff.load(job[1]))
     )
-    assert errors.images[0].get_array()[6, 1] == pytest.approx(
+    assert errors.images[0].get_array()[1, 1] == pytest.approx(
         np.linalg.norm(ours.dequantize() - theirs) / np.linalg.norm(theirs), rel=1e-4
     )
     assert '<td style="text-align: left">model.layers.{0-1}.mlp.down_proj</td>' in params._repr_html_()

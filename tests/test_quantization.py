@@ -5,7 +5,9 @@ from flax import nnx
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, QArray, Training
+from jaxoff.models.layers import matmul
 from jaxoff.params import schemes_of
+from jaxoff.training import solve
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -25,8 +27,8 @@ def test_fitting_beats_plain_rounding(folder_of, family):
     params = jaxoff.load(folder_of(family))
     data = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
     results = [quantized(params, method=method, data=data) for method in ("rtn", "solve", "block_ap")]
-    rtn, solve, block_ap = (jaxoff.evaluate(result, TOKENS, reference=params).kl for result in results)
-    assert max(solve, block_ap) < 0.9 * rtn
+    rtn, solved, block_ap = (jaxoff.evaluate(result, TOKENS, reference=params).kl for result in results)
+    assert max(solved, block_ap) < 0.9 * rtn
     first = [result.report.blocks[0] for result in results]
     assert first[0].loss_before == first[0].loss_after > first[1].loss_after >= first[2].loss_after
     assert set(schemes_of(results[2])) == set(params.architecture.layers)
@@ -73,7 +75,7 @@ def test_plain_trees_come_back_as_they_went_in(llama, folder_of):
     assert isinstance(result, nnx.State)
     assert_same_leaves(result, expected)
     with pytest.raises(JaxoffError, match=r"Config\(model="):
-        rounded(dict(llama))
+        quantized(dict(llama))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -87,9 +89,12 @@ def test_padding_changes_no_result(folder_of, family, monkeypatch):
     assert_same_leaves(quantized(params, data=rows), plain)
 
 
-def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama):
+def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeypatch):
+    grams, factorize = [], solve.factorize
+    monkeypatch.setattr(solve, "factorize", lambda gram, *rest: grams.append(np.array(gram)) or factorize(gram, *rest))
     one, seven = (quantized(llama, method="solve", training=Training(batch_size=size)) for size in (1, 7))
-    assert seven.report.blocks[0].loss_after == pytest.approx(one.report.blocks[0].loss_after, rel=1e-3)
+    assert relative_error(grams[len(grams) // 2], grams[0]) < 1e-5
+    assert seven.report.blocks[0].loss_before == pytest.approx(one.report.blocks[0].loss_before, rel=1e-4)
 
 
 def test_one_short_sentence_and_a_dead_channel(llama):
@@ -169,3 +174,12 @@ def test_without_a_tokenizer_ids_work_and_text_says_why_not(tmp_path):
     for needs_text in (jaxoff.generate, lambda params, text: jaxoff.evaluate(params, [text])):
         with pytest.raises(JaxoffError, match="tokenizer.* is missing"):
             needs_text(result, "text")
+
+
+def test_bf16_matmuls_have_the_same_gradients():
+    left, right = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((2, 5, 16), (16, 8)))
+    gradients = jax.grad(lambda *pair: (matmul(*pair) ** 2).sum(), (0, 1))
+    with jax.default_matmul_precision("bfloat16"):
+        coarse = gradients(left, right)
+    for ours, exact in zip(coarse, gradients(left, right), strict=True):
+        assert 0 < relative_error(ours, exact) < 0.02

@@ -32,6 +32,10 @@ class Sublayer:
     carrier: str | None = None  # an input layer whose channels reach the output layer linearly, each by itself
 
     @property
+    def attends(self) -> bool:
+        return self.axes[-1].name == "heads"
+
+    @property
     def linears(self) -> tuple[str, ...]:
         return (*self.inputs, *self.memory_inputs, self.output)
 
@@ -57,18 +61,29 @@ class Block(nnx.Module):
         """What the sublayer's input layers read."""
         return self.part(sublayer.norm)(flow["hidden"])
 
-    def mixed(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> jax.Array:
-        """What the sublayer's output layer reads."""
-        normed = self.normed(sublayer, flow)
-        projections = []
-        for name, axis in zip(sublayer.inputs, sublayer.axes, strict=False):
-            projections += self._apart(self.part(name)(normed), axis.fused)
-        of_memory = {} if cache is None else cache
+    def projected(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> dict[str, jax.Array]:
+        """What its input layers write, by their names."""
+        normed, of_memory = self.normed(sublayer, flow), {} if cache is None else cache
         for name in sublayer.memory_inputs:
             if name not in of_memory:
                 of_memory[name] = self.part(name)(flow["memory"]).astype(matmul_dtype())
-            projections.append(of_memory[name])
-        return sublayer.mix(flow, cache, *projections)
+        own = {name: self.part(name)(normed) for name in sublayer.inputs}
+        return own | {name: of_memory[name] for name in sublayer.memory_inputs}
+
+    def mix(
+        self, sublayer: Sublayer, flow: Flow, projected: dict[str, jax.Array], cache: Cache | None = None
+    ) -> jax.Array:
+        pairs = zip(sublayer.linears[:-1], sublayer.axes, strict=False)
+        return sublayer.mix(
+            flow, cache, *(part for name, axis in pairs for part in self._apart(projected[name], axis.fused))
+        )
+
+    def mixed(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> jax.Array:
+        """What the sublayer's output layer reads."""
+        return self.mix(sublayer, flow, self.projected(sublayer, flow, cache), cache)
+
+    def written(self, sublayer: Sublayer, flow: Flow, mixed: jax.Array) -> Flow:
+        return flow | {"hidden": flow["hidden"] + self.part(sublayer.output)(mixed)}
 
     def _apart(self, fused: jax.Array, count: int) -> list[jax.Array]:
         if count == 1:
@@ -77,7 +92,7 @@ class Block(nnx.Module):
         return [runs[..., index, :].reshape(*fused.shape[:-1], -1) for index in range(count)]
 
     def through(self, sublayer: Sublayer, flow: Flow, cache: Cache | None = None) -> Flow:
-        return flow | {"hidden": flow["hidden"] + self.part(sublayer.output)(self.mixed(sublayer, flow, cache))}
+        return self.written(sublayer, flow, self.mixed(sublayer, flow, cache))
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         for sublayer in self.sublayers():

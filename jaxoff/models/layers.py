@@ -52,8 +52,35 @@ def matmul_dtype() -> Any:
 
 
 def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    if _bf16_on_cpu() and right.ndim == 2:
+        return _plain_matmul(left.reshape(-1, left.shape[-1]), right).reshape(*left.shape[:-1], -1)
     dtype = matmul_dtype()
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def transposed(matrix: jax.Array) -> jax.Array:
+    """For `matmul`. XLA's CPU backend multiplies in bf16 only what is not transposed, so there it is a copy."""
+    if not _bf16_on_cpu():
+        return matrix.T
+    return jax.lax.optimization_barrier(matrix.T.astype(jnp.bfloat16).ravel()).reshape(matrix.shape[::-1])
+
+
+def _bf16_on_cpu() -> bool:
+    return jax.default_backend() == "cpu" and matmul_dtype() == jnp.bfloat16
+
+
+@jax.custom_vjp
+def _plain_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left.astype(jnp.bfloat16), right.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+def _plain_matmul_back(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    left, right = operands
+    to_left, to_right = _plain_matmul(cotangent, transposed(right)), _plain_matmul(transposed(left), cotangent)
+    return to_left.astype(left.dtype), to_right.astype(right.dtype)
+
+
+_plain_matmul.defvjp(lambda *operands: (_plain_matmul(*operands), operands), _plain_matmul_back)
 
 
 class Linear(nnx.Linear):
@@ -86,9 +113,24 @@ def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, scale: float, bias: jax.Array | None = None
 ) -> jax.Array:
     """Attention over split heads, merged again. `mask` is [batch, queries or 1, keys]."""
+    if jax.default_backend() == "cpu":
+        return _attend_by_matmuls(q, k.astype(jnp.float32), v.astype(jnp.float32), mask, scale, bias)
     q, k, v = (x.astype(matmul_dtype()) for x in (q, k, v))
     mixed = jax.nn.dot_product_attention(q, k, v, bias=bias, mask=mask[:, None], scale=scale)
     return mixed.reshape(*q.shape[:2], -1).astype(jnp.float32)
+
+
+def _attend_by_matmuls(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, scale: float, bias: jax.Array | None
+) -> jax.Array:
+    """On CPU this takes less than half the time of `jax.nn.dot_product_attention`."""
+    (batch, queries, heads, head_dim), (keys, kv_heads) = q.shape, k.shape[1:3]
+    q, k, v = (x.swapaxes(1, 2) for x in (q * scale, k, v))
+    scores = (q.reshape(batch, kv_heads, -1, head_dim) @ k.mT).reshape(batch, heads, queries, keys)
+    scores = jnp.where(mask[:, None], scores if bias is None else scores + bias, -1e30)
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    mixed = (odds.reshape(batch, kv_heads, -1, keys) @ v).reshape(q.shape) / odds.sum(axis=-1, keepdims=True)
+    return mixed.swapaxes(1, 2).reshape(batch, queries, -1)
 
 
 def attend_causally(

@@ -77,6 +77,17 @@ class DeviceStore(HostStore):
     _put = staticmethod(to_device)
 
 
+def first_tokens(flows: Store, count: int) -> Iterator[Any]:
+    """The first batches, up to about so many tokens. Whole runs of 8 samples, so that most batch sizes agree."""
+    samples = 0
+    for flow in flows:
+        yield flow
+        rows, length = flow["mask"].shape
+        samples += rows
+        if samples >= -(-count // (8 * length)) * 8:
+            return
+
+
 def fold(step: Callable[..., Any], state: Any, *stores: Iterable[Any]) -> Any:
     """`state = step(state, *batches)` over stores of equal length."""
     for batches in zip(*stores, strict=True):

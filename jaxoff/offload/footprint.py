@@ -96,13 +96,10 @@ class Footprint:
         if samples:
             peaks.append(packed_block + self.forward(0, 0).working)
         if cfg.solves:
-            # The layers that are solved already, in float32 and packed, and then the worse of measuring and solving.
-            solved, gram = (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
+            # The layers for the matmul, those that are solved already, and the worse of measuring and solving.
+            solved, gram = self._unpacked + (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
             measuring = (
-                self._unpacked
-                + 2 * gram // self.parallel.tensor
-                + 2 * max(weights) * FLOAT
-                + self._forward_activations(self.length)
+                2 * gram // self.parallel.tensor + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
             )
             peaks.append(solved + max(measuring, 3 * gram + 6 * max(weights) * FLOAT))
         if cfg.method == "block_ap":
@@ -113,10 +110,14 @@ class Footprint:
         # Full precision before and after each sublayer, and the quantized stream before, within and after.
         sublayers = len(self._largest_block.sublayers)
         stores = 2 * sublayers + 1 if cfg.solves else 3
-        host = 3 * entry + (result if result <= SMALL_RESULT else 0)
+        # The solve also keeps what an output layer reads.
+        mixed = (
+            cfg.solves * self._tokens(self.length) * widest * self._matmul_bytes // self.rows // self.parallel.tensor
+        )
+        host = 3 * entry + cfg.solves * sum(weights) * FLOAT + (result if result <= SMALL_RESULT else 0)
         held_out = min(max(round(cfg.training.validation * samples), 1), samples)
         train = 0 if cfg.method == "rtn" else samples - held_out
-        needs = self._needs(max(peaks), (stores * train + 3 * held_out) * self._flow)
+        needs = self._needs(max(peaks), (stores * train + 4 * held_out) * self._flow + train * mixed)
         return replace(needs, host=host, disk=result, last_entry=entry)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:

@@ -85,17 +85,15 @@ class Site:
         partition = PartitionSpec("data", None if shape[0] % self.sizes["tensor"] else "tensor")
         return _zeros((self.sizes["data"], *shape), self.sharding(partition))()
 
-    def by_columns(self, function: Callable[..., Any], columns: int) -> Callable[..., Any]:
-        """`function(matrices, shared, *static)`, each device on its own columns of the matrices and results."""
-        names = next((names for names in (("tensor", "data"), ("tensor",)) if self._divides(names, columns)), None)
-        if self.alone or names is None:
-            return function
-        partition = PartitionSpec(None, names)
-
-        def run(matrices: Any, shared: Any, *static: Any) -> Any:
-            return _mapped(function, self.mesh, partition, static)(matrices, shared)
-
-        return run
+    def __call__(self, function: Callable[..., Any], matrix: jax.Array, shared: Any, *static: Any) -> Any:
+        """Under `jit`: `function(matrix, shared, *static)`, each device on its own columns of the matrix."""
+        choices = (names for names in (("tensor", "data"), ("tensor",)) if self._divides(names, matrix.shape[1]))
+        if self.alone or (names := next(choices, None)) is None:
+            return function(matrix, shared, *static)
+        # Left to itself, XLA would gather the columns for each triangular solve.
+        columns = PartitionSpec(None, names)
+        specs: Mapping[str, Any] = {"in_specs": (columns, PartitionSpec()), "out_specs": columns, "check_vma": False}
+        return jax.shard_map(lambda *arrays: function(*arrays, *static), mesh=self.mesh, **specs)(matrix, shared)
 
     def _divides(self, names: Sequence[str], length: int) -> bool:
         return length % np.prod([self.sizes[name] for name in names]) == 0
@@ -125,10 +123,3 @@ def _regrouped(leaf: Any, outer: int, inner: int) -> Any:
 @cache
 def _zeros(shape: tuple[int, ...], sharding: Sharding) -> Callable[[], jax.Array]:
     return jax.jit(lambda: jnp.zeros(shape), out_shardings=sharding)
-
-
-@cache
-def _mapped(function: Callable[..., Any], mesh: Mesh, partition: PartitionSpec, static: tuple[Any, ...]) -> Any:
-    # Left to itself, XLA would gather the columns for each triangular solve.
-    specs: Mapping[str, Any] = {"in_specs": (partition, PartitionSpec()), "out_specs": partition}
-    return jax.jit(jax.shard_map(lambda *arrays: function(*arrays, *static), mesh=mesh, check_vma=False, **specs))

@@ -65,7 +65,12 @@ class Recipe:
 
 
 def train_block(
-    recipe: Recipe, weights: Leaves, start: dict[str, Latent], inputs: Store, targets: Store
+    recipe: Recipe,
+    weights: Leaves,
+    start: dict[str, Latent],
+    inputs: Store,
+    targets: Store,
+    sensitivity: jax.Array | None,
 ) -> Iterator[Leaves]:
     """The packed block after each epoch. `start` is used up, so that its memory serves the training."""
     # Beside the weights that are not quantized, each kernel's name leads to its first scales.
@@ -73,17 +78,24 @@ def train_block(
     state = _first_state(recipe, anchors, start)
     start.clear()
     for _ in range(epochs_of(recipe.training)):
-        state = fold(partial(_step, recipe, anchors), state, inputs, targets)
+        state = fold(partial(_step, recipe, anchors, sensitivity), state, inputs, targets)
         yield _packed(recipe, anchors, state[0])
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _step(recipe: Recipe, anchors: Leaves, state: tuple[Variables, Any], flow: Flow, target: Flow) -> Any:
+@partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _step(
+    recipe: Recipe,
+    anchors: Leaves,
+    sensitivity: jax.Array | None,
+    state: tuple[Variables, Any],
+    flow: Flow,
+    target: Flow,
+) -> Any:
     def loss(variables: Variables) -> jax.Array:
         latents, vectors = _decode(recipe, anchors, variables)
         kernels = {name: fake_quant(latents[name], scheme) for name, scheme in recipe.schemes}
         output = bound(recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.schemes)))(flow)
-        error, count = error_sums(output, target, recipe.training.loss)
+        error, count = error_sums(output, target, recipe.training.loss, sensitivity)
         return error / count
 
     variables, moments = state

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxoff.config import Training
+from jaxoff.config import Config
 from jaxoff.models.stage import Blueprint, Stage, schemes_in
 from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store
@@ -16,11 +17,11 @@ from jaxoff.offload.tiers import to_device, to_host
 from jaxoff.offload.walk import ready, run_stage
 from jaxoff.parallel.moves import fetched
 from jaxoff.quant.grid import Scheme, min_max
-from jaxoff.quant.qarray import QArray, pack_latent, round_to_nearest
+from jaxoff.quant.qarray import QArray, round_to_nearest
 from jaxoff.training.block_ap import Recipe, train_block
 from jaxoff.training.loss import mean_loss
-from jaxoff.training.smoothing import smoothed
-from jaxoff.training.solve import solve_block, trace_sublayers
+from jaxoff.training.rescaling import rescaled
+from jaxoff.training.solve import Surroundings, solve_block, trace_sublayers
 
 _min_max = jax.jit(min_max, static_argnames="scheme")
 
@@ -41,45 +42,51 @@ class Fitted:
     loss_after: float | None = None
 
 
+class _Candidate(NamedTuple):
+    weights: Leaves  # packed
+    errors: dict[str, float]
+    trained: bool = False
+    outputs: Store | None = None  # for the training samples, where they came by the way
+
+
 def fit_block(
     stage: Stage,
     weights: Leaves,
     schemes: Mapping[str, Scheme],
-    method: str,
-    training: Training,
+    cfg: Config,
+    around: Surroundings,
     train: Streams,
     held_out: Streams,
 ) -> Fitted:
-    """Quantize the kernels that `schemes` names, and advance the full-precision streams past the block."""
-    blueprint = stage.blueprint
-    if method != "rtn" and any(scheme.activation_bits for scheme in schemes.values()):
-        weights = smoothed(blueprint, weights, schemes, train.reference)
-    best = weights | {name: round_to_nearest(weights[name], scheme) for name, scheme in schemes.items()}
+    """Quantize the kernels that `schemes` names, and advance all the streams past the block."""
+    blueprint, training = stage.blueprint, cfg.training
+    rounded = weights | {name: round_to_nearest(weights[name], scheme) for name, scheme in schemes.items()}
     if not len(held_out.reference):
-        return Fitted(best, _errors(best, weights))
-
+        return Fitted(rounded, _errors(rounded, weights))
     held_out.reference = advance(blueprint, weights, held_out.reference)
 
-    def held_out_loss(candidate: Leaves) -> float:
-        return mean_loss(blueprint, ready(candidate), held_out.quantized, held_out.reference, training.loss)
+    def tried(candidate: _Candidate) -> tuple[float, _Candidate, Store]:
+        outputs = advance(blueprint, candidate.weights, held_out.quantized)
+        loss = mean_loss(outputs, held_out.reference, training.loss, around.sensitivity)
+        return loss, candidate._replace(weights=to_host(candidate.weights)), outputs  # the training needs the room
 
-    before = least = held_out_loss(best)
-    best = to_host(best)  # the training needs the room
-    stale_epochs = 0
-    for trained, candidate in _candidates(stage, weights, schemes, method, training, train):
-        loss = held_out_loss(candidate)
-        stale_epochs = 0 if loss < least else stale_epochs + trained
+    before, best, held_outputs = tried(_Candidate(rounded, _errors(rounded, weights)))
+    least, stale_epochs = before, 0
+    del rounded
+    for loss, candidate, outputs in map(tried, _candidates(stage, weights, schemes, cfg, around, train)):
+        stale_epochs = 0 if loss < least else stale_epochs + candidate.trained
         if loss < least:
-            best, least = to_host(candidate), loss
-        if (not math.isfinite(loss) and trained) or 0 < training.early_stop <= stale_epochs:
+            least, best, held_outputs = loss, candidate, outputs
+        if (not math.isfinite(loss) and candidate.trained) or 0 < training.early_stop <= stale_epochs:
             break
 
-    best = to_device(best)
-    return Fitted(best, _errors(best, weights), before, least)
+    chosen = to_device(best.weights)
+    train.quantized, held_out.quantized = best.outputs or advance(blueprint, chosen, train.quantized), held_outputs
+    return Fitted(chosen, best.errors, before, least)
 
 
 def _errors(packed: Leaves, weights: Leaves) -> dict[str, float]:
-    return {name: float(fetched(_distance(packed[name], weights[name]))) for name in schemes_in(packed)}
+    return {name: float(fetched(_distance(packed[name], to_device(weights[name])))) for name in schemes_in(packed)}
 
 
 @jax.jit
@@ -89,27 +96,32 @@ def _distance(packed: QArray, weight: jax.Array) -> jax.Array:
 
 
 def _candidates(
-    stage: Stage, weights: Leaves, schemes: Mapping[str, Scheme], method: str, training: Training, train: Streams
-) -> Iterator[tuple[bool, Leaves]]:
-    """Packed blocks, each with whether an epoch made it. Advances the full-precision stream on the way."""
-    blueprint = stage.blueprint
-    if method == "rtn" or not schemes:
-        train.reference = advance(blueprint, weights, train.reference)
+    stage: Stage, weights: Leaves, schemes: Mapping[str, Scheme], cfg: Config, around: Surroundings, train: Streams
+) -> Iterator[_Candidate]:
+    """Advances the full-precision stream on the way."""
+    blueprint, inputs, solves = stage.blueprint, train.reference, cfg.solves and schemes
+    trace = trace_sublayers(blueprint, weights, inputs) if solves else [advance(blueprint, weights, inputs)]
+    train.reference = trace[-1]
+    if cfg.method == "rtn" or not schemes:
         return
-    if method == "solve" or training.init == "solve":
-        trace = trace_sublayers(blueprint, weights, train.reference)
-        train.reference = trace[-1]
-        start = solve_block(blueprint, weights, schemes, train.quantized, trace)
-        del trace
-        yield False, weights | {name: pack_latent(start[name], scheme) for name, scheme in schemes.items()}
+    if solves or cfg.activation_bits:
+        weights = rescaled(blueprint, weights, schemes, inputs)
+    weights = weights | to_host({name: weights[name] for name in schemes})  # each is needed only for a moment
+    if solves:
+        start, packed, outputs = solve_block(
+            blueprint, weights, schemes, train.quantized, trace, around, cfg.method == "solve"
+        )
+        yield _Candidate(packed, _errors(packed, weights), outputs=outputs)
+        del packed
     else:
-        train.reference = advance(blueprint, weights, train.reference)
-        start = {name: _min_max(weights[name], scheme) for name, scheme in schemes.items()}
-    if method == "block_ap":
+        start = {name: _min_max(to_device(weights[name]), scheme) for name, scheme in schemes.items()}
+    del trace, inputs
+    if cfg.method == "block_ap":
         vectors = tuple(name for name in stage.own if name.endswith((".scale", ".bias")))
-        recipe = Recipe(blueprint, tuple(schemes.items()), vectors, training, len(train.quantized))
-        for candidate in train_block(recipe, weights, start, train.quantized, train.reference):
-            yield True, candidate
+        recipe = Recipe(blueprint, tuple(schemes.items()), vectors, cfg.training, len(train.quantized))
+        others = {name: leaf for name, leaf in weights.items() if name not in schemes}
+        for packed in train_block(recipe, others, start, train.quantized, train.reference, around.sensitivity):
+            yield _Candidate(packed, _errors(packed, weights), trained=True)
 
 
 def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:

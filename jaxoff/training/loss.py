@@ -1,19 +1,18 @@
 """How far a block's output is from its target."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxoff.models.layers import Flow
+from jaxoff.models.layers import Flow, matmul
 from jaxoff.models.opaque import as_tokens
-from jaxoff.models.stage import Blueprint
-from jaxoff.names import Leaves
 from jaxoff.offload.activations import Store, fold
-from jaxoff.offload.walk import run_stage
 from jaxoff.parallel.moves import fetched
 
 MOST_DISCOUNT = 4
+PLAIN_SHARE = 0.5  # beside the sensitivity matrix, which is only an estimate, of its diagonal
 
 
 @partial(jax.jit, static_argnames="kind")
@@ -31,20 +30,22 @@ def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
     return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
 
 
-def error_sums(output: Flow, target: Flow, kind: str) -> tuple[jax.Array, jax.Array]:
+def error_sums(output: Flow, target: Flow, kind: str, sensitivity: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """The weighted squared error over the real tokens, and their count."""
     output, target = as_tokens(output), as_tokens(target)
-    errors = jnp.mean((output["hidden"] - target["hidden"]) ** 2, axis=-1)
-    return (token_weights(target, kind) * errors).sum(), target["mask"].sum(dtype=jnp.float32)
+    errors = weighted = output["hidden"] - target["hidden"]
+    if sensitivity is not None and kind != "mse":
+        weighted = (matmul(errors, sensitivity) + PLAIN_SHARE * jnp.diag(sensitivity) * errors) / (1 + PLAIN_SHARE)
+    per_token = jnp.mean(errors * weighted, axis=-1)
+    return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
 
 
-def mean_loss(blueprint: Blueprint, weights: Leaves, inputs: Store, targets: Store, kind: str) -> float:
-    def add(sums: tuple[jax.Array, ...] | None, flow: Flow, target: Flow) -> tuple[jax.Array, ...]:
-        new = _error_sums(run_stage(blueprint, weights, flow), target, kind)
-        return new if sums is None else jax.tree.map(jnp.add, sums, new)
-
-    error, count = fetched(fold(add, None, inputs, targets))
+def mean_loss(outputs: Store, targets: Store, kind: str, sensitivity: jax.Array | None) -> float:
+    error, count = fetched(fold(partial(_add_error_sums, kind, sensitivity), None, outputs, targets))
     return float(error / count)
 
 
-_error_sums = jax.jit(error_sums, static_argnames="kind")
+@partial(jax.jit, static_argnums=0)
+def _add_error_sums(kind: str, sensitivity: jax.Array | None, sums: Any, output: Flow, target: Flow) -> Any:
+    new = error_sums(output, target, kind, sensitivity)
+    return new if sums is None else jax.tree.map(jnp.add, sums, new)

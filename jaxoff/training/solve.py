@@ -4,33 +4,43 @@ A layer's target is the full-precision stream's output of that layer. A layer th
 stream aims at the full-precision residual after it, and so also repairs the drift of the quantized one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxoff.models.layers import Flow
+from jaxoff.models.layers import Flow, matmul_dtype
 from jaxoff.models.stage import Blueprint, adapted_weight
 from jaxoff.names import Leaves
-from jaxoff.offload.activations import HostStore, Store, fold
+from jaxoff.offload.activations import HostStore, Store, first_tokens
+from jaxoff.offload.tiers import to_device
 from jaxoff.offload.walk import bound, ready
 from jaxoff.parallel.moves import fetched
-from jaxoff.parallel.table import as_batch, dealt
+from jaxoff.parallel.table import as_batch
 from jaxoff.quant.grid import Latent, Scheme
 from jaxoff.quant.qarray import pack_latent
-from jaxoff.quant.solver import exact_matmul, factorize, remaining_share, solve_layer
+from jaxoff.quant.rounding import exact_matmul
+from jaxoff.quant.solver import factorize, remaining_share, solve_layer
 from jaxoff.training.loss import token_weights
+from jaxoff.training.moments import Measure, Moments, measured, of_inputs, of_memory, of_output, sensitivities
 
-Terms = tuple[jax.Array, jax.Array, jax.Array]  # a batch's X, what X is crossed with, and each token's weight
+_SENSITIVITY_TOKENS = 10  # for each channel of the block
 
 
-class Moments(NamedTuple):
-    """Token-weighted sums over the quantized stream's inputs X."""
+class Surroundings(NamedTuple):
+    """What the solve knows of the world around a block. Both are on the device."""
 
-    gram: jax.Array  # X^T X
-    cross: jax.Array  # X^T (what the layer should have read - X), or X^T (what it should write)
+    scarcity: jax.Array  # of the tokens; see `quant.solver`
+    sensitivity: jax.Array | None = None  # [width, width]: how much each direction of the residual stream matters
+
+
+class Solved(NamedTuple):
+    latents: dict[str, Latent]
+    weights: Leaves  # with the kernels packed
+    outputs: Store | None  # of those weights, if they were asked for
 
 
 def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list[Store]:
@@ -42,98 +52,73 @@ def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list
 
 
 def solve_block(
-    blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme], inputs: Store, trace: Sequence[Store]
-) -> dict[str, Latent]:
-    """The kernels that `schemes` names. `trace` is the full-precision stream's, from `trace_sublayers`."""
-    importance = HostStore(inputs.site).fill(
-        map(token_weights, trace[-1])
-    )  # one number a token, like the tokens themselves
-    solved: dict[str, Latent] = {}
-    current, site = dict(weights), inputs.site
+    blueprint: Blueprint,
+    weights: Leaves,
+    schemes: Mapping[str, Scheme],
+    inputs: Store,
+    trace: Sequence[Store],
+    around: Surroundings,
+    with_outputs: bool,
+) -> Solved:
+    """The kernels that `schemes` names. They may wait on the host. `trace` is from `trace_sublayers`."""
+    site, latents, packed, current = inputs.site, dict[str, Latent](), dict(weights), ready(to_device(weights))
+    importance = HostStore(site).fill(map(token_weights, trace[-1]))  # one number a token, like the tokens themselves
 
-    def solve(layers: Sequence[str], measure: Callable[..., Terms], index: int, reference: Store) -> None:
-        names = [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]
-        if not names:
+    def solve(layers: Sequence[str], known: Mapping[str, jax.Array | None], measure: Measure, *stores: Store) -> None:
+        if not (names := [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]):
             return
-        moments = _measured(measure, blueprint, index, current, layers[0], inputs, reference, importance)
-        writes = measure is _output_moments
-        residuals = {name: _residual(moments, adapted_weight(weights, name), writes) for name in names}
+        moments = measured(measure, blueprint, index, current, site, *stores)
+        own = weights | to_device({name: weights[name] for name in names})
+        residuals = {name: _residual(moments, adapted_weight(own, name), measure is of_output) for name in names}
         gram = moments.gram
         del moments  # the factorization is the peak of a wide layer's memory
-        curvature = factorize(gram)
+        curvature = factorize(gram, around.scarcity)
         for name in names:
-            solve_columns = site.by_columns(solve_layer, weights[name].shape[1])
-            latent = solve_columns((weights[name], residuals.pop(name)), curvature, schemes[name])
-            solved[name] = site.weight(blueprint.axes[name], latent)
-            current[name] = site.weight(blueprint.axes[name], pack_latent(solved[name], schemes[name]))
+            facts = residuals.pop(name), curvature, around.scarcity, known.get(name)
+            latents[name] = site.weight(
+                blueprint.axes[name], solve_layer(own[name].astype(jnp.float32), *facts, schemes[name], site)
+            )
+            packed[name] = site.weight(blueprint.axes[name], pack_latent(latents[name], schemes[name]))
+            current.update(ready({name: packed[name]}))
 
     for index, sublayer in enumerate(blueprint.sublayers):
-        if index:
-            inputs = inputs.map(partial(_through, blueprint, index - 1, ready(current)))
-        solve(sublayer.inputs, _input_moments, index, trace[index])
-        solve(sublayer.memory_inputs, _memory_moments, index, trace[index])
-        solve([sublayer.output], _output_moments, index, trace[index + 1])
-    return solved
+        known: Leaves = {f"{sublayer.output}.kernel": around.sensitivity}
+        if sublayer.attends:  # an MLP's matrices would be nearly diagonal, and large
+            some = first_tokens(trace[index], _SENSITIVITY_TOKENS * blueprint.shapes[f"{sublayer.output}.kernel"][1])
+            known |= sensitivities(blueprint, index, current, some)
+        solve(sublayer.inputs, known, of_inputs, inputs, trace[index])
+        solve(sublayer.memory_inputs, known, of_memory, inputs, trace[index])
+        mixed = inputs.map(partial(_mixed, blueprint, index, _dtype_of_mixed(schemes), current))
+        solve([sublayer.output], known, of_output, inputs, trace[index + 1], mixed, importance)
+        if with_outputs or index + 1 < len(blueprint.sublayers):
+            inputs = inputs.empty_like().fill(map(partial(_written, blueprint, index, current), inputs, mixed))
+        del mixed
+    return Solved(latents, packed, inputs if with_outputs else None)
 
 
-def remaining_shares(blueprint: Blueprint, weights: Leaves, trace: Sequence[Store]) -> dict[str, float]:
+def remaining_shares(
+    blueprint: Blueprint, weights: Leaves, trace: Sequence[Store], scarcity: float
+) -> dict[str, float]:
     """For each layer, the share of plain rounding's error that the solve is expected to leave."""
-    importance, shares = HostStore(trace[0].site).fill(map(token_weights, trace[-1])), dict[str, float]()
-    for index, sublayer in enumerate(blueprint.sublayers):
-        kinds = (sublayer.inputs, sublayer.memory_inputs, (sublayer.output,))
-        for layers, measure in zip(kinds, (_input_moments, _memory_moments, _output_moments), strict=True):
+    site, weights, shares = trace[0].site, ready(weights), dict[str, float]()
+    importance = HostStore(site).fill(map(token_weights, trace[-1]))
+    for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace, strict=False)):
+        mixed = map(partial(_mixed, blueprint, index, matmul_dtype(), weights), flows)
+        for layers, measure, more in (
+            (sublayer.inputs, of_inputs, ()),
+            (sublayer.memory_inputs, of_memory, ()),
+            ((sublayer.output,), of_output, (mixed, importance)),
+        ):
             if layers:
-                stores = (trace[index], trace[index], importance)
-                gram = _measured(measure, blueprint, index, weights, layers[0], *stores).gram
-                shares |= dict.fromkeys(layers, float(fetched(remaining_share(factorize(gram)))))
+                gram = measured(measure, blueprint, index, weights, site, flows, flows, *more).gram
+                curvature = factorize(gram, site.whole(np.float32(scarcity)))
+                shares |= dict.fromkeys(layers, float(fetched(remaining_share(curvature))))
     return shares
 
 
-def _measured(
-    measure: Callable[..., Terms], blueprint: Blueprint, index: int, weights: Leaves, layer: str, *stores: Store
-) -> Moments:
-    rows, columns = weights[f"{layer}.kernel"].shape
-    site, shapes = stores[0].site, ((rows, rows), (rows, columns if measure is _output_moments else rows))
-    start = Moments(*map(site.partial_sums, shapes))
-    return _added_up(fold(partial(_accumulate, measure, blueprint, index, ready(weights)), start, *stores))
-
-
-@partial(jax.jit, donate_argnums=0)
-def _added_up(parts: Moments) -> Moments:
-    return jax.tree.map(lambda part: part.sum(axis=0), parts)
-
-
-def _input_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Terms:
-    sublayer = block.sublayers()[index]
-    # After a norm all tokens are of one size, so they count alike. Every query reads the first one's key.
-    x = block.normed(sublayer, flow)
-    return x, block.normed(sublayer, before) - x, flow["mask"]
-
-
-def _memory_moments(block: Any, index: int, flow: Flow, before: Flow, importance: jax.Array) -> Terms:
-    # These are the encoder's tokens, under its mask. They are normed already.
-    return flow["memory"], before["memory"] - flow["memory"], flow["memory_mask"]
-
-
-def _output_moments(block: Any, index: int, flow: Flow, after: Flow, importance: jax.Array) -> Terms:
-    sublayer = block.sublayers()[index]
-    bias = block.part(sublayer.output).bias
-    wanted = after["hidden"] - flow["hidden"] - (0 if bias is None else bias[...])
-    return block.mixed(sublayer, flow), wanted, importance
-
-
-def _moments(parts: int, x: jax.Array, y: jax.Array, importance: jax.Array) -> Moments:
-    """[parts, ...]: each data-parallel device sums over its own tokens, so that they meet only once, at the end."""
-    x, y, importance = (dealt(array, parts) for array in (x, y, importance[..., None]))
-    weighted = (x * importance).mT
-    return Moments(exact_matmul(weighted, x), exact_matmul(weighted, y))
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def _accumulate(
-    measure: Callable[..., Terms], blueprint: Blueprint, index: int, weights: Leaves, total: Moments, *batch: Any
-) -> Moments:
-    return jax.tree.map(jnp.add, total, _moments(len(total.gram), *measure(bound(blueprint, weights), index, *batch)))
+def _dtype_of_mixed(schemes: Mapping[str, Scheme]) -> type:
+    """What the output layer would round it to anyway."""
+    return jnp.float32 if any(scheme.activation_bits for scheme in schemes.values()) else matmul_dtype()
 
 
 @partial(jax.jit, static_argnums=2)
@@ -147,3 +132,15 @@ def _residual(moments: Moments, weight: jax.Array, writes: bool) -> jax.Array:
 def _through(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow) -> Flow:
     block = bound(blueprint, weights)
     return as_batch(block.through(block.sublayers()[index], flow))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _mixed(blueprint: Blueprint, index: int, dtype: type, weights: Leaves, flow: Flow) -> jax.Array:
+    block = bound(blueprint, weights)
+    return block.mixed(block.sublayers()[index], flow).astype(dtype)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _written(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, mixed: jax.Array) -> Flow:
+    block = bound(blueprint, weights)
+    return as_batch(block.written(block.sublayers()[index], flow, mixed))

@@ -181,7 +181,7 @@ def test_a_second_job_runs_beside_the_first_but_the_same_job_does_not(llama, wor
 
 
 def test_the_journal_stays_until_the_export_and_the_result_outlives_it(tmp_path, llama, work_root, monkeypatch):
-    monkeypatch.setattr("jaxoff.quantization.SMALL_RESULT", 0)
+    monkeypatch.setattr("jaxoff.offload.journal.SMALL_RESULT", 0)
     sizes = []
     for _ in range(3):
         result, _ = run(llama)

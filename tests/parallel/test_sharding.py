@@ -79,7 +79,7 @@ def test_block_ap_shards_its_variables_and_moments(monkeypatch):
     shares, step = [], block_ap._step
 
     def spy(*args):
-        shares.append(greatest_share(args[2]))
+        shares.append(greatest_share(args[3]))
         return step(*args)
 
     monkeypatch.setattr(block_ap, "_step", spy)

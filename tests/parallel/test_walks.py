@@ -49,8 +49,15 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", MESHES, ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [
+        pytest.param(family, parallel, marks=[pytest.mark.exhaustive] if (row - column) % 3 else [])
+        for row, family in enumerate(FAMILIES)
+        for column, parallel in enumerate(MESHES)
+    ],
+    ids=str,
+)
 def test_logits_loss_and_gradients_equal_one_devices(deep, family, parallel):
     eager = jaxoff.load(deep(family))
     expected = results(eager)
@@ -76,7 +83,7 @@ def test_what_does_not_divide_is_replicated_with_a_note(tmp_path):
     [
         ("llama", Parallel(data=4), 1, "host"),  # split by tokens
         ("gpt2", Parallel(data=2, tensor=2), 2, "disk"),
-        ("t5", Parallel(tensor=2, pipeline=2), 1, "device"),
+        pytest.param("t5", Parallel(tensor=2, pipeline=2), 1, "device", marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -93,7 +100,9 @@ def test_sharded_quantization_reaches_the_one_device_loss(folder_of, family, par
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", [Parallel(tensor=2, pipeline=2), Parallel(data=2)], ids=str)
+@pytest.mark.parametrize(
+    "parallel", [Parallel(tensor=2, pipeline=2), pytest.param(Parallel(data=2), marks=pytest.mark.exhaustive)], ids=str
+)
 def test_tuning_evaluation_generation_and_adapters(folder_of, tmp_path, parallel):
     params = jaxoff.load(folder_of("gpt2"))
     packed = rounded(params, bits=3, group_size=32)
@@ -117,6 +126,7 @@ def test_tuning_evaluation_generation_and_adapters(folder_of, tmp_path, parallel
             assert relative_error(value, expected[name]) < 2e-3, name
 
 
+@pytest.mark.slow
 def test_a_job_resumes_on_another_device_count(llama):
     def interrupt(event):
         if isinstance(event, BlockFitted):

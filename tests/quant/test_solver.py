@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 
 from jaxoff.quant.grid import Scheme, fake_quant, min_max
+from jaxoff.quant.rounding import round_with_feedback
 from jaxoff.quant.solver import factorize, solve_layer
 
 SCHEME = Scheme(3, 32, False)
 RANDOM = np.random.default_rng(0)
-WEIGHT = RANDOM.normal(size=(160, 24)).astype(np.float32)
+WEIGHT = RANDOM.normal(size=(160, 64)).astype(np.float32)
 X = (RANDOM.normal(size=(2000, 40)) @ RANDOM.normal(size=(40, 160)) + RANDOM.normal(size=(2000, 160))).astype("f")
 
 
-def solved(x, y):
-    return solve_layer((WEIGHT, x.T @ (y - x @ WEIGHT)), factorize(x.T @ x), SCHEME)
+def solved(x, y, sensitivity=None):
+    return solve_layer(WEIGHT, x.T @ (y - x @ WEIGHT), factorize(x.T @ x, 0.5), 0.5, sensitivity, SCHEME)
 
 
 def error(latent, y):
@@ -29,16 +30,26 @@ def test_it_moves_towards_a_target_that_the_weights_miss():
 
 def test_the_feedback_is_that_of_optimal_brain_surgeon():
     """The textbook form: round a row, update the others through the inverse, and eliminate the row."""
-    curvature, latent = factorize(X.T @ X), solved(X, X @ WEIGHT)
-    damped = (X.T @ X).astype(np.float64)
-    np.fill_diagonal(damped, curvature.diagonal)
+    curvature, latent = factorize(X.T @ X, 0.5), min_max(WEIGHT, SCHEME)
+    damped = np.array(curvature.matrix, np.float64)
     inverse, weight = np.linalg.inv(damped), WEIGHT.astype(np.float64)
     scale, zero = (np.repeat(part, 32, axis=0) for part in (latent.scale, np.round(latent.zero)))
-    for row in np.argsort(-np.diag(damped)):
+    for row in range(160):
         rounded = (np.clip(np.round(weight[row] / scale[row]) + zero[row], 0, 7) - zero[row]) * scale[row]
         weight -= np.outer(inverse[:, row] / inverse[row, row], weight[row] - rounded)
         inverse -= np.outer(inverse[:, row], inverse[row]) / inverse[row, row]
-    assert np.mean(np.abs(fake_quant(latent, SCHEME) - weight) < 1e-4) > 0.99
+    ours = round_with_feedback(WEIGHT, scale, zero, curvature.factor, SCHEME) * scale
+    assert np.mean(np.abs(ours - weight) < 1e-4) > 0.99
+
+
+def test_errors_go_where_the_outputs_matter_least():
+    directions = np.random.default_rng(1).normal(size=(64, 4)).astype("f")
+
+    def harm(sensitivity):
+        return float(np.mean((X @ (fake_quant(solved(X, X @ WEIGHT, sensitivity), SCHEME) - WEIGHT) @ directions) ** 2))
+
+    assert harm(directions @ directions.T) < 0.6 * harm(None)
+    assert harm(np.zeros((64, 64), "f")) == pytest.approx(harm(None), rel=0.05)
 
 
 @pytest.mark.parametrize("x", [X[:3], X * (np.arange(160) > 120), 0 * X], ids=["3 tokens", "dead", "all dead"])

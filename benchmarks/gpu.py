@@ -1,0 +1,138 @@
+"""One Block-AP step on a block of Llama-2-7B's shape, with random weights and no downloads.
+
+It prints JSON: bf16's distance from float32, the step's time and share of the matmul peak, how much of a block's
+transfer hides behind a step, the peak device memory, and the time of the same step in PyTorch.
+"""
+
+import argparse
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room after it
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxoff
+from jaxoff.models.layers import matmul, matmul_dtype
+from jaxoff.names import flatten
+from jaxoff.offload.tiers import to_device, to_host
+from jaxoff.offload.walk import run_stage
+from jaxoff.quant.grid import Scheme, min_max
+from jaxoff.training import block_ap
+
+SCHEME = Scheme(4, 128, False, "bfloat16")
+LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+
+
+def seconds(work: Callable[[], Any], repeats: int) -> float:
+    """The median, after a run that compiles."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - started)
+    return float(np.median(times[1:]))
+
+
+def in_jax(config: dict[str, Any], length: int, repeats: int) -> dict[str, Any]:
+    params = jaxoff.init(config)
+    stage, width = params.architecture.blocks[0], config["hidden_size"]
+    weights, hidden = stage.weights(flatten(params)), jax.random.normal(jax.random.key(0), (1, length, width))
+    flow = to_device({"hidden": hidden, "positions": np.arange(length)[None], "mask": np.ones((1, length), bool)})
+    with jax.default_matmul_precision("highest"):
+        target = run_stage(stage.blueprint, weights, flow)
+    with jax.default_matmul_precision("bfloat16"):
+        coarse = run_stage(stage.blueprint, weights, flow)["hidden"]
+    error = float(jnp.linalg.norm(coarse - target["hidden"]) / jnp.linalg.norm(target["hidden"] - hidden))
+    if not error < 0.03:
+        raise SystemExit(f"bf16 is {error:.3f} away from float32, relative to what the block adds.")
+
+    start = {name: min_max(leaf, SCHEME) for name, leaf in weights.items() if name.endswith(".kernel")}
+    vectors = tuple(name for name in weights if name not in start)
+    recipe = block_ap.Recipe(stage.blueprint, tuple((name, SCHEME) for name in start), vectors, jaxoff.Training(), 100)
+    anchors = weights | {name: latent.scale for name, latent in start.items()}
+    flops = 6 * length * (sum(weights[name].size for name in start) + 2 * length * width)
+    state, sensitivity, pinned = block_ap._first_state(recipe, anchors, start), jnp.eye(width), to_host(weights)
+    del start, weights, params
+
+    def step() -> Any:
+        nonlocal state
+        state = block_ap._step(recipe, anchors, sensitivity, state, flow, target)
+        return state
+
+    step_time, moving = seconds(step, repeats), seconds(lambda: to_device(pinned), repeats)
+    both = seconds(lambda: (step(), to_device(pinned)), repeats)
+    peak_bytes = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    square = jnp.ones((2 * width, 2 * width), matmul_dtype())
+    peak_rate = 2 * math.prod(square.shape) * len(square) / seconds(lambda: jax.jit(matmul)(square, square), repeats)
+    return {
+        "device": jax.local_devices()[0].device_kind,
+        "bf16_error": error,
+        "step_seconds": step_time,
+        "share_of_matmul_peak": flops / step_time / peak_rate,
+        "transfer_seconds": moving,
+        "transfer_overlap": (step_time + moving - both) / min(step_time, moving),
+        "peak_device_bytes": peak_bytes,
+    }
+
+
+def in_pytorch(config: dict[str, Any], length: int, repeats: int) -> dict[str, Any]:
+    """transformers' block under autocast, with straight-through fake-quant and Adam, not compiled."""
+    import torch
+    import transformers
+    from torch.nn.utils import parametrize
+
+    def rounded(values: torch.Tensor) -> torch.Tensor:
+        return values + (values.round() - values).detach()
+
+    class FakeQuant(torch.nn.Module):
+        def __init__(self, weight: torch.Tensor) -> None:
+            super().__init__()
+            low, high = weight.detach().reshape(-1, SCHEME.group_size).aminmax(dim=1, keepdim=True)
+            self.scale = torch.nn.Parameter((high - low) / SCHEME.top_code)
+            self.zero = torch.nn.Parameter(-low / self.scale.detach())
+
+        def forward(self, weight: torch.Tensor) -> torch.Tensor:
+            zero = rounded(self.zero)
+            codes = (rounded(weight.reshape(-1, SCHEME.group_size) / self.scale) + zero).clamp(0, SCHEME.top_code)
+            return ((codes - zero) * self.scale).reshape(weight.shape)
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.LlamaModel(transformers.LlamaConfig.from_dict(config)).float().to(device)
+    block, hidden = model.layers[0], torch.randn(1, length, config["hidden_size"], device=device)
+    rotation = model.rotary_emb(hidden, torch.arange(length, device=device)[None])
+    for layer in [module for module in block.modules() if isinstance(module, torch.nn.Linear)]:
+        parametrize.register_parametrization(layer, "weight", FakeQuant(layer.weight))
+    optimizer = torch.optim.Adam(block.parameters(), 1e-5)
+
+    def step() -> float:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = (block(hidden, position_embeddings=rotation) - hidden).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()  # which waits for the device
+
+    figures = {"pytorch_device": device, "pytorch_step_seconds": seconds(step, repeats)}
+    return figures | {"pytorch_peak_device_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else None}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a size for CPUs, to see that it runs")
+    small = parser.parse_args().small
+    config = {"model_type": "llama", "vocab_size": 128, "num_hidden_layers": 1, "dtype": "bfloat16"}
+    job = (config | SMALL, 32, 3) if small else (config | LLAMA_2_7B, 2048, 10)
+    print(json.dumps(in_jax(*job) | (in_pytorch(*job) if find_spec("torch") else {}), indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Run another quantizer on token ids, and save its result as a dense float32 model.
+
+`compare.py` starts this in the peers' own environment, so it imports nothing of jaxoff.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
+    from auto_round import AutoRound
+
+    quantizer = AutoRound(
+        AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(args.model),
+        bits=args.bits,
+        group_size=args.group_size,
+        sym=False,
+        iters=200,
+        batch_size=1,
+        nsamples=len(tokens),
+        seqlen=tokens.shape[1],
+        dataset=list(tokens.split(1)),
+        device_map="cpu",
+        enable_torch_compile=args.compile,
+    )
+    return quantizer.quantize()[0]
+
+
+def gptq(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    grid = {"num_bits": args.bits, "group_size": args.group_size, "symmetric": False, "strategy": "group"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": grid | {"type": "int"}}}
+    return oneshot(
+        model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+        processor=AutoTokenizer.from_pretrained(args.model),
+        dataset=Dataset.from_dict({"input_ids": tokens.tolist(), "attention_mask": torch.ones_like(tokens).tolist()}),
+        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"], dampening_frac=args.damping),
+        num_calibration_samples=len(tokens),
+        max_seq_length=tokens.shape[1],
+    )
+
+
+def main() -> None:
+    tools = {"auto-round": auto_round, "gptq": gptq}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tool", choices=tools)
+    parser.add_argument("model")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--bits", type=int, required=True)
+    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--damping", type=float, default=0.01)
+    parser.add_argument("--compile", action="store_true")
+    args = parser.parse_args()
+    # Both leave the rounded values in each layer's `weight`, beside scales and hooks of their own.
+    rounded = tools[args.tool](args, torch.tensor(np.load(args.data))).state_dict()
+    plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    plain.load_state_dict({name: rounded[name] for name in plain.state_dict()})
+    plain.save_pretrained(args.out)
+
+
+if __name__ == "__main__":
+    main()

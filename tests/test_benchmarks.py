@@ -1,0 +1,14 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_at_a_small_size():
+    script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
+    figures = json.loads(subprocess.check_output([sys.executable, script, "--small"]))
+    assert 0 < figures["bf16_error"] < 0.03
+    assert {"share_of_matmul_peak", "transfer_overlap", "pytorch_step_seconds"} <= figures.keys()
