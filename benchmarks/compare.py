@@ -91,24 +91,36 @@ def check_on_grid(model: Any, bits: int) -> None:
 
 
 @torch.no_grad()
-def scored(model: Any, reference: Any, tokens: np.ndarray) -> dict[str, float]:
+def final_states(model: Any, tokens: np.ndarray) -> list[torch.Tensor]:
+    return [model.base_model(row, use_cache=False)[0][0, :-1] for row in torch.tensor(tokens).split(1)]
+
+
+@torch.no_grad()
+def scored(model: Any, reference: Any, states: list[torch.Tensor], tokens: np.ndarray) -> dict[str, float]:
+    """`states` are the reference's."""
     sums = torch.zeros(3, dtype=torch.float64)
-    for row in torch.tensor(tokens).split(1):
-        ours, theirs = (net(row, use_cache=False).logits[0, :-1].log_softmax(-1) for net in (model, reference))
-        losses = [torch.nn.functional.nll_loss(each, row[0, 1:]) for each in (ours, theirs)]
+    for row, own, other in zip(torch.tensor(tokens), final_states(model, tokens), states, strict=True):
+        ours, theirs = model.lm_head(own).log_softmax(-1), reference.lm_head(other).log_softmax(-1)
+        losses = [torch.nn.functional.nll_loss(each, row[1:]) for each in (ours, theirs)]
         sums += torch.stack([*losses, (theirs.exp() * (theirs - ours)).sum(-1).mean()])
     loss, reference_loss, kl = (sums / len(tokens)).tolist()
     return {"perplexity": math.exp(loss), "damage": loss - reference_loss, "kl": kl}
 
 
-def measure(run: str, bits: int, args: argparse.Namespace, tokens: dict[str, np.ndarray]) -> dict[str, Any]:
+def measure(
+    run: str, bits: int, args: argparse.Namespace, tokens: dict[str, np.ndarray], states: dict[str, Any]
+) -> dict[str, Any]:
+    """`states` keeps the reference's final states from one run to the next."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         np.save(scratch / "tokens.npy", tokens["calibration"])
         costs = timed(command_for(run, bits, args, scratch), scratch)
         model, reference = open_model(scratch / "out"), open_model(args.model)
         check_on_grid(model, bits)
-        return costs | {text: scored(model, reference, tokens[text]) for text in ("evaluation", "other")}
+        states |= {
+            text: final_states(reference, tokens[text]) for text in ("evaluation", "other") if text not in states
+        }
+        return costs | {text: scored(model, reference, states[text], tokens[text]) for text in states}
 
 
 def plot(results: list[dict[str, Any]], path: Path) -> None:
@@ -159,10 +171,11 @@ def main() -> None:
         results = json.loads(args.results.read_text()) if args.results.exists() else []
         return [result for result in results if wanted.items() <= result.items()]
 
+    states: dict[str, Any] = {}
     for bits in args.bits:
         for run in (run for run in args.runs if not kept(**workload, bits=bits, run=run)):
             try:
-                result = workload | {"bits": bits, "run": run} | measure(run, bits, args, tokens)
+                result = workload | {"bits": bits, "run": run} | measure(run, bits, args, tokens, states)
             except RuntimeError as error:
                 print(f"{run} at {bits} bits failed: {error}", file=sys.stderr)
             else:

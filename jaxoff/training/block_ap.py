@@ -23,7 +23,7 @@ from jaxoff.training.loss import error_sums
 FINAL_RATE = 1 / 20
 # (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to lose.
 DEFAULT_RATES = {
-    ("grid", "solve"): (1e-3, 2e-3),
+    ("grid", "solve"): (4e-3, 2e-3),
     ("grid", "rtn"): (5e-3, 5e-3),
     ("raw", "solve"): (1e-5, 1e-4),
     ("raw", "rtn"): (1e-5, 1e-4),
