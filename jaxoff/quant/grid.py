@@ -4,6 +4,7 @@ Weights are [in, out]. A group is a run of rows in one column, so scales and zer
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -114,10 +115,33 @@ def nearest_code(value: jax.Array, scheme: Scheme, offset: jax.Array | int = 0) 
 
 def fake_quant(latent: Latent, scheme: Scheme) -> jax.Array:
     """The weights that `latent` will have once packed, with straight-through gradients."""
-    rows = len(latent.steps)
-    zero = per_row(nearest_code(latent.zero, scheme), rows)
-    scale = per_row(storable_scale(latent.scale, scheme), rows)
-    return (nearest_code(latent.steps, scheme, zero) - zero) * scale
+    # Without the barrier, XLA would round a group's scale and zero point again for each of its weights.
+    grid = jax.lax.optimization_barrier((storable_scale(latent.scale, scheme), nearest_code(latent.zero, scheme)))
+    return _on_grid(grouped(latent.steps, scheme), *(part[:, None] for part in grid), scheme).reshape(
+        latent.steps.shape
+    )
+
+
+def nearest_level(steps: jax.Array, zero: jax.Array, scheme: Scheme) -> jax.Array:
+    """The nearest code, less the zero point."""
+    return jnp.clip(jnp.round(steps), -zero, scheme.top_code - zero)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _on_grid(steps: jax.Array, scale: jax.Array, zero: jax.Array, scheme: Scheme) -> jax.Array:
+    return nearest_level(steps, zero, scheme) * scale
+
+
+def _on_grid_back(scheme: Scheme, operands: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    """It rounds again, which is quicker than to keep the levels and the mask from the forward pass."""
+    (steps, scale, zero), cotangent = jax.lax.optimization_barrier((operands, cotangent))
+    levels = nearest_level(steps, zero, scheme)
+    clipped, by_group = levels != jnp.round(steps), partial(jnp.sum, axis=1, keepdims=True)
+    to_zero = -scale * by_group(jnp.where(clipped, cotangent, 0))
+    return jnp.where(clipped, 0, cotangent) * scale, by_group(cotangent * levels), to_zero
+
+
+_on_grid.defvjp(lambda *arguments: (_on_grid(*arguments), arguments[:3]), _on_grid_back)
 
 
 def fake_quant_tokens(inputs: jax.Array, bits: int) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.grid import Latent, Scheme, fit_grid, grouped, nearest_code, per_row, storable_scale
+from jaxoff.quant.grid import Latent, Scheme, fit_grid, grouped, nearest_code, nearest_level, per_row, storable_scale
 
 CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
 MOST_ROWS = 64  # rounded one by one, between two matmuls
@@ -81,7 +81,7 @@ def round_with_feedback(
 
     def round_row(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         index, weight, scale, zero, inherited, feedback = row
-        level = _level((weight + inherited + exact_matmul(feedback, errors)) / scale, zero, scheme)
+        level = nearest_level((weight + inherited + exact_matmul(feedback, errors)) / scale, zero, scheme)
         return errors.at[index].set(weight - level * scale), level
 
     def round_run(errors: jax.Array, run: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
@@ -115,7 +115,8 @@ def _stretch(weight: jax.Array, rounded: jax.Array, groups: int, curvature: Curv
         carried = (residual * (residual / size)).sum(axis=0) / (progress + 1e-30)
         return (stretch + length * direction, residual, residual / size + carried * direction), None
 
-    stretch = jax.lax.scan(step, (jnp.zeros_like(size), residual, residual / size), length=REFIT_STEPS)[0][0]
+    start: tuple[jax.Array, ...] = jnp.zeros_like(size), residual, residual / size
+    stretch = jax.lax.scan(step, start, length=REFIT_STEPS)[0][0]
     return jnp.clip(jnp.nan_to_num(stretch), -MOST_STRETCH, MOST_STRETCH)
 
 
@@ -127,7 +128,7 @@ def _descend(
     def revisit_row(changes: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         index, level, scale, zero, pull, coupling = row
         steps = level + (pull - exact_matmul(coupling, changes)) / scale
-        return changes.at[index].set((_level(steps, zero, scheme) - level) * scale), steps
+        return changes.at[index].set((nearest_level(steps, zero, scheme) - level) * scale), steps
 
     def revisit_run(errors: jax.Array, run: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         (start, levels, scale, zero, coupling), size = run, len(run[1])
@@ -140,10 +141,6 @@ def _descend(
 
     runs = _in_runs(levels, scale, zero, matrix)
     return jax.lax.scan(revisit_run, weight - levels * scale, runs)[1].reshape(weight.shape)
-
-
-def _level(steps: jax.Array, zero: jax.Array, scheme: Scheme) -> jax.Array:
-    return jnp.clip(jnp.round(steps), -zero, scheme.top_code - zero)
 
 
 def _in_runs(*matrices: jax.Array) -> tuple[jax.Array, ...]:

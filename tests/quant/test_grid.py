@@ -57,6 +57,22 @@ def test_the_gradient_is_1_at_the_outer_codes_and_0_beyond_them():
     assert gradient(steps).ravel().tolist() == [0, 1, 1, 1, 1, 1, 0]
 
 
+def test_the_gradients_are_pytorchs_straight_through_ones():
+    import torch
+
+    scheme, rng = Scheme(3, 8, False), np.random.default_rng(0)
+    parts = [rng.normal(0, 4, (16, 5)), rng.uniform(0.5, 2, (2, 5)), rng.uniform(1, 6, (2, 5))]
+    cotangent = rng.normal(size=(16, 5))
+    ours = jax.grad(lambda latent: (fake_quant(latent, scheme) * cotangent).sum())(Latent(*map(jnp.float32, parts)))
+
+    theirs = [torch.tensor(part, requires_grad=True) for part in parts]
+    steps, zero = (part + (part.round() - part).detach() for part in theirs[::2])
+    scale, zero = (part.repeat_interleave(8, dim=0) for part in (theirs[1], zero))
+    (((steps + zero).clamp(-1e-9, 7 + 1e-9) - zero) * scale).backward(torch.tensor(cotangent))
+    for own, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(own, other.grad, atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_rounding_to_a_dtype_is_numpys_cast(dtype):
     values = (WEIGHT * np.logspace(-9, 3, 48)).astype(np.float32)
