@@ -74,15 +74,17 @@ def quantize(
             weigh = partial(choose_widths, source, choices, samples, cfg, workspaces["widths"].placement, notify)
             chosen = journal.once("widths", lambda: {"columns": workspaces["widths"].run(weigh, folder)})
             schemes = choices.at(chosen["columns"])
-        for scheme, count in Counter(schemes.values()).items():
+        in_blocks = {layer: scheme for layer, scheme in schemes.items() if layer in architecture.layers}
+        for scheme, count in Counter(in_blocks.values()).items():
             notify(Note(f"Layers: {count} at {scheme}, by {cfg.method}"))
+        for scheme in {scheme for layer, scheme in schemes.items() if layer not in in_blocks}:
+            notify(Note(f"Embedding and head: {scheme}"))
         tables = quantized_tables(source, schemes)
         if (result := journal.result()) is None:
             walk = partial(
                 fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify, tables
             )
-            in_blocks = (scheme for layer, scheme in schemes.items() if layer in architecture.layers)
-            with fitting_precision(in_blocks, architecture.width):
+            with fitting_precision(in_blocks.values(), architecture.width):
                 journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
         outcome: Any = _assembled(
             source, cfg, samples, journal, tables, started, held_out_kl=result["held_out_kl"], memory=job.peaks

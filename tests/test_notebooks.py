@@ -15,7 +15,7 @@ def executed(name, sizes, folder, check="pass"):
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     cells[0].source = sizes
     notebook.cells.append(nbformat.v4.new_code_cell(check))
-    nbclient.execute(notebook, cwd=folder, timeout=300)
+    nbclient.execute(notebook, cwd=folder, timeout=300, coalesce_streams=True)
     return cells
 
 
@@ -40,4 +40,4 @@ def test_block_ap_beats_rounding_on_the_vision_transformer(tmp_path):
         tmp_path,
         "assert errors['block_ap'] < 0.8 * errors['rtn']",
     )
-    assert "block_ap" in cells[-1].outputs[0]["text"]
+    assert "block_ap" in cells[-1].outputs[-1]["text"]

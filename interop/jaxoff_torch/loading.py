@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -17,6 +18,7 @@ from jaxoff.formats.quantization_config import compressed_tensors_grid
 from jaxoff_torch.packed import PackedLinear, pack, packed_length, unpack
 
 Tensors = dict[str, torch.Tensor]
+CONFIG_ERRORS = (KeyError, TypeError, ValueError, AttributeError, StrictDataclassError)
 
 
 def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
@@ -38,7 +40,7 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
         tensors = _read_tensors(folder)
         _pack_layers(model, quantization, tensors)
         _fill(model, {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()})
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OSError, SafetensorError) as error:
+    except (*CONFIG_ERRORS, RuntimeError, OSError, SafetensorError) as error:
         raise JaxoffError(f"{folder} is damaged, or its tensors do not match its config: {error!r}") from error
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))

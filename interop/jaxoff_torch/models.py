@@ -15,7 +15,7 @@ from jaxoff.formats.loading import params_from_tensors
 from jaxoff.formats.registry import DENSE
 from jaxoff.params import Params, checked_leaves
 from jaxoff.quant.qarray import is_quantized
-from jaxoff_torch.loading import device_for
+from jaxoff_torch.loading import CONFIG_ERRORS, device_for
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 
@@ -51,7 +51,10 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
     """
     leaves, architecture = checked_leaves(params), params.architecture
     model_class = getattr(transformers, architecture.torch_class)
-    config = model_class.config_class.from_dict(stored_config(architecture, leaves))
+    try:
+        config = model_class.config_class.from_dict(stored_config(architecture, leaves))
+    except CONFIG_ERRORS as error:  # in an entry that jaxoff does not use
+        raise JaxoffError(f"transformers refuses the model's config: {error}") from error
     model_dtype = dtype or config.dtype
     quantized = {architecture.torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)}
     state = {}

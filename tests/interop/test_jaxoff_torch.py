@@ -122,6 +122,13 @@ def test_load_refuses_a_model_that_is_not_whole(tmp_path, llama):
             jaxoff_torch.load(folder)
 
 
+def test_a_config_that_transformers_refuses_is_a_plain_error(tmp_path, llama):
+    edit_json(jaxoff.export(llama, tmp_path) / "config.json", initializer_range="small")
+    for read in (jaxoff_torch.load, lambda folder: to_torch(jaxoff.load(folder))):
+        with pytest.raises(jaxoff.JaxoffError, match="initializer_range"):
+            read(tmp_path)
+
+
 @pytest.mark.slow
 def test_load_imports_no_jax(tmp_path, llama):
     jaxoff.export(rounded(llama, bits=4), tmp_path)
