@@ -31,6 +31,14 @@ RUNS = {
     "auto-round": (),
     "auto-round compiled": ("--compile",),
 }
+# A child's peak memory starts at its parent's, so a small process stands between this one and each run.
+LAUNCHER = """
+import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+sys.exit(code)
+"""
 
 
 def windows(tokenizer: Any, path: Path, count: int) -> np.ndarray:
@@ -65,16 +73,12 @@ def timed(command: list[Any], scratch: Path) -> dict[str, float]:
 
     caches = {name: str(scratch / "cache") for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
     environment, started = os.environ | caches | {"HF_HOME": HF_HOME}, time.perf_counter()
-    with (scratch / "log").open("w") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError((scratch / "log").read_text()[-2000:])
-    return {
-        "seconds": time.perf_counter() - started,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_mb": usage.ru_maxrss * 1024 / 1e6,
-    }
+    launch = [sys.executable, "-c", LAUNCHER, *map(str, command)]
+    outcome = subprocess.run(launch, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    if outcome.returncode:
+        raise RuntimeError(outcome.stderr[-2000:])
+    cpu_seconds, kibibytes = map(float, outcome.stdout.split())
+    return {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds, "peak_mb": kibibytes * 1024 / 1e6}
 
 
 def open_model(source: Any) -> Any:

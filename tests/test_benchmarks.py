@@ -6,6 +6,13 @@ from pathlib import Path
 import pytest
 
 
+def test_a_compared_run_is_not_charged_for_the_scorers_memory(tmp_path):
+    from benchmarks.compare import timed
+
+    costs = timed([sys.executable, "-c", "print(len(b'x' * 50_000_000))"], tmp_path)
+    assert 50 < costs["peak_mb"] < 100  # this process has loaded torch and JAX
+
+
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_at_a_small_size():
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
