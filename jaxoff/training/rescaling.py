@@ -22,10 +22,9 @@ from jaxoff.quant.solver import damping
 
 _TOKENS = 2048  # enough for a size of each channel
 _BALANCE, _MOST_FACTOR = 1 / 8, 3
-_MOST_SMOOTHING = 32
-Sizes = list[
-    tuple[jax.Array, jax.Array]
-]  # for each sublayer, by channel: of its input layers' inputs, and its output's
+_MIGRATION, _MOST_SMOOTHING = 0.7, 32  # more than half, since only the weights' error can be made up for
+# For each sublayer, by channel: of its input layers' inputs, and of its output layer's.
+Sizes = list[tuple[jax.Array, jax.Array]]
 
 
 def rescaled(blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme], flows: Store) -> Leaves:
@@ -47,8 +46,9 @@ def _balancing(energy: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _smoothing(peaks: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Outliers move halfway into the weights, as in SmoothQuant (Xiao et al., 2023)."""
-    factor = jnp.sqrt(peaks.max(axis=1) + 1e-15) / jnp.sqrt(jnp.abs(kernel).max(axis=(1, 3)) + 1e-15)
+    """Outliers move into the weights, as in SmoothQuant (Xiao et al., 2023)."""
+    weight_peaks = jnp.abs(kernel).max(axis=(1, 3))
+    factor = (peaks.max(axis=1) + 1e-15) ** _MIGRATION / (weight_peaks + 1e-15) ** (1 - _MIGRATION)
     return _around_one(factor, _MOST_SMOOTHING)
 
 
@@ -60,10 +60,7 @@ def _around_one(factor: jax.Array, most: float) -> jax.Array:
 def _measure(blueprint: Blueprint, smooths: bool, weights: Leaves, so_far: Sizes | None, flow: Flow) -> Sizes:
     def size(inputs: jax.Array) -> jax.Array:
         squares = jnp.where(flow["mask"][..., None], inputs**2, 0)
-        if not smooths:
-            return squares.sum(axis=(0, 1))
-        # Each token has a grid of its own, so a channel counts by its size beside the token's others.
-        return jnp.sqrt((squares / (squares.mean(axis=-1, keepdims=True) + 1e-30)).max(axis=(0, 1)))
+        return jnp.sqrt(squares.max(axis=(0, 1))) if smooths else squares.sum(axis=(0, 1))
 
     block, sizes = bound(blueprint, weights), Sizes()
     for sublayer in block.sublayers():
