@@ -115,11 +115,11 @@ def nearest_code(value: jax.Array, scheme: Scheme, offset: jax.Array | int = 0) 
 
 def fake_quant(latent: Latent, scheme: Scheme) -> jax.Array:
     """The weights that `latent` will have once packed, with straight-through gradients."""
-    # Without the barrier, XLA would round a group's scale and zero point again for each of its weights.
-    grid = jax.lax.optimization_barrier((storable_scale(latent.scale, scheme), nearest_code(latent.zero, scheme)))
-    return _on_grid(grouped(latent.steps, scheme), *(part[:, None] for part in grid), scheme).reshape(
-        latent.steps.shape
-    )
+    # Without the barriers, XLA would round a group's scale and zero point again for each of its weights. A constant
+    # must not pass one: jaxlib 0.10 on CPU then gets arithmetic on it wrong, in a large sum.
+    scale, zero = jax.lax.optimization_barrier(storable_scale(latent.scale, scheme)), nearest_code(latent.zero, scheme)
+    zero = zero if scheme.symmetric else jax.lax.optimization_barrier(zero)
+    return _on_grid(grouped(latent.steps, scheme), scale[:, None], zero[:, None], scheme).reshape(latent.steps.shape)
 
 
 def nearest_level(steps: jax.Array, zero: jax.Array, scheme: Scheme) -> jax.Array:
@@ -134,7 +134,8 @@ def _on_grid(steps: jax.Array, scale: jax.Array, zero: jax.Array, scheme: Scheme
 
 def _on_grid_back(scheme: Scheme, operands: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
     """It rounds again, which is quicker than to keep the levels and the mask from the forward pass."""
-    (steps, scale, zero), cotangent = jax.lax.optimization_barrier((operands, cotangent))
+    steps, scale, zero = operands
+    steps, cotangent = jax.lax.optimization_barrier((steps, cotangent))
     levels = nearest_level(steps, zero, scheme)
     clipped, by_group = levels != jnp.round(steps), partial(jnp.sum, axis=1, keepdims=True)
     to_zero = -scale * by_group(jnp.where(clipped, cotangent, 0))

@@ -73,6 +73,20 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
         np.testing.assert_allclose(own, other.grad, atol=1e-5)
 
 
+@both_symmetries
+def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
+    """XLA's CPU backend hands only large sums to a library with fusions of its own."""
+    scheme, weight = Scheme(4, 128, symmetric), np.random.default_rng(0).normal(size=(768, 768)).astype(np.float32)
+
+    def error(stretch, weight):
+        steps, scale, zero = min_max(weight, scheme)
+        return ((fake_quant(Latent(steps, scale * stretch, zero), scheme) - weight) ** 2).sum()
+
+    for function in (error, jax.grad(error)):
+        arguments = jnp.full((6, 768), 1.1), weight
+        np.testing.assert_allclose(jax.jit(function)(*arguments), function(*arguments), rtol=1e-3, atol=0.5)
+
+
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_rounding_to_a_dtype_is_numpys_cast(dtype):
     values = (WEIGHT * np.logspace(-9, 3, 48)).astype(np.float32)
