@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoff.parallel.moves import fetched
 from jaxoff.quant.rounding import exact_matmul
 
 MOST_TOKENS = 2**14
+_LEAST_SHARE = 0.1  # of the median channel's sensitivity
 
 
 def drawn(labels: np.ndarray) -> np.ndarray:
@@ -14,12 +16,20 @@ def drawn(labels: np.ndarray) -> np.ndarray:
     return labels[:: -(-len(labels) // MOST_TOKENS)]
 
 
-@jax.jit
-def head_sensitivity(columns: jax.Array, norm_scale: jax.Array) -> jax.Array:
+def head_sensitivity(columns: jax.Array, norm_scale: jax.Array) -> jax.Array | None:
     """[width, width], with a mean diagonal of 1. `columns` are the head's, [width, drawn tokens].
 
-    This is the Fisher matrix of the last hidden state, were every prediction the data's token frequencies.
+    None if the final norm all but mutes a channel, as in GPT-2 and T5. The blocks still read such channels, and
+    the solve would pile its error into them.
     """
+    fisher = _fisher(columns, norm_scale)
+    by_channel = np.diag(fetched(fisher))
+    return fisher if by_channel.min() > _LEAST_SHARE * np.median(by_channel) else None
+
+
+@jax.jit
+def _fisher(columns: jax.Array, norm_scale: jax.Array) -> jax.Array:
+    """Of the last hidden state, were every prediction the data's token frequencies."""
     columns = columns.astype(jnp.float32) * norm_scale.astype(jnp.float32)[:, None]
     columns -= columns.mean(axis=1, keepdims=True)
     covariance = exact_matmul(columns, columns.T)
