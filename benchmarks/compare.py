@@ -131,7 +131,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     widths = sorted({result["bits"] for result in results}, reverse=True)
-    figure = Figure(figsize=(4 * len(widths), 3.8), layout="constrained")
+    figure = Figure(figsize=(2 + 4 * len(widths), 3.8), layout="constrained")
     colours = {"jaxoff": "C0", "gptq": "C1", "auto-round": "C3"}
     handles = {}
     for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
@@ -143,7 +143,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
         axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="damage", xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.3)
     labels = [run for run in RUNS if run in handles]
-    figure.legend([handles[run] for run in labels], labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend([handles[run] for run in labels], labels, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 
