@@ -50,6 +50,7 @@ def finish(processes):
             process.kill()
 
 
+@pytest.mark.exhaustive
 def test_the_command_survives_a_killed_process(tmp_path):
     model = save_tiny(tmp_path / "model", "llama", num_hidden_layers=8)
     np.save(tmp_path / "tokens.npy", TOKENS)

@@ -75,6 +75,7 @@ def test_xla_fuses_the_norms(llama):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_block_ap_shards_its_variables_and_moments(monkeypatch):
     shares, step = [], block_ap._step
 

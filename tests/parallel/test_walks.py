@@ -81,7 +81,7 @@ def test_what_does_not_divide_is_replicated_with_a_note(tmp_path):
 @pytest.mark.parametrize(
     ("family", "parallel", "batch_size", "tier"),
     [
-        ("llama", Parallel(data=4), 1, "host"),  # split by tokens
+        pytest.param("llama", Parallel(data=4), 1, "host", marks=pytest.mark.exhaustive),  # split by tokens
         ("gpt2", Parallel(data=2, tensor=2), 2, "disk"),
         pytest.param("t5", Parallel(tensor=2, pipeline=2), 1, "device", marks=pytest.mark.exhaustive),
     ],

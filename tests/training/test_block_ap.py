@@ -21,7 +21,9 @@ def smollm_start():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize(("bits", "ratio"), [(3, 0.5), (8, 0.95)])
+@pytest.mark.parametrize(
+    ("bits", "ratio"), [(3, 0.5), pytest.param(8, 0.95, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_training_alone_lowers_the_loss_of_a_real_block(smollm_start, bits, ratio):
     params, tokens = smollm_start
     (block,) = quantized(params, bits=bits, data=tokens, training=Training(init="rtn")).report.blocks
