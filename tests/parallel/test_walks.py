@@ -100,9 +100,8 @@ def test_sharded_quantization_reaches_the_one_device_loss(folder_of, family, par
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "parallel", [Parallel(tensor=2, pipeline=2), pytest.param(Parallel(data=2), marks=pytest.mark.exhaustive)], ids=str
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("parallel", [Parallel(tensor=2, pipeline=2), Parallel(data=2)], ids=str)
 def test_tuning_evaluation_generation_and_adapters(folder_of, tmp_path, parallel):
     params = jaxoff.load(folder_of("gpt2"))
     packed = rounded(params, bits=3, group_size=32)
