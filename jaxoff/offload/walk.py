@@ -19,7 +19,7 @@ from jaxoff.offload.activations import Store
 from jaxoff.offload.tiers import Placement
 from jaxoff.offload.weights import WeightSet, WeightStream
 from jaxoff.parallel import hosts
-from jaxoff.parallel.moves import fetched, settle
+from jaxoff.parallel.moves import fetched, in_turn
 from jaxoff.parallel.pipeline import sites_by_stage, under_way
 from jaxoff.parallel.site import DEVICE, Site, sites_of
 from jaxoff.parallel.table import as_batch, as_weights
@@ -169,14 +169,14 @@ class Head:
     def __init__(self, params: Params, placement: Placement) -> None:
         architecture = params.architecture
         self.starts, self.site = range(0, architecture.vocab_size, HEAD_PIECE), sites_of(placement.parallel)[-1]
-        settle()
         matrix = checked_leaves(params)[architecture.head]
         pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
         place = partial(_by_vocabulary, self.site)
         # A slice of a sharded matrix comes out replicated, so each is split again before the next is made.
         sharded = not self.site.alone and isinstance(jax.tree.leaves(matrix)[0], jax.Array)
         sets = (place({"rows": piece}) if sharded else {"rows": piece} for piece in pieces)
-        self._stream = WeightStream([[WeightSet(leaves, place)] for leaves in sets], placement)
+        with in_turn():
+            self._stream = WeightStream([[WeightSet(leaves, place)] for leaves in sets], placement)
         self.close = self._stream.close
 
     def rows(self) -> Iterator[jax.Array]:

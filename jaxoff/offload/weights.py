@@ -8,7 +8,7 @@ import jax
 
 from jaxoff.names import Leaves
 from jaxoff.offload.tiers import Placement, one_ahead, read_in, to_device
-from jaxoff.parallel.moves import settle
+from jaxoff.parallel.moves import in_turn
 from jaxoff.parallel.site import DEVICE, PINNED
 
 
@@ -61,8 +61,8 @@ def _copy(item: WeightSet) -> Leaves:
 def _read(item: WeightSet) -> Leaves:
     if not _on_devices(item):
         return to_device(read_in(partial(item.place, kind=PINNED), item.leaves))
-    settle()
-    return read_in(item.place, item.leaves)
+    with in_turn():
+        return read_in(item.place, item.leaves)
 
 
 def _on_devices(item: WeightSet) -> bool:

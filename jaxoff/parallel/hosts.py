@@ -13,10 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxoff.errors import JaxoffError
-from jaxoff.parallel.moves import fetched, is_remote, settle
+from jaxoff.parallel.moves import fetched, gathered, is_remote
 
 _SECONDS_FOR_OTHERS = 5
 _SAMPLED_VALUES = 2**20
@@ -53,11 +52,10 @@ def from_each(value: Any) -> list[Any]:
     """Every process's JSON value."""
     if not several():
         return [value]
-    settle()
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    lengths = multihost_utils.process_allgather(np.int32(len(data)))
+    lengths = gathered(np.array([len(data)], np.int32))
     room = max(2 ** int(lengths.max()).bit_length(), 1024)  # few sizes, few compilations
-    rows = multihost_utils.process_allgather(np.pad(data, (0, room - len(data))))
+    rows = gathered(np.pad(data, (0, room - len(data)))[None])
     return [json.loads(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)]
 
 

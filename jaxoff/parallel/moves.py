@@ -1,12 +1,14 @@
 """Arrays onto devices and off them, also where other processes own some of the devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 Span = tuple[tuple[int, int], ...]  # a shard's start and stop in each dimension
 
@@ -61,22 +63,46 @@ def to_numpy(tree: Any) -> Any:
 def fetched(tree: Any) -> Any:
     """`jax.device_get`, also for arrays that span processes, all of which must then call it."""
 
-    def gathered(leaf: Any) -> Any:
+    def whole(leaf: Any) -> Any:
         if not is_remote(leaf):
             return leaf
-        return leaf.addressable_data(0) if leaf.is_fully_replicated else multihost_utils.process_allgather(leaf, True)
+        return leaf.addressable_data(0) if leaf.is_fully_replicated else gathered(leaf)
 
-    return jax.device_get(jax.tree.map(gathered, tree))
+    return jax.device_get(jax.tree.map(whole, tree))
 
 
-def settle() -> None:
-    """Wait for all work under way, before collectives on another mesh of the same devices.
+def gathered(array: Any) -> np.ndarray:
+    """All of an array that spans processes, or each process's NumPy array one after another."""
+    with in_turn():
+        return multihost_utils.process_allgather(array, tiled=True)
 
-    XLA's CPU backend orders programs on one local device apart from those on several. Their messages then
-    cross on the connection that they share.
+
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """Around collectives that may be on another mesh of the same devices than those before and after them.
+
+    XLA's CPU backend has a queue for each device's own programs, and one for those on several local devices.
+    The messages of two queues would cross on the connection that they share.
     """
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        jax.block_until_ready([array for array in jax.live_arrays() if is_remote(array) and not array.is_deleted()])
+    _drain_queues()
+    yield
+    _drain_queues()
+
+
+def _drain_queues() -> None:
+    """By a last program in each. To wait for arrays would miss the work whose result was dropped, or read in part."""
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu" and jax.local_device_count() > 1:
+        jax.block_until_ready([_last_program(marker) for marker in _queue_markers()])
+
+
+@cache
+def _queue_markers() -> list[jax.Array]:
+    devices = jax.local_devices()
+    together = NamedSharding(Mesh(np.array(devices), "local"), PartitionSpec())
+    return [jax.device_put(np.float32(0), place) for place in (*devices, together)]
+
+
+_last_program = jax.jit(lambda marker: marker + 1)
 
 
 def _span(index: Any, shape: tuple[int, ...]) -> Span:

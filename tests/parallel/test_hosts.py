@@ -90,15 +90,46 @@ def test_processes_that_differ_are_refused(folder_of, tmp_path):
     assert (code, "Process 1 has another model, data or setting" in log) == (2, True), log
 
 
-SCRIPT = """
+JOIN = """
 import sys
 import jax, numpy as np
-import jaxoff
 from jaxoff import Parallel
+
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+"""
+
+OVERTAKING = """
+from jax.sharding import PartitionSpec as P
+from jaxoff.parallel.moves import fetched, moved
+from jaxoff.parallel.site import sites_of
+
+(everywhere,), (_, stage) = sites_of(Parallel(data=2, tensor=2)), sites_of(Parallel(tensor=2, pipeline=2))
+values = np.arange(256, dtype=np.float32)
+on_stage = moved(values, stage.sharding(P("tensor")))
+
+@jax.jit
+@jax.shard_map(mesh=everywhere.mesh, in_specs=P("data"), out_specs=P(), check_vma=False)
+def late_gather(steps):
+    work = jax.lax.fori_loop(0, steps[0], lambda _, x: jax.numpy.cos(x), np.ones(64, np.float32))
+    return jax.lax.all_gather(work, "data")
+
+for steps in (0, 10**6):  # the first round compiles; in the second, process 0 reaches its gather late
+    late_gather(moved(np.array([steps, 0], np.int32), everywhere.sharding(P("data"))))
+    assert (fetched(on_stage) == values).all()
+"""
+
+
+def test_a_gather_on_one_stage_does_not_overtake_work_on_all_devices(tmp_path):
+    for _, log, code in finish(start(tmp_path, lambda address, rank: ("-c", JOIN + OVERTAKING, address, rank))):
+        assert code == 0, log
+
+
+SCRIPT = """
+import jaxoff
 from jaxoff.offload import spill
 
-address, rank, model = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+model = sys.argv[3]
 tokens, mesh = np.load("tokens.npy"), Parallel(tensor=2, pipeline=2)
 assert (mesh.rank("tensor"), mesh.rank("data")) == (rank, 0)
 
@@ -130,7 +161,7 @@ jaxoff.export(jaxoff.load(jaxoff.save(sharded, "local", "local")), "from-local",
 def test_gradients_checkpoints_and_exports_with_layers_split_across_processes(folder_of, tmp_path):
     np.save(tmp_path / "tokens.npy", TOKENS)
     model = folder_of("gpt2")
-    for _, log, code in finish(start(tmp_path, lambda address, rank: ("-c", SCRIPT, address, rank, model))):
+    for _, log, code in finish(start(tmp_path, lambda address, rank: ("-c", JOIN + SCRIPT, address, rank, model))):
         assert code == 0, log
     _, expected = jaxoff.loss_and_grads(jaxoff.load(model), {"input_ids": TOKENS[:4]})
     for ours, theirs in zip(*map(jax.tree.leaves, (jaxoff.load(tmp_path / "gradients"), expected)), strict=True):
