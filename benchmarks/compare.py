@@ -11,12 +11,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from costs import costs_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 LENGTH, SCORED_WINDOWS = 256, 32
@@ -31,14 +31,6 @@ RUNS = {
     "auto-round": (),
     "auto-round compiled": ("--compile",),
 }
-# A child's peak memory starts at its parent's, so a small process stands between this one and each run.
-LAUNCHER = """
-import resource, subprocess, sys
-code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
-sys.exit(code)
-"""
 
 
 def windows(tokenizer: Any, path: Path, count: int) -> np.ndarray:
@@ -68,17 +60,11 @@ def command_for(run: str, bits: int, args: argparse.Namespace, scratch: Path) ->
 
 
 def timed(command: list[Any], scratch: Path) -> dict[str, float]:
-    """Of the whole process and its children, with empty caches for compiled code and for journals."""
+    """With empty caches for compiled code and for journals."""
     from huggingface_hub.constants import HF_HOME
 
     caches = {name: str(scratch / "cache") for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
-    environment, started = os.environ | caches | {"HF_HOME": HF_HOME}, time.perf_counter()
-    launch = [sys.executable, "-c", LAUNCHER, *map(str, command)]
-    outcome = subprocess.run(launch, capture_output=True, text=True, errors="replace", env=environment, check=False)
-    if outcome.returncode:
-        raise RuntimeError(outcome.stderr[-2000:])
-    cpu_seconds, kibibytes = map(float, outcome.stdout.split())
-    return {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds, "peak_mb": kibibytes * 1024 / 1e6}
+    return costs_of(command, os.environ | caches | {"HF_HOME": HF_HOME})
 
 
 def open_model(source: Any) -> Any:

@@ -9,11 +9,9 @@ python benchmarks/memory.py spills     resident memory over 200 spills
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -23,6 +21,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import psutil
+from costs import costs_of
 from random_models import llama_config, write_random_model
 
 import jaxoff
@@ -42,18 +41,8 @@ def run_command(model: Path, tokens: Path, *flags: str) -> dict[str, float]:
     """The peak resident megabytes and the seconds of one `jaxoff quantize`."""
     with tempfile.TemporaryDirectory(dir=model.parent) as work:
         command = ["quantize", model, f"{work}/out", "--bits", "4", "--data", tokens, "--offload-dir", work, *flags]
-        started, peak = time.perf_counter(), 0
-        with subprocess.Popen([sys.executable, "-m", "jaxoff", *command], stdout=subprocess.DEVNULL) as process:
-            # The kernel's own high-water mark. `ru_maxrss` would include this process's, from before exec.
-            while process.poll() is None:
-                status = dict(
-                    line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
-                )
-                peak = max(peak, int(status.get("VmHWM", "0 kB").split()[0]) * 1024)
-                time.sleep(0.05)
-        if process.returncode:
-            raise SystemExit(process.returncode)
-        return {"resident_mb": round(peak / 1e6), "seconds": round(time.perf_counter() - started, 1)}
+        costs = costs_of([sys.executable, "-m", "jaxoff", *command])
+        return {"resident_mb": round(costs["peak_mb"]), "seconds": round(costs["seconds"], 1)}
 
 
 def run_llama(folder: Path, blocks: int, samples: int, length: int, *flags: str) -> dict[str, Any]:
@@ -81,7 +70,7 @@ def device_peak() -> Iterator[list[int]]:
     """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
     peak, extra = [0], {}
     steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_state"), (fitting, "run_stage")]
-    steps += [(solve, name) for name in ("factorize", "solve_layer", "_through", "_mixed")]
+    steps += [(solve, name) for name in ("input_curvature", "solve_layer", "_through", "_mixed")]
     steps += [(moments, "_accumulate"), (moments, "_add_sensitivities"), (scoring, "_summarize")]
 
     def watched(step: Any) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxoff.calibration import workload_of
 from jaxoff.checks import check_integer, check_number
-from jaxoff.config import Config, Offload
+from jaxoff.config import Config, Offload, batch_size_of
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Progress, ignore
 from jaxoff.formats.destination import ADAPTER_CONFIG, as_folder, check_destination
@@ -135,13 +135,13 @@ def lora_ga(
         raise JaxoffError(f"{given[0]} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
     parallel = parallel_for(source, cfg.parallel, notify)
     cfg = replace(cfg, parallel=parallel)
-    footprint = Footprint(architecture, leaves, cfg.training.batch_size, workload.length, matmul_dtype(), parallel)
+    footprint = Footprint(architecture, leaves, batch_size_of(cfg), workload.length, matmul_dtype(), parallel)
     shifted_bytes = 4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)
     workspace = Workspace(replace(footprint.backward(workload.count), disk=shifted_bytes), cfg.offload, notify)
     check_disk(workspace.root / "new", workspace.usage.disk)
     hosts.check_same([model_digest(source), workload.identity], "model or data")  # the digest also refuses NaN
     assert workload.given is not None
-    batches, adapters = list(workload.given.batches(cfg.training.batch_size)), {}
+    batches, adapters = list(workload.given.batches(batch_size_of(cfg))), {}
 
     def decompose(name: str, gradient: jax.Array, weight: Any) -> None:
         adapters[name.removesuffix(".kernel")] = to_numpy(adapter_from(gradient, int(rank), float(gamma)))

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxoff.config import Config
+from jaxoff.config import Config, batch_size_of
 from jaxoff.data.inputs import IGNORED
 from jaxoff.data.samples import Samples
 from jaxoff.errors import JaxoffError
@@ -45,7 +45,7 @@ def fit_blocks(
 
     `tables` are the embedding and the head, if they are quantized.
     """
-    architecture, batch_size = source.architecture, cfg.training.batch_size
+    architecture, batch_size = source.architecture, batch_size_of(cfg)
     train_samples, held_samples = samples.split(cfg.training.validation, cfg.seed) if samples else (None, None)
 
     def streams_of(samples: Samples | None) -> Streams:

@@ -8,7 +8,6 @@ import json
 import os
 import sys
 import warnings
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ import typer
 import jaxoff
 from jaxoff import cluster
 from jaxoff.checks import check_integer
-from jaxoff.config import Config, Offload, Training, Tuning
+from jaxoff.config import Config, Offload, Training, Tuning, cache_home
 from jaxoff.console import watching
 from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.events import Note
@@ -123,7 +122,7 @@ def tune(
     samples: Samples = "auto",
     seq_len: SeqLen = "auto",
     e2e_epochs: Annotated[int, option("Passes over the samples.", panel="E2E-QP")] = 1,
-    batch_size: Annotated[int, option("Samples per batch.", panel="E2E-QP")] = Training.batch_size,
+    batch_size: Annotated[int, option("Samples per batch.", panel="E2E-QP")] = 1,
     validation: Annotated[float, option("The share of samples held out.", panel="E2E-QP")] = Training.validation,
     seed: Seed = 0,
     format: Format = "auto",
@@ -354,9 +353,9 @@ def _options(
 
 def _keep_compiled_code() -> None:
     """The next job on a model of the same shape then starts sooner. JAX is not imported yet."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxoff-compiled"
-    with suppress(OSError):
-        cache.mkdir(parents=True, exist_ok=True)
+    cache = cache_home() / "jaxoff-compiled"
+    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):  # JAX makes the folder, and would warn if it could not
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Literal
 
 from jaxoff.checks import check_choice, check_integer, check_number, check_seed, check_size
@@ -14,6 +15,7 @@ from jaxoff.parallel.mesh import Parallel, checked_parallel
 Auto = Literal["auto"]
 METHODS = ("rtn", "solve", "block_ap")
 FORMATS = ("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax")
+_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
 TIERS = ("auto", "device", "host", "disk")
 SKIP = "skip"
 
@@ -24,7 +26,8 @@ class Training:
 
     Attributes:
         epochs: passes over the samples. "auto" is 1 after the solve, and 2 from plain rounding.
-        batch_size: samples per step, in the solve too.
+        batch_size: samples per step. "auto" is 1, but where blocks are solved, short samples go together, up to
+            about 1024 tokens.
         weight_lr: Adam's peak rate for the weights. Both rates decay along a cosine to a twentieth.
         quant_lr: the rate for scales and zero points.
         validation: the share of the samples that is held out to choose each block's result.
@@ -36,7 +39,7 @@ class Training:
     """
 
     epochs: int | Auto = "auto"
-    batch_size: int = 1
+    batch_size: int | Auto = "auto"
     weight_lr: float | Auto = "auto"
     quant_lr: float | Auto = "auto"
     validation: float = 1 / 16
@@ -47,7 +50,7 @@ class Training:
 
     def __post_init__(self) -> None:
         check_integer("epochs", self.epochs, 1, also=["auto"])
-        check_integer("batch_size", self.batch_size, 1)
+        check_integer("batch_size", self.batch_size, 1, also=["auto"])
         check_number("weight_lr", self.weight_lr, also=["auto"])
         check_number("quant_lr", self.quant_lr, also=["auto"])
         check_number("validation", self.validation, below=1)
@@ -229,6 +232,22 @@ class Config:
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
         return plain | nested | {"bits": None if self.allocates else self.bits, "rules": list(map(list, self.rules))}
+
+
+def batch_size_of(cfg: Config) -> int:
+    """One sample for "auto", unless `fitting_batch_size` has taken its place."""
+    return 1 if cfg.training.batch_size == "auto" else cfg.training.batch_size
+
+
+def fitting_batch_size(cfg: Config, samples: int, length: int) -> int:
+    """After the solve, training gains as much from a few large steps, and each step has a fixed cost."""
+    if cfg.training.batch_size != "auto" or not cfg.solves:
+        return batch_size_of(cfg)
+    return max(min(_TOKENS_PER_STEP // length, samples // _LEAST_STEPS), 1)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
 
 
 def checked_config(cfg: Any) -> Config:

@@ -17,7 +17,7 @@ from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetched
 from jaxoff.params import Params, checked_leaves
 
-RECIPE_VERSION = 2  # raise it when the same settings come to give other codes, so that no run mixes the two
+RECIPE_VERSION = 3  # raise it when the same settings come to give other codes, so that no run mixes the two
 
 
 def job_folder(root: Path, identity: list[Any]) -> Path:

@@ -14,7 +14,7 @@ from flax import nnx
 
 from jaxoff.assets import Assets
 from jaxoff.block_walk import fit_blocks
-from jaxoff.config import Config
+from jaxoff.config import Config, batch_size_of
 from jaxoff.data.arrays import ArraySamples
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Note, ignore
@@ -156,7 +156,7 @@ def _fitted(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config
 def _traced(source: Params, samples: ArraySamples, cfg: Config) -> tuple[str, Needs]:
     """Run the stages on shapes alone. Returns a digest of their code, so that changed code is another job."""
     leaves, digest = flatten(source), hashlib.sha256()
-    flow = next(samples.batches(cfg.training.batch_size))
+    flow = next(samples.batches(batch_size_of(cfg)))
     flow_bytes, stage_bytes = [], []
     for stage in source.architecture.stages:
         weights = stage.weights(leaves)
@@ -173,7 +173,7 @@ def _traced(source: Params, samples: ArraySamples, cfg: Config) -> tuple[str, Ne
     parallel = parallel_for(source, cfg.parallel and cfg.parallel.without_pipeline(), cfg.on_event or ignore)
     # Rough: the weights five times, for the latents, their gradients and moments; and the stage's own activations.
     working, stores = 5 * max(stage_bytes) + 32 * max(flow_bytes), 3 * max(flow_bytes) * len(samples)
-    activations = stores // cfg.training.batch_size // parallel.data
+    activations = stores // batch_size_of(cfg) // parallel.data
     needs = Needs(parallel, working, max(stage_bytes), len(stage_bytes), sum(stage_bytes), activations)
     return digest.hexdigest(), replace(needs, disk=sum(stage_bytes) // 3)
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.calibration import Workload, needs_to_write, streaming_seconds, workload_of
-from jaxoff.config import Config
+from jaxoff.config import Config, batch_size_of, fitting_batch_size
 from jaxoff.display import html_table
 from jaxoff.events import Note, ignore
 from jaxoff.formats.exporting import export_bytes
@@ -21,6 +21,7 @@ from jaxoff.formats.loading import as_params, load_shapes
 from jaxoff.formats.registry import choose_format
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.layers import matmul, matmul_dtype
+from jaxoff.models.stage import Blueprint
 from jaxoff.names import nest
 from jaxoff.offload.budget import Needs, Placed, on_accelerator, place
 from jaxoff.offload.footprint import Footprint
@@ -32,6 +33,7 @@ from jaxoff.quant.grid import Scheme
 from jaxoff.schemes import schemes_for
 from jaxoff.sizes import format_bytes, format_seconds
 from jaxoff.training.block_ap import epochs_of
+from jaxoff.training.solve import ANNEALING_STEPS
 from jaxoff.widths import Choices, batches_at_once, choices_for
 
 _TOKENIZER_BYTES = 200 * 10**6
@@ -161,7 +163,7 @@ def prepare(params: Params, cfg: Config, elsewhere: bool = False) -> Job:
     schemes = schemes if choices is None else choices.provisional()
     parallel = (cfg.parallel or Parallel()) if elsewhere else parallel_for(params, cfg.parallel, cfg.on_event or ignore)
     data = parallel.without_pipeline().data
-    if cfg.training.batch_size % data and workload.length % data:
+    if fitting_batch_size(cfg, workload.count, workload.length) % data and workload.length % data:
         (cfg.on_event or ignore)(Note(f"Replicated: neither a batch's samples nor their tokens divide by {data}"))
     phases = needs_by_phase(params, schemes, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype(), parallel)
     placed = {phase: place(needs, cfg.offload, elsewhere or None) for phase, needs in phases.items()}
@@ -174,7 +176,7 @@ def needs_by_phase(
     footprint = Footprint(
         params.architecture,
         checked_leaves(params),
-        cfg.training.batch_size,
+        fitting_batch_size(cfg, workload.count, workload.length),
         workload.length,
         dtype,
         parallel.without_pipeline(),
@@ -183,8 +185,8 @@ def needs_by_phase(
     if workload.self_written:
         phases["writing"] = needs_to_write(params, workload, dtype, parallel)
     if cfg.allocates:
-        phases["widths"] = footprint.backward(
-            min(workload.count, batches_at_once(cfg, workload.length) * cfg.training.batch_size)
+        phases["widths"] = replace(footprint, rows=batch_size_of(cfg)).backward(
+            min(workload.count, batches_at_once(cfg, workload.length) * batch_size_of(cfg))
         )
         if cfg.solves:  # it also factors each layer's inputs
             phases["widths"] = replace(
@@ -199,9 +201,9 @@ def needs_by_phase(
 
 def tuning_needs(params: Params, cfg: Config, workload: Workload, dtype: Any, parallel: Parallel) -> Needs:
     footprint = Footprint(
-        params.architecture, checked_leaves(params), cfg.training.batch_size, workload.length, dtype, parallel
+        params.architecture, checked_leaves(params), batch_size_of(cfg), workload.length, dtype, parallel
     )
-    return footprint.tuning(workload.count, cfg.training.batch_size * cfg.tuning.accumulate)
+    return footprint.tuning(workload.count, batch_size_of(cfg) * cfg.tuning.accumulate)
 
 
 def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
@@ -220,11 +222,22 @@ def flops(architecture: Architecture, cfg: Config, workload: Workload) -> float:
         if cfg.solves:
             mixed = [shapes[f"{sublayer.output}.kernel"][0] for sublayer in sublayers]
             per_token += sum(rows**2 + rows * architecture.width + 2 * architecture.width**2 for rows in mixed)
-            total += sum(rows**3 / 3 + 7 * weights * rows / len(mixed) for rows in mixed)
+            total += sum(2 * rows**3 for rows in mixed) + ANNEALING_STEPS[cfg.method] * _annealing_step(stage.blueprint)
         if cfg.method == "block_ap":
             per_token += (3 * epochs_of(cfg.training) + cfg.solves) * forward
         total += tokens * per_token + 100 * weights  # rounding and packing, at about the time of so many
     return 2 * total
+
+
+def _annealing_step(blueprint: Blueprint) -> int:
+    """Multiply-adds, with the usual prolonging: twofold for a layer whose outputs are weighed too."""
+    total = 0
+    for sublayer in blueprint.sublayers:
+        for name in sublayer.linears:
+            rows, columns = blueprint.shapes[f"{name}.kernel"]
+            two_sided = sublayer.attends or name == sublayer.output
+            total += rows * columns * (2 * (rows + 2 * columns) if two_sided else rows)
+    return total
 
 
 def matmul_rate() -> float:

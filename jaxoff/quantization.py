@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jaxoff
 from jaxoff.block_walk import fit_blocks
 from jaxoff.calibration import Workload, samples_of, warn_if_scarce
-from jaxoff.config import Config, Offload, checked_config
+from jaxoff.config import Config, Offload, checked_config, fitting_batch_size
 from jaxoff.data.samples import Samples
 from jaxoff.events import Listener, Note, ignore
 from jaxoff.formats.loading import as_params
@@ -81,8 +81,10 @@ def quantize(
             notify(Note(f"Embedding and head: {scheme}"))
         tables = quantized_tables(source, schemes)
         if (result := journal.result()) is None:
+            training = replace(cfg.training, batch_size=fitting_batch_size(cfg, workload.count, workload.length))
+            fitting = replace(cfg, training=training)
             walk = partial(
-                fit_blocks, source, schemes, cfg, samples, journal, workspaces["blocks"].placement, notify, tables
+                fit_blocks, source, schemes, fitting, samples, journal, workspaces["blocks"].placement, notify, tables
             )
             with fitting_precision(in_blocks.values(), architecture.width):
                 journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})

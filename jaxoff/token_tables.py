@@ -11,9 +11,9 @@ from jaxoff.offload.tiers import read_in, to_device
 from jaxoff.offload.walk import HEAD_PIECE
 from jaxoff.parallel.moves import fetched, to_numpy
 from jaxoff.params import Params, checked_leaves
+from jaxoff.quant.clipping import clipped
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import QArray, pack_latent
-from jaxoff.quant.rounding import clipped
 
 
 def quantized_tables(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:

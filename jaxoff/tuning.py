@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxoff.calibration import Workload, samples_of, tuning_workload
-from jaxoff.config import Config, Offload
+from jaxoff.config import Config, Offload, batch_size_of
 from jaxoff.data.samples import Samples
 from jaxoff.errors import JaxoffError
 from jaxoff.evaluation import check_comparable
@@ -79,7 +79,7 @@ def tune_on(params: Params, cfg: Config, reference: Params | None, workload: Wor
         tuning_needs(params, cfg, workload, matmul_dtype(), parallel_for(params, cfg.parallel)), cfg.offload, notify
     )
     models = [model_digest(model) for model in (params, reference) if model is not None]
-    training = [cfg.e2e_epochs or 1, asdict(cfg.tuning), cfg.training.batch_size, cfg.training.validation]
+    training = [cfg.e2e_epochs or 1, asdict(cfg.tuning), batch_size_of(cfg), cfg.training.validation]
     folder = job_folder(workspace.root, ["tune", models, training, cfg.seed, workload.identity])
     check_disk(folder, workspace.usage.disk)
     with folders.running(folder), closing(Journal(folder, params.assets.name, 0)) as journal:
@@ -114,7 +114,7 @@ def _train(
     leaves, architecture = checked_leaves(params), params.architecture
     kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf) and name not in architecture.tables}
     train, held_out = (
-        list(part.batches(cfg.training.batch_size)) for part in samples.split(cfg.training.validation, cfg.seed)
+        list(part.batches(batch_size_of(cfg))) for part in samples.split(cfg.training.validation, cfg.seed)
     )
     per_step = cfg.tuning.accumulate
     per_epoch = math.ceil(len(train) / per_step)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.config import Config
+from jaxoff.config import Config, batch_size_of
 from jaxoff.data.samples import Samples
 from jaxoff.errors import JaxoffError, JaxoffWarning
 from jaxoff.events import Listener, Progress
@@ -140,7 +140,7 @@ def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Confi
 
 def batches_at_once(cfg: Config, length: int) -> int:
     """A walk keeps its batches' inputs to every block, so a large calibration set takes several."""
-    return max(_TOKENS_AT_ONCE // (cfg.training.batch_size * length), 1)
+    return max(_TOKENS_AT_ONCE // (batch_size_of(cfg) * length), 1)
 
 
 def choose_widths(
@@ -154,7 +154,7 @@ def choose_widths(
 ) -> np.ndarray:
     """A column of `choices` for each of its sets, from the backward walk over the training samples."""
     leaves, architecture = checked_leaves(params), params.architecture
-    batches = list(samples.split(cfg.training.validation, cfg.seed)[0].batches(cfg.training.batch_size))
+    batches = list(samples.split(cfg.training.validation, cfg.seed)[0].batches(batch_size_of(cfg)))
     wanted = {f"{layer}.kernel": layer for layers in choices.sets for layer in layers}
     by_layer = {layer: np.zeros(len(choices.widths)) for layer in wanted.values()}
     chain, head = Chain(params, placement), Head(params, placement)

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 
-def test_a_compared_run_is_not_charged_for_the_scorers_memory(tmp_path):
-    from benchmarks.compare import timed
+def test_a_measured_run_is_not_charged_for_its_callers_memory():
+    from benchmarks.costs import costs_of
 
-    costs = timed([sys.executable, "-c", "print(len(b'x' * 50_000_000))"], tmp_path)
+    costs = costs_of([sys.executable, "-c", "print(len(b'x' * 50_000_000))"])
     assert 50 < costs["peak_mb"] < 100  # this process has loaded torch and JAX
 
 

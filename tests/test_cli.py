@@ -93,6 +93,11 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+def test_help_writes_nothing(work_root):
+    assert "quantize" in subprocess.check_output([sys.executable, "-m", "jaxoff", "--help"], text=True)
+    assert not list(work_root.parent.iterdir())
+
+
 def test_every_public_name_exists():
     assert [getattr(jaxoff, name).__name__ for name in jaxoff.__all__] == jaxoff.__all__
 

@@ -5,6 +5,7 @@ from flax import nnx
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, QArray, Training
+from jaxoff.config import fitting_batch_size
 from jaxoff.models.layers import matmul
 from jaxoff.params import schemes_of
 from jaxoff.training import solve
@@ -90,11 +91,26 @@ def test_padding_changes_no_result(folder_of, family, monkeypatch):
 
 
 def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeypatch):
-    grams, factorize = [], solve.factorize
-    monkeypatch.setattr(solve, "factorize", lambda gram, *rest: grams.append(np.array(gram)) or factorize(gram, *rest))
+    grams, real = [], solve.input_curvature
+    monkeypatch.setattr(solve, "input_curvature", lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest))
     one, seven = (quantized(llama, method="solve", training=Training(batch_size=size)) for size in (1, 7))
     assert relative_error(grams[len(grams) // 2], grams[0]) < 1e-5
     assert seven.report.blocks[0].loss_before == pytest.approx(one.report.blocks[0].loss_before, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "samples", "length", "expected"),
+    [
+        ({}, 64, 256, 4),
+        ({}, 128, 2048, 1),
+        ({}, 32, 8, 2),
+        ({}, 3, 8, 1),
+        ({"training": Training(init="rtn")}, 64, 256, 1),
+        ({"training": Training(batch_size=1)}, 64, 256, 1),
+    ],
+)
+def test_short_samples_share_a_step_after_the_solve(settings, samples, length, expected):
+    assert fitting_batch_size(jaxoff.Config(**settings), samples, length) == expected
 
 
 def test_one_short_sentence_and_a_dead_channel(llama):

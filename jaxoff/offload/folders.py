@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from jaxoff.config import Offload
+from jaxoff.config import Offload, cache_home
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.json_files import read_json
 
@@ -34,7 +34,7 @@ class BusyError(JaxoffError):
 def root_of(offload: Offload) -> Path:
     if offload.dir is not None:
         return Path(offload.dir).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jaxoff"
+    return cache_home() / "jaxoff"
 
 
 @contextmanager

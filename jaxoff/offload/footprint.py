@@ -96,12 +96,13 @@ class Footprint:
         if samples:
             peaks.append(packed_block + self.forward(0, 0).working)
         if cfg.solves:
-            # The layers for the matmul, those that are solved already, and the worse of measuring and solving.
+            # The layers for the matmul, those that are solved already, and the worst of the solve's three steps.
             solved, gram = self._unpacked + (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
             measuring = (
                 2 * gram // self.parallel.tensor + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
             )
-            peaks.append(solved + max(measuring, 3 * gram + 6 * max(weights) * FLOAT))
+            inverting, annealing = 3 * gram + 2 * max(weights) * FLOAT, gram + 11 * max(weights) * FLOAT
+            peaks.append(solved + max(measuring, inverting, annealing))
         if cfg.method == "block_ap":
             # Latent weights and Adam's two moments; the fake-quantized weights and their gradients.
             state = sum(weights) * (3 * FLOAT + self._matmul_bytes + FLOAT)

@@ -1,6 +1,6 @@
 """The devices on which a stage runs, and how its weights and batches lie on them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -85,15 +85,11 @@ class Site:
         partition = PartitionSpec("data", None if shape[0] % self.sizes["tensor"] else "tensor")
         return _zeros((self.sizes["data"], *shape), self.sharding(partition))()
 
-    def __call__(self, function: Callable[..., Any], matrix: jax.Array, shared: Any, *static: Any) -> Any:
-        """Under `jit`: `function(matrix, shared, *static)`, each device on its own columns of the matrix."""
-        choices = (names for names in (("tensor", "data"), ("tensor",)) if self._divides(names, matrix.shape[1]))
-        if self.alone or (names := next(choices, None)) is None:
-            return function(matrix, shared, *static)
-        # Left to itself, XLA would gather the columns for each triangular solve.
-        columns = PartitionSpec(None, names)
-        specs: Mapping[str, Any] = {"in_specs": (columns, PartitionSpec()), "out_specs": columns, "check_vma": False}
-        return jax.shard_map(lambda *arrays: function(*arrays, *static), mesh=self.mesh, **specs)(matrix, shared)
+    def by_columns(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        """Matrices of one shape, with their columns shared out among as many of the devices as divide them."""
+        choices = (names for names in (("tensor", "data"), ("tensor",)) if self._divides(names, matrices[0].shape[1]))
+        sharding = self.sharding(PartitionSpec(None, next(choices, None)))
+        return matrices if self.alone else jax.lax.with_sharding_constraint(matrices, sharding)
 
     def _divides(self, names: Sequence[str], length: int) -> bool:
         return length % np.prod([self.sizes[name] for name in names]) == 0

@@ -4,31 +4,27 @@ With inputs X [tokens, in] and wanted outputs Y, the layer's error is ||X W - Y|
 only through H = X^T X and C = X^T Y. The solver moves W towards the least-squares answer, and rounds it.
 
 Where some directions of the output matter more than others, by a matrix G, a change E of the weights costs
-tr(E^T H E G). The columns are then rounded in turns, and each turn makes up for the error of those before it.
+tr(E^T H E G), and the errors of one column make up for those of others.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
-from jaxoff.quant.grid import Latent, Scheme, fake_quant
-from jaxoff.quant.rounding import Curvature, exact_matmul, largest_divisor, round_columns
+from jaxoff.quant.annealing import Curvature, anneal, curvature_of
+from jaxoff.quant.grid import Latent, Scheme
 
 # Few tokens are easy to overfit: hence heavy damping, and only part of the least-squares step. These three are
 # for a scarcity of 1, and follow it.
 OWN_DAMPING = 0.05
 MEDIAN_DAMPING = 0.6
-STEP_WITHHELD = 0.2
+STEP_WITHHELD = 0.1
 _TOKENS_PER_CHANNEL = 27  # at which the scarcity is 1
 OUTPUT_DAMPING = 1.0  # G is only an estimate
-MOST_TURNS, LEAST_COLUMNS = 12, 16
 
-# Runs `function(matrices, shared, *static)`, perhaps with the matrices' columns shared out among devices.
-Spread = Callable[..., Any]
+# GPUs default to TF32, which is too coarse for differences of moments.
+exact_matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
 def scarcity_of(tokens: int, width: int) -> float:
@@ -41,60 +37,35 @@ def damping(h: jax.Array, scarcity: float | jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, donate_argnums=0)
-def factorize(gram: jax.Array, scarcity: jax.Array) -> Curvature:
-    """D, the damped H, which layers that read the same input share. `gram`, H, is used up."""
-    h = jnp.diag(gram)
-    return _factored(gram + jnp.diag(damping(h, scarcity)), jnp.argsort(-h))
-
-
-def _factored(matrix: jax.Array, order: jax.Array) -> Curvature:
-    matrix = matrix[order][:, order]
-    return Curvature(order, matrix, jnp.linalg.cholesky(matrix[::-1, ::-1], symmetrize_input=False)[::-1, ::-1])
+def input_curvature(gram: jax.Array, scarcity: jax.Array) -> Curvature:
+    """Of the damped H, which layers that read the same input share. `gram`, H, is used up."""
+    return curvature_of(gram + jnp.diag(damping(jnp.diag(gram), scarcity)))
 
 
 @jax.jit
-def remaining_share(curvature: Curvature) -> jax.Array:
-    """Of plain rounding's output error, what the feedback leaves. The more correlated the inputs, the less."""
-    return (jnp.diag(curvature.factor) ** 2).sum() / jnp.trace(curvature.matrix)
+def output_curvature(sensitivity: jax.Array) -> Curvature:
+    """Of the damped G."""
+    g = jnp.diag(sensitivity)
+    return curvature_of(sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30))
 
 
-def _everywhere(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+@jax.jit
+def remaining_share(gram: jax.Array, scarcity: jax.Array) -> jax.Array:
+    """Of plain rounding's output error, about what the solve leaves: what no less important row can make up for."""
+    h = jnp.diag(gram)
+    damped = (gram + jnp.diag(damping(h, scarcity)))[jnp.argsort(h)][:, jnp.argsort(h)]
+    return (jnp.diag(jnp.linalg.cholesky(damped, symmetrize_input=False)) ** 2).sum() / jnp.trace(damped)
 
 
-@partial(jax.jit, static_argnums=(5, 6))
+@partial(jax.jit, static_argnames="scheme")
 def solve_layer(
     weight: jax.Array,
     residual: jax.Array,
-    curvature: Curvature,
+    inputs: Curvature,
+    outputs: Curvature | None,
     scarcity: jax.Array,
-    sensitivity: jax.Array | None,
+    steps: int,
     scheme: Scheme,
-    spread: Spread = _everywhere,
 ) -> Latent:
-    """`residual` is C - H W, [in, out]. `sensitivity` is G, [out, out], or None if all directions count alike."""
-    weight = weight + (1 - STEP_WITHHELD * scarcity) * spread(_correction, residual, curvature)
-    if sensitivity is None:
-        return spread(round_columns, weight, curvature, scheme)
-
-    rows, columns = weight.shape
-    size = columns // largest_divisor(columns, min(MOST_TURNS, columns // LEAST_COLUMNS))
-    g = jnp.diag(sensitivity)
-    damped = sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30)
-    order, _, factor = _factored(damped, jnp.argsort(-g * (weight**2).mean(axis=0)))
-
-    def turn(errors: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, Latent]:
-        start, weight, coupling = own  # `weight` and `errors` are transposed, so that a turn is a run of rows
-        feedback = solve_triangular(jax.lax.dynamic_slice_in_dim(coupling, start, size, axis=1), coupling, lower=True)
-        latent = spread(round_columns, (weight + exact_matmul(feedback, errors)).T, curvature, scheme)
-        return jax.lax.dynamic_update_slice_in_dim(errors, weight - fake_quant(latent, scheme).T, start, axis=0), latent
-
-    turns = jnp.arange(0, columns, size), weight.T[order].reshape(-1, size, rows), factor.T.reshape(-1, size, columns)
-    _, latents = jax.lax.scan(turn, jnp.zeros((columns, rows)), turns)
-    return jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(-1, columns)[:, jnp.argsort(order)], latents)
-
-
-def _correction(residual: jax.Array, curvature: Curvature) -> jax.Array:
-    """D^-1 (C - H W)."""
-    order, _, factor = curvature
-    return solve_triangular(factor, solve_triangular(factor, residual[order]), trans="T")[jnp.argsort(order)]
+    """`residual` is C - H W, [in, out]. `outputs` is None if all directions count alike."""
+    return anneal(weight, (1 - STEP_WITHHELD * scarcity) * residual, inputs, outputs, steps, scheme)

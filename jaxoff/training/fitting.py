@@ -21,7 +21,7 @@ from jaxoff.quant.qarray import QArray, round_to_nearest
 from jaxoff.training.block_ap import Recipe, train_block
 from jaxoff.training.loss import mean_loss
 from jaxoff.training.rescaling import rescaled
-from jaxoff.training.solve import Surroundings, solve_block, trace_sublayers
+from jaxoff.training.solve import ANNEALING_STEPS, Surroundings, solve_block, trace_sublayers
 
 _min_max = jax.jit(min_max, static_argnames="scheme")
 
@@ -109,7 +109,14 @@ def _candidates(
     weights = weights | to_host({name: weights[name] for name in schemes})  # each is needed only for a moment
     if solves:
         start, packed, outputs = solve_block(
-            blueprint, weights, schemes, train.quantized, trace, around, cfg.method == "solve"
+            blueprint,
+            weights,
+            schemes,
+            train.quantized,
+            trace,
+            around,
+            ANNEALING_STEPS[cfg.method],
+            cfg.method == "solve",
         )
         yield _Candidate(packed, _errors(packed, weights), outputs=outputs)
         del packed

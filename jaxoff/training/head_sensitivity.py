@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.parallel.moves import fetched
-from jaxoff.quant.rounding import exact_matmul
+from jaxoff.quant.solver import exact_matmul
 
 MOST_TOKENS = 2**14
 _LEAST_SHARE = 0.1  # of the median channel's sensitivity

@@ -22,11 +22,11 @@ from jaxoff.parallel.moves import fetched
 from jaxoff.parallel.table import as_batch
 from jaxoff.quant.grid import Latent, Scheme
 from jaxoff.quant.qarray import pack_latent
-from jaxoff.quant.rounding import exact_matmul
-from jaxoff.quant.solver import factorize, remaining_share, solve_layer
+from jaxoff.quant.solver import exact_matmul, input_curvature, output_curvature, remaining_share, solve_layer
 from jaxoff.training.loss import token_weights
 from jaxoff.training.moments import Measure, Moments, measured, of_inputs, of_memory, of_output, sensitivities
 
+ANNEALING_STEPS = {"solve": 10, "block_ap": 24}  # by method
 _SENSITIVITY_TOKENS = 10  # for each channel of the block
 
 
@@ -58,6 +58,7 @@ def solve_block(
     inputs: Store,
     trace: Sequence[Store],
     around: Surroundings,
+    steps: int,
     with_outputs: bool,
 ) -> Solved:
     """The kernels that `schemes` names. They may wait on the host. `trace` is from `trace_sublayers`."""
@@ -71,13 +72,14 @@ def solve_block(
         own = weights | to_device({name: weights[name] for name in names})
         residuals = {name: _residual(moments, adapted_weight(own, name), measure is of_output) for name in names}
         gram = moments.gram
-        del moments  # the factorization is the peak of a wide layer's memory
-        curvature = factorize(gram, around.scarcity)
+        del moments  # the inversion is the peak of a wide layer's memory
+        reading = input_curvature(gram, around.scarcity).astype(matmul_dtype())
         for name in names:
-            facts = residuals.pop(name), curvature, around.scarcity, known.get(name)
-            latents[name] = site.weight(
-                blueprint.axes[name], solve_layer(own[name].astype(jnp.float32), *facts, schemes[name], site)
-            )
+            writing = None if known.get(name) is None else output_curvature(known[name]).astype(matmul_dtype())
+            weight, residual = site.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
+            latent = solve_layer(weight, residual, reading, writing, around.scarcity, steps, schemes[name])
+            latents[name] = site.weight(blueprint.axes[name], latent)
+            del weight, residual, latent
             packed[name] = site.weight(blueprint.axes[name], pack_latent(latents[name], schemes[name]))
             current.update(ready({name: packed[name]}))
 
@@ -111,8 +113,8 @@ def remaining_shares(
         ):
             if layers:
                 gram = measured(measure, blueprint, index, weights, site, flows, flows, *more).gram
-                curvature = factorize(gram, site.whole(np.float32(scarcity)))
-                shares |= dict.fromkeys(layers, float(fetched(remaining_share(curvature))))
+                share = remaining_share(gram, site.whole(np.float32(scarcity)))
+                shares |= dict.fromkeys(layers, float(fetched(share)))
     return shares
 
 

@@ -1,9 +1,10 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxoff.quant.grid import Scheme, fake_quant, min_max
-from jaxoff.quant.rounding import round_with_feedback
-from jaxoff.quant.solver import factorize, solve_layer
+from jaxoff.quant.clipping import clipped
+from jaxoff.quant.grid import Scheme, fake_quant, min_max, per_row
+from jaxoff.quant.solver import damping, input_curvature, output_curvature, solve_layer
 
 SCHEME = Scheme(3, 32, False)
 RANDOM = np.random.default_rng(0)
@@ -11,8 +12,10 @@ WEIGHT = RANDOM.normal(size=(160, 64)).astype(np.float32)
 X = (RANDOM.normal(size=(2000, 40)) @ RANDOM.normal(size=(40, 160)) + RANDOM.normal(size=(2000, 160))).astype("f")
 
 
-def solved(x, y, sensitivity=None):
-    return solve_layer(WEIGHT, x.T @ (y - x @ WEIGHT), factorize(x.T @ x, 0.5), 0.5, sensitivity, SCHEME)
+def solved(x, y, sensitivity=None, scheme=SCHEME, dtype=jnp.float32, steps=10):
+    outputs = None if sensitivity is None else output_curvature(sensitivity).astype(dtype)
+    inputs = input_curvature(x.T @ x, 0.5).astype(dtype)
+    return solve_layer(WEIGHT, x.T @ (y - x @ WEIGHT), inputs, outputs, 0.5, steps, scheme)
 
 
 def error(latent, y):
@@ -28,18 +31,36 @@ def test_it_moves_towards_a_target_that_the_weights_miss():
     assert error(solved(X, target), target) < 0.2 * error(solved(X, X @ WEIGHT), target)
 
 
-def test_the_feedback_is_that_of_optimal_brain_surgeon():
+def by_gptq(damped, scheme):
     """The textbook form: round a row, update the others through the inverse, and eliminate the row."""
-    curvature, latent = factorize(X.T @ X, 0.5), min_max(WEIGHT, SCHEME)
-    damped = np.array(curvature.matrix, np.float64)
-    inverse, weight = np.linalg.inv(damped), WEIGHT.astype(np.float64)
-    scale, zero = (np.repeat(part, 32, axis=0) for part in (latent.scale, np.round(latent.zero)))
-    for row in range(160):
-        rounded = (np.clip(np.round(weight[row] / scale[row]) + zero[row], 0, 7) - zero[row]) * scale[row]
+    latent, inverse, weight = clipped(WEIGHT, scheme), np.linalg.inv(damped), WEIGHT.astype(np.float64)
+    scale, zero = (np.array(per_row(part, len(weight))) for part in (latent.scale, latent.zero))
+    for row in np.argsort(-np.diag(damped)):
+        rounded = np.clip(np.round(weight[row] / scale[row]), -zero[row], scheme.top_code - zero[row]) * scale[row]
         weight -= np.outer(inverse[:, row] / inverse[row, row], weight[row] - rounded)
         inverse -= np.outer(inverse[:, row], inverse[row]) / inverse[row, row]
-    ours = round_with_feedback(WEIGHT, scale, zero, curvature.factor, SCHEME) * scale
-    assert np.mean(np.abs(ours - weight) < 1e-4) > 0.99
+    return weight
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("scheme", [Scheme(2, 32, True), SCHEME, Scheme(8, None, True, "bfloat16")], ids=str)
+def test_it_leaves_less_error_than_gptq(scheme, dtype):
+    gram = (X.T @ X).astype(np.float64)
+    damped = gram + np.diag(damping(np.diag(gram), 0.5))
+    ours = fake_quant(solved(X, X @ WEIGHT, scheme=scheme, dtype=dtype), scheme)
+    our_cost, their_cost = (
+        np.sum(error * (damped @ error)) for error in (ours - WEIGHT, by_gptq(damped, scheme) - WEIGHT)
+    )
+    assert our_cost < their_cost
+
+
+def test_it_stays_stable_where_one_direction_owns_both_sides():
+    x, sensitivity = X + 300 * X[:, :1], np.ones((64, 64), "f")
+    result = fake_quant(solved(x, x @ WEIGHT, sensitivity, dtype=jnp.bfloat16, steps=50), SCHEME)
+    assert np.mean((result - WEIGHT) ** 2) < 0.2
+    assert np.mean((x @ (result - WEIGHT)) ** 2) < 0.1 * np.mean(
+        (x @ (fake_quant(min_max(WEIGHT, SCHEME), SCHEME) - WEIGHT)) ** 2
+    )
 
 
 def test_errors_go_where_the_outputs_matter_least():
