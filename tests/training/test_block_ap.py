@@ -6,6 +6,7 @@ import pytest
 
 import jaxoff
 from jaxoff import Training
+from jaxoff.training.solve import ANNEALING_STEPS
 from tests.tiny import SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized
 
 
@@ -39,7 +40,8 @@ def test_it_changes_weights_scales_zero_points_norms_and_biases(folder_of):
         assert (old != new).any(), path
 
 
-def test_a_diverging_run_keeps_the_best_state(llama):
+def test_a_diverging_run_keeps_the_best_state(llama, monkeypatch):
+    monkeypatch.setitem(ANNEALING_STEPS, "solve", ANNEALING_STEPS["block_ap"])
     wild = quantized(llama, training=Training(weight_lr=1e6, quant_lr=1e6))
     assert_same_leaves(wild, quantized(llama, method="solve"))
 
