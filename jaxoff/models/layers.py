@@ -24,6 +24,7 @@ Flow = dict[str, Any]
 # One block's keys and values. A block fills an empty one, and updates it in place within one trace.
 Cache = dict[str, jax.Array]
 
+_LEAST_QUERIES, _MOST_RUNS = 128, 4
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_fast": jax.nn.gelu,
@@ -151,7 +152,17 @@ def attend_causally(
         k, v = cache["keys"], cache["values"]
     distances = key_distances(flow)
     visible = distances <= 0 if window is None else (distances <= 0) & (distances > -window)
-    return attend(q, k, v, flow["mask"][:, None] & visible, scale, bias)
+    mask, length = flow["mask"][:, None] & visible, q.shape[1]
+    runs = min(length // _LEAST_QUERIES, _MOST_RUNS)
+    if cache is not None or runs < 2 or jax.default_backend() != "cpu":
+        return attend(q, k, v, mask, scale, bias)
+
+    def run(start: int, stop: int) -> jax.Array:
+        """These queries see no key after `stop`, so its scores need not be made."""
+        own_bias = None if bias is None else bias[..., start:stop, :stop]
+        return attend(q[:, start:stop], k[:, :stop], v[:, :stop], mask[:, start:stop, :stop], scale, own_bias)
+
+    return jnp.concatenate([run(length * at // runs, length * (at + 1) // runs) for at in range(runs)], axis=1)
 
 
 def key_distances(flow: Flow) -> jax.Array:

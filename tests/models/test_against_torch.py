@@ -62,6 +62,15 @@ def test_logits(tmp_path, family, overrides):
     assert_loads_like_torch(save_tiny(tmp_path, family, **overrides), family)
 
 
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("mistral", {"sliding_window": 200, "max_position_embeddings": 400}), ("t5", {})]
+)
+def test_long_inputs_whose_queries_go_in_runs(tmp_path, family, overrides):
+    tokens = TOKENS.reshape(1, -1)[:, :389]
+    inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if family == "t5" else {})
+    assert_loads_like_torch(save_tiny(tmp_path, family, **overrides), family, **inputs)
+
+
 @pytest.mark.parametrize("kind", SCALINGS)
 @pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type", "type"])
 def test_rope(tmp_path, kind, spelling):
