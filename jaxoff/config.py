@@ -15,9 +15,9 @@ from jaxoff.parallel.mesh import Parallel, checked_parallel
 Auto = Literal["auto"]
 METHODS = ("rtn", "solve", "block_ap")
 FORMATS = ("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax")
-_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
 TIERS = ("auto", "device", "host", "disk")
 SKIP = "skip"
+_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,7 +40,7 @@ _TOKENIZER_BYTES = 200 * 10**6
 _TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
 _ASSUMED_ACCELERATOR_FLOPS = 40e12
 _SHARE_OF_MATMUL_RATE = 0.6
-_COMPILE_SECONDS = 15
+_COMPILE_SECONDS = 30
 
 
 @dataclass(frozen=True, repr=False)

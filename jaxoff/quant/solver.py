@@ -1,7 +1,7 @@
-"""Quantize one linear layer in closed form, from the moments of its inputs.
+"""Quantize one linear layer from the moments of its inputs.
 
 With inputs X [tokens, in] and wanted outputs Y, the layer's error is ||X W - Y||^2. It depends on the data
-only through H = X^T X and C = X^T Y. The solver moves W towards the least-squares answer, and rounds it.
+only through H = X^T X and C = X^T Y. The solver seeks the grid points nearest to the least-squares answer.
 
 Where some directions of the output matter more than others, by a matrix G, a change E of the weights costs
 tr(E^T H E G), and the errors of one column make up for those of others.
