@@ -136,7 +136,7 @@ class Config:
         embedding_bits: also quantize the token embedding and the head, to this width.
         rules: ordered pairs of a glob on layer names and either "skip" or a dict that overrides `bits`,
             `group_size` or `symmetric`. A layer takes the first rule that matches it.
-        method: "rtn" (needs no data), "solve" (closed form) or "block_ap" (solve, then training).
+        method: "rtn" (needs no data), "solve" (layer by layer) or "block_ap" (solve, then training).
         e2e_epochs: of E2E-QP, after the blocks.
         format: the intended export. It fixes the scales' dtype, and is checked before the first block.
         data: a file, a Hub data set, strings, token ids, rows, or an iterable of these.
