@@ -24,7 +24,8 @@ from tests.tiny import (
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fitting_beats_plain_rounding(folder_of, family):
+def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
+    monkeypatch.setitem(solve.ANNEALING_STEPS, "solve", solve.ANNEALING_STEPS["block_ap"])  # so that both start alike
     params = jaxoff.load(folder_of(family))
     data = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
     results = [quantized(params, method=method, data=data) for method in ("rtn", "solve", "block_ap")]

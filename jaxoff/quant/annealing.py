@@ -46,19 +46,14 @@ def curvature_of(matrix: jax.Array) -> Curvature:
 
 
 def anneal(
-    weight: jax.Array,
-    residual: jax.Array,
-    inputs: Curvature,
-    outputs: Curvature | None,
-    steps: int | jax.Array,
-    scheme: Scheme,
+    weight: jax.Array, residual: jax.Array, inputs: Curvature, outputs: Curvature | None, steps: int, scheme: Scheme
 ) -> Latent:
     """`weight` and `residual`, R, are [in, out]. `inputs` is H. `outputs` is G, or None for the identity.
 
     `steps` is for independent channels. Correlated ones have more to gain, and take more.
     """
     independence = inputs.independence * (1 if outputs is None else outputs.independence)
-    steps = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(jnp.int32)
+    taken = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(jnp.int32)
     dtype, importance = inputs.slowing.dtype, grouped(inputs.root[:, None] ** 2, scheme)
     unit = inputs.root[:, None] * (1 if outputs is None else outputs.root)  # in which each weight's curvature is 1
 
@@ -84,10 +79,10 @@ def anneal(
         scale = storable_scale(scale + overlap / ((importance * levels**2).sum(axis=1) + 1e-30), scheme)
         rounded = (levels * scale[:, None]).reshape(weight.shape)
 
-        penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** (index / (steps - 1))
+        penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** (index / (taken - 1))
         pull, error = (latent - rounded) * unit, bent((rounded - weight) * unit) * (_KNEE / penalty)
         change = times(inputs.slowing, slowed(pull) - error) + error - drive / penalty  # P (pull + gradient / penalty)
         return latent - (1 if outputs is None else _TWO_SIDED_RATE) * change / unit, scale
 
-    latent, scale = jax.lax.fori_loop(0, steps, step, (start, scale))
+    latent, scale = jax.lax.fori_loop(0, taken, step, (start, scale))
     return Latent(latent / per_row(scale, len(weight)), scale, zero)

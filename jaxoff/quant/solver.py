@@ -57,7 +57,7 @@ def remaining_share(gram: jax.Array, scarcity: jax.Array) -> jax.Array:
     return (jnp.diag(jnp.linalg.cholesky(damped, symmetrize_input=False)) ** 2).sum() / jnp.trace(damped)
 
 
-@partial(jax.jit, static_argnames="scheme")
+@partial(jax.jit, static_argnames=("steps", "scheme"))
 def solve_layer(
     weight: jax.Array,
     residual: jax.Array,
