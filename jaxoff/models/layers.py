@@ -53,8 +53,11 @@ def matmul_dtype() -> Any:
 
 
 def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    if _bf16_on_cpu() and right.ndim == 2:
-        return _plain_matmul(left.reshape(-1, left.shape[-1]), right).reshape(*left.shape[:-1], -1)
+    if right.ndim == 2 and left.ndim != 2 and jax.default_backend() == "cpu":
+        # With two axes of tokens, XLA's CPU backend takes twice as long over the gradient of `right`.
+        return matmul(left.reshape(-1, left.shape[-1]), right).reshape(*left.shape[:-1], right.shape[1])
+    if right.ndim == 2 and _bf16_on_cpu():
+        return _plain_matmul(left, right)
     dtype = matmul_dtype()
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxoff.models.layers import Flow, matmul, transposed
 from jaxoff.models.stage import Blueprint
@@ -25,6 +26,9 @@ class Moments(NamedTuple):
 
     gram: jax.Array  # X^T X
     cross: jax.Array  # X^T (what the layer should have read - X), or X^T (what it should write)
+
+
+Sums = TypeVar("Sums", Moments, Leaves)
 
 
 def of_inputs(block: Any, index: int, flow: Flow, before: Flow) -> Terms:
@@ -71,19 +75,23 @@ def _product(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, donate_argnums=0)
-def _added_up(parts: Moments) -> Moments:
+def _added_up(parts: Sums) -> Sums:
     return jax.tree.map(lambda part: part.sum(axis=0), parts)
 
 
-def sensitivities(blueprint: Blueprint, index: int, weights: Leaves, flows: Iterable[Flow]) -> Leaves:
+def sensitivities(blueprint: Blueprint, index: int, weights: Leaves, site: Site, flows: Iterable[Flow]) -> Leaves:
     """By kernel, for the layers that a sublayer mixes: the Gauss-Newton matrix of its output, in theirs."""
-    return fold(partial(_add_sensitivities, blueprint, index, weights), ({}, None), flows)[0]
+    sublayer = blueprint.sublayers[index]
+    widths = {name: blueprint.shapes[f"{name}.kernel"][1] for name in (*sublayer.inputs, *sublayer.memory_inputs)}
+    start = {f"{name}.kernel": site.partial_sums((width, width)) for name, width in widths.items()}
+    total, _ = fold(partial(_add_sensitivities, blueprint, index, weights), (start, site.whole(np.int32(0))), flows)
+    return _added_up(total)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def _add_sensitivities(blueprint: Blueprint, index: int, weights: Leaves, state: Any, flow: Flow) -> Any:
     (total, seen), block = state, bound(blueprint, weights)
-    sublayer, seen = block.sublayers()[index], 0 if seen is None else seen
+    sublayer = block.sublayers()[index]
     output, pull_back = jax.vjp(
         lambda projections: block.part(sublayer.output)(block.mix(sublayer, flow, projections)),
         block.projected(sublayer, flow),
@@ -96,6 +104,7 @@ def _add_sensitivities(blueprint: Blueprint, index: int, weights: Leaves, state:
     for layer, gradient in gradients.items():
         energy = (gradient.astype(jnp.float32) ** 2).sum(axis=-1, keepdims=True)
         typical = energy.sum(axis=1, keepdims=True) / jnp.maximum((energy > 0).sum(axis=1, keepdims=True), 1)
-        capped = dealt(gradient * jnp.sqrt(jnp.minimum(_MOST_GRADIENT * typical / (energy + 1e-30), 1)), 1)
-        sums[f"{layer}.kernel"] = total.get(f"{layer}.kernel", 0) + _product(capped, capped)[0]
+        parts = total[f"{layer}.kernel"]
+        capped = dealt(gradient * jnp.sqrt(jnp.minimum(_MOST_GRADIENT * typical / (energy + 1e-30), 1)), len(parts))
+        sums[f"{layer}.kernel"] = parts + _product(capped, capped)
     return sums, seen + jnp.int32(len(output))

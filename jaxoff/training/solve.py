@@ -87,7 +87,7 @@ def solve_block(
         known: Leaves = {f"{sublayer.output}.kernel": around.sensitivity}
         if sublayer.attends:  # an MLP's matrices would be nearly diagonal, and large
             some = first_tokens(trace[index], _SENSITIVITY_TOKENS * blueprint.shapes[f"{sublayer.output}.kernel"][1])
-            known |= sensitivities(blueprint, index, current, some)
+            known |= sensitivities(blueprint, index, current, site, some)
         solve(sublayer.inputs, known, of_inputs, inputs, trace[index])
         solve(sublayer.memory_inputs, known, of_memory, inputs, trace[index])
         mixed = inputs.map(partial(_mixed, blueprint, index, _dtype_of_mixed(schemes), current))
