@@ -1,0 +1,62 @@
+"""What each step of the solve is worth: the KL of a 3-bit model with that step left out.
+
+The steps have no flags, so they are patched out. The held-out windows lie between the calibration windows.
+"""
+
+import argparse
+import json
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+from compare import LENGTH, SCORED_WINDOWS, windows
+from transformers import AutoTokenizer
+
+import jaxoff
+from jaxoff import block_walk
+from jaxoff.quant import solver
+from jaxoff.training import fitting, solve
+
+SAMPLES = 64
+LEFT_OUT = {
+    "nothing": nullcontext(),
+    "annealing": patch.dict(solve.ANNEALING_STEPS, solve=0),
+    "rescaling": patch.object(fitting, "rescaled", lambda blueprint, weights, *_: weights),
+    "least squares": patch.object(solve, "_residual", lambda moments, weight, _: jnp.zeros(weight.shape)),
+    "heavy damping": patch.multiple(solver, OWN_DAMPING=0.01, MEDIAN_DAMPING=0.01),
+    "attention's directions": patch.object(solve, "sensitivities", lambda *_: {}),
+    "the head's directions": patch.object(block_walk, "head_sensitivity", lambda *_: None),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", type=Path)
+    parser.add_argument("other", type=Path, help="text of another kind")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--without", nargs="+", choices=LEFT_OUT, default=list(LEFT_OUT))
+    args = parser.parse_args()
+
+    tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
+    interleaved = windows(tokenizer, args.calibration, 2 * SAMPLES - 1)
+    texts = {"held_out": interleaved[1::4], "other": windows(tokenizer, args.other, SCORED_WINDOWS)}
+    for step in args.without:
+        jax.clear_caches()  # compiled code holds the constants that the patches change
+        # In a shared folder, each run would replay the journal of the first.
+        with tempfile.TemporaryDirectory() as folder, LEFT_OUT[step]:
+            grid = {"bits": 3, "group_size": 64, "symmetric": False}
+            offload = jaxoff.Offload(dir=folder)
+            cfg = jaxoff.Config(**grid, method="solve", data=interleaved[::2], samples=SAMPLES, offload=offload)
+            quantized = jaxoff.quantize(params, cfg)
+            kls = {
+                name: jaxoff.evaluate(quantized, tokens, reference=params, samples=len(tokens), seq_len=LENGTH).kl
+                for name, tokens in texts.items()
+            }
+        print(json.dumps({"without": step} | kls), flush=True)
+
+
+if __name__ == "__main__":
+    main()
