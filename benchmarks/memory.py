@@ -1,7 +1,7 @@
 """Peak memory and time of the offload tiers, and how well `plan` predicts them. Linux only.
 
 python benchmarks/memory.py depth      a random 4 GB Llama through the command, and one a tenth as deep
-python benchmarks/memory.py samples    one of its blocks, on some samples and on ten times as many
+python benchmarks/memory.py samples    one of its blocks, on some samples, and on 10 and 100 times as many
 python benchmarks/memory.py plan       planned against measured peaks, on three shapes
 python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
 python benchmarks/memory.py spills     resident memory over 200 spills
@@ -57,7 +57,7 @@ def depth(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def samples(folder: Path) -> Iterator[dict[str, Any]]:
-    return (run_llama(folder, 1, count, 128, "--offload-activations", "disk") for count in (16, 160))
+    return (run_llama(folder, 1, count, 128, "--offload-activations", "disk") for count in (16, 160, 1600))
 
 
 def live_device_bytes() -> int:
