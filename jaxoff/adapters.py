@@ -16,10 +16,11 @@ from jaxoff.checks import check_integer, check_number
 from jaxoff.config import Config, Offload, batch_size_of
 from jaxoff.errors import JaxoffError
 from jaxoff.events import Listener, Progress, ignore
-from jaxoff.formats.destination import ADAPTER_CONFIG, as_folder, check_destination
+from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.exporting import checked_export, export
 from jaxoff.formats.loading import as_params
 from jaxoff.formats.peft import write_adapter
+from jaxoff.formats.replacing import ADAPTER_CONFIG
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.gradients import matching
 from jaxoff.jobs import model_digest

@@ -24,8 +24,8 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-_LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
-ASSET_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, *_LICENCE_FILES)
+LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
+ASSET_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, *LICENCE_FILES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -77,6 +77,7 @@ def quantize(
     # Whatever is going to be refused is refused before the weights are downloaded.
     if plot is not None:
         check_can_draw(plot)
+    _check_spares_inputs(cfg, out)
     shapes = as_params(load_shapes(model, revision), cfg)
     cfg = replace(cfg, data=workload_of(shapes, cfg))
     planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
@@ -149,6 +150,7 @@ def tune(
         offload=offload,
         parallel=parallel,
     )
+    _check_spares_inputs(cfg, out)
     params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
     if teacher is not None:
         by_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
@@ -177,6 +179,7 @@ def lora_ga(
     from jaxoff.parallel.hosts import by_first
     from jaxoff.params import checked_leaves
 
+    _check_spares_inputs(cfg, out, out / "base")
     params = jaxoff.load(model, revision=revision)
     leaves = checked_leaves(params).values()
     size = jaxoff.plan(params, cfg).output_bytes if quantize_base else 4 * sum(leaf.size for leaf in leaves)
@@ -305,6 +308,16 @@ def inspect(model: Model, revision: Revision = None, as_json: Json = False, plot
     params = jaxoff.load(model, revision=revision)
     print(json.dumps(describe(params)) if as_json else "\n".join(describe_in_lines(params)))
     _plot(params, plot)
+
+
+def _check_spares_inputs(cfg: Config, *outs: Path) -> None:
+    from jaxoff.formats.destination import check_spares
+    from jaxoff.parallel.hosts import by_first
+
+    names = [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer]
+    inputs = [Path(name).expanduser() for name in names if name and os.path.exists(Path(name).expanduser())]  # noqa: PTH110
+    for out in outs:
+        by_first(partial(check_spares, out.expanduser(), inputs))
 
 
 def _plot(params: "jaxoff.Params", path: Path | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxoff.checks import check_integer, check_seed
 from jaxoff.errors import JaxoffError
-from jaxoff.formats.source import CHECKPOINT
+from jaxoff.formats.source import holds_checkpoint
 from jaxoff.params import Params, schemes_of
 
 
@@ -46,7 +46,7 @@ def _in_pytorch(params: Params) -> Any:
     import jaxoff_torch
 
     folder, schemes = params.assets.folder, schemes_of(params).values()
-    if schemes and folder is not None and not (folder / CHECKPOINT).exists():
+    if schemes and folder is not None and not holds_checkpoint(folder):
         return jaxoff_torch.load(folder, device="auto")
     if any(scheme.activation_bits for scheme in schemes):
         raise JaxoffError("PyTorch quantizes activations only for an export. Export the checkpoint first.")

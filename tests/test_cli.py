@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -80,6 +81,30 @@ def test_a_bad_destination_fails_before_the_first_block(run, tokens, folder_of):
         code, _, log = run("quantize", folder_of("llama"), out)
         assert (code, log.count("\n")) == (2, 1)
         assert message in log
+
+
+def test_overwrite_spares_a_source_inside_the_folder(run, tmp_path, folder_of, llama):
+    source = shutil.copytree(folder_of("llama"), tmp_path / "weights")
+    (tmp_path / "checkpoint.json").write_text('{"epoch": 3}')
+    for _ in range(2):  # the second time, there is a model to replace
+        assert run("quantize", source, tmp_path, "--method", "rtn", "--overwrite")[0] == 0
+    assert_same_leaves(jaxoff.load(source), llama)
+    assert_same_leaves(jaxoff.load(tmp_path), rounded(llama))
+    assert (tmp_path / "checkpoint.json").read_text() == '{"epoch": 3}'
+
+
+@pytest.mark.parametrize("read", ["data", "tokenizer", "linked source"])
+def test_overwrite_refuses_to_replace_what_the_job_reads(run, tmp_path, folder_of, read):
+    out, links = shutil.copytree(folder_of("llama"), tmp_path / "out"), tmp_path / "links"
+    links.mkdir()
+    for path in out.iterdir():
+        (links / path.name).symlink_to(path)
+    (out / "README.md").write_text("some text to calibrate on")
+    flags = {"data": ["--data", out / "README.md"], "tokenizer": ["--tokenizer", out]}.get(read, [])
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    code, _, log = run("quantize", folder_of("llama") if flags else links, out, "--overwrite", *flags)
+    assert (code, "This job reads" in log) == (2, True)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
 
 
 def test_a_terminal_gets_bars(run, tmp_path, folder_of, monkeypatch):

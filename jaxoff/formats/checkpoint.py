@@ -25,7 +25,7 @@ from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import read_json, write_json
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
-from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, own_part
+from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
@@ -117,6 +117,8 @@ def _staged(params: Params, folder: Path, arrays: Leaves, overwrite: bool, **fac
     leaves = checked_leaves(params)
     kinds = {name: asdict(leaf.scheme) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
     check_destination(folder, params.assets.folder, overwrite, sum(map(bytes_of, arrays.values())))
+    if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
+        raise JaxoffError(f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another folder.")
     with staged(folder) as staging:
         params.assets.write(staging)
         write_record(staging, params, "checkpoint")

@@ -3,28 +3,21 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxoff.assets import GENERATION_CONFIG, TOKENIZER_FILES
 from jaxoff.errors import JaxoffError
-from jaxoff.formats.flax import FLAX_WEIGHTS
-from jaxoff.formats.gguf import GGUF_WEIGHTS, MODELFILE
-from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG
-from jaxoff.formats.tensor_files import INDEX, SINGLE
+from jaxoff.formats.replacing import paths_at_risk, replace_model
+from jaxoff.formats.source import CHECKPOINT_WEIGHTS
 from jaxoff.sizes import format_bytes
 
 # Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_WEIGHTS = (CHECKPOINT, SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS, FLAX_WEIGHTS, GGUF_WEIGHTS)
-# What a loader would take for part of the new model, if the old one left it behind.
-_MODEL_FILES = (CONFIG, ADAPTER_CONFIG, MODELFILE, *_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES)
 
 
 def as_folder(path: Any) -> Path:
@@ -36,6 +29,7 @@ def as_folder(path: Any) -> Path:
 def check_destination(folder: Path, source: Path | None, overwrite: bool, needed_bytes: int) -> None:
     if source is not None and folder.resolve() == source:
         raise JaxoffError(f"{folder} is the source model's folder, which is never overwritten. Choose another.")
+    check_spares(folder, [] if source is None else [source])
     try:
         if folder.exists() and not folder.is_dir():
             raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
@@ -51,6 +45,15 @@ def check_destination(folder: Path, source: Path | None, overwrite: bool, needed
         raise JaxoffError(
             f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has {format_bytes(free)} free."
         )
+
+
+def check_spares(folder: Path, inputs: Iterable[Path]) -> None:
+    """Raise if a model in `folder` would replace one of these files, or a file of one of these folders."""
+    at_risk = [path.parent.resolve() / path.name for path in (*paths_at_risk(folder), staging_of(folder))]
+    for given in inputs:
+        for path in (given, *given.glob("*"), *given.glob(f"{CHECKPOINT_WEIGHTS}/*")):
+            if any(map(path.resolve().is_relative_to, at_risk)):
+                raise JaxoffError(f"This job reads {path}, which a model in {folder} would replace. Choose another.")
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -69,8 +72,7 @@ def staging_of(folder: Path) -> Path:
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files become those of `folder` if the block ends well.
 
-    An earlier model there is untouched until the new one is all on disk. Its config goes first and the new
-    config comes last, so that no loader accepts a mixture. Files that are no part of a model stay.
+    An earlier model there is untouched until the new one is all on disk.
     """
     existed, staging = folder.exists(), staging_of(folder)
     try:
@@ -80,7 +82,7 @@ def staged(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(staging, ignore_errors=True)
                 staging.mkdir()
                 yield staging
-                _move_in(staging, folder)
+                replace_model(staging, folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
                 (folder / _LOCK).unlink(missing_ok=True)
@@ -92,22 +94,3 @@ def staged(folder: Path) -> Iterator[Path]:
         if not existed:
             with suppress(OSError):
                 folder.rmdir()  # succeeds only if nothing was written
-
-
-def _move_in(staging: Path, folder: Path) -> None:
-    files = sorted(
-        (path for path in staging.rglob("*") if path.is_file()), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG)
-    )
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    had_checkpoint = (folder / CHECKPOINT).exists()
-    for pattern in _MODEL_FILES:
-        for old in folder.glob(pattern):
-            old.unlink()
-    if had_checkpoint:
-        shutil.rmtree(folder / CHECKPOINT_WEIGHTS, ignore_errors=True)
-    for path in files:
-        target = folder / path.relative_to(staging)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)

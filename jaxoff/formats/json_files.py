@@ -20,6 +20,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def entries_of(path: Path) -> dict[str, Any]:
+    """Empty for a file that is missing, or is no JSON object."""
+    try:
+        return read_json(path)
+    except JaxoffError:
+        return {}
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 

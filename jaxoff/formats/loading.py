@@ -18,7 +18,7 @@ from jaxoff.formats.checkpoint import read_checkpoint
 from jaxoff.formats.dense import without_repeats
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, PACKED_FORMATS
-from jaxoff.formats.source import CHECKPOINT, Source
+from jaxoff.formats.source import Source, holds_checkpoint
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD
 from jaxoff.models.sequential import Sequential
@@ -46,7 +46,7 @@ def load(source: str | os.PathLike[str], *, revision: str | None = None, paralle
     _stored_format(config)
     origin, report = read_record(found.folder)
     assets = replace(found.assets(), name=origin or found.name)
-    if (found.folder / CHECKPOINT).is_file():
+    if holds_checkpoint(found.folder):
         architecture, leaves = read_checkpoint(found.folder, config, parallel)
     else:
         mapped = params_from_tensors(config, found.tensors(), assets, str(source))

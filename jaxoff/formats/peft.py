@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoff.formats.destination import ADAPTER_CONFIG, ADAPTER_WEIGHTS, staged
+from jaxoff.formats.destination import staged
 from jaxoff.formats.json_files import write_json
+from jaxoff.formats.replacing import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxoff.formats.tensor_files import LazyTensor, write_tensors
 from jaxoff.models.architecture import Architecture
 

@@ -15,7 +15,7 @@ from jaxoff.assets import ASSET_FILES, Assets
 from jaxoff.errors import JaxoffError
 from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
 from jaxoff.formats.gguf import GGUF_WEIGHTS
-from jaxoff.formats.json_files import read_json
+from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.record import RECORD
 from jaxoff.formats.tensor_files import INDEX, SINGLE, check_is_not_pointer, map_tensors, read_shards, shard_contents
 
@@ -78,6 +78,12 @@ class Source:
         raise JaxoffError(
             f"{self.hub_id or self.folder} has no weights: expected {SINGLE}, {FLAX_WEIGHTS} or {_PICKLE}."
         )
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    """Other programs write a checkpoint.json too. Ours is known by its content, or if damaged, by the record."""
+    is_manifest = {"version", "leaves", "checksums"} <= entries_of(folder / CHECKPOINT).keys()
+    return is_manifest or entries_of(folder / RECORD).get("format") == "checkpoint"
 
 
 def own_part(folder: Path) -> Path:

@@ -52,6 +52,14 @@ def test_nothing_is_overwritten_unasked_or_left_to_hide_the_new_model(llama, pac
     assert not (tmp_path / "weights").exists()
 
 
+def test_a_folder_of_weights_loses_only_what_a_checkpoint_put_there(tmp_path, llama):
+    (jaxoff.save(llama, tmp_path) / "weights" / "mine.bin").write_text("mine")
+    jaxoff.export(llama, tmp_path, overwrite=True)
+    with pytest.raises(JaxoffError, match="no part of a checkpoint"):
+        jaxoff.save(llama, tmp_path, overwrite=True)
+    assert [path.name for path in (tmp_path / "weights").iterdir()] == ["mine.bin"]
+
+
 def flip_a_byte(folder):
     data = max((path for path in (folder / "weights").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size)
     content = bytearray(data.read_bytes())

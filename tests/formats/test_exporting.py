@@ -176,6 +176,17 @@ def test_overwrite_replaces_the_model_and_nothing_else(tmp_path, llama):
     assert not (tmp_path / "adapter_config.json").exists()
 
 
+def test_overwrite_keeps_files_that_only_share_a_name_with_a_models(tmp_path, llama):
+    own = {"README.md": b"# My project", "config.json": b'{"rate": 0.1}', "vocab.json": b"{}"}
+    for name, content in own.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.warns(jaxoff.JaxoffWarning, match="no part of a model"):
+        jaxoff.export(llama, tmp_path, overwrite=True)
+    jaxoff.export(rounded(llama), tmp_path, overwrite=True)
+    assert {path.name.removeprefix("kept-1-"): path.read_bytes() for path in tmp_path.glob("kept-*")} == own
+    assert_same_leaves(jaxoff.load(tmp_path), rounded(llama))
+
+
 def test_the_source_is_never_overwritten(tmp_path, llama, folder_of):
     (tmp_path / "link").symlink_to(folder_of("llama"))
     with pytest.raises(jaxoff.JaxoffError, match="source"):

@@ -61,7 +61,7 @@ WRITES = {
     "journal tensors": (journal, "write_tensors"),
     "journal json": (journal, "write_json"),
     "export tensors": (tensor_files, "write_tensors"),
-    "export commit": (destination, "_move_in"),
+    "export commit": (destination, "replace_model"),
     "spill": (spill, "_save"),
 }
 STOPS = {"journal tensors": [1, 2, 3], "journal json": [1, 2, 3, 4], "spill": [14]}  # which of the calls
