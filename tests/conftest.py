@@ -8,6 +8,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny models take longer to compile than to run
 os.environ["OMP_NUM_THREADS"] = "1"  # for torch, beside the other test process
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the test processes and their children share one GPU
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,6 +29,9 @@ def pytest_configure():
 
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_default_device", jax.devices()[0])
+    if jax.default_backend() != "cpu":  # the tolerances are float32's, and the tests of bf16 ask for it
+        jax.config.update("jax_default_matmul_precision", "highest")
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 
 @pytest.fixture(scope="module", autouse=True)
