@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import jaxoff
-from jaxoff.calibration import workload_of
 from jaxoff.formats.loading import load_shapes
-from jaxoff.planning import flops, matmul_rate
-from jaxoff.precision import fitting_precision
-from jaxoff.schemes import schemes_for
+from jaxoff.jobs.calibration import workload_of
+from jaxoff.jobs.plan import flops, matmul_rate
+from jaxoff.jobs.schemes import schemes_for
+from jaxoff.runtime.precision import fitting_precision
 
 LENGTH, RATE_SECONDS = 256, 2
 

@@ -20,12 +20,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxoff
-from jaxoff.models.layers import matmul, matmul_dtype
-from jaxoff.names import flatten
-from jaxoff.offload.tiers import to_device, to_host
-from jaxoff.offload.walk import run_stage
+from jaxoff.algorithms import block_ap
+from jaxoff.models.names import flatten
+from jaxoff.models.parts.layers import matmul, matmul_dtype
 from jaxoff.quant.grid import Scheme, min_max
-from jaxoff.training import block_ap
+from jaxoff.runtime.tiers import to_device, to_host
+from jaxoff.runtime.walk import run_stage
 
 SCHEME = Scheme(4, 128, False, "bfloat16")
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}

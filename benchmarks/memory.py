@@ -25,10 +25,9 @@ from costs import costs_of
 from random_models import llama_config, write_random_model
 
 import jaxoff
-from jaxoff import scoring
-from jaxoff.offload import budget, folders, spill
-from jaxoff.parallel.site import sites_of
-from jaxoff.training import block_ap, fitting, moments, solve
+from jaxoff.algorithms import block_ap, fitting, moments, solve
+from jaxoff.parallel.submesh import sites_of
+from jaxoff.runtime import budget, folders, scoring, spill
 
 
 def random_tokens(folder: Path, samples: int, length: int) -> Path:

@@ -16,9 +16,9 @@ from compare import LENGTH, SCORED_WINDOWS, windows
 from transformers import AutoTokenizer
 
 import jaxoff
-from jaxoff import block_walk
+from jaxoff.algorithms import fitting, solve
 from jaxoff.quant import solver
-from jaxoff.training import fitting, solve
+from jaxoff.runtime import block_walk
 
 SAMPLES = 64
 LEFT_OUT = {

@@ -8,52 +8,52 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxoff.adapters import lora_ga
-    from jaxoff.config import Config, Offload, Training, Tuning
-    from jaxoff.errors import JaxoffError, JaxoffWarning
-    from jaxoff.evaluation import evaluate
+    from jaxoff.core.config import Config, Offload, Training, Tuning
+    from jaxoff.core.errors import JaxoffError, JaxoffWarning
+    from jaxoff.core.parallel import Parallel
     from jaxoff.formats.checkpoint import save
     from jaxoff.formats.exporting import export
     from jaxoff.formats.loading import load
-    from jaxoff.generation import generate
-    from jaxoff.gradients import OffloadContext, loss_and_grads
-    from jaxoff.inference import apply
-    from jaxoff.initialization import init
+    from jaxoff.jobs.apply import apply
+    from jaxoff.jobs.evaluate import evaluate
+    from jaxoff.jobs.generate import generate
+    from jaxoff.jobs.gradients import OffloadContext, loss_and_grads
+    from jaxoff.jobs.init import init
+    from jaxoff.jobs.lora_ga import lora_ga
+    from jaxoff.jobs.plan import plan
+    from jaxoff.jobs.quantize import quantize
+    from jaxoff.jobs.tune import tune
     from jaxoff.models.architecture import Architecture
-    from jaxoff.parallel.mesh import Parallel
-    from jaxoff.params import Params, dequantize
-    from jaxoff.planning import plan
+    from jaxoff.models.params import Params, dequantize
     from jaxoff.quant.qarray import QArray
-    from jaxoff.quantization import quantize
-    from jaxoff.tuning import tune
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Architecture": "models.architecture",
-    "Config": "config",
-    "JaxoffError": "errors",
-    "JaxoffWarning": "errors",
-    "Offload": "config",
-    "OffloadContext": "gradients",
-    "Parallel": "parallel.mesh",
-    "Params": "params",
+    "Config": "core.config",
+    "JaxoffError": "core.errors",
+    "JaxoffWarning": "core.errors",
+    "Offload": "core.config",
+    "OffloadContext": "jobs.gradients",
+    "Parallel": "core.parallel",
+    "Params": "models.params",
     "QArray": "quant.qarray",
-    "Training": "config",
-    "Tuning": "config",
-    "apply": "inference",
-    "dequantize": "params",
-    "evaluate": "evaluation",
+    "Training": "core.config",
+    "Tuning": "core.config",
+    "apply": "jobs.apply",
+    "dequantize": "models.params",
+    "evaluate": "jobs.evaluate",
     "export": "formats.exporting",
-    "generate": "generation",
-    "init": "initialization",
+    "generate": "jobs.generate",
+    "init": "jobs.init",
     "load": "formats.loading",
-    "lora_ga": "adapters",
-    "loss_and_grads": "gradients",
-    "plan": "planning",
-    "quantize": "quantization",
+    "lora_ga": "jobs.lora_ga",
+    "loss_and_grads": "jobs.gradients",
+    "plan": "jobs.plan",
+    "quantize": "jobs.quantize",
     "save": "formats.checkpoint",
-    "tune": "tuning",
+    "tune": "jobs.tune",
 }
 
 __all__ = [

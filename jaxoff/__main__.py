@@ -1,3 +1,3 @@
-from jaxoff.cli import main
+from jaxoff.cli.commands import main
 
 main()

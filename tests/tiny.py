@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import jaxoff
-from jaxoff.names import flatten
+from jaxoff.models.names import flatten
 
 FAMILIES = ("llama", "gpt2", "t5")
 VOCABULARY = 128

@@ -12,7 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.json_files import read_json
 from jaxoff.formats.quantization_config import compressed_tensors_grid
 from jaxoff_torch.packed import PackedLinear, pack, packed_length, unpack

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from jaxoff.assets import GENERATION_CONFIG, Assets
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.exporting import stored_config, stored_modules
 from jaxoff.formats.loading import params_from_tensors
 from jaxoff.formats.registry import DENSE
-from jaxoff.params import Params, checked_leaves
+from jaxoff.models.assets import GENERATION_CONFIG, Assets
+from jaxoff.models.params import Params, checked_leaves
 from jaxoff.quant.qarray import is_quantized
 from jaxoff_torch.loading import CONFIG_ERRORS, device_for
 from jaxoff_torch.tensors import as_numpy, as_torch

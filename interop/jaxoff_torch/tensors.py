@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 
 
 def as_numpy(tensor: torch.Tensor, name: str) -> np.ndarray:

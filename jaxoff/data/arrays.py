@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import Samples
-from jaxoff.errors import JaxoffError
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.records import COLUMNS, Record, Text, record_from
-from jaxoff.errors import JaxoffError, JaxoffWarning
 
 _READ_SIZE = 2**16
 _BYTE_ORDER_MARKS = (

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import Params, decoder_start, special_tokens
+from jaxoff.models.params import Params, decoder_start, special_tokens
 
 IGNORED = -100
 

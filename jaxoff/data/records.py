@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxoff.data.inputs import IGNORED, Batch, check_token_ids
 from jaxoff.data.tokenizing import Example
-from jaxoff.params import Params, decoder_start
+from jaxoff.models.params import Params, decoder_start
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any
 
+from jaxoff.core.errors import JaxoffError
 from jaxoff.data.records import Record, Text, Tokens
 from jaxoff.data.samples import Samples
 from jaxoff.data.sources import read_records
 from jaxoff.data.tokenizing import Encoder, Example
-from jaxoff.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import Params
+from jaxoff.models.params import Params
 
 # More than any tokenizer needs for a token of prose, so that a passage fills at least one window.
 _CHARACTERS_PER_TOKEN = 8

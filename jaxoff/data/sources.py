@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxoff.core.errors import JaxoffError
 from jaxoff.data.files import as_rows, is_data_name, read_file
 from jaxoff.data.records import Record, Tokens, record_from, token_ids
-from jaxoff.errors import JaxoffError
 
 _HUB_DATA_SET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
 

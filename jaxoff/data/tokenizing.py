@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
+from jaxoff.core.errors import JaxoffError
 from jaxoff.data.inputs import IGNORED
 from jaxoff.data.records import Chat, Pair, Record, Text, Tokens
-from jaxoff.errors import JaxoffError
-from jaxoff.params import Params
+from jaxoff.models.params import Params
 
 
 @dataclass(frozen=True)

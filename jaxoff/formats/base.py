@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import LazyTensor, write_shards
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import Params
+from jaxoff.models.params import Params
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import QArray
 

@@ -17,9 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.checks import check_choice
-from jaxoff.errors import JaxoffError
-from jaxoff.filemap import pieces, release
+from jaxoff.core.checks import check_choice
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import pieces, release
+from jaxoff.core.parallel import Parallel
+from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.destination import as_folder, check_destination, staged, staging_of
 from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import read_json, write_json
@@ -29,16 +31,14 @@ from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
-from jaxoff.names import Leaves, nest
+from jaxoff.models.names import Leaves, nest
+from jaxoff.models.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.mesh import Parallel
 from jaxoff.parallel.moves import assembled, fetched, local_shards, local_spans, moved, slices_of
 from jaxoff.parallel.resting import shardings_of
-from jaxoff.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import is_quantized
-from jaxoff.sizes import bytes_of
 
 CHECKPOINT_VERSION = 1
 _SHARDS = f"{CHECKPOINT_WEIGHTS}/shards.safetensors"

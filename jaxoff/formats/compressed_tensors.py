@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.errors import JaxoffError
-from jaxoff.filemap import release
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import release
 from jaxoff.formats.base import Format, Schemes, StoredLayer, marlin_runs
 from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, compressed_tensors_grid
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import FLOATS
+from jaxoff.models.params import FLOATS
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray

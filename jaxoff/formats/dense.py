@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.errors import JaxoffError
-from jaxoff.filemap import pieces, release
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import pieces, release
 from jaxoff.formats.base import Format, Schemes, StoredLayer
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import HEAD, Architecture

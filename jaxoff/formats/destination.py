@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.replacing import paths_at_risk, replace_model
 from jaxoff.formats.source import CHECKPOINT_WEIGHTS
-from jaxoff.sizes import format_bytes
 
 # Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
 _STAGING = ".jaxoff-partial"

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxoff.checks import check_integer
-from jaxoff.errors import JaxoffError
+from jaxoff.core.checks import check_integer
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Format, Schemes
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, staged
@@ -16,8 +16,8 @@ from jaxoff.formats.record import write_card, write_record
 from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.params import Params, abstract_leaves, checked_leaves, model_dtype, schemes_of
 from jaxoff.parallel import hosts
-from jaxoff.params import Params, abstract_leaves, checked_leaves, model_dtype, schemes_of
 from jaxoff.quant.qarray import is_quantized
 
 

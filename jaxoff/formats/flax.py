@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from flax import serialization
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Modules, Schemes
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import check_is_not_pointer
 from jaxoff.models.architecture import Architecture
-from jaxoff.names import flatten, nest
-from jaxoff.params import Params
+from jaxoff.models.names import flatten, nest
+from jaxoff.models.params import Params
 
 FLAX_WEIGHTS = "flax_model.msgpack"
 

@@ -10,11 +10,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Format, Schemes, StoredLayer, as_float16, marlin_runs
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import FLOATS
+from jaxoff.models.params import FLOATS
 from jaxoff.quant.grid import per_row
 from jaxoff.quant.packing import WORD_BITS, pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 
 
 def read_json(path: Path) -> dict[str, Any]:

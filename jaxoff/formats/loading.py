@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.assets import Assets
-from jaxoff.config import Config, checked_config
-from jaxoff.errors import JaxoffError
+from jaxoff.core.config import Config, checked_config
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.parallel import Parallel, checked_parallel
 from jaxoff.formats.base import Format, StoredLayer
 from jaxoff.formats.checkpoint import read_checkpoint
 from jaxoff.formats.dense import without_repeats
@@ -21,12 +21,12 @@ from jaxoff.formats.registry import DENSE, PACKED_FORMATS
 from jaxoff.formats.source import Source, holds_checkpoint
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD
-from jaxoff.models.sequential import Sequential
-from jaxoff.names import Leaves, nest
-from jaxoff.parallel.mesh import Parallel, checked_parallel
+from jaxoff.models.assets import Assets
+from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.names import Leaves, nest
+from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 from jaxoff.parallel.pipeline import sites_by_stage
 from jaxoff.parallel.resting import distributed
-from jaxoff.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 

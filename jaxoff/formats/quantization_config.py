@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 
 TOKEN_ACTIVATIONS = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
 

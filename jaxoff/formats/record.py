@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.report import Report
 from jaxoff.formats.json_files import read_json, write_json
-from jaxoff.params import Params, schemes_of
-from jaxoff.report import Report
+from jaxoff.models.params import Params, schemes_of
 
 RECORD = "jaxoff.json"
 RECORD_VERSION = 1

@@ -1,15 +1,15 @@
 """The formats by name, and what "auto" means."""
 
-from jaxoff.checks import check_choice
-from jaxoff.errors import JaxoffError
+from jaxoff.core.checks import check_choice
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Format, Schemes
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.flax import Flax
-from jaxoff.formats.gguf import GGUF
+from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.gptq import GPTQ
 from jaxoff.models.architecture import Architecture
-from jaxoff.params import Params
+from jaxoff.models.params import Params
 
 DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}

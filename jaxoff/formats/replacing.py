@@ -7,14 +7,14 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from jaxoff.assets import GENERATION_CONFIG, LICENCE_FILES, TOKENIZER_FILES
-from jaxoff.errors import JaxoffWarning
+from jaxoff.core.errors import JaxoffWarning
 from jaxoff.formats.flax import FLAX_WEIGHTS
-from jaxoff.formats.gguf import GGUF_WEIGHTS, MODELFILE
+from jaxoff.formats.gguf.writer import GGUF_WEIGHTS, MODELFILE
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.record import CARD, RECORD
 from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint
 from jaxoff.formats.tensor_files import INDEX, SINGLE
+from jaxoff.models.assets import GENERATION_CONFIG, LICENCE_FILES, TOKENIZER_FILES
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WEIGHTS = (SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS, FLAX_WEIGHTS, GGUF_WEIGHTS)

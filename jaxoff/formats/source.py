@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.assets import ASSET_FILES, Assets
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
-from jaxoff.formats.gguf import GGUF_WEIGHTS
+from jaxoff.formats.gguf.writer import GGUF_WEIGHTS
 from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.record import RECORD
 from jaxoff.formats.tensor_files import INDEX, SINGLE, check_is_not_pointer, map_tensors, read_shards, shard_contents
+from jaxoff.models.assets import ASSET_FILES, Assets
 
 CONFIG = "config.json"
 CHECKPOINT, CHECKPOINT_WEIGHTS = "checkpoint.json", "weights"

@@ -15,8 +15,8 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxoff.errors import JaxoffError
-from jaxoff.filemap import map_file, pieces
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import map_file, pieces
 from jaxoff.formats.json_files import read_json, write_json
 
 SINGLE = "model.safetensors"

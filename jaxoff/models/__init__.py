@@ -6,12 +6,12 @@ Of this package only `LanguageModel` is public.
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.gpt2 import GPT2
+from jaxoff.models.families.gpt2 import GPT2
+from jaxoff.models.families.llama import Llama, Mistral, Qwen2, Qwen3
+from jaxoff.models.families.t5 import T5
 from jaxoff.models.language_model import LanguageModel
-from jaxoff.models.llama import Llama, Mistral, Qwen2, Qwen3
-from jaxoff.models.t5 import T5
 
 __all__ = ["LanguageModel"]
 

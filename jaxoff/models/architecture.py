@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxoff.errors import JaxoffError
-from jaxoff.models.block import Axis
-from jaxoff.models.layers import Flow, matmul
-from jaxoff.models.sequential import Sequential
+from jaxoff.core.errors import JaxoffError
+from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.block import Axis
+from jaxoff.models.parts.layers import Flow, matmul
 from jaxoff.models.stage import Blueprint, Stage, unpacked
-from jaxoff.names import Leaves
 from jaxoff.quant.qarray import dense, is_quantized
 
 HEAD = "lm_head.kernel"

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxoff.errors import JaxoffError
-from jaxoff.names import flatten
+from jaxoff.core.errors import JaxoffError
+from jaxoff.models.names import flatten
 from jaxoff.quant.qarray import is_quantized
 
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxoff.models.block import Axis, Block, Sublayer
-from jaxoff.names import Leaves, flatten, refill
+from jaxoff.models.names import Leaves, flatten, refill
+from jaxoff.models.parts.block import Axis, Block, Sublayer
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import dense, is_quantized
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jaxoff.events import Listener, Note, ignore
+from jaxoff.core.events import Listener, Note, ignore
+from jaxoff.core.parallel import AXES, Parallel, checked_parallel
 from jaxoff.models.architecture import Architecture
 from jaxoff.parallel import hosts
-from jaxoff.parallel.mesh import AXES, Parallel, checked_parallel
 from jaxoff.parallel.pipeline import pipeline_ranks
-from jaxoff.parallel.site import sites_of
+from jaxoff.parallel.submesh import sites_of
 from jaxoff.parallel.table import ways
 
 _PLURALS = {"heads": "heads", "kv_heads": "KV heads", "mlp": "MLP channels", "vocabulary": "vocabulary tokens"}

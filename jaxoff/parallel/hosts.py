@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
 from jaxoff.parallel.moves import fetched, gathered, is_remote
 
 _SECONDS_FOR_OTHERS = 5

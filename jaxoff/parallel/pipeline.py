@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxoff.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.parallel import Parallel
 from jaxoff.models.architecture import Architecture
-from jaxoff.parallel.mesh import Parallel
-from jaxoff.parallel.site import Site, sites_of
+from jaxoff.parallel.submesh import Site, sites_of
 
 Item = TypeVar("Item")
 

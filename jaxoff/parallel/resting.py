@@ -2,13 +2,13 @@
 
 import jax
 
-from jaxoff.filemap import release
+from jaxoff.core.filemap import release
+from jaxoff.core.parallel import Parallel
 from jaxoff.models.architecture import Architecture
-from jaxoff.names import Leaves
-from jaxoff.parallel.mesh import Parallel
+from jaxoff.models.names import Leaves
 from jaxoff.parallel.moves import moved
 from jaxoff.parallel.pipeline import sites_by_stage
-from jaxoff.parallel.site import stored_axes
+from jaxoff.parallel.submesh import stored_axes
 
 
 def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxoff.models.block import Axis
+from jaxoff.models.parts.block import Axis
 
 MESH_AXES = {"heads": "tensor", "kv_heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
 Sizes = Mapping[str, int]  # of the mesh's axes

@@ -12,7 +12,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.annealing import Curvature, anneal, curvature_of
+from jaxoff.quant.admm import Curvature, anneal, curvature_of
 from jaxoff.quant.grid import Latent, Scheme
 
 # Few tokens are easy to overfit: hence heavy damping, and only part of the least-squares step. These three are

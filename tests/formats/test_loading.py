@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import jaxoff
-from jaxoff.names import flatten
+from jaxoff.models.names import flatten
 from tests.tiny import assert_same_leaves, edit_json, rounded, tiny_model
 
 

@@ -7,7 +7,7 @@ from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxoff
-from jaxoff.names import flatten
+from jaxoff.models.names import flatten
 from tests.tiny import (
     FAMILIES,
     SMOLLM,

@@ -102,7 +102,7 @@ jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivat
 OVERTAKING = """
 from jax.sharding import PartitionSpec as P
 from jaxoff.parallel.moves import fetched, moved
-from jaxoff.parallel.site import sites_of
+from jaxoff.parallel.submesh import sites_of
 
 (everywhere,), (_, stage) = sites_of(Parallel(data=2, tensor=2)), sites_of(Parallel(tensor=2, pipeline=2))
 values = np.arange(256, dtype=np.float32)
@@ -127,7 +127,7 @@ def test_a_gather_on_one_stage_does_not_overtake_work_on_all_devices(tmp_path):
 
 SCRIPT = """
 import jaxoff
-from jaxoff.offload import spill
+from jaxoff.runtime import spill
 
 model = sys.argv[3]
 tokens, mesh = np.load("tokens.npy"), Parallel(tensor=2, pipeline=2)

@@ -10,12 +10,12 @@ import transformers
 
 import jaxoff
 from jaxoff import Offload, Parallel
-from jaxoff.names import flatten
-from jaxoff.offload import backward
-from jaxoff.offload.tiers import Placement
-from jaxoff.offload.walk import Chain, run_stage
+from jaxoff.algorithms import block_ap
+from jaxoff.models.names import flatten
 from jaxoff.parallel.pipeline import pipeline_ranks
-from jaxoff.training import block_ap
+from jaxoff.runtime import backward
+from jaxoff.runtime.tiers import Placement
+from jaxoff.runtime.walk import Chain, run_stage
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,

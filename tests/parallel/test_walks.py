@@ -8,8 +8,8 @@ import pytest
 
 import jaxoff
 from jaxoff import JaxoffError, Offload, Parallel, Training
-from jaxoff.events import BlockFitted
-from jaxoff.names import flatten
+from jaxoff.core.events import BlockFitted
+from jaxoff.models.names import flatten
 from jaxoff_torch import from_torch
 from tests.tiny import FAMILIES, TOKENS, batch_for, config, quantized, relative_error, rounded, tiny_model
 

@@ -1,0 +1,153 @@
+"""Block-AP (EfficientQAT, Chen et al., 2024): train all of one block's parameters through fake-quant."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoff.algorithms.loss import error_sums
+from jaxoff.core.config import Training
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Blueprint, activation_settings
+from jaxoff.parallel.table import as_weights
+from jaxoff.quant.grid import Latent, Scheme, fake_quant, per_row, round_to_dtype, storable_scale
+from jaxoff.quant.qarray import pack_latent
+from jaxoff.runtime.store import Store, fold
+from jaxoff.runtime.walk import bound
+
+FINAL_RATE = 1 / 20
+# (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to lose.
+DEFAULT_RATES = {
+    ("grid", "solve"): (4e-3, 2e-3),
+    ("grid", "rtn"): (5e-3, 5e-3),
+    ("raw", "solve"): (1e-5, 1e-4),
+    ("raw", "rtn"): (1e-5, 1e-4),
+}
+DEFAULT_EPOCHS = {"solve": 1, "rtn": 2}
+
+# What Adam moves, by rate: {"weight": {"kernels", "vectors"}, "quant": {"scales", "zeros"}}, each by name.
+Variables = dict[str, dict[str, Leaves]]
+
+
+def epochs_of(training: Training) -> int:
+    return DEFAULT_EPOCHS[training.init] if training.epochs == "auto" else training.epochs
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is static about a block's training. Blocks with equal recipes share one compiled step."""
+
+    blueprint: Blueprint
+    schemes: tuple[tuple[str, Scheme], ...]
+    vectors: tuple[str, ...]  # the norms and biases
+    training: Training
+    batches: int
+
+    @property
+    def raw(self) -> bool:
+        return self.training.units == "raw"
+
+    def optimizer(self) -> optax.GradientTransformation:
+        def adam(given: Any, default: float) -> optax.GradientTransformation:
+            peak = default if given == "auto" else given
+            schedule = optax.cosine_decay_schedule(peak, epochs_of(self.training) * self.batches, FINAL_RATE)
+            # At 8 bits a gradient per grid step is near 1e-11, which the usual epsilon would drown.
+            return optax.adam(schedule, eps=1e-8 if self.raw else 1e-16)
+
+        weight_lr, quant_lr = DEFAULT_RATES[self.training.units, self.training.init]
+        adams = {"weight": adam(self.training.weight_lr, weight_lr), "quant": adam(self.training.quant_lr, quant_lr)}
+        return optax.partition(adams, {"weight": "weight", "quant": "quant"})
+
+
+def train_block(
+    recipe: Recipe,
+    weights: Leaves,
+    start: dict[str, Latent],
+    inputs: Store,
+    targets: Store,
+    sensitivity: jax.Array | None,
+) -> Iterator[Leaves]:
+    """The packed block after each epoch. `start` is used up, so that its memory serves the training."""
+    # Beside the weights that are not quantized, each kernel's name leads to its first scales.
+    anchors = weights | {name: latent.scale for name, latent in start.items()}
+    state = _first_state(recipe, anchors, start)
+    start.clear()
+    for _ in range(epochs_of(recipe.training)):
+        state = fold(partial(_step, recipe, anchors, sensitivity), state, inputs, targets)
+        yield _packed(recipe, anchors, state[0])
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _step(
+    recipe: Recipe,
+    anchors: Leaves,
+    sensitivity: jax.Array | None,
+    state: tuple[Variables, Any],
+    flow: Flow,
+    target: Flow,
+) -> Any:
+    def loss(variables: Variables) -> jax.Array:
+        latents, vectors = _decode(recipe, anchors, variables)
+        kernels = {name: fake_quant(latents[name], scheme) for name, scheme in recipe.schemes}
+        output = bound(recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.schemes)))(flow)
+        error, count = error_sums(output, target, recipe.training.loss, sensitivity)
+        return error / count
+
+    variables, moments = state
+    updates, moments = recipe.optimizer().update(jax.grad(loss)(variables), moments)
+    return as_weights(recipe.blueprint.axes, (optax.apply_updates(variables, updates), moments))
+
+
+@partial(jax.jit, static_argnums=0)
+def _packed(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
+    latents, vectors = _decode(recipe, anchors, variables)
+    kernels = {name: pack_latent(latents[name], scheme) for name, scheme in recipe.schemes}
+    return anchors | kernels | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
+
+
+@partial(jax.jit, static_argnums=0)
+def _first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> tuple[Variables, Any]:
+    variables = _first_variables(recipe, anchors, start)
+    return as_weights(recipe.blueprint.axes, (variables, recipe.optimizer().init(variables)))
+
+
+def _first_variables(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Variables:
+    zeros = {name: start[name].zero for name, scheme in recipe.schemes if not scheme.symmetric}
+    vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
+    kernels, scales = {name: start[name].steps for name in start}, {name: start[name].scale for name in start}
+    if recipe.raw:
+        kernels = {name: steps * per_row(scales[name], len(steps)) for name, steps in kernels.items()}
+    else:
+        vectors, scales = jax.tree.map(jnp.zeros_like, (vectors, scales))
+    return {"weight": {"kernels": kernels, "vectors": vectors}, "quant": {"scales": scales, "zeros": zeros}}
+
+
+def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict[str, Latent], Leaves]:
+    """The layers and the vectors that `variables` stand for, at the precision that they will be stored in."""
+    weight, quant = variables["weight"], variables["quant"]
+    latents = {}
+    for name, scheme in recipe.schemes:
+        kernel, scale = weight["kernels"][name], quant["scales"][name]
+        zero = jnp.full_like(scale, scheme.middle_code) if scheme.symmetric else quant["zeros"][name]
+        if recipe.raw:
+            latents[name] = Latent(kernel / per_row(storable_scale(scale, scheme), len(kernel)), scale, zero)
+        else:
+            latents[name] = Latent(kernel, anchors[name] * jnp.exp(scale * fineness(scheme)), zero)
+    vectors = {}
+    for name, vector in weight["vectors"].items():
+        if not recipe.raw:
+            size = jnp.abs(anchors[name].astype(jnp.float32))
+            unit = min(fineness(scheme) for _, scheme in recipe.schemes) * (size + size.mean() + 1e-3) / 2
+            vector = anchors[name] + vector * unit
+        vectors[name] = round_to_dtype(vector, anchors[name].dtype)
+    return latents, vectors
+
+
+def fineness(scheme: Scheme) -> float:
+    """A relative change of a scale or a norm is worth more grid steps on a finer grid, so it is made smaller."""
+    return min(1.0, 8 / 2**scheme.bits)

@@ -1,0 +1,51 @@
+"""How far a block's output is from its target."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.models.custom.opaque import as_tokens
+from jaxoff.models.parts.layers import Flow, matmul
+from jaxoff.parallel.moves import fetched
+from jaxoff.runtime.store import Store, fold
+
+MOST_DISCOUNT = 4
+PLAIN_SHARE = 0.5  # beside the sensitivity matrix, which is only an estimate, of its diagonal
+
+
+@partial(jax.jit, static_argnames="kind")
+def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
+    """[batch, length]: 1 / the token's mean square, but not far below that of the sample's typical token.
+
+    A few tokens, mostly the first, have activations hundreds of times the others', and would own a plain MSE.
+    Yet the last blocks cancel those activations, and leave whatever error was tolerated beside them.
+    """
+    if kind == "mse":
+        return target["mask"].astype(jnp.float32)
+    energy = jnp.mean(target["hidden"] ** 2, axis=-1)
+    typical = jnp.nanmedian(jnp.where(target["mask"], energy, jnp.nan), axis=-1, keepdims=True)
+    energy = jnp.minimum(energy, MOST_DISCOUNT * typical)
+    return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
+
+
+def error_sums(output: Flow, target: Flow, kind: str, sensitivity: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The weighted squared error over the real tokens, and their count."""
+    output, target = as_tokens(output), as_tokens(target)
+    errors = weighted = output["hidden"] - target["hidden"]
+    if sensitivity is not None and kind != "mse":
+        weighted = (matmul(errors, sensitivity) + PLAIN_SHARE * jnp.diag(sensitivity) * errors) / (1 + PLAIN_SHARE)
+    per_token = jnp.mean(errors * weighted, axis=-1)
+    return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
+
+
+def mean_loss(outputs: Store, targets: Store, kind: str, sensitivity: jax.Array | None) -> float:
+    error, count = fetched(fold(partial(_add_error_sums, kind, sensitivity), None, outputs, targets))
+    return float(error / count)
+
+
+@partial(jax.jit, static_argnums=0)
+def _add_error_sums(kind: str, sensitivity: jax.Array | None, sums: Any, output: Flow, target: Flow) -> Any:
+    new = error_sums(output, target, kind, sensitivity)
+    return new if sums is None else jax.tree.map(jnp.add, sums, new)

@@ -1,0 +1,397 @@
+"""The `jaxoff` command. It parses, calls the API and prints: results on stdout, all else on stderr.
+
+JAX is imported inside the commands, so that help and usage errors come at once.
+"""
+
+import io
+import json
+import os
+import sys
+import warnings
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxoff
+from jaxoff.cli import cluster
+from jaxoff.cli.console import watching
+from jaxoff.cli.flags import (
+    Data,
+    Format,
+    OffloadDir,
+    Samples,
+    Seed,
+    SeqLen,
+    data_from,
+    number_or_word,
+    option,
+    takes_config,
+    takes_offload,
+    takes_parallel,
+    takes_tuning,
+    without_nones,
+)
+from jaxoff.core.checks import check_integer
+from jaxoff.core.config import Config, Offload, Training, Tuning, cache_home
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.events import Note
+from jaxoff.core.parallel import Parallel
+from jaxoff.core.plots import check_can_draw
+from jaxoff.core.sizes import format_bytes
+
+app = typer.Typer(
+    help="Quantize language models block by block in JAX, and take them back to PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model's folder.", metavar="MODEL")]
+Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
+Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
+Overwrite = Annotated[bool, option("Replace a model that is already in OUT.", "--overwrite")]
+Plot = Annotated[Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")]
+Json = Annotated[bool, option("Print JSON.", "--json")]
+
+
+@app.command()
+@takes_config
+def quantize(
+    model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False, plot: Plot = None
+) -> None:
+    """Quantize MODEL, and write it to OUT. After a crash, the same command goes on from the last block.
+
+    Without --data, the model writes its own calibration text.
+    """
+    from jaxoff.formats.destination import check_destination, same_disk
+    from jaxoff.formats.loading import as_params, load_shapes
+    from jaxoff.jobs.calibration import workload_of
+    from jaxoff.parallel.hosts import by_first
+    from jaxoff.runtime.budget import return_freed_chunks
+    from jaxoff.runtime.folders import bytes_in, root_of
+
+    # Whatever is going to be refused is refused before the weights are downloaded.
+    if plot is not None:
+        check_can_draw(plot)
+    _check_spares_inputs(cfg, out)
+    shapes = as_params(load_shapes(model, revision), cfg)
+    cfg = replace(cfg, data=workload_of(shapes, cfg))
+    planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
+    journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
+    by_first(lambda: check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes))
+    if planned.placement.activations == "disk":
+        return_freed_chunks()
+    with watching() as listener:
+        listener(Note(f"Plan: {planned.in_brief()}"))
+        quantized = jaxoff.quantize(jaxoff.load(model, revision=revision), cfg, on_event=listener)
+    _export(quantized, out, cfg.format, overwrite)
+    _plot(quantized, plot)
+
+
+@app.command()
+@takes_config
+def plan(
+    model: Model,
+    cfg: Config,
+    accelerator: Annotated[bool, option("Plan for a GPU that this machine lacks.", "--accelerator")] = False,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show the memory, disk and time that `quantize` will take. No weights are downloaded."""
+    from jaxoff.formats.loading import load_shapes
+
+    planned = jaxoff.plan(load_shapes(model, revision), cfg, accelerator=accelerator)
+    print(json.dumps(asdict(planned)) if as_json else repr(planned))
+
+
+@app.command()
+@takes_offload
+@takes_parallel
+@takes_tuning
+def tune(
+    model: Model,
+    out: Out,
+    offload: Offload,
+    parallel: Parallel | None,
+    tuning: Tuning,
+    reference: Annotated[str | None, option("The full-precision model, for the KL loss.")] = None,
+    data: Data = None,
+    samples: Samples = "auto",
+    seq_len: SeqLen = "auto",
+    e2e_epochs: Annotated[int, option("Passes over the samples.", panel="E2E-QP")] = 1,
+    batch_size: Annotated[int, option("Samples per batch.", panel="E2E-QP")] = 1,
+    validation: Annotated[float, option("The share of samples held out.", panel="E2E-QP")] = Training.validation,
+    seed: Seed = 0,
+    format: Format = "auto",
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train the scales of a quantized MODEL end to end (E2E-QP), and write it to OUT.
+
+    The loss is KL from --reference. Without a reference it is the next-token loss on --data.
+    """
+    from jaxoff.formats.destination import check_destination
+    from jaxoff.formats.exporting import checked_export
+    from jaxoff.parallel.hosts import by_first
+
+    check_integer("--e2e-epochs", e2e_epochs, 1)
+    cfg = Config(
+        data=data_from(data),
+        samples=number_or_word(samples),
+        seq_len=number_or_word(seq_len),
+        seed=seed,
+        e2e_epochs=e2e_epochs,
+        training=Training(batch_size=batch_size, validation=validation),
+        tuning=tuning,
+        offload=offload,
+        parallel=parallel,
+    )
+    _check_spares_inputs(cfg, out)
+    params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
+    if teacher is not None:
+        by_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
+    by_first(lambda: checked_export(params, out, format, overwrite))
+    with watching() as listener:
+        tuned = jaxoff.tune(params, cfg, teacher, on_event=listener)
+    _export(tuned, out, format, overwrite)
+
+
+@app.command("lora-ga")
+@takes_config
+def lora_ga(
+    model: Model,
+    out: Out,
+    cfg: Config,
+    rank: Annotated[int, option("Of each adapter.")] = 8,
+    alpha: Annotated[float, option("The adapter is scaled by alpha / sqrt(rank).")] = 16,
+    gamma: Annotated[float, option("A larger one makes the adapter smaller.")] = 16,
+    target: Annotated[list[str] | None, option("A glob on layer names. May be repeated. By default, all.")] = None,
+    quantize_base: Annotated[bool, option("Quantize the base, as the other flags say.", "--quantize-base")] = False,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
+    from jaxoff.formats.destination import check_destination
+    from jaxoff.models.params import checked_leaves
+    from jaxoff.parallel.hosts import by_first
+
+    _check_spares_inputs(cfg, out, out / "base")
+    params = jaxoff.load(model, revision=revision)
+    leaves = checked_leaves(params).values()
+    size = jaxoff.plan(params, cfg).output_bytes if quantize_base else 4 * sum(leaf.size for leaf in leaves)
+    for folder in (out, out / "base"):
+        by_first(partial(check_destination, folder, params.assets.folder, overwrite, size))
+    with watching() as listener:
+        options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
+        result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
+    result.save(out, cfg.format, overwrite=overwrite)
+    auto_class = "AutoPeftModelForSeq2SeqLM" if params.architecture.encoder else "AutoPeftModelForCausalLM"
+    _print_table(
+        {"wrote": f"{out}: {result!r}", "load it": f"{auto_class}.from_pretrained({str(out)!r}, is_trainable=True)"}
+    )
+
+
+@app.command()
+def cache(
+    clean: Annotated[bool, option("Remove those that no running job holds.", "--clean")] = False,
+    offload_dir: OffloadDir = None,
+) -> None:
+    """List the work folders of jobs that are running, or stopped, or were never exported."""
+    from jaxoff.runtime import folders
+
+    root = folders.root_of(Offload(dir=offload_dir))
+    found = folders.work_folders(root)
+    for folder in found:
+        state = "removed" if clean and folders.remove(folder.path) else folder.state
+        print(f"{folder.path}  {folder.model}  {format_bytes(folder.nbytes)}  {state}")
+    if not found:
+        print(f"No work folders in {root}.", file=sys.stderr)
+
+
+@app.command()
+@takes_offload
+@takes_parallel
+def evaluate(
+    model: Model,
+    offload: Offload,
+    parallel: Parallel | None,
+    data: Data = None,
+    tasks: Annotated[str | None, option("lm-eval's tasks, or their YAML files, with commas between.")] = None,
+    reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
+    samples: Samples = "auto",
+    seq_len: SeqLen = "auto",
+    seed: Seed = 0,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity on --data, or scores on --tasks. All of either is used unless --samples is given."""
+    if (data is None) == (tasks is None) or (tasks and reference):
+        raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
+    if tasks is not None:
+        from jaxoff.jobs.lm_eval_tasks import task_scores
+        from jaxoff.parallel.hosts import several
+
+        if parallel is not None or offload != Offload() or several():
+            raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
+        scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), number_or_word(samples), seed)
+        rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
+        if as_json:
+            print(json.dumps(scores))
+        else:
+            _print_table(rows)
+        return
+    with watching() as listener:
+        result = jaxoff.evaluate(
+            jaxoff.load(model, revision=revision),
+            data_from(data),
+            reference=jaxoff.load(reference) if reference else None,
+            samples=number_or_word(samples),
+            seq_len=number_or_word(seq_len),
+            seed=seed,
+            offload=offload,
+            parallel=parallel,
+            on_event=listener,
+        )
+    if as_json:
+        print(json.dumps(without_nones(**asdict(result))))
+    else:
+        _print_table(result.summary())
+
+
+@app.command()
+@takes_offload
+@takes_parallel
+def generate(
+    model: Model,
+    offload: Offload,
+    parallel: Parallel | None,
+    prompt: Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")],
+    max_new_tokens: Annotated[int, option("The most tokens to write.")] = 32,
+    temperature: Annotated[float, option("0 is greedy.")] = 0.0,
+    chat: Annotated[bool, option("Send PROMPT as a user's message, through the chat template.", "--chat")] = False,
+    seed: Seed = 0,
+    revision: Revision = None,
+) -> None:
+    """Print what the model writes after PROMPT."""
+    params = jaxoff.load(model, revision=revision)
+    message = [{"role": "user", "content": prompt}] if chat else prompt
+    print(
+        jaxoff.generate(
+            params,
+            message,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            seed=seed,
+            offload=offload,
+            parallel=parallel,
+        )
+    )
+
+
+@app.command()
+def export(
+    model: Model, out: Out, format: Format = "auto", revision: Revision = None, overwrite: Overwrite = False
+) -> None:
+    """Write a model in another format."""
+    _export(jaxoff.load(model, revision=revision), out, format, overwrite)
+
+
+@app.command()
+def inspect(model: Model, revision: Revision = None, as_json: Json = False, plot: Plot = None) -> None:
+    """Show a model's size, its layers' schemes, and the figures of the run that made it."""
+    from jaxoff.cli.inspection import describe, describe_in_lines
+
+    params = jaxoff.load(model, revision=revision)
+    print(json.dumps(describe(params)) if as_json else "\n".join(describe_in_lines(params)))
+    _plot(params, plot)
+
+
+def _check_spares_inputs(cfg: Config, *outs: Path) -> None:
+    from jaxoff.formats.destination import check_spares
+    from jaxoff.parallel.hosts import by_first
+
+    names = [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer]
+    inputs = [Path(name).expanduser() for name in names if name and os.path.exists(Path(name).expanduser())]  # noqa: PTH110
+    for out in outs:
+        by_first(partial(check_spares, out.expanduser(), inputs))
+
+
+def _plot(params: "jaxoff.Params", path: Path | None) -> None:
+    if path is not None and cluster.prints():
+        if params.report is None:
+            raise JaxoffError("The model has no report to draw: jaxoff did not quantize it.")
+        params.report.plot(path)
+
+
+def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool) -> None:
+    from jaxoff.formats.record import loading_line
+    from jaxoff.formats.registry import choose_format
+    from jaxoff.models.params import schemes_of
+
+    folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
+    quantized = bool(schemes_of(params))
+    chosen = choose_format(format_name, params.architecture, quantized).name
+    size = sum(
+        path.stat().st_size for path in folder.glob("*model*.*") if path.suffix in (".safetensors", ".gguf", ".msgpack")
+    )
+    rows = {} if params.report is None else params.report.summary()
+    rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
+    if quantized and (format_name, chosen) == ("auto", "dense"):
+        rows["note"] = "transformers alone loads this family only dense. For a small file, use --format gptq."
+    _print_table(rows | {"load it": loading_line(params, chosen, str(out))})
+
+
+def _print_table(rows: dict[str, Any]) -> None:
+    width = max(map(len, rows))
+    for label, value in rows.items():
+        print(f"{label:<{width}}  {value}")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(jaxoff.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def _keep_compiled_code() -> None:
+    """The next job on a model of the same shape then starts sooner. JAX is not imported yet."""
+    cache = cache_home() / "jaxoff-compiled"
+    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):  # JAX makes the folder, and would warn if it could not
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+
+def main() -> None:
+    # Otherwise transformers says that it misses PyTorch, which jaxoff does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    _keep_compiled_code()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may be beyond the locale
+    in_full = warnings.formatwarning
+
+    def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
+        if category is not JaxoffWarning:
+            return in_full(message, category, *place, **more)
+        return f"Warning: {message}\n" if cluster.prints() else ""
+
+    warnings.formatwarning = briefly
+    try:
+        app()
+    except JaxoffError as error:
+        cluster.exit_with(error)
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            cluster.exit_if_joined(error)
+        raise

@@ -1,0 +1,82 @@
+"""The picture of a report. matplotlib is imported late, and without pyplot, whose state is the caller's."""
+
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import BlockFitted
+from jaxoff.core.sizes import format_bytes
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_can_draw(path: str | os.PathLike[str] | None) -> None:
+    if not find_spec("matplotlib"):
+        raise JaxoffError("Plots need matplotlib. Install jaxoff's `plot` extra.")
+    if path is not None and (Path(path).suffix.lower() not in _SUFFIXES or not os.access(Path(path).parent, os.W_OK)):
+        raise JaxoffError(f"The plot's file is {path}; expected a {', '.join(_SUFFIXES)} in a folder that exists.")
+
+
+def draw(blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | os.PathLike[str] | None) -> Any:
+    check_can_draw(path)
+    from matplotlib.figure import Figure
+
+    class Picture(Figure):
+        def _repr_png_(self) -> bytes:
+            self.savefig(png := io.BytesIO(), format="png")
+            return png.getvalue()
+
+    figure = Picture(figsize=(10, 5.4), dpi=90, layout="constrained")
+    (losses, tiers), (errors, widths) = figure.subplots(2, 2)
+    _draw_losses(losses, blocks)
+    tiers.bar_label(
+        tiers.barh(list(memory), list(memory.values())), list(map(format_bytes, memory.values())), padding=3
+    )
+    tiers.set(title="Planned peak by tier", xticks=[], xlim=(0, 1.25 * max([1, *memory.values()])))
+    tiers.invert_yaxis()
+    _draw_layers(errors, blocks, "error").set_title("Relative error of the weights")
+    _draw_layers(widths, blocks, "bits").set_title("Bits")
+    for axes in (losses, errors, widths):
+        axes.set_xlabel("block")
+        axes.locator_params(axis="x", integer=True)
+    try:
+        if path is not None:
+            figure.savefig(path)
+    except OSError as error:
+        raise JaxoffError(f"Writing {path} failed: {error.strerror}.") from error
+    return figure
+
+
+def _draw_losses(axes: Any, blocks: Sequence[BlockFitted]) -> None:
+    axes.set_title("Held-out loss")
+    if not any(block.loss_after for block in blocks):
+        axes.text(0.5, 0.5, "not measured: there was no data", ha="center", transform=axes.transAxes)
+        return
+    axes.semilogy([block.loss_before for block in blocks], ".-", color="grey", label="before: this block rounded")
+    axes.semilogy([block.loss_after for block in blocks], ".-", label="after fitting")
+    axes.legend(frameon=False)
+
+
+def _draw_layers(axes: Any, blocks: Sequence[BlockFitted], figure: str) -> Any:
+    """A row for each kind of layer, and a column for each block."""
+    from matplotlib import colormaps
+
+    rows: dict[str, list[float]] = {}
+    for index, block in enumerate(blocks):
+        for layer, figures in block.layers.items():
+            kind = re.sub(r"^layer\.\d+\.", "", layer.removeprefix(f"{block.name}."))
+            rows.setdefault(kind, [float("nan")] * len(blocks))[index] = figures[figure]
+    if rows:
+        steps = (
+            {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}
+            if figure == "bits"
+            else {"cmap": "Oranges"}
+        )
+        axes.figure.colorbar(axes.imshow(list(rows.values()), aspect="auto", interpolation="nearest", **steps))
+        axes.set_yticks(range(len(rows)), list(rows), fontsize="small")
+    return axes

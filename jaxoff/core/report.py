@@ -1,0 +1,62 @@
+"""The figures of the run that made a quantized model."""
+
+import os
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from jaxoff.core import plots
+from jaxoff.core.display import html_table
+from jaxoff.core.events import BlockFitted, Tuned
+from jaxoff.core.sizes import format_bytes, format_seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """
+    Attributes:
+        calibration: counts of samples and tokens, and a hash. Never the data, since people publish this.
+        bits_per_weight: over the quantized layers, with their scales and zero points.
+        memory: the planned peaks of "device", "host" and "disk", in bytes.
+        held_out_kl: from the source model, in nats per token, on the held-out calibration samples.
+    """
+
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    calibration: dict[str, Any] | None
+    blocks: tuple[BlockFitted, ...]
+    bytes_before: int
+    bytes_after: int
+    bits_per_weight: float
+    held_out_kl: float | None
+    seconds: float
+    tuned: Tuned | None = None
+    memory: dict[str, int] = field(default_factory=dict)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of each block's loss, each layer's error and width, and memory by tier.
+
+        It is also saved to `path`, in the format of its suffix.
+        """
+        return plots.draw(self.blocks, self.memory, path)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Report":
+        blocks = tuple(BlockFitted(**block) for block in record["blocks"])
+        return replace(cls(**record), blocks=blocks, tuned=Tuned(**record["tuned"]) if record.get("tuned") else None)
+
+    def summary(self) -> dict[str, str]:
+        return {
+            "size": f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)} packed",
+            "bits per weight": f"{self.bits_per_weight:.2f} in the quantized layers",
+            "held-out KL": "not measured" if self.held_out_kl is None else f"{self.held_out_kl:.3g} nats per token",
+            "time": format_seconds(self.seconds),
+        }
+
+    def _repr_html_(self) -> str:
+        return html_table(self.summary().items())
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:<17}{value}" for label, value in self.summary().items())

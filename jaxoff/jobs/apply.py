@@ -1,0 +1,57 @@
+"""Logits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.core.config import Offload
+from jaxoff.core.events import ignore
+from jaxoff.core.parallel import Parallel
+from jaxoff.data.inputs import as_array, check_inputs, is_traced
+from jaxoff.models.params import Params, checked_leaves
+from jaxoff.models.parts.layers import matmul_dtype
+from jaxoff.parallel import hosts
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.pipeline import micro_batches
+from jaxoff.runtime.footprint import Footprint
+from jaxoff.runtime.tiers import to_device
+from jaxoff.runtime.walk import Chain, Head
+from jaxoff.runtime.workspace import Workspace
+
+
+def apply(
+    params: Params,
+    input_ids: Any,
+    attention_mask: Any = None,
+    decoder_input_ids: Any = None,
+    *,
+    offload: Offload | None = None,
+    parallel: Parallel | None = None,
+) -> jax.Array:
+    """Float32 logits, [batch, length, vocabulary], or [length, vocabulary] for one row of ids.
+
+    Called directly, it brings one block at a time to the device. Under `jit`, `vmap` or `grad` it is one
+    ordinary JAX function, and the whole model has to fit.
+    """
+    leaves, architecture = checked_leaves(params), params.architecture
+    given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
+    batch = {
+        name: value if is_traced(value) else as_array(value, name) for name, value in given.items() if value is not None
+    }
+    check_inputs(architecture, batch)
+    single = batch["input_ids"].ndim == 1
+    batch = {name: value[None] if single else value for name, value in batch.items()}
+    flow = architecture.first_flow(batch)
+
+    # Inside `jit`, even a move of constants is traced.
+    if any(map(is_traced, jax.tree.leaves((leaves, batch, to_device(0))))):
+        logits = architecture.logits(leaves, batch)
+    else:
+        rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
+        needs = Footprint(architecture, leaves, rows, length, matmul_dtype(), parallel_for(params, parallel)).logits()
+        placement = Workspace(needs, offload, ignore).placement
+        hosts.check_same_arrays(batch, "batch")
+        finals = Chain(params, placement)(*micro_batches(flow, placement.parallel))
+        logits = Head(params, placement)(jnp.concatenate([final["hidden"] for final in finals]))
+    return logits[0] if single else logits

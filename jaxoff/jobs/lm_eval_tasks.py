@@ -1,0 +1,53 @@
+"""Scores on lm-eval's tasks, through PyTorch."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from jaxoff.core.checks import check_integer, check_seed
+from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.source import holds_checkpoint
+from jaxoff.models.params import Params, schemes_of
+
+
+def task_scores(params: Params, tasks: Sequence[str], samples: Any, seed: int) -> dict[str, dict[str, float]]:
+    """Each task's metrics. A task is one of lm-eval's names, or a YAML file."""
+    check_integer("samples", samples, 1, also=["auto"])
+    check_seed(seed)
+    if not (find_spec("lm_eval") and find_spec("torch")):
+        raise JaxoffError("--tasks needs lm-eval and PyTorch. Install jaxoff's `eval` extra.")
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    names = [task for task in tasks if not Path(task).is_file()]
+    manager = TaskManager(include_defaults=bool(names))  # reading its thousands of files takes seconds
+    if unknown := [name for name in names if name not in manager.all_tasks]:
+        raise JaxoffError(f"{unknown[0]!r} is neither a task file nor one of lm-eval's tasks. See `lm-eval ls tasks`.")
+    model = HFLM(pretrained=_in_pytorch(params), tokenizer=params.assets.required_tokenizer())
+    limit = None if samples == "auto" else samples
+    try:
+        with redirect_stdout(sys.stderr):
+            outcome = simple_evaluate(
+                model, tasks=list(tasks), limit=limit, task_manager=manager, fewshot_random_seed=seed, bootstrap_iters=0
+            )
+    except (OSError, KeyError, ValueError) as error:
+        raise JaxoffError(f"lm-eval could not run {', '.join(tasks)}: {error}") from error
+    return {
+        task: {key.removesuffix(",none"): value for key, value in metrics.items() if "," in key and "stderr" not in key}
+        for task, metrics in outcome["results"].items()
+    }
+
+
+def _in_pytorch(params: Params) -> Any:
+    import jaxoff_torch
+
+    folder, schemes = params.assets.folder, schemes_of(params).values()
+    if schemes and folder is not None and not holds_checkpoint(folder):
+        return jaxoff_torch.load(folder, device="auto")
+    if any(scheme.activation_bits for scheme in schemes):
+        raise JaxoffError("PyTorch quantizes activations only for an export. Export the checkpoint first.")
+    return jaxoff_torch.to_torch(params, device="auto")

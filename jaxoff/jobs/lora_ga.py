@@ -1,0 +1,188 @@
+"""`lora_ga`: adapters from the model's gradients, with the shifted base that they need."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoff.algorithms.lora_ga import adapter_from, shifted
+from jaxoff.core.checks import check_integer, check_number
+from jaxoff.core.config import Config, Offload, batch_size_of
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import Listener, Progress, ignore
+from jaxoff.core.parallel import Parallel
+from jaxoff.formats.destination import as_folder, check_destination
+from jaxoff.formats.exporting import checked_export, export
+from jaxoff.formats.loading import as_params
+from jaxoff.formats.peft import write_adapter
+from jaxoff.formats.replacing import ADAPTER_CONFIG
+from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.jobs.calibration import workload_of
+from jaxoff.jobs.gradients import matching
+from jaxoff.jobs.plan import plan
+from jaxoff.jobs.quantize import quantize
+from jaxoff.models.names import Leaves, nest
+from jaxoff.models.params import Params, assemble, checked_leaves, schemes_of
+from jaxoff.models.parts.layers import matmul_dtype
+from jaxoff.parallel import hosts
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.runtime import folders
+from jaxoff.runtime.backward import backward
+from jaxoff.runtime.footprint import Footprint
+from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.objectives import Objective
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.tiers import read_in, to_device
+from jaxoff.runtime.walk import Chain, Head
+from jaxoff.runtime.workspace import Workspace, check_disk
+
+BASE_FOLDER = "base"
+_GRID_FIELDS = (
+    "bits",
+    "average_bits",
+    "max_size",
+    "group_size",
+    "symmetric",
+    "activation_bits",
+    "embedding_bits",
+    "rules",
+    "method",
+    "format",
+)
+
+
+@dataclass(frozen=True, repr=False)
+class LoraGA:
+    """`base` plus `alpha / sqrt(rank) * A @ B` is the original model. The adapters are wrong on any other base.
+
+    Attributes:
+        adapters: by layer name, A [in, rank] and B [rank, out].
+    """
+
+    base: Params
+    adapters: dict[str, tuple[np.ndarray, np.ndarray]]
+    rank: int
+    alpha: float
+
+    def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
+        """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
+        _check_base_format(format)
+        folder = as_folder(path)
+        base = folder / BASE_FOLDER
+
+        def prepare() -> None:
+            check_destination(folder, self.base.assets.folder, overwrite, 0)
+            checked_export(self.base, base, format, overwrite)
+            (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
+
+        hosts.by_first(prepare)
+        export(self.base, base, format, overwrite=overwrite)
+        hosts.by_first(
+            partial(write_adapter, folder, base, self.base.architecture, self.adapters, self.rank, self.alpha)
+        )
+        return folder
+
+    def __repr__(self) -> str:
+        return f"LoraGA(rank {self.rank} on {len(self.adapters)} layers; base: {self.base!r})"
+
+
+def lora_ga(
+    params: Params,
+    cfg: Config,
+    *,
+    rank: int = 8,
+    alpha: float = 16,
+    gamma: float = 16,
+    targets: str | Sequence[str] = "*",
+    quantize_base: bool = False,
+    offload: Offload | None = None,
+    parallel: Parallel | None = None,
+    on_event: Listener | None = None,
+) -> LoraGA:
+    """LoRA adapters initialized from the SVD of the gradients on `cfg.data`, a sample of the task.
+
+    Args:
+        alpha: the adapter is scaled by alpha / sqrt(rank), as in rsLoRA.
+        gamma: a larger one makes the adapter, and so the shift of the base, smaller.
+        targets: globs on the names of the blocks' linear layers.
+        quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
+    """
+    source = as_params(params, cfg)
+    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
+    leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
+    _check_base_format(cfg.format)
+    layers = matching(architecture.layers, targets, "targets")
+    check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
+    for name, value in (("alpha", alpha), ("gamma", gamma)):
+        check_number(name, value)
+        if not value:
+            raise JaxoffError(f"{name} is 0; expected a positive number.")
+    if cfg.data is None or schemes_of(source):
+        raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
+    workload = workload_of(source, cfg)
+    cfg = replace(cfg, data=workload)
+    if cfg.e2e_epochs:
+        raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
+    if quantize_base:
+        plan(source, cfg)
+    elif given := [name for name in _GRID_FIELDS if getattr(cfg, name) != getattr(Config, name)]:
+        raise JaxoffError(f"{given[0]} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
+    parallel = parallel_for(source, cfg.parallel, notify)
+    cfg = replace(cfg, parallel=parallel)
+    footprint = Footprint(architecture, leaves, batch_size_of(cfg), workload.length, matmul_dtype(), parallel)
+    shifted_bytes = 4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)
+    workspace = Workspace(replace(footprint.backward(workload.count), disk=shifted_bytes), cfg.offload, notify)
+    check_disk(workspace.root / "new", workspace.usage.disk)
+    hosts.check_same([model_digest(source), workload.identity], "model or data")  # the digest also refuses NaN
+    assert workload.given is not None
+    batches, adapters = list(workload.given.batches(batch_size_of(cfg))), {}
+
+    def decompose(name: str, gradient: jax.Array, weight: Any) -> None:
+        adapters[name.removesuffix(".kernel")] = to_numpy(adapter_from(gradient, int(rank), float(gamma)))
+        notify(Progress("Decomposing gradients", len(adapters), len(layers)))
+
+    def walk(store: Store) -> None:
+        notify(Progress("Decomposing gradients", 0, len(layers)))
+        chain = Chain(source, workspace.placement)
+        objective = Objective(Head(source, workspace.placement), batches)
+        flows = store.empty_like().fill(map(architecture.first_flow, batches))
+        backward(chain, flows, objective, {f"{layer}.kernel" for layer in layers}, decompose)
+
+    workspace.run(walk)
+    adapters = {layer: adapters[layer] for layer in layers}
+    scaled = {layer: (a, b * np.float32(alpha / math.sqrt(rank))) for layer, (a, b) in adapters.items()}
+    tree = nest(leaves | _shifted_kernels(leaves, scaled, workspace.root))
+    base = assemble(tree, architecture, source.assets)
+    if quantize_base:
+        base = quantize(assemble(tree, architecture.with_adapters(scaled), source.assets), cfg)
+        base.architecture = architecture
+    return LoraGA(base, adapters, int(rank), float(alpha))
+
+
+def _check_base_format(name: str) -> None:
+    if name in ("gguf", "flax"):
+        raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
+
+
+def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leaves:
+    """Mapped from a file that is already deleted, since in float32 they may exceed the host's memory."""
+
+    def make(layer: str) -> jax.Array:
+        return shifted(read_in(to_device, fetched(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
+
+    lazy = {
+        f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled
+    }
+    with folders.scratch(root) as folder:
+        try:
+            write_tensors(folder / "shifted.safetensors", lazy)
+        except OSError as error:
+            raise JaxoffError(f"Writing to {folder} failed: {error.strerror}.") from error
+        return map_tensors(folder / "shifted.safetensors")

@@ -1,0 +1,189 @@
+"""`quantize` for a pytree that is none of our families: plain rounding, or Block-AP on the stages that it names."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxoff.core.config import Config, batch_size_of
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import Note, ignore
+from jaxoff.core.sizes import bytes_of
+from jaxoff.data.arrays import ArraySamples
+from jaxoff.formats.loading import QUANTIZED_ALREADY
+from jaxoff.jobs.schemes import apply_rules, resolved
+from jaxoff.models.assets import Assets
+from jaxoff.models.custom.opaque import Opaque
+from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.families.gpt2 import FLAX_GPT2_MARK, is_flax_gpt2
+from jaxoff.models.names import Leaves, flatten, nest, refill
+from jaxoff.models.params import FLOATS, Params, assemble
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import is_quantized, round_to_nearest, to_matrix
+from jaxoff.runtime import folders
+from jaxoff.runtime.block_walk import fit_blocks
+from jaxoff.runtime.budget import Needs
+from jaxoff.runtime.identity import job_folder, model_digest
+from jaxoff.runtime.journal import Journal
+from jaxoff.runtime.tiers import read_in, to_device
+from jaxoff.runtime.walk import run_stage
+from jaxoff.runtime.workspace import Workspace, check_disk
+
+_KERNEL_NAMES = ("kernel", "w", "weight")  # Flax's and Haiku's are [in, out], Equinox's [out, in]
+_LEAST_ROWS = 32
+_HEAD_PROJECTIONS = ("query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj")
+_FOR_FAMILIES_ONLY = (
+    "average_bits",
+    "max_size",
+    "activation_bits",
+    "embedding_bits",
+    "e2e_epochs",
+    "format",
+    "seq_len",
+)
+
+
+def is_own_model(params: Any, cfg: Config) -> bool:
+    nameless = cfg.model is None and cfg.method == "rtn" and not isinstance(params, Params | str)
+    return nameless or isinstance(cfg.model, Sequential)
+
+
+def quantize_own(tree: Any, cfg: Config) -> Any:
+    leaves = flatten(tree)
+    if given := [name for name in _FOR_FAMILIES_ONLY if getattr(cfg, name) != getattr(Config, name)]:
+        raise JaxoffError(f"{given[0]} is given, and applies only to the built-in model families.")
+    if isinstance(tree, nnx.Module) and cfg.method != "rtn":
+        raise JaxoffError("params is an NNX module; Block-AP needs its weights. Pass nnx.state(model).")
+    if cfg.method == "solve":
+        raise JaxoffError('A model of your own cannot be solved: its layers are hidden. Use "block_ap" or "rtn".')
+    if any(map(is_quantized, leaves.values())):
+        raise JaxoffError(QUANTIZED_ALREADY)
+    if len(leaves) != len(jax.tree.leaves(tree)):
+        raise JaxoffError("Two leaves of the params have the same dotted name. Rename the keys that hold a dot.")
+    input_axes = {name: _input_axes(name, leaves) for name, leaf in leaves.items() if _is_kernel(name, leaf)}
+    if not input_axes:
+        raise JaxoffError(
+            'The params have no leaf to quantize: a float array of two or more axes, named "kernel", "w" or "weight".'
+        )
+    schemes = _schemes(leaves, input_axes, cfg)
+    input_axes = {name: input_axes[name] for name in schemes}
+    if cfg.method == "rtn":
+        matrices = {name: _rounded(name, leaves[name], input_axes[name], scheme) for name, scheme in schemes.items()}
+    else:
+        matrices = _fitted(Opaque(cfg.model, tree, input_axes), schemes, cfg)
+    shaped = {
+        name: replace(leaf, shape=leaves[name].shape, input_axes=input_axes[name]) if is_quantized(leaf) else leaf
+        for name, leaf in matrices.items()
+    }
+    return refill(tree, leaves | shaped)
+
+
+def _is_kernel(name: str, leaf: Any) -> bool:
+    return name.rpartition(".")[2] in _KERNEL_NAMES and np.ndim(leaf) >= 2 and leaf.dtype.name in FLOATS
+
+
+def _input_axes(name: str, leaves: Leaves) -> tuple[int, ...]:
+    """The axes that the layer sums over. A wrong guess costs accuracy, and never changes what the weights mean."""
+    (layer, dot, kind), shape = name.rpartition("."), leaves[name].shape
+    bias = np.shape(leaves.get(f"{layer}{dot}bias", 0))
+    fused = leaves.get(name.partition("transformer.h.")[0] + FLAX_GPT2_MARK)
+    if kind == "weight" or ("transformer.h." in name and is_flax_gpt2({FLAX_GPT2_MARK: fused})):
+        return tuple(range(1, len(shape)))
+    if 0 < len(bias) < len(shape):
+        inputs = len(shape) - len(bias)
+        if shape[inputs:] == bias:
+            return tuple(range(inputs))
+        if shape[:1] + shape[1 + inputs :] == bias:  # layers stacked by `scan`
+            return tuple(range(1, 1 + inputs))
+    if len(shape) == 3 and layer.rpartition(".")[2] in _HEAD_PROJECTIONS:
+        return (0,)
+    # Without a bias a stack looks like a convolution. Scales of its own for each leading index harm neither.
+    return (len(shape) - 2,) if shape[-2] >= _LEAST_ROWS else tuple(range(len(shape) - 1))
+
+
+def _schemes(leaves: Leaves, input_axes: Mapping[str, tuple[int, ...]], cfg: Config) -> dict[str, Scheme]:
+    """By leaf name. No runtime asks for one group size here, so "auto" suits each layer by itself."""
+    names = {name.removesuffix(".kernel"): name for name in input_axes}
+    schemes = {}
+    for layer, wish in apply_rules(list(names), cfg).items():
+        leaf = leaves[names[layer]]
+        rows = int(np.prod([leaf.shape[axis] for axis in input_axes[names[layer]]]))
+        schemes[names[layer]] = resolved({layer: wish}, {layer: rows}, leaf.dtype.name)[layer]
+    return schemes
+
+
+def _rounded(name: str, leaf: Any, input_axes: tuple[int, ...], scheme: Scheme) -> Any:
+    matrix = read_in(to_device, to_matrix(fetched(leaf), input_axes))
+    if not jnp.isfinite(matrix).all():
+        raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken.")
+    return to_numpy(round_to_nearest(matrix, scheme))
+
+
+def _fitted(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config) -> Leaves:
+    """The fitted leaves, by the user's names."""
+    own_names, notify = architecture.own_names, cfg.on_event or ignore
+    schemes = {layer: own_schemes[own_names[f"{layer}.kernel"]] for layer in architecture.layers}
+    if not schemes:
+        raise JaxoffError("No stage has a kernel of its own, which leaves nothing to quantize.")
+    if left := [name for name in own_schemes if name not in own_names.values()]:
+        notify(Note(f"Left dense, since they are in no stage or in several: {', '.join(left)}"))
+    source = assemble(nest(architecture.leaves), architecture, Assets())
+    samples = ArraySamples.from_data(cfg.data, cfg.samples, cfg.seed)
+    cfg = replace(cfg, training=replace(cfg.training, init="rtn"))
+    program, needs = _traced(source, samples, cfg)
+    workspace = Workspace(needs, cfg.offload, notify)
+    recipe = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, asdict(cfg.training), cfg.seed]
+    folder = job_folder(workspace.root, [model_digest(source, own_names), program, recipe, samples.fingerprint])
+    check_disk(folder, workspace.usage.disk)
+    with folders.running(folder), closing(Journal(folder, None, len(architecture.blocks))) as journal:
+        workspace.run(
+            partial(fit_blocks, source, schemes, cfg, samples, journal, workspace.placement, notify, {}), folder
+        )
+        finished = journal.finished_leaves()
+    folders.remove(folder)  # no export will; the maps outlive their files
+    return {own_names[name]: leaf for name, leaf in finished.items()}
+
+
+def _traced(source: Params, samples: ArraySamples, cfg: Config) -> tuple[str, Needs]:
+    """Run the stages on shapes alone. Returns a digest of their code, so that changed code is another job."""
+    leaves, digest = flatten(source), hashlib.sha256()
+    flow = next(samples.batches(batch_size_of(cfg)))
+    flow_bytes, stage_bytes = [], []
+    for stage in source.architecture.stages:
+        weights = stage.weights(leaves)
+        try:
+            traced = run_stage.trace(stage.blueprint, weights, flow)
+        except Exception as error:  # it is the user's code
+            inputs = jax.tree.map(lambda leaf: leaf.shape, flow["value"])
+            raise JaxoffError(f"The stage {stage.name!r} failed on inputs of shape {inputs}: {error}") from error
+        flow = traced.out_info
+        _check_output(stage.name, flow, stage.blueprint.is_block)
+        digest.update(traced.lower().as_text().encode())
+        flow_bytes.append(sum(map(bytes_of, jax.tree.leaves(flow))))
+        stage_bytes.append(4 * sum(leaf.size for leaf in weights.values()))
+    parallel = parallel_for(source, cfg.parallel and cfg.parallel.without_pipeline(), cfg.on_event or ignore)
+    # Rough: the weights five times, for the latents, their gradients and moments; and the stage's own activations.
+    working, stores = 5 * max(stage_bytes) + 32 * max(flow_bytes), 3 * max(flow_bytes) * len(samples)
+    activations = stores // batch_size_of(cfg) // parallel.data
+    needs = Needs(parallel, working, max(stage_bytes), len(stage_bytes), sum(stage_bytes), activations)
+    return digest.hexdigest(), replace(needs, disk=sum(stage_bytes) // 3)
+
+
+def _check_output(stage: str, flow: Mapping[str, Any], is_fitted: bool) -> None:
+    value = flow["value"]
+    first = value[0] if isinstance(value, tuple) and value else value
+    batched = hasattr(first, "dtype") and first.shape[:1] == flow["mask"].shape
+    if is_fitted and not (batched and jnp.issubdtype(first.dtype, jnp.floating)):
+        raise JaxoffError(
+            f"The stage {stage!r} returns {value}; expected a float array with the batch's leading axis, "
+            "or a tuple that starts with one."
+        )

@@ -1,0 +1,116 @@
+"""From a `Config` to each layer's scheme and the intended format, with all that can fail checked."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from jaxoff.core.config import SKIP, Config
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.formats.loading import QUANTIZED_ALREADY
+from jaxoff.formats.registry import checked_format, choose_format
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.params import Params, checked_leaves, model_dtype, schemes_of
+from jaxoff.quant.grid import Scheme
+
+AUTO_GROUP_SIZES = (128, 64, 32)
+Wish = dict[str, Any]  # a layer's bits, group_size and symmetric, as `Config` spells them
+
+
+def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
+    """By layer name: the blocks' in order of use, then the tables'. Layers that a rule skips are absent."""
+    if schemes_of(params):
+        raise JaxoffError(QUANTIZED_ALREADY)
+    architecture = params.architecture
+    chosen_format = choose_format(cfg.format, architecture)
+    wishes = apply_rules(architecture.layers, cfg)
+    rows = {layer: architecture.shapes[f"{layer}.kernel"][0] for layer in wishes}
+    for table in architecture.tables if cfg.embedding_bits else ():
+        layer = table.removesuffix(".kernel")
+        wishes[layer] = {"bits": cfg.embedding_bits, "group_size": cfg.group_size, "symmetric": True}
+        rows[layer] = architecture.width
+    if chosen_format.group_size:
+        wishes = {layer: _with_size(wish, chosen_format.group_size) for layer, wish in wishes.items()}
+    schemes = resolved(wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params)))
+    if cfg.activation_bits:
+        schemes |= _with_activations({layer: schemes[layer] for layer in architecture.layers if layer in schemes}, cfg)
+    checked_format(cfg.format, params, schemes)
+    if not cfg.allocates:  # an allocation gives fused layers one width
+        _warn_of_split_fusions(architecture, schemes)
+    return schemes
+
+
+def resolved(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Scheme]:
+    """All the layers that leave their group size open get the same one."""
+
+    def divisors(sizes: Any, layers: Any) -> list[int]:
+        return [size for size in sizes if all(rows[layer] % size == 0 for layer in layers)]
+
+    automatic = [layer for layer, wish in wishes.items() if wish["group_size"] == "auto" and wish["bits"] < 8]
+    auto_size = next(iter(divisors(AUTO_GROUP_SIZES, automatic)), None)
+    schemes = {}
+    for layer, wish in wishes.items():
+        size = auto_size if layer in automatic else wish["group_size"]
+        size = None if size in ("auto", "channel") else size
+        if size is not None and rows[layer] % size:
+            fitting = ", ".join([*map(str, divisors((256, *AUTO_GROUP_SIZES, 16, 8), rows)), "'channel'"])
+            raise JaxoffError(
+                f"group_size is {size}, which does not divide the {rows[layer]} inputs of {layer}. "
+                f"Sizes that work for this model: {fitting}."
+            )
+        schemes[layer] = Scheme(wish["bits"], size, wish["symmetric"], scale_dtype)
+    return schemes
+
+
+def _with_size(wish: Wish, size: int) -> Wish:
+    return wish | {"group_size": size} if wish["group_size"] == "auto" else wish
+
+
+def _with_activations(schemes: Mapping[str, Scheme], cfg: Config) -> dict[str, Scheme]:
+    if cfg.allocates or any(
+        (each.bits, each.group_size, each.symmetric) != (8, None, True) for each in schemes.values()
+    ):
+        raise JaxoffError(
+            "activation_bits=8 needs symmetric 8-bit weights with one scale per channel, which is what int8 "
+            "kernels take. Leave bits, group_size and symmetric at their defaults."
+        )
+    return {layer: replace(scheme, activation_bits=cfg.activation_bits) for layer, scheme in schemes.items()}
+
+
+def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
+    """Those whose width a rule gives."""
+    return {layer for layer, wish in apply_rules(architecture.layers, cfg).items() if wish.get("pinned")}
+
+
+def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
+    # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
+    default = {"bits": 4 if cfg.allocates else cfg.bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
+    wishes = dict.fromkeys(layers, default)
+    unclaimed = list(layers)
+    for pattern, action in cfg.rules:
+        matched = [layer for layer in unclaimed if fnmatchcase(layer, pattern)]
+        if not matched:
+            raise JaxoffError(
+                f"The rule {pattern!r} matches no layer, or only layers of earlier rules. "
+                f"Layers have names like {layers[0]} and {layers[-1]}."
+            )
+        for layer in matched:
+            unclaimed.remove(layer)
+            if action == SKIP:
+                del wishes[layer]
+            else:
+                wishes[layer] = default | action | {"pinned": "bits" in action}
+    if not wishes:
+        raise JaxoffError("The rules skip every layer, which leaves nothing to quantize.")
+    return wishes
+
+
+def _warn_of_split_fusions(architecture: Architecture, schemes: dict[str, Scheme]) -> None:
+    for stage in architecture.blocks:
+        for sublayer in stage.blueprint.sublayers:
+            layers = [f"{stage.prefix}.{name}" for name in sublayer.inputs]
+            if len({schemes.get(layer) for layer in layers}) > 1:
+                message = f"The rules give {', '.join(layers)} different schemes. vLLM fuses them, and needs one."
+                warnings.warn(message, JaxoffWarning, stacklevel=2)
+                return

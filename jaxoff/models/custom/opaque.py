@@ -1,0 +1,151 @@
+"""A user's stages as an `Architecture`. Nothing is known of them but their weights, so they cannot be solved.
+
+Inside a walk their kernels are [in, out] matrices like any others, under names of our own. The flow is
+{"value": what the user's stages pass on, "mask": [batch], false on the rows that fill up a batch}.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.quant.qarray import from_matrix, to_matrix
+
+InputAxes = Mapping[str, tuple[int, ...]]  # of the kernels that are quantized, by the user's names
+
+
+class _Slot(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # in the walk
+    own_shape: tuple[int, ...]
+    input_axes: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class _OpaqueBlueprint(Blueprint):
+    """`module` is the user's function, and `spec` the structure of its subtrees."""
+
+    slots: tuple[_Slot, ...] = ()
+
+    @property
+    def is_block(self) -> bool:
+        return any(slot.input_axes for slot in self.slots)
+
+    @property
+    def sublayers(self) -> tuple[()]:
+        return ()
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {slot.name: slot.shape for slot in self.slots}
+
+    @property
+    def axes(self) -> dict[str, Any]:
+        return {}
+
+    def bind(self, weights: Mapping[str, Any]) -> Callable[[Flow], Flow]:
+        leaves = (
+            from_matrix(weights[name], shape, axes).astype(jnp.float32) if axes else weights[name]
+            for name, _, shape, axes in self.slots
+        )
+        subtrees = jax.tree.unflatten(self.spec, leaves)
+        return lambda flow: flow | {"value": self.module(*subtrees, flow["value"])}
+
+
+class Opaque(Architecture):
+    model_type = family = "sequential"
+
+    def __init__(self, description: Sequential, tree: Any, input_axes: InputAxes) -> None:
+        self.config, self.tied = {}, True
+        self.leaves, self.own_names = Leaves(), dict[str, str]()  # both by our names
+        users = [[_subtree(tree, path) for path in paths] for paths, _ in description.stages]
+        names = [
+            [
+                ".".join(filter(None, (path, name)))
+                for path, subtree in zip(paths, subtrees, strict=True)
+                for name in flatten(subtree)
+            ]
+            for (paths, _), subtrees in zip(description.stages, users, strict=True)
+        ]
+        uses = Counter(name for own in names for name in own)
+        self.decoder = tuple(
+            self._stage(f"stage{index}", *stage, subtrees, own, uses, input_axes)
+            for index, (stage, subtrees, own) in enumerate(zip(description.stages, users, names, strict=True))
+        )
+
+    def _stage(
+        self,
+        prefix: str,
+        paths: tuple[str, ...],
+        function: Any,
+        subtrees: list[Any],
+        names: list[str],
+        uses: Mapping[str, int],
+        input_axes: InputAxes,
+    ) -> Stage:
+        """What is neither quantized nor trained is a constant of the stage, as is all that stages share."""
+        leaves, structure = jax.tree.flatten(subtrees)
+        slots, constants = [], {}
+        for index, (own_name, leaf) in enumerate(zip(names, leaves, strict=True)):
+            kind, leaf = own_name.rpartition(".")[2], leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
+            axes = input_axes.get(own_name) if uses[own_name] == 1 else None
+            fitted = axes or (kind in ("scale", "bias") and uses[own_name] == 1 and leaf.dtype in _TRAINED_DTYPES)
+            name, value = (
+                f"{index}.{'kernel' if axes else kind if fitted else 'constant'}",
+                to_matrix(leaf, axes) if axes else leaf,
+            )
+            slots.append(_Slot(name, value.shape, leaf.shape, axes))
+            if fitted:
+                self.leaves[f"{prefix}.{name}"], self.own_names[f"{prefix}.{name}"] = value, own_name
+            else:
+                constants[name] = value
+        blueprint = _OpaqueBlueprint(function, structure, slots=tuple(slots))
+        return Stage(", ".join(paths) or prefix, blueprint, prefix, constants=constants)
+
+    def _describe(self) -> None:
+        """The constructor has."""
+
+    @property
+    def tables(self) -> tuple[()]:
+        return ()
+
+    @cached_property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(name.removesuffix(".kernel") for name in self.leaves if name.endswith(".kernel"))
+
+    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
+        return dict(batch)
+
+
+_TRAINED_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def as_tokens(flow: Flow) -> Flow:
+    """Any flow with "hidden", [batch, tokens, width], and its "mask"."""
+    if "value" not in flow:
+        return flow
+    value = flow["value"][0] if isinstance(flow["value"], tuple) else flow["value"]
+    hidden = value.astype(jnp.float32).reshape(len(value), -1, value.shape[-1] if value.ndim > 1 else 1)
+    return {"hidden": hidden, "mask": jnp.broadcast_to(flow["mask"][:, None], hidden.shape[:2])}
+
+
+def _subtree(tree: Any, path: str) -> Any:
+    for key in filter(None, path.split(".")):
+        pairs = tree.items() if isinstance(tree, Mapping) else enumerate(tree if isinstance(tree, list | tuple) else ())
+        children = {str(name): child for name, child in pairs}
+        if key not in children:
+            raise JaxoffError(
+                f"A stage's path is {path!r}, but where {key!r} should be, the params have {list(children)}."
+            )
+        tree = children[key]
+    return tree

@@ -1,0 +1,144 @@
+"""GPT-2: learned positions, layer norms, and one fused projection for q, k and v."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.block import Axis, Block, Group, Sublayer
+from jaxoff.models.parts.layers import (
+    Cache,
+    Constant,
+    Embed,
+    Flow,
+    Linear,
+    activation,
+    attend_causally,
+    embedded,
+    split_heads,
+)
+from jaxoff.models.stage import Blueprint, Stage
+
+FLAX_GPT2_MARK = "transformer.h.0.attn.c_attn.kernel"  # its shape tells the orientation
+
+
+@dataclass(frozen=True)
+class GPT2Spec:
+    vocab_size: int
+    positions: int
+    width: int
+    mlp_width: int
+    head_dim: int
+    scale_by_head_dim: bool
+    scale_by_depth: bool
+    activation: str
+    epsilon: float
+
+
+def _layer_norm(spec: GPT2Spec, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    # The fast variance, E[x^2] - E[x]^2, loses digits to GPT-2's large activations.
+    return nnx.LayerNorm(spec.width, epsilon=spec.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+class GPT2Embedding(nnx.Module):
+    token_table = "wte.embedding"
+
+    def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
+        self.wte = Embed(spec.vocab_size, spec.width, rngs=rngs)
+        self.wpe = Embed(spec.positions, spec.width, rngs=rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return embedded(flow, self.wte(flow["tokens"]) + self.wpe(flow["positions"]))
+
+
+class GPT2Block(Block):
+    def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.act = activation(spec.activation)
+        self.index = Constant(jnp.zeros((), jnp.int32))
+        self.ln_1 = _layer_norm(spec, rngs)
+        self.attn = Group(
+            c_attn=Linear(spec.width, 3 * spec.width, rngs=rngs), c_proj=Linear(spec.width, spec.width, rngs=rngs)
+        )
+        self.ln_2 = _layer_norm(spec, rngs)
+        self.mlp = Group(
+            c_fc=Linear(spec.width, spec.mlp_width, rngs=rngs), c_proj=Linear(spec.mlp_width, spec.width, rngs=rngs)
+        )
+
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        heads, mlp = Axis("heads", self.spec.width // self.spec.head_dim), Axis("mlp", self.spec.mlp_width)
+        return (
+            Sublayer("ln_1", ("attn.c_attn",), self._attend, "attn.c_proj", (heads._replace(fused=3), heads)),
+            Sublayer("ln_2", ("mlp.c_fc",), self._activate, "mlp.c_proj", (mlp, mlp)),
+        )
+
+    def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
+        q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
+        if self.spec.scale_by_depth:
+            q = q / (self.index[...] + 1)
+        scale = self.spec.head_dim**-0.5 if self.spec.scale_by_head_dim else 1.0
+        return attend_causally(flow, cache, q, k, v, scale)
+
+    def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
+        return self.act(x)
+
+
+class GPT2FinalNorm(nnx.Module):
+    def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
+        self.ln_f = _layer_norm(spec, rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return flow | {"hidden": self.ln_f(flow["hidden"])}
+
+
+class GPT2(Architecture):
+    model_type = family = "gpt2"
+    torch_class = "GPT2LMHeadModel"
+    embedding = "transformer.wte.embedding"
+    stores_transposed = False
+    base_prefix = "transformer."
+    unused_tensors = r".*\.attn\.(masked_)?bias"
+
+    def _describe(self) -> None:
+        self.width, heads = self.size("n_embd"), self.size("n_head")
+        if self.width % heads:
+            raise JaxoffError(f"The model's config has n_embd={self.width}, no multiple of n_head={heads}.")
+        self.max_positions = self.position_limit = self.size("n_positions", 1024)
+        spec = GPT2Spec(
+            vocab_size=self.vocab_size,
+            positions=self.max_positions,
+            width=self.width,
+            mlp_width=self.size("n_inner", 4 * self.width),
+            head_dim=self.width // heads,
+            scale_by_head_dim=bool(self.config.get("scale_attn_weights", True)),
+            scale_by_depth=bool(self.config.get("scale_attn_by_inverse_layer_idx")),
+            activation=self.config.get("activation_function", "gelu_new"),
+            epsilon=float(self.config.get("layer_norm_epsilon", 1e-5)),
+        )
+        self.heads, self.kv_width = heads, self.width
+        names = (f"transformer.h.{index}" for index in range(self.size("n_layer")))
+        self.decoder = (
+            Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer"),
+            *(
+                Stage(name, Blueprint(GPT2Block, spec), name, constants={"index": np.array(index, np.int32)})
+                for index, name in enumerate(names)
+            ),
+            Stage("transformer.ln_f", Blueprint(GPT2FinalNorm, spec), "transformer"),
+        )
+
+
+def is_flax_gpt2(leaves: Leaves) -> bool:
+    """FlaxGPT2 has our names, and keeps its blocks' kernels as [out, in]."""
+    shape: tuple[int, ...] = getattr(leaves.get(FLAX_GPT2_MARK), "shape", ())
+    return len(shape) == 2 and shape[0] == 3 * shape[1]
+
+
+def with_flipped_kernels(leaves: Leaves) -> Leaves:
+    """From FlaxGPT2's leaves to ours, or back."""
+    return {name: leaf.T if fnmatchcase(name, "transformer.h.*.kernel") else leaf for name, leaf in leaves.items()}

@@ -1,0 +1,202 @@
+"""T5, v1.0 and v1.1 (Flan): an encoder and a decoder, each with one table of relative position biases."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.models.architecture import Architecture, mask_of
+from jaxoff.models.parts.block import Axis, Block, Group, Sublayer
+from jaxoff.models.parts.layers import (
+    Cache,
+    Embed,
+    Flow,
+    Linear,
+    activation,
+    attend,
+    attend_causally,
+    embedded,
+    key_distances,
+    split_heads,
+)
+from jaxoff.models.stage import Blueprint, Stage
+
+
+@dataclass(frozen=True)
+class T5Spec:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: int
+    head_dim: int
+    buckets: int
+    max_distance: int
+    gated: bool
+    activation: str
+    epsilon: float
+    output_scale: float
+    is_decoder: bool = False
+
+
+class T5Embedding(nnx.Module):
+    token_table = "shared.embedding"
+
+    def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
+        self.shared = Embed(spec.vocab_size, spec.width, rngs=rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return embedded(flow, self.shared(flow["tokens"]))
+
+
+class T5Block(Block):
+    def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.act = activation(spec.activation)
+        self.position_bias = Embed(spec.buckets, spec.heads, rngs=rngs)
+        linear = partial(Linear, use_bias=False, rngs=rngs)
+        inner = spec.heads * spec.head_dim
+
+        def attention() -> Group:
+            return Group(**{name: linear(spec.width, inner) for name in "qkv"}, o=linear(inner, spec.width))
+
+        mlp = {name: linear(spec.width, spec.mlp_width) for name in self._mlp_inputs()}
+        parts = {"SelfAttention": attention()}
+        if spec.is_decoder:
+            parts["EncDecAttention"] = attention()
+        parts["DenseReluDense"] = Group(**mlp, wo=linear(spec.mlp_width, spec.width))
+        norm = partial(nnx.RMSNorm, spec.width, epsilon=spec.epsilon, rngs=rngs)
+        layers = (Group(layer_norm=norm(), **{name: part}) for name, part in parts.items())
+        self.layer = Group(**{str(index): layer for index, layer in enumerate(layers)})
+
+    def _mlp_inputs(self) -> tuple[str, ...]:
+        return ("wi_0", "wi_1") if self.spec.gated else ("wi",)
+
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        q, k, v, o = (f"layer.0.SelfAttention.{name}" for name in "qkvo")
+        heads, mlp = (Axis("heads", self.spec.heads),) * 4, Axis("mlp", self.spec.mlp_width)
+        sublayers = [Sublayer("layer.0.layer_norm", (q, k, v), self._attend, o, heads)]
+        if self.spec.is_decoder:
+            q, k, v, o = (f"layer.1.EncDecAttention.{name}" for name in "qkvo")
+            sublayers.append(Sublayer("layer.1.layer_norm", (q,), self._attend_to_memory, o, heads, (k, v)))
+        last = f"layer.{len(sublayers)}"
+        inputs = tuple(f"{last}.DenseReluDense.{name}" for name in self._mlp_inputs())
+        output, axes = f"{last}.DenseReluDense.wo", (mlp,) * (len(inputs) + 1)
+        return (
+            *sublayers,
+            Sublayer(
+                f"{last}.layer_norm",
+                inputs,
+                self._activate,
+                output,
+                axes,
+                carrier=inputs[-1] if self.spec.gated else None,
+            ),
+        )
+
+    def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
+        q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
+        bias = self.position_bias(_buckets(key_distances(flow), self.spec)).transpose(2, 0, 1)[None]
+        if self.spec.is_decoder:
+            return attend_causally(flow, cache, q, k, v, 1.0, bias)
+        return attend(q, k, v, flow["mask"][:, None], 1.0, bias)
+
+    def _attend_to_memory(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
+        q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
+        return attend(q, k, v, flow["memory_mask"][:, None], 1.0)
+
+    def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array, up: jax.Array | int = 1) -> jax.Array:
+        return self.act(x) * up
+
+
+def _buckets(distances: jax.Array, spec: T5Spec) -> jax.Array:
+    """Near keys get a bucket each, and far ones share buckets that widen logarithmically."""
+    count = spec.buckets if spec.is_decoder else spec.buckets // 2
+    exact = count // 2
+    # A table made on the host, in PyTorch's float32: an accelerator's log could tip a distance over an edge.
+    near = np.arange(spec.max_distance + 1)
+    growth = np.log(np.maximum(near, 1).astype(np.float32) / exact) / math.log(spec.max_distance / exact)
+    far = np.minimum(exact + (growth * (count - exact)).astype(np.int32), count - 1)
+    table = jnp.asarray(np.where(near < exact, near, far))
+    if spec.is_decoder:
+        return table[jnp.clip(-distances, 0, spec.max_distance)]
+    return table[jnp.minimum(jnp.abs(distances), spec.max_distance)] + count * (distances > 0)
+
+
+class T5FinalNorm(nnx.Module):
+    """Ends a stack. The encoder's end also turns the flow over to the decoder's tokens."""
+
+    def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.final_layer_norm = nnx.RMSNorm(spec.width, epsilon=spec.epsilon, rngs=rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        normed = self.final_layer_norm(flow["hidden"])
+        if self.spec.is_decoder:
+            return flow | {"hidden": normed * self.spec.output_scale}
+        decoder_input = {"tokens": flow["decoder_tokens"], "mask": flow["decoder_mask"]}
+        return decoder_input | {"memory": normed, "memory_mask": flow["mask"]}
+
+
+class T5(Architecture):
+    model_type = family = "t5"
+    torch_class = "T5ForConditionalGeneration"
+    embedding = "shared.embedding"
+    unused_tensors = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+    embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+
+    def _describe(self) -> None:
+        self.width = self.size("d_model")
+        self.max_positions = self.size("n_positions", 512)
+        projection = self.config.get("feed_forward_proj", "relu")
+        default_activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+        # transformers 4 scaled the output exactly when the head was tied; 5 writes the choice down.
+        self._scaled = self.config.get("scale_decoder_outputs", self.config.get("tie_word_embeddings") is not False)
+        spec = T5Spec(
+            vocab_size=self.vocab_size,
+            width=self.width,
+            mlp_width=self.size("d_ff"),
+            heads=self.size("num_heads"),
+            head_dim=self.size("d_kv"),
+            buckets=self.size("relative_attention_num_buckets", 32),
+            max_distance=self.size("relative_attention_max_distance", 128),
+            gated=bool(self.config.get("is_gated_act", projection.startswith("gated-"))),
+            activation=self.config.get("dense_act_fn", default_activation),
+            epsilon=float(self.config.get("layer_norm_epsilon", 1e-6)),
+            output_scale=self.width**-0.5 if self._scaled else 1.0,
+        )
+        self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
+        depth = self.size("num_layers")
+        self.encoder = self._stack("encoder", spec, depth)
+        self.decoder = self._stack("decoder", replace(spec, is_decoder=True), self.size("num_decoder_layers", depth))
+
+    def _stack(self, stack: str, spec: T5Spec, depth: int) -> tuple[Stage, ...]:
+        # Checkpoints file the stack's table under its first block, but every block reads it.
+        table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.embedding"
+        shared = self.embedding
+        names = (f"{stack}.block.{index}" for index in range(depth))
+        return (
+            Stage(f"{stack}.embed_tokens", Blueprint(T5Embedding, spec), stack, {shared: shared}),
+            *(Stage(name, Blueprint(T5Block, spec), name, {"position_bias.embedding": table}) for name in names),
+            Stage(f"{stack}.final_layer_norm", Blueprint(T5FinalNorm, spec), stack),
+        )
+
+    def tying_config(self) -> dict[str, Any]:
+        return super().tying_config() | {"scale_decoder_outputs": self._scaled}
+
+    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
+        tokens, decoder_tokens = batch["input_ids"], batch.get("decoder_input_ids")
+        if decoder_tokens is None:
+            raise JaxoffError("T5 has an encoder and a decoder: pass decoder_input_ids too.")
+        return {
+            "tokens": tokens,
+            "mask": mask_of(tokens, batch.get("attention_mask")),
+            "decoder_tokens": decoder_tokens,
+            "decoder_mask": mask_of(decoder_tokens, batch.get("decoder_attention_mask")),
+        }

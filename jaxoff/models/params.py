@@ -1,0 +1,215 @@
+"""A model's weights as a pytree that knows what model it is."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.core.display import html_table, leaf_rows
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.report import Report
+from jaxoff.core.sizes import bytes_of, format_bytes
+from jaxoff.models import architecture_for
+from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.assets import Assets
+from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
+from jaxoff.models.names import Leaves, flatten, nest
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import QArray, abstract_qarray, is_quantized
+
+Tree = TypeVar("Tree")
+FLOATS = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """The static part of the pytree.
+
+    `jit` hands back the static part of the first equal tree that it saw. So a model with another name,
+    tokenizer or licence must not compare equal, while a model and its reloaded export should.
+    """
+
+    architecture: Architecture
+    assets_digest: str
+    assets: Assets = field(compare=False)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Params(Mapping[str, Any]):
+    """A nested mapping with Hugging Face's module names and Flax's leaves: `kernel` ([in, out]), `bias`,
+    `scale` and `embedding`. Each leaf is a NumPy array, a JAX array or a `QArray`.
+
+    Args:
+        tree: the weights, as nested dicts or an `nnx.State`. FlaxGPT2's are recognized by their shapes.
+        model: the Hugging Face config, as an object or a dict, or an `Architecture`.
+        tokenizer: a transformers tokenizer.
+    """
+
+    architecture: Architecture
+    assets: Assets
+    report: Report | None  # of the run that made these very weights, so a transformed tree has none
+    after_export: tuple[Callable[[], object], ...] = ()  # they let go of the journals that they came from
+    _tree: dict[str, Any]
+
+    def __init__(self, tree: Any, model: Any, tokenizer: Any = None) -> None:
+        leaves = flatten(tree)
+        if not isinstance(model, Architecture):
+            model = architecture_for(config_of(model), own_head=HEAD in leaves)
+        if is_flax_gpt2(leaves):
+            leaves = with_flipped_kernels(leaves)
+        self._tree, self.architecture, self.report = nest(leaves), model, None
+        self.assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
+        checked_leaves(self)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The model's `config.json`."""
+        return self.architecture.config
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None."""
+        return self.assets.tokenizer
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(bytes_of, flatten(self).values()))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._tree[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tree)
+
+    def __len__(self) -> int:
+        return len(self._tree)
+
+    def __repr__(self) -> str:
+        if (facts := self._facts()) is None:
+            return f"Params({self._tree!r})"
+        schemes = Counter(str(leaf.scheme) for leaf in flatten(self).values() if is_quantized(leaf))
+        return f"Params({'; '.join([*facts, *(f'{count} layers at {scheme}' for scheme, count in schemes.items())])})"
+
+    def _repr_html_(self) -> str | None:
+        facts = self._facts()
+        return facts and html_table(leaf_rows(flatten(self)), "; ".join(facts))
+
+    def _facts(self) -> tuple[str, str] | None:
+        """None for a tree of shapes, masks or the like."""
+        leaves = flatten(self).values()
+        if not all(hasattr(leaf, "dtype") or is_quantized(leaf) for leaf in leaves):
+            return None
+        weights = f"{sum(leaf.size for leaf in leaves):,} weights in {format_bytes(self.nbytes)}"
+        return f"{self.architecture.model_type}, {len(self.architecture.blocks)} blocks", weights
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], _Identity]]:
+        keys = tuple(sorted(self._tree))
+        identity = _Identity(self.architecture, self.assets.digest, self.assets)
+        return [(jax.tree_util.DictKey(key), self._tree[key]) for key in keys], (keys, identity)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[tuple[str, ...], _Identity], children: Iterable[Any]) -> "Params":
+        keys, identity = static
+        return assemble(dict(zip(keys, children, strict=True)), identity.architecture, identity.assets)
+
+
+def config_of(model: Any) -> Mapping[str, Any]:
+    config = model.to_dict() if hasattr(model, "to_dict") else getattr(model, "config", model)
+    if not isinstance(config, Mapping):
+        raise JaxoffError(f"model is {model!r}; expected a Hugging Face config or an Architecture.")
+    return config
+
+
+def assemble(tree: dict[str, Any], architecture: Architecture, assets: Assets, report: Report | None = None) -> Params:
+    """`Params` from its parts, unchecked."""
+    params = object.__new__(Params)
+    params._tree, params.architecture, params.assets, params.report = tree, architecture, assets, report
+    return params
+
+
+def checked_leaves(params: Params) -> Leaves:
+    """The leaves in order of use, once it is certain that they are just those that the architecture needs."""
+    if not isinstance(params, Params):
+        raise JaxoffError(
+            f"params is a {type(params).__name__}; expected Params. "
+            "Get them from jaxoff.load(source), or wrap a tree with jaxoff.Params(tree, model_config)."
+        )
+    architecture, leaves = params.architecture, flatten(params)
+    check_names(leaves, architecture.shapes, f"The {architecture.model_type} model")
+    for name, shape in architecture.shapes.items():
+        leaf = leaves[name]
+        if tuple(getattr(leaf, "shape", ())) != shape:
+            raise JaxoffError(f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}.")
+        if is_quantized(leaf):
+            if name.removesuffix(".kernel") not in architecture.layers and name not in architecture.tables:
+                raise JaxoffError(f"{name} is quantized; only linear layers and the token embedding can be.")
+            if leaf.input_axes != ((0,) if name.endswith(".kernel") else (1,)):
+                raise JaxoffError(f"{name} is quantized along its outputs. Quantize with Config(model=...).")
+            if not leaf.is_well_formed():
+                raise JaxoffError(f"The codes of {name} were cast or reshaped. To cast a model, dequantize it first.")
+        elif jnp.dtype(leaf.dtype).name not in FLOATS:
+            raise JaxoffError(f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}.")
+    return {name: leaves[name] for name in architecture.shapes}
+
+
+def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> None:
+    found, expected = set(found), set(expected)
+    problems = [
+        f"{label} {', '.join(sorted(names)[:4])}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        for label, names in (("lacks", expected - found), ("has the unexpected", found - expected))
+        if names
+    ]
+    if problems:
+        raise JaxoffError(f"{holder} {', and '.join(problems)}. Its tensors do not match its config.")
+
+
+def schemes_of(params: Params) -> dict[str, Scheme]:
+    """Of the quantized layers, by name, in order of use. An embedding goes by its leaf's name."""
+    leaves = checked_leaves(params)
+    return {name.removesuffix(".kernel"): leaf.scheme for name, leaf in leaves.items() if is_quantized(leaf)}
+
+
+def leaf_of(layer: str) -> str:
+    return layer if layer.endswith(".embedding") else f"{layer}.kernel"
+
+
+def abstract_leaf(name: str, shape: tuple[int, ...], scheme: Scheme) -> QArray:
+    """An embedding's groups run along each token's row."""
+    return abstract_qarray(shape[::-1], scheme).T if name.endswith(".embedding") else abstract_qarray(shape, scheme)
+
+
+def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
+    """The embedding's, or if that is quantized, the last norm's."""
+    embedding = leaves[architecture.embedding]
+    return (
+        leaves[next(iter(architecture.stages[-1].own.values()))] if is_quantized(embedding) else embedding
+    ).dtype.name
+
+
+def abstract_leaves(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:
+    """The leaves, with the shapes and dtypes that the layers will have once they are quantized so."""
+    leaves = checked_leaves(params)
+    names = {leaf_of(layer): scheme for layer, scheme in schemes.items()}
+    return leaves | {name: abstract_leaf(name, leaves[name].shape, scheme) for name, scheme in names.items()}
+
+
+def special_tokens(params: Params, key: str) -> tuple[int, ...]:
+    """The ids under `key`, such as "eos_token_id", in the generation config or else in the model's."""
+    value = params.assets.generation_setting(key)
+    value = params.config.get(key) if value is None else value
+    ids = value if isinstance(value, list) else [value]
+    return tuple(token for token in ids if isinstance(token, int) and 0 <= token < params.architecture.vocab_size)
+
+
+def decoder_start(params: Params) -> int:
+    return (*special_tokens(params, "decoder_start_token_id"), *special_tokens(params, "pad_token_id"), 0)[0]
+
+
+def dequantize(params: Tree, dtype: Any = jnp.float32) -> Tree:
+    """The same tree, with each `QArray` as an array of `dtype`. Only float32 holds it exactly."""
+    return jax.tree.map(
+        lambda leaf: leaf.dequantize().astype(dtype) if is_quantized(leaf) else leaf, params, is_leaf=is_quantized
+    )

@@ -1,1 +1,0 @@
-"""Where weights and activations wait, how they reach the device, and the walk along a model's stages."""

@@ -1,0 +1,121 @@
+"""The devices on which a stage runs, and how its weights and batches lie on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxoff.core.parallel import AXES, Parallel
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.block import Axis
+from jaxoff.models.stage import INTERLEAVED, Blueprint, Setting
+from jaxoff.parallel.moves import moved
+from jaxoff.parallel.table import Sizes, batch_partition, ways, weight_partition
+from jaxoff.quant.qarray import is_quantized
+
+DEVICE, PINNED = "device", "pinned_host"
+
+
+def working_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def sites_of(parallel: Parallel) -> tuple["Site", ...]:
+    """One for each pipeline stage."""
+    if parallel.devices == 1:
+        return (Site(Mesh(np.array([[working_device()]]), AXES[1:]), alone=True),)
+    return tuple(Site(Mesh(devices, AXES[1:])) for devices in parallel.mesh.devices)
+
+
+@dataclass(frozen=True)
+class Site:
+    mesh: Mesh  # [data, tensor]
+    alone: bool = False  # the job's only device, whose arrays need no mesh
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.mesh.shape
+
+    def sharding(self, partition: PartitionSpec, kind: str = DEVICE) -> Sharding:
+        if self.alone:
+            return SingleDeviceSharding(self.mesh.devices.item(), memory_kind=kind)
+        return NamedSharding(self.mesh, partition, memory_kind=kind)
+
+    def whole(self, tree: Any) -> Any:
+        """A copy on every device."""
+        return jax.tree.map(lambda leaf: moved(leaf, self.sharding(PartitionSpec())), tree)
+
+    def batch(self, tree: Any, kind: str = DEVICE) -> Any:
+        return jax.tree.map(lambda leaf: moved(leaf, self.batch_sharding(np.shape(leaf), kind)), tree)
+
+    def batch_sharding(self, shape: Sequence[int], kind: str = DEVICE) -> Sharding:
+        return self.sharding(batch_partition(shape, self.sizes), kind)
+
+    def weight_sharding(self, axes: Sequence[Axis | None], shape: Sequence[int], kind: str = DEVICE) -> Sharding:
+        return self.sharding(weight_partition(axes, shape, self.sizes), kind)
+
+    def weight(self, axes: Sequence[Axis | None], weight: Any, kind: str = DEVICE) -> Any:
+        """`weight` is an array, or a tree of arrays with its axes, such as a `QArray`."""
+        return jax.tree.map(
+            lambda part: moved(part, self.weight_sharding(stored_axes(axes, weight), part.shape, kind)), weight
+        )
+
+    def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
+        """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
+        placed: Leaves = {}
+        for name, leaf in weights.items():
+            axes = _axes_of(blueprint, name)
+            if (shards := self._interleaving(axes)) > 1:
+                placed[INTERLEAVED], leaf = Setting(shards), _regrouped(leaf, axes[-1].fused, shards)
+            placed[name] = self.weight(axes, leaf, kind)
+        return placed
+
+    def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
+        axes = _axes_of(blueprint, name)
+        return _regrouped(leaf, shards, axes[-1].fused) if (shards := self._interleaving(axes)) > 1 else leaf
+
+    def partial_sums(self, shape: tuple[int, ...]) -> jax.Array:
+        """Zeros, [data, *shape], for each data-parallel rank to add to. The tensor axis shares out the rows."""
+        partition = PartitionSpec("data", None if shape[0] % self.sizes["tensor"] else "tensor")
+        return _zeros((self.sizes["data"], *shape), self.sharding(partition))()
+
+    def by_columns(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        """Matrices of one shape, with their columns shared out among as many of the devices as divide them."""
+        choices = (names for names in (("tensor", "data"), ("tensor",)) if self._divides(names, matrices[0].shape[1]))
+        sharding = self.sharding(PartitionSpec(None, next(choices, None)))
+        return matrices if self.alone else jax.lax.with_sharding_constraint(matrices, sharding)
+
+    def _divides(self, names: Sequence[str], length: int) -> bool:
+        return length % np.prod([self.sizes[name] for name in names]) == 0
+
+    def _interleaving(self, axes: Sequence[Any]) -> int:
+        """A fused layer's columns are q, k, v. Each device needs the q, k and v of its own heads instead."""
+        return ways(axes[-1], self.sizes) if axes and axes[-1] and axes[-1].fused > 1 else 1
+
+
+def stored_axes(axes: Sequence[Axis | None], weight: Any) -> Sequence[Axis | None]:
+    """A quantized token table has a column for each token."""
+    return axes[::-1] if is_quantized(weight) and weight.input_axes == (1,) else axes
+
+
+def _axes_of(blueprint: Blueprint, name: str) -> tuple[Any, ...]:
+    """An adapter's factors each share one dimension with their kernel."""
+    kernel, _, factor = name.partition(":")
+    axes = blueprint.axes.get(kernel, ())
+    return {"a": axes[:1], "b": (None, *axes[1:])}.get(factor, axes)
+
+
+def _regrouped(leaf: Any, outer: int, inner: int) -> Any:
+    """Columns from [outer, inner, rest] to [inner, outer, rest]."""
+    return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], outer, inner, -1).swapaxes(-3, -2).reshape(x.shape), leaf)
+
+
+@cache
+def _zeros(shape: tuple[int, ...], sharding: Sharding) -> Callable[[], jax.Array]:
+    return jax.jit(lambda: jnp.zeros(shape), out_shardings=sharding)

@@ -1,0 +1,1 @@
+"""Where weights and activations wait, and the walks that bring them to the device."""

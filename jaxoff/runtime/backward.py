@@ -1,0 +1,144 @@
+"""The backward walk: forward keeping only each stage's inputs, then back with one VJP a stage."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import accumulate, repeat
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Blueprint, unpacked
+from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.pipeline import under_way
+from jaxoff.parallel.table import as_batch
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.walk import Chain, Visit, bound
+
+# Gets a weight's name, its float32 gradient over all batches while that is on the device, and the weight.
+# A weight that several stages use comes once from each. A token table's comes as `Rows`.
+Sink = Callable[[str, Any, Any], None]
+Rows = list[tuple[np.ndarray, np.ndarray]]  # for each batch: token ids, and the gradients of their rows
+_DIFFERENTIABLE = ("hidden", "memory")
+
+
+def backward(
+    chain: Chain,
+    flows: Store,
+    through_head: Callable[[Store], Store],
+    wanted: Collection[str],
+    sink: Sink,
+    squared: bool = False,
+) -> None:
+    """
+    Args:
+        through_head: from the final flows to their cotangents.
+        wanted: the weights' names. A quantized one gets the gradient of its dense matrix.
+        squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher matrix.
+    """
+    inputs: list[tuple[Store, Store | None]] = []
+    for group in chain.groups():
+        for run in _runs(chain, group):
+            within, outputs = _forward(run, flows, chain.overlap)
+            inputs.append((flows, within))
+            flows = outputs
+    cotangents = through_head(flows)
+    del flows, outputs, within
+
+    first = next((stage for stage in chain.stages if not set(stage.sources.values()).isdisjoint(wanted)), None)
+    if first is None:
+        return
+    for group in chain.groups(backwards=True):
+        for run in reversed(_runs(chain, group)):
+            needed = [visit for visit in run if chain.stages.index(visit.stage) >= chain.stages.index(first)]
+            walkers = [_Back(visit, wanted, squared) for visit in needed]
+            cotangents = _back_through(walkers, *inputs.pop(), cotangents, chain.overlap)
+            for walker in reversed(walkers):
+                walker.deliver(sink)
+            if needed[0].stage is first:
+                return
+
+
+def _runs(chain: Chain, group: list[Visit]) -> list[list[Visit]]:
+    """Stages that a batch passes before the next batch starts. A run's gradients are on the devices together."""
+    return [group] if chain.overlap > 1 else [[visit] for visit in group]
+
+
+def _forward(run: Sequence[Visit], flows: Store, overlap: int) -> tuple[Store | None, Store]:
+    """Each batch's inputs to the later stages of the run, if it has any, and the run's outputs."""
+    if len(run) == 1:
+        return None, flows.map(run[0])
+    within, outputs = flows.empty_like(), flows.empty_like()
+    traces = (list(accumulate(run, lambda flow, visit: visit(flow), initial=flow)) for flow in flows)
+    for _, *inner, output in under_way(traces, overlap):
+        within.append(inner)
+        outputs.append(output)
+    within.flush()
+    outputs.flush()
+    return within, outputs
+
+
+class _Back:
+    """One stage's VJP, and the sum of its weights' gradients."""
+
+    def __init__(self, visit: Visit, wanted: Collection[str], squared: bool) -> None:
+        self._visit, self._squared, stage = visit, squared, visit.stage
+        self._names = tuple(name for name, source in stage.sources.items() if source in wanted)
+        self._table = stage.token_table if visit.table is not None and stage.token_table in self._names else None
+        self._rows, self._total = Rows(), Leaves()
+
+    def __call__(self, flow: Flow, cotangent: Flow) -> Flow:
+        visit = self._visit
+        inputs = (*visit.looked_up(flow), visit.site.batch(cotangent))
+        cotangent, self._total = _vjp(visit.stage.blueprint, self._names, self._squared, *inputs, self._total)
+        if self._table is not None:
+            self._rows.append(fetched((flow["tokens"], self._total.pop(self._table))))
+        return cotangent
+
+    def deliver(self, sink: Sink) -> None:
+        stage, weights = self._visit.stage, self._visit.weights
+        for name in self._names:
+            pair = self._rows if name == self._table else self._total.pop(name), weights.get(name)
+            sink(stage.sources[name], *self._visit.site.in_model_order(stage.blueprint, name, pair))
+
+
+def _back_through(
+    walkers: Sequence[_Back], flows: Store, within: Store | None, cotangents: Store, overlap: int
+) -> Store:
+    """`walkers` are the last stages of a run, or all of them."""
+
+    def back(flow: Flow, inner: list[Flow], cotangent: Flow) -> Flow:
+        for walker, own_input in zip(reversed(walkers), reversed([flow, *inner]), strict=False):
+            cotangent = walker(own_input, cotangent)
+        return cotangent
+
+    return cotangents.empty_like().fill(under_way(map(back, flows, within or repeat([]), cotangents), overlap))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=6)
+def _vjp(
+    blueprint: Blueprint,
+    names: tuple[str, ...],
+    squared: bool,
+    weights: Leaves,
+    flow: Flow,
+    cotangent: Flow,
+    total: Leaves,
+) -> tuple[Flow, Leaves]:
+    weights = unpacked(weights)
+
+    def stage(chosen: Leaves, moving: Flow) -> Flow:
+        return _differentiable(bound(blueprint, weights | chosen)(flow | moving))
+
+    chosen = {name: weights[name].astype(jnp.float32) for name in names}
+    outputs, pull_back = jax.vjp(stage, chosen, _differentiable(flow))
+    gradients, cotangent = pull_back({name: cotangent.get(name, jnp.zeros_like(out)) for name, out in outputs.items()})
+    gradients = jax.tree.map(jnp.square, gradients) if squared else gradients
+    return as_batch(cotangent), {name: gradient + total.get(name, 0) for name, gradient in gradients.items()}
+
+
+def _differentiable(flow: Flow) -> Flow:
+    return {name: flow[name] for name in _DIFFERENTIABLE if name in flow}

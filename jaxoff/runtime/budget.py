@@ -1,0 +1,168 @@
+"""How much memory there is, and the fastest placement that stays within it."""
+
+import ctypes
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxoff.core.config import Offload
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.parallel import Parallel
+from jaxoff.core.sizes import format_bytes, parse_bytes
+from jaxoff.parallel import hosts
+from jaxoff.parallel.submesh import working_device
+from jaxoff.runtime.spill import CHUNK_BYTES
+from jaxoff.runtime.tiers import Placement
+
+RUNTIME_BYTES = 900 * 10**6  # Python, JAX, XLA's compiler and Orbax
+_SPILL_BUFFERS = 8 * CHUNK_BYTES  # two stores being read, each a chunk ahead, one being written, and Orbax's copies
+_HEADROOM = 0.9  # of memory that was found rather than given: allocators fragment, and others want some too
+_DEVICES_PER_HOST = 8  # assumed of a machine that is not at hand
+_PINNED_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A job's bytes, before anything is placed. Those of weights and activations are one device's."""
+
+    parallel: Parallel
+    working: int  # on the device while one block is in work, beside the stream of weights
+    block: int  # the largest block's weights, or piece of the head
+    blocks: int
+    weights: int  # all that would be placed
+    activations: int = 0  # all stores at their fullest
+    overlapping: int = 0  # more on the device, where the stages of a pipeline work at the same time
+    host: int = 0  # on the host wherever the rest is
+    disk: int = 0  # the journal
+    last_entry: int = 0  # of the journal: it comes once the stores have shrunk
+    repeated: bool = False  # each weight is needed many times
+
+
+@dataclass(frozen=True)
+class Usage:
+    device: int
+    host: int  # the resident memory of the process. On CPU that includes the device's.
+    disk: int
+    pinned: int
+
+
+class Placed(NamedTuple):
+    placement: Placement
+    usage: Usage
+
+
+def on_accelerator() -> bool:
+    return working_device().platform != "cpu"
+
+
+def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int) -> Usage:
+    """`devices` are those of one process."""
+    held = dict.fromkeys(("device", "host", "disk"), 0)
+    held[placement.activations] += needs.activations
+    held["disk"] *= max(devices // needs.parallel.tensor, 1)  # the devices that share a layer spill one copy
+    buffers = min(_SPILL_BUFFERS, 2 * held["disk"])
+    if placement.weights != "disk":
+        held[placement.weights] += needs.weights
+    if placement.weights == "device":
+        held["device"] += needs.overlapping
+    if placement.weights != "device":
+        held["device"] += needs.block * min(placement.blocks_per_group * (1 + placement.prefetch), needs.blocks)
+    held["host"] += 2 * needs.block  # the one in flight: its file's pages, and its pinned copy
+    device = needs.working + held["device"]
+    retained = needs.working if on_cpu and not returns_memory else 0  # see `return_freed_memory`
+    return Usage(
+        device,
+        RUNTIME_BYTES + needs.host + buffers + devices * (held["host"] + on_cpu * device + retained),
+        needs.disk + max(held["disk"] - needs.last_entry, 0),
+        buffers + devices * held["host"],
+    )
+
+
+def place(needs: Needs, offload: Offload, accelerator: bool | None = None) -> Placed:
+    """`accelerator` plans for another machine than this one, of which only the given budgets are known."""
+    on_cpu, devices = not (on_accelerator() if accelerator is None else accelerator), needs.parallel.devices
+    devices = devices // jax.process_count() if accelerator is None else min(devices, _DEVICES_PER_HOST)
+    found_device, found_host = _found_memory() if accelerator is None else (math.inf, math.inf)
+    device_budget = found_device if offload.device_memory is None else parse_bytes(offload.device_memory)
+    host_budget = found_host if offload.host_memory is None else parse_bytes(offload.host_memory)
+
+    # A walk that needs each weight once gains nothing by copying them all first: prefetch hides the reads.
+    # But the stages of a pipeline work at the same time only if they all keep their weights.
+    weight_tiers: tuple[str, ...] = ("device", "disk") if needs.parallel.pipeline > 1 else ("disk",)
+    weight_tiers = ("device", "host", "disk") if needs.repeated else weight_tiers
+    placements = [
+        Placement(weights, activations, offload.blocks_per_group, prefetch, needs.parallel)
+        for weights, activations, prefetch in product(
+            weight_tiers if offload.weights == "auto" else [offload.weights],
+            ("device", "host", "disk") if offload.activations == "auto" else [offload.activations],
+            (True, False) if offload.prefetch == "auto" else [bool(offload.prefetch)],
+        )
+    ]
+    options = [
+        Placed(placement, usage_of(needs, placement, on_cpu, offload.host_memory is not None, devices))
+        for placement in placements
+    ]
+    pool = float(os.environ.get(_PINNED_POOL, 64)) * 2**30
+    options = [option for option in options if on_cpu or option.usage.pinned <= pool]
+    if not options:
+        raise JaxoffError(
+            f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise {_PINNED_POOL}."
+        )
+    within_device = [option for option in options if option.usage.device <= device_budget]
+    if not within_device:
+        least = min(usage.device for _, usage in options)
+        raise _refusal("device", least, device_budget, offload.device_memory is None)
+    for option in within_device:
+        if option.usage.host <= host_budget:
+            return option
+    raise _refusal("host", min(usage.host for _, usage in within_device), host_budget, offload.host_memory is None)
+
+
+def _refusal(memory: str, least: int, budget: float, found: bool) -> JaxoffError:
+    smallest = f"{math.ceil(least / 2**20)}MiB"
+    has = f"only {format_bytes(budget)} is free" if found else f"{memory}_memory is {format_bytes(budget)}"
+    return JaxoffError(
+        f"The job needs {format_bytes(least)} of {memory} memory, and {has}. The smallest budget that works is "
+        f"{smallest} (--{memory}-memory). Shorter samples, smaller batches and tiers left at 'auto' need less."
+    )
+
+
+def _found_memory() -> tuple[float, float]:
+    """What this process may use in all, on the device and on the host."""
+    host = psutil.virtual_memory().available + min(psutil.Process().memory_info().rss, RUNTIME_BYTES)
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # in a container
+        with suppress(OSError, ValueError):
+            host = min(host, int(Path(limit).read_text()))
+    stats = working_device().memory_stats() or {}
+    device = stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+    # All the processes must choose one placement, so the one with the least decides.
+    device, host = map(min, zip(*hosts.from_each([device, host]), strict=True))
+    return _HEADROOM * device, _HEADROOM * host
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand large freed blocks back. Otherwise each thread's heap keeps its own peak for good.
+
+    This is process-wide and costs page faults, so it is done only where the caller set a host budget.
+    """
+    _mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
+def return_freed_chunks() -> None:
+    """The same for spill's chunks alone, which costs little time. Orbax's threads would each keep several."""
+    _mallopt(_M_ARENA_MAX, 1)
+    _mallopt(_M_MMAP_THRESHOLD, CHUNK_BYTES // 2)
+    _mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)  # setting the one above stops glibc from raising this itself
+
+
+def _mallopt(parameter: int, value: int) -> None:
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(parameter, value)

@@ -1,0 +1,145 @@
+"""Work folders: where they are, who holds them, and removing them without touching anybody else's files."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from jaxoff.core.config import Offload, cache_home
+from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.json_files import read_json
+
+SPILL = "spill"
+JOB_FILE = "job.json"
+_RETURNED = "returned.json"  # the job has handed its result to its caller
+_LOCK = "lock"
+_FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
+ENTRY_NAME = re.compile(r"(result|widths|(block|samples|state)-\d+)\.(json|safetensors)")
+_FILE_NAME = re.compile(rf"({ENTRY_NAME.pattern}|job\.json|returned\.json|shifted\.safetensors)(\.partial)?")
+# A finished job that was never exported is kept this long, in case its caller died before the export.
+KEEP_FINISHED_SECONDS = 7 * 24 * 3600
+
+
+class BusyError(JaxoffError):
+    """A live process holds the folder."""
+
+
+def root_of(offload: Offload) -> Path:
+    if offload.dir is not None:
+        return Path(offload.dir).expanduser().absolute()
+    return cache_home() / "jaxoff"
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[Path]:
+    """The operating system lets go of the lock when its process dies, so a dead job holds nobody up."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+        except Timeout as error:
+            raise BusyError(f"The same job is running already, in {folder}. Wait for it, or stop it.") from error
+        except OSError as error:
+            raise JaxoffError(
+                f"The work folder {folder} cannot be written: {error.strerror}. "
+                "Choose another with --offload-dir (Offload(dir=...))."
+            ) from error
+        yield folder
+
+
+@contextmanager
+def running(folder: Path) -> Iterator[None]:
+    """Hold a job's folder. It can expire only from the time that the job last ended well."""
+    with holding(folder):
+        (folder / _RETURNED).unlink(missing_ok=True)
+        _remove_expired(folder.parent)
+        yield
+        with suppress(OSError):
+            (folder / _RETURNED).write_text("{}")
+
+
+@contextmanager
+def scratch(root: Path) -> Iterator[Path]:
+    """A folder for a walk that has nothing to resume: the first that no live process holds."""
+    with ExitStack() as stack:
+        for number in count():
+            with suppress(BusyError):
+                folder = stack.enter_context(holding(root / f"jaxoff-scratch-{number}"))
+                break
+        stack.callback(remove_held, folder)
+        yield folder
+
+
+def remove_held(folder: Path) -> None:
+    shutil.rmtree(folder / SPILL, ignore_errors=True)
+    for path in folder.iterdir():
+        if _FILE_NAME.fullmatch(path.name):
+            path.unlink()
+    (folder / _LOCK).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()  # stays if somebody put a file of their own in it
+
+
+def remove(folder: Path) -> bool:
+    """False if it is in use, or cannot be removed."""
+    if not folder.exists():
+        return True
+    with suppress(JaxoffError, OSError), holding(folder):
+        remove_held(folder)
+        return True
+    return False
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    path: Path
+    model: str
+    state: str
+    nbytes: int
+
+
+def work_folders(root: Path) -> list[WorkFolder]:
+    return [WorkFolder(path, *_describe(path), bytes_in(path)) for path in _ours(root)]
+
+
+def _remove_expired(root: Path) -> None:
+    for folder in _ours(root):
+        with suppress(OSError):
+            if time.time() - (folder / _RETURNED).stat().st_mtime > KEEP_FINISHED_SECONDS:
+                remove(folder)
+
+
+def bytes_in(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # a running job removes files as it goes
+                total += Path(parent, name).stat().st_size
+    return total
+
+
+def _ours(root: Path) -> list[Path]:
+    named = (path for path in sorted(root.glob("jaxoff-*")) if _FOLDER_NAME.fullmatch(path.name))
+    return [path for path in named if path.is_dir() and not path.is_symlink()]
+
+
+def _describe(folder: Path) -> tuple[str, str]:
+    try:
+        job = read_json(folder / JOB_FILE)
+    except JaxoffError:
+        job = {}
+    done = f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks" if job else "scratch"
+    done = "tuning" if job.get("blocks") == 0 else done
+    try:
+        with holding(folder):
+            state = "finished, not exported" if (folder / _RETURNED).exists() else f"stopped, {done}"
+    except BusyError:
+        state = f"running, {done}"
+    return str(job.get("model") or "-"), state

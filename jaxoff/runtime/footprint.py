@@ -1,0 +1,220 @@
+"""What each job needs, from shapes alone.
+
+The factors count the buffers that are alive at each job's peak. `benchmarks/memory.py` checks them against
+XLA's own accounting.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxoff.core.config import Config
+from jaxoff.core.parallel import Parallel
+from jaxoff.core.sizes import bytes_of
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.block import Axis
+from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.parallel.pipeline import pipeline_ranks
+from jaxoff.parallel.table import ways
+from jaxoff.quant.grid import Scheme
+from jaxoff.quant.qarray import abstract_qarray, is_quantized
+from jaxoff.runtime.budget import Needs
+from jaxoff.runtime.walk import HEAD_PIECE
+
+FLOAT = 4
+_SMALL_BUFFERS = 1.1  # all that is not counted
+KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
+SMALL_RESULT = 128 * 2**20  # up to this size a result is held in memory, and not mapped from the journal
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model, the shape of one batch, and the devices that share them."""
+
+    architecture: Architecture
+    leaves: Leaves  # perhaps only shapes and dtypes
+    rows: int
+    length: int
+    matmul_dtype: type
+    parallel: Parallel
+    stages: Sequence[Stage] | None = None  # where blocks are cut
+
+    def forward(self, samples: int, stores: int) -> Needs:
+        """A walk that carries `samples` in so many stores, and ends at the head."""
+        working = max(self._unpacked + self._forward_activations(self.length), self._head(self._tokens(self.length)))
+        return self._needs(working, activations=stores * samples * self._flow)
+
+    def logits(self) -> Needs:
+        whole = 2 * self._tokens(self.length) * self.architecture.vocab_size * FLOAT  # in pieces, then joined
+        return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
+
+    def backward(self, samples: int, whole_logits: bool = False) -> Needs:
+        """A backward walk over `samples` at once, which keeps their inputs to every block."""
+        tokens = self._tokens(self.length)
+        logits = tokens * self.architecture.vocab_size * FLOAT
+        head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))
+        # The weights for the matmul, a batch's gradients, and their sum.
+        block = self._unpacked + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
+        needs = self._needs(max(block, head), activations=(self._stage_depth + 4) * samples * self._flow)
+        return replace(needs, overlapping=needs.overlapping + self._other_blocks * sum(self._kernel_sizes) * FLOAT)
+
+    def tuning(self, samples: int, per_step: int) -> Needs:
+        needs = self.backward(per_step)
+        scales = sum(leaf.scales.size for leaf in self.leaves.values() if is_quantized(leaf))
+        state = 4 * scales * FLOAT  # the scales, the best ones, and Adam's moments
+        references = 2 * samples * self._flow
+        return replace(needs, activations=needs.activations + references, host=3 * state, disk=2 * state, repeated=True)
+
+    def generation(self, prompt_length: int) -> Needs:
+        """`length` counts the prompt and the new tokens."""
+        blocks = [stage for stage in self.architecture.decoder if stage.blueprint.is_block]
+        attentions = len(blocks[0].blueprint.sublayers) - 1
+        cache = attentions * 2 * self._tokens(self.length) * self.architecture.kv_width * self._matmul_bytes
+        block = self._unpacked + self._forward_activations(prompt_length) + 2 * cache
+        head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
+        return replace(
+            self._needs(max(block, head), activations=2 * min(len(blocks), self._stage_depth) * cache), repeated=True
+        )
+
+    def quantization(self, schemes: Mapping[str, Scheme], cfg: Config, samples: int) -> Needs:
+        shapes = self.architecture.shapes
+        schemes = {layer: schemes[layer] for layer in self.architecture.layers if layer in schemes}
+        packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], scheme).nbytes for layer, scheme in schemes.items())
+        replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in schemes)
+        source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in stage.own.values())
+        result = source - replaced + packed
+        packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)
+
+        weights, widest = self._kernel_sizes, max(shapes[f"{layer}.kernel"][0] for layer in self.architecture.layers)
+        peaks = [packed_block + 2 * max(weights) * FLOAT]
+        if samples:
+            peaks.append(packed_block + self.forward(0, 0).working)
+        if cfg.solves:
+            # The layers for the matmul, those that are solved already, and the worst of the solve's three steps.
+            solved, gram = self._unpacked + (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
+            measuring = (
+                2 * gram // self.parallel.tensor + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
+            )
+            inverting, annealing = 3 * gram + 2 * max(weights) * FLOAT, gram + 11 * max(weights) * FLOAT
+            peaks.append(solved + max(measuring, inverting, annealing))
+        if cfg.method == "block_ap":
+            # Latent weights and Adam's two moments; the fake-quantized weights and their gradients.
+            state = sum(weights) * (3 * FLOAT + self._matmul_bytes + FLOAT)
+            peaks.append(state + self._backward_activations)
+
+        # Full precision before and after each sublayer, and the quantized stream before, within and after.
+        sublayers = len(self._largest_block.sublayers)
+        stores = 2 * sublayers + 1 if cfg.solves else 3
+        # The solve also keeps what an output layer reads.
+        mixed = (
+            cfg.solves * self._tokens(self.length) * widest * self._matmul_bytes // self.rows // self.parallel.tensor
+        )
+        host = 3 * entry + cfg.solves * sum(weights) * FLOAT + (result if result <= SMALL_RESULT else 0)
+        held_out = min(max(round(cfg.training.validation * samples), 1), samples)
+        train = 0 if cfg.method == "rtn" else samples - held_out
+        needs = self._needs(max(peaks), (stores * train + 4 * held_out) * self._flow + train * mixed)
+        return replace(needs, host=host, disk=result, last_entry=entry)
+
+    def _needs(self, working: int, activations: int = 0) -> Needs:
+        head = self._share(self.architecture.head)
+        piece = head * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
+        held = Counter({0: self._share(self.architecture.embedding) * (self.parallel.devices > 1)})
+        held[self.parallel.pipeline - 1] += head
+        for stage, size in zip(self._blocks, self._block_bytes, strict=True):
+            held[self._ranks[stage.name]] += size
+        block, working = max(*self._block_bytes, piece), int(_SMALL_BUFFERS * working)
+        in_flight = self._other_blocks * self.rows * self._flow
+        return Needs(self.parallel, working, block, len(self._blocks), max(held.values()), activations, in_flight)
+
+    def _share(self, name: str) -> int:
+        """One device's bytes of a leaf."""
+        return bytes_of(self.leaves[name]) // math.prod(map(self._ways, self.architecture.axes[name]))
+
+    def _ways(self, axis: Any) -> int:
+        return ways(axis, {"tensor": self.parallel.tensor})
+
+    def _tokens(self, queries: int) -> int:
+        """One device's, of a batch."""
+        data = self.parallel.data
+        return self.rows * queries // (1 if self.rows % data and queries % data else data)
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return pipeline_ranks(self.architecture, self.parallel.pipeline)
+
+    @property
+    def _stage_depth(self) -> int:
+        return max(Counter(self._ranks[stage.name] for stage in self._blocks).values())
+
+    @property
+    def _other_blocks(self) -> int:
+        """Of a pipeline stage, beside the one in work."""
+        return self._stage_depth - 1 if self.parallel.pipeline > 1 else 0
+
+    @cached_property
+    def _block_bytes(self) -> list[int]:
+        return [sum(map(self._share, stage.own.values())) for stage in self._blocks]
+
+    @cached_property
+    def _blocks(self) -> list[Stage]:
+        return [stage for stage in self.stages or self.architecture.stages if stage.blueprint.is_block]
+
+    @cached_property
+    def _largest_block(self) -> Blueprint:
+        blueprints = dict.fromkeys(stage.blueprint for stage in self._blocks)
+        return max(blueprints, key=lambda blueprint: sum(map(math.prod, blueprint.shapes.values())))
+
+    @property
+    def _kernel_shapes(self) -> list[tuple[int, ...]]:
+        """On one device."""
+        block = self._largest_block
+        return [
+            tuple(length // self._ways(axis) for length, axis in zip(shape, block.axes[name], strict=True))
+            for name, shape in block.shapes.items()
+            if name.endswith(".kernel")
+        ]
+
+    @property
+    def _kernel_sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self._kernel_shapes]
+
+    @property
+    def _matmul_bytes(self) -> int:
+        return jnp.dtype(self.matmul_dtype).itemsize
+
+    @property
+    def _unpacked(self) -> int:
+        return sum(self._kernel_sizes) * self._matmul_bytes
+
+    @property
+    def _flow(self) -> int:
+        """One sample between two stages. A decoder's holds the encoder's output too."""
+        per_token = (self.architecture.width * (2 if self.architecture.encoder else 1) + 2) * FLOAT
+        return self._tokens(self.length) * per_token // self.rows
+
+    def _scores(self, queries: int) -> int:
+        heads = self.architecture.heads // self._ways(Axis("heads", self.architecture.heads))
+        return self._tokens(queries) * heads * self.length * FLOAT
+
+    def _forward_activations(self, queries: int) -> int:
+        widest = max(max(shape) for shape in self._kernel_shapes)
+        per_token = self._tokens(queries) * FLOAT
+        return 4 * per_token * self.architecture.width + max(2 * self._scores(queries), 2 * per_token * widest)
+
+    @property
+    def _backward_activations(self) -> int:
+        per_token = sum(map(sum, self._kernel_shapes)) * FLOAT
+        attentions = len(self._largest_block.sublayers) - 1
+        return self._tokens(self.length) * per_token + (attentions + 2) * self._scores(self.length)
+
+    def _head(self, tokens: int) -> int:
+        """A piece of the matrix, and of the logits of a model and its reference."""
+        piece = min(HEAD_PIECE, self.architecture.vocab_size)
+        piece //= self._ways(Axis("vocabulary", piece))
+        return piece * (self.architecture.width * self._matmul_bytes + 3 * tokens * FLOAT)

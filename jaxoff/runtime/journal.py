@@ -1,0 +1,151 @@
+"""What a job has finished, on disk: what a rerun resumes from, and what a large result maps.
+
+An entry is a safetensors file and then a JSON file with its checksum. Each appears by rename, so an entry
+is either whole or absent, wherever the process dies.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import BlockFitted
+from jaxoff.core.sizes import bytes_of
+from jaxoff.formats.json_files import json_digest, read_json, write_json
+from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.models.names import Leaves
+from jaxoff.parallel import hosts
+from jaxoff.quant.qarray import QArray, is_quantized
+from jaxoff.runtime.folders import JOB_FILE
+from jaxoff.runtime.footprint import SMALL_RESULT
+from jaxoff.runtime.journal_files import adopt, commit, digest_of, mirror
+
+JOURNAL_VERSION = 1
+_RESULT_FILE = "result.json"
+_STATES = ("state-0", "state-1")
+_PARTS = ("codes", "scales", "zero_points")
+
+
+class Journal:
+    """In a folder that the caller holds. `close` waits for the entry that is being written behind."""
+
+    def __init__(self, folder: Path, model: str | None, blocks: int) -> None:
+        self.folder = folder
+        self._writer = ThreadPoolExecutor(1, "jaxoff-journal")
+        self._last_write: Future[None] | None = None
+        self._older_state = 0
+        job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
+        commit(folder / JOB_FILE, lambda path: write_json(path, job))
+        adopt(folder)
+        if hosts.several():
+            state = self.latest_state()
+            steps = state[0]["step"] if state else 0
+            mirror(folder, [len(self._whole_blocks(blocks)), steps, len(list(folder.glob("*.json")))])
+        self.blocks = self._whole_blocks(blocks)
+        if len(self.blocks) < blocks:
+            # Whatever follows a missing block was fitted on its output, which another machine makes otherwise.
+            for name in (_RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
+                (folder / name).unlink(missing_ok=True)
+
+    def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
+        """`leaves` are NumPy's."""
+        tensors: Leaves = {}
+        grids = {}
+        for name, leaf in leaves.items():
+            if is_quantized(leaf):
+                grids[name] = {
+                    field: getattr(leaf, field) for field in ("shape", "bits", "group_size", "activation_bits")
+                }
+                tensors |= {f"{name}:{part}": getattr(leaf, part) for part in _PARTS if getattr(leaf, part) is not None}
+            else:
+                tensors[name] = leaf
+        self.wait()
+        facts = {"figures": asdict(figures), "grids": grids}
+        self._last_write = self._writer.submit(self._write_entry, _block(len(self.blocks)), tensors, facts)
+        self.blocks.append(figures)
+
+    def block(self, index: int) -> Leaves:
+        """Its leaves, mapped."""
+        self.wait()
+        leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
+        for name, grid in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
+            codes, scales, zero_points = (leaves.pop(f"{name}:{part}", None) for part in _PARTS)
+            leaves[name] = QArray(codes, scales, zero_points, tuple(grid.pop("shape")), **grid)
+        return leaves
+
+    def finished_leaves(self) -> Leaves:
+        leaves = {name: leaf for index in range(len(self.blocks)) for name, leaf in self.block(index).items()}
+        # A map holds a file descriptor, and a sweep over small models would run out of them.
+        return jax.tree.map(np.array, leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
+
+    def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Arrays that take long to make, and that other hardware would make otherwise."""
+        if not self._whole_entry(name):
+            self._write_entry(name, make(), {})
+        return self._arrays(name)
+
+    def save_state(self, progress: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
+        """A training state, with its "step". Two entries take turns, so that one is always whole."""
+        self._write_entry(_STATES[self._older_state], {str(at): array for at, array in enumerate(arrays)}, progress)
+        self._older_state = 1 - self._older_state
+
+    def latest_state(self) -> tuple[dict[str, Any], list[np.ndarray]] | None:
+        entries = [(entry["step"], at, entry) for at, name in enumerate(_STATES) if (entry := self._whole_entry(name))]
+        if not entries:
+            return None
+        _, at, entry = max(entries)
+        self._older_state, arrays = 1 - at, self._arrays(_STATES[at])
+        del entry["sha256"]
+        return entry, [arrays[str(index)] for index in range(len(arrays))]
+
+    def _whole_blocks(self, most: int) -> list[BlockFitted]:
+        blocks: list[BlockFitted] = []
+        while len(blocks) < most and (entry := self._whole_entry(_block(len(blocks)))):
+            blocks.append(BlockFitted(**entry["figures"]))
+        return blocks
+
+    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+        return {key: np.array(array) for key, array in map_tensors(self.folder / f"{name}.safetensors").items()}
+
+    def result(self) -> dict[str, Any] | None:
+        """What `finish` was given, if the job is finished."""
+        return self._checked_json(_RESULT_FILE)
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self.wait()
+        self._commit_json(_RESULT_FILE, result)
+
+    def wait(self) -> None:
+        if self._last_write is not None:
+            self._last_write.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write_entry(self, name: str, tensors: Mapping[str, np.ndarray], facts: dict[str, Any]) -> None:
+        lazy = {key: LazyTensor.of(tensor) for key, tensor in tensors.items()}
+        commit(self.folder / f"{name}.safetensors", lambda path: write_tensors(path, lazy))
+        self._commit_json(f"{name}.json", facts | {"sha256": digest_of(self.folder / f"{name}.safetensors")})
+
+    def _whole_entry(self, name: str) -> dict[str, Any] | None:
+        entry, tensors = self._checked_json(f"{name}.json"), self.folder / f"{name}.safetensors"
+        return entry if entry and tensors.is_file() and entry["sha256"] == digest_of(tensors) else None
+
+    def _commit_json(self, name: str, content: dict[str, Any]) -> None:
+        commit(self.folder / name, lambda path: write_json(path, {"content": content, "sha256": json_digest(content)}))
+
+    def _checked_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            stored = read_json(self.folder / name)
+        except JaxoffError:
+            return None
+        return stored.get("content") if stored.get("sha256") == json_digest(stored.get("content")) else None
+
+
+def _block(index: int) -> str:
+    return f"block-{index:05}"

@@ -1,0 +1,113 @@
+"""A loss at the head, and its gradient back to the final hidden state."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.data.inputs import IGNORED, Batch
+from jaxoff.data.samples import next_tokens
+from jaxoff.models.parts.layers import matmul
+from jaxoff.parallel.moves import fetched
+from jaxoff.runtime.footprint import KEPT_LOGITS_BYTES
+from jaxoff.runtime.scoring import TokenScores, token_scores
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.walk import Head
+
+CustomLoss = Callable[[jax.Array, Any], jax.Array]  # (logits, batch) -> a scalar
+
+
+class Objective:
+    """The mean next-token loss over some batches; or the mean KL from a reference; or the caller's own loss.
+
+    Call it with their final flows. `loss` is then the value.
+
+    Args:
+        reference: its head, and its final flows for these batches.
+        head_sink: gets the first token of each piece of the head, and the gradient of its [tokens, width] rows.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        batches: Sequence[Batch],
+        reference: tuple[Head, Iterable[Any]] | None = None,
+        custom: CustomLoss | None = None,
+        head_sink: Callable[[int, jax.Array], None] | None = None,
+    ) -> None:
+        self._head, self._batches, self._custom, self._head_sink = head, batches, custom, head_sink
+        self._reference = None if reference is None else (reference[0], iter(reference[1]))
+        self.tokens = 0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)
+        if not custom and not self.tokens:
+            raise JaxoffError("The batch has no token to predict: every label is -100.")
+        self.loss = 0.0
+
+    def __call__(self, finals: Store) -> Store:
+        pairs = zip(self._batches, finals, strict=True)
+        return finals.empty_like().fill({"hidden": self._back(batch, flow["hidden"])} for batch, flow in pairs)
+
+    def _back(self, batch: Batch, hidden: jax.Array) -> jax.Array:
+        by_piece = self._custom_cotangents if self._custom else self._cotangents
+        total: Any = None
+        for start, cotangent, rows in zip(self._head.starts, by_piece(batch, hidden), self._head.rows(), strict=True):
+            total = _add_product(total, cotangent, rows)
+            if self._head_sink is not None:
+                self._head_sink(start, _head_gradient(cotangent, hidden))
+        return total
+
+    def _cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
+        labels, starts, tokens = self._head.site.batch(
+            (next_tokens(batch), list(self._head.starts), np.float32(self.tokens))
+        )
+        models = [(self._head, hidden)]
+        if self._reference is not None:
+            models.append((self._reference[0], next(self._reference[1])["hidden"]))
+        # The softmax needs a first pass over all the pieces. They are made again if they are too large to keep.
+        keep = labels.size * self._head.starts.stop * 4 * len(models) <= KEPT_LOGITS_BYTES
+        first: list[Iterable[jax.Array]] = [list(head.pieces(x)) if keep else head.pieces(x) for head, x in models]
+        scores = token_scores(labels, starts, *first)
+        per_token = fetched(scores.loss if self._reference is None else scores.kl)
+        self.loss += float(per_token.sum(dtype=np.float64)) / self.tokens
+        for start, *logits in zip(starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True):
+            yield _softmax_cotangent(labels, start, tokens, scores, *logits)
+
+    def _custom_cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
+        def scalar(logits: jax.Array) -> jax.Array:
+            assert self._custom is not None
+            if jnp.ndim(value := self._custom(logits, batch)):
+                raise JaxoffError(f"The loss returned shape {value.shape}; expected a scalar. Take its mean.")
+            return value
+
+        loss, cotangent = jax.value_and_grad(scalar)(self._head(hidden))
+        self.loss += float(fetched(loss))
+        yield from jnp.split(cotangent, list(self._head.starts[1:]), axis=-1)
+
+
+@jax.jit
+def _softmax_cotangent(
+    labels: jax.Array,
+    start: jax.Array,
+    tokens: jax.Array,
+    scores: TokenScores,
+    logits: jax.Array,
+    reference_logits: jax.Array | None = None,
+) -> jax.Array:
+    if reference_logits is None:
+        target = jax.nn.one_hot(labels - start, logits.shape[-1])
+    else:
+        target = jnp.exp(reference_logits - scores.reference_log_total[..., None])
+    gap = jnp.exp(logits - scores.log_total[..., None]) - target
+    return jnp.where(labels[..., None] != IGNORED, gap / tokens, 0)
+
+
+@jax.jit
+def _add_product(total: jax.Array | None, cotangent: jax.Array, rows: jax.Array) -> jax.Array:
+    return matmul(cotangent, rows) + (0 if total is None else total)
+
+
+@jax.jit
+def _head_gradient(cotangent: jax.Array, hidden: jax.Array) -> jax.Array:
+    return matmul(cotangent.reshape(-1, cotangent.shape[-1]).T, hidden.reshape(-1, hidden.shape[-1]))

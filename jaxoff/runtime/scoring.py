@@ -1,0 +1,127 @@
+"""Next-token statistics from final hidden states, gathered over pieces of the vocabulary.
+
+The logits of a batch are never whole: at 128k tokens of vocabulary they would be gigabytes.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.core.display import html_table
+from jaxoff.core.errors import JaxoffError
+from jaxoff.data.inputs import IGNORED, Batch
+from jaxoff.data.samples import next_tokens
+from jaxoff.parallel.moves import fetched
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.walk import Head
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means over the predicted tokens. The last three are None without a reference.
+
+    Attributes:
+        kl: KL(reference || model), in nats per token.
+        top1_agreement: the share of tokens where both models rank the same token first.
+    """
+
+    tokens: int
+    perplexity: float
+    reference_perplexity: float | None = None
+    kl: float | None = None
+    top1_agreement: float | None = None
+
+    def summary(self) -> dict[str, str]:
+        figures = {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: str(value) if name == "tokens" else f"{value:.5g}" for name, value in figures.items()}
+
+    def _repr_html_(self) -> str:
+        return html_table(self.summary().items())
+
+
+class TokenScores(NamedTuple):
+    """Each is [batch, length]. The first five are 0 where there is no label."""
+
+    counted: jax.Array
+    loss: jax.Array
+    reference_loss: jax.Array
+    kl: jax.Array
+    agreed: jax.Array
+    log_total: jax.Array  # of the softmax
+    reference_log_total: jax.Array
+
+
+class _Summary(NamedTuple):
+    """Of one model's logits over a part of the vocabulary. Each is [batch, length]."""
+
+    log_total: jax.Array
+    top: jax.Array
+    top_token: jax.Array
+    label_logit: jax.Array  # 0 where the label is in another part
+
+
+def score(
+    batches: Iterable[Batch], model: tuple[Head, Store], reference: tuple[Head, Store] | None = None
+) -> Evaluation:
+    """Each model is its head, and the final flows of `batches`."""
+    heads, finals = zip(*filter(None, (model, reference)), strict=True)
+    starts = heads[0].site.whole(list(heads[0].starts))
+    totals = np.zeros(5)  # in float64, over millions of tokens
+    for batch, *flows in zip(batches, *finals, strict=True):
+        labels = heads[0].site.batch(next_tokens(batch))
+        logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
+        per_token = fetched(token_scores(labels, starts, *logits))
+        totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
+    tokens, loss, reference_loss, kl, agreed = totals
+    if not tokens:
+        raise JaxoffError("The data has no token to predict.")
+    with np.errstate(over="ignore"):
+        perplexity, reference_perplexity = np.exp(np.array([loss, reference_loss]) / tokens).tolist()
+    if reference is None:
+        return Evaluation(int(tokens), perplexity)
+    return Evaluation(
+        int(tokens), perplexity, reference_perplexity, float(np.maximum(kl / tokens, 0)), float(agreed / tokens)
+    )
+
+
+def token_scores(labels: jax.Array, starts: Iterable[jax.Array], *logits: Iterable[jax.Array]) -> TokenScores:
+    """`logits` are the model's pieces, and perhaps the reference's. `starts` are the pieces' first tokens."""
+    return _combine(labels, [_summarize(labels, start, *piece) for start, *piece in zip(starts, *logits, strict=True)])
+
+
+@jax.jit
+def _summarize(labels: jax.Array, start: jax.Array, *logits: jax.Array) -> tuple[_Summary, _Summary, jax.Array]:
+    """The model's summary, the reference's, and the mean gap between their logits under the reference."""
+
+    def summary(logits: jax.Array) -> _Summary:
+        is_label = start + jnp.arange(logits.shape[-1]) == labels[..., None]
+        top, label_logit = logits.max(axis=-1), jnp.where(is_label, logits, 0).sum(axis=-1)
+        return _Summary(jax.nn.logsumexp(logits, axis=-1), top, start + logits.argmax(axis=-1), label_logit)
+
+    model, reference = logits[0], logits[-1]
+    return summary(model), summary(reference), (jax.nn.softmax(reference) * (reference - model)).sum(axis=-1)
+
+
+@jax.jit
+def _combine(labels: jax.Array, parts: list[tuple[_Summary, _Summary, jax.Array]]) -> TokenScores:
+    def whole(parts: _Summary) -> _Summary:
+        top_token = jnp.take_along_axis(parts.top_token, parts.top.argmax(axis=0)[None], axis=0)[0]
+        log_total = jax.nn.logsumexp(parts.log_total, axis=0)
+        return _Summary(log_total, parts.top.max(axis=0), top_token, parts.label_logit.sum(axis=0))
+
+    model_parts, reference_parts, gaps = jax.tree.map(lambda *pieces: jnp.stack(pieces), *parts)
+    model, reference = whole(model_parts), whole(reference_parts)
+    gap = (jax.nn.softmax(reference_parts.log_total, axis=0) * gaps).sum(axis=0)
+    per_token = (
+        1,
+        model.log_total - model.label_logit,
+        reference.log_total - reference.label_logit,
+        gap + (model.log_total - reference.log_total),
+        model.top_token == reference.top_token,
+    )
+    counted, loss, reference_loss, kl, agreed = (jnp.where(labels != IGNORED, value, 0) for value in per_token)
+    return TokenScores(counted, loss, reference_loss, kl, agreed, model.log_total, reference.log_total)

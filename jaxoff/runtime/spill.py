@@ -1,0 +1,164 @@
+"""The disk tier for activations: checksummed chunks, written behind and read ahead through Orbax."""
+
+import itertools
+import math
+import shutil
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import xxhash
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.orbax_context import orbax_context
+from jaxoff.parallel import hosts
+from jaxoff.parallel.moves import Span, assembled, local_shards, local_spans
+from jaxoff.parallel.submesh import Site
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.tiers import one_ahead
+
+CHUNK_BYTES = 24 * 2**20  # a save costs tens of milliseconds before its first byte
+_ALIGNMENT = 64
+_PLAIN_FILE = "data"  # among several processes, where Orbax lets none of them save by itself
+
+
+class DamagedSpillError(JaxoffError):
+    """A chunk is gone or changed. Spill is scratch: whoever owns the walk can compute it again."""
+
+
+class _Chunk(NamedTuple):
+    path: Path
+    layouts: list[Any]  # each batch, as a tree of shapes, dtypes and shardings
+    checksum: Future[int]  # done once the chunk is on disk
+
+
+class Spill:
+    """A scratch folder, and the one thread that writes to it."""
+
+    def __init__(self, folder: Path, prefetch: bool) -> None:
+        self.folder, self.prefetch = folder.absolute(), prefetch  # Orbax refuses relative paths
+        self._numbers = itertools.count()
+        self._writer = ThreadPoolExecutor(1, "jaxoff-spill")
+        self._last_write: Future[int] | None = None
+        shutil.rmtree(self.folder, ignore_errors=True)  # what a dead run left
+
+    def write(self, data: np.ndarray) -> tuple[Path, Future[int]]:
+        if self._last_write is not None:
+            self._last_write.result()  # so that at most one chunk waits in memory
+        path = self.folder / str(next(self._numbers))
+        self._last_write = self._writer.submit(_save, path, data)
+        return path, self._last_write
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class DiskStore(Store):
+    def __init__(self, site: Site, spill: Spill) -> None:
+        super().__init__(site)
+        self._spill = spill
+        self._chunks: list[_Chunk] = []
+        self._layouts: list[Any] = []
+        self._buffer, self._filled = np.empty(0, np.uint8), 0
+        weakref.finalize(self, _remove, self._chunks).atexit = False
+
+    def _keep(self, batch: Any) -> None:
+        layout = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), batch)
+        size = _stored_bytes(layout)
+        if self._filled + size > len(self._buffer):
+            self.flush()
+            self._buffer = _aligned(max(size, CHUNK_BYTES))
+        self._layouts.append(self._layouts[-1] if self._layouts[-1:] == [layout] else layout)
+        for views, leaf in zip(_views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True):
+            for span, shard in local_shards(leaf).items():
+                views[span][...] = jax.device_get(shard)
+        self._filled += size
+
+    def flush(self) -> None:
+        if self._layouts:
+            # Orbax refuses an empty array.
+            path, checksum = self._spill.write(self._buffer[: self._filled] if self._filled else _aligned(1))
+            self._chunks.append(_Chunk(path, self._layouts, checksum))
+        self._layouts, self._buffer, self._filled = [], np.empty(0, np.uint8), 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.flush()
+        for layouts, data in one_ahead(_read, self._chunks, self._spill.prefetch):
+            for layout in layouts:
+                pairs = zip(jax.tree.leaves(layout), _views(data, layout), strict=True)
+                leaves = [assembled(leaf.shape, leaf.sharding, views.__getitem__) for leaf, views in pairs]
+                data = data[_stored_bytes(layout) :]
+                yield jax.tree.unflatten(jax.tree.structure(layout), leaves)
+
+    def __len__(self) -> int:
+        return sum(len(chunk.layouts) for chunk in self._chunks) + len(self._layouts)
+
+    def empty_like(self) -> Store:
+        return DiskStore(self.site, self._spill)
+
+
+def _stored_bytes(layout: Any) -> int:
+    return sum(len(local_spans(leaf.shape, leaf.sharding)) * _shard_room(leaf) for leaf in jax.tree.leaves(layout))
+
+
+def _shard_room(leaf: Any) -> int:
+    return -(-math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _aligned(size: int) -> np.ndarray:
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _views(data: np.ndarray, layout: Any) -> Iterator[dict[Span, np.ndarray]]:
+    """This process's shards of a batch's leaves, one after the other from the start of `data`."""
+    for leaf in jax.tree.leaves(layout):
+        shape, views = leaf.sharding.shard_shape(leaf.shape), {}
+        for span in local_spans(leaf.shape, leaf.sharding):
+            views[span] = data[: math.prod(shape) * leaf.dtype.itemsize].view(leaf.dtype).reshape(shape)
+            data = data[_shard_room(leaf) :]
+        yield views
+
+
+def _save(path: Path, data: np.ndarray) -> int:
+    try:
+        if hosts.several():
+            path.mkdir(parents=True)
+            data.tofile(path / _PLAIN_FILE)
+        else:
+            with orbax_context() as orbax:
+                orbax.save(path, {"data": data})
+    except FileNotFoundError as error:
+        raise DamagedSpillError(f"{path.parent} was removed while activations were written to it.") from error
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
+        raise JaxoffError(
+            f"Writing activations to {path.parent} failed: {error}. Make room, or choose another offload "
+            "folder. Finished blocks are kept, and the same command goes on from them."
+        ) from error
+    return xxhash.xxh3_64_intdigest(data.data)
+
+
+def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
+    checksum = chunk.checksum.result()
+    try:
+        if hosts.several():
+            data = np.fromfile(chunk.path / _PLAIN_FILE, np.uint8)
+        else:
+            with orbax_context() as orbax:
+                data = orbax.load(chunk.path)["data"]
+    except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
+        raise DamagedSpillError(f"The spilled activations in {chunk.path} cannot be read.") from error
+    # Orbax loads a flipped byte without complaint.
+    if not isinstance(data, np.ndarray) or xxhash.xxh3_64_intdigest(data.data) != checksum:
+        raise DamagedSpillError(f"The spilled activations in {chunk.path} have changed on disk.")
+    return chunk.layouts, data
+
+
+def _remove(chunks: list[_Chunk]) -> None:
+    for chunk in chunks:
+        chunk.checksum.add_done_callback(lambda _, path=chunk.path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]

@@ -1,0 +1,96 @@
+"""Batches of activations that wait off the device, and come back to it one at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import jax
+
+from jaxoff.parallel.submesh import Site
+from jaxoff.runtime.tiers import to_device, to_host
+
+
+class Store(ABC):
+    """Written once from start to end, then read in that order any number of times.
+
+    There is no random access, so a store can live on disk. Its memory goes when the last reference does.
+    A batch comes back to the devices that it came from, and each process keeps only their shards.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self.site = site  # where a walk starts
+
+    def append(self, batch: Any) -> None:
+        """Add a pytree of arrays."""
+        self._keep(jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else self.site.batch(leaf), batch))
+
+    @abstractmethod
+    def _keep(self, batch: Any) -> None: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]:
+        """The batches, on the device."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def empty_like(self) -> "Store":
+        """A new store on the same tier."""
+
+    def flush(self) -> None:  # noqa: B027 - only a store on disk holds anything back
+        """Called after the last `append`."""
+
+    def fill(self, batches: Iterable[Any]) -> Self:
+        for batch in batches:
+            self.append(batch)
+        self.flush()
+        return self
+
+    def map(self, function: Callable[[Any], Any]) -> "Store":
+        return self.empty_like().fill(map(function, self))
+
+
+class HostStore(Store):
+    _put = staticmethod(to_host)
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._batches: list[Any] = []
+
+    def _keep(self, batch: Any) -> None:
+        # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
+        jax.block_until_ready(self._batches[-1:])
+        self._batches.append(self._put(batch))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(to_device, self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def empty_like(self) -> Store:
+        return type(self)(self.site)
+
+
+class DeviceStore(HostStore):
+    _put = staticmethod(to_device)
+
+
+def first_tokens(flows: Store, count: int) -> Iterator[Any]:
+    """The first batches, up to about so many tokens. Whole runs of 8 samples, so that most batch sizes agree."""
+    samples = 0
+    for flow in flows:
+        yield flow
+        rows, length = flow["mask"].shape
+        samples += rows
+        if samples >= -(-count // (8 * length)) * 8:
+            return
+
+
+def fold(step: Callable[..., Any], state: Any, *stores: Iterable[Any]) -> Any:
+    """`state = step(state, *batches)` over stores of equal length."""
+    for batches in zip(*stores, strict=True):
+        # These batches are already on their way. Waiting here keeps later ones from queuing behind them.
+        state = step(jax.block_until_ready(state), *batches)
+    return state

@@ -1,0 +1,79 @@
+"""Every move between memories. The CPU backend has the same memory kinds, so it runs the same code."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+from jaxoff.core.filemap import release
+from jaxoff.core.parallel import Parallel
+from jaxoff.parallel.submesh import DEVICE, PINNED, working_device
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An `Offload` with every "auto" decided, and the devices. A tier is "device", "host" or "disk"."""
+
+    weights: str
+    activations: str
+    blocks_per_group: int
+    prefetch: bool
+    parallel: Parallel
+
+    def __str__(self) -> str:
+        group = "1 block" if self.blocks_per_group == 1 else f"{self.blocks_per_group} blocks"
+        prefetch = "with" if self.prefetch else "without"
+        return f"weights on {self.weights}, activations on {self.activations}, {group} at a time, {prefetch} prefetch"
+
+
+def to_device(tree: Any) -> Any:
+    """Each array stays on the devices that it has. A `Site` gives them to those that have none."""
+    return _in_memory(DEVICE, tree)
+
+
+def to_host(tree: Any) -> Any:
+    """To pinned memory, from which a transfer to the device overlaps with computation."""
+    return _in_memory(PINNED, tree)
+
+
+def _in_memory(kind: str, tree: Any) -> Any:
+    def sharding(leaf: Any) -> Any:
+        own = leaf.sharding if isinstance(leaf, jax.Array) else SingleDeviceSharding(working_device())
+        return own.with_memory_kind(kind)
+
+    return jax.device_put(tree, jax.tree.map(sharding, tree))
+
+
+def read_in(move: Callable[[Any], Any], tree: Any) -> Any:
+    """`move` for weights that may be mapped: their file's pages are let go once they are read."""
+    moved = jax.block_until_ready(move(tree))
+    release(tree)
+    return moved
+
+
+def one_ahead(fetch: Callable[[Item], Result], items: Iterable[Item], enabled: bool) -> Iterator[Result]:
+    """`map(fetch, items)`, with the next item fetched in a thread while the caller works on this one."""
+    if not enabled:
+        yield from map(fetch, items)
+        return
+    device = working_device()
+
+    def fetch_there(item: Item) -> Result:
+        with jax.default_device(device):  # the caller's choice is local to its thread
+            return fetch(item)
+
+    with ThreadPoolExecutor(1, "jaxoff-prefetch") as thread:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(thread.submit(fetch_there, item))
+            if len(pending) > 1:
+                yield pending.popleft().result()
+        if pending:
+            yield pending.popleft().result()

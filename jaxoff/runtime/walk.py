@@ -1,0 +1,200 @@
+"""The forward walk: a chain of stages, and then the head, with only the part in work on the device."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import groupby
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.core.filemap import release
+from jaxoff.models.names import Leaves
+from jaxoff.models.params import Params, checked_leaves
+from jaxoff.models.parts.block import Axis
+from jaxoff.models.parts.layers import Cache, Flow, matmul, matmul_dtype
+from jaxoff.models.stage import Blueprint, Stage, activation_settings, schemes_in, unpacked
+from jaxoff.parallel import hosts
+from jaxoff.parallel.moves import fetched, in_turn
+from jaxoff.parallel.pipeline import sites_by_stage, under_way
+from jaxoff.parallel.submesh import DEVICE, Site, sites_of
+from jaxoff.parallel.table import as_batch, as_weights
+from jaxoff.quant.qarray import QArray, dense, is_quantized
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.stream import WeightSet, WeightStream
+from jaxoff.runtime.tiers import Placement
+
+HEAD_PIECE = 8192  # tokens of the vocabulary
+
+
+def ready(weights: Leaves) -> Leaves:
+    """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
+    kernels = {name: _for_matmul(leaf) for name, leaf in weights.items() if name.endswith(".kernel")}
+    return weights | kernels | activation_settings(schemes_in(weights))
+
+
+@jax.jit
+def _for_matmul(kernel: Any) -> jax.Array:
+    return dense(kernel).astype(matmul_dtype())
+
+
+def bound(blueprint: Blueprint, weights: Leaves) -> Any:
+    """Under `jit`: the module around its dense weights."""
+    return blueprint.bind(as_weights(blueprint.axes, unpacked(weights)))
+
+
+@partial(jax.jit, static_argnums=0)
+def run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
+    return as_batch(bound(blueprint, weights)(flow))
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _run_cached(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
+    cache = dict(cache)
+    return as_batch(bound(blueprint, weights)(flow, cache)), cache
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A stage while its weights are on the device."""
+
+    stage: Stage
+    site: Site
+    weights: Leaves
+    table: np.ndarray | QArray | None  # the token table, which stays behind: only the rows in use travel
+
+    def __call__(self, flow: Flow) -> Flow:
+        return run_stage(self.stage.blueprint, *self.looked_up(flow))
+
+    def cached(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
+        return _run_cached(self.stage.blueprint, *self.looked_up(flow), cache)
+
+    def looked_up(self, flow: Flow) -> tuple[Leaves, Flow]:
+        """The weights and the flow, which may come from an earlier pipeline stage, as the module takes them."""
+        flow = self.site.batch(flow)
+        if self.table is None or self.stage.token_table is None:
+            return self.weights, flow
+        tokens = fetched(flow["tokens"])
+        rows = self.table.columns(tokens.ravel()).T if isinstance(self.table, QArray) else self.table[tokens.ravel()]
+        renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
+        release(self.table)
+        return self.weights | {self.stage.token_table: self.site.whole(rows)}, flow | {
+            "tokens": self.site.batch(renumbered)
+        }
+
+
+class Chain:
+    """Groups of stages with their weights: by default all of the model's, in groups of the placement's size.
+
+    A pipeline whose weights all stay on their devices is one group, so that its stages work at the same time.
+    """
+
+    def __init__(self, params: Params, placement: Placement, groups: Sequence[Sequence[Stage]] | None = None) -> None:
+        leaves, parallel = checked_leaves(params), placement.parallel
+        hosts.check_same_arrays(leaves, "model")
+        groups = groups_of(params.architecture.stages, placement.blocks_per_group) if groups is None else groups
+        self.stages = [stage for group in groups for stage in group]
+        resident = placement.weights == "device" and parallel.devices > 1
+        self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
+        self._groups = [self.stages] if self.overlap > 1 else groups
+        self._sites = sites_by_stage(params.architecture, parallel)
+        self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
+        weights = {stage: stage.weights(leaves) for stage in self.stages}
+        self._tables = {
+            stage: fetched(weights[stage].pop(stage.token_table))
+            for stage in self.stages
+            if stage.token_table and _stays_behind(weights[stage][stage.token_table], resident)
+        }
+        sets = [
+            [WeightSet(weights[stage], partial(self._sites[stage.name].weights, stage.blueprint)) for stage in group]
+            for group in self._groups
+        ]
+        self._stream = WeightStream(sets, placement)
+        self.close = self._stream.close
+
+    def groups(self, backwards: bool = False) -> Iterator[list[Visit]]:
+        stages = reversed(self._groups) if backwards else self._groups
+        for group, weights in zip(stages, self._stream.visits(backwards), strict=True):
+            yield [self._visit(stage, own) for stage, own in zip(group, weights, strict=True)]
+
+    def _visit(self, stage: Stage, weights: Leaves) -> Visit:
+        site = self._sites[stage.name]
+        for name, source in stage.own.items() if self.scales else ():
+            if source in self.scales:
+                scales = site.weights(stage.blueprint, {name: self.scales[source]})[name]
+                weights[name] = replace(weights[name], scales=scales)
+        return Visit(stage, site, weights, self._tables.get(stage))
+
+    def __iter__(self) -> Iterator[Visit]:
+        return (visit for group in self.groups() for visit in group)
+
+    def __call__(self, *flows: Flow) -> list[Flow]:
+        """For a few batches that stay on the device."""
+        for group in self.groups():
+            flows = jax.block_until_ready(tuple(through_group(group, flow) for flow in flows))
+        return list(flows)
+
+    def forward(self, flows: Store, on_progress: Callable[[int, int], None] = lambda *_: None) -> Store:
+        """Every batch passes a group of stages before the next group comes to the device."""
+        on_progress(done := 0, len(self.stages))
+        for group in self.groups():
+            flows = flows.empty_like().fill(under_way(map(partial(through_group, group), flows), self.overlap))
+            on_progress(done := done + len(group), len(self.stages))
+        return flows
+
+
+def _stays_behind(table: Any, resident: bool) -> bool:
+    """On the device a quantized table would be unpacked whole for every batch."""
+    return is_quantized(table) or (isinstance(table, np.ndarray) and not resident)
+
+
+def through_group(group: Sequence[Visit], flow: Flow) -> Flow:
+    return reduce(lambda flow, visit: visit(flow), group, flow)
+
+
+def groups_of(stages: Sequence[Stage], blocks_per_group: int) -> list[Sequence[Stage]]:
+    """Runs of consecutive blocks. Each other stage is a group of its own."""
+    groups: list[Sequence[Stage]] = []
+    for is_block, same_kind in groupby(stages, lambda stage: stage.blueprint.is_block):
+        run, size = list(same_kind), blocks_per_group if is_block else 1
+        groups += (run[start : start + size] for start in range(0, len(run), size))
+    return groups
+
+
+class Head:
+    """The matrix that makes the logits, in pieces of the vocabulary: neither it nor they need fit whole."""
+
+    def __init__(self, params: Params, placement: Placement) -> None:
+        architecture = params.architecture
+        self.starts, self.site = range(0, architecture.vocab_size, HEAD_PIECE), sites_of(placement.parallel)[-1]
+        matrix = checked_leaves(params)[architecture.head]
+        pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
+        place = partial(_by_vocabulary, self.site)
+        # A slice of a sharded matrix comes out replicated, so each is split again before the next is made.
+        sharded = not self.site.alone and isinstance(jax.tree.leaves(matrix)[0], jax.Array)
+        sets = (place({"rows": piece}) if sharded else {"rows": piece} for piece in pieces)
+        with in_turn():
+            self._stream = WeightStream([[WeightSet(leaves, place)] for leaves in sets], placement)
+        self.close = self._stream.close
+
+    def rows(self) -> Iterator[jax.Array]:
+        """Each piece on the device, [tokens, width]."""
+        return (dense(piece["rows"]) for (piece,) in self._stream.visits())
+
+    def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
+        """The logits, from the first token of the vocabulary on."""
+        return (jax.block_until_ready(_logits(hidden, rows)) for rows in self.rows())
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
+
+
+def _by_vocabulary(site: Site, piece: Leaves, kind: str = DEVICE) -> Leaves:
+    return {"rows": site.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
+
+
+@jax.jit
+def _logits(hidden: jax.Array, rows: Any) -> jax.Array:
+    return matmul(hidden, rows.T)

@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import jaxoff
+from jaxoff import Training
+from jaxoff.algorithms.solve import ANNEALING_STEPS
+from tests.tiny import SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized
+
+
+@pytest.fixture(scope="module")
+def smollm_start():
+    """Its first block, and real prose that every Python has: the language reference."""
+    from pydoc_data.topics import topics
+
+    params = jaxoff.load(SMOLLM)
+    ids = params.tokenizer(" ".join(" ".join(topics.values()).split())[:200_000], verbose=False).input_ids
+    starts = np.linspace(0, len(ids) - 128, 64).astype(int)
+    return first_blocks(params, 1), np.stack([ids[start : start + 128] for start in starts])
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("bits", "ratio"), [(3, 0.5), pytest.param(8, 0.95, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
+def test_training_alone_lowers_the_loss_of_a_real_block(smollm_start, bits, ratio):
+    params, tokens = smollm_start
+    (block,) = quantized(params, bits=bits, data=tokens, training=Training(init="rtn")).report.blocks
+    assert block.loss_after < ratio * block.loss_before
+
+
+def test_it_changes_weights_scales_zero_points_norms_and_biases(folder_of):
+    params = jaxoff.load(folder_of("gpt2"))
+    start, trained = (quantized(params, method=method, training=Training(init="rtn")) for method in ("rtn", "block_ap"))
+    before, after = (jax.tree.leaves_with_path(each["transformer"]["h"]["0"]) for each in (start, trained))
+    assert len(before) == 4 * (3 + 1) + 2 * 2  # codes, scales, zero points and bias; scale and bias
+    for (path, old), (_, new) in zip(before, after, strict=True):
+        assert (old != new).any(), path
+
+
+def test_a_diverging_run_keeps_the_best_state(llama, monkeypatch):
+    monkeypatch.setitem(ANNEALING_STEPS, "solve", ANNEALING_STEPS["block_ap"])
+    wild = quantized(llama, training=Training(weight_lr=1e6, quant_lr=1e6))
+    assert_same_leaves(wild, quantized(llama, method="solve"))
+
+
+def test_early_stop_ends_a_block_that_does_not_improve(llama, monkeypatch):
+    from jaxoff.algorithms import block_ap
+
+    epochs, fold = [], block_ap.fold
+    monkeypatch.setattr(block_ap, "fold", lambda *arguments: epochs.append(1) or fold(*arguments))
+    quantized(first_blocks(llama, 1), training=Training(epochs=9, early_stop=2, weight_lr=0, quant_lr=0))
+    assert len(epochs) == 2
+
+
+def test_the_efficientqat_recipe(llama):
+    cfg = jaxoff.Config.efficientqat(3, 32, data=TOKENS)
+    assert (cfg.symmetric, cfg.training.weight_lr, jaxoff.Config.efficientqat(2).training.weight_lr) == (
+        False,
+        1e-5,
+        2e-5,
+    )
+    blocks = jaxoff.quantize(llama, replace(cfg, data=np.tile(TOKENS, (4, 1)))).report.blocks
+    assert all(block.loss_after < block.loss_before for block in blocks)

@@ -1,0 +1,93 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxoff
+from jaxoff import JaxoffError, Offload, Tuning
+from jaxoff.algorithms.e2e_qp import log_scale_gradient
+from jaxoff.core.events import Progress
+from jaxoff.models.names import flatten
+from jaxoff.quant.qarray import is_quantized
+from jaxoff.runtime import folders
+from tests.tiny import FAMILIES, TOKENS, VOCABULARY, assert_same_leaves, config, quantized, relative_error, rounded
+
+FAST = Tuning(lr=5e-3)
+
+
+def kernels_of(params):
+    return {name: leaf for name, leaf in flatten(params).items() if is_quantized(leaf)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_the_scales_move_and_kl_falls_on_other_tokens(tmp_path, folder_of, family):
+    reference = jaxoff.load(folder_of(family))
+    start = jaxoff.load(
+        jaxoff.export(
+            rounded(reference, bits=3, format="gptq" if family == "gpt2" else "auto"),
+            tmp_path,
+            "gptq" if family == "gpt2" else "auto",
+        )
+    )
+    tuned = jaxoff.tune(start, config(tuning=FAST), reference)
+    other = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
+    assert (
+        jaxoff.evaluate(tuned, other, reference=reference).kl
+        < 0.95 * jaxoff.evaluate(start, other, reference=reference).kl
+    )
+    for (path, old), new in zip(jax.tree.leaves_with_path(start), jax.tree.leaves(tuned), strict=True):
+        assert old.dtype == new.dtype
+        assert (old != new).any() == (path[-1] == jax.tree_util.GetAttrKey("scales")), path
+    assert tuned.report.held_out_kl == tuned.report.tuned.loss_after < tuned.report.tuned.loss_before
+
+
+def test_the_scales_gradient_is_autodiffs(llama):
+    from dataclasses import replace
+
+    kernel = next(iter(kernels_of(rounded(llama, bits=3, symmetric=False)).values()))
+    upstream = np.random.default_rng(0).normal(size=kernel.shape).astype(np.float32)
+    expected = jax.grad(
+        lambda logs: (upstream * replace(kernel, scales=kernel.scales * jax.numpy.exp(logs)).dequantize()).sum()
+    )
+    assert relative_error(log_scale_gradient(upstream, kernel), expected(np.zeros_like(kernel.scales))) < 1e-5
+
+
+def test_it_never_ends_worse(llama):
+    start = rounded(llama, bits=3)
+    assert_same_leaves(jaxoff.tune(start, config(tuning=Tuning(lr=1e3, accumulate=10)), llama), start)
+
+
+def test_next_token_loss_on_pairs_counts_only_the_answers(llama):
+    start, pairs = rounded(llama, bits=3), [{"source": "What is the answer? ", "target": "Yes"}] * 8
+    tuned = jaxoff.tune(start, config(data=pairs, tuning=Tuning(lr=5e-3, accumulate=2)))
+    before = jaxoff.evaluate(start, pairs[:1])
+    assert (before.tokens, tuned.report.tuned.loss, tuned.report.tuned.steps) == (3, "next_token", 4)
+    assert tuned.report.tuned.loss_after < tuned.report.tuned.loss_before == pytest.approx(np.log(before.perplexity))
+
+
+def test_a_rerun_goes_on_from_the_last_check_with_the_same_result(tmp_path, llama, work_root):
+    def stop(event):
+        if event == Progress("Tuning scales", 11, 20):
+            assert not any(map(folders.remove, work_root.iterdir()))  # the blocks' journal is still held
+            raise ZeroDivisionError
+
+    cfg, events = config(method="rtn", e2e_epochs=2, tuning=Tuning(lr=5e-3, accumulate=3)), []
+    with pytest.raises(ZeroDivisionError):
+        jaxoff.quantize(llama, cfg, on_event=stop)
+    resumed = jaxoff.quantize(llama, cfg, on_event=events.append, offload=Offload(weights="disk", activations="host"))
+    assert "Resuming: 9 of 20 steps" in str(events)
+    assert_same_leaves(resumed, jaxoff.quantize(llama, cfg, offload=Offload(dir=tmp_path / "fresh")))
+    assert jaxoff.load(jaxoff.export(resumed, tmp_path / "out")).report.tuned == resumed.report.tuned
+    assert not list(work_root.iterdir())
+
+
+def test_its_own_length_from_a_one_shot_iterable(llama):
+    data, tuning = iter(["abcdefghijk" * 23]), Tuning(seq_len=12, accumulate=100)
+    report = quantized(llama, method="rtn", data=data, seq_len=24, e2e_epochs=1, tuning=tuning).report
+    assert (report.calibration["samples"], report.tuned.steps) == (11, 1)
+
+
+def test_what_cannot_be_tuned(llama):
+    with pytest.raises(JaxoffError, match="no quantized layer"):
+        jaxoff.tune(llama, config(), llama)
+    with pytest.raises(JaxoffError, match="--reference"):
+        jaxoff.tune(rounded(llama), config(tuning=Tuning(loss="kl")))
