@@ -26,7 +26,7 @@ from random_models import llama_config, write_random_model
 
 import jaxoff
 from jaxoff.algorithms import block_ap, fitting, moments, solve
-from jaxoff.parallel.submesh import sites_of
+from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
 
 
@@ -142,7 +142,7 @@ def tiers(folder: Path) -> Iterator[dict[str, Any]]:
 def spills(folder: Path) -> Iterator[dict[str, Any]]:
     budget.return_freed_memory()
     with closing(spill.Spill(folder / "spill", prefetch=True)) as scratch:
-        store = spill.DiskStore(sites_of(jaxoff.Parallel())[0], scratch).fill([np.ones(2**22, np.float32)])
+        store = spill.DiskStore(submeshes_of(jaxoff.Parallel())[0], scratch).fill([np.ones(2**22, np.float32)])
         for count in range(1, 201):
             store = store.map(lambda batch: batch + 1)
             if count in (10, 200):

@@ -14,13 +14,13 @@ _TRUST = 0.7  # the power to which estimated sensitivities are raised
 
 
 @partial(jax.jit, static_argnums=2)
-def harms(fisher: jax.Array, weight: jax.Array, schemes: tuple[Scheme, ...]) -> jax.Array:
+def estimate_harms(fisher: jax.Array, weight: jax.Array, schemes: tuple[Scheme, ...]) -> jax.Array:
     """To second order, what rounding to each scheme adds to the loss, up to a common factor."""
     errors = (fake_quant(min_max(weight, scheme), scheme) - weight for scheme in schemes)
     return jnp.stack([(fisher * error**2).sum() for error in errors])
 
 
-def tempered(harm: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def temper_harms(harm: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Each row drawn towards the others' harm per weight.
 
     Later blocks repair part of a layer's error, which no estimate here sees. So a bit should move only

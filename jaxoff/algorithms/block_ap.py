@@ -14,11 +14,11 @@ from jaxoff.core.config import Training
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, activation_settings
-from jaxoff.parallel.table import as_weights
-from jaxoff.quant.grid import Latent, Scheme, fake_quant, per_row, round_to_dtype, storable_scale
+from jaxoff.parallel.table import constrain_weights
+from jaxoff.quant.grid import Latent, Scheme, expand_groups, fake_quant, round_to_dtype, storable_scale
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.runtime.store import Store, fold
-from jaxoff.runtime.walk import bound
+from jaxoff.runtime.walk import bind_sharded
 
 FINAL_RATE = 1 / 20
 # (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to lose.
@@ -94,13 +94,15 @@ def _step(
     def loss(variables: Variables) -> jax.Array:
         latents, vectors = _decode(recipe, anchors, variables)
         kernels = {name: fake_quant(latents[name], scheme) for name, scheme in recipe.schemes}
-        output = bound(recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.schemes)))(flow)
+        output = bind_sharded(
+            recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.schemes))
+        )(flow)
         error, count = error_sums(output, target, recipe.training.loss, sensitivity)
         return error / count
 
     variables, moments = state
     updates, moments = recipe.optimizer().update(jax.grad(loss)(variables), moments)
-    return as_weights(recipe.blueprint.axes, (optax.apply_updates(variables, updates), moments))
+    return constrain_weights(recipe.blueprint.axes, (optax.apply_updates(variables, updates), moments))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -113,7 +115,7 @@ def _packed(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
 @partial(jax.jit, static_argnums=0)
 def _first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> tuple[Variables, Any]:
     variables = _first_variables(recipe, anchors, start)
-    return as_weights(recipe.blueprint.axes, (variables, recipe.optimizer().init(variables)))
+    return constrain_weights(recipe.blueprint.axes, (variables, recipe.optimizer().init(variables)))
 
 
 def _first_variables(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Variables:
@@ -121,7 +123,7 @@ def _first_variables(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
     kernels, scales = {name: start[name].steps for name in start}, {name: start[name].scale for name in start}
     if recipe.raw:
-        kernels = {name: steps * per_row(scales[name], len(steps)) for name, steps in kernels.items()}
+        kernels = {name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()}
     else:
         vectors, scales = jax.tree.map(jnp.zeros_like, (vectors, scales))
     return {"weight": {"kernels": kernels, "vectors": vectors}, "quant": {"scales": scales, "zeros": zeros}}
@@ -135,7 +137,7 @@ def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict
         kernel, scale = weight["kernels"][name], quant["scales"][name]
         zero = jnp.full_like(scale, scheme.middle_code) if scheme.symmetric else quant["zeros"][name]
         if recipe.raw:
-            latents[name] = Latent(kernel / per_row(storable_scale(scale, scheme), len(kernel)), scale, zero)
+            latents[name] = Latent(kernel / expand_groups(storable_scale(scale, scheme), len(kernel)), scale, zero)
         else:
             latents[name] = Latent(kernel, anchors[name] * jnp.exp(scale * fineness(scheme)), zero)
     vectors = {}

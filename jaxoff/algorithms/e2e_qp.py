@@ -11,15 +11,15 @@ import optax
 
 from jaxoff.algorithms.block_ap import FINAL_RATE, fineness
 from jaxoff.core.config import Tuning
-from jaxoff.parallel.moves import fetched
-from jaxoff.quant.grid import grouped
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.quant.grid import split_groups
 from jaxoff.quant.qarray import QArray
 
 
 @jax.jit
 def log_scale_gradient(gradient: jax.Array, kernel: QArray) -> jax.Array:
     """From the gradient of the dense matrix. Every weight of a group is proportional to its scale."""
-    return grouped(gradient * kernel.dequantize(), kernel.scheme).sum(axis=1)
+    return split_groups(gradient * kernel.dequantize(), kernel.scheme).sum(axis=1)
 
 
 class Scales:
@@ -27,7 +27,7 @@ class Scales:
 
     def __init__(self, kernels: Mapping[str, QArray], tuning: Tuning, steps: int) -> None:
         self._kernels = kernels
-        self._first = {name: fetched(kernel.scales) for name, kernel in kernels.items()}
+        self._first = {name: fetch_whole(kernel.scales) for name, kernel in kernels.items()}
         ends = np.cumsum([kernel.scales.size for kernel in kernels.values()]).tolist()
         self._spans = {
             name: slice(end - kernels[name].scales.size, end) for name, end in zip(kernels, ends, strict=True)

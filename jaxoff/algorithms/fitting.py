@@ -16,12 +16,12 @@ from jaxoff.algorithms.solve import ANNEALING_STEPS, Surroundings, solve_block, 
 from jaxoff.core.config import Config
 from jaxoff.models.names import Leaves
 from jaxoff.models.stage import Blueprint, Stage, schemes_in
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grid import Scheme, min_max
 from jaxoff.quant.qarray import QArray, round_to_nearest
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import to_device, to_host
-from jaxoff.runtime.walk import ready, run_stage
+from jaxoff.runtime.walk import run_stage, unpack_kernels
 
 _min_max = jax.jit(min_max, static_argnames="scheme")
 
@@ -86,7 +86,7 @@ def fit_block(
 
 
 def _errors(packed: Leaves, weights: Leaves) -> dict[str, float]:
-    return {name: float(fetched(_distance(packed[name], to_device(weights[name])))) for name in schemes_in(packed)}
+    return {name: float(fetch_whole(_distance(packed[name], to_device(weights[name])))) for name in schemes_in(packed)}
 
 
 @jax.jit
@@ -132,4 +132,4 @@ def _candidates(
 
 
 def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:
-    return flows.map(partial(run_stage, blueprint, ready(weights))) if len(flows) else flows
+    return flows.map(partial(run_stage, blueprint, unpack_kernels(weights))) if len(flows) else flows

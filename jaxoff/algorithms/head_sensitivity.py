@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.solver import exact_matmul
 
 MOST_TOKENS = 2**14
 _LEAST_SHARE = 0.1  # of the median channel's sensitivity
 
 
-def drawn(labels: np.ndarray) -> np.ndarray:
+def draw_tokens(labels: np.ndarray) -> np.ndarray:
     """Tokens as often as the data has them."""
     return labels[:: -(-len(labels) // MOST_TOKENS)]
 
@@ -23,7 +23,7 @@ def head_sensitivity(columns: jax.Array, norm_scale: jax.Array) -> jax.Array | N
     the solve would pile its error into them.
     """
     fisher = _fisher(columns, norm_scale)
-    by_channel = np.diag(fetched(fisher))
+    by_channel = np.diag(fetch_whole(fisher))
     return fisher if by_channel.min() > _LEAST_SHARE * np.median(by_channel) else None
 
 

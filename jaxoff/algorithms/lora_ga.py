@@ -21,6 +21,6 @@ def adapter_from(gradient: jax.Array, rank: int, gamma: float) -> tuple[jax.Arra
 
 
 @jax.jit
-def shifted(kernel: jax.Array, a: jax.Array, scaled_b: jax.Array) -> jax.Array:
+def shift_base(kernel: jax.Array, a: jax.Array, scaled_b: jax.Array) -> jax.Array:
     """The base weights that give the original model again once the adapter is added."""
     return kernel.astype(jnp.float32) - exact_matmul(a, scaled_b)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.parts.layers import Flow, matmul
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.store import Store, fold
 
 MOST_DISCOUNT = 4
@@ -41,7 +41,7 @@ def error_sums(output: Flow, target: Flow, kind: str, sensitivity: jax.Array | N
 
 
 def mean_loss(outputs: Store, targets: Store, kind: str, sensitivity: jax.Array | None) -> float:
-    error, count = fetched(fold(partial(_add_error_sums, kind, sensitivity), None, outputs, targets))
+    error, count = fetch_whole(fold(partial(_add_error_sums, kind, sensitivity), None, outputs, targets))
     return float(error / count)
 
 

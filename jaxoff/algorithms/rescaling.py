@@ -14,11 +14,11 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.parts.block import Sublayer
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
-from jaxoff.parallel.table import as_weights
+from jaxoff.parallel.table import constrain_weights
 from jaxoff.quant.grid import Scheme, round_to_dtype
 from jaxoff.quant.solver import damping
 from jaxoff.runtime.store import Store, first_tokens, fold
-from jaxoff.runtime.walk import bound, ready
+from jaxoff.runtime.walk import bind_sharded, unpack_kernels
 
 _TOKENS = 2048  # enough for a size of each channel
 _BALANCE, _MOST_FACTOR = 1 / 8, 3
@@ -33,7 +33,9 @@ def rescaled(blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme
         return weights
     smooths = any(scheme.activation_bits for scheme in schemes.values())
     sizes = fold(
-        partial(_measure, blueprint, smooths, ready(weights)), None, flows if smooths else first_tokens(flows, _TOKENS)
+        partial(_measure, blueprint, smooths, unpack_kernels(weights)),
+        None,
+        flows if smooths else first_tokens(flows, _TOKENS),
     )
     return _rescaled(blueprint, smooths, tuple(schemes), weights, sizes)
 
@@ -62,7 +64,7 @@ def _measure(blueprint: Blueprint, smooths: bool, weights: Leaves, so_far: Sizes
         squares = jnp.where(flow["mask"][..., None], inputs**2, 0)
         return jnp.sqrt(squares.max(axis=(0, 1))) if smooths else squares.sum(axis=(0, 1))
 
-    block, sizes = bound(blueprint, weights), Sizes()
+    block, sizes = bind_sharded(blueprint, weights), Sizes()
     for sublayer in block.sublayers():
         mixed = block.mixed(sublayer, flow)
         sizes.append((size(block.normed(sublayer, flow)), size(mixed)))
@@ -97,7 +99,7 @@ def _rescaled(blueprint: Blueprint, smooths: bool, quantized: tuple[str, ...], w
             multiply(output, jnp.broadcast_to(factor[:, None], mixed.shape).reshape(-1, 1))
             for part in ("kernel", "bias"):
                 multiply(f"{sublayer.carrier}.{part}", 1 / factor.ravel())
-    return as_weights(blueprint.axes, weights)
+    return constrain_weights(blueprint.axes, weights)
 
 
 def _storable(vector: jax.Array | None, factor: jax.Array) -> jax.Array:

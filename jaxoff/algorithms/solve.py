@@ -17,14 +17,14 @@ from jaxoff.algorithms.moments import Measure, Moments, measured, of_inputs, of_
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow, matmul_dtype
 from jaxoff.models.stage import Blueprint, adapted_weight
-from jaxoff.parallel.moves import fetched
-from jaxoff.parallel.table import as_batch
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.parallel.table import constrain_batch
 from jaxoff.quant.grid import Latent, Scheme
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.solver import exact_matmul, input_curvature, output_curvature, remaining_share, solve_layer
 from jaxoff.runtime.store import HostStore, Store, first_tokens
 from jaxoff.runtime.tiers import to_device
-from jaxoff.runtime.walk import bound, ready
+from jaxoff.runtime.walk import bind_sharded, unpack_kernels
 
 ANNEALING_STEPS = {"solve": 10, "block_ap": 24}  # by method
 _SENSITIVITY_TOKENS = 10  # for each channel of the block
@@ -45,7 +45,7 @@ class Solved(NamedTuple):
 
 def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list[Store]:
     """`flows` before each sublayer, and after the last."""
-    trace, weights = [flows], ready(weights)
+    trace, weights = [flows], unpack_kernels(weights)
     for index in range(len(blueprint.sublayers)):
         trace.append(trace[-1].map(partial(_through, blueprint, index, weights)))
     return trace
@@ -62,13 +62,20 @@ def solve_block(
     with_outputs: bool,
 ) -> Solved:
     """The kernels that `schemes` names. They may wait on the host. `trace` is from `trace_sublayers`."""
-    site, latents, packed, current = inputs.site, dict[str, Latent](), dict(weights), ready(to_device(weights))
-    importance = HostStore(site).fill(map(token_weights, trace[-1]))  # one number a token, like the tokens themselves
+    submesh, latents, packed, current = (
+        inputs.submesh,
+        dict[str, Latent](),
+        dict(weights),
+        unpack_kernels(to_device(weights)),
+    )
+    importance = HostStore(submesh).fill(
+        map(token_weights, trace[-1])
+    )  # one number a token, like the tokens themselves
 
     def solve(layers: Sequence[str], known: Mapping[str, jax.Array | None], measure: Measure, *stores: Store) -> None:
         if not (names := [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]):
             return
-        moments = measured(measure, blueprint, index, current, site, *stores)
+        moments = measured(measure, blueprint, index, current, submesh, *stores)
         own = weights | to_device({name: weights[name] for name in names})
         residuals = {name: _residual(moments, adapted_weight(own, name), measure is of_output) for name in names}
         gram = moments.gram
@@ -76,18 +83,18 @@ def solve_block(
         reading = input_curvature(gram, around.scarcity).astype(matmul_dtype())
         for name in names:
             writing = None if known.get(name) is None else output_curvature(known[name]).astype(matmul_dtype())
-            weight, residual = site.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
+            weight, residual = submesh.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
             latent = solve_layer(weight, residual, reading, writing, around.scarcity, steps, schemes[name])
-            latents[name] = site.weight(blueprint.axes[name], latent)
+            latents[name] = submesh.weight(blueprint.axes[name], latent)
             del weight, residual, latent
-            packed[name] = site.weight(blueprint.axes[name], pack_latent(latents[name], schemes[name]))
-            current.update(ready({name: packed[name]}))
+            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latents[name], schemes[name]))
+            current.update(unpack_kernels({name: packed[name]}))
 
     for index, sublayer in enumerate(blueprint.sublayers):
         known: Leaves = {f"{sublayer.output}.kernel": around.sensitivity}
         if sublayer.attends:  # an MLP's matrices would be nearly diagonal, and large
             some = first_tokens(trace[index], _SENSITIVITY_TOKENS * blueprint.shapes[f"{sublayer.output}.kernel"][1])
-            known |= sensitivities(blueprint, index, current, site, some)
+            known |= sensitivities(blueprint, index, current, submesh, some)
         solve(sublayer.inputs, known, of_inputs, inputs, trace[index])
         solve(sublayer.memory_inputs, known, of_memory, inputs, trace[index])
         mixed = inputs.map(partial(_mixed, blueprint, index, _dtype_of_mixed(schemes), current))
@@ -102,8 +109,8 @@ def remaining_shares(
     blueprint: Blueprint, weights: Leaves, trace: Sequence[Store], scarcity: float
 ) -> dict[str, float]:
     """For each layer, the share of plain rounding's error that the solve is expected to leave."""
-    site, weights, shares = trace[0].site, ready(weights), dict[str, float]()
-    importance = HostStore(site).fill(map(token_weights, trace[-1]))
+    submesh, weights, shares = trace[0].submesh, unpack_kernels(weights), dict[str, float]()
+    importance = HostStore(submesh).fill(map(token_weights, trace[-1]))
     for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace, strict=False)):
         mixed = map(partial(_mixed, blueprint, index, matmul_dtype(), weights), flows)
         for layers, measure, more in (
@@ -112,9 +119,9 @@ def remaining_shares(
             ((sublayer.output,), of_output, (mixed, importance)),
         ):
             if layers:
-                gram = measured(measure, blueprint, index, weights, site, flows, flows, *more).gram
-                share = remaining_share(gram, site.whole(np.float32(scarcity)))
-                shares |= dict.fromkeys(layers, float(fetched(share)))
+                gram = measured(measure, blueprint, index, weights, submesh, flows, flows, *more).gram
+                share = remaining_share(gram, submesh.whole(np.float32(scarcity)))
+                shares |= dict.fromkeys(layers, float(fetch_whole(share)))
     return shares
 
 
@@ -132,17 +139,17 @@ def _residual(moments: Moments, weight: jax.Array, writes: bool) -> jax.Array:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _through(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow) -> Flow:
-    block = bound(blueprint, weights)
-    return as_batch(block.through(block.sublayers()[index], flow))
+    block = bind_sharded(blueprint, weights)
+    return constrain_batch(block.through(block.sublayers()[index], flow))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _mixed(blueprint: Blueprint, index: int, dtype: type, weights: Leaves, flow: Flow) -> jax.Array:
-    block = bound(blueprint, weights)
+    block = bind_sharded(blueprint, weights)
     return block.mixed(block.sublayers()[index], flow).astype(dtype)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _written(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, mixed: jax.Array) -> Flow:
-    block = bound(blueprint, weights)
-    return as_batch(block.written(block.sublayers()[index], flow, mixed))
+    block = bind_sharded(blueprint, weights)
+    return constrain_batch(block.written(block.sublayers()[index], flow, mixed))

@@ -15,7 +15,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     from jaxoff.parallel import hosts
 
     hosts.join(coordinator, processes, process_id)
-    _joined = hosts.several()
+    _joined = hosts.is_multiprocess()
     # Gloo announces each connection on stdout, which is for results.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     sys.stdout = os.fdopen(os.dup(1) if prints() else nowhere, "w", errors="backslashreplace")

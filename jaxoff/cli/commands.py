@@ -17,7 +17,7 @@ import typer
 
 import jaxoff
 from jaxoff.cli import cluster
-from jaxoff.cli.console import watching
+from jaxoff.cli.console import show_events
 from jaxoff.cli.flags import (
     Data,
     Format,
@@ -70,7 +70,7 @@ def quantize(
     from jaxoff.formats.destination import check_destination, same_disk
     from jaxoff.formats.loading import as_params, load_shapes
     from jaxoff.jobs.calibration import workload_of
-    from jaxoff.parallel.hosts import by_first
+    from jaxoff.parallel.hosts import run_on_first
     from jaxoff.runtime.budget import return_freed_chunks
     from jaxoff.runtime.folders import bytes_in, root_of
 
@@ -82,10 +82,10 @@ def quantize(
     cfg = replace(cfg, data=workload_of(shapes, cfg))
     planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
     journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
-    by_first(lambda: check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes))
+    run_on_first(lambda: check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes))
     if planned.placement.activations == "disk":
         return_freed_chunks()
-    with watching() as listener:
+    with show_events() as listener:
         listener(Note(f"Plan: {planned.in_brief()}"))
         quantized = jaxoff.quantize(jaxoff.load(model, revision=revision), cfg, on_event=listener)
     _export(quantized, out, cfg.format, overwrite)
@@ -136,7 +136,7 @@ def tune(
     """
     from jaxoff.formats.destination import check_destination
     from jaxoff.formats.exporting import checked_export
-    from jaxoff.parallel.hosts import by_first
+    from jaxoff.parallel.hosts import run_on_first
 
     check_integer("--e2e-epochs", e2e_epochs, 1)
     cfg = Config(
@@ -153,9 +153,9 @@ def tune(
     _check_spares_inputs(cfg, out)
     params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
     if teacher is not None:
-        by_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
-    by_first(lambda: checked_export(params, out, format, overwrite))
-    with watching() as listener:
+        run_on_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
+    run_on_first(lambda: checked_export(params, out, format, overwrite))
+    with show_events() as listener:
         tuned = jaxoff.tune(params, cfg, teacher, on_event=listener)
     _export(tuned, out, format, overwrite)
 
@@ -177,15 +177,15 @@ def lora_ga(
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
     from jaxoff.formats.destination import check_destination
     from jaxoff.models.params import checked_leaves
-    from jaxoff.parallel.hosts import by_first
+    from jaxoff.parallel.hosts import run_on_first
 
     _check_spares_inputs(cfg, out, out / "base")
     params = jaxoff.load(model, revision=revision)
     leaves = checked_leaves(params).values()
     size = jaxoff.plan(params, cfg).output_bytes if quantize_base else 4 * sum(leaf.size for leaf in leaves)
     for folder in (out, out / "base"):
-        by_first(partial(check_destination, folder, params.assets.folder, overwrite, size))
-    with watching() as listener:
+        run_on_first(partial(check_destination, folder, params.assets.folder, overwrite, size))
+    with show_events() as listener:
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
     result.save(out, cfg.format, overwrite=overwrite)
@@ -233,9 +233,9 @@ def evaluate(
         raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
     if tasks is not None:
         from jaxoff.jobs.lm_eval_tasks import task_scores
-        from jaxoff.parallel.hosts import several
+        from jaxoff.parallel.hosts import is_multiprocess
 
-        if parallel is not None or offload != Offload() or several():
+        if parallel is not None or offload != Offload() or is_multiprocess():
             raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
         scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), number_or_word(samples), seed)
         rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
@@ -244,7 +244,7 @@ def evaluate(
         else:
             _print_table(rows)
         return
-    with watching() as listener:
+    with show_events() as listener:
         result = jaxoff.evaluate(
             jaxoff.load(model, revision=revision),
             data_from(data),
@@ -312,12 +312,12 @@ def inspect(model: Model, revision: Revision = None, as_json: Json = False, plot
 
 def _check_spares_inputs(cfg: Config, *outs: Path) -> None:
     from jaxoff.formats.destination import check_spares
-    from jaxoff.parallel.hosts import by_first
+    from jaxoff.parallel.hosts import run_on_first
 
     names = [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer]
     inputs = [Path(name).expanduser() for name in names if name and os.path.exists(Path(name).expanduser())]  # noqa: PTH110
     for out in outs:
-        by_first(partial(check_spares, out.expanduser(), inputs))
+        run_on_first(partial(check_spares, out.expanduser(), inputs))
 
 
 def _plot(params: "jaxoff.Params", path: Path | None) -> None:

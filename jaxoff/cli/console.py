@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 @contextmanager
-def watching() -> Iterator[Listener]:
+def show_events() -> Iterator[Listener]:
     if not cluster.prints():
         yield ignore
         return

@@ -222,7 +222,7 @@ class Config:
     def solves(self) -> bool:
         return self.method == "solve" or (self.method == "block_ap" and self.training.init == "solve")
 
-    def overridden(self, **keywords: Any) -> "Config":
+    def override(self, **keywords: Any) -> "Config":
         """With a function's keywords, where they are given, in place of the fields."""
         return replace(self, **{name: value for name, value in keywords.items() if value is not None})
 

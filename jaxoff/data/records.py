@@ -68,9 +68,11 @@ def token_ids(value: Any, where: str) -> np.ndarray:
 
 def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
     if row.get("input_ids") is not None:
-        return _tokens({name: _parsed(row[name], where) for name in COLUMNS[:3] if row.get(name) is not None}, where)
+        return _tokens(
+            {name: _parse_cell(row[name], where) for name in COLUMNS[:3] if row.get(name) is not None}, where
+        )
     if row.get("messages") is not None:
-        return _chat(_parsed(row["messages"], where), where)
+        return _chat(_parse_cell(row["messages"], where), where)
     if "source" in row and "target" in row:
         source, target = _string(row, "source", where), _string(row, "target", where)
         return Pair(source, target) if target.strip() else None
@@ -96,7 +98,7 @@ def _string(row: Mapping[str, Any], column: str, where: str) -> str:
     return row[column] or ""
 
 
-def _parsed(value: Any, where: str) -> Any:
+def _parse_cell(value: Any, where: str) -> Any:
     """In a CSV file, a list is JSON inside a cell."""
     try:
         return json.loads(value) if isinstance(value, str) else value

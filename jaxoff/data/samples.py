@@ -21,13 +21,13 @@ class Samples:
         for example in examples:
             check_token_ids(np.array([*example.prompt, *example.target]), params.architecture, "The data")
         if not params.architecture.encoder:
-            ids, mask = padded([[*example.prompt, *example.target] for example in examples])
+            ids, mask = pad_rows([[*example.prompt, *example.target] for example in examples])
             labels = [[IGNORED] * len(example.prompt) + list(example.target) for example in examples]
-            return cls({"input_ids": ids, "attention_mask": mask, "labels": padded(labels, IGNORED)[0]})
-        ids, mask = padded([example.prompt for example in examples])
+            return cls({"input_ids": ids, "attention_mask": mask, "labels": pad_rows(labels, IGNORED)[0]})
+        ids, mask = pad_rows([example.prompt for example in examples])
         start = decoder_start(params)
-        decoder_ids, decoder_mask = padded([[start, *example.target[:-1]] for example in examples])
-        labels_column = padded([example.target for example in examples], IGNORED)[0]
+        decoder_ids, decoder_mask = pad_rows([[start, *example.target[:-1]] for example in examples])
+        labels_column = pad_rows([example.target for example in examples], IGNORED)[0]
         decoder = {"decoder_input_ids": decoder_ids, "decoder_attention_mask": decoder_mask}
         return cls({"input_ids": ids, "attention_mask": mask, "labels": labels_column} | decoder)
 
@@ -77,7 +77,7 @@ def next_tokens(batch: Batch) -> np.ndarray:
     return np.pad(batch["labels"][:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
 
 
-def padded(rows: Sequence[Sequence[int]], filler: int = 0, left: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def pad_rows(rows: Sequence[Sequence[int]], filler: int = 0, left: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """int32 [rows, longest], and where it is not padding."""
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]

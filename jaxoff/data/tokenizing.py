@@ -46,7 +46,7 @@ class Encoder:
 
     def prompt(self, text: str) -> list[int]:
         opening, closing = self._specials
-        return self._opened(self.plain(text), opening) + (closing if self._two_stacks else [])
+        return self._with_opening(self.plain(text), opening) + (closing if self._two_stacks else [])
 
     def chat(self, messages: Any, add_generation_prompt: bool = False) -> list[int]:
         if not self.tokenizer.chat_template:
@@ -60,7 +60,7 @@ class Encoder:
         return self.prompt(text)
 
     @staticmethod
-    def _opened(ids: list[int], opening: list[int]) -> list[int]:
+    def _with_opening(ids: list[int], opening: list[int]) -> list[int]:
         """Most chat templates write the BOS themselves."""
         return ids if ids[: len(opening)] == opening else opening + ids
 
@@ -89,13 +89,13 @@ class Encoder:
                     for start in range(0, len(real), step):
                         yield from self._sequence(real[start : start + step])
                 case Tokens():
-                    yield self._labelled(record, seq_len if cut_ids else None)
+                    yield self._labelled_example(record, seq_len if cut_ids else None)
         if pending:
             yield from self._window(pending)
 
     def _window(self, ids: list[int]) -> Iterator[Example]:
         opening, closing = self._specials
-        for example in self._sequence(self._opened(ids, opening)):
+        for example in self._sequence(self._with_opening(ids, opening)):
             yield Example([*example.prompt, *closing], example.target) if self._two_stacks else example
 
     def _sequence(self, ids: list[int]) -> Iterator[Example]:
@@ -112,7 +112,7 @@ class Encoder:
         prompt = prompt[: max(seq_len - len(answer), seq_len // 2)]
         return Example(prompt, answer[: seq_len - len(prompt)])
 
-    def _labelled(self, record: Tokens, limit: int | None) -> Example:
+    def _labelled_example(self, record: Tokens, limit: int | None) -> Example:
         real = slice(None) if record.mask is None else record.mask != 0
         ids, labels = record.ids[real][:limit], np.asarray(record.labels)
         if self._two_stacks:

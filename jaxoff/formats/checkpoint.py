@@ -22,7 +22,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces, release
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
-from jaxoff.formats.destination import as_folder, check_destination, staged, staging_of
+from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
 from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import read_json, write_json
 from jaxoff.formats.orbax_context import orbax_context
@@ -35,7 +35,7 @@ from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import assembled, fetched, local_shards, local_spans, moved, slices_of
+from jaxoff.parallel.moves import assemble_shards, fetch_whole, local_shards, local_spans, move_array, slices_of
 from jaxoff.parallel.resting import shardings_of
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import is_quantized
@@ -68,7 +68,9 @@ def save(
         _save_global(params, folder, _arrays(leaves), overwrite)
     else:
         _save_local(params, folder, parallel_for(params, parallel), overwrite)
-    whole = layout == "global" or not hosts.several()  # else another process may have failed, so the journals stay
+    whole = (
+        layout == "global" or not hosts.is_multiprocess()
+    )  # else another process may have failed, so the journals stay
     for action in params.after_export if whole else ():
         action()
     return folder
@@ -77,18 +79,20 @@ def save(
 def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) -> None:
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     with ExitStack() as stack:
-        hosts.by_first(lambda: stack.enter_context(_staged(params, folder, arrays, overwrite, checksums=checksums)))
-        if not all(hosts.from_each((staging_of(folder) / CHECKPOINT).exists())):
+        hosts.run_on_first(
+            lambda: stack.enter_context(_stage_checkpoint(params, folder, arrays, overwrite, checksums=checksums))
+        )
+        if not all(hosts.gather_values((staging_of(folder) / CHECKPOINT).exists())):
             raise JaxoffError(f'Not every host sees {folder}. Choose a shared folder, or layout="local".')
         # Orbax takes a NumPy array from the first process, and refuses a device array that only one of several has.
-        tree = nest({name: fetched(array) if _is_private(array) else array for name, array in arrays.items()})
+        tree = nest({name: fetch_whole(array) if _is_private(array) else array for name, array in arrays.items()})
         try:
             with orbax_context(_CHUNK_BYTES) as orbax:
                 orbax.save(staging_of(folder) / CHECKPOINT_WEIGHTS, tree)
         except ValueError as error:  # TensorStore's word for a full disk
             raise JaxoffError(f"Writing {folder} failed: {error}") from error
         release(arrays)
-        hosts.by_first(stack.close)
+        hosts.run_on_first(stack.close)
 
 
 def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: bool) -> None:
@@ -106,20 +110,20 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
     local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
     # The processes cannot agree on a name for this save. They do share its number, and whatever is not sharded.
     local["save"] = [number, hosts.fingerprint(leaves)]
-    with _staged(params, own_part(folder), shards, overwrite, checksums=checksums, local=local) as staging:
+    with _stage_checkpoint(params, own_part(folder), shards, overwrite, checksums=checksums, local=local) as staging:
         (staging / CHECKPOINT_WEIGHTS).mkdir()
         write_tensors(staging / _SHARDS, {name: LazyTensor.of(shard) for name, shard in shards.items()})
 
 
 @contextmanager
-def _staged(params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any) -> Iterator[Path]:
+def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any) -> Iterator[Path]:
     """With all the files but the weights."""
     leaves = checked_leaves(params)
     kinds = {name: asdict(leaf.scheme) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
     check_destination(folder, params.assets.folder, overwrite, sum(map(bytes_of, arrays.values())))
     if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
         raise JaxoffError(f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another folder.")
-    with staged(folder) as staging:
+    with stage_files(folder) as staging:
         params.assets.write(staging)
         write_record(staging, params, "checkpoint")
         write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
@@ -148,7 +152,7 @@ def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel 
     wanted = _arrays(abstract)
     shardings = None if parallel is None else _arrays(shardings_of(architecture, abstract, parallel))
     arrays = (_read_local if "local" in manifest else _read_global)(folder, wanted, shardings, checksums)
-    return architecture, jax.tree.map_with_path(lambda path, _: arrays[_dotted(path)], abstract)
+    return architecture, jax.tree.map_with_path(lambda path, _: arrays[_dotted_name(path)], abstract)
 
 
 def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]) -> Leaves:
@@ -163,22 +167,22 @@ def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksu
             tree = orbax.load(folder.absolute() / CHECKPOINT_WEIGHTS, nest({name: target(name) for name in wanted}))
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
         raise JaxoffError(f"The weights in {folder} are damaged, or do not match its config: {error}"[:600]) from error
-    return _verified(folder, _arrays(tree), checksums)
+    return _verify_checksums(folder, _arrays(tree), checksums)
 
 
 def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[str, int]) -> Leaves:
-    shards, arrays = _verified(folder, map_tensors(folder / _SHARDS), checksums), {}
+    shards, arrays = _verify_checksums(folder, map_tensors(folder / _SHARDS), checksums), {}
     for name, whole in wanted.items():
         spans, shape = local_spans(whole.shape, shardings[name]), shardings[name].shard_shape(whole.shape)
         own = {span: shards.get(f"{name}.{index}") for index, span in enumerate(spans)}
         if any(shard is None or (shard.shape, shard.dtype) != (shape, whole.dtype) for shard in own.values()):
             raise JaxoffError(f"The shards of {name} in {folder} are missing, or do not match its config.")
-        arrays[name] = jax.block_until_ready(assembled(whole.shape, shardings[name], own.__getitem__))
+        arrays[name] = jax.block_until_ready(assemble_shards(whole.shape, shardings[name], own.__getitem__))
         release(list(own.values()))
     return arrays
 
 
-def _verified(folder: Path, arrays: Leaves, checksums: dict[str, int]) -> Leaves:
+def _verify_checksums(folder: Path, arrays: Leaves, checksums: dict[str, int]) -> Leaves:
     """Orbax loads a flipped byte without complaint."""
     for name, array in arrays.items():
         if _checksum(array) != checksums.get(name):
@@ -197,7 +201,7 @@ def _same_devices(folder: Path, saved: Mapping[str, Any], asked: Parallel | None
             f"{folder.parent} is a local checkpoint of {saved['processes']} process(es) with {parallel}. It "
             'loads only that way, each process from its own part. Load it so, and save it again with layout="global".'
         )
-    if any(each != saved.get("save") for each in hosts.from_each(saved.get("save"))):
+    if any(each != saved.get("save") for each in hosts.gather_values(saved.get("save"))):
         raise JaxoffError(f"The parts of {folder.parent} are from different saves. Save it again, from every process.")
     return parallel
 
@@ -206,14 +210,14 @@ def _own_shards(array: Any, sharding: Any) -> list[Any]:
     spans = local_spans(array.shape, sharding)
     if isinstance(array, np.ndarray):
         return [array[slices_of(span)] for span in spans]
-    return list(map(local_shards(moved(array, sharding)).__getitem__, spans))
+    return list(map(local_shards(move_array(array, sharding)).__getitem__, spans))
 
 
 def _checksum(array: Any) -> int:
     """The sum of the bit patterns, which no sharding changes, modulo 2**32."""
     unsigned = f"uint{8 * array.dtype.itemsize}"
     if isinstance(array, jax.Array):
-        return int(fetched(_sum_of_bits(array, unsigned)))
+        return int(fetch_whole(_sum_of_bits(array, unsigned)))
     in_file_order = array.T if array.flags.f_contiguous else array
     return sum(int(piece.view(unsigned).sum(dtype=np.uint32)) for piece in pieces(in_file_order)) % 2**32
 
@@ -232,13 +236,13 @@ def _abstract(name: str, shape: tuple[int, ...], stored: Any) -> Any:
 
 
 def _is_private(array: Any) -> bool:
-    return hosts.several() and isinstance(array, jax.Array) and array.is_fully_addressable
+    return hosts.is_multiprocess() and isinstance(array, jax.Array) and array.is_fully_addressable
 
 
 def _arrays(tree: Any) -> Leaves:
     """By dotted name, with each `QArray` in its parts."""
-    return {_dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_dotted_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def _dotted_name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -95,8 +95,8 @@ class CompressedTensors(Format):
         groups = kernel.scheme.groups(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
         if not self.packs(architecture) or kernel.activation_bits:
-            tensors["weight"] = LazyTensor((columns, rows), np.int8, lambda: _signed(kernel.unpacked(), bits))
-            zero_points = LazyTensor((columns, groups), np.int8, lambda: _signed(zero, bits))
+            tensors["weight"] = LazyTensor((columns, rows), np.int8, lambda: _to_signed(kernel.unpacked(), bits))
+            zero_points = LazyTensor((columns, groups), np.int8, lambda: _to_signed(zero, bits))
         else:
             tensors["weight_shape"] = LazyTensor.of(np.array([columns, rows], np.int64))
             tensors["weight_packed"] = LazyTensor(
@@ -121,18 +121,18 @@ class CompressedTensors(Format):
                 words = stored.take("weight_zero_point", (packed_rows(columns, bits), groups), "int32")
                 zero = np.array(unpack(words.view(np.uint32), bits, columns)).T
         else:
-            codes = np.array(pack(_unsigned(stored.take("weight", (columns, rows), "int8"), bits), bits))
+            codes = np.array(pack(_to_unsigned(stored.take("weight", (columns, rows), "int8"), bits), bits))
             if not scheme.symmetric:
-                zero = _unsigned(stored.take("weight_zero_point", (columns, groups), "int8"), bits)
+                zero = _to_unsigned(stored.take("weight_zero_point", (columns, groups), "int8"), bits)
         scales = stored.take("weight_scale", (columns, groups), *FLOATS).T
         return QArray(codes, scales, zero, (rows, columns), bits, scheme.group_size, activation_bits)
 
 
-def _signed(codes: Any, bits: int) -> np.ndarray:
+def _to_signed(codes: Any, bits: int) -> np.ndarray:
     return (np.asarray(codes).T - np.uint8(2 ** (bits - 1))).view(np.int8)
 
 
-def _unsigned(values: np.ndarray, bits: int) -> np.ndarray:
+def _to_unsigned(values: np.ndarray, bits: int) -> np.ndarray:
     codes = values.T.view(np.uint8) + np.uint8(2 ** (bits - 1))
     release(values)
     if codes.max() >= 2**bits:

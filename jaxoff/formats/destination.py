@@ -69,7 +69,7 @@ def staging_of(folder: Path) -> Path:
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def stage_files(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files become those of `folder` if the block ends well.
 
     An earlier model there is untouched until the new one is all on disk.

@@ -11,7 +11,7 @@ from jaxoff.core.checks import check_integer
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Format, Schemes
 from jaxoff.formats.dense import Dense
-from jaxoff.formats.destination import as_folder, check_destination, staged
+from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.record import write_card, write_record
 from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
@@ -45,7 +45,7 @@ def export(
         config = stored_config(architecture, leaves)
         if quantization := chosen.quantization_config(architecture, schemes_of(params)):
             config["quantization_config"] = quantization
-        with staged(folder) as staging:
+        with stage_files(folder) as staging:
             chosen.write_files(
                 staging, params, stored_modules(architecture, leaves, chosen, fetch), config, shard_bytes
             )
@@ -53,7 +53,7 @@ def export(
             write_record(staging, params, chosen.name)
             write_card(staging, params, chosen.name, folder.resolve().name)
 
-    hosts.by_first_with(leaves, write)
+    hosts.run_on_first_with_arrays(leaves, write)
     for action in params.after_export:
         action()
     return folder

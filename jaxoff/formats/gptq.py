@@ -15,7 +15,7 @@ from jaxoff.formats.base import Format, Schemes, StoredLayer, as_float16, marlin
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import FLOATS
-from jaxoff.quant.grid import per_row
+from jaxoff.quant.grid import expand_groups
 from jaxoff.quant.packing import WORD_BITS, pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
@@ -66,7 +66,7 @@ class GPTQ(Format):
             words, mirrored = kernel.codes, zero_points() == 0
             if mirrored.any():
                 codes = kernel.unpacked()
-                codes = jnp.where(per_row(jnp.asarray(mirrored), rows), scheme.top_code - codes, codes)
+                codes = jnp.where(expand_groups(jnp.asarray(mirrored), rows), scheme.top_code - codes, codes)
                 words = pack(codes, scheme.bits)
             return np.asarray(words).view(np.int32)
 

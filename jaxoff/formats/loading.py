@@ -25,8 +25,8 @@ from jaxoff.models.assets import Assets
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
-from jaxoff.parallel.pipeline import sites_by_stage
-from jaxoff.parallel.resting import distributed
+from jaxoff.parallel.pipeline import submeshes_by_stage
+from jaxoff.parallel.resting import distribute_leaves
 
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
@@ -42,7 +42,7 @@ def load(source: str | os.PathLike[str], *, revision: str | None = None, paralle
     # These refuse what is not supported, before gigabytes are downloaded.
     architecture = architecture_for(config)
     if parallel is not None:
-        sites_by_stage(architecture, parallel)
+        submeshes_by_stage(architecture, parallel)
     _stored_format(config)
     origin, report = read_record(found.folder)
     assets = replace(found.assets(), name=origin or found.name)
@@ -51,7 +51,7 @@ def load(source: str | os.PathLike[str], *, revision: str | None = None, paralle
     else:
         mapped = params_from_tensors(config, found.tensors(), assets, str(source))
         architecture, leaves = mapped.architecture, checked_leaves(mapped)
-        leaves = leaves if parallel is None else distributed(architecture, leaves, parallel)
+        leaves = leaves if parallel is None else distribute_leaves(architecture, leaves, parallel)
     params = assemble(nest(leaves), architecture, assets, report)
     checked_leaves(params)
     return params

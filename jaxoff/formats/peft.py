@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoff.formats.destination import staged
+from jaxoff.formats.destination import stage_files
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.replacing import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxoff.formats.tensor_files import LazyTensor, write_tensors
@@ -36,6 +36,6 @@ def write_adapter(
         "target_modules": list(adapters),
         "fan_in_fan_out": not architecture.stores_transposed,
     }
-    with staged(folder) as staging:
+    with stage_files(folder) as staging:
         write_tensors(staging / ADAPTER_WEIGHTS, tensors)
         write_json(staging / ADAPTER_CONFIG, config)

@@ -26,7 +26,7 @@ _SAVED = ("_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint", "sta
 
 def paths_at_risk(folder: Path) -> list[Path]:
     """All that a new model may remove or replace."""
-    return _stale_paths(folder) + _matching(folder, CARD, RECORD, *LICENCE_FILES)
+    return _stale_paths(folder) + _find_paths(folder, CARD, RECORD, *LICENCE_FILES)
 
 
 def replace_model(staging: Path, folder: Path) -> None:
@@ -58,13 +58,13 @@ def replace_model(staging: Path, folder: Path) -> None:
 
 def _stale_paths(folder: Path) -> list[Path]:
     saved = (CHECKPOINT, *(f"{CHECKPOINT_WEIGHTS}/{name}" for name in _SAVED)) if holds_checkpoint(folder) else ()
-    return _matching(folder, *_LOADED, *saved)
+    return _find_paths(folder, *_LOADED, *saved)
 
 
 def _paths_of_model(folder: Path) -> set[Path]:
     """Names such as README.md and config.json are common. They count only where there is a model to belong to."""
     has_config = "model_type" in entries_of(folder / CONFIG)
-    if not (has_config or holds_checkpoint(folder) or _matching(folder, RECORD, *_WEIGHTS)):
+    if not (has_config or holds_checkpoint(folder) or _find_paths(folder, RECORD, *_WEIGHTS)):
         return set()
     paths = {path for path in paths_at_risk(folder) if not path.is_dir() or path.parent.name == CHECKPOINT_WEIGHTS}
     return paths if has_config else paths - {folder / CONFIG}
@@ -77,5 +77,5 @@ def _set_aside(path: Path) -> None:
         warnings.warn(f"{path} is no part of a model, and was in the way. It is now {kept}.", JaxoffWarning, 1)
 
 
-def _matching(folder: Path, *patterns: str) -> list[Path]:
+def _find_paths(folder: Path, *patterns: str) -> list[Path]:
     return [path for pattern in patterns for path in folder.glob(pattern)]

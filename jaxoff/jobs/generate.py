@@ -14,13 +14,13 @@ from jaxoff.core.events import Listener, Progress, ignore
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import check_fits, check_token_ids
 from jaxoff.data.records import token_ids
-from jaxoff.data.samples import padded
+from jaxoff.data.samples import pad_rows
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.models.params import Params, checked_leaves, decoder_start, special_tokens
 from jaxoff.models.parts.layers import Cache, Flow, matmul_dtype
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.footprint import Footprint
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import Placement
@@ -100,7 +100,7 @@ class Writer:
         self, prompts: Sequence[Sequence[int]], count: int, temperature: float, key: jax.Array, store: Store
     ) -> Iterator[np.ndarray]:
         """The next token of every row, `count` times. The caches wait in stores like `store`."""
-        tokens, mask = padded(prompts, left=True)
+        tokens, mask = pad_rows(prompts, left=True)
         context: Flow = {}
         if self._architecture.encoder:
             start = np.full((len(tokens), 1), decoder_start(self._params), np.int32)
@@ -117,12 +117,12 @@ class Writer:
             new = {"tokens": tokens, "positions": positions, "mask": mask.copy(), "offset": np.int32(offset)}
             flow, updated = context | new, store.empty_like()
             for visit, old in zip(self._decoder, caches, strict=True):
-                flow, cache = jax.block_until_ready(visit.cached(flow, old))
+                flow, cache = jax.block_until_ready(visit.run_with_cache(flow, old))
                 updated.append(cache)
             caches = updated
             logits = self._head(flow["hidden"][:, -1])
             offset += tokens.shape[1]
-            tokens = fetched(_choose(logits, temperature, key, step))[:, None]
+            tokens = fetch_whole(_choose(logits, temperature, key, step))[:, None]
             positions, mask[:, offset] = positions[:, -1:] + 1, True
             yield tokens[:, 0]
 

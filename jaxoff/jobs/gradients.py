@@ -22,9 +22,9 @@ from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.models.stage import Stage
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.parallel.pipeline import micro_batches
-from jaxoff.parallel.resting import distributed
+from jaxoff.parallel.resting import distribute_leaves
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.footprint import Footprint
@@ -60,7 +60,7 @@ def loss_and_grads(
         wrt: globs on the leaves' dotted names. The tree is then nested dicts of only those.
     """
     leaves = checked_leaves(params)
-    wanted = list(leaves) if wrt is None else matching(leaves, wrt, "wrt")
+    wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
     checked, offload = checked_batch(params, batch, needs_labels=loss is None), checked_offload(offload)
     stages, notify = params.architecture.stages, on_event or ignore
     parallel = parallel_for(params, parallel, notify)
@@ -110,7 +110,7 @@ class OffloadContext:
             raise JaxoffError(f"named_grads is a {type(named_grads).__name__}; expected a dict to fill.")
         leaves, self._offload = checked_leaves(params), checked_offload(offload)
         self._params, self._named_grads, self._loss, self._notify = params, named_grads, loss, on_event or ignore
-        self._wanted = list(leaves) if wrt is None else matching(leaves, wrt, "wrt")
+        self._wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
         self._parallel = parallel_for(params, parallel, self._notify)
         self._on_device = not enable_gradient_offload
         whole = WHOLE_BLOCKS if no_split_module_classes is None else no_split_module_classes
@@ -160,7 +160,7 @@ class OffloadContext:
         for name in self._wanted:
             gradient = gradients.pop(name)
             if self._on_device:
-                gradient = distributed(self._params.architecture, {name: gradient}, self._parallel)[name]
+                gradient = distribute_leaves(self._params.architecture, {name: gradient}, self._parallel)[name]
             self._named_grads[name] = self._named_grads[name] + gradient if name in self._named_grads else gradient
         return value
 
@@ -187,13 +187,13 @@ class _Walker:
                 for tokens, rows in gradient:
                     np.add.at(zeros(name), tokens.ravel(), rows)
             elif name in sums:
-                sums[name] += fetched(gradient)
+                sums[name] += fetch_whole(gradient)
             else:
                 sums[name] = to_numpy(gradient)
 
         def add_to_head(start: int, rows: jax.Array) -> None:
             columns = architecture.head_columns(zeros(architecture.head), start, start + len(rows))
-            columns += fetched(rows).T
+            columns += fetch_whole(rows).T
 
         # The caller's own loss is of the whole batch, and may be no sum over its rows.
         arrays = {name: batch[name] for name in COLUMNS if name in batch}
@@ -205,7 +205,7 @@ class _Walker:
         return objective.loss, {name: sums[name] for name in wanted}
 
 
-def matching(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:
+def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:
     globs = [globs] if isinstance(globs, str) else list(globs)
     for glob in globs or [""]:
         if not any(fnmatchcase(name, glob) for name in names):
@@ -249,13 +249,13 @@ def _within_share(
             stacklevel=3,
         )
     prefetch = offload.prefetch is not False and 2 * largest <= share
-    groups = list(_filled(stages, sizes, share / (1 + prefetch)))
+    groups = list(_fill_groups(stages, sizes, share / (1 + prefetch)))
     # The size of a group is told to the planner as a count of blocks.
     weights = "disk" if offload.weights == "auto" else offload.weights
     return groups, replace(offload, weights=weights, prefetch=prefetch, blocks_per_group=max(map(len, groups)))
 
 
-def _filled(stages: Sequence[Stage], sizes: Mapping[Stage, int], limit: float) -> Iterator[Sequence[Stage]]:
+def _fill_groups(stages: Sequence[Stage], sizes: Mapping[Stage, int], limit: float) -> Iterator[Sequence[Stage]]:
     for run in groups_of(stages, len(stages)):
         group: list[Stage] = []
         for stage in run:

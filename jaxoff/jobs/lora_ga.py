@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.lora_ga import adapter_from, shifted
+from jaxoff.algorithms.lora_ga import adapter_from, shift_base
 from jaxoff.core.checks import check_integer, check_number
 from jaxoff.core.config import Config, Offload, batch_size_of
 from jaxoff.core.errors import JaxoffError
@@ -24,7 +24,7 @@ from jaxoff.formats.peft import write_adapter
 from jaxoff.formats.replacing import ADAPTER_CONFIG
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.jobs.calibration import workload_of
-from jaxoff.jobs.gradients import matching
+from jaxoff.jobs.gradients import match_globs
 from jaxoff.jobs.plan import plan
 from jaxoff.jobs.quantize import quantize
 from jaxoff.models.names import Leaves, nest
@@ -32,7 +32,7 @@ from jaxoff.models.params import Params, assemble, checked_leaves, schemes_of
 from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.runtime import folders
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.footprint import Footprint
@@ -82,9 +82,9 @@ class LoraGA:
             checked_export(self.base, base, format, overwrite)
             (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
 
-        hosts.by_first(prepare)
+        hosts.run_on_first(prepare)
         export(self.base, base, format, overwrite=overwrite)
-        hosts.by_first(
+        hosts.run_on_first(
             partial(write_adapter, folder, base, self.base.architecture, self.adapters, self.rank, self.alpha)
         )
         return folder
@@ -115,10 +115,10 @@ def lora_ga(
         quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
     """
     source = as_params(params, cfg)
-    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
+    cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
     _check_base_format(cfg.format)
-    layers = matching(architecture.layers, targets, "targets")
+    layers = match_globs(architecture.layers, targets, "targets")
     check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
     for name, value in (("alpha", alpha), ("gamma", gamma)):
         check_number(name, value)
@@ -175,7 +175,7 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
     """Mapped from a file that is already deleted, since in float32 they may exceed the host's memory."""
 
     def make(layer: str) -> jax.Array:
-        return shifted(read_in(to_device, fetched(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
+        return shift_base(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
 
     lazy = {
         f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled

@@ -18,7 +18,7 @@ from jaxoff.data.samples import Samples
 from jaxoff.formats.loading import as_params
 from jaxoff.jobs.calibration import Workload, samples_of, warn_if_scarce
 from jaxoff.jobs.plan import prepare
-from jaxoff.jobs.quantize_custom import is_own_model, quantize_own
+from jaxoff.jobs.quantize_custom import is_custom_model, quantize_custom
 from jaxoff.jobs.tune import tune_on
 from jaxoff.jobs.widths import choose_widths
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
@@ -52,9 +52,9 @@ def quantize(
     """
     started = time.perf_counter()
     cfg = Config() if cfg is None else cfg
-    cfg = checked_config(cfg).overridden(offload=offload, parallel=parallel, on_event=on_event)
-    if is_own_model(params, cfg):
-        return quantize_own(params, cfg)
+    cfg = checked_config(cfg).override(offload=offload, parallel=parallel, on_event=on_event)
+    if is_custom_model(params, cfg):
+        return quantize_custom(params, cfg)
     source = as_params(params, cfg)
     architecture, notify, job = source.architecture, cfg.on_event or ignore, prepare(source, cfg)
     cfg, schemes, choices, workload = replace(cfg, parallel=job.parallel), job.schemes, job.choices, job.workload
@@ -66,7 +66,10 @@ def quantize(
     if cfg.method != "rtn":
         warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
 
-    with folders.running(folder), closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal:
+    with (
+        folders.hold_job_folder(folder),
+        closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal,
+    ):
         _announce(workload, workspaces["blocks"], journal, notify)
         started -= sum(block.seconds for block in journal.blocks)
         samples = samples_of(source, workload, cfg, journal)

@@ -18,7 +18,7 @@ from jaxoff.core.events import Note, ignore
 from jaxoff.core.sizes import bytes_of
 from jaxoff.data.arrays import ArraySamples
 from jaxoff.formats.loading import QUANTIZED_ALREADY
-from jaxoff.jobs.schemes import apply_rules, resolved
+from jaxoff.jobs.schemes import apply_rules, resolve_group_sizes
 from jaxoff.models.assets import Assets
 from jaxoff.models.custom.opaque import Opaque
 from jaxoff.models.custom.sequential import Sequential
@@ -26,7 +26,7 @@ from jaxoff.models.families.gpt2 import FLAX_GPT2_MARK, is_flax_gpt2
 from jaxoff.models.names import Leaves, flatten, nest, refill
 from jaxoff.models.params import FLOATS, Params, assemble
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import is_quantized, round_to_nearest, to_matrix
 from jaxoff.runtime import folders
@@ -52,12 +52,12 @@ _FOR_FAMILIES_ONLY = (
 )
 
 
-def is_own_model(params: Any, cfg: Config) -> bool:
+def is_custom_model(params: Any, cfg: Config) -> bool:
     nameless = cfg.model is None and cfg.method == "rtn" and not isinstance(params, Params | str)
     return nameless or isinstance(cfg.model, Sequential)
 
 
-def quantize_own(tree: Any, cfg: Config) -> Any:
+def quantize_custom(tree: Any, cfg: Config) -> Any:
     leaves = flatten(tree)
     if given := [name for name in _FOR_FAMILIES_ONLY if getattr(cfg, name) != getattr(Config, name)]:
         raise JaxoffError(f"{given[0]} is given, and applies only to the built-in model families.")
@@ -77,9 +77,11 @@ def quantize_own(tree: Any, cfg: Config) -> Any:
     schemes = _schemes(leaves, input_axes, cfg)
     input_axes = {name: input_axes[name] for name in schemes}
     if cfg.method == "rtn":
-        matrices = {name: _rounded(name, leaves[name], input_axes[name], scheme) for name, scheme in schemes.items()}
+        matrices = {
+            name: _round_kernel(name, leaves[name], input_axes[name], scheme) for name, scheme in schemes.items()
+        }
     else:
-        matrices = _fitted(Opaque(cfg.model, tree, input_axes), schemes, cfg)
+        matrices = _fit_stages(Opaque(cfg.model, tree, input_axes), schemes, cfg)
     shaped = {
         name: replace(leaf, shape=leaves[name].shape, input_axes=input_axes[name]) if is_quantized(leaf) else leaf
         for name, leaf in matrices.items()
@@ -117,18 +119,18 @@ def _schemes(leaves: Leaves, input_axes: Mapping[str, tuple[int, ...]], cfg: Con
     for layer, wish in apply_rules(list(names), cfg).items():
         leaf = leaves[names[layer]]
         rows = int(np.prod([leaf.shape[axis] for axis in input_axes[names[layer]]]))
-        schemes[names[layer]] = resolved({layer: wish}, {layer: rows}, leaf.dtype.name)[layer]
+        schemes[names[layer]] = resolve_group_sizes({layer: wish}, {layer: rows}, leaf.dtype.name)[layer]
     return schemes
 
 
-def _rounded(name: str, leaf: Any, input_axes: tuple[int, ...], scheme: Scheme) -> Any:
-    matrix = read_in(to_device, to_matrix(fetched(leaf), input_axes))
+def _round_kernel(name: str, leaf: Any, input_axes: tuple[int, ...], scheme: Scheme) -> Any:
+    matrix = read_in(to_device, to_matrix(fetch_whole(leaf), input_axes))
     if not jnp.isfinite(matrix).all():
         raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken.")
     return to_numpy(round_to_nearest(matrix, scheme))
 
 
-def _fitted(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config) -> Leaves:
+def _fit_stages(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config) -> Leaves:
     """The fitted leaves, by the user's names."""
     own_names, notify = architecture.own_names, cfg.on_event or ignore
     schemes = {layer: own_schemes[own_names[f"{layer}.kernel"]] for layer in architecture.layers}
@@ -139,12 +141,12 @@ def _fitted(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config
     source = assemble(nest(architecture.leaves), architecture, Assets())
     samples = ArraySamples.from_data(cfg.data, cfg.samples, cfg.seed)
     cfg = replace(cfg, training=replace(cfg.training, init="rtn"))
-    program, needs = _traced(source, samples, cfg)
+    program, needs = _trace_stages(source, samples, cfg)
     workspace = Workspace(needs, cfg.offload, notify)
     recipe = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, asdict(cfg.training), cfg.seed]
     folder = job_folder(workspace.root, [model_digest(source, own_names), program, recipe, samples.fingerprint])
     check_disk(folder, workspace.usage.disk)
-    with folders.running(folder), closing(Journal(folder, None, len(architecture.blocks))) as journal:
+    with folders.hold_job_folder(folder), closing(Journal(folder, None, len(architecture.blocks))) as journal:
         workspace.run(
             partial(fit_blocks, source, schemes, cfg, samples, journal, workspace.placement, notify, {}), folder
         )
@@ -153,7 +155,7 @@ def _fitted(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config
     return {own_names[name]: leaf for name, leaf in finished.items()}
 
 
-def _traced(source: Params, samples: ArraySamples, cfg: Config) -> tuple[str, Needs]:
+def _trace_stages(source: Params, samples: ArraySamples, cfg: Config) -> tuple[str, Needs]:
     """Run the stages on shapes alone. Returns a digest of their code, so that changed code is another job."""
     leaves, digest = flatten(source), hashlib.sha256()
     flow = next(samples.batches(batch_size_of(cfg)))

@@ -32,7 +32,9 @@ def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
         rows[layer] = architecture.width
     if chosen_format.group_size:
         wishes = {layer: _with_size(wish, chosen_format.group_size) for layer, wish in wishes.items()}
-    schemes = resolved(wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params)))
+    schemes = resolve_group_sizes(
+        wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params))
+    )
     if cfg.activation_bits:
         schemes |= _with_activations({layer: schemes[layer] for layer in architecture.layers if layer in schemes}, cfg)
     checked_format(cfg.format, params, schemes)
@@ -41,7 +43,7 @@ def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
     return schemes
 
 
-def resolved(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Scheme]:
+def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Scheme]:
     """All the layers that leave their group size open get the same one."""
 
     def divisors(sizes: Any, layers: Any) -> list[int]:

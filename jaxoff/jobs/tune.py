@@ -25,7 +25,7 @@ from jaxoff.models.names import nest
 from jaxoff.models.params import Params, assemble, checked_leaves, schemes_of
 from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.backward import backward
@@ -60,7 +60,7 @@ def tune(
     """
     cfg = Config() if cfg is None else cfg
     params = as_params(qparams, cfg)
-    cfg = cfg.overridden(offload=offload, parallel=parallel, on_event=on_event)
+    cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     if not schemes_of(params):
         raise JaxoffError("This model has no quantized layer to tune. A dense export keeps no codes.")
     if reference is None and (cfg.tuning.loss == "kl" or cfg.data is None):
@@ -82,7 +82,7 @@ def tune_on(params: Params, cfg: Config, reference: Params | None, workload: Wor
     training = [cfg.e2e_epochs or 1, asdict(cfg.tuning), batch_size_of(cfg), cfg.training.validation]
     folder = job_folder(workspace.root, ["tune", models, training, cfg.seed, workload.identity])
     check_disk(folder, workspace.usage.disk)
-    with folders.running(folder), closing(Journal(folder, params.assets.name, 0)) as journal:
+    with folders.hold_job_folder(folder), closing(Journal(folder, params.assets.name, 0)) as journal:
         samples = samples_of(reference or params, workload, cfg, journal)
         assert samples is not None
         run = partial(_train, params, teacher, cfg, samples, journal, workspace.placement, notify)
@@ -157,7 +157,7 @@ def _train(
         batches, gradients = train[first : first + per_step], dict[str, np.ndarray]()
 
         def keep(name: str, gradient: jax.Array, kernel: Any, gradients: dict[str, Any] = gradients) -> None:
-            gradients[name] = fetched(log_scale_gradient(gradient, kernel))
+            gradients[name] = fetch_whole(log_scale_gradient(gradient, kernel))
 
         chain.scales = scales.stored(scales.logs)
         objective = Objective(head, batches, train_targets and (train_targets[0], targets))

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.allocation import allocate, harms, tempered
+from jaxoff.algorithms.allocation import allocate, estimate_harms, temper_harms
 from jaxoff.algorithms.solve import remaining_shares, trace_sublayers
 from jaxoff.core.config import Config, batch_size_of
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
@@ -22,7 +22,7 @@ from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
 from jaxoff.jobs.schemes import pinned_layers
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray
 from jaxoff.quant.solver import scarcity_of
@@ -163,7 +163,7 @@ def choose_widths(
     def measure(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
         schemes = tuple(replace(choices.schemes[wanted[name]], bits=bits) for bits in choices.widths)
         # The loss was a mean over these batches' tokens, and its gradients are squared.
-        by_layer[wanted[name]] += tokens**2 * fetched(harms(fisher, weight, schemes)).astype(np.float64)
+        by_layer[wanted[name]] += tokens**2 * fetch_whole(estimate_harms(fisher, weight, schemes)).astype(np.float64)
         notify(Progress("Weighing layers", next(done), len(starts) * len(wanted)))
 
     notify(Progress("Weighing layers", 0, len(starts) * len(wanted)))
@@ -178,7 +178,7 @@ def choose_widths(
     if not np.isfinite(harm).all():
         raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")
     if cfg.solves:
-        harm = tempered(
+        harm = temper_harms(
             harm, np.array([sum(leaves[f"{layer}.kernel"].size for layer in layers) for layers in choices.sets])
         )
     return allocate(harm, choices.cost, choices.budget)

@@ -11,12 +11,12 @@ Leaves = dict[str, Any]  # dotted name -> NumPy array, JAX array or QArray
 
 
 def flatten(tree: Any) -> Leaves:
-    return {_dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_quantized)}
+    return {_dotted_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_quantized)}
 
 
 def refill(tree: Any, leaves: Mapping[str, Any]) -> Any:
     """A tree of the type and structure of `tree`, holding `leaves`."""
-    return jax.tree.map_with_path(lambda path, _: leaves[_dotted(path)], tree, is_leaf=is_quantized)
+    return jax.tree.map_with_path(lambda path, _: leaves[_dotted_name(path)], tree, is_leaf=is_quantized)
 
 
 def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def _dotted_name(path: tuple[Any, ...]) -> str:
     # An NNX variable keeps its array in an attribute, which is no part of the name.
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]

@@ -11,23 +11,23 @@ from jaxoff.core.parallel import AXES, Parallel, checked_parallel
 from jaxoff.models.architecture import Architecture
 from jaxoff.parallel import hosts
 from jaxoff.parallel.pipeline import pipeline_ranks
-from jaxoff.parallel.submesh import sites_of
-from jaxoff.parallel.table import ways
+from jaxoff.parallel.submesh import submeshes_of
+from jaxoff.parallel.table import shard_count
 
 _PLURALS = {"heads": "heads", "kv_heads": "KV heads", "mlp": "MLP channels", "vocabulary": "vocabulary tokens"}
 
 
 def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore) -> Parallel:
     """What the caller gave; else how the weights lie; else all the devices."""
-    parallel = checked_parallel(given) or _as_sharded(params) or _all_devices(params.architecture)
-    if parallel.devices > 1 or hosts.several():
+    parallel = checked_parallel(given) or _parallel_of_weights(params) or _all_devices(params.architecture)
+    if parallel.devices > 1 or hosts.is_multiprocess():
         _ = parallel.mesh, pipeline_ranks(params.architecture, parallel.pipeline)  # they refuse what cannot work
-        for text in _described(params.architecture, parallel):
+        for text in _describe_devices(params.architecture, parallel):
             notify(Note(text))
     return parallel
 
 
-def _as_sharded(params: Any) -> Parallel | None:
+def _parallel_of_weights(params: Any) -> Parallel | None:
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
     meshes = {each.mesh for each in shardings if isinstance(each, NamedSharding) and each.mesh.axis_names == AXES[1:]}
     if not meshes:
@@ -36,12 +36,12 @@ def _as_sharded(params: Any) -> Parallel | None:
     stages_before = jax.local_devices().index(last.local_devices[0]) // len(last.local_devices)
     parallel = Parallel(**last.shape, pipeline=stages_before + 1)
     # A caller's own mesh may have the same names, and lie on later devices without being a later stage.
-    return parallel if sites_of(parallel)[0].mesh in meshes or len(meshes) > 1 else Parallel(**last.shape)
+    return parallel if submeshes_of(parallel)[0].mesh in meshes or len(meshes) > 1 else Parallel(**last.shape)
 
 
 def _all_devices(architecture: Architecture) -> Parallel:
     """Layers are split within a host, where the links are fast, as far as every layer divides."""
-    if jax.default_device.value is not None and not hosts.several():
+    if jax.default_device.value is not None and not hosts.is_multiprocess():
         return Parallel()
     axes = {axis for stage in architecture.blocks for axes in stage.blueprint.axes.values() for axis in axes if axis}
     local = jax.local_device_count()
@@ -50,10 +50,10 @@ def _all_devices(architecture: Architecture) -> Parallel:
     return Parallel(data=jax.device_count() // tensor, tensor=tensor)
 
 
-def _described(architecture: Architecture, parallel: Parallel) -> Iterator[str]:
-    processes = f" in {jax.process_count()} processes" if hosts.several() else ""
+def _describe_devices(architecture: Architecture, parallel: Parallel) -> Iterator[str]:
+    processes = f" in {jax.process_count()} processes" if hosts.is_multiprocess() else ""
     yield f"Devices: {parallel.devices}{processes}, as {parallel}"
     axes = dict.fromkeys(axis for axes in architecture.axes.values() for axis in axes if axis)
     for axis in axes:
-        if ways(axis, {"tensor": parallel.tensor}) < parallel.tensor:
+        if shard_count(axis, {"tensor": parallel.tensor}) < parallel.tensor:
             yield f"Replicated: {axis.units} {_PLURALS[axis.name]} do not divide by tensor={parallel.tensor}"

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.parallel.moves import fetched, gathered, is_remote
+from jaxoff.parallel.moves import all_gather, fetch_whole, is_remote
 
 _SECONDS_FOR_OTHERS = 5
 _SAMPLED_VALUES = 2**20
@@ -40,28 +40,28 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         ) from error
 
 
-def several() -> bool:
+def is_multiprocess() -> bool:
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
 def is_first() -> bool:
-    return not several() or jax.process_index() == 0
+    return not is_multiprocess() or jax.process_index() == 0
 
 
-def from_each(value: Any) -> list[Any]:
+def gather_values(value: Any) -> list[Any]:
     """Every process's JSON value."""
-    if not several():
+    if not is_multiprocess():
         return [value]
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    lengths = gathered(np.array([len(data)], np.int32))
+    lengths = all_gather(np.array([len(data)], np.int32))
     room = max(2 ** int(lengths.max()).bit_length(), 1024)  # few sizes, few compilations
-    rows = gathered(np.pad(data, (0, room - len(data)))[None])
+    rows = all_gather(np.pad(data, (0, room - len(data)))[None])
     return [json.loads(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)]
 
 
 def check_same(value: Any, what: str) -> None:
     """Processes that disagree would add up sums that do not belong together."""
-    values = from_each(value)
+    values = gather_values(value)
     if odd := [index for index, each in enumerate(values) if each != values[0]]:
         raise JaxoffError(
             f"Process {odd[0]} has another {what} than process 0. Give every process the same, and whole."
@@ -70,7 +70,7 @@ def check_same(value: Any, what: str) -> None:
 
 def check_same_arrays(tree: Any, what: str) -> None:
     """Each process brings these whole, and its devices take their slices."""
-    if several():
+    if is_multiprocess():
         check_same(fingerprint(tree), what)
 
 
@@ -79,37 +79,37 @@ def fingerprint(tree: Any) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if not is_remote(leaf) or leaf.is_fully_replicated:
-            array = np.atleast_1d(fetched(leaf))
+            array = np.atleast_1d(fetch_whole(leaf))
             array = array.T if np.isfortran(array) else array
             digest.update(array[:: 1 + array.size // _SAMPLED_VALUES].tobytes())
     return digest.hexdigest()
 
 
-def by_first(work: Callable[[], object]) -> None:
+def run_on_first(work: Callable[[], object]) -> None:
     """The first process does it. All wait for that, and all raise its error."""
-    by_first_with({}, lambda _: work())
+    run_on_first_with_arrays({}, lambda _: work())
 
 
-def by_first_with(trees: Mapping[str, Any], work: Callable[[Callable[[str], Any]], object]) -> None:
+def run_on_first_with_arrays(trees: Mapping[str, Any], work: Callable[[Callable[[str], Any]], object]) -> None:
     """`work` gets a function that gathers one of `trees` by name, for which the other processes stand by."""
     if not is_first():
-        while "fetch" in (request := from_each(None)[0]):
-            fetched(trees[request["fetch"]])
+        while "fetch" in (request := gather_values(None)[0]):
+            fetch_whole(trees[request["fetch"]])
         if request["error"] is not None:
             raise JaxoffError(request["error"])
         return
 
     def fetch(name: str) -> Any:
         if any(map(is_remote, jax.tree.leaves(trees[name]))):
-            from_each({"fetch": name})
-        return fetched(trees[name])
+            gather_values({"fetch": name})
+        return fetch_whole(trees[name])
 
     try:
         work(fetch)
     except Exception as error:
-        from_each({"error": str(error) if isinstance(error, JaxoffError) else f"Process 0 failed: {error!r}"})
+        gather_values({"error": str(error) if isinstance(error, JaxoffError) else f"Process 0 failed: {error!r}"})
         raise
-    from_each({"error": None})
+    gather_values({"error": None})
 
 
 def all_failed_with(message: str) -> bool:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 Span = tuple[tuple[int, int], ...]  # a shard's start and stop in each dimension
 
 
-def moved(array: Any, sharding: Sharding) -> jax.Array:
+def move_array(array: Any, sharding: Sharding) -> jax.Array:
     """Of a NumPy array, which every process must have, each device reads only its own slice."""
     if isinstance(array, jax.Array) and array.committed and array.sharding == sharding:
         return array
@@ -23,12 +23,12 @@ def moved(array: Any, sharding: Sharding) -> jax.Array:
         if array.sharding.with_memory_kind(sharding.memory_kind) == sharding:
             return jax.device_put(array, sharding)
         if _spans_by_process(array.sharding, array.shape) == _spans_by_process(sharding, array.shape):
-            return assembled(array.shape, sharding, local_shards(array).__getitem__)
+            return assemble_shards(array.shape, sharding, local_shards(array).__getitem__)
     whole = to_numpy(array) if is_remote(array) else np.asarray(array)
-    return assembled(whole.shape, sharding, lambda span: whole[slices_of(span)])
+    return assemble_shards(whole.shape, sharding, lambda span: whole[slices_of(span)])
 
 
-def assembled(shape: tuple[int, ...], sharding: Sharding, shard_at: Callable[[Span], Any]) -> jax.Array:
+def assemble_shards(shape: tuple[int, ...], sharding: Sharding, shard_at: Callable[[Span], Any]) -> jax.Array:
     """With no word between processes."""
     shards = [
         jax.device_put(shard_at(_span(index, shape)), SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
@@ -57,28 +57,28 @@ def is_remote(array: Any) -> bool:
 
 def to_numpy(tree: Any) -> Any:
     """Whole arrays, in every process. Copies, since on CPU a view would keep the device's buffer alive."""
-    return jax.tree.map(np.array, fetched(tree))
+    return jax.tree.map(np.array, fetch_whole(tree))
 
 
-def fetched(tree: Any) -> Any:
+def fetch_whole(tree: Any) -> Any:
     """`jax.device_get`, also for arrays that span processes, all of which must then call it."""
 
     def whole(leaf: Any) -> Any:
         if not is_remote(leaf):
             return leaf
-        return leaf.addressable_data(0) if leaf.is_fully_replicated else gathered(leaf)
+        return leaf.addressable_data(0) if leaf.is_fully_replicated else all_gather(leaf)
 
     return jax.device_get(jax.tree.map(whole, tree))
 
 
-def gathered(array: Any) -> np.ndarray:
+def all_gather(array: Any) -> np.ndarray:
     """All of an array that spans processes, or each process's NumPy array one after another."""
-    with in_turn():
+    with ordered_collectives():
         return multihost_utils.process_allgather(array, tiled=True)
 
 
 @contextmanager
-def in_turn() -> Iterator[None]:
+def ordered_collectives() -> Iterator[None]:
     """Around collectives that may be on another mesh of the same devices than those before and after them.
 
     XLA's CPU backend has a queue for each device's own programs, and one for those on several local devices.

@@ -14,7 +14,7 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
 from jaxoff.models.architecture import Architecture
-from jaxoff.parallel.submesh import Site, sites_of
+from jaxoff.parallel.submesh import Submesh, submeshes_of
 
 Item = TypeVar("Item")
 
@@ -45,9 +45,9 @@ def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
     return {stage.name: sum(start <= index for start in starts) - 1 for index, stage in enumerate(stages)}
 
 
-def sites_by_stage(architecture: Architecture, parallel: Parallel) -> dict[str, Site]:
-    sites = sites_of(parallel)
-    return {name: sites[rank] for name, rank in pipeline_ranks(architecture, parallel.pipeline).items()}
+def submeshes_by_stage(architecture: Architecture, parallel: Parallel) -> dict[str, Submesh]:
+    submeshes = submeshes_of(parallel)
+    return {name: submeshes[rank] for name, rank in pipeline_ranks(architecture, parallel.pipeline).items()}
 
 
 def micro_batches(batch: Mapping[str, Any], parallel: Parallel) -> list[dict[str, Any]]:
@@ -61,7 +61,7 @@ def micro_batches(batch: Mapping[str, Any], parallel: Parallel) -> list[dict[str
     ]
 
 
-def under_way(results: Iterable[Item], count: int) -> Iterator[Item]:
+def dispatch_ahead(results: Iterable[Item], count: int) -> Iterator[Item]:
     """Dispatch `count` results before the first is handed on to code that waits for it."""
     pending: deque[Item] = deque()
     for result in results:

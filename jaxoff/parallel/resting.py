@@ -6,28 +6,30 @@ from jaxoff.core.filemap import release
 from jaxoff.core.parallel import Parallel
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
-from jaxoff.parallel.moves import moved
-from jaxoff.parallel.pipeline import sites_by_stage
+from jaxoff.parallel.moves import move_array
+from jaxoff.parallel.pipeline import submeshes_by_stage
 from jaxoff.parallel.submesh import stored_axes
 
 
 def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
     """A sharding for each array of `leaves`, which may be abstract."""
-    by_stage = sites_by_stage(architecture, parallel)
-    sites = {name: by_stage[stage.name] for stage in reversed(architecture.stages) for name in stage.sources.values()}
+    by_stage = submeshes_by_stage(architecture, parallel)
+    submeshes = {
+        name: by_stage[stage.name] for stage in reversed(architecture.stages) for name in stage.sources.values()
+    }
 
     def of(name: str) -> object:
-        site = sites.get(name, by_stage[architecture.stages[-1].name])  # a head of its own is in no stage
+        submesh = submeshes.get(name, by_stage[architecture.stages[-1].name])  # a head of its own is in no stage
         axes = stored_axes(architecture.axes[name], leaves[name])
-        return jax.tree.map(lambda part: site.weight_sharding(axes, part.shape), leaves[name])
+        return jax.tree.map(lambda part: submesh.weight_sharding(axes, part.shape), leaves[name])
 
     return {name: of(name) for name in leaves}
 
 
-def distributed(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
+def distribute_leaves(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
     """Of a mapped leaf each device reads its own slice, and the file's pages are let go before the next."""
     placed = {}
     for name, shardings in shardings_of(architecture, leaves, parallel).items():
-        placed[name] = jax.block_until_ready(jax.tree.map(moved, leaves[name], shardings))
+        placed[name] = jax.block_until_ready(jax.tree.map(move_array, leaves[name], shardings))
         release(leaves[name])
     return placed

@@ -14,8 +14,8 @@ from jaxoff.core.parallel import AXES, Parallel
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.block import Axis
 from jaxoff.models.stage import INTERLEAVED, Blueprint, Setting
-from jaxoff.parallel.moves import moved
-from jaxoff.parallel.table import Sizes, batch_partition, ways, weight_partition
+from jaxoff.parallel.moves import move_array
+from jaxoff.parallel.table import Sizes, batch_partition, shard_count, weight_partition
 from jaxoff.quant.qarray import is_quantized
 
 DEVICE, PINNED = "device", "pinned_host"
@@ -26,15 +26,15 @@ def working_device() -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def sites_of(parallel: Parallel) -> tuple["Site", ...]:
+def submeshes_of(parallel: Parallel) -> tuple["Submesh", ...]:
     """One for each pipeline stage."""
     if parallel.devices == 1:
-        return (Site(Mesh(np.array([[working_device()]]), AXES[1:]), alone=True),)
-    return tuple(Site(Mesh(devices, AXES[1:])) for devices in parallel.mesh.devices)
+        return (Submesh(Mesh(np.array([[working_device()]]), AXES[1:]), alone=True),)
+    return tuple(Submesh(Mesh(devices, AXES[1:])) for devices in parallel.mesh.devices)
 
 
 @dataclass(frozen=True)
-class Site:
+class Submesh:
     mesh: Mesh  # [data, tensor]
     alone: bool = False  # the job's only device, whose arrays need no mesh
 
@@ -49,10 +49,10 @@ class Site:
 
     def whole(self, tree: Any) -> Any:
         """A copy on every device."""
-        return jax.tree.map(lambda leaf: moved(leaf, self.sharding(PartitionSpec())), tree)
+        return jax.tree.map(lambda leaf: move_array(leaf, self.sharding(PartitionSpec())), tree)
 
     def batch(self, tree: Any, kind: str = DEVICE) -> Any:
-        return jax.tree.map(lambda leaf: moved(leaf, self.batch_sharding(np.shape(leaf), kind)), tree)
+        return jax.tree.map(lambda leaf: move_array(leaf, self.batch_sharding(np.shape(leaf), kind)), tree)
 
     def batch_sharding(self, shape: Sequence[int], kind: str = DEVICE) -> Sharding:
         return self.sharding(batch_partition(shape, self.sizes), kind)
@@ -63,7 +63,7 @@ class Site:
     def weight(self, axes: Sequence[Axis | None], weight: Any, kind: str = DEVICE) -> Any:
         """`weight` is an array, or a tree of arrays with its axes, such as a `QArray`."""
         return jax.tree.map(
-            lambda part: moved(part, self.weight_sharding(stored_axes(axes, weight), part.shape, kind)), weight
+            lambda part: move_array(part, self.weight_sharding(stored_axes(axes, weight), part.shape, kind)), weight
         )
 
     def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
@@ -72,13 +72,13 @@ class Site:
         for name, leaf in weights.items():
             axes = _axes_of(blueprint, name)
             if (shards := self._interleaving(axes)) > 1:
-                placed[INTERLEAVED], leaf = Setting(shards), _regrouped(leaf, axes[-1].fused, shards)
+                placed[INTERLEAVED], leaf = Setting(shards), _regroup_columns(leaf, axes[-1].fused, shards)
             placed[name] = self.weight(axes, leaf, kind)
         return placed
 
     def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
         axes = _axes_of(blueprint, name)
-        return _regrouped(leaf, shards, axes[-1].fused) if (shards := self._interleaving(axes)) > 1 else leaf
+        return _regroup_columns(leaf, shards, axes[-1].fused) if (shards := self._interleaving(axes)) > 1 else leaf
 
     def partial_sums(self, shape: tuple[int, ...]) -> jax.Array:
         """Zeros, [data, *shape], for each data-parallel rank to add to. The tensor axis shares out the rows."""
@@ -96,7 +96,7 @@ class Site:
 
     def _interleaving(self, axes: Sequence[Any]) -> int:
         """A fused layer's columns are q, k, v. Each device needs the q, k and v of its own heads instead."""
-        return ways(axes[-1], self.sizes) if axes and axes[-1] and axes[-1].fused > 1 else 1
+        return shard_count(axes[-1], self.sizes) if axes and axes[-1] and axes[-1].fused > 1 else 1
 
 
 def stored_axes(axes: Sequence[Axis | None], weight: Any) -> Sequence[Axis | None]:
@@ -111,7 +111,7 @@ def _axes_of(blueprint: Blueprint, name: str) -> tuple[Any, ...]:
     return {"a": axes[:1], "b": (None, *axes[1:])}.get(factor, axes)
 
 
-def _regrouped(leaf: Any, outer: int, inner: int) -> Any:
+def _regroup_columns(leaf: Any, outer: int, inner: int) -> Any:
     """Columns from [outer, inner, rest] to [inner, outer, rest]."""
     return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], outer, inner, -1).swapaxes(-3, -2).reshape(x.shape), leaf)
 

@@ -13,7 +13,7 @@ MESH_AXES = {"heads": "tensor", "kv_heads": "tensor", "mlp": "tensor", "vocabula
 Sizes = Mapping[str, int]  # of the mesh's axes
 
 
-def ways(axis: Axis | None, sizes: Sizes) -> int:
+def shard_count(axis: Axis | None, sizes: Sizes) -> int:
     """Into how many parts a dimension is split. Heads are never cut, and nothing is padded."""
     if axis is None:
         return 1
@@ -24,7 +24,9 @@ def ways(axis: Axis | None, sizes: Sizes) -> int:
 def weight_partition(axes: Sequence[Axis | None], shape: Sequence[int], sizes: Sizes) -> PartitionSpec:
     """For a weight, or for its codes, scales or zero points, whose fewer rows may not divide."""
     return _partition(
-        MESH_AXES[axis.name] if axis and ways(axis, sizes) > 1 and length % ways(axis, sizes) == 0 else None
+        MESH_AXES[axis.name]
+        if axis and shard_count(axis, sizes) > 1 and length % shard_count(axis, sizes) == 0
+        else None
         for axis, length in zip(axes, shape, strict=False)
     )
 
@@ -35,13 +37,13 @@ def batch_partition(shape: Sequence[int], sizes: Sizes) -> PartitionSpec:
     return _partition([*[None] * dividing[0], "data"] if dividing and sizes["data"] > 1 else [])
 
 
-def dealt(tokens: jax.Array, parts: int) -> jax.Array:
+def split_tokens(tokens: jax.Array, parts: int) -> jax.Array:
     """[batch, length, width] -> [parts, tokens, width], as `batch_partition` has them. Zeros fill the last part."""
     tokens = (tokens.swapaxes(0, 1) if len(tokens) % parts else tokens).reshape(-1, tokens.shape[-1])
     return jnp.pad(tokens, ((0, -len(tokens) % parts), (0, 0))).reshape(parts, -1, tokens.shape[-1])
 
 
-def as_batch(flow: Any) -> Any:
+def constrain_batch(flow: Any) -> Any:
     """Under `jit`: the flow as stores hold it, so that each stage's output suits the next one's compilation."""
     mesh = _traced_mesh(flow)
     if mesh is None:
@@ -50,7 +52,7 @@ def as_batch(flow: Any) -> Any:
     return jax.lax.with_sharding_constraint(flow, shardings)
 
 
-def as_weights(axes: Mapping[str, Sequence[Axis | None]], tree: Any) -> Any:
+def constrain_weights(axes: Mapping[str, Sequence[Axis | None]], tree: Any) -> Any:
     """Under `jit`: each array that is filed under a weight's name, at any depth, split like that weight."""
     mesh = _traced_mesh(tree)
 

@@ -14,7 +14,7 @@ from jax.scipy.linalg import cho_solve
 from jax.typing import DTypeLike
 
 from jaxoff.quant.clipping import search_clipping
-from jaxoff.quant.grid import Latent, Scheme, grouped, nearest_level, per_row, storable_scale
+from jaxoff.quant.grid import Latent, Scheme, expand_groups, nearest_level, split_groups, storable_scale
 
 FIRST_PENALTY, LAST_PENALTY = 0.45, 0.9
 _KNEE = 0.5  # the curvature beyond which a direction's pull is slowed
@@ -54,7 +54,7 @@ def anneal(
     """
     independence = inputs.independence * (1 if outputs is None else outputs.independence)
     taken = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(jnp.int32)
-    dtype, importance = inputs.slowing.dtype, grouped(inputs.root[:, None] ** 2, scheme)
+    dtype, importance = inputs.slowing.dtype, split_groups(inputs.root[:, None] ** 2, scheme)
     unit = inputs.root[:, None] * (1 if outputs is None else outputs.root)  # in which each weight's curvature is 1
 
     def times(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -73,7 +73,7 @@ def anneal(
 
     def step(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         latent, scale = state
-        groups = grouped(latent, scheme)
+        groups = split_groups(latent, scheme)
         levels = nearest_level(groups / scale[:, None], zero[:, None], scheme)
         overlap = (importance * levels * (groups - levels * scale[:, None])).sum(axis=1)
         scale = storable_scale(scale + overlap / ((importance * levels**2).sum(axis=1) + 1e-30), scheme)
@@ -85,4 +85,4 @@ def anneal(
         return latent - (1 if outputs is None else _TWO_SIDED_RATE) * change / unit, scale
 
     latent, scale = jax.lax.fori_loop(0, taken, step, (start, scale))
-    return Latent(latent / per_row(scale, len(weight)), scale, zero)
+    return Latent(latent / expand_groups(scale, len(weight)), scale, zero)

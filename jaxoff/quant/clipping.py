@@ -6,7 +6,16 @@ from itertools import product
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.grid import Latent, Scheme, fit_grid, grouped, nearest_code, nearest_level, per_row, storable_scale
+from jaxoff.quant.grid import (
+    Latent,
+    Scheme,
+    expand_groups,
+    fit_grid,
+    nearest_code,
+    nearest_level,
+    split_groups,
+    storable_scale,
+)
 
 CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
 
@@ -16,12 +25,12 @@ def clipped(weight: jax.Array, scheme: Scheme) -> Latent:
     """Plain rounding's start, on the grids with the least error. It needs no data."""
     weight = weight.astype(jnp.float32)
     scale, zero = search_clipping(weight, jnp.ones(len(weight)), scheme)
-    return Latent(weight / per_row(scale, len(weight)), scale, zero)
+    return Latent(weight / expand_groups(scale, len(weight)), scale, zero)
 
 
 def search_clipping(weight: jax.Array, importance: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
     """Each group's scale and whole zero point with the least rounding error, rows weighted by `importance`."""
-    groups, importance = grouped(weight, scheme), grouped(importance[:, None], scheme)
+    groups, importance = split_groups(weight, scheme), split_groups(importance[:, None], scheme)
     low, high = groups.min(axis=1), groups.max(axis=1)
 
     def candidate(choice: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

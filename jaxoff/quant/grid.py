@@ -48,12 +48,12 @@ class Latent(NamedTuple):
     zero: jax.Array  # [groups, out], constant on a symmetric grid
 
 
-def per_row(per_group: jax.Array, rows: int) -> jax.Array:
+def expand_groups(per_group: jax.Array, rows: int) -> jax.Array:
     """[groups, out] -> [rows, out]."""
     return jnp.repeat(per_group, rows // len(per_group), axis=0)
 
 
-def grouped(weight: jax.Array, scheme: Scheme) -> jax.Array:
+def split_groups(weight: jax.Array, scheme: Scheme) -> jax.Array:
     """[in, out] -> [groups, group size, out]."""
     return weight.reshape(scheme.groups(len(weight)), -1, weight.shape[1])
 
@@ -62,17 +62,17 @@ def fit_grid(low: jax.Array, high: jax.Array, scheme: Scheme) -> tuple[jax.Array
     """The scale and unrounded zero point of the finest grid that covers [low, high] and holds 0."""
     low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
     if not scheme.symmetric:
-        scale = storable_scale(_covering((high - low) / scheme.top_code, scheme), scheme)
+        scale = storable_scale(_covering_step((high - low) / scheme.top_code, scheme), scheme)
         return scale, -low / scale
     # There is one more code below the zero point than above it. The scale's sign turns that longer
     # side towards the larger extreme, so that no code goes unused.
     larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
-    step = _covering(jnp.maximum(larger / scheme.middle_code, smaller / (scheme.middle_code - 0.5)), scheme)
+    step = _covering_step(jnp.maximum(larger / scheme.middle_code, smaller / (scheme.middle_code - 0.5)), scheme)
     scale = storable_scale(jnp.where(high > -low, -step, step), scheme)
     return scale, jnp.full_like(scale, scheme.middle_code)
 
 
-def _covering(step: jax.Array, scheme: Scheme) -> jax.Array:
+def _covering_step(step: jax.Array, scheme: Scheme) -> jax.Array:
     """Subnormal scales are far apart. Rounding one down would clip the group, so it is nudged to round up."""
     limits = jnp.finfo(scheme.scale_dtype)
     return jnp.where(step < float(limits.tiny), step + float(limits.smallest_subnormal) / 2, step)
@@ -101,9 +101,9 @@ def round_to_dtype(value: jax.Array, dtype: DTypeLike) -> jax.Array:
 def min_max(weight: jax.Array, scheme: Scheme) -> Latent:
     """Round-to-nearest's start: each group's grid spans its weights."""
     weight = weight.astype(jnp.float32)
-    groups = grouped(weight, scheme)
+    groups = split_groups(weight, scheme)
     scale, zero = fit_grid(groups.min(axis=1), groups.max(axis=1), scheme)
-    return Latent(weight / per_row(scale, len(weight)), scale, zero)
+    return Latent(weight / expand_groups(scale, len(weight)), scale, zero)
 
 
 def nearest_code(value: jax.Array, scheme: Scheme, offset: jax.Array | int = 0) -> jax.Array:
@@ -119,7 +119,9 @@ def fake_quant(latent: Latent, scheme: Scheme) -> jax.Array:
     # must not pass one: jaxlib 0.10 on CPU then gets arithmetic on it wrong, in a large sum.
     scale, zero = jax.lax.optimization_barrier(storable_scale(latent.scale, scheme)), nearest_code(latent.zero, scheme)
     zero = zero if scheme.symmetric else jax.lax.optimization_barrier(zero)
-    return _on_grid(grouped(latent.steps, scheme), scale[:, None], zero[:, None], scheme).reshape(latent.steps.shape)
+    return _on_grid(split_groups(latent.steps, scheme), scale[:, None], zero[:, None], scheme).reshape(
+        latent.steps.shape
+    )
 
 
 def nearest_level(steps: jax.Array, zero: jax.Array, scheme: Scheme) -> jax.Array:

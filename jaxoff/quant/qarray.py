@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import serialization
 
-from jaxoff.quant.grid import Latent, Scheme, min_max, nearest_code, per_row, storable_scale
+from jaxoff.quant.grid import Latent, Scheme, expand_groups, min_max, nearest_code, storable_scale
 from jaxoff.quant.packing import pack, packed_rows, unpack
 
 _STATE_VERSION = 1  # of what `flax.serialization` stores
@@ -87,8 +87,10 @@ class QArray:
     @jax.jit
     def dequantize(self) -> jax.Array:
         """The weights in float32. A narrower dtype would move them off their grid."""
-        zero = 2 ** (self.bits - 1) if self.symmetric else per_row(self.zero_points, self.rows)
-        matrix = (self.unpacked().astype(jnp.float32) - zero) * per_row(self.scales.astype(jnp.float32), self.rows)
+        zero = 2 ** (self.bits - 1) if self.symmetric else expand_groups(self.zero_points, self.rows)
+        matrix = (self.unpacked().astype(jnp.float32) - zero) * expand_groups(
+            self.scales.astype(jnp.float32), self.rows
+        )
         return from_matrix(matrix, self.shape, self.input_axes)
 
     def __repr__(self) -> str:
@@ -125,7 +127,7 @@ def pack_latent(latent: Latent, scheme: Scheme) -> QArray:
     rows, columns = latent.steps.shape
     zero = nearest_code(latent.zero, scheme)
     return QArray(
-        codes=pack(nearest_code(latent.steps, scheme, per_row(zero, rows)), scheme.bits),
+        codes=pack(nearest_code(latent.steps, scheme, expand_groups(zero, rows)), scheme.bits),
         scales=storable_scale(latent.scale, scheme).astype(scheme.scale_dtype),
         zero_points=None if scheme.symmetric else zero.astype(jnp.uint8),
         shape=(rows, columns),

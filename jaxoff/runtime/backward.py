@@ -12,11 +12,11 @@ import numpy as np
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, unpacked
-from jaxoff.parallel.moves import fetched
-from jaxoff.parallel.pipeline import under_way
-from jaxoff.parallel.table import as_batch
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.parallel.pipeline import dispatch_ahead
+from jaxoff.parallel.table import constrain_batch
 from jaxoff.runtime.store import Store
-from jaxoff.runtime.walk import Chain, Visit, bound
+from jaxoff.runtime.walk import Chain, Visit, bind_sharded
 
 # Gets a weight's name, its float32 gradient over all batches while that is on the device, and the weight.
 # A weight that several stages use comes once from each. A token table's comes as `Rows`.
@@ -73,7 +73,7 @@ def _forward(run: Sequence[Visit], flows: Store, overlap: int) -> tuple[Store | 
         return None, flows.map(run[0])
     within, outputs = flows.empty_like(), flows.empty_like()
     traces = (list(accumulate(run, lambda flow, visit: visit(flow), initial=flow)) for flow in flows)
-    for _, *inner, output in under_way(traces, overlap):
+    for _, *inner, output in dispatch_ahead(traces, overlap):
         within.append(inner)
         outputs.append(output)
     within.flush()
@@ -92,17 +92,17 @@ class _Back:
 
     def __call__(self, flow: Flow, cotangent: Flow) -> Flow:
         visit = self._visit
-        inputs = (*visit.looked_up(flow), visit.site.batch(cotangent))
+        inputs = (*visit.prepare_inputs(flow), visit.submesh.batch(cotangent))
         cotangent, self._total = _vjp(visit.stage.blueprint, self._names, self._squared, *inputs, self._total)
         if self._table is not None:
-            self._rows.append(fetched((flow["tokens"], self._total.pop(self._table))))
+            self._rows.append(fetch_whole((flow["tokens"], self._total.pop(self._table))))
         return cotangent
 
     def deliver(self, sink: Sink) -> None:
         stage, weights = self._visit.stage, self._visit.weights
         for name in self._names:
             pair = self._rows if name == self._table else self._total.pop(name), weights.get(name)
-            sink(stage.sources[name], *self._visit.site.in_model_order(stage.blueprint, name, pair))
+            sink(stage.sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair))
 
 
 def _back_through(
@@ -115,7 +115,7 @@ def _back_through(
             cotangent = walker(own_input, cotangent)
         return cotangent
 
-    return cotangents.empty_like().fill(under_way(map(back, flows, within or repeat([]), cotangents), overlap))
+    return cotangents.empty_like().fill(dispatch_ahead(map(back, flows, within or repeat([]), cotangents), overlap))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=6)
@@ -131,13 +131,13 @@ def _vjp(
     weights = unpacked(weights)
 
     def stage(chosen: Leaves, moving: Flow) -> Flow:
-        return _differentiable(bound(blueprint, weights | chosen)(flow | moving))
+        return _differentiable(bind_sharded(blueprint, weights | chosen)(flow | moving))
 
     chosen = {name: weights[name].astype(jnp.float32) for name in names}
     outputs, pull_back = jax.vjp(stage, chosen, _differentiable(flow))
     gradients, cotangent = pull_back({name: cotangent.get(name, jnp.zeros_like(out)) for name, out in outputs.items()})
     gradients = jax.tree.map(jnp.square, gradients) if squared else gradients
-    return as_batch(cotangent), {name: gradient + total.get(name, 0) for name, gradient in gradients.items()}
+    return constrain_batch(cotangent), {name: gradient + total.get(name, 0) for name, gradient in gradients.items()}
 
 
 def _differentiable(flow: Flow) -> Flow:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from jaxoff.algorithms.fitting import Streams, advance, fit_block
-from jaxoff.algorithms.head_sensitivity import drawn, head_sensitivity
+from jaxoff.algorithms.head_sensitivity import draw_tokens, head_sensitivity
 from jaxoff.algorithms.solve import Surroundings
 from jaxoff.core.config import Config, batch_size_of
 from jaxoff.core.errors import JaxoffError
@@ -19,8 +19,8 @@ from jaxoff.data.inputs import IGNORED
 from jaxoff.data.samples import Samples
 from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import Params, assemble, checked_leaves
-from jaxoff.parallel.moves import fetched, to_numpy
-from jaxoff.parallel.submesh import Site
+from jaxoff.parallel.moves import fetch_whole, to_numpy
+from jaxoff.parallel.submesh import Submesh
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.journal import Journal
@@ -53,7 +53,7 @@ def fit_blocks(
         return Streams(flows, flows)
 
     train, held_out = streams_of(None if cfg.method == "rtn" else train_samples), streams_of(held_samples)
-    around = _surroundings(source, train_samples, store.site)
+    around = _surroundings(source, train_samples, store.submesh)
     blocks, replayed = architecture.blocks, len(journal.blocks)
     notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
     for visit in Chain(source, placement):
@@ -93,17 +93,17 @@ def fit_blocks(
     return score(held_samples.batches(batch_size), (packed_head, held_out.quantized), (head, held_out.reference)).kl
 
 
-def _surroundings(source: Params, samples: Samples | None, site: Site) -> Surroundings:
+def _surroundings(source: Params, samples: Samples | None, submesh: Submesh) -> Surroundings:
     architecture, leaves = source.architecture, checked_leaves(source)
     if samples is None or not architecture.tables:
-        return Surroundings(site.whole(np.float32(1)))
-    head, labels = fetched(leaves[architecture.head]), samples.columns["labels"]
-    tokens = drawn(labels[labels != IGNORED])
+        return Surroundings(submesh.whole(np.float32(1)))
+    head, labels = fetch_whole(leaves[architecture.head]), samples.columns["labels"]
+    tokens = draw_tokens(labels[labels != IGNORED])
     columns = head[tokens].T if architecture.tied else head[:, tokens]
     release(head)
     scale = next(leaves[name] for name in architecture.stages[-1].own.values() if name.endswith(".scale"))
     scarcity = np.float32(scarcity_of(samples.tokens, architecture.width))
-    return Surroundings(site.whole(scarcity), head_sensitivity(*site.whole((columns, scale))))
+    return Surroundings(submesh.whole(scarcity), head_sensitivity(*submesh.whole((columns, scale))))
 
 
 def _fit(
@@ -121,7 +121,7 @@ def _fit(
     fitted = fit_block(stage, visit.weights, own_schemes, cfg, around, train, held_out)
     if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
         raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
-    in_order = partial(visit.site.in_model_order, stage.blueprint)
+    in_order = partial(visit.submesh.in_model_order, stage.blueprint)
     finished = {source: in_order(name, to_numpy(fitted.weights[name])) for name, source in stage.own.items()}
     seconds = time.perf_counter() - started
     errors = {layers[name]: error for name, error in fitted.errors.items()}
@@ -135,7 +135,7 @@ def _fit(
 def _replay(visit: Visit, journal: Journal, index: int, *all_streams: Streams) -> None:
     stage, finished = visit.stage, journal.block(index)
     own = {name: finished[source] for name, source in stage.own.items()}
-    packed = visit.weights | read_in(partial(visit.site.weights, stage.blueprint), own)
+    packed = visit.weights | read_in(partial(visit.submesh.weights, stage.blueprint), own)
     for streams in all_streams:
         streams.reference = advance(stage.blueprint, visit.weights, streams.reference)
         streams.quantized = advance(stage.blueprint, packed, streams.quantized)

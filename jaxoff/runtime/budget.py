@@ -144,7 +144,7 @@ def _found_memory() -> tuple[float, float]:
     stats = working_device().memory_stats() or {}
     device = stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
     # All the processes must choose one placement, so the one with the least decides.
-    device, host = map(min, zip(*hosts.from_each([device, host]), strict=True))
+    device, host = map(min, zip(*hosts.gather_values([device, host]), strict=True))
     return _HEADROOM * device, _HEADROOM * host
 
 

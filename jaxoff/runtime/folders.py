@@ -38,7 +38,7 @@ def root_of(offload: Offload) -> Path:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[Path]:
+def hold_folder(folder: Path) -> Iterator[Path]:
     """The operating system lets go of the lock when its process dies, so a dead job holds nobody up."""
     with ExitStack() as stack:
         try:
@@ -55,9 +55,9 @@ def holding(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def running(folder: Path) -> Iterator[None]:
+def hold_job_folder(folder: Path) -> Iterator[None]:
     """Hold a job's folder. It can expire only from the time that the job last ended well."""
-    with holding(folder):
+    with hold_folder(folder):
         (folder / _RETURNED).unlink(missing_ok=True)
         _remove_expired(folder.parent)
         yield
@@ -71,7 +71,7 @@ def scratch(root: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         for number in count():
             with suppress(BusyError):
-                folder = stack.enter_context(holding(root / f"jaxoff-scratch-{number}"))
+                folder = stack.enter_context(hold_folder(root / f"jaxoff-scratch-{number}"))
                 break
         stack.callback(remove_held, folder)
         yield folder
@@ -91,7 +91,7 @@ def remove(folder: Path) -> bool:
     """False if it is in use, or cannot be removed."""
     if not folder.exists():
         return True
-    with suppress(JaxoffError, OSError), holding(folder):
+    with suppress(JaxoffError, OSError), hold_folder(folder):
         remove_held(folder)
         return True
     return False
@@ -138,7 +138,7 @@ def _describe(folder: Path) -> tuple[str, str]:
     done = f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks" if job else "scratch"
     done = "tuning" if job.get("blocks") == 0 else done
     try:
-        with holding(folder):
+        with hold_folder(folder):
             state = "finished, not exported" if (folder / _RETURNED).exists() else f"stopped, {done}"
     except BusyError:
         state = f"running, {done}"

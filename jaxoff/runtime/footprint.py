@@ -21,7 +21,7 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.parts.block import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
-from jaxoff.parallel.table import ways
+from jaxoff.parallel.table import shard_count
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.runtime.budget import Needs
@@ -137,7 +137,7 @@ class Footprint:
         return bytes_of(self.leaves[name]) // math.prod(map(self._ways, self.architecture.axes[name]))
 
     def _ways(self, axis: Any) -> int:
-        return ways(axis, {"tensor": self.parallel.tensor})
+        return shard_count(axis, {"tensor": self.parallel.tensor})
 
     def _tokens(self, queries: int) -> int:
         """One device's, of a batch."""

@@ -14,7 +14,7 @@ from jaxoff.core.filemap import pieces
 from jaxoff.formats.json_files import json_digest
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
 RECIPE_VERSION = 3  # raise it when the same settings come to give other codes, so that no run mixes the two
@@ -49,7 +49,7 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
 
 def _as_numpy(array: Any) -> np.ndarray:
     is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)  # an NNX state may hold some
-    return np.asarray(fetched(jax.random.key_data(array) if is_key else array))
+    return np.asarray(fetch_whole(jax.random.key_data(array) if is_key else array))
 
 
 def _all_finite(values: np.ndarray) -> bool:

@@ -42,7 +42,7 @@ class Journal:
         job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
         commit(folder / JOB_FILE, lambda path: write_json(path, job))
         adopt(folder)
-        if hosts.several():
+        if hosts.is_multiprocess():
             state = self.latest_state()
             steps = state[0]["step"] if state else 0
             mirror(folder, [len(self._whole_blocks(blocks)), steps, len(list(folder.glob("*.json")))])

@@ -50,7 +50,7 @@ def adopt(folder: Path) -> None:
 def mirror(folder: Path, progress: Sequence[int]) -> None:
     """Give every process the entries of the one that has come furthest. Hosts need share no disk, and may be new."""
     own = {path.name: [digest_of(path), path.stat().st_size] for path in _entries(folder)}
-    progresses, listings = hosts.from_each(progress), hosts.from_each(own)
+    progresses, listings = hosts.gather_values(progress), hosts.gather_values(own)
     source = progresses.index(max(progresses))
     for name in own.keys() - listings[source].keys():
         (folder / name).unlink()

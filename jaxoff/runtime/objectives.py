@@ -11,7 +11,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.data.inputs import IGNORED, Batch
 from jaxoff.data.samples import next_tokens
 from jaxoff.models.parts.layers import matmul
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.footprint import KEPT_LOGITS_BYTES
 from jaxoff.runtime.scoring import TokenScores, token_scores
 from jaxoff.runtime.store import Store
@@ -59,7 +59,7 @@ class Objective:
         return total
 
     def _cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
-        labels, starts, tokens = self._head.site.batch(
+        labels, starts, tokens = self._head.submesh.batch(
             (next_tokens(batch), list(self._head.starts), np.float32(self.tokens))
         )
         models = [(self._head, hidden)]
@@ -69,7 +69,7 @@ class Objective:
         keep = labels.size * self._head.starts.stop * 4 * len(models) <= KEPT_LOGITS_BYTES
         first: list[Iterable[jax.Array]] = [list(head.pieces(x)) if keep else head.pieces(x) for head, x in models]
         scores = token_scores(labels, starts, *first)
-        per_token = fetched(scores.loss if self._reference is None else scores.kl)
+        per_token = fetch_whole(scores.loss if self._reference is None else scores.kl)
         self.loss += float(per_token.sum(dtype=np.float64)) / self.tokens
         for start, *logits in zip(starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True):
             yield _softmax_cotangent(labels, start, tokens, scores, *logits)
@@ -82,7 +82,7 @@ class Objective:
             return value
 
         loss, cotangent = jax.value_and_grad(scalar)(self._head(hidden))
-        self.loss += float(fetched(loss))
+        self.loss += float(fetch_whole(loss))
         yield from jnp.split(cotangent, list(self._head.starts[1:]), axis=-1)
 
 

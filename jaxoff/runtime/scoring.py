@@ -15,7 +15,7 @@ from jaxoff.core.display import html_table
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.inputs import IGNORED, Batch
 from jaxoff.data.samples import next_tokens
-from jaxoff.parallel.moves import fetched
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Head
 
@@ -69,12 +69,12 @@ def score(
 ) -> Evaluation:
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
-    starts = heads[0].site.whole(list(heads[0].starts))
+    starts = heads[0].submesh.whole(list(heads[0].starts))
     totals = np.zeros(5)  # in float64, over millions of tokens
     for batch, *flows in zip(batches, *finals, strict=True):
-        labels = heads[0].site.batch(next_tokens(batch))
+        labels = heads[0].submesh.batch(next_tokens(batch))
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
-        per_token = fetched(token_scores(labels, starts, *logits))
+        per_token = fetch_whole(token_scores(labels, starts, *logits))
         totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:

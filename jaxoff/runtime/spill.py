@@ -16,10 +16,10 @@ import xxhash
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.parallel import hosts
-from jaxoff.parallel.moves import Span, assembled, local_shards, local_spans
-from jaxoff.parallel.submesh import Site
+from jaxoff.parallel.moves import Span, assemble_shards, local_shards, local_spans
+from jaxoff.parallel.submesh import Submesh
 from jaxoff.runtime.store import Store
-from jaxoff.runtime.tiers import one_ahead
+from jaxoff.runtime.tiers import prefetch_map
 
 CHUNK_BYTES = 24 * 2**20  # a save costs tens of milliseconds before its first byte
 _ALIGNMENT = 64
@@ -59,8 +59,8 @@ class Spill:
 
 
 class DiskStore(Store):
-    def __init__(self, site: Site, spill: Spill) -> None:
-        super().__init__(site)
+    def __init__(self, submesh: Submesh, spill: Spill) -> None:
+        super().__init__(submesh)
         self._spill = spill
         self._chunks: list[_Chunk] = []
         self._layouts: list[Any] = []
@@ -72,7 +72,7 @@ class DiskStore(Store):
         size = _stored_bytes(layout)
         if self._filled + size > len(self._buffer):
             self.flush()
-            self._buffer = _aligned(max(size, CHUNK_BYTES))
+            self._buffer = _aligned_buffer(max(size, CHUNK_BYTES))
         self._layouts.append(self._layouts[-1] if self._layouts[-1:] == [layout] else layout)
         for views, leaf in zip(_views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True):
             for span, shard in local_shards(leaf).items():
@@ -82,16 +82,16 @@ class DiskStore(Store):
     def flush(self) -> None:
         if self._layouts:
             # Orbax refuses an empty array.
-            path, checksum = self._spill.write(self._buffer[: self._filled] if self._filled else _aligned(1))
+            path, checksum = self._spill.write(self._buffer[: self._filled] if self._filled else _aligned_buffer(1))
             self._chunks.append(_Chunk(path, self._layouts, checksum))
         self._layouts, self._buffer, self._filled = [], np.empty(0, np.uint8), 0
 
     def __iter__(self) -> Iterator[Any]:
         self.flush()
-        for layouts, data in one_ahead(_read, self._chunks, self._spill.prefetch):
+        for layouts, data in prefetch_map(_read, self._chunks, self._spill.prefetch):
             for layout in layouts:
                 pairs = zip(jax.tree.leaves(layout), _views(data, layout), strict=True)
-                leaves = [assembled(leaf.shape, leaf.sharding, views.__getitem__) for leaf, views in pairs]
+                leaves = [assemble_shards(leaf.shape, leaf.sharding, views.__getitem__) for leaf, views in pairs]
                 data = data[_stored_bytes(layout) :]
                 yield jax.tree.unflatten(jax.tree.structure(layout), leaves)
 
@@ -99,7 +99,7 @@ class DiskStore(Store):
         return sum(len(chunk.layouts) for chunk in self._chunks) + len(self._layouts)
 
     def empty_like(self) -> Store:
-        return DiskStore(self.site, self._spill)
+        return DiskStore(self.submesh, self._spill)
 
 
 def _stored_bytes(layout: Any) -> int:
@@ -110,7 +110,7 @@ def _shard_room(leaf: Any) -> int:
     return -(-math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def _aligned(size: int) -> np.ndarray:
+def _aligned_buffer(size: int) -> np.ndarray:
     room = np.zeros(size + _ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % _ALIGNMENT :][:size]
 
@@ -127,7 +127,7 @@ def _views(data: np.ndarray, layout: Any) -> Iterator[dict[Span, np.ndarray]]:
 
 def _save(path: Path, data: np.ndarray) -> int:
     try:
-        if hosts.several():
+        if hosts.is_multiprocess():
             path.mkdir(parents=True)
             data.tofile(path / _PLAIN_FILE)
         else:
@@ -146,7 +146,7 @@ def _save(path: Path, data: np.ndarray) -> int:
 def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
     checksum = chunk.checksum.result()
     try:
-        if hosts.several():
+        if hosts.is_multiprocess():
             data = np.fromfile(chunk.path / _PLAIN_FILE, np.uint8)
         else:
             with orbax_context() as orbax:

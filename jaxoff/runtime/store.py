@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxoff.parallel.submesh import Site
+from jaxoff.parallel.submesh import Submesh
 from jaxoff.runtime.tiers import to_device, to_host
 
 
@@ -17,12 +17,12 @@ class Store(ABC):
     A batch comes back to the devices that it came from, and each process keeps only their shards.
     """
 
-    def __init__(self, site: Site) -> None:
-        self.site = site  # where a walk starts
+    def __init__(self, submesh: Submesh) -> None:
+        self.submesh = submesh  # where a walk starts
 
     def append(self, batch: Any) -> None:
         """Add a pytree of arrays."""
-        self._keep(jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else self.site.batch(leaf), batch))
+        self._keep(jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else self.submesh.batch(leaf), batch))
 
     @abstractmethod
     def _keep(self, batch: Any) -> None: ...
@@ -54,8 +54,8 @@ class Store(ABC):
 class HostStore(Store):
     _put = staticmethod(to_host)
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, submesh: Submesh) -> None:
+        super().__init__(submesh)
         self._batches: list[Any] = []
 
     def _keep(self, batch: Any) -> None:
@@ -70,7 +70,7 @@ class HostStore(Store):
         return len(self._batches)
 
     def empty_like(self) -> Store:
-        return type(self)(self.site)
+        return type(self)(self.submesh)
 
 
 class DeviceStore(HostStore):

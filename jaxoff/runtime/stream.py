@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 
 from jaxoff.models.names import Leaves
-from jaxoff.parallel.moves import in_turn
+from jaxoff.parallel.moves import ordered_collectives
 from jaxoff.parallel.submesh import DEVICE, PINNED
-from jaxoff.runtime.tiers import Placement, one_ahead, read_in, to_device
+from jaxoff.runtime.tiers import Placement, prefetch_map, read_in, to_device
 
 
 class WeightSet(NamedTuple):
@@ -42,7 +42,7 @@ class WeightStream:
     def visits(self, backwards: bool = False) -> Iterator[list[Leaves]]:
         """Each group on the device. Its sets are emptied when the next is asked for, so that they leave first."""
         groups = self._groups[:: -1 if backwards else 1]
-        for visiting in one_ahead(lambda group: list(map(self._fetch, group)), groups, self._prefetch):
+        for visiting in prefetch_map(lambda group: list(map(self._fetch, group)), groups, self._prefetch):
             self._visiting = visiting
             yield visiting
             for leaves in visiting:
@@ -61,7 +61,7 @@ def _copy(item: WeightSet) -> Leaves:
 def _read(item: WeightSet) -> Leaves:
     if not _on_devices(item):
         return to_device(read_in(partial(item.place, kind=PINNED), item.leaves))
-    with in_turn():
+    with ordered_collectives():
         return read_in(item.place, item.leaves)
 
 

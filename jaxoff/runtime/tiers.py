@@ -34,7 +34,7 @@ class Placement:
 
 
 def to_device(tree: Any) -> Any:
-    """Each array stays on the devices that it has. A `Site` gives them to those that have none."""
+    """Each array stays on the devices that it has. A `Submesh` gives them to those that have none."""
     return _in_memory(DEVICE, tree)
 
 
@@ -58,7 +58,7 @@ def read_in(move: Callable[[Any], Any], tree: Any) -> Any:
     return moved
 
 
-def one_ahead(fetch: Callable[[Item], Result], items: Iterable[Item], enabled: bool) -> Iterator[Result]:
+def prefetch_map(fetch: Callable[[Item], Result], items: Iterable[Item], enabled: bool) -> Iterator[Result]:
     """`map(fetch, items)`, with the next item fetched in a thread while the caller works on this one."""
     if not enabled:
         yield from map(fetch, items)

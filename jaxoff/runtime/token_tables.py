@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves
-from jaxoff.parallel.moves import fetched, to_numpy
+from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.clipping import clipped
 from jaxoff.quant.grid import Scheme
 from jaxoff.quant.qarray import QArray, pack_latent
@@ -21,7 +21,7 @@ def quantized_tables(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:
     leaves, tables = checked_leaves(params), Leaves()
     for name in params.architecture.tables:
         if scheme := schemes.get(name.removesuffix(".kernel")):
-            table = fetched(leaves[name])
+            table = fetch_whole(leaves[name])
             tables[name] = _by_pieces(table, scheme) if name.endswith(".kernel") else _by_pieces(table.T, scheme).T
     return tables
 

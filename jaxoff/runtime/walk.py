@@ -17,10 +17,10 @@ from jaxoff.models.parts.block import Axis
 from jaxoff.models.parts.layers import Cache, Flow, matmul, matmul_dtype
 from jaxoff.models.stage import Blueprint, Stage, activation_settings, schemes_in, unpacked
 from jaxoff.parallel import hosts
-from jaxoff.parallel.moves import fetched, in_turn
-from jaxoff.parallel.pipeline import sites_by_stage, under_way
-from jaxoff.parallel.submesh import DEVICE, Site, sites_of
-from jaxoff.parallel.table import as_batch, as_weights
+from jaxoff.parallel.moves import fetch_whole, ordered_collectives
+from jaxoff.parallel.pipeline import dispatch_ahead, submeshes_by_stage
+from jaxoff.parallel.submesh import DEVICE, Submesh, submeshes_of
+from jaxoff.parallel.table import constrain_batch, constrain_weights
 from jaxoff.quant.qarray import QArray, dense, is_quantized
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.stream import WeightSet, WeightStream
@@ -29,7 +29,7 @@ from jaxoff.runtime.tiers import Placement
 HEAD_PIECE = 8192  # tokens of the vocabulary
 
 
-def ready(weights: Leaves) -> Leaves:
+def unpack_kernels(weights: Leaves) -> Leaves:
     """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
     kernels = {name: _for_matmul(leaf) for name, leaf in weights.items() if name.endswith(".kernel")}
     return weights | kernels | activation_settings(schemes_in(weights))
@@ -40,20 +40,20 @@ def _for_matmul(kernel: Any) -> jax.Array:
     return dense(kernel).astype(matmul_dtype())
 
 
-def bound(blueprint: Blueprint, weights: Leaves) -> Any:
+def bind_sharded(blueprint: Blueprint, weights: Leaves) -> Any:
     """Under `jit`: the module around its dense weights."""
-    return blueprint.bind(as_weights(blueprint.axes, unpacked(weights)))
+    return blueprint.bind(constrain_weights(blueprint.axes, unpacked(weights)))
 
 
 @partial(jax.jit, static_argnums=0)
 def run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
-    return as_batch(bound(blueprint, weights)(flow))
+    return constrain_batch(bind_sharded(blueprint, weights)(flow))
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _run_cached(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
     cache = dict(cache)
-    return as_batch(bound(blueprint, weights)(flow, cache)), cache
+    return constrain_batch(bind_sharded(blueprint, weights)(flow, cache)), cache
 
 
 @dataclass(frozen=True)
@@ -61,27 +61,27 @@ class Visit:
     """A stage while its weights are on the device."""
 
     stage: Stage
-    site: Site
+    submesh: Submesh
     weights: Leaves
     table: np.ndarray | QArray | None  # the token table, which stays behind: only the rows in use travel
 
     def __call__(self, flow: Flow) -> Flow:
-        return run_stage(self.stage.blueprint, *self.looked_up(flow))
+        return run_stage(self.stage.blueprint, *self.prepare_inputs(flow))
 
-    def cached(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
-        return _run_cached(self.stage.blueprint, *self.looked_up(flow), cache)
+    def run_with_cache(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
+        return _run_cached(self.stage.blueprint, *self.prepare_inputs(flow), cache)
 
-    def looked_up(self, flow: Flow) -> tuple[Leaves, Flow]:
+    def prepare_inputs(self, flow: Flow) -> tuple[Leaves, Flow]:
         """The weights and the flow, which may come from an earlier pipeline stage, as the module takes them."""
-        flow = self.site.batch(flow)
+        flow = self.submesh.batch(flow)
         if self.table is None or self.stage.token_table is None:
             return self.weights, flow
-        tokens = fetched(flow["tokens"])
+        tokens = fetch_whole(flow["tokens"])
         rows = self.table.columns(tokens.ravel()).T if isinstance(self.table, QArray) else self.table[tokens.ravel()]
         renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
         release(self.table)
-        return self.weights | {self.stage.token_table: self.site.whole(rows)}, flow | {
-            "tokens": self.site.batch(renumbered)
+        return self.weights | {self.stage.token_table: self.submesh.whole(rows)}, flow | {
+            "tokens": self.submesh.batch(renumbered)
         }
 
 
@@ -99,16 +99,19 @@ class Chain:
         resident = placement.weights == "device" and parallel.devices > 1
         self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
         self._groups = [self.stages] if self.overlap > 1 else groups
-        self._sites = sites_by_stage(params.architecture, parallel)
+        self._submeshes = submeshes_by_stage(params.architecture, parallel)
         self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
         weights = {stage: stage.weights(leaves) for stage in self.stages}
         self._tables = {
-            stage: fetched(weights[stage].pop(stage.token_table))
+            stage: fetch_whole(weights[stage].pop(stage.token_table))
             for stage in self.stages
             if stage.token_table and _stays_behind(weights[stage][stage.token_table], resident)
         }
         sets = [
-            [WeightSet(weights[stage], partial(self._sites[stage.name].weights, stage.blueprint)) for stage in group]
+            [
+                WeightSet(weights[stage], partial(self._submeshes[stage.name].weights, stage.blueprint))
+                for stage in group
+            ]
             for group in self._groups
         ]
         self._stream = WeightStream(sets, placement)
@@ -120,12 +123,12 @@ class Chain:
             yield [self._visit(stage, own) for stage, own in zip(group, weights, strict=True)]
 
     def _visit(self, stage: Stage, weights: Leaves) -> Visit:
-        site = self._sites[stage.name]
+        submesh = self._submeshes[stage.name]
         for name, source in stage.own.items() if self.scales else ():
             if source in self.scales:
-                scales = site.weights(stage.blueprint, {name: self.scales[source]})[name]
+                scales = submesh.weights(stage.blueprint, {name: self.scales[source]})[name]
                 weights[name] = replace(weights[name], scales=scales)
-        return Visit(stage, site, weights, self._tables.get(stage))
+        return Visit(stage, submesh, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:
         return (visit for group in self.groups() for visit in group)
@@ -140,7 +143,7 @@ class Chain:
         """Every batch passes a group of stages before the next group comes to the device."""
         on_progress(done := 0, len(self.stages))
         for group in self.groups():
-            flows = flows.empty_like().fill(under_way(map(partial(through_group, group), flows), self.overlap))
+            flows = flows.empty_like().fill(dispatch_ahead(map(partial(through_group, group), flows), self.overlap))
             on_progress(done := done + len(group), len(self.stages))
         return flows
 
@@ -168,14 +171,14 @@ class Head:
 
     def __init__(self, params: Params, placement: Placement) -> None:
         architecture = params.architecture
-        self.starts, self.site = range(0, architecture.vocab_size, HEAD_PIECE), sites_of(placement.parallel)[-1]
+        self.starts, self.submesh = range(0, architecture.vocab_size, HEAD_PIECE), submeshes_of(placement.parallel)[-1]
         matrix = checked_leaves(params)[architecture.head]
         pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
-        place = partial(_by_vocabulary, self.site)
+        place = partial(_by_vocabulary, self.submesh)
         # A slice of a sharded matrix comes out replicated, so each is split again before the next is made.
-        sharded = not self.site.alone and isinstance(jax.tree.leaves(matrix)[0], jax.Array)
+        sharded = not self.submesh.alone and isinstance(jax.tree.leaves(matrix)[0], jax.Array)
         sets = (place({"rows": piece}) if sharded else {"rows": piece} for piece in pieces)
-        with in_turn():
+        with ordered_collectives():
             self._stream = WeightStream([[WeightSet(leaves, place)] for leaves in sets], placement)
         self.close = self._stream.close
 
@@ -191,8 +194,8 @@ class Head:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
 
 
-def _by_vocabulary(site: Site, piece: Leaves, kind: str = DEVICE) -> Leaves:
-    return {"rows": site.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
+def _by_vocabulary(submesh: Submesh, piece: Leaves, kind: str = DEVICE) -> Leaves:
+    return {"rows": submesh.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from jaxoff.core.events import Listener, Note
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.destination import nearest_existing
 from jaxoff.parallel import hosts
-from jaxoff.parallel.submesh import sites_of
+from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime.budget import Needs, place, return_freed_memory
 from jaxoff.runtime.folders import SPILL, bytes_in, root_of, scratch
 from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
@@ -38,9 +38,9 @@ class Workspace:
 
         `folder` is the job's own, if it has one.
         """
-        site = sites_of(self.placement.parallel)[0]
+        submesh = submeshes_of(self.placement.parallel)[0]
         if self.placement.activations != "disk":
-            return walk(DeviceStore(site) if self.placement.activations == "device" else HostStore(site))
+            return walk(DeviceStore(submesh) if self.placement.activations == "device" else HostStore(submesh))
         with ExitStack() as stack:
             if folder is None:
                 folder = stack.enter_context(scratch(self.root))
@@ -48,9 +48,9 @@ class Workspace:
             for _ in range(_ATTEMPTS):
                 with closing(Spill(folder / SPILL, self.placement.prefetch)) as spill:
                     try:
-                        return walk(DiskStore(site, spill))
+                        return walk(DiskStore(submesh, spill))
                     except DamagedSpillError as damage:
-                        if hosts.several():  # the others are in the middle of the walk
+                        if hosts.is_multiprocess():  # the others are in the middle of the walk
                             raise JaxoffError(f"{damage} Run the job again; finished blocks are kept.") from damage
                         self._notify(Note(f"{damage} They are computed again."))
         raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")

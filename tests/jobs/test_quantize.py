@@ -86,8 +86,8 @@ def test_padding_changes_no_result(folder_of, family, monkeypatch):
 
     params, rows = jaxoff.load(folder_of(family)), [row[: 24 - index % 9] for index, row in enumerate(TOKENS)]
     plain = quantized(params, data=rows)
-    padded = samples.padded
-    monkeypatch.setattr(samples, "padded", lambda rows, filler=77: padded(rows, filler))
+    real = samples.pad_rows
+    monkeypatch.setattr(samples, "pad_rows", lambda rows, filler=77: real(rows, filler))
     assert_same_leaves(quantized(params, data=rows), plain)
 
 

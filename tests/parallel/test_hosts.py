@@ -101,12 +101,12 @@ jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivat
 
 OVERTAKING = """
 from jax.sharding import PartitionSpec as P
-from jaxoff.parallel.moves import fetched, moved
-from jaxoff.parallel.submesh import sites_of
+from jaxoff.parallel.moves import fetch_whole, move_array
+from jaxoff.parallel.submesh import submeshes_of
 
-(everywhere,), (_, stage) = sites_of(Parallel(data=2, tensor=2)), sites_of(Parallel(tensor=2, pipeline=2))
+(everywhere,), (_, stage) = submeshes_of(Parallel(data=2, tensor=2)), submeshes_of(Parallel(tensor=2, pipeline=2))
 values = np.arange(256, dtype=np.float32)
-on_stage = moved(values, stage.sharding(P("tensor")))
+on_stage = move_array(values, stage.sharding(P("tensor")))
 
 @jax.jit
 @jax.shard_map(mesh=everywhere.mesh, in_specs=P("data"), out_specs=P(), check_vma=False)
@@ -115,8 +115,8 @@ def late_gather(steps):
     return jax.lax.all_gather(work, "data")
 
 for steps in (0, 10**6):  # the first round compiles; in the second, process 0 reaches its gather late
-    late_gather(moved(np.array([steps, 0], np.int32), everywhere.sharding(P("data"))))
-    assert (fetched(on_stage) == values).all()
+    late_gather(move_array(np.array([steps, 0], np.int32), everywhere.sharding(P("data"))))
+    assert (fetch_whole(on_stage) == values).all()
 """
 
 

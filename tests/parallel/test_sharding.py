@@ -52,7 +52,7 @@ def compiled_blocks(params, parallel):
     flow = params.architecture.first_flow(inputs_for(params.config["model_type"]))
     for visit in Chain(params, Placement("disk", "device", 1, False, parallel)):
         if visit.stage.blueprint.is_block:
-            yield visit, run_stage.lower(visit.stage.blueprint, *visit.looked_up(flow)).compile().as_text()
+            yield visit, run_stage.lower(visit.stage.blueprint, *visit.prepare_inputs(flow)).compile().as_text()
         flow = visit(flow)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxoff.quant.clipping import clipped
-from jaxoff.quant.grid import Scheme, fake_quant, min_max, per_row
+from jaxoff.quant.grid import Scheme, expand_groups, fake_quant, min_max
 from jaxoff.quant.solver import damping, input_curvature, output_curvature, solve_layer
 
 SCHEME = Scheme(3, 32, False)
@@ -34,7 +34,7 @@ def test_it_moves_towards_a_target_that_the_weights_miss():
 def by_gptq(damped, scheme):
     """The textbook form: round a row, update the others through the inverse, and eliminate the row."""
     latent, inverse, weight = clipped(WEIGHT, scheme), np.linalg.inv(damped), WEIGHT.astype(np.float64)
-    scale, zero = (np.array(per_row(part, len(weight))) for part in (latent.scale, latent.zero))
+    scale, zero = (np.array(expand_groups(part, len(weight))) for part in (latent.scale, latent.zero))
     for row in np.argsort(-np.diag(damped)):
         rounded = np.clip(np.round(weight[row] / scale[row]), -zero[row], scheme.top_code - zero[row]) * scale[row]
         weight -= np.outer(inverse[:, row] / inverse[row, row], weight[row] - rounded)

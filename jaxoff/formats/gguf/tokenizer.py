@@ -70,7 +70,7 @@ def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
     steps = [*_steps(definition.get("normalizer")), *_steps(definition.get("pre_tokenizer"))]
     if model.get("byte_fallback"):
         return {"token_list": tokens} | _sentencepiece(tokens, kinds, merges, steps)
-    splitting = {"tokenizer_model": "gpt2", "tokenizer_pre": _splitting(steps)}
+    splitting = {"tokenizer_model": "gpt2", "tokenizer_pre": _pre_tokenizer_name(steps)}
     return splitting | {"token_list": tokens, "token_types": kinds, "token_merges": list(map(" ".join, merges))}
 
 
@@ -79,7 +79,7 @@ def _sentencepiece(
 ) -> dict[str, Any]:
     """It joins the pair whose token scores highest, which is to say the earliest merge."""
     if any(step["type"] not in ("Prepend", "Replace", "Metaspace") for step in steps):
-        raise _unknown(steps)
+        raise _unknown_tokenizer_error(steps)
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     return {
         "tokenizer_model": "llama",
@@ -93,7 +93,7 @@ def _sentencepiece(
     }
 
 
-def _splitting(steps: list[dict[str, Any]]) -> str:
+def _pre_tokenizer_name(steps: list[dict[str, Any]]) -> str:
     names = []
     for step in steps:
         if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
@@ -103,7 +103,7 @@ def _splitting(steps: list[dict[str, Any]]) -> str:
         elif step["type"] != "NFC":  # which changes no ordinary text
             names.append(step.get("pattern", {}).get("Regex", step["type"]))
     if tuple(names) not in _SPLITTINGS:
-        raise _unknown(steps)
+        raise _unknown_tokenizer_error(steps)
     return _SPLITTINGS[tuple(names)]
 
 
@@ -115,7 +115,7 @@ def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield step
 
 
-def _unknown(steps: list[dict[str, Any]]) -> JaxoffError:
+def _unknown_tokenizer_error(steps: list[dict[str, Any]]) -> JaxoffError:
     return JaxoffError(
         f"The format 'gguf' cannot hold this tokenizer, which splits text by {[step['type'] for step in steps]}. "
         "It holds those of GPT-2, SmolLM, Llama 2 and 3, Mistral and Qwen."

@@ -20,7 +20,7 @@ from jaxoff.models.parts.layers import (
     Linear,
     activation,
     attend_causally,
-    embedded,
+    replace_tokens,
     split_heads,
 )
 from jaxoff.models.stage import Blueprint, Stage
@@ -54,7 +54,7 @@ class GPT2Embedding(nnx.Module):
         self.wpe = Embed(spec.positions, spec.width, rngs=rngs)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
-        return embedded(flow, self.wte(flow["tokens"]) + self.wpe(flow["positions"]))
+        return replace_tokens(flow, self.wte(flow["tokens"]) + self.wpe(flow["positions"]))
 
 
 class GPT2Block(Block):

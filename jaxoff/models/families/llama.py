@@ -10,7 +10,16 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.parts.block import Axis, Block, Group, Sublayer
-from jaxoff.models.parts.layers import Cache, Embed, Flow, Linear, activation, attend_causally, embedded, split_heads
+from jaxoff.models.parts.layers import (
+    Cache,
+    Embed,
+    Flow,
+    Linear,
+    activation,
+    attend_causally,
+    replace_tokens,
+    split_heads,
+)
 from jaxoff.models.parts.rope import Rope, rope_from_config
 from jaxoff.models.stage import Blueprint, Stage
 
@@ -40,7 +49,7 @@ class LlamaEmbedding(nnx.Module):
         self.embed_tokens = Embed(spec.vocab_size, spec.width, rngs=rngs)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
-        return embedded(flow, self.embed_tokens(flow["tokens"]))
+        return replace_tokens(flow, self.embed_tokens(flow["tokens"]))
 
 
 class LlamaDecoderLayer(Block):

@@ -22,8 +22,8 @@ from jaxoff.models.parts.layers import (
     activation,
     attend,
     attend_causally,
-    embedded,
     key_distances,
+    replace_tokens,
     split_heads,
 )
 from jaxoff.models.stage import Blueprint, Stage
@@ -52,7 +52,7 @@ class T5Embedding(nnx.Module):
         self.shared = Embed(spec.vocab_size, spec.width, rngs=rngs)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
-        return embedded(flow, self.shared(flow["tokens"]))
+        return replace_tokens(flow, self.shared(flow["tokens"]))
 
 
 class T5Block(Block):

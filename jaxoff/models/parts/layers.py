@@ -62,7 +62,7 @@ def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 
 
-def transposed(matrix: jax.Array) -> jax.Array:
+def transpose_for_matmul(matrix: jax.Array) -> jax.Array:
     """For `matmul`. XLA's CPU backend multiplies in bf16 only what is not transposed, so there it is a copy."""
     if not _bf16_on_cpu():
         return matrix.T
@@ -80,7 +80,10 @@ def _plain_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _plain_matmul_back(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     left, right = operands
-    to_left, to_right = _plain_matmul(cotangent, transposed(right)), _plain_matmul(transposed(left), cotangent)
+    to_left, to_right = (
+        _plain_matmul(cotangent, transpose_for_matmul(right)),
+        _plain_matmul(transpose_for_matmul(left), cotangent),
+    )
     return to_left.astype(left.dtype), to_right.astype(right.dtype)
 
 
@@ -174,6 +177,6 @@ def key_distances(flow: Flow) -> jax.Array:
     return jnp.arange(flow["mask"].shape[1]) - queries[:, None]
 
 
-def embedded(flow: Flow, hidden: jax.Array) -> Flow:
+def replace_tokens(flow: Flow, hidden: jax.Array) -> Flow:
     """`flow` with `hidden` in place of its tokens."""
     return {name: value for name, value in flow.items() if name != "tokens"} | {"hidden": hidden}
