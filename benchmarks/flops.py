@@ -13,8 +13,8 @@ import numpy as np
 import jaxoff
 from jaxoff.formats.loading import load_shapes
 from jaxoff.jobs.calibration import workload_of
+from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.jobs.plan import flops, matmul_rate
-from jaxoff.jobs.schemes import schemes_for
 from jaxoff.runtime.precision import fitting_precision
 
 LENGTH, RATE_SECONDS = 256, 2
@@ -35,7 +35,7 @@ def main() -> None:
         if method in ("solve", "block_ap"):
             params, tokens = load_shapes(result["model"]), np.ones((result["samples"], LENGTH), int)
             cfg = jaxoff.Config(bits=result["bits"], method=method, data=tokens, samples=len(tokens))
-            with fitting_precision(schemes_for(params, cfg).values(), params.architecture.width):
+            with fitting_precision(grids_for(params, cfg).values(), params.architecture.width):
                 rate = best_matmul_rate()
             needed = flops(params.architecture, cfg, workload_of(params, cfg))
             row = {name: result[name] for name in ("model", "samples", "bits", "run")}

@@ -23,11 +23,12 @@ import jaxoff
 from jaxoff.algorithms import block_ap
 from jaxoff.models.names import flatten
 from jaxoff.models.parts.layers import matmul, matmul_dtype
-from jaxoff.quant.grid import Scheme, min_max
+from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.qarray import plain_latent
 from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import run_stage
 
-SCHEME = Scheme(4, 128, False, "bfloat16")
+GRID = IntGrid(4, 128, False, "bfloat16")
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
 
@@ -55,10 +56,10 @@ def in_jax(config: dict[str, Any], length: int, repeats: int) -> dict[str, Any]:
     if not error < 0.03:
         raise SystemExit(f"bf16 is {error:.3f} away from float32, relative to what the block adds.")
 
-    start = {name: min_max(leaf, SCHEME) for name, leaf in weights.items() if name.endswith(".kernel")}
+    start = {name: plain_latent(leaf, GRID) for name, leaf in weights.items() if name.endswith(".kernel")}
     vectors = tuple(name for name in weights if name not in start)
-    recipe = block_ap.Recipe(stage.blueprint, tuple((name, SCHEME) for name in start), vectors, jaxoff.Training(), 100)
-    anchors = weights | {name: latent.scale for name, latent in start.items()}
+    recipe = block_ap.Recipe(stage.blueprint, tuple((name, GRID) for name in start), vectors, jaxoff.Training(), 100)
+    anchors = weights | {name: latent.groups.scale for name, latent in start.items()}
     flops = 6 * length * (sum(weights[name].size for name in start) + 2 * length * width)
     state, sensitivity, pinned = block_ap._first_state(recipe, anchors, start), jnp.eye(width), to_host(weights)
     del start, weights, params
@@ -96,13 +97,13 @@ def in_pytorch(config: dict[str, Any], length: int, repeats: int) -> dict[str, A
     class FakeQuant(torch.nn.Module):
         def __init__(self, weight: torch.Tensor) -> None:
             super().__init__()
-            low, high = weight.detach().reshape(-1, SCHEME.group_size).aminmax(dim=1, keepdim=True)
-            self.scale = torch.nn.Parameter((high - low) / SCHEME.top_code)
+            low, high = weight.detach().reshape(-1, GRID.group_size).aminmax(dim=1, keepdim=True)
+            self.scale = torch.nn.Parameter((high - low) / GRID.top_code)
             self.zero = torch.nn.Parameter(-low / self.scale.detach())
 
         def forward(self, weight: torch.Tensor) -> torch.Tensor:
             zero = rounded(self.zero)
-            codes = (rounded(weight.reshape(-1, SCHEME.group_size) / self.scale) + zero).clamp(0, SCHEME.top_code)
+            codes = (rounded(weight.reshape(-1, GRID.group_size) / self.scale) + zero).clamp(0, GRID.top_code)
             return ((codes - zero) * self.scale).reshape(weight.shape)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

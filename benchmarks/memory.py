@@ -69,7 +69,7 @@ def device_peak() -> Iterator[list[int]]:
     """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
     peak, extra = [0], {}
     steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_state"), (fitting, "run_stage")]
-    steps += [(solve, name) for name in ("input_curvature", "solve_layer", "_through", "_mixed")]
+    steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_through", "_mixed")]
     steps += [(moments, "_accumulate"), (moments, "_add_sensitivities"), (scoring, "_summarize")]
 
     def watched(step: Any) -> Callable[..., Any]:

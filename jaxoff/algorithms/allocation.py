@@ -8,15 +8,16 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import eye, kron
 
-from jaxoff.quant.grid import Scheme, fake_quant, min_max
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.qarray import plain_latent
 
 _TRUST = 0.7  # the power to which estimated sensitivities are raised
 
 
 @partial(jax.jit, static_argnums=2)
-def estimate_harms(fisher: jax.Array, weight: jax.Array, schemes: tuple[Scheme, ...]) -> jax.Array:
-    """To second order, what rounding to each scheme adds to the loss, up to a common factor."""
-    errors = (fake_quant(min_max(weight, scheme), scheme) - weight for scheme in schemes)
+def estimate_harms(fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...]) -> jax.Array:
+    """To second order, what rounding to each grid adds to the loss, up to a common factor."""
+    errors = (grid.fake_quant(plain_latent(weight, grid)) - weight for grid in grids)
     return jnp.stack([(fisher * error**2).sum() for error in errors])
 
 

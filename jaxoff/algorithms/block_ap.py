@@ -15,8 +15,9 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, activation_settings
 from jaxoff.parallel.table import constrain_weights
-from jaxoff.quant.grid import Latent, Scheme, expand_groups, fake_quant, round_to_dtype, storable_scale
+from jaxoff.quant.grids.base import Grid, Groups, Latent, expand_groups
 from jaxoff.quant.qarray import pack_latent
+from jaxoff.quant.rounding import round_to_dtype
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import bind_sharded
 
@@ -43,7 +44,7 @@ class Recipe:
     """All that is static about a block's training. Blocks with equal recipes share one compiled step."""
 
     blueprint: Blueprint
-    schemes: tuple[tuple[str, Scheme], ...]
+    grids: tuple[tuple[str, Grid], ...]
     vectors: tuple[str, ...]  # the norms and biases
     training: Training
     batches: int
@@ -74,7 +75,7 @@ def train_block(
 ) -> Iterator[Leaves]:
     """The packed block after each epoch. `start` is used up, so that its memory serves the training."""
     # Beside the weights that are not quantized, each kernel's name leads to its first scales.
-    anchors = weights | {name: latent.scale for name, latent in start.items()}
+    anchors = weights | {name: latent.groups.scale for name, latent in start.items()}
     state = _first_state(recipe, anchors, start)
     start.clear()
     for _ in range(epochs_of(recipe.training)):
@@ -93,10 +94,10 @@ def _step(
 ) -> Any:
     def loss(variables: Variables) -> jax.Array:
         latents, vectors = _decode(recipe, anchors, variables)
-        kernels = {name: fake_quant(latents[name], scheme) for name, scheme in recipe.schemes}
-        output = bind_sharded(
-            recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.schemes))
-        )(flow)
+        kernels = {name: grid.fake_quant(latents[name]) for name, grid in recipe.grids}
+        output = bind_sharded(recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.grids)))(
+            flow
+        )
         error, count = error_sums(output, target, recipe.training.loss, sensitivity)
         return error / count
 
@@ -108,7 +109,7 @@ def _step(
 @partial(jax.jit, static_argnums=0)
 def _packed(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
     latents, vectors = _decode(recipe, anchors, variables)
-    kernels = {name: pack_latent(latents[name], scheme) for name, scheme in recipe.schemes}
+    kernels = {name: pack_latent(latents[name], grid) for name, grid in recipe.grids}
     return anchors | kernels | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
 
 
@@ -119,9 +120,9 @@ def _first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -
 
 
 def _first_variables(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Variables:
-    zeros = {name: start[name].zero for name, scheme in recipe.schemes if not scheme.symmetric}
+    zeros = {name: start[name].groups.zero for name in start}
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
-    kernels, scales = {name: start[name].steps for name in start}, {name: start[name].scale for name in start}
+    kernels, scales = {name: start[name].steps for name in start}, {name: start[name].groups.scale for name in start}
     if recipe.raw:
         kernels = {name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()}
     else:
@@ -133,23 +134,17 @@ def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict
     """The layers and the vectors that `variables` stand for, at the precision that they will be stored in."""
     weight, quant = variables["weight"], variables["quant"]
     latents = {}
-    for name, scheme in recipe.schemes:
-        kernel, scale = weight["kernels"][name], quant["scales"][name]
-        zero = jnp.full_like(scale, scheme.middle_code) if scheme.symmetric else quant["zeros"][name]
+    for name, grid in recipe.grids:
+        kernel, scale, zero = weight["kernels"][name], quant["scales"][name], quant["zeros"][name]
         if recipe.raw:
-            latents[name] = Latent(kernel / expand_groups(storable_scale(scale, scheme), len(kernel)), scale, zero)
+            latents[name] = Latent(kernel / expand_groups(grid.storable_scale(scale), len(kernel)), Groups(scale, zero))
         else:
-            latents[name] = Latent(kernel, anchors[name] * jnp.exp(scale * fineness(scheme)), zero)
+            latents[name] = Latent(kernel, Groups(anchors[name] * jnp.exp(scale * grid.fineness), zero))
     vectors = {}
     for name, vector in weight["vectors"].items():
         if not recipe.raw:
             size = jnp.abs(anchors[name].astype(jnp.float32))
-            unit = min(fineness(scheme) for _, scheme in recipe.schemes) * (size + size.mean() + 1e-3) / 2
+            unit = min(grid.fineness for _, grid in recipe.grids) * (size + size.mean() + 1e-3) / 2
             vector = anchors[name] + vector * unit
         vectors[name] = round_to_dtype(vector, anchors[name].dtype)
     return latents, vectors
-
-
-def fineness(scheme: Scheme) -> float:
-    """A relative change of a scale or a norm is worth more grid steps on a finer grid, so it is made smaller."""
-    return min(1.0, 8 / 2**scheme.bits)

@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxoff.algorithms.block_ap import FINAL_RATE, fineness
+from jaxoff.algorithms.block_ap import FINAL_RATE
 from jaxoff.core.config import Tuning
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.grid import split_groups
 from jaxoff.quant.qarray import QArray
 
 
 @jax.jit
 def log_scale_gradient(gradient: jax.Array, kernel: QArray) -> jax.Array:
-    """From the gradient of the dense matrix. Every weight of a group is proportional to its scale."""
-    return split_groups(gradient * kernel.dequantize(), kernel.scheme).sum(axis=1)
+    """From the gradient of the dense matrix."""
+    return kernel.grid.log_scale_gradient(kernel.parts, gradient)
 
 
 class Scales:
@@ -49,7 +48,7 @@ class Scales:
     def step(self, gradients: Mapping[str, np.ndarray]) -> None:
         """`gradients` are those of `log_scale_gradient`."""
         flat = np.concatenate(
-            [gradients[name].ravel() * fineness(kernel.scheme) for name, kernel in self._kernels.items()]
+            [gradients[name].ravel() * kernel.grid.fineness for name, kernel in self._kernels.items()]
         )
         self.state = _step(self._settings, self.state, jax.device_put(flat, self._cpu))
 
@@ -62,7 +61,7 @@ class Scales:
         for name, kernel in self._kernels.items():
             first = self._first[name]
             with np.errstate(over="ignore", invalid="ignore"):  # a diverged state loses on held-out data
-                ratios = np.exp(logs[self._spans[name]].reshape(first.shape) * fineness(kernel.scheme))
+                ratios = np.exp(logs[self._spans[name]].reshape(first.shape) * kernel.grid.fineness)
                 scales[name] = (first.astype(np.float32) * ratios).astype(first.dtype)
         return scales
 

@@ -15,15 +15,13 @@ from jaxoff.algorithms.rescaling import rescaled
 from jaxoff.algorithms.solve import ANNEALING_STEPS, Surroundings, solve_block, trace_sublayers
 from jaxoff.core.config import Config
 from jaxoff.models.names import Leaves
-from jaxoff.models.stage import Blueprint, Stage, schemes_in
+from jaxoff.models.stage import Blueprint, Stage, grids_in
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.grid import Scheme, min_max
-from jaxoff.quant.qarray import QArray, round_to_nearest
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.qarray import QArray, plain_latent, round_to_nearest
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import run_stage, unpack_kernels
-
-_min_max = jax.jit(min_max, static_argnames="scheme")
 
 
 @dataclass
@@ -52,15 +50,15 @@ class _Candidate(NamedTuple):
 def fit_block(
     stage: Stage,
     weights: Leaves,
-    schemes: Mapping[str, Scheme],
+    grids: Mapping[str, Grid],
     cfg: Config,
     around: Surroundings,
     train: Streams,
     held_out: Streams,
 ) -> Fitted:
-    """Quantize the kernels that `schemes` names, and advance all the streams past the block."""
+    """Quantize the kernels that `grids` names, and advance all the streams past the block."""
     blueprint, training = stage.blueprint, cfg.training
-    rounded = weights | {name: round_to_nearest(weights[name], scheme) for name, scheme in schemes.items()}
+    rounded = weights | {name: round_to_nearest(weights[name], grid) for name, grid in grids.items()}
     if not len(held_out.reference):
         return Fitted(rounded, _errors(rounded, weights))
     held_out.reference = advance(blueprint, weights, held_out.reference)
@@ -73,7 +71,7 @@ def fit_block(
     before, best, held_outputs = tried(_Candidate(rounded, _errors(rounded, weights)))
     least, stale_epochs = before, 0
     del rounded
-    for loss, candidate, outputs in map(tried, _candidates(stage, weights, schemes, cfg, around, train)):
+    for loss, candidate, outputs in map(tried, _candidates(stage, weights, grids, cfg, around, train)):
         stale_epochs = 0 if loss < least else stale_epochs + candidate.trained
         if loss < least:
             least, best, held_outputs = loss, candidate, outputs
@@ -86,7 +84,7 @@ def fit_block(
 
 
 def _errors(packed: Leaves, weights: Leaves) -> dict[str, float]:
-    return {name: float(fetch_whole(_distance(packed[name], to_device(weights[name])))) for name in schemes_in(packed)}
+    return {name: float(fetch_whole(_distance(packed[name], to_device(weights[name])))) for name in grids_in(packed)}
 
 
 @jax.jit
@@ -96,22 +94,22 @@ def _distance(packed: QArray, weight: jax.Array) -> jax.Array:
 
 
 def _candidates(
-    stage: Stage, weights: Leaves, schemes: Mapping[str, Scheme], cfg: Config, around: Surroundings, train: Streams
+    stage: Stage, weights: Leaves, grids: Mapping[str, Grid], cfg: Config, around: Surroundings, train: Streams
 ) -> Iterator[_Candidate]:
     """Advances the full-precision stream on the way."""
-    blueprint, inputs, solves = stage.blueprint, train.reference, cfg.solves and schemes
+    blueprint, inputs, solves = stage.blueprint, train.reference, cfg.solves and grids
     trace = trace_sublayers(blueprint, weights, inputs) if solves else [advance(blueprint, weights, inputs)]
     train.reference = trace[-1]
-    if cfg.method == "rtn" or not schemes:
+    if cfg.method == "rtn" or not grids:
         return
     if solves or cfg.activation_bits:
-        weights = rescaled(blueprint, weights, schemes, inputs)
-    weights = weights | to_host({name: weights[name] for name in schemes})  # each is needed only for a moment
+        weights = rescaled(blueprint, weights, grids, inputs)
+    weights = weights | to_host({name: weights[name] for name in grids})  # each is needed only for a moment
     if solves:
         start, packed, outputs = solve_block(
             blueprint,
             weights,
-            schemes,
+            grids,
             train.quantized,
             trace,
             around,
@@ -121,12 +119,12 @@ def _candidates(
         yield _Candidate(packed, _errors(packed, weights), outputs=outputs)
         del packed
     else:
-        start = {name: _min_max(to_device(weights[name]), scheme) for name, scheme in schemes.items()}
+        start = {name: plain_latent(to_device(weights[name]), grid) for name, grid in grids.items()}
     del trace, inputs
     if cfg.method == "block_ap":
         vectors = tuple(name for name in stage.own if name.endswith((".scale", ".bias")))
-        recipe = Recipe(blueprint, tuple(schemes.items()), vectors, cfg.training, len(train.quantized))
-        others = {name: leaf for name, leaf in weights.items() if name not in schemes}
+        recipe = Recipe(blueprint, tuple(grids.items()), vectors, cfg.training, len(train.quantized))
+        others = {name: leaf for name, leaf in weights.items() if name not in grids}
         for packed in train_block(recipe, others, start, train.quantized, train.reference, around.sensitivity):
             yield _Candidate(packed, _errors(packed, weights), trained=True)
 

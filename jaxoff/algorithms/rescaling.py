@@ -15,7 +15,8 @@ from jaxoff.models.parts.block import Sublayer
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.table import constrain_weights
-from jaxoff.quant.grid import Scheme, round_to_dtype
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.rounding import round_to_dtype
 from jaxoff.quant.solver import damping
 from jaxoff.runtime.store import Store, first_tokens, fold
 from jaxoff.runtime.walk import bind_sharded, unpack_kernels
@@ -27,17 +28,17 @@ _MIGRATION, _MOST_SMOOTHING = 0.7, 32  # more than half, since only the weights'
 Sizes = list[tuple[jax.Array, jax.Array]]
 
 
-def rescaled(blueprint: Blueprint, weights: Leaves, schemes: Mapping[str, Scheme], flows: Store) -> Leaves:
+def rescaled(blueprint: Blueprint, weights: Leaves, grids: Mapping[str, Grid], flows: Store) -> Leaves:
     """The kernels that change come back in float32."""
     if any(name.endswith(":a") for name in weights):  # an adapter is made for the channels as they are
         return weights
-    smooths = any(scheme.activation_bits for scheme in schemes.values())
+    smooths = any(grid.activation_bits for grid in grids.values())
     sizes = fold(
         partial(_measure, blueprint, smooths, unpack_kernels(weights)),
         None,
         flows if smooths else first_tokens(flows, _TOKENS),
     )
-    return _rescaled(blueprint, smooths, tuple(schemes), weights, sizes)
+    return _rescaled(blueprint, smooths, tuple(grids), weights, sizes)
 
 
 def _balancing(energy: jax.Array, kernel: jax.Array) -> jax.Array:

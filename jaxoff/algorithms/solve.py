@@ -19,9 +19,9 @@ from jaxoff.models.parts.layers import Flow, matmul_dtype
 from jaxoff.models.stage import Blueprint, adapted_weight
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.table import constrain_batch
-from jaxoff.quant.grid import Latent, Scheme
+from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.qarray import pack_latent
-from jaxoff.quant.solver import exact_matmul, input_curvature, output_curvature, remaining_share, solve_layer
+from jaxoff.quant.solver import exact_matmul, input_hessian, output_hessian, remaining_share, solve_layer
 from jaxoff.runtime.store import HostStore, Store, first_tokens
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import bind_sharded, unpack_kernels
@@ -54,14 +54,14 @@ def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list
 def solve_block(
     blueprint: Blueprint,
     weights: Leaves,
-    schemes: Mapping[str, Scheme],
+    grids: Mapping[str, Grid],
     inputs: Store,
     trace: Sequence[Store],
     around: Surroundings,
     steps: int,
     with_outputs: bool,
 ) -> Solved:
-    """The kernels that `schemes` names. They may wait on the host. `trace` is from `trace_sublayers`."""
+    """The kernels that `grids` names. They may wait on the host. `trace` is from `trace_sublayers`."""
     submesh, latents, packed, current = (
         inputs.submesh,
         dict[str, Latent](),
@@ -73,21 +73,21 @@ def solve_block(
     )  # one number a token, like the tokens themselves
 
     def solve(layers: Sequence[str], known: Mapping[str, jax.Array | None], measure: Measure, *stores: Store) -> None:
-        if not (names := [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in schemes]):
+        if not (names := [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids]):
             return
         moments = measured(measure, blueprint, index, current, submesh, *stores)
         own = weights | to_device({name: weights[name] for name in names})
         residuals = {name: _residual(moments, adapted_weight(own, name), measure is of_output) for name in names}
         gram = moments.gram
         del moments  # the inversion is the peak of a wide layer's memory
-        reading = input_curvature(gram, around.scarcity).astype(matmul_dtype())
+        reading = input_hessian(gram, around.scarcity).astype(matmul_dtype())
         for name in names:
-            writing = None if known.get(name) is None else output_curvature(known[name]).astype(matmul_dtype())
+            writing = None if known.get(name) is None else output_hessian(known[name]).astype(matmul_dtype())
             weight, residual = submesh.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
-            latent = solve_layer(weight, residual, reading, writing, around.scarcity, steps, schemes[name])
+            latent = solve_layer(weight, residual, reading, writing, around.scarcity, steps, grids[name])
             latents[name] = submesh.weight(blueprint.axes[name], latent)
             del weight, residual, latent
-            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latents[name], schemes[name]))
+            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latents[name], grids[name]))
             current.update(unpack_kernels({name: packed[name]}))
 
     for index, sublayer in enumerate(blueprint.sublayers):
@@ -97,7 +97,7 @@ def solve_block(
             known |= sensitivities(blueprint, index, current, submesh, some)
         solve(sublayer.inputs, known, of_inputs, inputs, trace[index])
         solve(sublayer.memory_inputs, known, of_memory, inputs, trace[index])
-        mixed = inputs.map(partial(_mixed, blueprint, index, _dtype_of_mixed(schemes), current))
+        mixed = inputs.map(partial(_mixed, blueprint, index, _dtype_of_mixed(grids), current))
         solve([sublayer.output], known, of_output, inputs, trace[index + 1], mixed, importance)
         if with_outputs or index + 1 < len(blueprint.sublayers):
             inputs = inputs.empty_like().fill(map(partial(_written, blueprint, index, current), inputs, mixed))
@@ -125,9 +125,9 @@ def remaining_shares(
     return shares
 
 
-def _dtype_of_mixed(schemes: Mapping[str, Scheme]) -> type:
+def _dtype_of_mixed(grids: Mapping[str, Grid]) -> type:
     """What the output layer would round it to anyway."""
-    return jnp.float32 if any(scheme.activation_bits for scheme in schemes.values()) else matmul_dtype()
+    return jnp.float32 if any(grid.activation_bits for grid in grids.values()) else matmul_dtype()
 
 
 @partial(jax.jit, static_argnums=2)

@@ -330,10 +330,10 @@ def _plot(params: "jaxoff.Params", path: Path | None) -> None:
 def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool) -> None:
     from jaxoff.formats.record import loading_line
     from jaxoff.formats.registry import choose_format
-    from jaxoff.models.params import schemes_of
+    from jaxoff.models.params import grids_of
 
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
-    quantized = bool(schemes_of(params))
+    quantized = bool(grids_of(params))
     chosen = choose_format(format_name, params.architecture, quantized).name
     size = sum(
         path.stat().st_size for path in folder.glob("*model*.*") if path.suffix in (".safetensors", ".gguf", ".msgpack")

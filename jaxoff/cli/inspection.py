@@ -4,14 +4,14 @@ from typing import Any
 
 from jaxoff.core.display import leaf_rows
 from jaxoff.core.sizes import format_bytes
-from jaxoff.models.params import Params, checked_leaves, schemes_of
+from jaxoff.models.params import Params, checked_leaves, grids_of
 
 
 def describe(params: Params) -> dict[str, Any]:
-    leaves, schemes = checked_leaves(params), schemes_of(params)
+    leaves, grids = checked_leaves(params), grids_of(params)
     layers = {
-        layer: {"bits": scheme.bits, "group_size": scheme.group_size, "symmetric": scheme.symmetric}
-        for layer, scheme in schemes.items()
+        layer: {"bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.symmetric}
+        for layer, grid in grids.items()
     }
     return {
         "model_type": params.architecture.model_type,

@@ -21,7 +21,7 @@ def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
         if len(leaf.shape) > 1:
             block = re.search(r"\.(\d+)\.", name)
             pattern = name.replace(block[0], ".{}.", 1) if block else name
-            storage = str(getattr(leaf, "scheme", None) or leaf.dtype)
+            storage = str(getattr(leaf, "grid", None) or leaf.dtype)
             kind = pattern.rpartition(".")[0], " x ".join(map(str, leaf.shape)), storage
             blocks_by_kind.setdefault(kind, []).extend([int(block[1])] if block else [])
     return [(pattern.format(_spans(blocks)), *rest) for (pattern, *rest), blocks in blocks_by_kind.items()]  # type: ignore[misc]

@@ -12,10 +12,11 @@ from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import LazyTensor, write_shards
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import QArray
 
-Schemes = Mapping[str, Scheme]  # by layer name; a layer that is absent stays dense
+Grids = Mapping[str, Grid]  # by layer name; a layer that is absent stays dense
 Modules = list[dict[str, LazyTensor]]  # each module's tensors, by PyTorch's names
 
 
@@ -29,14 +30,17 @@ class Format(ABC):
     mixes_widths: ClassVar[bool] = True
     group_size: ClassVar[int | None] = None  # one that costs nothing more than any larger
     holds_tables: ClassVar[bool] = False  # a quantized embedding or head
+    grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)  # None: any
 
-    def check_model(self, params: Params, schemes: Schemes) -> None:
-        if not self.holds_tables and not set(schemes) <= set(params.architecture.layers):
+    def check_model(self, params: Params, grids: Grids) -> None:
+        if self.grid_kinds and (others := {grid.kind for grid in grids.values()} - set(self.grid_kinds)):
+            raise JaxoffError(f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format 'dense'.")
+        if not self.holds_tables and not set(grids) <= set(params.architecture.layers):
             raise JaxoffError(
                 f"The format {self.name!r} cannot hold a quantized embedding or head. "
                 "Use the format 'gguf' or 'dense', or leave out embedding_bits."
             )
-        self.check(params.architecture, schemes)
+        self.check(params.architecture, grids)
 
     def write_files(
         self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
@@ -54,15 +58,15 @@ class Format(ABC):
         return True
 
     @abstractmethod
-    def check(self, architecture: Architecture, schemes: Schemes) -> None:
+    def check(self, architecture: Architecture, grids: Grids) -> None:
         """Raise unless the format holds these layers in a way that loaders read rightly."""
 
     @abstractmethod
-    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
         """Those that compute with the weights still packed."""
 
     @abstractmethod
-    def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any] | None:
+    def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any] | None:
         """The entry of that name in `config.json`."""
 
     @abstractmethod
@@ -96,15 +100,15 @@ class StoredLayer:
             )
         return tensor
 
-    def scheme(self, bits: Any, group_size: Any, symmetric: Any) -> Scheme:
-        """The checked scheme, from the values in a config."""
+    def grid(self, bits: Any, group_size: Any, symmetric: Any) -> IntGrid:
+        """The checked grid, from the values in a config."""
         groups_fit = group_size is None or (type(group_size) is int and group_size > 0 == self.rows % group_size)
         if type(bits) is not int or not 2 <= bits <= 8 or not groups_fit:
             raise JaxoffError(
                 f"The checkpoint's config gives {self.name} {bits!r} bits in groups of {group_size!r}; "
                 f"expected 2 to 8 bits, in groups that divide {self.rows}."
             )
-        return Scheme(bits, group_size, bool(symmetric))
+        return IntGrid(bits, group_size, bool(symmetric))
 
 
 def as_float16(layer: str, scales: np.ndarray, format_name: str) -> np.ndarray:
@@ -117,12 +121,12 @@ def as_float16(layer: str, scales: np.ndarray, format_name: str) -> np.ndarray:
     return half
 
 
-def marlin_runs(architecture: Architecture, schemes: Schemes, asymmetric_widths: tuple[int, ...]) -> bool:
+def marlin_runs(architecture: Architecture, grids: Grids, asymmetric_widths: tuple[int, ...]) -> bool:
     """Whether vLLM's kernel takes every layer, by its documentation."""
 
-    def takes(layer: str, scheme: Scheme) -> bool:
+    def takes(layer: str, grid: Grid) -> bool:
         rows, columns = architecture.shapes[f"{layer}.kernel"]
-        widths = (4, 8) if scheme.symmetric else asymmetric_widths
-        return scheme.bits in widths and scheme.group_size in (None, 32, 64, 128) and rows % 128 == columns % 64 == 0
+        widths = (4, 8) if grid.symmetric else asymmetric_widths
+        return grid.bits in widths and grid.group_size in (None, 32, 64, 128) and rows % 128 == columns % 64 == 0
 
-    return not architecture.encoder and all(takes(layer, scheme) for layer, scheme in schemes.items())
+    return not architecture.encoder and all(takes(layer, grid) for layer, grid in grids.items())

@@ -31,14 +31,13 @@ from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
-from jaxoff.models.names import Leaves, nest
+from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.models.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.moves import assemble_shards, fetch_whole, local_shards, local_spans, move_array, slices_of
 from jaxoff.parallel.resting import shardings_of
-from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import is_quantized
+from jaxoff.quant.qarray import QArray, describe_grid, grid_from_description, is_quantized, split_parts
 
 CHECKPOINT_VERSION = 1
 _SHARDS = f"{CHECKPOINT_WEIGHTS}/shards.safetensors"
@@ -119,7 +118,7 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
 def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any) -> Iterator[Path]:
     """With all the files but the weights."""
     leaves = checked_leaves(params)
-    kinds = {name: asdict(leaf.scheme) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
+    kinds = {name: describe_grid(leaf.grid) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
     check_destination(folder, params.assets.folder, overwrite, sum(map(bytes_of, arrays.values())))
     if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
         raise JaxoffError(f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another folder.")
@@ -152,7 +151,11 @@ def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel 
     wanted = _arrays(abstract)
     shardings = None if parallel is None else _arrays(shardings_of(architecture, abstract, parallel))
     arrays = (_read_local if "local" in manifest else _read_global)(folder, wanted, shardings, checksums)
-    return architecture, jax.tree.map_with_path(lambda path, _: arrays[_dotted_name(path)], abstract)
+    for name, leaf in abstract.items():
+        if is_quantized(leaf):
+            parts = {key: arrays.get(f"{name}.{key}") for key in leaf.parts}
+            arrays[name] = QArray.from_parts(parts, input_axes=leaf.input_axes, **leaf.layout)
+    return architecture, {name: arrays[name] for name in abstract}
 
 
 def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]) -> Leaves:
@@ -231,7 +234,7 @@ def _abstract(name: str, shape: tuple[int, ...], stored: Any) -> Any:
     return (
         jax.ShapeDtypeStruct(shape, jnp.dtype(stored))
         if isinstance(stored, str)
-        else abstract_leaf(name, shape, Scheme(**stored))
+        else abstract_leaf(name, shape, grid_from_description(**stored))
     )
 
 
@@ -240,9 +243,4 @@ def _is_private(array: Any) -> bool:
 
 
 def _arrays(tree: Any) -> Leaves:
-    """By dotted name, with each `QArray` in its parts."""
-    return {_dotted_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _dotted_name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return split_parts(flatten(tree), ".")

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import release
-from jaxoff.formats.base import Format, Schemes, StoredLayer, marlin_runs
+from jaxoff.formats.base import Format, Grids, StoredLayer, marlin_runs
 from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, compressed_tensors_grid
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import FLOATS
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
@@ -33,66 +33,66 @@ class CompressedTensors(Format):
     def packs(self, architecture: Architecture) -> bool:
         return _LAYOUTS[architecture.family] == "pack-quantized"
 
-    def check(self, architecture: Architecture, schemes: Schemes) -> None:
+    def check(self, architecture: Architecture, grids: Grids) -> None:
         if not self.holds(architecture):
             raise JaxoffError(
                 f"compressed-tensors cannot hold a {architecture.model_type} model: transformers would load "
                 "random weights without an error. Use the format 'gptq' or 'dense'."
             )
-        if not self.packs(architecture) and any(scheme.activation_bits for scheme in schemes.values()):
+        if not self.packs(architecture) and any(grid.activation_bits for grid in grids.values()):
             raise JaxoffError(
                 f"transformers would run a {architecture.model_type} model without its quantized activations. "
                 "Leave out activation_bits, or use the format 'dense' for the weights alone."
             )
-        sizes = sorted({scheme.group_size for scheme in schemes.values() if scheme.group_size})
+        sizes = sorted({grid.group_size for grid in grids.values() if grid.group_size})
         if not self.packs(architecture) and len(sizes) > 1:
             raise JaxoffError(
                 f"transformers cannot load a {architecture.model_type} model with the group sizes {sizes} as "
                 "compressed-tensors. Use one group size, or the format 'dense'."
             )
 
-    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
-        int8 = any(scheme.activation_bits for scheme in schemes.values())
-        return ("jaxoff", "jaxoff_torch", *["vLLM"] * (int8 or marlin_runs(architecture, schemes, (4,))))
+    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
+        int8 = any(grid.activation_bits for grid in grids.values())
+        return ("jaxoff", "jaxoff_torch", *["vLLM"] * (int8 or marlin_runs(architecture, grids, (4,))))
 
-    def quantization_config(self, architecture: Architecture, schemes: Schemes) -> dict[str, Any]:
-        activations = any(scheme.activation_bits for scheme in schemes.values())
+    def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any]:
+        activations = any(grid.activation_bits for grid in grids.values())
         layout = "int-quantized" if activations else _LAYOUTS[architecture.family]
-        layers_by_scheme: dict[Scheme, list[str]] = {}
-        # A scheme with groups comes first: it can unpack a layer that has none, but not the other way round.
-        for layer, scheme in sorted(schemes.items(), key=lambda item: item[1].group_size is None):
-            layers_by_scheme.setdefault(scheme, []).append(layer)
+        layers_by_grid: dict[Grid, list[str]] = {}
+        # A grid with groups comes first: it can unpack a layer that has none, but not the other way round.
+        for layer, grid in sorted(grids.items(), key=lambda item: item[1].group_size is None):
+            layers_by_grid.setdefault(grid, []).append(layer)
         groups = {
             f"group_{index}": {
-                "targets": layers if len(layers_by_scheme) > 1 else ["Linear"],
+                "targets": layers if len(layers_by_grid) > 1 else ["Linear"],
                 "format": layout,
                 "weights": {
                     "type": "int",
-                    "num_bits": scheme.bits,
-                    "symmetric": scheme.symmetric,
-                    "strategy": "group" if scheme.group_size else "channel",
-                    "group_size": scheme.group_size,
+                    "num_bits": grid.bits,
+                    "symmetric": grid.symmetric,
+                    "strategy": "group" if grid.group_size else "channel",
+                    "group_size": grid.group_size,
                 },
             }
             | ({"input_activations": TOKEN_ACTIVATIONS} if activations else {})
-            for index, (scheme, layers) in enumerate(layers_by_scheme.items())
+            for index, (grid, layers) in enumerate(layers_by_grid.items())
         }
         config = {
             "quant_method": self.name,
             "format": layout,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": ["lm_head", *(layer for layer in architecture.layers if layer not in schemes)],
+            "ignore": ["lm_head", *(layer for layer in architecture.layers if layer not in grids)],
         }
         # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, and some versions fail
         # on zero points. But it then unpacks every layer by the first group's width, which matters if packed.
-        first, *others = layers_by_scheme
+        first, *others = layers_by_grid
         on_loading = not self.packs(architecture) or not (first.symmetric or others)
         return config | {"dequantize": True} if on_loading else config
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points
-        groups = kernel.scheme.groups(rows)
+        groups = kernel.grid.group_count(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
         if not self.packs(architecture) or kernel.activation_bits:
             tensors["weight"] = LazyTensor((columns, rows), np.int8, lambda: _to_signed(kernel.unpacked(), bits))
@@ -110,22 +110,22 @@ class CompressedTensors(Format):
     def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> QArray | None:
         if "weight_scale" not in stored:
             return None
-        *grid, activation_bits = compressed_tensors_grid(config, stored.name)
-        scheme = stored.scheme(*grid)
-        rows, columns, bits = stored.rows, stored.columns, scheme.bits
-        groups, zero = scheme.groups(rows), None
+        *settings, activation_bits = compressed_tensors_grid(config, stored.name)
+        grid = stored.grid(*settings)
+        rows, columns, bits = stored.rows, stored.columns, grid.bits
+        groups, zero = grid.group_count(rows), None
         if "weight_packed" in stored:
             stored.take("weight_shape", (2,), "int64", "int32")
             codes = stored.take("weight_packed", (columns, packed_rows(rows, bits)), "int32").view(np.uint32).T
-            if not scheme.symmetric:
+            if not grid.symmetric:
                 words = stored.take("weight_zero_point", (packed_rows(columns, bits), groups), "int32")
                 zero = np.array(unpack(words.view(np.uint32), bits, columns)).T
         else:
             codes = np.array(pack(_to_unsigned(stored.take("weight", (columns, rows), "int8"), bits), bits))
-            if not scheme.symmetric:
+            if not grid.symmetric:
                 zero = _to_unsigned(stored.take("weight_zero_point", (columns, groups), "int8"), bits)
         scales = stored.take("weight_scale", (columns, groups), *FLOATS).T
-        return QArray(codes, scales, zero, (rows, columns), bits, scheme.group_size, activation_bits)
+        return QArray(codes, scales, zero, (rows, columns), bits, grid.group_size, activation_bits)
 
 
 def _to_signed(codes: Any, bits: int) -> np.ndarray:

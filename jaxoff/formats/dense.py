@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces, release
-from jaxoff.formats.base import Format, Schemes, StoredLayer
+from jaxoff.formats.base import Format, Grids, StoredLayer
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.quant.qarray import QArray
@@ -17,17 +17,18 @@ from jaxoff.quant.qarray import QArray
 class Dense(Format):
     name = "dense"
     holds_tables = True
+    grid_kinds = None
 
     def packs(self, architecture: Architecture) -> bool:
         return False
 
-    def check(self, architecture: Architecture, schemes: Schemes) -> None:
+    def check(self, architecture: Architecture, grids: Grids) -> None:
         """It holds anything."""
 
-    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
         return ()
 
-    def quantization_config(self, architecture: Architecture, schemes: Schemes) -> None:
+    def quantization_config(self, architecture: Architecture, grids: Grids) -> None:
         return None
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:

@@ -9,14 +9,14 @@ from typing import Any
 
 from jaxoff.core.checks import check_integer
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.base import Format, Schemes
+from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.record import write_card, write_record
 from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, abstract_leaves, checked_leaves, model_dtype, schemes_of
+from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_of, model_dtype
 from jaxoff.parallel import hosts
 from jaxoff.quant.qarray import is_quantized
 
@@ -43,7 +43,7 @@ def export(
     def write(fetch: Callable[[str], Any]) -> None:
         chosen = checked_export(params, folder, format, overwrite)
         config = stored_config(architecture, leaves)
-        if quantization := chosen.quantization_config(architecture, schemes_of(params)):
+        if quantization := chosen.quantization_config(architecture, grids_of(params)):
             config["quantization_config"] = quantization
         with stage_files(folder) as staging:
             chosen.write_files(
@@ -60,14 +60,14 @@ def export(
 
 
 def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
-    leaves, architecture, schemes = checked_leaves(params), params.architecture, schemes_of(params)
-    chosen = choose_format(format, architecture, quantized=bool(schemes))
-    if not schemes and not isinstance(chosen, Dense):
+    leaves, architecture, grids = checked_leaves(params), params.architecture, grids_of(params)
+    chosen = choose_format(format, architecture, quantized=bool(grids))
+    if not grids and not isinstance(chosen, Dense):
         raise JaxoffError(
             f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
             f"codes: quantize with the format {format!r}."
         )
-    checked_format(format, params, schemes)
+    checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
     check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
     return chosen
@@ -101,11 +101,11 @@ def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
     return sum(tensor.nbytes for module in modules for tensor in module.values())
 
 
-def export_bytes(params: Params, schemes: Schemes, format: str) -> int:
+def export_bytes(params: Params, grids: Grids, format: str) -> int:
     """The size that the export of `params` will have once it is quantized so."""
     architecture = params.architecture
     chosen = choose_format(format, architecture)
-    return stored_bytes(stored_modules(architecture, abstract_leaves(params, schemes), chosen)) + chosen.extra_bytes(
+    return stored_bytes(stored_modules(architecture, abstract_leaves(params, grids), chosen)) + chosen.extra_bytes(
         params
     )
 

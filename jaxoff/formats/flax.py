@@ -8,7 +8,7 @@ import numpy as np
 from flax import serialization
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.base import Modules, Schemes
+from jaxoff.formats.base import Grids, Modules
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import check_is_not_pointer
@@ -22,7 +22,7 @@ FLAX_WEIGHTS = "flax_model.msgpack"
 class Flax(Dense):
     name = "flax"
 
-    def check(self, architecture: Architecture, schemes: Schemes) -> None:
+    def check(self, architecture: Architecture, grids: Grids) -> None:
         if architecture.family != "gpt2":
             raise JaxoffError(f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model.")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
 from jaxoff.formats.json_files import read_json, write_json
-from jaxoff.models.params import Params, schemes_of
+from jaxoff.models.params import Params, grids_of
 
 RECORD = "jaxoff.json"
 RECORD_VERSION = 1
@@ -46,17 +46,17 @@ def loading_line(params: Params, format_name: str, location: str) -> str:
     auto_class = "AutoModelForSeq2SeqLM" if params.architecture.encoder else "AutoModelForCausalLM"
     # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
     extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
-    asymmetric = format_name == "gptq" and not all(scheme.symmetric for scheme in schemes_of(params).values())
+    asymmetric = format_name == "gptq" and not all(grid.symmetric for grid in grids_of(params).values())
     return f"{auto_class}.from_pretrained({location!r}{extra})" + asymmetric * "  # asymmetric GPTQ needs a GPU kernel"
 
 
 def write_card(folder: Path, params: Params, format_name: str, title: str) -> None:
     source = params.assets.name
     weights_only = format_name in ("dense", "flax")
-    schemes = Counter(
-        str(replace(each, activation_bits=None) if weights_only else each) for each in schemes_of(params).values()
+    grids = Counter(
+        str(replace(each, activation_bits=None) if weights_only else each) for each in grids_of(params).values()
     )
-    facts = {"format": format_name} | {f"{count} layers": scheme for scheme, count in schemes.items()}
+    facts = {"format": format_name} | {f"{count} layers": grid for grid, count in grids.items()}
     if params.report is not None:
         facts |= {"method": params.report.settings["method"]} | params.report.summary()
     front_matter = ["library_name: transformers", *params.assets.licence_lines, "tags: [jaxoff]"]

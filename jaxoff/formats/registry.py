@@ -2,7 +2,7 @@
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.base import Format, Schemes
+from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.flax import Flax
@@ -15,14 +15,14 @@ DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
 
 
-def checked_format(name: str, params: Params, schemes: Schemes) -> Format:
-    chosen = choose_format(name, params.architecture, quantized=bool(schemes))
-    if (name, chosen) == ("auto", DENSE) and any(scheme.activation_bits for scheme in schemes.values()):
+def checked_format(name: str, params: Params, grids: Grids) -> Format:
+    chosen = choose_format(name, params.architecture, quantized=bool(grids))
+    if (name, chosen) == ("auto", DENSE) and any(grid.activation_bits for grid in grids.values()):
         raise JaxoffError(
             f"No format holds a {params.architecture.model_type} model's quantized activations. "
             "Leave out activation_bits, or use the format 'dense' for the weights alone."
         )
-    chosen.check_model(params, schemes)
+    chosen.check_model(params, grids)
     return chosen
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from jaxoff.core.checks import check_integer, check_seed
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.source import holds_checkpoint
-from jaxoff.models.params import Params, schemes_of
+from jaxoff.models.params import Params, grids_of
 
 
 def task_scores(params: Params, tasks: Sequence[str], samples: Any, seed: int) -> dict[str, dict[str, float]]:
@@ -45,9 +45,9 @@ def task_scores(params: Params, tasks: Sequence[str], samples: Any, seed: int) -
 def _in_pytorch(params: Params) -> Any:
     import jaxoff_torch
 
-    folder, schemes = params.assets.folder, schemes_of(params).values()
-    if schemes and folder is not None and not holds_checkpoint(folder):
+    folder, grids = params.assets.folder, grids_of(params).values()
+    if grids and folder is not None and not holds_checkpoint(folder):
         return jaxoff_torch.load(folder, device="auto")
-    if any(scheme.activation_bits for scheme in schemes):
+    if any(grid.activation_bits for grid in grids):
         raise JaxoffError("PyTorch quantizes activations only for an export. Export the checkpoint first.")
     return jaxoff_torch.to_torch(params, device="auto")

@@ -28,7 +28,7 @@ from jaxoff.jobs.gradients import match_globs
 from jaxoff.jobs.plan import plan
 from jaxoff.jobs.quantize import quantize
 from jaxoff.models.names import Leaves, nest
-from jaxoff.models.params import Params, assemble, checked_leaves, schemes_of
+from jaxoff.models.params import Params, assemble, checked_leaves, grids_of
 from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
@@ -124,7 +124,7 @@ def lora_ga(
         check_number(name, value)
         if not value:
             raise JaxoffError(f"{name} is 0; expected a positive number.")
-    if cfg.data is None or schemes_of(source):
+    if cfg.data is None or grids_of(source):
         raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
     workload = workload_of(source, cfg)
     cfg = replace(cfg, data=workload)

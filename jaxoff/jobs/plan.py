@@ -23,7 +23,7 @@ from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import as_params, load_shapes
 from jaxoff.formats.registry import choose_format
 from jaxoff.jobs.calibration import Workload, needs_to_write, streaming_seconds, workload_of
-from jaxoff.jobs.schemes import schemes_for
+from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.jobs.widths import Choices, batches_at_once, choices_for
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import nest
@@ -31,7 +31,7 @@ from jaxoff.models.params import Params, abstract_leaves, assemble, checked_leav
 from jaxoff.models.parts.layers import matmul, matmul_dtype
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.budget import Needs, Placed, on_accelerator, place
 from jaxoff.runtime.footprint import Footprint
 from jaxoff.runtime.tiers import Placement, to_device
@@ -69,7 +69,7 @@ class Plan:
     seconds: float
 
     def summary(self) -> dict[str, str]:
-        return {f"{count} layers": scheme for scheme, count in self.schemes.items()} | {
+        return {f"{count} layers": grid for grid, count in self.schemes.items()} | {
             "calibration": f"{self.samples} samples of {self.seq_len} tokens" if self.samples else "none",
             "devices": "1"
             if self.parallel.devices == 1
@@ -118,7 +118,7 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         writing = job.phases["writing"], job.placed["writing"].placement
         seconds += streaming_seconds(params, workload, *writing, on_cpu=not (accelerator or on_accelerator()))
     return Plan(
-        schemes=dict(Counter(map(str, job.schemes.values()))),
+        schemes=dict(Counter(map(str, job.grids.values()))),
         samples=workload.count,
         seq_len=workload.length,
         parallel=job.parallel,
@@ -128,8 +128,8 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         disk_bytes=peaks["disk"],
         journal_bytes=sum(needs.disk for needs in job.phases.values()),
         format=chosen.name,
-        output_bytes=export_bytes(params, job.schemes, cfg.format),
-        runtimes=chosen.runtimes(params.architecture, job.schemes),
+        output_bytes=export_bytes(params, job.grids, cfg.format),
+        runtimes=chosen.runtimes(params.architecture, job.grids),
         seconds=seconds,
     )
 
@@ -138,7 +138,7 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
 class Job:
     """All that is decided before the work starts."""
 
-    schemes: dict[str, Scheme]  # provisional, where there are `choices`
+    grids: dict[str, Grid]  # provisional, where there are `choices`
     choices: Choices | None
     workload: Workload
     parallel: Parallel
@@ -158,20 +158,20 @@ class Job:
 
 def prepare(params: Params, cfg: Config, elsewhere: bool = False) -> Job:
     """Raises whatever can be known to fail. `elsewhere`: for accelerators that this machine lacks."""
-    schemes, workload = schemes_for(params, cfg), workload_of(params, cfg, elsewhere)
-    choices = choices_for(params, schemes, cfg) if cfg.allocates else None
-    schemes = schemes if choices is None else choices.provisional()
+    grids, workload = grids_for(params, cfg), workload_of(params, cfg, elsewhere)
+    choices = choices_for(params, grids, cfg) if cfg.allocates else None
+    grids = grids if choices is None else choices.provisional()
     parallel = (cfg.parallel or Parallel()) if elsewhere else parallel_for(params, cfg.parallel, cfg.on_event or ignore)
     data = parallel.without_pipeline().data
     if fitting_batch_size(cfg, workload.count, workload.length) % data and workload.length % data:
         (cfg.on_event or ignore)(Note(f"Replicated: neither a batch's samples nor their tokens divide by {data}"))
-    phases = needs_by_phase(params, schemes, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype(), parallel)
+    phases = needs_by_phase(params, grids, cfg, workload, jnp.bfloat16 if elsewhere else matmul_dtype(), parallel)
     placed = {phase: place(needs, cfg.offload, elsewhere or None) for phase, needs in phases.items()}
-    return Job(schemes, choices, workload, parallel, phases, placed)
+    return Job(grids, choices, workload, parallel, phases, placed)
 
 
 def needs_by_phase(
-    params: Params, schemes: Mapping[str, Scheme], cfg: Config, workload: Workload, dtype: Any, parallel: Parallel
+    params: Params, grids: Mapping[str, Grid], cfg: Config, workload: Workload, dtype: Any, parallel: Parallel
 ) -> dict[str, Needs]:
     footprint = Footprint(
         params.architecture,
@@ -181,7 +181,7 @@ def needs_by_phase(
         dtype,
         parallel.without_pipeline(),
     )
-    phases = {"blocks": footprint.quantization(schemes, cfg, workload.count)}
+    phases = {"blocks": footprint.quantization(grids, cfg, workload.count)}
     if workload.self_written:
         phases["writing"] = needs_to_write(params, workload, dtype, parallel)
     if cfg.allocates:
@@ -193,7 +193,7 @@ def needs_by_phase(
                 phases["widths"], working=max(phases[name].working for name in ("widths", "blocks"))
             )
     if cfg.e2e_epochs:
-        packed = assemble(nest(abstract_leaves(params, schemes)), params.architecture, params.assets)
+        packed = assemble(nest(abstract_leaves(params, grids)), params.architecture, params.assets)
         phases["tuning"] = tuning_needs(packed, cfg, workload.for_tuning or workload, dtype, parallel)
     libraries = workload.from_text * (_TOKENIZER_BYTES + (_TORCH_BYTES if find_spec("torch") else 0))
     return {phase: replace(needs, host=needs.host + libraries) for phase, needs in phases.items()}

@@ -24,7 +24,7 @@ from jaxoff.jobs.widths import choose_widths
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import Leaves, flatten, nest, refill
 from jaxoff.models.params import Params, assemble, checked_leaves
-from jaxoff.quant.qarray import is_quantized
+from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.block_walk import fit_blocks
 from jaxoff.runtime.identity import job_folder, model_digest
@@ -57,11 +57,11 @@ def quantize(
         return quantize_custom(params, cfg)
     source = as_params(params, cfg)
     architecture, notify, job = source.architecture, cfg.on_event or ignore, prepare(source, cfg)
-    cfg, schemes, choices, workload = replace(cfg, parallel=job.parallel), job.schemes, job.choices, job.workload
+    cfg, grids, choices, workload = replace(cfg, parallel=job.parallel), job.grids, job.choices, job.workload
     workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in job.phases.items()}
-    grids = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, choices and [choices.sets, choices.budget]]
+    wanted = [{layer: describe_grid(grid) for layer, grid in grids.items()}, choices and [choices.sets, choices.budget]]
     recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]
-    folder = job_folder(workspaces["blocks"].root, [model_digest(source), grids, recipe])
+    folder = job_folder(workspaces["blocks"].root, [model_digest(source), wanted, recipe])
     check_disk(folder, job.peaks["disk"])
     if cfg.method != "rtn":
         warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
@@ -76,18 +76,18 @@ def quantize(
         if choices is not None and samples is not None:
             weigh = partial(choose_widths, source, choices, samples, cfg, workspaces["widths"].placement, notify)
             chosen = journal.once("widths", lambda: {"columns": workspaces["widths"].run(weigh, folder)})
-            schemes = choices.at(chosen["columns"])
-        in_blocks = {layer: scheme for layer, scheme in schemes.items() if layer in architecture.layers}
-        for scheme, count in Counter(in_blocks.values()).items():
-            notify(Note(f"Layers: {count} at {scheme}, by {cfg.method}"))
-        for scheme in {scheme for layer, scheme in schemes.items() if layer not in in_blocks}:
-            notify(Note(f"Embedding and head: {scheme}"))
-        tables = quantized_tables(source, schemes)
+            grids = choices.at(chosen["columns"])
+        in_blocks = {layer: grid for layer, grid in grids.items() if layer in architecture.layers}
+        for grid, count in Counter(in_blocks.values()).items():
+            notify(Note(f"Layers: {count} at {grid}, by {cfg.method}"))
+        for grid in {grid for layer, grid in grids.items() if layer not in in_blocks}:
+            notify(Note(f"Embedding and head: {grid}"))
+        tables = quantized_tables(source, grids)
         if (result := journal.result()) is None:
             training = replace(cfg.training, batch_size=fitting_batch_size(cfg, workload.count, workload.length))
             fitting = replace(cfg, training=training)
             walk = partial(
-                fit_blocks, source, schemes, fitting, samples, journal, workspaces["blocks"].placement, notify, tables
+                fit_blocks, source, grids, fitting, samples, journal, workspaces["blocks"].placement, notify, tables
             )
             with fitting_precision(in_blocks.values(), architecture.width):
                 journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})

@@ -18,7 +18,7 @@ from jaxoff.core.events import Note, ignore
 from jaxoff.core.sizes import bytes_of
 from jaxoff.data.arrays import ArraySamples
 from jaxoff.formats.loading import QUANTIZED_ALREADY
-from jaxoff.jobs.schemes import apply_rules, resolve_group_sizes
+from jaxoff.jobs.layer_grids import apply_rules, resolve_group_sizes
 from jaxoff.models.assets import Assets
 from jaxoff.models.custom.opaque import Opaque
 from jaxoff.models.custom.sequential import Sequential
@@ -27,8 +27,8 @@ from jaxoff.models.names import Leaves, flatten, nest, refill
 from jaxoff.models.params import FLOATS, Params, assemble
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.moves import fetch_whole, to_numpy
-from jaxoff.quant.grid import Scheme
-from jaxoff.quant.qarray import is_quantized, round_to_nearest, to_matrix
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
 from jaxoff.runtime import folders
 from jaxoff.runtime.block_walk import fit_blocks
 from jaxoff.runtime.budget import Needs
@@ -74,14 +74,12 @@ def quantize_custom(tree: Any, cfg: Config) -> Any:
         raise JaxoffError(
             'The params have no leaf to quantize: a float array of two or more axes, named "kernel", "w" or "weight".'
         )
-    schemes = _schemes(leaves, input_axes, cfg)
-    input_axes = {name: input_axes[name] for name in schemes}
+    grids = _grids(leaves, input_axes, cfg)
+    input_axes = {name: input_axes[name] for name in grids}
     if cfg.method == "rtn":
-        matrices = {
-            name: _round_kernel(name, leaves[name], input_axes[name], scheme) for name, scheme in schemes.items()
-        }
+        matrices = {name: _round_kernel(name, leaves[name], input_axes[name], grid) for name, grid in grids.items()}
     else:
-        matrices = _fit_stages(Opaque(cfg.model, tree, input_axes), schemes, cfg)
+        matrices = _fit_stages(Opaque(cfg.model, tree, input_axes), grids, cfg)
     shaped = {
         name: replace(leaf, shape=leaves[name].shape, input_axes=input_axes[name]) if is_quantized(leaf) else leaf
         for name, leaf in matrices.items()
@@ -112,43 +110,43 @@ def _input_axes(name: str, leaves: Leaves) -> tuple[int, ...]:
     return (len(shape) - 2,) if shape[-2] >= _LEAST_ROWS else tuple(range(len(shape) - 1))
 
 
-def _schemes(leaves: Leaves, input_axes: Mapping[str, tuple[int, ...]], cfg: Config) -> dict[str, Scheme]:
+def _grids(leaves: Leaves, input_axes: Mapping[str, tuple[int, ...]], cfg: Config) -> dict[str, Grid]:
     """By leaf name. No runtime asks for one group size here, so "auto" suits each layer by itself."""
     names = {name.removesuffix(".kernel"): name for name in input_axes}
-    schemes = {}
+    grids = {}
     for layer, wish in apply_rules(list(names), cfg).items():
         leaf = leaves[names[layer]]
         rows = int(np.prod([leaf.shape[axis] for axis in input_axes[names[layer]]]))
-        schemes[names[layer]] = resolve_group_sizes({layer: wish}, {layer: rows}, leaf.dtype.name)[layer]
-    return schemes
+        grids[names[layer]] = resolve_group_sizes({layer: wish}, {layer: rows}, leaf.dtype.name)[layer]
+    return grids
 
 
-def _round_kernel(name: str, leaf: Any, input_axes: tuple[int, ...], scheme: Scheme) -> Any:
+def _round_kernel(name: str, leaf: Any, input_axes: tuple[int, ...], grid: Grid) -> Any:
     matrix = read_in(to_device, to_matrix(fetch_whole(leaf), input_axes))
     if not jnp.isfinite(matrix).all():
         raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken.")
-    return to_numpy(round_to_nearest(matrix, scheme))
+    return to_numpy(round_to_nearest(matrix, grid))
 
 
-def _fit_stages(architecture: Opaque, own_schemes: Mapping[str, Scheme], cfg: Config) -> Leaves:
+def _fit_stages(architecture: Opaque, own_grids: Mapping[str, Grid], cfg: Config) -> Leaves:
     """The fitted leaves, by the user's names."""
     own_names, notify = architecture.own_names, cfg.on_event or ignore
-    schemes = {layer: own_schemes[own_names[f"{layer}.kernel"]] for layer in architecture.layers}
-    if not schemes:
+    grids = {layer: own_grids[own_names[f"{layer}.kernel"]] for layer in architecture.layers}
+    if not grids:
         raise JaxoffError("No stage has a kernel of its own, which leaves nothing to quantize.")
-    if left := [name for name in own_schemes if name not in own_names.values()]:
+    if left := [name for name in own_grids if name not in own_names.values()]:
         notify(Note(f"Left dense, since they are in no stage or in several: {', '.join(left)}"))
     source = assemble(nest(architecture.leaves), architecture, Assets())
     samples = ArraySamples.from_data(cfg.data, cfg.samples, cfg.seed)
     cfg = replace(cfg, training=replace(cfg.training, init="rtn"))
     program, needs = _trace_stages(source, samples, cfg)
     workspace = Workspace(needs, cfg.offload, notify)
-    recipe = [{layer: asdict(scheme) for layer, scheme in schemes.items()}, asdict(cfg.training), cfg.seed]
+    recipe = [{layer: describe_grid(grid) for layer, grid in grids.items()}, asdict(cfg.training), cfg.seed]
     folder = job_folder(workspace.root, [model_digest(source, own_names), program, recipe, samples.fingerprint])
     check_disk(folder, workspace.usage.disk)
     with folders.hold_job_folder(folder), closing(Journal(folder, None, len(architecture.blocks))) as journal:
         workspace.run(
-            partial(fit_blocks, source, schemes, cfg, samples, journal, workspace.placement, notify, {}), folder
+            partial(fit_blocks, source, grids, cfg, samples, journal, workspace.placement, notify, {}), folder
         )
         finished = journal.finished_leaves()
     folders.remove(folder)  # no export will; the maps outlive their files

@@ -22,7 +22,7 @@ from jaxoff.jobs.calibration import Workload, samples_of, tuning_workload
 from jaxoff.jobs.evaluate import check_comparable
 from jaxoff.jobs.plan import tuning_needs
 from jaxoff.models.names import nest
-from jaxoff.models.params import Params, assemble, checked_leaves, schemes_of
+from jaxoff.models.params import Params, assemble, checked_leaves, grids_of
 from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.moves import fetch_whole
@@ -61,7 +61,7 @@ def tune(
     cfg = Config() if cfg is None else cfg
     params = as_params(qparams, cfg)
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
-    if not schemes_of(params):
+    if not grids_of(params):
         raise JaxoffError("This model has no quantized layer to tune. A dense export keeps no codes.")
     if reference is None and (cfg.tuning.loss == "kl" or cfg.data is None):
         raise JaxoffError("Tuning needs the full-precision model (--reference) for the KL loss, or else data (--data).")

@@ -20,10 +20,10 @@ from jaxoff.core.sizes import format_bytes, parse_bytes
 from jaxoff.data.samples import Samples
 from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
-from jaxoff.jobs.schemes import pinned_layers
+from jaxoff.jobs.layer_grids import pinned_layers
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.backward import backward
@@ -40,19 +40,19 @@ _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
 class Choices:
     """Sets of layers that share a width, and each set's cost at each width."""
 
-    schemes: Mapping[str, Scheme]  # all that is settled, and the widths of the layers that a rule fixed
+    grids: Mapping[str, Grid]  # all that is settled, and the widths of the layers that a rule fixed
     sets: list[list[str]]
     widths: tuple[int, ...]
     cost: np.ndarray  # [sets, widths]
     budget: int
 
-    def at(self, columns: Any) -> dict[str, Scheme]:
+    def at(self, columns: Any) -> dict[str, Grid]:
         chosen = {
             layer: self.widths[column] for layers, column in zip(self.sets, columns, strict=True) for layer in layers
         }
-        return {layer: replace(scheme, bits=chosen.get(layer, scheme.bits)) for layer, scheme in self.schemes.items()}
+        return {layer: replace(grid, bits=chosen.get(layer, grid.bits)) for layer, grid in self.grids.items()}
 
-    def provisional(self) -> dict[str, Scheme]:
+    def provisional(self) -> dict[str, Grid]:
         """An allocation of about the final size, for planning: as even as the budget allows."""
         columns, room = np.zeros(len(self.sets), int), self.budget - self.cost[:, 0].sum()
         for steps in np.diff(self.cost).T:
@@ -63,22 +63,22 @@ class Choices:
         return self.at(columns)
 
 
-def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> Choices:
+def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices:
     """Raises if no allocation is small enough."""
     architecture = params.architecture
     chosen_format, pinned = choose_format(cfg.format, architecture), pinned_layers(architecture, cfg)
-    fused = [[layer for layer in architecture.layers if layer in schemes]]
+    fused = [[layer for layer in architecture.layers if layer in grids]]
     if chosen_format.mixes_widths:
         sublayers = ((stage, sublayer) for stage in architecture.blocks for sublayer in stage.blueprint.sublayers)
         fused = [
-            [f"{stage.prefix}.{name}" for name in names if f"{stage.prefix}.{name}" in schemes]
+            [f"{stage.prefix}.{name}" for name in names if f"{stage.prefix}.{name}" in grids]
             for stage, sublayer in sublayers
             for names in (sublayer.inputs, sublayer.memory_inputs, [sublayer.output])
         ]
-    settled, sets = dict(schemes), []
+    settled, sets = dict(grids), []
     for layers in fused:
-        if fixed := [schemes[layer].bits for layer in layers if layer in pinned]:
-            settled |= {layer: replace(schemes[layer], bits=fixed[0]) for layer in layers if layer not in pinned}
+        if fixed := [grids[layer].bits for layer in layers if layer in pinned]:
+            settled |= {layer: replace(grids[layer], bits=fixed[0]) for layer in layers if layer not in pinned}
         elif layers:
             sets.append(layers)
     if not sets:
@@ -99,7 +99,7 @@ def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> C
         total, rest = math.floor(cfg.average_bits * per_bit + 1e-6), 0
     else:
         total, rest = parse_bytes(cfg.max_size), _unquantized_bytes(params, settled, cfg)
-    rest += sum(cost_of(layer, scheme.bits) for layer, scheme in in_blocks.items() if layer not in free)
+    rest += sum(cost_of(layer, grid.bits) for layer, grid in in_blocks.items() if layer not in free)
     widths = (
         chosen_format.widths if all(settled[layer].symmetric for layer in free) else chosen_format.asymmetric_widths
     )
@@ -117,12 +117,12 @@ def choices_for(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> C
     return Choices(settled, sets, widths, cost, total - rest)
 
 
-def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Config) -> int:
+def _unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
     """All of the weight files but the quantized layers' tensors."""
-    architecture, leaves = params.architecture, abstract_leaves(params, schemes)
+    architecture, leaves = params.architecture, abstract_leaves(params, grids)
     chosen_format = choose_format(cfg.format, architecture)
     if not chosen_format.packs(architecture):
-        size = format_bytes(export_bytes(params, schemes, cfg.format))
+        size = format_bytes(export_bytes(params, grids, cfg.format))
         warnings.warn(
             f"max_size bounds the packed weights in jaxoff, but {chosen_format.name} does not pack a "
             f"{architecture.model_type} model: the export will take {size}.",
@@ -132,9 +132,9 @@ def _unquantized_bytes(params: Params, schemes: Mapping[str, Scheme], cfg: Confi
     others = {
         name: leaf
         for name, leaf in leaves.items()
-        if name in architecture.tables or name.removesuffix(".kernel") not in schemes
+        if name in architecture.tables or name.removesuffix(".kernel") not in grids
     }
-    headers = _HEADER_BYTES * (len(others) + 4 * len(schemes)) + chosen_format.extra_bytes(params)
+    headers = _HEADER_BYTES * (len(others) + 4 * len(grids)) + chosen_format.extra_bytes(params)
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 
 
@@ -161,9 +161,9 @@ def choose_widths(
     starts, done = range(0, len(batches), size := batches_at_once(cfg, samples.length)), count(1)
 
     def measure(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
-        schemes = tuple(replace(choices.schemes[wanted[name]], bits=bits) for bits in choices.widths)
+        grids = tuple(replace(choices.grids[wanted[name]], bits=bits) for bits in choices.widths)
         # The loss was a mean over these batches' tokens, and its gradients are squared.
-        by_layer[wanted[name]] += tokens**2 * fetch_whole(estimate_harms(fisher, weight, schemes)).astype(np.float64)
+        by_layer[wanted[name]] += tokens**2 * fetch_whole(estimate_harms(fisher, weight, grids)).astype(np.float64)
         notify(Progress("Weighing layers", next(done), len(starts) * len(wanted)))
 
     notify(Progress("Weighing layers", 0, len(starts) * len(wanted)))

@@ -17,7 +17,7 @@ from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.assets import Assets
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import Leaves, flatten, nest
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, abstract_qarray, is_quantized
 
 Tree = TypeVar("Tree")
@@ -90,8 +90,8 @@ class Params(Mapping[str, Any]):
     def __repr__(self) -> str:
         if (facts := self._facts()) is None:
             return f"Params({self._tree!r})"
-        schemes = Counter(str(leaf.scheme) for leaf in flatten(self).values() if is_quantized(leaf))
-        return f"Params({'; '.join([*facts, *(f'{count} layers at {scheme}' for scheme, count in schemes.items())])})"
+        grids = Counter(str(leaf.grid) for leaf in flatten(self).values() if is_quantized(leaf))
+        return f"Params({'; '.join([*facts, *(f'{count} layers at {grid}' for grid, count in grids.items())])})"
 
     def _repr_html_(self) -> str | None:
         facts = self._facts()
@@ -166,19 +166,19 @@ def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> N
         raise JaxoffError(f"{holder} {', and '.join(problems)}. Its tensors do not match its config.")
 
 
-def schemes_of(params: Params) -> dict[str, Scheme]:
+def grids_of(params: Params) -> dict[str, Grid]:
     """Of the quantized layers, by name, in order of use. An embedding goes by its leaf's name."""
     leaves = checked_leaves(params)
-    return {name.removesuffix(".kernel"): leaf.scheme for name, leaf in leaves.items() if is_quantized(leaf)}
+    return {name.removesuffix(".kernel"): leaf.grid for name, leaf in leaves.items() if is_quantized(leaf)}
 
 
 def leaf_of(layer: str) -> str:
     return layer if layer.endswith(".embedding") else f"{layer}.kernel"
 
 
-def abstract_leaf(name: str, shape: tuple[int, ...], scheme: Scheme) -> QArray:
+def abstract_leaf(name: str, shape: tuple[int, ...], grid: Grid) -> QArray:
     """An embedding's groups run along each token's row."""
-    return abstract_qarray(shape[::-1], scheme).T if name.endswith(".embedding") else abstract_qarray(shape, scheme)
+    return abstract_qarray(shape[::-1], grid).T if name.endswith(".embedding") else abstract_qarray(shape, grid)
 
 
 def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
@@ -189,11 +189,11 @@ def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
     ).dtype.name
 
 
-def abstract_leaves(params: Params, schemes: Mapping[str, Scheme]) -> Leaves:
+def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
     """The leaves, with the shapes and dtypes that the layers will have once they are quantized so."""
     leaves = checked_leaves(params)
-    names = {leaf_of(layer): scheme for layer, scheme in schemes.items()}
-    return leaves | {name: abstract_leaf(name, leaves[name].shape, scheme) for name, scheme in names.items()}
+    names = {leaf_of(layer): grid for layer, grid in grids.items()}
+    return leaves | {name: abstract_leaf(name, leaves[name].shape, grid) for name, grid in names.items()}
 
 
 def special_tokens(params: Params, key: str) -> tuple[int, ...]:

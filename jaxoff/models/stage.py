@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxoff.models.names import Leaves, flatten, refill
 from jaxoff.models.parts.block import Axis, Block, Sublayer
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import dense, is_quantized
 
 INTERLEAVED = ":interleaved"
@@ -26,22 +26,20 @@ class Setting:
     value: int
 
 
-def activation_settings(schemes: Mapping[str, Scheme]) -> Leaves:
-    """`schemes` go by the kernels' names."""
+def activation_settings(grids: Mapping[str, Grid]) -> Leaves:
+    """`grids` go by the kernels' names."""
     return {
-        name + _ACTIVATION_BITS: Setting(scheme.activation_bits)
-        for name, scheme in schemes.items()
-        if scheme.activation_bits
+        name + _ACTIVATION_BITS: Setting(grid.activation_bits) for name, grid in grids.items() if grid.activation_bits
     }
 
 
 def unpacked(weights: Leaves) -> Leaves:
     """Dense weights, which still say whose inputs are quantized."""
-    return dense(weights) | activation_settings(schemes_in(weights))
+    return dense(weights) | activation_settings(grids_in(weights))
 
 
-def schemes_in(weights: Leaves) -> dict[str, Scheme]:
-    return {name: leaf.scheme for name, leaf in weights.items() if is_quantized(leaf)}
+def grids_in(weights: Leaves) -> dict[str, Grid]:
+    return {name: leaf.grid for name, leaf in weights.items() if is_quantized(leaf)}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,14 @@
-"""Put a matrix on its grid so that the change E has a small cost, tr(E^T H E G) - 2 tr(E^T R G).
+"""ADMM (Boyd et al., 2011, section 9) between a quadratic f and a grid, with an annealed penalty.
 
-This is ADMM between that quadratic and the grid (Boyd et al., 2011, section 9), with all of the weights in each step.
-A latent weight is its grid point plus a pull, which follows -gradient / penalty, and its code changes when the
-pull passes half a step. Under a low penalty many codes change at once, so the search leaves local minima. At 1 a
-code changes only where that alone would pay, and the search freezes.
+For a change E of the weights, f = tr(E^T H E G) / 2 - tr(E^T R G). Each weight is rescaled so that its own curvature
+is 1, which leaves f the Hessian C. With the primal variable W, its copy Z on the grid, the scaled dual variable U
+and the penalty rho, an iteration needs only V = W + U:
+
+    Z = project(V),    U = V - Z,    V <- V - (I + C / rho)^-1 (U + f'(Z) / rho)
+
+Under a low penalty many codes change at once, so the search leaves local minima. At 1 a code changes only where that
+alone would pay, and the search freezes. So rho rises, but the resolvent (I + C / rho)^-1 keeps one value of it, and
+is inverted once. With G, it is approximated by H's resolvent from the left and G's from the right.
 """
 
 from typing import NamedTuple
@@ -13,76 +18,68 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jax.typing import DTypeLike
 
-from jaxoff.quant.clipping import search_clipping
-from jaxoff.quant.grid import Latent, Scheme, expand_groups, nearest_level, split_groups, storable_scale
+from jaxoff.quant.grids.base import Grid, Groups, Latent
 
 FIRST_PENALTY, LAST_PENALTY = 0.45, 0.9
-_KNEE = 0.5  # the curvature beyond which a direction's pull is slowed
-# With G, the pull is slowed from both sides. It would swing ever wider if this times _KNEE^2 / penalty passed 2.
-_TWO_SIDED_RATE = 3.0
+_RESOLVENT_PENALTY = 0.5
+# Two resolvents shrink the step too much. It would diverge if this times _RESOLVENT_PENALTY^2 / rho passed 2.
+_TWO_SIDED_RELAXATION = 3.0
 _MOST_PROLONGING = 12
 
 
-class Curvature(NamedTuple):
+class Hessian(NamedTuple):
     """H or G, as `root * C * root^T`, where C has ones on its diagonal."""
 
-    root: jax.Array  # [n]
-    slowing: jax.Array  # [n, n], P = (I + C / _KNEE)^-1. It stands for C too, since P C = _KNEE (I - P).
+    root: jax.Array  # [n], of the diagonal
+    resolvent: jax.Array  # [n, n], P = (I + C / rho)^-1. It stands for C too, since P C = rho (I - P).
 
-    def astype(self, dtype: DTypeLike) -> "Curvature":
-        """The annealing multiplies in that dtype."""
-        return self._replace(slowing=self.slowing.astype(dtype))
+    @classmethod
+    def of(cls, matrix: jax.Array) -> "Hessian":
+        root, identity = jnp.sqrt(jnp.diag(matrix)), jnp.eye(len(matrix))
+        shifted = identity + matrix / root / root[:, None] / _RESOLVENT_PENALTY
+        return cls(root, cho_solve((jnp.linalg.cholesky(shifted, symmetrize_input=False), True), identity))
+
+    def astype(self, dtype: DTypeLike) -> "Hessian":
+        """The iterations multiply in that dtype."""
+        return self._replace(resolvent=self.resolvent.astype(dtype))
 
     @property
     def independence(self) -> jax.Array:
         """1 if the channels are uncorrelated, and near 0 if a few directions hold nearly all of them."""
-        return (1 + _KNEE) * (1 - jnp.diag(self.slowing).astype(jnp.float32).mean())
-
-
-def curvature_of(matrix: jax.Array) -> Curvature:
-    root, identity = jnp.sqrt(jnp.diag(matrix)), jnp.eye(len(matrix))
-    factor = jnp.linalg.cholesky(identity + matrix / root / root[:, None] / _KNEE, symmetrize_input=False)
-    return Curvature(root, cho_solve((factor, True), identity))
+        return (1 + _RESOLVENT_PENALTY) * (1 - jnp.diag(self.resolvent).astype(jnp.float32).mean())
 
 
 def anneal(
-    weight: jax.Array, residual: jax.Array, inputs: Curvature, outputs: Curvature | None, steps: int, scheme: Scheme
+    weight: jax.Array, residual: jax.Array, inputs: Hessian, outputs: Hessian | None, steps: int, grid: Grid
 ) -> Latent:
     """`weight` and `residual`, R, are [in, out]. `inputs` is H. `outputs` is G, or None for the identity.
 
     `steps` is for independent channels. Correlated ones have more to gain, and take more.
     """
     independence = inputs.independence * (1 if outputs is None else outputs.independence)
-    taken = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(jnp.int32)
-    dtype, importance = inputs.slowing.dtype, split_groups(inputs.root[:, None] ** 2, scheme)
+    iterations = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(jnp.int32)
+    dtype, importance = inputs.resolvent.dtype, inputs.root**2
     unit = inputs.root[:, None] * (1 if outputs is None else outputs.root)  # in which each weight's curvature is 1
 
     def times(left: jax.Array, right: jax.Array) -> jax.Array:
         return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 
-    def slowed(matrix: jax.Array) -> jax.Array:
-        return matrix if outputs is None else times(matrix, outputs.slowing)
+    def times_output_resolvent(matrix: jax.Array) -> jax.Array:
+        return matrix if outputs is None else times(matrix, outputs.resolvent)
 
-    def bent(matrix: jax.Array) -> jax.Array:
-        """Times G's C, and slowed."""
-        return matrix if outputs is None else _KNEE * (matrix - slowed(matrix))
+    def times_output_hessian(matrix: jax.Array) -> jax.Array:
+        """And times its resolvent."""
+        return matrix if outputs is None else _RESOLVENT_PENALTY * (matrix - times_output_resolvent(matrix))
 
-    drive = times(inputs.slowing, residual / inputs.root[:, None] ** 2 * unit)
-    start, drive = weight + drive / _KNEE / unit, bent(drive)
-    scale, zero = search_clipping(start, importance.ravel(), scheme)
+    linear_term = times(inputs.resolvent, residual / inputs.root[:, None] ** 2 * unit)
+    start, linear_term = weight + linear_term / _RESOLVENT_PENALTY / unit, times_output_hessian(linear_term)
 
-    def step(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        latent, scale = state
-        groups = split_groups(latent, scheme)
-        levels = nearest_level(groups / scale[:, None], zero[:, None], scheme)
-        overlap = (importance * levels * (groups - levels * scale[:, None])).sum(axis=1)
-        scale = storable_scale(scale + overlap / ((importance * levels**2).sum(axis=1) + 1e-30), scheme)
-        rounded = (levels * scale[:, None]).reshape(weight.shape)
+    def iterate(index: jax.Array, state: tuple[jax.Array, Groups]) -> tuple[jax.Array, Groups]:
+        v, groups = state
+        z, groups = grid.project(v, groups, importance)
+        penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** (index / (iterations - 1))
+        dual, error = (v - z) * unit, times_output_hessian((z - weight) * unit) * (_RESOLVENT_PENALTY / penalty)
+        change = times(inputs.resolvent, times_output_resolvent(dual) - error) + error - linear_term / penalty
+        return v - (1 if outputs is None else _TWO_SIDED_RELAXATION) * change / unit, groups
 
-        penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** (index / (taken - 1))
-        pull, error = (latent - rounded) * unit, bent((rounded - weight) * unit) * (_KNEE / penalty)
-        change = times(inputs.slowing, slowed(pull) - error) + error - drive / penalty  # P (pull + gradient / penalty)
-        return latent - (1 if outputs is None else _TWO_SIDED_RATE) * change / unit, scale
-
-    latent, scale = jax.lax.fori_loop(0, taken, step, (start, scale))
-    return Latent(latent / expand_groups(scale, len(weight)), scale, zero)
+    return Latent.of(*jax.lax.fori_loop(0, iterations, iterate, (start, grid.search(start, importance))))

@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,19 @@ import jax
 import jax.numpy as jnp
 from flax import serialization
 
-from jaxoff.quant.grid import Latent, Scheme, expand_groups, min_max, nearest_code, storable_scale
-from jaxoff.quant.packing import pack, packed_rows, unpack
+from jaxoff.quant.grids import GRIDS
+from jaxoff.quant.grids.base import Grid, Latent, Parts
+from jaxoff.quant.packing import unpack
 
+_COMMON_PARTS = ("codes", "scales", "zero_points")
+_FIRST_KIND = "int"  # stored descriptions name any other
 _STATE_VERSION = 1  # of what `flax.serialization` stores
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
 class QArray:
-    """Weights on an integer grid: `(code - zero_point) * scale`. A pytree of NumPy or JAX arrays.
+    """Weights on a grid. On the integer grid they are `(code - zero_point) * scale`. A pytree of NumPy or JAX arrays.
 
     They are stored as an [in, out] matrix, whatever their `shape`.
 
@@ -30,6 +34,7 @@ class QArray:
         group_size: rows that share a scale, or None for one scale per output channel.
         activation_bits: 8 if the layer's inputs are quantized too, token by token.
         input_axes: those of `shape` that make up the matrix's rows.
+        kind, extras: the grid's name, and any further parts that it stores.
     """
 
     codes: Any
@@ -40,6 +45,31 @@ class QArray:
     group_size: int | None = field(metadata={"static": True})
     activation_bits: int | None = field(default=None, metadata={"static": True})
     input_axes: tuple[int, ...] = field(default=(0,), metadata={"static": True})
+    kind: str = field(default=_FIRST_KIND, metadata={"static": True})
+    extras: Parts = field(default_factory=dict)
+
+    @classmethod
+    def from_parts(cls, parts: Parts, shape: Any, **layout: Any) -> "QArray":
+        """The inverse of `parts` and `layout`."""
+        extras = {name: part for name, part in parts.items() if name not in _COMMON_PARTS}
+        return cls(parts["codes"], parts["scales"], parts.get("zero_points"), tuple(shape), extras=extras, **layout)
+
+    @classmethod
+    def on_grid(cls, parts: Parts, shape: tuple[int, ...], grid: Grid) -> "QArray":
+        layout = {"bits": grid.bits, "group_size": grid.group_size, "activation_bits": grid.activation_bits}
+        return cls.from_parts(parts, shape, kind=grid.kind, **layout)
+
+    @property
+    def parts(self) -> Parts:
+        """Its arrays, by the names under which every format of ours stores them."""
+        return {name: getattr(self, name) for name in _COMMON_PARTS} | self.extras
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """What the parts of a matrix do not say of themselves, as JSON values."""
+        return {name: getattr(self, name) for name in ("shape", "bits", "group_size", "activation_bits")} | _kind_entry(
+            self
+        )
 
     @property
     def rows(self) -> int:
@@ -60,8 +90,10 @@ class QArray:
         return self.zero_points is None
 
     @property
-    def scheme(self) -> Scheme:
-        return Scheme(self.bits, self.group_size, self.symmetric, self.scales.dtype.name, self.activation_bits)
+    def grid(self) -> Grid:
+        return GRIDS[self.kind](
+            self.bits, self.group_size, self.symmetric, self.scales.dtype.name, self.activation_bits
+        )
 
     @property
     def size(self) -> int:
@@ -73,10 +105,8 @@ class QArray:
 
     def is_well_formed(self) -> bool:
         """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
-        actual, expected = (
-            jax.tree.leaves(self),
-            jax.tree.leaves(abstract_qarray((self.rows, self.size // self.rows), self.scheme)),
-        )
+        abstract = abstract_qarray((self.rows, self.size // self.rows), self.grid)
+        actual, expected = jax.tree.leaves(self), jax.tree.leaves(abstract)
         alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(actual, expected, strict=True))
         return alike and jnp.issubdtype(self.scales.dtype, jnp.floating)
 
@@ -87,11 +117,7 @@ class QArray:
     @jax.jit
     def dequantize(self) -> jax.Array:
         """The weights in float32. A narrower dtype would move them off their grid."""
-        zero = 2 ** (self.bits - 1) if self.symmetric else expand_groups(self.zero_points, self.rows)
-        matrix = (self.unpacked().astype(jnp.float32) - zero) * expand_groups(
-            self.scales.astype(jnp.float32), self.rows
-        )
-        return from_matrix(matrix, self.shape, self.input_axes)
+        return from_matrix(self.grid.decode(self.parts, self.rows), self.shape, self.input_axes)
 
     def __repr__(self) -> str:
         grouping = f"group_size={self.group_size}, symmetric={self.symmetric}"
@@ -121,54 +147,60 @@ def dense(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.dequantize() if is_quantized(leaf) else leaf, tree, is_leaf=is_quantized)
 
 
-@partial(jax.jit, static_argnames="scheme")
-def pack_latent(latent: Latent, scheme: Scheme) -> QArray:
-    """The `QArray` whose weights are `fake_quant(latent, scheme)`."""
-    rows, columns = latent.steps.shape
-    zero = nearest_code(latent.zero, scheme)
-    return QArray(
-        codes=pack(nearest_code(latent.steps, scheme, expand_groups(zero, rows)), scheme.bits),
-        scales=storable_scale(latent.scale, scheme).astype(scheme.scale_dtype),
-        zero_points=None if scheme.symmetric else zero.astype(jnp.uint8),
-        shape=(rows, columns),
-        bits=scheme.bits,
-        group_size=scheme.group_size,
-        activation_bits=scheme.activation_bits,
-    )
+@partial(jax.jit, static_argnames="grid")
+def pack_latent(latent: Latent, grid: Grid) -> QArray:
+    return QArray.on_grid(grid.encode(latent), latent.steps.shape, grid)
 
 
-@partial(jax.jit, static_argnames="scheme")
-def round_to_nearest(weight: jax.Array, scheme: Scheme) -> QArray:
-    return pack_latent(min_max(weight, scheme), scheme)
+@partial(jax.jit, static_argnames="grid")
+def plain_latent(weight: jax.Array, grid: Grid) -> Latent:
+    """Round-to-nearest's start."""
+    weight = weight.astype(jnp.float32)
+    return Latent.of(weight, grid.cover(weight))
 
 
-def abstract_qarray(shape: tuple[int, ...], scheme: Scheme) -> QArray:
+@partial(jax.jit, static_argnames="grid")
+def round_to_nearest(weight: jax.Array, grid: Grid) -> QArray:
+    return pack_latent(plain_latent(weight, grid), grid)
+
+
+def abstract_qarray(shape: tuple[int, ...], grid: Grid) -> QArray:
     """A `QArray` of shapes and dtypes only, for sizing."""
-    rows, columns = shape
-    per_group = partial(jax.ShapeDtypeStruct, (scheme.groups(rows), columns))
-    return QArray(
-        codes=jax.ShapeDtypeStruct((packed_rows(rows, scheme.bits), columns), jnp.uint32),
-        scales=per_group(jnp.dtype(scheme.scale_dtype)),
-        zero_points=None if scheme.symmetric else per_group(jnp.uint8),
-        shape=(rows, columns),
-        bits=scheme.bits,
-        group_size=scheme.group_size,
-        activation_bits=scheme.activation_bits,
-    )
+    return QArray.on_grid(grid.part_shapes(*shape), shape, grid)
 
 
-def _to_state(leaf: QArray) -> dict[str, Any]:
-    return {"codes": leaf.codes, "scales": leaf.scales, "zero_points": leaf.zero_points, "grid": _grid_of(leaf)}
+def split_parts(leaves: Mapping[str, Any], separator: str) -> dict[str, Any]:
+    """Arrays alone: each `QArray` gives way to its parts, named after it."""
+    arrays: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        own = {name + separator + key: part for key, part in leaf.parts.items()} if is_quantized(leaf) else {name: leaf}
+        arrays |= {key: array for key, array in own.items() if array is not None}
+    return arrays
+
+
+def describe_grid(grid: Grid) -> dict[str, Any]:
+    """As JSON values, which name journals and stand in checkpoints."""
+    return asdict(grid) | _kind_entry(grid)
+
+
+def grid_from_description(kind: str = _FIRST_KIND, **fields: Any) -> Grid:
+    return GRIDS[kind](**fields)
+
+
+def _kind_entry(holder: Grid | QArray) -> dict[str, str]:
+    return {} if holder.kind == _FIRST_KIND else {"kind": holder.kind}
+
+
+def _state_header(leaf: QArray) -> str:
+    shape, *rest = leaf.layout.values()
+    return json.dumps([_STATE_VERSION, shape, leaf.input_axes, *rest])
 
 
 def _from_state(template: QArray, state: Any) -> QArray:
-    if not isinstance(state, dict) or state.get("grid") != _grid_of(template):
+    if not isinstance(state, dict) or state.get("grid") != _state_header(template):
         raise ValueError(f"The stored leaf is not a {template!r}. Make the template with the same Config.")
-    return replace(template, codes=state["codes"], scales=state["scales"], zero_points=state["zero_points"])
+    parts = {name: state[name] for name in template.parts}
+    return QArray.from_parts(parts, input_axes=template.input_axes, **template.layout)
 
 
-def _grid_of(leaf: QArray) -> str:
-    return json.dumps([_STATE_VERSION, leaf.shape, leaf.input_axes, leaf.bits, leaf.group_size, leaf.activation_bits])
-
-
-serialization.register_serialization_state(QArray, _to_state, _from_state)
+serialization.register_serialization_state(QArray, lambda leaf: leaf.parts | {"grid": _state_header(leaf)}, _from_state)

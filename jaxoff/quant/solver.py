@@ -12,8 +12,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.admm import Curvature, anneal, curvature_of
-from jaxoff.quant.grid import Latent, Scheme
+from jaxoff.quant.admm import Hessian, anneal
+from jaxoff.quant.grids.base import Grid, Latent
 
 # Few tokens are easy to overfit: hence heavy damping, and only part of the least-squares step. These three are
 # for a scarcity of 1, and follow it.
@@ -37,16 +37,16 @@ def damping(h: jax.Array, scarcity: float | jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, donate_argnums=0)
-def input_curvature(gram: jax.Array, scarcity: jax.Array) -> Curvature:
+def input_hessian(gram: jax.Array, scarcity: jax.Array) -> Hessian:
     """Of the damped H, which layers that read the same input share. `gram`, H, is used up."""
-    return curvature_of(gram + jnp.diag(damping(jnp.diag(gram), scarcity)))
+    return Hessian.of(gram + jnp.diag(damping(jnp.diag(gram), scarcity)))
 
 
 @jax.jit
-def output_curvature(sensitivity: jax.Array) -> Curvature:
+def output_hessian(sensitivity: jax.Array) -> Hessian:
     """Of the damped G."""
     g = jnp.diag(sensitivity)
-    return curvature_of(sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30))
+    return Hessian.of(sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30))
 
 
 @jax.jit
@@ -57,15 +57,15 @@ def remaining_share(gram: jax.Array, scarcity: jax.Array) -> jax.Array:
     return (jnp.diag(jnp.linalg.cholesky(damped, symmetrize_input=False)) ** 2).sum() / jnp.trace(damped)
 
 
-@partial(jax.jit, static_argnames=("steps", "scheme"))
+@partial(jax.jit, static_argnames=("steps", "grid"))
 def solve_layer(
     weight: jax.Array,
     residual: jax.Array,
-    inputs: Curvature,
-    outputs: Curvature | None,
+    inputs: Hessian,
+    outputs: Hessian | None,
     scarcity: jax.Array,
     steps: int,
-    scheme: Scheme,
+    grid: Grid,
 ) -> Latent:
     """`residual` is C - H W, [in, out]. `outputs` is None if all directions count alike."""
-    return anneal(weight, (1 - STEP_WITHHELD * scarcity) * residual, inputs, outputs, steps, scheme)
+    return anneal(weight, (1 - STEP_WITHHELD * scarcity) * residual, inputs, outputs, steps, grid)

@@ -21,7 +21,7 @@ from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import Params, assemble, checked_leaves
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.parallel.submesh import Submesh
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.scoring import score
@@ -32,7 +32,7 @@ from jaxoff.runtime.walk import Chain, Head, Visit
 
 def fit_blocks(
     source: Params,
-    schemes: Mapping[str, Scheme],
+    grids: Mapping[str, Grid],
     cfg: Config,
     samples: Samples | None,
     journal: Journal,
@@ -71,13 +71,7 @@ def fit_blocks(
         else:
             in_encoder = visit.stage in architecture.encoder
             _fit(
-                visit,
-                schemes,
-                cfg,
-                around._replace(sensitivity=None) if in_encoder else around,
-                journal,
-                train,
-                held_out,
+                visit, grids, cfg, around._replace(sensitivity=None) if in_encoder else around, journal, train, held_out
             )
             notify(journal.blocks[-1])
             notify(Progress("Quantizing", index + 1, len(blocks)))
@@ -108,7 +102,7 @@ def _surroundings(source: Params, samples: Samples | None, submesh: Submesh) -> 
 
 def _fit(
     visit: Visit,
-    schemes: Mapping[str, Scheme],
+    grids: Mapping[str, Grid],
     cfg: Config,
     around: Surroundings,
     journal: Journal,
@@ -117,17 +111,15 @@ def _fit(
 ) -> None:
     stage, started = visit.stage, time.perf_counter()
     layers = {name: source.removesuffix(".kernel") for name, source in stage.own.items()}
-    own_schemes = {name: schemes[layer] for name, layer in layers.items() if layer in schemes}
-    fitted = fit_block(stage, visit.weights, own_schemes, cfg, around, train, held_out)
+    own_grids = {name: grids[layer] for name, layer in layers.items() if layer in grids}
+    fitted = fit_block(stage, visit.weights, own_grids, cfg, around, train, held_out)
     if fitted.loss_after is not None and not math.isfinite(fitted.loss_after):
         raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
     in_order = partial(visit.submesh.in_model_order, stage.blueprint)
     finished = {source: in_order(name, to_numpy(fitted.weights[name])) for name, source in stage.own.items()}
     seconds = time.perf_counter() - started
     errors = {layers[name]: error for name, error in fitted.errors.items()}
-    figures = {
-        layer: {"bits": scheme.bits, "error": errors[layer]} for layer, scheme in schemes.items() if layer in errors
-    }
+    figures = {layer: {"bits": grid.bits, "error": errors[layer]} for layer, grid in grids.items() if layer in errors}
     journal.add_block(finished, BlockFitted(stage.name, fitted.loss_before, fitted.loss_after, seconds, figures))
     journal.wait()  # if it cannot be written, no second block's work is put at risk
 

@@ -22,7 +22,7 @@ from jaxoff.models.parts.block import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.table import shard_count
-from jaxoff.quant.grid import Scheme
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.walk import HEAD_PIECE
@@ -82,11 +82,11 @@ class Footprint:
             self._needs(max(block, head), activations=2 * min(len(blocks), self._stage_depth) * cache), repeated=True
         )
 
-    def quantization(self, schemes: Mapping[str, Scheme], cfg: Config, samples: int) -> Needs:
+    def quantization(self, grids: Mapping[str, Grid], cfg: Config, samples: int) -> Needs:
         shapes = self.architecture.shapes
-        schemes = {layer: schemes[layer] for layer in self.architecture.layers if layer in schemes}
-        packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], scheme).nbytes for layer, scheme in schemes.items())
-        replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in schemes)
+        grids = {layer: grids[layer] for layer in self.architecture.layers if layer in grids}
+        packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], grid).nbytes for layer, grid in grids.items())
+        replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in grids)
         source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in stage.own.values())
         result = source - replaced + packed
         packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)

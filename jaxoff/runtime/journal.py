@@ -20,7 +20,7 @@ from jaxoff.formats.json_files import json_digest, read_json, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models.names import Leaves
 from jaxoff.parallel import hosts
-from jaxoff.quant.qarray import QArray, is_quantized
+from jaxoff.quant.qarray import QArray, is_quantized, split_parts
 from jaxoff.runtime.folders import JOB_FILE
 from jaxoff.runtime.footprint import SMALL_RESULT
 from jaxoff.runtime.journal_files import adopt, commit, digest_of, mirror
@@ -28,7 +28,6 @@ from jaxoff.runtime.journal_files import adopt, commit, digest_of, mirror
 JOURNAL_VERSION = 1
 _RESULT_FILE = "result.json"
 _STATES = ("state-0", "state-1")
-_PARTS = ("codes", "scales", "zero_points")
 
 
 class Journal:
@@ -54,18 +53,9 @@ class Journal:
 
     def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
         """`leaves` are NumPy's."""
-        tensors: Leaves = {}
-        grids = {}
-        for name, leaf in leaves.items():
-            if is_quantized(leaf):
-                grids[name] = {
-                    field: getattr(leaf, field) for field in ("shape", "bits", "group_size", "activation_bits")
-                }
-                tensors |= {f"{name}:{part}": getattr(leaf, part) for part in _PARTS if getattr(leaf, part) is not None}
-            else:
-                tensors[name] = leaf
         self.wait()
-        facts = {"figures": asdict(figures), "grids": grids}
+        layouts = {name: leaf.layout for name, leaf in leaves.items() if is_quantized(leaf)}
+        tensors, facts = split_parts(leaves, ":"), {"figures": asdict(figures), "grids": layouts}
         self._last_write = self._writer.submit(self._write_entry, _block(len(self.blocks)), tensors, facts)
         self.blocks.append(figures)
 
@@ -73,9 +63,9 @@ class Journal:
         """Its leaves, mapped."""
         self.wait()
         leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
-        for name, grid in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
-            codes, scales, zero_points = (leaves.pop(f"{name}:{part}", None) for part in _PARTS)
-            leaves[name] = QArray(codes, scales, zero_points, tuple(grid.pop("shape")), **grid)
+        for name, layout in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
+            keys = [key for key in leaves if key.startswith(f"{name}:")]
+            leaves[name] = QArray.from_parts({key.rpartition(":")[2]: leaves.pop(key) for key in keys}, **layout)
         return leaves
 
     def finished_leaves(self) -> Leaves:

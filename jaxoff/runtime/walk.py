@@ -15,7 +15,7 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.parts.block import Axis
 from jaxoff.models.parts.layers import Cache, Flow, matmul, matmul_dtype
-from jaxoff.models.stage import Blueprint, Stage, activation_settings, schemes_in, unpacked
+from jaxoff.models.stage import Blueprint, Stage, activation_settings, grids_in, unpacked
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole, ordered_collectives
 from jaxoff.parallel.pipeline import dispatch_ahead, submeshes_by_stage
@@ -32,7 +32,7 @@ HEAD_PIECE = 8192  # tokens of the vocabulary
 def unpack_kernels(weights: Leaves) -> Leaves:
     """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
     kernels = {name: _for_matmul(leaf) for name, leaf in weights.items() if name.endswith(".kernel")}
-    return weights | kernels | activation_settings(schemes_in(weights))
+    return weights | kernels | activation_settings(grids_in(weights))
 
 
 @jax.jit

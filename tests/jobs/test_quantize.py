@@ -7,7 +7,7 @@ import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, QArray, Training
 from jaxoff.algorithms import solve
 from jaxoff.core.config import fitting_batch_size
-from jaxoff.models.params import schemes_of
+from jaxoff.models.params import grids_of
 from jaxoff.models.parts.layers import matmul
 from jaxoff_torch import from_torch
 from tests.tiny import (
@@ -33,7 +33,7 @@ def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
     assert max(solved, block_ap) < 0.9 * rtn
     first = [result.report.blocks[0] for result in results]
     assert first[0].loss_before == first[0].loss_after > first[1].loss_after >= first[2].loss_after
-    assert set(schemes_of(results[2])) == set(params.architecture.layers)
+    assert set(grids_of(results[2])) == set(params.architecture.layers)
 
 
 def test_the_reported_kl_is_that_of_the_packed_model():
@@ -45,7 +45,7 @@ def test_the_reported_kl_is_that_of_the_packed_model():
 
 def test_the_defaults_need_no_data_and_are_seeded(llama):
     first, again, other = (jaxoff.quantize(llama, Config(samples=16, seq_len=24, seed=seed)) for seed in (0, 0, 1))
-    assert {str(scheme) for scheme in schemes_of(first).values()} == {"8 bits, symmetric, per channel"}
+    assert {str(grid) for grid in grids_of(first).values()} == {"8 bits, symmetric, per channel"}
     assert_same_leaves(first, again)
     assert first.report.calibration["tokens"] == 16 * 24
     assert first.report.calibration != other.report.calibration
@@ -92,8 +92,8 @@ def test_padding_changes_no_result(folder_of, family, monkeypatch):
 
 
 def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeypatch):
-    grams, real = [], solve.input_curvature
-    monkeypatch.setattr(solve, "input_curvature", lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest))
+    grams, real = [], solve.input_hessian
+    monkeypatch.setattr(solve, "input_hessian", lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest))
     one, seven = (quantized(llama, method="solve", training=Training(batch_size=size)) for size in (1, 7))
     assert relative_error(grams[len(grams) // 2], grams[0]) < 1e-5
     assert seven.report.blocks[0].loss_before == pytest.approx(one.report.blocks[0].loss_before, rel=1e-4)

@@ -7,7 +7,7 @@ import jaxoff
 from jaxoff import Config, JaxoffError
 from jaxoff.algorithms.allocation import allocate
 from jaxoff.models.names import flatten
-from jaxoff.models.params import schemes_of
+from jaxoff.models.params import grids_of
 from tests.tiny import TOKENS, VOCABULARY, assert_same_logits, auto_class, rounded
 
 
@@ -16,7 +16,7 @@ def allocated(params, **settings):
 
 
 def mean_bits(params):
-    kernels = [flatten(params)[f"{layer}.kernel"] for layer in schemes_of(params)]
+    kernels = [flatten(params)[f"{layer}.kernel"] for layer in grids_of(params)]
     return sum(kernel.bits * kernel.size for kernel in kernels) / sum(kernel.size for kernel in kernels)
 
 
@@ -54,8 +54,8 @@ def test_max_size_bounds_the_files_and_transformers_loads_them(tmp_path, llama):
 def test_rules_and_formats_keep_their_say(llama):
     ruled = allocated(llama, average_bits=3.5, rules=[("*.0.*.k_proj", {"bits": 8})])
     assert mean_bits(ruled) <= 3.5
-    assert schemes_of(ruled)["model.layers.0.self_attn.q_proj"].bits == 8
-    assert {scheme.bits for scheme in schemes_of(allocated(llama, average_bits=7, format="gptq")).values()} == {4}
+    assert grids_of(ruled)["model.layers.0.self_attn.q_proj"].bits == 8
+    assert {grid.bits for grid in grids_of(allocated(llama, average_bits=7, format="gptq")).values()} == {4}
 
 
 @pytest.mark.parametrize(

@@ -2,28 +2,29 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxoff.quant.clipping import clipped
-from jaxoff.quant.grid import Scheme, expand_groups, fake_quant, min_max
-from jaxoff.quant.solver import damping, input_curvature, output_curvature, solve_layer
+from jaxoff.quant.grids.base import expand_groups
+from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.qarray import plain_latent
+from jaxoff.quant.solver import damping, input_hessian, output_hessian, solve_layer
 
-SCHEME = Scheme(3, 32, False)
+GRID = IntGrid(3, 32, False)
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(160, 64)).astype(np.float32)
 X = (RANDOM.normal(size=(2000, 40)) @ RANDOM.normal(size=(40, 160)) + RANDOM.normal(size=(2000, 160))).astype("f")
 
 
-def solved(x, y, sensitivity=None, scheme=SCHEME, dtype=jnp.float32, steps=10):
-    outputs = None if sensitivity is None else output_curvature(sensitivity).astype(dtype)
-    inputs = input_curvature(x.T @ x, 0.5).astype(dtype)
-    return solve_layer(WEIGHT, x.T @ (y - x @ WEIGHT), inputs, outputs, 0.5, steps, scheme)
+def solved(x, y, sensitivity=None, grid=GRID, dtype=jnp.float32, steps=10):
+    outputs = None if sensitivity is None else output_hessian(sensitivity).astype(dtype)
+    inputs = input_hessian(x.T @ x, 0.5).astype(dtype)
+    return solve_layer(WEIGHT, x.T @ (y - x @ WEIGHT), inputs, outputs, 0.5, steps, grid)
 
 
 def error(latent, y):
-    return np.mean((X @ fake_quant(latent, SCHEME) - y) ** 2)
+    return np.mean((X @ GRID.fake_quant(latent) - y) ** 2)
 
 
 def test_it_more_than_halves_the_error_of_plain_rounding():
-    assert error(solved(X, X @ WEIGHT), X @ WEIGHT) < 0.5 * error(min_max(WEIGHT, SCHEME), X @ WEIGHT)
+    assert error(solved(X, X @ WEIGHT), X @ WEIGHT) < 0.5 * error(plain_latent(WEIGHT, GRID), X @ WEIGHT)
 
 
 def test_it_moves_towards_a_target_that_the_weights_miss():
@@ -31,35 +32,40 @@ def test_it_moves_towards_a_target_that_the_weights_miss():
     assert error(solved(X, target), target) < 0.2 * error(solved(X, X @ WEIGHT), target)
 
 
-def by_gptq(damped, scheme):
+def by_gptq(damped, grid):
     """The textbook form: round a row, update the others through the inverse, and eliminate the row."""
-    latent, inverse, weight = clipped(WEIGHT, scheme), np.linalg.inv(damped), WEIGHT.astype(np.float64)
-    scale, zero = (np.array(expand_groups(part, len(weight))) for part in (latent.scale, latent.zero))
+    groups, inverse, weight = (
+        grid.search(WEIGHT, jnp.ones(len(WEIGHT))),
+        np.linalg.inv(damped),
+        WEIGHT.astype(np.float64),
+    )
+    zero = jnp.full_like(groups.scale, grid.middle_code) if grid.symmetric else groups.zero
+    scale, zero = (np.array(expand_groups(part, len(weight))) for part in (groups.scale, zero))
     for row in np.argsort(-np.diag(damped)):
-        rounded = np.clip(np.round(weight[row] / scale[row]), -zero[row], scheme.top_code - zero[row]) * scale[row]
+        rounded = np.clip(np.round(weight[row] / scale[row]), -zero[row], grid.top_code - zero[row]) * scale[row]
         weight -= np.outer(inverse[:, row] / inverse[row, row], weight[row] - rounded)
         inverse -= np.outer(inverse[:, row], inverse[row]) / inverse[row, row]
     return weight
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("scheme", [Scheme(2, 32, True), SCHEME, Scheme(8, None, True, "bfloat16")], ids=str)
-def test_it_leaves_less_error_than_gptq(scheme, dtype):
+@pytest.mark.parametrize("grid", [IntGrid(2, 32, True), GRID, IntGrid(8, None, True, "bfloat16")], ids=str)
+def test_it_leaves_less_error_than_gptq(grid, dtype):
     gram = (X.T @ X).astype(np.float64)
     damped = gram + np.diag(damping(np.diag(gram), 0.5))
-    ours = fake_quant(solved(X, X @ WEIGHT, scheme=scheme, dtype=dtype), scheme)
+    ours = grid.fake_quant(solved(X, X @ WEIGHT, grid=grid, dtype=dtype))
     our_cost, their_cost = (
-        np.sum(error * (damped @ error)) for error in (ours - WEIGHT, by_gptq(damped, scheme) - WEIGHT)
+        np.sum(error * (damped @ error)) for error in (ours - WEIGHT, by_gptq(damped, grid) - WEIGHT)
     )
     assert our_cost < their_cost
 
 
 def test_it_stays_stable_where_one_direction_owns_both_sides():
     x, sensitivity = X + 300 * X[:, :1], np.ones((64, 64), "f")
-    result = fake_quant(solved(x, x @ WEIGHT, sensitivity, dtype=jnp.bfloat16, steps=50), SCHEME)
+    result = GRID.fake_quant(solved(x, x @ WEIGHT, sensitivity, dtype=jnp.bfloat16, steps=50))
     assert np.mean((result - WEIGHT) ** 2) < 0.2
     assert np.mean((x @ (result - WEIGHT)) ** 2) < 0.1 * np.mean(
-        (x @ (fake_quant(min_max(WEIGHT, SCHEME), SCHEME) - WEIGHT)) ** 2
+        (x @ (GRID.fake_quant(plain_latent(WEIGHT, GRID)) - WEIGHT)) ** 2
     )
 
 
@@ -67,7 +73,7 @@ def test_errors_go_where_the_outputs_matter_least():
     directions = np.random.default_rng(1).normal(size=(64, 4)).astype("f")
 
     def harm(sensitivity):
-        return float(np.mean((X @ (fake_quant(solved(X, X @ WEIGHT, sensitivity), SCHEME) - WEIGHT) @ directions) ** 2))
+        return float(np.mean((X @ (GRID.fake_quant(solved(X, X @ WEIGHT, sensitivity)) - WEIGHT) @ directions) ** 2))
 
     assert harm(directions @ directions.T) < 0.6 * harm(None)
     assert harm(np.zeros((64, 64), "f")) == pytest.approx(harm(None), rel=0.05)
@@ -75,5 +81,5 @@ def test_errors_go_where_the_outputs_matter_least():
 
 @pytest.mark.parametrize("x", [X[:3], X * (np.arange(160) > 120), 0 * X], ids=["3 tokens", "dead", "all dead"])
 def test_it_survives_singular_inputs(x):
-    result = fake_quant(solved(x, x @ WEIGHT), SCHEME)
+    result = GRID.fake_quant(solved(x, x @ WEIGHT))
     assert np.mean((result - WEIGHT) ** 2) < 0.2

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.base import Format, Modules, Schemes, StoredLayer, as_float16
+from jaxoff.formats.base import Format, Grids, Modules, StoredLayer, as_float16
 from jaxoff.formats.gguf.model import gguf_architecture, model_metadata, rope_divisors
 from jaxoff.formats.gguf.tokenizer import chat_template, tokenizer_metadata
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, schemes_of, special_tokens
-from jaxoff.quant.grid import Scheme
+from jaxoff.models.params import Params, grids_of, special_tokens
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray
 
 GGUF_WEIGHTS, MODELFILE = "model.gguf", "Modelfile"
@@ -36,20 +36,20 @@ class GGUF(Format):
     group_size = BLOCK
     holds_tables = True
 
-    def check_model(self, params: Params, schemes: Schemes) -> None:
+    def check_model(self, params: Params, grids: Grids) -> None:
         if not find_spec("gguf"):
             raise JaxoffError("The format 'gguf' needs the package of that name. Install jaxoff's `gguf` extra.")
-        super().check_model(params, schemes)
+        super().check_model(params, grids)
         model_metadata(params.architecture)
         tokenizer_metadata(params)
-        if padded := [scheme for scheme in schemes.values() if _level_bits(scheme) > scheme.bits]:
+        if padded := [grid for grid in grids.values() if _level_bits(grid) > grid.bits]:
             message = (
                 f"GGUF stores layers of {padded[0]} in {_level_bits(padded[0])} bits. Symmetric 4, 5 and 8 waste none."
             )
             warnings.warn(message, JaxoffWarning, stacklevel=1)
 
-    def check(self, architecture: Architecture, schemes: Schemes) -> None:
-        if reason := _obstacle(architecture, schemes):
+    def check(self, architecture: Architecture, grids: Grids) -> None:
+        if reason := _obstacle(architecture, grids):
             raise JaxoffError(f"The format 'gguf' cannot hold this model: {reason}.")
 
     def extra_bytes(self, params: Params) -> int:
@@ -57,14 +57,14 @@ class GGUF(Format):
         # A string has 8 bytes of length. Then come the model's sizes, and RoPE's divisors.
         return sum(8 + len(item.encode()) if isinstance(item, str) else 4 for items in values for item in items) + 4096
 
-    def runtimes(self, architecture: Architecture, schemes: Schemes) -> tuple[str, ...]:
+    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
         return ("llama.cpp", "Ollama")
 
-    def quantization_config(self, architecture: Architecture, schemes: Schemes) -> None:
+    def quantization_config(self, architecture: Architecture, grids: Grids) -> None:
         return None
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
-        row_bytes = kernel.rows // BLOCK * (2 + _level_bits(kernel.scheme) * BLOCK // 8)
+        row_bytes = kernel.rows // BLOCK * (2 + _level_bits(kernel.grid) * BLOCK // 8)
         shape = (kernel.size // kernel.rows, row_bytes)
         return {"weight": LazyTensor(shape, np.uint8, lambda: _blocks(layer, kernel).reshape(shape))}
 
@@ -78,8 +78,7 @@ class GGUF(Format):
 
         architecture, name = params.architecture, gguf_architecture(params.architecture)
         kinds = {
-            layer.removesuffix(".embedding"): f"Q{_level_bits(scheme)}_0"
-            for layer, scheme in schemes_of(params).items()
+            layer.removesuffix(".embedding"): f"Q{_level_bits(grid)}_0" for layer, grid in grids_of(params).items()
         }
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], len(architecture.blocks))
         writer, tensors = gguf.GGUFWriter(folder / GGUF_WEIGHTS, name), []
@@ -112,22 +111,22 @@ class GGUF(Format):
         (folder / MODELFILE).write_text(_modelfile(params), encoding="utf-8")
 
 
-def _obstacle(architecture: Architecture, schemes: Schemes) -> str | None:
+def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
     if architecture.family != "llama":
         return f"it is for Llama and its relatives, and this is a {architecture.model_type} model"
-    for layer, scheme in schemes.items():
+    for layer, grid in grids.items():
         rows = architecture.shapes[f"{layer}.kernel"][0] if layer in architecture.layers else architecture.width
-        if (scheme.group_size or rows) % BLOCK:
-            return f"{layer} has groups of {scheme.group_size or rows}, and they must be a multiple of {BLOCK}"
-        if scheme.bits == 8 and not scheme.symmetric:
+        if (grid.group_size or rows) % BLOCK:
+            return f"{layer} has groups of {grid.group_size or rows}, and they must be a multiple of {BLOCK}"
+        if grid.bits == 8 and not grid.symmetric:
             return "it has asymmetric 8-bit layers, whose levels take 9 bits. Use a symmetric grid"
-        if scheme.activation_bits:
+        if grid.activation_bits:
             return "llama.cpp quantizes activations in its own way. Leave out activation_bits"
     return None
 
 
-def _level_bits(scheme: Scheme) -> int:
-    return next(bits for bits in _LEVEL_BITS if bits >= scheme.bits + (not scheme.symmetric))
+def _level_bits(grid: Grid) -> int:
+    return next(bits for bits in _LEVEL_BITS if bits >= grid.bits + (not grid.symmetric))
 
 
 def _blocks(layer: str, kernel: QArray) -> np.ndarray:
@@ -136,8 +135,8 @@ def _blocks(layer: str, kernel: QArray) -> np.ndarray:
     def per_block(per_group: Any) -> np.ndarray:
         return np.repeat(np.asarray(per_group), kernel.rows // BLOCK // len(per_group), axis=0).T[..., None]
 
-    bits, codes = _level_bits(kernel.scheme), np.asarray(kernel.unpacked()).T
-    zero = np.uint8(kernel.scheme.middle_code) if kernel.symmetric else per_block(kernel.zero_points)
+    bits, codes = _level_bits(kernel.grid), np.asarray(kernel.unpacked()).T
+    zero = np.uint8(2 ** (kernel.bits - 1)) if kernel.symmetric else per_block(kernel.zero_points)
     levels = codes.reshape(len(codes), -1, BLOCK) - zero  # it wraps, into two's complement
     parts = [np.ascontiguousarray(as_float16(layer, per_block(kernel.scales), GGUF.name)).view(np.uint8)]
     if bits == 8:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.quant.grid import fake_quant_tokens
+from jaxoff.quant.rounding import round_tokens
 
 # What passes from stage to stage:
 #   tokens     [batch, length]         until they are embedded
@@ -95,7 +95,7 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         if self.activation_bits:
-            inputs = fake_quant_tokens(inputs, self.activation_bits)
+            inputs = round_tokens(inputs, self.activation_bits)
         outputs = matmul(inputs, self.kernel[...])
         return outputs if self.bias is None else outputs + self.bias[...]
 

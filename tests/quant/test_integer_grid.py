@@ -4,8 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxoff.quant.grid import Latent, Scheme, fake_quant, min_max, round_to_dtype
-from jaxoff.quant.qarray import abstract_qarray, round_to_nearest
+from jaxoff.quant.grids.base import Groups, Latent
+from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.qarray import abstract_qarray, plain_latent, round_to_nearest
+from jaxoff.quant.rounding import round_to_dtype
 
 WEIGHT = np.random.default_rng(0).normal(size=(128, 48)).astype(np.float32)
 both_symmetries = pytest.mark.parametrize("symmetric", [True, False])
@@ -14,28 +16,28 @@ both_symmetries = pytest.mark.parametrize("symmetric", [True, False])
 @both_symmetries
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, None), (4, 64), (5, 16), (6, 128), (7, 32), (8, None)])
 def test_rounding_is_within_half_a_step_and_really_packed(bits, group_size, symmetric):
-    scheme = Scheme(bits, group_size, symmetric)
-    packed = round_to_nearest(WEIGHT, scheme)
+    grid = IntGrid(bits, group_size, symmetric)
+    packed = round_to_nearest(WEIGHT, grid)
     step = np.repeat(np.abs(packed.scales), group_size or 128, axis=0)
     assert (np.abs(packed.dequantize() - WEIGHT) <= 0.501 * step).all()
     assert packed.codes.nbytes == WEIGHT.size * bits // 8
-    assert packed.nbytes == abstract_qarray(WEIGHT.shape, scheme).nbytes
+    assert packed.nbytes == abstract_qarray(WEIGHT.shape, grid).nbytes
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
 def test_a_symmetric_grid_uses_all_of_its_codes_in_every_group(bits):
     weight = np.linspace(-0.9, 1, 128, dtype=np.float32)[:, None] * np.array([1, -1], np.float32)
-    codes = np.asarray(round_to_nearest(weight, Scheme(bits, None, True)).unpacked())
+    codes = np.asarray(round_to_nearest(weight, IntGrid(bits, None, True)).unpacked())
     assert set(codes[:, 0]) == set(codes[:, 1]) == set(range(2**bits))
 
 
 @both_symmetries
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_training_sees_exactly_the_packed_weights(symmetric, dtype):
-    scheme = Scheme(4, 32, symmetric, dtype)
+    grid = IntGrid(4, 32, symmetric, dtype)
     weight = WEIGHT * np.logspace(-8, 0, 48, dtype=np.float32)
-    trained = jax.jit(lambda weight: fake_quant(min_max(weight, scheme), scheme))(weight)
-    np.testing.assert_array_equal(trained, round_to_nearest(weight, scheme).dequantize())
+    trained = jax.jit(lambda weight: grid.fake_quant(plain_latent(weight, grid)))(weight)
+    np.testing.assert_array_equal(trained, round_to_nearest(weight, grid).dequantize())
 
 
 @both_symmetries
@@ -43,7 +45,7 @@ def test_training_sees_exactly_the_packed_weights(symmetric, dtype):
 def test_odd_groups_are_as_near_as_the_grid_allows(symmetric, dtype):
     ramp = np.linspace(1, 2, 32)
     weight = np.stack([0 * ramp, 0 * ramp + 0.3, 0 * ramp - 0.3, ramp, 1e-8 * ramp, 1e-6 * ramp], 1).astype(np.float32)
-    error = np.abs(round_to_nearest(weight, Scheme(4, 32, symmetric, dtype)).dequantize() - weight).max(axis=0)
+    error = np.abs(round_to_nearest(weight, IntGrid(4, 32, symmetric, dtype)).dequantize() - weight).max(axis=0)
     coarsest = 2.0**-24 if dtype == "float16" else 0  # its smallest scale
     assert error[0] == 0
     assert (error[1:3] <= 0.3 * 2**-8).all()
@@ -51,19 +53,21 @@ def test_odd_groups_are_as_near_as_the_grid_allows(symmetric, dtype):
 
 
 def test_the_gradient_is_1_at_the_outer_codes_and_0_beyond_them():
-    scheme = Scheme(3, None, True)
+    grid = IntGrid(3, None, True)
     steps = jnp.array([[-4.6], [-4.2], [-4.0], [0.3], [3.0], [3.3], [3.6]])
-    gradient = jax.grad(lambda steps: fake_quant(Latent(steps, jnp.ones((1, 1)), jnp.full((1, 1), 4.0)), scheme).sum())
+    gradient = jax.grad(lambda steps: grid.fake_quant(Latent(steps, Groups(jnp.ones((1, 1)), None))).sum())
     assert gradient(steps).ravel().tolist() == [0, 1, 1, 1, 1, 1, 0]
 
 
 def test_the_gradients_are_pytorchs_straight_through_ones():
     import torch
 
-    scheme, rng = Scheme(3, 8, False), np.random.default_rng(0)
+    grid, rng = IntGrid(3, 8, False), np.random.default_rng(0)
     parts = [rng.normal(0, 4, (16, 5)), rng.uniform(0.5, 2, (2, 5)), rng.uniform(1, 6, (2, 5))]
     cotangent = rng.normal(size=(16, 5))
-    ours = jax.grad(lambda latent: (fake_quant(latent, scheme) * cotangent).sum())(Latent(*map(jnp.float32, parts)))
+    ours = jax.grad(lambda parts: (grid.fake_quant(Latent(parts[0], Groups(*parts[1:]))) * cotangent).sum())(
+        list(map(jnp.float32, parts))
+    )
 
     theirs = [torch.tensor(part, requires_grad=True) for part in parts]
     steps, zero = (part + (part.round() - part).detach() for part in theirs[::2])
@@ -76,11 +80,11 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
 @both_symmetries
 def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
     """XLA's CPU backend hands only large sums to a library with fusions of its own."""
-    scheme, weight = Scheme(4, 128, symmetric), np.random.default_rng(0).normal(size=(768, 768)).astype(np.float32)
+    grid, weight = IntGrid(4, 128, symmetric), np.random.default_rng(0).normal(size=(768, 768)).astype(np.float32)
 
     def error(stretch, weight):
-        steps, scale, zero = min_max(weight, scheme)
-        return ((fake_quant(Latent(steps, scale * stretch, zero), scheme) - weight) ** 2).sum()
+        steps, (scale, zero) = plain_latent(weight, grid)
+        return ((grid.fake_quant(Latent(steps, Groups(scale * stretch, zero))) - weight) ** 2).sum()
 
     for function in (error, jax.grad(error)):
         arguments = jnp.full((6, 768), 1.1), weight

@@ -1,4 +1,4 @@
-"""From a `Config` to each layer's scheme and the intended format, with all that can fail checked."""
+"""From a `Config` to each layer's grid and the intended format, with all that can fail checked."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,16 +11,17 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, checked_leaves, model_dtype, schemes_of
-from jaxoff.quant.grid import Scheme
+from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.integer import IntGrid
 
 AUTO_GROUP_SIZES = (128, 64, 32)
 Wish = dict[str, Any]  # a layer's bits, group_size and symmetric, as `Config` spells them
 
 
-def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
+def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
     """By layer name: the blocks' in order of use, then the tables'. Layers that a rule skips are absent."""
-    if schemes_of(params):
+    if grids_of(params):
         raise JaxoffError(QUANTIZED_ALREADY)
     architecture = params.architecture
     chosen_format = choose_format(cfg.format, architecture)
@@ -32,18 +33,18 @@ def schemes_for(params: Params, cfg: Config) -> dict[str, Scheme]:
         rows[layer] = architecture.width
     if chosen_format.group_size:
         wishes = {layer: _with_size(wish, chosen_format.group_size) for layer, wish in wishes.items()}
-    schemes = resolve_group_sizes(
+    grids = resolve_group_sizes(
         wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params))
     )
     if cfg.activation_bits:
-        schemes |= _with_activations({layer: schemes[layer] for layer in architecture.layers if layer in schemes}, cfg)
-    checked_format(cfg.format, params, schemes)
+        grids |= _with_activations({layer: grids[layer] for layer in architecture.layers if layer in grids}, cfg)
+    checked_format(cfg.format, params, grids)
     if not cfg.allocates:  # an allocation gives fused layers one width
-        _warn_of_split_fusions(architecture, schemes)
-    return schemes
+        _warn_of_split_fusions(architecture, grids)
+    return grids
 
 
-def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Scheme]:
+def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Grid]:
     """All the layers that leave their group size open get the same one."""
 
     def divisors(sizes: Any, layers: Any) -> list[int]:
@@ -51,7 +52,7 @@ def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], sca
 
     automatic = [layer for layer, wish in wishes.items() if wish["group_size"] == "auto" and wish["bits"] < 8]
     auto_size = next(iter(divisors(AUTO_GROUP_SIZES, automatic)), None)
-    schemes = {}
+    grids: dict[str, Grid] = {}
     for layer, wish in wishes.items():
         size = auto_size if layer in automatic else wish["group_size"]
         size = None if size in ("auto", "channel") else size
@@ -61,23 +62,21 @@ def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], sca
                 f"group_size is {size}, which does not divide the {rows[layer]} inputs of {layer}. "
                 f"Sizes that work for this model: {fitting}."
             )
-        schemes[layer] = Scheme(wish["bits"], size, wish["symmetric"], scale_dtype)
-    return schemes
+        grids[layer] = IntGrid(wish["bits"], size, wish["symmetric"], scale_dtype)
+    return grids
 
 
 def _with_size(wish: Wish, size: int) -> Wish:
     return wish | {"group_size": size} if wish["group_size"] == "auto" else wish
 
 
-def _with_activations(schemes: Mapping[str, Scheme], cfg: Config) -> dict[str, Scheme]:
-    if cfg.allocates or any(
-        (each.bits, each.group_size, each.symmetric) != (8, None, True) for each in schemes.values()
-    ):
+def _with_activations(grids: Mapping[str, Grid], cfg: Config) -> dict[str, Grid]:
+    if cfg.allocates or any((each.bits, each.group_size, each.symmetric) != (8, None, True) for each in grids.values()):
         raise JaxoffError(
             "activation_bits=8 needs symmetric 8-bit weights with one scale per channel, which is what int8 "
             "kernels take. Leave bits, group_size and symmetric at their defaults."
         )
-    return {layer: replace(scheme, activation_bits=cfg.activation_bits) for layer, scheme in schemes.items()}
+    return {layer: replace(grid, activation_bits=cfg.activation_bits) for layer, grid in grids.items()}
 
 
 def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
@@ -108,11 +107,11 @@ def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
     return wishes
 
 
-def _warn_of_split_fusions(architecture: Architecture, schemes: dict[str, Scheme]) -> None:
+def _warn_of_split_fusions(architecture: Architecture, grids: dict[str, Grid]) -> None:
     for stage in architecture.blocks:
         for sublayer in stage.blueprint.sublayers:
             layers = [f"{stage.prefix}.{name}" for name in sublayer.inputs]
-            if len({schemes.get(layer) for layer in layers}) > 1:
+            if len({grids.get(layer) for layer in layers}) > 1:
                 message = f"The rules give {', '.join(layers)} different schemes. vLLM fuses them, and needs one."
                 warnings.warn(message, JaxoffWarning, stacklevel=2)
                 return

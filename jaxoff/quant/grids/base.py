@@ -1,0 +1,106 @@
+"""A grid says which numbers a weight may take. The algorithms and the byte counts know grids only by this interface.
+
+Weights are float32 [in, out]. A group is a run of rows in one column, which share a scale and a zero point.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.quant.rounding import round_to_dtype, straight_through
+
+# The arrays that are stored, each [any, out]: "codes", "scales", "zero_points" unless symmetric, and a grid's own.
+Parts = dict[str, Any]
+
+
+class Groups(NamedTuple):
+    """What a grid fits to each group, in float32. It may store them otherwise, such as in two levels."""
+
+    scale: jax.Array  # [groups, out]
+    zero: jax.Array | None  # [groups, out], in units of the scale; None on a symmetric grid
+
+
+class Latent(NamedTuple):
+    """A layer before rounding: what the solver returns and Block-AP trains."""
+
+    steps: jax.Array  # [in, out], weight / scale
+    groups: Groups
+
+    @classmethod
+    def of(cls, weight: jax.Array, groups: Groups) -> "Latent":
+        return cls(weight / expand_groups(groups.scale, len(weight)), groups)
+
+
+@dataclass(frozen=True)
+class Grid(ABC):
+    kind: ClassVar[str]
+
+    bits: int
+    group_size: int | None  # None: one scale per output channel
+    symmetric: bool
+    scale_dtype: str = "float32"
+    activation_bits: int | None = None  # to which `matmul` rounds the layer's inputs
+
+    @abstractmethod
+    def part_shapes(self, rows: int, columns: int) -> Parts:
+        """Their shapes and dtypes."""
+
+    @abstractmethod
+    def cover(self, weight: jax.Array) -> Groups:
+        """Plain rounding's groups, each of which spans its weights."""
+
+    @abstractmethod
+    def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
+        """The groups with the least squared rounding error, with rows weighted by `importance`, [in]."""
+
+    @abstractmethod
+    def project(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> tuple[jax.Array, Groups]:
+        """Choose the nearest codes, and refit the groups to them. Returns the weights that result, and the groups."""
+
+    @abstractmethod
+    def fake_quant(self, latent: Latent) -> jax.Array:
+        """Exactly `decode(encode(latent))`, with straight-through gradients."""
+
+    @abstractmethod
+    def encode(self, latent: Latent) -> Parts: ...
+
+    @abstractmethod
+    def decode(self, parts: Parts, rows: int) -> jax.Array: ...
+
+    def log_scale_gradient(self, parts: Parts, gradient: jax.Array) -> jax.Array:
+        """Of the part "scales", from that of the decoded weights, if each weight is proportional to its scale."""
+        products = gradient * self.decode(parts, len(gradient))
+        return products.reshape(len(parts["scales"]), -1, gradient.shape[1]).sum(axis=1)
+
+    def storable_scale(self, scale: jax.Array) -> jax.Array:
+        """The nearest finite, non-zero value that can be stored, as float32, with a gradient of 1."""
+        limits = jnp.finfo(self.scale_dtype)
+        # XLA flushes float32's subnormals to zero. Those of float16 are ordinary float32 numbers.
+        smallest = max(float(limits.smallest_subnormal), 2.0**-100)
+        size = jnp.clip(jax.lax.stop_gradient(jnp.abs(scale)), smallest, float(limits.max))
+        return straight_through(scale, round_to_dtype(jnp.where(scale < 0, -size, size), self.scale_dtype))
+
+    @property
+    def fineness(self) -> float:
+        """Training shrinks relative changes by this, since on a finer grid they are worth more steps."""
+        return min(1.0, 8 / 2**self.bits)
+
+    def group_count(self, rows: int) -> int:
+        return rows // (self.group_size or rows)
+
+    def split_groups(self, weight: jax.Array) -> jax.Array:
+        """[in, out] -> [groups, group size, out]."""
+        return weight.reshape(self.group_count(len(weight)), -1, weight.shape[1])
+
+    def __str__(self) -> str:
+        grouping = f"groups of {self.group_size}" if self.group_size else "per channel"
+        activations = f", {self.activation_bits}-bit activations" if self.activation_bits else ""
+        return f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, {grouping}{activations}"
+
+
+def expand_groups(per_group: jax.Array, rows: int) -> jax.Array:
+    """[groups, out] -> [rows, out]."""
+    return jnp.repeat(per_group, rows // len(per_group), axis=0)
