@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 
 import jaxoff
+from jaxoff.core.compute import Compute
 from jaxoff.formats.loading import load_shapes
-from jaxoff.jobs.calibration import workload_of
-from jaxoff.jobs.layer_grids import grids_for
+from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.plan import flops, matmul_rate
-from jaxoff.runtime.precision import fitting_precision
+from jaxoff.jobs.prepare import prepare
 
 LENGTH, RATE_SECONDS = 256, 2
 
 
-def best_matmul_rate() -> float:
-    deadline, rates = time.perf_counter() + RATE_SECONDS, [matmul_rate()]
+def best_matmul_rate(compute: Compute) -> float:
+    deadline, rates = time.perf_counter() + RATE_SECONDS, [matmul_rate(compute)]
     while time.perf_counter() < deadline:
-        rates.append(matmul_rate())
+        rates.append(matmul_rate(compute))
     return max(rates)
 
 
@@ -35,9 +35,9 @@ def main() -> None:
         if method in ("solve", "block_ap"):
             params, tokens = load_shapes(result["model"]), np.ones((result["samples"], LENGTH), int)
             cfg = jaxoff.Config(bits=result["bits"], method=method, data=tokens, samples=len(tokens))
-            with fitting_precision(grids_for(params, cfg).values(), params.architecture.width):
-                rate = best_matmul_rate()
-            needed = flops(params.architecture, cfg, workload_of(params, cfg))
+            run = run_for(params, cfg)
+            rate = best_matmul_rate(run.compute.for_fitting(cfg.bits, params.architecture.width))
+            needed = flops(params.architecture, prepare(run, params, cfg), cfg.e2e_epochs)
             row = {name: result[name] for name in ("model", "samples", "bits", "run")}
             print(json.dumps(row | {"flops": needed, "rate": rate, "share": needed / rate / result["seconds"]}))
 

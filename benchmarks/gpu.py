@@ -10,6 +10,8 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,10 +23,12 @@ import numpy as np
 
 import jaxoff
 from jaxoff.algorithms import block_ap
+from jaxoff.core.compute import Compute
 from jaxoff.models.names import flatten
-from jaxoff.models.parts.layers import matmul, matmul_dtype
 from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import plain_latent
+from jaxoff.runtime.fitting.block import train_step
 from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import run_stage
 
@@ -48,32 +52,41 @@ def in_jax(config: dict[str, Any], length: int, repeats: int) -> dict[str, Any]:
     stage, width = params.architecture.blocks[0], config["hidden_size"]
     weights, hidden = stage.weights(flatten(params)), jax.random.normal(jax.random.key(0), (1, length, width))
     flow = to_device({"hidden": hidden, "positions": np.arange(length)[None], "mask": np.ones((1, length), bool)})
+    compute = Compute.for_device(jax.local_devices()[0])
+    blueprint, exact, bf16 = (
+        replace(stage.blueprint, compute=replace(compute, precision=precision))
+        for precision in (compute.precision, "float32", "bfloat16")
+    )
     with jax.default_matmul_precision("highest"):
-        target = run_stage(stage.blueprint, weights, flow)
-    with jax.default_matmul_precision("bfloat16"):
-        coarse = run_stage(stage.blueprint, weights, flow)["hidden"]
+        target = run_stage(exact, weights, flow)
+    coarse = run_stage(bf16, weights, flow)["hidden"]
     error = float(jnp.linalg.norm(coarse - target["hidden"]) / jnp.linalg.norm(target["hidden"] - hidden))
     if not error < 0.03:
         raise SystemExit(f"bf16 is {error:.3f} away from float32, relative to what the block adds.")
 
     start = {name: plain_latent(leaf, GRID) for name, leaf in weights.items() if name.endswith(".kernel")}
     vectors = tuple(name for name in weights if name not in start)
-    recipe = block_ap.Recipe(stage.blueprint, tuple((name, GRID) for name in start), vectors, jaxoff.Training(), 100)
-    anchors = weights | {name: latent.groups.scale for name, latent in start.items()}
+    recipe = block_ap.Recipe(tuple((name, GRID) for name in start), vectors, jaxoff.Training(), 100, compute)
+    anchors = block_ap.anchors_of(weights, start)
     flops = 6 * length * (sum(weights[name].size for name in start) + 2 * length * width)
-    state, sensitivity, pinned = block_ap._first_state(recipe, anchors, start), jnp.eye(width), to_host(weights)
+    state, sensitivity, pinned = (
+        jax.jit(block_ap.first_state, static_argnums=0)(recipe, anchors, start),
+        jnp.eye(width),
+        to_host(weights),
+    )
     del start, weights, params
 
     def step() -> Any:
         nonlocal state
-        state = block_ap._step(recipe, anchors, sensitivity, state, flow, target)
+        state = train_step(blueprint, recipe, anchors, sensitivity, state, flow, target)
         return state
 
     step_time, moving = seconds(step, repeats), seconds(lambda: to_device(pinned), repeats)
     both = seconds(lambda: (step(), to_device(pinned)), repeats)
     peak_bytes = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    square = jnp.ones((2 * width, 2 * width), matmul_dtype())
-    peak_rate = 2 * math.prod(square.shape) * len(square) / seconds(lambda: jax.jit(matmul)(square, square), repeats)
+    square = jnp.ones((2 * width, 2 * width), compute.dtype)
+    multiply = jax.jit(partial(matmul, compute=compute))
+    peak_rate = 2 * math.prod(square.shape) * len(square) / seconds(lambda: multiply(square, square), repeats)
     return {
         "device": jax.local_devices()[0].device_kind,
         "bf16_error": error,

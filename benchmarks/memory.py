@@ -25,9 +25,10 @@ from costs import costs_of
 from random_models import llama_config, write_random_model
 
 import jaxoff
-from jaxoff.algorithms import block_ap, fitting, moments, solve
+from jaxoff.algorithms import block_ap
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
+from jaxoff.runtime.fitting import block, solve
 
 
 def random_tokens(folder: Path, samples: int, length: int) -> Path:
@@ -68,9 +69,9 @@ def live_device_bytes() -> int:
 def device_peak() -> Iterator[list[int]]:
     """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
     peak, extra = [0], {}
-    steps = [(block_ap, "_step"), (block_ap, "_packed"), (block_ap, "_first_state"), (fitting, "run_stage")]
-    steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_through", "_mixed")]
-    steps += [(moments, "_accumulate"), (moments, "_add_sensitivities"), (scoring, "_summarize")]
+    steps = [(block, name) for name in ("train_step", "_first_state", "run_stage")]
+    steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_through", "_inner", "_accumulate")]
+    steps += [(solve, "_add_probes"), (block_ap, "pack_block"), (scoring, "_summarize")]
 
     def watched(step: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

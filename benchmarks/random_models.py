@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
-from jaxoff.models import architecture_for
+from jaxoff.models.families import architecture_for
 
 
 def llama_config(width: int, mlp_width: int, blocks: int) -> dict[str, Any]:

@@ -16,19 +16,19 @@ from compare import LENGTH, SCORED_WINDOWS, windows
 from transformers import AutoTokenizer
 
 import jaxoff
-from jaxoff.algorithms import fitting, solve
+from jaxoff.algorithms.solve import ANNEALING_STEPS
 from jaxoff.quant import solver
-from jaxoff.runtime import block_walk
+from jaxoff.runtime.fitting import block, chain, solve
 
 SAMPLES = 64
 LEFT_OUT = {
     "nothing": nullcontext(),
-    "annealing": patch.dict(solve.ANNEALING_STEPS, solve=0),
-    "rescaling": patch.object(fitting, "rescaled", lambda blueprint, weights, *_: weights),
-    "least squares": patch.object(solve, "_residual", lambda moments, weight, _: jnp.zeros(weight.shape)),
+    "annealing": patch.dict(ANNEALING_STEPS, solve=0),
+    "rescaling": patch.object(block, "rescale_block", lambda blueprint, weights, *_: weights),
+    "least squares": patch.object(solve, "residual_of", lambda moments, weight, _: jnp.zeros(weight.shape)),
     "heavy damping": patch.multiple(solver, OWN_DAMPING=0.01, MEDIAN_DAMPING=0.01),
-    "attention's directions": patch.object(solve, "sensitivities", lambda *_: {}),
-    "the head's directions": patch.object(block_walk, "head_sensitivity", lambda *_: None),
+    "attention's directions": patch.object(solve, "_probe", lambda *_: {}),
+    "the head's directions": patch.object(chain, "head_sensitivity", lambda *_: (None, False)),
 }
 
 

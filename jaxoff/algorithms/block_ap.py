@@ -1,6 +1,6 @@
 """Block-AP (EfficientQAT, Chen et al., 2024): train all of one block's parameters through fake-quant."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import optax
 
 from jaxoff.algorithms.loss import error_sums
+from jaxoff.algorithms.sizes import FLOAT, BlockSizes
+from jaxoff.core.compute import Compute
 from jaxoff.core.config import Training
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
-from jaxoff.models.stage import Blueprint, activation_settings
-from jaxoff.parallel.table import constrain_weights
 from jaxoff.quant.grids.base import Grid, Groups, Latent, expand_groups
+from jaxoff.quant.matmul import with_values
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.rounding import round_to_dtype
-from jaxoff.runtime.store import Store, fold
-from jaxoff.runtime.walk import bind_sharded
 
 FINAL_RATE = 1 / 20
 # (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to lose.
@@ -33,6 +32,7 @@ DEFAULT_EPOCHS = {"solve": 1, "rtn": 2}
 
 # What Adam moves, by rate: {"weight": {"kernels", "vectors"}, "quant": {"scales", "zeros"}}, each by name.
 Variables = dict[str, dict[str, Leaves]]
+State = tuple[Variables, Any]  # with Adam's moments
 
 
 def epochs_of(training: Training) -> int:
@@ -43,11 +43,11 @@ def epochs_of(training: Training) -> int:
 class Recipe:
     """All that is static about a block's training. Blocks with equal recipes share one compiled step."""
 
-    blueprint: Blueprint
     grids: tuple[tuple[str, Grid], ...]
     vectors: tuple[str, ...]  # the norms and biases
     training: Training
     batches: int
+    compute: Compute
 
     @property
     def raw(self) -> bool:
@@ -65,69 +65,53 @@ class Recipe:
         return optax.partition(adams, {"weight": "weight", "quant": "quant"})
 
 
-def train_block(
-    recipe: Recipe,
-    weights: Leaves,
-    start: dict[str, Latent],
-    inputs: Store,
-    targets: Store,
-    sensitivity: jax.Array | None,
-) -> Iterator[Leaves]:
-    """The packed block after each epoch. `start` is used up, so that its memory serves the training."""
-    # Beside the weights that are not quantized, each kernel's name leads to its first scales.
-    anchors = weights | {name: latent.groups.scale for name, latent in start.items()}
-    state = _first_state(recipe, anchors, start)
-    start.clear()
-    for _ in range(epochs_of(recipe.training)):
-        state = fold(partial(_step, recipe, anchors, sensitivity), state, inputs, targets)
-        yield _packed(recipe, anchors, state[0])
+def anchors_of(weights: Leaves, start: Mapping[str, Latent]) -> Leaves:
+    """What stays fixed: the weights that are not quantized, and under each kernel's name its first scales."""
+    return weights | {name: latent.groups.scale for name, latent in start.items()}
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _step(
-    recipe: Recipe,
-    anchors: Leaves,
-    sensitivity: jax.Array | None,
-    state: tuple[Variables, Any],
-    flow: Flow,
-    target: Flow,
-) -> Any:
-    def loss(variables: Variables) -> jax.Array:
-        latents, vectors = _decode(recipe, anchors, variables)
-        kernels = {name: grid.fake_quant(latents[name]) for name, grid in recipe.grids}
-        output = bind_sharded(recipe.blueprint, anchors | kernels | vectors | activation_settings(dict(recipe.grids)))(
-            flow
-        )
-        error, count = error_sums(output, target, recipe.training.loss, sensitivity)
-        return error / count
-
-    variables, moments = state
-    updates, moments = recipe.optimizer().update(jax.grad(loss)(variables), moments)
-    return constrain_weights(recipe.blueprint.axes, (optax.apply_updates(variables, updates), moments))
-
-
-@partial(jax.jit, static_argnums=0)
-def _packed(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
-    latents, vectors = _decode(recipe, anchors, variables)
-    kernels = {name: pack_latent(latents[name], grid) for name, grid in recipe.grids}
-    return anchors | kernels | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
-
-
-@partial(jax.jit, static_argnums=0)
-def _first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> tuple[Variables, Any]:
-    variables = _first_variables(recipe, anchors, start)
-    return constrain_weights(recipe.blueprint.axes, (variables, recipe.optimizer().init(variables)))
-
-
-def _first_variables(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Variables:
-    zeros = {name: start[name].groups.zero for name in start}
+def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> State:
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
     kernels, scales = {name: start[name].steps for name in start}, {name: start[name].groups.scale for name in start}
     if recipe.raw:
         kernels = {name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()}
     else:
         vectors, scales = jax.tree.map(jnp.zeros_like, (vectors, scales))
-    return {"weight": {"kernels": kernels, "vectors": vectors}, "quant": {"scales": scales, "zeros": zeros}}
+    zeros = {name: start[name].groups.zero for name in start}
+    variables: Variables = {
+        "weight": {"kernels": kernels, "vectors": vectors},
+        "quant": {"scales": scales, "zeros": zeros},
+    }
+    return variables, recipe.optimizer().init(variables)
+
+
+def step(
+    recipe: Recipe, anchors: Leaves, state: State, forward: Callable[[Leaves], Flow], target: Flow, sensitivity: Any
+) -> State:
+    """`forward` gives the block's output on one batch, for any weights."""
+
+    def loss(variables: Variables) -> jax.Array:
+        latents, vectors = _decode(recipe, anchors, variables)
+        kernels = {name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids}
+        output = forward(anchors | kernels | vectors)
+        error, count = error_sums(output, target, recipe.training.loss, sensitivity, recipe.compute)
+        return error / count
+
+    variables, moments = state
+    updates, moments = recipe.optimizer().update(jax.grad(loss)(variables), moments)
+    return optax.apply_updates(variables, updates), moments
+
+
+@partial(jax.jit, static_argnums=0)
+def pack_block(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
+    latents, vectors = _decode(recipe, anchors, variables)
+    kernels = {name: pack_latent(latents[name], grid) for name, grid in recipe.grids}
+    return anchors | kernels | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
+
+
+def device_bytes(sizes: BlockSizes) -> int:
+    """Latent weights and Adam's two moments; the fake-quantized weights and their gradients; the activations."""
+    return sum(sizes.kernels) * (3 * FLOAT + sizes.operand_bytes + FLOAT) + sizes.backward
 
 
 def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict[str, Latent], Leaves]:

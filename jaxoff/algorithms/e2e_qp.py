@@ -11,8 +11,13 @@ import optax
 
 from jaxoff.algorithms.block_ap import FINAL_RATE
 from jaxoff.core.config import Tuning
-from jaxoff.parallel.moves import fetch_whole
+from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray
+
+
+def state_bytes(scales: int) -> int:
+    """The scales, the best ones so far, and Adam's two moments, in float32."""
+    return 4 * scales * 4
 
 
 @jax.jit
@@ -24,22 +29,13 @@ def log_scale_gradient(gradient: jax.Array, kernel: QArray) -> jax.Array:
 class Scales:
     """All the layers' scales as one vector of log-ratios to where they began, with its optimizer."""
 
-    def __init__(self, kernels: Mapping[str, QArray], tuning: Tuning, steps: int) -> None:
-        self._kernels = kernels
-        self._first = {name: fetch_whole(kernel.scales) for name, kernel in kernels.items()}
-        ends = np.cumsum([kernel.scales.size for kernel in kernels.values()]).tolist()
-        self._spans = {
-            name: slice(end - kernels[name].scales.size, end) for name, end in zip(kernels, ends, strict=True)
-        }
-        self._settings = (tuning.lr, tuning.clip, steps)
-        # At 70B this state is gigabytes, and its arithmetic is slight. It lives on the CPU.
-        try:
-            self._cpu = jax.local_devices(backend="cpu")[0]
-        except RuntimeError:  # JAX_PLATFORMS leaves it out
-            self._cpu = jax.local_devices()[0]
-        logs = jax.device_put(np.zeros(ends[-1], np.float32), self._cpu)
-        with jax.default_device(self._cpu):
-            self.state = jax.device_put((logs, _optimizer(*self._settings).init(logs)), self._cpu)
+    def __init__(self, first: Mapping[str, tuple[np.ndarray, Grid]], tuning: Tuning, steps: int, device: Any) -> None:
+        """`first` has each layer's scales and grid."""
+        self._first, self._device, self._settings = first, device, (tuning.lr, tuning.clip, steps)
+        self._ends = np.cumsum([scales.size for scales, _ in first.values()])
+        logs = jax.device_put(np.zeros(self._ends[-1], np.float32), device)
+        with jax.default_device(device):
+            self.state = jax.device_put((logs, _optimizer(*self._settings).init(logs)), device)
 
     @property
     def logs(self) -> np.ndarray:
@@ -47,21 +43,18 @@ class Scales:
 
     def step(self, gradients: Mapping[str, np.ndarray]) -> None:
         """`gradients` are those of `log_scale_gradient`."""
-        flat = np.concatenate(
-            [gradients[name].ravel() * kernel.grid.fineness for name, kernel in self._kernels.items()]
-        )
-        self.state = _step(self._settings, self.state, jax.device_put(flat, self._cpu))
+        flat = np.concatenate([gradients[name].ravel() * grid.fineness for name, (_, grid) in self._first.items()])
+        self.state = _step(self._settings, self.state, jax.device_put(flat, self._device))
 
     def restore(self, leaves: list[np.ndarray]) -> None:
-        self.state = jax.device_put(jax.tree.unflatten(jax.tree.structure(self.state), leaves), self._cpu)
+        self.state = jax.device_put(jax.tree.unflatten(jax.tree.structure(self.state), leaves), self._device)
 
-    def stored(self, logs: np.ndarray) -> dict[str, np.ndarray]:
+    def scales_at(self, logs: np.ndarray) -> dict[str, np.ndarray]:
         """Each layer's scales at `logs`, in the dtype that they are stored in."""
         scales = {}
-        for name, kernel in self._kernels.items():
-            first = self._first[name]
+        for (name, (first, grid)), own in zip(self._first.items(), np.split(logs, self._ends[:-1]), strict=True):
             with np.errstate(over="ignore", invalid="ignore"):  # a diverged state loses on held-out data
-                ratios = np.exp(logs[self._spans[name]].reshape(first.shape) * kernel.grid.fineness)
+                ratios = np.exp(own.reshape(first.shape) * grid.fineness)
                 scales[name] = (first.astype(np.float32) * ratios).astype(first.dtype)
         return scales
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.solver import exact_matmul
 
 MOST_TOKENS = 2**14
@@ -16,21 +15,16 @@ def draw_tokens(labels: np.ndarray) -> np.ndarray:
     return labels[:: -(-len(labels) // MOST_TOKENS)]
 
 
-def head_sensitivity(columns: jax.Array, norm_scale: jax.Array) -> jax.Array | None:
-    """[width, width], with a mean diagonal of 1. `columns` are the head's, [width, drawn tokens].
-
-    None if the final norm all but mutes a channel, as in GPT-2 and T5. The blocks still read such channels, and
-    the solve would pile its error into them.
-    """
-    fisher = _fisher(columns, norm_scale)
-    by_channel = np.diag(fetch_whole(fisher))
-    return fisher if by_channel.min() > _LEAST_SHARE * np.median(by_channel) else None
-
-
 @jax.jit
-def _fisher(columns: jax.Array, norm_scale: jax.Array) -> jax.Array:
-    """Of the last hidden state, were every prediction the data's token frequencies."""
-    columns = columns.astype(jnp.float32) * norm_scale.astype(jnp.float32)[:, None]
+def head_sensitivity(columns: jax.Array, gains: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The Fisher matrix of the last hidden state, were every prediction the data's token frequencies.
+
+    `columns` are the head's, [width, drawn tokens], and `gains` the final norm's. The matrix has a mean diagonal of 1.
+    With it comes whether to trust it: not if the norm all but mutes a channel, as in some older models. The blocks
+    still read such channels, and the solve would pile its error into them.
+    """
+    columns = columns.astype(jnp.float32) * gains[:, None]
     columns -= columns.mean(axis=1, keepdims=True)
     covariance = exact_matmul(columns, columns.T)
-    return covariance / (jnp.diag(covariance).mean() + 1e-30)
+    by_channel = jnp.diag(covariance)
+    return covariance / (by_channel.mean() + 1e-30), by_channel.min() > _LEAST_SHARE * jnp.median(by_channel)

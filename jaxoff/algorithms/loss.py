@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxoff.core.compute import Compute
 from jaxoff.models.custom.opaque import as_tokens
-from jaxoff.models.parts.layers import Flow, matmul
-from jaxoff.parallel.moves import fetch_whole
-from jaxoff.runtime.store import Store, fold
+from jaxoff.models.parts.layers import Flow
+from jaxoff.quant.matmul import matmul
+from jaxoff.quant.qarray import QArray
 
 MOST_DISCOUNT = 4
 PLAIN_SHARE = 0.5  # beside the sensitivity matrix, which is only an estimate, of its diagonal
@@ -30,22 +31,18 @@ def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
     return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
 
 
-def error_sums(output: Flow, target: Flow, kind: str, sensitivity: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def error_sums(output: Flow, target: Flow, kind: str, sensitivity: Any, compute: Compute) -> tuple[jax.Array, ...]:
     """The weighted squared error over the real tokens, and their count."""
     output, target = as_tokens(output), as_tokens(target)
     errors = weighted = output["hidden"] - target["hidden"]
     if sensitivity is not None and kind != "mse":
-        weighted = (matmul(errors, sensitivity) + PLAIN_SHARE * jnp.diag(sensitivity) * errors) / (1 + PLAIN_SHARE)
+        weighted = matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
+        weighted /= 1 + PLAIN_SHARE
     per_token = jnp.mean(errors * weighted, axis=-1)
     return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
 
 
-def mean_loss(outputs: Store, targets: Store, kind: str, sensitivity: jax.Array | None) -> float:
-    error, count = fetch_whole(fold(partial(_add_error_sums, kind, sensitivity), None, outputs, targets))
-    return float(error / count)
-
-
-@partial(jax.jit, static_argnums=0)
-def _add_error_sums(kind: str, sensitivity: jax.Array | None, sums: Any, output: Flow, target: Flow) -> Any:
-    new = error_sums(output, target, kind, sensitivity)
-    return new if sums is None else jax.tree.map(jnp.add, sums, new)
+@jax.jit
+def relative_distance(packed: QArray, weight: jax.Array) -> jax.Array:
+    weight = weight.astype(jnp.float32)
+    return jnp.sqrt(((packed.dequantize() - weight) ** 2).sum() / ((weight**2).sum() + 1e-30))

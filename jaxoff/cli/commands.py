@@ -68,8 +68,8 @@ def quantize(
     Without --data, the model writes its own calibration text.
     """
     from jaxoff.formats.destination import check_destination, same_disk
-    from jaxoff.formats.loading import as_params, load_shapes
-    from jaxoff.jobs.calibration import workload_of
+    from jaxoff.formats.loading import load_shapes
+    from jaxoff.jobs.arguments import as_params, run_for, workload_of
     from jaxoff.parallel.hosts import run_on_first
     from jaxoff.runtime.budget import return_freed_chunks
     from jaxoff.runtime.folders import bytes_in, root_of
@@ -79,7 +79,7 @@ def quantize(
         check_can_draw(plot)
     _check_spares_inputs(cfg, out)
     shapes = as_params(load_shapes(model, revision), cfg)
-    cfg = replace(cfg, data=workload_of(shapes, cfg))
+    cfg = replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg))
     planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
     journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
     run_on_first(lambda: check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes))
@@ -189,7 +189,7 @@ def lora_ga(
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
     result.save(out, cfg.format, overwrite=overwrite)
-    auto_class = "AutoPeftModelForSeq2SeqLM" if params.architecture.encoder else "AutoPeftModelForCausalLM"
+    auto_class = f"AutoPeftModel{params.architecture.task.auto_class}"
     _print_table(
         {"wrote": f"{out}: {result!r}", "load it": f"{auto_class}.from_pretrained({str(out)!r}, is_trainable=True)"}
     )

@@ -17,7 +17,6 @@ METHODS = ("rtn", "solve", "block_ap")
 FORMATS = ("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax")
 TIERS = ("auto", "device", "host", "disk")
 SKIP = "skip"
-_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +58,11 @@ class Training:
         check_choice("loss", self.loss, ["relative", "mse"])
         check_choice("units", self.units, ["grid", "raw"])
         _use_builtin_numbers(self)
+
+    @property
+    def rows(self) -> int:
+        """Of a batch, where no method has chosen for "auto"."""
+        return 1 if self.batch_size == "auto" else self.batch_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,10 +222,6 @@ class Config:
     def allocates(self) -> bool:
         return self.average_bits is not None or self.max_size is not None
 
-    @property
-    def solves(self) -> bool:
-        return self.method == "solve" or (self.method == "block_ap" and self.training.init == "solve")
-
     def override(self, **keywords: Any) -> "Config":
         """With a function's keywords, where they are given, in place of the fields."""
         return replace(self, **{name: value for name, value in keywords.items() if value is not None})
@@ -232,18 +232,6 @@ class Config:
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
         return plain | nested | {"bits": None if self.allocates else self.bits, "rules": list(map(list, self.rules))}
-
-
-def batch_size_of(cfg: Config) -> int:
-    """One sample for "auto", unless `fitting_batch_size` has taken its place."""
-    return 1 if cfg.training.batch_size == "auto" else cfg.training.batch_size
-
-
-def fitting_batch_size(cfg: Config, samples: int, length: int) -> int:
-    """After the solve, training gains as much from a few large steps, and each step has a fixed cost."""
-    if cfg.training.batch_size != "auto" or not cfg.solves:
-        return batch_size_of(cfg)
-    return max(min(_TOKENS_PER_STEP // length, samples // _LEAST_STEPS), 1)
 
 
 def cache_home() -> Path:

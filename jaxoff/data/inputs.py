@@ -9,12 +9,7 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, decoder_start, special_tokens
-
-IGNORED = -100
-
-# In Hugging Face's manner. Each is [samples, length], and the last two are an encoder-decoder's.
-COLUMNS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
-Batch = dict[str, np.ndarray]
+from jaxoff.models.tasks import COLUMNS, IGNORED, Batch
 
 
 def check_token_ids(ids: np.ndarray, architecture: Architecture, holder: str) -> None:
@@ -38,7 +33,7 @@ def is_traced(value: Any) -> bool:
 
 
 def check_inputs(architecture: Architecture, batch: dict[str, Any]) -> None:
-    if "decoder_input_ids" in batch and not architecture.encoder:
+    if "decoder_input_ids" in batch and architecture.task.continues_prompt:
         raise JaxoffError(f"A {architecture.model_type} model has no encoder, so it takes no decoder_input_ids.")
     shape = batch["input_ids"].shape
     for name, value in batch.items():
@@ -65,26 +60,22 @@ def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
     architecture, batch = params.architecture, {key: value for key, value in given.items() if value is not None}
     if unsupported := sorted(batch.keys() & {"position_ids", "token_type_ids", "inputs_embeds"}):
         raise JaxoffError(f"The batch has {unsupported[0]}, which jaxoff would not apply. Leave it out.")
-    inputs = ("input_ids", "attention_mask", "decoder_input_ids")
-    batch |= {
-        key: np.atleast_2d(as_array(batch[key], key)) for key in (*inputs, "decoder_attention_mask") if key in batch
-    }
-    if needs_labels and "labels" not in batch and not architecture.encoder:
-        batch["labels"] = np.where(batch.get("attention_mask", 1), batch["input_ids"].astype(np.int64), IGNORED)
-    if needs_labels or ("labels" in batch and architecture.encoder and "decoder_input_ids" not in batch):
+    # A loss of the caller's own may take labels of any kind, unless the decoder's inputs are to be made from them.
+    needs_labels |= "labels" in batch and architecture.task.predicting not in batch
+    columns = (key for key in COLUMNS if key in batch and (needs_labels or key != "labels"))
+    batch |= {key: np.atleast_2d(as_array(batch[key], key)) for key in columns}
+    if needs_labels:
+        padding = (*special_tokens(params, "pad_token_id"), 0)[0]
+        batch = architecture.task.complete(batch, decoder_start(params), padding)
         if "labels" not in batch:
             raise JaxoffError(f"A batch for a {architecture.model_type} model needs labels.")
-        labels = batch["labels"] = np.atleast_2d(as_array(batch["labels"], "labels"))
-        if architecture.encoder and "decoder_input_ids" not in batch:
-            filler = (*special_tokens(params, "pad_token_id"), 0)[0]
-            shifted = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=decoder_start(params))
-            batch["decoder_input_ids"] = np.where(shifted == IGNORED, filler, shifted)
-        shape = batch["decoder_input_ids" if architecture.encoder else "input_ids"].shape
+        labels, shape = batch["labels"], batch[architecture.task.predicting].shape
         if labels.shape != shape or labels.dtype.kind not in "iu":
             raise JaxoffError(
                 f"labels is {labels.dtype}{list(labels.shape)}; expected integers of shape {list(shape)}."
             )
         check_token_ids(labels[labels != IGNORED], architecture, "labels")
         batch["labels"] = labels.astype(np.int32)
+    inputs = ("input_ids", "attention_mask", "decoder_input_ids")
     check_inputs(architecture, {key: batch[key] for key in inputs if key in batch})
     return batch

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxoff.data.inputs import IGNORED, Batch, check_token_ids
+from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.tokenizing import Example
 from jaxoff.models.params import Params, decoder_start
+from jaxoff.models.tasks import IGNORED, Batch
 
 
 @dataclass(frozen=True)
@@ -20,16 +21,8 @@ class Samples:
     def of(cls, examples: Sequence[Example], params: Params) -> "Samples":
         for example in examples:
             check_token_ids(np.array([*example.prompt, *example.target]), params.architecture, "The data")
-        if not params.architecture.encoder:
-            ids, mask = pad_rows([[*example.prompt, *example.target] for example in examples])
-            labels = [[IGNORED] * len(example.prompt) + list(example.target) for example in examples]
-            return cls({"input_ids": ids, "attention_mask": mask, "labels": pad_rows(labels, IGNORED)[0]})
-        ids, mask = pad_rows([example.prompt for example in examples])
-        start = decoder_start(params)
-        decoder_ids, decoder_mask = pad_rows([[start, *example.target[:-1]] for example in examples])
-        labels_column = pad_rows([example.target for example in examples], IGNORED)[0]
-        decoder = {"decoder_input_ids": decoder_ids, "decoder_attention_mask": decoder_mask}
-        return cls({"input_ids": ids, "attention_mask": mask, "labels": labels_column} | decoder)
+        prompts, targets = [example.prompt for example in examples], [example.target for example in examples]
+        return cls(params.architecture.task.batch_of(prompts, targets, decoder_start(params)))
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -70,18 +63,20 @@ class Samples:
             }
 
 
-def next_tokens(batch: Batch) -> np.ndarray:
-    """The token that each position of the last hidden state should predict, or IGNORED."""
-    if "decoder_input_ids" in batch:
-        return batch["labels"]
-    return np.pad(batch["labels"][:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+@dataclass(frozen=True)
+class Workload:
+    """The calibration data, or the size of what the model is yet to write."""
 
+    count: int
+    length: int
+    given: Samples | None = None
+    from_text: bool = False
+    for_tuning: "Workload | None" = None  # where E2E-QP has a length of its own
 
-def pad_rows(rows: Sequence[Sequence[int]], filler: int = 0, left: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """int32 [rows, longest], and where it is not padding."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    mask = mask[:, ::-1] if left else mask
-    ids = np.full(mask.shape, filler, np.int32)
-    ids[mask] = np.concatenate(rows)
-    return ids, np.ascontiguousarray(mask)
+    @property
+    def self_written(self) -> bool:
+        return self.given is None and self.count > 0
+
+    @property
+    def identity(self) -> Any:
+        return self.given.fingerprint if self.given else [self.count, self.length]

@@ -56,8 +56,7 @@ def select_samples(
 
 
 def check_length(architecture: Architecture, length: int, name: str) -> None:
-    # An encoder-decoder's positions are relative, and its config gives no true limit.
-    if length > architecture.max_positions and not architecture.encoder:
+    if length > architecture.max_positions and not architecture.extrapolates:
         raise JaxoffError(
             f"{name} is {length}, but the model has {architecture.max_positions} positions. Use a shorter seq_len."
         )

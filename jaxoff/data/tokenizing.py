@@ -9,9 +9,9 @@ import numpy as np
 from jinja2 import TemplateError
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.inputs import IGNORED
 from jaxoff.data.records import Chat, Pair, Record, Text, Tokens
 from jaxoff.models.params import Params
+from jaxoff.models.tasks import IGNORED
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Encoder:
 
     def __init__(self, params: Params) -> None:
         self._params = params
-        self._two_stacks = bool(params.architecture.encoder)
+        self._prompt_apart = not params.architecture.task.continues_prompt
 
     @property
     def tokenizer(self) -> Any:
@@ -46,7 +46,7 @@ class Encoder:
 
     def prompt(self, text: str) -> list[int]:
         opening, closing = self._specials
-        return self._with_opening(self.plain(text), opening) + (closing if self._two_stacks else [])
+        return self._with_opening(self.plain(text), opening) + (closing if self._prompt_apart else [])
 
     def chat(self, messages: Any, add_generation_prompt: bool = False) -> list[int]:
         if not self.tokenizer.chat_template:
@@ -74,7 +74,7 @@ class Encoder:
             match record:
                 case Text(text):
                     pending += self.plain(text)
-                    room = max(seq_len - len(self._specials[0]) - self._two_stacks * len(self._specials[1]), 1)
+                    room = max(seq_len - len(self._specials[0]) - self._prompt_apart * len(self._specials[1]), 1)
                     whole = len(pending) - len(pending) % room
                     for start in range(0, whole, room):
                         yield from self._window(pending[start : start + room])
@@ -96,16 +96,16 @@ class Encoder:
     def _window(self, ids: list[int]) -> Iterator[Example]:
         opening, closing = self._specials
         for example in self._sequence(self._with_opening(ids, opening)):
-            yield Example([*example.prompt, *closing], example.target) if self._two_stacks else example
+            yield Example([*example.prompt, *closing], example.target) if self._prompt_apart else example
 
     def _sequence(self, ids: list[int]) -> Iterator[Example]:
         """An encoder-decoder reads the first half and predicts the second. A single token is of no use."""
         if len(ids) >= 2:
-            middle = len(ids) // 2 if self._two_stacks else 0
+            middle = len(ids) // 2 if self._prompt_apart else 0
             yield Example(ids[:middle], ids[middle:])
 
     def _pair(self, source: str, target: str, seq_len: int) -> Example:
-        if self._two_stacks:
+        if self._prompt_apart:
             return Example(self.prompt(source)[:seq_len], self.prompt(target)[:seq_len])
         joined = source[-1:].isspace() or target[:1].isspace() or not source
         prompt, answer = self.prompt(source), self.plain(target if joined else f" {target}")
@@ -115,7 +115,7 @@ class Encoder:
     def _labelled_example(self, record: Tokens, limit: int | None) -> Example:
         real = slice(None) if record.mask is None else record.mask != 0
         ids, labels = record.ids[real][:limit], np.asarray(record.labels)
-        if self._two_stacks:
+        if self._prompt_apart:
             return Example(ids.tolist(), labels[labels != IGNORED][:limit].tolist())
         if labels.shape == record.ids.shape:
             labels = labels[real][:limit]

@@ -129,4 +129,4 @@ def marlin_runs(architecture: Architecture, grids: Grids, asymmetric_widths: tup
         widths = (4, 8) if grid.symmetric else asymmetric_widths
         return grid.bits in widths and grid.group_size in (None, 32, 64, 128) and rows % 128 == columns % 64 == 0
 
-    return not architecture.encoder and all(takes(layer, grid) for layer, grid in grids.items())
+    return architecture.task.continues_prompt and all(takes(layer, grid) for layer, grid in grids.items())

@@ -29,8 +29,8 @@ from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
 from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
-from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.families import architecture_for
 from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.models.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.parallel import hosts

@@ -21,6 +21,7 @@ from jaxoff.quant.packing import WORD_BITS, pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
 _WIDTHS = (2, 3, 4, 8)
+GPTQ_FAMILIES = ("llama", "gpt2")
 
 
 class GPTQ(Format):
@@ -115,8 +116,8 @@ class GPTQ(Format):
 
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    if architecture.encoder:
-        return "no GPTQ runtime reads an encoder-decoder"
+    if architecture.family not in GPTQ_FAMILIES:
+        return f"no GPTQ runtime is known to read jaxoff's {architecture.model_type} models"
     if any(grid.activation_bits for grid in grids.values()):
         return "it has quantized activations"
     if len(set(grids.values())) > 1 or len(grids) < len(architecture.layers):

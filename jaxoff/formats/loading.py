@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.core.config import Config, checked_config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel, checked_parallel
 from jaxoff.formats.base import Format, StoredLayer
@@ -19,10 +18,9 @@ from jaxoff.formats.dense import without_repeats
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, PACKED_FORMATS
 from jaxoff.formats.source import Source, holds_checkpoint
-from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD
 from jaxoff.models.assets import Assets
-from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.families import architecture_for
 from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 from jaxoff.parallel.pipeline import submeshes_by_stage
@@ -67,41 +65,13 @@ def load_shapes(source: str | os.PathLike[str], revision: str | None = None) -> 
 
 def shapes_of(model_config: Any) -> Params:
     config = config_of(model_config)
-    # transformers 5 calls every T5 tied. Those that do not scale their output have a head of their own.
-    architecture = architecture_for(config, own_head=config.get("scale_decoder_outputs") is False)
+    architecture = architecture_for(config, own_head=architecture_for(config).implies_own_head)
     if _stored_format(config) is not DENSE:
         raise JaxoffError(QUANTIZED_ALREADY)
     dtype = config.get("dtype") or config.get("torch_dtype")
     dtype = jnp.dtype(dtype if dtype in FLOATS else "float32")
     leaves = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()}
     return assemble(nest(leaves), architecture, Assets())
-
-
-def as_params(tree: Any, cfg: Config) -> Params:
-    """`tree` with the model and the tokenizer that `cfg` names for it."""
-    checked_config(cfg)
-    if isinstance(cfg.model, Sequential):
-        raise JaxoffError("A model of your own can only be quantized. This function is for the built-in families.")
-    if isinstance(tree, Params):
-        params = tree
-    elif isinstance(tree, str | os.PathLike) or cfg.model is None:
-        raise JaxoffError(
-            f"params is a {type(tree).__name__}, which does not say what model it is. "
-            "Use jaxoff.load(source), or give Config(model=...) a Hub id, a config or an Architecture.sequential. "
-            'To quantize it by the method "rtn", none of these is needed.'
-        )
-    elif isinstance(cfg.model, str | os.PathLike):
-        found = Source.find(cfg.model)
-        params = Params(tree, found.config())
-        params.assets = found.assets()
-    else:
-        params = Params(tree, cfg.model)
-    if cfg.tokenizer is None:
-        return params
-    tokenizer = cfg.tokenizer
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = Source.find(tokenizer).assets().required_tokenizer()
-    return assemble(dict(params), params.architecture, params.assets.with_tokenizer(tokenizer))
 
 
 def params_from_tensors(

@@ -27,7 +27,7 @@ def write_adapter(
     }
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if architecture.encoder else "CAUSAL_LM",
+        "task_type": architecture.task.peft_type,
         "base_model_name_or_path": str(base.resolve()),  # never the original, on which the adapter is wrong
         "r": rank,
         "lora_alpha": alpha,

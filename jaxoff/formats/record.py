@@ -43,7 +43,7 @@ def loading_line(params: Params, format_name: str, location: str) -> str:
         return f"llama-cli -m {shlex.quote(f'{location}/model.gguf')}"
     if format_name == "flax":
         return f"FlaxGPT2LMHeadModel.from_pretrained({location!r})  # transformers 4"
-    auto_class = "AutoModelForSeq2SeqLM" if params.architecture.encoder else "AutoModelForCausalLM"
+    auto_class = f"AutoModel{params.architecture.task.auto_class}"
     # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
     extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
     asymmetric = format_name == "gptq" and not all(grid.symmetric for grid in grids_of(params).values())

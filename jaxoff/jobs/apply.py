@@ -6,18 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.core.config import Offload
-from jaxoff.core.events import ignore
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import as_array, check_inputs, is_traced
 from jaxoff.models.params import Params, checked_leaves
-from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.parallel import hosts
-from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.pipeline import micro_batches
-from jaxoff.runtime.footprint import Footprint
+from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import to_device
-from jaxoff.runtime.walk import Chain, Head
-from jaxoff.runtime.workspace import Workspace
 
 
 def apply(
@@ -42,16 +37,16 @@ def apply(
     check_inputs(architecture, batch)
     single = batch["input_ids"].ndim == 1
     batch = {name: value[None] if single else value for name, value in batch.items()}
-    flow = architecture.first_flow(batch)
+    flow = architecture.task.first_flow(batch)
 
     # Inside `jit`, even a move of constants is traced.
     if any(map(is_traced, jax.tree.leaves((leaves, batch, to_device(0))))):
         logits = architecture.logits(leaves, batch)
     else:
         rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
-        needs = Footprint(architecture, leaves, rows, length, matmul_dtype(), parallel_for(params, parallel)).logits()
-        placement = Workspace(needs, offload, ignore).placement
+        run = Run(params, offload, parallel)
+        run = run.place(run.footprint(params, rows, length).logits())
         hosts.check_same_arrays(batch, "batch")
-        finals = Chain(params, placement)(*micro_batches(flow, placement.parallel))
-        logits = Head(params, placement)(jnp.concatenate([final["hidden"] for final in finals]))
+        finals = run.chain(params)(*micro_batches(flow, run.parallel))
+        logits = run.head(params)(jnp.concatenate([final["hidden"] for final in finals]))
     return logits[0] if single else logits

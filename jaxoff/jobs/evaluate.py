@@ -5,19 +5,16 @@ from typing import Any
 
 from jaxoff.core.checks import check_integer, check_seed
 from jaxoff.core.config import Auto, Offload
-from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import Listener, Progress, ignore
+from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.selection import check_length, select_samples
+from jaxoff.jobs.arguments import check_comparable
 from jaxoff.models.params import Params, checked_leaves
-from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.parallel import hosts
-from jaxoff.parallel.choice import parallel_for
-from jaxoff.runtime.footprint import Footprint
+from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import Evaluation, score
 from jaxoff.runtime.store import Store
-from jaxoff.runtime.walk import Chain, Head
-from jaxoff.runtime.workspace import Workspace
+from jaxoff.runtime.walk import Head
 
 DEFAULT_LENGTH = 2048
 _TOKENS_PER_BATCH = 1024
@@ -50,35 +47,17 @@ def evaluate(
     if reference is not None:
         check_comparable(params, reference)
         check_length(reference.architecture, chosen.length, "seq_len")
-    notify = on_event or ignore
-    parallel = parallel_for(params, parallel, notify)
+    run = Run(params, offload, parallel, on_event)
     hosts.check_same(chosen.fingerprint, "data")
-    batch_size = parallel.data * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / parallel.data))
+    ways = run.parallel.data
+    rows = ways * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / ways))
     models = {"Evaluating": params} | ({} if reference is None else {"Evaluating the reference": reference})
-    footprints = (
-        Footprint(model.architecture, checked_leaves(model), batch_size, chosen.length, matmul_dtype(), parallel)
-        for model in models.values()
-    )
     # The first model's last store waits while the second walks.
-    needs = [footprint.forward(len(chosen), stores=1 + len(models)) for footprint in footprints]
-    workspace = Workspace(max(needs, key=lambda each: each.working + each.block), offload, notify)
+    needs = (run.footprint(each, rows, chosen.length).forward(len(chosen), 1 + len(models)) for each in models.values())
 
-    def walk(task: str, model: Params, store: Store) -> tuple[Head, Store]:
-        flows = store.empty_like().fill(map(model.architecture.first_flow, chosen.batches(batch_size)))
-        chain = Chain(model, workspace.placement)
-        finals = chain.forward(flows, lambda done, total: notify(Progress(task, done, total)))
-        return Head(model, workspace.placement), finals
+    def finish(run: Run, task: str, model: Params) -> tuple[Head, Store]:
+        finals = run.chain(model).forward(run.first_flows(model.architecture, chosen.batches(rows)), task, run.notify)
+        return run.head(model), finals
 
-    return workspace.run(
-        lambda store: score(chosen.batches(batch_size), *(walk(task, model, store) for task, model in models.items()))
-    )
-
-
-def check_comparable(params: Params, reference: Params) -> None:
-    checked_leaves(reference)
-    ours, theirs = params.architecture, reference.architecture
-    if ours.vocab_size != theirs.vocab_size or bool(ours.encoder) != bool(theirs.encoder):
-        raise JaxoffError(
-            f"The model ({ours.model_type}, {ours.vocab_size} tokens) and the reference ({theirs.model_type}, "
-            f"{theirs.vocab_size} tokens) do not predict the same things. Pass the model that it was made from."
-        )
+    run = run.place(max(needs, key=lambda each: each.working + each.block))
+    return run.walk(lambda run: score(chosen.batches(rows), *(finish(run, *item) for item in models.items())))

@@ -1,31 +1,23 @@
-"""Text from a model, one walk a token, with a KV cache that waits off the device like the weights."""
+"""`generate`: from a prompt in any of its forms to the model's answer in that form."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.core.checks import check_integer, check_number, check_seed
 from jaxoff.core.config import Offload
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import Listener, Progress, ignore
+from jaxoff.core.events import Listener, Progress
 from jaxoff.core.parallel import Parallel
-from jaxoff.data.inputs import check_fits, check_token_ids
+from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.records import token_ids
-from jaxoff.data.samples import pad_rows
 from jaxoff.data.tokenizing import Encoder
-from jaxoff.models.params import Params, checked_leaves, decoder_start, special_tokens
-from jaxoff.models.parts.layers import Cache, Flow, matmul_dtype
+from jaxoff.models.params import Params, checked_leaves, first_token, special_tokens
 from jaxoff.parallel import hosts
-from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetch_whole
-from jaxoff.runtime.footprint import Footprint
-from jaxoff.runtime.store import Store
-from jaxoff.runtime.tiers import Placement
-from jaxoff.runtime.walk import Chain, Head, groups_of
-from jaxoff.runtime.workspace import Workspace
+from jaxoff.runtime.decoding import decode
+from jaxoff.runtime.run import Run
 
 
 def generate(
@@ -49,96 +41,35 @@ def generate(
     check_integer("max_new_tokens", max_new_tokens, 1)
     check_number("temperature", temperature)
     check_seed(seed)
-    leaves, encoder, notify = checked_leaves(params), Encoder(params), on_event or ignore
+    checked_leaves(params)
+    encoder, continues = Encoder(params), params.architecture.task.continues_prompt
     rows, is_text, is_batch = _prompt_rows(prompt, encoder)
-    if not params.architecture.encoder:
+    if continues:
         rows = [row if len(row) else [first_token(params)] for row in rows]
     for row in rows:
         check_token_ids(token_ids(row, "The prompt"), params.architecture, "The prompt")
 
     endings = special_tokens(params, "eos_token_id")
     longest = max(map(len, rows))
-    parallel = parallel_for(params, parallel, notify)
+    run = Run(params, offload, parallel, on_event)
     hosts.check_same_arrays((rows, max_new_tokens, temperature, seed), "prompt or setting")
-    footprint = Footprint(params.architecture, leaves, len(rows), longest + max_new_tokens, matmul_dtype(), parallel)
-    workspace = Workspace(footprint.generation(longest), offload, notify)
-    writer = Writer(params, workspace.placement)
 
-    def write(store: Store) -> np.ndarray:
+    def write(run: Run) -> np.ndarray:
         columns: list[np.ndarray] = []
-        for tokens in writer.write(rows, max_new_tokens, temperature, jax.random.key(seed), store):
+        for tokens in decode(run, params, rows, max_new_tokens, temperature, jax.random.key(seed)):
             columns.append(np.where(np.isin(columns[-1], endings), columns[-1], tokens) if columns else tokens)
-            notify(Progress("Generating", len(columns), max_new_tokens))
+            run.notify(Progress("Generating", len(columns), max_new_tokens))
             if np.isin(columns[-1], endings).all():
                 break
         return np.stack(columns, axis=1)
 
-    results: Any = workspace.run(write)
+    results: Any = run.place(run.footprint(params, len(rows), longest + max_new_tokens).generation(longest)).walk(write)
     if is_text:
         results = [
-            _continuation(encoder.tokenizer, [] if params.architecture.encoder else row, new[~np.isin(new, endings)])
+            _continuation(encoder.tokenizer, row if continues else [], new[~np.isin(new, endings)])
             for row, new in zip(rows, results, strict=True)
         ]
     return results if is_batch else results[0]
-
-
-def first_token(params: Params) -> int:
-    """What a document starts with. Models without a BOS saw documents joined by their EOS."""
-    return (*special_tokens(params, "bos_token_id"), *special_tokens(params, "eos_token_id"), 0)[0]
-
-
-class Writer:
-    def __init__(self, params: Params, placement: Placement) -> None:
-        self._params, self._architecture = params, params.architecture
-        stacks = self._architecture.encoder, self._architecture.decoder
-        self._encoder, self._decoder = (
-            Chain(params, placement, groups_of(stack, placement.blocks_per_group)) for stack in stacks
-        )
-        self._head = Head(params, placement)
-
-    def write(
-        self, prompts: Sequence[Sequence[int]], count: int, temperature: float, key: jax.Array, store: Store
-    ) -> Iterator[np.ndarray]:
-        """The next token of every row, `count` times. The caches wait in stores like `store`."""
-        tokens, mask = pad_rows(prompts, left=True)
-        context: Flow = {}
-        if self._architecture.encoder:
-            start = np.full((len(tokens), 1), decoder_start(self._params), np.int32)
-            batch = {"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": start}
-            (context,) = self._encoder(self._architecture.first_flow(batch))
-            tokens, mask = start, np.ones(start.shape, bool)
-        # The last token that is written is never read.
-        check_fits(self._architecture, mask.shape[1] + count - 1, "The prompt with max_new_tokens")
-
-        positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)
-        offset, mask = 0, np.pad(mask, ((0, 0), (0, count)))
-        caches: Iterable[Cache] = [{} for _ in self._decoder.stages]
-        for step in range(count):
-            new = {"tokens": tokens, "positions": positions, "mask": mask.copy(), "offset": np.int32(offset)}
-            flow, updated = context | new, store.empty_like()
-            for visit, old in zip(self._decoder, caches, strict=True):
-                flow, cache = jax.block_until_ready(visit.run_with_cache(flow, old))
-                updated.append(cache)
-            caches = updated
-            logits = self._head(flow["hidden"][:, -1])
-            offset += tokens.shape[1]
-            tokens = fetch_whole(_choose(logits, temperature, key, step))[:, None]
-            positions, mask[:, offset] = positions[:, -1:] + 1, True
-            yield tokens[:, 0]
-
-
-def _choose(logits: jax.Array, temperature: float, key: jax.Array, step: int) -> jax.Array:
-    if temperature == 0:
-        return jnp.argmax(logits, axis=-1)
-    return _sample(logits / temperature, jax.random.fold_in(key, step))
-
-
-@jax.jit
-def _sample(logits: jax.Array, key: jax.Array) -> jax.Array:
-    # One random number a row. jax.random.categorical draws one for every token of the vocabulary.
-    cumulative = jnp.cumsum(jax.nn.softmax(logits), axis=-1)
-    threshold = jax.random.uniform(key, (len(logits), 1)) * cumulative[:, -1:]
-    return jnp.argmax(cumulative > threshold, axis=-1)
 
 
 def _prompt_rows(prompt: Any, encoder: Encoder) -> tuple[list[Any], bool, bool]:

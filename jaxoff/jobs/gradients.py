@@ -3,40 +3,31 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Self
-
-import jax
-import numpy as np
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.config import Offload
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.core.events import Listener, ignore
+from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of, format_bytes
-from jaxoff.data.inputs import COLUMNS, Batch, checked_batch
+from jaxoff.data.inputs import checked_batch
+from jaxoff.jobs.arguments import match_globs
+from jaxoff.models.families import BLOCK_CLASSES
 from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import Params, assemble, checked_leaves
-from jaxoff.models.parts.layers import matmul_dtype
 from jaxoff.models.stage import Stage
-from jaxoff.parallel import hosts
-from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import fetch_whole, to_numpy
-from jaxoff.parallel.pipeline import micro_batches
+from jaxoff.models.tasks import Batch
 from jaxoff.parallel.resting import distribute_leaves
-from jaxoff.runtime.backward import backward
 from jaxoff.runtime.budget import Needs
-from jaxoff.runtime.footprint import Footprint
-from jaxoff.runtime.objectives import CustomLoss, Objective
-from jaxoff.runtime.store import Store
-from jaxoff.runtime.tiers import Placement
-from jaxoff.runtime.walk import Chain, Head, groups_of
-from jaxoff.runtime.workspace import Workspace, checked_offload
+from jaxoff.runtime.gradients import GradientWalk
+from jaxoff.runtime.objectives import CustomLoss
+from jaxoff.runtime.run import Run
+from jaxoff.runtime.walk import groups_of
 
 ORIGIN_BITS = {"fp32": 32, "bf16": 16, "fp16": 16}
 QUANT_BITS = {"int8": 8, "int4": 4, "nf4": 4}
-WHOLE_BLOCKS = ("LlamaDecoderLayer", "GPT2TransformerBlock", "GPT2Block", "FlaxGPT2Block", "T5Block")
 
 
 def loss_and_grads(
@@ -61,17 +52,14 @@ def loss_and_grads(
     """
     leaves = checked_leaves(params)
     wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
-    checked, offload = checked_batch(params, batch, needs_labels=loss is None), checked_offload(offload)
-    stages, notify = params.architecture.stages, on_event or ignore
-    parallel = parallel_for(params, parallel, notify)
+    checked, stages = checked_batch(params, batch, needs_labels=loss is None), params.architecture.stages
+    run = Run(params, offload, parallel, on_event)
     try:
-        workspace = Workspace(_needs(params, checked, loss, stages, wanted, parallel), offload, notify)
+        run = run.place(_needs(run, params, checked, loss, stages, wanted))
     except JaxoffError:
         stages = tuple(part for stage in stages for part in stage.cut())
-        workspace = Workspace(_needs(params, checked, loss, stages, wanted, parallel), offload, notify)
-    placement = workspace.placement
-    walker = _Walker(params, groups_of(stages, placement.blocks_per_group), placement)
-    value, gradients = workspace.run(lambda store: walker.gradients(checked, loss, wanted, store))
+        run = run.place(_needs(run, params, checked, loss, stages, wanted))
+    value, gradients = run.walk(partial(GradientWalk(run, params, stages), checked, loss, wanted))
     tree = nest(gradients)
     return value, assemble(tree, params.architecture, params.assets) if wrt is None else tree
 
@@ -108,25 +96,25 @@ class OffloadContext:
         check_choice("quant_type", quant_type, QUANT_BITS)
         if not isinstance(named_grads, MutableMapping):
             raise JaxoffError(f"named_grads is a {type(named_grads).__name__}; expected a dict to fill.")
-        leaves, self._offload = checked_leaves(params), checked_offload(offload)
-        self._params, self._named_grads, self._loss, self._notify = params, named_grads, loss, on_event or ignore
+        leaves, self._run = checked_leaves(params), Run(params, offload, parallel, on_event)
+        self._params, self._named_grads, self._loss = params, named_grads, loss
         self._wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
-        self._parallel = parallel_for(params, parallel, self._notify)
         self._on_device = not enable_gradient_offload
-        whole = WHOLE_BLOCKS if no_split_module_classes is None else no_split_module_classes
-        if unknown := set(whole) - set(WHOLE_BLOCKS):
-            message = f"no_split_module_classes has {sorted(unknown)}, and blocks are called {', '.join(WHOLE_BLOCKS)}."
+        whole = BLOCK_CLASSES if no_split_module_classes is None else no_split_module_classes
+        if unknown := set(whole) - set(BLOCK_CLASSES):
+            message = (
+                f"no_split_module_classes has {sorted(unknown)}, and blocks are called {', '.join(BLOCK_CLASSES)}."
+            )
             warnings.warn(message, JaxoffWarning, stacklevel=2)
         self._stages = [
             part for stage in params.architecture.stages for part in ([stage] if stage.kind in whole else stage.cut())
         ]
         self._groups: list[Sequence[Stage]] | None = None
         if quant_flag:
-            self._groups, self._offload = _within_share(
-                self._stages, leaves, ORIGIN_BITS[origin_type] // QUANT_BITS[quant_type], self._offload
-            )
-        self._walker: _Walker | None = None
-        self._workspaces: dict[Needs, Workspace] = {}
+            ratio = ORIGIN_BITS[origin_type] // QUANT_BITS[quant_type]
+            self._groups, self._run.offload = _within_share(self._stages, leaves, ratio, self._run.offload)
+        self._walker: GradientWalk | None = None
+        self._placed: dict[Needs, Run] = {}
         self._entered = False
 
     def __enter__(self) -> Self:
@@ -143,90 +131,30 @@ class OffloadContext:
         if not self._entered:
             raise JaxoffError("backward was called outside its context. Use `with OffloadContext(...) as ctx:`.")
         checked = checked_batch(self._params, batch, needs_labels=self._loss is None)
-        needs = _needs(self._params, checked, self._loss, self._stages, self._wanted, self._parallel)
+        needs = _needs(self._run, self._params, checked, self._loss, self._stages, self._wanted)
         # The running sums stand beside this batch's gradients.
         sums: dict[str, Any] = {"working": needs.working + needs.host} if self._on_device else {"host": 2 * needs.host}
         # Budgets that are found rather than given shrink as the sums fill them, so a shape is placed only once.
-        if needs not in self._workspaces:
-            self._workspaces[needs] = Workspace(replace(needs, repeated=True, **sums), self._offload, self._notify)
-        workspace = self._workspaces[needs]
-        placement = workspace.placement
-        if self._walker is None or self._walker.placement != placement:
+        if needs not in self._placed:
+            self._placed[needs] = self._run.place(replace(needs, repeated=True, **sums))
+        run = self._placed[needs]
+        if self._walker is None or self._walker.placement != run.placement:
             self._walker = None  # the old one leaves the device first
-            groups = self._groups or groups_of(self._stages, placement.blocks_per_group)
-            self._walker = _Walker(self._params, groups, placement)
-        walker = self._walker
-        value, gradients = workspace.run(lambda store: walker.gradients(checked, self._loss, self._wanted, store))
+            self._walker = GradientWalk(run, self._params, self._stages, self._groups)
+        value, gradients = run.walk(partial(self._walker, checked, self._loss, self._wanted))
         for name in self._wanted:
             gradient = gradients.pop(name)
             if self._on_device:
-                gradient = distribute_leaves(self._params.architecture, {name: gradient}, self._parallel)[name]
+                gradient = distribute_leaves(self._params.architecture, {name: gradient}, run.parallel)[name]
             self._named_grads[name] = self._named_grads[name] + gradient if name in self._named_grads else gradient
         return value
 
 
-class _Walker:
-    def __init__(self, params: Params, groups: Sequence[Sequence[Stage]], placement: Placement) -> None:
-        self._architecture, self.placement = params.architecture, placement
-        self._chain, self._head = Chain(params, placement, groups), Head(params, placement)
-
-    def close(self) -> None:
-        self._chain.close()
-        self._head.close()
-
-    def gradients(
-        self, batch: Batch, loss: CustomLoss | None, wanted: Sequence[str], store: Store
-    ) -> tuple[float, Leaves]:
-        architecture, sums = self._architecture, dict[str, np.ndarray]()
-
-        def zeros(name: str) -> np.ndarray:
-            return sums.setdefault(name, np.zeros(architecture.shapes[name], np.float32))
-
-        def add(name: str, gradient: Any, weight: Any) -> None:
-            if isinstance(gradient, list):
-                for tokens, rows in gradient:
-                    np.add.at(zeros(name), tokens.ravel(), rows)
-            elif name in sums:
-                sums[name] += fetch_whole(gradient)
-            else:
-                sums[name] = to_numpy(gradient)
-
-        def add_to_head(start: int, rows: jax.Array) -> None:
-            columns = architecture.head_columns(zeros(architecture.head), start, start + len(rows))
-            columns += fetch_whole(rows).T
-
-        # The caller's own loss is of the whole batch, and may be no sum over its rows.
-        arrays = {name: batch[name] for name in COLUMNS if name in batch}
-        hosts.check_same_arrays((arrays, wanted), "batch")
-        batches = micro_batches(arrays, self.placement.parallel) if loss is None else [batch]
-        objective = Objective(self._head, batches, None, loss, add_to_head if architecture.head in wanted else None)
-        flows = store.empty_like().fill(map(architecture.first_flow, batches))
-        backward(self._chain, flows, objective, set(wanted), add)
-        return objective.loss, {name: sums[name] for name in wanted}
-
-
-def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:
-    globs = [globs] if isinstance(globs, str) else list(globs)
-    for glob in globs or [""]:
-        if not any(fnmatchcase(name, glob) for name in names):
-            raise JaxoffError(f"{argument} has {glob!r}, which matches nothing. Names are like {list(names)[-2]}.")
-    return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
-
-
-def _needs(
-    params: Params,
-    batch: Batch,
-    loss: CustomLoss | None,
-    stages: Sequence[Stage],
-    wanted: Sequence[str],
-    parallel: Parallel,
-) -> Needs:
-    leaves = checked_leaves(params)
+def _needs(run: Run, params: Params, batch: Batch, loss: Any, stages: Sequence[Stage], wanted: Sequence[str]) -> Needs:
     rows, length = len(batch["input_ids"]), max(batch[name].shape[1] for name in batch if name.endswith("input_ids"))
-    needs = Footprint(params.architecture, leaves, rows, length, matmul_dtype(), parallel, stages).backward(
-        rows, loss is not None
-    )
-    return replace(needs, host=4 * sum(leaves[name].size for name in wanted))
+    footprint = run.footprint(params, rows, length, stages)
+    host = 4 * sum(footprint.leaves[name].size for name in wanted)
+    return replace(footprint.backward(rows, whole_logits=loss is not None), host=host)
 
 
 def _within_share(

@@ -17,13 +17,11 @@ from jaxoff.models.names import nest
 from jaxoff.models.params import Params, assemble, checked_leaves
 from jaxoff.parallel.resting import shardings_of
 
-_CONSTANTS = {"scale": 1.0, "bias": 0.0}
-
 
 def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) -> Params:
     """Random `Params` in the config's dtype. The values depend on `seed`, and not on `parallel`.
 
-    Norms are 1 and biases 0. Matrices are normal, with a deviation of the config's `initializer_range`, or
+    Norms multiply by 1, and biases are 0. Matrices are normal, with a deviation of the config's `initializer_range`, or
     where it has none, of 1 / sqrt(inputs).
 
     Args:
@@ -33,11 +31,11 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
     check_seed(seed)
     shapes = load_shapes(model_config) if isinstance(model_config, str | os.PathLike) else shapes_of(model_config)
     architecture, abstract = shapes.architecture, checked_leaves(shapes)
-    leaves = {}
+    leaves, constants = {}, {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
     for name, sharding in shardings_of(architecture, abstract, checked_parallel(parallel) or Parallel()).items():
         shape, kind = abstract[name].shape, name.rpartition(".")[2]
         deviation = shapes.config.get("initializer_range") or shape[0 if kind == "kernel" else -1] ** -0.5
-        make = _maker(shape, abstract[name].dtype, _CONSTANTS.get(kind), deviation, sharding)
+        make = _maker(shape, abstract[name].dtype, constants.get(kind), deviation, sharding)
         leaves[name] = make(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
     return assemble(nest(leaves), architecture, shapes.assets)
 

@@ -108,10 +108,8 @@ def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
 
 
 def _warn_of_split_fusions(architecture: Architecture, grids: dict[str, Grid]) -> None:
-    for stage in architecture.blocks:
-        for sublayer in stage.blueprint.sublayers:
-            layers = [f"{stage.prefix}.{name}" for name in sublayer.inputs]
-            if len({grids.get(layer) for layer in layers}) > 1:
-                message = f"The rules give {', '.join(layers)} different schemes. vLLM fuses them, and needs one."
-                warnings.warn(message, JaxoffWarning, stacklevel=2)
-                return
+    for layers in architecture.layers_by_input:
+        if len({grids.get(layer) for layer in layers}) > 1:
+            message = f"The rules give {', '.join(layers)} different grids. vLLM fuses them, and needs one."
+            warnings.warn(message, JaxoffWarning, stacklevel=2)
+            return

@@ -13,35 +13,28 @@ import numpy as np
 
 from jaxoff.algorithms.lora_ga import adapter_from, shift_base
 from jaxoff.core.checks import check_integer, check_number
-from jaxoff.core.config import Config, Offload, batch_size_of
+from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import Listener, Progress, ignore
+from jaxoff.core.events import Listener, Progress
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.exporting import checked_export, export
-from jaxoff.formats.loading import as_params
 from jaxoff.formats.peft import write_adapter
 from jaxoff.formats.replacing import ADAPTER_CONFIG
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
-from jaxoff.jobs.calibration import workload_of
-from jaxoff.jobs.gradients import match_globs
+from jaxoff.jobs.arguments import as_params, match_globs, run_for, workload_of
 from jaxoff.jobs.plan import plan
 from jaxoff.jobs.quantize import quantize
-from jaxoff.models.names import Leaves, nest
-from jaxoff.models.params import Params, assemble, checked_leaves, grids_of
-from jaxoff.models.parts.layers import matmul_dtype
+from jaxoff.models.names import Leaves
+from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.parallel import hosts
-from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.runtime import folders
 from jaxoff.runtime.backward import backward
-from jaxoff.runtime.footprint import Footprint
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.objectives import Objective
-from jaxoff.runtime.store import Store
+from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import read_in, to_device
-from jaxoff.runtime.walk import Chain, Head
-from jaxoff.runtime.workspace import Workspace, check_disk
 
 BASE_FOLDER = "base"
 _GRID_FIELDS = (
@@ -116,7 +109,7 @@ def lora_ga(
     """
     source = as_params(params, cfg)
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
-    leaves, architecture, notify = checked_leaves(source), source.architecture, cfg.on_event or ignore
+    leaves, architecture = checked_leaves(source), source.architecture
     _check_base_format(cfg.format)
     layers = match_globs(architecture.layers, targets, "targets")
     check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
@@ -126,42 +119,38 @@ def lora_ga(
             raise JaxoffError(f"{name} is 0; expected a positive number.")
     if cfg.data is None or grids_of(source):
         raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
-    workload = workload_of(source, cfg)
-    cfg = replace(cfg, data=workload)
+    run = run_for(source, cfg)
+    workload = workload_of(run, source, cfg)
+    cfg = replace(cfg, data=workload, parallel=run.parallel)
     if cfg.e2e_epochs:
         raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
     if quantize_base:
         plan(source, cfg)
     elif given := [name for name in _GRID_FIELDS if getattr(cfg, name) != getattr(Config, name)]:
         raise JaxoffError(f"{given[0]} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
-    parallel = parallel_for(source, cfg.parallel, notify)
-    cfg = replace(cfg, parallel=parallel)
-    footprint = Footprint(architecture, leaves, batch_size_of(cfg), workload.length, matmul_dtype(), parallel)
-    shifted_bytes = 4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)
-    workspace = Workspace(replace(footprint.backward(workload.count), disk=shifted_bytes), cfg.offload, notify)
-    check_disk(workspace.root / "new", workspace.usage.disk)
+    needs = run.footprint(source, cfg.training.rows, workload.length).backward(workload.count)
+    run = run.place(replace(needs, disk=4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)))
+    folders.check_disk(run.root / "new", run.usage.disk)
     hosts.check_same([model_digest(source), workload.identity], "model or data")  # the digest also refuses NaN
     assert workload.given is not None
-    batches, adapters = list(workload.given.batches(batch_size_of(cfg))), {}
+    batches, adapters = list(workload.given.batches(cfg.training.rows)), {}
 
     def decompose(name: str, gradient: jax.Array, weight: Any) -> None:
         adapters[name.removesuffix(".kernel")] = to_numpy(adapter_from(gradient, int(rank), float(gamma)))
-        notify(Progress("Decomposing gradients", len(adapters), len(layers)))
+        run.notify(Progress("Decomposing gradients", len(adapters), len(layers)))
 
-    def walk(store: Store) -> None:
-        notify(Progress("Decomposing gradients", 0, len(layers)))
-        chain = Chain(source, workspace.placement)
-        objective = Objective(Head(source, workspace.placement), batches)
-        flows = store.empty_like().fill(map(architecture.first_flow, batches))
-        backward(chain, flows, objective, {f"{layer}.kernel" for layer in layers}, decompose)
+    def walk(run: Run) -> None:
+        run.notify(Progress("Decomposing gradients", 0, len(layers)))
+        objective, kernels = Objective(run.head(source), batches), {f"{layer}.kernel" for layer in layers}
+        backward(run.chain(source), run.first_flows(architecture, batches), objective, kernels, decompose)
 
-    workspace.run(walk)
+    run.walk(walk)
     adapters = {layer: adapters[layer] for layer in layers}
     scaled = {layer: (a, b * np.float32(alpha / math.sqrt(rank))) for layer, (a, b) in adapters.items()}
-    tree = nest(leaves | _shifted_kernels(leaves, scaled, workspace.root))
-    base = assemble(tree, architecture, source.assets)
+    base = source.with_leaves(_shifted_kernels(leaves, scaled, run.root))
     if quantize_base:
-        base = quantize(assemble(tree, architecture.with_adapters(scaled), source.assets), cfg)
+        base.architecture = architecture.with_adapters(scaled)
+        base = quantize(base, cfg)
         base.architecture = architecture
     return LoraGA(base, adapters, int(rank), float(alpha))
 

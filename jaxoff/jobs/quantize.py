@@ -1,37 +1,35 @@
 """`quantize`: check everything, find the job's journal, fit what it lacks, and assemble the result."""
 
 import time
+import warnings
 from collections import Counter
-from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 import jaxoff
-from jaxoff.core.config import Config, Offload, checked_config, fitting_batch_size
-from jaxoff.core.events import Listener, Note, ignore
+from jaxoff.core.config import Config, Offload, checked_config
+from jaxoff.core.errors import JaxoffWarning
+from jaxoff.core.events import Listener, Note
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.report import Report
-from jaxoff.core.sizes import bytes_of
-from jaxoff.data.samples import Samples
-from jaxoff.formats.loading import as_params
-from jaxoff.jobs.calibration import Workload, samples_of, warn_if_scarce
-from jaxoff.jobs.plan import prepare
+from jaxoff.data.samples import Workload
+from jaxoff.jobs.arguments import as_params, run_for
+from jaxoff.jobs.prepare import Job, prepare
 from jaxoff.jobs.quantize_custom import is_custom_model, quantize_custom
 from jaxoff.jobs.tune import tune_on
 from jaxoff.jobs.widths import choose_widths
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
-from jaxoff.models.names import Leaves, flatten, nest, refill
-from jaxoff.models.params import Params, assemble, checked_leaves
+from jaxoff.models.names import flatten, refill
+from jaxoff.models.params import Params
 from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
-from jaxoff.runtime.block_walk import fit_blocks
-from jaxoff.runtime.identity import job_folder, model_digest
-from jaxoff.runtime.journal import Journal
-from jaxoff.runtime.precision import fitting_precision
-from jaxoff.runtime.token_tables import quantized_tables
-from jaxoff.runtime.workspace import Workspace, check_disk
+from jaxoff.runtime.fitting.chain import fit_blocks
+from jaxoff.runtime.fitting.tables import quantize_tables
+from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.run import Run
 
 Tree = TypeVar("Tree")
 
@@ -56,83 +54,72 @@ def quantize(
     if is_custom_model(params, cfg):
         return quantize_custom(params, cfg)
     source = as_params(params, cfg)
-    architecture, notify, job = source.architecture, cfg.on_event or ignore, prepare(source, cfg)
-    cfg, grids, choices, workload = replace(cfg, parallel=job.parallel), job.grids, job.choices, job.workload
-    workspaces = {phase: Workspace(needs, cfg.offload, notify) for phase, needs in job.phases.items()}
-    wanted = [{layer: describe_grid(grid) for layer, grid in grids.items()}, choices and [choices.sets, choices.budget]]
-    recipe = [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]
-    folder = job_folder(workspaces["blocks"].root, [model_digest(source), wanted, recipe])
-    check_disk(folder, job.peaks["disk"])
+    job = prepare(run_for(source, cfg), source, cfg)
+    run, choices, workload, blocks = job.phases["blocks"], job.choices, job.workload, len(source.architecture.blocks)
+    grids = [
+        {layer: describe_grid(grid) for layer, grid in job.grids.items()},
+        choices and [choices.sets, choices.budget],
+    ]
+    identity = [model_digest(source), grids, [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]]
     if cfg.method != "rtn":
-        warn_if_scarce(architecture, workload.given.tokens if workload.given else workload.count * workload.length)
+        _warn_if_scarce(source.architecture, workload)
+    if workload.count:
+        run.notify(Note(f"Calibration: {workload.count} samples of up to {workload.length} tokens"))
 
-    with (
-        folders.hold_job_folder(folder),
-        closing(Journal(folder, source.assets.name, len(architecture.blocks))) as journal,
-    ):
-        _announce(workload, workspaces["blocks"], journal, notify)
-        started -= sum(block.seconds for block in journal.blocks)
-        samples = samples_of(source, workload, cfg, journal)
-        if choices is not None and samples is not None:
-            weigh = partial(choose_widths, source, choices, samples, cfg, workspaces["widths"].placement, notify)
-            chosen = journal.once("widths", lambda: {"columns": workspaces["widths"].run(weigh, folder)})
-            grids = choices.at(chosen["columns"])
-        in_blocks = {layer: grid for layer, grid in grids.items() if layer in architecture.layers}
-        for grid, count in Counter(in_blocks.values()).items():
-            notify(Note(f"Layers: {count} at {grid}, by {cfg.method}"))
-        for grid in {grid for layer, grid in grids.items() if layer not in in_blocks}:
-            notify(Note(f"Embedding and head: {grid}"))
-        tables = quantized_tables(source, grids)
-        if (result := journal.result()) is None:
-            training = replace(cfg.training, batch_size=fitting_batch_size(cfg, workload.count, workload.length))
-            fitting = replace(cfg, training=training)
-            walk = partial(
-                fit_blocks, source, grids, fitting, samples, journal, workspaces["blocks"].placement, notify, tables
-            )
-            with fitting_precision(in_blocks.values(), architecture.width):
-                journal.finish(result := {"held_out_kl": workspaces["blocks"].run(walk, folder)})
-        outcome: Any = _assembled(
-            source, cfg, samples, journal, tables, started, held_out_kl=result["held_out_kl"], memory=job.peaks
-        )
+    with run.open_journal(source, identity, workload, blocks=blocks, disk_bytes=job.peaks["disk"]) as run:
+        started -= sum(block.seconds for block in run.journal.blocks)
+        outcome: Any = _fit_model(run, source, job, cfg.settings(), started)
         if cfg.e2e_epochs:
-            outcome = tune_on(outcome, cfg, source, workload.for_tuning or replace(workload, given=samples))
-    if samples is None:
-        folders.remove(folder)  # plain rounding is as quick to redo as to read back; the maps outlive their files
+            outcome = tune_on(run, outcome, cfg, source, workload.for_tuning or replace(workload, given=run.samples))
+    if run.samples is None:  # plain rounding is as quick to redo as to read back; the maps outlive their files
+        folders.remove(run.journal.folder)
     if isinstance(params, Params):
         return outcome
     return refill(params, with_flipped_kernels(flatten(outcome)) if is_flax_gpt2(flatten(params)) else flatten(outcome))
 
 
-def _assembled(
-    source: Params,
-    cfg: Config,
-    samples: Samples | None,
-    journal: Journal,
-    tables: Leaves,
-    started: float,
-    **figures: Any,
-) -> Params:
-    leaves = checked_leaves(source) | journal.finished_leaves() | tables
-    packed = [leaf for leaf in leaves.values() if is_quantized(leaf)]
-    report = Report(
-        settings=cfg.settings(),
+def _fit_model(run: Run, source: Params, job: Job, settings: dict[str, Any], started: float) -> Params:
+    architecture, journal, grids = source.architecture, run.journal, job.grids
+    if job.choices is not None:
+        weighing = job.phases["widths"].replace(journal=journal, samples=run.samples)
+        chosen = journal.once("widths", partial(choose_widths, weighing, source, job.choices, job.method))
+        grids = job.choices.at(chosen["columns"])
+    in_blocks = Counter(grid for layer, grid in grids.items() if layer in architecture.layers)
+    for grid, count in in_blocks.items():
+        run.notify(Note(f"Layers: {count} at {grid}, by {job.method.name}"))
+    tables = quantize_tables(source, grids)
+    for grid in {table.grid for table in tables.values()}:
+        run.notify(Note(f"Embedding and head: {grid}"))
+    if (result := journal.result()) is None:
+        fitting = run.replace(compute=run.compute.for_fitting(max(grid.bits for grid in in_blocks), architecture.width))
+        kl = fitting.walk(partial(fit_blocks, source=source, grids=grids, method=job.method, tables=tables))
+        journal.finish(result := {"held_out_kl": kl})
+
+    params = source.with_leaves(journal.finished_leaves() | tables)
+    packed = list(filter(is_quantized, flatten(params).values()))
+    params.after_export = (partial(folders.remove, journal.folder),)
+    params.report = Report(
+        settings=settings,
         versions={"jaxoff": jaxoff.__version__} | {name: version(name) for name in ("jax", "flax", "optax", "numpy")},
-        calibration=None if samples is None else samples.fingerprint,
+        calibration=None if run.samples is None else run.samples.fingerprint,
         blocks=tuple(journal.blocks),
         bytes_before=source.nbytes,
-        bytes_after=sum(map(bytes_of, leaves.values())),
+        bytes_after=params.nbytes,
         bits_per_weight=8 * sum(leaf.nbytes for leaf in packed) / sum(leaf.size for leaf in packed),
+        held_out_kl=result["held_out_kl"],
+        memory=job.peaks,
         seconds=time.perf_counter() - started,
-        **figures,
     )
-    params = assemble(nest(leaves), source.architecture, source.assets, report)
-    params.after_export = (partial(folders.remove, journal.folder),)
     return params
 
 
-def _announce(workload: Workload, workspace: Workspace, journal: Journal, notify: Listener) -> None:
-    if workload.count:
-        notify(Note(f"Calibration: {workload.count} samples of up to {workload.length} tokens"))
-    notify(Note(f"Placement: {workspace.placement}"))
-    if journal.blocks:
-        notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {journal.folder}"))
+def _warn_if_scarce(architecture: Architecture, workload: Workload) -> None:
+    tokens = workload.given.tokens if workload.given else workload.count * workload.length
+    widest = max(architecture.shapes[f"{layer}.kernel"][0] for layer in architecture.layers)
+    if tokens < 2 * widest:
+        warnings.warn(
+            f"There is too little calibration data: {tokens} tokens, for layers with up to {widest} inputs. "
+            f"The result will be poorer than it could be. Give at least {10 * widest} tokens.",
+            JaxoffWarning,
+            stacklevel=3,
+        )

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -12,12 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxoff.core.config import Config, batch_size_of
+from jaxoff.algorithms.method import Method
+from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note, ignore
+from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.data.arrays import ArraySamples
+from jaxoff.data.samples import Workload
 from jaxoff.formats.loading import QUANTIZED_ALREADY
+from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.layer_grids import apply_rules, resolve_group_sizes
 from jaxoff.models.assets import Assets
 from jaxoff.models.custom.opaque import Opaque
@@ -25,18 +28,15 @@ from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.families.gpt2 import FLAX_GPT2_MARK, is_flax_gpt2
 from jaxoff.models.names import Leaves, flatten, nest, refill
 from jaxoff.models.params import FLOATS, Params, assemble
-from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
 from jaxoff.runtime import folders
-from jaxoff.runtime.block_walk import fit_blocks
 from jaxoff.runtime.budget import Needs
-from jaxoff.runtime.identity import job_folder, model_digest
-from jaxoff.runtime.journal import Journal
+from jaxoff.runtime.fitting.chain import fit_blocks
+from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.tiers import read_in, to_device
 from jaxoff.runtime.walk import run_stage
-from jaxoff.runtime.workspace import Workspace, check_disk
 
 _KERNEL_NAMES = ("kernel", "w", "weight")  # Flax's and Haiku's are [in, out], Equinox's [out, in]
 _LEAST_ROWS = 32
@@ -138,25 +138,23 @@ def _fit_stages(architecture: Opaque, own_grids: Mapping[str, Grid], cfg: Config
         notify(Note(f"Left dense, since they are in no stage or in several: {', '.join(left)}"))
     source = assemble(nest(architecture.leaves), architecture, Assets())
     samples = ArraySamples.from_data(cfg.data, cfg.samples, cfg.seed)
-    cfg = replace(cfg, training=replace(cfg.training, init="rtn"))
-    program, needs = _trace_stages(source, samples, cfg)
-    workspace = Workspace(needs, cfg.offload, notify)
-    recipe = [{layer: describe_grid(grid) for layer, grid in grids.items()}, asdict(cfg.training), cfg.seed]
-    folder = job_folder(workspace.root, [model_digest(source, own_names), program, recipe, samples.fingerprint])
-    check_disk(folder, workspace.usage.disk)
-    with folders.hold_job_folder(folder), closing(Journal(folder, None, len(architecture.blocks))) as journal:
-        workspace.run(
-            partial(fit_blocks, source, grids, cfg, samples, journal, workspace.placement, notify, {}), folder
-        )
-        finished = journal.finished_leaves()
-    folders.remove(folder)  # no export will; the maps outlive their files
+    method = Method(cfg.method, replace(cfg.training, init="rtn"))
+    run = run_for(source, replace(cfg, parallel=cfg.parallel and cfg.parallel.without_pipeline()))
+    program, needs = _trace_stages(source, samples, method.training.rows, run.parallel)
+    recipe = [{layer: describe_grid(grid) for layer, grid in grids.items()}, asdict(method.training), cfg.seed]
+    identity = [model_digest(source, own_names), program, recipe, samples.fingerprint]
+    workload = Workload(len(samples), 0, samples)
+    with run.place(needs).open_journal(source, identity, workload, blocks=len(architecture.blocks)) as run:
+        run.walk(partial(fit_blocks, source=source, grids=grids, method=method, tables={}))
+        finished = run.journal.finished_leaves()
+    folders.remove(run.journal.folder)  # no export will; the maps outlive their files
     return {own_names[name]: leaf for name, leaf in finished.items()}
 
 
-def _trace_stages(source: Params, samples: ArraySamples, cfg: Config) -> tuple[str, Needs]:
+def _trace_stages(source: Params, samples: ArraySamples, rows: int, parallel: Parallel) -> tuple[str, Needs]:
     """Run the stages on shapes alone. Returns a digest of their code, so that changed code is another job."""
     leaves, digest = flatten(source), hashlib.sha256()
-    flow = next(samples.batches(batch_size_of(cfg)))
+    flow = next(samples.batches(rows))
     flow_bytes, stage_bytes = [], []
     for stage in source.architecture.stages:
         weights = stage.weights(leaves)
@@ -170,10 +168,9 @@ def _trace_stages(source: Params, samples: ArraySamples, cfg: Config) -> tuple[s
         digest.update(traced.lower().as_text().encode())
         flow_bytes.append(sum(map(bytes_of, jax.tree.leaves(flow))))
         stage_bytes.append(4 * sum(leaf.size for leaf in weights.values()))
-    parallel = parallel_for(source, cfg.parallel and cfg.parallel.without_pipeline(), cfg.on_event or ignore)
     # Rough: the weights five times, for the latents, their gradients and moments; and the stage's own activations.
     working, stores = 5 * max(stage_bytes) + 32 * max(flow_bytes), 3 * max(flow_bytes) * len(samples)
-    activations = stores // batch_size_of(cfg) // parallel.data
+    activations = stores // rows // parallel.data
     needs = Needs(parallel, working, max(stage_bytes), len(stage_bytes), sum(stage_bytes), activations)
     return digest.hexdigest(), replace(needs, disk=sum(stage_bytes) // 3)
 

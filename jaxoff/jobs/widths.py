@@ -1,38 +1,28 @@
-"""A size in place of a width: which layers may differ, what each choice costs, and measuring its harm."""
+"""A size in place of a width: which layers may differ, what each choice costs, and choosing."""
 
 import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxoff.algorithms.allocation import allocate, estimate_harms, temper_harms
-from jaxoff.algorithms.solve import remaining_shares, trace_sublayers
-from jaxoff.core.config import Config, batch_size_of
+from jaxoff.algorithms.allocation import allocate, temper_harms
+from jaxoff.algorithms.method import Method
+from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.core.events import Listener, Progress
 from jaxoff.core.sizes import format_bytes, parse_bytes
-from jaxoff.data.samples import Samples
 from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
 from jaxoff.jobs.layer_grids import pinned_layers
-from jaxoff.models.params import Params, abstract_leaves, checked_leaves
-from jaxoff.parallel.moves import fetch_whole
+from jaxoff.models.params import Params, abstract_leaves
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
-from jaxoff.quant.solver import scarcity_of
-from jaxoff.runtime.backward import backward
-from jaxoff.runtime.objectives import Objective
-from jaxoff.runtime.store import Store
-from jaxoff.runtime.tiers import Placement
-from jaxoff.runtime.walk import Chain, Head
+from jaxoff.runtime.fitting.harms import measure_harms
+from jaxoff.runtime.run import Run
 
-_TOKENS_AT_ONCE = 2**14
 _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
 
 
@@ -69,12 +59,7 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
     chosen_format, pinned = choose_format(cfg.format, architecture), pinned_layers(architecture, cfg)
     fused = [[layer for layer in architecture.layers if layer in grids]]
     if chosen_format.mixes_widths:
-        sublayers = ((stage, sublayer) for stage in architecture.blocks for sublayer in stage.blueprint.sublayers)
-        fused = [
-            [f"{stage.prefix}.{name}" for name in names if f"{stage.prefix}.{name}" in grids]
-            for stage, sublayer in sublayers
-            for names in (sublayer.inputs, sublayer.memory_inputs, [sublayer.output])
-        ]
+        fused = [[layer for layer in layers if layer in grids] for layers in architecture.layers_by_input]
     settled, sets = dict(grids), []
     for layers in fused:
         if fixed := [grids[layer].bits for layer in layers if layer in pinned]:
@@ -138,62 +123,15 @@ def _unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 
 
-def batches_at_once(cfg: Config, length: int) -> int:
-    """A walk keeps its batches' inputs to every block, so a large calibration set takes several."""
-    return max(_TOKENS_AT_ONCE // (batch_size_of(cfg) * length), 1)
-
-
-def choose_widths(
-    params: Params,
-    choices: Choices,
-    samples: Samples,
-    cfg: Config,
-    placement: Placement,
-    notify: Listener,
-    store: Store,
-) -> np.ndarray:
-    """A column of `choices` for each of its sets, from the backward walk over the training samples."""
-    leaves, architecture = checked_leaves(params), params.architecture
-    batches = list(samples.split(cfg.training.validation, cfg.seed)[0].batches(batch_size_of(cfg)))
-    wanted = {f"{layer}.kernel": layer for layers in choices.sets for layer in layers}
-    by_layer = {layer: np.zeros(len(choices.widths)) for layer in wanted.values()}
-    chain, head = Chain(params, placement), Head(params, placement)
-    starts, done = range(0, len(batches), size := batches_at_once(cfg, samples.length)), count(1)
-
-    def measure(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
-        grids = tuple(replace(choices.grids[wanted[name]], bits=bits) for bits in choices.widths)
-        # The loss was a mean over these batches' tokens, and its gradients are squared.
-        by_layer[wanted[name]] += tokens**2 * fetch_whole(estimate_harms(fisher, weight, grids)).astype(np.float64)
-        notify(Progress("Weighing layers", next(done), len(starts) * len(wanted)))
-
-    notify(Progress("Weighing layers", 0, len(starts) * len(wanted)))
-    for part in (batches[start : start + size] for start in starts):
-        flows, objective = store.empty_like().fill(map(architecture.first_flow, part)), Objective(head, part)
-        backward(chain, flows, objective, wanted, partial(measure, objective.tokens), squared=True)
-    if cfg.solves:
-        flows = store.empty_like().fill(map(architecture.first_flow, batches[:size]))
-        shares = _remaining_shares(chain, flows, scarcity_of(samples.tokens, architecture.width), notify)
-        by_layer = {layer: shares[layer] * harm for layer, harm in by_layer.items()}
+def choose_widths(run: Run, params: Params, choices: Choices, method: Method) -> dict[str, np.ndarray]:
+    """The "columns" of `choices` that do the least harm, one for each of its sets."""
+    layers = [layer for layers in choices.sets for layer in layers]
+    options = {layer: tuple(replace(choices.grids[layer], bits=bits) for bits in choices.widths) for layer in layers}
+    by_layer = run.walk(partial(measure_harms, params=params, options=options, method=method))
     harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
     if not np.isfinite(harm).all():
         raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")
-    if cfg.solves:
-        harm = temper_harms(
-            harm, np.array([sum(leaves[f"{layer}.kernel"].size for layer in layers) for layers in choices.sets])
-        )
-    return allocate(harm, choices.cost, choices.budget)
-
-
-def _remaining_shares(chain: Chain, flows: Store, scarcity: float, notify: Listener) -> dict[str, float]:
-    """The solve helps some layers many times more than others, which changes where bits are best spent."""
-    shares: dict[str, float] = {}
-    for done, visit in enumerate(chain):
-        notify(Progress("Weighing the solve", done, len(chain.stages)))
-        if not visit.stage.blueprint.is_block:
-            flows = flows.map(visit)
-            continue
-        trace = trace_sublayers(visit.stage.blueprint, visit.weights, flows)
-        own = remaining_shares(visit.stage.blueprint, visit.weights, trace, scarcity)
-        shares |= {f"{visit.stage.prefix}.{name}": share for name, share in own.items()}
-        flows = trace[-1]
-    return shares
+    if method.solves:
+        sizes = {layer: math.prod(params.architecture.shapes[f"{layer}.kernel"]) for layer in layers}
+        harm = temper_harms(harm, np.array([sum(map(sizes.__getitem__, layers)) for layers in choices.sets]))
+    return {"columns": allocate(harm, choices.cost, choices.budget)}

@@ -9,15 +9,17 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
 
+from jaxoff.core.compute import Compute, on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import Leaves
-from jaxoff.models.parts.block import Axis
-from jaxoff.models.parts.layers import Flow, matmul
-from jaxoff.models.stage import Blueprint, Stage, unpacked
-from jaxoff.quant.qarray import dense, is_quantized
+from jaxoff.models.parts.layers import Flow, soft_cap
+from jaxoff.models.parts.sublayer import Axis
+from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.tasks import CausalLM
+from jaxoff.quant.matmul import matmul
+from jaxoff.quant.qarray import is_quantized
 
 HEAD = "lm_head.kernel"
 
@@ -32,6 +34,9 @@ class Architecture(ABC):
     family: ClassVar[str]  # relatives share their names and their formats
     torch_class: ClassVar[str]
     embedding: ClassVar[str]  # the token table's name
+    task: ClassVar[CausalLM] = CausalLM()
+    extrapolates: ClassVar[bool] = False  # it may be given samples longer than `max_positions`
+    norm_offset: ClassVar[float] = 0  # a norm's gains are its `scale` plus this
     tied_by_default: ClassVar[bool] = True
     stores_transposed: ClassVar[bool] = True  # PyTorch keeps the blocks' kernels as [out, in]
     base_prefix: ClassVar[str] = ""  # checkpoints of the headless model leave it out
@@ -44,8 +49,9 @@ class Architecture(ABC):
     kv_width: int  # of one token's keys
     max_positions: int  # the longest sample that the model was made for
     position_limit: int | None = None  # beyond it the model cannot run at all
-    encoder: tuple[Stage, ...] = ()
-    decoder: tuple[Stage, ...]
+    logit_cap: float | None = None  # a soft one
+    prompt_stages: tuple[Stage, ...] = ()  # an encoder: they read the prompt once, and their output joins the flow
+    token_stages: tuple[Stage, ...]  # every new token passes these, and their residual stream reaches the head
 
     def __init__(self, config: Mapping[str, Any], own_head: bool) -> None:
         self.config = dict(config)
@@ -77,7 +83,7 @@ class Architecture(ABC):
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return self.encoder + self.decoder
+        return self.prompt_stages + self.token_stages
 
     @property
     def blocks(self) -> tuple[Stage, ...]:
@@ -95,10 +101,10 @@ class Architecture(ABC):
 
     def logits(self, leaves: Leaves, batch: Mapping[str, Any]) -> Any:
         """The whole model as one traceable function."""
-        flow = self.first_flow(batch)
+        flow = self.task.first_flow(batch)
         for stage in self.stages:
-            flow = _run(stage.blueprint, stage.weights(leaves), flow)
-        return matmul(flow["hidden"], dense(self.head_columns(leaves[self.head])))
+            flow = _run_stage(stage.blueprint, stage.weights(leaves), flow)
+        return soft_cap(_run_head(flow["hidden"], self.head_columns(leaves[self.head])), self.logit_cap)
 
     def head_columns(self, head: Any, start: int = 0, stop: int | None = None) -> Any:
         """[width, stop - start]: the part of that leaf for a range of the vocabulary."""
@@ -127,23 +133,36 @@ class Architecture(ABC):
     @cached_property
     def layers(self) -> tuple[str, ...]:
         """The names of the layers that can be quantized, in order of use."""
-        return tuple(
-            f"{stage.prefix}.{name}"
-            for stage in self.blocks
-            for sublayer in stage.blueprint.sublayers
-            for name in sublayer.linears
-        )
+        return tuple(f"{stage.prefix}.{name}" for stage in self.blocks for name in stage.blueprint.layers)
+
+    @property
+    def layers_by_input(self) -> list[list[str]]:
+        """Those that read the same inputs, which runtimes fuse."""
+        posed = ((stage, each) for stage in self.blocks for part in stage.blueprint.sublayers for each in part.problems)
+        return [[f"{stage.prefix}.{name}" for name in names] for stage, problems in posed for names in problems.layers]
+
+    @property
+    def implies_own_head(self) -> bool:
+        """Whether the config calls for one, though it says that the head is tied."""
+        return False
 
     def with_adapters(self, adapters: Mapping[str, tuple[Any, Any]]) -> "Architecture":
         """A copy whose layers add a frozen A @ B to their kernels. `adapters` go by layer name."""
 
-        def adapted(stage: Stage) -> Stage:
-            pairs = {name: adapters.get(source.removesuffix(".kernel"), ()) for name, source in stage.own.items()}
-            factors = {f"{name}:{key}": x for name, pair in pairs.items() for key, x in zip("ab", pair, strict=False)}
-            return replace(stage, constants={**stage.constants, **factors})
+        def adapt(stage: Stage) -> Stage:
+            names = (name for name in stage.blueprint.layers if f"{stage.prefix}.{name}" in adapters)
+            pairs = {name: adapters[f"{stage.prefix}.{name}"] for name in names}
+            factors = {
+                f"{name}.lora_{key}": x for name, pair in pairs.items() for key, x in zip("ab", pair, strict=True)
+            }
+            blueprint = replace(stage.blueprint, adapted=tuple((name, len(b)) for name, (_, b) in pairs.items()))
+            return replace(stage, blueprint=blueprint, constants={**stage.constants, **factors})
 
         result = copy(self)
-        result.encoder, result.decoder = tuple(map(adapted, self.encoder)), tuple(map(adapted, self.decoder))
+        result.prompt_stages, result.token_stages = (
+            tuple(map(adapt, self.prompt_stages)),
+            tuple(map(adapt, self.token_stages)),
+        )
         return result
 
     def torch_name(self, name: str) -> str:
@@ -157,14 +176,8 @@ class Architecture(ABC):
         """Config entries that leave no loader in doubt about the head, whatever the source's config said."""
         return {"tie_word_embeddings": self.tied}
 
-    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
-        """What enters the first stage, from a batch in Hugging Face's manner."""
-        tokens = batch["input_ids"]
-        positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
-        return {"tokens": tokens, "positions": positions, "mask": mask_of(tokens, batch.get("attention_mask"))}
-
     def _identity(self) -> tuple[Any, ...]:
-        return self.model_type, self.tied, *(stage.blueprint for stage in self.stages)
+        return self.model_type, self.tied, self.logit_cap, *(stage.blueprint for stage in self.stages)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self._identity() == other._identity()
@@ -174,10 +187,15 @@ class Architecture(ABC):
 
 
 @jax.jit(static_argnums=0)
-def _run(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
+def _run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
     """Jitted so that equal blocks are traced once."""
-    return blueprint.bind(unpacked(weights))(flow)
+
+    def run(compute: Compute, weights: Leaves, flow: Flow) -> Flow:
+        return replace(blueprint, compute=compute).bind(weights)(flow)
+
+    return on_target_platform(run, weights, flow)
 
 
-def mask_of(tokens: Any, given: Any) -> Any:
-    return np.ones(tokens.shape, bool) if given is None else given != 0
+@jax.jit
+def _run_head(hidden: jax.Array, columns: Any) -> jax.Array:
+    return on_target_platform(lambda compute, *operands: matmul(operands[0], operands[1], compute), hidden, columns)

@@ -12,9 +12,9 @@ from jaxoff.core.display import html_table, leaf_rows
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
 from jaxoff.core.sizes import bytes_of, format_bytes
-from jaxoff.models import architecture_for
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.assets import Assets
+from jaxoff.models.families import architecture_for
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.quant.grids.base import Grid
@@ -77,6 +77,10 @@ class Params(Mapping[str, Any]):
     @property
     def nbytes(self) -> int:
         return sum(map(bytes_of, flatten(self).values()))
+
+    def with_leaves(self, leaves: Leaves, report: Report | None = None) -> "Params":
+        """The same model, with these leaves in place of its own. For jaxoff's own use."""
+        return assemble(nest(checked_leaves(self) | leaves), self.architecture, self.assets, report)
 
     def __getitem__(self, key: str) -> Any:
         return self._tree[key]
@@ -202,6 +206,11 @@ def special_tokens(params: Params, key: str) -> tuple[int, ...]:
     value = params.config.get(key) if value is None else value
     ids = value if isinstance(value, list) else [value]
     return tuple(token for token in ids if isinstance(token, int) and 0 <= token < params.architecture.vocab_size)
+
+
+def first_token(params: Params) -> int:
+    """What a document starts with. Models without a BOS saw documents joined by their EOS."""
+    return (*special_tokens(params, "bos_token_id"), *special_tokens(params, "eos_token_id"), 0)[0]
 
 
 def decoder_start(params: Params) -> int:

@@ -2,67 +2,56 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxoff.core.compute import Compute
 from jaxoff.models.names import Leaves, flatten, refill
-from jaxoff.models.parts.block import Axis, Block, Sublayer
-from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import dense, is_quantized
-
-INTERLEAVED = ":interleaved"
-_ACTIVATION_BITS = ":activation_bits"
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Setting:
-    """How a block is to use its weights. It travels among them, so that the two cannot part, and is not traced."""
-
-    value: int
-
-
-def activation_settings(grids: Mapping[str, Grid]) -> Leaves:
-    """`grids` go by the kernels' names."""
-    return {
-        name + _ACTIVATION_BITS: Setting(grid.activation_bits) for name, grid in grids.items() if grid.activation_bits
-    }
-
-
-def unpacked(weights: Leaves) -> Leaves:
-    """Dense weights, which still say whose inputs are quantized."""
-    return dense(weights) | activation_settings(grids_in(weights))
-
-
-def grids_in(weights: Leaves) -> dict[str, Grid]:
-    return {name: leaf.grid for name, leaf in weights.items() if is_quantized(leaf)}
+from jaxoff.models.parts.layers import Constant, add_adapter
+from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A module's class and sizes. Stages with equal blueprints share their compiled functions."""
+    """All that is static about a stage. Stages with equal blueprints share their compiled functions."""
 
     module: Callable[..., nnx.Module]  # called with (spec, rngs)
     spec: Hashable
     part: int | None = None  # of a block that is cut: the one sublayer that it runs
+    adapted: tuple[tuple[str, int], ...] = ()  # the layers that have a frozen adapter, with its rank
+    compute: Compute = Block.compute  # a walk sets these two; see `Block`
+    interleaved: int = 1
+
+    @property
+    def abstract(self) -> Any:
+        """The module, with shapes for weights."""
+        return _abstract(self.module, self.spec, self.adapted)
 
     @property
     def is_block(self) -> bool:
-        return isinstance(_abstract(self), Block)
+        return isinstance(self.abstract, Block)
 
     @property
     def sublayers(self) -> tuple[Sublayer, ...]:
         """For their names. To run them, take those of a bound module."""
-        sublayers = _abstract(self).sublayers() if self.is_block else ()
+        sublayers = self.abstract.sublayers() if self.is_block else ()
         return sublayers if self.part is None else sublayers[self.part : self.part + 1]
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: leaf.shape for name, leaf in _abstract_leaves(self).items()}
+    def layers(self) -> tuple[str, ...]:
+        """Those that can be quantized, in order of use."""
+        return tuple(layer for sublayer in self.sublayers for layer in sublayer.layers)
+
+    @property
+    def attentions(self) -> int:
+        return sum(sublayer.attends for sublayer in self.sublayers)
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return _shapes(self)
 
     @property
     def axes(self) -> Mapping[str, tuple[Axis | None, ...]]:
@@ -70,37 +59,35 @@ class Blueprint:
         return _axes(self)
 
     def bind(self, weights: Mapping[str, Any]) -> Any:
-        """The module, around dense `weights` keyed by their names within it."""
-        graph, state = nnx.split(_abstract(self))
-        adapted = {name: adapted_weight(weights, name) for name in self.shapes}
-        module = nnx.merge(graph, refill(state, flatten(state) | adapted))
-        if INTERLEAVED in weights:
-            module.interleaved = weights[INTERLEAVED].value
-        for name in (name for name in weights if name.endswith(_ACTIVATION_BITS)):
-            module.part(name.removesuffix(f".kernel{_ACTIVATION_BITS}")).activation_bits = weights[name].value
-        return module if self.part is None else partial(module.through, module.sublayers()[self.part])
+        """The module around `weights`, which go by their names within it."""
+        graph, state = nnx.split(self.abstract)
+        module = nnx.merge(graph, refill(state, flatten(state) | dict(weights)))
+        module.compute, module.interleaved = self.compute, self.interleaved
+        return module if self.part is None else module.sublayers()[self.part]
 
-
-def adapted_weight(weights: Mapping[str, jax.Array], name: str) -> jax.Array:
-    """The weight, plus the low-rank adapter that `weights` may hold for it."""
-    if f"{name}:a" not in weights:
-        return weights[name]
-    return weights[name] + jnp.matmul(weights[f"{name}:a"], weights[f"{name}:b"], precision="highest")
+    def adapted_kernel(self, weights: Mapping[str, Any], name: str) -> Any:
+        a, b = (weights.get(name.replace(".kernel", f".lora_{letter}")) for letter in "ab")
+        return weights[name] if a is None or b is None else add_adapter(weights[name], a, b)
 
 
 @cache
-def _abstract(blueprint: Blueprint) -> Any:
-    return nnx.eval_shape(lambda: blueprint.module(blueprint.spec, nnx.Rngs(0)))
+def _abstract(module_class: Any, spec: Hashable, adapted: tuple[tuple[str, int], ...]) -> Any:
+    def build() -> nnx.Module:
+        module = module_class(spec, nnx.Rngs(0))
+        for layer, rank in ((module.part(name), rank) for name, rank in adapted):
+            layer.lora_a = Constant(jnp.zeros((layer.in_features, rank)))
+            layer.lora_b = Constant(jnp.zeros((rank, layer.out_features)))
+        return module
+
+    return nnx.eval_shape(build)
 
 
 @cache
-def _abstract_leaves(blueprint: Blueprint) -> Leaves:
-    leaves = flatten(nnx.state(_abstract(blueprint)))
-    if blueprint.part is None:
-        return leaves
-    others = (sublayer for index, sublayer in enumerate(_abstract(blueprint).sublayers()) if index != blueprint.part)
-    foreign = tuple(f"{name}." for sublayer in others for name in (sublayer.norm, *sublayer.linears))
-    return {name: leaf for name, leaf in leaves.items() if not name.startswith(foreign)}
+def _shapes(blueprint: Blueprint) -> dict[str, tuple[int, ...]]:
+    sublayers = () if blueprint.part is None else enumerate(blueprint.abstract.sublayers())
+    foreign = tuple(f"{name}." for index, sublayer in sublayers if index != blueprint.part for name in sublayer.parts)
+    leaves = flatten(nnx.state(blueprint.abstract))
+    return {name: leaf.shape for name, leaf in leaves.items() if not name.startswith(foreign)}
 
 
 @cache
@@ -108,11 +95,9 @@ def _axes(blueprint: Blueprint) -> dict[str, tuple[Axis | None, ...]]:
     axes: dict[str, tuple[Axis | None, ...]] = {}
     if table := getattr(blueprint.module, "token_table", None):
         axes[table] = (Axis("vocabulary", blueprint.shapes[table][0]), None)
-    for sublayer in blueprint.sublayers:
-        *inputs, (output, rows) = zip(sublayer.linears, sublayer.axes, strict=True)
-        axes[f"{output}.kernel"] = (rows, None)
-        for name, columns in inputs:
-            axes |= {f"{name}.kernel": (None, columns), f"{name}.bias": (columns,)}
+    for name, (rows, columns) in (item for sublayer in blueprint.sublayers for item in sublayer.axes.items()):
+        own = {"kernel": (rows, columns), "bias": (columns,), "lora_a": (rows, None), "lora_b": (None, columns)}
+        axes |= {f"{name}.{leaf}": pair for leaf, pair in own.items()}
     return axes
 
 
@@ -148,7 +133,7 @@ class Stage:
     @property
     def kind(self) -> str:
         """The name of its module's class, which is Hugging Face's for a block."""
-        return type(_abstract(self.blueprint)).__name__
+        return type(self.blueprint.abstract).__name__
 
     def cut(self) -> list["Stage"]:
         """A block as one stage for each sublayer. Any other stage as it is."""

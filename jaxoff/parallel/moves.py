@@ -91,7 +91,7 @@ def ordered_collectives() -> Iterator[None]:
 
 def _drain_queues() -> None:
     """By a last program in each. To wait for arrays would miss the work whose result was dropped, or read in part."""
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu" and jax.local_device_count() > 1:
+    if jax.distributed.is_initialized() and jax.local_device_count() > 1 and jax.local_devices()[0].platform == "cpu":
         jax.block_until_ready([_last_program(marker) for marker in _queue_markers()])
 
 

@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 from jaxoff.core.parallel import AXES, Parallel
 from jaxoff.models.names import Leaves
-from jaxoff.models.parts.block import Axis
-from jaxoff.models.stage import INTERLEAVED, Blueprint, Setting
+from jaxoff.models.parts.sublayer import Axis
+from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.moves import move_array
 from jaxoff.parallel.table import Sizes, batch_partition, shard_count, weight_partition
 from jaxoff.quant.qarray import is_quantized
@@ -24,6 +24,13 @@ DEVICE, PINNED = "device", "pinned_host"
 def working_device() -> Any:
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return working_device()
 
 
 def submeshes_of(parallel: Parallel) -> tuple["Submesh", ...]:
@@ -68,17 +75,18 @@ class Submesh:
 
     def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
         """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
-        placed: Leaves = {}
-        for name, leaf in weights.items():
-            axes = _axes_of(blueprint, name)
-            if (shards := self._interleaving(axes)) > 1:
-                placed[INTERLEAVED], leaf = Setting(shards), _regroup_columns(leaf, axes[-1].fused, shards)
-            placed[name] = self.weight(axes, leaf, kind)
-        return placed
+        return {
+            name: self.weight(blueprint.axes.get(name, ()), self._regroup(blueprint, name, leaf, back=False), kind)
+            for name, leaf in weights.items()
+        }
 
     def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
-        axes = _axes_of(blueprint, name)
-        return _regroup_columns(leaf, shards, axes[-1].fused) if (shards := self._interleaving(axes)) > 1 else leaf
+        return self._regroup(blueprint, name, leaf, back=True)
+
+    def interleaving(self, blueprint: Blueprint) -> int:
+        """A fused layer's columns are q, k, v. Each of so many devices needs those of its own heads instead."""
+        fused = (axes[-1] for axes in blueprint.axes.values() if axes[-1] and axes[-1].fused > 1)
+        return shard_count(next(fused, None), self.sizes)
 
     def partial_sums(self, shape: tuple[int, ...]) -> jax.Array:
         """Zeros, [data, *shape], for each data-parallel rank to add to. The tensor axis shares out the rows."""
@@ -94,26 +102,18 @@ class Submesh:
     def _divides(self, names: Sequence[str], length: int) -> bool:
         return length % np.prod([self.sizes[name] for name in names]) == 0
 
-    def _interleaving(self, axes: Sequence[Any]) -> int:
-        """A fused layer's columns are q, k, v. Each device needs the q, k and v of its own heads instead."""
-        return shard_count(axes[-1], self.sizes) if axes and axes[-1] and axes[-1].fused > 1 else 1
+    def _regroup(self, blueprint: Blueprint, name: str, leaf: Any, back: bool) -> Any:
+        """Columns from [projections, devices, rest] to [devices, projections, rest], or back."""
+        axis = blueprint.axes.get(name, (None,))[-1]
+        if axis is None or axis.fused == 1 or (shards := shard_count(axis, self.sizes)) == 1:
+            return leaf
+        split = (shards, axis.fused, -1) if back else (axis.fused, shards, -1)
+        return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *split).swapaxes(-3, -2).reshape(x.shape), leaf)
 
 
 def stored_axes(axes: Sequence[Axis | None], weight: Any) -> Sequence[Axis | None]:
     """A quantized token table has a column for each token."""
     return axes[::-1] if is_quantized(weight) and weight.input_axes == (1,) else axes
-
-
-def _axes_of(blueprint: Blueprint, name: str) -> tuple[Any, ...]:
-    """An adapter's factors each share one dimension with their kernel."""
-    kernel, _, factor = name.partition(":")
-    axes = blueprint.axes.get(kernel, ())
-    return {"a": axes[:1], "b": (None, *axes[1:])}.get(factor, axes)
-
-
-def _regroup_columns(leaf: Any, outer: int, inner: int) -> Any:
-    """Columns from [outer, inner, rest] to [inner, outer, rest]."""
-    return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], outer, inner, -1).swapaxes(-3, -2).reshape(x.shape), leaf)
 
 
 @cache

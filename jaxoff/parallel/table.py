@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxoff.models.parts.block import Axis
+from jaxoff.models.parts.sublayer import Axis
 
 MESH_AXES = {"heads": "tensor", "kv_heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
 Sizes = Mapping[str, int]  # of the mesh's axes
@@ -38,9 +38,10 @@ def batch_partition(shape: Sequence[int], sizes: Sizes) -> PartitionSpec:
 
 
 def split_tokens(tokens: jax.Array, parts: int) -> jax.Array:
-    """[batch, length, width] -> [parts, tokens, width], as `batch_partition` has them. Zeros fill the last part."""
-    tokens = (tokens.swapaxes(0, 1) if len(tokens) % parts else tokens).reshape(-1, tokens.shape[-1])
-    return jnp.pad(tokens, ((0, -len(tokens) % parts), (0, 0))).reshape(parts, -1, tokens.shape[-1])
+    """[batch, length, ...] -> [parts, tokens, ...], as `batch_partition` has them. Zeros fill the last part."""
+    rest = tokens.shape[2:]
+    tokens = (tokens.swapaxes(0, 1) if len(tokens) % parts else tokens).reshape(-1, *rest)
+    return jnp.pad(tokens, [(0, -len(tokens) % parts), *[(0, 0)] * len(rest)]).reshape(parts, -1, *rest)
 
 
 def constrain_batch(flow: Any) -> Any:

@@ -142,11 +142,6 @@ def is_quantized(leaf: object) -> bool:
     return isinstance(leaf, QArray)
 
 
-def dense(tree: Any) -> Any:
-    """`tree` with every `QArray` dequantized."""
-    return jax.tree.map(lambda leaf: leaf.dequantize() if is_quantized(leaf) else leaf, tree, is_leaf=is_quantized)
-
-
 @partial(jax.jit, static_argnames="grid")
 def pack_latent(latent: Latent, grid: Grid) -> QArray:
     return QArray.on_grid(grid.encode(latent), latent.steps.shape, grid)

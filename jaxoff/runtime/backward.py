@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
-from jaxoff.models.stage import Blueprint, unpacked
+from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.pipeline import dispatch_ahead
 from jaxoff.parallel.table import constrain_batch
+from jaxoff.quant.matmul import values_of, with_values
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Chain, Visit, bind_sharded
 
@@ -22,7 +23,6 @@ from jaxoff.runtime.walk import Chain, Visit, bind_sharded
 # A weight that several stages use comes once from each. A token table's comes as `Rows`.
 Sink = Callable[[str, Any, Any], None]
 Rows = list[tuple[np.ndarray, np.ndarray]]  # for each batch: token ids, and the gradients of their rows
-_DIFFERENTIABLE = ("hidden", "memory")
 
 
 def backward(
@@ -93,7 +93,7 @@ class _Back:
     def __call__(self, flow: Flow, cotangent: Flow) -> Flow:
         visit = self._visit
         inputs = (*visit.prepare_inputs(flow), visit.submesh.batch(cotangent))
-        cotangent, self._total = _vjp(visit.stage.blueprint, self._names, self._squared, *inputs, self._total)
+        cotangent, self._total = _vjp(visit.blueprint, self._names, self._squared, *inputs, self._total)
         if self._table is not None:
             self._rows.append(fetch_whole((flow["tokens"], self._total.pop(self._table))))
         return cotangent
@@ -128,12 +128,11 @@ def _vjp(
     cotangent: Flow,
     total: Leaves,
 ) -> tuple[Flow, Leaves]:
-    weights = unpacked(weights)
-
     def stage(chosen: Leaves, moving: Flow) -> Flow:
+        chosen = {name: with_values(weights[name], values) for name, values in chosen.items()}
         return _differentiable(bind_sharded(blueprint, weights | chosen)(flow | moving))
 
-    chosen = {name: weights[name].astype(jnp.float32) for name in names}
+    chosen = {name: values_of(weights[name]).astype(jnp.float32) for name in names}
     outputs, pull_back = jax.vjp(stage, chosen, _differentiable(flow))
     gradients, cotangent = pull_back({name: cotangent.get(name, jnp.zeros_like(out)) for name, out in outputs.items()})
     gradients = jax.tree.map(jnp.square, gradients) if squared else gradients
@@ -141,4 +140,4 @@ def _vjp(
 
 
 def _differentiable(flow: Flow) -> Flow:
-    return {name: flow[name] for name in _DIFFERENTIABLE if name in flow}
+    return {name: value for name, value in flow.items() if jnp.issubdtype(value.dtype, jnp.floating)}

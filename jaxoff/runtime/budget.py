@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import psutil
@@ -54,15 +53,6 @@ class Usage:
     pinned: int
 
 
-class Placed(NamedTuple):
-    placement: Placement
-    usage: Usage
-
-
-def on_accelerator() -> bool:
-    return working_device().platform != "cpu"
-
-
 def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int) -> Usage:
     """`devices` are those of one process."""
     held = dict.fromkeys(("device", "host", "disk"), 0)
@@ -86,11 +76,11 @@ def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: b
     )
 
 
-def place(needs: Needs, offload: Offload, accelerator: bool | None = None) -> Placed:
-    """`accelerator` plans for another machine than this one, of which only the given budgets are known."""
-    on_cpu, devices = not (on_accelerator() if accelerator is None else accelerator), needs.parallel.devices
-    devices = devices // jax.process_count() if accelerator is None else min(devices, _DEVICES_PER_HOST)
-    found_device, found_host = _found_memory() if accelerator is None else (math.inf, math.inf)
+def place(needs: Needs, offload: Offload, on_cpu: bool, elsewhere: bool) -> tuple[Placement, Usage]:
+    """`elsewhere`: on another machine than this one, of which only the given budgets are known."""
+    devices = needs.parallel.devices
+    devices = min(devices, _DEVICES_PER_HOST) if elsewhere else devices // jax.process_count()
+    found_device, found_host = (math.inf, math.inf) if elsewhere else _found_memory()
     device_budget = found_device if offload.device_memory is None else parse_bytes(offload.device_memory)
     host_budget = found_host if offload.host_memory is None else parse_bytes(offload.host_memory)
 
@@ -107,22 +97,22 @@ def place(needs: Needs, offload: Offload, accelerator: bool | None = None) -> Pl
         )
     ]
     options = [
-        Placed(placement, usage_of(needs, placement, on_cpu, offload.host_memory is not None, devices))
+        (placement, usage_of(needs, placement, on_cpu, offload.host_memory is not None, devices))
         for placement in placements
     ]
     pool = float(os.environ.get(_PINNED_POOL, 64)) * 2**30
-    options = [option for option in options if on_cpu or option.usage.pinned <= pool]
+    options = [(placement, usage) for placement, usage in options if on_cpu or usage.pinned <= pool]
     if not options:
         raise JaxoffError(
             f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise {_PINNED_POOL}."
         )
-    within_device = [option for option in options if option.usage.device <= device_budget]
+    within_device = [(placement, usage) for placement, usage in options if usage.device <= device_budget]
     if not within_device:
         least = min(usage.device for _, usage in options)
         raise _refusal("device", least, device_budget, offload.device_memory is None)
-    for option in within_device:
-        if option.usage.host <= host_budget:
-            return option
+    for placement, usage in within_device:
+        if usage.host <= host_budget:
+            return placement, usage
     raise _refusal("host", min(usage.host for _, usage in within_device), host_budget, offload.host_memory is None)
 
 

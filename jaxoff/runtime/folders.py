@@ -14,7 +14,9 @@ from filelock import FileLock, Timeout
 
 from jaxoff.core.config import Offload, cache_home
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.json_files import read_json
+from jaxoff.core.sizes import format_bytes
+from jaxoff.formats.destination import nearest_existing
+from jaxoff.formats.json_files import entries_of
 
 SPILL = "spill"
 JOB_FILE = "job.json"
@@ -131,10 +133,7 @@ def _ours(root: Path) -> list[Path]:
 
 
 def _describe(folder: Path) -> tuple[str, str]:
-    try:
-        job = read_json(folder / JOB_FILE)
-    except JaxoffError:
-        job = {}
+    job = entries_of(folder / JOB_FILE)
     done = f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks" if job else "scratch"
     done = "tuning" if job.get("blocks") == 0 else done
     try:
@@ -143,3 +142,13 @@ def _describe(folder: Path) -> tuple[str, str]:
     except BusyError:
         state = f"running, {done}"
     return str(job.get("model") or "-"), state
+
+
+def check_disk(folder: Path, needed_bytes: int) -> None:
+    """What an earlier run left in `folder` counts towards the need."""
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    if free + bytes_in(folder) < needed_bytes:
+        raise JaxoffError(
+            f"The job needs {format_bytes(needed_bytes)} in {folder.parent}, whose disk has {format_bytes(free)} "
+            "free. Choose another folder with --offload-dir (Offload(dir=...)), or see `jaxoff cache`."
+        )

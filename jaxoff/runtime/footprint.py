@@ -1,6 +1,6 @@
 """What each job needs, from shapes alone.
 
-The factors count the buffers that are alive at each job's peak. `benchmarks/memory.py` checks them against
+The walks' needs are here, and each algorithm states its own. `benchmarks/memory.py` checks them against
 XLA's own accounting.
 """
 
@@ -11,14 +11,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import jax.numpy as jnp
-
-from jaxoff.core.config import Config
+from jaxoff.algorithms import e2e_qp
+from jaxoff.algorithms.method import Method
+from jaxoff.algorithms.sizes import FLOAT, BlockSizes
+from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
-from jaxoff.models.parts.block import Axis
+from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.table import shard_count
@@ -27,7 +28,6 @@ from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.walk import HEAD_PIECE
 
-FLOAT = 4
 _SMALL_BUFFERS = 1.1  # all that is not counted
 KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
 SMALL_RESULT = 128 * 2**20  # up to this size a result is held in memory, and not mapped from the journal
@@ -41,13 +41,13 @@ class Footprint:
     leaves: Leaves  # perhaps only shapes and dtypes
     rows: int
     length: int
-    matmul_dtype: type
+    compute: Compute
     parallel: Parallel
     stages: Sequence[Stage] | None = None  # where blocks are cut
 
     def forward(self, samples: int, stores: int) -> Needs:
         """A walk that carries `samples` in so many stores, and ends at the head."""
-        working = max(self._unpacked + self._forward_activations(self.length), self._head(self._tokens(self.length)))
+        working = max(self._operands + self._forward_activations(self.length), self._head(self._tokens(self.length)))
         return self._needs(working, activations=stores * samples * self._flow)
 
     def logits(self) -> Needs:
@@ -60,29 +60,28 @@ class Footprint:
         logits = tokens * self.architecture.vocab_size * FLOAT
         head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))
         # The weights for the matmul, a batch's gradients, and their sum.
-        block = self._unpacked + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
+        block = self._operands + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
         needs = self._needs(max(block, head), activations=(self._stage_depth + 4) * samples * self._flow)
         return replace(needs, overlapping=needs.overlapping + self._other_blocks * sum(self._kernel_sizes) * FLOAT)
 
     def tuning(self, samples: int, per_step: int) -> Needs:
         needs = self.backward(per_step)
         scales = sum(leaf.scales.size for leaf in self.leaves.values() if is_quantized(leaf))
-        state = 4 * scales * FLOAT  # the scales, the best ones, and Adam's moments
-        references = 2 * samples * self._flow
+        state, references = e2e_qp.state_bytes(scales), 2 * samples * self._flow
         return replace(needs, activations=needs.activations + references, host=3 * state, disk=2 * state, repeated=True)
 
     def generation(self, prompt_length: int) -> Needs:
         """`length` counts the prompt and the new tokens."""
-        blocks = [stage for stage in self.architecture.decoder if stage.blueprint.is_block]
-        attentions = len(blocks[0].blueprint.sublayers) - 1
-        cache = attentions * 2 * self._tokens(self.length) * self.architecture.kv_width * self._matmul_bytes
-        block = self._unpacked + self._forward_activations(prompt_length) + 2 * cache
+        blocks = [stage for stage in self.architecture.token_stages if stage.blueprint.is_block]
+        keys = blocks[0].blueprint.attentions * self._tokens(self.length) * self.architecture.kv_width
+        cache = 2 * keys * self.compute.dtype.itemsize
+        block = self._operands + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
         return replace(
             self._needs(max(block, head), activations=2 * min(len(blocks), self._stage_depth) * cache), repeated=True
         )
 
-    def quantization(self, grids: Mapping[str, Grid], cfg: Config, samples: int) -> Needs:
+    def quantization(self, grids: Mapping[str, Grid], method: Method, samples: int) -> Needs:
         shapes = self.architecture.shapes
         grids = {layer: grids[layer] for layer in self.architecture.layers if layer in grids}
         packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], grid).nbytes for layer, grid in grids.items())
@@ -91,34 +90,25 @@ class Footprint:
         result = source - replaced + packed
         packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)
 
-        weights, widest = self._kernel_sizes, max(shapes[f"{layer}.kernel"][0] for layer in self.architecture.layers)
-        peaks = [packed_block + 2 * max(weights) * FLOAT]
-        if samples:
-            peaks.append(packed_block + self.forward(0, 0).working)
-        if cfg.solves:
-            # The layers for the matmul, those that are solved already, and the worst of the solve's three steps.
-            solved, gram = self._unpacked + (sum(weights) - max(weights)) * FLOAT + packed_block, widest**2 * FLOAT
-            measuring = (
-                2 * gram // self.parallel.tensor + 2 * max(weights) * FLOAT + self._forward_activations(self.length)
+        block = self._largest_block
+        own = method.needs(
+            BlockSizes(
+                kernels=self._kernel_sizes,
+                widest=max(shapes[f"{layer}.kernel"][0] for layer in self.architecture.layers),
+                problems=max(len(problems.layers) for sublayer in block.sublayers for problems in sublayer.problems),
+                sublayers=len(block.sublayers),
+                tensor_shards=self.parallel.tensor,
+                operand_bytes=self.compute.dtype.itemsize,
+                packed=packed_block,
+                forward=self._forward_activations(self.length),
+                backward=self._backward_activations,
             )
-            inverting, annealing = 3 * gram + 2 * max(weights) * FLOAT, gram + 11 * max(weights) * FLOAT
-            peaks.append(solved + max(measuring, inverting, annealing))
-        if cfg.method == "block_ap":
-            # Latent weights and Adam's two moments; the fake-quantized weights and their gradients.
-            state = sum(weights) * (3 * FLOAT + self._matmul_bytes + FLOAT)
-            peaks.append(state + self._backward_activations)
-
-        # Full precision before and after each sublayer, and the quantized stream before, within and after.
-        sublayers = len(self._largest_block.sublayers)
-        stores = 2 * sublayers + 1 if cfg.solves else 3
-        # The solve also keeps what an output layer reads.
-        mixed = (
-            cfg.solves * self._tokens(self.length) * widest * self._matmul_bytes // self.rows // self.parallel.tensor
         )
-        host = 3 * entry + cfg.solves * sum(weights) * FLOAT + (result if result <= SMALL_RESULT else 0)
-        held_out = min(max(round(cfg.training.validation * samples), 1), samples)
-        train = 0 if cfg.method == "rtn" else samples - held_out
-        needs = self._needs(max(peaks), (stores * train + 4 * held_out) * self._flow + train * mixed)
+        held_out = min(max(round(method.training.validation * samples), 1), samples)
+        per_sample = own.flows * self._flow + self._tokens(self.length) * own.token_bytes // self.rows
+        scoring = bool(samples) * (packed_block + self.forward(0, 0).working)
+        needs = self._needs(max(own.device, scoring), (samples - held_out) * per_sample + 4 * held_out * self._flow)
+        host = 3 * entry + own.host + (result if result <= SMALL_RESULT else 0)
         return replace(needs, host=host, disk=result, last_entry=entry)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
@@ -175,9 +165,8 @@ class Footprint:
         """On one device."""
         block = self._largest_block
         return [
-            tuple(length // self._ways(axis) for length, axis in zip(shape, block.axes[name], strict=True))
-            for name, shape in block.shapes.items()
-            if name.endswith(".kernel")
+            tuple(length // self._ways(axis) for length, axis in zip(block.shapes[name], block.axes[name], strict=True))
+            for name in (f"{layer}.kernel" for layer in block.layers)
         ]
 
     @property
@@ -185,17 +174,13 @@ class Footprint:
         return [math.prod(shape) for shape in self._kernel_shapes]
 
     @property
-    def _matmul_bytes(self) -> int:
-        return jnp.dtype(self.matmul_dtype).itemsize
-
-    @property
-    def _unpacked(self) -> int:
-        return sum(self._kernel_sizes) * self._matmul_bytes
+    def _operands(self) -> int:
+        return sum(self._kernel_sizes) * self.compute.dtype.itemsize
 
     @property
     def _flow(self) -> int:
         """One sample between two stages. A decoder's holds the encoder's output too."""
-        per_token = (self.architecture.width * (2 if self.architecture.encoder else 1) + 2) * FLOAT
+        per_token = (self.architecture.width * (2 if self.architecture.prompt_stages else 1) + 2) * FLOAT
         return self._tokens(self.length) * per_token // self.rows
 
     def _scores(self, queries: int) -> int:
@@ -210,11 +195,10 @@ class Footprint:
     @property
     def _backward_activations(self) -> int:
         per_token = sum(map(sum, self._kernel_shapes)) * FLOAT
-        attentions = len(self._largest_block.sublayers) - 1
-        return self._tokens(self.length) * per_token + (attentions + 2) * self._scores(self.length)
+        return self._tokens(self.length) * per_token + (self._largest_block.attentions + 2) * self._scores(self.length)
 
     def _head(self, tokens: int) -> int:
         """A piece of the matrix, and of the logits of a model and its reference."""
         piece = min(HEAD_PIECE, self.architecture.vocab_size)
         piece //= self._ways(Axis("vocabulary", piece))
-        return piece * (self.architecture.width * self._matmul_bytes + 3 * tokens * FLOAT)
+        return piece * (self.architecture.width * self.compute.dtype.itemsize + 3 * tokens * FLOAT)

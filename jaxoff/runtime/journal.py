@@ -13,10 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
 from jaxoff.core.sizes import bytes_of
-from jaxoff.formats.json_files import json_digest, read_json, write_json
+from jaxoff.formats.json_files import entries_of, json_digest, read_json, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models.names import Leaves
 from jaxoff.parallel import hosts
@@ -38,8 +37,9 @@ class Journal:
         self._writer = ThreadPoolExecutor(1, "jaxoff-journal")
         self._last_write: Future[None] | None = None
         self._older_state = 0
-        job = {"version": JOURNAL_VERSION, "model": model, "blocks": blocks}
-        commit(folder / JOB_FILE, lambda path: write_json(path, job))
+        self._job = entries_of(folder / JOB_FILE)
+        self._job.update(version=JOURNAL_VERSION, model=model, blocks=blocks)
+        commit(folder / JOB_FILE, lambda path: write_json(path, self._job))
         adopt(folder)
         if hosts.is_multiprocess():
             state = self.latest_state()
@@ -50,6 +50,13 @@ class Journal:
             # Whatever follows a missing block was fitted on its output, which another machine makes otherwise.
             for name in (_RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
                 (folder / name).unlink(missing_ok=True)
+
+    def record_compute(self, compute: dict[str, Any]) -> None:
+        """A job may move to other hardware, so this is a list, and no part of the job's name."""
+        earlier = self._job.get("computed_with", [])
+        if json_digest(compute) not in map(json_digest, earlier):
+            self._job["computed_with"] = [*earlier, compute]
+            commit(self.folder / JOB_FILE, lambda path: write_json(path, self._job))
 
     def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
         """`leaves` are NumPy's."""
@@ -130,10 +137,7 @@ class Journal:
         commit(self.folder / name, lambda path: write_json(path, {"content": content, "sha256": json_digest(content)}))
 
     def _checked_json(self, name: str) -> dict[str, Any] | None:
-        try:
-            stored = read_json(self.folder / name)
-        except JaxoffError:
-            return None
+        stored = entries_of(self.folder / name)
         return stored.get("content") if stored.get("sha256") == json_digest(stored.get("content")) else None
 
 

@@ -1,17 +1,18 @@
 """A loss at the head, and its gradient back to the final hidden state."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.inputs import IGNORED, Batch
-from jaxoff.data.samples import next_tokens
-from jaxoff.models.parts.layers import matmul
+from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
+from jaxoff.quant.matmul import Weight, matmul
 from jaxoff.runtime.footprint import KEPT_LOGITS_BYTES
 from jaxoff.runtime.scoring import TokenScores, token_scores
 from jaxoff.runtime.store import Store
@@ -53,9 +54,9 @@ class Objective:
         by_piece = self._custom_cotangents if self._custom else self._cotangents
         total: Any = None
         for start, cotangent, rows in zip(self._head.starts, by_piece(batch, hidden), self._head.rows(), strict=True):
-            total = _add_product(total, cotangent, rows)
+            total = _add_product(total, cotangent, rows, self._head.compute)
             if self._head_sink is not None:
-                self._head_sink(start, _head_gradient(cotangent, hidden))
+                self._head_sink(start, _head_gradient(cotangent, hidden, self._head.compute))
         return total
 
     def _cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
@@ -72,7 +73,7 @@ class Objective:
         per_token = fetch_whole(scores.loss if self._reference is None else scores.kl)
         self.loss += float(per_token.sum(dtype=np.float64)) / self.tokens
         for start, *logits in zip(starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True):
-            yield _softmax_cotangent(labels, start, tokens, scores, *logits)
+            yield _through_cap(_softmax_cotangent(labels, start, tokens, scores, *logits), logits[0], self._head.cap)
 
     def _custom_cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
         def scalar(logits: jax.Array) -> jax.Array:
@@ -81,9 +82,9 @@ class Objective:
                 raise JaxoffError(f"The loss returned shape {value.shape}; expected a scalar. Take its mean.")
             return value
 
-        loss, cotangent = jax.value_and_grad(scalar)(self._head(hidden))
+        loss, cotangent = jax.value_and_grad(scalar)(logits := self._head(hidden))
         self.loss += float(fetch_whole(loss))
-        yield from jnp.split(cotangent, list(self._head.starts[1:]), axis=-1)
+        yield from jnp.split(_through_cap(cotangent, logits, self._head.cap), list(self._head.starts[1:]), axis=-1)
 
 
 @jax.jit
@@ -103,11 +104,16 @@ def _softmax_cotangent(
     return jnp.where(labels[..., None] != IGNORED, gap / tokens, 0)
 
 
-@jax.jit
-def _add_product(total: jax.Array | None, cotangent: jax.Array, rows: jax.Array) -> jax.Array:
-    return matmul(cotangent, rows) + (0 if total is None else total)
+def _through_cap(cotangent: jax.Array, logits: jax.Array, cap: float | None) -> jax.Array:
+    """tanh's slope follows from its value."""
+    return cotangent * (1 - (logits / cap) ** 2) if cap else cotangent
 
 
-@jax.jit
-def _head_gradient(cotangent: jax.Array, hidden: jax.Array) -> jax.Array:
-    return matmul(cotangent.reshape(-1, cotangent.shape[-1]).T, hidden.reshape(-1, hidden.shape[-1]))
+@partial(jax.jit, static_argnums=3)
+def _add_product(total: jax.Array | None, cotangent: jax.Array, rows: Weight, compute: Compute) -> jax.Array:
+    return matmul(cotangent, rows, compute) + (0 if total is None else total)
+
+
+@partial(jax.jit, static_argnums=2)
+def _head_gradient(cotangent: jax.Array, hidden: jax.Array, compute: Compute) -> jax.Array:
+    return matmul(cotangent.reshape(-1, cotangent.shape[-1]).T, hidden.reshape(-1, hidden.shape[-1]), compute)

@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxoff.core.display import html_table
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.inputs import IGNORED, Batch
-from jaxoff.data.samples import next_tokens
+from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Head

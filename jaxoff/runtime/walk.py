@@ -1,6 +1,6 @@
 """The forward walk: a chain of stages, and then the head, with only the part in work on the device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
@@ -10,18 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoff.core.compute import Compute
+from jaxoff.core.events import Listener, Progress, ignore
 from jaxoff.core.filemap import release
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves
-from jaxoff.models.parts.block import Axis
-from jaxoff.models.parts.layers import Cache, Flow, matmul, matmul_dtype
-from jaxoff.models.stage import Blueprint, Stage, activation_settings, grids_in, unpacked
+from jaxoff.models.parts.layers import Cache, Flow, soft_cap
+from jaxoff.models.parts.sublayer import Axis
+from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole, ordered_collectives
 from jaxoff.parallel.pipeline import dispatch_ahead, submeshes_by_stage
 from jaxoff.parallel.submesh import DEVICE, Submesh, submeshes_of
 from jaxoff.parallel.table import constrain_batch, constrain_weights
-from jaxoff.quant.qarray import QArray, dense, is_quantized
+from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
+from jaxoff.quant.qarray import QArray, is_quantized
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.stream import WeightSet, WeightStream
 from jaxoff.runtime.tiers import Placement
@@ -29,20 +32,20 @@ from jaxoff.runtime.tiers import Placement
 HEAD_PIECE = 8192  # tokens of the vocabulary
 
 
-def unpack_kernels(weights: Leaves) -> Leaves:
+def unpack_kernels(blueprint: Blueprint, weights: Leaves) -> Leaves:
     """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
-    kernels = {name: _for_matmul(leaf) for name, leaf in weights.items() if name.endswith(".kernel")}
-    return weights | kernels | activation_settings(grids_in(weights))
+    dtype = blueprint.compute.dtype
+    return weights | {name: _unpack(leaf, dtype) for name, leaf in weights.items() if name.endswith(".kernel")}
 
 
-@jax.jit
-def _for_matmul(kernel: Any) -> jax.Array:
-    return dense(kernel).astype(matmul_dtype())
+@partial(jax.jit, static_argnums=1)
+def _unpack(kernel: Weight, dtype: Any) -> Weight:
+    return with_values(kernel, values_of(kernel).astype(dtype))
 
 
 def bind_sharded(blueprint: Blueprint, weights: Leaves) -> Any:
-    """Under `jit`: the module around its dense weights."""
-    return blueprint.bind(constrain_weights(blueprint.axes, unpacked(weights)))
+    """Under `jit`: the module around its weights."""
+    return blueprint.bind(constrain_weights(blueprint.axes, weights))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -61,15 +64,16 @@ class Visit:
     """A stage while its weights are on the device."""
 
     stage: Stage
+    blueprint: Blueprint  # the stage's, as it runs here
     submesh: Submesh
     weights: Leaves
     table: np.ndarray | QArray | None  # the token table, which stays behind: only the rows in use travel
 
     def __call__(self, flow: Flow) -> Flow:
-        return run_stage(self.stage.blueprint, *self.prepare_inputs(flow))
+        return run_stage(self.blueprint, *self.prepare_inputs(flow))
 
     def run_with_cache(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
-        return _run_cached(self.stage.blueprint, *self.prepare_inputs(flow), cache)
+        return _run_cached(self.blueprint, *self.prepare_inputs(flow), cache)
 
     def prepare_inputs(self, flow: Flow) -> tuple[Leaves, Flow]:
         """The weights and the flow, which may come from an earlier pipeline stage, as the module takes them."""
@@ -80,26 +84,32 @@ class Visit:
         rows = self.table.columns(tokens.ravel()).T if isinstance(self.table, QArray) else self.table[tokens.ravel()]
         renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
         release(self.table)
-        return self.weights | {self.stage.token_table: self.submesh.whole(rows)}, flow | {
-            "tokens": self.submesh.batch(renumbered)
-        }
+        weights = self.weights | {self.stage.token_table: self.submesh.whole(rows)}
+        return weights, flow | {"tokens": self.submesh.batch(renumbered)}
 
 
 class Chain:
-    """Groups of stages with their weights: by default all of the model's, in groups of the placement's size.
+    """Groups of stages with their weights.
 
     A pipeline whose weights all stay on their devices is one group, so that its stages work at the same time.
     """
 
-    def __init__(self, params: Params, placement: Placement, groups: Sequence[Sequence[Stage]] | None = None) -> None:
+    def __init__(
+        self, params: Params, placement: Placement, compute: Compute, groups: Sequence[Sequence[Stage]]
+    ) -> None:
         leaves, parallel = checked_leaves(params), placement.parallel
         hosts.check_same_arrays(leaves, "model")
-        groups = groups_of(params.architecture.stages, placement.blocks_per_group) if groups is None else groups
         self.stages = [stage for group in groups for stage in group]
         resident = placement.weights == "device" and parallel.devices > 1
         self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
         self._groups = [self.stages] if self.overlap > 1 else groups
         self._submeshes = submeshes_by_stage(params.architecture, parallel)
+        self._blueprints = {
+            stage: replace(
+                stage.blueprint, compute=compute, interleaved=self._submeshes[stage.name].interleaving(stage.blueprint)
+            )
+            for stage in self.stages
+        }
         self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
         weights = {stage: stage.weights(leaves) for stage in self.stages}
         self._tables = {
@@ -128,7 +138,7 @@ class Chain:
             if source in self.scales:
                 scales = submesh.weights(stage.blueprint, {name: self.scales[source]})[name]
                 weights[name] = replace(weights[name], scales=scales)
-        return Visit(stage, submesh, weights, self._tables.get(stage))
+        return Visit(stage, self._blueprints[stage], submesh, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:
         return (visit for group in self.groups() for visit in group)
@@ -139,12 +149,12 @@ class Chain:
             flows = jax.block_until_ready(tuple(through_group(group, flow) for flow in flows))
         return list(flows)
 
-    def forward(self, flows: Store, on_progress: Callable[[int, int], None] = lambda *_: None) -> Store:
+    def forward(self, flows: Store, task: str = "", notify: Listener = ignore) -> Store:
         """Every batch passes a group of stages before the next group comes to the device."""
-        on_progress(done := 0, len(self.stages))
+        notify(Progress(task, done := 0, len(self.stages)))
         for group in self.groups():
             flows = flows.empty_like().fill(dispatch_ahead(map(partial(through_group, group), flows), self.overlap))
-            on_progress(done := done + len(group), len(self.stages))
+            notify(Progress(task, done := done + len(group), len(self.stages)))
         return flows
 
 
@@ -169,8 +179,8 @@ def groups_of(stages: Sequence[Stage], blocks_per_group: int) -> list[Sequence[S
 class Head:
     """The matrix that makes the logits, in pieces of the vocabulary: neither it nor they need fit whole."""
 
-    def __init__(self, params: Params, placement: Placement) -> None:
-        architecture = params.architecture
+    def __init__(self, params: Params, placement: Placement, compute: Compute) -> None:
+        architecture, self.compute, self.cap = params.architecture, compute, params.architecture.logit_cap
         self.starts, self.submesh = range(0, architecture.vocab_size, HEAD_PIECE), submeshes_of(placement.parallel)[-1]
         matrix = checked_leaves(params)[architecture.head]
         pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
@@ -182,13 +192,13 @@ class Head:
             self._stream = WeightStream([[WeightSet(leaves, place)] for leaves in sets], placement)
         self.close = self._stream.close
 
-    def rows(self) -> Iterator[jax.Array]:
+    def rows(self) -> Iterator[Weight]:
         """Each piece on the device, [tokens, width]."""
-        return (dense(piece["rows"]) for (piece,) in self._stream.visits())
+        return (piece["rows"] for (piece,) in self._stream.visits())
 
     def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
         """The logits, from the first token of the vocabulary on."""
-        return (jax.block_until_ready(_logits(hidden, rows)) for rows in self.rows())
+        return (jax.block_until_ready(_logits(hidden, rows, self.compute, self.cap)) for rows in self.rows())
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
@@ -198,6 +208,6 @@ def _by_vocabulary(submesh: Submesh, piece: Leaves, kind: str = DEVICE) -> Leave
     return {"rows": submesh.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
 
 
-@jax.jit
-def _logits(hidden: jax.Array, rows: Any) -> jax.Array:
-    return matmul(hidden, rows.T)
+@partial(jax.jit, static_argnums=(2, 3))
+def _logits(hidden: jax.Array, rows: Any, compute: Compute, cap: float | None) -> jax.Array:
+    return soft_cap(matmul(hidden, rows.T, compute), cap)

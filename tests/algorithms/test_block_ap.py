@@ -6,6 +6,7 @@ import pytest
 
 import jaxoff
 from jaxoff import Training
+from jaxoff.algorithms import block_ap
 from jaxoff.algorithms.solve import ANNEALING_STEPS
 from tests.tiny import SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized
 
@@ -47,10 +48,8 @@ def test_a_diverging_run_keeps_the_best_state(llama, monkeypatch):
 
 
 def test_early_stop_ends_a_block_that_does_not_improve(llama, monkeypatch):
-    from jaxoff.algorithms import block_ap
-
-    epochs, fold = [], block_ap.fold
-    monkeypatch.setattr(block_ap, "fold", lambda *arguments: epochs.append(1) or fold(*arguments))
+    epochs, pack = [], block_ap.pack_block
+    monkeypatch.setattr(block_ap, "pack_block", lambda *arguments: epochs.append(1) or pack(*arguments))
     quantized(first_blocks(llama, 1), training=Training(epochs=9, early_stop=2, weight_lr=0, quant_lr=0))
     assert len(epochs) == 2
 

@@ -8,8 +8,10 @@ SCALE = np.linspace(1, 2, 16, dtype=np.float32)
 
 def test_it_is_the_covariance_of_what_the_head_reads():
     expected = np.cov(COLUMNS * SCALE[:, None])
-    np.testing.assert_allclose(head_sensitivity(COLUMNS, SCALE), expected / np.diag(expected).mean(), atol=1e-5)
+    matrix, trusted = head_sensitivity(COLUMNS, SCALE)
+    assert trusted
+    np.testing.assert_allclose(matrix, expected / np.diag(expected).mean(), atol=1e-5)
 
 
 def test_a_head_that_is_blind_to_a_channel_is_not_trusted():
-    assert head_sensitivity(COLUMNS, np.where(np.arange(16) == 3, 0.03 * SCALE, SCALE)) is None
+    assert not head_sensitivity(COLUMNS, np.where(np.arange(16) == 3, 0.03 * SCALE, SCALE))[1]

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from jaxoff import Parallel
-from jaxoff.algorithms.rescaling import rescaled
 from jaxoff.models.names import flatten
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.runtime.fitting.block import rescale_block
 from jaxoff.runtime.store import DeviceStore
 from jaxoff.runtime.walk import run_stage
 from jaxoff_torch import from_torch
@@ -25,6 +25,6 @@ def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
     weights = stage.weights(flatten(params))
     grids = {name: IntGrid(8, None, True, activation_bits=activation_bits) for name in weights if "kernel" in name}
-    after = rescaled(stage.blueprint, weights, grids, DeviceStore(submeshes_of(Parallel())[0]).fill([flow]))
+    after = rescale_block(stage.blueprint, weights, grids, DeviceStore(submeshes_of(Parallel())[0]).fill([flow]))
     assert sum(not np.array_equal(after[name], weights[name]) for name in grids) == changed
     assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5

@@ -9,9 +9,10 @@ import torch
 
 import jaxoff
 from jaxoff import JaxoffError, Offload, OffloadContext
-from jaxoff.models import architecture_for
+from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten, nest
 from jaxoff.runtime import backward, objectives
+from jaxoff.runtime.run import Run
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -87,9 +88,7 @@ def test_a_subset(llama):
 
 
 def test_a_block_that_exceeds_the_budget_is_cut(llama, monkeypatch):
-    from jaxoff.runtime.footprint import Footprint
-
-    whole = Footprint(llama.architecture, flatten(llama), 2, 12, jnp.float32, jaxoff.Parallel()).backward(2)
+    whole = Run(llama).footprint(llama, 2, 12).backward(2)
     parts, vjp = set(), backward._vjp
     monkeypatch.setattr(backward, "_vjp", lambda blueprint, *rest: parts.add(blueprint.part) or vjp(blueprint, *rest))
     jaxoff.loss_and_grads(llama, batch_for("llama"), offload=Offload(device_memory=whole.working + whole.block - 1))

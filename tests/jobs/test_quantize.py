@@ -6,9 +6,10 @@ from flax import nnx
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, QArray, Training
 from jaxoff.algorithms import solve
-from jaxoff.core.config import fitting_batch_size
+from jaxoff.algorithms.method import Method
+from jaxoff.models import tasks
 from jaxoff.models.params import grids_of
-from jaxoff.models.parts.layers import matmul
+from jaxoff.runtime.fitting import solve as solve_walk
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -82,18 +83,18 @@ def test_plain_trees_come_back_as_they_went_in(llama, folder_of):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padding_changes_no_result(folder_of, family, monkeypatch):
-    from jaxoff.data import samples
-
     params, rows = jaxoff.load(folder_of(family)), [row[: 24 - index % 9] for index, row in enumerate(TOKENS)]
     plain = quantized(params, data=rows)
-    real = samples.pad_rows
-    monkeypatch.setattr(samples, "pad_rows", lambda rows, filler=77: real(rows, filler))
+    real = tasks.pad_rows
+    monkeypatch.setattr(tasks, "pad_rows", lambda rows, filler=77: real(rows, filler))
     assert_same_leaves(quantized(params, data=rows), plain)
 
 
 def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeypatch):
-    grams, real = [], solve.input_hessian
-    monkeypatch.setattr(solve, "input_hessian", lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest))
+    grams, real = [], solve_walk.input_hessian
+    monkeypatch.setattr(
+        solve_walk, "input_hessian", lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest)
+    )
     one, seven = (quantized(llama, method="solve", training=Training(batch_size=size)) for size in (1, 7))
     assert relative_error(grams[len(grams) // 2], grams[0]) < 1e-5
     assert seven.report.blocks[0].loss_before == pytest.approx(one.report.blocks[0].loss_before, rel=1e-4)
@@ -111,7 +112,7 @@ def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeyp
     ],
 )
 def test_short_samples_share_a_step_after_the_solve(settings, samples, length, expected):
-    assert fitting_batch_size(jaxoff.Config(**settings), samples, length) == expected
+    assert Method("block_ap", Config(**settings).training).batch_size(samples, length) == expected
 
 
 def test_one_short_sentence_and_a_dead_channel(llama):
@@ -191,12 +192,3 @@ def test_without_a_tokenizer_ids_work_and_text_says_why_not(tmp_path):
     for needs_text in (jaxoff.generate, lambda params, text: jaxoff.evaluate(params, [text])):
         with pytest.raises(JaxoffError, match="tokenizer.* is missing"):
             needs_text(result, "text")
-
-
-def test_bf16_matmuls_have_the_same_gradients():
-    left, right = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((2, 5, 16), (16, 8)))
-    gradients = jax.grad(lambda *pair: (matmul(*pair) ** 2).sum(), (0, 1))
-    with jax.default_matmul_precision("bfloat16"):
-        coarse = gradients(left, right)
-    for ours, exact in zip(coarse, gradients(left, right), strict=True):
-        assert 0 < relative_error(ours, exact) < 0.02

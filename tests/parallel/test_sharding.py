@@ -10,12 +10,13 @@ import transformers
 
 import jaxoff
 from jaxoff import Offload, Parallel
-from jaxoff.algorithms import block_ap
 from jaxoff.models.names import flatten
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.runtime import backward
+from jaxoff.runtime.fitting import block
+from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import Placement
-from jaxoff.runtime.walk import Chain, run_stage
+from jaxoff.runtime.walk import run_stage
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -48,11 +49,15 @@ def greatest_share(tree):
     return max(bytes_by_device(tree).values()) / sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
+def chain_of(params, tier, parallel):
+    return Run(params).replace(placement=Placement(tier, "device", 1, False, parallel)).chain(params)
+
+
 def compiled_blocks(params, parallel):
-    flow = params.architecture.first_flow(inputs_for(params.config["model_type"]))
-    for visit in Chain(params, Placement("disk", "device", 1, False, parallel)):
+    flow = params.architecture.task.first_flow(inputs_for(params.config["model_type"]))
+    for visit in chain_of(params, "disk", parallel):
         if visit.stage.blueprint.is_block:
-            yield visit, run_stage.lower(visit.stage.blueprint, *visit.prepare_inputs(flow)).compile().as_text()
+            yield visit, run_stage.lower(visit.blueprint, *visit.prepare_inputs(flow)).compile().as_text()
         flow = visit(flow)
 
 
@@ -77,13 +82,13 @@ def test_xla_fuses_the_norms(llama):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_block_ap_shards_its_variables_and_moments(monkeypatch):
-    shares, step = [], block_ap._step
+    shares, step = [], block.train_step
 
     def spy(*args):
-        shares.append(greatest_share(args[3]))
+        shares.append(greatest_share(args[4]))
         return step(*args)
 
-    monkeypatch.setattr(block_ap, "_step", spy)
+    monkeypatch.setattr(block, "train_step", spy)
     params = from_torch(tiny_model("llama", num_hidden_layers=1, **WIDE["llama"]))
     quantized(params, data=TOKENS[:8], parallel=Parallel(tensor=4))
     assert len(shares) == 7
@@ -94,9 +99,9 @@ def test_a_pipeline_device_holds_only_its_stage(tmp_path):
     tiny_model("llama", num_hidden_layers=8, tie_word_embeddings=True).save_pretrained(tmp_path)
     params = jaxoff.load(tmp_path, parallel=Parallel(pipeline=4))
     devices = jax.devices()
-    for index, block in params["model"]["layers"].items():
-        assert list(bytes_by_device(block)) == [devices[int(index) // 2]]
-    chain = Chain(jaxoff.load(tmp_path), Placement("device", "device", 1, False, Parallel(pipeline=4)))
+    for index, layer in params["model"]["layers"].items():
+        assert list(bytes_by_device(layer)) == [devices[int(index) // 2]]
+    chain = chain_of(jaxoff.load(tmp_path), "device", Parallel(pipeline=4))
     assert [devices.index(*bytes_by_device(visit.weights)) for visit in chain] == [0, 0, 0, 1, 1, 2, 2, 3, 3, 3]
 
 

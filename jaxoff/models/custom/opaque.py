@@ -7,7 +7,6 @@ Inside a walk their kernels are [in, out] matrices like any others, under names 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +18,8 @@ from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import Leaves, flatten
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.tasks import CausalLM
+from jaxoff.quant.matmul import values_of
 from jaxoff.quant.qarray import from_matrix, to_matrix
 
 InputAxes = Mapping[str, tuple[int, ...]]  # of the kernels that are quantized, by the user's names
@@ -46,6 +47,10 @@ class _OpaqueBlueprint(Blueprint):
         return ()
 
     @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(slot.name.removesuffix(".kernel") for slot in self.slots if slot.input_axes)
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {slot.name: slot.shape for slot in self.slots}
 
@@ -55,15 +60,21 @@ class _OpaqueBlueprint(Blueprint):
 
     def bind(self, weights: Mapping[str, Any]) -> Callable[[Flow], Flow]:
         leaves = (
-            from_matrix(weights[name], shape, axes).astype(jnp.float32) if axes else weights[name]
+            from_matrix(values_of(weights[name]), shape, axes).astype(jnp.float32) if axes else weights[name]
             for name, _, shape, axes in self.slots
         )
         subtrees = jax.tree.unflatten(self.spec, leaves)
         return lambda flow: flow | {"value": self.module(*subtrees, flow["value"])}
 
 
+class _Values(CausalLM):
+    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
+        return dict(batch)
+
+
 class Opaque(Architecture):
     model_type = family = "sequential"
+    task = _Values()
 
     def __init__(self, description: Sequential, tree: Any, input_axes: InputAxes) -> None:
         self.config, self.tied = {}, True
@@ -78,7 +89,7 @@ class Opaque(Architecture):
             for (paths, _), subtrees in zip(description.stages, users, strict=True)
         ]
         uses = Counter(name for own in names for name in own)
-        self.decoder = tuple(
+        self.token_stages = tuple(
             self._stage(f"stage{index}", *stage, subtrees, own, uses, input_axes)
             for index, (stage, subtrees, own) in enumerate(zip(description.stages, users, names, strict=True))
         )
@@ -118,13 +129,6 @@ class Opaque(Architecture):
     @property
     def tables(self) -> tuple[()]:
         return ()
-
-    @cached_property
-    def layers(self) -> tuple[str, ...]:
-        return tuple(name.removesuffix(".kernel") for name in self.leaves if name.endswith(".kernel"))
-
-    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
-        return dict(batch)
 
 
 _TRAINED_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)

@@ -11,18 +11,10 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
-from jaxoff.models.parts.block import Axis, Block, Group, Sublayer
-from jaxoff.models.parts.layers import (
-    Cache,
-    Constant,
-    Embed,
-    Flow,
-    Linear,
-    activation,
-    attend_causally,
-    replace_tokens,
-    split_heads,
-)
+from jaxoff.models.parts.attention import Attention, split_heads
+from jaxoff.models.parts.layers import Cache, Constant, Embed, Flow, Group, Linear, activation, replace_tokens
+from jaxoff.models.parts.residual import Residual
+from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
 
 FLAX_GPT2_MARK = "transformer.h.0.attn.c_attn.kernel"  # its shape tells the orientation
@@ -74,8 +66,8 @@ class GPT2Block(Block):
     def sublayers(self) -> tuple[Sublayer, ...]:
         heads, mlp = Axis("heads", self.spec.width // self.spec.head_dim), Axis("mlp", self.spec.mlp_width)
         return (
-            Sublayer("ln_1", ("attn.c_attn",), self._attend, "attn.c_proj", (heads._replace(fused=3), heads)),
-            Sublayer("ln_2", ("mlp.c_fc",), self._activate, "mlp.c_proj", (mlp, mlp)),
+            Residual(self, "ln_1", {"attn.c_attn": heads._replace(fused=3)}, self._attend, "attn.c_proj", heads),
+            Residual(self, "ln_2", {"mlp.c_fc": mlp}, self._activate, "mlp.c_proj", mlp),
         )
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
@@ -83,7 +75,7 @@ class GPT2Block(Block):
         if self.spec.scale_by_depth:
             q = q / (self.index[...] + 1)
         scale = self.spec.head_dim**-0.5 if self.spec.scale_by_head_dim else 1.0
-        return attend_causally(flow, cache, q, k, v, scale)
+        return Attention(self.compute, scale).causal(flow, cache, q, k, v)
 
     def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
         return self.act(x)
@@ -123,7 +115,7 @@ class GPT2(Architecture):
         )
         self.heads, self.kv_width = heads, self.width
         names = (f"transformer.h.{index}" for index in range(self.size("n_layer")))
-        self.decoder = (
+        self.token_stages = (
             Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer"),
             *(
                 Stage(name, Blueprint(GPT2Block, spec), name, constants={"index": np.array(index, np.int32)})

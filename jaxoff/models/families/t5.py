@@ -1,7 +1,6 @@
 """T5, v1.0 and v1.1 (Flan): an encoder and a decoder, each with one table of relative position biases."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,22 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxoff.core.errors import JaxoffError
-from jaxoff.models.architecture import Architecture, mask_of
-from jaxoff.models.parts.block import Axis, Block, Group, Sublayer
-from jaxoff.models.parts.layers import (
-    Cache,
-    Embed,
-    Flow,
-    Linear,
-    activation,
-    attend,
-    attend_causally,
-    key_distances,
-    replace_tokens,
-    split_heads,
-)
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.parts.attention import Attention, key_distances, split_heads
+from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, RMSNorm, activation, replace_tokens
+from jaxoff.models.parts.residual import CrossAttention, Residual
+from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.tasks import Seq2SeqLM
 
 
 @dataclass(frozen=True)
@@ -71,8 +61,7 @@ class T5Block(Block):
         if spec.is_decoder:
             parts["EncDecAttention"] = attention()
         parts["DenseReluDense"] = Group(**mlp, wo=linear(spec.mlp_width, spec.width))
-        norm = partial(nnx.RMSNorm, spec.width, epsilon=spec.epsilon, rngs=rngs)
-        layers = (Group(layer_norm=norm(), **{name: part}) for name, part in parts.items())
+        layers = (Group(layer_norm=RMSNorm(spec.width, spec.epsilon), **{name: part}) for name, part in parts.items())
         self.layer = Group(**{str(index): layer for index, layer in enumerate(layers)})
 
     def _mlp_inputs(self) -> tuple[str, ...]:
@@ -80,36 +69,29 @@ class T5Block(Block):
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         q, k, v, o = (f"layer.0.SelfAttention.{name}" for name in "qkvo")
-        heads, mlp = (Axis("heads", self.spec.heads),) * 4, Axis("mlp", self.spec.mlp_width)
-        sublayers = [Sublayer("layer.0.layer_norm", (q, k, v), self._attend, o, heads)]
+        heads, mlp = Axis("heads", self.spec.heads), Axis("mlp", self.spec.mlp_width)
+        sublayers = [Residual(self, "layer.0.layer_norm", dict.fromkeys((q, k, v), heads), self._attend, o, heads)]
         if self.spec.is_decoder:
             q, k, v, o = (f"layer.1.EncDecAttention.{name}" for name in "qkvo")
-            sublayers.append(Sublayer("layer.1.layer_norm", (q,), self._attend_to_memory, o, heads, (k, v)))
+            mix = self._attend_to_memory
+            sublayers.append(
+                CrossAttention(self, "layer.1.layer_norm", {q: heads}, mix, o, heads, memory_inputs=(k, v))
+            )
         last = f"layer.{len(sublayers)}"
-        inputs = tuple(f"{last}.DenseReluDense.{name}" for name in self._mlp_inputs())
-        output, axes = f"{last}.DenseReluDense.wo", (mlp,) * (len(inputs) + 1)
-        return (
-            *sublayers,
-            Sublayer(
-                f"{last}.layer_norm",
-                inputs,
-                self._activate,
-                output,
-                axes,
-                carrier=inputs[-1] if self.spec.gated else None,
-            ),
-        )
+        inputs = {f"{last}.DenseReluDense.{name}": mlp for name in self._mlp_inputs()}
+        output, values = f"{last}.DenseReluDense.wo", list(inputs)[-1] if self.spec.gated else None
+        return *sublayers, Residual(self, f"{last}.layer_norm", inputs, self._activate, output, mlp, values)
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
         bias = self.position_bias(_buckets(key_distances(flow), self.spec)).transpose(2, 0, 1)[None]
         if self.spec.is_decoder:
-            return attend_causally(flow, cache, q, k, v, 1.0, bias)
-        return attend(q, k, v, flow["mask"][:, None], 1.0, bias)
+            return Attention(self.compute, 1.0).causal(flow, cache, q, k, v, bias)
+        return Attention(self.compute, 1.0)(q, k, v, flow["mask"][:, None], bias)
 
     def _attend_to_memory(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
-        return attend(q, k, v, flow["memory_mask"][:, None], 1.0)
+        return Attention(self.compute, 1.0)(q, k, v, flow["memory_mask"][:, None])
 
     def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array, up: jax.Array | int = 1) -> jax.Array:
         return self.act(x) * up
@@ -134,7 +116,7 @@ class T5FinalNorm(nnx.Module):
 
     def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.final_layer_norm = nnx.RMSNorm(spec.width, epsilon=spec.epsilon, rngs=rngs)
+        self.final_layer_norm = RMSNorm(spec.width, spec.epsilon)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         normed = self.final_layer_norm(flow["hidden"])
@@ -147,6 +129,8 @@ class T5FinalNorm(nnx.Module):
 class T5(Architecture):
     model_type = family = "t5"
     torch_class = "T5ForConditionalGeneration"
+    task = Seq2SeqLM()
+    extrapolates = True  # its positions are relative, and its config gives no true limit
     embedding = "shared.embedding"
     unused_tensors = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
     embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -173,8 +157,10 @@ class T5(Architecture):
         )
         self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
         depth = self.size("num_layers")
-        self.encoder = self._stack("encoder", spec, depth)
-        self.decoder = self._stack("decoder", replace(spec, is_decoder=True), self.size("num_decoder_layers", depth))
+        self.prompt_stages = self._stack("encoder", spec, depth)
+        self.token_stages = self._stack(
+            "decoder", replace(spec, is_decoder=True), self.size("num_decoder_layers", depth)
+        )
 
     def _stack(self, stack: str, spec: T5Spec, depth: int) -> tuple[Stage, ...]:
         # Checkpoints file the stack's table under its first block, but every block reads it.
@@ -190,13 +176,7 @@ class T5(Architecture):
     def tying_config(self) -> dict[str, Any]:
         return super().tying_config() | {"scale_decoder_outputs": self._scaled}
 
-    def first_flow(self, batch: Mapping[str, Any]) -> Flow:
-        tokens, decoder_tokens = batch["input_ids"], batch.get("decoder_input_ids")
-        if decoder_tokens is None:
-            raise JaxoffError("T5 has an encoder and a decoder: pass decoder_input_ids too.")
-        return {
-            "tokens": tokens,
-            "mask": mask_of(tokens, batch.get("attention_mask")),
-            "decoder_tokens": decoder_tokens,
-            "decoder_mask": mask_of(decoder_tokens, batch.get("decoder_attention_mask")),
-        }
+    @property
+    def implies_own_head(self) -> bool:
+        """transformers 5 calls every T5 tied. Those that do not scale their output have a head of their own."""
+        return self.config.get("scale_decoder_outputs") is False

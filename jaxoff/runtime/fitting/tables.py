@@ -16,7 +16,7 @@ from jaxoff.runtime.tiers import read_in, to_device
 from jaxoff.runtime.walk import HEAD_PIECE
 
 
-def quantized_tables(params: Params, grids: Mapping[str, Grid]) -> Leaves:
+def quantize_tables(params: Params, grids: Mapping[str, Grid]) -> Leaves:
     """Those that `grids` names, by leaf name, on the host."""
     leaves, tables = checked_leaves(params), Leaves()
     for name in params.architecture.tables:

@@ -1,0 +1,59 @@
+"""How to compute: the one value from which the precision and the kernels follow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_FIRST_WITH_BF16 = (8, 0)  # Ampere
+_MOST_BITS = 5  # on a finer grid, bf16's own error would count
+_LEAST_WIDTH = 256  # smaller matmuls gain nothing
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Activations and sums are always float32."""
+
+    platform: str = "cpu"
+    precision: str = "float32"  # or "bfloat16": of the matmuls' operands
+    generation: tuple[int, ...] | None = None  # of an NVIDIA card: its compute capability
+
+    @classmethod
+    def for_platform(cls, platform: str, generation: tuple[int, ...] | None = None) -> "Compute":
+        """bf16 on an accelerator that has it, and else float32, unless `jax.default_matmul_precision` says which."""
+        asked = jax.default_matmul_precision.value
+        usual = platform != "cpu" and (generation or _FIRST_WITH_BF16) >= _FIRST_WITH_BF16
+        bf16 = usual if asked in (None, "default") else asked == "bfloat16"
+        return cls(platform, "bfloat16" if bf16 else "float32", generation)
+
+    @classmethod
+    def for_device(cls, device: Any) -> "Compute":
+        is_nvidia = "cuda" in device.client.platform_version.lower()
+        generation = tuple(map(int, device.compute_capability.split("."))) if is_nvidia else None
+        return cls.for_platform(device.platform, generation)
+
+    def for_fitting(self, bits: int, width: int) -> "Compute":
+        """bf16 also on a CPU that has instructions for it, where it takes half the time."""
+        pays = self.on_cpu and bits <= _MOST_BITS and width >= _LEAST_WIDTH
+        info = Path("/proc/cpuinfo")
+        if pays and jax.default_matmul_precision.value is None and info.exists() and "avx512_bf16" in info.read_text():
+            return replace(self, precision="bfloat16")
+        return self
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.dtype(self.precision)
+
+
+def on_target_platform(function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function(compute, *arrays)` inside a caller's `jit`, where only the compiler knows the platform."""
+    cpu, accelerator = (partial(function, Compute.for_platform(platform)) for platform in ("cpu", "gpu"))
+    return jax.lax.platform_dependent(*arrays, cpu=cpu, default=accelerator)

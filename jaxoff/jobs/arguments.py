@@ -1,0 +1,100 @@
+"""From the arguments of a public function to the values that its job hands down."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import tee
+from typing import Any
+
+from jaxoff.core.config import Config, checked_config
+from jaxoff.core.errors import JaxoffError
+from jaxoff.data.samples import Workload
+from jaxoff.data.selection import check_length, select_samples
+from jaxoff.formats.source import Source
+from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.params import Params, assemble, checked_leaves
+from jaxoff.runtime.run import Run
+
+
+def as_params(tree: Any, cfg: Config) -> Params:
+    """`tree` with the model and the tokenizer that `cfg` names for it."""
+    checked_config(cfg)
+    if isinstance(cfg.model, Sequential):
+        raise JaxoffError("A model of your own can only be quantized. This function is for the built-in families.")
+    if isinstance(tree, Params):
+        params = tree
+    elif isinstance(tree, str | os.PathLike) or cfg.model is None:
+        raise JaxoffError(
+            f"params is a {type(tree).__name__}, which does not say what model it is. "
+            "Use jaxoff.load(source), or give Config(model=...) a Hub id, a config or an Architecture.sequential. "
+            'To quantize it by the method "rtn", none of these is needed.'
+        )
+    elif isinstance(cfg.model, str | os.PathLike):
+        found = Source.find(cfg.model)
+        params = Params(tree, found.config())
+        params.assets = found.assets()
+    else:
+        params = Params(tree, cfg.model)
+    if cfg.tokenizer is None:
+        return params
+    tokenizer = cfg.tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = Source.find(tokenizer).assets().required_tokenizer()
+    return assemble(dict(params), params.architecture, params.assets.with_tokenizer(tokenizer))
+
+
+def run_for(params: Params, cfg: Config, on_accelerator: bool = False) -> Run:
+    return Run(params, cfg.offload, cfg.parallel, cfg.on_event, seed=cfg.seed, on_accelerator=on_accelerator)
+
+
+def workload_of(run: Run, params: Params, cfg: Config) -> Workload:
+    if isinstance(cfg.data, Workload):  # the command reads the data once, for the plan and for the run
+        return cfg.data
+    if not cfg.e2e_epochs or cfg.tuning.seq_len == "auto":
+        return _workload(run, params, cfg)
+    data, again = tee(cfg.data) if isinstance(cfg.data, Iterator) else (cfg.data, cfg.data)
+    for_tuning = tuning_workload(run, params, replace(cfg, data=again))
+    return replace(_workload(run, params, replace(cfg, data=data)), for_tuning=for_tuning)
+
+
+def tuning_workload(run: Run, params: Params, cfg: Config) -> Workload:
+    length = cfg.seq_len if cfg.tuning.seq_len == "auto" else cfg.tuning.seq_len
+    return _workload(run, params, replace(cfg, seq_len=length, e2e_epochs=1))
+
+
+def _workload(run: Run, params: Params, cfg: Config) -> Workload:
+    architecture = params.architecture
+    if cfg.data is not None:
+        count, length = (64, 256) if run.compute.on_cpu else (128, 2048)
+        given = select_samples(params, cfg.data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
+        return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
+    if cfg.method == "rtn" and not cfg.allocates and not cfg.e2e_epochs:
+        return Workload(0, 0)
+    if not architecture.task.continues_prompt:
+        raise JaxoffError(
+            f"A {architecture.model_type} model cannot write its own calibration text. "
+            'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
+        )
+    count, length = (64, 256) if run.compute.on_cpu else (256, 512)  # shorter, since each token takes a whole walk
+    length = min(length, architecture.max_positions) if cfg.seq_len == "auto" else cfg.seq_len
+    check_length(architecture, length, "seq_len")
+    return Workload(count if cfg.samples == "auto" else cfg.samples, length)
+
+
+def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:
+    globs = [globs] if isinstance(globs, str) else list(globs)
+    for glob in globs or [""]:
+        if not any(fnmatchcase(name, glob) for name in names):
+            raise JaxoffError(f"{argument} has {glob!r}, which matches nothing. Names are like {list(names)[-2]}.")
+    return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
+
+
+def check_comparable(params: Params, reference: Params) -> None:
+    checked_leaves(reference)
+    ours, theirs = params.architecture, reference.architecture
+    if ours.vocab_size != theirs.vocab_size or type(ours.task) is not type(theirs.task):
+        raise JaxoffError(
+            f"The model ({ours.model_type}, {ours.vocab_size} tokens) and the reference ({theirs.model_type}, "
+            f"{theirs.vocab_size} tokens) do not predict the same things. Pass the model that it was made from."
+        )

@@ -1,0 +1,68 @@
+"""All that a quantization decides before its work starts, for `quantize` and `plan` alike."""
+
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+from jaxoff.algorithms.method import Method
+from jaxoff.core.config import Config
+from jaxoff.core.events import Note
+from jaxoff.data.samples import Workload
+from jaxoff.jobs.arguments import workload_of
+from jaxoff.jobs.layer_grids import grids_for
+from jaxoff.jobs.tune import place_tuning
+from jaxoff.jobs.widths import Choices, choices_for
+from jaxoff.models.params import Params, abstract_leaves
+from jaxoff.quant.grids.base import Grid
+from jaxoff.runtime.fitting.harms import batches_at_once
+from jaxoff.runtime.own_text import place_writing
+from jaxoff.runtime.run import Run
+
+_TOKENIZER_BYTES = 200 * 10**6
+_TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
+
+
+@dataclass(frozen=True)
+class Job:
+    grids: dict[str, Grid]  # provisional, where there are `choices`
+    choices: Choices | None
+    workload: Workload
+    method: Method
+    phases: dict[str, Run]  # each with its own placement
+    writing_seconds: float
+
+    @property
+    def peaks(self) -> dict[str, int]:
+        usages, journal = {name: run.usage for name, run in self.phases.items()}, self.phases["blocks"].needs.disk
+        return {
+            "device": max(usage.device for usage in usages.values()),
+            "host": max(usage.host for usage in usages.values()),
+            # Only E2E-QP runs beside the whole journal of the blocks.
+            "disk": max(usage.disk + (phase == "tuning") * journal for phase, usage in usages.items()),
+        }
+
+
+def prepare(run: Run, params: Params, cfg: Config) -> Job:
+    """Raises whatever can be known to fail."""
+    grids, workload = grids_for(params, cfg), workload_of(run, params, cfg)
+    choices = choices_for(params, grids, cfg) if cfg.allocates else None
+    grids = grids if choices is None else choices.provisional()
+    method, parallel = Method(cfg.method, cfg.training), run.parallel.without_pipeline()
+    rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
+    if rows % parallel.data and length % parallel.data:
+        run.notify(Note(f"Replicated: neither a batch's samples nor their tokens divide by {parallel.data}"))
+    if workload.from_text:
+        run = run.replace(library_bytes=_TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch")))
+
+    footprint = replace(run.footprint(params, rows, length), parallel=parallel)
+    phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
+    if workload.self_written:
+        phases["writing"], writing_seconds = place_writing(run, params, workload)
+    if cfg.allocates:
+        rows = cfg.training.rows
+        needs = replace(footprint, rows=rows).backward(min(count, batches_at_once(rows, length) * rows))
+        factoring = method.solves * phases["blocks"].needs.working  # of each layer's inputs, as in the solve
+        phases["widths"] = run.place(replace(needs, working=max(needs.working, factoring)))
+    if cfg.e2e_epochs:
+        packed = params.with_leaves(abstract_leaves(params, grids))
+        phases["tuning"] = place_tuning(run, packed, cfg, workload.for_tuning or workload)
+    return Job(grids, choices, workload, method, phases, writing_seconds)

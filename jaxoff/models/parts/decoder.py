@@ -1,0 +1,101 @@
+"""The parts of a decoder in Llama's manner, under Hugging Face's names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxoff.core.compute import Compute
+from jaxoff.models.parts.attention import Attention, split_heads
+from jaxoff.models.parts.layers import Cache, Embed, Flow, Linear, RMSNorm, activation, replace_tokens
+from jaxoff.models.parts.residual import Residual
+from jaxoff.models.parts.rope import Rope
+from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    activation: str
+    epsilon: float
+    rope: Rope
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None  # keys that a query sees, its own among them
+    score_scale: float | None = None  # by default 1 / sqrt(head_dim)
+    score_cap: float | None = None
+    norm_offset: float = 0
+    embedding_scale: float = 1
+
+    def norm(self, width: int | None = None) -> RMSNorm:
+        return RMSNorm(width or self.width, self.epsilon, self.norm_offset)
+
+
+class TokenEmbedding(nnx.Module):
+    token_table = "embed_tokens.embedding"
+
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.embed_tokens, self.factor = Embed(spec.vocab_size, spec.width, rngs=rngs), spec.embedding_scale
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return replace_tokens(flow, self.embed_tokens(flow["tokens"]) * self.factor)
+
+
+class FinalNorm(nnx.Module):
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.norm = spec.norm()
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return flow | {"hidden": self.norm(flow["hidden"])}
+
+
+class RotaryAttention(nnx.Module):
+    """Grouped-query attention, as a block's `self_attn`."""
+
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.spec, linear = spec, partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
+        self.q_proj = linear(spec.width, spec.heads * spec.head_dim)
+        self.k_proj, self.v_proj = (linear(spec.width, spec.kv_heads * spec.head_dim) for _ in range(2))
+        self.o_proj = linear(spec.heads * spec.head_dim, spec.width, use_bias=spec.output_bias)
+        if spec.qk_norm:
+            self.q_norm, self.k_norm = spec.norm(spec.head_dim), spec.norm(spec.head_dim)
+
+    def sublayer(self, block: Block, norm: str, kind: Callable[..., Sublayer] = Residual) -> Sublayer:
+        q, k, v, o = (f"self_attn.{letter}_proj" for letter in "qkvo")
+        heads, kv_heads = Axis("heads", self.spec.heads), Axis("kv_heads", self.spec.kv_heads)
+        return kind(block, norm, {q: heads, k: kv_heads, v: kv_heads}, partial(self._mix, block.compute), o, heads, v)
+
+    def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
+        spec, (q, k, v) = self.spec, (split_heads(x, self.spec.head_dim) for x in qkv)
+        if spec.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = (spec.rope.rotate(x, flow["positions"], flow["mask"].sum(axis=1)) for x in (q, k))
+        attention = Attention(compute, spec.score_scale or spec.head_dim**-0.5, spec.score_cap, spec.window)
+        return attention.causal(flow, cache, q, k, v)
+
+
+class GatedMLP(nnx.Module):
+    """As a block's `mlp`."""
+
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.act_fn, self.axis = activation(spec.activation), nnx.static(Axis("mlp", spec.mlp_width))
+        linear = partial(Linear, use_bias=spec.mlp_bias, rngs=rngs)
+        self.gate_proj, self.up_proj = (linear(spec.width, spec.mlp_width) for _ in range(2))
+        self.down_proj = linear(spec.mlp_width, spec.width)
+
+    def sublayer(self, block: Block, norm: str, kind: Callable[..., Sublayer] = Residual) -> Sublayer:
+        gate, up, down = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+        return kind(block, norm, {gate: self.axis, up: self.axis}, self._mix, down, self.axis, up)
+
+    def _mix(self, flow: Flow, cache: Any, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return self.act_fn(gate) * up

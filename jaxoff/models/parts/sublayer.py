@@ -1,0 +1,135 @@
+"""A block is a short sequence of sublayers. Each runs itself, and poses its linear layers as problems to solve.
+
+That is all that the algorithms know of a block. Layers go by their dotted names within it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxoff.core.compute import Compute
+from jaxoff.models.parts.layers import Cache, Flow
+
+
+class Axis(NamedTuple):
+    """A logical axis: what one dimension of a weight runs over."""
+
+    name: str
+    units: int  # that must stay whole, such as heads
+    fused: int = 1  # projections side by side, each over all the units
+
+
+class Terms(NamedTuple):
+    """One batch of a layer problem."""
+
+    inputs: jax.Array  # [batch, length, in], from the quantized stream
+    target: jax.Array  # what the layer should write; or if it only reads, full precision's inputs less these
+    token_weights: jax.Array  # [batch, length]
+
+
+class Problems(NamedTuple):
+    """Layer problems that are posed together, since none depends on the answer to another.
+
+    `pose(flow, before)` gets a batch of the quantized stream and of the full-precision one, before the sublayer.
+    For layers that write the sublayer's output it is `pose(flow, after, inner, token_weights)`, with the
+    full-precision stream after the sublayer, and how much each token's error counts there.
+    """
+
+    layers: tuple[tuple[str, ...], ...]  # for each problem, the layers that read its inputs
+    pose: Callable[..., Sequence[Terms]]
+    writes: bool = False
+
+
+class Folding(NamedTuple):
+    """Channels that may be divided by any factors where they are made, if their readers' rows are multiplied."""
+
+    makers: tuple[str, ...]  # weights, whose last axis runs over the channels. The first is a vector, or absent.
+    readers: tuple[str, ...]  # kernels
+    units: int = 1  # of the channels, such as heads
+    sharing: int = 1  # so many runs of a reader's rows read each unit
+    offset: float = 0  # that is added to the first maker before its use
+    balances: bool = True  # false where evening out the weights does harm
+
+
+@dataclass(frozen=True)
+class Sublayer(ABC):
+    block: "Block"
+    norm: str
+
+    @property
+    @abstractmethod
+    def problems(self) -> tuple[Problems, ...]:
+        """In order of use."""
+
+    @property
+    @abstractmethod
+    def axes(self) -> dict[str, tuple[Axis | None, Axis | None]]:
+        """Of each layer's rows and columns."""
+
+    @abstractmethod
+    def inner(self, flow: Flow, cache: Cache | None = None) -> Any:
+        """What the layers that write the output read."""
+
+    @abstractmethod
+    def finish(self, flow: Flow, inner: Any) -> Flow: ...
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return self.finish(flow, self.inner(flow, cache))
+
+    def normalize(self, flow: Flow) -> jax.Array:
+        return self.block.part(self.norm)(flow["hidden"])
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(layer for problems in self.problems for layers in problems.layers for layer in layers)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The modules that no other sublayer uses."""
+        return (self.norm, *self.layers)
+
+    @property
+    def attends(self) -> bool:
+        return any(axis and axis.name == "heads" for pair in self.axes.values() for axis in pair)
+
+    @property
+    def probed(self) -> tuple[str, ...]:
+        """The layers for which it pays to measure which directions of their outputs matter."""
+        return ()
+
+    def probe(self, flow: Flow) -> tuple[Callable[[dict[str, jax.Array]], jax.Array], dict[str, jax.Array]]:
+        """What the sublayer adds to the stream, as a function of those layers' outputs; and these."""
+        raise NotImplementedError
+
+    def output_directions(self, sensitivity: jax.Array) -> jax.Array:
+        """For the layers that write, from the residual stream's [width, width] matrix of directions that matter."""
+        return sensitivity
+
+    def foldings(self) -> tuple[Folding, ...]:
+        return ()
+
+    def folded_channels(self, flow: Flow, inner: Any) -> Sequence[jax.Array]:
+        """For each folding, what its readers read."""
+        return ()
+
+
+class Block(nnx.Module):
+    compute = Compute()  # `Blueprint.bind` sets these two
+    interleaved = 1  # a fused layer's columns come in so many runs, each with its share of every projection
+
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        raise NotImplementedError
+
+    def part(self, name: str) -> Any:
+        return reduce(getattr, name.split("."), self)
+
+    def linear(self, name: str, inputs: jax.Array) -> jax.Array:
+        return self.part(name)(inputs, self.compute)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return reduce(lambda flow, sublayer: sublayer(flow, cache), self.sublayers(), flow)

@@ -1,0 +1,178 @@
+"""One block from start to end: the candidates that a method makes, and the held-out choice among them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.algorithms import block_ap, rescaling
+from jaxoff.algorithms.loss import error_sums, relative_distance
+from jaxoff.algorithms.method import Method
+from jaxoff.algorithms.solve import ANNEALING_STEPS
+from jaxoff.core.compute import Compute
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Blueprint
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.parallel.table import constrain_weights
+from jaxoff.quant.grids.base import Grid, Latent
+from jaxoff.quant.qarray import plain_latent, round_to_nearest
+from jaxoff.runtime.fitting.solve import solve_block, trace_sublayers
+from jaxoff.runtime.store import Store, first_tokens, fold
+from jaxoff.runtime.tiers import to_device, to_host
+from jaxoff.runtime.walk import Visit, bind_sharded, run_stage, unpack_kernels
+
+
+@dataclass
+class Streams:
+    """The same samples through the full-precision model and through the quantized one, up to one stage."""
+
+    reference: Store
+    quantized: Store
+
+
+class Candidate(NamedTuple):
+    weights: Leaves  # packed
+    errors: dict[str, float]  # by kernel: its distance from the one that it stands for, over that one's norm
+    trained: bool = False
+    outputs: Store | None = None  # for the training samples, where they came by the way
+    loss: Any = None  # on the held-out samples, if there are any
+
+
+@dataclass(frozen=True)
+class BlockFit:
+    visit: Visit
+    grids: Mapping[str, Grid]  # by kernel
+    method: Method
+    scarcity: jax.Array  # of the tokens; see `quant.solver`
+    sensitivity: jax.Array | None  # [width, width]: how much each direction of the residual stream matters
+
+    def fit(self, train: Streams, held_out: Streams) -> tuple[Candidate, float | None]:
+        """The best candidate, and plain rounding's loss. All the streams advance past the block."""
+        blueprint, weights, training = self.visit.blueprint, self.visit.weights, self.method.training
+        rounded = {name: round_to_nearest(weights[name], grid) for name, grid in self.grids.items()}
+        best = self._candidate(weights | rounded, weights)
+        del rounded
+        if not len(held_out.reference):
+            return best, None
+        held_out.reference = advance(blueprint, weights, held_out.reference)
+
+        def score(candidate: Candidate) -> tuple[Candidate, Store]:
+            outputs = advance(blueprint, candidate.weights, held_out.quantized)
+            add = partial(_add_error_sums, training.loss, blueprint.compute, self.sensitivity)
+            error, count = fetch_whole(fold(add, None, outputs, held_out.reference))
+            waiting = to_host(candidate.weights)  # the training needs the room
+            return candidate._replace(weights=waiting, loss=float(error / count)), outputs
+
+        best, held_outputs = score(best)
+        plain_loss, stale_epochs = best.loss, 0
+        for candidate, outputs in map(score, self._candidates(train)):
+            stale_epochs = 0 if candidate.loss < best.loss else stale_epochs + candidate.trained
+            if candidate.loss < best.loss:
+                best, held_outputs = candidate, outputs
+            if (not math.isfinite(candidate.loss) and candidate.trained) or 0 < training.early_stop <= stale_epochs:
+                break
+
+        best = best._replace(weights=to_device(best.weights))
+        train.quantized = best.outputs or advance(blueprint, best.weights, train.quantized)
+        held_out.quantized = held_outputs
+        return best, plain_loss
+
+    def _candidate(self, packed: Leaves, weights: Leaves, **facts: Any) -> Candidate:
+        distances = ((name, relative_distance(packed[name], to_device(weights[name]))) for name in self.grids)
+        return Candidate(packed, {name: float(fetch_whole(distance)) for name, distance in distances}, **facts)
+
+    def _candidates(self, train: Streams) -> Iterator[Candidate]:
+        """Advances the full-precision stream on the way."""
+        blueprint, weights, grids, method = self.visit.blueprint, self.visit.weights, self.grids, self.method
+        inputs, solves = train.reference, method.solves and grids
+        trace = trace_sublayers(blueprint, weights, inputs) if solves else [advance(blueprint, weights, inputs)]
+        train.reference = trace[-1]
+        if method.name == "rtn" or not grids:
+            return
+        if solves or rescaling.smooths(grids):
+            weights = rescale_block(blueprint, weights, grids, inputs)
+        weights = weights | to_host({name: weights[name] for name in grids})  # each is needed only for a moment
+        if solves:
+            known: Leaves = {
+                "scarcity": self.scarcity,
+                "sensitivity": self.sensitivity,
+                "steps": ANNEALING_STEPS[method.name],
+            }
+            start, packed, outputs = solve_block(
+                blueprint, weights, grids, inputs=train.quantized, trace=trace, with_outputs=not method.trains, **known
+            )
+            yield self._candidate(packed, weights, outputs=outputs)
+            del packed
+        else:
+            start = {name: plain_latent(to_device(weights[name]), grid) for name, grid in grids.items()}
+        del trace, inputs
+        if method.trains:
+            yield from self._train(weights, start, train)
+
+    def _train(self, weights: Leaves, start: dict[str, Latent], train: Streams) -> Iterator[Candidate]:
+        """Block-AP's result after each epoch. `start` is used up, so that its memory serves the training."""
+        blueprint, training = self.visit.blueprint, self.method.training
+        vectors = tuple(name for name in self.visit.stage.own if name.endswith((".scale", ".bias")))
+        recipe = block_ap.Recipe(tuple(self.grids.items()), vectors, training, len(train.quantized), blueprint.compute)
+        anchors = block_ap.anchors_of(weights, start)
+        state = _first_state(blueprint, recipe, anchors, start)
+        start.clear()
+        for _ in range(block_ap.epochs_of(training)):
+            step = partial(train_step, blueprint, recipe, anchors, self.sensitivity)
+            state = fold(step, state, train.quantized, train.reference)
+            yield self._candidate(block_ap.pack_block(recipe, anchors, state[0]), weights, trained=True)
+
+
+def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:
+    return flows.map(partial(run_stage, blueprint, unpack_kernels(blueprint, weights))) if len(flows) else flows
+
+
+def rescale_block(blueprint: Blueprint, weights: Leaves, grids: Mapping[str, Grid], flows: Store) -> Leaves:
+    if blueprint.adapted:  # an adapter is made for the channels as they are
+        return weights
+    smooths = rescaling.smooths(grids)
+    some = flows if smooths else first_tokens(flows, rescaling.BALANCING_TOKENS)
+    sizes = fold(partial(_add_channel_sizes, blueprint, smooths, unpack_kernels(blueprint, weights)), None, some)
+    return _rescale(blueprint, smooths, tuple(grids), weights, sizes)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _add_channel_sizes(blueprint: Blueprint, smooths: bool, weights: Leaves, sizes: Any, flow: Flow) -> Any:
+    return rescaling.add_channel_sizes(bind_sharded(blueprint, weights).sublayers(), smooths, sizes, flow)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _rescale(blueprint: Blueprint, smooths: bool, quantized: tuple[str, ...], weights: Leaves, sizes: Any) -> Leaves:
+    return constrain_weights(blueprint.axes, rescaling.rescale(blueprint.sublayers, smooths, quantized, weights, sizes))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _first_state(blueprint: Blueprint, recipe: block_ap.Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Any:
+    return constrain_weights(blueprint.axes, block_ap.first_state(recipe, anchors, start))
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
+def train_step(
+    blueprint: Blueprint,
+    recipe: block_ap.Recipe,
+    anchors: Leaves,
+    sensitivity: Any,
+    state: Any,
+    flow: Flow,
+    target: Flow,
+) -> Any:
+    def forward(weights: Leaves) -> Flow:
+        return bind_sharded(blueprint, weights)(flow)
+
+    return constrain_weights(blueprint.axes, block_ap.step(recipe, anchors, state, forward, target, sensitivity))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _add_error_sums(kind: str, compute: Compute, sensitivity: Any, sums: Any, output: Flow, target: Flow) -> Any:
+    new = error_sums(output, target, kind, sensitivity, compute)
+    return new if sums is None else jax.tree.map(jnp.add, sums, new)

@@ -1,0 +1,81 @@
+"""E2E-QP's walks: forward and back through the quantized model, with held-out samples choosing the result."""
+
+import math
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxoff.algorithms.e2e_qp import Scales, log_scale_gradient
+from jaxoff.core.config import Training, Tuning
+from jaxoff.core.events import Note, Progress, Tuned
+from jaxoff.models.params import Params, checked_leaves
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.parallel.submesh import host_device
+from jaxoff.quant.qarray import is_quantized
+from jaxoff.runtime.backward import backward
+from jaxoff.runtime.objectives import Objective
+from jaxoff.runtime.run import Run
+from jaxoff.runtime.scoring import score
+
+CHECKS_PER_EPOCH = 4  # of the held-out loss. Each also saves the state.
+
+
+def train_scales(
+    run: Run, *, params: Params, teacher: Params | None, tuning: Tuning, training: Training, epochs: int
+) -> tuple[dict[str, np.ndarray], Tuned]:
+    """The best scales, by kernel. Without a teacher the loss is the next token's."""
+    leaves, architecture = checked_leaves(params), params.architecture
+    kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf) and name not in architecture.tables}
+    train, held_out = (list(part.batches(training.rows)) for part in run.split_samples(training.validation))
+    per_epoch = math.ceil(len(train) / tuning.accumulate)
+    steps, teacher_head = per_epoch * epochs, None if teacher is None else run.head(teacher)
+
+    def run_teacher(batches: Any) -> Any:
+        """Its head and final flows. It walks once, so its weights stay where they are."""
+        if teacher is None:
+            return None
+        chain = run.replace(placement=replace(run.placement, weights="disk")).chain(teacher)
+        return teacher_head, chain.forward(run.first_flows(architecture, batches), "Running the reference", run.notify)
+
+    train_targets, held_targets = run_teacher(train), run_teacher(held_out)
+    chain, head = run.chain(params), run.head(params)
+    first = {name: (fetch_whole(kernel.scales), kernel.grid) for name, kernel in kernels.items()}
+    scales = Scales(first, tuning, steps, host_device())  # at 70B its state is gigabytes, and its arithmetic slight
+
+    def held_out_loss() -> float:
+        scores = score(held_out, (head, chain.forward(run.first_flows(architecture, held_out))), held_targets)
+        return math.log(scores.perplexity) if scores.kl is None else scores.kl
+
+    if saved := run.journal.latest_state():
+        progress, (best, *state) = saved
+        scales.restore(state)
+        run.notify(Note(f"Resuming: {progress['step']} of {steps} steps are finished already, in {run.journal.folder}"))
+    else:
+        best, progress = scales.logs, {"step": 0} | dict.fromkeys(("loss_before", "loss_after"), held_out_loss())
+
+    targets: Any = None
+    gradients: dict[str, np.ndarray] = {}
+
+    def keep(name: str, gradient: jax.Array, kernel: Any) -> None:
+        gradients[name] = fetch_whole(log_scale_gradient(gradient, kernel))
+
+    for step in range(progress["step"], steps):
+        run.notify(Progress("Tuning scales", step, steps))
+        start = step % per_epoch * tuning.accumulate
+        if train_targets is not None and (targets is None or start == 0):
+            targets = islice(train_targets[1], start, None)
+        batches, chain.scales = train[start : start + tuning.accumulate], scales.scales_at(scales.logs)
+        objective = Objective(head, batches, train_targets and (train_targets[0], targets))
+        backward(chain, run.first_flows(architecture, batches), objective, kernels, keep)
+        scales.step(gradients)
+        if (step + 1) % math.ceil(per_epoch / CHECKS_PER_EPOCH) == 0 or step + 1 == steps:
+            chain.scales, progress["step"] = scales.scales_at(scales.logs), step + 1
+            if (loss := held_out_loss()) < progress["loss_after"]:
+                best, progress["loss_after"] = scales.logs, loss
+            run.journal.save_state(progress, [best, *jax.device_get(jax.tree.leaves(scales.state))])
+    run.notify(Progress("Tuning scales", steps, steps))
+    kind = "next_token" if teacher is None else "kl"
+    return scales.scales_at(best), Tuned(kind, progress["loss_before"], progress["loss_after"], steps)

@@ -1,0 +1,171 @@
+"""Feeds the solve: one pass over the stored streams for each batch of layer problems that a sublayer poses."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.algorithms.loss import token_weights
+from jaxoff.algorithms.solve import PROBING_TOKENS, Moments, add_moments, probe_gradients, residual_of
+from jaxoff.models.names import Leaves
+from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Blueprint
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.parallel.submesh import Submesh
+from jaxoff.parallel.table import constrain_batch, split_tokens
+from jaxoff.quant.grids.base import Grid, Latent
+from jaxoff.quant.matmul import transposed_product
+from jaxoff.quant.qarray import pack_latent
+from jaxoff.quant.solver import input_hessian, output_hessian, remaining_share, solve_layer
+from jaxoff.runtime.store import HostStore, Store, first_tokens, fold
+from jaxoff.runtime.tiers import to_device
+from jaxoff.runtime.walk import bind_sharded, unpack_kernels
+
+
+def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list[Store]:
+    """`flows` before each sublayer, and after the last."""
+    trace, weights = [flows], unpack_kernels(blueprint, weights)
+    for index in range(len(blueprint.sublayers)):
+        trace.append(trace[-1].map(partial(_through, blueprint, index, weights)))
+    return trace
+
+
+def solve_block(
+    blueprint: Blueprint,
+    weights: Leaves,
+    grids: Mapping[str, Grid],
+    *,
+    inputs: Store,
+    trace: Sequence[Store],
+    scarcity: jax.Array,
+    sensitivity: jax.Array | None,
+    steps: int,
+    with_outputs: bool,
+) -> tuple[dict[str, Latent], Leaves, Store | None]:
+    """The latents of the kernels that `grids` names, the weights with those packed, and perhaps their outputs.
+
+    Those kernels may wait on the host. `inputs` is the quantized stream, and `trace` the full-precision one.
+    """
+    submesh, dtype, latents, packed = inputs.submesh, blueprint.compute.dtype, dict[str, Latent](), dict(weights)
+    current = unpack_kernels(blueprint, to_device(weights))
+    importance = HostStore(submesh).fill(map(token_weights, trace[-1]))  # one number a token, like the tokens
+    # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them itself.
+    inner_dtype = jnp.float32 if any(grid.activation_bits for grid in grids.values()) else dtype
+
+    def solve(layers: Sequence[str], all_moments: list[Moments], writes: bool, directions: Leaves) -> None:
+        moments, names = all_moments.pop(0), [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids]
+        own = weights | to_device({name: weights[name] for name in names})
+        residuals = {name: residual_of(moments, blueprint.adapted_kernel(own, name), writes) for name in names}
+        gram = moments.gram
+        del moments  # the inversion is the peak of a wide layer's memory
+        reading = input_hessian(gram, scarcity).astype(dtype)
+        for name in names:
+            writing = output_hessian(directions[name]).astype(dtype) if name in directions else None
+            weight, residual = submesh.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
+            latent = solve_layer(weight, residual, reading, writing, scarcity, steps, grids[name])
+            latents[name] = submesh.weight(blueprint.axes[name], latent)
+            del weight, residual, latent
+            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latents[name], grids[name]))
+            current.update(unpack_kernels(blueprint, {name: packed[name]}))
+
+    for index, sublayer in enumerate(blueprint.sublayers):
+        directions, inner = _probe(blueprint, index, current, trace[index]), None
+        for number, problems in enumerate(sublayer.problems):
+            stores, kernels = [inputs, trace[index]], [f"{name}.kernel" for names in problems.layers for name in names]
+            if problems.writes:
+                inner = inputs.map(partial(_inner, blueprint, index, inner_dtype, current))
+                stores = [inputs, trace[index + 1], inner, importance]
+                if sensitivity is not None:
+                    directions = dict.fromkeys(kernels, _output_directions(blueprint, index, current, sensitivity))
+            if not grids.keys().isdisjoint(kernels):
+                all_moments = _measure(blueprint, (index, number), current, submesh, *stores)
+                for layers in problems.layers:
+                    solve(layers, all_moments, problems.writes, directions)
+        if inner and (with_outputs or index + 1 < len(blueprint.sublayers)):
+            inputs = inputs.empty_like().fill(map(partial(_finish, blueprint, index, current), inputs, inner))
+        del stores
+    return latents, packed, inputs if with_outputs else None
+
+
+def remaining_shares(
+    blueprint: Blueprint, weights: Leaves, trace: Sequence[Store], scarcity: float
+) -> Iterator[tuple[str, float]]:
+    """For each layer, the share of plain rounding's error that the solve is expected to leave."""
+    submesh, weights = trace[0].submesh, unpack_kernels(blueprint, weights)
+    importance = HostStore(submesh).fill(map(token_weights, trace[-1]))
+    for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace, strict=False)):
+        for number, problems in enumerate(sublayer.problems):
+            inner = map(partial(_inner, blueprint, index, blueprint.compute.dtype, weights), flows)
+            stores = (flows, flows, inner, importance) if problems.writes else (flows, flows)
+            all_moments = _measure(blueprint, (index, number), weights, submesh, *stores)
+            for layers, moments in zip(problems.layers, all_moments, strict=True):
+                share = float(fetch_whole(remaining_share(moments.gram, submesh.whole(np.float32(scarcity)))))
+                yield from ((layer, share) for layer in layers)
+
+
+def _measure(
+    blueprint: Blueprint, at: tuple[int, int], weights: Leaves, submesh: Submesh, *stores: Iterable[Any]
+) -> list[Moments]:
+    """`at` counts the sublayer, and its batch of problems."""
+    problems = blueprint.sublayers[at[0]].problems[at[1]]
+    shapes = (blueprint.shapes[f"{layers[0]}.kernel"] for layers in problems.layers)
+    start = [
+        Moments(submesh.partial_sums((rows, rows)), submesh.partial_sums((rows, columns if problems.writes else rows)))
+        for rows, columns in shapes
+    ]
+    return _sum_parts(fold(partial(_accumulate, blueprint, at, weights), start, *stores))
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _accumulate(blueprint: Blueprint, at: tuple[int, int], weights: Leaves, totals: list[Moments], *batch: Any) -> Any:
+    posed = bind_sharded(blueprint, weights).sublayers()[at[0]].problems[at[1]].pose(*batch)
+    posed = jax.tree.map(partial(split_tokens, parts=len(totals[0].gram)), posed)
+    return [add_moments(total, terms, blueprint.compute) for total, terms in zip(totals, posed, strict=True)]
+
+
+def _probe(blueprint: Blueprint, index: int, weights: Leaves, flows: Store) -> Leaves:
+    """By kernel, the matrix of the directions of its output that matter to the sublayer."""
+    shapes = {f"{name}.kernel": blueprint.shapes[f"{name}.kernel"] for name in blueprint.sublayers[index].probed}
+    if not shapes:
+        return {}
+    start = {name: flows.submesh.partial_sums((columns, columns)) for name, (_, columns) in shapes.items()}
+    some = first_tokens(flows, PROBING_TOKENS * next(iter(shapes.values()))[0])
+    total, _ = fold(partial(_add_probes, blueprint, index, weights), (start, flows.submesh.whole(np.int32(0))), some)
+    return _sum_parts(total)
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _add_probes(blueprint: Blueprint, index: int, weights: Leaves, state: Any, flow: Flow) -> Any:
+    total, seen = state
+    for layer, gradient in probe_gradients(bind_sharded(blueprint, weights).sublayers()[index], flow, seen).items():
+        gradient = split_tokens(gradient, len(total[f"{layer}.kernel"]))
+        total[f"{layer}.kernel"] += transposed_product(gradient, gradient, blueprint.compute)
+    return total, seen + jnp.int32(len(flow["mask"]))
+
+
+@partial(jax.jit, donate_argnums=0)
+def _sum_parts(tree: Any) -> Any:
+    return jax.tree.map(lambda parts: parts.sum(axis=0), tree)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _through(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow) -> Flow:
+    return constrain_batch(bind_sharded(blueprint, weights).sublayers()[index](flow))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _inner(blueprint: Blueprint, index: int, dtype: Any, weights: Leaves, flow: Flow) -> Any:
+    return jax.tree.map(lambda x: x.astype(dtype), bind_sharded(blueprint, weights).sublayers()[index].inner(flow))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _finish(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, inner: Any) -> Flow:
+    return constrain_batch(bind_sharded(blueprint, weights).sublayers()[index].finish(flow, inner))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _output_directions(blueprint: Blueprint, index: int, weights: Leaves, sensitivity: jax.Array) -> jax.Array:
+    return blueprint.bind(weights).sublayers()[index].output_directions(sensitivity)

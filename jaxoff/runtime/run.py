@@ -1,0 +1,132 @@
+"""What every job sets up before its work: devices, precision, a placement within the budget, journal and samples."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from copy import copy
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from jaxoff.core.compute import Compute
+from jaxoff.core.config import Offload
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import Listener, Note, ignore
+from jaxoff.core.parallel import Parallel
+from jaxoff.data.samples import Samples, Workload
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.params import Params, checked_leaves
+from jaxoff.models.stage import Stage
+from jaxoff.parallel import hosts
+from jaxoff.parallel.choice import parallel_for
+from jaxoff.parallel.submesh import submeshes_of, working_device
+from jaxoff.runtime import folders
+from jaxoff.runtime.budget import Needs, Usage, place, return_freed_memory
+from jaxoff.runtime.footprint import Footprint
+from jaxoff.runtime.identity import job_folder
+from jaxoff.runtime.journal import Journal
+from jaxoff.runtime.own_text import write_samples
+from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
+from jaxoff.runtime.store import DeviceStore, HostStore, Store
+from jaxoff.runtime.tiers import Placement
+from jaxoff.runtime.walk import Chain, Head, groups_of
+
+Result = TypeVar("Result")
+_ATTEMPTS = 4
+
+
+class Run:
+    """`place`, `open_journal` and `walk` each hand on a copy that knows more.
+
+    `on_accelerator` asks for one where this machine has none. Such a run can only be planned.
+    """
+
+    needs: Needs  # these three come with `place`
+    placement: Placement
+    usage: Usage
+    journal: Journal  # these two with `open_journal`
+    samples: Samples | None = None
+    library_bytes = 0  # of the host's memory, for those that the job has loaded
+    store: Store  # within `walk`: an empty one, from which the others are made
+
+    def __init__(
+        self,
+        params: Params,
+        offload: Offload | None = None,
+        parallel: Parallel | None = None,
+        on_event: Listener | None = None,
+        *,
+        seed: int = 0,
+        on_accelerator: bool = False,
+    ) -> None:
+        if not isinstance(offload, Offload | None):
+            raise JaxoffError(f"offload is {offload!r}; expected a jaxoff.Offload.")
+        self.offload, self.notify, self.seed = offload or Offload(), on_event or ignore, seed
+        self.root, here = folders.root_of(self.offload), Compute.for_device(working_device())
+        self.elsewhere = on_accelerator and here.on_cpu
+        self.compute = Compute.for_platform("gpu") if self.elsewhere else here
+        self.parallel = (parallel or Parallel()) if self.elsewhere else parallel_for(params, parallel, self.notify)
+
+    def replace(self, **changes: Any) -> "Run":
+        vars(run := copy(self)).update(changes)
+        return run
+
+    def footprint(self, params: Params, rows: int, length: int, stages: Sequence[Stage] | None = None) -> Footprint:
+        return Footprint(params.architecture, checked_leaves(params), rows, length, self.compute, self.parallel, stages)
+
+    def place(self, needs: Needs) -> "Run":
+        """Raises if the job cannot fit."""
+        needs = replace(needs, host=needs.host + self.library_bytes)
+        placement, usage = place(needs, self.offload, self.compute.on_cpu, self.elsewhere)
+        hosts.check_same(repr(placement), "Parallel or Offload")
+        return self.replace(needs=needs, placement=placement, usage=usage)
+
+    @contextmanager
+    def open_journal(
+        self, params: Params, identity: list[Any], workload: Workload, *, blocks: int, disk_bytes: int = 0
+    ) -> Iterator["Run"]:
+        """Find the job's earlier work by `identity`, and then the samples, which `params` may have to write."""
+        folder = job_folder(self.root, identity)
+        folders.check_disk(folder, max(disk_bytes, self.usage.disk))
+        with folders.hold_job_folder(folder), closing(Journal(folder, params.assets.name, blocks)) as journal:
+            self.notify(Note(f"Placement: {self.placement}"))
+            if journal.blocks:
+                self.notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {folder}"))
+            run = self.replace(journal=journal)
+            yield run.replace(samples=write_samples(run, params, workload) if workload.self_written else workload.given)
+
+    def walk(self, work: Callable[["Run"], Result]) -> Result:
+        """Call `work` with a store on the placement's tier; and again if spill got damaged."""
+        submesh, tier = submeshes_of(self.placement.parallel)[0], self.placement.activations
+        if journal := getattr(self, "journal", None):
+            journal.record_compute(asdict(self.compute))
+        if tier != "disk":
+            return work(self.replace(store=DeviceStore(submesh) if tier == "device" else HostStore(submesh)))
+        with ExitStack() as stack:
+            folder = journal.folder if journal else stack.enter_context(folders.scratch(self.root))
+            if not journal:
+                folders.check_disk(folder, self.usage.disk)
+            for _ in range(_ATTEMPTS):
+                with closing(Spill(folder / folders.SPILL, self.placement.prefetch)) as spill:
+                    try:
+                        return work(self.replace(store=DiskStore(submesh, spill)))
+                    except DamagedSpillError as damage:
+                        if hosts.is_multiprocess():  # the others are in the middle of the walk
+                            raise JaxoffError(f"{damage} Run the job again; finished blocks are kept.") from damage
+                        self.notify(Note(f"{damage} They are computed again."))
+        raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")
+
+    def chain(self, params: Params, stages: Sequence[Stage] | None = None, groups: Any = None) -> Chain:
+        """By default of all the model's stages, in groups of the placement's size."""
+        if self.offload.host_memory is not None:
+            return_freed_memory()  # process-wide, so only now that weights begin to move, and never for a plan
+        groups = groups or groups_of(stages or params.architecture.stages, self.placement.blocks_per_group)
+        return Chain(params, self.placement, self.compute, groups)
+
+    def head(self, params: Params) -> Head:
+        return Head(params, self.placement, self.compute)
+
+    def first_flows(self, architecture: Architecture, batches: Iterable[Any]) -> Store:
+        return self.store.empty_like().fill(map(architecture.task.first_flow, batches))
+
+    def split_samples(self, validation: float) -> tuple[Samples, Samples]:
+        assert self.samples is not None
+        return self.samples.split(validation, self.seed)
