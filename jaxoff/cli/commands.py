@@ -18,27 +18,11 @@ import typer
 import jaxoff
 from jaxoff.cli import cluster
 from jaxoff.cli.console import show_events
-from jaxoff.cli.flags import (
-    Data,
-    Format,
-    OffloadDir,
-    Samples,
-    Seed,
-    SeqLen,
-    data_from,
-    number_or_word,
-    option,
-    takes_config,
-    takes_offload,
-    takes_parallel,
-    takes_tuning,
-    without_nones,
-)
+from jaxoff.cli.flags import option, takes_config
 from jaxoff.core.checks import check_integer
-from jaxoff.core.config import Config, Offload, Training, Tuning, cache_home
+from jaxoff.core.config import Config, Offload, cache_home
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Note
-from jaxoff.core.parallel import Parallel
 from jaxoff.core.plots import check_can_draw
 from jaxoff.core.sizes import format_bytes
 
@@ -56,10 +40,11 @@ Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.
 Overwrite = Annotated[bool, option("Replace a model that is already in OUT.", "--overwrite")]
 Plot = Annotated[Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")]
 Json = Annotated[bool, option("Print JSON.", "--json")]
+_SAMPLING = ("data", "samples", "seq_len", "seed")
 
 
 @app.command()
-@takes_config
+@takes_config()
 def quantize(
     model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False, plot: Plot = None
 ) -> None:
@@ -93,7 +78,7 @@ def quantize(
 
 
 @app.command()
-@takes_config
+@takes_config()
 def plan(
     model: Model,
     cfg: Config,
@@ -109,24 +94,13 @@ def plan(
 
 
 @app.command()
-@takes_offload
-@takes_parallel
-@takes_tuning
+@takes_config(*_SAMPLING, "tuning", "training.batch_size", "training.validation", "format", "offload", "parallel")
 def tune(
     model: Model,
     out: Out,
-    offload: Offload,
-    parallel: Parallel | None,
-    tuning: Tuning,
+    cfg: Config,
     reference: Annotated[str | None, option("The full-precision model, for the KL loss.")] = None,
-    data: Data = None,
-    samples: Samples = "auto",
-    seq_len: SeqLen = "auto",
     e2e_epochs: Annotated[int, option("Passes over the samples.", panel="E2E-QP")] = 1,
-    batch_size: Annotated[int, option("Samples per batch.", panel="E2E-QP")] = 1,
-    validation: Annotated[float, option("The share of samples held out.", panel="E2E-QP")] = Training.validation,
-    seed: Seed = 0,
-    format: Format = "auto",
     revision: Revision = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -139,29 +113,18 @@ def tune(
     from jaxoff.parallel.hosts import run_on_first
 
     check_integer("--e2e-epochs", e2e_epochs, 1)
-    cfg = Config(
-        data=data_from(data),
-        samples=number_or_word(samples),
-        seq_len=number_or_word(seq_len),
-        seed=seed,
-        e2e_epochs=e2e_epochs,
-        training=Training(batch_size=batch_size, validation=validation),
-        tuning=tuning,
-        offload=offload,
-        parallel=parallel,
-    )
     _check_spares_inputs(cfg, out)
     params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
     if teacher is not None:
         run_on_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
-    run_on_first(lambda: checked_export(params, out, format, overwrite))
+    run_on_first(lambda: checked_export(params, out, cfg.format, overwrite))
     with show_events() as listener:
-        tuned = jaxoff.tune(params, cfg, teacher, on_event=listener)
-    _export(tuned, out, format, overwrite)
+        tuned = jaxoff.tune(params, replace(cfg, e2e_epochs=e2e_epochs), teacher, on_event=listener)
+    _export(tuned, out, cfg.format, overwrite)
 
 
 @app.command("lora-ga")
-@takes_config
+@takes_config()
 def lora_ga(
     model: Model,
     out: Out,
@@ -196,14 +159,14 @@ def lora_ga(
 
 
 @app.command()
+@takes_config("offload.dir")
 def cache(
-    clean: Annotated[bool, option("Remove those that no running job holds.", "--clean")] = False,
-    offload_dir: OffloadDir = None,
+    cfg: Config, clean: Annotated[bool, option("Remove those that no running job holds.", "--clean")] = False
 ) -> None:
     """List the work folders of jobs that are running, or stopped, or were never exported."""
     from jaxoff.runtime import folders
 
-    root = folders.root_of(Offload(dir=offload_dir))
+    root = folders.root_of(cfg.offload)
     found = folders.work_folders(root)
     for folder in found:
         state = "removed" if clean and folders.remove(folder.path) else folder.state
@@ -213,31 +176,25 @@ def cache(
 
 
 @app.command()
-@takes_offload
-@takes_parallel
+@takes_config(*_SAMPLING, "offload", "parallel")
 def evaluate(
     model: Model,
-    offload: Offload,
-    parallel: Parallel | None,
-    data: Data = None,
+    cfg: Config,
     tasks: Annotated[str | None, option("lm-eval's tasks, or their YAML files, with commas between.")] = None,
     reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
-    samples: Samples = "auto",
-    seq_len: SeqLen = "auto",
-    seed: Seed = 0,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity on --data, or scores on --tasks. All of either is used unless --samples is given."""
-    if (data is None) == (tasks is None) or (tasks and reference):
+    if (cfg.data is None) == (tasks is None) or (tasks and reference):
         raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
     if tasks is not None:
         from jaxoff.jobs.lm_eval_tasks import task_scores
         from jaxoff.parallel.hosts import is_multiprocess
 
-        if parallel is not None or offload != Offload() or is_multiprocess():
+        if cfg.parallel is not None or cfg.offload != Offload() or is_multiprocess():
             raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
-        scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), number_or_word(samples), seed)
+        scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), cfg.samples, cfg.seed)
         rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
         if as_json:
             print(json.dumps(scores))
@@ -245,69 +202,52 @@ def evaluate(
             _print_table(rows)
         return
     with show_events() as listener:
-        result = jaxoff.evaluate(
-            jaxoff.load(model, revision=revision),
-            data_from(data),
-            reference=jaxoff.load(reference) if reference else None,
-            samples=number_or_word(samples),
-            seq_len=number_or_word(seq_len),
-            seed=seed,
-            offload=offload,
-            parallel=parallel,
-            on_event=listener,
-        )
+        params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
+        options = _fields(cfg, *_SAMPLING, "offload", "parallel")
+        result = jaxoff.evaluate(params, reference=teacher, on_event=listener, **options)
     if as_json:
-        print(json.dumps(without_nones(**asdict(result))))
+        print(json.dumps({name: value for name, value in asdict(result).items() if value is not None}))
     else:
         _print_table(result.summary())
 
 
 @app.command()
-@takes_offload
-@takes_parallel
+@takes_config("seed", "offload", "parallel")
 def generate(
     model: Model,
-    offload: Offload,
-    parallel: Parallel | None,
+    cfg: Config,
     prompt: Annotated[str, typer.Argument(help="The text to continue.", metavar="PROMPT")],
     max_new_tokens: Annotated[int, option("The most tokens to write.")] = 32,
     temperature: Annotated[float, option("0 is greedy.")] = 0.0,
     chat: Annotated[bool, option("Send PROMPT as a user's message, through the chat template.", "--chat")] = False,
-    seed: Seed = 0,
     revision: Revision = None,
 ) -> None:
     """Print what the model writes after PROMPT."""
     params = jaxoff.load(model, revision=revision)
     message = [{"role": "user", "content": prompt}] if chat else prompt
-    print(
-        jaxoff.generate(
-            params,
-            message,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            seed=seed,
-            offload=offload,
-            parallel=parallel,
-        )
-    )
+    options = _fields(cfg, "seed", "offload", "parallel")
+    print(jaxoff.generate(params, message, max_new_tokens=max_new_tokens, temperature=temperature, **options))
 
 
 @app.command()
-def export(
-    model: Model, out: Out, format: Format = "auto", revision: Revision = None, overwrite: Overwrite = False
-) -> None:
+@takes_config("format")
+def export(model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False) -> None:
     """Write a model in another format."""
-    _export(jaxoff.load(model, revision=revision), out, format, overwrite)
+    _export(jaxoff.load(model, revision=revision), out, cfg.format, overwrite)
 
 
 @app.command()
 def inspect(model: Model, revision: Revision = None, as_json: Json = False, plot: Plot = None) -> None:
-    """Show a model's size, its layers' schemes, and the figures of the run that made it."""
+    """Show a model's size, its layers' grids, and the figures of the run that made it."""
     from jaxoff.cli.inspection import describe, describe_in_lines
 
     params = jaxoff.load(model, revision=revision)
     print(json.dumps(describe(params)) if as_json else "\n".join(describe_in_lines(params)))
     _plot(params, plot)
+
+
+def _fields(cfg: Config, *names: str) -> dict[str, Any]:
+    return {name: getattr(cfg, name) for name in names}
 
 
 def _check_spares_inputs(cfg: Config, *outs: Path) -> None:
@@ -328,6 +268,7 @@ def _plot(params: "jaxoff.Params", path: Path | None) -> None:
 
 
 def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool) -> None:
+    from jaxoff.formats.gptq import GPTQ_FAMILIES
     from jaxoff.formats.record import loading_line
     from jaxoff.formats.registry import choose_format
     from jaxoff.models.params import grids_of
@@ -340,7 +281,7 @@ def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: boo
     )
     rows = {} if params.report is None else params.report.summary()
     rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
-    if quantized and (format_name, chosen) == ("auto", "dense"):
+    if quantized and (format_name, chosen) == ("auto", "dense") and params.architecture.family in GPTQ_FAMILIES:
         rows["note"] = "transformers alone loads this family only dense. For a small file, use --format gptq."
     _print_table(rows | {"load it": loading_line(params, chosen, str(out))})
 

@@ -18,7 +18,7 @@ def check_integer(name: str, value: Any, low: int, high: float = math.inf, also:
     if isinstance(value, str | None) and value in also:
         return
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}" if high > low else f"of {low}"
         others = "".join(f", or {other!r}" for other in also)
         raise JaxoffError(f"{name} is {value!r}; expected an integer {span}{others}.")
 

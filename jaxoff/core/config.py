@@ -3,61 +3,33 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxoff.core.checks import check_choice, check_integer, check_number, check_seed, check_size
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
-from jaxoff.core.parallel import Parallel, checked_parallel
+from jaxoff.core.parallel import Parallel
+from jaxoff.core.settings import Auto, Settings, setting
 
-Auto = Literal["auto"]
-METHODS = ("rtn", "solve", "block_ap")
-FORMATS = ("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax")
-TIERS = ("auto", "device", "host", "disk")
 SKIP = "skip"
+_TIERS = ("auto", "device", "host", "disk")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
-    """How Block-AP trains each block.
+class Training(Settings):
+    """How Block-AP trains each block. Both rates decay along a cosine to a twentieth."""
 
-    Attributes:
-        epochs: passes over the samples. "auto" is 1 after the solve, and 2 from plain rounding.
-        batch_size: samples per step. "auto" is 1, but where blocks are solved, short samples go together, up to
-            about 1024 tokens.
-        weight_lr: Adam's peak rate for the weights. Both rates decay along a cosine to a twentieth.
-        quant_lr: the rate for scales and zero points.
-        validation: the share of the samples that is held out to choose each block's result.
-        early_stop: stop a block after so many epochs in a row without a better held-out loss. 0: never.
-        init: start from the "solve", or from "rtn", plain rounding on a min-max grid.
-        loss: "relative" divides each token's squared error by about its target's mean square; "mse" does not.
-        units: "grid" trains weights in grid steps and scales in logs, so that one rate suits every model
-            and width. "raw" trains the values themselves.
-    """
+    panel = "Block-AP"
 
-    epochs: int | Auto = "auto"
-    batch_size: int | Auto = "auto"
-    weight_lr: float | Auto = "auto"
-    quant_lr: float | Auto = "auto"
-    validation: float = 1 / 16
-    early_stop: int = 0
-    init: str = "solve"
-    loss: str = "relative"
-    units: str = "grid"
-
-    def __post_init__(self) -> None:
-        check_integer("epochs", self.epochs, 1, also=["auto"])
-        check_integer("batch_size", self.batch_size, 1, also=["auto"])
-        check_number("weight_lr", self.weight_lr, also=["auto"])
-        check_number("quant_lr", self.quant_lr, also=["auto"])
-        check_number("validation", self.validation, below=1)
-        check_integer("early_stop", self.early_stop, 0)
-        check_choice("init", self.init, ["solve", "rtn"])
-        check_choice("loss", self.loss, ["relative", "mse"])
-        check_choice("units", self.units, ["grid", "raw"])
-        _use_builtin_numbers(self)
+    epochs: int | Auto = setting("auto", "Passes over the samples. auto: 1 after the solve, 2 from plain rounding.", 1)
+    batch_size: int | Auto = setting("auto", "Samples per step. auto: 1, or with the solve up to 1024 tokens.", 1)
+    weight_lr: float | Auto = setting("auto", "Adam's peak rate for the weights.")
+    quant_lr: float | Auto = setting("auto", "Its rate for scales and zero points.")
+    validation: float = setting(1 / 16, "The share of the samples that is held out to choose the result.", high=1)
+    early_stop: int = setting(0, "Stop a block after so many epochs without a better held-out loss. 0: never.")
+    init: str = setting("solve", "Where the training starts.", choices=("solve", "rtn"))
+    loss: str = setting("relative", "relative divides each token's error by its size.", choices=("relative", "mse"))
+    units: str = setting("grid", "grid trains in grid steps and logs, to suit every width.", choices=("grid", "raw"))
 
     @property
     def rows(self) -> int:
@@ -66,143 +38,106 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
-    """How E2E-QP trains the scales of the whole model.
+class Tuning(Settings):
+    """How E2E-QP trains the scales of the whole model. The next-token loss leaves out the prompts of pairs."""
 
-    Attributes:
-        loss: "kl" from the full-precision model, or "next_token", which leaves out the prompts of pairs.
-            "auto" is "kl" where that model is at hand.
-        lr: Adam's peak rate, on the logs of the scales.
-        accumulate: batches per step.
-        clip: the most that the gradient's norm may be. 0: no limit.
-        seq_len: tokens per sample. "auto" is that of the blocks.
-    """
+    panel, flag_pattern = "E2E-QP", "--e2e-{}"
 
-    loss: str = "auto"
-    lr: float = 1e-3
-    accumulate: int = 1
-    clip: float = 1.0
-    seq_len: int | Auto = "auto"
-
-    def __post_init__(self) -> None:
-        check_choice("loss", self.loss, ["auto", "kl", "next_token"])
-        check_number("lr", self.lr)
-        check_integer("accumulate", self.accumulate, 1)
-        check_number("clip", self.clip)
-        check_integer("seq_len", self.seq_len, 2, also=["auto"])
-        _use_builtin_numbers(self)
+    loss: str = setting(
+        "auto", "auto: kl if the full-precision model is at hand.", choices=("auto", "kl", "next_token")
+    )
+    lr: float = setting(1e-3, "Adam's peak rate, on the logs of the scales.")
+    accumulate: int = setting(1, "Batches per step.", 1)
+    clip: float = setting(1.0, "The most that the gradient's norm may be. 0: no limit.")
+    seq_len: int | Auto = setting("auto", "Tokens per sample. auto: as for the blocks.", 2)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Offload:
+class Offload(Settings):
     """Where things wait while the device works on something else. It never changes a result.
 
-    Attributes:
-        weights, activations: "device", "host" (pinned), "disk", or "auto": the fastest that fits. Weights
-            on "disk" stay where they are, usually mapped from their files, and only those in flight are pinned.
-        dir: for journals and spill. By default `jaxoff` in the user's cache folder.
-        device_memory, host_memory: budgets such as "6GiB". By default, what is free.
-        blocks_per_group: blocks that move together.
-        prefetch: fetch the next group while this one computes. "auto": if it fits.
+    "auto" is the fastest tier that fits, and "host" is pinned. Weights on "disk" stay mapped from their own files.
     """
 
-    weights: str = "auto"
-    activations: str = "auto"
-    dir: str | os.PathLike[str] | None = None
-    device_memory: str | int | None = None
-    host_memory: str | int | None = None
-    blocks_per_group: int = 1
-    prefetch: bool | Auto = "auto"
+    panel = "Memory"
+
+    weights: str = setting("auto", "Where the weights wait.", choices=_TIERS, flag="--offload-weights")
+    activations: str = setting("auto", "And the activations.", choices=_TIERS, flag="--offload-activations")
+    dir: str | os.PathLike[str] | None = setting(
+        None, "For journals and spill. By default, in the user's cache.", flag="--offload-dir"
+    )
+    device_memory: str | int | None = setting(None, "A budget, such as 6GiB. By default, what is free.")
+    host_memory: str | int | None = setting(None, "A budget for the whole process.")
+    blocks_per_group: int = setting(1, "Blocks that move together.", 1)
+    prefetch: bool | Auto = setting("auto", "Fetch the next group ahead, if it fits.", flag="--prefetch/--no-prefetch")
 
     def __post_init__(self) -> None:
-        check_choice("weights", self.weights, TIERS)
-        check_choice("activations", self.activations, TIERS)
+        super().__post_init__()
         if not isinstance(self.dir, str | os.PathLike | None):
             raise JaxoffError(f"dir is {self.dir!r}; expected a folder's path.")
-        check_size("device_memory", self.device_memory)
-        check_size("host_memory", self.host_memory)
-        check_integer("blocks_per_group", self.blocks_per_group, 1)
-        check_choice("prefetch", self.prefetch, [True, False, "auto"])
-        _use_builtin_numbers(self)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself.
+class Config(Settings):
+    """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself."""
 
-    Attributes:
-        bits: 2 to 8.
-        average_bits, max_size: in place of `bits`. Each layer gets the width that harms the loss least, within a
-            mean width of the codes, or a size of the export's weight files such as "4GB".
-        group_size: input rows per scale, "channel", or "auto": per channel at 8 bits, and otherwise the
-            largest of 128, 64 and 32 that divides the layers.
-        activation_bits: 8 also quantizes each layer's inputs, token by token (W8A8).
-        embedding_bits: also quantize the token embedding and the head, to this width.
-        rules: ordered pairs of a glob on layer names and either "skip" or a dict that overrides `bits`,
-            `group_size` or `symmetric`. A layer takes the first rule that matches it.
-        method: "rtn" (needs no data), "solve" (layer by layer) or "block_ap" (solve, then training).
-        e2e_epochs: of E2E-QP, after the blocks.
-        format: the intended export. It fixes the scales' dtype, and is checked before the first block.
-        data: a file, a Hub data set, strings, token ids, rows, or an iterable of these.
-        samples, seq_len: how much of `data` to use. "auto" suits the device and the model.
-        model, tokenizer: for a tree that carries neither: a Hub id, a folder, or the object itself.
-            A model of your own is an `Architecture.sequential`, or needs no `model` if the method is "rtn".
-        parallel: the devices. By default, those that the weights are sharded over, or else all.
-        on_event: called with each event of the run.
-    """
-
-    bits: int = 8
-    average_bits: float | None = None
-    max_size: str | int | None = None
-    group_size: int | Literal["auto", "channel"] = "auto"
-    symmetric: bool = True
-    activation_bits: int | None = None
-    embedding_bits: int | None = None
-    rules: Any = ()
-    method: str = "block_ap"
-    e2e_epochs: int = 0
-    format: str = "auto"
-    data: Any = field(default=None, repr=False)
-    samples: int | Auto = "auto"
-    seq_len: int | Auto = "auto"
-    seed: int = 0
-    model: Any = field(default=None, repr=False)
-    tokenizer: Any = field(default=None, repr=False)
+    bits: int = setting(8, "2 to 8.", 2, 8, panel="Grid")
+    average_bits: float | None = setting(
+        None, "In place of bits: choose each layer's width, for this mean.", panel="Grid"
+    )
+    max_size: str | int | None = setting(None, "The same, for weight files of a size such as 4GB.", panel="Grid")
+    group_size: int | Literal["auto", "channel"] = setting(
+        "auto", "Input rows per scale. auto: channel at 8 bits, else 128, 64 or 32.", 2, panel="Grid"
+    )
+    symmetric: bool = setting(True, "Without zero points.", flag="--symmetric/--asymmetric", panel="Grid")
+    activation_bits: int | None = setting(None, "8: quantize each layer's inputs too (W8A8).", 8, 8, panel="Grid")
+    embedding_bits: int | None = setting(None, "Quantize the embedding and the head too.", 2, 8, panel="Grid")
+    rules: Any = setting(
+        (),
+        "Globs on layer names, each with 'skip' or its own bits, group_size or symmetric. The first match counts. "
+        "In Python, pairs such as ('*.down_proj', {'bits': 8}); as a flag, '*.down_proj:bits=8', repeated.",
+        flag="--rule",
+        panel="Grid",
+    )
+    method: str = setting(
+        "block_ap", "rtn needs no data. block_ap solves, then trains.", choices=("rtn", "solve", "block_ap")
+    )
+    e2e_epochs: int = setting(0, "Of training the scales end to end, after the blocks.", panel="E2E-QP")
+    format: str = setting(
+        "auto",
+        "The export, which is checked before the work. auto: the smallest that transformers loads.",
+        choices=("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax"),
+    )
+    data: Any = setting(
+        None, "Files, or a Hub data set; in Python also strings, token ids or rows.", shown=False, panel="Data"
+    )
+    samples: int | Auto = setting("auto", "How many to draw from the data.", 1, panel="Data")
+    seq_len: int | Auto = setting("auto", "Tokens per sample.", 2, panel="Data")
+    seed: int = setting(0, "Seeds every random choice.", 0, 2**32 - 1)
+    model: Any = setting(
+        None, "For a bare tree: a Hub id, a folder, a config or an Architecture.", shown=False, flag=None
+    )
+    tokenizer: Any = setting(
+        None, "If the model has none: a Hub id, a folder or the object.", shown=False, panel="Data"
+    )
     training: Training = field(default_factory=Training)
     tuning: Tuning = field(default_factory=Tuning)
     offload: Offload = field(default_factory=Offload)
-    parallel: Parallel | None = None
-    on_event: Listener | None = field(default=None, repr=False)
+    parallel: Parallel | None = setting(None, "By default, the devices that the weights lie on, or else all.")
+    on_event: Listener | None = setting(None, "Called with each event of the run.", shown=False, flag=None)
 
     def __post_init__(self) -> None:
-        check_integer("bits", self.bits, 2, 8)
-        check_number("average_bits", self.average_bits, also=[None])
+        super().__post_init__()
         if self.average_bits is not None and not 2 <= self.average_bits <= 8:
             raise JaxoffError(f"average_bits is {self.average_bits}; expected a number from 2 to 8.")
-        check_size("max_size", self.max_size)
         if (self.bits != 8) + (self.average_bits is not None) + (self.max_size is not None) > 1:
             raise JaxoffError("bits, average_bits and max_size each set the size. Give one of them.")
-        check_integer("e2e_epochs", self.e2e_epochs, 0)
-        check_integer("group_size", self.group_size, 2, also=["auto", "channel"])
-        check_choice("symmetric", self.symmetric, [True, False])
-        check_choice("activation_bits", self.activation_bits, [None, 8])
-        check_integer("embedding_bits", self.embedding_bits, 2, 8, also=[None])
-        check_choice("method", self.method, METHODS)
-        check_choice("format", self.format, FORMATS)
-        check_integer("samples", self.samples, 1, also=["auto"])
-        check_integer("seq_len", self.seq_len, 2, also=["auto"])
-        check_seed(self.seed)
-        for name, kind in (("training", Training), ("tuning", Tuning), ("offload", Offload)):
-            if not isinstance(getattr(self, name), kind):
-                raise JaxoffError(f"{name} is {getattr(self, name)!r}; expected a jaxoff.{kind.__name__}.")
-        checked_parallel(self.parallel)
         if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
             raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
         if self.on_event is not None and not callable(self.on_event):
             raise JaxoffError(f"on_event is {self.on_event!r}; expected a function, such as print.")
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
         object.__setattr__(self, "rules", tuple(map(_checked_rule, rules or ())))
-        _use_builtin_numbers(self)
 
     @classmethod
     def efficientqat(cls, bits: int, group_size: Any = "auto", **settings: Any) -> "Config":
@@ -256,11 +191,3 @@ def _checked_rule(rule: Any) -> tuple[str, Any]:
         f"The rule {rule!r} is not understood. Expected a glob, then 'skip' or values for bits, group_size "
         "or symmetric, such as ('*.down_proj', {'bits': 8})."
     )
-
-
-def _use_builtin_numbers(settings: Any) -> None:
-    """NumPy's numbers, as from a sweep over `np.arange`, would fail only at the end, in the JSON record."""
-    for setting in fields(settings):
-        value = getattr(settings, setting.name)
-        if isinstance(value, Real) and not isinstance(value, bool):
-            object.__setattr__(settings, setting.name, int(value) if isinstance(value, Integral) else float(value))

@@ -3,30 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxoff.core.checks import check_choice, check_integer
+from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.settings import Settings, setting
 
 AXES = ("pipeline", "data", "tensor")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parallel:
-    """The devices that share a job. It changes only the order of float sums. `Parallel()` is one device.
+class Parallel(Settings):
+    """The devices that share a job. It changes only the order of float sums. `Parallel()` is one device."""
 
-    Attributes:
-        data: each takes a part of every batch: whole samples, or runs of tokens if the batch has too few.
-        tensor: each holds a part of every layer.
-        pipeline: each holds a run of blocks. Every process has devices in every stage.
-    """
+    panel, flag_pattern = "Devices", "--{}-parallel"
 
-    data: int = 1
-    tensor: int = 1
-    pipeline: int = 1
-
-    def __post_init__(self) -> None:
-        for axis in AXES:
-            check_integer(axis, getattr(self, axis), 1)
-            object.__setattr__(self, axis, int(getattr(self, axis)))
+    data: int = setting(1, "Devices that share each batch, by samples or else by runs of tokens.", 1)
+    tensor: int = setting(1, "Devices that share each layer.", 1)
+    pipeline: int = setting(1, "Stages, each with a run of blocks and with devices in every process.", 1)
 
     @property
     def devices(self) -> int:

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from jaxoff.core.checks import check_integer, check_seed
-from jaxoff.core.config import Auto, Offload
+from jaxoff.core.config import Offload
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
+from jaxoff.core.settings import Auto
 from jaxoff.data.selection import check_length, select_samples
 from jaxoff.jobs.arguments import check_comparable
 from jaxoff.models.params import Params, checked_leaves
