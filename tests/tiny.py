@@ -32,6 +32,10 @@ _CONFIGS = {
     "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": PAD},
 }
 _CONFIGS |= {relative: _CONFIGS["llama"] | {"head_dim": 16} for relative in ("mistral", "qwen2", "qwen3")}
+# Caps so low that they bend these small scores and logits.
+_CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
+_CONFIGS["gemma2"] = _CONFIGS["mistral"] | _CAPS | {"sliding_window": 5, "query_pre_attn_scalar": 24}
+_CONFIGS["mixtral"] = _CONFIGS["llama"] | {"num_local_experts": 4, "intermediate_size": 32}
 
 
 def auto_class(family):

@@ -35,11 +35,16 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
         config = transformers.AutoConfig.for_model(**settings)
         dtype = dtype or config.dtype or torch.float32
         auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
-        tensors = _read_tensors(folder)
-        _pack_layers(model, quantization, tensors)
-        _fill(model, {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()})
+        if quantization:
+            with torch.device("meta"):
+                model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
+            _pack_layers(model, quantization, tensors := _read_tensors(folder))
+            _fill(model, {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()})
+        else:
+            options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+            model, faults = auto.from_pretrained(folder, config=config, dtype=dtype, **options)
+            if any(faults.values()):
+                raise ValueError(faults)
     except (*CONFIG_ERRORS, RuntimeError, OSError, SafetensorError) as error:
         raise JaxoffError(f"{folder} is damaged, or its tensors do not match its config: {error!r}") from error
     if (folder / "generation_config.json").is_file():
@@ -68,8 +73,6 @@ def _read_tensors(folder: Path) -> Tensors:
 def _pack_layers(model: Any, quantization: Mapping[str, Any], tensors: Tensors) -> None:
     """The quantized layers' tensors are taken out of `tensors`."""
     readers = {"compressed-tensors": ("weight_scale", _compressed_tensors), "gptq": ("qweight", _gptq)}
-    if not quantization:
-        return
     if quantization.get("quant_method") not in readers:
         raise JaxoffError(
             f"The model is quantized with {quantization.get('quant_method')!r}; expected {list(readers)}."

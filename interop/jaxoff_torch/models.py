@@ -65,8 +65,8 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
 
     model = model_class.from_pretrained(None, config=config, state_dict=dict(state), dtype=model_dtype)
     # from_pretrained casts by rules of its own, which would round the weights of a mixed-precision model.
-    for name, tensor in state.items():
-        model.get_parameter(name).data = tensor
+    for name, weight in model.named_parameters():
+        weight.data = state.get(name, weight.data)
     if GENERATION_CONFIG in params.assets.files:
         generation = json.loads(params.assets.files[GENERATION_CONFIG])
         model.generation_config = transformers.GenerationConfig.from_dict(generation)

@@ -39,7 +39,7 @@ class Encoder:
 
     @cached_property
     def _specials(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before a text and after it: BOS for Llama 3, EOS for T5, none for GPT-2."""
+        """What the tokenizer puts before a text and after it: perhaps a BOS, perhaps an EOS."""
         bare, full = self.plain("a"), self.tokenizer("a")["input_ids"]
         start = next((at for at in range(len(full)) if full[at : at + len(bare)] == bare), 0)
         return full[:start], full[start + len(bare) :]

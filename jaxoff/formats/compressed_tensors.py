@@ -22,6 +22,7 @@ from jaxoff.quant.qarray import QArray
 
 # transformers' T5 reads `wo.weight` itself, which a packed layer does not have.
 _LAYOUTS = {"llama": "pack-quantized", "t5": "int-quantized"}
+_REFUSALS = {"gpt2": ("transformers would load random weights without an error", "'gptq' or 'dense'")}
 
 
 class CompressedTensors(Format):
@@ -35,9 +36,9 @@ class CompressedTensors(Format):
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if not self.holds(architecture):
+            reason, others = _REFUSALS.get(architecture.family, ("jaxoff does not pack this family", "'dense'"))
             raise JaxoffError(
-                f"compressed-tensors cannot hold a {architecture.model_type} model: transformers would load "
-                "random weights without an error. Use the format 'gptq' or 'dense'."
+                f"compressed-tensors cannot hold a {architecture.model_type} model: {reason}. Use the format {others}."
             )
         if not self.packs(architecture) and any(grid.activation_bits for grid in grids.values()):
             raise JaxoffError(

@@ -117,7 +117,7 @@ class GPTQ(Format):
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
     if architecture.family not in GPTQ_FAMILIES:
-        return f"no GPTQ runtime is known to read jaxoff's {architecture.model_type} models"
+        return f"it is for Llama, its relatives and GPT-2, and this is a {architecture.model_type} model"
     if any(grid.activation_bits for grid in grids.values()):
         return "it has quantized activations"
     if len(set(grids.values())) > 1 or len(grids) < len(architecture.layers):

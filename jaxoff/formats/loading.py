@@ -81,7 +81,7 @@ def params_from_tensors(
     stored_format = _stored_format(config)
     plain_config = {key: value for key, value in config.items() if key != "quantization_config"}
     architecture = architecture_for(plain_config)
-    tensors = without_repeats(architecture, tensors)
+    tensors = without_repeats(architecture, architecture.stored_names(tensors))
     architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
 
     leaves: Leaves = {}

@@ -165,6 +165,10 @@ class Architecture(ABC):
         )
         return result
 
+    def stored_names(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        """PyTorch's tensors as this family's checkpoints have them, where a model in memory has others."""
+        return tensors
+
     def torch_name(self, name: str) -> str:
         return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
 

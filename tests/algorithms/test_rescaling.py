@@ -16,15 +16,24 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
 
 @pytest.mark.parametrize(
     ("family", "overrides", "activation_bits", "changed"),
-    [("llama", BIASED, 8, 7), ("llama", BIASED, None, 5), ("gpt2", {}, None, 1)],
+    [
+        ("gemma2", {}, 8, 7),
+        ("mixtral", {}, None, 10),
+        ("llama", BIASED, 8, 7),
+        ("llama", BIASED, None, 5),
+        ("gpt2", {}, None, 1),
+    ],
 )
 def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_bits, changed):
-    params = from_torch(tiny_model(family, **overrides).bfloat16() if family == "llama" else tiny_model(family))
+    params = from_torch(tiny_model(family, **overrides).bfloat16() if family != "gpt2" else tiny_model(family))
     stage, random = params.architecture.blocks[0], np.random.default_rng(0)
     hidden = (random.normal(size=(2, 8, 64)) * random.lognormal(size=64)).astype(np.float32)
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
     weights = stage.weights(flatten(params))
-    grids = {name: IntGrid(8, None, True, activation_bits=activation_bits) for name in weights if "kernel" in name}
+    grids = {
+        name: IntGrid(8, None, True, activation_bits=activation_bits)
+        for name in (f"{layer}.kernel" for layer in stage.blueprint.layers)
+    }
     after = rescale_block(stage.blueprint, weights, grids, DeviceStore(submeshes_of(Parallel())[0]).fill([flow]))
     assert sum(not np.array_equal(after[name], weights[name]) for name in grids) == changed
     assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5

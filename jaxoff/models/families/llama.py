@@ -48,10 +48,9 @@ class Llama(Architecture):
             heads=heads,
             kv_heads=self.size("num_key_value_heads", heads),
             head_dim=head_dim,
-            activation=self.config.get("hidden_act", "silu"),
             epsilon=float(self.config.get("rms_norm_eps", 1e-6)),
             rope=rope_from_config(self.config, head_dim, self.max_positions),
-            **self._options(),
+            **{"activation": self.config.get("hidden_act", "silu")} | self._options(),
         )
         if heads % spec.kv_heads:
             raise JaxoffError(f"The model's config has {heads} heads, no multiple of its {spec.kv_heads} KV heads.")

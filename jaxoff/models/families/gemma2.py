@@ -1,0 +1,69 @@
+"""Gemma 2: norms before and after each sublayer, soft caps on scores and logits, and a window in every other block."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+from flax import nnx
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.models.families.llama import Llama
+from jaxoff.models.parts.decoder import DecoderSpec, GatedMLP, RotaryAttention
+from jaxoff.models.parts.post_norm import PostNormResidual
+from jaxoff.models.parts.sublayer import Block, Sublayer
+
+
+class Gemma2DecoderLayer(Block):
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.self_attn, self.mlp = RotaryAttention(spec, rngs), GatedMLP(spec, rngs)
+        self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
+
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        attention = partial(PostNormResidual, post_norm="post_attention_layernorm")
+        mlp = partial(PostNormResidual, post_norm="post_feedforward_layernorm")
+        return (
+            self.self_attn.sublayer(self, "input_layernorm", attention),
+            self.mlp.sublayer(self, "pre_feedforward_layernorm", mlp),
+        )
+
+
+class Gemma2(Llama):
+    model_type = family = "gemma2"
+    torch_class = "Gemma2ForCausalLM"
+    block_class = Gemma2DecoderLayer
+    tied_by_default = True
+    norm_offset = 1
+    defaults: ClassVar = {
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",  # transformers ignores the hidden_act beside it
+        "max_position_embeddings": 8192,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": 50.0,
+    }
+
+    def _describe(self) -> None:
+        super()._describe()
+        self.logit_cap = self._cap("final_logit_softcapping")
+
+    def _options(self) -> dict[str, Any]:
+        if self.config.get("use_bidirectional_attention"):
+            raise JaxoffError("The model's config sets use_bidirectional_attention, which is not supported.")
+        return super()._options() | {
+            "mlp_bias": False,
+            "activation": self.config["hidden_activation"],
+            "score_scale": float(self.config["query_pre_attn_scalar"]) ** -0.5,
+            "score_cap": self._cap("attn_logit_softcapping"),
+            "norm_offset": self.norm_offset,
+            "embedding_scale": self.width**0.5,
+        }
+
+    def _cap(self, key: str) -> float | None:
+        return None if self.config[key] is None else float(self.config[key])
+
+    def _window(self, block: int) -> int | None:
+        kinds = self.config.get("layer_types")
+        slides = kinds[block] == "sliding_attention" if kinds else block % 2 == 0
+        return self.size("sliding_window") if slides and self.config["sliding_window"] is not None else None
