@@ -34,6 +34,28 @@ def pytest_configure():
         os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 
+def pytest_runtest_setup(item):
+    import jax
+
+    if item.get_closest_marker("cpu_devices") and jax.default_backend() != "cpu":
+        pytest.skip("it needs several CPU devices: set JAX_PLATFORMS=cpu")
+
+
+@pytest.fixture(autouse=True)
+def _optimized_for_real_sizes(request):
+    """Users run with XLA's optimizations on, and at real sizes those choose other kernels."""
+    import jax
+
+    optimize = any(map(request.node.get_closest_marker, ("download", "optimized")))
+    if optimize:
+        jax.config.update("jax_disable_most_optimizations", False)
+        jax.clear_caches()
+    yield
+    if optimize:
+        jax.config.update("jax_disable_most_optimizations", True)
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _bounded_executables():
     """Each compiled function holds several memory maps, of which Linux allows 65,530."""

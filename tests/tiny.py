@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import jaxoff
+from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import flatten
 
 FAMILIES = ("llama", "gpt2", "t5")
@@ -138,6 +139,18 @@ def quantized(params, **settings):
 
 def rounded(params, **settings):
     return jaxoff.quantize(params, jaxoff.Config(method="rtn", **settings))
+
+
+class Crash(BaseException):
+    """Like Ctrl-C, which pytest would take for its own."""
+
+
+def crash_after_block(number):
+    def listener(event):
+        if isinstance(event, BlockFitted) and event.name.endswith(f".{number}"):
+            raise Crash
+
+    return listener
 
 
 def first_blocks(params, count):

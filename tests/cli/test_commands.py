@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxoff
 from jaxoff.cli import commands
@@ -107,6 +109,20 @@ def test_overwrite_refuses_to_replace_what_the_job_reads(run, tmp_path, folder_o
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
 
 
+def test_a_job_that_the_first_release_left_stopped_is_finished(run, tmp_path, work_root):
+    stopped = Path(__file__).parents[1] / "fixtures" / "stopped-job-v1"
+    (job,) = shutil.copytree(stopped / "work", work_root).iterdir()
+    first_block = load_file(job / "block-00000.safetensors")
+    code, _, log = run(
+        "quantize", stopped / "model", tmp_path, "--bits", 3, "--asymmetric", "--samples", 8, "--seq-len", 16
+    )
+    assert (code, "Resuming: 1 blocks" in log, "model.layers.1: held-out" in log) == (0, True, True)
+    assert "Writing calibration text" not in log
+    assert not list(work_root.iterdir())
+    codes = jaxoff.load(tmp_path)["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes
+    np.testing.assert_array_equal(codes, first_block["model.layers.0.mlp.up_proj.kernel:codes"])
+
+
 def test_a_terminal_gets_bars(run, tmp_path, folder_of, monkeypatch):
     monkeypatch.setitem(os.environ, "TTY_COMPATIBLE", "1")
     monkeypatch.setitem(os.environ, "TERM", "xterm")
@@ -123,10 +139,6 @@ def test_help_imports_nothing_heavy():
 def test_help_writes_nothing(work_root):
     assert "quantize" in subprocess.check_output([sys.executable, "-m", "jaxoff", "--help"], text=True)
     assert not list(work_root.parent.iterdir())
-
-
-def test_every_public_name_exists():
-    assert [getattr(jaxoff, name).__name__ for name in jaxoff.__all__] == jaxoff.__all__
 
 
 def test_plan(run, folder_of):

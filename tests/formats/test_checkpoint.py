@@ -20,6 +20,7 @@ def packed(llama):
     return rounded(llama, bits=3, group_size=32, symmetric=False)
 
 
+@pytest.mark.cpu_devices
 def test_a_global_checkpoint_loads_on_any_mesh_or_none(packed, tmp_path):
     sharded = jaxoff.load(jaxoff.save(packed, tmp_path / "first"), parallel=MESH)
     assert len(sharded["model"]["embed_tokens"]["embedding"].devices()) == 2
@@ -32,6 +33,7 @@ def test_a_global_checkpoint_loads_on_any_mesh_or_none(packed, tmp_path):
     np.testing.assert_array_equal(stock["model"]["norm"]["scale"], packed["model"]["norm"]["scale"])
 
 
+@pytest.mark.cpu_devices
 def test_a_local_checkpoint_loads_only_where_it_was_saved(tmp_path):
     params = from_torch(tiny_model("gpt2", vocab_size=257).to(torch.bfloat16))
     first = jaxoff.load(jaxoff.save(params, tmp_path / "first", "local", parallel=MESH))
@@ -82,6 +84,7 @@ def flip_a_byte(folder):
         (lambda folder: edit_json(folder / "checkpoint.json", leaves=None), "is damaged"),
     ],
 )
+@pytest.mark.cpu_devices
 def test_damage_is_named(packed, tmp_path, damage, message):
     damage(jaxoff.save(packed, tmp_path))
     for parallel in (None, Parallel(tensor=2)):
@@ -90,6 +93,7 @@ def test_damage_is_named(packed, tmp_path, damage, message):
 
 
 @pytest.mark.parametrize("layout", ["global", "local"])
+@pytest.mark.cpu_devices
 def test_version_1_opens(layout):
     fixtures = Path(__file__).parents[1] / "fixtures"
     loaded = jaxoff.load(fixtures / f"checkpoint-v1-{layout}")

@@ -50,6 +50,7 @@ def test_w8a8_smooths_outliers_and_transformers_computes_the_same(tmp_path):
 
 
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.cpu_devices
 def test_quantized_tables_work_in_every_walk(tmp_path, tied):
     source = from_torch(tiny_model("llama", tie_word_embeddings=tied))
     params = quantized(source, embedding_bits=4, format="dense", method="solve")

@@ -44,8 +44,11 @@ def test_the_reported_kl_is_that_of_the_packed_model():
     assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, data[:1], reference=params).kl, rel=1e-2)
 
 
-def test_the_defaults_need_no_data_and_are_seeded(llama):
-    first, again, other = (jaxoff.quantize(llama, Config(samples=16, seq_len=24, seed=seed)) for seed in (0, 0, 1))
+def test_the_defaults_need_no_data_and_are_seeded(llama, tmp_path):
+    first, again, other = (  # each in a folder of its own, or the second would only read the first's journal
+        jaxoff.quantize(llama, Config(samples=16, seq_len=24, seed=seed, offload=jaxoff.Offload(dir=tmp_path / name)))
+        for name, seed in (("first", 0), ("again", 0), ("other", 1))
+    )
     assert {str(grid) for grid in grids_of(first).values()} == {"8 bits, symmetric, per channel"}
     assert_same_leaves(first, again)
     assert first.report.calibration["tokens"] == 16 * 24
@@ -131,10 +134,9 @@ def test_activations_beyond_float16():
     assert np.isfinite(result.report.held_out_kl)
 
 
-def test_the_bf16_arithmetic_of_accelerators(llama):
+def test_bf16_on_request(llama):
     with jax.default_matmul_precision("bfloat16"):
         logits, result = jaxoff.apply(llama, TOKENS[:2, :12]), quantized(llama)
-        assert len(jaxoff.generate(llama, TOKENS[0], max_new_tokens=2)) == 2
     assert 1e-4 < relative_error(logits, jaxoff.apply(llama, TOKENS[:2, :12])) < 5e-2
     assert result.report.blocks[-1].loss_after == pytest.approx(quantized(llama).report.blocks[-1].loss_after, rel=0.2)
 

@@ -14,7 +14,7 @@ import transformers
 import jaxoff
 from tests.tiny import TOKENS, assert_same_leaves, assert_same_logits, edit_json, quantized, relative_error, save_tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_devices]
 
 
 def start(folder, arguments_of):
@@ -50,7 +50,6 @@ def finish(processes):
             process.kill()
 
 
-@pytest.mark.exhaustive
 def test_the_command_survives_a_killed_process(tmp_path):
     model = save_tiny(tmp_path / "model", "llama", num_hidden_layers=8)
     np.save(tmp_path / "tokens.npy", TOKENS)

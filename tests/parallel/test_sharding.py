@@ -30,6 +30,7 @@ from tests.tiny import (
     tiny_model,
 )
 
+pytestmark = pytest.mark.cpu_devices
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
 WIDE = {
     "llama": {"hidden_size": 128, "intermediate_size": 192, "num_key_value_heads": 4},

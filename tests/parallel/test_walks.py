@@ -13,6 +13,7 @@ from jaxoff.models.names import flatten
 from jaxoff_torch import from_torch
 from tests.tiny import FAMILIES, TOKENS, batch_for, config, quantized, relative_error, rounded, tiny_model
 
+pytestmark = pytest.mark.cpu_devices
 MESHES = [
     Parallel(data=4),
     Parallel(tensor=4),

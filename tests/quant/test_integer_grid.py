@@ -77,6 +77,7 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
         np.testing.assert_allclose(own, other.grad, atol=1e-5)
 
 
+@pytest.mark.optimized
 @both_symmetries
 def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
     """XLA's CPU backend hands only large sums to a library with fusions of its own."""

@@ -17,19 +17,17 @@ from jaxoff.formats import destination, tensor_files
 from jaxoff.models.names import flatten
 from jaxoff.runtime import folders, journal, spill
 from jaxoff_torch import from_torch
-from tests.tiny import TOKENS, assert_same_leaves, config, quantized, rounded, save_tiny, tiny_model
-
-
-class Crash(BaseException):
-    """Like Ctrl-C, which pytest would take for its own."""
-
-
-def crash_after_block(number):
-    def listener(event):
-        if isinstance(event, BlockFitted) and event.name.endswith(f".{number}"):
-            raise Crash
-
-    return listener
+from tests.tiny import (
+    TOKENS,
+    Crash,
+    assert_same_leaves,
+    config,
+    crash_after_block,
+    quantized,
+    rounded,
+    save_tiny,
+    tiny_model,
+)
 
 
 def run(params, **settings):
