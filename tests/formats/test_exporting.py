@@ -117,7 +117,7 @@ def test_gptq_holds_a_zero_point_of_0_exactly(tmp_path):
     ("family", "settings", "message"),
     [
         ("gpt2", {"format": "compressed-tensors"}, "random weights"),
-        ("t5", {"format": "gptq"}, "encoder-decoder"),
+        ("t5", {"format": "gptq"}, "this is a t5 model"),
         ("t5", {"format": "compressed-tensors", "bits": 4, "rules": [("*.wo", {"group_size": 16})]}, "group sizes"),
         ("llama", {"format": "gptq", "bits": 5}, "5 bits"),
         ("llama", {"format": "gptq", "rules": [("*.down_proj", "skip")]}, "one scheme"),
