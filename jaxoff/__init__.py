@@ -8,80 +8,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxoff.core.config import Config, Offload, Training, Tuning
-    from jaxoff.core.errors import JaxoffError, JaxoffWarning
-    from jaxoff.core.parallel import Parallel
-    from jaxoff.formats.checkpoint import save
-    from jaxoff.formats.exporting import export
-    from jaxoff.formats.loading import load
-    from jaxoff.jobs.apply import apply
-    from jaxoff.jobs.evaluate import evaluate
-    from jaxoff.jobs.generate import generate
-    from jaxoff.jobs.gradients import OffloadContext, loss_and_grads
-    from jaxoff.jobs.init import init
-    from jaxoff.jobs.lora_ga import lora_ga
-    from jaxoff.jobs.plan import plan
-    from jaxoff.jobs.quantize import quantize
-    from jaxoff.jobs.tune import tune
-    from jaxoff.models.architecture import Architecture
-    from jaxoff.models.params import Params, dequantize
-    from jaxoff.quant.qarray import QArray
+    from jaxoff.core.config import Config as Config, Offload as Offload, Training as Training, Tuning as Tuning
+    from jaxoff.core.errors import JaxoffError as JaxoffError, JaxoffWarning as JaxoffWarning
+    from jaxoff.core.parallel import Parallel as Parallel
+    from jaxoff.formats.checkpoint import save as save
+    from jaxoff.formats.exporting import export as export
+    from jaxoff.formats.loading import load as load
+    from jaxoff.jobs.apply import apply as apply
+    from jaxoff.jobs.evaluate import evaluate as evaluate
+    from jaxoff.jobs.generate import generate as generate
+    from jaxoff.jobs.gradients import OffloadContext as OffloadContext, loss_and_grads as loss_and_grads
+    from jaxoff.jobs.init import init as init
+    from jaxoff.jobs.lora_ga import lora_ga as lora_ga
+    from jaxoff.jobs.plan import plan as plan
+    from jaxoff.jobs.quantize import quantize as quantize
+    from jaxoff.jobs.tune import tune as tune
+    from jaxoff.models.architecture import Architecture as Architecture
+    from jaxoff.models.params import Params as Params, dequantize as dequantize
+    from jaxoff.quant.qarray import QArray as QArray
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    **dict.fromkeys(("Config", "Offload", "Training", "Tuning"), "core.config"),
+    **dict.fromkeys(("JaxoffError", "JaxoffWarning"), "core.errors"),
+    **dict.fromkeys(("Params", "dequantize"), "models.params"),
+    **dict.fromkeys(("OffloadContext", "loss_and_grads"), "jobs.gradients"),
+    **{job: f"jobs.{job}" for job in ("apply", "evaluate", "generate", "init", "lora_ga", "plan", "quantize", "tune")},
     "Architecture": "models.architecture",
-    "Config": "core.config",
-    "JaxoffError": "core.errors",
-    "JaxoffWarning": "core.errors",
-    "Offload": "core.config",
-    "OffloadContext": "jobs.gradients",
     "Parallel": "core.parallel",
-    "Params": "models.params",
     "QArray": "quant.qarray",
-    "Training": "core.config",
-    "Tuning": "core.config",
-    "apply": "jobs.apply",
-    "dequantize": "models.params",
-    "evaluate": "jobs.evaluate",
     "export": "formats.exporting",
-    "generate": "jobs.generate",
-    "init": "jobs.init",
     "load": "formats.loading",
-    "lora_ga": "jobs.lora_ga",
-    "loss_and_grads": "jobs.gradients",
-    "plan": "jobs.plan",
-    "quantize": "jobs.quantize",
     "save": "formats.checkpoint",
-    "tune": "jobs.tune",
 }
-
-__all__ = [
-    "Architecture",
-    "Config",
-    "JaxoffError",
-    "JaxoffWarning",
-    "Offload",
-    "OffloadContext",
-    "Parallel",
-    "Params",
-    "QArray",
-    "Training",
-    "Tuning",
-    "apply",
-    "dequantize",
-    "evaluate",
-    "export",
-    "generate",
-    "init",
-    "load",
-    "lora_ga",
-    "loss_and_grads",
-    "plan",
-    "quantize",
-    "save",
-    "tune",
-]
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

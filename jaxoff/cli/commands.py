@@ -9,7 +9,6 @@ import os
 import sys
 import warnings
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +20,7 @@ from jaxoff.cli.console import show_events
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.core.checks import check_integer
 from jaxoff.core.config import Config, Offload, cache_home
+from jaxoff.core.display import text_table
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Note
 from jaxoff.core.plots import check_can_draw
@@ -52,22 +52,20 @@ def quantize(
 
     Without --data, the model writes its own calibration text.
     """
-    from jaxoff.formats.destination import check_destination, same_disk
+    from jaxoff.formats.destination import same_disk
     from jaxoff.formats.loading import load_shapes
     from jaxoff.jobs.arguments import as_params, run_for, workload_of
-    from jaxoff.parallel.hosts import run_on_first
     from jaxoff.runtime.budget import return_freed_chunks
     from jaxoff.runtime.folders import bytes_in, root_of
 
     # Whatever is going to be refused is refused before the weights are downloaded.
     if plot is not None:
         check_can_draw(plot)
-    _check_spares_inputs(cfg, out)
     shapes = as_params(load_shapes(model, revision), cfg)
-    cfg = replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg))
+    given, cfg = cfg, replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg))
     planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
     journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
-    run_on_first(lambda: check_destination(out, shapes.assets.folder, overwrite, planned.output_bytes + journal_bytes))
+    _check_out(out, given, shapes, overwrite, planned.output_bytes + journal_bytes)
     if planned.placement.activations == "disk":
         return_freed_chunks()
     with show_events() as listener:
@@ -108,15 +106,12 @@ def tune(
 
     The loss is KL from --reference. Without a reference it is the next-token loss on --data.
     """
-    from jaxoff.formats.destination import check_destination
     from jaxoff.formats.exporting import checked_export
     from jaxoff.parallel.hosts import run_on_first
 
     check_integer("--e2e-epochs", e2e_epochs, 1)
-    _check_spares_inputs(cfg, out)
     params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
-    if teacher is not None:
-        run_on_first(lambda: check_destination(out, teacher.assets.folder, overwrite, 0))
+    _check_out(out, cfg, teacher or params, overwrite, 0)
     run_on_first(lambda: checked_export(params, out, cfg.format, overwrite))
     with show_events() as listener:
         tuned = jaxoff.tune(params, replace(cfg, e2e_epochs=e2e_epochs), teacher, on_event=listener)
@@ -138,24 +133,19 @@ def lora_ga(
     overwrite: Overwrite = False,
 ) -> None:
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
-    from jaxoff.formats.destination import check_destination
-    from jaxoff.models.params import checked_leaves
-    from jaxoff.parallel.hosts import run_on_first
+    from jaxoff.models.names import flatten
 
-    _check_spares_inputs(cfg, out, out / "base")
     params = jaxoff.load(model, revision=revision)
-    leaves = checked_leaves(params).values()
-    size = jaxoff.plan(params, cfg).output_bytes if quantize_base else 4 * sum(leaf.size for leaf in leaves)
+    dense_bytes = 4 * sum(leaf.size for leaf in flatten(params).values())
+    size = jaxoff.plan(params, cfg).output_bytes if quantize_base else dense_bytes
     for folder in (out, out / "base"):
-        run_on_first(partial(check_destination, folder, params.assets.folder, overwrite, size))
+        _check_out(folder, cfg, params, overwrite, size)
     with show_events() as listener:
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
     result.save(out, cfg.format, overwrite=overwrite)
-    auto_class = f"AutoPeftModel{params.architecture.task.auto_class}"
-    _print_table(
-        {"wrote": f"{out}: {result!r}", "load it": f"{auto_class}.from_pretrained({str(out)!r}, is_trainable=True)"}
-    )
+    loading = f"AutoPeftModel{params.architecture.task.auto_class}.from_pretrained({str(out)!r}, is_trainable=True)"
+    print(text_table({"wrote": f"{out}: {result!r}", "load it": loading}))
 
 
 @app.command()
@@ -196,19 +186,14 @@ def evaluate(
             raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
         scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), cfg.samples, cfg.seed)
         rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
-        if as_json:
-            print(json.dumps(scores))
-        else:
-            _print_table(rows)
+        print(json.dumps(scores) if as_json else text_table(rows))
         return
     with show_events() as listener:
         params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
         options = _fields(cfg, *_SAMPLING, "offload", "parallel")
         result = jaxoff.evaluate(params, reference=teacher, on_event=listener, **options)
-    if as_json:
-        print(json.dumps({name: value for name, value in asdict(result).items() if value is not None}))
-    else:
-        _print_table(result.summary())
+    figures = {name: value for name, value in asdict(result).items() if value is not None}
+    print(json.dumps(figures) if as_json else text_table(result.summary()))
 
 
 @app.command()
@@ -250,14 +235,14 @@ def _fields(cfg: Config, *names: str) -> dict[str, Any]:
     return {name: getattr(cfg, name) for name in names}
 
 
-def _check_spares_inputs(cfg: Config, *outs: Path) -> None:
-    from jaxoff.formats.destination import check_spares
+def _check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, size: int) -> None:
+    """That it has room, and that writing it harms neither `model` nor any other input."""
+    from jaxoff.formats.destination import check_destination, check_spares
     from jaxoff.parallel.hosts import run_on_first
 
-    names = [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer]
-    inputs = [Path(name).expanduser() for name in names if name and os.path.exists(Path(name).expanduser())]  # noqa: PTH110
-    for out in outs:
-        run_on_first(partial(check_spares, out.expanduser(), inputs))
+    names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
+    run_on_first(lambda: check_spares(out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))))
+    run_on_first(lambda: check_destination(out.expanduser(), model.assets.folder, overwrite, size))
 
 
 def _plot(params: "jaxoff.Params", path: Path | None) -> None:
@@ -283,13 +268,7 @@ def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: boo
     rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
     if quantized and (format_name, chosen) == ("auto", "dense") and params.architecture.family in GPTQ_FAMILIES:
         rows["note"] = "transformers alone loads this family only dense. For a small file, use --format gptq."
-    _print_table(rows | {"load it": loading_line(params, chosen, str(out))})
-
-
-def _print_table(rows: dict[str, Any]) -> None:
-    width = max(map(len, rows))
-    for label, value in rows.items():
-        print(f"{label:<{width}}  {value}")
+    print(text_table(rows | {"load it": loading_line(params, chosen, str(out))}))
 
 
 def _print_version(asked: bool) -> None:

@@ -157,6 +157,10 @@ class Config(Settings):
     def allocates(self) -> bool:
         return self.average_bits is not None or self.max_size is not None
 
+    def first_given(self, *names: str) -> str | None:
+        """Of these fields, the first that differs from its default."""
+        return next((name for name in names if getattr(self, name) != getattr(Config, name)), None)
+
     def override(self, **keywords: Any) -> "Config":
         """With a function's keywords, where they are given, in place of the fields."""
         return replace(self, **{name: value for name, value in keywords.items() if value is not None})

@@ -14,6 +14,10 @@ def html_table(rows: Iterable[Sequence[Any]], caption: str = "") -> str:
     return f"{heading}<table>{''.join(map(row, rows))}</table>"
 
 
+def text_table(rows: Mapping[str, Any]) -> str:
+    return "\n".join(f"{label:<{max(map(len, rows))}}  {value}" for label, value in rows.items())
+
+
 def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Each matrix's name, shape and storage. Those that differ only in their block share a row."""
     blocks_by_kind: dict[tuple[str, str, str], list[int]] = {}
@@ -33,3 +37,16 @@ def _spans(numbers: list[int]) -> str:
     ends = [number for number in numbers if number + 1 not in numbers]
     spans = (f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))
     return "{" + ",".join(spans) + "}"
+
+
+class Summarized:
+    """A result that shows its `summary` as a table."""
+
+    def summary(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return html_table(self.summary().items())
+
+    def __repr__(self) -> str:
+        return text_table(self.summary())

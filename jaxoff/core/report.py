@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from jaxoff.core import plots
-from jaxoff.core.display import html_table
+from jaxoff.core.display import Summarized
 from jaxoff.core.events import BlockFitted, Tuned
 from jaxoff.core.sizes import format_bytes, format_seconds
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report(Summarized):
     """
     Attributes:
         calibration: counts of samples and tokens, and a hash. Never the data, since people publish this.
@@ -54,9 +54,3 @@ class Report:
             "held-out KL": "not measured" if self.held_out_kl is None else f"{self.held_out_kl:.3g} nats per token",
             "time": format_seconds(self.seconds),
         }
-
-    def _repr_html_(self) -> str:
-        return html_table(self.summary().items())
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{label:<17}{value}" for label, value in self.summary().items())

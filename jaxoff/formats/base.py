@@ -1,6 +1,5 @@
 """What every checkpoint format provides."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,7 +19,7 @@ Grids = Mapping[str, Grid]  # by layer name; a layer that is absent stays dense
 Modules = list[dict[str, LazyTensor]]  # each module's tensors, by PyTorch's names
 
 
-class Format(ABC):
+class Format:
     """A format differs from an ordinary checkpoint only in its quantized layers and their config."""
 
     name: ClassVar[str]
@@ -57,23 +56,20 @@ class Format(ABC):
         """Whether fewer bits make a smaller file."""
         return True
 
-    @abstractmethod
     def check(self, architecture: Architecture, grids: Grids) -> None:
         """Raise unless the format holds these layers in a way that loaders read rightly."""
 
-    @abstractmethod
     def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
         """Those that compute with the weights still packed."""
+        return ()
 
-    @abstractmethod
     def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any] | None:
-        """The entry of that name in `config.json`."""
+        """The entry of that name in `config.json`, if the format has one."""
 
-    @abstractmethod
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         """The layer's tensors, by the last part of their names."""
+        raise NotImplementedError
 
-    @abstractmethod
     def read_layer(self, config: Mapping[str, Any], stored: "StoredLayer") -> QArray | None:
         """Take a quantized layer's tensors out of `stored`. None if the layer is dense."""
 

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces, release
-from jaxoff.formats.base import Format, Grids, StoredLayer
+from jaxoff.formats.base import Format
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.quant.qarray import QArray
@@ -22,15 +21,6 @@ class Dense(Format):
     def packs(self, architecture: Architecture) -> bool:
         return False
 
-    def check(self, architecture: Architecture, grids: Grids) -> None:
-        """It holds anything."""
-
-    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
-        return ()
-
-    def quantization_config(self, architecture: Architecture, grids: Grids) -> None:
-        return None
-
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's dtype.
         transposed = kernel.input_axes == (0,) and architecture.is_transposed(f"{layer}.kernel")
@@ -40,9 +30,6 @@ class Dense(Format):
             return np.asarray(values.T if transposed else values)
 
         return {"weight": LazyTensor(kernel.shape[::-1] if transposed else kernel.shape, np.float32, weight)}
-
-    def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> None:
-        return None
 
 
 def without_repeats(architecture: Architecture, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -102,9 +102,7 @@ class OffloadContext:
         self._on_device = not enable_gradient_offload
         whole = BLOCK_CLASSES if no_split_module_classes is None else no_split_module_classes
         if unknown := set(whole) - set(BLOCK_CLASSES):
-            message = (
-                f"no_split_module_classes has {sorted(unknown)}, and blocks are called {', '.join(BLOCK_CLASSES)}."
-            )
+            message = f"no_split_module_classes has {sorted(unknown)}; blocks are called {', '.join(BLOCK_CLASSES)}."
             warnings.warn(message, JaxoffWarning, stacklevel=2)
         self._stages = [
             part for stage in params.architecture.stages for part in ([stage] if stage.kind in whole else stage.cut())

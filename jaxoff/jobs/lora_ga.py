@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,18 +37,7 @@ from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import read_in, to_device
 
 BASE_FOLDER = "base"
-_GRID_FIELDS = (
-    "bits",
-    "average_bits",
-    "max_size",
-    "group_size",
-    "symmetric",
-    "activation_bits",
-    "embedding_bits",
-    "rules",
-    "method",
-    "format",
-)
+_GRID_FIELDS = (*(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid"), "method", "format")
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,8 +115,8 @@ def lora_ga(
         raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
     if quantize_base:
         plan(source, cfg)
-    elif given := [name for name in _GRID_FIELDS if getattr(cfg, name) != getattr(Config, name)]:
-        raise JaxoffError(f"{given[0]} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
+    elif given := cfg.first_given(*_GRID_FIELDS):
+        raise JaxoffError(f"{given} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
     needs = run.footprint(source, cfg.training.rows, workload.length).backward(workload.count)
     run = run.place(replace(needs, disk=4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)))
     folders.check_disk(run.root / "new", run.usage.disk)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxoff.algorithms.method import forward_multiply_adds
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Config
-from jaxoff.core.display import html_table
+from jaxoff.core.display import Summarized
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import format_bytes, format_seconds
 from jaxoff.formats.exporting import export_bytes
@@ -31,7 +31,7 @@ _COMPILE_SECONDS = 30
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Summarized):
     """Peaks in bytes. All figures but `output_bytes` are estimates.
 
     Attributes:
@@ -74,12 +74,6 @@ class Plan:
         summary = self.summary()
         parts = (f"{summary[label]} {label}" for label in ("device memory", "host memory", "work folder"))
         return f"{', '.join(parts)}, {summary['time']}"
-
-    def _repr_html_(self) -> str:
-        return html_table(self.summary().items())
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{label:<16}{value}" for label, value in self.summary().items())
 
 
 def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = False) -> Plan:

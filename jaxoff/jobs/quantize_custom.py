@@ -41,15 +41,6 @@ from jaxoff.runtime.walk import run_stage
 _KERNEL_NAMES = ("kernel", "w", "weight")  # Flax's and Haiku's are [in, out], Equinox's [out, in]
 _LEAST_ROWS = 32
 _HEAD_PROJECTIONS = ("query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj")
-_FOR_FAMILIES_ONLY = (
-    "average_bits",
-    "max_size",
-    "activation_bits",
-    "embedding_bits",
-    "e2e_epochs",
-    "format",
-    "seq_len",
-)
 
 
 def is_custom_model(params: Any, cfg: Config) -> bool:
@@ -59,8 +50,9 @@ def is_custom_model(params: Any, cfg: Config) -> bool:
 
 def quantize_custom(tree: Any, cfg: Config) -> Any:
     leaves = flatten(tree)
-    if given := [name for name in _FOR_FAMILIES_ONLY if getattr(cfg, name) != getattr(Config, name)]:
-        raise JaxoffError(f"{given[0]} is given, and applies only to the built-in model families.")
+    for_families = ("average_bits", "max_size", "activation_bits", "embedding_bits", "e2e_epochs", "format", "seq_len")
+    if given := cfg.first_given(*for_families):
+        raise JaxoffError(f"{given} is given, and applies only to the built-in model families.")
     if isinstance(tree, nnx.Module) and cfg.method != "rtn":
         raise JaxoffError("params is an NNX module; Block-AP needs its weights. Pass nnx.state(model).")
     if cfg.method == "solve":

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.core.display import html_table
+from jaxoff.core.display import Summarized
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
@@ -20,7 +20,7 @@ from jaxoff.runtime.walk import Head
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Summarized):
     """Means over the predicted tokens. The last three are None without a reference.
 
     Attributes:
@@ -37,9 +37,6 @@ class Evaluation:
     def summary(self) -> dict[str, str]:
         figures = {name: value for name, value in asdict(self).items() if value is not None}
         return {name: str(value) if name == "tokens" else f"{value:.5g}" for name, value in figures.items()}
-
-    def _repr_html_(self) -> str:
-        return html_table(self.summary().items())
 
 
 class TokenScores(NamedTuple):

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
-from flax import nnx, serialization
+from flax import linen as nn, nnx, serialization
 
 import jaxoff
 from jaxoff import Architecture, Config, JaxoffError, QArray

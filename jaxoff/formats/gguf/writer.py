@@ -6,7 +6,6 @@ holds its `code - zero_point`, and a larger group repeats its scale.
 
 import json
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.base import Format, Grids, Modules, StoredLayer, as_float16
+from jaxoff.formats.base import Format, Grids, Modules, as_float16
 from jaxoff.formats.gguf.model import gguf_architecture, model_metadata, rope_divisors
 from jaxoff.formats.gguf.tokenizer import chat_template, tokenizer_metadata
 from jaxoff.formats.tensor_files import LazyTensor
@@ -60,16 +59,10 @@ class GGUF(Format):
     def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
         return ("llama.cpp", "Ollama")
 
-    def quantization_config(self, architecture: Architecture, grids: Grids) -> None:
-        return None
-
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         row_bytes = kernel.rows // BLOCK * (2 + _level_bits(kernel.grid) * BLOCK // 8)
         shape = (kernel.size // kernel.rows, row_bytes)
         return {"weight": LazyTensor(shape, np.uint8, lambda: _blocks(layer, kernel).reshape(shape))}
-
-    def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> None:
-        return None
 
     def write_files(
         self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
