@@ -1,6 +1,7 @@
 """Checks of single settings, each with the same kind of message."""
 
 import math
+import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -39,6 +40,11 @@ def check_size(name: str, value: Any) -> None:
             parse_bytes(value)
     except ValueError:
         raise JaxoffError(f"{name} is {value!r}; expected a size such as '6GiB' or '500MB', or bytes.") from None
+
+
+def check_kind(name: str, value: Any, kind: Any, optional: bool = False) -> None:
+    if not isinstance(value, kind) and not (optional and value is None):
+        raise JaxoffError(f"{name} is {reprlib.repr(value)}; expected a jaxoff.{kind.__name__}.")
 
 
 def check_seed(value: Any) -> None:

@@ -43,9 +43,7 @@ class Tuning(Settings):
 
     panel, flag_pattern = "E2E-QP", "--e2e-{}"
 
-    loss: str = setting(
-        "auto", "auto: kl if the full-precision model is at hand.", choices=("auto", "kl", "next_token")
-    )
+    loss: str = setting("auto", "auto: kl if there is a reference.", choices=("auto", "kl", "next_token"))
     lr: float = setting(1e-3, "Adam's peak rate, on the logs of the scales.")
     accumulate: int = setting(1, "Batches per step.", 1)
     clip: float = setting(1.0, "The most that the gradient's norm may be. 0: no limit.")
@@ -82,9 +80,7 @@ class Config(Settings):
     """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself."""
 
     bits: int = setting(8, "2 to 8.", 2, 8, panel="Grid")
-    average_bits: float | None = setting(
-        None, "In place of bits: choose each layer's width, for this mean.", panel="Grid"
-    )
+    average_bits: float | None = setting(None, "Choose each layer's width, for this mean.", panel="Grid")
     max_size: str | int | None = setting(None, "The same, for weight files of a size such as 4GB.", panel="Grid")
     group_size: int | Literal["auto", "channel"] = setting(
         "auto", "Input rows per scale. auto: channel at 8 bits, else 128, 64 or 32.", 2, panel="Grid"
@@ -114,12 +110,8 @@ class Config(Settings):
     samples: int | Auto = setting("auto", "How many to draw from the data.", 1, panel="Data")
     seq_len: int | Auto = setting("auto", "Tokens per sample.", 2, panel="Data")
     seed: int = setting(0, "Seeds every random choice.", 0, 2**32 - 1)
-    model: Any = setting(
-        None, "For a bare tree: a Hub id, a folder, a config or an Architecture.", shown=False, flag=None
-    )
-    tokenizer: Any = setting(
-        None, "If the model has none: a Hub id, a folder or the object.", shown=False, panel="Data"
-    )
+    model: Any = setting(None, "For a bare tree: a Hub id, folder, config or Architecture.", shown=False, flag=None)
+    tokenizer: Any = setting(None, "If the model has none: a Hub id, folder or object.", shown=False, panel="Data")
     training: Training = field(default_factory=Training)
     tuning: Tuning = field(default_factory=Tuning)
     offload: Offload = field(default_factory=Offload)
@@ -175,12 +167,6 @@ class Config(Settings):
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-
-
-def checked_config(cfg: Any) -> Config:
-    if not isinstance(cfg, Config):
-        raise JaxoffError(f"cfg is a {type(cfg).__name__}; expected a jaxoff.Config.")
-    return cfg
 
 
 def _checked_rule(rule: Any) -> tuple[str, Any]:

@@ -62,9 +62,3 @@ class Parallel(Settings):
     def __str__(self) -> str:
         used = (f"{axis}={self.size(axis)}" for axis in ("data", "tensor", "pipeline") if self.size(axis) > 1)
         return f"Parallel({', '.join(used)})"
-
-
-def checked_parallel(given: Any) -> Parallel | None:
-    if not isinstance(given, Parallel | None):
-        raise JaxoffError(f"parallel is {given!r}; expected a jaxoff.Parallel.")
-    return given

@@ -5,8 +5,7 @@ from dataclasses import Field, field, fields, is_dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
-from jaxoff.core.checks import check_choice, check_integer, check_number, check_size
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.checks import check_choice, check_integer, check_kind, check_number, check_size
 
 Auto = Literal["auto"]
 
@@ -46,8 +45,8 @@ class Settings:
                 check_integer(name, value, facts["low"], facts["high"], also=words)
             elif float in types:
                 check_number(name, value, facts["high"], also=words)
-            elif is_dataclass(types[0]) and not isinstance(value, tuple(types)):
-                raise JaxoffError(f"{name} is {value!r}; expected a jaxoff.{types[0].__name__}.")  # type: ignore[union-attr]
+            elif is_dataclass(types[0]):
+                check_kind(name, value, types[0], optional=None in words)
             # NumPy's numbers, as from a sweep over `np.arange`, would fail only at the end, in the JSON record.
             if isinstance(value, Real) and not isinstance(value, bool):
                 object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoff.core.checks import check_kind
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.parallel import Parallel, checked_parallel
+from jaxoff.core.parallel import Parallel
 from jaxoff.formats.base import Format, StoredLayer
 from jaxoff.formats.checkpoint import read_checkpoint
 from jaxoff.formats.dense import without_repeats
@@ -35,7 +36,8 @@ def load(source: str | os.PathLike[str], *, revision: str | None = None, paralle
     Args:
         parallel: put the weights on these devices, each of which reads only its own slice.
     """
-    found, parallel = Source.find(source, revision), checked_parallel(parallel)
+    check_kind("parallel", parallel, Parallel, optional=True)
+    found = Source.find(source, revision)
     config = found.config()
     # These refuse what is not supported, before gigabytes are downloaded.
     architecture = architecture_for(config)

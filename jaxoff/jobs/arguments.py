@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from itertools import tee
 from typing import Any
 
-from jaxoff.core.config import Config, checked_config
+from jaxoff.core.checks import check_kind
+from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import Workload
 from jaxoff.data.selection import check_length, select_samples
@@ -19,7 +20,7 @@ from jaxoff.runtime.run import Run
 
 def as_params(tree: Any, cfg: Config) -> Params:
     """`tree` with the model and the tokenizer that `cfg` names for it."""
-    checked_config(cfg)
+    check_kind("cfg", cfg, Config)
     if isinstance(cfg.model, Sequential):
         raise JaxoffError("A model of your own can only be quantized. This function is for the built-in families.")
     if isinstance(tree, Params):

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxoff.core.checks import check_seed
-from jaxoff.core.parallel import Parallel, checked_parallel
+from jaxoff.core.checks import check_kind, check_seed
+from jaxoff.core.parallel import Parallel
 from jaxoff.formats.loading import load_shapes, shapes_of
 from jaxoff.models.names import nest
 from jaxoff.models.params import Params, assemble, checked_leaves
@@ -29,10 +29,11 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
         parallel: shard the weights as they are made. Without it they are all on one device.
     """
     check_seed(seed)
+    check_kind("parallel", parallel, Parallel, optional=True)
     shapes = load_shapes(model_config) if isinstance(model_config, str | os.PathLike) else shapes_of(model_config)
     architecture, abstract = shapes.architecture, checked_leaves(shapes)
     leaves, constants = {}, {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
-    for name, sharding in shardings_of(architecture, abstract, checked_parallel(parallel) or Parallel()).items():
+    for name, sharding in shardings_of(architecture, abstract, parallel or Parallel()).items():
         shape, kind = abstract[name].shape, name.rpartition(".")[2]
         deviation = shapes.config.get("initializer_range") or shape[0 if kind == "kernel" else -1] ** -0.5
         make = _maker(shape, abstract[name].dtype, constants.get(kind), deviation, sharding)

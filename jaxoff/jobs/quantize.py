@@ -9,7 +9,8 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 import jaxoff
-from jaxoff.core.config import Config, Offload, checked_config
+from jaxoff.core.checks import check_kind
+from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Listener, Note
 from jaxoff.core.parallel import Parallel
@@ -49,8 +50,8 @@ def quantize(
     The keywords take the place of the fields of `cfg`.
     """
     started = time.perf_counter()
-    cfg = Config() if cfg is None else cfg
-    cfg = checked_config(cfg).override(offload=offload, parallel=parallel, on_event=on_event)
+    check_kind("cfg", cfg, Config, optional=True)
+    cfg = (cfg or Config()).override(offload=offload, parallel=parallel, on_event=on_event)
     if is_custom_model(params, cfg):
         return quantize_custom(params, cfg)
     source = as_params(params, cfg)

@@ -150,19 +150,16 @@ class Architecture(ABC):
         """A copy whose layers add a frozen A @ B to their kernels. `adapters` go by layer name."""
 
         def adapt(stage: Stage) -> Stage:
-            names = (name for name in stage.blueprint.layers if f"{stage.prefix}.{name}" in adapters)
-            pairs = {name: adapters[f"{stage.prefix}.{name}"] for name in names}
-            factors = {
-                f"{name}.lora_{key}": x for name, pair in pairs.items() for key, x in zip("ab", pair, strict=True)
-            }
-            blueprint = replace(stage.blueprint, adapted=tuple((name, len(b)) for name, (_, b) in pairs.items()))
-            return replace(stage, blueprint=blueprint, constants={**stage.constants, **factors})
+            ranks, factors = [], dict(stage.constants)
+            for name in stage.blueprint.layers:
+                if pair := adapters.get(f"{stage.prefix}.{name}"):
+                    factors[f"{name}.lora_a"], factors[f"{name}.lora_b"] = pair
+                    ranks.append((name, len(pair[1])))
+            return replace(stage, blueprint=replace(stage.blueprint, adapted=tuple(ranks)), constants=factors)
 
         result = copy(self)
-        result.prompt_stages, result.token_stages = (
-            tuple(map(adapt, self.prompt_stages)),
-            tuple(map(adapt, self.token_stages)),
-        )
+        result.prompt_stages = tuple(map(adapt, self.prompt_stages))
+        result.token_stages = tuple(map(adapt, self.token_stages))
         return result
 
     def stored_names(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -202,4 +199,4 @@ def _run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
 
 @jax.jit
 def _run_head(hidden: jax.Array, columns: Any) -> jax.Array:
-    return on_target_platform(lambda compute, *operands: matmul(operands[0], operands[1], compute), hidden, columns)
+    return on_target_platform(lambda compute, x, weight: matmul(x, weight, compute), hidden, columns)

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
+from jaxoff.core.checks import check_kind
 from jaxoff.core.events import Listener, Note, ignore
-from jaxoff.core.parallel import AXES, Parallel, checked_parallel
+from jaxoff.core.parallel import AXES, Parallel
 from jaxoff.models.architecture import Architecture
 from jaxoff.parallel import hosts
 from jaxoff.parallel.pipeline import pipeline_ranks
@@ -19,7 +20,8 @@ _PLURALS = {"heads": "heads", "kv_heads": "KV heads", "mlp": "MLP channels", "vo
 
 def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore) -> Parallel:
     """What the caller gave; else how the weights lie; else all the devices."""
-    parallel = checked_parallel(given) or _parallel_of_weights(params) or _all_devices(params.architecture)
+    check_kind("parallel", given, Parallel, optional=True)
+    parallel = given or _parallel_of_weights(params) or _all_devices(params.architecture)
     if parallel.devices > 1 or hosts.is_multiprocess():
         _ = parallel.mesh, pipeline_ranks(params.architecture, parallel.pipeline)  # they refuse what cannot work
         for text in _describe_devices(params.architecture, parallel):

@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+from jaxoff.core.checks import check_kind
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Offload
 from jaxoff.core.errors import JaxoffError
@@ -25,7 +26,7 @@ from jaxoff.runtime.identity import job_folder
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.own_text import write_samples
 from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
-from jaxoff.runtime.store import DeviceStore, HostStore, Store
+from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import Placement
 from jaxoff.runtime.walk import Chain, Head, groups_of
 
@@ -57,8 +58,7 @@ class Run:
         seed: int = 0,
         on_accelerator: bool = False,
     ) -> None:
-        if not isinstance(offload, Offload | None):
-            raise JaxoffError(f"offload is {offload!r}; expected a jaxoff.Offload.")
+        check_kind("offload", offload, Offload, optional=True)
         self.offload, self.notify, self.seed = offload or Offload(), on_event or ignore, seed
         self.root, here = folders.root_of(self.offload), Compute.for_device(working_device())
         self.elsewhere = on_accelerator and here.on_cpu
@@ -99,7 +99,7 @@ class Run:
         if journal := getattr(self, "journal", None):
             journal.record_compute(asdict(self.compute))
         if tier != "disk":
-            return work(self.replace(store=DeviceStore(submesh) if tier == "device" else HostStore(submesh)))
+            return work(self.replace(store=Store(submesh, on_device=tier == "device")))
         with ExitStack() as stack:
             folder = journal.folder if journal else stack.enter_context(folders.scratch(self.root))
             if not journal:

@@ -1,6 +1,5 @@
 """Batches of activations that wait off the device, and come back to it one at a time."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -10,36 +9,39 @@ from jaxoff.parallel.submesh import Submesh
 from jaxoff.runtime.tiers import to_device, to_host
 
 
-class Store(ABC):
+class Store:
     """Written once from start to end, then read in that order any number of times.
 
-    There is no random access, so a store can live on disk. Its memory goes when the last reference does.
+    There is no random access, so that `DiskStore` can stand in. Its memory goes when the last reference does.
     A batch comes back to the devices that it came from, and each process keeps only their shards.
     """
 
-    def __init__(self, submesh: Submesh) -> None:
+    def __init__(self, submesh: Submesh, on_device: bool = False) -> None:
         self.submesh = submesh  # where a walk starts
+        self._on_device, self._batches = on_device, list[Any]()
 
     def append(self, batch: Any) -> None:
         """Add a pytree of arrays."""
         self._keep(jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else self.submesh.batch(leaf), batch))
 
-    @abstractmethod
-    def _keep(self, batch: Any) -> None: ...
+    def _keep(self, batch: Any) -> None:
+        # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
+        jax.block_until_ready(self._batches[-1:])
+        self._batches.append(to_device(batch) if self._on_device else to_host(batch))
 
-    @abstractmethod
     def __iter__(self) -> Iterator[Any]:
         """The batches, on the device."""
+        return map(to_device, self._batches)
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return len(self._batches)
 
-    @abstractmethod
     def empty_like(self) -> "Store":
         """A new store on the same tier."""
+        return Store(self.submesh, self._on_device)
 
-    def flush(self) -> None:  # noqa: B027 - only a store on disk holds anything back
-        """Called after the last `append`."""
+    def flush(self) -> None:
+        """Called after the last `append`. Only a store on disk holds anything back."""
 
     def fill(self, batches: Iterable[Any]) -> Self:
         for batch in batches:
@@ -49,32 +51,6 @@ class Store(ABC):
 
     def map(self, function: Callable[[Any], Any]) -> "Store":
         return self.empty_like().fill(map(function, self))
-
-
-class HostStore(Store):
-    _put = staticmethod(to_host)
-
-    def __init__(self, submesh: Submesh) -> None:
-        super().__init__(submesh)
-        self._batches: list[Any] = []
-
-    def _keep(self, batch: Any) -> None:
-        # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
-        jax.block_until_ready(self._batches[-1:])
-        self._batches.append(self._put(batch))
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(to_device, self._batches)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def empty_like(self) -> Store:
-        return type(self)(self.submesh)
-
-
-class DeviceStore(HostStore):
-    _put = staticmethod(to_device)
 
 
 def first_tokens(flows: Store, count: int) -> Iterator[Any]:

@@ -30,7 +30,7 @@ class WeightStream:
         # Laying device arrays out anew may take collectives, which two threads must not issue side by side.
         shared = placement.parallel.devices > 1 and any(_on_devices(item) for group in groups for item in group)
         self._prefetch = placement.prefetch and kind != DEVICE and not (shared and kind is None)
-        self._fetch = _read if kind is None else _copy
+        self._fetch = _read if kind is None else lambda item: to_device(item.leaves)
         self._groups = [
             [
                 item._replace(leaves=read_in(partial(item.place, kind=kind), item.leaves)) if kind else item
@@ -52,10 +52,6 @@ class WeightStream:
         """Let go of every weight, also of those that an abandoned walk still holds."""
         for leaves in (*(item.leaves for group in self._groups for item in group), *self._visiting):
             leaves.clear()
-
-
-def _copy(item: WeightSet) -> Leaves:
-    return to_device(item.leaves)
 
 
 def _read(item: WeightSet) -> Leaves:

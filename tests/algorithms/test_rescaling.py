@@ -6,7 +6,7 @@ from jaxoff.models.names import flatten
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.runtime.fitting.block import rescale_block
-from jaxoff.runtime.store import DeviceStore
+from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import run_stage
 from jaxoff_torch import from_torch
 from tests.tiny import TOKENS, relative_error, tiny_model
@@ -34,6 +34,6 @@ def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_
         name: IntGrid(8, None, True, activation_bits=activation_bits)
         for name in (f"{layer}.kernel" for layer in stage.blueprint.layers)
     }
-    after = rescale_block(stage.blueprint, weights, grids, DeviceStore(submeshes_of(Parallel())[0]).fill([flow]))
+    after = rescale_block(stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow]))
     assert sum(not np.array_equal(after[name], weights[name]) for name in grids) == changed
     assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5

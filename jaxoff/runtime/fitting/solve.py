@@ -20,7 +20,7 @@ from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.matmul import transposed_product
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.solver import input_hessian, output_hessian, remaining_share, solve_layer
-from jaxoff.runtime.store import HostStore, Store, first_tokens, fold
+from jaxoff.runtime.store import Store, first_tokens, fold
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import bind_sharded, unpack_kernels
 
@@ -51,7 +51,7 @@ def solve_block(
     """
     submesh, dtype, latents, packed = inputs.submesh, blueprint.compute.dtype, dict[str, Latent](), dict(weights)
     current = unpack_kernels(blueprint, to_device(weights))
-    importance = HostStore(submesh).fill(map(token_weights, trace[-1]))  # one number a token, like the tokens
+    importance = Store(submesh).fill(map(token_weights, trace[-1]))  # one number a token, like the tokens
     # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them itself.
     inner_dtype = jnp.float32 if any(grid.activation_bits for grid in grids.values()) else dtype
 
@@ -95,7 +95,7 @@ def remaining_shares(
 ) -> Iterator[tuple[str, float]]:
     """For each layer, the share of plain rounding's error that the solve is expected to leave."""
     submesh, weights = trace[0].submesh, unpack_kernels(blueprint, weights)
-    importance = HostStore(submesh).fill(map(token_weights, trace[-1]))
+    importance = Store(submesh).fill(map(token_weights, trace[-1]))
     for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace, strict=False)):
         for number, problems in enumerate(sublayer.problems):
             inner = map(partial(_inner, blueprint, index, blueprint.compute.dtype, weights), flows)
