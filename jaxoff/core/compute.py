@@ -1,5 +1,6 @@
 """How to compute: the one value from which the precision and the kernels follow."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,9 +33,8 @@ class Compute:
 
     @classmethod
     def for_device(cls, device: Any) -> "Compute":
-        is_nvidia = "cuda" in device.client.platform_version.lower()
-        generation = tuple(map(int, device.compute_capability.split("."))) if is_nvidia else None
-        return cls.for_platform(device.platform, generation)
+        nvidia = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+        return cls.for_platform(device.platform, tuple(map(int, nvidia.groups())) if nvidia else None)
 
     def for_fitting(self, bits: int, width: int) -> "Compute":
         """bf16 also on a CPU that has instructions for it, where it takes half the time."""

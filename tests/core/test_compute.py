@@ -42,18 +42,16 @@ def compute_as(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "capability", "asked", "expected"),
+    ("capability", "asked", "expected"),
     [
-        ("PJRT C API\ncuda 13000", "9.0", None, HOPPER),
-        ("PJRT C API\ncuda 13000", "9.0", "highest", Compute("gpu", "float32", (9, 0))),
-        ("PJRT C API\ncuda 13000", "7.5", None, Compute("gpu", "float32", (7, 5))),  # a T4 has no bf16
-        ("PJRT C API\nrocm 70000", "gfx942", None, Compute("gpu", "bfloat16")),
+        ("9.0", None, HOPPER),
+        ("9.0", "highest", Compute("gpu", "float32", (9, 0))),
+        ("7.5", None, Compute("gpu", "float32", (7, 5))),  # a T4 has no bf16
+        ("gfx942", None, Compute("gpu", "bfloat16")),
     ],
 )
-def test_the_card_and_the_callers_wish_decide_the_precision(version, capability, asked, expected):
-    card = SimpleNamespace(
-        platform="gpu", compute_capability=capability, client=SimpleNamespace(platform_version=version)
-    )
+def test_the_card_and_the_callers_wish_decide_the_precision(capability, asked, expected):
+    card = SimpleNamespace(platform="gpu", compute_capability=capability)
     with jax.default_matmul_precision(asked):
         assert Compute.for_device(card) == expected
 
