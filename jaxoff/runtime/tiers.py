@@ -1,4 +1,4 @@
-"""Every move between memories. The CPU backend has the same memory kinds, so it runs the same code."""
+"""Every move between memories. The CPU backend has the same memory kinds, so it makes the same moves."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
