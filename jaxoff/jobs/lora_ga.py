@@ -1,5 +1,6 @@
 """`lora_ga`: adapters from the model's gradients, with the shifted base that they need."""
 
+import fnmatch
 import math
 import os
 from collections.abc import Sequence
@@ -93,7 +94,7 @@ def lora_ga(
     Args:
         alpha: the adapter is scaled by alpha / sqrt(rank), as in rsLoRA.
         gamma: a larger one makes the adapter, and so the shift of the base, smaller.
-        targets: globs on the names of the blocks' linear layers.
+        targets: globs on the names of the blocks' linear layers. Routed experts get no adapter.
         quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
     """
     source = as_params(params, cfg)
@@ -101,6 +102,10 @@ def lora_ga(
     leaves, architecture = checked_leaves(source), source.architecture
     _check_base_format(cfg.format)
     layers = match_globs(architecture.layers, targets, "targets")
+    stacked = fnmatch.filter(layers, architecture.stacked_layers)
+    if stacked and targets != "*":
+        raise JaxoffError(f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load.")
+    layers = [layer for layer in layers if layer not in stacked]
     check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
     for name, value in (("alpha", alpha), ("gamma", gamma)):
         check_number(name, value)

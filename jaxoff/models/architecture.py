@@ -42,6 +42,7 @@ class Architecture(ABC):
     base_prefix: ClassVar[str] = ""  # checkpoints of the headless model leave it out
     unused_tensors: ClassVar[str]  # pattern of the tensors in checkpoints that PyTorch ignores too
     embedding_copies: ClassVar[tuple[str, ...]] = ()  # other names under which checkpoints repeat the table
+    stacked_layers: ClassVar[str] = ""  # glob of the layers that are slices of one tensor in a PyTorch model
 
     vocab_size: int
     width: int

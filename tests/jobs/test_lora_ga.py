@@ -22,10 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 def with_peft(folder, family):
-    return peft.PeftModel.from_pretrained(auto_class(family).from_pretrained(folder / "base"), folder)
+    base = auto_class(family).from_pretrained(folder / "base", attn_implementation="eager")
+    return peft.PeftModel.from_pretrained(base, folder)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "mixtral"])
 def test_peft_loads_it_and_gives_the_original_logits(tmp_path, folder_of, family):
     params = jaxoff.load(folder_of(family))
     result = jaxoff.lora_ga(params, Config(data=TOKENS), rank=4)
@@ -37,6 +38,11 @@ def test_peft_loads_it_and_gives_the_original_logits(tmp_path, folder_of, family
 def test_a_width_for_a_dense_base_is_refused(llama):
     with pytest.raises(JaxoffError, match="--quantize-base"):
         jaxoff.lora_ga(llama, Config(bits=4, data=TOKENS))
+
+
+def test_an_adapter_for_an_expert_is_refused(folder_of):
+    with pytest.raises(JaxoffError, match="experts.0.w2, an expert's layer"):
+        jaxoff.lora_ga(jaxoff.load(folder_of("mixtral")), Config(data=TOKENS), targets=["*.q_proj", "*.w2"])
 
 
 def test_its_subspaces_are_pefts(llama):

@@ -54,6 +54,7 @@ class Mixtral(Mistral):
     model_type = family = "mixtral"
     torch_class = "MixtralForCausalLM"
     block_class, spec_class = MixtralDecoderLayer, MixtralSpec
+    stacked_layers = "*.experts.*"
     defaults: ClassVar = Mistral.defaults | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 
     def _options(self) -> dict[str, Any]:
