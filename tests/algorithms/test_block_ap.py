@@ -8,7 +8,11 @@ import jaxoff
 from jaxoff import Training
 from jaxoff.algorithms import block_ap
 from jaxoff.algorithms.solve import ANNEALING_STEPS
-from tests.tiny import SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized
+from jaxoff.core.compute import Compute
+from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.matmul import matmul
+from jaxoff.quant.qarray import plain_latent
+from tests.tiny import SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized, relative_error
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +43,25 @@ def test_it_changes_weights_scales_zero_points_norms_and_biases(folder_of):
     assert len(before) == 4 * (3 + 1) + 2 * 2  # codes, scales, zero points and bias; scale and bias
     for (path, old), (_, new) in zip(before, after, strict=True):
         assert (old != new).any(), path
+
+
+def test_a_step_rounds_the_activations_as_the_stored_layer_does():
+    inputs, weight = np.random.default_rng(0).normal(size=(2, 32, 32)).astype(np.float32)
+    grid, compute, outputs = IntGrid(8, None, True, activation_bits=4), Compute(), []
+    start = {"kernel": plain_latent(weight, grid)}
+    recipe = block_ap.Recipe((("kernel", grid),), (), Training(loss="mse"), 1, compute)
+    anchors = block_ap.anchors_of({}, start)
+    state, flow = block_ap.first_state(recipe, anchors, start), {"hidden": inputs[None], "mask": np.ones((1, 32), bool)}
+
+    def forward(weights):
+        hidden = matmul(flow["hidden"], weights["kernel"], compute)
+        jax.debug.callback(outputs.append, hidden)
+        return flow | {"hidden": hidden}
+
+    block_ap.step(recipe, anchors, state, forward, flow, None)
+    forward(block_ap.pack_block(recipe, anchors, state[0]))
+    jax.effects_barrier()
+    assert relative_error(*outputs) < 1e-5
 
 
 def test_a_diverging_run_keeps_the_best_state(llama, monkeypatch):

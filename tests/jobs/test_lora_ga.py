@@ -70,7 +70,7 @@ def test_a_quantized_base_is_fitted_with_the_adapters_in_place(tmp_path):
         logits = torch_logits(with_peft(result.save(tmp_path / method), "llama"), input_ids=TOKENS)
         return np.std(logits - jaxoff.apply(params, TOKENS)) / np.std(logits)
 
-    assert error("block_ap") < 0.9 * error("rtn") < 0.3
+    assert max(error("solve"), error("block_ap")) < 0.9 * error("rtn") < 0.3
 
 
 @pytest.mark.parametrize(

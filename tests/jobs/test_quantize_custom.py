@@ -67,17 +67,17 @@ def test_block_ap_beats_rounding_and_resumes(params):
         if isinstance(event, BlockFitted):
             raise KeyboardInterrupt
 
-    def fitted_stages(stages):
+    def fitted_stages(**changes):
         events = []
-        result = jaxoff.quantize(
-            params, Config(**settings | {"model": Architecture.sequential(stages)}), on_event=events.append
-        )
+        result = jaxoff.quantize(params, Config(**settings | changes), on_event=events.append)
         return result, [event.name for event in events if isinstance(event, BlockFitted)]
 
     with pytest.raises(KeyboardInterrupt):
         jaxoff.quantize(params, Config(**settings), on_event=interrupt)
-    assert fitted_stages([*STAGES[:2], ((), lambda x: x.max(axis=1)), STAGES[3]])[1] == ["b0", "b1", "head"]
-    resumed, names = fitted_stages(STAGES)
+    other_code = Architecture.sequential([*STAGES[:2], ((), lambda x: x.max(axis=1)), STAGES[3]])
+    for other_job in ({"model": other_code}, {"data": INPUTS[1:101]}, {"seed": 1}):
+        assert fitted_stages(**other_job)[1] == ["b0", "b1", "head"]
+    resumed, names = fitted_stages()
     assert names == ["b1", "head"]
     assert_same_leaves(resumed, fitted)
 

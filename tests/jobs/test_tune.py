@@ -9,7 +9,18 @@ from jaxoff.core.events import Progress
 from jaxoff.models.names import flatten
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
-from tests.tiny import FAMILIES, TOKENS, VOCABULARY, assert_same_leaves, config, quantized, relative_error, rounded
+from jaxoff_torch import from_torch
+from tests.tiny import (
+    FAMILIES,
+    TOKENS,
+    VOCABULARY,
+    assert_same_leaves,
+    config,
+    quantized,
+    relative_error,
+    rounded,
+    tiny_model,
+)
 
 FAST = Tuning(lr=5e-3)
 
@@ -78,6 +89,19 @@ def test_a_rerun_goes_on_from_the_last_check_with_the_same_result(tmp_path, llam
     assert_same_leaves(resumed, jaxoff.quantize(llama, cfg, offload=Offload(dir=tmp_path / "fresh")))
     assert jaxoff.load(jaxoff.export(resumed, tmp_path / "out")).report.tuned == resumed.report.tuned
     assert not list(work_root.iterdir())
+
+
+def test_another_model_or_recipe_is_another_job(llama, work_root):
+    start, other = rounded(llama, bits=3), from_torch(tiny_model("llama", seed=1))
+    for params, reference, changes in (
+        (start, llama, {}),
+        (rounded(other, bits=3), llama, {}),
+        (start, other, {}),
+        (start, llama, {"e2e_epochs": 2}),
+        (start, llama, {"tuning": Tuning(lr=1e-3)}),
+    ):
+        jaxoff.tune(params, config(**{"tuning": FAST} | changes), reference)
+    assert len(list(work_root.iterdir())) == 5
 
 
 def test_its_own_length_from_a_one_shot_iterable(llama):

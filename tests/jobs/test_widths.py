@@ -8,6 +8,7 @@ from jaxoff import Config, JaxoffError
 from jaxoff.algorithms.allocation import allocate
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
+from jaxoff.runtime.fitting.harms import measure_harms
 from tests.tiny import TOKENS, VOCABULARY, assert_same_logits, auto_class, rounded
 
 
@@ -42,6 +43,20 @@ def test_it_beats_the_uniform_model_of_its_size_and_fused_layers_agree(llama):
     for block in mixed["model"]["layers"].values():
         assert len({block["self_attn"][f"{name}_proj"]["kernel"].bits for name in "qkv"}) == 1
         assert block["mlp"]["gate_proj"]["kernel"].bits == block["mlp"]["up_proj"]["kernel"].bits
+
+
+def test_the_harms_count_only_what_the_solve_will_leave(llama, monkeypatch):
+    harms = []
+
+    def recording(*arguments, **keywords):
+        harms.append(measure_harms(*arguments, **keywords))
+        return harms[-1]
+
+    monkeypatch.setattr("jaxoff.jobs.widths.measure_harms", recording)
+    for method in ("rtn", "solve"):
+        jaxoff.quantize(llama, Config(average_bits=3, method=method, data=TOKENS, symmetric=False))
+    plain, solved = harms
+    assert all(0 < solved[layer][0] < 0.99 * plain[layer][0] for layer in plain)
 
 
 def test_max_size_bounds_the_files_and_transformers_loads_them(tmp_path, llama):

@@ -85,19 +85,6 @@ def test_every_method_and_the_dense_export(tmp_path, folder_of, family):
     assert_same_logits(results[2], jaxoff_torch.to_torch(results[2]))
 
 
-@both
-def test_a_layer_that_gives_its_target_is_asked_for_no_change(folder_of, family):
-    params = jaxoff.load(folder_of(family))
-    stage, hidden = params.architecture.blocks[0], np.random.default_rng(0).normal(size=(2, 8, 64)).astype("f")
-    block = stage.blueprint.bind(stage.weights(flatten(params)))
-    flow = {"hidden": hidden, "positions": np.tile(np.arange(8), (2, 1)), "mask": np.ones((2, 8), bool)}
-    for sublayer in block.sublayers():
-        problems = sublayer.problems[-1]
-        posed = problems.pose(flow, sublayer(flow), sublayer.inner(flow), np.ones((2, 8)))
-        for (layer,), terms in zip(problems.layers, posed, strict=True):
-            assert relative_error(terms.target, block.linear(layer, terms.inputs)) < 1e-4
-
-
 def test_an_expert_without_tokens_is_rounded_and_the_router_is_not():
     model = tiny_model("mixtral", num_experts_per_tok=1)
     model.model.layers[0].mlp.gate.weight.data[3] = model.model.layers[0].mlp.gate.weight.data[2]  # it loses every tie

@@ -151,9 +151,11 @@ def test_a_job_finds_only_its_own_work(llama, work_root):
         (llama, {"seed": 1}),
         (llama, {"data": TOKENS[::-1]}),
         (llama, {"method": "solve"}),
+        (llama, {"method": "solve", "rules": {"*.down_proj": "skip"}}),
+        (llama, {"method": "solve", "training": jaxoff.Training(validation=0.25)}),
     ):
         assert len(run(params, **settings)[1]) == 2
-    assert len(list(work_root.iterdir())) == 5
+    assert len(list(work_root.iterdir())) == 7
 
 
 def test_only_the_journal_is_needed_on_a_new_host(tmp_path, llama, folder_of, work_root):
