@@ -5,7 +5,6 @@ is either whole or absent, wherever the process dies.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -30,12 +29,10 @@ _STATES = ("state-0", "state-1")
 
 
 class Journal:
-    """In a folder that the caller holds. `close` waits for the entry that is being written behind."""
+    """In a folder that the caller holds."""
 
     def __init__(self, folder: Path, model: str | None, blocks: int) -> None:
         self.folder = folder
-        self._writer = ThreadPoolExecutor(1, "jaxoff-journal")
-        self._last_write: Future[None] | None = None
         self._older_state = 0
         self._job = entries_of(folder / JOB_FILE)
         self._job.update(version=JOURNAL_VERSION, model=model, blocks=blocks)
@@ -60,15 +57,13 @@ class Journal:
 
     def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
         """`leaves` are NumPy's."""
-        self.wait()
         layouts = {name: leaf.layout for name, leaf in leaves.items() if is_quantized(leaf)}
-        tensors, facts = split_parts(leaves, ":"), {"figures": asdict(figures), "grids": layouts}
-        self._last_write = self._writer.submit(self._write_entry, _block(len(self.blocks)), tensors, facts)
+        facts = {"figures": asdict(figures), "grids": layouts}
+        self._write_entry(_block(len(self.blocks)), split_parts(leaves, ":"), facts)
         self.blocks.append(figures)
 
     def block(self, index: int) -> Leaves:
         """Its leaves, mapped."""
-        self.wait()
         leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
         for name, layout in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
             keys = [key for key in leaves if key.startswith(f"{name}:")]
@@ -114,15 +109,7 @@ class Journal:
         return self._checked_json(_RESULT_FILE)
 
     def finish(self, result: dict[str, Any]) -> None:
-        self.wait()
         self._commit_json(_RESULT_FILE, result)
-
-    def wait(self) -> None:
-        if self._last_write is not None:
-            self._last_write.result()
-
-    def close(self) -> None:
-        self._writer.shutdown()
 
     def _write_entry(self, name: str, tensors: Mapping[str, np.ndarray], facts: dict[str, Any]) -> None:
         lazy = {key: LazyTensor.of(tensor) for key, tensor in tensors.items()}

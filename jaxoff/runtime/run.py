@@ -86,7 +86,8 @@ class Run:
         """Find the job's earlier work by `identity`, and then the samples, which `params` may have to write."""
         folder = job_folder(self.root, identity)
         folders.check_disk(folder, max(disk_bytes, self.usage.disk))
-        with folders.hold_job_folder(folder), closing(Journal(folder, params.assets.name, blocks)) as journal:
+        with folders.hold_job_folder(folder):
+            journal = Journal(folder, params.assets.name, blocks)
             self.notify(Note(f"Placement: {self.placement}"))
             if journal.blocks:
                 self.notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {folder}"))

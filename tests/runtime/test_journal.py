@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -222,8 +221,8 @@ def test_an_unusable_work_folder_is_refused(tmp_path, llama, monkeypatch):
 
 def test_a_journal_of_version_1_still_opens(tmp_path):
     fixtures = Path(__file__).parents[1] / "fixtures"
-    with closing(journal.Journal(shutil.copytree(fixtures / "journal-v1", tmp_path / "job"), None, 1)) as opened:
-        assert [block.name for block in opened.blocks] == ["model.layers.0"]
-        assert opened.result()["held_out_kl"] > 0
-        expected = flatten(jaxoff.load(fixtures / "export-v1" / "compressed-tensors"))
-        assert_same_leaves(opened.block(0), {name: leaf for name, leaf in expected.items() if ".layers." in name})
+    opened = journal.Journal(shutil.copytree(fixtures / "journal-v1", tmp_path / "job"), None, 1)
+    assert [block.name for block in opened.blocks] == ["model.layers.0"]
+    assert opened.result()["held_out_kl"] > 0
+    expected = flatten(jaxoff.load(fixtures / "export-v1" / "compressed-tensors"))
+    assert_same_leaves(opened.block(0), {name: leaf for name, leaf in expected.items() if ".layers." in name})

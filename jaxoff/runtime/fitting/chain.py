@@ -61,7 +61,6 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
             own = {name: grids[layer] for name, full in stage.own.items() if (layer := _layer_of(full)) in grids}
             directions = sensitivity if stage in architecture.token_stages else None  # only theirs reach the head
             journal.add_block(*_fit(BlockFit(visit, own, method, scarcity, directions), train, held_out))
-            journal.wait()  # if it cannot be written, no second block's work is put at risk
             run.notify(journal.blocks[-1])
             run.notify(Progress("Quantizing", index + 1, len(blocks)))
 
