@@ -83,9 +83,8 @@ def _pack_layers(model: Any, quantization: Mapping[str, Any], tensors: Tensors) 
         # GPT-2's Conv1D keeps [in, out].
         columns, rows = old.weight.shape if isinstance(old, torch.nn.Linear) else (old.nf, old.nx)
         parts = {key.rpartition(".")[2]: key for key in tensors if key.rpartition(".")[0] == name}
-        layer = read(
-            quantization, name, rows, {part: tensors.pop(key) for part, key in parts.items() if part != "bias"}
-        )
+        own = {part: tensors.pop(key) for part, key in parts.items() if part != "bias"}
+        layer = read(quantization, name, rows, own)
         shapes = {tuple(part.shape) for part in (layer.scales, layer.zero_points) if part is not None}
         fits = layer.codes.shape == (columns, packed_length(rows, layer.bits)) and layer.codes.dtype == torch.int32
         if not fits or shapes != {(columns, layer.scales.shape[1])} or rows % layer.scales.shape[1]:

@@ -41,10 +41,8 @@ def allocate(harm: np.ndarray, cost: np.ndarray, budget: int) -> np.ndarray:
     # Small integers and harms near 1 keep the solver's tolerances from mattering.
     unit = max(int(np.gcd.reduce(extra, axis=None)), 1)
     room = (budget - int(cost.min(axis=1).sum())) // unit
-    constraints = [
-        LinearConstraint(kron(eye(rows), np.ones((1, columns))), 1, 1),
-        LinearConstraint((extra // unit).reshape(1, -1), 0, room),
-    ]
+    one_choice_each = LinearConstraint(kron(eye(rows), np.ones((1, columns))), 1, 1)
+    constraints = [one_choice_each, LinearConstraint((extra // unit).reshape(1, -1), 0, room)]
     objective = (harm / (np.median(harm) or harm.max() or 1)).ravel()
     solution = milp(objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0})
     choice = solution.x.reshape(rows, columns).argmax(axis=1)

@@ -32,9 +32,7 @@ class BlockFitted:
     loss_before: float | None
     loss_after: float | None
     seconds: float
-    layers: dict[str, dict[str, float]] = field(
-        default_factory=dict, repr=False
-    )  # "bits", and the weights' relative "error"
+    layers: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)  # "bits", and the relative "error"
 
     def __str__(self) -> str:
         if self.loss_before is None or self.loss_after is None:

@@ -34,9 +34,8 @@ def draw(blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | o
     figure = Picture(figsize=(10, 5.4), dpi=90, layout="constrained")
     (losses, tiers), (errors, widths) = figure.subplots(2, 2)
     _draw_losses(losses, blocks)
-    tiers.bar_label(
-        tiers.barh(list(memory), list(memory.values())), list(map(format_bytes, memory.values())), padding=3
-    )
+    bars = tiers.barh(list(memory), list(memory.values()))
+    tiers.bar_label(bars, list(map(format_bytes, memory.values())), padding=3)
     tiers.set(title="Planned peak by tier", xticks=[], xlim=(0, 1.25 * max([1, *memory.values()])))
     tiers.invert_yaxis()
     _draw_layers(errors, blocks, "error").set_title("Relative error of the weights")
@@ -72,11 +71,8 @@ def _draw_layers(axes: Any, blocks: Sequence[BlockFitted], figure: str) -> Any:
             kind = re.sub(r"^layer\.\d+\.", "", layer.removeprefix(f"{block.name}."))
             rows.setdefault(kind, [float("nan")] * len(blocks))[index] = figures[figure]
     if rows:
-        steps = (
-            {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}
-            if figure == "bits"
-            else {"cmap": "Oranges"}
-        )
+        by_width = {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}
+        steps = by_width if figure == "bits" else {"cmap": "Oranges"}
         axes.figure.colorbar(axes.imshow(list(rows.values()), aspect="auto", interpolation="nearest", **steps))
         axes.set_yticks(range(len(rows)), list(rows), fontsize="small")
     return axes

@@ -71,9 +71,8 @@ def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
             raise JaxoffError(f"A batch for a {architecture.model_type} model needs labels.")
         labels, shape = batch["labels"], batch[architecture.task.predicting].shape
         if labels.shape != shape or labels.dtype.kind not in "iu":
-            raise JaxoffError(
-                f"labels is {labels.dtype}{list(labels.shape)}; expected integers of shape {list(shape)}."
-            )
+            found = f"{labels.dtype}{list(labels.shape)}"
+            raise JaxoffError(f"labels is {found}; expected integers of shape {list(shape)}.")
         check_token_ids(labels[labels != IGNORED], architecture, "labels")
         batch["labels"] = labels.astype(np.int32)
     inputs = ("input_ids", "attention_mask", "decoder_input_ids")

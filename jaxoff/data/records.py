@@ -68,9 +68,8 @@ def token_ids(value: Any, where: str) -> np.ndarray:
 
 def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
     if row.get("input_ids") is not None:
-        return _tokens(
-            {name: _parse_cell(row[name], where) for name in COLUMNS[:3] if row.get(name) is not None}, where
-        )
+        columns = {name: _parse_cell(row[name], where) for name in COLUMNS[:3] if row.get(name) is not None}
+        return _tokens(columns, where)
     if row.get("messages") is not None:
         return _chat(_parse_cell(row["messages"], where), where)
     if "source" in row and "target" in row:

@@ -54,9 +54,8 @@ def read_records(data: Any, seq_len: int, stream_limit: int | None) -> Iterator[
 def _is_token_array(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Integral)
-    return (
-        hasattr(data, "__array__") and hasattr(data, "dtype") and getattr(data.dtype, "kind", "") not in ("U", "O", "T")
-    )
+    is_typed_array = hasattr(data, "__array__") and hasattr(data, "dtype")
+    return is_typed_array and getattr(data.dtype, "kind", "") not in ("U", "O", "T")
 
 
 def _names_a_file(text: str) -> bool:

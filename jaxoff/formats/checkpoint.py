@@ -24,7 +24,7 @@ from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
 from jaxoff.formats.exporting import stored_config
-from jaxoff.formats.json_files import read_json, write_json
+from jaxoff.formats.json_files import read_versioned, write_json
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
 from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
@@ -67,9 +67,7 @@ def save(
         _save_global(params, folder, _arrays(leaves), overwrite)
     else:
         _save_local(params, folder, parallel_for(params, parallel), overwrite)
-    whole = (
-        layout == "global" or not hosts.is_multiprocess()
-    )  # else another process may have failed, so the journals stay
+    whole = layout == "global" or not hosts.is_multiprocess()  # else another process may have failed: journals stay
     for action in params.after_export if whole else ():
         action()
     return folder
@@ -78,9 +76,8 @@ def save(
 def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) -> None:
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     with ExitStack() as stack:
-        hosts.run_on_first(
-            lambda: stack.enter_context(_stage_checkpoint(params, folder, arrays, overwrite, checksums=checksums))
-        )
+        staging = _stage_checkpoint(params, folder, arrays, overwrite, checksums=checksums)
+        hosts.run_on_first(lambda: stack.enter_context(staging))
         if not all(hosts.gather_values((staging_of(folder) / CHECKPOINT).exists())):
             raise JaxoffError(f'Not every host sees {folder}. Choose a shared folder, or layout="local".')
         # Orbax takes a NumPy array from the first process, and refuses a device array that only one of several has.
@@ -100,11 +97,8 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
         raise JaxoffError(f"{folder} holds a whole model, which would hide a local checkpoint. Choose another.")
     leaves = checked_leaves(params)
     shardings = _arrays(shardings_of(params.architecture, leaves, parallel))
-    shards = {
-        f"{name}.{index}": shard
-        for name, array in _arrays(leaves).items()
-        for index, shard in enumerate(_own_shards(array, shardings[name]))
-    }
+    own = {name: _own_shards(array, shardings[name]) for name, array in _arrays(leaves).items()}
+    shards = {f"{name}.{index}": shard for name in own for index, shard in enumerate(own[name])}
     checksums = {name: _checksum(shard) for name, shard in shards.items()}
     local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
     # The processes cannot agree on a name for this save. They do share its number, and whatever is not sharded.
@@ -131,18 +125,12 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
 
 
 def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel | None) -> tuple[Architecture, Leaves]:
-    manifest = read_json(folder / CHECKPOINT)
-    if manifest.get("version") != CHECKPOINT_VERSION:
-        raise JaxoffError(
-            f"{folder / CHECKPOINT} has version {manifest.get('version')!r}; "
-            f"this jaxoff reads version {CHECKPOINT_VERSION}. Upgrade jaxoff."
-        )
+    manifest = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION)
     try:
         architecture = architecture_for(config, own_head=HEAD in manifest["leaves"])
         check_names(manifest["leaves"], architecture.shapes, str(folder))
-        abstract = {
-            name: _abstract(name, shape, manifest["leaves"][name]) for name, shape in architecture.shapes.items()
-        }
+        kinds = manifest["leaves"]
+        abstract = {name: _abstract(name, shape, kinds[name]) for name, shape in architecture.shapes.items()}
         checksums = dict(manifest["checksums"])
         parallel = _same_devices(folder, manifest["local"], parallel) if "local" in manifest else parallel
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
@@ -231,11 +219,9 @@ def _sum_of_bits(array: jax.Array, unsigned: str) -> jax.Array:
 
 
 def _abstract(name: str, shape: tuple[int, ...], stored: Any) -> Any:
-    return (
-        jax.ShapeDtypeStruct(shape, jnp.dtype(stored))
-        if isinstance(stored, str)
-        else abstract_leaf(name, shape, grid_from_description(**stored))
-    )
+    if isinstance(stored, str):
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(stored))
+    return abstract_leaf(name, shape, grid_from_description(**stored))
 
 
 def _is_private(array: Any) -> bool:

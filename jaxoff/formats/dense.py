@@ -36,11 +36,8 @@ def without_repeats(architecture: Architecture, tensors: Mapping[str, np.ndarray
     """A checkpoint's tensors under their full names, without buffers and without copies of tied weights."""
     prefix, head = architecture.base_prefix, architecture.torch_name(HEAD)
     bare = not any(name.startswith(prefix) for name in tensors)
-    kept = {
-        prefix + name if bare and name != head else name: tensor
-        for name, tensor in tensors.items()
-        if not re.fullmatch(architecture.unused_tensors, name)
-    }
+    used = (name for name in tensors if not re.fullmatch(architecture.unused_tensors, name))
+    kept = {prefix + name if bare and name != head else name: tensors[name] for name in used}
     table = architecture.torch_name(architecture.embedding)
     for copy in (*architecture.embedding_copies, *([head] if architecture.tied else [])):
         if copy not in kept:

@@ -46,9 +46,8 @@ def export(
         if quantization := chosen.quantization_config(architecture, grids_of(params)):
             config["quantization_config"] = quantization
         with stage_files(folder) as staging:
-            chosen.write_files(
-                staging, params, stored_modules(architecture, leaves, chosen, fetch), config, shard_bytes
-            )
+            modules = stored_modules(architecture, leaves, chosen, fetch)
+            chosen.write_files(staging, params, modules, config, shard_bytes)
             params.assets.write(staging)
             write_record(staging, params, chosen.name)
             write_card(staging, params, chosen.name, folder.resolve().name)
@@ -105,15 +104,13 @@ def export_bytes(params: Params, grids: Grids, format: str) -> int:
     """The size that the export of `params` will have once it is quantized so."""
     architecture = params.architecture
     chosen = choose_format(format, architecture)
-    return stored_bytes(stored_modules(architecture, abstract_leaves(params, grids), chosen)) + chosen.extra_bytes(
-        params
-    )
+    modules = stored_modules(architecture, abstract_leaves(params, grids), chosen)
+    return stored_bytes(modules) + chosen.extra_bytes(params)
 
 
 def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict[str, Any]:
-    config = {
-        key: value for key, value in architecture.config.items() if key not in ("_name_or_path", "quantization_config")
-    }
+    dropped = ("_name_or_path", "quantization_config")
+    config = {key: value for key, value in architecture.config.items() if key not in dropped}
     dtype = model_dtype(architecture, leaves)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     return config | {"architectures": [architecture.torch_class]} | architecture.tying_config()

@@ -1,6 +1,5 @@
 """`flax_model.msgpack`, as transformers 4 wrote it. Each of its kernels is the transpose of PyTorch's weight."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +44,4 @@ def read_msgpack(path: Path) -> dict[str, np.ndarray]:
         raise JaxoffError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves.values()):
         raise JaxoffError(f"{path} is not a Flax model: expected nested dicts of arrays.")
-    return {
-        re.sub(r"\.(kernel|scale|embedding)$", ".weight", name): leaf.T if name.endswith(".kernel") else leaf
-        for name, leaf in leaves.items()
-    }
+    return {Architecture.torch_name(name): x.T if name.endswith(".kernel") else x for name, x in leaves.items()}

@@ -20,14 +20,13 @@ from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.packing import WORD_BITS, pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
-_WIDTHS = (2, 3, 4, 8)
 GPTQ_FAMILIES = ("llama", "gpt2")
 
 
 class GPTQ(Format):
     name = "gptq"
     scale_dtype = "float16"
-    widths = asymmetric_widths = _WIDTHS
+    widths = asymmetric_widths = (2, 3, 4, 8)
     mixes_widths = False
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
@@ -36,13 +35,8 @@ class GPTQ(Format):
 
     def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
         symmetric = all(grid.symmetric for grid in grids.values())
-        readers = {
-            "jaxoff": True,
-            "jaxoff_torch": True,
-            "auto-round": symmetric,
-            "vLLM": marlin_runs(architecture, grids, ()),
-        }
-        return tuple(name for name, runs in readers.items() if runs)
+        others = {"auto-round": symmetric, "vLLM": marlin_runs(architecture, grids, ())}
+        return ("jaxoff", "jaxoff_torch", *(name for name, runs in others.items() if runs))
 
     def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any]:
         grid = next(iter(grids.values()))
@@ -123,8 +117,8 @@ def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
     if len(set(grids.values())) > 1 or len(grids) < len(architecture.layers):
         return "it needs one scheme for all layers, and the rules make several or skip some"
     for layer, grid in grids.items():
-        if grid.bits not in _WIDTHS:
-            return f"it has {grid.bits} bits, and GPTQ runtimes read {', '.join(map(str, _WIDTHS))}"
+        if grid.bits not in GPTQ.widths:
+            return f"it has {grid.bits} bits, and GPTQ runtimes read {', '.join(map(str, GPTQ.widths))}"
         shape = architecture.shapes[f"{layer}.kernel"]
         if any(size % WORD_BITS for size in shape):
             return f"{layer} is {shape[0]} x {shape[1]}, and both must be multiples of {WORD_BITS}"

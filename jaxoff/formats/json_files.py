@@ -20,6 +20,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    content = read_json(path)
+    if (found := content.get("version")) != version:
+        raise JaxoffError(f"{path} has version {found!r}; this jaxoff reads version {version}. Upgrade jaxoff.")
+    return content
+
+
 def entries_of(path: Path) -> dict[str, Any]:
     """Empty for a file that is missing, or is no JSON object."""
     try:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from jaxoff.formats.destination import stage_files
 from jaxoff.formats.json_files import write_json
@@ -13,13 +12,9 @@ from jaxoff.models.architecture import Architecture
 
 
 def write_adapter(
-    folder: Path,
-    base: Path,
-    architecture: Architecture,
-    adapters: Mapping[str, tuple[np.ndarray, np.ndarray]],
-    rank: int,
-    alpha: float,
+    folder: Path, base: Path, architecture: Architecture, adapters: Mapping[str, Any], rank: int, alpha: float
 ) -> None:
+    """`adapters` has each layer's A [in, rank] and B [rank, out]."""
     tensors = {
         f"base_model.model.{layer}.lora_{letter}.weight": LazyTensor.of(matrix, transposed=True)
         for layer, pair in adapters.items()

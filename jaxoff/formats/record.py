@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
-from jaxoff.formats.json_files import read_json, write_json
+from jaxoff.formats.json_files import read_versioned, write_json
 from jaxoff.models.params import Params, grids_of
 
 RECORD = "jaxoff.json"
@@ -26,11 +26,7 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
     path = folder / RECORD
     if not path.is_file():
         return None, None
-    record = read_json(path)
-    if record.get("version") != RECORD_VERSION:
-        raise JaxoffError(
-            f"{path} has version {record.get('version')!r}; this jaxoff reads version {RECORD_VERSION}. Upgrade jaxoff."
-        )
+    record = read_versioned(path, RECORD_VERSION)
     try:
         report = None if record["report"] is None else Report.from_json(record["report"])
         return record["source"] and str(record["source"]), report
@@ -53,9 +49,8 @@ def loading_line(params: Params, format_name: str, location: str) -> str:
 def write_card(folder: Path, params: Params, format_name: str, title: str) -> None:
     source = params.assets.name
     weights_only = format_name in ("dense", "flax")
-    grids = Counter(
-        str(replace(each, activation_bits=None) if weights_only else each) for each in grids_of(params).values()
-    )
+    stored = (replace(each, activation_bits=None) if weights_only else each for each in grids_of(params).values())
+    grids = Counter(map(str, stored))
     facts = {"format": format_name} | {f"{count} layers": grid for grid, count in grids.items()}
     if params.report is not None:
         facts |= {"method": params.report.settings["method"]} | params.report.summary()

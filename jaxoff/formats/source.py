@@ -93,9 +93,8 @@ def own_part(folder: Path) -> Path:
 
 def _model_folder(folder: Path) -> Path:
     """Where this process has no part of a local checkpoint, another's tells how it was saved."""
-    parts = (
-        [] if (folder / CONFIG).exists() else [path.parent for path in sorted(folder.glob(f"process-*/{CHECKPOINT}"))]
-    )
+    manifests = [] if (folder / CONFIG).exists() else sorted(folder.glob(f"process-*/{CHECKPOINT}"))
+    parts = [path.parent for path in manifests]
     return next((part for part in parts if part == own_part(folder)), parts[0] if parts else folder)
 
 

@@ -31,9 +31,7 @@ def apply(
     """
     leaves, architecture = checked_leaves(params), params.architecture
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
-    batch = {
-        name: value if is_traced(value) else as_array(value, name) for name, value in given.items() if value is not None
-    }
+    batch = {name: x if is_traced(x) else as_array(x, name) for name, x in given.items() if x is not None}
     check_inputs(architecture, batch)
     single = batch["input_ids"].ndim == 1
     batch = {name: value[None] if single else value for name, value in batch.items()}

@@ -104,9 +104,8 @@ class OffloadContext:
         if unknown := set(whole) - set(BLOCK_CLASSES):
             message = f"no_split_module_classes has {sorted(unknown)}; blocks are called {', '.join(BLOCK_CLASSES)}."
             warnings.warn(message, JaxoffWarning, stacklevel=2)
-        self._stages = [
-            part for stage in params.architecture.stages for part in ([stage] if stage.kind in whole else stage.cut())
-        ]
+        stages = params.architecture.stages
+        self._stages = [part for stage in stages for part in ([stage] if stage.kind in whole else stage.cut())]
         self._groups: list[Sequence[Stage]] | None = None
         if quant_flag:
             ratio = ORIGIN_BITS[origin_type] // QUANT_BITS[quant_type]
@@ -161,11 +160,8 @@ def _within_share(
     """Groups of which those on the device together hold at most 1 / ratio of the blocks' weights."""
     if offload.weights == "device":
         raise JaxoffError("quant_flag streams the weights, so they cannot be placed on 'device'. Use 'auto'.")
-    sizes = {
-        stage: sum(bytes_of(leaves[name]) for name in stage.own.values())
-        for stage in stages
-        if stage.blueprint.is_block
-    }
+    blocks = (stage for stage in stages if stage.blueprint.is_block)
+    sizes = {stage: sum(bytes_of(leaves[name]) for name in stage.own.values()) for stage in blocks}
     share, largest = sum(sizes.values()) / ratio, max(sizes.values())
     if largest > share:
         warnings.warn(

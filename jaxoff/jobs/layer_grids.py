@@ -32,10 +32,10 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
         wishes[layer] = {"bits": cfg.embedding_bits, "group_size": cfg.group_size, "symmetric": True}
         rows[layer] = architecture.width
     if chosen_format.group_size:
-        wishes = {layer: _with_size(wish, chosen_format.group_size) for layer, wish in wishes.items()}
-    grids = resolve_group_sizes(
-        wishes, rows, chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params))
-    )
+        own_size = {"group_size": chosen_format.group_size}
+        wishes |= {layer: wish | own_size for layer, wish in wishes.items() if wish["group_size"] == "auto"}
+    scale_dtype = chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params))
+    grids = resolve_group_sizes(wishes, rows, scale_dtype)
     if cfg.activation_bits:
         grids |= _with_activations({layer: grids[layer] for layer in architecture.layers if layer in grids}, cfg)
     checked_format(cfg.format, params, grids)
@@ -64,10 +64,6 @@ def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], sca
             )
         grids[layer] = IntGrid(wish["bits"], size, wish["symmetric"], scale_dtype)
     return grids
-
-
-def _with_size(wish: Wish, size: int) -> Wish:
-    return wish | {"group_size": size} if wish["group_size"] == "auto" else wish
 
 
 def _with_activations(grids: Mapping[str, Grid], cfg: Config) -> dict[str, Grid]:

@@ -67,9 +67,8 @@ class LoraGA:
 
         hosts.run_on_first(prepare)
         export(self.base, base, format, overwrite=overwrite)
-        hosts.run_on_first(
-            partial(write_adapter, folder, base, self.base.architecture, self.adapters, self.rank, self.alpha)
-        )
+        architecture = self.base.architecture
+        hosts.run_on_first(partial(write_adapter, folder, base, architecture, self.adapters, self.rank, self.alpha))
         return folder
 
     def __repr__(self) -> str:
@@ -160,9 +159,8 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
     def make(layer: str) -> jax.Array:
         return shift_base(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
 
-    lazy = {
-        f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled
-    }
+    kernels = {f"{layer}.kernel": partial(make, layer) for layer in scaled}
+    lazy = {name: LazyTensor(leaves[name].shape, np.float32, maker) for name, maker in kernels.items()}
     with folders.scratch(root) as folder:
         try:
             write_tensors(folder / "shifted.safetensors", lazy)

@@ -56,11 +56,10 @@ class Plan(Summarized):
     seconds: float
 
     def summary(self) -> dict[str, str]:
+        several = f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host"
         return {f"{count} layers": grid for grid, count in self.schemes.items()} | {
             "calibration": f"{self.samples} samples of {self.seq_len} tokens" if self.samples else "none",
-            "devices": "1"
-            if self.parallel.devices == 1
-            else f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host",
+            "devices": "1" if self.parallel.devices == 1 else several,
             "placement": str(self.placement),
             "device memory": format_bytes(self.device_bytes),
             "host memory": format_bytes(self.host_bytes),

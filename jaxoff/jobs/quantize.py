@@ -57,10 +57,8 @@ def quantize(
     source = as_params(params, cfg)
     job = prepare(run_for(source, cfg), source, cfg)
     run, choices, workload, blocks = job.phases["blocks"], job.choices, job.workload, len(source.architecture.blocks)
-    grids = [
-        {layer: describe_grid(grid) for layer, grid in job.grids.items()},
-        choices and [choices.sets, choices.budget],
-    ]
+    described = {layer: describe_grid(grid) for layer, grid in job.grids.items()}
+    grids = [described, choices and [choices.sets, choices.budget]]
     identity = [model_digest(source), grids, [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]]
     if cfg.method != "rtn":
         _warn_if_scarce(source.architecture, workload)

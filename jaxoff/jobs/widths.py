@@ -37,9 +37,7 @@ class Choices:
     budget: int
 
     def at(self, columns: Any) -> dict[str, Grid]:
-        chosen = {
-            layer: self.widths[column] for layers, column in zip(self.sets, columns, strict=True) for layer in layers
-        }
+        chosen = {layer: self.widths[at] for layers, at in zip(self.sets, columns, strict=True) for layer in layers}
         return {layer: replace(grid, bits=chosen.get(layer, grid.bits)) for layer, grid in self.grids.items()}
 
     def provisional(self) -> dict[str, Grid]:
@@ -85,9 +83,8 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
     else:
         total, rest = parse_bytes(cfg.max_size), _unquantized_bytes(params, settled, cfg)
     rest += sum(cost_of(layer, grid.bits) for layer, grid in in_blocks.items() if layer not in free)
-    widths = (
-        chosen_format.widths if all(settled[layer].symmetric for layer in free) else chosen_format.asymmetric_widths
-    )
+    symmetric = all(settled[layer].symmetric for layer in free)
+    widths = chosen_format.widths if symmetric else chosen_format.asymmetric_widths
     cost = np.array([[sum(cost_of(layer, bits) for layer in layers) for bits in widths] for layers in sets])
     if (least := rest + int(cost.min(axis=1).sum())) > total:
         if cfg.average_bits is not None:
@@ -114,11 +111,8 @@ def _unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -
             JaxoffWarning,
             stacklevel=4,
         )
-    others = {
-        name: leaf
-        for name, leaf in leaves.items()
-        if name in architecture.tables or name.removesuffix(".kernel") not in grids
-    }
+    quantized = {f"{layer}.kernel" for layer in grids} - set(architecture.tables)
+    others = {name: leaf for name, leaf in leaves.items() if name not in quantized}
     headers = _HEADER_BYTES * (len(others) + 4 * len(grids)) + chosen_format.extra_bytes(params)
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 

@@ -116,19 +116,14 @@ class Architecture(ABC):
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every leaf's shape, in order of use."""
-        shapes = {
-            source: stage.blueprint.shapes[name] for stage in self.stages for name, source in stage.sources.items()
-        }
+        shapes = {full: stage.blueprint.shapes[name] for stage in self.stages for name, full in stage.sources.items()}
         return shapes if self.tied else shapes | {HEAD: (self.width, self.vocab_size)}
 
     @cached_property
     def axes(self) -> dict[str, tuple[Axis | None, ...]]:
         """Every leaf's logical axes. They are empty if it has none."""
-        axes = {
-            source: stage.blueprint.axes.get(name, ())
-            for stage in self.stages
-            for name, source in stage.sources.items()
-        }
+        sources = ((stage, name, full) for stage in self.stages for name, full in stage.sources.items())
+        axes = {full: stage.blueprint.axes.get(name, ()) for stage, name, full in sources}
         return axes if self.tied else axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))}
 
     @cached_property
@@ -167,7 +162,8 @@ class Architecture(ABC):
         """PyTorch's tensors as this family's checkpoints have them, where a model in memory has others."""
         return tensors
 
-    def torch_name(self, name: str) -> str:
+    @staticmethod
+    def torch_name(name: str) -> str:
         return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
 
     def is_transposed(self, name: str) -> bool:

@@ -44,8 +44,7 @@ class LanguageModel(_Level):
         """Each argument is [batch, length]."""
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
         batch = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
-        if any(value.ndim != 2 for value in batch.values()):
-            raise JaxoffError(
-                f"input_ids has shape {batch['input_ids'].shape}; expected [batch, length] for each input."
-            )
+        for name, value in batch.items():
+            if value.ndim != 2:
+                raise JaxoffError(f"{name} has shape {value.shape}; expected [batch, length] for each input.")
         return self.architecture.logits(flatten(nnx.state(self)), batch)

@@ -176,10 +176,6 @@ def grids_of(params: Params) -> dict[str, Grid]:
     return {name.removesuffix(".kernel"): leaf.grid for name, leaf in leaves.items() if is_quantized(leaf)}
 
 
-def leaf_of(layer: str) -> str:
-    return layer if layer.endswith(".embedding") else f"{layer}.kernel"
-
-
 def abstract_leaf(name: str, shape: tuple[int, ...], grid: Grid) -> QArray:
     """An embedding's groups run along each token's row."""
     return abstract_qarray(shape[::-1], grid).T if name.endswith(".embedding") else abstract_qarray(shape, grid)
@@ -187,16 +183,14 @@ def abstract_leaf(name: str, shape: tuple[int, ...], grid: Grid) -> QArray:
 
 def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
     """The embedding's, or if that is quantized, the last norm's."""
-    embedding = leaves[architecture.embedding]
-    return (
-        leaves[next(iter(architecture.stages[-1].own.values()))] if is_quantized(embedding) else embedding
-    ).dtype.name
+    names = (architecture.embedding, *architecture.stages[-1].own.values())
+    return next(leaves[name].dtype.name for name in names if not is_quantized(leaves[name]))
 
 
 def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
     """The leaves, with the shapes and dtypes that the layers will have once they are quantized so."""
     leaves = checked_leaves(params)
-    names = {leaf_of(layer): grid for layer, grid in grids.items()}
+    names = {layer if layer.endswith(".embedding") else f"{layer}.kernel": grid for layer, grid in grids.items()}
     return leaves | {name: abstract_leaf(name, leaves[name].shape, grid) for name, grid in names.items()}
 
 
@@ -219,6 +213,4 @@ def decoder_start(params: Params) -> int:
 
 def dequantize(params: Tree, dtype: Any = jnp.float32) -> Tree:
     """The same tree, with each `QArray` as an array of `dtype`. Only float32 holds it exactly."""
-    return jax.tree.map(
-        lambda leaf: leaf.dequantize().astype(dtype) if is_quantized(leaf) else leaf, params, is_leaf=is_quantized
-    )
+    return jax.tree.map(lambda x: x.dequantize().astype(dtype) if is_quantized(x) else x, params, is_leaf=is_quantized)

@@ -55,10 +55,8 @@ def micro_batches(batch: Mapping[str, Any], parallel: Parallel) -> list[dict[str
     rows = len(next(iter(batch.values())))
     most = min(4 * parallel.pipeline, max(rows // parallel.data, 1)) if parallel.pipeline > 1 else 1
     count = max(count for count in range(1, most + 1) if rows % count == 0)
-    return [
-        dict(zip(batch, parts, strict=True))
-        for parts in zip(*(np.split(x, count) for x in batch.values()), strict=True)
-    ]
+    splits = zip(*(np.split(column, count) for column in batch.values()), strict=True)
+    return [dict(zip(batch, parts, strict=True)) for parts in splits]
 
 
 def dispatch_ahead(results: Iterable[Item], count: int) -> Iterator[Item]:

@@ -58,27 +58,21 @@ class Submesh:
         """A copy on every device."""
         return jax.tree.map(lambda leaf: move_array(leaf, self.sharding(PartitionSpec())), tree)
 
-    def batch(self, tree: Any, kind: str = DEVICE) -> Any:
-        return jax.tree.map(lambda leaf: move_array(leaf, self.batch_sharding(np.shape(leaf), kind)), tree)
-
-    def batch_sharding(self, shape: Sequence[int], kind: str = DEVICE) -> Sharding:
-        return self.sharding(batch_partition(shape, self.sizes), kind)
+    def batch(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: move_array(x, self.sharding(batch_partition(np.shape(x), self.sizes))), tree)
 
     def weight_sharding(self, axes: Sequence[Axis | None], shape: Sequence[int], kind: str = DEVICE) -> Sharding:
         return self.sharding(weight_partition(axes, shape, self.sizes), kind)
 
     def weight(self, axes: Sequence[Axis | None], weight: Any, kind: str = DEVICE) -> Any:
         """`weight` is an array, or a tree of arrays with its axes, such as a `QArray`."""
-        return jax.tree.map(
-            lambda part: move_array(part, self.weight_sharding(stored_axes(axes, weight), part.shape, kind)), weight
-        )
+        axes = stored_axes(axes, weight)
+        return jax.tree.map(lambda part: move_array(part, self.weight_sharding(axes, part.shape, kind)), weight)
 
     def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
         """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
-        return {
-            name: self.weight(blueprint.axes.get(name, ()), self._regroup(blueprint, name, leaf, back=False), kind)
-            for name, leaf in weights.items()
-        }
+        regrouped = ((name, self._regroup(blueprint, name, leaf, back=False)) for name, leaf in weights.items())
+        return {name: self.weight(blueprint.axes.get(name, ()), leaf, kind) for name, leaf in regrouped}
 
     def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
         return self._regroup(blueprint, name, leaf, back=True)
@@ -95,12 +89,10 @@ class Submesh:
 
     def by_columns(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """Matrices of one shape, with their columns shared out among as many of the devices as divide them."""
-        choices = (names for names in (("tensor", "data"), ("tensor",)) if self._divides(names, matrices[0].shape[1]))
+        ways = {("tensor", "data"): self.mesh.size, ("tensor",): self.sizes["tensor"]}
+        choices = (names for names, count in ways.items() if matrices[0].shape[1] % count == 0)
         sharding = self.sharding(PartitionSpec(None, next(choices, None)))
         return matrices if self.alone else jax.lax.with_sharding_constraint(matrices, sharding)
-
-    def _divides(self, names: Sequence[str], length: int) -> bool:
-        return length % np.prod([self.sizes[name] for name in names]) == 0
 
     def _regroup(self, blueprint: Blueprint, name: str, leaf: Any, back: bool) -> Any:
         """Columns from [projections, devices, rest] to [devices, projections, rest], or back."""

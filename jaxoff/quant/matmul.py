@@ -71,10 +71,8 @@ def _bf16_on_cpu(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _bf16_on_cpu_back(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     left, right = operands
-    to_left, to_right = (
-        _bf16_on_cpu(cotangent, _transposed_copy(right)),
-        _bf16_on_cpu(_transposed_copy(left), cotangent),
-    )
+    to_left = _bf16_on_cpu(cotangent, _transposed_copy(right))
+    to_right = _bf16_on_cpu(_transposed_copy(left), cotangent)
     return to_left.astype(left.dtype), to_right.astype(right.dtype)
 
 

@@ -67,9 +67,8 @@ class QArray:
     @property
     def layout(self) -> dict[str, Any]:
         """What the parts of a matrix do not say of themselves, as JSON values."""
-        return {name: getattr(self, name) for name in ("shape", "bits", "group_size", "activation_bits")} | _kind_entry(
-            self
-        )
+        names = ("shape", "bits", "group_size", "activation_bits")
+        return {name: getattr(self, name) for name in names} | _kind_entry(self)
 
     @property
     def rows(self) -> int:
@@ -91,9 +90,8 @@ class QArray:
 
     @property
     def grid(self) -> Grid:
-        return GRIDS[self.kind](
-            self.bits, self.group_size, self.symmetric, self.scales.dtype.name, self.activation_bits
-        )
+        scale_dtype = self.scales.dtype.name
+        return GRIDS[self.kind](self.bits, self.group_size, self.symmetric, scale_dtype, self.activation_bits)
 
     @property
     def size(self) -> int:

@@ -96,10 +96,8 @@ def place(needs: Needs, offload: Offload, on_cpu: bool, elsewhere: bool) -> tupl
             (True, False) if offload.prefetch == "auto" else [bool(offload.prefetch)],
         )
     ]
-    options = [
-        (placement, usage_of(needs, placement, on_cpu, offload.host_memory is not None, devices))
-        for placement in placements
-    ]
+    returns_memory = offload.host_memory is not None
+    options = [(placement, usage_of(needs, placement, on_cpu, returns_memory, devices)) for placement in placements]
     pool = float(os.environ.get(_PINNED_POOL, 64)) * 2**30
     options = [(placement, usage) for placement, usage in options if on_cpu or usage.pinned <= pool]
     if not options:

@@ -77,9 +77,8 @@ class Footprint:
         cache = 2 * keys * self.compute.dtype.itemsize
         block = self._operands + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
-        return replace(
-            self._needs(max(block, head), activations=2 * min(len(blocks), self._stage_depth) * cache), repeated=True
-        )
+        caches = 2 * min(len(blocks), self._stage_depth) * cache
+        return replace(self._needs(max(block, head), activations=caches), repeated=True)
 
     def quantization(self, grids: Mapping[str, Grid], method: Method, samples: int) -> Needs:
         shapes = self.architecture.shapes

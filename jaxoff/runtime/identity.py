@@ -31,18 +31,15 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
     """One read of the weights serves both to name the job and to refuse a broken model before the work."""
     config = {key: value for key, value in params.config.items() if not key.startswith(("_", "transformers_"))}
     digest = hashlib.sha256(json_digest(config).encode())
-    constants = {
-        f"{stage.prefix}:{index}": dict(stage.constants) for index, stage in enumerate(params.architecture.stages)
-    }
+    constants = {f"{stage.prefix}:{at}": dict(stage.constants) for at, stage in enumerate(params.architecture.stages)}
     for name, leaf in (checked_leaves(params) | constants).items():
         for array in map(_as_numpy, jax.tree.leaves(leaf)):
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any mesh agrees.
             for piece in pieces(array.T if params.architecture.is_transposed(name) else array):
                 if name not in constants and jnp.issubdtype(piece.dtype, jnp.floating) and not _all_finite(piece):
-                    raise JaxoffError(
-                        f"{(shown_names or {}).get(name, name)} holds NaN or infinity, so the model is broken."
-                    )
+                    shown = (shown_names or {}).get(name, name)
+                    raise JaxoffError(f"{shown} holds NaN or infinity, so the model is broken.")
                 digest.update(piece.view(np.uint8).data)
     return digest.hexdigest()
 

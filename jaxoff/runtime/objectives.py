@@ -60,9 +60,8 @@ class Objective:
         return total
 
     def _cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
-        labels, starts, tokens = self._head.submesh.batch(
-            (next_tokens(batch), list(self._head.starts), np.float32(self.tokens))
-        )
+        on_host = next_tokens(batch), list(self._head.starts), np.float32(self.tokens)
+        labels, starts, tokens = self._head.submesh.batch(on_host)
         models = [(self._head, hidden)]
         if self._reference is not None:
             models.append((self._reference[0], next(self._reference[1])["hidden"]))

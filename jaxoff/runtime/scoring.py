@@ -79,9 +79,8 @@ def score(
         perplexity, reference_perplexity = np.exp(np.array([loss, reference_loss]) / tokens).tolist()
     if reference is None:
         return Evaluation(int(tokens), perplexity)
-    return Evaluation(
-        int(tokens), perplexity, reference_perplexity, float(np.maximum(kl / tokens, 0)), float(agreed / tokens)
-    )
+    mean_kl = float(np.maximum(kl / tokens, 0))
+    return Evaluation(int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens))
 
 
 def token_scores(labels: jax.Array, starts: Iterable[jax.Array], *logits: Iterable[jax.Array]) -> TokenScores:

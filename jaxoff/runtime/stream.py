@@ -31,13 +31,11 @@ class WeightStream:
         shared = placement.parallel.devices > 1 and any(_on_devices(item) for group in groups for item in group)
         self._prefetch = placement.prefetch and kind != DEVICE and not (shared and kind is None)
         self._fetch = _read if kind is None else lambda item: to_device(item.leaves)
-        self._groups = [
-            [
-                item._replace(leaves=read_in(partial(item.place, kind=kind), item.leaves)) if kind else item
-                for item in group
-            ]
-            for group in groups
-        ]
+
+        def to_tier(item: WeightSet) -> WeightSet:
+            return item._replace(leaves=read_in(partial(item.place, kind=kind), item.leaves)) if kind else item
+
+        self._groups = [list(map(to_tier, group)) for group in groups]
 
     def visits(self, backwards: bool = False) -> Iterator[list[Leaves]]:
         """Each group on the device. Its sets are emptied when the next is asked for, so that they leave first."""

@@ -1,6 +1,5 @@
 """Every move between memories. The CPU backend has the same memory kinds, so it makes the same moves."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from jax.sharding import SingleDeviceSharding
 
 from jaxoff.core.filemap import release
 from jaxoff.core.parallel import Parallel
+from jaxoff.parallel.pipeline import dispatch_ahead
 from jaxoff.parallel.submesh import DEVICE, PINNED, working_device
 
 Item = TypeVar("Item")
@@ -70,10 +70,4 @@ def prefetch_map(fetch: Callable[[Item], Result], items: Iterable[Item], enabled
             return fetch(item)
 
     with ThreadPoolExecutor(1, "jaxoff-prefetch") as thread:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(thread.submit(fetch_there, item))
-            if len(pending) > 1:
-                yield pending.popleft().result()
-        if pending:
-            yield pending.popleft().result()
+        yield from map(Future.result, dispatch_ahead((thread.submit(fetch_there, item) for item in items), 2))

@@ -117,13 +117,8 @@ class Chain:
             for stage in self.stages
             if stage.token_table and _stays_behind(weights[stage][stage.token_table], resident)
         }
-        sets = [
-            [
-                WeightSet(weights[stage], partial(self._submeshes[stage.name].weights, stage.blueprint))
-                for stage in group
-            ]
-            for group in self._groups
-        ]
+        place = {stage: partial(self._submeshes[stage.name].weights, stage.blueprint) for stage in self.stages}
+        sets = [[WeightSet(weights[stage], place[stage]) for stage in group] for group in self._groups]
         self._stream = WeightStream(sets, placement)
         self.close = self._stream.close
 

@@ -54,14 +54,11 @@ def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
         raise JaxoffError(f"The format 'gguf' needs a BPE tokenizer, and this one is {model.get('type')}.")
     entries = {id: (token, _NORMAL) for token, id in model["vocab"].items()}
     # Some tokens are only in tokenizer_config.json.
-    loaded = (
-        {"id": id, "content": each.content, "special": each.special}
-        for id, each in tokenizer.added_tokens_decoder.items()
-    )
+    decoder = tokenizer.added_tokens_decoder
+    loaded = ({"id": id, "content": each.content, "special": each.special} for id, each in decoder.items())
     for added in (*definition.get("added_tokens", ()), *loaded):
-        kind = (
-            _UNKNOWN if added["content"] == model.get("unk_token") else _CONTROL if added["special"] else _USER_DEFINED
-        )
+        known = _CONTROL if added["special"] else _USER_DEFINED
+        kind = _UNKNOWN if added["content"] == model.get("unk_token") else known
         entries[added["id"]] = added["content"], kind
     if max(entries) >= size:
         raise JaxoffError(f"The tokenizer has the token id {max(entries)}, and the model only {size} tokens.")

@@ -42,9 +42,8 @@ class GGUF(Format):
         model_metadata(params.architecture)
         tokenizer_metadata(params)
         if padded := [grid for grid in grids.values() if _level_bits(grid) > grid.bits]:
-            message = (
-                f"GGUF stores layers of {padded[0]} in {_level_bits(padded[0])} bits. Symmetric 4, 5 and 8 waste none."
-            )
+            grid, advice = padded[0], "Symmetric 4, 5 and 8 waste none."
+            message = f"GGUF stores layers of {grid} in {_level_bits(grid)} bits. {advice}"
             warnings.warn(message, JaxoffWarning, stacklevel=1)
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
@@ -70,20 +69,16 @@ class GGUF(Format):
         import gguf
 
         architecture, name = params.architecture, gguf_architecture(params.architecture)
-        kinds = {
-            layer.removesuffix(".embedding"): f"Q{_level_bits(grid)}_0" for layer, grid in grids_of(params).items()
-        }
+        grids = grids_of(params)
+        kinds = {layer.removesuffix(".embedding"): f"Q{_level_bits(grid)}_0" for layer, grid in grids.items()}
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], len(architecture.blocks))
         writer, tensors = gguf.GGUFWriter(folder / GGUF_WEIGHTS, name), []
         for torch_name, lazy in (item for module in modules for item in module.items()):
             lazy = _as_llama_cpp_reads(architecture, torch_name, lazy)
-            kind = {"bfloat16": "BF16", "uint8": kinds.get(torch_name.removesuffix(".weight"))}.get(
-                np.dtype(lazy.dtype).name
-            )
+            kind = "BF16" if np.dtype(lazy.dtype).name == "bfloat16" else kinds.get(torch_name.removesuffix(".weight"))
             own_name = names.get_name(torch_name, try_suffixes=(".weight", ".bias"))
-            writer.add_tensor_info(
-                own_name, lazy.shape, lazy.dtype, lazy.nbytes, kind and gguf.GGMLQuantizationType[kind]
-            )
+            ggml_type = kind and gguf.GGMLQuantizationType[kind]
+            writer.add_tensor_info(own_name, lazy.shape, lazy.dtype, lazy.nbytes, ggml_type)
             tensors.append(lazy)
         if (divisors := rope_divisors(architecture)) is not None:
             writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
@@ -159,7 +154,6 @@ def _modelfile(params: Params) -> str:
     """Ollama finds the chat template in the GGUF file."""
     tokens = tokenizer_metadata(params)["token_list"]
     lines = [f"FROM ./{GGUF_WEIGHTS}", *([] if chat_template(params) else ["TEMPLATE {{ .Prompt }}"])]
-    lines += [
-        f"PARAMETER stop {json.dumps(tokens[id], ensure_ascii=False)}" for id in special_tokens(params, "eos_token_id")
-    ]
+    stops = (tokens[id] for id in special_tokens(params, "eos_token_id"))
+    lines += [f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
     return "\n".join(lines) + "\n"

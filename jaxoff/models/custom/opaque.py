@@ -16,6 +16,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.params import FLOATS
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.models.tasks import CausalLM
@@ -79,42 +80,20 @@ class Opaque(Architecture):
     def __init__(self, description: Sequential, tree: Any, input_axes: InputAxes) -> None:
         self.config, self.tied = {}, True
         self.leaves, self.own_names = Leaves(), dict[str, str]()  # both by our names
-        users = [[_subtree(tree, path) for path in paths] for paths, _ in description.stages]
-        names = [
-            [
-                ".".join(filter(None, (path, name)))
-                for path, subtree in zip(paths, subtrees, strict=True)
-                for name in flatten(subtree)
-            ]
-            for (paths, _), subtrees in zip(description.stages, users, strict=True)
-        ]
-        uses = Counter(name for own in names for name in own)
-        self.token_stages = tuple(
-            self._stage(f"stage{index}", *stage, subtrees, own, uses, input_axes)
-            for index, (stage, subtrees, own) in enumerate(zip(description.stages, users, names, strict=True))
-        )
+        self._tree, self._input_axes = tree, input_axes
+        self._uses = Counter(name for paths, _ in description.stages for name in _leaf_names(tree, paths))
+        self.token_stages = tuple(self._stage(f"stage{at}", *stage) for at, stage in enumerate(description.stages))
 
-    def _stage(
-        self,
-        prefix: str,
-        paths: tuple[str, ...],
-        function: Any,
-        subtrees: list[Any],
-        names: list[str],
-        uses: Mapping[str, int],
-        input_axes: InputAxes,
-    ) -> Stage:
+    def _stage(self, prefix: str, paths: tuple[str, ...], function: Any) -> Stage:
         """What is neither quantized nor trained is a constant of the stage, as is all that stages share."""
-        leaves, structure = jax.tree.flatten(subtrees)
+        leaves, structure = jax.tree.flatten([_subtree(self._tree, path) for path in paths])
         slots, constants = [], {}
-        for index, (own_name, leaf) in enumerate(zip(names, leaves, strict=True)):
+        for index, (own_name, leaf) in enumerate(zip(_leaf_names(self._tree, paths), leaves, strict=True)):
             kind, leaf = own_name.rpartition(".")[2], leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
-            axes = input_axes.get(own_name) if uses[own_name] == 1 else None
-            fitted = axes or (kind in ("scale", "bias") and uses[own_name] == 1 and leaf.dtype in _TRAINED_DTYPES)
-            name, value = (
-                f"{index}.{'kernel' if axes else kind if fitted else 'constant'}",
-                to_matrix(leaf, axes) if axes else leaf,
-            )
+            axes = self._input_axes.get(own_name) if self._uses[own_name] == 1 else None
+            fitted = axes or (kind in ("scale", "bias") and self._uses[own_name] == 1 and leaf.dtype.name in FLOATS)
+            name = f"{index}.{'kernel' if axes else kind if fitted else 'constant'}"
+            value = to_matrix(leaf, axes) if axes else leaf
             slots.append(_Slot(name, value.shape, leaf.shape, axes))
             if fitted:
                 self.leaves[f"{prefix}.{name}"], self.own_names[f"{prefix}.{name}"] = value, own_name
@@ -131,9 +110,6 @@ class Opaque(Architecture):
         return ()
 
 
-_TRAINED_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-
-
 def as_tokens(flow: Flow) -> Flow:
     """Any flow with "hidden", [batch, tokens, width], and its "mask"."""
     if "value" not in flow:
@@ -141,6 +117,10 @@ def as_tokens(flow: Flow) -> Flow:
     value = flow["value"][0] if isinstance(flow["value"], tuple) else flow["value"]
     hidden = value.astype(jnp.float32).reshape(len(value), -1, value.shape[-1] if value.ndim > 1 else 1)
     return {"hidden": hidden, "mask": jnp.broadcast_to(flow["mask"][:, None], hidden.shape[:2])}
+
+
+def _leaf_names(tree: Any, paths: tuple[str, ...]) -> list[str]:
+    return [".".join(filter(None, (path, name))) for path in paths for name in flatten(_subtree(tree, path))]
 
 
 def _subtree(tree: Any, path: str) -> Any:

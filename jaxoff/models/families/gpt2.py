@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -55,13 +56,10 @@ class GPT2Block(Block):
         self.act = activation(spec.activation)
         self.index = Constant(jnp.zeros((), jnp.int32))
         self.ln_1 = _layer_norm(spec, rngs)
-        self.attn = Group(
-            c_attn=Linear(spec.width, 3 * spec.width, rngs=rngs), c_proj=Linear(spec.width, spec.width, rngs=rngs)
-        )
+        linear, width = partial(Linear, rngs=rngs), spec.width
+        self.attn = Group(c_attn=linear(width, 3 * width), c_proj=linear(width, width))
         self.ln_2 = _layer_norm(spec, rngs)
-        self.mlp = Group(
-            c_fc=Linear(spec.width, spec.mlp_width, rngs=rngs), c_proj=Linear(spec.mlp_width, spec.width, rngs=rngs)
-        )
+        self.mlp = Group(c_fc=linear(width, spec.mlp_width), c_proj=linear(spec.mlp_width, width))
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         heads, mlp = Axis("heads", self.spec.width // self.spec.head_dim), Axis("mlp", self.spec.mlp_width)

@@ -74,9 +74,8 @@ class T5Block(Block):
         if self.spec.is_decoder:
             q, k, v, o = (f"layer.1.EncDecAttention.{name}" for name in "qkvo")
             mix = self._attend_to_memory
-            sublayers.append(
-                CrossAttention(self, "layer.1.layer_norm", {q: heads}, mix, o, heads, memory_inputs=(k, v))
-            )
+            cross = CrossAttention(self, "layer.1.layer_norm", {q: heads}, mix, o, heads, memory_inputs=(k, v))
+            sublayers.append(cross)
         last = f"layer.{len(sublayers)}"
         inputs = {f"{last}.DenseReluDense.{name}": mlp for name in self._mlp_inputs()}
         output, values = f"{last}.DenseReluDense.wo", list(inputs)[-1] if self.spec.gated else None
@@ -158,9 +157,8 @@ class T5(Architecture):
         self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
         depth = self.size("num_layers")
         self.prompt_stages = self._stack("encoder", spec, depth)
-        self.token_stages = self._stack(
-            "decoder", replace(spec, is_decoder=True), self.size("num_decoder_layers", depth)
-        )
+        decoder_depth = self.size("num_decoder_layers", depth)
+        self.token_stages = self._stack("decoder", replace(spec, is_decoder=True), decoder_depth)
 
     def _stack(self, stack: str, spec: T5Spec, depth: int) -> tuple[Stage, ...]:
         # Checkpoints file the stack's table under its first block, but every block reads it.

@@ -56,9 +56,8 @@ class Attention:
         """On CPU this takes less than half the time of `jax.nn.dot_product_attention`, which also has no cap."""
         (batch, queries, heads, head_dim), (keys, kv_heads) = q.shape, k.shape[1:3]
         q, k, v = (x.swapaxes(1, 2) for x in (q * self.scale, k, v))
-        scores = soft_cap(q.reshape(batch, kv_heads, -1, head_dim) @ k.mT, self.cap).reshape(
-            batch, heads, queries, keys
-        )
+        scores = (q.reshape(batch, kv_heads, -1, head_dim) @ k.mT).reshape(batch, heads, queries, keys)
+        scores = soft_cap(scores, self.cap)
         scores = jnp.where(mask[:, None], scores if bias is None else scores + bias, -1e30)
         odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         mixed = (odds.reshape(batch, kv_heads, -1, keys) @ v).reshape(q.shape) / odds.sum(axis=-1, keepdims=True)

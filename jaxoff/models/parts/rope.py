@@ -43,9 +43,8 @@ def rope_settings(config: Mapping[str, Any], max_positions: int) -> dict[str, An
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     settings = {"rope_theta": config.get("rope_theta", 10000.0), "max_positions": max_positions}
     settings |= {key: value for key, value in given.items() if value is not None}
-    settings["original"] = config.get("original_max_position_embeddings") or settings.get(
-        "original_max_position_embeddings", max_positions
-    )
+    key = "original_max_position_embeddings"
+    settings["original"] = config.get(key) or settings.get(key, max_positions)
     return settings | {"kind": settings.get("rope_type", settings.get("type", "default"))}
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.algorithms import block_ap, rescaling
+from jaxoff.algorithms.block_ap import Recipe
 from jaxoff.algorithms.loss import error_sums, relative_distance
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.solve import ANNEALING_STEPS
@@ -98,14 +99,9 @@ class BlockFit:
             weights = rescale_block(blueprint, weights, grids, inputs)
         weights = weights | to_host({name: weights[name] for name in grids})  # each is needed only for a moment
         if solves:
-            known: Leaves = {
-                "scarcity": self.scarcity,
-                "sensitivity": self.sensitivity,
-                "steps": ANNEALING_STEPS[method.name],
-            }
-            start, packed, outputs = solve_block(
-                blueprint, weights, grids, inputs=train.quantized, trace=trace, with_outputs=not method.trains, **known
-            )
+            steps, is_last = ANNEALING_STEPS[method.name], not method.trains
+            solve = partial(solve_block, blueprint, scarcity=self.scarcity, sensitivity=self.sensitivity, steps=steps)
+            start, packed, outputs = solve(weights, grids, inputs=train.quantized, trace=trace, with_outputs=is_last)
             yield self._candidate(packed, weights, outputs=outputs)
             del packed
         else:
@@ -118,7 +114,7 @@ class BlockFit:
         """Block-AP's result after each epoch. `start` is used up, so that its memory serves the training."""
         blueprint, training = self.visit.blueprint, self.method.training
         vectors = tuple(name for name in self.visit.stage.own if name.endswith((".scale", ".bias")))
-        recipe = block_ap.Recipe(tuple(self.grids.items()), vectors, training, len(train.quantized), blueprint.compute)
+        recipe = Recipe(tuple(self.grids.items()), vectors, training, len(train.quantized), blueprint.compute)
         anchors = block_ap.anchors_of(weights, start)
         state = _first_state(blueprint, recipe, anchors, start)
         start.clear()
@@ -152,19 +148,13 @@ def _rescale(blueprint: Blueprint, smooths: bool, quantized: tuple[str, ...], we
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _first_state(blueprint: Blueprint, recipe: block_ap.Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Any:
+def _first_state(blueprint: Blueprint, recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> Any:
     return constrain_weights(blueprint.axes, block_ap.first_state(recipe, anchors, start))
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
 def train_step(
-    blueprint: Blueprint,
-    recipe: block_ap.Recipe,
-    anchors: Leaves,
-    sensitivity: Any,
-    state: Any,
-    flow: Flow,
-    target: Flow,
+    blueprint: Blueprint, recipe: Recipe, anchors: Leaves, sensitivity: Any, state: Any, flow: Flow, target: Flow
 ) -> Any:
     def forward(weights: Leaves) -> Flow:
         return bind_sharded(blueprint, weights)(flow)

@@ -112,10 +112,8 @@ def _measure(
     """`at` counts the sublayer, and its batch of problems."""
     problems = blueprint.sublayers[at[0]].problems[at[1]]
     shapes = (blueprint.shapes[f"{layers[0]}.kernel"] for layers in problems.layers)
-    start = [
-        Moments(submesh.partial_sums((rows, rows)), submesh.partial_sums((rows, columns if problems.writes else rows)))
-        for rows, columns in shapes
-    ]
+    zeros = submesh.partial_sums
+    start = [Moments(zeros((rows, rows)), zeros((rows, out if problems.writes else rows))) for rows, out in shapes]
     return _sum_parts(fold(partial(_accumulate, blueprint, at, weights), start, *stores))
 
 

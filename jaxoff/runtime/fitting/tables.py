@@ -22,9 +22,8 @@ def quantize_tables(params: Params, grids: Mapping[str, Grid]) -> Leaves:
     for name in params.architecture.tables:
         if grid := grids.get(name.removesuffix(".kernel")):
             table = fetch_whole(leaves[name])
-            tables[name] = (
-                _round_in_pieces(table, grid) if name.endswith(".kernel") else _round_in_pieces(table.T, grid).T
-            )
+            is_head = name.endswith(".kernel")
+            tables[name] = _round_in_pieces(table, grid) if is_head else _round_in_pieces(table.T, grid).T
     return tables
 
 
