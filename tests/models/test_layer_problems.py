@@ -29,6 +29,16 @@ def test_layers_that_read_aim_at_the_full_precision_inputs(folder_of, family):
 
 
 @each_formula
+def test_a_layer_that_gives_its_target_is_asked_for_no_change(folder_of, family):
+    block = first_block(folder_of(family))
+    for sublayer in block.sublayers():
+        problems = sublayer.problems[-1]
+        posed = problems.pose(EXACT, sublayer(EXACT), sublayer.inner(EXACT), EVERY_TOKEN)
+        for (layer,), terms in zip(problems.layers, posed, strict=True):
+            assert relative_error(terms.target, block.linear(layer, terms.inputs)) < 1e-4
+
+
+@each_formula
 def test_layers_that_write_their_targets_undo_the_drift(folder_of, family):
     block = first_block(folder_of(family))
     for sublayer in block.sublayers():
