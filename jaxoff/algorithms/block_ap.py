@@ -78,8 +78,10 @@ def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) ->
     else:
         vectors, scales = jax.tree.map(jnp.zeros_like, (vectors, scales))
     zeros = {name: start[name].groups.zero for name in start}
-    quant: dict[str, Leaves] = {"scales": scales, "zeros": zeros}
-    variables: Variables = {"weight": {"kernels": kernels, "vectors": vectors}, "quant": quant}
+    variables: Variables = {
+        "weight": {"kernels": kernels, "vectors": vectors},
+        "quant": {"scales": scales, "zeros": zeros},
+    }
     return variables, recipe.optimizer().init(variables)
 
 

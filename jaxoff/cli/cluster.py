@@ -3,19 +3,19 @@
 import os
 import sys
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxoff.core.errors import JaxoffError
 
-_hosts: Any = None  # the module `parallel.hosts`, once there are several. Importing it sooner would load JAX.
+_joined = False
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    global _hosts
+    global _joined
     from jaxoff.parallel import hosts
 
     hosts.join(coordinator, processes, process_id)
-    _hosts = hosts if hosts.is_multiprocess() else None
+    _joined = hosts.is_multiprocess()
     # Gloo announces each connection on stdout, which is for results.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     sys.stdout = os.fdopen(os.dup(1) if prints() else nowhere, "w", errors="backslashreplace")
@@ -23,13 +23,20 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
 
 
 def prints() -> bool:
-    return _hosts is None or _hosts.is_first()
+    if not _joined:
+        return True
+    from jaxoff.parallel import hosts
+
+    return hosts.is_first()
 
 
 def exit_with(error: JaxoffError) -> NoReturn:
     """A mistake that every process finds is reported once."""
-    if _hosts is not None and not _hosts.all_failed_with(str(error)):
-        _leave(f"Error: {error}", 2)
+    if _joined:
+        from jaxoff.parallel import hosts
+
+        if not hosts.all_failed_with(str(error)):
+            _leave(f"Error: {error}", 2)
     if prints():
         print(f"Error: {error}", file=sys.stderr)
     sys.exit(2)
@@ -37,12 +44,13 @@ def exit_with(error: JaxoffError) -> NoReturn:
 
 def exit_if_joined(error: BaseException) -> None:
     """A collective with a process that has died fails with one of these words, by its transport."""
-    if _hosts is None:
+    if not _joined:
         return
     if any(word in str(error).lower() for word in ("connection", "heartbeat", "socket closed", "remote process")):
         cause = str(error).strip().splitlines()[0]
-        remedy = "Run the same commands again."
-        _leave(f"Error: another process of the job has stopped, or is cut off ({cause}). {remedy}", 1)
+        _leave(
+            f"Error: another process of the job has stopped, or is cut off ({cause}). Run the same commands again.", 1
+        )
     _leave("".join(traceback.format_exception(error)), 1)
 
 

@@ -9,8 +9,10 @@ from jaxoff.models.params import Params, checked_leaves, grids_of
 
 def describe(params: Params) -> dict[str, Any]:
     leaves, grids = checked_leaves(params), grids_of(params)
-    shown = ("bits", "group_size", "symmetric")
-    layers = {layer: {name: getattr(grid, name) for name in shown} for layer, grid in grids.items()}
+    layers = {
+        layer: {"bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.symmetric}
+        for layer, grid in grids.items()
+    }
     return {
         "model_type": params.architecture.model_type,
         "blocks": len(params.architecture.blocks),

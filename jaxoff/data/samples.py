@@ -57,8 +57,10 @@ class Samples:
         for start in range(0, len(self), size):
             rows = self[start : start + size]
             filling = ((0, size - len(rows)), (0, 0))
-            padding = dict.fromkeys(rows.columns, 0) | {"labels": IGNORED}
-            yield {name: np.pad(x, filling, constant_values=padding[name]) for name, x in rows.columns.items()}
+            yield {
+                name: np.pad(column, filling, constant_values=IGNORED if name == "labels" else 0)
+                for name, column in rows.columns.items()
+            }
 
 
 @dataclass(frozen=True)

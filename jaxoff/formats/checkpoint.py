@@ -97,8 +97,11 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
         raise JaxoffError(f"{folder} holds a whole model, which would hide a local checkpoint. Choose another.")
     leaves = checked_leaves(params)
     shardings = _arrays(shardings_of(params.architecture, leaves, parallel))
-    own = {name: _own_shards(array, shardings[name]) for name, array in _arrays(leaves).items()}
-    shards = {f"{name}.{index}": shard for name in own for index, shard in enumerate(own[name])}
+    shards = {
+        f"{name}.{index}": shard
+        for name, array in _arrays(leaves).items()
+        for index, shard in enumerate(_own_shards(array, shardings[name]))
+    }
     checksums = {name: _checksum(shard) for name, shard in shards.items()}
     local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
     # The processes cannot agree on a name for this save. They do share its number, and whatever is not sharded.

@@ -100,9 +100,12 @@ class CompressedTensors(Format):
             zero_points = LazyTensor((columns, groups), np.int8, lambda: _to_signed(zero, bits))
         else:
             tensors["weight_shape"] = LazyTensor.of(np.array([columns, rows], np.int64))
-            words, shape, zero_shape = kernel.codes, kernel.codes.shape[::-1], (packed_rows(columns, bits), groups)
-            tensors["weight_packed"] = LazyTensor(shape, np.int32, lambda: np.asarray(words).view(np.int32).T)
-            zero_points = LazyTensor(zero_shape, np.int32, lambda: np.asarray(pack(zero.T, bits)).view(np.int32))
+            tensors["weight_packed"] = LazyTensor(
+                kernel.codes.shape[::-1], np.int32, lambda: np.asarray(kernel.codes).view(np.int32).T
+            )
+            zero_points = LazyTensor(
+                (packed_rows(columns, bits), groups), np.int32, lambda: np.asarray(pack(zero.T, bits)).view(np.int32)
+            )
         return tensors if kernel.symmetric else tensors | {"weight_zero_point": zero_points}
 
     def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> QArray | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from jaxoff.formats.destination import stage_files
 from jaxoff.formats.json_files import write_json
@@ -12,9 +13,13 @@ from jaxoff.models.architecture import Architecture
 
 
 def write_adapter(
-    folder: Path, base: Path, architecture: Architecture, adapters: Mapping[str, Any], rank: int, alpha: float
+    folder: Path,
+    base: Path,
+    architecture: Architecture,
+    adapters: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    rank: int,
+    alpha: float,
 ) -> None:
-    """`adapters` has each layer's A [in, rank] and B [rank, out]."""
     tensors = {
         f"base_model.model.{layer}.lora_{letter}.weight": LazyTensor.of(matrix, transposed=True)
         for layer, pair in adapters.items()

@@ -17,8 +17,12 @@ def compressed_tensors_grid(config: Mapping[str, Any], layer: str) -> tuple[Any,
             return 1 if re.match(target.removeprefix("re:"), layer) else None
         return {layer: 0, "Linear": 2}.get(target)
 
-    targets = ((target, group) for group in config["config_groups"].values() for target in group["targets"])
-    matches = [(rank, group) for target, group in targets if (rank := precedence(target)) is not None]
+    matches = [
+        (rank, group)
+        for group in config["config_groups"].values()
+        for rank in map(precedence, group["targets"])
+        if rank is not None
+    ]
     if not matches:
         raise JaxoffError(f"{layer} is quantized, but no group of the quantization_config names it.")
     group = min(matches, key=lambda match: match[0])[1]

@@ -159,8 +159,9 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
     def make(layer: str) -> jax.Array:
         return shift_base(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
 
-    kernels = {f"{layer}.kernel": partial(make, layer) for layer in scaled}
-    lazy = {name: LazyTensor(leaves[name].shape, np.float32, maker) for name, maker in kernels.items()}
+    lazy = {
+        f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled
+    }
     with folders.scratch(root) as folder:
         try:
             write_tensors(folder / "shifted.safetensors", lazy)

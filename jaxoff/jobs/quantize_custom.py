@@ -72,10 +72,11 @@ def quantize_custom(tree: Any, cfg: Config) -> Any:
         matrices = {name: _round_kernel(name, leaves[name], input_axes[name], grid) for name, grid in grids.items()}
     else:
         matrices = _fit_stages(Opaque(cfg.model, tree, input_axes), grids, cfg)
-    for name, axes in input_axes.items():
-        if is_quantized(matrices.get(name)):
-            matrices[name] = replace(matrices[name], shape=leaves[name].shape, input_axes=axes)
-    return refill(tree, leaves | matrices)
+    shaped = {
+        name: replace(leaf, shape=leaves[name].shape, input_axes=input_axes[name]) if is_quantized(leaf) else leaf
+        for name, leaf in matrices.items()
+    }
+    return refill(tree, leaves | shaped)
 
 
 def _is_kernel(name: str, leaf: Any) -> bool:

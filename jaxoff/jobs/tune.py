@@ -58,8 +58,11 @@ def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, wor
     recipe = [epochs, asdict(cfg.tuning), cfg.training.rows, cfg.training.validation]
     identity = ["tune", models, recipe, cfg.seed, workload.identity]
     with run.open_journal(reference or params, identity, workload, blocks=0) as run:
-        train = partial(train_scales, params=params, teacher=teacher, tuning=cfg.tuning, training=cfg.training)
-        scales, figures = run.walk(partial(train, epochs=epochs))
+        scales, figures = run.walk(
+            partial(
+                train_scales, params=params, teacher=teacher, tuning=cfg.tuning, training=cfg.training, epochs=epochs
+            )
+        )
     run.notify(figures)
 
     leaves, report = checked_leaves(params), params.report

@@ -122,8 +122,11 @@ class Architecture(ABC):
     @cached_property
     def axes(self) -> dict[str, tuple[Axis | None, ...]]:
         """Every leaf's logical axes. They are empty if it has none."""
-        sources = ((stage, name, full) for stage in self.stages for name, full in stage.sources.items())
-        axes = {full: stage.blueprint.axes.get(name, ()) for stage, name, full in sources}
+        axes = {
+            source: stage.blueprint.axes.get(name, ())
+            for stage in self.stages
+            for name, source in stage.sources.items()
+        }
         return axes if self.tied else axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))}
 
     @cached_property

@@ -52,7 +52,7 @@ class Assets:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             files = _read_files(Path(folder), TOKENIZER_FILES)
-        others = {name: data for name, data in self.files.items() if not any(map(Path(name).match, TOKENIZER_FILES))}
+        others = {name: data for name, data in self.files.items() if not _is_tokenizer_file(name)}
         return replace(self, files=others | files)
 
     def write(self, folder: Path) -> None:
@@ -100,6 +100,10 @@ class Assets:
             return json.loads(self.files.get(GENERATION_CONFIG, b"{}")).get(key)
         except (ValueError, AttributeError) as error:
             raise JaxoffError(f"The {GENERATION_CONFIG} of {self.name} is not a JSON object.") from error
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return any(Path(name).match(pattern) for pattern in TOKENIZER_FILES)
 
 
 def _read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:

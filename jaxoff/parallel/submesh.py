@@ -71,8 +71,10 @@ class Submesh:
 
     def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
         """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
-        regrouped = ((name, self._regroup(blueprint, name, leaf, back=False)) for name, leaf in weights.items())
-        return {name: self.weight(blueprint.axes.get(name, ()), leaf, kind) for name, leaf in regrouped}
+        return {
+            name: self.weight(blueprint.axes.get(name, ()), self._regroup(blueprint, name, leaf, back=False), kind)
+            for name, leaf in weights.items()
+        }
 
     def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
         return self._regroup(blueprint, name, leaf, back=True)

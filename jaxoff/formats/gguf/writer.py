@@ -42,8 +42,9 @@ class GGUF(Format):
         model_metadata(params.architecture)
         tokenizer_metadata(params)
         if padded := [grid for grid in grids.values() if _level_bits(grid) > grid.bits]:
-            grid, advice = padded[0], "Symmetric 4, 5 and 8 waste none."
-            message = f"GGUF stores layers of {grid} in {_level_bits(grid)} bits. {advice}"
+            message = (
+                f"GGUF stores layers of {padded[0]} in {_level_bits(padded[0])} bits. Symmetric 4, 5 and 8 waste none."
+            )
             warnings.warn(message, JaxoffWarning, stacklevel=1)
 
     def check(self, architecture: Architecture, grids: Grids) -> None:

@@ -95,8 +95,11 @@ def _fit(block: BlockFit, train: Streams, held_out: Streams) -> tuple[Leaves, Bl
     in_order = partial(visit.submesh.in_model_order, stage.blueprint)
     finished = {full: in_order(name, to_numpy(best.weights[name])) for name, full in stage.own.items()}
     names = (f"{layer}.kernel" for layer in stage.blueprint.layers)
-    bits = {name: block.grids[name].bits for name in names if name in block.grids}
-    figures = {_layer_of(stage.own[name]): {"bits": bits[name], "error": best.errors[name]} for name in bits}
+    figures = {
+        _layer_of(stage.own[name]): {"bits": block.grids[name].bits, "error": best.errors[name]}
+        for name in names
+        if name in block.grids
+    }
     return finished, BlockFitted(stage.name, loss_before, best.loss, time.perf_counter() - started, figures)
 
 

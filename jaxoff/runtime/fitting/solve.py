@@ -112,8 +112,10 @@ def _measure(
     """`at` counts the sublayer, and its batch of problems."""
     problems = blueprint.sublayers[at[0]].problems[at[1]]
     shapes = (blueprint.shapes[f"{layers[0]}.kernel"] for layers in problems.layers)
-    zeros = submesh.partial_sums
-    start = [Moments(zeros((rows, rows)), zeros((rows, out if problems.writes else rows))) for rows, out in shapes]
+    start = [
+        Moments(submesh.partial_sums((rows, rows)), submesh.partial_sums((rows, columns if problems.writes else rows)))
+        for rows, columns in shapes
+    ]
     return _sum_parts(fold(partial(_accumulate, blueprint, at, weights), start, *stores))
 
 
