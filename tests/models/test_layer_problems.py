@@ -35,7 +35,7 @@ def test_a_layer_that_gives_its_target_is_asked_for_no_change(folder_of, family)
         problems = sublayer.problems[-1]
         posed = problems.pose(EXACT, sublayer(EXACT), sublayer.inner(EXACT), EVERY_TOKEN)
         for (layer,), terms in zip(problems.layers, posed, strict=True):
-            assert relative_error(terms.target, block.linear(layer, terms.inputs)) < 1e-4
+            assert relative_error(terms.target, terms.inputs @ block.part(layer).kernel[...]) < 1e-4
 
 
 @each_formula
