@@ -177,7 +177,7 @@ def test_a_large_file_is_read_in_bounded_memory(tmp_path, llama, line):
         ("data.txt", b"\n \n", "is empty"),
         ("data.txt", b"\x7fELF\0\0\1\2" * 9, "not a text file"),
         ("data.txt", "ééé".encode() + b"\xc3", "mostly UTF-8"),
-        ("data.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cannot be read"),
+        ("data.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cannot be read"),
         ("data.jsonl", b'{"text": "ab"}\n{"text": ', "line 2, is not valid JSON"),
         ("data.jsonl", b'{"body": "ab"}', r"columns \['body'\]"),
         ("data.jsonl", b'{"text": 5}', "int under 'text'"),
