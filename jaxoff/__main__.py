@@ -1,3 +1,3 @@
-from jaxoff.cli.commands import main
+from jaxoff.cli.main import main
 
 main()

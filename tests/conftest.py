@@ -1,4 +1,6 @@
 import os
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -93,3 +95,20 @@ def llama(folder_of):
     import jaxoff
 
     return jaxoff.load(folder_of("llama"))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """The command in this process: its exit code, stdout and stderr."""
+    from jaxoff.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxoff", *map(str, arguments)])
+        for name in ("formatwarning", "showwarning"):  # so that they are put back
+            monkeypatch.setattr(warnings, name, getattr(warnings, name))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -158,3 +158,15 @@ def first_blocks(params, count):
     layers = {str(index): params["model"]["layers"][str(index)] for index in range(count)}
     tree = dict(params) | {"model": params["model"] | {"layers": layers}}
     return jaxoff.Params(tree, params.config | {"num_hidden_layers": count})
+
+
+def held_out_and_unseen(ids):
+    """The two rows of 32 that the seed 0 holds out, without the labels whose 16 tokens before the others have too."""
+    rows = ids[np.random.default_rng(0).permutation(32)]
+
+    def context(row, place):
+        return tuple(row[max(place - 16, 0) : place])
+
+    seen = {context(row, place) for row in rows[2:] for place in range(len(row) + 1)}
+    labels = [[-100 if context(row, place) in seen else token for place, token in enumerate(row)] for row in rows[:2]]
+    return {"input_ids": rows[:2], "labels": np.array(labels)}

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.model_classes import class_in
 from jaxoff.formats.json_files import read_json
 from jaxoff.formats.quantization_config import compressed_tensors_grid
 from jaxoff_torch.packed import PackedLinear, pack, packed_length, unpack
@@ -29,12 +30,14 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
         device: a torch device, or "auto" for the accelerator if there is one.
     """
     folder = Path(folder).expanduser()
+    if (folder / "adapter_config.json").exists():
+        raise JaxoffError(f"{folder} holds an adapter. Merge it first, with `jaxoff export` or `jaxoff quantize`.")
     settings = read_json(folder / "config.json")
     quantization = settings.pop("quantization_config", None) or {}
     try:
         config = transformers.AutoConfig.for_model(**settings)
         dtype = dtype or config.dtype or torch.float32
-        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        auto = _auto_class(config)
         if quantization:
             with torch.device("meta"):
                 model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
@@ -52,6 +55,12 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
     if quantization:
         model.save_pretrained = partial(_refuse_to_save, folder)
     return model.to(device_for(device)).eval()
+
+
+def _auto_class(config: Any) -> Any:
+    if found := class_in(config.to_dict()):
+        return getattr(transformers, f"AutoModel{found.auto_suffix}")
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def device_for(device: Any) -> Any:

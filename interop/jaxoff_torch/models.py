@@ -8,36 +8,50 @@ from typing import Any
 import torch
 import transformers
 
+from jaxoff.core.config import work_root
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.model_classes import class_in
 from jaxoff.formats.exporting import stored_config, stored_modules
 from jaxoff.formats.loading import params_from_tensors
+from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.registry import DENSE
 from jaxoff.models.assets import GENERATION_CONFIG, Assets
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.quant.qarray import is_quantized
+from jaxoff_torch.adapters import split_adapters
 from jaxoff_torch.loading import CONFIG_ERRORS, device_for
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 
 def from_torch(module: Any, tokenizer: Any = None) -> Params:
-    """`Params` from a transformers model. Dtypes and tying are kept.
+    """`Params` from a transformers model. Dtypes and tying are kept, and PEFT's active LoRA adapters are merged.
 
     Weights on the CPU are shared, not copied, so a later in-place change to the module shows in them.
     Weights on an accelerator are copied to the host, where they wait for their turn.
     """
-    if not isinstance(module, transformers.PreTrainedModel):
+    model = module.get_base_model() if hasattr(module, "get_base_model") else module
+    if not isinstance(model, transformers.PreTrainedModel):
         raise JaxoffError(f"module is a {type(module).__name__}; expected a transformers model.")
-    if getattr(module.config, "quantization_config", None):
-        raise JaxoffError("The module is quantized already. Open its checkpoint with jaxoff.load instead.")
+    if getattr(model.config, "quantization_config", None):
+        raise JaxoffError(
+            "The module is quantized already. Open its checkpoint with jaxoff.load instead, or for an adapter on it, "
+            "the full-precision model with jaxoff.load(base, adapter=folder)."
+        )
     assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
-    if getattr(module, "generation_config", None) is not None:
-        generation = module.generation_config.to_json_string().encode()
-        assets = replace(assets, files={**assets.files, GENERATION_CONFIG: generation})
-    if module.name_or_path and Path(module.name_or_path).is_dir():
-        assets = replace(assets, folder=Path(module.name_or_path).resolve())  # so that no export overwrites it
-    tensors = {name: as_numpy(tensor, name) for name, tensor in module.state_dict().items()}
-    config = json.loads(module.config.to_json_string(use_diff=False))
-    return params_from_tensors(config, tensors, assets, f"The {type(module).__name__}")
+    if getattr(model, "generation_config", None) is not None:
+        assets = assets.with_files({GENERATION_CONFIG: model.generation_config.to_json_string().encode()})
+    if model.name_or_path and Path(model.name_or_path).is_dir():
+        assets = replace(assets, folders=(Path(model.name_or_path).resolve(),))  # so that no export overwrites it
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    names = [type(model).__name__]
+    if class_in(config) is not class_in({"architectures": names}):  # the config names the class that it was saved by
+        config["architectures"] = names
+    state, adapters = split_adapters(module, model)
+    tensors = {name: as_numpy(tensor, name) for name, tensor in state.items()}
+    params = params_from_tensors(config, tensors, assets, f"The {type(model).__name__}")
+    for adapter in adapters:
+        params = merge_adapter(params, adapter, work_root())
+    return params
 
 
 def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
@@ -50,7 +64,7 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
         device: as for `load`.
     """
     leaves, architecture = checked_leaves(params), params.architecture
-    model_class = getattr(transformers, architecture.torch_class)
+    model_class = getattr(transformers, architecture.class_name)
     try:
         config = model_class.config_class.from_dict(stored_config(architecture, leaves))
     except CONFIG_ERRORS as error:  # in an entry that jaxoff does not use
@@ -61,7 +75,7 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
     for module in stored_modules(architecture, leaves, DENSE):
         for name, lazy in module.items():
             tensor = as_torch(lazy.make())
-            state[name] = tensor.to(model_dtype) if dtype or name in quantized else tensor
+            state[architecture.name_in_class(name)] = tensor.to(model_dtype) if dtype or name in quantized else tensor
 
     model = model_class.from_pretrained(None, config=config, state_dict=dict(state), dtype=model_dtype)
     # from_pretrained casts by rules of its own, which would round the weights of a mixed-precision model.

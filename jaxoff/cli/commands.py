@@ -3,11 +3,10 @@
 JAX is imported inside the commands, so that help and usage errors come at once.
 """
 
-import io
 import json
+import math
 import os
 import sys
-import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,9 +18,9 @@ from jaxoff.cli import cluster
 from jaxoff.cli.console import show_events
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.core.checks import check_integer
-from jaxoff.core.config import Config, Offload, cache_home
+from jaxoff.core.config import Config, Offload, work_root
 from jaxoff.core.display import text_table
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note
 from jaxoff.core.plots import check_can_draw
 from jaxoff.core.sizes import format_bytes
@@ -37,16 +36,23 @@ app = typer.Typer(
 Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model's folder.", metavar="MODEL")]
 Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
 Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
+Adapter = Annotated[str | None, option("A PEFT LoRA adapter to merge into MODEL. MODEL may also be an adapter itself.")]
 Overwrite = Annotated[bool, option("Replace a model that is already in OUT.", "--overwrite")]
 Plot = Annotated[Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")]
 Json = Annotated[bool, option("Print JSON.", "--json")]
-_SAMPLING = ("data", "samples", "seq_len", "seed")
+_SAMPLING = ("data", "column", "samples", "seq_len", "seed")
 
 
 @app.command()
 @takes_config()
 def quantize(
-    model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False, plot: Plot = None
+    model: Model,
+    out: Out,
+    cfg: Config,
+    adapter: Adapter = None,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+    plot: Plot = None,
 ) -> None:
     """Quantize MODEL, and write it to OUT. After a crash, the same command goes on from the last block.
 
@@ -56,21 +62,34 @@ def quantize(
     from jaxoff.formats.loading import load_shapes
     from jaxoff.jobs.arguments import as_params, run_for, workload_of
     from jaxoff.runtime.budget import return_freed_chunks
-    from jaxoff.runtime.folders import bytes_in, root_of
+    from jaxoff.runtime.folders import bytes_in
 
     # Whatever is going to be refused is refused before the weights are downloaded.
     if plot is not None:
         check_can_draw(plot)
-    shapes = as_params(load_shapes(model, revision), cfg)
-    given, cfg = cfg, replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg))
-    planned, root = jaxoff.plan(shapes, cfg), root_of(cfg.offload)
-    journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
-    _check_out(out, given, shapes, overwrite, planned.output_bytes + journal_bytes)
+    shapes = as_params(load_shapes(model, revision, adapter), cfg)
+    given, cfg, root = (
+        cfg,
+        replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg)),
+        work_root(cfg.offload.dir),
+    )
+
+    def checked_plan(params: "jaxoff.Params") -> Any:
+        planned = jaxoff.plan(params, cfg)
+        journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
+        _check_out(out, given, params, overwrite, planned.output_bytes + journal_bytes)
+        return planned
+
+    planned, params = checked_plan(shapes), _load(model, cfg, revision, adapter)
+    if (params.architecture, params.nbytes) != (shapes.architecture, shapes.nbytes):  # its config was not all true
+        planned = checked_plan(params)
     if planned.placement.activations == "disk":
         return_freed_chunks()
     with show_events() as listener:
+        for folder in params.assets.folders[1:]:
+            listener(Note(f"Adapter: {folder}, merged into {params.assets.folders[0]}"))
         listener(Note(f"Plan: {planned.in_brief()}"))
-        quantized = jaxoff.quantize(jaxoff.load(model, revision=revision), cfg, on_event=listener)
+        quantized = jaxoff.quantize(params, cfg, on_event=listener)
     _export(quantized, out, cfg.format, overwrite)
     _plot(quantized, plot)
 
@@ -81,13 +100,14 @@ def plan(
     model: Model,
     cfg: Config,
     accelerator: Annotated[bool, option("Plan for a GPU that this machine lacks.", "--accelerator")] = False,
+    adapter: Adapter = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Show the memory, disk and time that `quantize` will take. No weights are downloaded."""
     from jaxoff.formats.loading import load_shapes
 
-    planned = jaxoff.plan(load_shapes(model, revision), cfg, accelerator=accelerator)
+    planned = jaxoff.plan(load_shapes(model, revision, adapter), cfg, accelerator=accelerator)
     print(json.dumps(asdict(planned)) if as_json else repr(planned))
 
 
@@ -110,7 +130,7 @@ def tune(
     from jaxoff.parallel.hosts import run_on_first
 
     check_integer("--e2e-epochs", e2e_epochs, 1)
-    params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
+    params, teacher = _load(model, cfg, revision), _load(reference, cfg) if reference else None
     _check_out(out, cfg, teacher or params, overwrite, 0)
     run_on_first(lambda: checked_export(params, out, cfg.format, overwrite))
     with show_events() as listener:
@@ -127,24 +147,27 @@ def lora_ga(
     rank: Annotated[int, option("Of each adapter.")] = 8,
     alpha: Annotated[float, option("The adapter is scaled by alpha / sqrt(rank).")] = 16,
     gamma: Annotated[float, option("A larger one makes the adapter smaller.")] = 16,
-    target: Annotated[list[str] | None, option("A glob on layer names. May be repeated. By default, all.")] = None,
+    target: Annotated[
+        list[str] | None, option("A glob on layer names, or such as q_proj. May be repeated. By default, all.")
+    ] = None,
     quantize_base: Annotated[bool, option("Quantize the base, as the other flags say.", "--quantize-base")] = False,
     revision: Revision = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
+    from jaxoff.formats.destination import is_unfinished
     from jaxoff.models.names import flatten
 
-    params = jaxoff.load(model, revision=revision)
+    params = _load(model, cfg, revision)
     dense_bytes = 4 * sum(leaf.size for leaf in flatten(params).values())
     size = jaxoff.plan(params, cfg).output_bytes if quantize_base else dense_bytes
     for folder in (out, out / "base"):
-        _check_out(folder, cfg, params, overwrite, size)
+        _check_out(folder, cfg, params, overwrite or is_unfinished(out.expanduser()), size)
     with show_events() as listener:
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
     result.save(out, cfg.format, overwrite=overwrite)
-    loading = f"AutoPeftModel{params.architecture.task.auto_class}.from_pretrained({str(out)!r}, is_trainable=True)"
+    loading = f"AutoPeftModel{params.architecture.auto_suffix}.from_pretrained({str(out)!r}, is_trainable=True)"
     print(text_table({"wrote": f"{out}: {result!r}", "load it": loading}))
 
 
@@ -156,7 +179,7 @@ def cache(
     """List the work folders of jobs that are running, or stopped, or were never exported."""
     from jaxoff.runtime import folders
 
-    root = folders.root_of(cfg.offload)
+    root = work_root(cfg.offload.dir)
     found = folders.work_folders(root)
     for folder in found:
         state = "removed" if clean and folders.remove(folder.path) else folder.state
@@ -172,6 +195,7 @@ def evaluate(
     cfg: Config,
     tasks: Annotated[str | None, option("lm-eval's tasks, or their YAML files, with commas between.")] = None,
     reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
+    adapter: Adapter = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -184,15 +208,17 @@ def evaluate(
 
         if cfg.parallel is not None or cfg.offload != Offload() or is_multiprocess():
             raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
-        scores = task_scores(jaxoff.load(model, revision=revision), tasks.split(","), cfg.samples, cfg.seed)
+        scores = task_scores(_load(model, cfg, revision, adapter), tasks.split(","), cfg.samples, cfg.seed)
         rows = {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
         print(json.dumps(scores) if as_json else text_table(rows))
         return
     with show_events() as listener:
-        params, teacher = jaxoff.load(model, revision=revision), jaxoff.load(reference) if reference else None
+        params, teacher = _load(model, cfg, revision, adapter), _load(reference, cfg) if reference else None
         options = _fields(cfg, *_SAMPLING, "offload", "parallel")
         result = jaxoff.evaluate(params, reference=teacher, on_event=listener, **options)
     figures = {name: value for name, value in asdict(result).items() if value is not None}
+    if as_json:  # which has no word for a perplexity that overflows
+        figures = {name: value if math.isfinite(value) else None for name, value in figures.items()}
     print(json.dumps(figures) if as_json else text_table(result.summary()))
 
 
@@ -205,10 +231,11 @@ def generate(
     max_new_tokens: Annotated[int, option("The most tokens to write.")] = 32,
     temperature: Annotated[float, option("0 is greedy.")] = 0.0,
     chat: Annotated[bool, option("Send PROMPT as a user's message, through the chat template.", "--chat")] = False,
+    adapter: Adapter = None,
     revision: Revision = None,
 ) -> None:
     """Print what the model writes after PROMPT."""
-    params = jaxoff.load(model, revision=revision)
+    params = _load(model, cfg, revision, adapter)
     message = [{"role": "user", "content": prompt}] if chat else prompt
     options = _fields(cfg, "seed", "offload", "parallel")
     print(jaxoff.generate(params, message, max_new_tokens=max_new_tokens, temperature=temperature, **options))
@@ -216,9 +243,16 @@ def generate(
 
 @app.command()
 @takes_config("format")
-def export(model: Model, out: Out, cfg: Config, revision: Revision = None, overwrite: Overwrite = False) -> None:
+def export(
+    model: Model,
+    out: Out,
+    cfg: Config,
+    adapter: Adapter = None,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
     """Write a model in another format."""
-    _export(jaxoff.load(model, revision=revision), out, cfg.format, overwrite)
+    _export(_load(model, cfg, revision, adapter), out, cfg.format, overwrite)
 
 
 @app.command()
@@ -229,6 +263,12 @@ def inspect(model: Model, revision: Revision = None, as_json: Json = False, plot
     params = jaxoff.load(model, revision=revision)
     print(json.dumps(describe(params)) if as_json else "\n".join(describe_in_lines(params)))
     _plot(params, plot)
+
+
+def _load(model: str, cfg: Config, revision: str | None = None, adapter: str | None = None) -> "jaxoff.Params":
+    from jaxoff.formats.loading import load_with_scratch
+
+    return load_with_scratch(model, revision, None, adapter, work_root(cfg.offload.dir))
 
 
 def _fields(cfg: Config, *names: str) -> dict[str, Any]:
@@ -242,7 +282,7 @@ def _check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, 
 
     names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
     run_on_first(lambda: check_spares(out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))))
-    run_on_first(lambda: check_destination(out.expanduser(), model.assets.folder, overwrite, size))
+    run_on_first(lambda: check_destination(out.expanduser(), model.assets.folders, overwrite, size))
 
 
 def _plot(params: "jaxoff.Params", path: Path | None) -> None:
@@ -253,8 +293,8 @@ def _plot(params: "jaxoff.Params", path: Path | None) -> None:
 
 
 def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool) -> None:
+    from jaxoff.formats.card import loading_line
     from jaxoff.formats.gptq import GPTQ_FAMILIES
-    from jaxoff.formats.record import loading_line
     from jaxoff.formats.registry import choose_format
     from jaxoff.models.params import grids_of
 
@@ -281,36 +321,3 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
-
-
-def _keep_compiled_code() -> None:
-    """The next job on a model of the same shape then starts sooner. JAX is not imported yet."""
-    cache = cache_home() / "jaxoff-compiled"
-    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
-    if nearest.is_dir() and os.access(nearest, os.W_OK):  # JAX makes the folder, and would warn if it could not
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-
-
-def main() -> None:
-    # Otherwise transformers says that it misses PyTorch, which jaxoff does not need.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    _keep_compiled_code()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may be beyond the locale
-    in_full = warnings.formatwarning
-
-    def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
-        if category is not JaxoffWarning:
-            return in_full(message, category, *place, **more)
-        return f"Warning: {message}\n" if cluster.prints() else ""
-
-    warnings.formatwarning = briefly
-    try:
-        app()
-    except JaxoffError as error:
-        cluster.exit_with(error)
-    except BaseException as error:
-        if not isinstance(error, SystemExit) or error.code:
-            cluster.exit_if_joined(error)
-        raise

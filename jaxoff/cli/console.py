@@ -19,7 +19,7 @@ def show_events() -> Iterator[Listener]:
     if not cluster.prints():
         yield ignore
         return
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         yield _Lines(console)
         return

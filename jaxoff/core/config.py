@@ -1,18 +1,23 @@
 """The settings of a run. Whatever can be checked without the model is checked on construction."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.settings import Auto, Settings, setting
 
 SKIP = "skip"
 _TIERS = ("auto", "device", "host", "disk")
+
+
+class _UnsetBits(int):
+    """The default width, as distinct from the same number given."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,13 +84,19 @@ class Offload(Settings):
 class Config(Settings):
     """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself."""
 
-    bits: int = setting(8, "2 to 8.", 2, 8, panel="Grid")
+    bits: int = setting(_UnsetBits(8), "2 to 8.", 2, 8, panel="Grid")
     average_bits: float | None = setting(None, "Choose each layer's width, for this mean.", panel="Grid")
     max_size: str | int | None = setting(None, "The same, for weight files of a size such as 4GB.", panel="Grid")
     group_size: int | Literal["auto", "channel"] = setting(
         "auto", "Input rows per scale. auto: channel at 8 bits, else 128, 64 or 32.", 2, panel="Grid"
     )
     symmetric: bool = setting(True, "Without zero points.", flag="--symmetric/--asymmetric", panel="Grid")
+    positive_scales: bool = setting(
+        False,
+        "No negative scales, as vLLM needs for int8 inputs. It loses a little more.",
+        flag="--positive-scales",
+        panel="Grid",
+    )
     activation_bits: int | None = setting(None, "8: quantize each layer's inputs too (W8A8).", 8, 8, panel="Grid")
     embedding_bits: int | None = setting(None, "Quantize the embedding and the head too.", 2, 8, panel="Grid")
     rules: Any = setting(
@@ -107,6 +118,12 @@ class Config(Settings):
     data: Any = setting(
         None, "Files, or a Hub data set; in Python also strings, token ids or rows.", shown=False, panel="Data"
     )
+    column: str | None = setting(
+        None,
+        "The data's column to read, or two for a prompt and its answer: 'question,answer'.",
+        shown=False,
+        panel="Data",
+    )
     samples: int | Auto = setting("auto", "How many to draw from the data.", 1, panel="Data")
     seq_len: int | Auto = setting("auto", "Tokens per sample.", 2, panel="Data")
     seed: int = setting(0, "Seeds every random choice.", 0, 2**32 - 1)
@@ -124,6 +141,10 @@ class Config(Settings):
             raise JaxoffError(f"average_bits is {self.average_bits}; expected a number from 2 to 8.")
         if (self.bits != 8) + (self.average_bits is not None) + (self.max_size is not None) > 1:
             raise JaxoffError("bits, average_bits and max_size each set the size. Give one of them.")
+        if self.allocates and not isinstance(self.bits, _UnsetBits):
+            holding = "max_size" if self.average_bits is None else "average_bits"
+            warnings.warn(f"bits=8 and {holding} are both given. {holding} holds.", JaxoffWarning, stacklevel=3)
+            object.__setattr__(self, "bits", Config.bits)
         if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
             raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
         if self.on_event is not None and not callable(self.on_event):
@@ -162,11 +183,18 @@ class Config(Settings):
         names = (each.name for each in fields(self) if each.repr and each.name not in ("offload", "parallel"))
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
-        return plain | nested | {"bits": None if self.allocates else self.bits, "rules": list(map(list, self.rules))}
+        return (
+            plain | nested | {"bits": None if self.allocates else int(self.bits), "rules": list(map(list, self.rules))}
+        )
 
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
+def work_root(folder: str | os.PathLike[str] | None = None) -> Path:
+    """Where journals, spill and merged weights go. `folder` is `Offload.dir`."""
+    return cache_home() / "jaxoff" if folder is None else Path(folder).expanduser().absolute()
 
 
 def _checked_rule(rule: Any) -> tuple[str, Any]:

@@ -14,10 +14,12 @@ from jaxoff.core.sizes import format_bytes, format_seconds
 class Report(Summarized):
     """
     Attributes:
+        versions: of the libraries, and under "arithmetic" the matmuls' precision and platform.
         calibration: counts of samples and tokens, and a hash. Never the data, since people publish this.
         bits_per_weight: over the quantized layers, with their scales and zero points.
         memory: the planned peaks of "device", "host" and "disk", in bytes.
-        held_out_kl: from the source model, in nats per token, on the held-out calibration samples.
+        held_out_kl: from the source model, in nats per token, on the held-out tokens whose context no
+            training sample has.
     """
 
     settings: dict[str, Any]

@@ -48,5 +48,5 @@ class Settings:
             elif is_dataclass(types[0]):
                 check_kind(name, value, types[0], optional=None in words)
             # NumPy's numbers, as from a sweep over `np.arange`, would fail only at the end, in the JSON record.
-            if isinstance(value, Real) and not isinstance(value, bool):
+            if isinstance(value, Real) and not isinstance(value, bool) and type(value) is not type(each.default):
                 object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))

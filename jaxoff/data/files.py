@@ -1,32 +1,28 @@
-"""Data files, read as a stream of records. Only `.json`, which is one value, has to fit in memory."""
+"""Data files, read as a stream of records."""
 
-import codecs
-import csv
-import gzip
 import io
-import json
-import warnings
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.data.records import COLUMNS, Record, Text, record_from
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import check_is_not_pointer
+from jaxoff.data.json_rows import read_json_rows
+from jaxoff.data.limits import Limits
+from jaxoff.data.records import Record, Text
+from jaxoff.data.rows import Columns, record_from
+from jaxoff.data.tables import read_table
+from jaxoff.data.text_files import TextFile, open_bytes
 
+_TEXT_SUFFIXES, _TABLE_SUFFIXES = (".txt", ".text", ".md", ".raw"), (".csv", ".tsv")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".npy")
 _READ_SIZE = 2**16
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
-Rows = Iterator[tuple[str, Any]]  # where in the file, and what is there
+_BATCH_BYTES = 2**22
+_READ_ERRORS = (OSError, EOFError, zlib.error, RecursionError)
 
 
 def suffix_of(path: Path) -> str:
@@ -34,187 +30,98 @@ def suffix_of(path: Path) -> str:
 
 
 def is_data_name(path: Path) -> bool:
-    return suffix_of(path) in (*_TEXT_SUFFIXES, *_ROW_READERS, ".npy")
+    return suffix_of(path) in _SUFFIXES
 
 
-def read_file(path: Path) -> Iterator[Record] | np.ndarray:
+def read_file(path: Path, columns: Columns, limits: Limits) -> Iterator[Record] | np.ndarray:
     """The records, or the array of a `.npy` file."""
     suffix = suffix_of(path)
     if not path.is_file():
         raise JaxoffError(f"The data file {path} {'is not a regular file' if path.exists() else 'does not exist'}.")
     if suffix and not is_data_name(path):
-        known = ", ".join((*_TEXT_SUFFIXES, *_ROW_READERS, ".npy"))
-        raise JaxoffError(f"{path} has the suffix {suffix!r}; expected one of {known}, perhaps with .gz.")
-    return _array(path) if suffix == ".npy" else _records(path, suffix)
-
-
-def _records(path: Path, suffix: str) -> Iterator[Record]:
+        raise JaxoffError(
+            f"{path} has the suffix {suffix!r}; expected one of {', '.join(_SUFFIXES)}, perhaps with .gz."
+        )
+    if columns and suffix in (*_TEXT_SUFFIXES, ".npy", ""):
+        raise JaxoffError(f"column is {','.join(columns)!r}, but {path} has no columns.")
     try:
-        if suffix in _ROW_READERS:
-            rows = (record_from(row, f"{path}, {where},") for where, row in _ROW_READERS[suffix](path))
-            yield from filter(None, rows)
-        else:
-            yield from _running_text(path)
-    except (OSError, EOFError, zlib.error, UnicodeError, csv.Error, RecursionError) as error:
+        with open_bytes(path) as file:
+            check_is_not_pointer(path, file.read(64))
+    except _READ_ERRORS as error:
         raise JaxoffError(f"{path} cannot be read: {error}.") from error
+    return _array(path, limits) if suffix == ".npy" else _records(TextFile(path, limits), suffix, columns)
 
 
-def _open(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return io.BufferedReader(gzip.GzipFile(path)) if zipped else path.open("rb")
-
-
-def _open_text(path: Path) -> IO[str]:
-    return io.TextIOWrapper(_open(path), encoding=_encoding(path))
-
-
-def _encoding(path: Path) -> str:
-    with _open(path) as file:
-        chunk = file.read(_READ_SIZE)
-        for mark, encoding in _BYTE_ORDER_MARKS:
-            if chunk.startswith(mark):
-                return encoding
-        for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-            if chunk[offset::2].count(0) > len(chunk) / 4 and chunk[1 - offset :: 2].count(0) < len(chunk) / 20:
-                return encoding
-        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-        size = decoded_size = characters = 0
-        while chunk:
-            if b"\0" in chunk:
-                raise JaxoffError(f"{path} has NUL bytes, so it is not a text file, or it is damaged.")
-            text = decoder.decode(chunk)
-            size, characters = size + len(chunk), characters + len(text)
-            decoded_size += len(text.encode())
-            chunk = file.read(_READ_SIZE)
-    if decoded_size == size:
-        return "utf-8"
-    if decoded_size - characters > size - decoded_size:  # more good multi-byte characters than bad bytes
-        raise JaxoffError(f"{path} is mostly UTF-8, but has bytes that are not. It is damaged or cut off.")
-    warnings.warn(f"{path} is not UTF-8, and is read as Latin-1 (Windows-1252).", JaxoffWarning, stacklevel=2)
-    return "cp1252"
-
-
-def _running_text(path: Path) -> Iterator[Text]:
-    """One document without its blank lines, in parts that end with a line where there is one."""
-    with _open_text(path) as file:
-        lines: list[str] = []
-        size, continues = 0, False
-        while line := file.readline(_READ_SIZE):
-            if line.strip():
-                lines.append(line)
-                size += len(line)
-            if size >= _READ_SIZE:
-                yield Text("".join(lines), continues)
-                lines, size, continues = [], 0, True
-        if lines:
-            yield Text("".join(lines).removesuffix("\n"), continues)
-
-
-def _json_lines(path: Path) -> Rows:
-    with _open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            if line.strip():
-                try:
-                    yield f"line {number}", json.loads(line)
-                except ValueError as error:
-                    raise JaxoffError(f"{path}, line {number}, is not valid JSON: {error}.") from error
-
-
-def _json(path: Path) -> Rows:
-    with _open_text(path) as file:
-        try:
-            content = json.load(file)
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data":
-                raise JaxoffError(f"{path} is not valid JSON: {error}.") from error
-            yield from _json_lines(path)  # as `datasets` writes them, under the name .json
+def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record]:
+    try:
+        if suffix in _JSON_SUFFIXES:
+            rows = read_json_rows(file, columns, by_line=suffix != ".json")
+        elif suffix in _TABLE_SUFFIXES:
+            rows = read_table(file, columns)
+        elif suffix == ".parquet":
+            rows = _parquet(file.path, file.limits)
+        else:
+            yield from _running_text(file)
             return
-    for number, row in enumerate(as_rows(content), start=1):
-        yield f"item {number}", row
+        yield from filter(None, (record_from(row, f"{file.path}, {where},", columns) for where, row in rows))
+    except _READ_ERRORS as error:
+        raise JaxoffError(f"{file.path} cannot be read: {error}.") from error
 
 
-def as_rows(content: Any) -> list[Any]:
-    """A list stands as it is, a table of columns becomes its rows, and anything else is one row."""
-    if isinstance(content, list):
-        return content
-    if not hasattr(content, "items"):
-        return [content]
-    columns = {key: value for key, value in content.items() if str(key).lower() in COLUMNS}
-
-    def is_column(key: str, value: Any) -> bool:
-        if isinstance(value, str) or not hasattr(value, "__len__") or hasattr(value, "items") or not len(value):
-            return False
-        if key.lower() == "messages":
-            return isinstance(value[0], list | np.ndarray)
-        return key.lower() == "labels" or isinstance(value[0], str) or np.ndim(value[0]) > 0
-
-    if not set(columns) - {"labels"} or not all(is_column(key, value) for key, value in columns.items()):
-        return [content]
-    if len(set(map(len, columns.values()))) > 1:
-        raise JaxoffError(f"The data's columns {list(columns)} differ in length.")
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+def _running_text(file: TextFile) -> Iterator[Text]:
+    """One document without its blank lines, in parts that end with a line where there is one."""
+    lines: list[str] = []
+    size, continues = 0, False
+    for line in file.parts(_READ_SIZE):
+        if line.strip():
+            lines.append(line)
+            size += len(line)
+        if size >= _READ_SIZE:
+            yield Text("".join(lines), continues)
+            lines, size, continues = [], 0, True
+    if lines:
+        yield Text("".join(lines).removesuffix("\n"), continues)
 
 
-def _table(path: Path, delimiter: str) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), 2**28))  # one cell may be a whole document
-    with _open_text(path) as file:
-        # Spreadsheets save with other separators under the same name. The header tells which.
-        delimiter = max(f"{delimiter},;\t", key=next((line for line in file if line.strip()), "").count)
-        file.seek(0)
-        quoting: Any = csv.QUOTE_MINIMAL
-        if delimiter == "\t":  # many such files quote nothing, and a cell may start with a quotation mark
-            try:
-                deque(csv.reader(file, delimiter=delimiter, strict=True), maxlen=0)
-            except csv.Error:
-                quoting = csv.QUOTE_NONE
-            file.seek(0)
-        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
-        rows = (row for row in reader if any(cell.strip() for cell in row))
-        try:
-            header = next(rows, [])
-            for row in rows:
-                if len(row) != len(header):
-                    raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
-                yield f"line {reader.line_num}", dict(zip(header, row, strict=True))
-        except csv.Error as error:
-            raise JaxoffError(f"{path}, line {reader.line_num}, is not a row of the table: {error}.") from error
-
-
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path, limits: Limits) -> Iterator[tuple[str, Any]]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
         raise JaxoffError(f"Reading {path} needs pyarrow. Install jaxoff's `data` extra.") from error
     try:
-        with _open(path) as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+        with open_bytes(path) as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            limits.check_row(row_bytes, f"A row of {path}")
+            batches = table.iter_batches(batch_size=min(_BATCH_BYTES // (row_bytes + 1) + 1, 256))
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield f"row {number}", row
+                yield f"row {number}", {name: _without_fillers(value) for name, value in row.items()}
     except pyarrow.ArrowException as error:
         raise JaxoffError(f"{path} is not a whole Parquet file: {error}") from error
 
 
-def _array(path: Path) -> np.ndarray:
+def _without_fillers(value: Any) -> Any:
+    """Parquet gives each object of a column the keys of all the others, with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_fillers(item) for key, item in value.items() if item is not None or key == "content"}
+    return (
+        list(map(_without_fillers, value))
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+        else value
+    )
+
+
+def _array(path: Path, limits: Limits) -> np.ndarray:
     try:
-        with _open(path) as file:
+        with open_bytes(path) as file:
             if file.read(6) != b"\x93NUMPY":
                 raise ValueError("it does not start like one")
-            file.seek(0)
             if path.suffix.lower() == ".gz":
+                limits.check_document(file.seek(0, io.SEEK_END), str(path), "Unpack it with gunzip.")
+                file.seek(0)
                 return np.load(io.BytesIO(file.read()), allow_pickle=False)
         return np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, OSError, EOFError, zlib.error) as error:
+    except (ValueError, *_READ_ERRORS) as error:
         raise JaxoffError(f"{path} is not a whole .npy file of numbers: {error}.") from error
-
-
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
-_ROW_READERS: dict[str, Callable[[Path], Rows]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": lambda path: _table(path, ","),
-    ".tsv": lambda path: _table(path, "\t"),
-    ".parquet": _parquet,
-}

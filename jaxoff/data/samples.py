@@ -9,8 +9,11 @@ import numpy as np
 
 from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.tokenizing import Example
+from jaxoff.data.windows import context_hashes
 from jaxoff.models.params import Params, decoder_start
 from jaxoff.models.tasks import IGNORED, Batch
+
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,12 @@ class Samples:
 
     @classmethod
     def of(cls, examples: Sequence[Example], params: Params) -> "Samples":
-        for example in examples:
-            check_token_ids(np.array([*example.prompt, *example.target]), params.architecture, "The data")
         prompts, targets = [example.prompt for example in examples], [example.target for example in examples]
-        return cls(params.architecture.task.batch_of(prompts, targets, decoder_start(params)))
+        labels = [example.target if example.labels is None else example.labels for example in examples]
+        batch = params.architecture.task.batch_of(prompts, targets, labels, decoder_start(params))
+        for ids in (batch["input_ids"], batch["labels"][batch["labels"] != IGNORED]):
+            check_token_ids(ids, params.architecture, "The data")
+        return cls(batch)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -39,6 +44,11 @@ class Samples:
         return sum(int(column.sum()) for name, column in self.columns.items() if name.endswith("attention_mask"))
 
     @property
+    def nbytes(self) -> int:
+        """With the copies that a job makes of them."""
+        return 4 * sum(column.nbytes for column in self.columns.values())
+
+    @property
     def fingerprint(self) -> dict[str, Any]:
         """All that may be published about the data."""
         digest = hashlib.sha256()
@@ -51,6 +61,25 @@ class Samples:
         shuffled = self[np.random.default_rng(seed).permutation(len(self))]
         count = min(max(round(validation * len(self)), 1 if validation else 0), len(self) - 1)
         return shuffled[count:], shuffled[: max(count, 1)]
+
+    def unseen_in(self, training: "Samples") -> "Samples | None":
+        """Without the labels whose context the training samples have too, such as a shared system prompt's.
+
+        A model is fitted to just those, so they would flatter it. None if no label is left.
+        """
+        own, seen = self._contexts(), np.zeros(self.columns["labels"].shape, bool)
+        for start in range(0, len(training), _ROWS_AT_ONCE):
+            seen |= np.isin(own, training[start : start + _ROWS_AT_ONCE]._contexts())
+        if "decoder_input_ids" not in self.columns:  # a label is predicted from the place before its own
+            seen = np.pad(seen[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+        labels = np.where(seen, IGNORED, self.columns["labels"])
+        return replace(self, columns=self.columns | {"labels": labels}) if (labels != IGNORED).any() else None
+
+    def _contexts(self) -> np.ndarray:
+        hashes = context_hashes(self.columns["input_ids"])
+        if "decoder_input_ids" not in self.columns:
+            return hashes
+        return context_hashes(self.columns["decoder_input_ids"]) + hashes.sum(axis=1, keepdims=True)
 
     def batches(self, size: int) -> Iterator[Batch]:
         """The last one is filled up with rows of padding."""
@@ -80,3 +109,7 @@ class Workload:
     @property
     def identity(self) -> Any:
         return self.given.fingerprint if self.given else [self.count, self.length]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.given.nbytes for each in (self, self.for_tuning) if each and each.given)

@@ -1,5 +1,6 @@
 """Which of the data is used: all of it in order, or a seeded draw in bounded memory."""
 
+import os
 import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
@@ -8,8 +9,9 @@ from typing import Any
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.records import Record, Text, Tokens
 from jaxoff.data.samples import Samples
-from jaxoff.data.sources import read_records
-from jaxoff.data.tokenizing import Encoder, Example
+from jaxoff.data.sources import Data, read_records
+from jaxoff.data.tokenizing import Encoder, Example, split_text
+from jaxoff.data.windows import choose_windows
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
 
@@ -20,7 +22,7 @@ _ITEMS_PER_SAMPLE = 50
 
 
 def select_samples(
-    params: Params, data: Any, samples: Any, seq_len: Any, seed: int, default_samples: int | None, default_length: int
+    params: Params, data: Data, samples: Any, seq_len: Any, seed: int, default_samples: int | None, default_length: int
 ) -> Samples:
     """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is given.
 
@@ -34,21 +36,28 @@ def select_samples(
     records, encoder = chain(first, records), Encoder(params)
     are_ids, cut_ids = bool(first) and isinstance(first[0], Tokens), seq_len != "auto"
 
-    def examples_of(records: Iterable[Record]) -> list[Example]:
-        every = encoder.examples(records, length, cut_ids)
-        return [example for example in every if example.target and (example.prompt or len(example.target) > 1)]
+    def examples_of(records: Iterable[Record], most: int | None = None) -> list[Example]:
+        every = (each for each in encoder.examples(records, length, cut_ids) if each.is_of_use or each.whole)
+        examples, longest = [], 0
+        for example in islice(every, most):
+            examples.append(example)
+            longest = max(longest, example.size)
+            data.limits.check_tokens(len(examples) * longest)
+        return examples
 
     if count is None or (are_ids and samples == "auto"):
         examples = examples_of(records)
     else:
-        drawn = _draw(_passages(records, length * _CHARACTERS_PER_TOKEN), 2 * count, seed)
-        windows = [examples_of([record]) for record in drawn]
+        drawn = _draw(_passages(records, length, count * length if cut_ids else None), 2 * count, seed)
+        windows = [examples_of([record], count) for record in drawn]
         # Every passage's first window comes before any second one. Short leftovers come last.
         ranked = [(rank, example) for rank, row in enumerate(zip_longest(*windows)) for example in row if example]
-        ranked.sort(key=lambda item: item[0] and length + 1 - len(item[1].prompt) - len(item[1].target))
+        ranked.sort(key=lambda item: item[0] and length + 1 - item[1].size)
         examples = [example for _, example in ranked[:count]]
-    if not examples:
-        name = f"The data {data}" if isinstance(data, str) or hasattr(data, "__fspath__") else "The data"
+    if examples:
+        examples = choose_windows(examples, length, seed, not params.architecture.task.continues_prompt)
+    if not (examples := [example for example in examples if example.is_of_use]):
+        name = f"The data {data.content}" if isinstance(data.content, str | os.PathLike) else "The data"
         raise JaxoffError(f"{name} is empty: it has no sample of two tokens or more.")
     selected = Samples.of(examples, params)
     check_length(params.architecture, selected.length, "The length of the data's token ids")
@@ -62,19 +71,16 @@ def check_length(architecture: Architecture, length: int, name: str) -> None:
         )
 
 
-def _passages(records: Iterable[Record], characters: int) -> Iterator[Record]:
-    """Long text in parts that break at a space, so that only the parts that are drawn get tokenized."""
+def _passages(records: Iterable[Record], length: int, most_ids: int | None) -> Iterator[Record]:
+    """Long text in parts, so that only those that are drawn get tokenized. Of a row of ids, only what can be used."""
     for record in records:
-        if not isinstance(record, Text):
+        if isinstance(record, Text):
+            yield from map(Text, split_text(record.text, length * _CHARACTERS_PER_TOKEN))
+        elif isinstance(record, Tokens) and record.labels is None and most_ids and len(record.ids) > most_ids:
+            ids = record.ids if record.mask is None else record.ids[record.mask != 0]
+            yield Tokens(ids[:most_ids].copy(), where=record.where)
+        else:
             yield record
-            continue
-        text, start = record.text, 0
-        while len(text) - start >= 2 * characters:
-            space = text.find(" ", start + characters, start + characters * 5 // 4)
-            stop = space if space > 0 else start + characters
-            yield Text(text[start:stop])
-            start = stop
-        yield Text(text[start:])
 
 
 def _draw(records: Iterable[Record], count: int, seed: int) -> list[Record]:

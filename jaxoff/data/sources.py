@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -11,28 +12,53 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.files import as_rows, is_data_name, read_file
-from jaxoff.data.records import Record, Tokens, record_from, token_ids
+from jaxoff.data.files import is_data_name, read_file
+from jaxoff.data.limits import Limits
+from jaxoff.data.records import Record, Tokens, token_ids
+from jaxoff.data.rows import Columns, as_rows, normal_name, record_from
 
 _HUB_DATA_SET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
 
 
-def read_records(data: Any, seq_len: int, stream_limit: int | None) -> Iterator[Record]:
+@dataclass(frozen=True)
+class Data:
+    """As the caller gave it."""
+
+    content: Any
+    column: str | None = None
+    host_memory: str | int | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.host_memory)
+
+    @property
+    def columns(self) -> Columns:
+        if self.column is None:
+            return ()
+        names = tuple(map(normal_name, self.column.split(","))) if isinstance(self.column, str) else ()
+        if len(names) not in (1, 2) or not all(names):
+            raise JaxoffError(f"column is {self.column!r}; expected a name, or two such as 'question,answer'.")
+        return names
+
+
+def read_records(given: Data, seq_len: int, stream_limit: int | None) -> Iterator[Record]:
     """
     Args:
         seq_len: the length into which a flat array of token ids is cut.
         stream_limit: how many items to take from a source that may be endless.
     """
+    data, columns = given.content, given.columns
     if isinstance(data, str) and (hub := _as_hub_data_set(data)):
         data = _stream_from_hub(hub["name"], hub["config"] or None, hub["split"] or "train")
     elif isinstance(data, str | os.PathLike):
-        yield from _file_records(data, seq_len)
+        yield from _file_records(data, given, seq_len)
         return
     if isinstance(data, Mapping):
-        data = as_rows(data)
+        data = as_rows(data, columns)
     elif hasattr(data, "to_dict") and hasattr(data, "columns"):  # a data frame iterates over its column names
         data = data.to_dict("records")
-    if _is_token_array(data):
+    if _is_token_array(data) and not columns:
         yield from _array_records(token_ids(data, "The data"), seq_len, "The data")
         return
     if not isinstance(data, Iterable) or isinstance(data, bytes):
@@ -40,15 +66,15 @@ def read_records(data: Any, seq_len: int, stream_limit: int | None) -> Iterator[
     for number, item in enumerate(data if isinstance(data, Sized) else islice(data, stream_limit), start=1):
         where = f"Item {number} of the data"
         if isinstance(item, os.PathLike) or (isinstance(item, str) and _names_a_file(item)):
-            yield from _file_records(item, seq_len)
+            yield from _file_records(item, given, seq_len)
         elif _is_token_array(item) and np.ndim(item) == 2:
             yield from _array_records(token_ids(item, where), seq_len, where)
         else:
             # A data loader yields batches. Two strings in a plain list of lists are a pair.
             texts = isinstance(item, list) and all(isinstance(part, str) for part in item)
             is_batch = isinstance(item, Mapping) or (texts and (len(item) != 2 or not isinstance(data, list | tuple)))
-            rows = as_rows(item) if is_batch else [item]
-            yield from filter(None, (record_from(row, where) for row in rows))
+            rows = as_rows(item, columns) if is_batch else [item]
+            yield from filter(None, (record_from(row, where, columns) for row in rows))
 
 
 def _is_token_array(data: Any) -> bool:
@@ -65,11 +91,11 @@ def _names_a_file(text: str) -> bool:
     return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on long names
 
 
-def _file_records(name: str | os.PathLike[str], seq_len: int) -> Iterator[Record]:
+def _file_records(name: str | os.PathLike[str], given: Data, seq_len: int) -> Iterator[Record]:
     path = Path(name).expanduser()
     if not os.path.exists(path) and not is_data_name(path):  # noqa: PTH110
         raise JaxoffError(f"There is no data file {str(name)[:80]!r}. To pass text itself, put it in a list.")
-    content = read_file(path)
+    content = read_file(path, given.columns, given.limits)
     if isinstance(content, np.ndarray):
         return _array_records(token_ids(content, str(path)), seq_len, str(path))
     return content
@@ -79,7 +105,7 @@ def _array_records(ids: np.ndarray, seq_len: int, where: str) -> Iterator[Record
     if ids.ndim not in (1, 2):
         raise JaxoffError(f"{where} has shape {ids.shape}; expected token ids as [samples, length] or [length].")
     rows = ids if ids.ndim == 2 else (ids[start : start + seq_len] for start in range(0, len(ids), seq_len))
-    return (Tokens(row) for row in rows)
+    return (Tokens(row, where=where) for row in rows)
 
 
 def _as_hub_data_set(name: str) -> re.Match[str] | None:

@@ -1,7 +1,9 @@
 """From records to examples of at most `seq_len` tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +11,48 @@ import numpy as np
 from jinja2 import TemplateError
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.records import Chat, Pair, Record, Text, Tokens
+from jaxoff.data.inputs import check_token_ids
+from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, Record, Text, Tokens, shorten
+from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params
-from jaxoff.models.tasks import IGNORED
+from jaxoff.models.tasks import IGNORED, Ids
+
+_WINDOWS_AT_EACH_END = 16  # of a long example, so much is kept to choose from
 
 
 @dataclass(frozen=True)
 class Example:
     """`target` is to be predicted, and `prompt` is not. An encoder-decoder gives the prompt to its encoder."""
 
-    prompt: Sequence[int]
-    target: Sequence[int]
+    prompt: Ids
+    target: Ids
+    labels: Ids | None = None  # in the target's place, where some are left out
+    whole: "Example | None" = None  # what it was cut from
+
+    @classmethod
+    def labelled(cls, ids: np.ndarray, labels: np.ndarray) -> "Example":
+        """What follows the last label changes no prediction, and is dropped."""
+        counted = np.flatnonzero(labels != IGNORED)
+        start, stop = (counted[0], counted[-1] + 1) if len(counted) else (len(ids), len(ids))
+        return cls(ids[:start], ids[start:stop], labels[start:stop])
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + len(self.target)
+
+    @property
+    def is_of_use(self) -> bool:
+        return len(self.target) > 0 and self.size > 1
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([np.asarray(self.prompt, np.int32), np.asarray(self.target, np.int32)])
+
+    @property
+    def all_labels(self) -> np.ndarray:
+        """One for each of `ids`."""
+        own = np.asarray(self.target if self.labels is None else self.labels, np.int32)
+        return np.pad(own, (len(self.prompt), 0), constant_values=IGNORED)
 
 
 class Encoder:
@@ -28,6 +61,8 @@ class Encoder:
     def __init__(self, params: Params) -> None:
         self._params = params
         self._prompt_apart = not params.architecture.task.continues_prompt
+        # What is not continued gets the tokenizer's closing tokens, at which an embedding or a label is often read.
+        self._closes = self._prompt_apart or not params.architecture.predicts_tokens or MODULES in params.assets.files
 
     @property
     def tokenizer(self) -> Any:
@@ -48,16 +83,22 @@ class Encoder:
         opening, closing = self._specials
         return self._with_opening(self.plain(text), opening) + (closing if self._prompt_apart else [])
 
-    def chat(self, messages: Any, add_generation_prompt: bool = False) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise JaxoffError("Chat messages need a chat template, and this model has none. Pass plain text.")
+    def chat(self, chat: Chat) -> list[int]:
+        tokenizer = self.tokenizer
+        if not (template := tokenizer.chat_template):
+            raise JaxoffError(f"{chat.where} is a chat, and this model has no chat template. Pass plain text.")
+        # A row may set the template's variables. It may not set the call's own arguments, such as another template.
+        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
+        options = {key: value for key, value in chat.options.items() if key not in reserved}
+        renamed = {} if "developer" in str(template) else {"developer": "system"}  # OpenAI's newer name for it
+        messages = [{**each, "role": renamed.get(each.get("role", ""), each.get("role"))} for each in chat.messages]
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            text = tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=chat.awaits_answer, **options
             )
-        except (TemplateError, TypeError) as error:
-            raise JaxoffError(f"The model's chat template refuses these messages: {error}") from error
-        return self.prompt(text)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise JaxoffError(f"{chat.where} has messages that the model's chat template refuses: {error}") from error
+        return self.prompt(shorten(text))
 
     @staticmethod
     def _with_opening(ids: list[int], opening: list[int]) -> list[int]:
@@ -69,58 +110,94 @@ class Encoder:
         pending: list[int] = []
         for record in records:
             if pending and not (isinstance(record, Text) and record.continues):
-                yield from self._window(pending)
+                yield self._window(pending)
                 pending = []
             match record:
                 case Text(text):
-                    pending += self.plain(text)
-                    room = max(seq_len - len(self._specials[0]) - self._prompt_apart * len(self._specials[1]), 1)
-                    whole = len(pending) - len(pending) % room
-                    for start in range(0, whole, room):
-                        yield from self._window(pending[start : start + room])
-                    pending = pending[whole:]
+                    room = max(seq_len - len(self._specials[0]) - self._closes * len(self._specials[1]), 1)
+                    for part in split_text(text, MOST_CHARACTERS // 2):
+                        pending += self.plain(part)
+                        whole = len(pending) - len(pending) % room
+                        yield from (self._window(pending[start : start + room]) for start in range(0, whole, room))
+                        pending = pending[whole:]
                 case Pair(source, target):
                     yield self._pair(source, target, seq_len)
-                case Chat(messages):
-                    yield from self._sequence(self.chat(messages)[:seq_len])
-                case Tokens(ids, mask, None):
-                    real = (ids if mask is None else ids[mask != 0]).tolist()
-                    step = seq_len if cut_ids else max(len(real), 1)
-                    for start in range(0, len(real), step):
-                        yield from self._sequence(real[start : start + step])
+                case Chat(plain=Pair(source, target)) if not self.tokenizer.chat_template:
+                    yield self._pair(source, target, seq_len)
+                case Chat():
+                    ids = np.array(self.chat(record), np.int32)
+                    first = self._sequence(ids[:seq_len].copy())
+                    yield first if self._prompt_apart else _cut_from(first, Example([], ids), seq_len)
+                case Tokens(labels=None):
+                    ids = self._real_ids(record)
+                    step = seq_len if cut_ids else max(len(ids), 1)
+                    yield from (self._sequence(ids[start : start + step]) for start in range(0, len(ids), step))
                 case Tokens():
-                    yield self._labelled_example(record, seq_len if cut_ids else None)
+                    yield self._labelled_example(record, seq_len if cut_ids else sys.maxsize)
         if pending:
-            yield from self._window(pending)
+            yield self._window(pending)
 
-    def _window(self, ids: list[int]) -> Iterator[Example]:
+    def _window(self, ids: list[int]) -> Example:
         opening, closing = self._specials
-        for example in self._sequence(self._with_opening(ids, opening)):
-            yield Example([*example.prompt, *closing], example.target) if self._prompt_apart else example
+        ids = self._with_opening(ids, opening)
+        if not self._prompt_apart:
+            return Example([], np.array(ids + closing * self._closes, np.int32))
+        halves = self._sequence(np.array(ids, np.int32))
+        return Example([*halves.prompt, *closing], halves.target) if halves.is_of_use else halves
 
-    def _sequence(self, ids: list[int]) -> Iterator[Example]:
-        """An encoder-decoder reads the first half and predicts the second. A single token is of no use."""
-        if len(ids) >= 2:
-            middle = len(ids) // 2 if self._prompt_apart else 0
-            yield Example(ids[:middle], ids[middle:])
+    def _sequence(self, ids: np.ndarray) -> Example:
+        """An encoder-decoder reads the first half and predicts the second."""
+        middle = len(ids) // 2 if self._prompt_apart else 0
+        return Example(ids[:middle], ids[middle:])
 
     def _pair(self, source: str, target: str, seq_len: int) -> Example:
         if self._prompt_apart:
-            return Example(self.prompt(source)[:seq_len], self.prompt(target)[:seq_len])
+            prompt, answer = self.prompt(source), self.prompt(target)[:seq_len]
+            return _cut_from(Example(prompt[:seq_len], answer), Example(prompt, answer), seq_len)
         joined = source[-1:].isspace() or target[:1].isspace() or not source
         prompt, answer = self.prompt(source), self.plain(target if joined else f" {target}")
-        prompt = prompt[: max(seq_len - len(answer), seq_len // 2)]
-        return Example(prompt, answer[: seq_len - len(prompt)])
+        start = prompt[: max(seq_len - len(answer), seq_len // 2)]
+        return _cut_from(Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len)
 
-    def _labelled_example(self, record: Tokens, limit: int | None) -> Example:
-        real = slice(None) if record.mask is None else record.mask != 0
-        ids, labels = record.ids[real][:limit], np.asarray(record.labels)
+    def _real_ids(self, record: Tokens) -> np.ndarray:
+        ids = record.ids if record.mask is None else record.ids[record.mask != 0]
+        check_token_ids(ids, self._params.architecture, record.where)
+        return ids
+
+    def _labelled_example(self, record: Tokens, limit: int) -> Example:
+        ids, labels = self._real_ids(record), np.asarray(record.labels)
+        check_token_ids(labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'")
         if self._prompt_apart:
-            return Example(ids.tolist(), labels[labels != IGNORED][:limit].tolist())
-        if labels.shape == record.ids.shape:
-            labels = labels[real][:limit]
-            counted = np.flatnonzero(labels != IGNORED)
-            start, stop = (counted[0], counted[-1] + 1) if len(counted) else (0, 0)
-            if np.array_equal(labels[start:stop], ids[start:stop]):
-                return Example(ids[:start].tolist(), ids[start:stop].tolist())
-        raise JaxoffError("A row's labels must be its input_ids, with -100 only before or after one run of them.")
+            target = labels[labels != IGNORED][:limit]
+            return _cut_from(Example(ids[:limit], target), Example(ids, target), limit)
+        if labels.shape != record.ids.shape:
+            raise JaxoffError(
+                f"{record.where} has {record.ids.size} input_ids and {labels.size} labels. A causal model's labels "
+                "must be as many, with -100 where a token is not to be predicted."
+            )
+        labels = labels if record.mask is None else labels[record.mask != 0]
+        return _cut_from(Example.labelled(ids[:limit], labels[:limit]), Example.labelled(ids, labels), limit)
+
+
+def _cut_from(example: Example, whole: Example, seq_len: int) -> Example:
+    """`example`, knowing what it was cut from: of a very long one, both ends."""
+    if example.size == whole.size or not whole.is_of_use:
+        return example
+    most = _WINDOWS_AT_EACH_END * max(seq_len, 512)
+
+    def ends(ids: Any) -> np.ndarray:
+        return np.array(ids if len(ids) <= 2 * most else np.concatenate([ids[:most], ids[-most:]]), np.int32)
+
+    labels = None if whole.labels is None else ends(whole.labels)
+    return replace(example, whole=Example(ends(whole.prompt), ends(whole.target), labels))
+
+
+def split_text(text: str, characters: int) -> Iterator[str]:
+    """In parts of so many characters to twice as many, which break at a space."""
+    start = 0
+    while len(text) - start >= 2 * characters:
+        space = text.find(" ", start + characters, start + characters * 5 // 4)
+        stop = space if space > 0 else start + characters
+        yield text[start:stop]
+        start = stop
+    yield text[start:]

@@ -45,7 +45,8 @@ class Format:
         self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
     ) -> None:
         """The weights, and what describes them."""
-        write_shards(folder, modules, shard_bytes)
+        rename = params.architecture.name_in_class
+        write_shards(folder, ({rename(name): each for name, each in module.items()} for module in modules), shard_bytes)
         write_json(folder / "config.json", config)
 
     def extra_bytes(self, params: Params) -> int:
@@ -59,12 +60,8 @@ class Format:
     def check(self, architecture: Architecture, grids: Grids) -> None:
         """Raise unless the format holds these layers in a way that loaders read rightly."""
 
-    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
-        """Those that compute with the weights still packed."""
-        return ()
-
-    def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any] | None:
-        """The entry of that name in `config.json`, if the format has one."""
+    def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any] | None:
+        """The entry of that name in `config.json`, if the format has one. `for_peft`: as in `write_export`."""
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         """The layer's tensors, by the last part of their names."""
@@ -115,14 +112,3 @@ def as_float16(layer: str, scales: np.ndarray, format_name: str) -> np.ndarray:
     if np.abs(half - exact).max() > 2**-9 * np.abs(exact).max():
         raise JaxoffError(f"The scales of {layer} do not fit float16. Quantize again with the format {format_name!r}.")
     return half
-
-
-def marlin_runs(architecture: Architecture, grids: Grids, asymmetric_widths: tuple[int, ...]) -> bool:
-    """Whether vLLM's kernel takes every layer, by its documentation."""
-
-    def takes(layer: str, grid: Grid) -> bool:
-        rows, columns = architecture.shapes[f"{layer}.kernel"]
-        widths = (4, 8) if grid.symmetric else asymmetric_widths
-        return grid.bits in widths and grid.group_size in (None, 32, 64, 128) and rows % 128 == columns % 64 == 0
-
-    return architecture.task.continues_prompt and all(takes(layer, grid) for layer, grid in grids.items())

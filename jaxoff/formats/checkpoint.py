@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import pieces, release
+from jaxoff.core.filemap import check_unchanged, pieces, release, verify_contents
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
@@ -116,15 +116,18 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
     """With all the files but the weights."""
     leaves = checked_leaves(params)
     kinds = {name: describe_grid(leaf.grid) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
-    check_destination(folder, params.assets.folder, overwrite, sum(map(bytes_of, arrays.values())))
+    check_destination(folder, params.assets.folders, overwrite, sum(map(bytes_of, arrays.values())))
     if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
         raise JaxoffError(f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another folder.")
+    params.assets.check()
+    check_unchanged(leaves)
     with stage_files(folder) as staging:
         params.assets.write(staging)
         write_record(staging, params, "checkpoint")
         write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
         write_json(staging / CONFIG, stored_config(params.architecture, leaves))
         yield staging
+        verify_contents(leaves)
 
 
 def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel | None) -> tuple[Architecture, Leaves]:

@@ -4,6 +4,7 @@ Tensors are [out, in] there, so each is the transpose of ours. Packed codes and 
 those of `int-quantized` are int8, lower by 2**(bits - 1).
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import release
-from jaxoff.formats.base import Format, Grids, StoredLayer, marlin_runs
+from jaxoff.core.model_classes import BARE
+from jaxoff.formats.base import Format, Grids, StoredLayer
 from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, compressed_tensors_grid
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import FLOATS
+from jaxoff.models.assets import MODULES
+from jaxoff.models.params import FLOATS, Params, grids_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
@@ -52,11 +55,8 @@ class CompressedTensors(Format):
                 "compressed-tensors. Use one group size, or the format 'dense'."
             )
 
-    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
-        int8 = any(grid.activation_bits for grid in grids.values())
-        return ("jaxoff", "jaxoff_torch", *["vLLM"] * (int8 or marlin_runs(architecture, grids, (4,))))
-
-    def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any]:
+    def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
+        architecture, grids = params.architecture, grids_of(params)
         activations = any(grid.activation_bits for grid in grids.values())
         layout = "int-quantized" if activations else _LAYOUTS[architecture.family]
         layers_by_grid: dict[Grid, list[str]] = {}
@@ -65,7 +65,7 @@ class CompressedTensors(Format):
             layers_by_grid.setdefault(grid, []).append(layer)
         groups = {
             f"group_{index}": {
-                "targets": layers if len(layers_by_grid) > 1 else ["Linear"],
+                "targets": _targets(params, layers) if len(layers_by_grid) > 1 else ["Linear"],
                 "format": layout,
                 "weights": {
                     "type": "int",
@@ -78,17 +78,19 @@ class CompressedTensors(Format):
             | ({"input_activations": TOKEN_ACTIVATIONS} if activations else {})
             for index, (grid, layers) in enumerate(layers_by_grid.items())
         }
+        dense = [layer for layer in architecture.layers if layer not in grids]
         config = {
             "quant_method": self.name,
             "format": layout,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": ["lm_head", *(layer for layer in architecture.layers if layer not in grids)],
+            "ignore": ["lm_head", *filter(None, [architecture.classifier]), *_targets(params, dense)],
         }
-        # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, and some versions fail
-        # on zero points. But it then unpacks every layer by the first group's width, which matters if packed.
+        # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds no weights, and
+        # some versions fail on zero points. But it then unpacks every layer by the first group's width, which
+        # matters if packed.
         first, *others = layers_by_grid
-        on_loading = not self.packs(architecture) or not (first.symmetric or others)
+        on_loading = not self.packs(architecture) or ((for_peft or not first.symmetric) and not others)
         return config | {"dequantize": True} if on_loading else config
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
@@ -127,6 +129,14 @@ class CompressedTensors(Format):
                 zero = _to_unsigned(stored.take("weight_zero_point", (columns, groups), "int8"), bits)
         scales = stored.take("weight_scale", (columns, groups), *FLOATS).T
         return QArray(codes, scales, zero, (rows, columns), bits, grid.group_size, activation_bits)
+
+
+def _targets(params: Params, layers: list[str]) -> list[str]:
+    """A bare model is opened with its prefix by some loaders, and without it by others."""
+    prefix = params.architecture.base_prefix
+    if not (layers and prefix and (params.architecture.model_class is BARE or MODULES in params.assets.files)):
+        return layers
+    return [f"re:({re.escape(prefix)})?({'|'.join(re.escape(layer.removeprefix(prefix)) for layer in layers)})$"]
 
 
 def _to_signed(codes: Any, bits: int) -> np.ndarray:

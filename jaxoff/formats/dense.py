@@ -1,12 +1,15 @@
 """Ordinary weights under PyTorch's names: the `dense` format, and the unquantized part of every other."""
 
 import re
+import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import pieces, release
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.filemap import pieces
+from jaxoff.core.model_classes import class_name_in
 from jaxoff.formats.base import Format
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import HEAD, Architecture
@@ -37,22 +40,48 @@ def without_repeats(architecture: Architecture, tensors: Mapping[str, np.ndarray
     prefix, head = architecture.base_prefix, architecture.torch_name(HEAD)
     bare = not any(name.startswith(prefix) for name in tensors)
     used = (name for name in tensors if not re.fullmatch(architecture.unused_tensors, name))
-    kept = {prefix + name if bare and name != head else name: tensors[name] for name in used}
+    outside = (head, f"{architecture.classifier}.")
+    kept = {prefix + name if bare and not name.startswith(outside) else name: tensors[name] for name in used}
     table = architecture.torch_name(architecture.embedding)
     for copy in (*architecture.embedding_copies, *([head] if architecture.tied else [])):
         if copy not in kept:
             continue
-        if table not in kept or _equal(kept[table], kept[copy]):
+        if table not in kept or are_equal(kept[table], kept[copy]):
             kept.setdefault(table, kept.pop(copy))
         elif copy != head:
             raise JaxoffError(f"{copy} differs from {table}; a model with separate tables is not supported.")
     return kept
 
 
-def _equal(left: np.ndarray, right: np.ndarray) -> bool:
-    if (left.shape, left.dtype) != (right.shape, right.dtype):
+def tied_names(architecture: Architecture) -> list[str]:
+    """Under which a checkpoint may hold the one table."""
+    head = [architecture.torch_name(HEAD)] if architecture.tied else []
+    return [architecture.torch_name(architecture.embedding), *architecture.embedding_copies, *head]
+
+
+def without_foreign(
+    architecture: Architecture, tensors: Mapping[str, np.ndarray], holder: str
+) -> dict[str, np.ndarray]:
+    """Without the modules that the class does not have, such as TRL's value head. transformers passes over them.
+
+    It also passes over a block or a bias too many. Those stay, as errors: they mean that the config is wrong.
+    """
+
+    def top_module(name: str) -> str:
+        return name.removeprefix(architecture.base_prefix).partition(".")[0]
+
+    own, found = set(map(top_module, architecture.shapes)), set(map(top_module, tensors))
+    if not (foreign := sorted(found - own)) or own - found:
+        return dict(tensors)
+    if class_name_in(architecture.config) not in ("", architecture.class_name):  # they may be its whole purpose
+        raise architecture.unsupported_class_error()
+    message = f"{holder} has {', '.join(foreign)}, which is no part of a {architecture.class_name} and is left out."
+    warnings.warn(message, JaxoffWarning, stacklevel=1)
+    return {name: tensor for name, tensor in tensors.items() if top_module(name) in own}
+
+
+def are_equal(left: Any, right: Any) -> bool:
+    if not isinstance(right, np.ndarray) or (left.shape, left.dtype) != (right.shape, right.dtype):
         return False
     pairs = zip(pieces(left), pieces(right), strict=True)
-    equal = all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs)
-    release([left, right])
-    return equal
+    return all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs)

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from jaxoff.formats.source import CHECKPOINT_WEIGHTS
 # Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
+_UNFINISHED = ".jaxoff-unfinished"  # from the first change to the folder's files until the last
 
 
 def as_folder(path: Any) -> Path:
@@ -26,10 +27,11 @@ def as_folder(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def check_destination(folder: Path, source: Path | None, overwrite: bool, needed_bytes: int) -> None:
-    if source is not None and folder.resolve() == source:
+def check_destination(folder: Path, sources: Collection[Path], overwrite: bool, needed_bytes: int) -> None:
+    if folder.resolve() in sources:
         raise JaxoffError(f"{folder} is the source model's folder, which is never overwritten. Choose another.")
-    check_spares(folder, [] if source is None else [source])
+    check_spares(folder, sources)
+    overwrite = overwrite or is_unfinished(folder)
     try:
         if folder.exists() and not folder.is_dir():
             raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
@@ -54,6 +56,16 @@ def check_spares(folder: Path, inputs: Iterable[Path]) -> None:
         for path in (given, *given.glob("*"), *given.glob(f"{CHECKPOINT_WEIGHTS}/*")):
             if any(map(path.resolve().is_relative_to, at_risk)):
                 raise JaxoffError(f"This job reads {path}, which a model in {folder} would replace. Choose another.")
+
+
+def mark_unfinished(folder: Path) -> None:
+    """Until `stage_files` next ends well there, the same command may write to the folder without --overwrite."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _UNFINISHED).touch()
+
+
+def is_unfinished(folder: Path) -> bool:
+    return os.path.exists(folder / _UNFINISHED)  # noqa: PTH110
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -82,10 +94,12 @@ def stage_files(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(staging, ignore_errors=True)
                 staging.mkdir()
                 yield staging
+                mark_unfinished(folder)
                 replace_model(staging, folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
                 (folder / _LOCK).unlink(missing_ok=True)
+            (folder / _UNFINISHED).unlink()
     except Timeout as error:
         raise JaxoffError(f"Another export is writing to {folder}. Wait for it, or choose another folder.") from error
     except OSError as error:

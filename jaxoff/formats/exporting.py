@@ -9,11 +9,14 @@ from typing import Any
 
 from jaxoff.core.checks import check_integer
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import check_unchanged, verify_contents
 from jaxoff.formats.base import Format, Grids
+from jaxoff.formats.card import write_card
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
-from jaxoff.formats.record import write_card, write_record
+from jaxoff.formats.record import write_record
 from jaxoff.formats.registry import checked_format, choose_format
+from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_of, model_dtype
@@ -35,22 +38,36 @@ def export(
 
     Args:
         format: "dense", "compressed-tensors", "gptq", "gguf", "flax", or "auto": the smallest that transformers loads.
-        overwrite: replace a model that is already in the folder, with its README.md. Other files stay.
+        overwrite: replace a model that is already in the folder. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
-    leaves, architecture, folder = checked_leaves(params), params.architecture, as_folder(path)
+    return write_export(params, as_folder(path), format, overwrite=overwrite, shard_bytes=shard_bytes)
+
+
+def write_export(
+    params: Params,
+    folder: Path,
+    format: str,
+    *,
+    overwrite: bool,
+    shard_bytes: int = SHARD_BYTES,
+    for_peft: bool = False,
+) -> Path:
+    """`for_peft`: PEFT is to wrap the layers as soon as transformers has loaded them."""
+    leaves, architecture = checked_leaves(params), params.architecture
 
     def write(fetch: Callable[[str], Any]) -> None:
         chosen = checked_export(params, folder, format, overwrite)
         config = stored_config(architecture, leaves)
-        if quantization := chosen.quantization_config(architecture, grids_of(params)):
+        if quantization := chosen.quantization_config(params, for_peft):
             config["quantization_config"] = quantization
         with stage_files(folder) as staging:
             modules = stored_modules(architecture, leaves, chosen, fetch)
             chosen.write_files(staging, params, modules, config, shard_bytes)
             params.assets.write(staging)
+            write_card(staging, params, chosen.name, folder.resolve().name, card_caveats(params, chosen, fetch))
             write_record(staging, params, chosen.name)
-            write_card(staging, params, chosen.name, folder.resolve().name)
+            verify_contents(leaves)
 
     hosts.run_on_first_with_arrays(leaves, write)
     for action in params.after_export:
@@ -68,7 +85,7 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
         )
     checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
-    check_destination(folder, params.assets.folder, overwrite, stored_bytes(modules))
+    check_destination(folder, params.assets.folders, overwrite, stored_bytes(modules))
     return chosen
 
 
@@ -87,6 +104,7 @@ def stored_modules(
         return {f"{module}.{part}": LazyTensor.of(leaf, architecture.is_transposed(name))}
 
     def make(name: str, key: str) -> Any:
+        check_unchanged(leaves[name])
         return tensors_of(name, (fetch or leaves.__getitem__)(name))[key].make()
 
     modules: dict[str, dict[str, LazyTensor]] = {}
@@ -109,8 +127,10 @@ def export_bytes(params: Params, grids: Grids, format: str) -> int:
 
 
 def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict[str, Any]:
-    dropped = ("_name_or_path", "quantization_config")
+    dropped = ("_name_or_path", "quantization_config", "transformers_weights")
     config = {key: value for key, value in architecture.config.items() if key not in dropped}
     dtype = model_dtype(architecture, leaves)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
-    return config | {"architectures": [architecture.torch_class]} | architecture.tying_config()
+    if not (config.get("auto_map") and config.get("architectures")):  # else it may name a class of its own code
+        config["architectures"] = [architecture.class_name]
+    return config | architecture.tying_config()

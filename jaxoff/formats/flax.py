@@ -10,7 +10,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Grids, Modules
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.json_files import write_json
-from jaxoff.formats.tensor_files import check_is_not_pointer
+from jaxoff.formats.tensor_files import check_file
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import flatten, nest
 from jaxoff.models.params import Params
@@ -24,20 +24,26 @@ class Flax(Dense):
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if architecture.family != "gpt2":
             raise JaxoffError(f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model.")
+        architecture.check_predicts_tokens("the format 'flax'")
 
     def write_files(
         self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
     ) -> None:
         architecture, tensors = params.architecture, {name: lazy for module in modules for name, lazy in module.items()}
         values = {name: np.asarray(tensors[architecture.torch_name(name)].make()) for name in architecture.shapes}
-        tree = nest({name: value.T if name.endswith(".kernel") else value for name, value in values.items()})
+        tree = nest(
+            {
+                architecture.name_in_class(name): value.T if name.endswith(".kernel") else value
+                for name, value in values.items()
+            }
+        )
         (folder / FLAX_WEIGHTS).write_bytes(serialization.msgpack_serialize(tree, in_place=True))
         write_json(folder / "config.json", config)
 
 
 def read_msgpack(path: Path) -> dict[str, np.ndarray]:
     """By PyTorch's names, in memory. msgpack holds data only."""
-    check_is_not_pointer(path)
+    check_file(path)
     try:
         leaves = flatten(serialization.msgpack_restore(path.read_bytes()))
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError) as error:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.base import Format, Grids, StoredLayer, as_float16, marlin_runs
+from jaxoff.formats.base import Format, Grids, StoredLayer, as_float16
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import FLOATS
+from jaxoff.models.params import FLOATS, Params, grids_of
 from jaxoff.quant.grids.base import expand_groups
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.packing import WORD_BITS, pack, packed_rows, unpack
@@ -33,13 +33,8 @@ class GPTQ(Format):
         if reason := _obstacle(architecture, grids):
             raise JaxoffError(f"The format 'gptq' cannot hold this model: {reason}. Use the format 'auto'.")
 
-    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
-        symmetric = all(grid.symmetric for grid in grids.values())
-        others = {"auto-round": symmetric, "vLLM": marlin_runs(architecture, grids, ())}
-        return ("jaxoff", "jaxoff_torch", *(name for name, runs in others.items() if runs))
-
-    def quantization_config(self, architecture: Architecture, grids: Grids) -> dict[str, Any]:
-        grid = next(iter(grids.values()))
+    def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
+        grid = next(iter(grids_of(params).values()))
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq",

@@ -2,8 +2,11 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,16 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.core.checks import check_kind
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.config import work_root
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.base import Format, StoredLayer
 from jaxoff.formats.checkpoint import read_checkpoint
-from jaxoff.formats.dense import without_repeats
+from jaxoff.formats.dense import tied_names, without_foreign, without_repeats
+from jaxoff.formats.merging import merge_adapter
+from jaxoff.formats.peft import Adapter
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, PACKED_FORMATS
-from jaxoff.formats.source import Source, holds_checkpoint
-from jaxoff.models.architecture import HEAD
-from jaxoff.models.assets import Assets
+from jaxoff.formats.source import ADAPTER_CONFIG, Source, holds_checkpoint
+from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.assets import LICENCE_FILES, Assets, matches
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
@@ -30,39 +36,104 @@ from jaxoff.parallel.resting import distribute_leaves
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
 
-def load(source: str | os.PathLike[str], *, revision: str | None = None, parallel: Parallel | None = None) -> Params:
-    """Open a Hub model, an export or a checkpoint of `save`. Safetensors weights are mapped, not read.
+Location = str | os.PathLike[str]  # a folder, or a Hub id
+
+
+def load(
+    source: Location, *, revision: str | None = None, parallel: Parallel | None = None, adapter: Location | None = None
+) -> Params:
+    """Open a Hub model, an export, a checkpoint of `save`, or a LoRA adapter. Safetensors weights are mapped, not read.
 
     Args:
         parallel: put the weights on these devices, each of which reads only its own slice.
+        adapter: a PEFT LoRA adapter, which is merged into `source`. So is one that `source` itself holds.
     """
+    return load_with_scratch(source, revision, parallel, adapter, work_root())
+
+
+def load_with_scratch(
+    source: Location, revision: str | None, parallel: Parallel | None, adapter: Location | None, scratch: Path
+) -> Params:
+    """`scratch` is the folder on whose disk the merged weights lie."""
     check_kind("parallel", parallel, Parallel, optional=True)
-    found = Source.find(source, revision)
+    found, adapter_sources = _find(source, revision, adapter)
     config = found.config()
     # These refuse what is not supported, before gigabytes are downloaded.
     architecture = architecture_for(config)
     if parallel is not None:
         submeshes_by_stage(architecture, parallel)
     _stored_format(config)
+    adapters = list(map(Adapter.read, adapter_sources))
+    _warn_of_own_code(architecture)
     origin, report = read_record(found.folder)
-    assets = replace(found.assets(), name=origin or found.name)
-    if holds_checkpoint(found.folder):
-        architecture, leaves = read_checkpoint(found.folder, config, parallel)
+    assets = _assets(found, adapter_sources, origin)
+    is_checkpoint = holds_checkpoint(found.folder)
+    if is_checkpoint:
+        architecture, leaves = read_checkpoint(found.folder, config, None if adapters else parallel)
+        params = assemble(nest(leaves), architecture, assets)
     else:
-        mapped = params_from_tensors(config, found.tensors(), assets, str(source))
-        architecture, leaves = mapped.architecture, checked_leaves(mapped)
-        leaves = leaves if parallel is None else distribute_leaves(architecture, leaves, parallel)
-    params = assemble(nest(leaves), architecture, assets, report)
-    checked_leaves(params)
-    return params
+        params = params_from_tensors(config, found.tensors(tied_names(architecture)), assets, found.location)
+    params.report = report
+    for each in adapters:
+        params = merge_adapter(params, each, scratch)
+    leaves = checked_leaves(params)
+    if parallel is None or (is_checkpoint and not adapters):
+        return params
+    return params.with_leaves(distribute_leaves(params.architecture, leaves, parallel), params.report)
 
 
-def load_shapes(source: str | os.PathLike[str], revision: str | None = None) -> Params:
-    """A full-precision model's `Params` with only shapes and dtypes for leaves, from its config."""
-    found = Source.find(source, revision)
-    shapes = shapes_of(found.config())
-    shapes.assets = found.assets()
-    return shapes
+def load_shapes(source: Location, revision: str | None = None, adapter: Location | None = None) -> Params:
+    """A full-precision model's `Params` with only shapes and dtypes for leaves. Its weights are not downloaded.
+
+    Where they are at hand, they count for more than the config, which may be wrong about the dtype and the head.
+    """
+    found, adapters = _find(source, revision, adapter)
+    config, assets = found.config(), _assets(found, adapters, None)
+    # Merging makes a quantized base dense.
+    is_merged = adapters and _stored_format(config)
+    shapes = shapes_of(_without_quantization(config) if is_merged else config)
+    with suppress(JaxoffError):  # `load` says what is wrong with them
+        tensors = found.tensors(tied_names(shapes.architecture), at_once=True)
+        shapes = params_from_tensors(config, tensors, assets, found.location)
+    shapes.assets = assets
+    for each in adapters:
+        shapes = merge_adapter(shapes, Adapter.read(each), None)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+
+def _find(source: Location, revision: str | None, adapter: Location | None) -> tuple[Source, list[Source]]:
+    found, adapters = Source.find(source, revision).with_bases()
+    if adapter is not None:
+        given = Source.find(adapter)
+        if not (given.folder / ADAPTER_CONFIG).is_file():
+            raise JaxoffError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not an adapter of PEFT.")
+        adapters += [] if any(given.folder.samefile(each.folder) for each in adapters) else [given]
+    return found, adapters
+
+
+def _assets(model: Source, adapters: list[Source], origin: str | None) -> Assets:
+    """A fine-tune's tokenizer and chat template take the place of its base's, and the base's licence stays."""
+    assets = replace(model.assets(), name=origin or model.name)
+    for own in (adapter.assets() for adapter in adapters):
+        files = {
+            name: data
+            for name, data in own.files.items()
+            if name not in assets.files or not matches(name, LICENCE_FILES)
+        }
+        folders, licence = assets.folders + own.folders, assets.licence or own.licence
+        assets = replace(assets.with_files(files), name=own.name, folders=folders, licence=licence)
+    return assets
+
+
+def _warn_of_own_code(architecture: Architecture) -> None:
+    auto_map = architecture.config.get("auto_map")
+    if isinstance(auto_map, dict) and any(key.startswith("AutoModel") for key in auto_map):
+        warnings.warn(
+            f"The model has code of its own (auto_map), which exports keep and jaxoff never runs. It is taken for "
+            f"transformers' {architecture.class_name}: if its code computes otherwise, only --method rtn is right.",
+            JaxoffWarning,
+            stacklevel=1,
+        )
 
 
 def shapes_of(model_config: Any) -> Params:
@@ -81,10 +152,11 @@ def params_from_tensors(
 ) -> Params:
     """`tensors` go by PyTorch's names. `holder` says in errors where they are from."""
     stored_format = _stored_format(config)
-    plain_config = {key: value for key, value in config.items() if key != "quantization_config"}
+    plain_config = _without_quantization(config)
     architecture = architecture_for(plain_config)
     tensors = without_repeats(architecture, architecture.stored_names(tensors))
     architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
+    tensors = without_foreign(architecture, tensors, holder)
 
     leaves: Leaves = {}
     for layer in architecture.layers:
@@ -105,6 +177,10 @@ def params_from_tensors(
     return params
 
 
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
 def _stored_format(config: Mapping[str, Any]) -> Format:
     quantization = config.get("quantization_config")
     if not quantization:
@@ -113,6 +189,6 @@ def _stored_format(config: Mapping[str, Any]) -> Format:
     if not isinstance(method, str) or method not in PACKED_FORMATS:
         raise JaxoffError(
             f"The model is quantized with {method!r}; jaxoff reads {' and '.join(PACKED_FORMATS)}. "
-            "Start from the full-precision model."
+            "Start from the full-precision model. An adapter goes on it by --adapter (adapter=)."
         )
     return PACKED_FORMATS[method]

@@ -15,7 +15,8 @@ def orbax_context(chunk_bytes: int | None = None) -> Iterator[Any]:
     """Where there are several processes, Orbax makes all of them take part in every save, under one path."""
     from orbax.checkpoint import v1  # it takes a second, and most runs never need it
 
-    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns on every load without a target
+    # It warns on every load without a target, and each of its threads logs the traceback of an error that it raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     context = v1.Context()
     context.array.saving.use_compression = False  # floats hardly compress, and it is six times slower
     context.array.saving.storage_options.chunk_byte_size = chunk_bytes

@@ -1,24 +1,25 @@
-"""What an export says about itself: `jaxoff.json` for programs, and a model card for people."""
+"""What an export says about itself to programs: `jaxoff.json`."""
 
-import shlex
-from collections import Counter
-from dataclasses import replace
+import hashlib
 from pathlib import Path
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
-from jaxoff.formats.json_files import read_versioned, write_json
-from jaxoff.models.params import Params, grids_of
+from jaxoff.formats.json_files import entries_of, read_versioned, write_json
+from jaxoff.models.assets import LICENCE_FILES, find_files
+from jaxoff.models.params import Params
 
 RECORD = "jaxoff.json"
 RECORD_VERSION = 1
 CARD = "README.md"
+DOCUMENTS = (CARD, *LICENCE_FILES)  # a user may have files of these names, or edit ours
 
 
 def write_record(folder: Path, params: Params, format_name: str) -> None:
+    """Once the folder has its documents."""
     report = None if params.report is None else params.report.to_json()
     record = {"version": RECORD_VERSION, "format": format_name, "source": params.assets.name, "report": report}
-    write_json(folder / RECORD, record)
+    write_json(folder / RECORD, record | {"documents": _document_digests(folder)})
 
 
 def read_record(folder: Path) -> tuple[str | None, Report | None]:
@@ -34,35 +35,13 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
         raise JaxoffError(f"{path} is damaged ({error}). The model loads without it: remove it.") from error
 
 
-def loading_line(params: Params, format_name: str, location: str) -> str:
-    if format_name == "gguf":
-        return f"llama-cli -m {shlex.quote(f'{location}/model.gguf')}"
-    if format_name == "flax":
-        return f"FlaxGPT2LMHeadModel.from_pretrained({location!r})  # transformers 4"
-    auto_class = f"AutoModel{params.architecture.task.auto_class}"
-    # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
-    extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
-    asymmetric = format_name == "gptq" and not all(grid.symmetric for grid in grids_of(params).values())
-    return f"{auto_class}.from_pretrained({location!r}{extra})" + asymmetric * "  # asymmetric GPTQ needs a GPU kernel"
+def recorded_documents(folder: Path) -> list[Path] | None:
+    """Those that are still as an export wrote them. None if there is no record of them."""
+    recorded = entries_of(folder / RECORD).get("documents")
+    if not isinstance(recorded, dict):
+        return None
+    return [folder / name for name, digest in _document_digests(folder).items() if recorded.get(name) == digest]
 
 
-def write_card(folder: Path, params: Params, format_name: str, title: str) -> None:
-    source = params.assets.name
-    weights_only = format_name in ("dense", "flax")
-    stored = (replace(each, activation_bits=None) if weights_only else each for each in grids_of(params).values())
-    grids = Counter(map(str, stored))
-    facts = {"format": format_name} | {f"{count} layers": grid for grid, count in grids.items()}
-    if params.report is not None:
-        facts |= {"method": params.report.settings["method"]} | params.report.summary()
-    front_matter = ["library_name: transformers", *params.assets.licence_lines, "tags: [jaxoff]"]
-    if source and "/" in source:
-        front_matter += [f"base_model: {source}", "base_model_relation: quantized"]
-    lines = [
-        *("---", *front_matter, "---", ""),
-        *(f"# {title}", ""),
-        *(f"Made with jaxoff from {source or 'a local model'}, whose licence applies.", ""),
-        *("| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items()), ""),
-        *("```", loading_line(params, format_name, title), "```", ""),
-        f"`{RECORD}` has the settings, the library versions and each block's figures.",
-    ]
-    (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")
+def _document_digests(folder: Path) -> dict[str, str]:
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in find_files(folder, DOCUMENTS)}

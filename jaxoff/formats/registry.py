@@ -22,6 +22,7 @@ def checked_format(name: str, params: Params, grids: Grids) -> Format:
             f"No format holds a {params.architecture.model_type} model's quantized activations. "
             "Leave out activation_bits, or use the format 'dense' for the weights alone."
         )
+    params.assets.check()
     chosen.check_model(params, grids)
     return chosen
 

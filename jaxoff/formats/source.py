@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,15 +12,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.formats.card import read_licence
+from jaxoff.formats.companions import CONFIG, FIXED_FILES, companion_patterns
 from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
 from jaxoff.formats.gguf.writer import GGUF_WEIGHTS
 from jaxoff.formats.json_files import entries_of, read_json
-from jaxoff.formats.record import RECORD
-from jaxoff.formats.tensor_files import INDEX, SINGLE, check_is_not_pointer, map_tensors, read_shards, shard_contents
-from jaxoff.models.assets import ASSET_FILES, Assets
+from jaxoff.formats.record import DOCUMENTS, RECORD
+from jaxoff.formats.tensor_files import INDEX, SINGLE, check_file, map_tensors, read_shards, shard_contents
+from jaxoff.models.assets import LICENCE_FILES, Assets, read_files
 
-CONFIG = "config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
 CHECKPOINT, CHECKPOINT_WEIGHTS = "checkpoint.json", "weights"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
@@ -27,7 +34,7 @@ _PICKLE_INDEX = "pytorch_model.bin.index.json"
 
 @dataclass(frozen=True)
 class Source:
-    """A model whose small files are at hand. A Hub model's weights are fetched only by `tensors`."""
+    """A model or an adapter whose small files are at hand. Weights on the Hub are fetched only when asked for."""
 
     folder: Path
     hub_id: str | None
@@ -45,39 +52,92 @@ class Source:
             raise JaxoffError(f"{source} is a file; expected the model's folder, with its {CONFIG}.")
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
             raise JaxoffError(f"There is no folder {str(source)!r}. Expected a model's folder, or a Hub id.")
-        small_files = (CONFIG, INDEX, _PICKLE_INDEX, RECORD, "README.md", *ASSET_FILES)
-        return cls(_download(source, revision, small_files), source)
+        patterns = [CONFIG, ADAPTER_CONFIG, INDEX, _PICKLE_INDEX, RECORD, *DOCUMENTS, *FIXED_FILES]
+        folder = _download(source, revision, patterns)
+        while named := [pattern for pattern in companion_patterns(folder) if pattern not in patterns]:
+            _download(source, folder.name, named)  # a snapshot is named by its commit
+            patterns += named
+        return cls(folder, source)
+
+    def with_bases(self) -> tuple["Source", list["Source"]]:
+        """The whole model that transformers would open for this source, and the adapters that go on it, in order."""
+        model, adapters = self, list[Source]()
+        while (model.folder / ADAPTER_CONFIG).is_file() and model not in adapters:
+            adapters.insert(0, model)
+            # On the Hub, transformers passes over any weights that are beside an adapter.
+            if model.hub_id or not (model.folder / CONFIG).is_file():
+                model = model._base()
+        return model, adapters
+
+    def _base(self) -> "Source":
+        config = read_json(self.folder / ADAPTER_CONFIG)
+        name = config.get("base_model_name_or_path")
+        try:
+            is_local = isinstance(name, str) and os.path.isdir(name)  # noqa: PTH112 - Path.is_dir raises on long names
+            return Source.find(name or "", None if is_local else config.get("revision"))
+        except JaxoffError as error:
+            raise JaxoffError(
+                f"{self.location} is an adapter, and its base {name!r} cannot be opened. Give the base as "
+                f"the model, and this as --adapter (adapter=). {error}"
+            ) from error
 
     @property
     def name(self) -> str:
         return self.hub_id or self.folder.resolve().name
 
+    @property
+    def location(self) -> str:
+        """For messages."""
+        return self.hub_id or str(self.folder)
+
     def config(self) -> dict[str, Any]:
         if not (self.folder / CONFIG).is_file() and (self.folder / GGUF_WEIGHTS).is_file():
             raise JaxoffError(f"{self.folder} is a GGUF export, which llama.cpp reads and jaxoff does not.")
         if not (self.folder / CONFIG).is_file():
-            raise JaxoffError(f"{self.hub_id or self.folder} has no {CONFIG}, so it is not a whole model.")
+            raise JaxoffError(f"{self.location} has no {CONFIG}, so it is not a whole model.")
         return read_json(self.folder / CONFIG)
 
     def assets(self) -> Assets:
-        model_type = self.config().get("model_type") if (self.folder / CONFIG).is_file() else None
-        return Assets.read(self.folder, self.name, model_type)
+        config = self.config() if (self.folder / CONFIG).is_file() else {}
+        hints = {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
+        files = read_files(self.folder, (*companion_patterns(self.folder), *LICENCE_FILES))
+        return Assets(files, self.name, (self.folder.resolve(),), read_licence(self.folder), hints)
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        older = [(_PICKLE, _PICKLE_INDEX, _read_pickle), (FLAX_WEIGHTS, None, read_msgpack)]
-        # transformers would take the pickle, which only PyTorch reads.
-        for single, index, read in ((SINGLE, INDEX, map_tensors), *older[:: 1 if find_spec("torch") else -1]):
-            sharded = index is not None and (self.folder / index).is_file()
-            if self.hub_id:
-                files = list(shard_contents(self.folder / str(index))) if sharded else [single]
-                _download(self.hub_id, self.folder.name, files)  # a snapshot is named by its commit
-            if (self.folder / single).is_file():
+    def tensors(self, repeated: Collection[str] = (), at_once: bool = False) -> dict[str, np.ndarray]:
+        """
+        Args:
+            repeated: the names of tied tensors, which an index may list though no file has them.
+            at_once: only if they can be mapped, with nothing to download.
+        """
+        layouts: list[tuple[str | None, str | None, Any]] = [(SINGLE, INDEX, map_tensors)]
+        if (named := self.config().get("transformers_weights")) is not None:
+            if not re.fullmatch(r"[\w.-]+\.safetensors(\.index\.json)?", str(named)):
+                raise JaxoffError(
+                    f"The model's config has transformers_weights={named!r}; expected a safetensors file."
+                )
+            layouts = [(None, named, map_tensors) if named.endswith(".json") else (named, None, map_tensors)]
+        elif not at_once:
+            older = [(_PICKLE, _PICKLE_INDEX, _read_pickle), (FLAX_WEIGHTS, None, read_msgpack)]
+            layouts += older[:: 1 if find_spec("torch") else -1]  # transformers would take the pickle, by PyTorch
+        for single, index, read in layouts:
+            if single and self._has([single], download=not at_once):
                 return read(self.folder / single)
-            if sharded:
-                return read_shards(self.folder / str(index), read)
-        raise JaxoffError(
-            f"{self.hub_id or self.folder} has no weights: expected {SINGLE}, {FLAX_WEIGHTS} or {_PICKLE}."
-        )
+            if index and self._has([index], download=not at_once):
+                self._has(list(shard_contents(self.folder / index)), download=not at_once)
+                return read_shards(self.folder / index, read, repeated)
+        expected = named or f"{SINGLE}, {FLAX_WEIGHTS} or {_PICKLE}"
+        raise JaxoffError(f"{self.location} has no weights: expected {expected}.")
+
+    def adapter_tensors(self) -> dict[str, np.ndarray]:
+        for name, read in ((ADAPTER_WEIGHTS, map_tensors), (ADAPTER_PICKLE, _read_pickle)):
+            if self._has([name]):
+                return read(self.folder / name)
+        raise JaxoffError(f"{self.location} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}.")
+
+    def _has(self, files: list[str], download: bool = True) -> bool:
+        if self.hub_id and download:
+            _download(self.hub_id, self.folder.name, files, may_lack=False)
+        return all((self.folder / name).is_file() for name in files)
 
 
 def holds_checkpoint(folder: Path) -> bool:
@@ -98,7 +158,8 @@ def _model_folder(folder: Path) -> Path:
     return next((part for part in parts if part == own_part(folder)), parts[0] if parts else folder)
 
 
-def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def _download(hub_id: str, revision: str | None, patterns: Sequence[str], may_lack: bool = True) -> Path:
+    """`may_lack`: offline, take what the cache has. Other clients fetch only the files that they read."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -120,6 +181,10 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
             "for a private model, run `hf auth login`."
         ) from error
     except (errors.HfHubHTTPError, OSError) as error:
+        if may_lack and (cached := getattr(error, "snapshot_path", None)):
+            message = f"The Hub cannot be reached, and the cache lacks some of the small files of {hub_id}."
+            warnings.warn(f"{message} An export will lack them too, perhaps the licence.", JaxoffWarning, stacklevel=1)
+            return Path(cached)
         raise JaxoffError(
             f"{hub_id!r} is not a folder, and could not be fetched from the Hub. Check the spelling, your "
             f"access and the connection. ({str(error).strip().splitlines()[0]})"
@@ -127,7 +192,7 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
 
 
 def _read_pickle(path: Path) -> dict[str, np.ndarray]:
-    check_is_not_pointer(path)
+    check_file(path)
     try:
         from jaxoff_torch.tensors import read_state_dict
     except ImportError as error:

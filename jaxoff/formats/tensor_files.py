@@ -6,7 +6,7 @@ shard in memory, so the two ends are done here.
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import map_file, pieces
+from jaxoff.core.filemap import check_is_not_pointer, map_file, pieces
 from jaxoff.formats.json_files import read_json, write_json
 
 SINGLE = "model.safetensors"
@@ -27,6 +27,8 @@ _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F64": np.dtype(np.float64),
+    "I16": np.dtype(np.int16),
     "I64": np.dtype(np.int64),
     "I32": np.dtype(np.int32),
     "I8": np.dtype(np.int8),
@@ -56,12 +58,12 @@ class LazyTensor:
         return cls(array.shape, array.dtype, lambda: array)
 
 
-def map_tensors(path: Path) -> dict[str, np.ndarray]:
-    """Read-only views of one file's tensors."""
-    check_is_not_pointer(path)
+def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
+    """Read-only views of one file's tensors. `sha256` is the file's, for `verify_contents`."""
+    check_file(path)
     try:
         with safe_open(path, framework="numpy"):
-            data = map_file(path)
+            data = map_file(path, sha256)
     except (SafetensorError, OSError) as error:
         raise JaxoffError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
@@ -76,14 +78,14 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def check_is_not_pointer(path: Path) -> None:
+def check_file(path: Path) -> None:
+    """That it can be read, and is no mere pointer to the weights."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:
         raise JaxoffError(f"{path} cannot be read: {error.strerror}.") from error
-    if start.startswith(b"version https://git-lfs"):
-        raise JaxoffError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    check_is_not_pointer(path, start)
 
 
 def shard_contents(index: Path) -> dict[str, list[str]]:
@@ -99,14 +101,16 @@ def shard_contents(index: Path) -> dict[str, list[str]]:
     return shards
 
 
-def read_shards(index: Path, read: Callable[[Path], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def read_shards(
+    index: Path, read: Callable[[Path], dict[str, np.ndarray]], optional: Collection[str]
+) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
     for file, names in shard_contents(index).items():
         shard = read(index.parent / file)
-        if lacking := [name for name in names if name not in shard]:
+        if lacking := [name for name in names if name not in shard and name not in optional]:
             raise JaxoffError(f"{index.parent / file} lacks {lacking[0]}, which {index.name} places in it.")
         # A tensor that the index does not place here is still shown to the caller, but never shadows one.
-        tensors = shard | tensors | {name: shard[name] for name in names}
+        tensors = shard | tensors | {name: shard[name] for name in names if name in shard}
     return tensors
 
 

@@ -26,6 +26,8 @@ def apply(
 ) -> jax.Array:
     """Float32 logits, [batch, length, vocabulary], or [length, vocabulary] for one row of ids.
 
+    A classifier gives its labels' logits, and a model with no head at all its last hidden state.
+
     Called directly, it brings one block at a time to the device. Under `jit`, `vmap` or `grad` it is one
     ordinary JAX function, and the whole model has to fit.
     """
@@ -46,5 +48,7 @@ def apply(
         run = run.place(run.footprint(params, rows, length).logits())
         hosts.check_same_arrays(batch, "batch")
         finals = run.chain(params)(*micro_batches(flow, run.parallel))
-        logits = run.head(params)(jnp.concatenate([final["hidden"] for final in finals]))
+        hidden = jnp.concatenate([final["hidden"] for final in finals])
+        predicts = architecture.predicts_tokens
+        logits = run.head(params)(hidden) if predicts else architecture.pool(hidden, batch["input_ids"])
     return logits[0] if single else logits

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import tee
@@ -12,9 +13,10 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import Workload
 from jaxoff.data.selection import check_length, select_samples
+from jaxoff.data.sources import Data
 from jaxoff.formats.source import Source
 from jaxoff.models.custom.sequential import Sequential
-from jaxoff.models.params import Params, assemble, checked_leaves
+from jaxoff.models.params import Params, check_not_torch, checked_leaves
 from jaxoff.runtime.run import Run
 
 
@@ -23,6 +25,7 @@ def as_params(tree: Any, cfg: Config) -> Params:
     check_kind("cfg", cfg, Config)
     if isinstance(cfg.model, Sequential):
         raise JaxoffError("A model of your own can only be quantized. This function is for the built-in families.")
+    check_not_torch(tree)
     if isinstance(tree, Params):
         params = tree
     elif isinstance(tree, str | os.PathLike) or cfg.model is None:
@@ -42,7 +45,9 @@ def as_params(tree: Any, cfg: Config) -> Params:
     tokenizer = cfg.tokenizer
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = Source.find(tokenizer).assets().required_tokenizer()
-    return assemble(dict(params), params.architecture, params.assets.with_tokenizer(tokenizer))
+    params = copy(params)  # with its report, and the journals that it holds
+    params.assets = params.assets.with_tokenizer(tokenizer)
+    return params
 
 
 def run_for(params: Params, cfg: Config, on_accelerator: bool = False) -> Run:
@@ -68,13 +73,16 @@ def _workload(run: Run, params: Params, cfg: Config) -> Workload:
     architecture = params.architecture
     if cfg.data is not None:
         count, length = (64, 256) if run.compute.on_cpu else (128, 2048)
-        given = select_samples(params, cfg.data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
+        data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
+        given = select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
         return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
+    if cfg.column is not None:
+        raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
     if cfg.method == "rtn" and not cfg.allocates and not cfg.e2e_epochs:
         return Workload(0, 0)
-    if not architecture.task.continues_prompt:
+    if not (architecture.task.continues_prompt and architecture.predicts_tokens and architecture.causal):
         raise JaxoffError(
-            f"A {architecture.model_type} model cannot write its own calibration text. "
+            f"This {architecture.class_name} cannot write its own calibration text. "
             'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
         )
     count, length = (64, 256) if run.compute.on_cpu else (256, 512)  # shorter, since each token takes a whole walk
@@ -84,7 +92,9 @@ def _workload(run: Run, params: Params, cfg: Config) -> Workload:
 
 
 def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:
+    """As in PEFT, the last parts of a name will do too, such as "q_proj"."""
     globs = [globs] if isinstance(globs, str) else list(globs)
+    globs = [f"*.{glob}" if any(name.endswith(f".{glob}") for name in names) else glob for glob in globs]
     for glob in globs or [""]:
         if not any(fnmatchcase(name, glob) for name in names):
             raise JaxoffError(f"{argument} has {glob!r}, which matches nothing. Names are like {list(names)[-2]}.")
@@ -93,6 +103,7 @@ def match_globs(names: Collection[str], globs: str | Sequence[str], argument: st
 
 def check_comparable(params: Params, reference: Params) -> None:
     checked_leaves(reference)
+    reference.architecture.check_predicts_tokens("a reference")
     ours, theirs = params.architecture, reference.architecture
     if ours.vocab_size != theirs.vocab_size or type(ours.task) is not type(theirs.task):
         raise JaxoffError(

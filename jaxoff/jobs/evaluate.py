@@ -9,9 +9,11 @@ from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.settings import Auto
 from jaxoff.data.selection import check_length, select_samples
+from jaxoff.data.sources import Data
 from jaxoff.jobs.arguments import check_comparable
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
+from jaxoff.runtime.identity import check_finite
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import Evaluation, score
 from jaxoff.runtime.store import Store
@@ -26,6 +28,7 @@ def evaluate(
     data: Any,
     *,
     reference: Params | None = None,
+    column: str | None = None,
     samples: int | Auto = "auto",
     seq_len: int | Auto = "auto",
     seed: int = 0,
@@ -37,6 +40,7 @@ def evaluate(
 
     Args:
         data: in any form that `Config.data` takes.
+        column: as `Config.column`.
         samples: "auto" is all of the data, in consecutive windows. A number draws so many, by `seed`.
         seq_len: "auto" is 2048 tokens, or the model's positions if it has fewer.
     """
@@ -44,11 +48,16 @@ def evaluate(
     check_integer("seq_len", seq_len, 2, also=["auto"])
     check_seed(seed)
     checked_leaves(params)
-    chosen = select_samples(params, data, samples, seq_len, seed, None, DEFAULT_LENGTH)
+    params.architecture.check_predicts_tokens("evaluate")
+    run = Run(params, offload, parallel, on_event)
+    chosen = select_samples(
+        params, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, DEFAULT_LENGTH
+    )
     if reference is not None:
         check_comparable(params, reference)
         check_length(reference.architecture, chosen.length, "seq_len")
-    run = Run(params, offload, parallel, on_event)
+    check_finite(params, reference)
+    run = run.replace(library_bytes=chosen.nbytes)
     hosts.check_same(chosen.fingerprint, "data")
     ways = run.parallel.data
     rows = ways * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / ways))

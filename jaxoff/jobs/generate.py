@@ -12,11 +12,12 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Progress
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import check_token_ids
-from jaxoff.data.records import token_ids
+from jaxoff.data.records import Chat, token_ids
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.models.params import Params, checked_leaves, first_token, special_tokens
 from jaxoff.parallel import hosts
 from jaxoff.runtime.decoding import decode
+from jaxoff.runtime.identity import check_finite
 from jaxoff.runtime.run import Run
 
 
@@ -42,6 +43,10 @@ def generate(
     check_number("temperature", temperature)
     check_seed(seed)
     checked_leaves(params)
+    params.architecture.check_predicts_tokens("generate")
+    if not params.architecture.causal:
+        raise JaxoffError("The model's config has is_causal=false: its tokens see later ones, so it cannot generate.")
+    check_finite(params)
     encoder, continues = Encoder(params), params.architecture.task.continues_prompt
     rows, is_text, is_batch = _prompt_rows(prompt, encoder)
     if continues:
@@ -79,7 +84,7 @@ def _prompt_rows(prompt: Any, encoder: Encoder) -> tuple[list[Any], bool, bool]:
     if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping) or not len(prompt):
         raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
     if isinstance(prompt[0], Mapping):
-        return [encoder.chat(prompt, add_generation_prompt=True)], True, False
+        return [encoder.chat(Chat(list(prompt), awaits_answer=True))], True, False
     if all(isinstance(text, str) for text in prompt):
         return [encoder.prompt(text) for text in prompt], True, True
     if np.ndim(prompt[0]) == 0:

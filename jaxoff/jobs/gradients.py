@@ -73,25 +73,29 @@ class OffloadContext:
             the weights stay on the device if they fit.
         no_split_module_classes: names of the blocks that stay whole. Others may be cut between sublayers.
         enable_gradient_offload: sum in NumPy arrays. Without it they are arrays on the device.
+        model: LoRA-GA's name for `params`.
         loss, wrt: as in `loss_and_grads`.
     """
 
     def __init__(
         self,
-        params: Params,
-        named_grads: MutableMapping[str, Any],
+        params: Params | None = None,
+        named_grads: MutableMapping[str, Any] | None = None,
         quant_flag: bool = False,
         origin_type: str = "bf16",
         quant_type: str = "int8",
         no_split_module_classes: Collection[str] | None = None,
         enable_gradient_offload: bool = True,
         *,
+        model: Params | None = None,
         loss: CustomLoss | None = None,
         wrt: str | Sequence[str] | None = None,
         offload: Offload | None = None,
         parallel: Parallel | None = None,
         on_event: Listener | None = None,
     ) -> None:
+        if (params := model if params is None else params) is None or (model is not None and model is not params):
+            raise JaxoffError("Give the model once: as the first argument, or as model=.")
         check_choice("origin_type", origin_type, ORIGIN_BITS)
         check_choice("quant_type", quant_type, QUANT_BITS)
         if not isinstance(named_grads, MutableMapping):
@@ -100,10 +104,7 @@ class OffloadContext:
         self._params, self._named_grads, self._loss = params, named_grads, loss
         self._wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
         self._on_device = not enable_gradient_offload
-        whole = BLOCK_CLASSES if no_split_module_classes is None else no_split_module_classes
-        if unknown := set(whole) - set(BLOCK_CLASSES):
-            message = f"no_split_module_classes has {sorted(unknown)}; blocks are called {', '.join(BLOCK_CLASSES)}."
-            warnings.warn(message, JaxoffWarning, stacklevel=2)
+        whole = _blocks_to_keep_whole(no_split_module_classes)
         stages = params.architecture.stages
         self._stages = [part for stage in stages for part in ([stage] if stage.kind in whole else stage.cut())]
         self._groups: list[Sequence[Stage]] | None = None
@@ -145,6 +146,15 @@ class OffloadContext:
                 gradient = distribute_leaves(self._params.architecture, {name: gradient}, run.parallel)[name]
             self._named_grads[name] = self._named_grads[name] + gradient if name in self._named_grads else gradient
         return value
+
+
+def _blocks_to_keep_whole(names: Collection[str] | None) -> set[str]:
+    """By our classes' names."""
+    names = BLOCK_CLASSES if names is None else [names] if isinstance(names, str) else names
+    if unknown := set(names) - set(BLOCK_CLASSES):
+        message = f"no_split_module_classes has {sorted(unknown)}; blocks are called {', '.join(BLOCK_CLASSES)}."
+        warnings.warn(message, JaxoffWarning, stacklevel=3)
+    return {BLOCK_CLASSES[name] for name in names if name not in unknown}
 
 
 def _needs(run: Run, params: Params, batch: Batch, loss: Any, stages: Sequence[Stage], wanted: Sequence[str]) -> Needs:

@@ -12,7 +12,8 @@ from jax.sharding import Sharding
 
 from jaxoff.core.checks import check_kind, check_seed
 from jaxoff.core.parallel import Parallel
-from jaxoff.formats.loading import load_shapes, shapes_of
+from jaxoff.formats.loading import shapes_of
+from jaxoff.formats.source import Source
 from jaxoff.models.names import nest
 from jaxoff.models.params import Params, assemble, checked_leaves
 from jaxoff.parallel.resting import shardings_of
@@ -30,7 +31,7 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
     """
     check_seed(seed)
     check_kind("parallel", parallel, Parallel, optional=True)
-    shapes = load_shapes(model_config) if isinstance(model_config, str | os.PathLike) else shapes_of(model_config)
+    shapes = _shapes_from(model_config)
     architecture, abstract = shapes.architecture, checked_leaves(shapes)
     leaves, constants = {}, {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
     for name, sharding in shardings_of(architecture, abstract, parallel or Parallel()).items():
@@ -39,6 +40,15 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
         make = _maker(shape, abstract[name].dtype, constants.get(kind), deviation, sharding)
         leaves[name] = make(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
     return assemble(nest(leaves), architecture, shapes.assets)
+
+
+def _shapes_from(model_config: Any) -> Params:
+    if not isinstance(model_config, str | os.PathLike):
+        return shapes_of(model_config)
+    found = Source.find(model_config)
+    shapes = shapes_of(found.config())
+    shapes.assets = found.assets()
+    return shapes
 
 
 @cache

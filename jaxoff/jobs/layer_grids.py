@@ -1,19 +1,18 @@
 """From a `Config` to each layer's grid and the intended format, with all that can fail checked."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from jaxoff.core.config import SKIP, Config
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.grids.integer import IntGrid, PositiveIntGrid
 
 AUTO_GROUP_SIZES = (128, 64, 32)
 Wish = dict[str, Any]  # a layer's bits, group_size and symmetric, as `Config` spells them
@@ -35,16 +34,16 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
         own_size = {"group_size": chosen_format.group_size}
         wishes |= {layer: wish | own_size for layer, wish in wishes.items() if wish["group_size"] == "auto"}
     scale_dtype = chosen_format.scale_dtype or model_dtype(architecture, checked_leaves(params))
-    grids = resolve_group_sizes(wishes, rows, scale_dtype)
+    grids = resolve_group_sizes(wishes, rows, scale_dtype, cfg.positive_scales)
     if cfg.activation_bits:
         grids |= _with_activations({layer: grids[layer] for layer in architecture.layers if layer in grids}, cfg)
     checked_format(cfg.format, params, grids)
-    if not cfg.allocates:  # an allocation gives fused layers one width
-        _warn_of_split_fusions(architecture, grids)
     return grids
 
 
-def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str) -> dict[str, Grid]:
+def resolve_group_sizes(
+    wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str, positive_scales: bool
+) -> dict[str, Grid]:
     """All the layers that leave their group size open get the same one."""
 
     def divisors(sizes: Any, layers: Any) -> list[int]:
@@ -52,7 +51,7 @@ def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], sca
 
     automatic = [layer for layer, wish in wishes.items() if wish["group_size"] == "auto" and wish["bits"] < 8]
     auto_size = next(iter(divisors(AUTO_GROUP_SIZES, automatic)), None)
-    grids: dict[str, Grid] = {}
+    grids, kind = dict[str, Grid](), PositiveIntGrid if positive_scales else IntGrid
     for layer, wish in wishes.items():
         size = auto_size if layer in automatic else wish["group_size"]
         size = None if size in ("auto", "channel") else size
@@ -62,7 +61,7 @@ def resolve_group_sizes(wishes: Mapping[str, Wish], rows: Mapping[str, int], sca
                 f"group_size is {size}, which does not divide the {rows[layer]} inputs of {layer}. "
                 f"Sizes that work for this model: {fitting}."
             )
-        grids[layer] = IntGrid(wish["bits"], size, wish["symmetric"], scale_dtype)
+        grids[layer] = kind(wish["bits"], size, wish["symmetric"], scale_dtype)
     return grids
 
 
@@ -82,7 +81,7 @@ def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
 
 def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
     # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
-    default = {"bits": 4 if cfg.allocates else cfg.bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
+    default = {"bits": 4 if cfg.allocates else int(cfg.bits), "group_size": cfg.group_size, "symmetric": cfg.symmetric}
     wishes = dict.fromkeys(layers, default)
     unclaimed = list(layers)
     for pattern, action in cfg.rules:
@@ -101,11 +100,3 @@ def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
     if not wishes:
         raise JaxoffError("The rules skip every layer, which leaves nothing to quantize.")
     return wishes
-
-
-def _warn_of_split_fusions(architecture: Architecture, grids: dict[str, Grid]) -> None:
-    for layers in architecture.layers_by_input:
-        if len({grids.get(layer) for layer in layers}) > 1:
-            message = f"The rules give {', '.join(layers)} different grids. vLLM fuses them, and needs one."
-            warnings.warn(message, JaxoffWarning, stacklevel=2)
-            return

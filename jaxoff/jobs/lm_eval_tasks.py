@@ -11,12 +11,15 @@ from jaxoff.core.checks import check_integer, check_seed
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.source import holds_checkpoint
 from jaxoff.models.params import Params, grids_of
+from jaxoff.runtime.identity import check_finite
 
 
 def task_scores(params: Params, tasks: Sequence[str], samples: Any, seed: int) -> dict[str, dict[str, float]]:
     """Each task's metrics. A task is one of lm-eval's names, or a YAML file."""
     check_integer("samples", samples, 1, also=["auto"])
     check_seed(seed)
+    params.architecture.check_predicts_tokens("--tasks")
+    check_finite(params)
     if not (find_spec("lm_eval") and find_spec("torch")):
         raise JaxoffError("--tasks needs lm-eval and PyTorch. Install jaxoff's `eval` extra.")
     from lm_eval import simple_evaluate
@@ -45,7 +48,7 @@ def task_scores(params: Params, tasks: Sequence[str], samples: Any, seed: int) -
 def _in_pytorch(params: Params) -> Any:
     import jaxoff_torch
 
-    folder, grids = params.assets.folder, grids_of(params).values()
+    folder, grids = next(iter(params.assets.folders), None), grids_of(params).values()
     if grids and folder is not None and not holds_checkpoint(folder):
         return jaxoff_torch.load(folder, device="auto")
     if any(grid.activation_bits for grid in grids):

@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -18,18 +18,21 @@ from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Progress
 from jaxoff.core.parallel import Parallel
-from jaxoff.formats.destination import as_folder, check_destination
-from jaxoff.formats.exporting import checked_export, export
+from jaxoff.formats.destination import as_folder, check_destination, is_unfinished, mark_unfinished
+from jaxoff.formats.exporting import checked_export, write_export
 from jaxoff.formats.peft import write_adapter
-from jaxoff.formats.replacing import ADAPTER_CONFIG
+from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
+from jaxoff.formats.source import ADAPTER_CONFIG
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.jobs.arguments import as_params, match_globs, run_for, workload_of
-from jaxoff.jobs.plan import plan
+from jaxoff.jobs.prepare import prepare
 from jaxoff.jobs.quantize import quantize
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole, to_numpy
+from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime import folders
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.identity import model_digest
@@ -56,19 +59,18 @@ class LoraGA:
 
     def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
         """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
-        _check_base_format(format)
-        folder = as_folder(path)
+        format, folder = _base_format(format, self.base.architecture, grids_of(self.base)), as_folder(path)
         base = folder / BASE_FOLDER
 
-        def prepare() -> None:
-            check_destination(folder, self.base.assets.folder, overwrite, 0)
-            checked_export(self.base, base, format, overwrite)
+        def check_and_clear() -> None:
+            check_destination(folder, self.base.assets.folders, overwrite, 0)
+            checked_export(self.base, base, format, overwrite or is_unfinished(folder))
+            mark_unfinished(folder)
             (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
 
-        hosts.run_on_first(prepare)
-        export(self.base, base, format, overwrite=overwrite)
-        architecture = self.base.architecture
-        hosts.run_on_first(partial(write_adapter, folder, base, architecture, self.adapters, self.rank, self.alpha))
+        hosts.run_on_first(check_and_clear)
+        write_export(self.base, base, format, overwrite=True, for_peft=True)
+        hosts.run_on_first(partial(write_adapter, folder, base, self.base, self.adapters, self.rank, self.alpha))
         return folder
 
     def __repr__(self) -> str:
@@ -93,13 +95,14 @@ def lora_ga(
     Args:
         alpha: the adapter is scaled by alpha / sqrt(rank), as in rsLoRA.
         gamma: a larger one makes the adapter, and so the shift of the base, smaller.
-        targets: globs on the names of the blocks' linear layers. Routed experts get no adapter.
+        targets: globs on the names of the blocks' linear layers, or their last parts, such as "q_proj".
+            Routed experts get no adapter.
         quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
     """
     source = as_params(params, cfg)
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     leaves, architecture = checked_leaves(source), source.architecture
-    _check_base_format(cfg.format)
+    _base_format(cfg.format, architecture, {})
     layers = match_globs(architecture.layers, targets, "targets")
     stacked = fnmatch.filter(layers, architecture.stacked_layers)
     if stacked and targets != "*":
@@ -118,7 +121,7 @@ def lora_ga(
     if cfg.e2e_epochs:
         raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
     if quantize_base:
-        plan(source, cfg)
+        _base_format(cfg.format, architecture, prepare(run, source, cfg).grids)
     elif given := cfg.first_given(*_GRID_FIELDS):
         raise JaxoffError(f"{given} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
     needs = run.footprint(source, cfg.training.rows, workload.length).backward(workload.count)
@@ -148,9 +151,21 @@ def lora_ga(
     return LoraGA(base, adapters, int(rank), float(alpha))
 
 
-def _check_base_format(name: str) -> None:
+def _base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:
+    """One in which PEFT finds the layers' weights. transformers unpacks them as it loads only from one plain grid."""
     if name in ("gguf", "flax"):
         raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
+    chosen, kinds = choose_format(name, architecture), set(grids.values())
+    if chosen is not COMPRESSED_TENSORS or not chosen.packs(architecture):
+        return name
+    if len(kinds) <= 1 and not any(grid.activation_bits for grid in kinds):
+        return name
+    if name != "auto":
+        raise JaxoffError(
+            f"PEFT cannot train on a base in the format {name!r} that has several grids or quantized activations. "
+            "Use the format 'auto', which stores it dense."
+        )
+    return "dense"
 
 
 def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leaves:

@@ -19,6 +19,7 @@ from jaxoff.core.sizes import format_bytes, format_seconds
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import load_shapes
 from jaxoff.formats.registry import choose_format
+from jaxoff.formats.runtimes import runtime_notes, runtimes_of
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import Job, prepare
 from jaxoff.models.architecture import Architecture
@@ -39,6 +40,7 @@ class Plan(Summarized):
         host_bytes: an upper bound on the resident memory of each process. On CPU it includes its devices'.
         disk_bytes: in the offload folder, beside the output. Of that, `journal_bytes` stay until the export.
         runtimes: those that run the output packed.
+        runtime_notes: by runtime, why it is out and which flag would bring it in, or what to know of one that is in.
     """
 
     schemes: dict[str, int]
@@ -54,6 +56,7 @@ class Plan(Summarized):
     output_bytes: int
     runtimes: tuple[str, ...]
     seconds: float
+    runtime_notes: dict[str, str]
 
     def summary(self) -> dict[str, str]:
         several = f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host"
@@ -66,6 +69,7 @@ class Plan(Summarized):
             "work folder": format_bytes(self.disk_bytes),
             "output": f"{format_bytes(self.output_bytes)}, {self.format}",
             "runs packed in": ", ".join(self.runtimes) or "nothing: these are ordinary weights",
+            **self.runtime_notes,
             "time": f"roughly {format_seconds(self.seconds)}",
         }
 
@@ -104,7 +108,8 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         journal_bytes=sum(phase.needs.disk for phase in job.phases.values()),
         format=chosen.name,
         output_bytes=export_bytes(params, job.grids, cfg.format),
-        runtimes=chosen.runtimes(params.architecture, job.grids),
+        runtimes=runtimes_of(params.architecture, job.grids, chosen),
+        runtime_notes=runtime_notes(params.architecture, job.grids, chosen, cfg.positive_scales),
         seconds=seconds,
     )
 

@@ -1,12 +1,15 @@
 """All that a quantization decides before its work starts, for `quantize` and `plan` alike."""
 
+import warnings
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Note
 from jaxoff.data.samples import Workload
+from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.arguments import workload_of
 from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.jobs.tune import place_tuning
@@ -46,6 +49,9 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     grids, workload = grids_for(params, cfg), workload_of(run, params, cfg)
     choices = choices_for(params, grids, cfg) if cfg.allocates else None
     grids = grids if choices is None else choices.provisional()
+    if split := split_fusion(params.architecture, grids):
+        message = f"The rules give {', '.join(split)} different grids. vLLM fuses them, and needs one."
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
     method, parallel = Method(cfg.method, cfg.training), run.parallel.without_pipeline()
     rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
     if rows % parallel.data and length % parallel.data:
@@ -53,6 +59,7 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     if workload.from_text:
         run = run.replace(library_bytes=_TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch")))
 
+    run = run.replace(library_bytes=run.library_bytes + workload.nbytes)
     footprint = replace(run.footprint(params, rows, length), parallel=parallel)
     phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
     if workload.self_written:

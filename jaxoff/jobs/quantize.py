@@ -29,7 +29,7 @@ from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.fitting.chain import fit_blocks
 from jaxoff.runtime.fitting.tables import quantize_tables
-from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.identity import Widths, model_digest
 from jaxoff.runtime.run import Run
 
 Tree = TypeVar("Tree")
@@ -60,12 +60,16 @@ def quantize(
     described = {layer: describe_grid(grid) for layer, grid in job.grids.items()}
     grids = [described, choices and [choices.sets, choices.budget]]
     identity = [model_digest(source), grids, [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]]
+    identity += ["positive scales"] * cfg.positive_scales
+    widths = None if choices is None else Widths(choices.sets, choices.widths, choices.cost.tolist())
     if cfg.method != "rtn":
         _warn_if_scarce(source.architecture, workload)
     if workload.count:
         run.notify(Note(f"Calibration: {workload.count} samples of up to {workload.length} tokens"))
 
-    with run.open_journal(source, identity, workload, blocks=blocks, disk_bytes=job.peaks["disk"]) as run:
+    with run.open_journal(
+        source, identity, workload, blocks=blocks, disk_bytes=job.peaks["disk"], widths=widths
+    ) as run:
         started -= sum(block.seconds for block in run.journal.blocks)
         outcome: Any = _fit_model(run, source, job, cfg.settings(), started)
         if cfg.e2e_epochs:
@@ -91,15 +95,18 @@ def _fit_model(run: Run, source: Params, job: Job, settings: dict[str, Any], sta
         run.notify(Note(f"Embedding and head: {grid}"))
     if (result := journal.result()) is None:
         fitting = run.replace(compute=run.compute.for_fitting(max(grid.bits for grid in in_blocks), architecture.width))
+        if len(journal.blocks) < len(architecture.blocks):
+            fitting.record_compute(is_resumed=bool(journal.blocks))
         kl = fitting.walk(partial(fit_blocks, source=source, grids=grids, method=job.method, tables=tables))
         journal.finish(result := {"held_out_kl": kl})
 
     params = source.with_leaves(journal.finished_leaves() | tables)
     packed = list(filter(is_quantized, flatten(params).values()))
     params.after_export = (partial(folders.remove, journal.folder),)
+    libraries = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
     params.report = Report(
         settings=settings,
-        versions={"jaxoff": jaxoff.__version__} | {name: version(name) for name in ("jax", "flax", "optax", "numpy")},
+        versions={"jaxoff": jaxoff.__version__, **libraries, "arithmetic": ", then ".join(journal.computed_with)},
         calibration=None if run.samples is None else run.samples.fingerprint,
         blocks=tuple(journal.blocks),
         bytes_before=source.nbytes,
@@ -118,7 +125,7 @@ def _warn_if_scarce(architecture: Architecture, workload: Workload) -> None:
     if tokens < 2 * widest:
         warnings.warn(
             f"There is too little calibration data: {tokens} tokens, for layers with up to {widest} inputs. "
-            f"The result will be poorer than it could be. Give at least {10 * widest} tokens.",
+            f"The result will be poorer than it could be. Give at least {2 * widest} tokens.",
             JaxoffWarning,
             stacklevel=3,
         )

@@ -27,7 +27,7 @@ from jaxoff.models.custom.opaque import Opaque
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.families.gpt2 import FLAX_GPT2_MARK, is_flax_gpt2
 from jaxoff.models.names import Leaves, flatten, nest, refill
-from jaxoff.models.params import FLOATS, Params, assemble
+from jaxoff.models.params import FLOATS, Params, assemble, check_not_torch
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
@@ -49,8 +49,18 @@ def is_custom_model(params: Any, cfg: Config) -> bool:
 
 
 def quantize_custom(tree: Any, cfg: Config) -> Any:
+    check_not_torch(tree)
     leaves = flatten(tree)
-    for_families = ("average_bits", "max_size", "activation_bits", "embedding_bits", "e2e_epochs", "format", "seq_len")
+    for_families = (
+        "average_bits",
+        "max_size",
+        "activation_bits",
+        "embedding_bits",
+        "e2e_epochs",
+        "format",
+        "seq_len",
+        "column",
+    )
     if given := cfg.first_given(*for_families):
         raise JaxoffError(f"{given} is given, and applies only to the built-in model families.")
     if isinstance(tree, nnx.Module) and cfg.method != "rtn":
@@ -109,7 +119,9 @@ def _grids(leaves: Leaves, input_axes: Mapping[str, tuple[int, ...]], cfg: Confi
     for layer, wish in apply_rules(list(names), cfg).items():
         leaf = leaves[names[layer]]
         rows = int(np.prod([leaf.shape[axis] for axis in input_axes[names[layer]]]))
-        grids[names[layer]] = resolve_group_sizes({layer: wish}, {layer: rows}, leaf.dtype.name)[layer]
+        grids[names[layer]] = resolve_group_sizes({layer: wish}, {layer: rows}, leaf.dtype.name, cfg.positive_scales)[
+            layer
+        ]
     return grids
 
 
@@ -135,8 +147,10 @@ def _fit_stages(architecture: Opaque, own_grids: Mapping[str, Grid], cfg: Config
     program, needs = _trace_stages(source, samples, method.training.rows, run.parallel)
     recipe = [{layer: describe_grid(grid) for layer, grid in grids.items()}, asdict(method.training), cfg.seed]
     identity = [model_digest(source, own_names), program, recipe, samples.fingerprint]
+    identity += ["positive scales"] * cfg.positive_scales
     workload = Workload(len(samples), 0, samples)
     with run.place(needs).open_journal(source, identity, workload, blocks=len(architecture.blocks)) as run:
+        run.record_compute(is_resumed=bool(run.journal.blocks))
         run.walk(partial(fit_blocks, source=source, grids=grids, method=method, tables={}))
         finished = run.journal.finished_leaves()
     folders.remove(run.journal.folder)  # no export will; the maps outlive their files

@@ -58,7 +58,8 @@ def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, wor
     recipe = [epochs, asdict(cfg.tuning), cfg.training.rows, cfg.training.validation]
     identity = ["tune", models, recipe, cfg.seed, workload.identity]
     with run.open_journal(reference or params, identity, workload, blocks=0) as run:
-        scales, figures = run.walk(
+        run.record_compute(is_resumed=run.journal.latest_state() is not None)
+        scales, figures, kl = run.walk(
             partial(
                 train_scales, params=params, teacher=teacher, tuning=cfg.tuning, training=cfg.training, epochs=epochs
             )
@@ -67,8 +68,7 @@ def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, wor
 
     leaves, report = checked_leaves(params), params.report
     if report is not None:
-        kl = report.held_out_kl if figures.loss_after == figures.loss_before else None
-        kl = figures.loss_after if teacher is not None else kl
+        kl = report.held_out_kl if teacher is None and figures.loss_after == figures.loss_before else kl
         report = replace(report, tuned=figures, held_out_kl=kl, seconds=report.seconds + time.perf_counter() - started)
     tuned = params.with_leaves({name: replace(leaves[name], scales=values) for name, values in scales.items()}, report)
     tuned.after_export = (*params.after_export, partial(folders.remove, run.journal.folder))

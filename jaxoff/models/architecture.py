@@ -1,5 +1,6 @@
 """The interface between a model family and the rest of jaxoff."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,10 +11,12 @@ from typing import Any, ClassVar
 
 import jax
 
+from jaxoff.core import model_classes as classes
 from jaxoff.core.compute import Compute, on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import Leaves
+from jaxoff.models.parts.classifier import Classifier, at_last_token
 from jaxoff.models.parts.layers import Flow, soft_cap
 from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
@@ -22,19 +25,26 @@ from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import is_quantized
 
 HEAD = "lm_head.kernel"
+# Keys that an export rewrites or drops. What they mean for the model shows in its leaves, its class and its stages.
+_REWRITTEN_KEYS = r"_.*|transformers_.*|(torch_)?dtype|architectures|tie_word_embeddings|scale_decoder_outputs"
 
 
 class Architecture(ABC):
     """A model as a chain of stages, and its table of names. It knows nothing of quantization or files.
 
-    The last stage gives the hidden state that the head, a plain matrix, turns into logits.
+    The last stage gives the hidden state that the head, a plain matrix, turns into logits. In a class without such
+    a head, it gives the output itself.
     """
 
     model_type: ClassVar[str]
     family: ClassVar[str]  # relatives share their names and their formats
-    torch_class: ClassVar[str]
+    torch_class: ClassVar[str]  # the language model's
     embedding: ClassVar[str]  # the token table's name
-    task: ClassVar[CausalLM] = CausalLM()
+    task: CausalLM = CausalLM()
+    other_classes: ClassVar[tuple[classes.ModelClass, ...]] = (classes.BARE, *classes.CLASSIFIERS)
+    defaults: ClassVar[dict[str, Any]] = {}  # what transformers takes for keys that a config leaves out
+    aliases: ClassVar[dict[str, str]] = {}  # other names for keys. In transformers they count for more than the key.
+    unsupported_keys: ClassVar[tuple[str, ...]] = ("per_layer_config", "configuration_files")
     extrapolates: ClassVar[bool] = False  # it may be given samples longer than `max_positions`
     norm_offset: ClassVar[float] = 0  # a norm's gains are its `scale` plus this
     tied_by_default: ClassVar[bool] = True
@@ -51,14 +61,30 @@ class Architecture(ABC):
     max_positions: int  # the longest sample that the model was made for
     position_limit: int | None = None  # beyond it the model cannot run at all
     logit_cap: float | None = None  # a soft one
+    causal: bool = True  # a token sees none of those after it
+    model_class: classes.ModelClass | None = None  # None: the language model
+    classifier: str | None = None  # the name of its layer
     prompt_stages: tuple[Stage, ...] = ()  # an encoder: they read the prompt once, and their output joins the flow
     token_stages: tuple[Stage, ...]  # every new token passes these, and their residual stream reaches the head
 
     def __init__(self, config: Mapping[str, Any], own_head: bool) -> None:
-        self.config = dict(config)
+        aliased = {key: config[alias] for alias, key in self.aliases.items() if alias in config}
+        self.config = self.defaults | dict(config) | aliased
+        if unsupported := [key for key in self.unsupported_keys if config.get(key)]:
+            raise JaxoffError(f"The model's config sets {unsupported[0]}, which is not supported.")
+        found = classes.class_in(config)
+        self.model_class = None if own_head and found is classes.BARE else found
+        if self.model_class not in (None, *self.other_classes):
+            raise self.unsupported_class_error()
         self.tied = not own_head and bool(config.get("tie_word_embeddings", self.tied_by_default))
+        self.causal = config.get("is_causal") is not False
         self.vocab_size = self.size("vocab_size")
         self._describe()
+        if self.model_class in classes.CLASSIFIERS:
+            self.classifier, biased = self._classifier_layer()
+            labels = self.size("num_labels", len(config.get("id2label") or ()) or 2)
+            blueprint = Blueprint(Classifier, (self.width, labels, biased))
+            self.token_stages += (Stage(self.classifier, blueprint, self.classifier),)
 
     @staticmethod
     def sequential(stages: Any) -> Sequential:
@@ -73,6 +99,44 @@ class Architecture(ABC):
     @abstractmethod
     def _describe(self) -> None:
         """Set the sizes and the stages from `self.config`."""
+
+    def _classifier_layer(self) -> tuple[str, bool]:
+        """Its name, and whether it has a bias."""
+        by_token = self.model_class is classes.TOKEN_CLASSIFIER
+        return "score", by_token and bool(self.config.get("token_classification_bias", True))
+
+    @classmethod
+    def name_of(cls, model_class: classes.ModelClass | None) -> str:
+        """In transformers."""
+        return re.split("For|LMHead", cls.torch_class)[0] + model_class.suffix if model_class else cls.torch_class
+
+    @property
+    def class_name(self) -> str:
+        return self.name_of(self.model_class)
+
+    @property
+    def auto_suffix(self) -> str:
+        """What follows "AutoModel" in the name of the class that loads it."""
+        return self.model_class.auto_suffix if self.model_class else self.task.auto_class
+
+    def unsupported_class_error(self) -> JaxoffError:
+        supported = ", ".join(map(self.name_of, (None, *self.other_classes)))
+        return JaxoffError(
+            f"The class {classes.class_name_in(self.config)!r} is not supported. Supported: {supported}."
+        )
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """A bare model does too if its table is tied: that is all of its head."""
+        return self.model_class is None or (self.model_class is classes.BARE and self.tied)
+
+    @property
+    def has_own_head(self) -> bool:
+        return self.model_class is None and not self.tied
+
+    def check_predicts_tokens(self, job: str) -> None:
+        if not self.predicts_tokens:
+            raise JaxoffError(f"A {self.class_name} predicts no tokens, and {job} needs a language model's head.")
 
     def size(self, key: str, default: int | None = None) -> int:
         """A positive integer from the config."""
@@ -93,7 +157,7 @@ class Architecture(ABC):
     @property
     def head(self) -> str:
         """The name of the leaf that makes the logits."""
-        return self.embedding if self.tied else HEAD
+        return HEAD if self.has_own_head else self.embedding
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -105,7 +169,15 @@ class Architecture(ABC):
         flow = self.task.first_flow(batch)
         for stage in self.stages:
             flow = _run_stage(stage.blueprint, stage.weights(leaves), flow)
+        if not self.predicts_tokens:
+            return self.pool(flow["hidden"], batch["input_ids"])
         return soft_cap(_run_head(flow["hidden"], self.head_columns(leaves[self.head])), self.logit_cap)
+
+    def pool(self, per_token: jax.Array, input_ids: Any) -> jax.Array:
+        """The output of a class that predicts no tokens, from that of its last stage."""
+        if self.model_class is not classes.SEQUENCE_CLASSIFIER:
+            return per_token
+        return at_last_token(per_token, input_ids, self.config.get("pad_token_id"))
 
     def head_columns(self, head: Any, start: int = 0, stop: int | None = None) -> Any:
         """[width, stop - start]: the part of that leaf for a range of the vocabulary."""
@@ -117,7 +189,7 @@ class Architecture(ABC):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every leaf's shape, in order of use."""
         shapes = {full: stage.blueprint.shapes[name] for stage in self.stages for name, full in stage.sources.items()}
-        return shapes if self.tied else shapes | {HEAD: (self.width, self.vocab_size)}
+        return shapes | {HEAD: (self.width, self.vocab_size)} if self.has_own_head else shapes
 
     @cached_property
     def axes(self) -> dict[str, tuple[Axis | None, ...]]:
@@ -127,7 +199,7 @@ class Architecture(ABC):
             for stage in self.stages
             for name, source in stage.sources.items()
         }
-        return axes if self.tied else axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))}
+        return axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))} if self.has_own_head else axes
 
     @cached_property
     def layers(self) -> tuple[str, ...]:
@@ -169,16 +241,24 @@ class Architecture(ABC):
     def torch_name(name: str) -> str:
         return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
 
+    def name_in_class(self, torch_name: str) -> str:
+        """A bare model is itself what the other classes hold under `base_prefix`."""
+        return torch_name.removeprefix(self.base_prefix) if self.model_class is classes.BARE else torch_name
+
     def is_transposed(self, name: str) -> bool:
         """Whether PyTorch holds the transpose of this leaf."""
-        return name == HEAD or (self.stores_transposed and name.endswith(".kernel"))
+        return name in (HEAD, f"{self.classifier}.kernel") or (self.stores_transposed and name.endswith(".kernel"))
 
     def tying_config(self) -> dict[str, Any]:
         """Config entries that leave no loader in doubt about the head, whatever the source's config said."""
         return {"tie_word_embeddings": self.tied}
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.model_type, self.tied, self.logit_cap, *(stage.blueprint for stage in self.stages)
+        """With the whole config, since `jit` hands back the first of two architectures that are equal."""
+        config = {key: value for key, value in self.config.items() if not re.fullmatch(_REWRITTEN_KEYS, key)}
+        # As a file has it: in memory the keys of `id2label` are numbers.
+        as_stored = json.dumps(json.loads(json.dumps(config, default=str)), sort_keys=True)
+        return as_stored, self.class_name, self.tied, *(stage.blueprint for stage in self.stages)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self._identity() == other._identity()

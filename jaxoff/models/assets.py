@@ -1,19 +1,24 @@
-"""What travels with a model's weights: tokenizer, generation settings, licence, and where it came from."""
+"""What travels with a model's weights: tokenizer, generation settings, pooling, code, licence, and its origin."""
 
 import hashlib
 import json
-import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.filemap import check_is_not_pointer
 
 GENERATION_CONFIG = "generation_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+MODULES = "modules.json"  # of sentence-transformers: what follows the model, such as its pooling
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model*", "spiece.model", "sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken"),
+)
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     "merges.txt",
@@ -25,7 +30,6 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
-ASSET_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, *LICENCE_FILES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,50 +38,59 @@ class Assets:
 
     files: Mapping[str, bytes] = field(default_factory=dict)
     name: str | None = None  # a Hub id, or a folder's last part: it ends up in published model cards
-    folder: Path | None = None
-    licence_lines: tuple[str, ...] = ()  # from the front matter of the source's model card
-    model_type: str | None = None  # tells the tokenizer's class where its own files do not
-
-    @classmethod
-    def read(cls, folder: Path, name: str, model_type: str | None) -> "Assets":
-        card = folder / "README.md"
-        text = card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
-        front_matter = text.split("\n---")[0] if text.startswith("---") else ""
-        licence = re.findall(r"(?m)^license\w*:(?: *\S.*|(?:\n *- .*)+)", front_matter)
-        return cls(_read_files(folder, ASSET_FILES), name, folder.resolve(), tuple(licence), model_type)
+    folders: tuple[Path, ...] = ()  # that the model was read from: its own, and then its adapters'
+    licence: Mapping[str, Any] = field(default_factory=dict)  # from the front matter of the source's model card
+    tokenizer_hints: Mapping[str, Any] = field(default_factory=dict)  # the config's entries that choose its class
 
     def with_tokenizer(self, tokenizer: Any) -> "Assets":
         if not hasattr(tokenizer, "save_pretrained"):
             raise JaxoffError(f"tokenizer is a {type(tokenizer).__name__}; expected a transformers tokenizer.")
-        with tempfile.TemporaryDirectory() as folder:
+        with _temporary_folder() as folder:
             tokenizer.save_pretrained(folder)
-            files = _read_files(Path(folder), TOKENIZER_FILES)
-        others = {name: data for name, data in self.files.items() if not _is_tokenizer_file(name)}
-        return replace(self, files=others | files)
+            return self.with_files(read_files(folder, ["**/*"]))
+
+    def with_files(self, files: Mapping[str, bytes]) -> "Assets":
+        """If they have a vocabulary, no file of the old tokenizer stays."""
+        replaced = TOKENIZER_FILES if _has_vocabulary(files) else ()
+        kept = {name: data for name, data in self.files.items() if not matches(name, replaced)}
+        return replace(self, files=kept | dict(files))
+
+    def check(self) -> None:
+        """Raise for a file that its runtime could not read."""
+        for name, data in self.files.items():
+            holder = f"The {name} of {self.name or 'the model'}"
+            check_is_not_pointer(holder, data)
+            if name.endswith(".json"):
+                try:
+                    json.loads(data)
+                except (ValueError, RecursionError) as error:
+                    raise JaxoffError(f"{holder} cannot be read: it is not valid JSON ({error}).") from error
 
     def write(self, folder: Path) -> None:
         for name, data in self.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256(repr((self.name, self.licence_lines)).encode())
+        digest = hashlib.sha256(repr((self.name, sorted(self.licence.items()))).encode())
         for name in sorted(self.files):
-            digest.update(self.files[name])
+            digest.update(name.encode(errors="replace") + self.files[name])
         return digest.hexdigest()
 
     @cached_property
     def tokenizer(self) -> Any:
         """None if the model came without one."""
-        if not any(name in self.files for name in _VOCABULARIES):
+        if not _has_vocabulary(self.files):
             return None
         from transformers import AutoTokenizer  # slow, and it imports torch where that is installed
 
-        with tempfile.TemporaryDirectory() as folder:
-            self.write(Path(folder))
-            if self.model_type:
-                (Path(folder) / "config.json").write_text(json.dumps({"model_type": self.model_type}))
+        own = replace(self, files={name: data for name, data in self.files.items() if matches(name, TOKENIZER_FILES)})
+        own.check()
+        with _temporary_folder() as folder:
+            own.write(folder)
+            if self.tokenizer_hints:
+                (folder / "config.json").write_text(json.dumps(self.tokenizer_hints))
             try:
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # the tokenizers library raises plain Exception
@@ -102,10 +115,32 @@ class Assets:
             raise JaxoffError(f"The {GENERATION_CONFIG} of {self.name} is not a JSON object.") from error
 
 
-def _is_tokenizer_file(name: str) -> bool:
-    return any(Path(name).match(pattern) for pattern in TOKENIZER_FILES)
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """From the folder's top: a pooling module may have a vocabulary of its own."""
+    return any(Path("/", name).match(f"/{pattern}") for pattern in patterns)
 
 
-def _read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+def find_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+
+
+def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    try:
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in find_files(folder, patterns)}
+    except OSError as error:
+        raise JaxoffError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+
+def _has_vocabulary(files: Iterable[str]) -> bool:
+    return any(matches(name, _VOCABULARIES) for name in files)
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    except Exception as error:  # where it cannot write, the tokenizers library raises plain Exception
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise JaxoffError(f"Writing to the temporary folder failed: {error}. Make room, or set TMPDIR.") from error

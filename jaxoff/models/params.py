@@ -55,6 +55,7 @@ class Params(Mapping[str, Any]):
     _tree: dict[str, Any]
 
     def __init__(self, tree: Any, model: Any, tokenizer: Any = None) -> None:
+        check_not_torch(tree)
         leaves = flatten(tree)
         if not isinstance(model, Architecture):
             model = architecture_for(config_of(model), own_head=HEAD in leaves)
@@ -137,6 +138,7 @@ def assemble(tree: dict[str, Any], architecture: Architecture, assets: Assets, r
 def checked_leaves(params: Params) -> Leaves:
     """The leaves in order of use, once it is certain that they are just those that the architecture needs."""
     if not isinstance(params, Params):
+        check_not_torch(params)
         raise JaxoffError(
             f"params is a {type(params).__name__}; expected Params. "
             "Get them from jaxoff.load(source), or wrap a tree with jaxoff.Params(tree, model_config)."
@@ -157,6 +159,15 @@ def checked_leaves(params: Params) -> Leaves:
         elif jnp.dtype(leaf.dtype).name not in FLOATS:
             raise JaxoffError(f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}.")
     return {name: leaves[name] for name in architecture.shapes}
+
+
+def check_not_torch(tree: Any) -> None:
+    kinds = {kind for leaf in jax.tree.leaves(tree) for kind in type(leaf).__mro__}
+    if any(kind.__module__.partition(".")[0] == "torch" for kind in kinds):
+        raise JaxoffError(
+            f"params is a {type(tree).__name__} of PyTorch. Convert the model with jaxoff_torch.from_torch(model, "
+            "tokenizer), or open its folder with jaxoff.load(folder)."
+        )
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> None:
@@ -197,7 +208,11 @@ def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
 def special_tokens(params: Params, key: str) -> tuple[int, ...]:
     """The ids under `key`, such as "eos_token_id", in the generation config or else in the model's."""
     value = params.assets.generation_setting(key)
-    value = params.config.get(key) if value is None else value
+    return token_ids_in(params, params.config.get(key) if value is None else value)
+
+
+def token_ids_in(params: Params, value: Any) -> tuple[int, ...]:
+    """Of a config's entry, which may be one id, several or none: those that the model has."""
     ids = value if isinstance(value, list) else [value]
     return tuple(token for token in ids if isinstance(token, int) and 0 <= token < params.architecture.vocab_size)
 

@@ -12,7 +12,8 @@ IGNORED = -100
 # In Hugging Face's manner. Each is [samples, length], and the last two are an encoder-decoder's.
 COLUMNS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 Batch = dict[str, np.ndarray]
-Rows = Sequence[Sequence[int]]
+Ids = Sequence[int] | np.ndarray
+Rows = Sequence[Ids]
 
 
 class CausalLM:
@@ -23,11 +24,19 @@ class CausalLM:
     continues_prompt = True
     predicting = "input_ids"  # the column that the labels go with
 
-    def batch_of(self, prompts: Rows, targets: Rows, start: int) -> Batch:
-        pairs = list(zip(prompts, targets, strict=True))
-        ids, mask = pad_rows([[*prompt, *target] for prompt, target in pairs])
-        labels, _ = pad_rows([[IGNORED] * len(prompt) + list(target) for prompt, target in pairs], IGNORED)
-        return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    def batch_of(self, prompts: Rows, targets: Rows, labels: Rows, start: int) -> Batch:
+        """`labels` are the targets, with IGNORED for those that are not to be predicted."""
+        shape = len(prompts), max(len(prompt) + len(target) for prompt, target in zip(prompts, targets, strict=True))
+        ids, mask, padded = np.zeros(shape, np.int32), np.zeros(shape, bool), np.full(shape, IGNORED, np.int32)
+        for row, (prompt, target, own) in enumerate(zip(prompts, targets, labels, strict=True)):
+            middle, end = len(prompt), len(prompt) + len(target)
+            ids[row, :middle], ids[row, middle:end], mask[row, :end], padded[row, middle:end] = (
+                prompt,
+                target,
+                True,
+                own,
+            )
+        return {"input_ids": ids, "attention_mask": mask, "labels": padded}
 
     def complete(self, batch: Batch, start: int, padding: int) -> Batch:
         """With what transformers would derive from the rest."""
@@ -50,9 +59,9 @@ class Seq2SeqLM(CausalLM):
     continues_prompt = False
     predicting = "decoder_input_ids"
 
-    def batch_of(self, prompts: Rows, targets: Rows, start: int) -> Batch:
-        shifted = [[start, *target[:-1]] for target in targets]
-        columns = (*pad_rows(prompts), pad_rows(targets, IGNORED)[0], *pad_rows(shifted))
+    def batch_of(self, prompts: Rows, targets: Rows, labels: Rows, start: int) -> Batch:
+        shifted = [np.r_[start, target[:-1]] for target in targets]
+        columns = (*pad_rows(prompts), pad_rows(labels, IGNORED)[0], *pad_rows(shifted))
         return dict(zip(COLUMNS, columns, strict=True))
 
     def complete(self, batch: Batch, start: int, padding: int) -> Batch:

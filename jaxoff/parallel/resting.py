@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxoff.core.filemap import release
+from jaxoff.core.filemap import check_unchanged, release
 from jaxoff.core.parallel import Parallel
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
@@ -28,6 +28,7 @@ def distribute_leaves(architecture: Architecture, leaves: Leaves, parallel: Para
     """Of a mapped leaf each device reads its own slice, and the file's pages are let go before the next."""
     placed = {}
     for name, shardings in shardings_of(architecture, leaves, parallel).items():
+        check_unchanged(leaves[name])
         placed[name] = jax.block_until_ready(jax.tree.map(move_array, leaves[name], shardings))
         release(leaves[name])
     return placed

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from jaxoff.core.config import Offload, cache_home
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.destination import nearest_existing
@@ -31,12 +30,6 @@ KEEP_FINISHED_SECONDS = 7 * 24 * 3600
 
 class BusyError(JaxoffError):
     """A live process holds the folder."""
-
-
-def root_of(offload: Offload) -> Path:
-    if offload.dir is not None:
-        return Path(offload.dir).expanduser().absolute()
-    return cache_home() / "jaxoff"
 
 
 @contextmanager

@@ -51,11 +51,13 @@ class Footprint:
         return self._needs(working, activations=stores * samples * self._flow)
 
     def logits(self) -> Needs:
-        whole = 2 * self._tokens(self.length) * self.architecture.vocab_size * FLOAT  # in pieces, then joined
+        outputs = self.architecture.vocab_size if self.architecture.predicts_tokens else self.architecture.width
+        whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
     def backward(self, samples: int, whole_logits: bool = False) -> Needs:
         """A backward walk over `samples` at once, which keeps their inputs to every block."""
+        self.architecture.check_predicts_tokens("a job with gradients (average_bits, max_size, E2E-QP, LoRA-GA)")
         tokens = self._tokens(self.length)
         logits = tokens * self.architecture.vocab_size * FLOAT
         head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))

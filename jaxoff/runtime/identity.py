@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,22 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces
-from jaxoff.formats.json_files import json_digest
-from jaxoff.models.params import Params, checked_leaves
+from jaxoff.formats.json_files import entries_of, json_digest
+from jaxoff.formats.tensor_files import map_tensors
+from jaxoff.models.assets import Assets
+from jaxoff.models.params import Params, assemble, checked_leaves, first_token
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
+from jaxoff.runtime import folders
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
 RECIPE_VERSION = 3  # raise it when the same settings come to give other codes, so that no run mixes the two
+
+
+class Widths(NamedTuple):
+    sets: list[list[str]]  # of the layers that share one
+    bits: tuple[int, ...]
+    cost: list[list[int]]  # [sets, bits]
 
 
 def job_folder(root: Path, identity: list[Any]) -> Path:
@@ -25,6 +35,50 @@ def job_folder(root: Path, identity: list[Any]) -> Path:
     digest = json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]
     hosts.check_same(digest, "model, data or setting")
     return root / (f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}")
+
+
+def find_job_folder(root: Path, identity: list[Any], start: int | None, widths: Widths | None) -> Path:
+    """`start` is the first token of the text that a model writes, and `widths` are those that a job chooses among.
+
+    The first release left both out of a job's name. Its folder is taken over if what it holds agrees with them.
+    """
+    if start is None and widths is None:
+        return job_folder(root, identity)
+    earlier, folder = job_folder(root, identity), job_folder(root, [*identity, start, widths])
+    if earlier.is_dir() and not folder.exists():
+        with suppress(JaxoffError, OSError), folders.hold_folder(earlier):
+            if _agrees(earlier, start, widths):
+                earlier.rename(folder)
+    return folder
+
+
+def own_first_token(params: Params) -> int | None:
+    """None if the config alone gives the same one, since that is in the model's digest."""
+    token = first_token(params)
+    return None if token == first_token(assemble({}, params.architecture, Assets())) else token
+
+
+def _agrees(folder: Path, start: int | None, widths: Widths | None) -> bool:
+    samples, chosen = folder / "samples-0.safetensors", folder / "widths.safetensors"
+    if start is not None and samples.exists() and map_tensors(samples)["tokens"][0, 0] != start:
+        return False
+    if widths is None or not chosen.exists():
+        return True
+    fitted = (entries_of(path).get("content", {}).get("figures", {}) for path in folder.glob("block-*.json"))
+    bits = {layer: own["bits"] for figures in fitted for layer, own in figures.get("layers", {}).items()}
+    columns = map_tensors(chosen)["columns"].tolist()
+    known = [
+        (column, bits[layers[0]]) for layers, column in zip(widths.sets, columns, strict=False) if layers[0] in bits
+    ]
+    if not known:  # nothing tells which widths the choice was among, and it is soon made again
+        (folder / "widths.json").unlink(missing_ok=True)
+    return all(widths.bits[column : column + 1] == (fitted_bits,) for column, fitted_bits in known)
+
+
+def stopped_first_release_jobs(root: Path, model: str | None) -> list[Path]:
+    """Its journals do not name their jaxoff."""
+    jobs = ((path.parent, entries_of(path)) for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}")))
+    return [folder for folder, job in jobs if job.get("model") == model and "jaxoff" not in job]
 
 
 def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -> str:
@@ -37,11 +91,30 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any mesh agrees.
             for piece in pieces(array.T if params.architecture.is_transposed(name) else array):
-                if name not in constants and jnp.issubdtype(piece.dtype, jnp.floating) and not _all_finite(piece):
-                    shown = (shown_names or {}).get(name, name)
-                    raise JaxoffError(f"{shown} holds NaN or infinity, so the model is broken.")
+                if name not in constants:
+                    _check_piece((shown_names or {}).get(name, name), piece)
                 digest.update(piece.view(np.uint8).data)
     return digest.hexdigest()
+
+
+def check_finite(*models: Params | None) -> None:
+    """For the jobs that need no digest."""
+    for name, leaf in (item for params in models if params is not None for item in checked_leaves(params).items()):
+        for array in (each for each in jax.tree.leaves(leaf) if jnp.issubdtype(each.dtype, jnp.floating)):
+            if isinstance(array, jax.Array):
+                array = fetch_whole(_infinity_if_broken(array))
+            for piece in pieces(array.T if np.isfortran(array) else array):
+                _check_piece(name, piece)
+
+
+@jax.jit
+def _infinity_if_broken(array: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(array), 0, jnp.inf).max()
+
+
+def _check_piece(name: str, piece: np.ndarray) -> None:
+    if jnp.issubdtype(piece.dtype, jnp.floating) and not _all_finite(piece):
+        raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken.")
 
 
 def _as_numpy(array: Any) -> np.ndarray:

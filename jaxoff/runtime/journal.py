@@ -9,12 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
+import jaxoff
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
+from jaxoff.core.filemap import read_mapped
 from jaxoff.core.sizes import bytes_of
-from jaxoff.formats.json_files import entries_of, json_digest, read_json, write_json
+from jaxoff.formats.json_files import entries_of, json_digest, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models.names import Leaves
 from jaxoff.parallel import hosts
@@ -35,7 +37,7 @@ class Journal:
         self.folder = folder
         self._older_state = 0
         self._job = entries_of(folder / JOB_FILE)
-        self._job.update(version=JOURNAL_VERSION, model=model, blocks=blocks)
+        self._job.update(version=JOURNAL_VERSION, model=model, blocks=blocks, jaxoff=jaxoff.__version__)
         commit(folder / JOB_FILE, lambda path: write_json(path, self._job))
         adopt(folder)
         if hosts.is_multiprocess():
@@ -48,12 +50,15 @@ class Journal:
             for name in (_RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
                 (folder / name).unlink(missing_ok=True)
 
-    def record_compute(self, compute: dict[str, Any]) -> None:
-        """A job may move to other hardware, so this is a list, and no part of the job's name."""
-        earlier = self._job.get("computed_with", [])
-        if json_digest(compute) not in map(json_digest, earlier):
-            self._job["computed_with"] = [*earlier, compute]
-            commit(self.folder / JOB_FILE, lambda path: write_json(path, self._job))
+    @property
+    def computed_with(self) -> list[str]:
+        return self._job.get("arithmetic", [])
+
+    def record_compute(self, description: str, is_resumed: bool) -> list[str]:
+        """A job may move to other hardware, so this is a list, and no part of the job's name. Returns it."""
+        self._job["arithmetic"] = list(dict.fromkeys([*(self.computed_with if is_resumed else []), description]))
+        commit(self.folder / JOB_FILE, lambda path: write_json(path, self._job))
+        return self.computed_with
 
     def add_block(self, leaves: Leaves, figures: BlockFitted) -> None:
         """`leaves` are NumPy's."""
@@ -64,8 +69,13 @@ class Journal:
 
     def block(self, index: int) -> Leaves:
         """Its leaves, mapped."""
-        leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors")
-        for name, layout in read_json(self.folder / f"{_block(index)}.json")["content"]["grids"].items():
+        if (entry := self._whole_entry(_block(index))) is None:
+            raise JaxoffError(
+                f"{self.folder / _block(index)}.safetensors has changed since it was finished. Check the disk. "
+                "The same command fits it again, and keeps the blocks before it."
+            )
+        leaves: Leaves = map_tensors(self.folder / f"{_block(index)}.safetensors", entry["sha256"])
+        for name, layout in entry["grids"].items():
             keys = [key for key in leaves if key.startswith(f"{name}:")]
             leaves[name] = QArray.from_parts({key.rpartition(":")[2]: leaves.pop(key) for key in keys}, **layout)
         return leaves
@@ -73,7 +83,7 @@ class Journal:
     def finished_leaves(self) -> Leaves:
         leaves = {name: leaf for index in range(len(self.blocks)) for name, leaf in self.block(index).items()}
         # A map holds a file descriptor, and a sweep over small models would run out of them.
-        return jax.tree.map(np.array, leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
+        return read_mapped(leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
 
     def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Arrays that take long to make, and that other hardware would make otherwise."""

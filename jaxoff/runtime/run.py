@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from jaxoff.core.checks import check_kind
 from jaxoff.core.compute import Compute
-from jaxoff.core.config import Offload
+from jaxoff.core.config import Offload, work_root
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Note, ignore
 from jaxoff.core.parallel import Parallel
@@ -22,7 +22,7 @@ from jaxoff.parallel.submesh import submeshes_of, working_device
 from jaxoff.runtime import folders
 from jaxoff.runtime.budget import Needs, Usage, place, return_freed_memory
 from jaxoff.runtime.footprint import Footprint
-from jaxoff.runtime.identity import job_folder
+from jaxoff.runtime.identity import Widths, find_job_folder, own_first_token, stopped_first_release_jobs
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.own_text import write_samples
 from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
@@ -32,6 +32,10 @@ from jaxoff.runtime.walk import Chain, Head, groups_of
 
 Result = TypeVar("Result")
 _ATTEMPTS = 4
+_STARTS_AFRESH = (
+    "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. If it was this "
+    "command's, the samples are now read or chosen better."
+)
 
 
 class Run:
@@ -60,7 +64,7 @@ class Run:
     ) -> None:
         check_kind("offload", offload, Offload, optional=True)
         self.offload, self.notify, self.seed = offload or Offload(), on_event or ignore, seed
-        self.root, here = folders.root_of(self.offload), Compute.for_device(working_device())
+        self.root, here = work_root(self.offload.dir), Compute.for_device(working_device())
         self.elsewhere = on_accelerator and here.on_cpu
         self.compute = Compute.for_platform("gpu") if self.elsewhere else here
         self.parallel = (parallel or Parallel()) if self.elsewhere else parallel_for(params, parallel, self.notify)
@@ -81,12 +85,26 @@ class Run:
 
     @contextmanager
     def open_journal(
-        self, params: Params, identity: list[Any], workload: Workload, *, blocks: int, disk_bytes: int = 0
+        self,
+        params: Params,
+        identity: list[Any],
+        workload: Workload,
+        *,
+        blocks: int,
+        disk_bytes: int = 0,
+        widths: Widths | None = None,
     ) -> Iterator["Run"]:
-        """Find the job's earlier work by `identity`, and then the samples, which `params` may have to write."""
-        folder = job_folder(self.root, identity)
+        """Find the job's earlier work by `identity`, and then the samples, which `params` may have to write.
+
+        `widths` are those that the job chooses among, if it does.
+        """
+        start = own_first_token(params) if workload.self_written else None
+        folder = find_job_folder(self.root, identity, start, widths)
         folders.check_disk(folder, max(disk_bytes, self.usage.disk))
         with folders.hold_job_folder(folder):
+            if workload.given and not (folder / folders.JOB_FILE).exists():
+                for earlier in stopped_first_release_jobs(self.root, params.assets.name):
+                    self.notify(Note(_STARTS_AFRESH.format(earlier)))
             journal = Journal(folder, params.assets.name, blocks)
             self.notify(Note(f"Placement: {self.placement}"))
             if journal.blocks:
@@ -94,11 +112,16 @@ class Run:
             run = self.replace(journal=journal)
             yield run.replace(samples=write_samples(run, params, workload) if workload.self_written else workload.given)
 
+    def record_compute(self, is_resumed: bool) -> None:
+        """Say so if the journal's work was done with other arithmetic than the rest will be."""
+        now = f"{self.compute.precision} matmuls on {self.compute.platform}"
+        if earlier := [each for each in self.journal.record_compute(now, is_resumed) if each != now]:
+            self.notify(Note(f"The job began with {' and '.join(earlier)}, and goes on with {now}."))
+
     def walk(self, work: Callable[["Run"], Result]) -> Result:
         """Call `work` with a store on the placement's tier; and again if spill got damaged."""
         submesh, tier = submeshes_of(self.placement.parallel)[0], self.placement.activations
-        if journal := getattr(self, "journal", None):
-            journal.record_compute(asdict(self.compute))
+        journal = getattr(self, "journal", None)
         if tier != "disk":
             return work(self.replace(store=Store(submesh, on_device=tier == "device")))
         with ExitStack() as stack:

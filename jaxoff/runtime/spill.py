@@ -136,8 +136,9 @@ def _save(path: Path, data: np.ndarray) -> int:
     except FileNotFoundError as error:
         raise DamagedSpillError(f"{path.parent} was removed while activations were written to it.") from error
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
+        cause = str(error).rpartition(": ")[2]  # after all the files that it was in the middle of
         raise JaxoffError(
-            f"Writing activations to {path.parent} failed: {error}. Make room, or choose another offload "
+            f"Writing activations to {path.parent} failed: {cause}. Make room, or choose another offload "
             "folder. Finished blocks are kept, and the same command goes on from them."
         ) from error
     return xxhash.xxh3_64_intdigest(data.data)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import SingleDeviceSharding
 
-from jaxoff.core.filemap import release
+from jaxoff.core.filemap import read_mapped
 from jaxoff.core.parallel import Parallel
 from jaxoff.parallel.pipeline import dispatch_ahead
 from jaxoff.parallel.submesh import DEVICE, PINNED, working_device
@@ -52,10 +52,8 @@ def _in_memory(kind: str, tree: Any) -> Any:
 
 
 def read_in(move: Callable[[Any], Any], tree: Any) -> Any:
-    """`move` for weights that may be mapped: their file's pages are let go once they are read."""
-    moved = jax.block_until_ready(move(tree))
-    release(tree)
-    return moved
+    """`move` for weights that may be mapped: it gets a checked copy, so that no array aliases their file."""
+    return jax.block_until_ready(move(read_mapped(tree)))
 
 
 def prefetch_map(fetch: Callable[[Item], Result], items: Iterable[Item], enabled: bool) -> Iterator[Result]:

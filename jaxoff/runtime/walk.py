@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import Listener, Progress, ignore
-from jaxoff.core.filemap import release
+from jaxoff.core.filemap import check_unchanged, release
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.parts.layers import Cache, Flow, soft_cap
@@ -81,6 +81,7 @@ class Visit:
         if self.table is None or self.stage.token_table is None:
             return self.weights, flow
         tokens = fetch_whole(flow["tokens"])
+        check_unchanged(self.table)
         rows = self.table.columns(tokens.ravel()).T if isinstance(self.table, QArray) else self.table[tokens.ravel()]
         renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
         release(self.table)

@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import jax
@@ -12,23 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxoff
-from jaxoff.cli import commands
 from tests.tiny import TOKENS, assert_same_leaves, config, quantized, rounded
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """The command in this process: its exit code, stdout and stderr."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["jaxoff", *map(str, arguments)])
-        monkeypatch.setattr("warnings.formatwarning", warnings.formatwarning)  # so that it is put back
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            commands.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -83,11 +83,8 @@ def test_a_job_moves_to_another_compute_and_its_journal_says_so(llama, compute_a
     compute_as(HOPPER)
     jaxoff.quantize(llama, config(), on_event=(events := []).append)
     assert "Resuming: 1 blocks" in str(events)
-    first, second = json.loads(next(work_root.glob("*/job.json")).read_text())["computed_with"]
-    assert (first["precision"], second) == (
-        "float32",
-        {"platform": "gpu", "precision": "bfloat16", "generation": [9, 0]},
-    )
+    recorded = json.loads(next(work_root.glob("*/job.json")).read_text())["arithmetic"]
+    assert recorded == [f"float32 matmuls on {jax.default_backend()}", "bfloat16 matmuls on gpu"]
 
 
 @pytest.mark.parametrize(("platform", "in_bf16"), [("cpu", False), ("cuda", True)])

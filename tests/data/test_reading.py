@@ -12,17 +12,8 @@ import pytest
 import torch
 
 import jaxoff
-from jaxoff.data.selection import select_samples
+from tests.data.samples import MESSAGES, TEXTS, rows_of
 from tests.tiny import BOS, PAD, TOKENS, VOCABULARY, quantized
-
-TEXTS = ["Café au lait, s'il vous plait.", 'She said "no",\tand left.', "Short.", "Über allen Gipfeln ist Ruh."]
-MESSAGES = [{"role": "user", "content": "Hi"}, {"role": "bot", "content": "Yes"}]
-
-
-def rows_of(params, data, samples="auto", seq_len="auto", seed=0, column="input_ids"):
-    columns = select_samples(params, data, samples, seq_len, seed, 16, 48).columns
-    mask = columns[column.replace("input_ids", "attention_mask")] if column != "labels" else columns[column] != -100
-    return [ids[real].tolist() for ids, real in zip(columns[column], mask, strict=True)]
 
 
 def table(delimiter, header="text"):
@@ -182,7 +173,7 @@ def test_a_large_file_is_read_in_bounded_memory(tmp_path, llama, line):
         ("data.jsonl", b'{"body": "ab"}', r"columns \['body'\]"),
         ("data.jsonl", b'{"text": 5}', "int under 'text'"),
         ("data.jsonl", b'{"messages": ["hi"]}', "'role' and 'content'"),
-        ("data.csv", b"text\na,b\n", "line 2"),
+        ("data.csv", b"id,text\n1,a,b\n", "line 2"),
         ("data.parquet", b"PAR1", "not a whole Parquet"),
         ("data.npy", b"text", "not a whole .npy"),
         ("data.pdf", b"%PDF", "suffix '.pdf'"),

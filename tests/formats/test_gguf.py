@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -5,18 +6,22 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import jaxoff
 from jaxoff_torch import from_torch
+from tests.models.test_other_classes import add_pooling
 from tests.tiny import assert_same_logits, edit_json, relative_error, rounded, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:GGUF stores layers")
 TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
 VOCABULARY = 512
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not installed")
 
 
 def trained_tokenizer(kind):
@@ -88,7 +93,7 @@ def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not installed")
+@needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "tokenizer", "overrides"),
     [
@@ -148,3 +153,72 @@ def test_tokens_that_only_the_tokenizers_config_has_and_the_planned_size(tmp_pat
     file = jaxoff.export(jaxoff.quantize(jaxoff.load(source), cfg), tmp_path / "out", "gguf") / "model.gguf"
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.tokens"].contents(505) == "<think>"
     assert jaxoff.plan(source, cfg).output_bytes == pytest.approx(file.stat().st_size, abs=4096)
+
+
+def as_gguf(params, folder):
+    return jaxoff.export(rounded(params, format="gguf"), folder, "gguf") / "model.gguf"
+
+
+def appending_eos(tokenizer):
+    template = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", 1)])
+    tokenizer.backend_tokenizer.post_processor = template
+    return tokenizer
+
+
+def test_the_special_tokens_and_templates_are_those_of_llama_cpps_converter(tmp_path):
+    tokenizer = trained_tokenizer("sentencepiece")
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "mask_token": "<mask>", "sep_token": "<sep>"})
+    tokenizer.add_tokens(["<|turn|>", "▁▁▁▁▁▁▁▁▁▁▁▁▁x"])
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    source = jaxoff.export(from_torch(tiny_model("llama", vocab_size=VOCABULARY), tokenizer), tmp_path / "source")
+    edit_json(source / "generation_config.json", temperature=0.5, top_k=7, eos_token_id=[1, 30, 31])
+    fields = gguf.GGUFReader(as_gguf(jaxoff.load(source), tmp_path / "out")).fields
+    ours = {key: field.contents() for key, field in fields.items()}
+
+    converters = gguf.GGUFWriter(None, "llama")
+    gguf.SpecialVocab(source).add_to_gguf(converters)
+    expected = {key: each.value for key, each in converters.kv_data[0].items()}
+    assert len(expected) > 10
+    assert {key: ours.get(key) for key in expected} == expected
+    assert (ours["tokenizer.ggml.eot_token_id"], ours["tokenizer.ggml.eom_token_id"]) == (30, 31)
+    assert (ours["general.sampling.temp"], ours["general.sampling.top_k"]) == (0.5, 7)
+    added = zip(ours["tokenizer.ggml.tokens"][508:510], ours["tokenizer.ggml.token_type"][508:510], strict=True)
+    assert list(added) == [("<|turn|>", gguf.TokenType.CONTROL), (" " * 13 + "x", gguf.TokenType.USER_DEFINED)]
+    assert "library_name: gguf" in (tmp_path / "out" / "README.md").read_text()
+
+    edit_json(source / "generation_config.json", eos_token_id=[1, 30, 31, 32])
+    with pytest.warns(jaxoff.JaxoffWarning, match="will run past"):
+        jaxoff.plan(source, jaxoff.Config(format="gguf"))
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_llama_cpp_generates_beside_an_appended_eos_and_stops_at_each_stop_token(tmp_path):
+    tokenizer = appending_eos(trained_tokenizer("gpt-2"))
+
+    def completion(name, eos_token_id):
+        params = from_torch(tiny_model("llama", vocab_size=VOCABULARY, eos_token_id=eos_token_id), tokenizer)
+        command = ["llama-completion", "-m", as_gguf(params, tmp_path / name), "-p", TEXT, "-n", "3", "--temp", "0"]
+        return params, subprocess.run(
+            [*command, "-t", "1", "--no-display-prompt"], check=True, capture_output=True
+        ).stdout
+
+    params, unstopped = completion("one", 1)
+    first = int(jaxoff.generate(params, tokenizer.encode(TEXT)[:-1], max_new_tokens=1)[0])
+    assert b"[end of text]" not in unstopped
+    for name, stops in (("two", [1, first]), ("three", [1, 9, first])):
+        assert b"[end of text]" in completion(name, stops)[1]
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_llama_cpp_gives_an_embedding_models_vector(tmp_path, is_causal):
+    model = tiny_model("qwen3", vocab_size=VOCABULARY, is_causal=is_causal).model
+    model.save_pretrained(source := tmp_path / "source")
+    appending_eos(tokenizer := trained_tokenizer("qwen2")).save_pretrained(source)
+    add_pooling(source)
+    command = ["llama-embedding", "-m", as_gguf(jaxoff.load(source), tmp_path / "out"), "-p", "the Work", "-t", "1"]
+    printed = subprocess.run([*command, "--embd-output-format", "array"], check=True, capture_output=True).stdout
+    expected = model(torch.tensor([tokenizer.encode("the Work")]))[0][0, -1].detach().numpy()
+    assert relative_error(json.loads(printed)[0], expected / np.linalg.norm(expected)) < 0.05

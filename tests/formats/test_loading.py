@@ -86,9 +86,9 @@ def test_a_bad_config(folder, changes, message):
 
 def test_an_unexpected_tensor(folder):
     weights = folder / "model.safetensors"
-    save_file(load_file(weights) | {"score.weight": torch.ones(2)}, folder / "new")
+    save_file(load_file(weights) | {"model.norm.bias": torch.ones(64)}, folder / "new")
     (folder / "new").replace(weights)
-    assert_refused(folder, "unexpected score.weight")
+    assert_refused(folder, "unexpected model.norm.bias")
 
 
 def test_a_record_from_a_later_release(tmp_path, llama):

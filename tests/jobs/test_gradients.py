@@ -161,3 +161,17 @@ def test_the_host_budget_counts_the_gradients(llama):
         jaxoff.loss_and_grads(
             jaxoff.Params(nest(leaves), config), batch_for("llama"), offload=Offload(host_memory="2GB")
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "stages"),
+    [
+        ("gpt2", ["GPT2TransformerBlock"], 4),
+        ("gpt2", "FlaxGPT2Block", 4),
+        ("qwen2", ["Qwen2DecoderLayer"], 4),
+        ("gpt2", ["LlamaDecoderLayer"], 6),
+    ],
+)
+def test_a_block_stays_whole_by_any_of_its_names(folder_of, family, names, stages):
+    context = OffloadContext(model=jaxoff.load(folder_of(family)), named_grads={}, no_split_module_classes=names)
+    assert len(context._stages) == stages

@@ -16,6 +16,7 @@ from tests.tiny import (
     TOKENS,
     VOCABULARY,
     assert_same_leaves,
+    held_out_and_unseen,
     inputs_for,
     quantized,
     relative_error,
@@ -39,9 +40,8 @@ def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
 
 def test_the_reported_kl_is_that_of_the_packed_model():
     params = from_torch(tiny_model("gpt2").bfloat16())  # scales, norms and biases are all rounded
-    data = np.tile(TOKENS[:1], (32, 1))  # whichever sample is held out, it is this one
-    result = quantized(params, data=data)
-    assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, data[:1], reference=params).kl, rel=1e-2)
+    result, unseen = quantized(params), held_out_and_unseen(TOKENS)
+    assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, unseen, reference=params).kl, rel=1e-2)
 
 
 def test_the_defaults_need_no_data_and_are_seeded(llama, tmp_path):

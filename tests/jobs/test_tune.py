@@ -16,6 +16,7 @@ from tests.tiny import (
     VOCABULARY,
     assert_same_leaves,
     config,
+    held_out_and_unseen,
     quantized,
     relative_error,
     rounded,
@@ -48,7 +49,9 @@ def test_only_the_scales_move_and_kl_falls_on_other_tokens(tmp_path, folder_of, 
     for (path, old), new in zip(jax.tree.leaves_with_path(start), jax.tree.leaves(tuned), strict=True):
         assert old.dtype == new.dtype
         assert (old != new).any() == (path[-1] == jax.tree_util.GetAttrKey("scales")), path
-    assert tuned.report.held_out_kl == tuned.report.tuned.loss_after < tuned.report.tuned.loss_before
+    assert tuned.report.tuned.loss_after < tuned.report.tuned.loss_before
+    unseen = TOKENS[np.random.default_rng(0).permutation(32)[:2]] if family == "t5" else held_out_and_unseen(TOKENS)
+    assert tuned.report.held_out_kl == pytest.approx(jaxoff.evaluate(tuned, unseen, reference=reference).kl, rel=1e-4)
 
 
 def test_the_scales_gradient_is_autodiffs(llama):

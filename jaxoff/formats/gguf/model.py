@@ -23,20 +23,24 @@ def model_metadata(architecture: Architecture) -> dict[str, Any]:
         raise JaxoffError(
             "The format 'gguf' cannot hold this model: llama.cpp has another activation, or no such biases."
         )
-    return {
-        # llama.cpp has no sliding window for these models, and within one window none is needed.
-        "context_length": min([architecture.max_positions, *(each.window for each in specs if each.window)]),
-        "vocab_size": spec.vocab_size,
-        "embedding_length": spec.width,
-        "block_count": len(specs),
-        "feed_forward_length": spec.mlp_width,
-        "head_count": spec.heads,
-        "head_count_kv": spec.kv_heads,
-        "key_length": spec.head_dim,
-        "value_length": spec.head_dim,
-        "layer_norm_rms_eps": spec.epsilon,
-        "rope_dimension_count": spec.head_dim,
-    } | _rope(architecture)
+    return (
+        {
+            # llama.cpp has no sliding window for these models, and within one window none is needed.
+            "context_length": min([architecture.max_positions, *(each.window for each in specs if each.window)]),
+            "vocab_size": spec.vocab_size,
+            "embedding_length": spec.width,
+            "block_count": len(specs),
+            "feed_forward_length": spec.mlp_width,
+            "head_count": spec.heads,
+            "head_count_kv": spec.kv_heads,
+            "key_length": spec.head_dim,
+            "value_length": spec.head_dim,
+            "layer_norm_rms_eps": spec.epsilon,
+            "rope_dimension_count": spec.head_dim,
+        }
+        | _rope(architecture)
+        | ({} if architecture.causal else {"causal_attention": False})
+    )
 
 
 def rope_divisors(architecture: Architecture) -> np.ndarray | None:

@@ -11,10 +11,13 @@ from functools import lru_cache
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.gguf.usage import usage_metadata
 from jaxoff.models.assets import Assets
-from jaxoff.models.params import Params, special_tokens
+from jaxoff.models.params import Params
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+# llama.cpp's converter takes these for control tokens, which are not printed, even where they are not marked so.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -29,25 +32,15 @@ _SPLITTINGS = {
 
 
 def tokenizer_metadata(params: Params) -> dict[str, Any]:
-    metadata = dict(_vocabulary(params.assets, params.architecture.vocab_size))
-    tokenizer = params.assets.required_tokenizer()
-    for name in ("bos", "eos", "unk", "pad"):
-        own = getattr(tokenizer, f"{name}_token_id")
-        for token in special_tokens(params, f"{name}_token_id")[:1] if own is None else [own]:
-            metadata[f"{name}_token_id"] = token
-    ids = tokenizer("a")["input_ids"]
-    metadata |= {"add_bos_token": ids[0] == tokenizer.bos_token_id, "add_eos_token": ids[-1] == tokenizer.eos_token_id}
-    return metadata | ({"chat_template": template} if (template := chat_template(params)) else {})
-
-
-def chat_template(params: Params) -> str | None:
-    template = params.assets.required_tokenizer().chat_template
-    return template.get("default") if isinstance(template, dict) else template
+    vocabulary = _vocabulary(params.assets, params.architecture.vocab_size)
+    return vocabulary | usage_metadata(params, vocabulary["token_list"])
 
 
 @lru_cache(maxsize=1)
 def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
     tokenizer = assets.required_tokenizer()  # it also refuses a damaged file
+    if "tokenizer.json" not in assets.files and not hasattr(tokenizer, "backend_tokenizer"):
+        raise JaxoffError(f"The format 'gguf' needs a tokenizer.json, which a {type(tokenizer).__name__} lacks.")
     definition = json.loads(assets.files.get("tokenizer.json") or tokenizer.backend_tokenizer.to_str())
     model = definition["model"]
     if "merges" not in model:
@@ -57,9 +50,12 @@ def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
     decoder = tokenizer.added_tokens_decoder
     loaded = ({"id": id, "content": each.content, "special": each.special} for id, each in decoder.items())
     for added in (*definition.get("added_tokens", ()), *loaded):
-        known = _CONTROL if added["special"] else _USER_DEFINED
-        kind = _UNKNOWN if added["content"] == model.get("unk_token") else known
-        entries[added["id"]] = added["content"], kind
+        if (content := added["content"]) == model.get("unk_token"):
+            entries[added["id"]] = content, _UNKNOWN
+        elif added["special"] or _LOOKS_SPECIAL.fullmatch(content):
+            entries[added["id"]] = content, _CONTROL
+        else:  # llama.cpp looks for it in the text as that was typed
+            entries[added["id"]] = content.replace("▁", " "), _USER_DEFINED
     if max(entries) >= size:
         raise JaxoffError(f"The tokenizer has the token id {max(entries)}, and the model only {size} tokens.")
     tokens, kinds = map(list, zip(*(entries.get(id, (f"[PAD{id}]", _UNUSED)) for id in range(size)), strict=True))

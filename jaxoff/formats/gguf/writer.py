@@ -16,10 +16,11 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.base import Format, Grids, Modules, as_float16
 from jaxoff.formats.gguf.model import gguf_architecture, model_metadata, rope_divisors
-from jaxoff.formats.gguf.tokenizer import chat_template, tokenizer_metadata
+from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
+from jaxoff.formats.gguf.usage import stop_tokens
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, grids_of, special_tokens
+from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray
 
@@ -54,10 +55,8 @@ class GGUF(Format):
     def extra_bytes(self, params: Params) -> int:
         values = (value if isinstance(value, list) else [value] for value in tokenizer_metadata(params).values())
         # A string has 8 bytes of length. Then come the model's sizes, and RoPE's divisors.
-        return sum(8 + len(item.encode()) if isinstance(item, str) else 4 for items in values for item in items) + 4096
-
-    def runtimes(self, architecture: Architecture, grids: Grids) -> tuple[str, ...]:
-        return ("llama.cpp", "Ollama")
+        texts = (str(item) if isinstance(item, dict) else item for items in values for item in items)
+        return sum(8 + len(item.encode()) if isinstance(item, str) else 4 for item in texts) + 4096
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         row_bytes = kernel.rows // BLOCK * (2 + _level_bits(kernel.grid) * BLOCK // 8)
@@ -86,6 +85,8 @@ class GGUF(Format):
             tensors.append(LazyTensor.of(divisors))
         commonest = max(sorted(set(kinds.values())), key=list(kinds.values()).count)
         general = {"name": params.assets.name or name, "quantization_version": gguf.GGML_QUANT_VERSION}
+        if isinstance(licence := params.assets.licence.get("license"), str):
+            general["license"] = licence
         general["file_type"] = gguf.LlamaFileType[f"MOSTLY_{commonest}"]
         for method, value in (general | model_metadata(architecture) | tokenizer_metadata(params)).items():
             getattr(writer, f"add_{method}")(gguf.RopeScalingType(value) if method == "rope_scaling_type" else value)
@@ -103,6 +104,8 @@ class GGUF(Format):
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
     if architecture.family != "llama":
         return f"it is for Llama and its relatives, and this is a {architecture.model_type} model"
+    if architecture.classifier:
+        return f"llama.cpp has no {architecture.class_name}"
     for layer, grid in grids.items():
         rows = architecture.shapes[f"{layer}.kernel"][0] if layer in architecture.layers else architecture.width
         if (grid.group_size or rows) % BLOCK:
@@ -153,8 +156,8 @@ def _as_llama_cpp_reads(architecture: Architecture, name: str, tensor: LazyTenso
 
 def _modelfile(params: Params) -> str:
     """Ollama finds the chat template in the GGUF file."""
-    tokens = tokenizer_metadata(params)["token_list"]
-    lines = [f"FROM ./{GGUF_WEIGHTS}", *([] if chat_template(params) else ["TEMPLATE {{ .Prompt }}"])]
-    stops = (tokens[id] for id in special_tokens(params, "eos_token_id"))
+    metadata = tokenizer_metadata(params)
+    lines = [f"FROM ./{GGUF_WEIGHTS}", *([] if "chat_template" in metadata else ["TEMPLATE {{ .Prompt }}"])]
+    stops = (metadata["token_list"][id] for id in stop_tokens(params))
     lines += [f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
     return "\n".join(lines) + "\n"

@@ -9,8 +9,8 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.parts.sublayer import Block
 
 _FAMILIES = classes_in(__name__, "model_type")
-# Hugging Face's names for the blocks, and the two more by which LoRA-GA's users know GPT-2's.
-BLOCK_CLASSES = (*(block.__name__ for block in Block.__subclasses__()), "GPT2TransformerBlock", "FlaxGPT2Block")
+# Each name by which users know a block, and our class for it.
+BLOCK_CLASSES = {name: block.__name__ for block in Block.__subclasses__() for name in (block.__name__, *block.aliases)}
 
 
 def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Architecture:

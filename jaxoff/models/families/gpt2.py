@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.model_classes import TOKEN_CLASSIFIER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.attention import Attention, split_heads
@@ -32,6 +34,7 @@ class GPT2Spec:
     scale_by_depth: bool
     activation: str
     epsilon: float
+    causal: bool
 
 
 def _layer_norm(spec: GPT2Spec, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -51,6 +54,8 @@ class GPT2Embedding(nnx.Module):
 
 
 class GPT2Block(Block):
+    aliases = ("GPT2TransformerBlock", "FlaxGPT2Block")
+
     def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.act = activation(spec.activation)
@@ -73,7 +78,8 @@ class GPT2Block(Block):
         if self.spec.scale_by_depth:
             q = q / (self.index[...] + 1)
         scale = self.spec.head_dim**-0.5 if self.spec.scale_by_head_dim else 1.0
-        return Attention(self.compute, scale).causal(flow, cache, q, k, v)
+        attention = Attention(self.compute, scale)
+        return attention.causal(flow, cache, q, k, v) if self.spec.causal else attention.bidirectional(flow, q, k, v)
 
     def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
         return self.act(x)
@@ -94,6 +100,13 @@ class GPT2(Architecture):
     stores_transposed = False
     base_prefix = "transformer."
     unused_tensors = r".*\.attn\.(masked_)?bias"
+    aliases: ClassVar = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    unsupported_keys = (*Architecture.unsupported_keys, "add_cross_attention")
 
     def _describe(self) -> None:
         self.width, heads = self.size("n_embd"), self.size("n_head")
@@ -110,6 +123,7 @@ class GPT2(Architecture):
             scale_by_depth=bool(self.config.get("scale_attn_by_inverse_layer_idx")),
             activation=self.config.get("activation_function", "gelu_new"),
             epsilon=float(self.config.get("layer_norm_epsilon", 1e-5)),
+            causal=self.causal,
         )
         self.heads, self.kv_width = heads, self.width
         names = (f"transformer.h.{index}" for index in range(self.size("n_layer")))
@@ -121,6 +135,9 @@ class GPT2(Architecture):
             ),
             Stage("transformer.ln_f", Blueprint(GPT2FinalNorm, spec), "transformer"),
         )
+
+    def _classifier_layer(self) -> tuple[str, bool]:
+        return ("classifier", True) if self.model_class is TOKEN_CLASSIFIER else ("score", False)
 
 
 def is_flax_gpt2(leaves: Leaves) -> bool:

@@ -14,6 +14,8 @@ from jaxoff.models.stage import Blueprint, Stage
 
 
 class LlamaDecoderLayer(Block):
+    aliases = ("MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         self.input_layernorm, self.self_attn = spec.norm(), RotaryAttention(spec, rngs)
         self.post_attention_layernorm, self.mlp = spec.norm(), GatedMLP(spec, rngs)
@@ -30,13 +32,11 @@ class Llama(Architecture):
     embedding = "model.embed_tokens.embedding"
     tied_by_default = False
     base_prefix = "model."
-    unused_tensors = r".*\.rotary_emb\.inv_freq"
+    unused_tensors = r"(.*\.)?rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     block_class: ClassVar[type[Block]] = LlamaDecoderLayer
     spec_class: ClassVar[type[DecoderSpec]] = DecoderSpec
-    defaults: ClassVar[dict[str, Any]] = {}  # what transformers takes for keys that a config leaves out
 
     def _describe(self) -> None:
-        self.config = self.defaults | self.config
         self.width = self.size("hidden_size")
         self.max_positions = self.size("max_position_embeddings", 2048)
         heads = self.size("num_attention_heads")
@@ -50,6 +50,7 @@ class Llama(Architecture):
             head_dim=head_dim,
             epsilon=float(self.config.get("rms_norm_eps", 1e-6)),
             rope=rope_from_config(self.config, head_dim, self.max_positions),
+            causal=self.causal,
             **{"activation": self.config.get("hidden_act", "silu")} | self._options(),
         )
         if heads % spec.kv_heads:

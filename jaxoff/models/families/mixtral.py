@@ -54,11 +54,12 @@ class Mixtral(Mistral):
     model_type = family = "mixtral"
     torch_class = "MixtralForCausalLM"
     block_class, spec_class = MixtralDecoderLayer, MixtralSpec
+    aliases: ClassVar = {"num_experts": "num_local_experts"}
     stacked_layers = "*.experts.*"
     defaults: ClassVar = Mistral.defaults | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 
     def _options(self) -> dict[str, Any]:
-        experts = self.size("num_experts" if "num_experts" in self.config else "num_local_experts", 8)
+        experts = self.size("num_local_experts", 8)
         if (per_token := self.size("num_experts_per_tok", 2)) > experts:
             raise JaxoffError(f"The model's config has num_experts_per_tok={per_token}, and only {experts} experts.")
         return {"experts": experts, "experts_per_token": per_token}

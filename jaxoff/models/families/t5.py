@@ -3,20 +3,22 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.model_classes import BARE, ENCODER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.parts.attention import Attention, key_distances, split_heads
 from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, RMSNorm, activation, replace_tokens
 from jaxoff.models.parts.residual import CrossAttention, Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
-from jaxoff.models.tasks import Seq2SeqLM
+from jaxoff.models.tasks import CausalLM, Seq2SeqLM
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class T5Spec:
     epsilon: float
     output_scale: float
     is_decoder: bool = False
+    is_last: bool = False  # of the model's stacks
 
 
 class T5Embedding(nnx.Module):
@@ -111,7 +114,7 @@ def _buckets(distances: jax.Array, spec: T5Spec) -> jax.Array:
 
 
 class T5FinalNorm(nnx.Module):
-    """Ends a stack. The encoder's end also turns the flow over to the decoder's tokens."""
+    """Ends a stack. Where a decoder follows, it also turns the flow over to the decoder's tokens."""
 
     def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
         self.spec = spec
@@ -119,7 +122,7 @@ class T5FinalNorm(nnx.Module):
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         normed = self.final_layer_norm(flow["hidden"])
-        if self.spec.is_decoder:
+        if self.spec.is_last:
             return flow | {"hidden": normed * self.spec.output_scale}
         decoder_input = {"tokens": flow["decoder_tokens"], "mask": flow["decoder_mask"]}
         return decoder_input | {"memory": normed, "memory_mask": flow["mask"]}
@@ -128,13 +131,21 @@ class T5FinalNorm(nnx.Module):
 class T5(Architecture):
     model_type = family = "t5"
     torch_class = "T5ForConditionalGeneration"
-    task = Seq2SeqLM()
+    other_classes = (BARE, ENCODER)
+    aliases: ClassVar = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    }
     extrapolates = True  # its positions are relative, and its config gives no true limit
     embedding = "shared.embedding"
     unused_tensors = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
     embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
     def _describe(self) -> None:
+        if self.config.get("is_causal") is not None:  # transformers applies it to some of the masks, by its kernel
+            raise JaxoffError("The model's config sets is_causal, which is not supported for a t5 model.")
         self.width = self.size("d_model")
         self.max_positions = self.size("n_positions", 512)
         projection = self.config.get("feed_forward_proj", "relu")
@@ -152,13 +163,16 @@ class T5(Architecture):
             gated=bool(self.config.get("is_gated_act", projection.startswith("gated-"))),
             activation=self.config.get("dense_act_fn", default_activation),
             epsilon=float(self.config.get("layer_norm_epsilon", 1e-6)),
-            output_scale=self.width**-0.5 if self._scaled else 1.0,
+            output_scale=self.width**-0.5 if self._scaled and self.predicts_tokens else 1.0,
         )
         self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
         depth = self.size("num_layers")
-        self.prompt_stages = self._stack("encoder", spec, depth)
+        if self.model_class is ENCODER:
+            self.task, self.token_stages = CausalLM(), self._stack("encoder", replace(spec, is_last=True), depth)
+            return
+        self.task, self.prompt_stages = Seq2SeqLM(), self._stack("encoder", spec, depth)
         decoder_depth = self.size("num_decoder_layers", depth)
-        self.token_stages = self._stack("decoder", replace(spec, is_decoder=True), decoder_depth)
+        self.token_stages = self._stack("decoder", replace(spec, is_decoder=True, is_last=True), decoder_depth)
 
     def _stack(self, stack: str, spec: T5Spec, depth: int) -> tuple[Stage, ...]:
         # Checkpoints file the stack's table under its first block, but every block reads it.
@@ -177,4 +191,4 @@ class T5(Architecture):
     @property
     def implies_own_head(self) -> bool:
         """transformers 5 calls every T5 tied. Those that do not scale their output have a head of their own."""
-        return self.config.get("scale_decoder_outputs") is False
+        return self.model_class is None and self.config.get("scale_decoder_outputs") is False

@@ -28,6 +28,11 @@ class Attention:
         mixed = jax.nn.dot_product_attention(q, k, v, bias=bias, mask=mask[:, None], scale=self.scale)
         return mixed.reshape(*q.shape[:2], -1).astype(jnp.float32)
 
+    def bidirectional(self, flow: Flow, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """A query sees `window` keys on each side, beside its own."""
+        mask = flow["mask"][:, None]
+        return self(q, k, v, mask if self.window is None else mask & (jnp.abs(key_distances(flow)) <= self.window))
+
     def causal(
         self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None = None
     ) -> jax.Array:

@@ -31,6 +31,7 @@ class DecoderSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    causal: bool = True
     window: int | None = None  # keys that a query sees, its own among them
     score_scale: float | None = None  # by default 1 / sqrt(head_dim)
     score_cap: float | None = None
@@ -81,7 +82,7 @@ class RotaryAttention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = (spec.rope.rotate(x, flow["positions"], flow["mask"].sum(axis=1)) for x in (q, k))
         attention = Attention(compute, spec.score_scale or spec.head_dim**-0.5, spec.score_cap, spec.window)
-        return attention.causal(flow, cache, q, k, v)
+        return attention.causal(flow, cache, q, k, v) if spec.causal else attention.bidirectional(flow, q, k, v)
 
 
 class GatedMLP(nnx.Module):

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from flax import nnx
@@ -119,6 +119,7 @@ class Sublayer(ABC):
 
 
 class Block(nnx.Module):
+    aliases: ClassVar[tuple[str, ...]] = ()  # other names of its class, in transformers and in LoRA-GA
     compute = Compute()  # `Blueprint.bind` sets these two
     interleaved = 1  # a fused layer's columns come in so many runs, each with its share of every projection
 

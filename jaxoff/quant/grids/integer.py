@@ -133,3 +133,16 @@ def _on_grid_back(grid: IntGrid, operands: tuple[jax.Array, ...], cotangent: jax
 
 
 _on_grid.defvjp(lambda *arguments: (_on_grid(*arguments), arguments[:3]), _on_grid_back)
+
+
+class PositiveIntGrid(IntGrid):
+    """The same grid, fitted without negative scales. What is stored is an ordinary `IntGrid`'s."""
+
+    def storable_scale(self, scale: jax.Array) -> jax.Array:
+        return super().storable_scale(jnp.abs(scale))
+
+    def _span(self, low: jax.Array, high: jax.Array) -> Groups:
+        if not self.symmetric:
+            return super()._span(low, high)
+        step = jnp.maximum(-low / self.middle_code, high / (self.middle_code - 0.5))
+        return Groups(self.storable_scale(self._covering_step(step)), None)

@@ -13,7 +13,7 @@ from jaxoff.algorithms.head_sensitivity import draw_tokens, head_sensitivity
 from jaxoff.algorithms.method import Method
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted, Progress
-from jaxoff.core.filemap import release
+from jaxoff.core.filemap import check_unchanged, read_mapped, release
 from jaxoff.data.samples import Samples
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves
@@ -30,7 +30,9 @@ from jaxoff.runtime.walk import Visit
 
 
 def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: Method, tables: Leaves) -> float | None:
-    """Add the blocks that the journal lacks, after replaying those that it has. Returns the held-out KL.
+    """Add the blocks that the journal lacks, after replaying those that it has.
+
+    Returns the KL on the held-out tokens, where there are any that the fitting has not seen.
 
     `tables` are the embedding and the head, if they are quantized.
     """
@@ -64,11 +66,14 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
             run.notify(journal.blocks[-1])
             run.notify(Progress("Quantizing", index + 1, len(blocks)))
 
-    if held_samples is None or not architecture.tables:
+    if not (held_samples and train_samples and architecture.tables and architecture.predicts_tokens):
+        return None
+    # Plain rounding is fitted to no sample, so any will do.
+    if (unseen := held_samples.unseen_in(train_samples) or (held_samples if method.name == "rtn" else None)) is None:
         return None
     head = run.head(source)
     packed_head = run.head(source.with_leaves(tables)) if tables else head
-    return score(held_samples.batches(rows), (packed_head, held_out.quantized), (head, held_out.reference)).kl
+    return score(unseen.batches(rows), (packed_head, held_out.quantized), (head, held_out.reference)).kl
 
 
 def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) -> tuple[Any, Any]:
@@ -76,15 +81,18 @@ def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) 
     architecture, leaves = source.architecture, checked_leaves(source)
     if samples is None or not architecture.tables:
         return submesh.whole(np.float32(1)), None
+    scarcity = submesh.whole(np.float32(scarcity_of(samples.tokens, architecture.width)))
+    if not architecture.predicts_tokens:
+        return scarcity, None
     head, labels = fetch_whole(leaves[architecture.head]), samples.columns["labels"]
     tokens = draw_tokens(labels[labels != IGNORED])
+    check_unchanged(head)
     columns = head[tokens].T if architecture.tied else head[:, tokens]
     release(head)
     scale = next(leaves[name] for name in architecture.stages[-1].own.values() if name.endswith(".scale"))
-    gains = fetch_whole(scale).astype(np.float32) + np.float32(architecture.norm_offset)
+    gains = fetch_whole(read_mapped(scale)).astype(np.float32) + np.float32(architecture.norm_offset)
     sensitivity, trusted = head_sensitivity(*submesh.whole((columns, gains)))
-    scarcity = np.float32(scarcity_of(samples.tokens, architecture.width))
-    return submesh.whole(scarcity), sensitivity if fetch_whole(trusted) else None
+    return scarcity, sensitivity if fetch_whole(trusted) else None
 
 
 def _fit(block: BlockFit, train: Streams, held_out: Streams) -> tuple[Leaves, BlockFitted]:

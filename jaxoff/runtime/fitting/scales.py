@@ -25,11 +25,15 @@ CHECKS_PER_EPOCH = 4  # of the held-out loss. Each also saves the state.
 
 def train_scales(
     run: Run, *, params: Params, teacher: Params | None, tuning: Tuning, training: Training, epochs: int
-) -> tuple[dict[str, np.ndarray], Tuned]:
-    """The best scales, by kernel. Without a teacher the loss is the next token's."""
+) -> tuple[dict[str, np.ndarray], Tuned, float | None]:
+    """The best scales by kernel, the figures, and the KL on held-out tokens that the training has not seen.
+
+    Without a teacher the loss is the next token's, and there is no KL.
+    """
     leaves, architecture = checked_leaves(params), params.architecture
     kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf) and name not in architecture.tables}
-    train, held_out = (list(part.batches(training.rows)) for part in run.split_samples(training.validation))
+    train_samples, held_samples = run.split_samples(training.validation)
+    train, held_out = (list(part.batches(training.rows)) for part in (train_samples, held_samples))
     per_epoch = math.ceil(len(train) / tuning.accumulate)
     steps, teacher_head = per_epoch * epochs, None if teacher is None else run.head(teacher)
 
@@ -45,8 +49,8 @@ def train_scales(
     first = {name: (fetch_whole(kernel.scales), kernel.grid) for name, kernel in kernels.items()}
     scales = Scales(first, tuning, steps, host_device())  # at 70B its state is gigabytes, and its arithmetic slight
 
-    def held_out_loss() -> float:
-        scores = score(held_out, (head, chain.forward(run.first_flows(architecture, held_out))), held_targets)
+    def held_out_loss(batches: Any = held_out) -> float:
+        scores = score(batches, (head, chain.forward(run.first_flows(architecture, held_out))), held_targets)
         return math.log(scores.perplexity) if scores.kl is None else scores.kl
 
     if saved := run.journal.latest_state():
@@ -78,4 +82,7 @@ def train_scales(
             run.journal.save_state(progress, [best, *jax.device_get(jax.tree.leaves(scales.state))])
     run.notify(Progress("Tuning scales", steps, steps))
     kind = "next_token" if teacher is None else "kl"
-    return scales.scales_at(best), Tuned(kind, progress["loss_before"], progress["loss_after"], steps)
+    chain.scales = tuned = scales.scales_at(best)
+    unseen = None if teacher is None else held_samples.unseen_in(train_samples)
+    kl = None if unseen is None else held_out_loss(unseen.batches(training.rows))
+    return tuned, Tuned(kind, progress["loss_before"], progress["loss_after"], steps), kl

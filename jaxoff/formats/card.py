@@ -1,0 +1,85 @@
+"""Model cards: the licence in a source's, and the one that an export gets."""
+
+import re
+import shlex
+import warnings
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxoff.core.errors import JaxoffWarning
+from jaxoff.formats.record import CARD, RECORD
+from jaxoff.models.assets import MODULES
+from jaxoff.models.params import Params, grids_of
+
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def read_licence(folder: Path) -> dict[str, Any]:
+    """The entries of the card's front matter that are about it."""
+    if not (folder / CARD).is_file():
+        return {}
+    import yaml
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+    # Not ModelCard: it also insists on well-formed results of evaluations, which say nothing of the licence.
+    block = REGEX_YAML_BLOCK.search((folder / CARD).read_text(encoding="utf-8-sig", errors="replace"))
+    try:
+        entries = (yaml.safe_load(block[2]) if block else None) or {}
+        return {key: value for key, value in entries.items() if str(key).startswith("license")}
+    except (yaml.YAMLError, AttributeError, ValueError):
+        message = f"The front matter of {folder / CARD} is not valid YAML, so an export's card will name no licence."
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
+        return {}
+
+
+def loading_line(params: Params, format_name: str, location: str) -> str:
+    pools = MODULES in params.assets.files
+    if format_name == "gguf":
+        return f"llama-{'embedding' if pools else 'cli'} -m {shlex.quote(f'{location}/model.gguf')}"
+    if format_name == "flax":
+        return f"Flax{params.architecture.class_name}.from_pretrained({location!r})  # transformers 4"
+    if pools and format_name != "gptq":
+        return f"SentenceTransformer({location!r})"
+    # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
+    extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
+    asymmetric = format_name == "gptq" and not all(grid.symmetric for grid in grids_of(params).values())
+    call = f"AutoModel{params.architecture.auto_suffix}.from_pretrained({location!r}{extra})"
+    return call + asymmetric * "  # asymmetric GPTQ needs a GPU kernel"
+
+
+def write_card(folder: Path, params: Params, format_name: str, title: str, caveats: list[str]) -> None:
+    from huggingface_hub import ModelCardData
+
+    source = params.assets.name
+    weights_only = format_name in ("dense", "flax")
+    stored = (replace(each, activation_bits=None) if weights_only else each for each in grids_of(params).values())
+    facts = {"format": format_name} | {f"{count} layers": grid for grid, count in Counter(map(str, stored)).items()}
+    if params.report is not None:
+        facts |= {"method": params.report.settings["method"]} | params.report.summary()
+    library = "sentence-transformers" if MODULES in params.assets.files else "transformers"
+    front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"], **params.assets.licence}
+    if format_name == "gguf":
+        front_matter |= {"library_name": "gguf", "tags": ["jaxoff", "gguf", "llama.cpp"]}
+    if source and HUB_ID.fullmatch(source):
+        front_matter |= {"base_model": source, "base_model_relation": "quantized"}
+    paragraphs = [
+        f"---\n{ModelCardData(**front_matter).to_yaml()}\n---",
+        f"# {_as_markdown(title)}",
+        f"Made with jaxoff from {_as_markdown(source or 'a local model')}, whose licence applies.",
+        "\n".join(["| | |", "|---|---|", *(f"| {label} | {_as_markdown(value)} |" for label, value in facts.items())]),
+        f"```\n{loading_line(params, format_name, _on_one_line(title))}\n```",
+        *caveats,
+        f"`{RECORD}` has the settings, the library versions and each block's figures.",
+    ]
+    (folder / CARD).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+
+
+def _on_one_line(text: object) -> str:
+    return "".join(character if character.isprintable() else " " for character in str(text))
+
+
+def _as_markdown(text: object) -> str:
+    """An underscore inside a word marks nothing."""
+    return re.sub(r"[\\`*\[\]<|#&~$]|\b_|_\b", r"\\\g<0>", _on_one_line(text))

@@ -1,0 +1,95 @@
+"""How a model is used, in GGUF's terms: special tokens, where it stops, templates, sampling and pooling.
+
+Keys are the names of `GGUFWriter`'s methods, without `add_`.
+"""
+
+import json
+import warnings
+from typing import Any
+
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.models.assets import MODULES
+from jaxoff.models.params import Params, special_tokens, token_ids_in
+
+# llama.cpp stops at these by their spelling.
+_KNOWN_STOPS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+)
+_SAMPLING = {
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "temperature": ("temp", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
+_POOLINGS = {"mean": "MEAN", "mean_tokens": "MEAN", "cls": "CLS", "cls_token": "CLS", "lasttoken": "LAST"}
+
+
+def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
+    tokenizer, metadata = params.assets.required_tokenizer(), dict[str, Any]()
+    for name in ("bos", "eos", "unk", "sep", "pad", "mask"):
+        own = getattr(tokenizer, f"{name}_token_id")
+        for token in special_tokens(params, f"{name}_token_id")[:1] if own is None else [own]:
+            metadata[f"{name}_token_id"] = token
+    bare, full = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
+    pooling = _pooling(params)
+    # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it refuses to generate.
+    adds = {"bos": full[0] != bare[0], "eos": full[-1] != bare[-1] and bool(pooling or not params.architecture.causal)}
+    for name, token in (("bos", full[0]), ("eos", full[-1])):
+        metadata |= {f"add_{name}_token": adds[name]} | ({f"{name}_token_id": token} if adds[name] else {})
+    others = [token for token in stop_tokens(params) if token != metadata.get("eos_token_id")]
+    others.sort(key=lambda token: tokens[token] in _KNOWN_STOPS)
+    metadata |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    if missed := [tokens[token] for token in others[2:] if tokens[token] not in _KNOWN_STOPS]:
+        message = (
+            f"GGUF holds three stop tokens. llama.cpp will run past {missed} unless they are given as stop strings."
+        )
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
+    return metadata | pooling | _sampling(params) | _templates(params)
+
+
+def stop_tokens(params: Params) -> list[int]:
+    """Trainers often change one of the three places that name them, and not the others."""
+    named = (params.config.get("eos_token_id"), params.assets.required_tokenizer().eos_token_id)
+    ids = (*special_tokens(params, "eos_token_id"), *(token for each in named for token in token_ids_in(params, each)))
+    return list(dict.fromkeys(ids))
+
+
+def _templates(params: Params) -> dict[str, Any]:
+    templates = params.assets.required_tokenizer().chat_template
+    if isinstance(templates, dict):
+        templates = [{"name": name, "template": template} for name, template in templates.items()]
+    return {"chat_template": templates} if templates else {}
+
+
+def _sampling(params: Params) -> dict[str, Any]:
+    given = {key: params.assets.generation_setting(key) for key in _SAMPLING}
+    numbers = {key: value for key, value in given.items() if isinstance(value, int | float)}
+    return {f"sampling_{name}": kind(numbers[key]) for key, (name, kind) in _SAMPLING.items() if key in numbers}
+
+
+def _pooling(params: Params) -> dict[str, Any]:
+    """llama.cpp normalizes an embedding by itself."""
+    from gguf import PoolingType
+
+    files, modes = params.assets.files, list[str]()
+    try:
+        for module in json.loads(files.get(MODULES, b"[]")):
+            if (kind := module["type"].rpartition(".")[2]) == "Pooling":
+                config = json.loads(files[f"{module['path']}/config.json"])
+                flagged = (key for key, value in config.items() if value and key.startswith("pooling_mode_"))
+                named = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flagged]
+                modes += [named] if isinstance(named, str) else named
+            elif kind not in ("Transformer", "Normalize"):
+                raise JaxoffError(f"The format 'gguf' cannot hold the {kind} module that the model's {MODULES} names.")
+    except (KeyError, TypeError, AttributeError) as error:
+        raise JaxoffError(f"The model's {MODULES}, or its pooling, is incomplete: {error!r}.") from error
+    if len(modes) > 1 or not set(modes) <= _POOLINGS.keys():
+        raise JaxoffError(f"The format 'gguf' cannot hold the pooling {modes}; expected mean, cls or lasttoken.")
+    return {"pooling_type": PoolingType[_POOLINGS[modes[0]]]} if modes else {}

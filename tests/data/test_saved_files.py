@@ -1,0 +1,139 @@
+"""Files as spreadsheets, pandas and people save them, and files that are too large."""
+
+import gzip
+import json
+import random
+import tracemalloc
+
+import numpy as np
+import pandas
+import pytest
+
+import jaxoff
+from jaxoff import JaxoffError
+from jaxoff.data import text_files
+from jaxoff.data.limits import Limits
+from jaxoff.data.sources import Data
+from tests.data.samples import MESSAGES, TEXTS, rows_of
+
+TWO = ["One, two", "Three"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fewer cells")
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\n3\tshut"\n', ['"Open', "middle", 'shut"']),
+        ("a.tsv", 'id\ttext\n1\t"Two\nlines"\n', ["Two\nlines"]),
+        ("a.tsv", "name, first, last\ttext\na, b\tOne, two\nc\tThree\n", TWO),
+        ("a.csv", "id;text;price, net, in EUR\n1;One, two;3\n2;Three;4\n", TWO),
+        ("a.csv", 'a;b;c,text\n1,"One, two"\n2,Three\n', TWO),
+        ("a.csv", 'Reviews, as of May\n,\nid,text\n1,"One, two"\n2,Three\n', TWO),
+        ("a.csv", "sep=;\nid;text\n1;One, two\n2;Three\n", TWO),
+        ("a.csv", "text\nOne, two\nThree\n", TWO),
+        ("a.csv", '"text"\n"One, two"\nThree\n', TWO),
+        ("a.csv", 'text\n"Hi," he said\nThree\n', ['"Hi," he said', "Three"]),
+        ("a.csv", 'text,label\n"One, two",1\nThree\n', TWO),
+        ("a.csv", 'text,label,,\n"One, two",1,,,\ntext,label,,\nThree,0\n', TWO),
+        ("a.jsonl", json.dumps([{"text": text} for text in TWO], indent=2), TWO),
+        ("a.jsonl", json.dumps([{"text": text} for text in TWO]), TWO),
+        ("a.jsonl", "".join(json.dumps({"text": text}, indent=2) + "\n" for text in TWO), TWO),
+        ("a.jsonl", json.dumps(TWO), [tuple(TWO)]),
+        ("a.jsonl", json.dumps(MESSAGES), [MESSAGES]),
+        ("a.json", "".join(json.dumps({"text": text}) + "\n" for text in TWO), TWO),
+    ],
+)
+def test_what_is_read(tmp_path, llama, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert rows_of(llama, tmp_path / name) == rows_of(llama, expected)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
+def test_pandas_json(tmp_path, llama, orient):
+    pandas.DataFrame({"id": range(4), "text": TEXTS}).to_json(tmp_path / "a.json", orient=orient)
+    assert rows_of(llama, tmp_path / "a.json") == rows_of(llama, TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\nand\n3\tshut"\n', "line 2, opens a quotation"),
+        ("a.csv", "id,text\n1,a\n2,One, two\n", "line 3, has 3 cells"),
+        ("a.csv", 'id,text\n1,"Open\n2,b\n', "line 2, is not a row"),
+        ("a.csv", "id,body\n1,a\n", "starts with 'id,body'.*--column"),
+        ("a.csv", "text,Text\nab,cd\n", "two columns named 'text'"),
+        ("a.csv", "input_ids\n[5 6 7]\n", "line 2.*NumPy array was printed"),
+        ("a.csv", "messages\n__import__('os').abort()\n", "where a list was expected"),
+        ("a.jsonl", '{"text": "a",}\n{"text": "b"}\n', "line 1, is not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": \n]', "line 4, is not valid JSON"),
+    ],
+)
+def test_what_is_refused(tmp_path, llama, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(JaxoffError, match=message):
+        rows_of(llama, tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore:.*Latin-1")
+def test_random_texts_in_every_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 600)  # so that many are longer than the sample
+    generator, path = random.Random(0), tmp_path / "a.txt"
+    western, others = (
+        ["the ", "café ", "“so” ", "£3, ", "{[|#$%]} ", "1234 ", "\n"],
+        ["上海", "Привет ", "😀", "Ã©", "\x1b["],
+    )
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "utf-16-le", "utf-16-be") * 12:
+        words = western[: 3 if encoding.endswith("e") else None] + others * (encoding[-1] not in "e2")
+        text = "plain " * generator.choice([0, 300]) + "".join(generator.choices(words, k=generator.choice([9, 500])))
+        path.write_bytes(text.encode(encoding))
+        assert "".join(text_files.TextFile(path, Limits()).lines()) == text, encoding
+
+
+def test_damage_after_the_sample_is_named(tmp_path, llama):
+    (tmp_path / "a.txt").write_bytes("café au lait\n".encode() * 50_000 + b"caf\xe9\n")
+    with pytest.raises(JaxoffError, match="mostly UTF-8"):
+        rows_of(llama, tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.npy.gz", "a.npy"])
+def test_what_exceeds_the_budget_is_refused_by_its_limit(tmp_path, llama, monkeypatch, name):
+    monkeypatch.setattr("jaxoff.data.limits._LEAST_BUDGET", 0)
+    path, text, ids = (
+        tmp_path / name,
+        "".join(random.Random(0).choices("abc \n", k=2 * 10**6)),
+        np.full(10**6, 5, np.uint16),
+    )
+    frame = pandas.DataFrame({"text": [text, text[::-1]]})
+    {
+        "a.jsonl": lambda: frame.to_json(path, orient="records", lines=True),
+        "a.json": lambda: frame.to_json(path),
+        "a.csv": lambda: frame.to_csv(path),
+        "a.parquet": lambda: frame.to_parquet(path),
+        "a.npy": lambda: np.save(path, ids),
+        "a.npy.gz": lambda: (
+            np.save(tmp_path / "b.npy", ids),
+            path.write_bytes(gzip.compress((tmp_path / "b.npy").read_bytes())),
+        ),
+    }[name]()
+    with pytest.raises(JaxoffError, match="(larger than 1.0 MB|more than 250,000 tokens).* host_memory of 32.0 MB"):
+        jaxoff.plan(llama, jaxoff.Config(data=path, offload=jaxoff.Offload(host_memory="32MB")))
+    assert len(rows_of(llama, Data(path, host_memory="200MB"), samples=1)) == 1
+
+
+@pytest.mark.filterwarnings("ignore::jaxoff.JaxoffWarning")
+def test_a_long_row_is_never_tokenized_whole(llama, monkeypatch):
+    monkeypatch.setattr("jaxoff.data.records.MOST_CHARACTERS", 2**12)
+    rows_of(llama, TEXTS)  # loads the tokenizer
+    long = "word " * 2_000_000
+    for row in (
+        {"text": long},
+        {"prompt": long, "completion": long},
+        {"messages": [{"role": "user", "content": long}]},
+    ):
+        tracemalloc.start()
+        rows = rows_of(llama, [row], samples=1)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert (len(rows[0]), peak < 30_000_000) == (48, True)
