@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.rows import LEADING_COLUMNS, Columns, normal_name
@@ -16,14 +16,20 @@ _NO_SEPARATOR = "\0"  # in a table of one column, every comma is text
 _MOST_LINES_ABOVE = 20  # of a title
 
 
+class _Header(NamedTuple):
+    lines_above: int
+    separator: str
+    is_spaced: bool  # a space follows each separator
+
+
 def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row with its line."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # one cell may be a whole document
     if (found := _find_header(file, columns or LEADING_COLUMNS)) is None:
         return
-    start, separator = found
-    quoted = separator not in ("\t", _NO_SEPARATOR) or _is_quoted(file, start, separator)
-    rows = (row for row in _parse(file, start, separator, quoted) if any(map(str.strip, row[1])))
+    separator = found.separator
+    quoted = separator not in ("\t", _NO_SEPARATOR) or _is_quoted(file, found)
+    rows = (row for row in _parse(file, found, quoted) if any(map(str.strip, row[1])))
     (_, header), short = next(rows), list[int]()
     names = [normal_name(name) for name in header]
     if repeated := [name for name in columns or LEADING_COLUMNS if names.count(name) > 1]:
@@ -44,8 +50,8 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str
         warnings.warn(message, JaxoffWarning, stacklevel=1)
 
 
-def _find_header(file: TextFile, names: Columns) -> tuple[int, str] | None:
-    """How many lines stand above it, and its separator. None if the file is blank."""
+def _find_header(file: TextFile, names: Columns) -> _Header | None:
+    """None if the file is blank."""
     cell = re.compile(rf'(?i)(^|[{_SEPARATORS}]) *"?({"|".join(map(re.escape, names))}) *"? *($|[{_SEPARATORS}])')
     lines = ((index, line.rstrip("\n")) for index, line in enumerate(file.lines()) if line.strip())
     first = list(islice(lines, _MOST_LINES_ABOVE))
@@ -55,7 +61,8 @@ def _find_header(file: TextFile, names: Columns) -> tuple[int, str] | None:
             sample = f"{match[1]}name{match[3]}"
             sniffer = csv.Sniffer()
             sniffer.preferred = list(_SEPARATORS)
-            return index, sniffer.sniff(sample, _SEPARATORS).delimiter if match[1] or match[3] else _NO_SEPARATOR
+            separator = sniffer.sniff(sample, _SEPARATORS).delimiter if match[1] or match[3] else _NO_SEPARATOR
+            return _Header(index, separator, 0 < line.count(f"{separator} ") == line.count(separator))
     if not first:
         return None
     raise JaxoffError(
@@ -64,8 +71,9 @@ def _find_header(file: TextFile, names: Columns) -> tuple[int, str] | None:
     )
 
 
-def _parse(file: TextFile, start: int, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _parse(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the line that it starts on."""
+    start, separator, is_spaced = header
     number, size = start + 1, 0
 
     def lines() -> Iterator[str]:
@@ -75,7 +83,7 @@ def _parse(file: TextFile, start: int, separator: str, quoted: bool) -> Iterator
             yield line
 
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines(), delimiter=separator, quoting=quoting, strict=True)
+    reader = csv.reader(lines(), delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
             yield number, cells
@@ -88,10 +96,11 @@ class _QuotingError(JaxoffError):
     """The quotation marks do not pair up as the format asks."""
 
 
-def _is_quoted(file: TextFile, start: int, separator: str) -> bool:
+def _is_quoted(file: TextFile, header: _Header) -> bool:
     """Many such files quote nothing. A cell that starts with a quotation mark would then swallow the rows after it."""
+    separator = header.separator
     try:
-        rows = _parse(file, start, separator, quoted=True)
+        rows = _parse(file, header, quoted=True)
         width = len(next(rows)[1])
         for number, cells in rows:
             counts = [line.count(separator) + 1 for line in separator.join(cells).split("\n") if line.strip()]

@@ -44,7 +44,7 @@ class TextFile:
             try:
                 for part in iter(partial(file.readline, most), ""):
                     if "\0" in part:
-                        raise JaxoffError(f"{self.path} has NUL bytes, so it is not a text file, or it is damaged.")
+                        raise self._not_text_error()
                     yield part
             except UnicodeError as error:
                 raise self._damaged_error(self._encoding.removesuffix("_sig").replace("_", "-").upper()) from error
@@ -56,8 +56,11 @@ class TextFile:
         matches = from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
         texts = [match for match in matches if "\0" not in str(match)]
         if not texts:
-            raise JaxoffError(f"{self.path} is not a text file in UTF-8, UTF-16, UTF-32 or Latin-1. Save it as UTF-8.")
+            raise self._not_text_error()
         best = min(texts, key=lambda match: _ENCODINGS[match.encoding])
+        # Any bytes of an even count decode as UTF-16. Where a text really is, its ASCII characters each bring a NUL.
+        if best.encoding in ("utf_16_le", "utf_16_be") and sample.count(0) < len(sample) / 8:
+            raise self._not_text_error()
         if best.encoding == "cp1252":
             others = _UTF8_CHARACTER.sub(b"", sample)
             if len(sample) - len(others) > 2 * sum(byte > 127 for byte in others):
@@ -75,3 +78,6 @@ class TextFile:
 
     def _damaged_error(self, encoding: str) -> JaxoffError:
         return JaxoffError(f"{self.path} is mostly {encoding}, but has bytes that are not. It is damaged or cut off.")
+
+    def _not_text_error(self) -> JaxoffError:
+        return JaxoffError(f"{self.path} is not a text file in UTF-8, UTF-16, UTF-32 or Latin-1, or it has NUL bytes.")

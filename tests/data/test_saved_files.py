@@ -30,6 +30,7 @@ TWO = ["One, two", "Three"]
         ("a.csv", 'a;b;c,text\n1,"One, two"\n2,Three\n', TWO),
         ("a.csv", 'Reviews, as of May\n,\nid,text\n1,"One, two"\n2,Three\n', TWO),
         ("a.csv", "sep=;\nid;text\n1;One, two\n2;Three\n", TWO),
+        ("a.csv", 'id, text\n1, "One, two"\n2, Three\n', TWO),
         ("a.csv", "text\nOne, two\nThree\n", TWO),
         ("a.csv", '"text"\n"One, two"\nThree\n', TWO),
         ("a.csv", 'text\n"Hi," he said\nThree\n', ['"Hi," he said', "Three"]),
@@ -58,6 +59,7 @@ def test_pandas_json(tmp_path, llama, orient):
     ("name", "content", "message"),
     [
         ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
+        ("a.txt", "An even count of bytes\0\n", "has NUL bytes"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\nand\n3\tshut"\n', "line 2, opens a quotation"),
         ("a.csv", "id,text\n1,a\n2,One, two\n", "line 3, has 3 cells"),
