@@ -56,7 +56,8 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
 
 def stop_tokens(params: Params) -> list[int]:
     """Trainers often change one of the three places that name them, and not the others."""
-    named = (params.config.get("eos_token_id"), params.assets.required_tokenizer().eos_token_id)
+    listed = params.config.get("eos_token_id")  # a single one there may be a mere default, so it only stands in
+    named = (listed if isinstance(listed, list) else None, params.assets.required_tokenizer().eos_token_id)
     ids = (*special_tokens(params, "eos_token_id"), *(token for each in named for token in token_ids_in(params, each)))
     return list(dict.fromkeys(ids))
 
