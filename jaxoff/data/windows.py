@@ -59,8 +59,8 @@ def choose_windows(examples: Sequence[Example], length: int, seed: int, prompt_a
     fault = "would be much alike" if distinct < 0.5 else "would lose most of their tokens"
     warnings.warn(
         f"{len(cut)} of {len(examples)} samples are longer than {length} tokens, and cut there they {fault}. Each "
-        "gives the window that differs most from the others. To use them whole, raise --seq-len (seq_len=) to "
-        f"{max(wholes[index].size for index in cut)} or more.",
+        "gives the window that differs most from the others. A larger --seq-len (seq_len=) keeps more: half of them "
+        f"have {np.median([wholes[index].size for index in cut]):.0f} tokens or more.",
         JaxoffWarning,
         stacklevel=1,
     )
