@@ -22,7 +22,8 @@ def split_adapters(module: Any, model: Any) -> tuple[dict[str, torch.Tensor], li
         return model.state_dict(), []
     import peft
 
-    layers = [layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
+    named = {name: layer for name, layer in model.named_modules() if isinstance(layer, peft.tuners.lora.LoraLayer)}
+    layers = named.values()
     active = list(dict.fromkeys(name for each in layers if not each.disable_adapters for name in each.active_adapters))
     merged = {name for layer in layers for name in layer.merged_adapters}
     if merged and merged != set(active):
@@ -34,7 +35,9 @@ def split_adapters(module: Any, model: Any) -> tuple[dict[str, torch.Tensor], li
         state = peft.get_peft_model_state_dict(module, adapter_name=name, save_embedding_layers=False)
         # Merged layers hold their update already, but a saved module still stands beside its original.
         kept = {key: tensor for key, tensor in state.items() if not (merged and ".lora_" in key)}
-        return Adapter(f"The adapter {name!r}", configs[name], {key: as_numpy(x, key) for key, x in kept.items()})
+        scalings = {path: layer.scaling[name] for path, layer in named.items() if name in layer.scaling}
+        config = configs[name] | {"target_modules": None}  # here the layers themselves say which are wrapped
+        return Adapter(f"The adapter {name!r}", config, {key: as_numpy(x, key) for key, x in kept.items()}, scalings)
 
     base = {_WRAPPERS.sub("", name): x for name, x in model.state_dict().items() if not _ADAPTERS_OWN.search(name)}
     return base, [each for each in map(adapter, active) if each.tensors]

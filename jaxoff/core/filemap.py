@@ -18,7 +18,6 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 
 _PIECE_BYTES = 16 * 2**20
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class _FileMap(mmap.mmap):
@@ -94,9 +93,13 @@ def pieces(array: Any) -> Iterator[np.ndarray]:
         yield np.ascontiguousarray(_read(array[start : start + rows]))
 
 
+def is_pointer(start: bytes) -> bool:
+    """Whether a file that starts so only stands in for one that Git LFS has not fetched."""
+    return start.startswith(b"version https://git-lfs")
+
+
 def check_is_not_pointer(name: object, start: bytes) -> None:
-    """`start` are a file's first bytes."""
-    if start.startswith(_LFS_POINTER):
+    if is_pointer(start):
         raise JaxoffError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 

@@ -23,7 +23,8 @@ CLASSIFIERS = (SEQUENCE_CLASSIFIER, TOKEN_CLASSIFIER)
 
 
 def class_name_in(config: Mapping[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])
+    names = config.get("architectures")
+    return str(names[0]) if names and isinstance(names, list | tuple) else ""
 
 
 def class_in(config: Mapping[str, Any]) -> ModelClass | None:

@@ -13,20 +13,25 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, shorten
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("image", "video", "audio")
+
+
+class Cell(str):
+    """The text of a table's cell, which may spell a list."""
 
 
 def chat_from(
     messages: Any, row: Mapping[str, Any], where: str, *, awaits_answer: bool = False, plain: Pair | None = None
 ) -> Chat | None:
     """`row` holds what goes with the messages, by lower-case names. None if there is no message."""
-    if media := [name for name in _MEDIA if is_given(row.get(name)) and parse_cell(row[name], where)]:
-        raise JaxoffError(f"{where} has {media[0]}, and jaxoff's models read only text.")
     turns, size = list[Mapping[str, Any]](), 0
     for message in message_list(messages, where):
         turns.append(_message(message, where))
         if (size := size + len(str(turns[-1]["content"]))) > MOST_CHARACTERS:
             break
+    for kind in (kind for kind in _MEDIA if is_given(row.get(kind)) or is_given(row.get(f"{kind}s"))):
+        if any(f"<{kind}>" in str(turn["content"]) for turn in turns):
+            raise JaxoffError(f"{where} has a place for its {kind}, and jaxoff's models read only text.")
     if turns and isinstance(system := row.get("system"), str) and system and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": shorten(system)})
     return Chat(turns, _template_options(row, where), awaits_answer, plain, where) if turns else None
@@ -50,8 +55,10 @@ def is_message(value: Any) -> bool:
 
 def holds_messages(value: Any) -> bool:
     """Of a column that may hold either text or a chat, also as a table's cell."""
-    if isinstance(value, str):
-        return bool(re.match(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", value))
+    if isinstance(value, Cell) and re.match(r"\[\s*\{", value):
+        with suppress(JaxoffError):
+            return holds_messages(parse_cell(value, ""))
+        return bool(re.search(r"""['"](role|from)['"]:""", value))  # damaged, and refused where it is parsed
     return is_message(value) or (isinstance(value, list | tuple | np.ndarray) and any(map(is_message, value[:1])))
 
 
@@ -73,10 +80,9 @@ def parse_cell(value: Any, where: str) -> Any:
     try:
         return ast.literal_eval(value.strip())  # it reads values, and runs nothing
     except (ValueError, SyntaxError, TypeError, MemoryError) as error:
-        raise JaxoffError(
-            f"{where} has the text {value[:40]!r} where a list was expected. If a NumPy array was printed into the "
-            "cell, save the table as JSON Lines or Parquet instead."
-        ) from error
+        hint = " If a NumPy array was printed into the cell, save the table as JSON Lines or Parquet instead."
+        message = f"{where} has the text {value[:40]!r} where a list was expected."
+        raise JaxoffError(message + hint * isinstance(value, Cell)) from error
 
 
 def _as_plain(value: Any) -> Any:
@@ -93,12 +99,13 @@ def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     if "role" not in message:
         role, content = message.pop("from"), message.pop("value", "")
         if role == "function_call":
-            message |= {"role": "assistant", "tool_calls": parse_cell(content, where)}
+            thought, end, call = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+            message |= {"role": "assistant", "content": thought + end, "tool_calls": parse_cell(call, where)}
         else:
             message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
     if calls := message.pop("function_call", None) or message.get("tool_calls"):
         calls = parse_cell(calls, where)
-        message["tool_calls"] = [_tool_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [_as_function(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     role = "tool" if message["role"] == "function" else message["role"]
     return message | {"role": role, "content": _content(message.get("content", ""), role, where)}
 
@@ -115,13 +122,15 @@ def _content(content: Any, role: str, where: str) -> Any:
     return shorten("\n".join(part["text"] for part in content))
 
 
-def _tool_call(call: Any, where: str) -> dict[str, Any]:
-    """OpenAI stores the arguments as a string of JSON. Templates take an object, and would quote the string again."""
-    call = _as_function(call, where)
-    if isinstance(arguments := call["function"].get("arguments"), str):
-        with suppress(ValueError):
-            return call | {"function": call["function"] | {"arguments": json.loads(arguments)}}
-    return call
+def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI stores a call's arguments as a string of JSON. Most templates take an object, and would quote it again."""
+    with suppress(ValueError, TypeError, KeyError):
+        parsed = (
+            call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        )
+        return {**message, "tool_calls": list(parsed)}
+    return message
 
 
 def _as_function(entry: Any, where: str) -> dict[str, Any]:
@@ -130,12 +139,18 @@ def _as_function(entry: Any, where: str) -> dict[str, Any]:
     return entry if "function" in entry else {"type": "function", "function": entry}
 
 
+def _may_be_structured(value: Any) -> bool:
+    """Other data sets keep plain text under the same names."""
+    return value.lstrip().startswith(("[", "{")) if isinstance(value, str) else is_given(value)
+
+
 def _template_options(row: Mapping[str, Any], where: str) -> dict[str, Any]:
     names = ("chat_template_kwargs", "tools", "functions", "documents")
-    given = {name: parse_cell(row[name], where) for name in names if is_given(row.get(name))}
+    given = {name: parse_cell(row[name], where) for name in names if _may_be_structured(row.get(name))}
     options = given.pop("chat_template_kwargs", {})
     if not isinstance(options, dict) or not all(isinstance(value, list) for value in given.values()):
         raise JaxoffError(f"{where} needs an object under 'chat_template_kwargs', and lists under {names[1:]}.")
+    given = {name: value for name, value in given.items() if all(isinstance(item, dict) for item in value)}
     tools = given.get("tools") or given.get("functions")
     if tools and not ("messages" in row and "tools" in given):  # those are as the template takes them
         tools = [_as_function(tool, where) for tool in tools]

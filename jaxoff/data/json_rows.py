@@ -82,7 +82,10 @@ def _from_pandas(content: Any, names: Columns) -> Any:
     known = [key for key in content if normal_name(key) in names]
     if not known and isinstance(rows := content.get("data"), list):  # "split" and "table"
         header = content.get("columns")
-        return [dict(zip(header, row, strict=False)) if header and isinstance(row, list) else row for row in rows]
+        return [
+            dict(zip(header, row, strict=False)) if isinstance(header, list) and isinstance(row, list) else row
+            for row in rows
+        ]
     if not content or not all(isinstance(value, dict) and not is_message(value) for value in content.values()):
         return content
     if not known:  # "index"

@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.chats import chat_from, holds_messages, is_given, message_list, parse_cell
+from jaxoff.data.chats import Cell, chat_from, holds_messages, is_given, message_list, parse_cell
+from jaxoff.data.inputs import as_array
 from jaxoff.data.records import Pair, Record, Text, Tokens, shorten, token_ids
 from jaxoff.models.tasks import IGNORED
 
 _LISTS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "completions", "chosen", "response", "output")
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
+_OPTIONS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
 # A table has at least one of these.
-LEADING_COLUMNS = ("input_ids", *_LISTS, "source", "text", "prompt", "chosen", "preferred_output", "instruction")
+LEADING_COLUMNS = ("input_ids", *_LISTS, "text", "source", "prompt", "chosen", "preferred_output", "instruction")
 _OTHER_COLUMNS = (
-    *("attention_mask", "labels", *_LOSS_MASKS, "target", *_ANSWERS, "input", "context", "history"),
-    *("system", "tools", "functions", "documents", "chat_template_kwargs"),
+    *("attention_mask", "labels", *_LOSS_MASKS, "target", *_ANSWERS, "question", "input", "context", "history"),
+    *_OPTIONS,
 )
 Columns = tuple[str, ...]  # those that the user chose, if any
 
@@ -53,11 +55,12 @@ def as_rows(content: Any, chosen: Columns = ()) -> list[Any]:
         return content
     if not hasattr(content, "items"):
         return [content]
-    leading = {key: value for key, value in content.items() if normal_name(key) in (chosen or LEADING_COLUMNS)}
-    if not leading or not all(_is_column(normal_name(key), value) for key, value in leading.items()):
+    names = {normal_name(key): key for key in content}
+    first = next((name for name in chosen or LEADING_COLUMNS if name in names), None)
+    if first is None or not _is_column(first, content[names[first]]):
         return [content]
-    others = {key: value for key, value in content.items() if normal_name(key) in _OTHER_COLUMNS and _is_list(value)}
-    columns = leading | others
+    known = (names[name] for name in (*chosen, *LEADING_COLUMNS, *_OTHER_COLUMNS) if name in names)
+    columns = {key: content[key] for key in known if _is_list(content[key])}
     if len(set(map(len, columns.values()))) > 1:
         raise JaxoffError(f"The data's columns {list(columns)} differ in length.")
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
@@ -69,11 +72,8 @@ def _is_list(value: Any) -> bool:
 
 def _is_column(name: str, value: Any) -> bool:
     """One row's list holds numbers or messages, and a column holds texts or such lists."""
-    return (
-        _is_list(value)
-        and len(value) > 0
-        and (_is_list(value[0]) or (isinstance(value[0], str) and name not in _LISTS))
-    )
+    first = next((item for item in value if is_given(item)), None) if _is_list(value) else None
+    return _is_list(first) or (isinstance(first, str) and name not in _LISTS)
 
 
 def _from_chosen(row: Mapping[str, Any], columns: Columns, where: str) -> Record | None:
@@ -90,45 +90,60 @@ def _from_chosen(row: Mapping[str, Any], columns: Columns, where: str) -> Record
 
 
 def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
-    if is_given(row.get("input_ids")):
+    """A table of mixed rows has every column in each, so only those with a value count."""
+    filled = {name for name, value in row.items() if is_given(value)}
+    if "input_ids" in filled:
         return _tokens(row, where)
-    if is_given(row.get("messages")):
+    if "messages" in filled:
         return _conversation(row, "messages", where)
-    if "source" in row and "target" in row:
-        pair = [str(row[name]).strip() for name in ("source", "target")]
-        # Some data sets keep the two, and the text that they make together.
-        if is_given(row.get("text")) and not all(part and part in str(row["text"]) for part in pair):
+    if "source" in row and "target" in filled:
+        if "text" in filled and not _is_made_of(str(row["text"]), [str(row[name]) for name in ("source", "target")]):
             raise JaxoffError(
                 f"{where} has 'text', and also 'source' and 'target'. Say which to read: --column text, or "
                 "--column source,target (column=)."
             )
         return _pair(_string(row, "source", where), _string(row, "target", where))
-    if "text" in row:
+    if "text" in filled:
         return record_from(_string(row, "text", where), where)
-    if name := next((name for name in _LISTS if name in row), None):
-        return _conversation(row, name, where) if is_given(row[name]) else None
-    answer = next((name for name in _ANSWERS if name in row), None)
-    if "instruction" in row and answer:
-        return _instruction(row, answer, where)
-    if "prompt" in row and (answer or not row.keys() & {"answer", "target", "summary"}):
-        return _exchange(row, "prompt", answer, where)
-    if "chosen" in row:
-        return _exchange(row, None, "chosen", where)
-    if "preferred_output" in row and isinstance(
-        request := parse_cell(row.get("input"), where), Mapping
-    ):  # OpenAI's preferences
+    if name := next((name for name in _LISTS if name in filled), None):
+        return _conversation(row, name, where)
+    if "preferred_output" in filled and isinstance(request := parse_cell(row.get("input"), where), Mapping):  # OpenAI's
         return _exchange({**request, "chosen": row["preferred_output"]}, "messages", "chosen", where)
+    prompt = _first_of(("instruction", "prompt", *["question"] * ("chosen" in row)), row, filled)
+    answer = _first_of(_ANSWERS, row, filled)
+    if prompt and answer:
+        is_text = not any(holds_messages(row[name]) for name in (prompt, answer))
+        if is_text and (prompt == "instruction" or filled & {"input", "context", "system", "history"}):
+            return _instruction(row, prompt, answer, where)
+        return _exchange(row, prompt, answer, where) if answer in filled else None
+    # One of the two may stand alone, unless another column could be the other.
+    others = {name for name in filled if isinstance(row[name], str)} - {prompt, answer, "rejected", "id", "", *_OPTIONS}
+    if (prompt == "prompt" or answer == "chosen") and not others:
+        return _exchange(row, prompt, answer, where)
+    if row.keys() & {"text", *_LISTS} or {"source", "target"} <= row.keys():
+        return None
     raise JaxoffError(
         f"{where} has the columns {list(row)[:8]}; expected 'text', 'messages', 'conversations', 'input_ids', 'prompt' "
         "and 'completion', 'instruction' and 'output', or 'source' and 'target'. Name others with --column (column=)."
     )
 
 
+def _first_of(names: Columns, row: Mapping[str, Any], filled: set[str]) -> str | None:
+    return min((name for name in names if name in row), key=lambda name: name not in filled, default=None)
+
+
+def _is_made_of(text: str, parts: list[str]) -> bool:
+    """Some data sets keep a pair, and the text that it makes."""
+    return all(part.strip() in text for part in parts) and 4 * sum(map(len, parts)) >= len(text)
+
+
 def _conversation(row: Mapping[str, Any], name: str, where: str) -> Record | None:
     """LLaMA-Factory keeps a preferred last answer beside it."""
-    messages = message_list(row[name], where)
-    chosen = message_list(row["chosen"], where) if holds_messages(row.get("chosen")) else []
-    return chat_from(messages + (chosen if len(chosen) == 1 and chosen != messages[-1:] else []), row, where)
+    messages, chosen = message_list(row[name], where), row.get("chosen")
+    if isinstance(chosen, Cell) and chosen.startswith("{"):
+        chosen = parse_cell(chosen, where)
+    last = message_list(chosen, where) if holds_messages(chosen) else []
+    return chat_from(messages + (last if len(last) == 1 and last != messages[-1:] else []), row, where)
 
 
 def _exchange(row: Mapping[str, Any], prompt: str | None, answer: str | None, where: str) -> Record | None:
@@ -147,9 +162,9 @@ def _exchange(row: Mapping[str, Any], prompt: str | None, answer: str | None, wh
     return chat_from(messages, row, where, awaits_answer=answer is None)
 
 
-def _instruction(row: Mapping[str, Any], answer: str, where: str) -> Record | None:
+def _instruction(row: Mapping[str, Any], prompt: str, answer: str, where: str) -> Record | None:
     """Alpaca's columns, with LLaMA-Factory's `system` and `history`."""
-    request = "\n".join(filter(None, (_string(row, name, where) for name in ("instruction", "input", "context"))))
+    request = "\n".join(filter(None, (_string(row, name, where) for name in (prompt, "input", "context"))))
     history = parse_cell(row["history"], where) if is_given(row.get("history")) else []
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise JaxoffError(f"The history of {where} is not a list of pairs, each a request and its answer.")
@@ -174,11 +189,15 @@ def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
     given = {name: row[name] for name in names if is_given(row.get(name))}
     given = {name: parse_cell(value, where) if isinstance(value, str) else value for name, value in given.items()}
     ids = token_ids(given["input_ids"], where).ravel()
-    masks = {name: np.ravel(given[name]) for name in ("attention_mask", *_LOSS_MASKS) if name in given}
+    masks = {
+        name: as_array(given[name], f"the {name} of {where}").ravel()
+        for name in ("attention_mask", *_LOSS_MASKS)
+        if name in given
+    }
     if wrong := [name for name, mask in masks.items() if mask.shape != ids.shape]:
         raise JaxoffError(f"{where} has {ids.size} input_ids, and a {wrong[0]} of {masks[wrong[0]].size}.")
     # A classification data set's single label is no target.
-    labels = token_ids(given["labels"], where).ravel() if np.ndim(given.get("labels", 0)) else None
+    labels = as_array(given["labels"], f"the labels of {where}").ravel() if _is_list(given.get("labels")) else None
     if labels is None and (counted := [masks[name] != 0 for name in _LOSS_MASKS if name in masks]):
         labels = np.where(np.all(counted, axis=0), ids.astype(np.int64), IGNORED)
     return Tokens(ids, masks.get("attention_mask"), labels, where)
@@ -189,7 +208,7 @@ def _string(row: Mapping[str, Any], column: str, where: str) -> str:
     if column == "completions" and _is_list(value):  # TRL's steps of one answer
         value = "\n".join(map(str, value))
     if isinstance(value, str):
-        return value
+        return str(value)
     if is_given(value):
         raise JaxoffError(f"{where} has a {type(value).__name__} under {column!r}; expected text.")
     return ""

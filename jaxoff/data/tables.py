@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.data.chats import Cell
 from jaxoff.data.rows import LEADING_COLUMNS, Columns, normal_name
 from jaxoff.data.text_files import TextFile
 
@@ -22,7 +23,7 @@ class _Header(NamedTuple):
     is_spaced: bool  # a space follows each separator
 
 
-def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str, str]]]:
+def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str, Cell]]]:
     """Each row with its line."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # one cell may be a whole document
     if (found := _find_header(file, columns or LEADING_COLUMNS)) is None:
@@ -42,7 +43,7 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str
             )
         if cells != header:  # as where files were joined
             short += [number] * (not short and any(names[len(cells) :]))
-            yield f"line {number}", dict(zip(header, cells + [""] * len(header), strict=False))
+            yield f"line {number}", dict(zip(header, map(Cell, cells + [""] * len(header)), strict=False))
     if short:
         message = (
             f"{file.path} has rows with fewer cells than its header, from line {short[0]}. Those are taken as empty."
@@ -55,20 +56,31 @@ def _find_header(file: TextFile, names: Columns) -> _Header | None:
     cell = re.compile(rf'(?i)(^|[{_SEPARATORS}]) *"?({"|".join(map(re.escape, names))}) *"? *($|[{_SEPARATORS}])')
     lines = ((index, line.rstrip("\n")) for index, line in enumerate(file.lines()) if line.strip())
     first = list(islice(lines, _MOST_LINES_ABOVE))
-    for index, line in first:
-        if match := cell.search(line):
+    for at, (index, line) in enumerate(first):
+        above = [text for _, text in first[:at]]
+        if (match := cell.search(line)) and "".join(above).count('"') % 2 == 0:
             # Other names may hold any character, so only those on either side of the known one are looked at.
             sample = f"{match[1]}name{match[3]}"
             sniffer = csv.Sniffer()
             sniffer.preferred = list(_SEPARATORS)
             separator = sniffer.sniff(sample, _SEPARATORS).delimiter if match[1] or match[3] else _NO_SEPARATOR
-            return _Header(index, separator, 0 < line.count(f"{separator} ") == line.count(separator))
+            is_spaced = 0 < line.count(f"{separator} ") == line.count(separator)
+            if any(_is_like(text, line, separator, is_spaced) for text in above):
+                break  # that is the header, and this a row in which a cell happens to be such a name
+            return _Header(index, separator, is_spaced)
     if not first:
         return None
     raise JaxoffError(
         f"{file.path} starts with {first[0][1][:80]!r}; expected a header with one of the columns {list(names)}. "
         "Name another with --column (column=)."
     )
+
+
+def _is_like(above: str, line: str, separator: str, is_spaced: bool) -> bool:
+    """Whether it has as many cells with text. The commas of a title are followed by spaces."""
+    cells, own = (next(csv.reader([text], delimiter=separator)) for text in (above, line))
+    is_prose = f"{separator} " in above and not is_spaced
+    return len(cells) == len(own) > 1 and all(map(str.strip, cells[1:])) and not is_prose
 
 
 def _parse(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
@@ -98,19 +110,21 @@ class _QuotingError(JaxoffError):
 
 def _is_quoted(file: TextFile, header: _Header) -> bool:
     """Many such files quote nothing. A cell that starts with a quotation mark would then swallow the rows after it."""
-    separator = header.separator
+    separator, doubtful = header.separator, None
     try:
         rows = _parse(file, header, quoted=True)
         width = len(next(rows)[1])
         for number, cells in rows:
-            counts = [line.count(separator) + 1 for line in separator.join(cells).split("\n") if line.strip()]
-            if width > 1 and counts.count(width) > 1:
-                if set(counts) == {width}:
-                    return False
-                raise JaxoffError(
-                    f"{file.path}, line {number}, opens a quotation that holds what look like rows of the table. "
-                    "It could be one cell or several rows: save the data as JSON Lines."
-                )
+            lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+            full = sum(line.count(separator) + 1 == width and not line[0].isspace() for line in lines)
+            doubtful = doubtful or (number if full > max(len(lines) / 2, 1) else None)
     except _QuotingError:
         return False
+    opens = f"{file.path}, line {doubtful}, opens a quotation that"
+    if doubtful and width > 1:
+        raise JaxoffError(
+            f"{opens} holds what look like rows. It could be one cell or several rows: save the data as JSON Lines."
+        )
+    if doubtful and ".tsv" in file.path.name.lower():
+        warnings.warn(f"{opens} ends on a later line. All between is read as one text.", JaxoffWarning, stacklevel=1)
     return True

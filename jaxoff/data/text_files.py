@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -73,7 +74,9 @@ class TextFile:
         with open_bytes(self.path) as file:
             parts = iter(partial(file.read, _SAMPLE_BYTES), b"")
             sample = next((part for part in parts if not part.isascii() or b"\0" in part), b"")
-        ends = (end for end in range(len(sample), 0, -4) if sample[end - 1] < ord("<"))
+        # At a multiple of 4 bytes: after an ASCII sign, or where there is none, before the start of a UTF-8 character.
+        places = range(len(sample) - 4, 0, -4)
+        ends = chain((at for at in places if sample[at - 1] < ord("<")), (at for at in places if sample[at] >= 0xC0))
         return sample[: next(ends, None)] if len(sample) == _SAMPLE_BYTES else sample
 
     def _damaged_error(self, encoding: str) -> JaxoffError:

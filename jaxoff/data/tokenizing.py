@@ -4,15 +4,16 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.data.chats import with_parsed_arguments
 from jaxoff.data.inputs import check_token_ids
-from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, Record, Text, Tokens, shorten
+from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, Record, Text, Tokens, shorten, token_ids
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, Ids
@@ -92,10 +93,14 @@ class Encoder:
         options = {key: value for key, value in chat.options.items() if key not in reserved}
         renamed = {} if "developer" in str(template) else {"developer": "system"}  # OpenAI's newer name for it
         messages = [{**each, "role": renamed.get(each.get("role", ""), each.get("role"))} for each in chat.messages]
+        render = partial(
+            tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=chat.awaits_answer, **options
+        )
         try:
-            text = tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=chat.awaits_answer, **options
-            )
+            try:
+                text = render(list(map(with_parsed_arguments, messages)))
+            except TypeError:  # a few templates join the arguments to their own text, and so need the string
+                text = render(messages)
         except (TemplateError, TypeError, ValueError) as error:
             raise JaxoffError(f"{chat.where} has messages that the model's chat template refuses: {error}") from error
         return self.prompt(shorten(text))
@@ -128,7 +133,7 @@ class Encoder:
                     ids = np.array(self.chat(record), np.int32)
                     first = self._sequence(ids[:seq_len].copy())
                     yield first if self._prompt_apart else _cut_from(first, Example([], ids), seq_len)
-                case Tokens(labels=None):
+                case Tokens(labels=labels) if labels is None or not self._params.architecture.predicts_tokens:
                     ids = self._real_ids(record)
                     step = seq_len if cut_ids else max(len(ids), 1)
                     yield from (self._sequence(ids[start : start + step]) for start in range(0, len(ids), step))
@@ -165,7 +170,7 @@ class Encoder:
         return ids
 
     def _labelled_example(self, record: Tokens, limit: int) -> Example:
-        ids, labels = self._real_ids(record), np.asarray(record.labels)
+        ids, labels = self._real_ids(record), token_ids(record.labels, record.where)
         check_token_ids(labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'")
         if self._prompt_apart:
             target = labels[labels != IGNORED][:limit]

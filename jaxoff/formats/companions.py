@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxoff.formats.json_files import entries_of
-from jaxoff.models.assets import GENERATION_CONFIG, MODULES, TOKENIZER_FILES
+from jaxoff.models.assets import COMMON_TOKENIZER_FILES, GENERATION_CONFIG, MODULES, TOKENIZER_FILES
 
 CONFIG = "config.json"
 _SENTENCE_TRANSFORMERS = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
 FIXED_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, *_SENTENCE_TRANSFORMERS)
+COMMON_FILES = (*COMMON_TOKENIZER_FILES, GENERATION_CONFIG, *_SENTENCE_TRANSFORMERS[1:])  # no other program's
 
 
 def companion_patterns(folder: Path) -> list[str]:
@@ -26,7 +27,8 @@ def companion_patterns(folder: Path) -> list[str]:
 def _pooling_modules(folder: Path) -> list[dict[str, Any]]:
     """None if the list is damaged, which `Assets.check` reports."""
     try:
-        return [module for module in json.loads((folder / MODULES).read_bytes()) if isinstance(module, dict)]
+        modules = json.loads((folder / MODULES).read_bytes())
+        return [module for module in modules if isinstance(module, dict) and {"idx", "type"} <= module.keys()]
     except (OSError, ValueError, TypeError, RecursionError):
         return []
 

@@ -154,6 +154,11 @@ def params_from_tensors(
     stored_format = _stored_format(config)
     plain_config = _without_quantization(config)
     architecture = architecture_for(plain_config)
+    if architecture.classifier and not any(name.startswith(f"{architecture.classifier}.") for name in tensors):
+        message = f"{holder} has no {architecture.classifier}, which a {architecture.class_name} needs."
+        warnings.warn(f"{message} It is taken for a {architecture.torch_class}.", JaxoffWarning, stacklevel=1)
+        plain_config["architectures"] = [architecture.torch_class]
+        architecture = architecture_for(plain_config)
     tensors = without_repeats(architecture, architecture.stored_names(tensors))
     architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
     tensors = without_foreign(architecture, tensors, holder)

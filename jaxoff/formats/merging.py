@@ -7,6 +7,7 @@ a weight has a row for each output, as in PyTorch's Linear, and a table has a ro
 import math
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxoff.core import model_classes as classes
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import map_open_file, pieces, read_mapped
 from jaxoff.core.sizes import bytes_of, format_bytes
 from jaxoff.formats.dense import are_equal
@@ -100,7 +101,10 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
     architecture, table = architecture_for(config), base.embedding
     modules, parts = _parts_by_leaf(architecture, adapter)
     starts = {name: _flipped(name, leaf) for name, leaf in leaves.items()}
-    is_tied = base.tied and architecture.predicts_tokens
+    _warn_of_missing(architecture, adapter, parts)
+    # An adapter that was trained on a bare model knows of no head.
+    has_head = architecture.predicts_tokens and not (architecture.model_class and _is_bare(base, adapter))
+    is_tied = base.tied and has_head
     if is_tied:
         starts[HEAD] = starts[table]
         for name, other in ((table, HEAD), (HEAD, table)):
@@ -123,23 +127,47 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
             del changed[HEAD]
     if table in changed:
         config["vocab_size"] = changed[table].start.shape[0]
-    own_head = architecture.predicts_tokens and not is_tied
+    own_head = has_head and not is_tied
     return architecture_for(config | ({"tie_word_embeddings": False} if own_head else {}), own_head), changed
 
 
 def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
     """An adapter on a language model may make a classifier of it, or an embedding model."""
-    config = base.config | base.tying_config()
-    wanted = next((each for each in classes.CLASSIFIERS if each.peft_type == adapter.config.get("task_type")), None)
-    if wanted and wanted is not base.model_class:
+    config, task = base.config | base.tying_config(), adapter.config.get("task_type")
+    # Where there is no task, PEFT writes down the class that it wrapped.
+    wanted = classes.class_in({"architectures": [(adapter.config.get("auto_mapping") or {}).get("base_model_class")]})
+    wanted = next((each for each in classes.CLASSIFIERS if each.peft_type == task), wanted)
+    if task == classes.BARE.peft_type and base.model_class is None:
+        is_encoder = base.prompt_stages and not any(name.startswith("decoder.") for name in adapter.parts)
+        wanted = classes.ENCODER if is_encoder else classes.BARE if _is_bare(base, adapter) else None
+    if wanted:
         config["architectures"] = [base.name_of(wanted)]
-        if (saved := adapter.parts.get(f"{architecture_for(config).classifier}.weight")) is not None:
-            config = {key: value for key, value in config.items() if key not in ("id2label", "label2id", "num_labels")}
-            config["id2label"] = {str(index): f"LABEL_{index}" for index in range(len(saved))}
-    is_bare = not any(name.startswith(base.base_prefix) for name in adapter.parts)
-    if is_bare and base.model_class is None and adapter.config.get("task_type") == classes.BARE.peft_type:
-        config["architectures"] = [base.name_of(classes.BARE)]
+    architecture = architecture_for(config)
+    saved = adapter.parts.get(f"{architecture.classifier}.weight")
+    if saved is not None and len(saved) != architecture.shapes[f"{architecture.classifier}.kernel"][1]:
+        config = {key: value for key, value in config.items() if key not in ("id2label", "label2id", "num_labels")}
+        config["id2label"] = {str(index): f"LABEL_{index}" for index in range(len(saved))}
     return config
+
+
+def _is_bare(base: Architecture, adapter: Adapter) -> bool:
+    """Whether its names are those of the bare model."""
+    return not any(name.startswith((base.base_prefix, "lm_head.")) for name in adapter.parts)
+
+
+def _warn_of_missing(architecture: Architecture, adapter: Adapter, parts: Mapping[str, Any]) -> None:
+    """PEFT warns too, and leaves such layers as they are."""
+    if adapter.config.get("target_modules") in (None, "all-linear"):
+        return
+    prefix = architecture.base_prefix * _is_bare(architecture, adapter)
+    plain = (layer.removeprefix(prefix) for layer in architecture.layers if f"{layer}.kernel" not in parts)
+    if missing := list(filter(adapter.targets, plain)):
+        warnings.warn(
+            f"{adapter.name} has no weights for {len(missing)} layers that it targets, such as {missing[0]}. "
+            "Is this the base that it was trained on?",
+            JaxoffWarning,
+            stacklevel=1,
+        )
 
 
 def _parts_by_leaf(architecture: Architecture, adapter: Adapter) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:

@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class Adapter:
     name: str
     config: Mapping[str, Any]  # checked
     tensors: Mapping[str, np.ndarray]  # by PEFT's names
+    scalings: Mapping[str, float] = field(default_factory=dict)  # by module, of a model in memory, which may set them
 
     @classmethod
     def read(cls, source: Source) -> "Adapter":
@@ -65,7 +66,7 @@ class Adapter:
 
     def scaling(self, module: str) -> float:
         rank, alpha = self.rank(module), self._setting(module, "lora_alpha", "alpha_pattern")
-        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        return self.scalings.get(module, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank))
 
     def _setting(self, module: str, key: str, patterns: str) -> Any:
         own = self.config.get(patterns) or {}

@@ -1,25 +1,26 @@
 """What an export says about itself to programs: `jaxoff.json`."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
 from jaxoff.formats.json_files import entries_of, read_versioned, write_json
-from jaxoff.models.assets import LICENCE_FILES, find_files
+from jaxoff.models.assets import LICENCE_FILES
 from jaxoff.models.params import Params
 
 RECORD = "jaxoff.json"
 RECORD_VERSION = 1
 CARD = "README.md"
-DOCUMENTS = (CARD, *LICENCE_FILES)  # a user may have files of these names, or edit ours
+DOCUMENTS = (CARD, *LICENCE_FILES)
 
 
 def write_record(folder: Path, params: Params, format_name: str) -> None:
-    """Once the folder has its documents."""
+    """Once the folder has its card and its assets. Their checksums later tell them from a user's own files."""
     report = None if params.report is None else params.report.to_json()
     record = {"version": RECORD_VERSION, "format": format_name, "source": params.assets.name, "report": report}
-    write_json(folder / RECORD, record | {"documents": _document_digests(folder)})
+    write_json(folder / RECORD, record | {"files": _digests(folder, [CARD, *params.assets.files])})
 
 
 def read_record(folder: Path) -> tuple[str | None, Report | None]:
@@ -35,13 +36,15 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
         raise JaxoffError(f"{path} is damaged ({error}). The model loads without it: remove it.") from error
 
 
-def recorded_documents(folder: Path) -> list[Path] | None:
-    """Those that are still as an export wrote them. None if there is no record of them."""
-    recorded = entries_of(folder / RECORD).get("documents")
+def recorded_files(folder: Path) -> list[Path] | None:
+    """The card and the assets that are still as an export wrote them. None if there is no record of them."""
+    recorded = entries_of(folder / RECORD).get("files")
     if not isinstance(recorded, dict):
         return None
-    return [folder / name for name, digest in _document_digests(folder).items() if recorded.get(name) == digest]
+    inside = (name for name in recorded if not name.startswith("/") and ".." not in Path(name).parts)
+    return [folder / name for name, digest in _digests(folder, inside).items() if recorded[name] == digest]
 
 
-def _document_digests(folder: Path) -> dict[str, str]:
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in find_files(folder, DOCUMENTS)}
+def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    present = (name for name in names if (folder / name).is_file())
+    return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}

@@ -8,11 +8,11 @@ from itertools import count
 from pathlib import Path
 
 from jaxoff.core.errors import JaxoffWarning
-from jaxoff.formats.companions import CONFIG, companion_patterns
+from jaxoff.formats.companions import COMMON_FILES, CONFIG, companion_patterns
 from jaxoff.formats.flax import FLAX_WEIGHTS
 from jaxoff.formats.gguf.writer import GGUF_WEIGHTS, MODELFILE
 from jaxoff.formats.json_files import entries_of
-from jaxoff.formats.record import DOCUMENTS, RECORD, recorded_documents
+from jaxoff.formats.record import DOCUMENTS, RECORD, recorded_files
 from jaxoff.formats.source import (
     ADAPTER_CONFIG,
     ADAPTER_PICKLE,
@@ -27,17 +27,17 @@ from jaxoff.models.assets import find_files
 _WEIGHTS = (
     *(SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS, ADAPTER_PICKLE, FLAX_WEIGHTS, GGUF_WEIGHTS),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin", "tf_model.h5", "rust_model.ot"),
-    "consolidated*.safetensors",
+    *("consolidated.safetensors", "consolidated-*-of-*.safetensors"),
 )
-# What a loader would take for part of the new model, if the old one left it behind.
-_LOADED = (MODELFILE, *_WEIGHTS, "quantize_config.json", "quantization_config.json")
+# Beside a model, files of these names are certain to be its own.
+_SETTINGS = (CONFIG, ADAPTER_CONFIG, MODELFILE, "quantize_config.json", "quantization_config.json", *COMMON_FILES)
 # What `save` puts into a checkpoint's folder of weights, by Orbax or by itself.
 _SAVED = ("_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint", "state", "shards.safetensors")
 
 
 def paths_at_risk(folder: Path) -> list[Path]:
     """All that a new model may remove, rename or replace."""
-    return _stale_paths(folder) + _find_paths(folder, RECORD, *DOCUMENTS)
+    return _stale_paths(folder) + _find_paths(folder, RECORD, *DOCUMENTS) + (recorded_files(folder) or [])
 
 
 def replace_model(staging: Path, folder: Path) -> None:
@@ -70,8 +70,13 @@ def replace_model(staging: Path, folder: Path) -> None:
 
 
 def _stale_paths(folder: Path) -> list[Path]:
+    """What a loader would take for part of the new model, if it stayed. The config is the first to go."""
+    return _certain_paths(folder) + _find_paths(folder, *companion_patterns(folder))
+
+
+def _certain_paths(folder: Path) -> list[Path]:
     saved = (CHECKPOINT, *(f"{CHECKPOINT_WEIGHTS}/{name}" for name in _SAVED)) if holds_checkpoint(folder) else ()
-    return _find_paths(folder, CONFIG, ADAPTER_CONFIG, *_LOADED, *companion_patterns(folder), *saved)
+    return _find_paths(folder, *_SETTINGS, *_WEIGHTS, *saved)
 
 
 def _sort_out(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -82,9 +87,9 @@ def _sort_out(folder: Path) -> tuple[list[Path], list[Path]]:
     has_config = "model_type" in entries_of(folder / CONFIG)
     if not (has_config or holds_checkpoint(folder) or _find_paths(folder, RECORD, *_WEIGHTS)):
         return [], []
-    documents = recorded_documents(folder)
-    unclaimed = find_files(folder, DOCUMENTS) if documents is None else []
-    paths = (*_stale_paths(folder), *(documents or ()), *_find_paths(folder, RECORD))
+    recorded = recorded_files(folder)
+    unclaimed = find_files(folder, DOCUMENTS) if recorded is None else []
+    paths = (*_certain_paths(folder), *(recorded or ()), *_find_paths(folder, RECORD))
     own = (path for path in paths if not path.is_dir() or path.parent.name == CHECKPOINT_WEIGHTS)
     return [path for path in own if has_config or path != folder / CONFIG], unclaimed
 

@@ -20,7 +20,7 @@ from jaxoff.formats.gguf.writer import GGUF_WEIGHTS
 from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.record import DOCUMENTS, RECORD
 from jaxoff.formats.tensor_files import INDEX, SINGLE, check_file, map_tensors, read_shards, shard_contents
-from jaxoff.models.assets import LICENCE_FILES, Assets, read_files
+from jaxoff.models.assets import LICENCE_FILES, Assets, read_files, without_spare_pointers
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
     "adapter_config.json",
@@ -100,7 +100,7 @@ class Source:
     def assets(self) -> Assets:
         config = self.config() if (self.folder / CONFIG).is_file() else {}
         hints = {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
-        files = read_files(self.folder, (*companion_patterns(self.folder), *LICENCE_FILES))
+        files = without_spare_pointers(read_files(self.folder, (*companion_patterns(self.folder), *LICENCE_FILES)))
         return Assets(files, self.name, (self.folder.resolve(),), read_licence(self.folder), hints)
 
     def tensors(self, repeated: Collection[str] = (), at_once: bool = False) -> dict[str, np.ndarray]:

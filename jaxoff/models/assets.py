@@ -11,24 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import check_is_not_pointer
+from jaxoff.core.filemap import check_is_not_pointer, is_pointer
 
 GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"  # of sentence-transformers: what follows the model, such as its pooling
-_VOCABULARIES = (
-    *("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "vocab.json", "vocab.txt"),
-    *("tokenizer.model*", "spiece.model", "sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken"),
+_COMMON_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
+_RARE_VOCABULARIES = (
+    *("tokenizer.[0-9]*.[0-9]*.json", "tokenizer.model.v[0-9]", "vocab.txt"),
+    *("sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken"),
 )
-TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
+_VOCABULARIES = (*_COMMON_VOCABULARIES, *_RARE_VOCABULARIES)
+COMMON_TOKENIZER_FILES = (
+    *_COMMON_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+TOKENIZER_FILES = (*COMMON_TOKENIZER_FILES, *_RARE_VOCABULARIES)
 LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
 
 
@@ -129,6 +127,13 @@ def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in find_files(folder, patterns)}
     except OSError as error:
         raise JaxoffError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+
+def without_spare_pointers(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Beside a tokenizer.json no other vocabulary is read, and a clone without Git LFS often has only its pointer."""
+    pointers = {name for name, data in files.items() if is_pointer(data) and matches(name, _VOCABULARIES)}
+    is_spare = "tokenizer.json" in files.keys() - pointers
+    return {name: data for name, data in files.items() if not (is_spare and name in pointers)}
 
 
 def _has_vocabulary(files: Iterable[str]) -> bool:

@@ -91,6 +91,22 @@ ROWS = {
         WITH_TOOLS,
     ),
     "sharegpt preferences": ({"conversations": sharegpt(human="Hi"), "chosen": sharegpt(gpt="Yes")[0]}, PLAIN),
+    "sharegpt thought": (
+        {"conversations": sharegpt(human="Hi", function_call=f"<think>So</think>\n{json.dumps(CALL)}")},
+        ([*USER, CALLING | {"content": "<think>So</think>"}], {}),
+    ),
+    "orca preferences": (
+        {"system": "Be kind", "question": "Hi", "chosen": "Yes", "rejected": "No"},
+        (SYSTEM + PLAIN[0], {}),
+    ),
+    "a prompt with an input": (
+        {"prompt": "Say", "input": "it", "output": "No"},
+        (chat(user="Say\nit", assistant="No"), {}),
+    ),
+    "plain text under other names": (
+        {"messages": USER, "tools": "none", "documents": "a.pdf", "image": "a.png"},
+        (USER, {}),
+    ),
     "alpaca": ({"instruction": "Hi", "input": "", "output": "Yes"}, PLAIN),
     "alpaca with all": (
         {"instruction": "Say", "input": "it", "output": "No", "system": "Be kind", "history": [["Hi", "Yes"]]},
@@ -132,6 +148,19 @@ def test_pairs_of_text(model, folder_of):
     assert rows_of(t5, [{"instruction": "Say", "input": "it", "output": "No"}]) == [t5.tokenizer.encode("Say\nit")]
 
 
+def test_a_table_of_mixed_rows(model):
+    rows = [{"text": "plain"}, {"prompt": "Q", "completion": '{"role": "a", "content": "b"}'}, {"messages": USER}]
+    expected = rows_of(model, ["plain", tuple(rows[1].values()), USER], seq_len=64)
+    for data in (pandas.DataFrame(rows), pandas.DataFrame(rows, index=[3, 4, 5]).to_dict("series")):
+        assert rows_of(model, data, seq_len=64) == expected
+
+
+def test_a_template_that_needs_its_arguments_as_a_string(llama):
+    llama.tokenizer.chat_template = "{{ 'f' + messages[0].tool_calls[0].function.arguments }}"
+    row = {"messages": [{"role": "assistant", "tool_calls": [{"function": CALL_AS_TEXT}]}]}
+    assert rows_of(llama, [row]) == rows_of(llama, ['f{"x": 1}'])
+
+
 def test_labels_with_gaps_give_transformers_loss(llama):
     ids, counted = TOKENS[:2], np.isin(np.arange(24), [3, 4, 5, 11, 12, 20])
     labels = np.where(counted, ids, -100)
@@ -166,7 +195,9 @@ def test_column_says_what_to_read(tmp_path, llama, folder_of, run):
     [
         ({"messages": chat(judge="Hi")}, "chat template refuses: no such role"),
         ({"messages": chat(user=[{"type": "image_url", "image_url": {}}])}, "type 'image_url'"),
-        ({"messages": USER, "images": ["a.png"]}, "has images"),
+        ({"messages": chat(user="<image>"), "images": ["a.png"]}, "a place for its image"),
+        ({"prompt": "a", "solution": "b"}, "--column"),
+        ({"input_ids": [5, 6], "labels": [[5], [6, 7]]}, "differ in length"),
         ({"messages": chat(user=5)}, "int as a message's content"),
         ({"messages": USER, "tools": "[{"}, "where a list was expected"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "history"),

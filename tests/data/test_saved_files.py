@@ -23,7 +23,9 @@ TWO = ["One, two", "Three"]
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\n3\tshut"\n', ['"Open', "middle", 'shut"']),
+        ("a.tsv", 'id\ttext\n1\t"Open\n2\tshut"\n3\t"So," he said\n', ['"Open', 'shut"', '"So," he said']),
+        ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
+        ("a.csv", 'prompt,completion\nab,"[{""value"": 3}]"\n', [("ab", '[{"value": 3}]')]),
         ("a.tsv", 'id\ttext\n1\t"Two\nlines"\n', ["Two\nlines"]),
         ("a.tsv", "name, first, last\ttext\na, b\tOne, two\nc\tThree\n", TWO),
         ("a.csv", "id;text;price, net, in EUR\n1;One, two;3\n2;Three;4\n", TWO),
@@ -64,6 +66,10 @@ def test_pandas_json(tmp_path, llama, orient):
         ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\nand\n3\tshut"\n', "line 2, opens a quotation"),
         ("a.csv", "id,text\n1,a\n2,One, two\n", "line 3, has 3 cells"),
         ("a.csv", 'id,text\n1,"Open\n2,b\n', "line 2, is not a row"),
+        ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\n3\tshut"\n', "line 2, opens a quotation"),
+        ("a.csv", "id,content,type\n1,A review,text\n2,Other,code\n", "starts with 'id,content,type'"),
+        ("a.csv", "text,source,target\nBest film on imdb since 2001,imdb,1\n", "--column text"),
+        ("a.json", '{"data": [[1.5]], "columns": 5}', "float64 values"),
         ("a.csv", "id,body\n1,a\n", "starts with 'id,body'.*--column"),
         ("a.csv", "text,Text\nab,cd\n", "two columns named 'text'"),
         ("a.csv", "input_ids\n[5 6 7]\n", "line 2.*NumPy array was printed"),
@@ -91,6 +97,17 @@ def test_random_texts_in_every_encoding(tmp_path, monkeypatch):
         text = "plain " * generator.choice([0, 300]) + "".join(generator.choices(words, k=generator.choice([9, 500])))
         path.write_bytes(text.encode(encoding))
         assert "".join(text_files.TextFile(path, Limits()).lines()) == text, encoding
+
+
+def test_one_column_of_a_tsv_file_may_be_quoted_and_says_so(tmp_path, llama):
+    (tmp_path / "a.tsv").write_text('text\n"Open\nshut"\n')
+    with pytest.warns(jaxoff.JaxoffWarning, match="line 2, opens a quotation"):
+        assert rows_of(llama, tmp_path / "a.tsv") == rows_of(llama, ["Open\nshut"])
+
+
+def test_a_long_text_without_any_ascii_sign(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "a" + "中" * 300_000, encoding="utf-8")
+    assert list(text_files.TextFile(tmp_path / "a.txt", Limits()).lines()) == [text]
 
 
 def test_damage_after_the_sample_is_named(tmp_path, llama):

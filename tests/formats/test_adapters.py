@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import peft
+import peft.helpers
 import pytest
 import torch
 import transformers
@@ -32,7 +33,7 @@ from tests.tiny import (
     torch_logits,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error::jaxoff.JaxoffWarning")
 TIED = {"tie_word_embeddings": True}
 
 
@@ -139,6 +140,24 @@ def test_a_classifier_that_was_trained_on_a_language_model(tmp_path, folder_of):
     assert_same_logits(params, transformers.AutoModelForSequenceClassification.from_pretrained(out))
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "settings"),
+    [
+        ("t5", "T5EncoderModel", {"task_type": "FEATURE_EXTRACTION"}),
+        ("llama", "LlamaModel", {}),
+        ("llama", "LlamaForSequenceClassification", {"modules_to_save": ["score"]}),
+        ("gpt2", "GPT2Model", {"task_type": "FEATURE_EXTRACTION", "target_modules": ["wte"]}),
+    ],
+)
+def test_an_adapter_gives_the_class_that_it_was_trained_on(tmp_path, folder_of, family, name, settings):
+    model = tuned(getattr(transformers, name).from_pretrained(folder_of(family)), **settings)
+    model.save_pretrained(tmp_path / "adapter")
+    out, ids = jaxoff.export(jaxoff.load(tmp_path / "adapter"), tmp_path / "out"), torch.tensor(TOKENS[:2])
+    assert json.loads((out / "config.json").read_text())["architectures"] == [name]
+    with torch.no_grad():
+        assert relative_error(getattr(transformers, name).from_pretrained(out)(ids)[0], model(input_ids=ids)[0]) < 1e-4
+
+
 def test_an_update_below_the_step_of_a_bf16_base_is_kept(tmp_path):
     tiny_model("llama").bfloat16().save_pretrained(tmp_path / "base")
     model = tuned(auto_class("llama").from_pretrained(tmp_path / "base", dtype=torch.float32), lora_alpha=0.05)
@@ -160,6 +179,8 @@ def test_from_torch_follows_the_state_of_the_module(folder_of, adapter, llama):
     expected = torch_logits(model, **inputs_for("llama"))
     with model.disable_adapter():
         assert_same_leaves(from_torch(model), llama)
+    with peft.helpers.rescale_adapter_scale(model, 0.5):
+        assert_same_logits(from_torch(model), model)
     model.merge_adapter()
     assert relative_error(jaxoff.apply(from_torch(model), **inputs_for("llama")), expected) < 1e-4
     assert_same_logits(from_torch(plain := model.merge_and_unload()), plain)
@@ -196,6 +217,9 @@ def test_tensors_that_do_not_fit(tmp_path, folder_of, adapter):
     for base, message in (({"num_hidden_layers": 1}, "has no place"), ({"intermediate_size": 32}, "trained on")):
         with pytest.raises(JaxoffError, match=message):
             jaxoff.load(save_tiny(tmp_path / message, "llama", **base), adapter=adapter)
+    edit_json(adapter / "adapter_config.json", target_modules=".*_proj")
+    with pytest.warns(jaxoff.JaxoffWarning, match="no weights for 7 layers that it targets, such as model.layers.2"):
+        jaxoff.load(save_tiny(tmp_path / "deeper", "llama", num_hidden_layers=3), adapter=adapter)
     weights = adapter / "adapter_model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
     for kept, message in (({}, "holds no tensors"), (dict(list(tensors.items())[1:]), "call for")):

@@ -89,6 +89,15 @@ def test_tensors_that_transformers_passes_over(copy_of, llama):
         jaxoff.load(folder)
 
 
+def test_what_the_folder_says_wrongly_and_transformers_never_needs(tmp_path, copy_of, llama):
+    edit_json((folder := copy_of("llama")) / "config.json", architectures=["LlamaForSequenceClassification"])
+    (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.warns(JaxoffWarning, match="has no score.*taken for a LlamaForCausalLM"):
+        out = jaxoff.export(jaxoff.load(folder), tmp_path / "out")
+    assert_same_logits(llama, auto_class("llama").from_pretrained(out))
+    assert not (out / "tokenizer.model").exists()
+
+
 def test_an_index_may_name_the_tied_copies(tmp_path, folder_of):
     tiny_model("t5").save_pretrained(tmp_path, max_shard_size="100KB")
     index = tmp_path / "model.safetensors.index.json"

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -196,18 +195,24 @@ def test_the_special_tokens_and_templates_are_those_of_llama_cpps_converter(tmp_
 def test_llama_cpp_generates_beside_an_appended_eos_and_stops_at_each_stop_token(tmp_path):
     tokenizer = appending_eos(trained_tokenizer("gpt-2"))
 
-    def completion(name, eos_token_id):
-        params = from_torch(tiny_model("llama", vocab_size=VOCABULARY, eos_token_id=eos_token_id), tokenizer)
-        command = ["llama-completion", "-m", as_gguf(params, tmp_path / name), "-p", TEXT, "-n", "3", "--temp", "0"]
-        return params, subprocess.run(
-            [*command, "-t", "1", "--no-display-prompt"], check=True, capture_output=True
-        ).stdout
+    prompt = tokenizer.encode(TEXT)[:-1]
 
-    params, unstopped = completion("one", 1)
-    first = int(jaxoff.generate(params, tokenizer.encode(TEXT)[:-1], max_new_tokens=1)[0])
-    assert b"[end of text]" not in unstopped
-    for name, stops in (("two", [1, first]), ("three", [1, 9, first])):
-        assert b"[end of text]" in completion(name, stops)[1]
+    def model_with(stops):
+        return from_torch(tiny_model("llama", vocab_size=VOCABULARY, eos_token_id=stops), tokenizer)
+
+    def tokens_after_prompt(stops):
+        """From its session file, since what it prints is sometimes lost as it ends."""
+        file = as_gguf(model_with(stops), folder := tmp_path / str(len(stops)))
+        options = ["-n", "4", "--temp", "0", "-t", "1", "--prompt-cache", folder / "session", "--prompt-cache-all"]
+        subprocess.run(["llama-completion", "-m", file, "-p", TEXT, *options], check=True, capture_output=True)
+        _, _, count, *words = np.fromfile(folder / "session", np.int32, 100).tolist()
+        assert words[: len(prompt)] == prompt
+        return words[len(prompt) : count]
+
+    first, second, _ = tokens_after_prompt([1])  # the last token is never read
+    assert first != second
+    assert tokens_after_prompt([1, second]) == [first]
+    assert tokens_after_prompt([1, 9, first]) == []
 
 
 @pytest.mark.slow
@@ -218,7 +223,10 @@ def test_llama_cpp_gives_an_embedding_models_vector(tmp_path, is_causal):
     model.save_pretrained(source := tmp_path / "source")
     appending_eos(tokenizer := trained_tokenizer("qwen2")).save_pretrained(source)
     add_pooling(source)
-    command = ["llama-embedding", "-m", as_gguf(jaxoff.load(source), tmp_path / "out"), "-p", "the Work", "-t", "1"]
-    printed = subprocess.run([*command, "--embd-output-format", "array"], check=True, capture_output=True).stdout
+    command = ["llama-debug", "-m", as_gguf(jaxoff.load(source), tmp_path / "out"), "-p", "the Work", "-t", "1"]
+    subprocess.run(
+        [*command, "--embedding", "--save-logits", "--logits-output-dir", tmp_path], check=True, capture_output=True
+    )
     expected = model(torch.tensor([tokenizer.encode("the Work")]))[0][0, -1].detach().numpy()
-    assert relative_error(json.loads(printed)[0], expected / np.linalg.norm(expected)) < 0.05
+    vector = np.fromfile(tmp_path / "llamacpp-model-embeddings.bin", np.float32)
+    assert relative_error(vector, expected / np.linalg.norm(expected)) < 0.05

@@ -58,6 +58,21 @@ def test_overwrite_spares_the_users_documents_and_removes_the_old_models(tmp_pat
     assert [(out / name).read_text() for name in names] == ["the model's", "mine", "mine too", "my card"]
 
 
+@pytest.mark.filterwarnings("ignore:.*no part of a model")
+@pytest.mark.parametrize("has_model", [True, False])
+def test_overwrite_loses_no_file_whose_name_is_only_like_a_models(tmp_path, llama, has_model):
+    if has_model:
+        jaxoff.export(llama, tmp_path)
+    names = ("vocab.txt", "tokenizer.model.bak", "my.tiktoken", "consolidated_notes.safetensors", "src/train.py")
+    own = {name: f"my {name}" for name in names} | {"modules.json": '[{"name": "my code", "path": "src"}]'}
+    (tmp_path / "src").mkdir()
+    for name, text in own.items():
+        (tmp_path / name).write_text(text)
+    jaxoff.export(llama, tmp_path, overwrite=True)
+    assert {text.encode() for text in own.values()} <= {path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert (tmp_path / "src" / "train.py").exists()
+
+
 def test_overwrite_leaves_nothing_of_another_programs_model(tmp_path, llama):
     (model := tiny_model("gpt2")).config.save_pretrained(out := tmp_path / "out")
     torch.save(model.state_dict(), out / "pytorch_model.bin")

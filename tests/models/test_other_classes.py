@@ -11,6 +11,7 @@ import transformers
 import jaxoff
 import jaxoff_torch
 from jaxoff import JaxoffError
+from tests.data.samples import rows_of
 from tests.tiny import (
     EOS,
     TOKENS,
@@ -143,12 +144,12 @@ def test_an_embedding_model_keeps_its_class_and_its_pooling(tmp_path, named):
 
 
 def test_an_encoder_is_calibrated_on_whole_texts_with_their_eos(tmp_path):
-    from tests.data.samples import rows_of
-
     saved(tmp_path, "t5", "T5EncoderModel")
     params = jaxoff.load(tmp_path)
     assert rows_of(params, ["abcde"]) == [params.tokenizer.encode("abcde")]
     assert rows_of(params, ["abcde"])[0][-1] == EOS
+    for labels in ([0.0, 1.0], [-100, 1, -100]):  # a classifier's, which are no tokens
+        assert rows_of(params, [{"input_ids": [5, 6, 7], "labels": labels}]) == [[5, 6, 7]]
 
 
 @pytest.mark.parametrize(
