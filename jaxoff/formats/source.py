@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -169,8 +170,11 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str], may_la
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2, "leave": False})
 
+    snapshot = None
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns), tqdm_class=PatientBar))
+        snapshot = _snapshot_of_config(hub_id, revision)
+        commit = snapshot.name if snapshot else revision
+        return Path(snapshot_download(hub_id, revision=commit, allow_patterns=list(patterns), tqdm_class=PatientBar))
     except errors.GatedRepoError as error:
         raise JaxoffError(f"{hub_id} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
     except errors.RevisionNotFoundError as error:
@@ -181,14 +185,24 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str], may_la
             "for a private model, run `hf auth login`."
         ) from error
     except (errors.HfHubHTTPError, OSError) as error:
-        if may_lack and (cached := getattr(error, "snapshot_path", None)):
+        if may_lack and snapshot and isinstance(error, errors.LocalEntryNotFoundError):
             message = f"The Hub cannot be reached, and the cache lacks some of the small files of {hub_id}."
             warnings.warn(f"{message} An export will lack them too, perhaps the licence.", JaxoffWarning, stacklevel=1)
-            return Path(cached)
+            return snapshot
         raise JaxoffError(
             f"{hub_id!r} is not a folder, and could not be fetched from the Hub. Check the spelling, your "
             f"access and the connection. ({str(error).strip().splitlines()[0]})"
         ) from error
+
+
+def _snapshot_of_config(hub_id: str, revision: str | None) -> Path | None:
+    """Named by the commit that files really come from. Asked about the repository, a mirror may name one it lacks."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for name in (CONFIG, ADAPTER_CONFIG):
+        with suppress(errors.EntryNotFoundError):
+            return Path(hf_hub_download(hub_id, name, revision=revision)).parent
+    return None
 
 
 def _read_pickle(path: Path) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -154,6 +155,20 @@ def test_a_cache_that_another_client_filled_is_enough_offline(tmp_path, monkeypa
     (snapshot / "model.safetensors").unlink()
     with pytest.warns(JaxoffWarning), pytest.raises(JaxoffError, match="could not be fetched"):
         jaxoff.load("owner/model")
+
+
+def test_a_mirror_that_lists_only_the_commit_whose_files_it_serves(tmp_path, monkeypatch, folder_of, llama):
+    snapshot = shutil.copytree(folder_of("llama"), tmp_path / ("a" * 40))
+
+    def list_and_fetch(hub_id, revision, **_):
+        if revision != snapshot.name:
+            raise huggingface_hub.errors.LocalEntryNotFoundError("404 for the tree of another commit")
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda hub_id, name, revision: snapshot / name)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", list_and_fetch)
+    with warnings.catch_warnings(action="error", category=JaxoffWarning):
+        assert_same_leaves(jaxoff.load("owner/model"), llama)
 
 
 def test_a_nan_weight_is_refused_by_its_name(tmp_path, copy_of, llama, run):
