@@ -1,5 +1,6 @@
 """The work really is shared: what each device holds, and what the compiled programs exchange."""
 
+import os
 import re
 from collections import Counter
 
@@ -54,11 +55,14 @@ def chain_of(params, tier, parallel):
     return Run(params).replace(placement=Placement(tier, "device", 1, False, parallel)).chain(params)
 
 
-def compiled_blocks(params, parallel):
+def compiled_blocks(params, parallel, compiler_options=None):
     flow = params.architecture.task.first_flow(inputs_for(params.config["model_type"]))
     for visit in chain_of(params, "disk", parallel):
         if visit.stage.blueprint.is_block:
-            yield visit, run_stage.lower(visit.blueprint, *visit.prepare_inputs(flow)).compile().as_text()
+            yield (
+                visit,
+                run_stage.lower(visit.blueprint, *visit.prepare_inputs(flow)).compile(compiler_options).as_text(),
+            )
         flow = visit(flow)
 
 
@@ -74,7 +78,9 @@ def test_a_block_has_one_all_reduce_a_sublayer_and_a_quarter_of_its_weights_a_de
 
 
 def test_xla_fuses_the_norms(llama):
-    _, program = next(compiled_blocks(llama, Parallel(tensor=2)))
+    emitters = "xla_cpu_use_fusion_emitters"  # users have them, and CI turns them off to compile sooner
+    options = {emitters: True} if emitters in os.environ.get("XLA_FLAGS", "") else None
+    _, program = next(compiled_blocks(llama, Parallel(tensor=2), options))
     entry = program[program.index("ENTRY") :]
     assert program.count(" rsqrt(") >= 2
     assert not re.search(r" (rsqrt|multiply)\(", entry)
