@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -170,11 +171,18 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str], may_la
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2, "leave": False})
 
-    snapshot = None
+    fetch = partial(snapshot_download, hub_id, allow_patterns=list(patterns), tqdm_class=PatientBar)
     try:
-        snapshot = _snapshot_of_config(hub_id, revision)
-        commit = snapshot.name if snapshot else revision
-        return Path(snapshot_download(hub_id, revision=commit, allow_patterns=list(patterns), tqdm_class=PatientBar))
+        try:
+            return Path(fetch(revision=revision))
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror may name a commit that it cannot list, while it serves the files of another.
+            is_unlisted = (
+                isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404
+            )
+            if not is_unlisted or not (commit := _served_commit(hub_id, revision)):
+                raise
+            return Path(fetch(revision=commit))
     except errors.GatedRepoError as error:
         raise JaxoffError(f"{hub_id} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
     except errors.RevisionNotFoundError as error:
@@ -185,23 +193,25 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str], may_la
             "for a private model, run `hf auth login`."
         ) from error
     except (errors.HfHubHTTPError, OSError) as error:
-        if may_lack and snapshot and isinstance(error, errors.LocalEntryNotFoundError):
+        if may_lack and (cached := getattr(error, "snapshot_path", None)):
             message = f"The Hub cannot be reached, and the cache lacks some of the small files of {hub_id}."
             warnings.warn(f"{message} An export will lack them too, perhaps the licence.", JaxoffWarning, stacklevel=1)
-            return snapshot
+            return Path(cached)
         raise JaxoffError(
             f"{hub_id!r} is not a folder, and could not be fetched from the Hub. Check the spelling, your "
             f"access and the connection. ({str(error).strip().splitlines()[0]})"
         ) from error
 
 
-def _snapshot_of_config(hub_id: str, revision: str | None) -> Path | None:
-    """Named by the commit that files really come from. Asked about the repository, a mirror may name one it lacks."""
-    from huggingface_hub import errors, hf_hub_download
+def _served_commit(hub_id: str, revision: str | None) -> str | None:
+    from huggingface_hub import errors, hf_hub_download, list_repo_files
 
     for name in (CONFIG, ADAPTER_CONFIG):
         with suppress(errors.EntryNotFoundError):
-            return Path(hf_hub_download(hub_id, name, revision=revision)).parent
+            commit = Path(hf_hub_download(hub_id, name, revision=revision)).parent.name
+            # This must raise here: with no listing, the client would take the folder of this one file as whole.
+            list_repo_files(hub_id, revision=commit)
+            return commit
     return None
 
 

@@ -3,8 +3,8 @@
 import io
 import json
 import shutil
-import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -157,18 +157,35 @@ def test_a_cache_that_another_client_filled_is_enough_offline(tmp_path, monkeypa
         jaxoff.load("owner/model")
 
 
-def test_a_mirror_that_lists_only_the_commit_whose_files_it_serves(tmp_path, monkeypatch, folder_of, llama):
-    snapshot = shutil.copytree(folder_of("llama"), tmp_path / ("a" * 40))
+@pytest.mark.parametrize("statuses", [(404, 200), (404, 503), (503, 200)])
+def test_a_mirror_that_names_a_commit_which_it_cannot_list(tmp_path, monkeypatch, folder_of, llama, statuses):
+    """`statuses` answer the listings of the commit that it names, and of the one whose files it serves."""
+    from huggingface_hub import _snapshot_download, constants, hf_api
 
-    def list_and_fetch(hub_id, revision, **_):
-        if revision != snapshot.name:
-            raise huggingface_hub.errors.LocalEntryNotFoundError("404 for the tree of another commit")
-        return snapshot
+    named, served, files = "a" * 40, "b" * 40, folder_of("llama")
+    snapshot = tmp_path / "models--owner--model" / "snapshots" / served
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda hub_id, name, revision: snapshot / name)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", list_and_fetch)
-    with warnings.catch_warnings(action="error", category=JaxoffWarning):
-        assert_same_leaves(jaxoff.load("owner/model"), llama)
+    def list_tree(self, repo_id, *, revision, **_):
+        if (status := statuses[revision == served]) != 200:
+            response = SimpleNamespace(headers={}, request=None, status_code=status)
+            raise huggingface_hub.errors.HfHubHTTPError(str(status), response=response)
+        return [hf_api.RepoFile(path=path.name, size=path.stat().st_size, oid="0") for path in files.iterdir()]
+
+    def fetch(repo_id, filename, **_):
+        snapshot.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(files / filename, snapshot)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hf_api.HfApi, "repo_info", lambda *_, **__: SimpleNamespace(sha=named))
+    monkeypatch.setattr(hf_api.HfApi, "list_repo_tree", list_tree)
+    for module in (huggingface_hub, _snapshot_download):
+        monkeypatch.setattr(module, "hf_hub_download", fetch)
+    if 503 in statuses:
+        with pytest.raises(JaxoffError, match=r"could not be fetched.*503"):
+            jaxoff.load("owner/model")
+    else:
+        assert_same_leaves(loaded := jaxoff.load("owner/model"), llama)
+        assert loaded.tokenizer.encode("the Licensor") == llama.tokenizer.encode("the Licensor")
 
 
 def test_a_nan_weight_is_refused_by_its_name(tmp_path, copy_of, llama, run):

@@ -108,7 +108,7 @@ def test_hub_errors(monkeypatch, error, message):
     def fail(*_, **__):
         raise getattr(huggingface_hub.errors, error)("no", response=SimpleNamespace(headers={}, request=None))
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     assert_refused("some-owner/some-model", message)
 
 
