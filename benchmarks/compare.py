@@ -24,11 +24,13 @@ PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1")
 RUNS = {
     "jaxoff rtn": ("--method", "rtn"),
     "jaxoff solve": ("--method", "solve"),
+    "jaxoff solve float32": ("--method", "solve"),
     "jaxoff block_ap": (),
     "jaxoff efficientqat": ("--recipe", "efficientqat"),
     "gptq": (),
     "gptq damped": ("--damping", "0.1"),
     "auto-round": (),
+    "auto-round float32": ("--float32",),
     "auto-round compiled": ("--compile",),
 }
 
@@ -59,12 +61,13 @@ def command_for(run: str, bits: int, args: argparse.Namespace, scratch: Path) ->
     return [peer_python(args.peers), Path(__file__).with_name("peers.py"), tool, *shared, *RUNS[run]]
 
 
-def timed(command: list[Any], scratch: Path) -> dict[str, float]:
+def timed(command: list[Any], scratch: Path, in_float32: bool) -> dict[str, float]:
     """With empty caches for compiled code and for journals."""
     from huggingface_hub.constants import HF_HOME
 
     caches = {name: str(scratch / "cache") for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
-    return costs_of(command, os.environ | caches | {"HF_HOME": HF_HOME})
+    precision = {"JAX_DEFAULT_MATMUL_PRECISION": "float32"} if in_float32 else {}
+    return costs_of(command, os.environ | caches | precision | {"HF_HOME": HF_HOME})
 
 
 def open_model(source: Any) -> Any:
@@ -104,7 +107,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         np.save(scratch / "tokens.npy", tokens["calibration"])
-        costs = timed(command_for(run, bits, args, scratch), scratch)
+        costs = timed(command_for(run, bits, args, scratch), scratch, run.endswith("float32"))
         model, reference = open_model(scratch / "out"), open_model(args.model)
         check_on_grid(model, bits)
         states |= {
@@ -123,7 +126,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
     for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
         for result in (result for result in results if result["bits"] == bits):
             tool = result["run"].split()[0]
-            marker = "os^D"[[run for run in RUNS if run.startswith(tool)].index(result["run"])]
+            marker = "os^Dv"[[run for run in RUNS if run.startswith(tool)].index(result["run"])]
             point = result["cpu_seconds"], result["evaluation"]["damage"]
             handles[result["run"]] = axes.scatter(*point, color=colours[tool], marker=marker)
         axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="damage", xlim=(0, None), ylim=(0, None))

@@ -28,6 +28,7 @@ def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
         dataset=list(tokens.split(1)),
         device_map="cpu",
         enable_torch_compile=args.compile,
+        amp=not args.float32,
     )
     return quantizer.quantize()[0]
 
@@ -60,6 +61,7 @@ def main() -> None:
     parser.add_argument("--group-size", type=int, required=True)
     parser.add_argument("--damping", type=float, default=0.01)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--float32", action="store_true", help="as on a CPU without BF16; GPTQ always is")
     args = parser.parse_args()
     # Both leave the rounded values in each layer's `weight`, beside scales and hooks of their own.
     rounded = tools[args.tool](args, torch.tensor(np.load(args.data))).state_dict()

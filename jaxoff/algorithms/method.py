@@ -17,6 +17,7 @@ class BlockNeeds(NamedTuple):
     host: int
     flows: int  # that are stored for each training sample
     token_bytes: int  # that are stored beside them
+    moves: int  # of a sample's flow, into a store or out of one
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,15 @@ class Method:
     def needs(self, sizes: BlockSizes) -> BlockNeeds:
         rounding = sizes.packed + 2 * max(sizes.kernels) * FLOAT
         device = max(rounding, self.solves * solve.device_bytes(sizes), self.trains * block_ap.device_bytes(sizes))
+        training_moves = 2 * block_ap.epochs_of(self.training) * self.trains
         if not self.solves:
-            return BlockNeeds(device, 0, 3 * self.trains, 0)
+            return BlockNeeds(device, 0, 3 * self.trains, 0, 4 * self.trains + training_moves)
         # The rescaled kernels wait on the host. Stored are full precision before and after each sublayer, the
         # quantized stream before, within and after, and what a sublayer's last layers read.
-        inner = sizes.problems * sizes.widest * sizes.operand_bytes // sizes.tensor_shards
-        return BlockNeeds(device, sum(sizes.kernels) * FLOAT, 2 * sizes.sublayers + 1, inner)
+        inner = sizes.keeps_inner * sizes.problems * sizes.widest * sizes.operand_bytes // sizes.tensor_shards
+        # For each sublayer both streams are written once and read twice, and the quantized one is read once more.
+        moves = 6 * sizes.sublayers + 2 + training_moves
+        return BlockNeeds(device, sum(sizes.kernels) * FLOAT, 2 * sizes.sublayers + 1, inner, moves)
 
     def multiply_adds(self, blueprint: Blueprint, tokens: int, length: int) -> float:
         passes = 2 * (self.training.validation if self.name == "rtn" else 1)  # both streams advance

@@ -13,6 +13,7 @@ class BlockSizes(NamedTuple):
     problems: int  # the most that are posed together
     sublayers: int
     tensor_shards: int
+    keeps_inner: bool  # whether the solve stores what a sublayer's last layers read
     operand_bytes: int  # of one number in a matmul
     packed: int  # bytes of the quantized block
     forward: int  # bytes of a batch's activations in a forward pass

@@ -3,7 +3,9 @@
 The sublayers pose the problems. This sums their terms into the moments that `quant.solver` solves a layer from.
 """
 
+import math
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -17,9 +19,10 @@ from jaxoff.models.stage import Blueprint
 from jaxoff.quant.matmul import transposed_product
 from jaxoff.quant.solver import exact_matmul
 
-ANNEALING_STEPS = {"solve": 10, "block_ap": 24}  # by method
-PROBING_TOKENS = 10  # for each channel of the block
+ANNEALING_STEPS = {"solve": 7, "block_ap": 20}  # by method
+PROBING_TOKENS = 7  # for each channel of the block
 _MOST_GRADIENT = 4  # a token's squared gradient counts up to so many times the sample's mean
+_STRIP, _MOST_STRIPS = 384, 4
 
 
 class Moments(NamedTuple):
@@ -30,11 +33,26 @@ class Moments(NamedTuple):
 
 
 def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
-    """The terms are [parts, tokens, ...] and the total [parts, ...], so that devices meet only at the end."""
+    """The terms are [parts, tokens, ...] and the total [parts, ...], so that devices meet only at the end.
+
+    Only the upper triangle of H is right until `finish_moments`.
+    """
     # With the root on both sides, H is the Gram matrix of what was multiplied, whatever the matmul rounds to.
     root = jnp.sqrt(terms.token_weights.astype(jnp.float32))[..., None]
     x, y = terms.inputs * root, terms.target * root
-    return Moments(total.gram + transposed_product(x, x, compute), total.cross + transposed_product(x, y, compute))
+    gram, width = total.gram, x.shape[-1]
+    # Strips of rows, each from the diagonal on. Devices that share out the rows would have to exchange them.
+    strips = min(max(width // _STRIP, 1), _MOST_STRIPS) if jax.typeof(gram).sharding.mesh.size <= 1 else 1
+    for start, stop in pairwise(width * at // strips for at in range(strips + 1)):
+        strip = gram[:, start:stop, start:] + transposed_product(x[..., start:stop], x[..., start:], compute)
+        gram = jax.lax.dynamic_update_slice(gram, strip, (0, start, start))
+    return Moments(gram, total.cross + transposed_product(x, y, compute))
+
+
+@partial(jax.jit, donate_argnums=0)
+def finish_moments(total: Moments) -> Moments:
+    gram, cross = (parts.sum(axis=0) for parts in total)
+    return Moments(jnp.where(jnp.tri(len(gram), dtype=bool), gram.T, gram), cross)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -48,8 +66,7 @@ def probe_gradients(sublayer: Sublayer, flow: Flow, first_sample: jax.Array) -> 
     """By probed layer. Their Gram matrix is the Gauss-Newton matrix of the sublayer's output, in the layer's."""
     output, pull_back = jax.vjp(*sublayer.probe(flow))
     # Random signs stand for all directions at once. Each sample's depend only on its number.
-    keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(0)))(first_sample + jnp.arange(len(output)))
-    signs = jax.vmap(lambda key: jax.random.rademacher(key, output.shape[1:], jnp.float32))(keys)
+    signs = _random_signs(output.shape, first_sample.astype(jnp.uint32) * output[0].size)
 
     def cap(gradient: jax.Array) -> jax.Array:
         energy = (gradient.astype(jnp.float32) ** 2).sum(axis=-1, keepdims=True)
@@ -57,6 +74,19 @@ def probe_gradients(sublayer: Sublayer, flow: Flow, first_sample: jax.Array) -> 
         return gradient * jnp.sqrt(jnp.minimum(_MOST_GRADIENT * typical / (energy + 1e-30), 1))
 
     return jax.tree.map(cap, pull_back(signs * flow["mask"][..., None])[0])
+
+
+def _random_signs(shape: tuple[int, ...], first: jax.Array) -> jax.Array:
+    """A hash of each entry's number, by MurmurHash3's multipliers. `jax.random` would take a sixth of the probing."""
+    state = first + jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        state = (state ^ (state >> shift)) * jnp.uint32(multiplier)
+    return jnp.where(state >> 31, 1.0, -1.0)
+
+
+def keeps_inner(compute: Compute) -> bool:
+    """What a sublayer's last layers read is needed twice. An accelerator makes it again sooner than it could fetch it."""
+    return compute.on_cpu
 
 
 def device_bytes(sizes: BlockSizes) -> int:

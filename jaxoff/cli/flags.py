@@ -1,7 +1,6 @@
 """The command's flags for `Config`, made from its fields."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import Field, fields, is_dataclass, replace
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxoff.cli import cluster
+from jaxoff.core.cards import limit_pools
 from jaxoff.core.checks import check_choice, check_integer
 from jaxoff.core.config import SKIP, Config
 from jaxoff.core.errors import JaxoffError
@@ -40,11 +40,8 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
         @wraps(command)
         def run(**given: Any) -> Any:
             values = {name: value for name in flags if (value := given.pop(name)) not in (None, [])}
-            if "offload__device_memory" in values:
-                # JAX would reserve 75% of a GPU, however much or little the budget is. It is not imported yet.
-                os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-                if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once
-                    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.98")
+            with suppress(ValueError):  # the settings refuse a bad size, below
+                limit_pools(values.get("offload__device_memory"), values.get("offload__host_memory"))
             _join_cluster(**{name: given.pop(name) for name in joining})
             return command(**given, cfg=_config_from({name: flags[name][1](value) for name, value in values.items()}))
 

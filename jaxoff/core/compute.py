@@ -49,11 +49,18 @@ class Compute:
         return self.platform == "cpu"
 
     @property
+    def has_cudnn(self) -> bool:
+        """Its attention takes no float32, and compiles for older cards than it runs on."""
+        return self.precision == "bfloat16" and (self.generation or (0,)) >= _FIRST_WITH_BF16
+
+    @property
     def dtype(self) -> Any:
         return jnp.dtype(self.precision)
 
 
 def on_target_platform(function: Callable[..., Any], *arrays: Any) -> Any:
     """`function(compute, *arrays)` inside a caller's `jit`, where only the compiler knows the platform."""
-    cpu, accelerator = (partial(function, Compute.for_platform(platform)) for platform in ("cpu", "gpu"))
+    here = Compute.for_device(jax.local_devices()[0])  # an accelerator, if there is one
+    cpu = partial(function, Compute.for_platform("cpu"))
+    accelerator = partial(function, Compute.for_platform("gpu") if here.on_cpu else here)
     return jax.lax.platform_dependent(*arrays, cpu=cpu, default=accelerator)

@@ -70,4 +70,9 @@ def evaluate(
         return run.head(model), finals
 
     run = run.place(max(needs, key=lambda each: each.working + each.block))
-    return run.walk(lambda run: score(chosen.batches(rows), *(finish(run, *item) for item in models.items())))
+
+    def walk(run: Run) -> Evaluation:
+        model, *other = (finish(run, *item) for item in models.items())
+        return score(chosen.batches(rows), model, other[0] if other else None, run.notify)
+
+    return run.walk(walk)

@@ -16,7 +16,7 @@ from jaxoff.data.records import Chat, token_ids
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.models.params import Params, checked_leaves, first_token, special_tokens
 from jaxoff.parallel import hosts
-from jaxoff.runtime.decoding import decode
+from jaxoff.runtime.decoding import Sampling, decode, place_decoding
 from jaxoff.runtime.identity import check_finite
 from jaxoff.runtime.run import Run
 
@@ -59,16 +59,19 @@ def generate(
     run = Run(params, offload, parallel, on_event)
     hosts.check_same_arrays((rows, max_new_tokens, temperature, seed), "prompt or setting")
 
-    def write(run: Run) -> np.ndarray:
-        columns: list[np.ndarray] = []
-        for tokens in decode(run, params, rows, max_new_tokens, temperature, jax.random.key(seed)):
-            columns.append(np.where(np.isin(columns[-1], endings), columns[-1], tokens) if columns else tokens)
-            run.notify(Progress("Generating", len(columns), max_new_tokens))
-            if np.isin(columns[-1], endings).all():
-                break
-        return np.stack(columns, axis=1)
+    sampling = Sampling(jax.random.key(seed), np.float32(temperature) or None, np.array(endings, np.int32))
 
-    results: Any = run.place(run.footprint(params, len(rows), longest + max_new_tokens).generation(longest)).walk(write)
+    def write(run: Run) -> np.ndarray:
+        return decode(
+            run,
+            params,
+            rows,
+            max_new_tokens,
+            sampling,
+            lambda done: run.notify(Progress("Generating", done, max_new_tokens)),
+        )
+
+    results: Any = place_decoding(run, params, len(rows), longest, longest + max_new_tokens).walk(write)
     if is_text:
         results = [
             _continuation(encoder.tokenizer, row if continues else [], new[~np.isin(new, endings)])

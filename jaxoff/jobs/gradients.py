@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 from jaxoff.core.checks import check_choice
@@ -59,7 +58,7 @@ def loss_and_grads(
     except JaxoffError:
         stages = tuple(part for stage in stages for part in stage.cut())
         run = run.place(_needs(run, params, checked, loss, stages, wanted))
-    value, gradients = run.walk(partial(GradientWalk(run, params, stages), checked, loss, wanted))
+    value, gradients = run.walk(lambda run: GradientWalk(run, params, stages)(checked, loss, wanted, run))
     tree = nest(gradients)
     return value, assemble(tree, params.architecture, params.assets) if wrt is None else tree
 
@@ -135,15 +134,19 @@ class OffloadContext:
         # Budgets that are found rather than given shrink as the sums fill them, so a shape is placed only once.
         if needs not in self._placed:
             self._placed[needs] = self._run.place(replace(needs, repeated=True, **sums))
-        run = self._placed[needs]
-        if self._walker is None or self._walker.placement != run.placement:
-            self._walker = None  # the old one leaves the device first
-            self._walker = GradientWalk(run, self._params, self._stages, self._groups)
-        value, gradients = run.walk(partial(self._walker, checked, self._loss, self._wanted))
+
+        def walk(run: Run) -> tuple[float, Leaves]:
+            self._placed[needs] = run  # which is a smaller placement, if memory ran out
+            if self._walker is None or self._walker.placement != run.placement:
+                self._walker = None  # the old one leaves the device first
+                self._walker = GradientWalk(run, self._params, self._stages, self._groups)
+            return self._walker(checked, self._loss, self._wanted, run)
+
+        value, gradients = self._placed[needs].walk(walk)
         for name in self._wanted:
             gradient = gradients.pop(name)
             if self._on_device:
-                gradient = distribute_leaves(self._params.architecture, {name: gradient}, run.parallel)[name]
+                gradient = distribute_leaves(self._params.architecture, {name: gradient}, self._run.parallel)[name]
             self._named_grads[name] = self._named_grads[name] + gradient if name in self._named_grads else gradient
         return value
 

@@ -24,7 +24,7 @@ from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import Job, prepare
 from jaxoff.models.architecture import Architecture
 from jaxoff.quant.matmul import matmul
-from jaxoff.runtime.tiers import Placement, to_device
+from jaxoff.runtime.tiers import BYTES_PER_SECOND, Placement, to_device
 
 _ASSUMED_ACCELERATOR_FLOPS = 40e12
 _SHARE_OF_MATMUL_RATE = 0.6
@@ -96,12 +96,14 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     rate = _ASSUMED_ACCELERATOR_FLOPS if run.elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate(run.compute)
     rate *= jax.process_count() if run.compute.on_cpu else run.parallel.devices  # CPU devices share their cores
     seconds = _COMPILE_SECONDS + flops(params.architecture, job, cfg.e2e_epochs) / rate + job.writing_seconds
+    blocks = job.phases["blocks"]
+    seconds += blocks.needs.traffic / BYTES_PER_SECOND[blocks.placement.activations]
     return Plan(
         schemes=dict(Counter(map(str, job.grids.values()))),
         samples=workload.count,
         seq_len=workload.length,
         parallel=run.parallel,
-        placement=job.phases["blocks"].placement,
+        placement=blocks.placement,
         device_bytes=peaks["device"],
         host_bytes=peaks["host"],
         disk_bytes=peaks["disk"],

@@ -46,7 +46,10 @@ class CausalLM:
     def first_flow(self, batch: Mapping[str, Any]) -> Flow:
         tokens = batch["input_ids"]
         positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
-        return {"tokens": tokens, "positions": positions, "mask": _mask_of(tokens, batch.get("attention_mask"))}
+        mask = _mask_of(tokens, batch.get("attention_mask"))
+        ends_padded = isinstance(mask, np.ndarray) and (mask[:, :-1] >= mask[:, 1:]).all()
+        lengths = {"lengths": mask.sum(axis=1, dtype=np.int32)} if ends_padded else {}
+        return {"tokens": tokens, "positions": positions, "mask": mask} | lengths
 
     def start_decoding(self, tokens: Any, mask: Any, start: int, encode: Callable[[Flow], Flow]) -> Flow:
         """The first tokens for the decoder, their mask, and whatever else it needs at every step."""

@@ -15,15 +15,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
-from jax.typing import DTypeLike
+from jax.scipy.linalg import solve_triangular
 
+from jaxoff.core.compute import Compute
 from jaxoff.quant.grids.base import Grid, Groups, Latent
+from jaxoff.quant.matmul import transposed_product
 
-FIRST_PENALTY, LAST_PENALTY = 0.45, 0.9
+FIRST_PENALTY, LAST_PENALTY = 0.5, 0.9
 _RESOLVENT_PENALTY = 0.5
 # Two resolvents shrink the step too much. It would diverge if this times _RESOLVENT_PENALTY^2 / rho passed 2.
-_TWO_SIDED_RELAXATION = 3.0
+_TWO_SIDED_RELAXATION = 3.6
 _MOST_PROLONGING = 12
 
 
@@ -34,14 +35,14 @@ class Hessian(NamedTuple):
     resolvent: jax.Array  # [n, n], P = (I + C / rho)^-1. It stands for C too, since P C = rho (I - P).
 
     @classmethod
-    def of(cls, matrix: jax.Array) -> "Hessian":
+    def of(cls, matrix: jax.Array, compute: Compute) -> "Hessian":
+        """The resolvent has the dtype of `compute`, in which the iterations multiply."""
         root, identity = jnp.sqrt(jnp.diag(matrix)), jnp.eye(len(matrix))
         shifted = identity + matrix / root / root[:, None] / _RESOLVENT_PENALTY
-        return cls(root, cho_solve((jnp.linalg.cholesky(shifted, symmetrize_input=False), True), identity))
-
-    def astype(self, dtype: DTypeLike) -> "Hessian":
-        """The iterations multiply in that dtype."""
-        return self._replace(resolvent=self.resolvent.astype(dtype))
+        # The inverse is a factor times its transpose, and a product is much quicker than a second triangular solve.
+        factor = solve_triangular(jnp.linalg.cholesky(shifted, symmetrize_input=False), identity, lower=True)[None]
+        with jax.default_matmul_precision("highest" if compute.dtype == jnp.float32 else None):
+            return cls(root, transposed_product(factor, factor, compute)[0].astype(compute.dtype))
 
     @property
     def independence(self) -> jax.Array:
@@ -82,4 +83,4 @@ def anneal(
         change = times(inputs.resolvent, times_output_resolvent(dual) - error) + error - linear_term / penalty
         return v - (1 if outputs is None else _TWO_SIDED_RELAXATION) * change / unit, groups
 
-    return Latent.of(*jax.lax.fori_loop(0, iterations, iterate, (start, grid.search(start, importance))))
+    return Latent.of(*jax.lax.fori_loop(0, iterations, iterate, (start, grid.search_roughly(start, importance))))

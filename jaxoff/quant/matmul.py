@@ -1,6 +1,8 @@
 """The one product of activations and weights. A kernel for a grid or a card is one case here."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 from jaxoff.core.compute import Compute
 from jaxoff.quant.qarray import QArray
 from jaxoff.quant.rounding import round_tokens
+
+FEW_TOKENS = 4  # up to so many, a packed matrix is multiplied as it is
 
 
 @jax.tree_util.register_dataclass
@@ -39,41 +43,80 @@ def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:
     """`x @ weight`, summed in float32."""
     if bits := getattr(weight, "activation_bits", None):
         x = round_tokens(x, bits)
-    matrix = values_of(weight)
-    if not compute.on_cpu or matrix.ndim != 2:
-        return _product(x, matrix, compute.dtype)
     # With two axes of tokens, XLA's CPU backend takes twice as long over the gradient of the matrix.
-    rows = x.reshape(-1, x.shape[-1])
-    product = _bf16_on_cpu(rows, matrix) if compute.dtype == jnp.bfloat16 else _product(rows, matrix, compute.dtype)
-    return product.reshape(*x.shape[:-1], matrix.shape[1])
+    rows = x.reshape(-1, x.shape[-1]) if compute.on_cpu else x
+    if isinstance(weight, QArray):
+        return _packed_product(rows, weight, compute).reshape(*x.shape[:-1], -1)
+    return product(rows, values_of(weight), compute).reshape(*x.shape[:-1], -1)
+
+
+@partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
+def _packed_product(x: jax.Array, weight: QArray, compute: Compute) -> jax.Array:
+    """The backward pass unpacks again, and so keeps no dense matrix."""
+    # This ties the unpacking to its input. XLA might otherwise unpack all matrices at the start, or before a loop.
+    x, codes = jax.lax.optimization_barrier((x, weight.codes))
+    weight = replace(weight, codes=codes)
+    if reads_packed(weight, math.prod(x.shape[:-1])):
+        return weight.grid.multiply(x.reshape(-1, x.shape[-1]), weight.parts)
+    return product(x, weight.dequantize(), compute)
+
+
+def reads_packed(weight: QArray, tokens: int) -> bool:
+    """Whether a product with so many tokens never writes out the dense matrix."""
+    return tokens <= FEW_TOKENS and weight.input_axes == (0,) and weight.grid.multiplies_packed(weight.rows)
+
+
+def gains_by_unpacking(weight: Any, tokens: int, compute: Compute) -> bool:
+    """Whether each product with so many tokens would first make a dense copy of the weight."""
+    return not reads_packed(weight, tokens) if isinstance(weight, QArray) else weight.dtype != compute.dtype
+
+
+def product(left: jax.Array, right: jax.Array, compute: Compute) -> jax.Array:
+    """Of two arrays. `right` is a matrix, or a stack of them with the leading axes of `left`."""
+    if compute.dtype == jnp.float32:
+        return _product(left, right, jnp.float32)
+    return _bf16_product(left, right, compute)
 
 
 def transposed_product(x: jax.Array, y: jax.Array, compute: Compute) -> jax.Array:
     """`x^T y` for each part of [parts, tokens, channels]."""
     if len(x) == 1 and compute.on_cpu:
-        return matmul(_transposed_copy(x[0]) if compute.dtype == jnp.bfloat16 else x[0].T, y[0], compute)[None]
-    return matmul(x.mT, y, compute)
+        return product(_transposed(x[0], compute), y[0], compute)[None]
+    return product(_transposed(x, compute), y, compute)
 
 
 def _product(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 
 
-def _transposed_copy(matrix: jax.Array) -> jax.Array:
-    """XLA's CPU backend multiplies in bf16 only what is not transposed."""
-    return jax.lax.optimization_barrier(matrix.T.astype(jnp.bfloat16).ravel()).reshape(matrix.shape[::-1])
+def _transposed(matrices: jax.Array, compute: Compute) -> jax.Array:
+    """XLA's CPU backend multiplies in bf16 only what is not transposed, so there this makes a copy."""
+    if not compute.on_cpu or compute.dtype == jnp.float32:
+        return matrices.mT
+    return jax.lax.optimization_barrier(matrices.mT.astype(compute.dtype).ravel()).reshape(matrices.mT.shape)
 
 
-@jax.custom_vjp
-def _bf16_on_cpu(left: jax.Array, right: jax.Array) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _bf16_product(left: jax.Array, right: jax.Array, compute: Compute) -> jax.Array:
+    """JAX's own rule would multiply the float32 cotangent in float32."""
     return _product(left, right, jnp.bfloat16)
 
 
-def _bf16_on_cpu_back(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _bf16_product_back(
+    compute: Compute, operands: tuple[jax.Array, ...], cotangent: jax.Array
+) -> tuple[jax.Array, ...]:
     left, right = operands
-    to_left = _bf16_on_cpu(cotangent, _transposed_copy(right))
-    to_right = _bf16_on_cpu(_transposed_copy(left), cotangent)
+    to_left = _bf16_product(cotangent, _transposed(right, compute), compute)
+    if left.ndim > right.ndim:
+        to_right = jnp.einsum(
+            "...i,...o->io",
+            left.astype(jnp.bfloat16),
+            cotangent.astype(jnp.bfloat16),
+            preferred_element_type=jnp.float32,
+        )
+    else:
+        to_right = _bf16_product(_transposed(left, compute), cotangent, compute)
     return to_left.astype(left.dtype), to_right.astype(right.dtype)
 
 
-_bf16_on_cpu.defvjp(lambda *operands: (_bf16_on_cpu(*operands), operands), _bf16_on_cpu_back)
+_bf16_product.defvjp(lambda *arguments: (_bf16_product(*arguments), arguments[:2]), _bf16_product_back)

@@ -33,6 +33,23 @@ def unpack(words: ArrayLike, bits: int, rows: int) -> jax.Array:
     return _join(digits, math.gcd(bits, WORD_BITS), bits)[:rows].astype(jnp.uint8)
 
 
+def run_length(bits: int) -> int:
+    """The fewest codes that fill whole words."""
+    return WORD_BITS // math.gcd(bits, WORD_BITS)
+
+
+def codes_by_run(words: jax.Array, bits: int) -> list[jax.Array]:
+    """Every run's first code, every run's second, and so on. Each is int32 [runs, columns]."""
+    words = words.reshape(-1, run_length(bits) * bits // WORD_BITS, words.shape[1])
+    codes = []
+    for word, shift in (divmod(at * bits, WORD_BITS) for at in range(run_length(bits))):
+        code = words[:, word] >> shift
+        if shift + bits > WORD_BITS:
+            code |= words[:, word + 1] << (WORD_BITS - shift)
+        codes.append((code & (2**bits - 1)).astype(jnp.int32))
+    return codes
+
+
 def _split(values: jax.Array, value_bits: int, digit_bits: int) -> jax.Array:
     shifts = jnp.arange(0, value_bits, digit_bits, dtype=jnp.uint32)[:, None]
     digits = (values[:, None, :] >> shifts) & (2**digit_bits - 1)

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -11,6 +12,7 @@ from pathlib import Path
 import jax
 import psutil
 
+from jaxoff.core.cards import PINNED_LIMIT
 from jaxoff.core.config import Offload
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
@@ -21,10 +23,9 @@ from jaxoff.runtime.spill import CHUNK_BYTES
 from jaxoff.runtime.tiers import Placement
 
 RUNTIME_BYTES = 900 * 10**6  # Python, JAX, XLA's compiler and Orbax
-_SPILL_BUFFERS = 8 * CHUNK_BYTES  # two stores being read, each a chunk ahead, one being written, and Orbax's copies
+_SPILL_BUFFERS = 10 * CHUNK_BYTES  # three stores being read, each a chunk ahead, one being written, and Orbax's copies
 _HEADROOM = 0.9  # of memory that was found rather than given: allocators fragment, and others want some too
 _DEVICES_PER_HOST = 8  # assumed of a machine that is not at hand
-_PINNED_POOL = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -38,10 +39,12 @@ class Needs:
     blocks: int
     weights: int  # all that would be placed
     activations: int = 0  # all stores at their fullest
-    overlapping: int = 0  # more on the device, where the stages of a pipeline work at the same time
+    overlapping: int = 0  # more on the device where the weights stay there, as for the stages of a pipeline
+    unpacked: int = 0  # dense copies of weights that stay there, which only save time
     host: int = 0  # on the host wherever the rest is
     disk: int = 0  # the journal
     last_entry: int = 0  # of the journal: it comes once the stores have shrunk
+    traffic: int = 0  # into the stores and out of them, over the whole job
     repeated: bool = False  # each weight is needed many times
 
 
@@ -62,26 +65,36 @@ def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: b
     if placement.weights != "disk":
         held[placement.weights] += needs.weights
     if placement.weights == "device":
-        held["device"] += needs.overlapping
+        held["device"] += needs.overlapping + needs.unpacked
     if placement.weights != "device":
         held["device"] += needs.block * min(placement.blocks_per_group * (1 + placement.prefetch), needs.blocks)
     held["host"] += 2 * needs.block  # the one in flight: its file's pages, and its pinned copy
     device = needs.working + held["device"]
     retained = needs.working if on_cpu and not returns_memory else 0  # see `return_freed_memory`
-    return Usage(
-        device,
-        RUNTIME_BYTES + needs.host + buffers + devices * (held["host"] + on_cpu * device + retained),
-        needs.disk + max(held["disk"] - needs.last_entry, 0),
-        buffers + devices * held["host"],
-    )
+    pinned = buffers + devices * held["host"]
+    # An accelerator's pool of pinned memory grows by doubling, up to its limit, and never shrinks.
+    pool = pinned if on_cpu else max(min(2 ** pinned.bit_length(), _pinned_limit()), pinned)
+    host = RUNTIME_BYTES + needs.host + pool + devices * (on_cpu * device + retained)
+    return Usage(device, host, needs.disk + max(held["disk"] - needs.last_entry, 0), pinned)
 
 
-def place(needs: Needs, offload: Offload, on_cpu: bool, elsewhere: bool) -> tuple[Placement, Usage]:
-    """`elsewhere`: on another machine than this one, of which only the given budgets are known."""
+def _pinned_limit() -> int:
+    return int(float(os.environ.get(PINNED_LIMIT, 64)) * 2**30)
+
+
+def place(
+    needs: Needs, offload: Offload, on_cpu: bool, elsewhere: bool, failed_at: Mapping[str, int]
+) -> tuple[Placement, Usage]:
+    """`elsewhere`: on another machine than this one, of which only the given budgets are known.
+
+    `failed_at` has, by a field of `Usage`, a figure at which that memory ran out.
+    """
     devices = needs.parallel.devices
     devices = min(devices, _DEVICES_PER_HOST) if elsewhere else devices // jax.process_count()
     found_device, found_host = (math.inf, math.inf) if elsewhere else _found_memory()
-    device_budget = found_device if offload.device_memory is None else parse_bytes(offload.device_memory)
+    given_device = math.inf if offload.device_memory is None else parse_bytes(offload.device_memory)
+    # No budget reaches past the device's pool.
+    device_budget = min(given_device, found_device / (1 if offload.device_memory is None else _HEADROOM))
     host_budget = found_host if offload.host_memory is None else parse_bytes(offload.host_memory)
 
     # A walk that needs each weight once gains nothing by copying them all first: prefetch hides the reads.
@@ -98,16 +111,17 @@ def place(needs: Needs, offload: Offload, on_cpu: bool, elsewhere: bool) -> tupl
     ]
     returns_memory = offload.host_memory is not None
     options = [(placement, usage_of(needs, placement, on_cpu, returns_memory, devices)) for placement in placements]
-    pool = float(os.environ.get(_PINNED_POOL, 64)) * 2**30
+    options = [option for option in options if all(getattr(option[1], name) < at for name, at in failed_at.items())]
+    pool = _pinned_limit()
     options = [(placement, usage) for placement, usage in options if on_cpu or usage.pinned <= pool]
     if not options:
         raise JaxoffError(
-            f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise {_PINNED_POOL}."
+            f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise {PINNED_LIMIT}."
         )
     within_device = [(placement, usage) for placement, usage in options if usage.device <= device_budget]
     if not within_device:
         least = min(usage.device for _, usage in options)
-        raise _refusal("device", least, device_budget, offload.device_memory is None)
+        raise _refusal("device", least, device_budget, device_budget < given_device)
     for placement, usage in within_device:
         if usage.host <= host_budget:
             return placement, usage

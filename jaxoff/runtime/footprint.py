@@ -14,16 +14,19 @@ from typing import Any
 from jaxoff.algorithms import e2e_qp
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.sizes import FLOAT, BlockSizes
+from jaxoff.algorithms.solve import keeps_inner
 from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
+from jaxoff.models.parts.attention import chunk_length
 from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.table import shard_count
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.matmul import gains_by_unpacking
 from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.walk import HEAD_PIECE
@@ -80,7 +83,25 @@ class Footprint:
         block = self._operands + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
         caches = 2 * min(len(blocks), self._stage_depth) * cache
-        return replace(self._needs(max(block, head), activations=caches), repeated=True)
+        needs = self._needs(max(block, head), activations=caches)
+        table = self._share(self.architecture.embedding) * (
+            self.parallel.devices == 1
+        )  # the loop looks tokens up itself
+        return replace(needs, overlapping=needs.overlapping + table, repeated=True)
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """Of dense copies of the matrices that a step of decoding would otherwise copy each time."""
+        architecture = self.architecture
+        matrices = {name: self.leaves[name] for name in architecture.shapes if name.endswith(".kernel")}
+        head = self.leaves[architecture.head]
+        matrices[architecture.head] = head.T if is_quantized(head) and architecture.tied else head
+        copied = (name for name, leaf in matrices.items() if gains_by_unpacking(leaf, self.rows, self.compute))
+        sizes = (
+            math.prod(architecture.shapes[name]) // math.prod(map(self._ways, architecture.axes[name]))
+            for name in copied
+        )
+        return sum(sizes) * self.compute.dtype.itemsize
 
     def quantization(self, grids: Mapping[str, Grid], method: Method, samples: int) -> Needs:
         shapes = self.architecture.shapes
@@ -99,6 +120,7 @@ class Footprint:
                 problems=max(len(problems.layers) for sublayer in block.sublayers for problems in sublayer.problems),
                 sublayers=len(block.sublayers),
                 tensor_shards=self.parallel.tensor,
+                keeps_inner=keeps_inner(self.compute),
                 operand_bytes=self.compute.dtype.itemsize,
                 packed=packed_block,
                 forward=self._forward_activations(self.length),
@@ -106,11 +128,13 @@ class Footprint:
             )
         )
         held_out = min(max(round(method.training.validation * samples), 1), samples)
-        per_sample = own.flows * self._flow + self._tokens(self.length) * own.token_bytes // self.rows
+        inner = self._tokens(self.length) * own.token_bytes // self.rows
+        per_sample = own.flows * self._flow + inner
         scoring = bool(samples) * (packed_block + self.forward(0, 0).working)
         needs = self._needs(max(own.device, scoring), (samples - held_out) * per_sample + 4 * held_out * self._flow)
         host = 3 * entry + own.host + (result if result <= SMALL_RESULT else 0)
-        return replace(needs, host=host, disk=result, last_entry=entry)
+        traffic = len(self._blocks) * samples * (own.moves * self._flow + 2 * inner)
+        return replace(needs, host=host, disk=result, last_entry=entry, traffic=traffic)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
         head = self._share(self.architecture.head)
@@ -185,8 +209,10 @@ class Footprint:
         return self._tokens(self.length) * per_token // self.rows
 
     def _scores(self, queries: int) -> int:
+        """Of one chunk of the queries. cuDNN holds none, but any batch may be padded so that it does not apply."""
         heads = self.architecture.heads // self._ways(Axis("heads", self.architecture.heads))
-        return self._tokens(queries) * heads * self.length * FLOAT
+        chunk = min(queries, chunk_length(self.rows * self.architecture.heads * self.length))
+        return self._tokens(chunk) * heads * self.length * FLOAT
 
     def _forward_activations(self, queries: int) -> int:
         widest = max(max(shape) for shape in self._kernel_shapes)

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,51 +15,62 @@ from jaxoff.data.samples import Samples, Workload
 from jaxoff.data.tokenizing import Example
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, first_token
-from jaxoff.runtime.decoding import decode
+from jaxoff.runtime.decoding import Sampling, decode, place_decoding
+from jaxoff.runtime.tiers import BYTES_PER_SECOND
 
 if TYPE_CHECKING:
     from jaxoff.runtime.run import Run
 
 _TASK = "Writing calibration text"
-_BYTES_PER_SECOND = {"device": 500e9, "host": 10e9, "disk": 2e9}  # assumed
-_ROWS_AT_ONCE = 64
-_CACHE_VALUES = 2**30  # bounds the rows that are written at once, by the size of their KV cache
+_ROWS_AT_ONCE = 256
+_CACHE_BYTES = 2**32  # bounds the rows that are written at once
 
 
 def place_writing(run: "Run", params: Params, workload: Workload) -> tuple["Run", float]:
     """And the seconds that it takes to read all the weights once a token. Warns if that alone is hours."""
-    rounds, rows = _rounds_and_rows(params.architecture, workload)
-    run = run.place(needs := run.footprint(params, rows, workload.length).generation(1))
-    tier = run.placement.weights
-    rate = _BYTES_PER_SECOND["host" if run.compute.on_cpu and tier == "device" else tier]
-    if (seconds := rounds * workload.length * needs.weights / rate) > 3600:
+    rows = _rows_at_once(run, params.architecture, workload)
+    run = place_decoding(run, params, rows, 1, workload.length)
+    tier, steps = run.placement.weights, -(-workload.count // rows) * workload.length
+    rate = BYTES_PER_SECOND["host" if run.compute.on_cpu and tier == "device" else tier]
+    if (seconds := steps * run.needs.weights / rate) > 3600:
         warnings.warn(
             f"With its weights on {tier}, the model may take {format_seconds(seconds)} to write its "
             "own calibration text. Pass data (--data FILE) instead.",
             JaxoffWarning,
             stacklevel=1,  # one place, so that a plan and its run warn once
         )
-    return run, seconds
+    # A cache that waits off the device comes and goes for every token.
+    moved = 0 if run.placement.activations == "device" else steps * run.needs.activations
+    return run, seconds + moved / BYTES_PER_SECOND[run.placement.activations]
 
 
 def write_samples(run: "Run", params: Params, workload: Workload) -> Samples:
     run, _ = place_writing(run, params, workload)
-    (rounds, rows), steps = _rounds_and_rows(params.architecture, workload), workload.length - 1
+    rows, steps, documents = _rows_at_once(run, params.architecture, workload), workload.length - 1, list[list[int]]()
 
     def write(index: int, run: "Run") -> dict[str, np.ndarray]:
-        columns, key = [np.full(rows, first_token(params))], jax.random.fold_in(jax.random.key(run.seed), index)
-        run.notify(Progress(_TASK, index * steps, rounds * steps))
-        for tokens in decode(run, params, columns[0][:, None].tolist(), steps, 1.0, key):
-            columns.append(tokens)
-            run.notify(Progress(_TASK, index * steps + len(columns) - 1, rounds * steps))
-        return {"tokens": np.stack(columns, axis=1).astype(np.int32)}
+        def show(done: int) -> None:
+            run.notify(
+                Progress(_TASK, index * steps + done, (index - (len(documents) - workload.count) // rows) * steps)
+            )
 
-    written = (run.journal.once(f"samples-{at}", partial(run.walk, partial(write, at))) for at in range(rounds))
-    documents = [document for each in written for document in each["tokens"].tolist()]
+        show(0)
+        first, key = (
+            np.full((rows, 1), first_token(params), np.int32),
+            jax.random.fold_in(jax.random.key(run.seed), index),
+        )
+        sampling = Sampling(key, np.float32(1), np.zeros(0, np.int32))
+        return {"tokens": np.hstack([first, decode(run, params, first.tolist(), steps, sampling, show)])}
+
+    # Rounds that the journal has may be of another width, from other hardware or an earlier release.
+    for index in count():
+        documents += run.journal.once(f"samples-{index}", partial(run.walk, partial(write, index)))["tokens"].tolist()
+        if len(documents) >= workload.count:
+            break
     return Samples.of([Example([], document) for document in documents[: workload.count]], params)
 
 
-def _rounds_and_rows(architecture: Architecture, workload: Workload) -> tuple[int, int]:
-    cached_per_row = 2 * workload.length * architecture.kv_width * len(architecture.blocks)
-    rounds = -(-workload.count // max(min(_ROWS_AT_ONCE, _CACHE_VALUES // cached_per_row), 1))
-    return rounds, -(-workload.count // rounds)
+def _rows_at_once(run: "Run", architecture: Architecture, workload: Workload) -> int:
+    per_row = 2 * workload.length * architecture.kv_width * len(architecture.blocks) * run.compute.dtype.itemsize
+    rounds = -(-workload.count // max(min(_ROWS_AT_ONCE, _CACHE_BYTES // per_row), 1))
+    return -(-workload.count // rounds)

@@ -1,6 +1,8 @@
 """What every job sets up before its work: devices, precision, a placement within the budget, journal and samples."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import gc
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from dataclasses import replace
@@ -21,6 +23,7 @@ from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.submesh import submeshes_of, working_device
 from jaxoff.runtime import folders
 from jaxoff.runtime.budget import Needs, Usage, place, return_freed_memory
+from jaxoff.runtime.device import announce_device
 from jaxoff.runtime.footprint import Footprint
 from jaxoff.runtime.identity import Widths, find_job_folder, own_first_token, stopped_first_release_jobs
 from jaxoff.runtime.journal import Journal
@@ -32,6 +35,11 @@ from jaxoff.runtime.walk import Chain, Head, groups_of
 
 Result = TypeVar("Result")
 _ATTEMPTS = 4
+_OUT_OF_MEMORY = "The {} memory ran out ({})."
+_REMEDIES = (
+    "Stop other programs that use it, leave the offload settings at 'auto', or use shorter samples (--seq-len) or "
+    "smaller batches (--batch-size). With the same samples and batches, a job goes on from its finished blocks."
+)
 _STARTS_AFRESH = (
     "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. If it was this "
     "command's, the samples are now read or chosen better."
@@ -67,6 +75,8 @@ class Run:
         self.root, here = work_root(self.offload.dir), Compute.for_device(working_device())
         self.elsewhere = on_accelerator and here.on_cpu
         self.compute = Compute.for_platform("gpu") if self.elsewhere else here
+        if not self.elsewhere:
+            announce_device(self.notify)
         self.parallel = (parallel or Parallel()) if self.elsewhere else parallel_for(params, parallel, self.notify)
 
     def replace(self, **changes: Any) -> "Run":
@@ -78,8 +88,10 @@ class Run:
 
     def place(self, needs: Needs) -> "Run":
         """Raises if the job cannot fit."""
-        needs = replace(needs, host=needs.host + self.library_bytes)
-        placement, usage = place(needs, self.offload, self.compute.on_cpu, self.elsewhere)
+        return self._placed(replace(needs, host=needs.host + self.library_bytes), {})
+
+    def _placed(self, needs: Needs, failed_at: Mapping[str, int]) -> "Run":
+        placement, usage = place(needs, self.offload, self.compute.on_cpu, self.elsewhere, failed_at)
         hosts.check_same(repr(placement), "Parallel or Offload")
         return self.replace(needs=needs, placement=placement, usage=usage)
 
@@ -119,7 +131,34 @@ class Run:
             self.notify(Note(f"The job began with {' and '.join(earlier)}, and goes on with {now}."))
 
     def walk(self, work: Callable[["Run"], Result]) -> Result:
-        """Call `work` with a store on the placement's tier; and again if spill got damaged."""
+        """Call `work` with a store on the placement's tier; and again, with a smaller placement, if memory ran out."""
+        run, failed_at = self, dict[str, int]()
+        while True:
+            try:
+                return run._walk_on_tier(work)
+            except (RuntimeError, ValueError) as error:
+                if not str(error).startswith("RESOURCE_EXHAUSTED"):
+                    raise
+                cause = str(error).splitlines()[0]
+            gc.collect()  # only now is the error gone, whose frames held the walk's arrays
+            memory = "host" if run.compute.on_cpu else "pinned" if re.search("host|pinned", cause, re.I) else "device"
+            failed_at[memory] = getattr(run.usage, memory)
+            run = run._placed_smaller(failed_at, _OUT_OF_MEMORY.format(memory, cause))
+
+    def _placed_smaller(self, failed_at: Mapping[str, int], failure: str) -> "Run":
+        if hosts.is_multiprocess():  # the others are in the middle of the walk
+            raise JaxoffError(f"{failure} Give a smaller --device-memory or --host-memory. {_REMEDIES}")
+        try:
+            run = self._placed(replace(self.needs, unpacked=0), failed_at)
+        except JaxoffError:
+            raise JaxoffError(f"{failure} No smaller placement is left than {self.placement}. {_REMEDIES}") from None
+        if hasattr(run, "journal") and run.placement.activations == "disk":
+            folders.check_disk(run.journal.folder, run.usage.disk)
+        self.notify(Note(f"{failure} The job goes on with {run.placement}."))
+        return run
+
+    def _walk_on_tier(self, work: Callable[["Run"], Result]) -> Result:
+        """It starts again if spill got damaged."""
         submesh, tier = submeshes_of(self.placement.parallel)[0], self.placement.activations
         journal = getattr(self, "journal", None)
         if tier != "disk":

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxoff.core.display import Summarized
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import Listener, Progress, ignore
 from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime.store import Store
@@ -61,17 +62,22 @@ class _Summary(NamedTuple):
 
 
 def score(
-    batches: Iterable[Batch], model: tuple[Head, Store], reference: tuple[Head, Store] | None = None
+    batches: Iterable[Batch],
+    model: tuple[Head, Store],
+    reference: tuple[Head, Store] | None = None,
+    notify: Listener = ignore,
 ) -> Evaluation:
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
     starts = heads[0].submesh.whole(list(heads[0].starts))
     totals = np.zeros(5)  # in float64, over millions of tokens
-    for batch, *flows in zip(batches, *finals, strict=True):
+    notify(Progress("Scoring", 0, len(finals[0])))
+    for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
         labels = heads[0].submesh.batch(next_tokens(batch))
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
         per_token = fetch_whole(token_scores(labels, starts, *logits))
         totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
+        notify(Progress("Scoring", done, len(finals[0])))
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
         raise JaxoffError("The data has no token to predict.")

@@ -49,6 +49,13 @@ class Store:
         self.flush()
         return self
 
+    def keeping(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """`fill`, for a caller who uses each batch on its way here, which saves reading it back."""
+        for batch in batches:
+            self.append(batch)
+            yield batch
+        self.flush()
+
     def map(self, function: Callable[[Any], Any]) -> "Store":
         return self.empty_like().fill(map(function, self))
 

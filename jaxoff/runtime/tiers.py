@@ -15,6 +15,7 @@ from jaxoff.parallel.submesh import DEVICE, PINNED, working_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+BYTES_PER_SECOND = {"device": 500e9, "host": 10e9, "disk": 2e9}  # assumed, between each tier and the device
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,11 @@ HEAD_PIECE = 8192  # tokens of the vocabulary
 def unpack_kernels(blueprint: Blueprint, weights: Leaves) -> Leaves:
     """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
     dtype = blueprint.compute.dtype
-    return weights | {name: _unpack(leaf, dtype) for name, leaf in weights.items() if name.endswith(".kernel")}
+    return weights | {name: unpack(leaf, dtype) for name, leaf in weights.items() if name.endswith(".kernel")}
 
 
 @partial(jax.jit, static_argnums=1)
-def _unpack(kernel: Weight, dtype: Any) -> Weight:
+def unpack(kernel: Weight, dtype: Any) -> Weight:
     return with_values(kernel, values_of(kernel).astype(dtype))
 
 
@@ -54,7 +54,7 @@ def run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _run_cached(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
+def run_cached(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
     cache = dict(cache)
     return constrain_batch(bind_sharded(blueprint, weights)(flow, cache)), cache
 
@@ -73,7 +73,7 @@ class Visit:
         return run_stage(self.blueprint, *self.prepare_inputs(flow))
 
     def run_with_cache(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
-        return _run_cached(self.blueprint, *self.prepare_inputs(flow), cache)
+        return run_cached(self.blueprint, *self.prepare_inputs(flow), cache)
 
     def prepare_inputs(self, flow: Flow) -> tuple[Leaves, Flow]:
         """The weights and the flow, which may come from an earlier pipeline stage, as the module takes them."""
@@ -147,10 +147,13 @@ class Chain:
 
     def forward(self, flows: Store, task: str = "", notify: Listener = ignore) -> Store:
         """Every batch passes a group of stages before the next group comes to the device."""
-        notify(Progress(task, done := 0, len(self.stages)))
+        done, total = 0, len(self.stages) * len(flows)
+        notify(Progress(task, done, total))
         for group in self.groups():
-            flows = flows.empty_like().fill(dispatch_ahead(map(partial(through_group, group), flows), self.overlap))
-            notify(Progress(task, done := done + len(group), len(self.stages)))
+            outputs = flows.empty_like()
+            for _ in outputs.keeping(dispatch_ahead(map(partial(through_group, group), flows), self.overlap)):
+                notify(Progress(task, done := done + len(group), total))
+            flows = outputs
         return flows
 
 
@@ -194,7 +197,7 @@ class Head:
 
     def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
         """The logits, from the first token of the vocabulary on."""
-        return (jax.block_until_ready(_logits(hidden, rows, self.compute, self.cap)) for rows in self.rows())
+        return (jax.block_until_ready(_logits_by_rows(hidden, rows, self.compute, self.cap)) for rows in self.rows())
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
@@ -204,6 +207,10 @@ def _by_vocabulary(submesh: Submesh, piece: Leaves, kind: str = DEVICE) -> Leave
     return {"rows": submesh.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
 
 
+def logits_of(hidden: jax.Array, columns: Weight, compute: Compute, cap: float | None) -> jax.Array:
+    return soft_cap(matmul(hidden, columns, compute), cap)
+
+
 @partial(jax.jit, static_argnums=(2, 3))
-def _logits(hidden: jax.Array, rows: Any, compute: Compute, cap: float | None) -> jax.Array:
-    return soft_cap(matmul(hidden, rows.T, compute), cap)
+def _logits_by_rows(hidden: jax.Array, rows: Any, compute: Compute, cap: float | None) -> jax.Array:
+    return logits_of(hidden, rows.T, compute, cap)

@@ -78,8 +78,7 @@ class GPT2Block(Block):
         if self.spec.scale_by_depth:
             q = q / (self.index[...] + 1)
         scale = self.spec.head_dim**-0.5 if self.spec.scale_by_head_dim else 1.0
-        attention = Attention(self.compute, scale)
-        return attention.causal(flow, cache, q, k, v) if self.spec.causal else attention.bidirectional(flow, q, k, v)
+        return Attention(self.compute, scale, self.spec.causal)(flow, cache, q, k, v)
 
     def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
         return self.act(x)

@@ -13,7 +13,7 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, ENCODER
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.parts.attention import Attention, key_distances, split_heads
+from jaxoff.models.parts.attention import Attention, split_heads
 from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, RMSNorm, activation, replace_tokens
 from jaxoff.models.parts.residual import CrossAttention, Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
@@ -86,14 +86,14 @@ class T5Block(Block):
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
-        bias = self.position_bias(_buckets(key_distances(flow), self.spec)).transpose(2, 0, 1)[None]
-        if self.spec.is_decoder:
-            return Attention(self.compute, 1.0).causal(flow, cache, q, k, v, bias)
-        return Attention(self.compute, 1.0)(q, k, v, flow["mask"][:, None], bias)
+        return Attention(self.compute, 1.0, self.spec.is_decoder, bias=self._bias)(flow, cache, q, k, v)
+
+    def _bias(self, distances: jax.Array) -> jax.Array:
+        return self.position_bias(_buckets(distances, self.spec))
 
     def _attend_to_memory(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
-        return Attention(self.compute, 1.0)(q, k, v, flow["memory_mask"][:, None])
+        return Attention(self.compute, 1.0, causal=False)({"mask": flow["memory_mask"]}, None, q, k, v)
 
     def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array, up: jax.Array | int = 1) -> jax.Array:
         return self.act(x) * up

@@ -1,5 +1,6 @@
-"""Attention over split heads. A kernel for a platform or a card is one case in `Attention.__call__`."""
+"""Attention over split heads, in memory that is linear in the length. A kernel is one case in `Attention.__call__`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -7,74 +8,114 @@ import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.layers import Cache, Flow, soft_cap
+from jaxoff.quant.matmul import product
 
-_LEAST_QUERIES, _MOST_RUNS = 128, 4
+_LEAST_RUN, _MOST_RUNS = 128, 4
+_SCORES_AT_ONCE, _LEAST_CHUNK = 2**23, 16
+_WIDEST_CUDNN_HEAD = 128  # before Hopper
+
+
+def chunk_length(scores_per_query: int) -> int:
+    """The queries whose scores are made together: a power of two. The argument counts all samples and heads."""
+    return max(2 ** (_SCORES_AT_ONCE // scores_per_query).bit_length() // 2, _LEAST_CHUNK)
 
 
 @dataclass(frozen=True)
 class Attention:
     compute: Compute
     scale: float
+    causal: bool
     cap: float | None = None  # a soft one, on the scores
-    window: int | None = None  # keys that a causal query sees, its own among them
+    window: int | None = None  # keys that a causal query sees, its own among them; or else those on each side of it
+    bias: Callable[[jax.Array], jax.Array] | None = (
+        None  # [queries, keys, heads], from each key's slot less the query's
+    )
 
-    def __call__(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, bias: jax.Array | None = None
-    ) -> jax.Array:
-        """The heads come back merged. `mask` is [batch, queries or 1, keys]."""
-        if self.compute.on_cpu or self.cap:
-            return self._by_matmuls(q, k.astype(jnp.float32), v.astype(jnp.float32), mask, bias)
-        q, k, v = (x.astype(self.compute.dtype) for x in (q, k, v))
-        mixed = jax.nn.dot_product_attention(q, k, v, bias=bias, mask=mask[:, None], scale=self.scale)
+    def __call__(self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """Each is [batch, length, heads, head_dim], and the heads come back merged. `flow` has the keys' mask."""
+        if cache is None and self._suits_cudnn(flow, q):
+            return self._by_cudnn(flow, q, k, v)
+        # Heads first, as the products take them, so that a cache is never transposed.
+        k, v = k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+        if cache is None:
+            return self._in_runs(q, k, v, flow["mask"])
+        for name, new, axis in (("keys", k, 3), ("values", v, 2)):
+            shape = (*new.shape[:axis], flow["mask"].shape[1], *new.shape[axis + 1 :])
+            old = cache.get(name, jnp.zeros(shape, self.compute.dtype))
+            cache[name] = jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), flow["offset"], axis)
+        return self._in_chunks(q, cache["keys"], cache["values"], flow["mask"], flow["offset"])
+
+    def _suits_cudnn(self, flow: Flow, q: jax.Array) -> bool:
+        """It knows padding only at the end of a row, and cannot share a row's tokens among devices."""
+        plain = self.cap is None and self.bias is None and (self.causal or self.window is None)
+        fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= _WIDEST_CUDNN_HEAD and q.shape[1] > 1
+        return self.compute.has_cudnn and plain and fits and "lengths" in flow and jax.typeof(q).sharding.mesh.size <= 1
+
+    def _by_cudnn(self, flow: Flow, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """A causal query that is no padding sees none, and so needs no lengths."""
+        if not self.causal:  # so that the padding's gradient is 0, whatever the kernel leaves there
+            k, v = (jnp.where(flow["mask"][..., None, None], x, 0) for x in (k, v))
+        mixed = jax.nn.dot_product_attention(
+            *(x.astype(self.compute.dtype) for x in (q, k, v)),
+            scale=self.scale,
+            is_causal=self.causal,
+            key_value_seq_lengths=None if self.causal else jnp.maximum(flow["lengths"], 1),
+            local_window_size=(self.window - 1, 0) if self.window and self.window < q.shape[1] else None,
+            implementation="cudnn",
+        )
         return mixed.reshape(*q.shape[:2], -1).astype(jnp.float32)
 
-    def bidirectional(self, flow: Flow, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        """A query sees `window` keys on each side, beside its own."""
-        mask = flow["mask"][:, None]
-        return self(q, k, v, mask if self.window is None else mask & (jnp.abs(key_distances(flow)) <= self.window))
-
-    def causal(
-        self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None = None
-    ) -> jax.Array:
-        if cache is not None:
-            for name, new in (("keys", k), ("values", v)):
-                old = cache.get(name, jnp.zeros((*flow["mask"].shape, *new.shape[2:]), self.compute.dtype))
-                cache[name] = jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), flow["offset"], 1)
-            k, v = cache["keys"], cache["values"]
-        distances = key_distances(flow)
-        visible = distances <= 0 if self.window is None else (distances <= 0) & (distances > -self.window)
-        mask, length = flow["mask"][:, None] & visible, q.shape[1]
-        runs = min(length // _LEAST_QUERIES, _MOST_RUNS)
-        if cache is not None or runs < 2 or not self.compute.on_cpu:
-            return self(q, k, v, mask, bias)
+    def _in_runs(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+        """A causal run of queries is given only the keys that it can see. Each run is compiled by itself."""
+        length = q.shape[1]
+        runs = min(length // _LEAST_RUN, _MOST_RUNS)
+        if runs < 2 or not self.causal:
+            return self._in_chunks(q, k, v, mask, 0)
 
         def run(start: int, stop: int) -> jax.Array:
-            """These queries see no key after `stop`, so its scores need not be made."""
-            own_bias = None if bias is None else bias[..., start:stop, :stop]
-            return self(q[:, start:stop], k[:, :stop], v[:, :stop], mask[:, start:stop, :stop], own_bias)
+            keys = slice(max(start - self.window, 0) if self.window else 0, stop)
+            return self._in_chunks(q[:, start:stop], k[..., keys], v[:, :, keys], mask[:, keys], start - keys.start)
 
         return jnp.concatenate([run(length * at // runs, length * (at + 1) // runs) for at in range(runs)], axis=1)
 
-    def _by_matmuls(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, bias: jax.Array | None
+    def _in_chunks(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, first: jax.Array | int
     ) -> jax.Array:
-        """On CPU this takes less than half the time of `jax.nn.dot_product_attention`, which also has no cap."""
-        (batch, queries, heads, head_dim), (keys, kv_heads) = q.shape, k.shape[1:3]
-        q, k, v = (x.swapaxes(1, 2) for x in (q * self.scale, k, v))
-        scores = (q.reshape(batch, kv_heads, -1, head_dim) @ k.mT).reshape(batch, heads, queries, keys)
-        scores = soft_cap(scores, self.cap)
-        scores = jnp.where(mask[:, None], scores if bias is None else scores + bias, -1e30)
+        """`first` is the first query's slot among the keys. The backward pass makes a chunk's scores again."""
+        batch, queries, heads, _ = q.shape
+        size = chunk_length(batch * heads * mask.shape[1])
+        if queries <= size:
+            return self._by_matmuls(q, k, v, mask, first)
+        padded = jnp.pad(q, ((0, 0), (0, -queries % size), (0, 0), (0, 0)))
+        chunks = padded.reshape(batch, -1, size, *q.shape[2:]).swapaxes(0, 1)
+        attend = jax.checkpoint(lambda chunk: self._by_matmuls(chunk[0], k, v, mask, chunk[1]), prevent_cse=False)
+        mixed = jax.lax.map(attend, (chunks, first + size * jnp.arange(len(chunks))))
+        return mixed.swapaxes(0, 1).reshape(batch, padded.shape[1], -1)[:, :queries]
+
+    def _by_matmuls(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, first: jax.Array | int
+    ) -> jax.Array:
+        """`k` is [batch, kv_heads, head_dim, keys], and `v` [batch, kv_heads, keys, head_dim]."""
+        (batch, queries, heads, head_dim), (kv_heads, keys) = q.shape, v.shape[1:3]
+        # A CPU gains nothing from bf16 in products this thin.
+        compute = Compute() if self.compute.on_cpu else self.compute
+        q = (q * self.scale).swapaxes(1, 2)
+        scores = product(q.reshape(batch, kv_heads, -1, head_dim), k, compute)
+        scores = soft_cap(scores.reshape(batch, heads, queries, keys), self.cap)
+        distances = jnp.arange(keys) - (first + jnp.arange(queries))[:, None]
+        if self.bias is not None:
+            scores += self.bias(distances).transpose(2, 0, 1)
+        scores = jnp.where(mask[:, None, None] & self._is_visible(distances), scores, -1e30)
         odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-        mixed = (odds.reshape(batch, kv_heads, -1, keys) @ v).reshape(q.shape) / odds.sum(axis=-1, keepdims=True)
-        return mixed.swapaxes(1, 2).reshape(batch, queries, -1)
+        mixed = product(odds.reshape(batch, kv_heads, -1, keys), v, compute).reshape(q.shape)
+        return (mixed / odds.sum(axis=-1, keepdims=True)).swapaxes(1, 2).reshape(batch, queries, -1)
+
+    def _is_visible(self, distances: jax.Array) -> jax.Array | bool:
+        if self.causal:
+            return distances <= 0 if self.window is None else (distances <= 0) & (distances > -self.window)
+        return True if self.window is None else jnp.abs(distances) <= self.window
 
 
 def split_heads(x: jax.Array, head_dim: int) -> jax.Array:
     """[batch, length, heads * head_dim] -> [batch, length, heads, head_dim]."""
     return x.reshape(*x.shape[:2], -1, head_dim)
-
-
-def key_distances(flow: Flow) -> jax.Array:
-    """[queries, keys]: the key's slot minus the query's."""
-    queries = flow.get("offset", 0) + jnp.arange(flow["hidden"].shape[1])
-    return jnp.arange(flow["mask"].shape[1]) - queries[:, None]

@@ -81,8 +81,8 @@ class RotaryAttention(nnx.Module):
         if spec.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = (spec.rope.rotate(x, flow["positions"], flow["mask"].sum(axis=1)) for x in (q, k))
-        attention = Attention(compute, spec.score_scale or spec.head_dim**-0.5, spec.score_cap, spec.window)
-        return attention.causal(flow, cache, q, k, v) if spec.causal else attention.bidirectional(flow, q, k, v)
+        scale = spec.score_scale or spec.head_dim**-0.5
+        return Attention(compute, scale, spec.causal, spec.score_cap, spec.window)(flow, cache, q, k, v)
 
 
 class GatedMLP(nnx.Module):

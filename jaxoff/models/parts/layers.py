@@ -11,12 +11,14 @@ from flax import nnx
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
 from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
+from jaxoff.quant.qarray import QArray
 
 # What passes from stage to stage:
 #   tokens     [batch, length]         until they are embedded
 #   hidden     [batch, length, width]
 #   positions  [batch, length]
 #   mask       [batch, keys]           false on padding; keys == length unless there is a cache
+#   lengths    [batch]                 only where the padding is known to be at the rows' ends
 #   offset     []                      with a cache: the slot of the first new token
 #   memory, memory_mask                the encoder's output, in a decoder that has one
 #   decoder_tokens, decoder_mask       carried through an encoder
@@ -94,8 +96,11 @@ class Group(nnx.Module):
 class Embed(nnx.Embed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         # Under `jit` nobody can check the ids: a bad one gives NaN, and not some other token's row.
-        rows = values_of(self.embedding.get_value()).at[inputs].get(mode="fill", wrap_negative_indices=False)
-        return rows.astype(jnp.float32)
+        table = self.embedding.get_value()
+        if isinstance(table, QArray) and table.input_axes == (1,):  # only the rows in use are unpacked
+            rows = jax.tree.map(jnp.asarray, table).columns(inputs.ravel()).dequantize().T.reshape(*inputs.shape, -1)
+            return jnp.where(((inputs >= 0) & (inputs < table.shape[0]))[..., None], rows, jnp.nan)
+        return values_of(table).at[inputs].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
 
 
 class Constant(nnx.Variable):

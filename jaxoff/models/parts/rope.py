@@ -25,6 +25,8 @@ class Rope:
         """x: [batch, length, heads, head_dim]. `length` is each sequence's so far, [batch]."""
         angles = (positions[:, :, None] * self._frequencies(length[:, None, None]))[:, :, None]
         cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+        # Without the barrier, XLA would compute these again for each head.
+        cos, sin = jax.lax.optimization_barrier((cos, sin))
         first, second = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

@@ -56,6 +56,10 @@ class Grid(ABC):
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
         """The groups with the least squared rounding error, with rows weighted by `importance`, [in]."""
 
+    def search_roughly(self, weight: jax.Array, importance: jax.Array) -> Groups:
+        """The annealing's start, which it refits at every step."""
+        return self.search(weight, importance)
+
     @abstractmethod
     def project(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> tuple[jax.Array, Groups]:
         """Choose the nearest codes, and refit the groups to them. Returns the weights that result, and the groups."""
@@ -69,6 +73,14 @@ class Grid(ABC):
 
     @abstractmethod
     def decode(self, parts: Parts, rows: int) -> jax.Array: ...
+
+    def multiplies_packed(self, rows: int) -> bool:
+        """Whether `multiply` spares the dense matrix."""
+        return False
+
+    def multiply(self, x: jax.Array, parts: Parts) -> jax.Array:
+        """`x @ decode(parts)` in float32, for a few tokens, [tokens, in]."""
+        raise NotImplementedError
 
     def log_scale_gradient(self, parts: Parts, gradient: jax.Array) -> jax.Array:
         """Of the part "scales", from that of the decoded weights, if each weight is proportional to its scale."""

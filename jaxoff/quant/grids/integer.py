@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.quant.grids.base import Grid, Groups, Latent, Parts, expand_groups
-from jaxoff.quant.packing import pack, packed_rows, unpack
+from jaxoff.quant.packing import codes_by_run, pack, packed_rows, run_length, unpack
 from jaxoff.quant.rounding import straight_through
 
 _CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
@@ -36,6 +36,13 @@ class IntGrid(Grid):
         return self._span(weights.min(axis=1), weights.max(axis=1))
 
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
+        return self._search(weight, importance, _CLIP_RATIOS)
+
+    def search_roughly(self, weight: jax.Array, importance: jax.Array) -> Groups:
+        # On a fine grid the refitting moves a scale too little to make up for a rough start.
+        return self._search(weight, importance, _CLIP_RATIOS[:: 3 if self.bits <= 4 else 1])
+
+    def _search(self, weight: jax.Array, importance: jax.Array, ratios: tuple[float, ...]) -> Groups:
         """Among ranges that clip more and more of each group's weights."""
         weights, importance = self.split_groups(weight), self.split_groups(importance[:, None])
         low, high = weights.min(axis=1), weights.max(axis=1)
@@ -54,7 +61,7 @@ class IntGrid(Grid):
             return error, Groups(self.storable_scale(scale * (1 + stretch)), zero)
 
         shifts = (0,) if self.symmetric else (-0.49, 0.49)  # the zero point, rounded down and up
-        errors, candidates = jax.lax.map(candidate, jnp.array(list(product(_CLIP_RATIOS, shifts))))
+        errors, candidates = jax.lax.map(candidate, jnp.array(list(product(ratios, shifts))))
         return jax.tree.map(lambda part: jnp.take_along_axis(part, errors.argmin(axis=0)[None], axis=0)[0], candidates)
 
     def project(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> tuple[jax.Array, Groups]:
@@ -83,6 +90,18 @@ class IntGrid(Grid):
         zero = self.middle_code if self.symmetric else expand_groups(parts["zero_points"], rows)
         codes = unpack(parts["codes"], self.bits, rows).astype(jnp.float32)
         return (codes - zero) * expand_groups(parts["scales"].astype(jnp.float32), rows)
+
+    def multiplies_packed(self, rows: int) -> bool:
+        return (self.group_size or rows) % run_length(self.bits) == 0
+
+    def multiply(self, x: jax.Array, parts: Parts) -> jax.Array:
+        """A sum that is written out term by term becomes one kernel, which reads each word once for each token."""
+        codes = codes_by_run(parts["codes"], self.bits)
+        runs = len(codes[0])
+        x = x.astype(jnp.float32).reshape(len(x), runs, -1, 1)
+        zero = self.middle_code if self.symmetric else expand_groups(parts["zero_points"], runs).astype(jnp.int32)
+        sums = sum(x[:, :, at] * (code - zero).astype(jnp.float32) for at, code in enumerate(codes))
+        return (sums * expand_groups(parts["scales"].astype(jnp.float32), runs)).sum(axis=1)
 
     def _span(self, low: jax.Array, high: jax.Array) -> Groups:
         """The finest grid that covers [low, high] and holds 0. Its zero point is not yet rounded."""

@@ -91,14 +91,14 @@ class BlockFit:
         """Advances the full-precision stream on the way."""
         blueprint, weights, grids, method = self.visit.blueprint, self.visit.weights, self.grids, self.method
         inputs, solves = train.reference, method.solves and grids
-        trace = trace_sublayers(blueprint, weights, inputs) if solves else [advance(blueprint, weights, inputs)]
-        train.reference = trace[-1]
+        trace = trace_sublayers(blueprint, weights, inputs) if solves else None
+        train.reference = trace.flows[-1] if trace else advance(blueprint, weights, inputs)
         if method.name == "rtn" or not grids:
             return
         if solves or rescaling.smooths(grids):
             weights = rescale_block(blueprint, weights, grids, inputs)
         weights = weights | to_host({name: weights[name] for name in grids})  # each is needed only for a moment
-        if solves:
+        if trace:
             steps, is_last = ANNEALING_STEPS[method.name], not method.trains
             solve = partial(solve_block, blueprint, scarcity=self.scarcity, sensitivity=self.sensitivity, steps=steps)
             start, packed, outputs = solve(weights, grids, inputs=train.quantized, trace=trace, with_outputs=is_last)

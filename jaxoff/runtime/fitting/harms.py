@@ -63,5 +63,5 @@ def measure_harms(
         for name, share in remaining_shares(visit.blueprint, visit.weights, trace, scarcity):
             if (layer := f"{visit.stage.prefix}.{name}") in harms:
                 harms[layer] *= share
-        flows = trace[-1]
+        flows = trace.flows[-1]
     return harms

@@ -1,15 +1,25 @@
 """Feeds the solve: one pass over the stored streams for each batch of layer problems that a sublayer poses."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.algorithms.loss import token_weights
-from jaxoff.algorithms.solve import PROBING_TOKENS, Moments, add_moments, probe_gradients, residual_of
+from jaxoff.algorithms.solve import (
+    PROBING_TOKENS,
+    Moments,
+    add_moments,
+    finish_moments,
+    keeps_inner,
+    probe_gradients,
+    residual_of,
+)
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
@@ -25,12 +35,26 @@ from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import bind_sharded, unpack_kernels
 
 
-def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> list[Store]:
-    """`flows` before each sublayer, and after the last."""
-    trace, weights = [flows], unpack_kernels(blueprint, weights)
+class Trace(NamedTuple):
+    """The full-precision stream through one block."""
+
+    flows: list[Store]  # before each sublayer, and after the last
+    importance: Store  # how much each token's error counts: one number a token, so it never goes to disk
+
+
+def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> Trace:
+    weights, stores, batches = unpack_kernels(blueprint, weights), [flows], iter(flows)
+
+    def through(index: int, flow: Flow) -> Flow:
+        # In two steps, which the solve compiles anyway.
+        return _finish(
+            blueprint, index, weights, flow, _inner(blueprint, index, blueprint.compute.dtype, weights, flow)
+        )
+
     for index in range(len(blueprint.sublayers)):
-        trace.append(trace[-1].map(partial(_through, blueprint, index, weights)))
-    return trace
+        stores.append(flows.empty_like())
+        batches = stores[-1].keeping(map(partial(through, index), batches))
+    return Trace(stores, Store(flows.submesh).fill(map(token_weights, batches)))
 
 
 def solve_block(
@@ -39,7 +63,7 @@ def solve_block(
     grids: Mapping[str, Grid],
     *,
     inputs: Store,
-    trace: Sequence[Store],
+    trace: Trace,
     scarcity: jax.Array,
     sensitivity: jax.Array | None,
     steps: int,
@@ -51,7 +75,6 @@ def solve_block(
     """
     submesh, dtype, latents, packed = inputs.submesh, blueprint.compute.dtype, dict[str, Latent](), dict(weights)
     current = unpack_kernels(blueprint, to_device(weights))
-    importance = Store(submesh).fill(map(token_weights, trace[-1]))  # one number a token, like the tokens
     # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them itself.
     inner_dtype = jnp.float32 if any(grid.activation_bits for grid in grids.values()) else dtype
 
@@ -61,9 +84,9 @@ def solve_block(
         residuals = {name: residual_of(moments, blueprint.adapted_kernel(own, name), writes) for name in names}
         gram = moments.gram
         del moments  # the inversion is the peak of a wide layer's memory
-        reading = input_hessian(gram, scarcity).astype(dtype)
+        reading = input_hessian(gram, scarcity, blueprint.compute)
         for name in names:
-            writing = output_hessian(directions[name]).astype(dtype) if name in directions else None
+            writing = output_hessian(directions[name], blueprint.compute) if name in directions else None
             weight, residual = submesh.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
             latent = solve_layer(weight, residual, reading, writing, scarcity, steps, grids[name])
             latents[name] = submesh.weight(blueprint.axes[name], latent)
@@ -71,56 +94,78 @@ def solve_block(
             packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latents[name], grids[name]))
             current.update(unpack_kernels(blueprint, {name: packed[name]}))
 
+    flows: Iterable[Flow] = inputs  # the same; a sublayer's are made and stored by the first pass that reads them
     for index, sublayer in enumerate(blueprint.sublayers):
-        directions, inner = _probe(blueprint, index, current, trace[index]), None
+        before, after = trace.flows[index : index + 2]
+        directions, inner = _probe(blueprint, index, current, before), inputs.empty_like()
+        make_inner = partial(_inner, blueprint, index, inner_dtype, current)
         for number, problems in enumerate(sublayer.problems):
-            stores, kernels = [inputs, trace[index]], [f"{name}.kernel" for names in problems.layers for name in names]
+            kernels = [f"{name}.kernel" for names in problems.layers for name in names]
+            if grids.keys().isdisjoint(kernels):
+                continue
+            batches: Iterable[tuple[Any, ...]] = zip(flows, before, strict=True)
             if problems.writes:
-                inner = inputs.map(partial(_inner, blueprint, index, inner_dtype, current))
-                stores = [inputs, trace[index + 1], inner, importance]
+                kept = inner if keeps_inner(blueprint.compute) else None
+                batches = _writing_batches(flows, after, trace.importance, make_inner, kept)
                 if sensitivity is not None:
                     directions = dict.fromkeys(kernels, _output_directions(blueprint, index, current, sensitivity))
-            if not grids.keys().isdisjoint(kernels):
-                all_moments = _measure(blueprint, (index, number), current, submesh, *stores)
-                for layers in problems.layers:
-                    solve(layers, all_moments, problems.writes, directions)
-        if inner and (with_outputs or index + 1 < len(blueprint.sublayers)):
-            inputs = inputs.empty_like().fill(map(partial(_finish, blueprint, index, current), inputs, inner))
-        del stores
+            all_moments, flows = _measure(blueprint, (index, number), current, submesh, batches), inputs
+            del batches
+            for layers in problems.layers:
+                solve(layers, all_moments, problems.writes, directions)
+        pairs = zip(flows, inner, strict=True) if len(inner) else _with_inner(flows, make_inner)
+        inputs = inputs.empty_like()
+        flows = inputs.keeping(starmap(partial(_finish, blueprint, index, current), pairs))
+        del pairs
+    if with_outputs:
+        deque(flows, maxlen=0)
     return latents, packed, inputs if with_outputs else None
 
 
+def _with_inner(flows: Iterable[Flow], make_inner: Callable[[Flow], Any]) -> Iterator[tuple[Flow, Any]]:
+    return ((flow, make_inner(flow)) for flow in flows)
+
+
+def _writing_batches(
+    flows: Iterable[Flow], after: Store, importance: Store, make_inner: Callable[[Flow], Any], kept: Store | None
+) -> Iterator[tuple[Any, ...]]:
+    for (flow, inner), target, weights in zip(_with_inner(flows, make_inner), after, importance, strict=True):
+        if kept is not None:
+            kept.append(inner)
+        yield flow, target, inner, weights
+
+
 def remaining_shares(
-    blueprint: Blueprint, weights: Leaves, trace: Sequence[Store], scarcity: float
+    blueprint: Blueprint, weights: Leaves, trace: Trace, scarcity: float
 ) -> Iterator[tuple[str, float]]:
     """For each layer, the share of plain rounding's error that the solve is expected to leave."""
-    submesh, weights = trace[0].submesh, unpack_kernels(blueprint, weights)
-    importance = Store(submesh).fill(map(token_weights, trace[-1]))
-    for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace, strict=False)):
+    submesh, weights = trace.importance.submesh, unpack_kernels(blueprint, weights)
+    for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace.flows, strict=False)):
+        make_inner = partial(_inner, blueprint, index, blueprint.compute.dtype, weights)
         for number, problems in enumerate(sublayer.problems):
-            inner = map(partial(_inner, blueprint, index, blueprint.compute.dtype, weights), flows)
-            stores = (flows, flows, inner, importance) if problems.writes else (flows, flows)
-            all_moments = _measure(blueprint, (index, number), weights, submesh, *stores)
+            writing = _writing_batches(flows, flows, trace.importance, make_inner, None)
+            batches = writing if problems.writes else ((flow, flow) for flow in flows)
+            all_moments = _measure(blueprint, (index, number), weights, submesh, batches)
             for layers, moments in zip(problems.layers, all_moments, strict=True):
                 share = float(fetch_whole(remaining_share(moments.gram, submesh.whole(np.float32(scarcity)))))
                 yield from ((layer, share) for layer in layers)
 
 
 def _measure(
-    blueprint: Blueprint, at: tuple[int, int], weights: Leaves, submesh: Submesh, *stores: Iterable[Any]
+    blueprint: Blueprint, at: tuple[int, int], weights: Leaves, submesh: Submesh, batches: Iterable[tuple[Any, ...]]
 ) -> list[Moments]:
-    """`at` counts the sublayer, and its batch of problems."""
+    """`at` counts the sublayer, and its batch of problems. `batches` are the arguments of their `pose`."""
     problems = blueprint.sublayers[at[0]].problems[at[1]]
     shapes = (blueprint.shapes[f"{layers[0]}.kernel"] for layers in problems.layers)
     start = [
         Moments(submesh.partial_sums((rows, rows)), submesh.partial_sums((rows, columns if problems.writes else rows)))
         for rows, columns in shapes
     ]
-    return _sum_parts(fold(partial(_accumulate, blueprint, at, weights), start, *stores))
+    return list(map(finish_moments, fold(partial(_accumulate, blueprint, at, weights), start, batches)))
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def _accumulate(blueprint: Blueprint, at: tuple[int, int], weights: Leaves, totals: list[Moments], *batch: Any) -> Any:
+def _accumulate(blueprint: Blueprint, at: tuple[int, int], weights: Leaves, totals: list[Moments], batch: Any) -> Any:
     posed = bind_sharded(blueprint, weights).sublayers()[at[0]].problems[at[1]].pose(*batch)
     posed = jax.tree.map(partial(split_tokens, parts=len(totals[0].gram)), posed)
     return [add_moments(total, terms, blueprint.compute) for total, terms in zip(totals, posed, strict=True)]
@@ -149,11 +194,6 @@ def _add_probes(blueprint: Blueprint, index: int, weights: Leaves, state: Any, f
 @partial(jax.jit, donate_argnums=0)
 def _sum_parts(tree: Any) -> Any:
     return jax.tree.map(lambda parts: parts.sum(axis=0), tree)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _through(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow) -> Flow:
-    return constrain_batch(bind_sharded(blueprint, weights).sublayers()[index](flow))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
