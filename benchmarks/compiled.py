@@ -7,9 +7,11 @@ import argparse
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -24,13 +26,15 @@ from random_models import LLAMA_2_7B, LLAMA_2_70B
 
 import jaxoff
 from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.solve import Moments, finish_moments, residual_of
+from jaxoff.algorithms.solve import Moments, finish_moments
 from jaxoff.core.sizes import bytes_of
+from jaxoff.formats.json_files import write_json
 from jaxoff.models.families import architecture_for
 from jaxoff.models.parts.attention import Attention
+from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import abstract_qarray, plain_latent
-from jaxoff.quant.solver import input_hessian, output_hessian, solve_layer
+from jaxoff.quant.solver import input_hessian, solve_layer
 from jaxoff.runtime.fitting import block, solve
 from jaxoff.runtime.walk import run_cached, run_stage
 
@@ -54,14 +58,19 @@ class Block:
         self.weights = {name: Shape(shape, jnp.bfloat16) for name, shape in self.blueprint.shapes.items()}
         self.kernels = {name: leaf for name, leaf in self.weights.items() if name.endswith(".kernel")}
         self.packed = self.weights | {name: abstract_qarray(leaf.shape, GRID) for name, leaf in self.kernels.items()}
+        self.latents = {name: jax.eval_shape(partial(plain_latent, grid=GRID), x) for name, x in self.kernels.items()}
 
     def flow(self, length: int, ends_padded: bool = True) -> dict[str, Any]:
         flow = {"positions": Shape((1, length), jnp.int32), "mask": Shape((1, length), bool)}
-        return flow | {"hidden": floats((1, length, self.width))} | ({"lengths": Shape((1,), jnp.int32)} if ends_padded else {})
+        return (
+            flow
+            | {"hidden": floats((1, length, self.width))}
+            | ({"lengths": Shape((1,), jnp.int32)} if ends_padded else {})
+        )
 
     def training(self, length: int) -> tuple[Any, ...]:
         """The arguments of `train_step`."""
-        start = {name: jax.eval_shape(partial(plain_latent, grid=GRID), leaf) for name, leaf in self.kernels.items()}
+        start = self.latents
         vectors = tuple(name for name in self.weights if name not in start)
         recipe = block_ap.Recipe(tuple((name, GRID) for name in start), vectors, jaxoff.Training(), 100, self.compute)
         anchors = block_ap.anchors_of(self.weights, start)
@@ -100,14 +109,61 @@ def wanted_figures(card: AbsentCard) -> Iterator[Figure]:
     yield Figure("its dots that are not bf16 (T4: float32) with float32 sums, %", 100 * others / len(dtypes), 0)
 
 
+def planned_figures(card: AbsentCard) -> Iterator[Figure]:
+    """Of Llama-2-70B at the default tokens. A step's figure counts its arguments, results and scratch."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), LLAMA_2_70B)
+        offload = jaxoff.Offload(device_memory="16GB", host_memory="64GB")
+        cfg = jaxoff.Config(bits=4, data=np.ones((128, 2048), int), offload=offload)
+        planned = jaxoff.plan(folder, cfg, accelerator=True).device_bytes / MB
+    yield Figure("the plan, MB", planned, 16_000)
+
+    block_70b, dtype = Block(LLAMA_2_70B, card), card.compute.dtype
+    blueprint, weights, flow = block_70b.blueprint, block_70b.weights, block_70b.flow(2048)
+    rows, columns = down = blueprint.shapes["mlp.down_proj.kernel"]
+    inner, moments = Shape((1, 2048, rows), dtype), Moments(floats((1, rows, rows)), floats((1, *down)))
+    batch, hessians = (
+        (flow, flow, inner, floats((1, 2048))),
+        [Hessian(floats((n,)), Shape((n, n), dtype)) for n in down],
+    )
+    _, recipe, anchors, *_ = training = block_70b.training(2048)
+    # Beside the solve's steps, the device holds the block for the matmuls, and the packed one.
+    packed = sum(map(bytes_of, block_70b.packed.values()))
+    both = packed + sum(map(bytes_of, weights.values()))
+    steps = {
+        "attention": (packed, solve._inner, blueprint, 0, dtype, weights, flow),
+        "the widest moments": (packed, solve._accumulate, blueprint, (1, 1), weights, [moments], batch),
+        "finishing them": (both, finish_moments, moments),
+        "their inverse": (both + 2 * 4 * rows * columns, input_hessian, floats((rows, rows)), floats(())),
+        "the annealing": (both, solve_layer, floats(down), floats(down), *hessians, floats(()), 7, GRID),
+        "Block-AP's start": (0, block._first_state, blueprint, recipe, anchors, block_70b.latents),
+        "Block-AP's step": (0, block.train_step, *training),
+    }
+    for label, (beside, *call) in steps.items():
+        needs = card.lower(*call).compile().memory_analysis()
+        own = needs.argument_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
+        yield Figure(f"{label}, MB", (beside + own + needs.temp_size_in_bytes) / MB, planned)
+
+
+def show(title: str, columns: dict[str, list[Figure]]) -> list[str]:
+    """Returns the figures that pass their bounds."""
+    print(f"| {title} | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
+    for row in zip(*columns.values(), strict=True):
+        print("|", row[0].label, "|", " | ".join(f"{each.value:,.{2 if each.value < 10 else 0}f}" for each in row), "|")
+    print(flush=True)
+    every = ((card, figure) for card, figures in columns.items() for figure in figures)
+    return [f"{title}, {card}: {figure}" for card, figure in every if not figure.value <= figure.most]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
     cards = [CARDS[name] for name in parser.parse_args().cards]
-    columns = [list(wanted_figures(card)) for card in cards]
-    print("| Llama-2-7B |", " | ".join(card.name for card in cards), "|\n" + "|---" * (1 + len(cards)) + "|")
-    for row in zip(*columns, strict=True):
-        print("|", row[0].label, "|", " | ".join(f"{figure.value:.4g}" for figure in row), "|")
+    failures = show("Llama-2-7B, scratch", {card.name: list(wanted_figures(card)) for card in cards})
+    # The plan for a card that is not at hand assumes bf16.
+    with_bf16 = [card for card in cards if card.compute.precision == "bfloat16"][:1]
+    failures += show("Llama-2-70B, in all", {card.name: list(planned_figures(card)) for card in with_bf16})
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

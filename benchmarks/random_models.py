@@ -11,8 +11,19 @@ from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
 from jaxoff.models.families import architecture_for
 
 _LLAMA_2 = {"model_type": "llama", "vocab_size": 32000, "max_position_embeddings": 4096, "dtype": "bfloat16"}
-LLAMA_2_7B = _LLAMA_2 | {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_hidden_layers": 32}
-LLAMA_2_70B = _LLAMA_2 | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}
+LLAMA_2_7B = _LLAMA_2 | {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+}
+LLAMA_2_70B = _LLAMA_2 | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 80,
+}
 
 
 def llama_config(width: int, mlp_width: int, blocks: int) -> dict[str, Any]:

@@ -110,8 +110,13 @@ def pack_block(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
 
 
 def device_bytes(sizes: BlockSizes) -> int:
-    """Latent weights and Adam's two moments; the fake-quantized weights and their gradients; the activations."""
-    return sum(sizes.kernels) * (3 * FLOAT + sizes.operand_bytes + FLOAT) + sizes.backward
+    """Latent weights and Adam's two moments; beside them at first the start, and then a step's needs.
+
+    Those are the fake-quantized weights and the activations. Only a CPU also holds all the gradients at once.
+    """
+    weights = sum(sizes.kernels)
+    step = weights * (sizes.operand_bytes + sizes.compute.on_cpu * FLOAT) + sizes.backward
+    return 3 * weights * FLOAT + max(weights * FLOAT, step)
 
 
 def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict[str, Latent], Leaves]:

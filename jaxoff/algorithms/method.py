@@ -13,7 +13,8 @@ _TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
 
 
 class BlockNeeds(NamedTuple):
-    device: int  # bytes
+    preparing: int  # bytes on the device, beside the block's own weights
+    fitting: int  # once those have left it
     host: int
     flows: int  # that are stored for each training sample
     token_bytes: int  # that are stored beside them
@@ -40,17 +41,25 @@ class Method:
         return max(min(_TOKENS_PER_STEP // length, samples // _LEAST_STEPS), 1)
 
     def needs(self, sizes: BlockSizes) -> BlockNeeds:
+        weights, training_moves = sum(sizes.kernels), 2 * block_ap.epochs_of(self.training) * self.trains
         rounding = sizes.packed + 2 * max(sizes.kernels) * FLOAT
-        device = max(rounding, self.solves * solve.device_bytes(sizes), self.trains * block_ap.device_bytes(sizes))
-        training_moves = 2 * block_ap.epochs_of(self.training) * self.trains
+        fitting = max(self.solves * solve.device_bytes(sizes), self.trains * block_ap.device_bytes(sizes))
         if not self.solves:
-            return BlockNeeds(device, 0, 3 * self.trains, 0, 4 * self.trains + training_moves)
-        # The rescaled kernels wait on the host. Stored are full precision before and after each sublayer, the
-        # quantized stream before, within and after, and what a sublayer's last layers read.
-        inner = sizes.keeps_inner * sizes.problems * sizes.widest * sizes.operand_bytes // sizes.tensor_shards
-        # For each sublayer both streams are written once and read twice, and the quantized one is read once more.
-        moves = 6 * sizes.sublayers + 2 + training_moves
-        return BlockNeeds(device, sum(sizes.kernels) * FLOAT, 2 * sizes.sublayers + 1, inner, moves)
+            return BlockNeeds(rounding, fitting, 0, 3 * self.trains, 0, 4 * self.trains + training_moves)
+        return BlockNeeds(
+            preparing=max(rounding, weights * (FLOAT + sizes.operand_bytes)),
+            fitting=fitting,
+            host=(1 + self.trains) * weights * FLOAT,  # the rescaled kernels, and the latents until they are trained
+            # Full precision before and after each sublayer, and the quantized stream before, within and after.
+            flows=2 * sizes.sublayers + 1,
+            token_bytes=solve.keeps_inner(sizes.compute)
+            * sizes.problems
+            * sizes.widest
+            * sizes.operand_bytes
+            // sizes.tensor_shards,
+            # For each sublayer both streams are written once and read twice. Each is read once more for the block.
+            moves=6 * sizes.sublayers + 2 + training_moves,
+        )
 
     def multiply_adds(self, blueprint: Blueprint, tokens: int, length: int) -> float:
         passes = 2 * (self.training.validation if self.name == "rtn" else 1)  # both streams advance

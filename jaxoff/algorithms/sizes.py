@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from jaxoff.core.compute import Compute
+
 FLOAT = 4
 
 
@@ -13,8 +15,12 @@ class BlockSizes(NamedTuple):
     problems: int  # the most that are posed together
     sublayers: int
     tensor_shards: int
-    keeps_inner: bool  # whether the solve stores what a sublayer's last layers read
-    operand_bytes: int  # of one number in a matmul
+    compute: Compute
     packed: int  # bytes of the quantized block
     forward: int  # bytes of a batch's activations in a forward pass
     backward: int  # and in a backward pass
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of one number in a matmul."""
+        return self.compute.dtype.itemsize

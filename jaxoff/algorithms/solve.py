@@ -85,16 +85,17 @@ def _random_signs(shape: tuple[int, ...], first: jax.Array) -> jax.Array:
 
 
 def keeps_inner(compute: Compute) -> bool:
-    """What a sublayer's last layers read is needed twice. An accelerator makes it again sooner than it could fetch it."""
+    """What a sublayer's last layers read is needed twice. An accelerator is quicker to make it than to fetch it."""
     return compute.on_cpu
 
 
 def device_bytes(sizes: BlockSizes) -> int:
-    """The layers for the matmul, those that are solved already, and the worst of the three steps for one layer."""
+    """The layers for the matmul, the packed ones, and the worst of the three steps for one layer."""
     largest, gram = max(sizes.kernels) * FLOAT, sizes.widest**2 * FLOAT
-    solved = sum(sizes.kernels) * (sizes.operand_bytes + FLOAT) - largest + sizes.packed
+    solved = sum(sizes.kernels) * sizes.operand_bytes + sizes.packed
     measuring = 2 * gram // sizes.tensor_shards + 2 * largest + sizes.forward
-    inverting, annealing = 3 * gram + 2 * largest, gram + 11 * largest
+    inverting = 2 * gram + 3 * largest
+    annealing = gram * sizes.operand_bytes // FLOAT + (11 if sizes.compute.on_cpu else 10) * largest
     return solved + max(measuring, inverting, annealing) + (sizes.problems - 1) * 2 * gram
 
 

@@ -67,7 +67,7 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     if cfg.allocates:
         rows = cfg.training.rows
         needs = replace(footprint, rows=rows).backward(min(count, batches_at_once(rows, length) * rows))
-        factoring = method.solves * phases["blocks"].needs.working  # of each layer's inputs, as in the solve
+        factoring = method.solves * phases["blocks"].needs.fitting  # of each layer's inputs, as in the solve
         phases["widths"] = run.place(replace(needs, working=max(needs.working, factoring)))
     if cfg.e2e_epochs:
         packed = params.with_leaves(abstract_leaves(params, grids))

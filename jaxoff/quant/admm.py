@@ -16,16 +16,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
+from jax.typing import DTypeLike
 
-from jaxoff.core.compute import Compute
 from jaxoff.quant.grids.base import Grid, Groups, Latent
-from jaxoff.quant.matmul import transposed_product
 
 FIRST_PENALTY, LAST_PENALTY = 0.5, 0.9
 _RESOLVENT_PENALTY = 0.5
 # Two resolvents shrink the step too much. It would diverge if this times _RESOLVENT_PENALTY^2 / rho passed 2.
 _TWO_SIDED_RELAXATION = 3.6
 _MOST_PROLONGING = 12
+_MOST_SWEEPS, _LEAST_SWEEP = 16, 192
 
 
 class Hessian(NamedTuple):
@@ -35,19 +35,39 @@ class Hessian(NamedTuple):
     resolvent: jax.Array  # [n, n], P = (I + C / rho)^-1. It stands for C too, since P C = rho (I - P).
 
     @classmethod
-    def of(cls, matrix: jax.Array, compute: Compute) -> "Hessian":
-        """The resolvent has the dtype of `compute`, in which the iterations multiply."""
-        root, identity = jnp.sqrt(jnp.diag(matrix)), jnp.eye(len(matrix))
-        shifted = identity + matrix / root / root[:, None] / _RESOLVENT_PENALTY
-        # The inverse is a factor times its transpose, and a product is much quicker than a second triangular solve.
-        factor = solve_triangular(jnp.linalg.cholesky(shifted, symmetrize_input=False), identity, lower=True)[None]
-        with jax.default_matmul_precision("highest" if compute.dtype == jnp.float32 else None):
-            return cls(root, transposed_product(factor, factor, compute)[0].astype(compute.dtype))
+    def of(cls, matrix: jax.Array) -> "Hessian":
+        root = jnp.sqrt(jnp.diag(matrix))
+        return cls(root, invert(jnp.eye(len(matrix)) + matrix / root / root[:, None] / _RESOLVENT_PENALTY))
+
+    def astype(self, dtype: DTypeLike) -> "Hessian":
+        """The iterations multiply in that dtype."""
+        return self._replace(resolvent=self.resolvent.astype(dtype))
 
     @property
     def independence(self) -> jax.Array:
         """1 if the channels are uncorrelated, and near 0 if a few directions hold nearly all of them."""
         return (1 + _RESOLVENT_PENALTY) * (1 - jnp.diag(self.resolvent).astype(jnp.float32).mean())
+
+
+def invert(matrix: jax.Array) -> jax.Array:
+    """A positive definite one, by Goodnight's sweeps (1979) over runs of its columns.
+
+    Each sweep is one product, added in place. Solving against the identity would take three more such matrices.
+    """
+    width = len(matrix)
+    most = min(max(width // _LEAST_SWEEP, 1), _MOST_SWEEPS)
+    sweeps = next(count for count in range(most, 0, -1) if width % count == 0)
+    size = width // sweeps
+
+    def sweep(index: jax.Array, matrix: jax.Array) -> jax.Array:
+        rows = jax.lax.dynamic_slice_in_dim(matrix, index * size, size)
+        pivot = jnp.linalg.cholesky(jax.lax.dynamic_slice_in_dim(rows, index * size, size, 1), symmetrize_input=False)
+        # With the identity taken off the pivot, one product also updates its rows and columns, but leaves 2 I on it.
+        rows -= jnp.arange(width) == index * size + jnp.arange(size)[:, None]
+        rows = jnp.matmul(solve_triangular(pivot, jnp.eye(size), lower=True), rows, precision="highest")
+        return matrix + jnp.matmul(-rows.T, rows, precision="highest")
+
+    return 2 * jnp.eye(width) - jax.lax.fori_loop(0, sweeps, sweep, matrix)
 
 
 def anneal(

@@ -1,7 +1,7 @@
 """The one product of activations and weights. A kernel for a grid or a card is one case here."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxoff.core.compute import Compute
 from jaxoff.quant.qarray import QArray
 from jaxoff.quant.rounding import round_tokens
 
-FEW_TOKENS = 4  # up to so many, a packed matrix is multiplied as it is
+FEW_TOKENS = 2  # up to so many, a packed matrix is multiplied as it is
 
 
 @jax.tree_util.register_dataclass
@@ -53,12 +53,16 @@ def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:
 @partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
 def _packed_product(x: jax.Array, weight: QArray, compute: Compute) -> jax.Array:
     """The backward pass unpacks again, and so keeps no dense matrix."""
-    # This ties the unpacking to its input. XLA might otherwise unpack all matrices at the start, or before a loop.
-    x, codes = jax.lax.optimization_barrier((x, weight.codes))
-    weight = replace(weight, codes=codes)
-    if reads_packed(weight, math.prod(x.shape[:-1])):
-        return weight.grid.multiply(x.reshape(-1, x.shape[-1]), weight.parts)
-    return product(x, weight.dequantize(), compute)
+    if not reads_packed(weight, math.prod(x.shape[:-1])):
+        x, weight = _tied(x, weight)
+        return product(x, weight.dequantize(), compute)
+    tokens = (_tied(token, weight) for token in x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+    return jnp.stack([weight.grid.multiply(token, own.parts, compute.on_cpu) for token, own in tokens])
+
+
+def _tied(x: jax.Array, weight: QArray) -> tuple[jax.Array, QArray]:
+    """The unpacking waits for `x`. XLA might otherwise share it among products, or move it out of a loop."""
+    return jax.lax.optimization_barrier((x, weight))
 
 
 def reads_packed(weight: QArray, tokens: int) -> bool:

@@ -1,8 +1,8 @@
 """Codes of 2 to 8 bits as a dense little-endian bit stream down the first axis, in 32-bit words.
 
 This is the layout of GPTQ's `qweight`, and the transpose of compressed-tensors' `weight_packed`.
-Both directions go through digits of gcd(bits, 32) bits, which never straddle a word. So they need only
-reshapes and shifts, and no indexing that would gather a sharded array.
+Packing goes through digits of gcd(bits, 32) bits, which never straddle a word, and unpacking through runs of codes that
+fill whole words. So they need only reshapes and shifts, and no indexing that would gather a sharded array.
 """
 
 import math
@@ -10,6 +10,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 WORD_BITS = 32
@@ -29,8 +30,14 @@ def pack(codes: ArrayLike, bits: int) -> jax.Array:
 @partial(jax.jit, static_argnames=("bits", "rows"))
 def unpack(words: ArrayLike, bits: int, rows: int) -> jax.Array:
     """The inverse of `pack`: uint8 [rows, columns]."""
-    digits = _split(jnp.asarray(words), WORD_BITS, math.gcd(bits, WORD_BITS))
-    return _join(digits, math.gcd(bits, WORD_BITS), bits)[:rows].astype(jnp.uint8)
+    runs = _split_runs(jnp.asarray(words), bits)
+    codes = jnp.uint32(0)
+    for word in range(runs.shape[1]):
+        # Where each code of a run starts in this word. A shift by the whole word gives 0.
+        starts = np.arange(run_length(bits))[:, None] * bits - word * WORD_BITS
+        right, left = (shift.clip(0, WORD_BITS).astype(np.uint32) for shift in (starts, -starts))
+        codes |= runs[:, word, None] >> right << left
+    return (codes & (2**bits - 1)).reshape(-1, runs.shape[2])[:rows].astype(jnp.uint8)
 
 
 def run_length(bits: int) -> int:
@@ -40,7 +47,7 @@ def run_length(bits: int) -> int:
 
 def codes_by_run(words: jax.Array, bits: int) -> list[jax.Array]:
     """Every run's first code, every run's second, and so on. Each is int32 [runs, columns]."""
-    words = words.reshape(-1, run_length(bits) * bits // WORD_BITS, words.shape[1])
+    words = _split_runs(words, bits)
     codes = []
     for word, shift in (divmod(at * bits, WORD_BITS) for at in range(run_length(bits))):
         code = words[:, word] >> shift
@@ -48,6 +55,22 @@ def codes_by_run(words: jax.Array, bits: int) -> list[jax.Array]:
             code |= words[:, word + 1] << (WORD_BITS - shift)
         codes.append((code & (2**bits - 1)).astype(jnp.int32))
     return codes
+
+
+def codes_by_row(words: jax.Array, bits: int, rows: int) -> jax.Array:
+    """`unpack` as int32, in a form that XLA's GPU backend fuses into a sum over the rows."""
+    if WORD_BITS % bits == 0:
+        return _split(words, WORD_BITS, bits).astype(jnp.int32)
+    starts = jnp.arange(rows, dtype=jnp.uint32) * bits
+    first, last = (words.at[bit // WORD_BITS].get(mode="promise_in_bounds") for bit in (starts, starts + bits - 1))
+    shifts = starts[:, None] % WORD_BITS
+    return ((first >> shifts | last << (WORD_BITS - shifts)) & (2**bits - 1)).astype(jnp.int32)
+
+
+def _split_runs(words: jax.Array, bits: int) -> jax.Array:
+    """[runs, words of a run, columns]."""
+    count = run_length(bits) * bits // WORD_BITS
+    return jnp.pad(words, ((0, -len(words) % count), (0, 0))).reshape(-1, count, words.shape[1])
 
 
 def _split(values: jax.Array, value_bits: int, digit_bits: int) -> jax.Array:

@@ -12,7 +12,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxoff.core.compute import Compute
 from jaxoff.quant.admm import Hessian, anneal
 from jaxoff.quant.grids.base import Grid, Latent
 
@@ -37,17 +36,17 @@ def damping(h: jax.Array, scarcity: float | jax.Array) -> jax.Array:
     return scarcity * (OWN_DAMPING * h + MEDIAN_DAMPING * jnp.median(h)) + 1e-6 * h.mean() + 1e-30
 
 
-@partial(jax.jit, static_argnums=2, donate_argnums=0)
-def input_hessian(gram: jax.Array, scarcity: jax.Array, compute: Compute) -> Hessian:
+@partial(jax.jit, donate_argnums=0)
+def input_hessian(gram: jax.Array, scarcity: jax.Array) -> Hessian:
     """Of the damped H, which layers that read the same input share. `gram`, H, is used up."""
-    return Hessian.of(gram + jnp.diag(damping(jnp.diag(gram), scarcity)), compute)
+    return Hessian.of(gram + jnp.diag(damping(jnp.diag(gram), scarcity)))
 
 
-@partial(jax.jit, static_argnums=1)
-def output_hessian(sensitivity: jax.Array, compute: Compute) -> Hessian:
+@jax.jit
+def output_hessian(sensitivity: jax.Array) -> Hessian:
     """Of the damped G."""
     g = jnp.diag(sensitivity)
-    return Hessian.of(sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30), compute)
+    return Hessian.of(sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30))
 
 
 @jax.jit

@@ -40,8 +40,10 @@ class Needs:
     weights: int  # all that would be placed
     activations: int = 0  # all stores at their fullest
     overlapping: int = 0  # more on the device where the weights stay there, as for the stages of a pipeline
+    fitting: int = 0  # in place of `working`, at a time when the visiting block's weights have left the device
     unpacked: int = 0  # dense copies of weights that stay there, which only save time
     host: int = 0  # on the host wherever the rest is
+    pinned: int = 0  # the same, in pinned memory
     disk: int = 0  # the journal
     last_entry: int = 0  # of the journal: it comes once the stores have shrunk
     traffic: int = 0  # into the stores and out of them, over the whole job
@@ -68,9 +70,10 @@ def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: b
         held["device"] += needs.overlapping + needs.unpacked
     if placement.weights != "device":
         held["device"] += needs.block * min(placement.blocks_per_group * (1 + placement.prefetch), needs.blocks)
-    held["host"] += 2 * needs.block  # the one in flight: its file's pages, and its pinned copy
-    device = needs.working + held["device"]
-    retained = needs.working if on_cpu and not returns_memory else 0  # see `return_freed_memory`
+    held["host"] += needs.pinned + 2 * needs.block  # the block in flight: its file's pages, and its pinned copy
+    working = max(needs.working, needs.fitting - needs.block * (placement.weights != "device"))
+    device = working + held["device"]
+    retained = working if on_cpu and not returns_memory else 0  # see `return_freed_memory`
     pinned = buffers + devices * held["host"]
     # An accelerator's pool of pinned memory grows by doubling, up to its limit, and never shrinks.
     pool = pinned if on_cpu else max(min(2 ** pinned.bit_length(), _pinned_limit()), pinned)

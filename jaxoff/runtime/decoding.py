@@ -1,7 +1,7 @@
 """Tokens from a model. With weights and KV cache on the device that is one compiled loop, and else one walk a token."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.inputs import check_fits
 from jaxoff.models.names import Leaves
@@ -19,6 +18,7 @@ from jaxoff.models.stage import Blueprint
 from jaxoff.models.tasks import Rows, pad_rows
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.matmul import Weight, gains_by_unpacking
+from jaxoff.quant.qarray import QArray
 from jaxoff.runtime.tiers import Placement, read_in
 from jaxoff.runtime.walk import Chain, Head, Visit, logits_of, run_cached, unpack
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jaxoff.runtime.run import Run
 
 _SLOTS = 32  # a cache has a multiple of so many, so that prompts of similar length share the compiled loop
+LEAST_FOR_LOOP = 48  # tokens. Fewer are written a block at a time, sooner than the loop would compile.
 _TOKENS_PER_CALL = 16  # between two calls the caller hears of the progress, and can interrupt
 
 
@@ -75,12 +76,15 @@ def decode(
     first = {"tokens": tokens, "positions": positions, "mask": mask, "offset": np.int32(0)}
     state = State(first, np.zeros(mask.shape, np.int32), np.int32(0), np.False_)
     caches: Iterable[Cache] = [{} for _ in chain.stages]
-    loop = None
+    model = None
     while state.count < count and not state.ended:
         if state.count and _is_resident(run.placement):  # the prompt has a shape of its own, and always walks
-            loop = loop or _resident_loop(chain, head, len(tokens), bool(run.needs.unpacked))
-            stop = np.int32(min(state.count + _TOKENS_PER_CALL, count))
-            state, caches = loop(context, sampling, stop, state, list(caches))
+            model = model or Resident.of(chain, head, len(tokens), bool(run.needs.unpacked))
+            if count < LEAST_FOR_LOOP:
+                state, caches = model.step(context, sampling, state, list(caches))
+            else:
+                stop = np.int32(min(state.count + _TOKENS_PER_CALL, count))
+                state, caches = decode_tokens(model, context, sampling, stop, state, list(caches))
         else:
             flow, updated = context | state.flow, run.store.empty_like()
             for visit, old in zip(chain, caches, strict=True):
@@ -100,46 +104,52 @@ def _is_resident(placement: Placement) -> bool:
     return placement.weights == placement.activations == "device" and placement.parallel.pipeline == 1
 
 
-def _resident_loop(chain: Chain, head: Head, rows: int, unpacks: bool) -> Callable[..., tuple[State, list[Cache]]]:
-    def for_steps(matrix: Weight) -> Weight:
-        return (
-            unpack(matrix, head.compute.dtype) if unpacks and gains_by_unpacking(matrix, rows, head.compute) else matrix
-        )
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Resident:
+    """A whole model on the device."""
 
-    def weights_of(visit: Visit) -> Leaves:
-        own = {name: for_steps(leaf) if name.endswith(".kernel") else leaf for name, leaf in visit.weights.items()}
-        if visit.table is None or visit.stage.token_table is None:
-            return own
-        return own | read_in(partial(visit.submesh.weights, visit.blueprint), {visit.stage.token_table: visit.table})
+    weights: tuple[Leaves, ...]  # by stage
+    head: list[Weight]  # in pieces
+    blueprints: tuple[Blueprint, ...] = field(metadata={"static": True})
+    cap: float | None = field(metadata={"static": True})
 
-    blueprints, weights = zip(*((visit.blueprint, weights_of(visit)) for visit in chain), strict=True)
-    return partial(decode_tokens, blueprints, head.compute, head.cap, weights, [for_steps(x.T) for x in head.rows()])
+    @classmethod
+    def of(cls, chain: Chain, head: Head, rows: int, unpacks: bool) -> "Resident":
+        def for_steps(leaf: Any, matrix: Any) -> Weight:
+            gains = unpacks and gains_by_unpacking(matrix, rows, head.compute)
+            return unpack(leaf, head.compute.dtype) if gains else leaf
 
+        def weights_of(visit: Visit) -> Leaves:
+            own = {name: for_steps(x, x) if name.endswith(".kernel") else x for name, x in visit.weights.items()}
+            if visit.table is None or (table := visit.stage.token_table) is None:
+                return own
+            return own | read_in(partial(visit.submesh.weights, visit.blueprint), {table: visit.table})
 
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=9)
-def decode_tokens(
-    blueprints: Sequence[Blueprint],
-    compute: Compute,
-    cap: float | None,
-    weights: Sequence[Leaves],
-    head: Sequence[Weight],
-    context: Flow,
-    sampling: Sampling,
-    stop: jax.Array,
-    state: State,
-    caches: list[Cache],
-) -> tuple[State, list[Cache]]:
-    """Until `stop` tokens are written. The blocks are unrolled: a scan would copy each one's weights and cache."""
+        blueprints, weights = zip(*((visit.blueprint, weights_of(visit)) for visit in chain), strict=True)
+        pieces = [for_steps(piece, piece.T if isinstance(piece, QArray) else piece) for piece in head.rows()]
+        return cls(weights, pieces, blueprints, head.cap)
 
-    def step(carry: tuple[State, list[Cache]]) -> tuple[State, list[Cache]]:
-        flow, updated = context | carry[0].flow, []
-        for blueprint, own, cache in zip(blueprints, weights, carry[1], strict=True):
+    def step(self, context: Flow, sampling: Sampling, state: State, caches: list[Cache]) -> tuple[State, list[Cache]]:
+        """The blocks are unrolled: a scan would copy each one's weights and cache."""
+        flow, updated, compute = context | state.flow, [], self.blueprints[-1].compute
+        for blueprint, own, cache in zip(self.blueprints, self.weights, caches, strict=True):
             flow, cache = run_cached(blueprint, own, flow, cache)
             updated.append(cache)
-        logits = jnp.concatenate([logits_of(flow["hidden"][:, -1], columns, compute, cap) for columns in head], axis=-1)
-        return _advance(carry[0], logits, sampling), updated
+        logits = [logits_of(flow["hidden"][:, -1], piece, compute, self.cap) for piece in self.head]
+        return _advance(state, jnp.concatenate(logits, axis=-1), sampling), updated
 
-    return jax.lax.while_loop(lambda carry: (carry[0].count < stop) & ~carry[0].ended, step, (state, caches))
+
+@partial(jax.jit, donate_argnums=5)
+def decode_tokens(
+    model: Resident, context: Flow, sampling: Sampling, stop: jax.Array, state: State, caches: list[Cache]
+) -> tuple[State, list[Cache]]:
+    """Until `stop` tokens are written."""
+    return jax.lax.while_loop(
+        lambda carry: (carry[0].count < stop) & ~carry[0].ended,
+        lambda carry: model.step(context, sampling, *carry),
+        (state, caches),
+    )
 
 
 @jax.jit

@@ -24,9 +24,9 @@ def announce_device(notify: Listener) -> None:
         major = cards[0].driver.partition(".")[0]
         extra = "cuda13" if major.isdigit() and int(major) >= _FIRST_DRIVER_FOR_CUDA_13 else "cuda12"
         warnings.warn(
-            f"This machine has a card ({cards[0].name}, driver {cards[0].driver}) that JAX cannot use, so the job runs on "
-            f'the CPU. Install JAX for it with pip install -U "jax[{extra}]", and check CUDA_VISIBLE_DEVICES. '
-            "To choose the CPU, set JAX_PLATFORMS=cpu.",
+            f"This machine has a card ({cards[0].name}, driver {cards[0].driver}) that JAX cannot use, so the "
+            f'job runs on the CPU. Install JAX for it with pip install -U "jax[{extra}]", and check '
+            "CUDA_VISIBLE_DEVICES. To choose the CPU, set JAX_PLATFORMS=cpu.",
             JaxoffWarning,
             stacklevel=1,
         )

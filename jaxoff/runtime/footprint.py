@@ -14,7 +14,6 @@ from typing import Any
 from jaxoff.algorithms import e2e_qp
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.sizes import FLOAT, BlockSizes
-from jaxoff.algorithms.solve import keeps_inner
 from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
@@ -120,8 +119,7 @@ class Footprint:
                 problems=max(len(problems.layers) for sublayer in block.sublayers for problems in sublayer.problems),
                 sublayers=len(block.sublayers),
                 tensor_shards=self.parallel.tensor,
-                keeps_inner=keeps_inner(self.compute),
-                operand_bytes=self.compute.dtype.itemsize,
+                compute=self.compute,
                 packed=packed_block,
                 forward=self._forward_activations(self.length),
                 backward=self._backward_activations,
@@ -131,10 +129,11 @@ class Footprint:
         inner = self._tokens(self.length) * own.token_bytes // self.rows
         per_sample = own.flows * self._flow + inner
         scoring = bool(samples) * (packed_block + self.forward(0, 0).working)
-        needs = self._needs(max(own.device, scoring), (samples - held_out) * per_sample + 4 * held_out * self._flow)
-        host = 3 * entry + own.host + (result if result <= SMALL_RESULT else 0)
+        needs = self._needs(max(own.preparing, scoring), (samples - held_out) * per_sample + 4 * held_out * self._flow)
+        host = 3 * entry + (result if result <= SMALL_RESULT else 0)
         traffic = len(self._blocks) * samples * (own.moves * self._flow + 2 * inner)
-        return replace(needs, host=host, disk=result, last_entry=entry, traffic=traffic)
+        needs = replace(needs, fitting=int(_SMALL_BUFFERS * own.fitting), pinned=own.host, traffic=traffic)
+        return replace(needs, host=host, disk=result, last_entry=entry)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
         head = self._share(self.architecture.head)

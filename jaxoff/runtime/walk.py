@@ -197,7 +197,7 @@ class Head:
 
     def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
         """The logits, from the first token of the vocabulary on."""
-        return (jax.block_until_ready(_logits_by_rows(hidden, rows, self.compute, self.cap)) for rows in self.rows())
+        return (jax.block_until_ready(logits_of(hidden, rows, self.compute, self.cap)) for rows in self.rows())
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
@@ -207,10 +207,6 @@ def _by_vocabulary(submesh: Submesh, piece: Leaves, kind: str = DEVICE) -> Leave
     return {"rows": submesh.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
 
 
-def logits_of(hidden: jax.Array, columns: Weight, compute: Compute, cap: float | None) -> jax.Array:
-    return soft_cap(matmul(hidden, columns, compute), cap)
-
-
 @partial(jax.jit, static_argnums=(2, 3))
-def _logits_by_rows(hidden: jax.Array, rows: Any, compute: Compute, cap: float | None) -> jax.Array:
-    return logits_of(hidden, rows.T, compute, cap)
+def logits_of(hidden: jax.Array, rows: Any, compute: Compute, cap: float | None) -> jax.Array:
+    return soft_cap(matmul(hidden, rows.T, compute), cap)

@@ -4,18 +4,15 @@ import json
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 import jaxoff
 from jaxoff.core.compute import Compute
-from jaxoff.models.parts.attention import Attention
-from jaxoff.quant import matmul
 from jaxoff_torch import from_torch
 from tests.tiny import (
-    FAMILIES,
     TOKENS,
     Crash,
-    assert_same_logits,
     batch_for,
     config,
     crash_after_block,
@@ -23,6 +20,7 @@ from tests.tiny import (
     quantized,
     relative_error,
     tiny_model,
+    torch_logits,
 )
 
 HOPPER = Compute("gpu", "bfloat16", (9, 0))
@@ -30,13 +28,17 @@ HOPPER = Compute("gpu", "bfloat16", (9, 0))
 
 @pytest.fixture
 def compute_as(monkeypatch):
-    def refuse(*_):
-        raise AssertionError("a kernel for CPUs was traced")
+    """Returns the calls of cuDNN's attention, for which JAX's own stands in with the same arguments."""
+    calls, plain = [], jax.nn.dot_product_attention
+
+    def stand_in(*arrays, implementation, **options):
+        calls.append(options)
+        return plain(*arrays, **options)
 
     def switch(compute):
         monkeypatch.setattr(Compute, "for_device", lambda device: compute)
-        monkeypatch.setattr(Attention, "_by_matmuls", refuse)
-        monkeypatch.setattr(matmul, "_bf16_on_cpu", refuse)
+        monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+        return calls
 
     return switch
 
@@ -56,11 +58,28 @@ def test_the_card_and_the_callers_wish_decide_the_precision(capability, asked, e
         assert Compute.for_device(card) == expected
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
-def test_the_accelerators_attention_gives_pytorchs_logits(family, compute_as):
-    model = tiny_model(family, **{"sliding_window": 5} if family == "mistral" else {})
-    compute_as(Compute("gpu", "float32"))
-    assert_same_logits(from_torch(model), model)
+@pytest.mark.parametrize(
+    ("family", "overrides", "padding", "by_cudnn"),
+    [
+        ("llama", {}, "right", True),
+        ("llama", {}, "left", False),
+        ("mistral", {"sliding_window": 5}, "right", True),
+        ("llama", {"is_causal": False}, "right", True),
+        ("gemma2", {"attn_implementation": "eager"}, "right", False),
+        ("t5", {}, "right", False),
+    ],
+)
+def test_the_accelerators_attention_gives_pytorchs_logits(family, overrides, padding, by_cudnn, compute_as):
+    model, mask = tiny_model(family, **overrides), np.arange(13) < np.array([[13], [6]])
+    mask = mask if padding == "right" else mask[:, ::-1].copy()
+    inputs, real = (
+        inputs_for(family, 13) | {"attention_mask": mask.astype(int)},
+        slice(None) if family == "t5" else mask,
+    )
+    calls = compute_as(HOPPER)
+    logits = np.asarray(jaxoff.apply(from_torch(model), **inputs))
+    assert relative_error(logits[real], torch_logits(model, **inputs)[real]) < 0.03
+    assert bool(calls) == by_cudnn
 
 
 def test_every_walk_in_the_accelerators_bf16(llama, compute_as):
@@ -92,3 +111,9 @@ def test_under_a_callers_jit_the_platform_that_is_compiled_for_decides(llama, pl
     with jax.default_matmul_precision(None):
         traced = jax.jit(jaxoff.apply).trace(llama, TOKENS[:2, :12])
         assert ("bf16" in traced.lower(lowering_platforms=(platform,)).as_text()) == in_bf16
+
+
+def test_under_a_callers_jit_a_t4_gets_no_bf16(llama, compute_as):
+    compute_as(Compute("gpu", "float32", (7, 5)))
+    traced = jax.jit(jaxoff.apply).trace(llama, TOKENS[:2, :11])
+    assert "bf16" not in traced.lower(lowering_platforms=("cuda",)).as_text()

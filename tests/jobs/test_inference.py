@@ -1,9 +1,12 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 import torch
 
 import jaxoff
+from jaxoff.runtime.decoding import LEAST_FOR_LOOP
 from jaxoff_torch import from_torch, to_torch
 from tests.tiny import BOS, TOKENS, VOCABULARY, relative_error, rounded, tiny_model
 
@@ -25,8 +28,8 @@ def test_apply_works_under_jit_and_vmap(llama):
 def test_a_bad_token_is_never_silently_another(llama):
     with pytest.raises(jaxoff.JaxoffError, match="token id 128"):
         jaxoff.apply(llama, [[1, 128]])
-    for bad in (128, -1):
-        assert np.isnan(jax.jit(jaxoff.apply)(llama, np.array([[1, bad]]))[0, 1]).all()
+    for params, bad in itertools.product((llama, rounded(llama, embedding_bits=8)), (128, -1)):
+        assert np.isnan(jax.jit(jaxoff.apply)(params, np.array([[1, bad]]))[0, 1]).all()
 
 
 def test_more_tokens_than_learned_positions(folder_of):
@@ -51,6 +54,29 @@ def test_text_chat_and_sampling(llama):
     assert jaxoff.generate(llama, [{"role": "user", "content": "Hi"}]) == jaxoff.generate(llama, "[user]Hi") == expected
     first, again, other = (jaxoff.generate(llama, "[user]Hi", temperature=1, seed=seed) for seed in (0, 0, 1))
     assert first == again != other
+
+
+@pytest.mark.parametrize("rows", [1, 3])  # packed kernels, and weights that are unpacked once
+def test_the_compiled_loop_samples_and_ends_as_the_offloaded_walk_does(rows):
+    model = tiny_model("llama", tie_word_embeddings=True, eos_token_id=None)
+    params = rounded(from_torch(model), bits=3, group_size=32, embedding_bits=8)
+
+    def written(params, **options):
+        return jaxoff.generate(params, TOKENS[:rows, :5], max_new_tokens=LEAST_FOR_LOOP, temperature=0.7, **options)
+
+    walked = written(params, offload=jaxoff.Offload(weights="disk"))
+    np.testing.assert_array_equal(written(params), walked)
+    endings = walked[:, 20].tolist()
+    ends = np.isin(walked, endings).argmax(axis=1)
+    expected = [row[np.minimum(np.arange(ends.max() + 1), end)] for row, end in zip(walked, ends, strict=True)]
+    np.testing.assert_array_equal(written(jaxoff.Params(params, params.config | {"eos_token_id": endings})), expected)
+
+
+def test_evaluate_shows_progress_by_the_batch(llama):
+    jaxoff.evaluate(llama, np.tile(TOKENS, (3, 1)), on_event=(events := []).append)
+    assert {"Device: " + jax.devices()[0].device_kind, "Evaluating: 1/12", "Evaluating: 12/12", "Scoring: 3/3"} <= {
+        str(event).partition(",")[0] for event in events
+    }
 
 
 def test_sampling_follows_the_models_distribution(llama):

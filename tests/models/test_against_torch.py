@@ -7,7 +7,11 @@ from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxoff
+from jaxoff.core.compute import Compute
 from jaxoff.models.names import flatten
+from jaxoff.models.parts import attention
+from jaxoff.runtime.decoding import LEAST_FOR_LOOP
+from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
     SMOLLM,
@@ -63,12 +67,18 @@ def test_logits(tmp_path, family, overrides):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides"), [("mistral", {"sliding_window": 200, "max_position_embeddings": 400}), ("t5", {})]
+    ("family", "overrides"),
+    [
+        ("gemma2", {"sliding_window": 70, "max_position_embeddings": 400, "attn_implementation": "eager"}),
+        ("t5", {"num_layers": 1}),
+    ],
 )
-def test_long_inputs_whose_queries_go_in_runs(tmp_path, family, overrides):
-    tokens = TOKENS.reshape(1, -1)[:, :389]
+def test_long_inputs_whose_queries_go_in_runs_and_chunks(family, overrides, monkeypatch):
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 2**16)
+    model, tokens = tiny_model(family, **overrides), TOKENS.reshape(1, -1)[:, :277]
     inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if family == "t5" else {})
-    assert_loads_like_torch(save_tiny(tmp_path, family, **overrides), family, **inputs)
+    assert "remat" in str(jax.make_jaxpr(lambda params: jaxoff.apply(params, **inputs))(from_torch(model)))
+    assert_same_gradients(from_torch(model), model, inputs)
 
 
 @pytest.mark.parametrize("kind", SCALINGS)
@@ -117,7 +127,10 @@ def test_padding_on_either_side(folder_of, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients(folder_of, family):
-    params, model, inputs = jaxoff.load(folder_of(family)), tiny_model(family), inputs_for(family)
+    assert_same_gradients(jaxoff.load(folder_of(family)), tiny_model(family), inputs_for(family))
+
+
+def assert_same_gradients(params, model, inputs):
     gradients = jax.jit(jax.grad(lambda params: (jaxoff.apply(params, **inputs) ** 2).mean()))(params)
     model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.square().mean().backward()
     for name, gradient in flatten(gradients).items():
@@ -125,19 +138,20 @@ def test_gradients(folder_of, family):
         assert relative_error(gradient.T if params.architecture.is_transposed(name) else gradient, expected) < 1e-4
 
 
+@pytest.mark.parametrize("count", [10, LEAST_FOR_LOOP + 3])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_generation_from_prompts_of_mixed_length(folder_of, family):
+def test_greedy_generation_from_prompts_of_mixed_length(folder_of, family, count):
     prompts = [TOKENS[0, :9], TOKENS[1, :4]]
-    written = jaxoff.generate(jaxoff.load(folder_of(family)), prompts, max_new_tokens=10)
+    written = jaxoff.generate(jaxoff.load(folder_of(family)), prompts, max_new_tokens=count)
     for prompt, row in zip(prompts, written, strict=True):
-        expected = tiny_model(family).generate(torch.tensor(prompt[None]), max_new_tokens=10)[0].tolist()
+        expected = tiny_model(family).generate(torch.tensor(prompt[None]), max_new_tokens=count)[0].tolist()
         expected = expected[1 if family == "t5" else len(prompt) :]
         assert row[: len(expected)].tolist() == expected
 
 
 @pytest.mark.download
 @pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2", "google-t5/t5-small", "google/flan-t5-small"])
-def test_pretrained_models(name):
+def test_pretrained_models(name, monkeypatch):
     params = jaxoff.load(name)
     family = params.config["model_type"]
     model = auto_class(family).from_pretrained(name, dtype=torch.float32)
@@ -149,6 +163,9 @@ def test_pretrained_models(name):
     expected = model.generate(torch.tensor(ids), max_new_tokens=8)[0, 1 if family == "t5" else ids.size :]
     assert jaxoff.generate(params, ids[0], max_new_tokens=8).tolist() == expected.tolist()
     assert jaxoff.generate(params, text, max_new_tokens=8) == tokenizer.decode(expected, skip_special_tokens=True)
+
+    monkeypatch.setattr(Compute, "for_device", lambda _: Compute.for_platform("gpu", (7, 5)))  # a T4's arithmetic
+    assert_same_logits(params, model, input_ids=ids, **{"decoder_input_ids": ids[:, :5]} if family == "t5" else {})
 
 
 def test_a_sliding_window_holds_in_the_cache_too(tmp_path):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -29,3 +31,27 @@ def test_a_quantized_weight_rounds_its_inputs_packed_or_not(platform):
     for weight in (packed, with_values(packed, packed.dequantize())):
         assert relative_error(np.asarray(matmul(X, weight, Compute(platform)))[~tie], expected[~tie]) < 1e-5
     assert relative_error(X @ np.asarray(packed.dequantize()), expected) > 1e-2
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_a_packed_product_and_its_gradients_are_those_of_the_dense_matrix(platform, bits):
+    random = np.random.default_rng(bits)
+    grid, tokens = IntGrid(bits, (32, None, 48)[bits % 3], bits % 2 == 0), (1, 2, 2, 5)[bits % 4]
+    packed = round_to_nearest(random.normal(size=(96, 7)).astype("f"), grid)
+    x, cotangent = (random.normal(size=(1, tokens, width)).astype("f") for width in (96, 7))
+
+    @jax.jit
+    def with_gradients(x, scales):
+        def product(x, scales):
+            return matmul(x, replace(packed, scales=scales), Compute(platform))
+
+        result, pull_back = jax.vjp(product, x, scales)
+        return result, *pull_back(cotangent)
+
+    dense = np.asarray(packed.dequantize(), np.float64)
+    to_scales = (x[0].T @ cotangent[0] * dense).reshape(len(packed.scales), -1, 7).sum(axis=1) / packed.scales
+    for actual, expected in zip(
+        with_gradients(x, packed.scales), (x @ dense, cotangent @ dense.T, to_scales), strict=True
+    ):
+        assert relative_error(actual, expected) < 1e-5

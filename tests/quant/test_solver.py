@@ -1,7 +1,12 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxoff.algorithms.solve import Moments, add_moments, finish_moments
+from jaxoff.core.compute import Compute
+from jaxoff.models.parts.sublayer import Terms
+from jaxoff.quant.admm import invert
 from jaxoff.quant.grids.base import expand_groups
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import plain_latent
@@ -83,3 +88,18 @@ def test_errors_go_where_the_outputs_matter_least():
 def test_it_survives_singular_inputs(x):
     result = GRID.fake_quant(solved(x, x @ WEIGHT))
     assert np.mean((result - WEIGHT) ** 2) < 0.2
+
+
+@pytest.mark.parametrize("width", [7, 389, 600])  # one sweep, a prime, and three sweeps
+def test_the_inverse_of_strongly_correlated_channels(width):
+    x = np.random.default_rng(width).normal(size=(50, width)) + np.random.default_rng(0).normal(size=(50, 1)) * 10
+    matrix = np.eye(width) + 2 * np.corrcoef(x.T)
+    assert np.linalg.norm(invert(jnp.asarray(matrix, jnp.float32)) - np.linalg.inv(matrix), 2) < 1e-3
+
+
+def test_moments_that_are_summed_in_strips():
+    x, y = (np.random.default_rng(0).normal(size=(1, 9, width)).astype("f") for width in (1157, 3))
+    total = Moments(jnp.zeros((1, 1157, 1157)), jnp.zeros((1, 1157, 3)))
+    for _ in range(2):
+        total = jax.jit(add_moments, static_argnums=2)(total, Terms(x, y, np.full((1, 9), 0.5)), Compute())
+    np.testing.assert_allclose(finish_moments(total).gram, x[0].T @ x[0], atol=1e-4)

@@ -17,7 +17,7 @@ _WIDEST_CUDNN_HEAD = 128  # before Hopper
 
 def chunk_length(scores_per_query: int) -> int:
     """The queries whose scores are made together: a power of two. The argument counts all samples and heads."""
-    return max(2 ** (_SCORES_AT_ONCE // scores_per_query).bit_length() // 2, _LEAST_CHUNK)
+    return max(2 ** (_SCORES_AT_ONCE // max(scores_per_query, 1)).bit_length() // 2, _LEAST_CHUNK)
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,8 @@ class Grid(ABC):
         """Whether `multiply` spares the dense matrix."""
         return False
 
-    def multiply(self, x: jax.Array, parts: Parts) -> jax.Array:
-        """`x @ decode(parts)` in float32, for a few tokens, [tokens, in]."""
+    def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
+        """`x @ decode(parts)` for one token, [in], in float32."""
         raise NotImplementedError
 
     def log_scale_gradient(self, parts: Parts, gradient: jax.Array) -> jax.Array:

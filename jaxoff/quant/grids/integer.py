@@ -1,5 +1,6 @@
 """Evenly spaced points: `weight = (code - zero) * scale`. A level is a code less the zero point."""
 
+import math
 from functools import partial
 from itertools import product
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.quant.grids.base import Grid, Groups, Latent, Parts, expand_groups
-from jaxoff.quant.packing import codes_by_run, pack, packed_rows, run_length, unpack
+from jaxoff.quant.packing import codes_by_row, codes_by_run, pack, packed_rows, run_length, unpack
 from jaxoff.quant.rounding import straight_through
 
 _CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
+_ROWS_PER_SUM = 256
 
 
 class IntGrid(Grid):
@@ -94,14 +96,18 @@ class IntGrid(Grid):
     def multiplies_packed(self, rows: int) -> bool:
         return (self.group_size or rows) % run_length(self.bits) == 0
 
-    def multiply(self, x: jax.Array, parts: Parts) -> jax.Array:
-        """A sum that is written out term by term becomes one kernel, which reads each word once for each token."""
-        codes = codes_by_run(parts["codes"], self.bits)
-        runs = len(codes[0])
-        x = x.astype(jnp.float32).reshape(len(x), runs, -1, 1)
-        zero = self.middle_code if self.symmetric else expand_groups(parts["zero_points"], runs).astype(jnp.int32)
-        sums = sum(x[:, :, at] * (code - zero).astype(jnp.float32) for at, code in enumerate(codes))
-        return (sums * expand_groups(parts["scales"].astype(jnp.float32), runs)).sum(axis=1)
+    def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
+        """Each form is the one that XLA makes a single pass over the words of, on its platform."""
+        count = len(x) // run_length(self.bits) if on_cpu else len(x)
+        zero = self.middle_code if self.symmetric else expand_groups(parts["zero_points"], count).astype(jnp.int32)
+        scale = expand_groups(parts["scales"].astype(jnp.float32), count)
+        if not on_cpu:
+            terms = x[:, None] * (codes_by_row(parts["codes"], self.bits, count) - zero) * scale
+            # In two steps: one sum down whole columns has too few threads for XLA to fuse the unpacking into it.
+            sums = terms.reshape(-1, math.gcd(count, _ROWS_PER_SUM), terms.shape[1]).sum(axis=1)
+            return jax.lax.optimization_barrier(sums).sum(axis=0)
+        x, codes = x.reshape(count, -1, 1), codes_by_run(parts["codes"], self.bits)
+        return jnp.ones(count) @ (sum(x[:, at] * (code - zero) for at, code in enumerate(codes)) * scale)
 
     def _span(self, low: jax.Array, high: jax.Array) -> Groups:
         """The finest grid that covers [low, high] and holds 0. Its zero point is not yet rounded."""

@@ -88,7 +88,7 @@ class BlockFit:
         return Candidate(packed, {name: float(fetch_whole(distance)) for name, distance in distances}, **facts)
 
     def _candidates(self, train: Streams) -> Iterator[Candidate]:
-        """Advances the full-precision stream on the way."""
+        """Advances the full-precision stream on the way, and then takes the visit's weights off the device."""
         blueprint, weights, grids, method = self.visit.blueprint, self.visit.weights, self.grids, self.method
         inputs, solves = train.reference, method.solves and grids
         trace = trace_sublayers(blueprint, weights, inputs) if solves else None
@@ -98,10 +98,11 @@ class BlockFit:
         if solves or rescaling.smooths(grids):
             weights = rescale_block(blueprint, weights, grids, inputs)
         weights = weights | to_host({name: weights[name] for name in grids})  # each is needed only for a moment
+        self.visit.weights.clear()
         if trace:
             steps, is_last = ANNEALING_STEPS[method.name], not method.trains
             solve = partial(solve_block, blueprint, scarcity=self.scarcity, sensitivity=self.sensitivity, steps=steps)
-            start, packed, outputs = solve(weights, grids, inputs=train.quantized, trace=trace, with_outputs=is_last)
+            start, packed, outputs = solve(weights, grids, inputs=train.quantized, trace=trace, is_last=is_last)
             yield self._candidate(packed, weights, outputs=outputs)
             del packed
         else:
@@ -115,6 +116,7 @@ class BlockFit:
         blueprint, training = self.visit.blueprint, self.method.training
         vectors = tuple(name for name in self.visit.stage.own if name.endswith((".scale", ".bias")))
         recipe = Recipe(tuple(self.grids.items()), vectors, training, len(train.quantized), blueprint.compute)
+        start.update(to_device(start))
         anchors = block_ap.anchors_of(weights, start)
         state = _first_state(blueprint, recipe, anchors, start)
         start.clear()

@@ -31,7 +31,7 @@ from jaxoff.quant.matmul import transposed_product
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.solver import input_hessian, output_hessian, remaining_share, solve_layer
 from jaxoff.runtime.store import Store, first_tokens, fold
-from jaxoff.runtime.tiers import to_device
+from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import bind_sharded, unpack_kernels
 
 
@@ -67,9 +67,11 @@ def solve_block(
     scarcity: jax.Array,
     sensitivity: jax.Array | None,
     steps: int,
-    with_outputs: bool,
+    is_last: bool,
 ) -> tuple[dict[str, Latent], Leaves, Store | None]:
-    """The latents of the kernels that `grids` names, the weights with those packed, and perhaps their outputs.
+    """The latents of the kernels that `grids` names, on the host; the weights with those packed; and their outputs.
+
+    If no training follows, it `is_last`, and gives the outputs. Otherwise it gives the latents.
 
     Those kernels may wait on the host. `inputs` is the quantized stream, and `trace` the full-precision one.
     """
@@ -84,14 +86,16 @@ def solve_block(
         residuals = {name: residual_of(moments, blueprint.adapted_kernel(own, name), writes) for name in names}
         gram = moments.gram
         del moments  # the inversion is the peak of a wide layer's memory
-        reading = input_hessian(gram, scarcity, blueprint.compute)
+        reading = input_hessian(gram, scarcity).astype(dtype)
         for name in names:
-            writing = output_hessian(directions[name], blueprint.compute) if name in directions else None
+            writing = output_hessian(directions[name]).astype(dtype) if name in directions else None
             weight, residual = submesh.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
             latent = solve_layer(weight, residual, reading, writing, scarcity, steps, grids[name])
-            latents[name] = submesh.weight(blueprint.axes[name], latent)
-            del weight, residual, latent
-            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latents[name], grids[name]))
+            del weight, residual
+            latent = submesh.weight(blueprint.axes[name], latent)
+            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latent, grids[name]))
+            latents.update({} if is_last else {name: to_host(latent)})
+            del latent
             current.update(unpack_kernels(blueprint, {name: packed[name]}))
 
     flows: Iterable[Flow] = inputs  # the same; a sublayer's are made and stored by the first pass that reads them
@@ -117,9 +121,9 @@ def solve_block(
         inputs = inputs.empty_like()
         flows = inputs.keeping(starmap(partial(_finish, blueprint, index, current), pairs))
         del pairs
-    if with_outputs:
+    if is_last:
         deque(flows, maxlen=0)
-    return latents, packed, inputs if with_outputs else None
+    return latents, packed, inputs if is_last else None
 
 
 def _with_inner(flows: Iterable[Flow], make_inner: Callable[[Flow], Any]) -> Iterator[tuple[Flow, Any]]:
