@@ -1,151 +1,145 @@
-"""One Block-AP step on a block of Llama-2-7B's shape, with random weights and no downloads.
+"""All that a card can show, in at most 8 minutes and with no downloads, on random blocks of Llama-2-7B's shape.
 
-It prints JSON: bf16's distance from float32, the step's time and share of the matmul peak, how much of a block's
-transfer hides behind a step, the peak device memory, and the time of the same step in PyTorch.
+It checks the fused paths against plain ones, quantizes beside auto-round if that is installed, and decodes. Each part
+has a process and a time limit of its own, and prints one line of JSON. A failed check makes the exit code 1.
 """
 
 import argparse
 import json
-import math
-import os
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
-from typing import Any
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room after it
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
+from gpu_checks import MOST_ERROR, attention_errors, decoding_error, inverse_error, matmul_errors
+from random_models import llama_config, write_random_model
 
 import jaxoff
-from jaxoff.algorithms import block_ap
 from jaxoff.core.compute import Compute
-from jaxoff.models.names import flatten
-from jaxoff.quant.grids.integer import IntGrid
-from jaxoff.quant.matmul import matmul
-from jaxoff.quant.qarray import plain_latent
-from jaxoff.runtime.fitting.block import train_step
-from jaxoff.runtime.tiers import to_device, to_host
-from jaxoff.runtime.walk import run_stage
-
-GRID = IntGrid(4, 128, False, "bfloat16")
-LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
-SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+from jaxoff.core.events import Progress
+from jaxoff.jobs.arguments import run_for
+from jaxoff.jobs.plan import flops, matmul_rate
+from jaxoff.jobs.prepare import prepare
 
 
-def seconds(work: Callable[[], Any], repeats: int) -> float:
-    """The median, after a run that compiles."""
-    times = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        jax.block_until_ready(work())
-        times.append(time.perf_counter() - started)
-    return float(np.median(times[1:]))
+class Size(NamedTuple):
+    width: int
+    mlp_width: int
+    blocks: int
+    samples: int
+    length: int
+    peer_steps: int
 
 
-def in_jax(config: dict[str, Any], length: int, repeats: int) -> dict[str, Any]:
-    params = jaxoff.init(config)
-    stage, width = params.architecture.blocks[0], config["hidden_size"]
-    weights, hidden = stage.weights(flatten(params)), jax.random.normal(jax.random.key(0), (1, length, width))
-    flow = to_device({"hidden": hidden, "positions": np.arange(length)[None], "mask": np.ones((1, length), bool)})
+FULL, SMALL = Size(4096, 11008, 3, 128, 2048, 200), Size(128, 256, 2, 8, 32, 2)
+GRID = {"bits": 4, "group_size": 128}
+Figures = dict[str, Any]
+
+
+def tokens_of(size: Size) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 8192, (size.samples, size.length))
+
+
+def checks(model: Path, size: Size) -> Figures:
     compute = Compute.for_device(jax.local_devices()[0])
-    blueprint, exact, bf16 = (
-        replace(stage.blueprint, compute=replace(compute, precision=precision))
-        for precision in (compute.precision, "float32", "bfloat16")
-    )
-    with jax.default_matmul_precision("highest"):
-        target = run_stage(exact, weights, flow)
-    coarse = run_stage(bf16, weights, flow)["hidden"]
-    error = float(jnp.linalg.norm(coarse - target["hidden"]) / jnp.linalg.norm(target["hidden"] - hidden))
-    if not error < 0.03:
-        raise SystemExit(f"bf16 is {error:.3f} away from float32, relative to what the block adds.")
+    errors = dict([*attention_errors(compute, size.length), *matmul_errors(compute, size.width)])
+    errors["inverse"] = inverse_error(size.width // 2)
+    return {"device": jax.local_devices()[0].device_kind, "precision": compute.precision, "errors": errors}
 
-    start = {name: plain_latent(leaf, GRID) for name, leaf in weights.items() if name.endswith(".kernel")}
-    vectors = tuple(name for name in weights if name not in start)
-    recipe = block_ap.Recipe(tuple((name, GRID) for name in start), vectors, jaxoff.Training(), 100, compute)
-    anchors = block_ap.anchors_of(weights, start)
-    flops = 6 * length * (sum(weights[name].size for name in start) + 2 * length * width)
-    state, sensitivity, pinned = (
-        jax.jit(block_ap.first_state, static_argnums=0)(recipe, anchors, start),
-        jnp.eye(width),
-        to_host(weights),
-    )
-    del start, weights, params
 
-    def step() -> Any:
-        nonlocal state
-        state = train_step(blueprint, recipe, anchors, sensitivity, state, flow, target)
-        return state
-
-    step_time, moving = seconds(step, repeats), seconds(lambda: to_device(pinned), repeats)
-    both = seconds(lambda: (step(), to_device(pinned)), repeats)
-    peak_bytes = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    square = jnp.ones((2 * width, 2 * width), compute.dtype)
-    multiply = jax.jit(partial(matmul, compute=compute))
-    peak_rate = 2 * math.prod(square.shape) * len(square) / seconds(lambda: multiply(square, square), repeats)
+def quantizing(model: Path, size: Size) -> Figures:
+    """The default method. The first block's time includes compiling."""
+    params = jaxoff.load(model)
+    cfg = jaxoff.Config(**GRID, data=tokens_of(size), offload=jaxoff.Offload(dir=model.parent))
+    run, planned = run_for(params, cfg), jaxoff.plan(params, cfg)
+    report = jaxoff.quantize(params, cfg).report
+    rate = flops(params.architecture, prepare(run, params, cfg), 0) / size.blocks / report.blocks[-1].seconds
     return {
-        "device": jax.local_devices()[0].device_kind,
-        "bf16_error": error,
-        "step_seconds": step_time,
-        "share_of_matmul_peak": flops / step_time / peak_rate,
-        "transfer_seconds": moving,
-        "transfer_overlap": (step_time + moving - both) / min(step_time, moving),
-        "peak_device_bytes": peak_bytes,
+        "placement": str(planned.placement),
+        "seconds": report.seconds,
+        "block_seconds": [block.seconds for block in report.blocks],
+        "share_of_matmul_peak": rate / matmul_rate(run.compute),
+        "loss_over_plain_rounding": [block.loss_after / block.loss_before for block in report.blocks],
+        "planned_device_bytes": planned.device_bytes,
+        "peak_device_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
     }
 
 
-def in_pytorch(config: dict[str, Any], length: int, repeats: int) -> dict[str, Any]:
-    """transformers' block under autocast, with straight-through fake-quant and Adam, not compiled."""
+def decoding(model: Path, size: Size) -> Figures:
+    """One row, once the loop is compiled. The model has only a few blocks, so compare the two rates."""
+    dense = jaxoff.load(model)
+    packed = jaxoff.quantize(dense, jaxoff.Config(**GRID, method="rtn", offload=jaxoff.Offload(dir=model.parent)))
+    prompt, marks, rates = tokens_of(size)[0, :8], [], {}
+
+    def mark(event: Any) -> None:
+        if isinstance(event, Progress):
+            marks.append((event.done, time.perf_counter()))
+
+    for name, params in {"dense": dense, "packed": packed}.items():
+        marks.clear()
+        endless = jaxoff.Params(params, params.config | {"eos_token_id": None})
+        written = jaxoff.generate(endless, prompt, max_new_tokens=max(size.length // 4, 64), on_event=mark)
+        tokens, seconds = np.subtract(marks[-1], marks[1])
+        rates[name] = tokens / seconds
+    return {"tokens_per_second": rates, "errors": {"decoding": decoding_error(packed, prompt, written)}}
+
+
+def peer(model: Path, size: Size) -> Figures:
+    """auto-round with its default steps and batch. Its time is comparable with `quantizing`'s "seconds"."""
+    if not find_spec("auto_round"):
+        return {"skipped": "auto-round is not installed"}
     import torch
-    import transformers
-    from torch.nn.utils import parametrize
+    from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
-    def rounded(values: torch.Tensor) -> torch.Tensor:
-        return values + (values.round() - values).detach()
+    on_card, dense = torch.cuda.is_available(), AutoModelForCausalLM.from_pretrained(model)
+    if not on_card and size is FULL:
+        return {"skipped": "this PyTorch cannot use the card"}
+    data = {"dataset": list(torch.tensor(tokens_of(size)).split(1)), "nsamples": size.samples, "seqlen": size.length}
+    started = time.perf_counter()
+    # It wants a tokenizer, though it is given token ids. This one needs no files.
+    AutoRound(
+        dense, ByT5Tokenizer(), **GRID, **data, iters=size.peer_steps, device_map=0 if on_card else "cpu"
+    ).quantize()
+    seconds, peak = time.perf_counter() - started, torch.cuda.max_memory_allocated() if on_card else None
+    return {"seconds": seconds, "seconds_per_block": seconds / size.blocks, "peak_device_bytes": peak}
 
-    class FakeQuant(torch.nn.Module):
-        def __init__(self, weight: torch.Tensor) -> None:
-            super().__init__()
-            low, high = weight.detach().reshape(-1, GRID.group_size).aminmax(dim=1, keepdim=True)
-            self.scale = torch.nn.Parameter((high - low) / GRID.top_code)
-            self.zero = torch.nn.Parameter(-low / self.scale.detach())
 
-        def forward(self, weight: torch.Tensor) -> torch.Tensor:
-            zero = rounded(self.zero)
-            codes = (rounded(weight.reshape(-1, GRID.group_size) / self.scale) + zero).clamp(0, GRID.top_code)
-            return ((codes - zero) * self.scale).reshape(weight.shape)
+PARTS = {"checks": (checks, 70), "quantize": (quantizing, 170), "decode": (decoding, 80), "auto-round": (peer, 130)}
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.LlamaModel(transformers.LlamaConfig.from_dict(config)).float().to(device)
-    block, hidden = model.layers[0], torch.randn(1, length, config["hidden_size"], device=device)
-    rotation = model.rotary_emb(hidden, torch.arange(length, device=device)[None])
-    for layer in [module for module in block.modules() if isinstance(module, torch.nn.Linear)]:
-        parametrize.register_parametrization(layer, "weight", FakeQuant(layer.weight))
-    optimizer = torch.optim.Adam(block.parameters(), 1e-5)
 
-    def step() -> float:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = (block(hidden, position_embeddings=rotation) - hidden).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.item()  # which waits for the device
-
-    figures = {"pytorch_device": device, "pytorch_step_seconds": seconds(step, repeats)}
-    return figures | {"pytorch_peak_device_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else None}
+def in_own_process(part: str, model: Path, flags: list[str]) -> Figures:
+    """So that each has the whole card, and its own peak."""
+    command, limit = [sys.executable, __file__, "--part", part, "--model", str(model), *flags], PARTS[part][1]
+    try:
+        outcome = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, check=False)
+    except subprocess.TimeoutExpired:
+        return {"unfinished": f"it was stopped after {limit} seconds"}
+    return {"failed": "see the error above"} if outcome.returncode else json.loads(outcome.stdout.splitlines()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a size for CPUs, to see that it runs")
-    small = parser.parse_args().small
-    config = {"model_type": "llama", "vocab_size": 128, "num_hidden_layers": 1, "dtype": "bfloat16"}
-    job = (config | SMALL, 32, 3) if small else (config | LLAMA_2_7B, 2048, 10)
-    print(json.dumps(in_jax(*job) | (in_pytorch(*job) if find_spec("torch") else {}), indent=1))
+    parser.add_argument("--part", choices=PARTS, help="only this one, with no time limit")
+    parser.add_argument("--model", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    size, failed = SMALL if args.small else FULL, False
+    with tempfile.TemporaryDirectory() as folder:
+        config = llama_config(size.width, size.mlp_width, size.blocks) | {"max_position_embeddings": 4096}
+        model = args.model or write_random_model(Path(folder, "model"), config, ml_dtypes.bfloat16)
+        for part in [args.part] if args.part else PARTS:
+            figures = PARTS[part][0](model, size) if args.part else in_own_process(part, model, sys.argv[1:])
+            wrong = [name for name, error in figures.get("errors", {}).items() if not error < MOST_ERROR]
+            failed |= bool(wrong) or "failed" in figures or (part == "checks" and "unfinished" in figures)
+            print(json.dumps({"part": part} | figures | ({"wrong": wrong} if wrong else {})), flush=True)
+    sys.exit(failed and not args.model)  # a part's own process leaves the verdict to the first one
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Peak memory and time of the offload tiers, and how well `plan` predicts them. Linux only.
 
-python benchmarks/memory.py depth      a random 4 GB Llama through the command, and one a tenth as deep
-python benchmarks/memory.py samples    one of its blocks, on some samples, and on 10 and 100 times as many
+python benchmarks/memory.py depth      a random Llama through the command, and one ten times as deep
+python benchmarks/memory.py samples    one of its blocks, on some samples, and on ten times as many
 python benchmarks/memory.py plan       planned against measured peaks, on three shapes
 python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
 python benchmarks/memory.py spills     resident memory over 200 spills
@@ -30,6 +30,8 @@ from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
 from jaxoff.runtime.fitting import block, solve
 
+BUDGET = "1.5GB"
+
 
 def random_tokens(folder: Path, samples: int, length: int) -> Path:
     path = folder / f"tokens-{samples}x{length}.npy"
@@ -46,18 +48,18 @@ def run_command(model: Path, tokens: Path, *flags: str) -> dict[str, float]:
 
 
 def run_llama(folder: Path, blocks: int, samples: int, length: int, *flags: str) -> dict[str, Any]:
-    model = write_random_model(folder / f"llama-{blocks}", llama_config(1024, 2816, blocks), ml_dtypes.bfloat16)
+    model = write_random_model(folder / f"llama-{blocks}", llama_config(512, 1408, blocks), ml_dtypes.bfloat16)
     figures = run_command(model, random_tokens(folder, samples, length), *flags)
     size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
     return {"blocks": blocks, "model_mb": round(size / 1e6), "samples": samples, "length": length} | figures
 
 
 def depth(folder: Path) -> Iterator[dict[str, Any]]:
-    return (run_llama(folder, blocks, 3, 32, "--host-memory", "1.5GB") for blocks in (16, 160))
+    return (run_llama(folder, blocks, 16, 128, "--host-memory", BUDGET) for blocks in (6, 60))
 
 
 def samples(folder: Path) -> Iterator[dict[str, Any]]:
-    return (run_llama(folder, 1, count, 128, "--offload-activations", "disk") for count in (16, 160, 1600))
+    return (run_llama(folder, 1, count, 256, "--host-memory", BUDGET) for count in (64, 640))
 
 
 def live_device_bytes() -> int:
@@ -70,7 +72,7 @@ def device_peak() -> Iterator[list[int]]:
     """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
     peak, extra = [0], {}
     steps = [(block, name) for name in ("train_step", "_first_state", "run_stage")]
-    steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_through", "_inner", "_accumulate")]
+    steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_inner", "_finish", "_accumulate")]
     steps += [(solve, "_add_probes"), (block_ap, "pack_block"), (scoring, "_summarize")]
 
     def watched(step: Any) -> Callable[..., Any]:

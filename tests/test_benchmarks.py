@@ -16,6 +16,8 @@ def test_a_measured_run_is_not_charged_for_its_callers_memory():
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_at_a_small_size():
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
-    figures = json.loads(subprocess.check_output([sys.executable, script, "--small"]))
-    assert 0 < figures["bf16_error"] < 0.03
-    assert {"share_of_matmul_peak", "transfer_overlap", "pytorch_step_seconds"} <= figures.keys()
+    lines = subprocess.check_output([sys.executable, script, "--small"]).splitlines()
+    checks, quantizing, decoding, peer = map(json.loads, lines)
+    assert len(checks["errors"]) >= 8
+    assert max(quantizing["loss_over_plain_rounding"]) <= 1
+    assert min(*decoding["tokens_per_second"].values(), quantizing["share_of_matmul_peak"], peer["seconds"]) > 0

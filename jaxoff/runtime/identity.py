@@ -21,7 +21,7 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.runtime import folders
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
-RECIPE_VERSION = 3  # raise it when the same settings come to give other codes, so that no run mixes the two
+RECIPE_VERSION = 3  # raise it when blocks that were fitted before can no longer stand beside new ones
 
 
 class Widths(NamedTuple):

@@ -28,7 +28,7 @@ def test_apply_works_under_jit_and_vmap(llama):
 def test_a_bad_token_is_never_silently_another(llama):
     with pytest.raises(jaxoff.JaxoffError, match="token id 128"):
         jaxoff.apply(llama, [[1, 128]])
-    for params, bad in itertools.product((llama, rounded(llama, embedding_bits=8)), (128, -1)):
+    for params, bad in itertools.product((llama, rounded(llama, embedding_bits=8, format="dense")), (128, -1)):
         assert np.isnan(jax.jit(jaxoff.apply)(params, np.array([[1, bad]]))[0, 1]).all()
 
 
@@ -59,7 +59,7 @@ def test_text_chat_and_sampling(llama):
 @pytest.mark.parametrize("rows", [1, 3])  # packed kernels, and weights that are unpacked once
 def test_the_compiled_loop_samples_and_ends_as_the_offloaded_walk_does(rows):
     model = tiny_model("llama", tie_word_embeddings=True, eos_token_id=None)
-    params = rounded(from_torch(model), bits=3, group_size=32, embedding_bits=8)
+    params = rounded(from_torch(model), bits=3, group_size=32, embedding_bits=8, format="dense")
 
     def written(params, **options):
         return jaxoff.generate(params, TOKENS[:rows, :5], max_new_tokens=LEAST_FOR_LOOP, temperature=0.7, **options)

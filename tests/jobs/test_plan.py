@@ -38,10 +38,10 @@ def test_the_journal_is_as_large_as_planned(llama, work_root):
     assert jaxoff.plan(llama, config()).disk_bytes == pytest.approx(folders.bytes_in(work_root), rel=0.25)
 
 
-def test_a_70b_llama_fits_a_24_gb_card(tmp_path):
+def test_a_70b_llama_fits_a_16_gb_card(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    cfg = Config(bits=4, offload=Offload(device_memory="23GiB", host_memory="32GiB"))
+    cfg = Config(bits=4, offload=Offload(device_memory="16GB", host_memory="32GiB"))
     planned = jaxoff.plan(tmp_path, cfg, accelerator=True)
-    assert planned.device_bytes <= 23 * 2**30
+    assert planned.device_bytes <= 16e9
     assert planned.output_bytes == pytest.approx(39.5e9, rel=0.02)
     assert "vLLM" in planned.runtimes

@@ -41,6 +41,7 @@ def test_a_card_that_jax_cannot_use_is_named_with_the_remedy(llama, t4):
         jax.config.update("jax_platforms", chosen)
 
 
+@pytest.mark.filterwarnings("ignore:This machine has a card")
 def test_the_command_keeps_the_pools_within_its_budgets(run, folder_of, t4):
     assert run("plan", folder_of("llama"), "--device-memory", "7.5GiB", "--host-memory", "12GiB")[0] == 0
     assert (os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"], os.environ[cards.PINNED_LIMIT]) == ("0.5", "9")
@@ -103,7 +104,7 @@ def test_the_planned_traffic_is_what_the_stores_see(llama, monkeypatch):
     monkeypatch.setattr(Compute, "for_device", lambda _: Compute("gpu"))
     monkeypatch.setattr(Store, "_keep", lambda store, batch: keep(store, counted(batch)))
     monkeypatch.setattr(Store, "__iter__", lambda store: map(counted, read(store)))
-    cfg = config(data=np.tile(TOKENS, (8, 1)), training=jaxoff.Training(batch_size=2))
+    cfg = config(data=np.random.default_rng(0).integers(3, 128, (256, 24)), training=jaxoff.Training(batch_size=2))
     planned = prepare(run_for(llama, cfg), llama, cfg).phases["blocks"].needs.traffic
     jaxoff.quantize(llama, cfg)
     assert sum(moved) == pytest.approx(planned, rel=0.12)

@@ -62,7 +62,7 @@ def test_damaged_spill_is_computed_again(llama, work_root, damage):
 
     def sabotage(event):
         events.append(event)
-        if isinstance(event, Progress) and event.done == 1 and events.count(event) == 1 and event.task != "Replaying":
+        if event in (Progress("Quantizing", 1, 2), Progress("Scoring", 0, 1)) and events.count(event) == 1:
             spill_writes_finished()
             for chunk in work_root.glob("*/spill/*"):
                 data = max((path for path in chunk.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
