@@ -35,6 +35,7 @@ from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import abstract_qarray, plain_latent
 from jaxoff.quant.solver import input_hessian, solve_layer
+from jaxoff.runtime.decoding import Resident, Sampling, State, decode_tokens
 from jaxoff.runtime.fitting import block, solve
 from jaxoff.runtime.walk import run_cached, run_stage
 
@@ -82,6 +83,23 @@ def scratch_of(lowered: Any) -> float:
     return lowered.compile().memory_analysis().temp_size_in_bytes / MB
 
 
+def lowered_loop(card: AbsentCard, packed: Block, token: dict[str, Any], cache: Any) -> Any:
+    """Its scratch would show a copy of a cache, or a matrix that is unpacked ahead."""
+    first, *_, last = (replace(stage.blueprint, compute=card.compute) for stage in architecture_for(LLAMA_2_7B).stages)
+    table, norm = (
+        {name: Shape(shape, card.compute.dtype) for name, shape in each.shapes.items()} for each in (first, last)
+    )
+    blueprints, head = (
+        (first, packed.blueprint, packed.blueprint, last),
+        Shape((8192, packed.width), card.compute.dtype),
+    )
+    model, count = Resident((table, packed.packed, packed.packed, norm), [head], blueprints, None), token["offset"]
+    flow = {name: token[name] for name in ("positions", "mask", "offset")} | {"tokens": token["positions"]}
+    state = State(flow, Shape(flow["mask"].shape, jnp.int32), count, Shape((), bool))
+    sampling = Sampling(jax.random.key(0), floats(()), np.zeros(1, np.int32))
+    return card.lower(decode_tokens, model, {}, sampling, count, state, [{}, cache, cache, {}])
+
+
 def wanted_figures(card: AbsentCard) -> Iterator[Figure]:
     compute, block_7b = card.compute, Block(LLAMA_2_7B, card)
     blueprint, flow, attention = block_7b.blueprint, block_7b.flow, Attention(card.compute, 128**-0.5, causal=True)
@@ -101,6 +119,8 @@ def wanted_figures(card: AbsentCard) -> Iterator[Figure]:
     lowered = card.lower(run_cached, blueprint, block_7b.packed, token, cache)
     yield Figure("packed, one token after 2,047, MB", scratch_of(lowered), 10)
 
+    yield Figure("the decoding loop over two of those, MB", scratch_of(lowered_loop(card, block_7b, token, cache)), 10)
+
     lowered = card.lower(block.train_step, *block_7b.training(2048))
     yield Figure("Block-AP's step, 2,048 tokens, MB", scratch_of(lowered), 3000)
     dtypes = re.findall(r"dot_general .*: \(\S+x(\w+)>, \S+x(\w+)>\) -> \S+x(\w+)>", lowered.as_text())
@@ -114,7 +134,7 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), LLAMA_2_70B)
         offload = jaxoff.Offload(device_memory="16GB", host_memory="64GB")
-        cfg = jaxoff.Config(bits=4, data=np.ones((128, 2048), int), offload=offload)
+        cfg = jaxoff.Config(bits=4, data=np.random.default_rng(0).integers(0, 32000, (128, 2048)), offload=offload)
         planned = jaxoff.plan(folder, cfg, accelerator=True).device_bytes / MB
     yield Figure("the plan, MB", planned, 16_000)
 

@@ -19,8 +19,8 @@ from jaxoff.models.stage import Blueprint
 from jaxoff.quant.matmul import transposed_product
 from jaxoff.quant.solver import exact_matmul
 
-ANNEALING_STEPS = {"solve": 7, "block_ap": 20}  # by method
-PROBING_TOKENS = 7  # for each channel of the block
+ANNEALING_STEPS = {"solve": 9, "block_ap": 20}  # by method
+PROBING_TOKENS = 10  # for each channel of the block
 _MOST_GRADIENT = 4  # a token's squared gradient counts up to so many times the sample's mean
 _STRIP, _MOST_STRIPS = 384, 4
 

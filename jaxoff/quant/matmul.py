@@ -112,12 +112,8 @@ def _bf16_product_back(
     left, right = operands
     to_left = _bf16_product(cotangent, _transposed(right, compute), compute)
     if left.ndim > right.ndim:
-        to_right = jnp.einsum(
-            "...i,...o->io",
-            left.astype(jnp.bfloat16),
-            cotangent.astype(jnp.bfloat16),
-            preferred_element_type=jnp.float32,
-        )
+        narrow = left.astype(jnp.bfloat16), cotangent.astype(jnp.bfloat16)
+        to_right = jnp.einsum("...i,...o->io", *narrow, preferred_element_type=jnp.float32)
     else:
         to_right = _bf16_product(_transposed(left, compute), cotangent, compute)
     return to_left.astype(left.dtype), to_right.astype(right.dtype)

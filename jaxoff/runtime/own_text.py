@@ -1,5 +1,6 @@
 """Calibration text that the model writes itself, which is the nearest thing to its training data."""
 
+import math
 import warnings
 from functools import partial
 from itertools import count
@@ -50,16 +51,12 @@ def write_samples(run: "Run", params: Params, workload: Workload) -> Samples:
 
     def write(index: int, run: "Run") -> dict[str, np.ndarray]:
         def show(done: int) -> None:
-            run.notify(
-                Progress(_TASK, index * steps + done, (index - (len(documents) - workload.count) // rows) * steps)
-            )
+            rounds = index + math.ceil((workload.count - len(documents)) / rows)
+            run.notify(Progress(_TASK, index * steps + done, rounds * steps))
 
         show(0)
-        first, key = (
-            np.full((rows, 1), first_token(params), np.int32),
-            jax.random.fold_in(jax.random.key(run.seed), index),
-        )
-        sampling = Sampling(key, np.float32(1), np.zeros(0, np.int32))
+        first = np.full((rows, 1), first_token(params), np.int32)
+        sampling = Sampling(jax.random.fold_in(jax.random.key(run.seed), index), np.float32(1), np.zeros(0, np.int32))
         return {"tokens": np.hstack([first, decode(run, params, first.tolist(), steps, sampling, show)])}
 
     # Rounds that the journal has may be of another width, from other hardware or an earlier release.
