@@ -24,9 +24,8 @@ class Rope:
     def rotate(self, x: jax.Array, positions: jax.Array, length: jax.Array) -> jax.Array:
         """x: [batch, length, heads, head_dim]. `length` is each sequence's so far, [batch]."""
         angles = (positions[:, :, None] * self._frequencies(length[:, None, None]))[:, :, None]
-        cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
-        # Without the barrier, XLA would compute these again for each head.
-        cos, sin = jax.lax.optimization_barrier((cos, sin))
+        # As one table behind a barrier, or XLA would compute them again for each head.
+        cos, sin = jax.lax.optimization_barrier(self.amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
         first, second = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
