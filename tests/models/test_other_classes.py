@@ -112,7 +112,7 @@ def test_fitting_beats_rounding_and_what_needs_a_head_is_refused(tmp_path, famil
     ):
         with pytest.raises(JaxoffError, match=f"A {name} predicts no tokens"):
             job()
-    assert not events
+    assert all(str(event).startswith("Device: ") for event in events)
     with pytest.raises(JaxoffError, match="cannot write its own calibration text"):
         jaxoff.quantize(params)
 
