@@ -9,6 +9,7 @@ python benchmarks/memory.py spills     resident memory over 200 spills
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import threading
@@ -40,10 +41,12 @@ def random_tokens(folder: Path, samples: int, length: int) -> Path:
 
 
 def run_command(model: Path, tokens: Path, *flags: str) -> dict[str, float]:
-    """The peak resident megabytes and the seconds of one `jaxoff quantize`."""
+    """The peak resident megabytes and the seconds of one `jaxoff quantize`, which compiles all that it needs."""
     with tempfile.TemporaryDirectory(dir=model.parent) as work:
         command = ["quantize", model, f"{work}/out", "--bits", "4", "--data", tokens, "--offload-dir", work, *flags]
-        costs = costs_of([sys.executable, "-m", "jaxoff", *command])
+        costs = costs_of(
+            [sys.executable, "-m", "jaxoff", *command], os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{work}/compiled"}
+        )
         return {"resident_mb": round(costs["peak_mb"]), "seconds": round(costs["seconds"], 1)}
 
 

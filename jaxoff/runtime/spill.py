@@ -21,7 +21,7 @@ from jaxoff.parallel.submesh import Submesh
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import prefetch_map
 
-CHUNK_BYTES = 24 * 2**20  # a save costs tens of milliseconds before its first byte
+CHUNK_BYTES = 16 * 2**20  # a save costs tens of milliseconds before its first byte
 _ALIGNMENT = 64
 _PLAIN_FILE = "data"  # among several processes, where Orbax lets none of them save by itself
 
