@@ -100,7 +100,7 @@ def _fit_model(run: Run, source: Params, job: Job, settings: dict[str, Any], sta
         kl = fitting.walk(partial(fit_blocks, source=source, grids=grids, method=job.method, tables=tables))
         journal.finish(result := {"held_out_kl": kl})
 
-    params = source.with_leaves(journal.finished_leaves() | tables)
+    params = source.with_leaves(journal.finished_leaves(run.offload.host_memory is not None) | tables)
     packed = list(filter(is_quantized, flatten(params).values()))
     params.after_export = (partial(folders.remove, journal.folder),)
     libraries = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}

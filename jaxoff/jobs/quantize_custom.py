@@ -152,7 +152,7 @@ def _fit_stages(architecture: Opaque, own_grids: Mapping[str, Grid], cfg: Config
     with run.place(needs).open_journal(source, identity, workload, blocks=len(architecture.blocks)) as run:
         run.record_compute(is_resumed=bool(run.journal.blocks))
         run.walk(partial(fit_blocks, source=source, grids=grids, method=method, tables={}))
-        finished = run.journal.finished_leaves()
+        finished = run.journal.finished_leaves(run.offload.host_memory is not None)
     folders.remove(run.journal.folder)  # no export will; the maps outlive their files
     return {own_names[name]: leaf for name, leaf in finished.items()}
 

@@ -26,6 +26,7 @@ from jaxoff.runtime.footprint import SMALL_RESULT
 from jaxoff.runtime.journal_files import adopt, commit, digest_of, mirror
 
 JOURNAL_VERSION = 1
+_SMALL_RESULT_IN_BUDGET = 16 * 2**20  # so that memory does not follow the depth
 _RESULT_FILE = "result.json"
 _STATES = ("state-0", "state-1")
 
@@ -80,10 +81,11 @@ class Journal:
             leaves[name] = QArray.from_parts({key.rpartition(":")[2]: leaves.pop(key) for key in keys}, **layout)
         return leaves
 
-    def finished_leaves(self) -> Leaves:
+    def finished_leaves(self, has_host_budget: bool) -> Leaves:
         leaves = {name: leaf for index in range(len(self.blocks)) for name, leaf in self.block(index).items()}
         # A map holds a file descriptor, and a sweep over small models would run out of them.
-        return read_mapped(leaves) if sum(map(bytes_of, leaves.values())) <= SMALL_RESULT else leaves
+        most = _SMALL_RESULT_IN_BUDGET if has_host_budget else SMALL_RESULT
+        return read_mapped(leaves) if sum(map(bytes_of, leaves.values())) <= most else leaves
 
     def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Arrays that take long to make, and that other hardware would make otherwise."""

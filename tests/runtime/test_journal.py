@@ -192,6 +192,14 @@ def test_the_journal_stays_until_the_export_and_the_result_outlives_it(tmp_path,
     assert_same_leaves(result, quantized(llama))
 
 
+def test_a_host_budget_maps_a_result_that_is_otherwise_read(llama, monkeypatch):
+    monkeypatch.setattr("jaxoff.runtime.journal._SMALL_RESULT_IN_BUDGET", 0)
+    read, mapped = quantized(llama), quantized(llama, offload=Offload(host_memory="64GB"))
+    assert_same_leaves(read, mapped)
+    owners = [each["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes.flags.owndata for each in (read, mapped)]
+    assert owners == [True, False]
+
+
 def test_finished_jobs_expire_and_stopped_ones_do_not(llama, work_root):
     run(llama, seed=1)
     with pytest.raises(Crash):
