@@ -1,6 +1,7 @@
 """Tiny random models made by transformers, and the comparisons that many tests share."""
 
 import json
+import os
 import string
 
 import jax
@@ -170,3 +171,9 @@ def held_out_and_unseen(ids):
     seen = {context(row, place) for row in rows[2:] for place in range(len(row) + 1)}
     labels = [[-100 if context(row, place) in seen else token for place, token in enumerate(row)] for row in rows[:2]]
     return {"input_ids": rows[:2], "labels": np.array(labels)}
+
+
+def stock_compiler_options():
+    """Users have XLA's newer emitters, which CI turns off to compile sooner."""
+    emitters = "xla_cpu_use_fusion_emitters"
+    return {emitters: True} if emitters in os.environ.get("XLA_FLAGS", "") else None

@@ -52,7 +52,9 @@ def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
 @partial(jax.jit, donate_argnums=0)
 def finish_moments(total: Moments) -> Moments:
     gram, cross = (parts.sum(axis=0) for parts in total)
-    return Moments(jnp.where(jnp.tri(len(gram), dtype=bool), gram.T, gram), cross)
+    # Not one `where` of H and its transpose: if the width is a power of two, XLA for CPUs unrolls that in full, and
+    # from 1024 on it overflows the stack.
+    return Moments(jnp.triu(gram) + jnp.triu(gram, 1).T, cross)
 
 
 @partial(jax.jit, static_argnums=2)

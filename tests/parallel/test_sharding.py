@@ -1,6 +1,5 @@
 """The work really is shared: what each device holds, and what the compiled programs exchange."""
 
-import os
 import re
 from collections import Counter
 
@@ -28,6 +27,7 @@ from tests.tiny import (
     inputs_for,
     quantized,
     rounded,
+    stock_compiler_options,
     tiny_model,
 )
 
@@ -78,9 +78,7 @@ def test_a_block_has_one_all_reduce_a_sublayer_and_a_quarter_of_its_weights_a_de
 
 
 def test_xla_fuses_the_norms(llama):
-    emitters = "xla_cpu_use_fusion_emitters"  # users have them, and CI turns them off to compile sooner
-    options = {emitters: True} if emitters in os.environ.get("XLA_FLAGS", "") else None
-    _, program = next(compiled_blocks(llama, Parallel(tensor=2), options))
+    _, program = next(compiled_blocks(llama, Parallel(tensor=2), stock_compiler_options()))
     entry = program[program.index("ENTRY") :]
     assert program.count(" rsqrt(") >= 2
     assert not re.search(r" (rsqrt|multiply)\(", entry)

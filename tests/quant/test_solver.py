@@ -11,6 +11,7 @@ from jaxoff.quant.grids.base import expand_groups
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import plain_latent
 from jaxoff.quant.solver import damping, input_hessian, output_hessian, solve_layer
+from tests.tiny import stock_compiler_options
 
 GRID = IntGrid(3, 32, False)
 RANDOM = np.random.default_rng(0)
@@ -103,3 +104,10 @@ def test_moments_that_are_summed_in_strips():
     for _ in range(2):
         total = jax.jit(add_moments, static_argnums=2)(total, Terms(x, y, np.full((1, 9), 0.5)), Compute())
     np.testing.assert_allclose(finish_moments(total).gram, x[0].T @ x[0], atol=1e-4)
+
+
+def test_moments_whose_width_is_a_large_power_of_two():
+    upper = np.random.default_rng(0).normal(size=(1024, 1024)).astype("f")
+    total = Moments(jnp.asarray(upper[None]), jnp.zeros((1, 1024, 3)))
+    gram = finish_moments.lower(total).compile(stock_compiler_options())(total).gram
+    np.testing.assert_array_equal(gram, np.where(np.tri(1024), upper.T, upper))
