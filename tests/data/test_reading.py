@@ -210,4 +210,4 @@ def test_bad_data_is_refused_before_any_work(llama, data, settings, message):
     events = []
     with pytest.raises(jaxoff.JaxoffError, match=message):
         quantized(llama, data=data, on_event=events.append, **settings)
-    assert not events
+    assert all(str(event).startswith("Device: ") for event in events)

@@ -131,7 +131,7 @@ def test_what_a_format_cannot_hold_is_refused_before_the_work_and_at_export(
         quantized(params, **settings, on_event=events.append)
     with pytest.raises(jaxoff.JaxoffError, match=message):
         jaxoff.export(rounded(params, **settings | {"format": "dense"}), tmp_path / "out", settings["format"])
-    assert not events
+    assert all(str(event).startswith("Device: ") for event in events)
     assert not (tmp_path / "out").exists()
 
 

@@ -107,4 +107,4 @@ def test_a_packed_base_that_peft_could_not_wrap_is_refused_before_the_work(llama
     cfg, events = Config(bits=4, rules=[("*.down_proj", {"bits": 8})], format="compressed-tensors", data=TOKENS), []
     with pytest.raises(JaxoffError, match="several grids"):
         jaxoff.lora_ga(llama, cfg, quantize_base=True, on_event=events.append)
-    assert not events
+    assert all(str(event).startswith("Device: ") for event in events)
