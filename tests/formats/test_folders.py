@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import sentencepiece
@@ -199,7 +200,7 @@ def test_a_nan_weight_is_refused_by_its_name(tmp_path, copy_of, llama, run):
     assert run("evaluate", folder, "--data", tmp_path / "tokens.npy", "--json") == (
         2,
         "",
-        f"Error: {message} or infinity, so the model is broken.\n",
+        f"Device: {jax.devices()[0].device_kind}\nError: {message} or infinity, so the model is broken.\n",
     )
 
 
