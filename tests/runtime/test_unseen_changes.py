@@ -193,7 +193,7 @@ def test_a_disk_that_fills_at_a_spill_and_in_the_compile_cache(tmp_path, folder_
     env = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
     env["PYTHONDONTWRITEBYTECODE"] = "1"
     full = subprocess.run([sys.executable, "-c", limited, *job], capture_output=True, text=True, env=env)
-    lines = [line for line in full.stderr.splitlines() if not line.startswith("Evaluating")]
+    lines = [line for line in full.stderr.splitlines() if not line.startswith(("Device: ", "Evaluating"))]
     assert (full.returncode, len(lines), "Writing activations" in lines[0]) == (2, 1, True), full.stderr
     after = subprocess.run([sys.executable, "-m", "jaxoff", *job], capture_output=True, text=True, env=env, check=True)
-    assert all(line.startswith("Evaluating") for line in after.stderr.splitlines())
+    assert all(line.startswith(("Device: ", "Evaluating")) for line in after.stderr.splitlines())
