@@ -196,4 +196,4 @@ def test_a_disk_that_fills_at_a_spill_and_in_the_compile_cache(tmp_path, folder_
     lines = [line for line in full.stderr.splitlines() if not line.startswith(("Device: ", "Evaluating"))]
     assert (full.returncode, len(lines), "Writing activations" in lines[0]) == (2, 1, True), full.stderr
     after = subprocess.run([sys.executable, "-m", "jaxoff", *job], capture_output=True, text=True, env=env, check=True)
-    assert all(line.startswith(("Device: ", "Evaluating")) for line in after.stderr.splitlines())
+    assert {line.split(":")[0] for line in after.stderr.splitlines()} == {"Device", "Evaluating", "Scoring"}
