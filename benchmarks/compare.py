@@ -77,10 +77,19 @@ def open_model(source: Any) -> Any:
 def check_on_grid(model: Any, bits: int) -> None:
     """A peer that skips a kind of layer would otherwise score as if it were lossless."""
     for name, weight in model.named_parameters():
-        if weight.ndim == 2 and any(part.isdigit() for part in name.split(".")):
-            levels = min(len(group.unique()) for group in (weight[0, :64], weight[:64, 0]))
-            if levels > 2**bits:
-                raise RuntimeError(f"{name} was not quantized")
+        if weight.ndim >= 2 and any(part.isdigit() for part in name.split(".")) and "router" not in name:
+            for matrix in weight.reshape(-1, *weight.shape[-2:]):  # of each expert
+                if min(len(group.unique()) for group in (matrix[0, :64], matrix[:64, 0])) > 2**bits:
+                    raise RuntimeError(f"{name} was not quantized")
+
+
+def first_blocks(source: str, count: int, folder: Path) -> str:
+    """The model cut off after so many blocks, for all tools alike."""
+    folder = folder / f"{Path(source).name}-first-{count}"
+    if not folder.exists():
+        AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=count).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return str(folder)
 
 
 @torch.no_grad()
@@ -91,9 +100,9 @@ def final_states(model: Any, tokens: np.ndarray) -> list[torch.Tensor]:
 @torch.no_grad()
 def scored(model: Any, reference: Any, states: list[torch.Tensor], tokens: np.ndarray) -> dict[str, float]:
     """`states` are the reference's."""
-    sums = torch.zeros(3, dtype=torch.float64)
+    sums, divisor = torch.zeros(3, dtype=torch.float64), getattr(model.config, "logits_scaling", 1)
     for row, own, other in zip(torch.tensor(tokens), final_states(model, tokens), states, strict=True):
-        ours, theirs = model.lm_head(own).log_softmax(-1), reference.lm_head(other).log_softmax(-1)
+        ours, theirs = model.lm_head(own / divisor).log_softmax(-1), reference.lm_head(other / divisor).log_softmax(-1)
         losses = [torch.nn.functional.nll_loss(each, row[1:]) for each in (ours, theirs)]
         sums += torch.stack([*losses, (theirs.exp() * (theirs - ours)).sum(-1).mean()])
     loss, reference_loss, kl = (sums / len(tokens)).tolist()
@@ -142,6 +151,7 @@ def main() -> None:
     parser.add_argument("evaluation", type=Path, help="held-out text of the same kind")
     parser.add_argument("other", type=Path, help="text of another kind")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--blocks", type=int, help="keep only the first ones; the cut model goes beside the results")
     parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 2])
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--samples", type=int, default=64)
@@ -153,6 +163,8 @@ def main() -> None:
         os.sched_setaffinity(0, args.cores)
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(cores)
+    if args.blocks:
+        args.model = first_blocks(args.model, args.blocks, args.results.parent)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     counts = {"calibration": args.samples, "evaluation": SCORED_WINDOWS, "other": SCORED_WINDOWS}

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+KEPT = ["lm_head", "embed_out", "re:.*router.*"]  # as in jaxoff, and by default in auto-round
+
 
 def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
     from auto_round import AutoRound
@@ -44,9 +46,21 @@ def gptq(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
         model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
         processor=AutoTokenizer.from_pretrained(args.model),
         dataset=Dataset.from_dict({"input_ids": tokens.tolist(), "attention_mask": torch.ones_like(tokens).tolist()}),
-        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"], dampening_frac=args.damping),
+        recipe=GPTQModifier(config_groups=groups, ignore=KEPT, dampening_frac=args.damping),
         num_calibration_samples=len(tokens),
         max_seq_length=tokens.shape[1],
+    )
+
+
+def as_in_transformers(name: str, rounded: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Both tools give each expert layers of its own, where transformers stacks them."""
+    if name in rounded:
+        return rounded[name]
+    experts, _, stacked = name.rpartition(".")
+    layers = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else (stacked,)
+    count = sum(key.startswith(experts) and key.endswith("down_proj.weight") for key in rounded)
+    return torch.stack(
+        [torch.cat([rounded[f"{experts}.{at}.{each}.weight"] for each in layers]) for at in range(count)]
     )
 
 
@@ -66,7 +80,7 @@ def main() -> None:
     # Both leave the rounded values in each layer's `weight`, beside scales and hooks of their own.
     rounded = tools[args.tool](args, torch.tensor(np.load(args.data))).state_dict()
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    plain.load_state_dict({name: rounded[name] for name in plain.state_dict()})
+    plain.load_state_dict({name: as_in_transformers(name, rounded) for name in plain.state_dict()})
     plain.save_pretrained(args.out)
 
 
