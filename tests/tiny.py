@@ -1,5 +1,6 @@
 """Tiny random models made by transformers, and the comparisons that many tests share."""
 
+import copy
 import json
 import os
 import string
@@ -15,6 +16,28 @@ from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import flatten
 
 FAMILIES = ("llama", "gpt2", "t5")
+WITHOUT_EXPERTS = (
+    "gemma2",
+    "gemma3_text",
+    "gemma4_text",
+    "phi3",
+    "gpt_neox",
+    "granite",
+    "qwen3_5_text",
+    "olmo3",
+    "smollm3",
+    "ministral3",
+)
+WITH_EXPERTS = (
+    "mixtral",
+    "granitemoe",
+    "qwen3_moe",
+    "deepseek_v3",
+    "glm4_moe",
+    "qwen3_5_moe_text",
+    "gpt_oss",
+    "gemma4_text:experts",
+)
 VOCABULARY = 128
 PAD, EOS, BOS = 0, 1, 2
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -39,21 +62,86 @@ _CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
 _CONFIGS["gemma2"] = _CONFIGS["mistral"] | _CAPS | {"sliding_window": 5, "query_pre_attn_scalar": 24}
 _CONFIGS["mixtral"] = _CONFIGS["llama"] | {"num_local_experts": 4, "intermediate_size": 32}
 
+# Each of these leaves most of its options' defaults.
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+_BASE = _CONFIGS["mistral"] | {"rms_norm_eps": 1e-3}
+_WINDOW_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "attention_bias": True}
+_ROPE_BY_KIND = {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}, "full_attention": _YARN}
+_GRANITE = {"embedding_multiplier": 3, "logits_scaling": 2, "residual_multiplier": 0.6, "attention_multiplier": 0.1}
+_EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "n_shared_experts": 2}
+_GROUPED |= {
+    "moe_intermediate_size": 32,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.5,
+    "attention_bias": True,
+}
+_HYBRID = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_HYBRID |= {"linear_conv_kernel_dim": 3, "layer_types": ["linear_attention", "full_attention"]}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+_GEMMA4 = _BASE | _WINDOW_FIRST | {"global_head_dim": 32, "final_logit_softcapping": 2.0}
+_CONFIGS |= {
+    "gemma3_text": _BASE | _WINDOW_FIRST | {"rope_parameters": _ROPE_BY_KIND, "query_pre_attn_scalar": 24} | _CAPS,
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+    | {"num_kv_shared_layers": 1, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
+    "gemma4_text:experts": _GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    "phi3": _BASE
+    | {"rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.5}, "original_max_position_embeddings": 32}
+    | {"sliding_window": 5},
+    "gpt_neox": _CONFIGS["llama"] | {"rotary_pct": 0.5, "rotary_emb_base": 500, "layer_norm_eps": 1e-3},
+    "granite": _BASE | _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": _BASE | _GRANITE | {"num_local_experts": 4, "intermediate_size": 32, "tie_word_embeddings": True},
+    "qwen3_moe": _BASE | _EXPERTS | {"num_experts": 4, "mlp_only_layers": [0], "attention_bias": True},
+    "deepseek_v3": _BASE
+    | _GROUPED
+    | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 24}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "head_dim": 8}
+    | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    "glm4_moe": _BASE | _GROUPED | {"use_qk_norm": True, "norm_topk_prob": False},
+    "qwen3_5_text": _BASE | _HYBRID | {"attention_bias": True},
+    "qwen3_5_moe_text": _BASE | _HYBRID | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
+    "gpt_oss": _BASE
+    | _WINDOW_FIRST
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "swiglu_limit": 1.0},
+    "olmo3": _BASE | _WINDOW_FIRST | {"rope_parameters": _ROPE_BY_KIND},
+    "smollm3": _BASE | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "mlp_bias": True},
+    "ministral3": _BASE
+    | {"rope_parameters": _YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}},
+}
+
+
+def tiny_config(family, **overrides):
+    """What follows a colon in `family` names a variant."""
+    settings = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": EOS} | _CONFIGS[family] | overrides
+    return transformers.AutoConfig.for_model(family.partition(":")[0], **copy.deepcopy(settings))
+
 
 def auto_class(family):
     return transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
 
 
 def tiny_model(family, seed=0, **overrides):
-    settings = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": EOS} | _CONFIGS[family] | overrides
     torch.manual_seed(seed)
-    model = auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings)).eval()
-    # The stock start has norms of 1 and biases of 0, which would hide a mix-up among them.
-    for name, weight in model.named_parameters():
+    return randomized(auto_class(family).from_config(tiny_config(family, **overrides)).eval())
+
+
+def randomized(model):
+    """The stock start has norms of 1 and biases of 0, which would hide a mix-up among them."""
+    buffers = (pair for pair in model.named_buffers() if pair[0].endswith(("correction_bias", "layer_scalar")))
+    for name, weight in (*model.named_parameters(), *buffers):
         if weight.ndim == 1:
             weight.data += 0.2 * torch.randn_like(weight)
         else:
-            weight.data.normal_(std=1.0 if "relative_attention" in name else 0.1)
+            weight.data.normal_(std=1.0 if "relative_attention" in name or "conv1d" in name else 0.1)
     return model
 
 
@@ -109,6 +197,13 @@ def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+def stock(folder, auto=transformers.AutoModelForCausalLM):
+    """A loader that passes over a tensor only logs it."""
+    model, faults = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not faults["missing_keys"] and not faults["mismatched_keys"], faults
+    return model
 
 
 def assert_same_logits(params, model, tolerance=1e-4, **inputs):

@@ -1,7 +1,8 @@
 """An export as a transformers model whose layers stay packed. Nothing here imports JAX."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import class_in
 from jaxoff.formats.json_files import read_json
 from jaxoff.formats.quantization_config import compressed_tensors_grid
-from jaxoff_torch.packed import PackedLinear, pack, packed_length, unpack
+from jaxoff_torch.names import names_in_memory
+from jaxoff_torch.packed import PackedExperts, PackedLinear, pack, packed_length, unpack
 
 Tensors = dict[str, torch.Tensor]
 CONFIG_ERRORS = (KeyError, TypeError, ValueError, AttributeError, StrictDataclassError)
@@ -42,7 +44,7 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
             with torch.device("meta"):
                 model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
             _pack_layers(model, quantization, tensors := _read_tensors(folder))
-            _fill(model, {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()})
+            _fill(model, tensors, dtype)
         else:
             options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
             model, faults = auto.from_pretrained(folder, config=config, dtype=dtype, **options)
@@ -60,6 +62,8 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
 def _auto_class(config: Any) -> Any:
     if found := class_in(config.to_dict()):
         return getattr(transformers, f"AutoModel{found.auto_suffix}")
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
@@ -87,19 +91,38 @@ def _pack_layers(model: Any, quantization: Mapping[str, Any], tensors: Tensors) 
             f"The model is quantized with {quantization.get('quant_method')!r}; expected {list(readers)}."
         )
     marker, read = readers[quantization["quant_method"]]
-    for name in [key.removesuffix(f".{marker}") for key in tensors if key.endswith(f".{marker}")]:
-        old = model.get_submodule(name)
+    by_module: dict[str, dict[str, str]] = {}
+    for key in tensors:
+        by_module.setdefault(key.rpartition(".")[0], {})[key.rpartition(".")[2]] = key
+    in_memory = names_in_memory(model, (name for name, parts in by_module.items() if marker in parts))
+    _unstack_experts(model, in_memory.values())
+    for name, own_name in in_memory.items():
+        old = model.get_submodule(own_name)
         # GPT-2's Conv1D keeps [in, out].
         columns, rows = old.weight.shape if isinstance(old, torch.nn.Linear) else (old.nf, old.nx)
-        parts = {key.rpartition(".")[2]: key for key in tensors if key.rpartition(".")[0] == name}
-        own = {part: tensors.pop(key) for part, key in parts.items() if part != "bias"}
+        own = {part: tensors.pop(key) for part, key in by_module[name].items() if part != "bias"}
         layer = read(quantization, name, rows, own)
         shapes = {tuple(part.shape) for part in (layer.scales, layer.zero_points) if part is not None}
         fits = layer.codes.shape == (columns, packed_length(rows, layer.bits)) and layer.codes.dtype == torch.int32
         if not fits or shapes != {(columns, layer.scales.shape[1])} or rows % layer.scales.shape[1]:
             raise ValueError(f"{name} should be {rows} x {columns} at {layer.bits} bits")
         layer.bias = old.bias
-        model.set_submodule(name, layer)
+        model.set_submodule(own_name, layer)
+
+
+def _unstack_experts(model: Any, packed: Iterable[str]) -> None:
+    """Where experts are packed, give each one layers of its own, which are yet to be replaced."""
+    found = (match for name in packed if (match := re.fullmatch(r"(.*\.experts)\.0\.(\w+)", name)))
+    for module, has_short_names in {match[1]: match[2].startswith("w") for match in found}.items():
+        stacks, names = (
+            model.get_submodule(module),
+            ("w1", "w3", "w2") if has_short_names else ("gate_proj", "up_proj", "down_proj"),
+        )
+        count, width, inner = stacks.down_proj.shape
+        shapes = dict(zip(names, [(width, inner), (width, inner), (inner, width)], strict=True))
+        linear = partial(torch.nn.Linear, bias=False, device="meta")
+        experts = [torch.nn.ModuleDict({name: linear(*shape) for name, shape in shapes.items()}) for _ in range(count)]
+        model.set_submodule(module, PackedExperts(experts, stacks.act_fn))
 
 
 def _compressed_tensors(config: Mapping[str, Any], name: str, rows: int, parts: Tensors) -> PackedLinear:
@@ -129,16 +152,38 @@ def _gptq(config: Mapping[str, Any], name: str, rows: int, parts: Tensors) -> Pa
     return PackedLinear(rows, bits, parts["qweight"].T, scales.T, zero.T)
 
 
-def _fill(model: Any, tensors: Tensors) -> None:
+def _fill(model: Any, tensors: Tensors, dtype: torch.dtype) -> None:
     """Give a model on the meta device its weights. Tied ones are stored once, under their first name."""
     first_names = {id(weight): name for name, weight in model.named_parameters()}
-    weights = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items()}
+    buffers, in_memory = dict(model.named_buffers()), names_in_memory(model, tensors)
+    weights = {
+        name: tensors[key] if name in buffers else torch.nn.Parameter(tensors[key].to(dtype))
+        for key, name in in_memory.items()
+    }
     state = {
         name: weights[name if name in weights else first_names[id(weight)]]
         for name, weight in model.named_parameters(remove_duplicate=False)
     }
-    if unexpected := model.load_state_dict(weights | state, strict=False, assign=True).unexpected_keys:
+    outcome = model.load_state_dict(weights | state, strict=False, assign=True)
+    # Layers that predict further tokens have no place in transformers.
+    passed_over = rf"mtp\.|model\.layers\.{getattr(model.config, 'num_hidden_layers', None)}\."
+    if unexpected := [name for name in outcome.unexpected_keys if not re.match(passed_over, name)]:
         raise ValueError(f"unexpected tensors, such as {unexpected[0]}")
-    for name, module in list(model.named_modules()):
-        if any(buffer.is_meta for buffer in module.buffers(recurse=False)):  # RoPE's frequencies, which are not stored
-            model.set_submodule(name, type(module)(model.config))
+    if missing := [name for name in outcome.missing_keys if buffers[name].is_meta]:
+        raise ValueError(f"missing tensors, such as {missing[0]}")
+    _make_derived_buffers(model)
+
+
+def _make_derived_buffers(model: Any) -> None:
+    """Such as RoPE's frequencies, which are not stored. transformers' own start makes them, and spares the rest."""
+    for name, buffer in list(model.named_buffers()):
+        module, _, last = name.rpartition(".")
+        if buffer.is_meta:
+            setattr(model.get_submodule(module), last, torch.empty_like(buffer, device="cpu"))
+        else:
+            buffer._is_hf_initialized = True
+    for weight in model.parameters():
+        weight._is_hf_initialized = True
+    for module in model.modules():
+        module._is_hf_initialized = all(hasattr(each, "_is_hf_initialized") for each in module.buffers(recurse=False))
+    model.initialize_weights()

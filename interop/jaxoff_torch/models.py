@@ -11,6 +11,7 @@ import transformers
 from jaxoff.core.config import work_root
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import class_in
+from jaxoff.formats.carried import carried_modules
 from jaxoff.formats.exporting import stored_config, stored_modules
 from jaxoff.formats.loading import params_from_tensors
 from jaxoff.formats.merging import merge_adapter
@@ -71,11 +72,12 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
         raise JaxoffError(f"transformers refuses the model's config: {error}") from error
     model_dtype = dtype or config.dtype
     quantized = {architecture.torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)}
-    state = {}
+    state = {name: as_torch(lazy.make()) for module in carried_modules(params) for name, lazy in module.items()}
     for module in stored_modules(architecture, leaves, DENSE):
         for name, lazy in module.items():
             tensor = as_torch(lazy.make())
-            state[architecture.name_in_class(name)] = tensor.to(model_dtype) if dtype or name in quantized else tensor
+            is_cast = dtype or name in quantized or (quantized and lazy.parts)
+            state[architecture.name_in_checkpoint(name)] = tensor.to(model_dtype) if is_cast else tensor
 
     model = model_class.from_pretrained(None, config=config, state_dict=dict(state), dtype=model_dtype)
     # from_pretrained casts by rules of its own, which would round the weights of a mixed-precision model.

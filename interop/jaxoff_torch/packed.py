@@ -61,3 +61,20 @@ class PackedLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bits={self.bits}"
+
+
+class PackedExperts(torch.nn.ModuleList):
+    """In place of transformers' stacks. Each expert is a module with a gate, an up and a down layer."""
+
+    def __init__(self, experts: list[torch.nn.Module], act_fn: torch.nn.Module) -> None:
+        super().__init__(experts)
+        self.__dict__["act_fn"] = act_fn  # as a child, it would count as one more expert
+
+    def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        """`inputs` is [tokens, width], and the others are [tokens, experts a token]."""
+        total = torch.zeros_like(inputs)
+        for number in chosen.unique().tolist():
+            (tokens, places), (gate, up, down) = torch.where(chosen == number), self[number].children()
+            outputs = down(self.act_fn(gate(inputs[tokens])) * up(inputs[tokens])) * gates[tokens, places, None]
+            total = total.index_add(0, tokens, outputs.to(total.dtype))
+        return total

@@ -91,14 +91,21 @@ def step(
     """`forward` gives the block's output on one batch, for any weights."""
 
     def loss(variables: Variables) -> jax.Array:
-        latents, vectors = _decode(recipe, anchors, variables)
-        kernels = {name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids}
-        output = forward(anchors | kernels | vectors)
+        output = forward(weights_at(recipe, anchors, variables))
         error, count = error_sums(output, target, recipe.training.loss, sensitivity, recipe.compute)
         return error / count
 
+    return update(recipe, state, jax.grad(loss)(state[0]))
+
+
+def weights_at(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
+    latents, vectors = _decode(recipe, anchors, variables)
+    return anchors | vectors | {name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids}
+
+
+def update(recipe: Recipe, state: State, gradients: Variables) -> State:
     variables, moments = state
-    updates, moments = recipe.optimizer().update(jax.grad(loss)(variables), moments)
+    updates, moments = recipe.optimizer().update(gradients, moments)
     return optax.apply_updates(variables, updates), moments
 
 

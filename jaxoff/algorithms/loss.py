@@ -34,12 +34,17 @@ def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
 def error_sums(output: Flow, target: Flow, kind: str, sensitivity: Any, compute: Compute) -> tuple[jax.Array, ...]:
     """The weighted squared error over the real tokens, and their count."""
     output, target = as_tokens(output), as_tokens(target)
-    errors = weighted = output["hidden"] - target["hidden"]
+    per_token = token_errors(output["hidden"] - target["hidden"], kind, sensitivity, compute)
+    return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
+
+
+def token_errors(errors: jax.Array, kind: str, sensitivity: Any, compute: Compute) -> jax.Array:
+    """Each token's mean square, with the directions weighted."""
+    weighted = errors
     if sensitivity is not None and kind != "mse":
         weighted = matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
         weighted /= 1 + PLAIN_SHARE
-    per_token = jnp.mean(errors * weighted, axis=-1)
-    return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
+    return jnp.mean(errors * weighted, axis=-1)
 
 
 @jax.jit

@@ -61,15 +61,25 @@ class Method:
             moves=6 * sizes.sublayers + 2 + training_moves,
         )
 
+    @property
+    def moves_per_bank(self) -> int:
+        """Of a sample's flow. Each pass reads both streams, and the last also writes them."""
+        passes = 2 * self.solves + self.trains * block_ap.epochs_of(self.training) + 2
+        return 0 if self.name == "rtn" else 2 * passes
+
     def multiply_adds(self, blueprint: Blueprint, tokens: int, length: int) -> float:
         passes = 2 * (self.training.validation if self.name == "rtn" else 1)  # both streams advance
         passes += self.trains * (3 * block_ap.epochs_of(self.training) + self.solves)
         solving = solve.multiply_adds(blueprint, tokens, solve.ANNEALING_STEPS[self.name]) if self.solves else 0
-        rounding = 100 * forward_multiply_adds(blueprint, 0)  # with packing, at about the time of so many
+        weights = sum(math.prod(blueprint.shapes[name]) for name in blueprint.kernels)
+        rounding = 100 * weights  # with packing, at about the time of so many
+        passes += bool(blueprint.experts) * (2 * self.solves + self.trains)  # their targets are made when needed
         return passes * tokens * forward_multiply_adds(blueprint, length) + solving + rounding
 
 
 def forward_multiply_adds(blueprint: Blueprint, length: int) -> int:
     """For one token of a sample of that length."""
     shapes = [blueprint.shapes[f"{name}.kernel"] for name in blueprint.layers]
-    return sum(map(math.prod, shapes)) + blueprint.attentions * 2 * length * shapes[0][0]
+    stacks = (math.prod(blueprint.shapes[name]) for name in blueprint.stacked)
+    active = int(sum(stacks) * blueprint.experts.active_share) if blueprint.experts else 0
+    return active + sum(map(math.prod, shapes)) + blueprint.attentions * 2 * length * shapes[0][0]

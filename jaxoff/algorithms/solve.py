@@ -111,4 +111,9 @@ def multiply_adds(blueprint: Blueprint, tokens: int, steps: int) -> int:
             for name in layers:
                 columns = blueprint.shapes[f"{name}.kernel"][1]
                 total += steps * rows * columns * (2 * (rows + 2 * columns) if writes or sublayer.probed else rows)
+    if experts := blueprint.experts:
+        count, width, _ = blueprint.shapes[f"{experts.layers[0]}.kernel"]
+        inner = experts.mlp_width
+        total += tokens * experts.routing.per_token * (2 * width**2 + inner * (inner + width))
+        total += count * (2 * width**3 + steps * width * inner * (6 * width + 2 * inner))
     return total

@@ -299,13 +299,13 @@ def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: boo
     from jaxoff.models.params import grids_of
 
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
-    quantized = bool(grids_of(params))
-    chosen = choose_format(format_name, params.architecture, quantized).name
+    grids = grids_of(params)
+    chosen = choose_format(format_name, params.architecture, grids).name
     weights = (path for path in folder.glob("*model*.*") if path.suffix in (".safetensors", ".gguf", ".msgpack"))
     size = sum(path.stat().st_size for path in weights)
     rows = {} if params.report is None else params.report.summary()
     rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
-    if quantized and (format_name, chosen) == ("auto", "dense") and params.architecture.family in GPTQ_FAMILIES:
+    if grids and (format_name, chosen) == ("auto", "dense") and params.architecture.family in GPTQ_FAMILIES:
         rows["note"] = "transformers alone loads this family only dense. For a small file, use --format gptq."
     print(text_table(rows | {"load it": loading_line(params, chosen, str(out))}))
 

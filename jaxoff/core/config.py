@@ -72,6 +72,9 @@ class Offload(Settings):
     device_memory: str | int | None = setting(None, "A budget, such as 6GiB. By default, what is free.")
     host_memory: str | int | None = setting(None, "A budget for the whole process.")
     blocks_per_group: int = setting(1, "Blocks that move together.", 1)
+    experts_per_group: int | Auto = setting(
+        "auto", "The most routed experts that move together. auto: all that fit.", 1
+    )
     prefetch: bool | Auto = setting("auto", "Fetch the next group ahead, if it fits.", flag="--prefetch/--no-prefetch")
 
     def __post_init__(self) -> None:

@@ -19,12 +19,13 @@ def text_table(rows: Mapping[str, Any]) -> str:
 
 
 def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
-    """Each matrix's name, shape and storage. Those that differ only in their block share a row."""
+    """Each matrix's name, shape and storage. Those that differ only in their block or expert share a row."""
     blocks_by_kind: dict[tuple[str, str, str], list[int]] = {}
     for name, leaf in leaves.items():
         if len(leaf.shape) > 1:
             block = re.search(r"\.(\d+)\.", name)
             pattern = name.replace(block[0], ".{}.", 1) if block else name
+            pattern = re.sub(r"(?<=\.experts\.)\d+", "*", pattern)
             storage = str(getattr(leaf, "grid", None) or leaf.dtype)
             kind = pattern.rpartition(".")[0], " x ".join(map(str, leaf.shape)), storage
             blocks_by_kind.setdefault(kind, []).extend([int(block[1])] if block else [])
@@ -33,6 +34,7 @@ def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
 
 def _spans(numbers: list[int]) -> str:
     """[0, 1, 2, 5] -> "{0-2,5}"."""
+    numbers = list(dict.fromkeys(numbers))
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
     spans = (f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,17 @@ class BlockFitted:
     loss_after: float | None
     seconds: float
     layers: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)  # "bits", and the relative "error"
+    # Of routed experts: the calibration "tokens" of each, and the share of the held-out choices that are "rerouted".
+    routing: dict[str, Any] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         if self.loss_before is None or self.loss_after is None:
             return f"{self.name}: rounded"
-        return f"{self.name}: held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e} ({self.seconds:.1f} s)"
+        losses, routing = f"held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e}", ""
+        if self.routing:
+            tokens = self.routing["tokens"]
+            routing = f", {min(tokens)} to {max(tokens)} tokens an expert, {self.routing['rerouted']:.1%} rerouted"
+        return f"{self.name}: {losses}{routing} ({self.seconds:.1f} s)"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The figures of the run that made a quantized model."""
 
 import os
+import statistics
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -54,5 +55,16 @@ class Report(Summarized):
             "size": f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)} packed",
             "bits per weight": f"{self.bits_per_weight:.2f} in the quantized layers",
             "held-out KL": "not measured" if self.held_out_kl is None else f"{self.held_out_kl:.3g} nats per token",
+            **self._routing(),
             "time": format_seconds(self.seconds),
+        }
+
+    def _routing(self) -> dict[str, str]:
+        if not (blocks := [block.routing for block in self.blocks if block.routing]):
+            return {}
+        tokens = [count for block in blocks for count in block["tokens"]]
+        rerouted = statistics.mean(block["rerouted"] for block in blocks)
+        return {
+            "tokens an expert": f"{min(tokens)} to {max(tokens)}, median {statistics.median_low(tokens)}",
+            "rerouted": f"{rerouted:.1%} of the routers' choices, on held-out tokens",
         }

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.carried import carried_bytes, carried_modules
 from jaxoff.formats.json_files import write_json
-from jaxoff.formats.tensor_files import LazyTensor, write_shards
+from jaxoff.formats.tensor_files import LazyTensor, Modules, write_shards
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
 from jaxoff.quant.grids.base import Grid
@@ -16,7 +17,6 @@ from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import QArray
 
 Grids = Mapping[str, Grid]  # by layer name; a layer that is absent stays dense
-Modules = list[dict[str, LazyTensor]]  # each module's tensors, by PyTorch's names
 
 
 class Format:
@@ -34,7 +34,7 @@ class Format:
     def check_model(self, params: Params, grids: Grids) -> None:
         if self.grid_kinds and (others := {grid.kind for grid in grids.values()} - set(self.grid_kinds)):
             raise JaxoffError(f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format 'dense'.")
-        if not self.holds_tables and not set(grids) <= set(params.architecture.layers):
+        if not self.holds_tables and not grids.keys() <= params.architecture.layers:
             raise JaxoffError(
                 f"The format {self.name!r} cannot hold a quantized embedding or head. "
                 "Use the format 'gguf' or 'dense', or leave out embedding_bits."
@@ -45,13 +45,18 @@ class Format:
         self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
     ) -> None:
         """The weights, and what describes them."""
-        rename = params.architecture.name_in_class
-        write_shards(folder, ({rename(name): each for name, each in module.items()} for module in modules), shard_bytes)
+        rename = params.architecture.name_in_checkpoint
+        own = ({rename(name): each for name, each in module.items()} for module in modules)
+        write_shards(folder, (*own, *carried_modules(params)), shard_bytes)
         write_json(folder / "config.json", config)
 
     def extra_bytes(self, params: Params) -> int:
-        """A bound on what the weight files hold beside tensors and their names."""
-        return 0
+        """A bound on what the weight files hold beside the leaves' tensors and their names."""
+        return carried_bytes(params)
+
+    def stacks_dense_experts(self, architecture: Architecture) -> bool:
+        """Beside packed layers, transformers would take a tensor for each expert to be packed too."""
+        return True
 
     def packs(self, architecture: Architecture) -> bool:
         """Whether fewer bits make a smaller file."""

@@ -22,12 +22,13 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_unchanged, pieces, release, verify_contents
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
+from jaxoff.formats.carried import carried_bytes, carried_modules
 from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
 from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import read_versioned, write_json
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
-from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
+from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_CARRIED, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.families import architecture_for
@@ -116,7 +117,9 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
     """With all the files but the weights."""
     leaves = checked_leaves(params)
     kinds = {name: describe_grid(leaf.grid) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
-    check_destination(folder, params.assets.folders, overwrite, sum(map(bytes_of, arrays.values())))
+    check_destination(
+        folder, params.assets.folders, overwrite, sum(map(bytes_of, arrays.values())) + carried_bytes(params)
+    )
     if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
         raise JaxoffError(f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another folder.")
     params.assets.check()
@@ -124,6 +127,11 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
     with stage_files(folder) as staging:
         params.assets.write(staging)
         write_record(staging, params, "checkpoint")
+        if carried := {name: tensor for module in carried_modules(params) for name, tensor in module.items()}:
+            write_tensors(staging / CHECKPOINT_CARRIED, carried)
+            facts["carried"] = {
+                name: _checksum(each) for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()
+            }
         write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
         write_json(staging / CONFIG, stored_config(params.architecture, leaves))
         yield staging
@@ -150,6 +158,11 @@ def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel 
             parts = {key: arrays.get(f"{name}.{key}") for key in leaf.parts}
             arrays[name] = QArray.from_parts(parts, input_axes=leaf.input_axes, **leaf.layout)
     return architecture, {name: arrays[name] for name in abstract}
+
+
+def read_carried(folder: Path) -> Leaves:
+    checksums = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION).get("carried")
+    return _verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums) if checksums else {}
 
 
 def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]) -> Leaves:

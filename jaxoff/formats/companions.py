@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxoff.formats.json_files import entries_of
-from jaxoff.models.assets import COMMON_TOKENIZER_FILES, GENERATION_CONFIG, MODULES, TOKENIZER_FILES
+from jaxoff.models.assets import COMMON_TOKENIZER_FILES, GENERATION_CONFIG, MODULES, PROCESSOR_FILES, TOKENIZER_FILES
 
 CONFIG = "config.json"
 _SENTENCE_TRANSFORMERS = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
-FIXED_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG, *_SENTENCE_TRANSFORMERS)
-COMMON_FILES = (*COMMON_TOKENIZER_FILES, GENERATION_CONFIG, *_SENTENCE_TRANSFORMERS[1:])  # no other program's
+FIXED_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, GENERATION_CONFIG, *_SENTENCE_TRANSFORMERS)
+COMMON_FILES = (
+    *COMMON_TOKENIZER_FILES,
+    *PROCESSOR_FILES,
+    GENERATION_CONFIG,
+    *_SENTENCE_TRANSFORMERS[1:],
+)  # no other program's
 
 
 def companion_patterns(folder: Path) -> list[str]:

@@ -23,23 +23,25 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
-# transformers' T5 reads `wo.weight` itself, which a packed layer does not have.
-_LAYOUTS = {"llama": "pack-quantized", "t5": "int-quantized"}
-_REFUSALS = {"gpt2": ("transformers would load random weights without an error", "'gptq' or 'dense'")}
+_UNPACKED = ("t5",)  # transformers' T5 reads `wo.weight` itself, which a packed layer does not have
+_REFUSALS = {
+    "gpt2": ("transformers would load random weights without an error", "'gptq' or 'dense'"),
+    "gpt_oss": ("no loader is known to read its experts so", "'dense'"),
+}
 
 
 class CompressedTensors(Format):
     name = "compressed-tensors"
 
     def holds(self, architecture: Architecture) -> bool:
-        return architecture.family in _LAYOUTS
+        return architecture.family not in _REFUSALS
 
     def packs(self, architecture: Architecture) -> bool:
-        return _LAYOUTS[architecture.family] == "pack-quantized"
+        return architecture.family not in _UNPACKED
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if not self.holds(architecture):
-            reason, others = _REFUSALS.get(architecture.family, ("jaxoff does not pack this family", "'dense'"))
+            reason, others = _REFUSALS[architecture.family]
             raise JaxoffError(
                 f"compressed-tensors cannot hold a {architecture.model_type} model: {reason}. Use the format {others}."
             )
@@ -58,14 +60,17 @@ class CompressedTensors(Format):
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture, grids = params.architecture, grids_of(params)
         activations = any(grid.activation_bits for grid in grids.values())
-        layout = "int-quantized" if activations else _LAYOUTS[architecture.family]
-        layers_by_grid: dict[Grid, list[str]] = {}
-        # A grid with groups comes first: it can unpack a layer that has none, but not the other way round.
-        for layer, grid in sorted(grids.items(), key=lambda item: item[1].group_size is None):
-            layers_by_grid.setdefault(grid, []).append(layer)
+        layout = "int-quantized" if activations or not self.packs(architecture) else "pack-quantized"
+        layers_by_kind: dict[tuple[Grid, bool], list[str]] = {}
+        # Routed experts come first, since transformers takes the first group that speaks of experts for theirs. Then
+        # a grid with groups: it can unpack a layer that has none, but not the other way round.
+        routed = architecture.expert_layers
+        for layer, grid in sorted(grids.items(), key=lambda item: (item[0] not in routed, item[1].group_size is None)):
+            layers_by_kind.setdefault((grid, layer in routed), []).append(layer)
+        is_uniform = len(layers_by_kind) == 1 and not (routed or params.assets.tensors or architecture.multimodal)
         groups = {
             f"group_{index}": {
-                "targets": _targets(params, layers) if len(layers_by_grid) > 1 else ["Linear"],
+                "targets": ["Linear"] if is_uniform else _targets(params, layers),
                 "format": layout,
                 "weights": {
                     "type": "int",
@@ -76,20 +81,23 @@ class CompressedTensors(Format):
                 },
             }
             | ({"input_activations": TOKEN_ACTIVATIONS} if activations else {})
-            for index, (grid, layers) in enumerate(layers_by_grid.items())
+            for index, ((grid, _), layers) in enumerate(layers_by_kind.items())
         }
-        dense = [layer for layer in architecture.layers if layer not in grids]
+        linear = (name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel"))
+        dense = [layer for layer in linear if layer not in grids and layer not in ("lm_head", architecture.classifier)]
         config = {
             "quant_method": self.name,
             "format": layout,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": ["lm_head", *filter(None, [architecture.classifier]), *_targets(params, dense)],
+            "ignore": [*_head_names(architecture), *_targets(params, dense)],
         }
         # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds no weights, and
         # some versions fail on zero points. But it then unpacks every layer by the first group's width, which
         # matters if packed.
-        first, *others = layers_by_grid
+        first, *others = [grid for grid, are_experts in layers_by_kind if not are_experts] or [
+            next(iter(grids.values()))
+        ]
         on_loading = not self.packs(architecture) or ((for_peft or not first.symmetric) and not others)
         return config | {"dequantize": True} if on_loading else config
 
@@ -131,12 +139,26 @@ class CompressedTensors(Format):
         return QArray(codes, scales, zero, (rows, columns), bits, grid.group_size, activation_bits)
 
 
+def _head_names(architecture: Architecture) -> list[str]:
+    stored = architecture.name_in_checkpoint("lm_head.weight").removesuffix(".weight")
+    return list(dict.fromkeys(["lm_head", stored, *filter(None, [architecture.classifier])]))
+
+
 def _targets(params: Params, layers: list[str]) -> list[str]:
-    """A bare model is opened with its prefix by some loaders, and without it by others."""
-    prefix = params.architecture.base_prefix
-    if not (layers and prefix and (params.architecture.model_class is BARE or MODULES in params.assets.files)):
+    """Loaders open a bare model with its prefix or without, and each has its own for a multimodal one."""
+    architecture = params.architecture
+    prefix, any_prefix = architecture.base_prefix, f"({re.escape(architecture.base_prefix)})?"
+    if architecture.multimodal:
+        any_prefix += rf"(language_model\.{any_prefix})?"
+    elif not (prefix and (architecture.model_class is BARE or MODULES in params.assets.files or architecture.experts)):
         return layers
-    return [f"re:({re.escape(prefix)})?({'|'.join(re.escape(layer.removeprefix(prefix)) for layer in layers)})$"]
+    blocks_by_ending: dict[str, dict[str, None]] = {}
+    for layer in layers:  # one pattern for all the experts and blocks, of which there may be tens of thousands
+        pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(layer.removeprefix(prefix)))
+        block = re.search(r"\d+", pattern)
+        blocks_by_ending.setdefault(re.sub(r"\d+", "{}", pattern, count=1), {})[block[0] if block else ""] = None
+    patterns = (ending.format(f"({'|'.join(blocks)})") for ending, blocks in blocks_by_ending.items())
+    return [f"re:{any_prefix}{pattern}$" for pattern in patterns]
 
 
 def _to_signed(codes: Any, bits: int) -> np.ndarray:

@@ -24,6 +24,9 @@ class Dense(Format):
     def packs(self, architecture: Architecture) -> bool:
         return False
 
+    def stacks_dense_experts(self, architecture: Architecture) -> bool:
+        return architecture.experts is not None and not architecture.experts.loads_apart
+
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
         # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's dtype.
         transposed = kernel.input_axes == (0,) and architecture.is_transposed(f"{layer}.kernel")

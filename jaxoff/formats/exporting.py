@@ -1,6 +1,7 @@
 """From `Params` to a Hugging Face folder."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,20 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from jaxoff.core.checks import check_integer
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import check_unchanged, verify_contents
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.card import write_card
+from jaxoff.formats.carried import as_ordinary, carried_bytes
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
+from jaxoff.formats.expert_layouts import join_experts
 from jaxoff.formats.record import write_record
-from jaxoff.formats.registry import checked_format, choose_format
+from jaxoff.formats.registry import checked_format, choose_format, format_warning
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_of, model_dtype
 from jaxoff.parallel import hosts
-from jaxoff.quant.qarray import is_quantized
+from jaxoff.quant.qarray import is_published, is_quantized
 
 
 def export(
@@ -58,6 +61,8 @@ def write_export(
 
     def write(fetch: Callable[[str], Any]) -> None:
         chosen = checked_export(params, folder, format, overwrite)
+        if warning := format_warning(format, architecture, grids_of(params)):
+            warnings.warn(warning, JaxoffWarning, stacklevel=1)
         config = stored_config(architecture, leaves)
         if quantization := chosen.quantization_config(params, for_peft):
             config["quantization_config"] = quantization
@@ -67,7 +72,7 @@ def write_export(
             params.assets.write(staging)
             write_card(staging, params, chosen.name, folder.resolve().name, card_caveats(params, chosen, fetch))
             write_record(staging, params, chosen.name)
-            verify_contents(leaves)
+            verify_contents((leaves, dict(params.assets.tensors)))
 
     hosts.run_on_first_with_arrays(leaves, write)
     for action in params.after_export:
@@ -77,7 +82,7 @@ def write_export(
 
 def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
     leaves, architecture, grids = checked_leaves(params), params.architecture, grids_of(params)
-    chosen = choose_format(format, architecture, quantized=bool(grids))
+    chosen = choose_format(format, architecture, grids)
     if not grids and not isinstance(chosen, Dense):
         raise JaxoffError(
             f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
@@ -85,7 +90,7 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
         )
     checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
-    check_destination(folder, params.assets.folders, overwrite, stored_bytes(modules))
+    check_destination(folder, params.assets.folders, overwrite, stored_bytes(modules) + carried_bytes(params))
     return chosen
 
 
@@ -99,6 +104,9 @@ def stored_modules(
 
     def tensors_of(name: str, leaf: Any) -> dict[str, LazyTensor]:
         module, part = architecture.torch_name(name).rsplit(".", 1)
+        if is_published(leaf):
+            tensor = as_ordinary(leaf, model_dtype(architecture, leaves))
+            return {f"{module}.{part}": tensor.transposed()}
         if is_quantized(leaf):
             return {f"{module}.{part}": each for part, each in chosen.write_layer(architecture, module, leaf).items()}
         return {f"{module}.{part}": LazyTensor.of(leaf, architecture.is_transposed(name))}
@@ -111,7 +119,8 @@ def stored_modules(
     for name, leaf in leaves.items():
         for key, tensor in tensors_of(name, leaf).items():
             modules.setdefault(key.rpartition(".")[0], {})[key] = replace(tensor, make=partial(make, name, key))
-    return list(modules.values())
+    apart = list(modules.values())
+    return join_experts(architecture, apart) if chosen.stacks_dense_experts(architecture) else apart
 
 
 def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
@@ -121,7 +130,7 @@ def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
 def export_bytes(params: Params, grids: Grids, format: str) -> int:
     """The size that the export of `params` will have once it is quantized so."""
     architecture = params.architecture
-    chosen = choose_format(format, architecture)
+    chosen = choose_format(format, architecture, grids)
     modules = stored_modules(architecture, abstract_leaves(params, grids), chosen)
     return stored_bytes(modules) + chosen.extra_bytes(params)
 
@@ -133,4 +142,7 @@ def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     if not (config.get("auto_map") and config.get("architectures")):  # else it may name a class of its own code
         config["architectures"] = [architecture.class_name]
-    return config | architecture.tying_config()
+    config |= architecture.tying_config()
+    if architecture.multimodal:
+        config["text_config"] = {key: value for key, value in config["text_config"].items() if key not in dropped}
+    return config

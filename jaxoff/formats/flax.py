@@ -7,10 +7,10 @@ import numpy as np
 from flax import serialization
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.base import Grids, Modules
+from jaxoff.formats.base import Grids
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.json_files import write_json
-from jaxoff.formats.tensor_files import check_file
+from jaxoff.formats.tensor_files import Modules, check_file
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import flatten, nest
 from jaxoff.models.params import Params

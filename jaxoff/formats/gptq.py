@@ -107,6 +107,8 @@ class GPTQ(Format):
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
     if architecture.family not in GPTQ_FAMILIES:
         return f"it is for Llama, its relatives and GPT-2, and this is a {architecture.model_type} model"
+    if architecture.multimodal:
+        return "its loaders would take the other towers to be quantized too"
     if any(grid.activation_bits for grid in grids.values()):
         return "it has quantized activations"
     if len(set(grids.values())) > 1 or len(grids) < len(architecture.layers):

@@ -16,12 +16,15 @@ import numpy as np
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import work_root
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.filemap import read_mapped
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.base import Format, StoredLayer
-from jaxoff.formats.checkpoint import read_checkpoint
+from jaxoff.formats.checkpoint import read_carried, read_checkpoint
 from jaxoff.formats.dense import tied_names, without_foreign, without_repeats
+from jaxoff.formats.expert_layouts import split_experts
 from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
+from jaxoff.formats.published import METHODS, is_published_config, wrap_published
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, PACKED_FORMATS
 from jaxoff.formats.source import ADAPTER_CONFIG, Source, holds_checkpoint
@@ -32,6 +35,7 @@ from jaxoff.models.names import Leaves, nest
 from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 from jaxoff.parallel.pipeline import submeshes_by_stage
 from jaxoff.parallel.resting import distribute_leaves
+from jaxoff.quant.qarray import is_published
 
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
@@ -70,7 +74,7 @@ def load_with_scratch(
     is_checkpoint = holds_checkpoint(found.folder)
     if is_checkpoint:
         architecture, leaves = read_checkpoint(found.folder, config, None if adapters else parallel)
-        params = assemble(nest(leaves), architecture, assets)
+        params = assemble(nest(leaves), architecture, replace(assets, tensors=read_carried(found.folder)))
     else:
         params = params_from_tensors(config, found.tensors(tied_names(architecture)), assets, found.location)
     params.report = report
@@ -95,7 +99,7 @@ def load_shapes(source: Location, revision: str | None = None, adapter: Location
     with suppress(JaxoffError):  # `load` says what is wrong with them
         tensors = found.tensors(tied_names(shapes.architecture), at_once=True)
         shapes = params_from_tensors(config, tensors, assets, found.location)
-    shapes.assets = assets
+    shapes.assets = replace(assets, tensors=shapes.assets.tensors)
     for each in adapters:
         shapes = merge_adapter(shapes, Adapter.read(each), None)
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
@@ -138,10 +142,12 @@ def _warn_of_own_code(architecture: Architecture) -> None:
 
 def shapes_of(model_config: Any) -> Params:
     config = config_of(model_config)
-    architecture = architecture_for(config, own_head=architecture_for(config).implies_own_head)
     if _stored_format(config) is not DENSE:
         raise JaxoffError(QUANTIZED_ALREADY)
-    dtype = config.get("dtype") or config.get("torch_dtype")
+    config = _without_quantization(config)
+    architecture = architecture_for(config, own_head=architecture_for(config).implies_own_head)
+    given = (each.get(key) for each in (config, architecture.text_config) for key in ("dtype", "torch_dtype"))
+    dtype = next(filter(None, given), None)
     dtype = jnp.dtype(dtype if dtype in FLOATS else "float32")
     leaves = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()}
     return assemble(nest(leaves), architecture, Assets())
@@ -159,7 +165,8 @@ def params_from_tensors(
         warnings.warn(f"{message} It is taken for a {architecture.torch_class}.", JaxoffWarning, stacklevel=1)
         plain_config["architectures"] = [architecture.torch_class]
         architecture = architecture_for(plain_config)
-    tensors = without_repeats(architecture, architecture.stored_names(tensors))
+    tensors, carried = _sort_tensors(architecture, config.get("quantization_config"), tensors)
+    tensors, assets = without_repeats(architecture, tensors), replace(assets, tensors=carried)
     architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
     tensors = without_foreign(architecture, tensors, holder)
 
@@ -177,9 +184,25 @@ def params_from_tensors(
     check_names(tensors, ordinary, holder)
     for stored_name, name in ordinary.items():
         leaves[name] = tensors[stored_name].T if architecture.is_transposed(name) else tensors[stored_name]
+        if is_published(leaves[name]) and name.removesuffix(".kernel") not in architecture.layers:
+            leaves[name] = np.array(read_mapped(leaves[name]).dequantize())
     params = assemble(nest({name: leaves[name] for name in architecture.shapes}), architecture, assets)
     checked_leaves(params)
     return params
+
+
+def _sort_tensors(
+    architecture: Architecture, quantization: Any, tensors: Mapping[str, np.ndarray]
+) -> tuple[Leaves, Leaves]:
+    """The language model's, as `torch_name` has them, with each expert apart; and those that exports pass on."""
+    carried = {name: tensor for name, tensor in tensors.items() if architecture.is_carried(name)}
+    own = {architecture.name_from_tensor(name): tensor for name, tensor in tensors.items() if name not in carried}
+    own = split_experts(architecture, own)
+    if is_published_config(quantization):
+        return wrap_published(quantization, own), wrap_published(quantization, carried)
+    if packed := [name for name in carried if name.endswith((".weight_scale", ".qweight"))]:
+        raise JaxoffError(f"{packed[0]} is quantized, outside the language model. Start from the full-precision model.")
+    return own, carried
 
 
 def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,12 +211,12 @@ def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _stored_format(config: Mapping[str, Any]) -> Format:
     quantization = config.get("quantization_config")
-    if not quantization:
+    if not quantization or is_published_config(quantization):
         return DENSE
     method = quantization.get("quant_method") if isinstance(quantization, Mapping) else quantization
     if not isinstance(method, str) or method not in PACKED_FORMATS:
         raise JaxoffError(
-            f"The model is quantized with {method!r}; jaxoff reads {' and '.join(PACKED_FORMATS)}. "
+            f"The model is quantized with {method!r}; jaxoff reads {', '.join([*PACKED_FORMATS, *METHODS])}. "
             "Start from the full-precision model. An adapter goes on it by --adapter (adapter=)."
         )
     return PACKED_FORMATS[method]

@@ -152,7 +152,7 @@ def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
 
 def _is_bare(base: Architecture, adapter: Adapter) -> bool:
     """Whether its names are those of the bare model."""
-    return not any(name.startswith((base.base_prefix, "lm_head.")) for name in adapter.parts)
+    return not any(name.startswith((base.base_prefix, "lm_head.", "language_model.")) for name in adapter.parts)
 
 
 def _warn_of_missing(architecture: Architecture, adapter: Adapter, parts: Mapping[str, Any]) -> None:
@@ -160,7 +160,8 @@ def _warn_of_missing(architecture: Architecture, adapter: Adapter, parts: Mappin
     if adapter.config.get("target_modules") in (None, "all-linear"):
         return
     prefix = architecture.base_prefix * _is_bare(architecture, adapter)
-    plain = (layer.removeprefix(prefix) for layer in architecture.layers if f"{layer}.kernel" not in parts)
+    layers = (layer for layer in architecture.layers if layer not in architecture.expert_layers)
+    plain = (layer.removeprefix(prefix) for layer in layers if f"{layer}.kernel" not in parts)
     if missing := list(filter(adapter.targets, plain)):
         warnings.warn(
             f"{adapter.name} has no weights for {len(missing)} layers that it targets, such as {missing[0]}. "
@@ -179,7 +180,7 @@ def _parts_by_leaf(architecture: Architecture, adapter: Adapter) -> tuple[dict[s
     for name, tensor in adapter.parts.items():
         ending = next((ending for ending in _ROLES if name.endswith(f".{ending}")), "weight")
         module, (part, role) = name.removesuffix(f".{ending}"), _ROLES[ending]
-        (stored,) = architecture.stored_names({f"{module}.{part}": np.empty(0)})
+        stored = architecture.name_from_tensor(f"{module}.{part}")
         if (leaf := known.get(stored) or known.get(architecture.base_prefix + stored)) is None:
             raise JaxoffError(
                 f"{adapter.name} has {name}, for which a {architecture.class_name} of this size has no place."

@@ -18,6 +18,7 @@ from jaxoff.formats.source import (
     ADAPTER_PICKLE,
     ADAPTER_WEIGHTS,
     CHECKPOINT,
+    CHECKPOINT_CARRIED,
     CHECKPOINT_WEIGHTS,
     holds_checkpoint,
 )
@@ -75,7 +76,11 @@ def _stale_paths(folder: Path) -> list[Path]:
 
 
 def _certain_paths(folder: Path) -> list[Path]:
-    saved = (CHECKPOINT, *(f"{CHECKPOINT_WEIGHTS}/{name}" for name in _SAVED)) if holds_checkpoint(folder) else ()
+    saved = (
+        (CHECKPOINT, CHECKPOINT_CARRIED, *(f"{CHECKPOINT_WEIGHTS}/{name}" for name in _SAVED))
+        if holds_checkpoint(folder)
+        else ()
+    )
     return _find_paths(folder, *_SETTINGS, *_WEIGHTS, *saved)
 
 

@@ -14,7 +14,7 @@ from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.gguf.model import model_metadata
 from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.gptq import GPTQ, GPTQ_FAMILIES
-from jaxoff.formats.registry import COMPRESSED_TENSORS, PACKED_FORMATS
+from jaxoff.formats.registry import COMPRESSED_TENSORS, PACKED_FORMATS, format_warning
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
@@ -54,6 +54,13 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
     architecture, grids = params.architecture, grids_of(params)
     if chosen.name not in PACKED_FORMATS or architecture.family == "t5":
         return []
+    return [
+        *filter(None, [format_warning(chosen.name, architecture, grids)]),
+        *_vllm_caveats(architecture, grids, fetch),
+    ]
+
+
+def _vllm_caveats(architecture: Architecture, grids: Grids, fetch: Callable[[str], Any]) -> list[str]:
     if split := split_fusion(architecture, grids):
         return [f"Do not serve this model with vLLM: it fuses {_listed(split)}, whose grids differ here."]
     exposed = (layer for layer, grid in grids.items() if _has_signed_int8_path(grid))
@@ -68,7 +75,9 @@ def split_fusion(architecture: Architecture, grids: Grids) -> list[str]:
 
 
 def _vllm_obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | None:
-    if architecture.family not in GPTQ_FAMILIES:
+    if architecture.family == "t5" or not (
+        COMPRESSED_TENSORS.holds(architecture) or architecture.family in GPTQ_FAMILIES
+    ):
         return f"jaxoff writes no packed {architecture.model_type} model that it reads"
     if architecture.model_class or not architecture.causal:
         return "only for causal language models is it known to read these exports"
@@ -102,4 +111,4 @@ def _llama_cpp_obstacle(architecture: Architecture, grids: Grids) -> str:
 
 
 def _listed(layers: list[str]) -> str:
-    return ", ".join(layer.rpartition(".")[2] for layer in layers)
+    return ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))

@@ -29,7 +29,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-CHECKPOINT, CHECKPOINT_WEIGHTS = "checkpoint.json", "weights"
+CHECKPOINT, CHECKPOINT_WEIGHTS, CHECKPOINT_CARRIED = "checkpoint.json", "weights", "carried.safetensors"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 

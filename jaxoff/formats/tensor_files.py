@@ -6,7 +6,7 @@ shard in memory, so the two ends are done here.
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "F64": np.dtype(np.float64),
     "I16": np.dtype(np.int16),
     "I64": np.dtype(np.int64),
@@ -46,6 +48,7 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: Any
     make: Callable[[], Any]
+    parts: tuple["LazyTensor", ...] = ()  # if its bytes are theirs in turn, so that it need never be whole
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +59,23 @@ class LazyTensor:
         if transposed:
             return cls(array.shape[::-1], array.dtype, lambda: np.asarray(array).T)
         return cls(array.shape, array.dtype, lambda: array)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["LazyTensor"], count: int) -> "LazyTensor":
+        """`count` equal runs of the parts, each joined along their first axis."""
+        shape = count, len(parts) // count * parts[0].shape[0], *parts[0].shape[1:]
+        dtype = np.result_type(*{np.dtype(part.dtype) for part in parts})
+        alike = tuple(part.astype(dtype) for part in parts)
+        return cls(shape, dtype, lambda: np.stack([part.make() for part in alike]).reshape(shape), alike)
+
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], self.dtype, lambda: np.asarray(self.make()).T)
+
+    def astype(self, dtype: Any) -> "LazyTensor":
+        return LazyTensor(self.shape, dtype, lambda: np.asarray(self.make(), dtype))
+
+
+Modules = list[dict[str, LazyTensor]]  # each module's tensors, by PyTorch's names
 
 
 def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
@@ -72,7 +92,7 @@ def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
-            raise JaxoffError(f"{name} in {path} is {entry['dtype']}; weights must be F32, BF16 or F16.")
+            raise JaxoffError(f"{name} in {path} is {entry['dtype']}; weights must be F32, BF16, F16 or F8_E4M3.")
         first, last = entry["data_offsets"]
         tensors[name] = data[start + first : start + last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
     return tensors
@@ -127,8 +147,7 @@ def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name in names:
-            tensor = tensors[name]
+        for name, tensor in ((each, part) for each in names for part in tensors[each].parts or [tensors[each]]):
             values = np.asarray(tensor.make())
             if (values.shape, values.dtype) != (tensor.shape, tensor.dtype):
                 raise AssertionError(f"{name} was announced as {tensor}, but is {values.dtype}{values.shape}")

@@ -174,7 +174,10 @@ def _within_share(
     if offload.weights == "device":
         raise JaxoffError("quant_flag streams the weights, so they cannot be placed on 'device'. Use 'auto'.")
     blocks = (stage for stage in stages if stage.blueprint.is_block)
-    sizes = {stage: sum(bytes_of(leaves[name]) for name in stage.own.values()) for stage in blocks}
+    sizes = {
+        stage: sum(bytes_of(leaves[name]) for name in stage.leaves if name not in stage.borrowed.values())
+        for stage in blocks
+    }
     share, largest = sum(sizes.values()) / ratio, max(sizes.values())
     if largest > share:
         warnings.warn(

@@ -1,6 +1,7 @@
 """`init`: random weights, each device making only its own slice."""
 
 import os
+import re
 import zlib
 from functools import cache
 from typing import Any
@@ -36,8 +37,9 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
     leaves, constants = {}, {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
     for name, sharding in shardings_of(architecture, abstract, parallel or Parallel()).items():
         shape, kind = abstract[name].shape, name.rpartition(".")[2]
-        deviation = shapes.config.get("initializer_range") or shape[0 if kind == "kernel" else -1] ** -0.5
-        make = _maker(shape, abstract[name].dtype, constants.get(kind), deviation, sharding)
+        deviation = architecture.text_config.get("initializer_range") or shape[0 if kind == "kernel" else -1] ** -0.5
+        constant = 1.0 if re.fullmatch(architecture.start_at_one, name) else constants.get(kind)
+        make = _maker(shape, abstract[name].dtype, constant, deviation, sharding)
         leaves[name] = make(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
     return assemble(nest(leaves), architecture, shapes.assets)
 

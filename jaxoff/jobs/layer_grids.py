@@ -1,6 +1,6 @@
 """From a `Config` to each layer's grid and the intended format, with all that can fail checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -25,6 +25,7 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
     architecture = params.architecture
     chosen_format = choose_format(cfg.format, architecture)
     wishes = apply_rules(architecture.layers, cfg)
+    _check_experts_are_alike(architecture, wishes)
     rows = {layer: architecture.shapes[f"{layer}.kernel"][0] for layer in wishes}
     for table in architecture.tables if cfg.embedding_bits else ():
         layer = table.removesuffix(".kernel")
@@ -41,6 +42,18 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
     return grids
 
 
+def _check_experts_are_alike(architecture: Architecture, wishes: Mapping[str, Wish]) -> None:
+    for names in (
+        names for stage in architecture.blocks for name, names in stage.stacks.items() if name.endswith(".kernel")
+    ):
+        first, *others = (name.removesuffix(".kernel") for name in names)
+        if other := next((layer for layer in others if wishes.get(layer) != wishes.get(first)), None):
+            raise JaxoffError(
+                f"The rules treat {other} otherwise than {first}. A block's experts run together, so a rule must "
+                "match all of them, as '*.experts.*' does."
+            )
+
+
 def resolve_group_sizes(
     wishes: Mapping[str, Wish], rows: Mapping[str, int], scale_dtype: str, positive_scales: bool
 ) -> dict[str, Grid]:
@@ -49,7 +62,7 @@ def resolve_group_sizes(
     def divisors(sizes: Any, layers: Any) -> list[int]:
         return [size for size in sizes if all(rows[layer] % size == 0 for layer in layers)]
 
-    automatic = [layer for layer, wish in wishes.items() if wish["group_size"] == "auto" and wish["bits"] < 8]
+    automatic = {layer for layer, wish in wishes.items() if wish["group_size"] == "auto" and wish["bits"] < 8}
     auto_size = next(iter(divisors(AUTO_GROUP_SIZES, automatic)), None)
     grids, kind = dict[str, Grid](), PositiveIntGrid if positive_scales else IntGrid
     for layer, wish in wishes.items():
@@ -79,20 +92,20 @@ def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
     return {layer for layer, wish in apply_rules(architecture.layers, cfg).items() if wish.get("pinned")}
 
 
-def apply_rules(layers: Sequence[str], cfg: Config) -> dict[str, Wish]:
+def apply_rules(layers: Collection[str], cfg: Config) -> dict[str, Wish]:
     # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
     default = {"bits": 4 if cfg.allocates else int(cfg.bits), "group_size": cfg.group_size, "symmetric": cfg.symmetric}
     wishes = dict.fromkeys(layers, default)
-    unclaimed = list(layers)
+    unclaimed = dict.fromkeys(layers)
     for pattern, action in cfg.rules:
         matched = [layer for layer in unclaimed if fnmatchcase(layer, pattern)]
         if not matched:
             raise JaxoffError(
                 f"The rule {pattern!r} matches no layer, or only layers of earlier rules. "
-                f"Layers have names like {layers[0]} and {layers[-1]}."
+                f"Layers have names like {next(iter(layers))} and {[*layers][-1]}."
             )
         for layer in matched:
-            unclaimed.remove(layer)
+            del unclaimed[layer]
             if action == SKIP:
                 del wishes[layer]
             else:

@@ -1,6 +1,5 @@
 """`lora_ga`: adapters from the model's gradients, with the shifted base that they need."""
 
-import fnmatch
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from jaxoff.core.events import Listener, Progress
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.destination import as_folder, check_destination, is_unfinished, mark_unfinished
 from jaxoff.formats.exporting import checked_export, write_export
+from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.formats.peft import write_adapter
 from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
 from jaxoff.formats.source import ADAPTER_CONFIG
@@ -33,6 +33,7 @@ from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.matmul import values_of
 from jaxoff.runtime import folders
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.identity import model_digest
@@ -104,10 +105,10 @@ def lora_ga(
     leaves, architecture = checked_leaves(source), source.architecture
     _base_format(cfg.format, architecture, {})
     layers = match_globs(architecture.layers, targets, "targets")
-    stacked = fnmatch.filter(layers, architecture.stacked_layers)
+    stacked = [layer for layer in layers if layer in architecture.expert_layers]
     if stacked and targets != "*":
         raise JaxoffError(f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load.")
-    layers = [layer for layer in layers if layer not in stacked]
+    layers = [layer for layer in layers if layer not in architecture.expert_layers]
     check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
     for name, value in (("alpha", alpha), ("gamma", gamma)):
         check_number(name, value)
@@ -155,15 +156,19 @@ def _base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid
     """One in which PEFT finds the layers' weights. transformers unpacks them as it loads only from one plain grid."""
     if name in ("gguf", "flax"):
         raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
-    chosen, kinds = choose_format(name, architecture), set(grids.values())
+    chosen, kinds = choose_format(name, architecture, grids or None), set(grids.values())
     if chosen is not COMPRESSED_TENSORS or not chosen.packs(architecture):
         return name
-    if len(kinds) <= 1 and not any(grid.activation_bits for grid in kinds):
+    if (
+        len(kinds) <= 1
+        and not any(grid.activation_bits for grid in kinds)
+        and not transformers_obstacle(architecture, grids)
+    ):
         return name
     if name != "auto":
         raise JaxoffError(
-            f"PEFT cannot train on a base in the format {name!r} that has several grids or quantized activations. "
-            "Use the format 'auto', which stores it dense."
+            f"PEFT cannot train on a base in the format {name!r} that has several grids, quantized activations "
+            "or experts that transformers cannot unpack. Use the format 'auto', which stores it dense."
         )
     return "dense"
 
@@ -172,7 +177,9 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
     """Mapped from a file that is already deleted, since in float32 they may exceed the host's memory."""
 
     def make(layer: str) -> jax.Array:
-        return shift_base(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"])), *to_device(scaled[layer]))
+        return shift_base(
+            values_of(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"]))), *to_device(scaled[layer])
+        )
 
     lazy = {
         f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled

@@ -91,13 +91,15 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         params_or_id = load_shapes(params_or_id)
     params = as_params(params_or_id, cfg)
     run = run_for(params, replace(cfg, on_event=None), accelerator)
-    job, chosen = prepare(run, params, cfg), choose_format(cfg.format, params.architecture)
+    job = prepare(run, params, cfg)
+    chosen = choose_format(cfg.format, params.architecture, job.grids)
     workload, peaks = job.workload, job.peaks
     rate = _ASSUMED_ACCELERATOR_FLOPS if run.elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate(run.compute)
     rate *= jax.process_count() if run.compute.on_cpu else run.parallel.devices  # CPU devices share their cores
     seconds = _COMPILE_SECONDS + flops(params.architecture, job, cfg.e2e_epochs) / rate + job.writing_seconds
     blocks = job.phases["blocks"]
-    seconds += blocks.needs.traffic / BYTES_PER_SECOND[blocks.placement.activations]
+    traffic = blocks.needs.in_banks(blocks.placement.experts_per_group).traffic
+    seconds += traffic / BYTES_PER_SECOND[blocks.placement.activations]
     return Plan(
         schemes=dict(Counter(map(str, job.grids.values()))),
         samples=workload.count,

@@ -9,12 +9,13 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Note
 from jaxoff.data.samples import Workload
+from jaxoff.formats.registry import format_warning
 from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.arguments import workload_of
 from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.jobs.tune import place_tuning
 from jaxoff.jobs.widths import Choices, choices_for
-from jaxoff.models.params import Params, abstract_leaves
+from jaxoff.models.params import Params, abstract_leaves, with_dense_shapes
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import batches_at_once
 from jaxoff.runtime.own_text import place_writing
@@ -50,8 +51,10 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     choices = choices_for(params, grids, cfg) if cfg.allocates else None
     grids = grids if choices is None else choices.provisional()
     if split := split_fusion(params.architecture, grids):
-        message = f"The rules give {', '.join(split)} different grids. vLLM fuses them, and needs one."
+        message = f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs one."
         warnings.warn(message, JaxoffWarning, stacklevel=1)
+    if warning := format_warning(cfg.format, params.architecture, grids):
+        warnings.warn(warning, JaxoffWarning, stacklevel=1)
     method, parallel = Method(cfg.method, cfg.training), run.parallel.without_pipeline()
     rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
     if rows % parallel.data and length % parallel.data:
@@ -60,7 +63,7 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
         run = run.replace(library_bytes=_TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch")))
 
     run = run.replace(library_bytes=run.library_bytes + workload.nbytes)
-    footprint = replace(run.footprint(params, rows, length), parallel=parallel)
+    footprint = replace(run.footprint(with_dense_shapes(params), rows, length), parallel=parallel)
     phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
     if workload.self_written:
         phases["writing"], writing_seconds = place_writing(run, params, workload)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,10 +54,14 @@ class Choices:
 def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices:
     """Raises if no allocation is small enough."""
     architecture = params.architecture
-    chosen_format, pinned = choose_format(cfg.format, architecture), pinned_layers(architecture, cfg)
+    chosen_format, pinned = choose_format(cfg.format, architecture, grids), pinned_layers(architecture, cfg)
     fused = [[layer for layer in architecture.layers if layer in grids]]
     if chosen_format.mixes_widths:
         fused = [[layer for layer in layers if layer in grids] for layers in architecture.layers_by_input]
+    if cfg.format == "auto" and chosen_format.packs(architecture):
+        # transformers unpacks all routed experts by one scheme.
+        fused = [layers for layers in fused if architecture.expert_layers.isdisjoint(layers)]
+        fused.append([layer for layer in architecture.expert_layers if layer in grids])
     settled, sets = dict(grids), []
     for layers in fused:
         if fixed := [grids[layer].bits for layer in layers if layer in pinned]:
@@ -68,12 +72,16 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
         raise JaxoffError("The rules fix the width of every layer, which leaves nothing to allocate.")
 
     def cost_of(layer: str, bits: int) -> int:
-        kernel = abstract_qarray(architecture.shapes[f"{layer}.kernel"], replace(settled[layer], bits=bits))
+        return kernel_cost(architecture.shapes[f"{layer}.kernel"], settled[layer], bits)
+
+    @cache
+    def kernel_cost(shape: tuple[int, ...], grid: Grid, bits: int) -> int:
+        kernel = abstract_qarray(shape, replace(grid, bits=bits))
         if cfg.average_bits is not None:
             return kernel.size * bits
         if not chosen_format.packs(architecture):
             return kernel.nbytes
-        return stored_bytes([chosen_format.write_layer(architecture, layer, kernel)])
+        return stored_bytes([chosen_format.write_layer(architecture, "", kernel)])
 
     free = {layer for layers in sets for layer in layers}
     in_blocks = {layer: settled[layer] for layer in architecture.layers if layer in settled}
@@ -102,7 +110,7 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
 def _unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
     """All of the weight files but the quantized layers' tensors."""
     architecture, leaves = params.architecture, abstract_leaves(params, grids)
-    chosen_format = choose_format(cfg.format, architecture)
+    chosen_format = choose_format(cfg.format, architecture, grids)
     if not chosen_format.packs(architecture):
         size = format_bytes(export_bytes(params, grids, cfg.format))
         warnings.warn(

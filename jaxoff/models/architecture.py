@@ -1,9 +1,10 @@
 """The interface between a model family and the rest of jaxoff."""
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -15,8 +16,10 @@ from jaxoff.core import model_classes as classes
 from jaxoff.core.compute import Compute, on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.custom.sequential import Sequential
-from jaxoff.models.names import Leaves
+from jaxoff.models.multimodal import IN_LANGUAGE_MODEL, Multimodal
+from jaxoff.models.names import Leaves, Renames, rename
 from jaxoff.models.parts.classifier import Classifier, at_last_token
+from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.layers import Flow, soft_cap
 from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
@@ -26,7 +29,9 @@ from jaxoff.quant.qarray import is_quantized
 
 HEAD = "lm_head.kernel"
 # Keys that an export rewrites or drops. What they mean for the model shows in its leaves, its class and its stages.
-_REWRITTEN_KEYS = r"_.*|transformers_.*|(torch_)?dtype|architectures|tie_word_embeddings|scale_decoder_outputs"
+_REWRITTEN_KEYS = (
+    r"_.*|transformers_.*|(torch_)?dtype|architectures|tie_word_embeddings|scale_decoder_outputs|text_config"
+)
 
 
 class Architecture(ABC):
@@ -39,6 +44,7 @@ class Architecture(ABC):
     model_type: ClassVar[str]
     family: ClassVar[str]  # relatives share their names and their formats
     torch_class: ClassVar[str]  # the language model's
+    class_stem: ClassVar[str] = ""  # of the other classes' names, where it is not that one's
     embedding: ClassVar[str]  # the token table's name
     task: CausalLM = CausalLM()
     other_classes: ClassVar[tuple[classes.ModelClass, ...]] = (classes.BARE, *classes.CLASSIFIERS)
@@ -50,26 +56,33 @@ class Architecture(ABC):
     tied_by_default: ClassVar[bool] = True
     stores_transposed: ClassVar[bool] = True  # PyTorch keeps the blocks' kernels as [out, in]
     base_prefix: ClassVar[str] = ""  # checkpoints of the headless model leave it out
-    unused_tensors: ClassVar[str]  # pattern of the tensors in checkpoints that PyTorch ignores too
+    unused_tensors: str  # pattern of the tensors in checkpoints that PyTorch ignores too
     embedding_copies: ClassVar[tuple[str, ...]] = ()  # other names under which checkpoints repeat the table
-    stacked_layers: ClassVar[str] = ""  # glob of the layers that are slices of one tensor in a PyTorch model
+    # Patterns and their replacements, in turn: from other names of tensors to ours, and from ours to a checkpoint's.
+    read_names: ClassVar[Renames] = ()
+    written_names: ClassVar[Renames] = ()
+    start_at_one: ClassVar[str] = ""  # pattern of the leaves that `init` fills with 1, whatever `norm_offset` is
 
     vocab_size: int
     width: int
     heads: int
     kv_width: int  # of one token's keys
+    state_size: int = 0  # of a block's recurrent state, for one sample
+    carried_width: int = 0  # the most that a token has in the flow, beside its hidden state
     max_positions: int  # the longest sample that the model was made for
     position_limit: int | None = None  # beyond it the model cannot run at all
     logit_cap: float | None = None  # a soft one
     causal: bool = True  # a token sees none of those after it
     model_class: classes.ModelClass | None = None  # None: the language model
     classifier: str | None = None  # the name of its layer
+    multimodal: Multimodal | None = None  # the class that holds this language model beside other towers
     prompt_stages: tuple[Stage, ...] = ()  # an encoder: they read the prompt once, and their output joins the flow
     token_stages: tuple[Stage, ...]  # every new token passes these, and their residual stream reaches the head
 
-    def __init__(self, config: Mapping[str, Any], own_head: bool) -> None:
+    def __init__(self, config: Mapping[str, Any], own_head: bool, multimodal: Multimodal | None = None) -> None:
+        self.multimodal = multimodal
         aliased = {key: config[alias] for alias, key in self.aliases.items() if alias in config}
-        self.config = self.defaults | dict(config) | aliased
+        self.text_config = self.config = self.defaults | dict(config) | aliased
         if unsupported := [key for key in self.unsupported_keys if config.get(key)]:
             raise JaxoffError(f"The model's config sets {unsupported[0]}, which is not supported.")
         found = classes.class_in(config)
@@ -85,6 +98,8 @@ class Architecture(ABC):
             labels = self.size("num_labels", len(config.get("id2label") or ()) or 2)
             blueprint = Blueprint(Classifier, (self.width, labels, biased))
             self.token_stages += (Stage(self.classifier, blueprint, self.classifier),)
+        if multimodal:
+            self.config = multimodal.config
 
     @staticmethod
     def sequential(stages: Any) -> Sequential:
@@ -108,16 +123,17 @@ class Architecture(ABC):
     @classmethod
     def name_of(cls, model_class: classes.ModelClass | None) -> str:
         """In transformers."""
-        return re.split("For|LMHead", cls.torch_class)[0] + model_class.suffix if model_class else cls.torch_class
+        stem = cls.class_stem or re.split("For|LMHead", cls.torch_class)[0]
+        return stem + model_class.suffix if model_class else cls.torch_class
 
     @property
     def class_name(self) -> str:
-        return self.name_of(self.model_class)
+        return self.multimodal.torch_class if self.multimodal else self.name_of(self.model_class)
 
     @property
     def auto_suffix(self) -> str:
         """What follows "AutoModel" in the name of the class that loads it."""
-        return self.model_class.auto_suffix if self.model_class else self.task.auto_class
+        return (self.multimodal or self.model_class or self.task).auto_suffix
 
     def unsupported_class_error(self) -> JaxoffError:
         supported = ", ".join(map(self.name_of, (None, *self.other_classes)))
@@ -146,6 +162,13 @@ class Architecture(ABC):
             raise JaxoffError(f"The model's config has {key}={value!r}; expected a positive integer.")
         return value
 
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive one from the config."""
+        value = default if self.config.get(key) is None else self.config[key]
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise JaxoffError(f"The model's config has {key}={value!r}; expected a positive number.")
+        return float(value)
+
     @property
     def stages(self) -> tuple[Stage, ...]:
         return self.prompt_stages + self.token_stages
@@ -163,6 +186,10 @@ class Architecture(ABC):
     def tables(self) -> tuple[str, ...]:
         """The leaves that have an entry for each token."""
         return tuple(dict.fromkeys((self.embedding, self.head)))
+
+    def cache_bytes(self, length: int, itemsize: int) -> int:
+        """The most that one attention keeps of one sample."""
+        return max(2 * length * self.kv_width * itemsize, 4 * self.state_size)
 
     def logits(self, leaves: Leaves, batch: Mapping[str, Any]) -> Any:
         """The whole model as one traceable function."""
@@ -188,29 +215,48 @@ class Architecture(ABC):
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every leaf's shape, in order of use."""
-        shapes = {full: stage.blueprint.shapes[name] for stage in self.stages for name, full in stage.sources.items()}
+        shapes = {
+            full: stage.blueprint.shapes[name][name in stage.stacks :]
+            for stage in self.stages
+            for full, name in stage.leaves.items()
+        }
         return shapes | {HEAD: (self.width, self.vocab_size)} if self.has_own_head else shapes
 
     @cached_property
     def axes(self) -> dict[str, tuple[Axis | None, ...]]:
         """Every leaf's logical axes. They are empty if it has none."""
         axes = {
-            source: stage.blueprint.axes.get(name, ())
+            full: () if name in stage.stacks else stage.blueprint.axes.get(name, ())
             for stage in self.stages
-            for name, source in stage.sources.items()
+            for full, name in stage.leaves.items()
+        }
+        # Between walks each expert is split by itself, since it is a leaf of its own.
+        axes |= {
+            f"{layer}.kernel": (None, Axis("mlp", self.shapes[f"{layer}.kernel"][1])) for layer in self.expert_layers
         }
         return axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))} if self.has_own_head else axes
 
     @cached_property
-    def layers(self) -> tuple[str, ...]:
+    def layers(self) -> KeysView[str]:
         """The names of the layers that can be quantized, in order of use."""
-        return tuple(f"{stage.prefix}.{name}" for stage in self.blocks for name in stage.blueprint.layers)
+        return dict.fromkeys(layer for stage in self.blocks for layer in stage.layers).keys()
+
+    @cached_property
+    def expert_layers(self) -> KeysView[str]:
+        """Those of them that are routed experts'."""
+        return dict.fromkeys(layer for stage in self.blocks for layer in stage.expert_layers).keys()
+
+    @cached_property
+    def experts(self) -> ExpertsSpec | None:
+        """All blocks that have routed experts have the same kind."""
+        return next(filter(None, (stage.blueprint.experts for stage in self.blocks)), None)
 
     @property
     def layers_by_input(self) -> list[list[str]]:
-        """Those that read the same inputs, which runtimes fuse."""
+        """Those that runtimes fuse: the layers that read the same inputs, and all of a block's routed experts."""
         posed = ((stage, each) for stage in self.blocks for part in stage.blueprint.sublayers for each in part.problems)
-        return [[f"{stage.prefix}.{name}" for name in names] for stage, problems in posed for names in problems.layers]
+        fused = [[f"{stage.prefix}.{name}" for name in names] for stage, problems in posed for names in problems.layers]
+        return fused + [stage.expert_layers for stage in self.blocks if stage.stacks]
 
     @property
     def implies_own_head(self) -> bool:
@@ -233,9 +279,20 @@ class Architecture(ABC):
         result.token_stages = tuple(map(adapt, self.token_stages))
         return result
 
-    def stored_names(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-        """PyTorch's tensors as this family's checkpoints have them, where a model in memory has others."""
-        return tensors
+    def name_from_tensor(self, name: str) -> str:
+        """What `torch_name` gives, from any name that the tensor has in checkpoints or in memory."""
+        return rename(name, (*IN_LANGUAGE_MODEL, *self.read_names))
+
+    def is_carried(self, name: str) -> bool:
+        """Whether a tensor is another tower's or an extra prediction layer's, which exports only pass on."""
+        if self.multimodal:
+            return "language_model" not in name.split(".") and not name.startswith("lm_head.")
+        return name.startswith(self.carried_prefixes)
+
+    @property
+    def carried_prefixes(self) -> tuple[str, ...]:
+        """Of such tensors in the checkpoint of a plain language model."""
+        return ()
 
     @staticmethod
     def torch_name(name: str) -> str:
@@ -243,7 +300,14 @@ class Architecture(ABC):
 
     def name_in_class(self, torch_name: str) -> str:
         """A bare model is itself what the other classes hold under `base_prefix`."""
+        if self.multimodal:
+            return re.sub(r"^model\.", "model.language_model.", torch_name)
         return torch_name.removeprefix(self.base_prefix) if self.model_class is classes.BARE else torch_name
+
+    def name_in_checkpoint(self, torch_name: str) -> str:
+        """As the family is published."""
+        outer = self.multimodal.written_names if self.multimodal else ()
+        return rename(self.name_in_class(torch_name), (*self.written_names, *outer))
 
     def is_transposed(self, name: str) -> bool:
         """Whether PyTorch holds the transpose of this leaf."""
@@ -251,11 +315,16 @@ class Architecture(ABC):
 
     def tying_config(self) -> dict[str, Any]:
         """Config entries that leave no loader in doubt about the head, whatever the source's config said."""
-        return {"tie_word_embeddings": self.tied}
+        tying = {"tie_word_embeddings": self.tied}
+        return tying | {"text_config": self.config["text_config"] | tying} if self.multimodal else tying
 
     def _identity(self) -> tuple[Any, ...]:
         """With the whole config, since `jit` hands back the first of two architectures that are equal."""
-        config = {key: value for key, value in self.config.items() if not re.fullmatch(_REWRITTEN_KEYS, key)}
+        entries = (
+            *self.text_config.items(),
+            *((f"outer {key}", value) for key, value in self.config.items() if self.multimodal),
+        )
+        config = {key: value for key, value in entries if not re.fullmatch(f"(outer )?({_REWRITTEN_KEYS})", key)}
         # As a file has it: in memory the keys of `id2label` are numbers.
         as_stored = json.dumps(json.loads(json.dumps(config, default=str)), sort_keys=True)
         return as_stored, self.class_name, self.tied, *(stage.blueprint for stage in self.stages)

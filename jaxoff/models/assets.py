@@ -1,4 +1,4 @@
-"""What travels with a model's weights: tokenizer, generation settings, pooling, code, licence, and its origin."""
+"""What travels with a model's weights: tokenizer, processor, settings, pooling, code, other towers, licence, origin."""
 
 import hashlib
 import json
@@ -10,8 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import check_is_not_pointer, is_pointer
+from jaxoff.core.filemap import check_is_not_pointer, is_pointer, read_mapped
 
 GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"  # of sentence-transformers: what follows the model, such as its pooling
@@ -27,6 +30,7 @@ COMMON_TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 TOKENIZER_FILES = (*COMMON_TOKENIZER_FILES, *_RARE_VOCABULARIES)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
 
 
@@ -39,6 +43,7 @@ class Assets:
     folders: tuple[Path, ...] = ()  # that the model was read from: its own, and then its adapters'
     licence: Mapping[str, Any] = field(default_factory=dict)  # from the front matter of the source's model card
     tokenizer_hints: Mapping[str, Any] = field(default_factory=dict)  # the config's entries that choose its class
+    tensors: Mapping[str, Any] = field(default_factory=dict)  # of other towers and extra prediction layers, mapped
 
     def with_tokenizer(self, tokenizer: Any) -> "Assets":
         if not hasattr(tokenizer, "save_pretrained"):
@@ -74,6 +79,8 @@ class Assets:
         digest = hashlib.sha256(repr((self.name, sorted(self.licence.items()))).encode())
         for name in sorted(self.files):
             digest.update(name.encode(errors="replace") + self.files[name])
+        for name, tensor in sorted(self.tensors.items()):  # their first rows: reading them whole would take long
+            digest.update(name.encode() + read_mapped(np.atleast_1d(jax.tree.leaves(tensor)[0])[:1]).tobytes())
         return digest.hexdigest()
 
     @cached_property

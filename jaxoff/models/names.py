@@ -1,5 +1,6 @@
 """Between nested trees and flat tables keyed by dotted name, such as `model.norm.scale`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,13 @@ import jax
 from jaxoff.quant.qarray import is_quantized
 
 Leaves = dict[str, Any]  # dotted name -> NumPy array, JAX array or QArray
+Renames = tuple[tuple[str, str], ...]  # patterns, each with its replacement
+
+
+def rename(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def flatten(tree: Any) -> Leaves:

@@ -18,7 +18,7 @@ from jaxoff.models.families import architecture_for
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import QArray, abstract_qarray, is_quantized
+from jaxoff.quant.qarray import QArray, abstract_qarray, is_published, is_quantized
 
 Tree = TypeVar("Tree")
 FLOATS = ("float32", "bfloat16", "float16")
@@ -158,6 +158,12 @@ def checked_leaves(params: Params) -> Leaves:
                 raise JaxoffError(f"The codes of {name} were cast or reshaped. To cast a model, dequantize it first.")
         elif jnp.dtype(leaf.dtype).name not in FLOATS:
             raise JaxoffError(f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}.")
+    for names in (names for stage in architecture.blocks for names in stage.stacks.values()):
+        kinds = [getattr(leaves[name], "grid", None) for name in names]
+        if other := next((name for name, kind in zip(names, kinds, strict=True) if kind != kinds[0]), None):
+            raise JaxoffError(
+                f"{other} is stored otherwise than {names[0]}. A block's experts run together, and must be alike."
+            )
     return {name: leaves[name] for name in architecture.shapes}
 
 
@@ -184,12 +190,24 @@ def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> N
 def grids_of(params: Params) -> dict[str, Grid]:
     """Of the quantized layers, by name, in order of use. An embedding goes by its leaf's name."""
     leaves = checked_leaves(params)
-    return {name.removesuffix(".kernel"): leaf.grid for name, leaf in leaves.items() if is_quantized(leaf)}
+    return {
+        name.removesuffix(".kernel"): leaf.grid
+        for name, leaf in leaves.items()
+        if is_quantized(leaf) and not is_published(leaf)
+    }
 
 
 def abstract_leaf(name: str, shape: tuple[int, ...], grid: Grid) -> QArray:
     """An embedding's groups run along each token's row."""
     return abstract_qarray(shape[::-1], grid).T if name.endswith(".embedding") else abstract_qarray(shape, grid)
+
+
+def with_dense_shapes(params: Params) -> Params:
+    """For sizing: the layers that are published in FP8 or the like as they are once decoded."""
+    leaves = checked_leaves(params)
+    dtype = jnp.dtype(model_dtype(params.architecture, leaves))
+    decoded = {name: jax.ShapeDtypeStruct(leaf.shape, dtype) for name, leaf in leaves.items() if is_published(leaf)}
+    return params.with_leaves(decoded) if decoded else params
 
 
 def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
@@ -208,7 +226,13 @@ def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
 def special_tokens(params: Params, key: str) -> tuple[int, ...]:
     """The ids under `key`, such as "eos_token_id", in the generation config or else in the model's."""
     value = params.assets.generation_setting(key)
-    return token_ids_in(params, params.config.get(key) if value is None else value)
+    return token_ids_in(
+        params, (params.architecture.text_config | _given(params.config)).get(key) if value is None else value
+    )
+
+
+def _given(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def token_ids_in(params: Params, value: Any) -> tuple[int, ...]:

@@ -1,17 +1,23 @@
 """A stage: one link of the chain `embed -> block x N -> norm`, described without its weights."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
+from operator import itemgetter
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.models.names import Leaves, flatten, refill
+from jaxoff.models.parts.experts import ExpertsSpec, RoutedExperts
 from jaxoff.models.parts.layers import Constant, add_adapter
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
+
+FIRST_EXPERT = "first_expert"  # among a bank's weights. It is traced, so that banks compile once.
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Blueprint:
     adapted: tuple[tuple[str, int], ...] = ()  # the layers that have a frozen adapter, with its rank
     compute: Compute = Block.compute  # a walk sets these two; see `Block`
     interleaved: int = 1
+    bank: int | None = None  # of a part that is routed experts: how many of them it holds
 
     @property
     def abstract(self) -> Any:
@@ -42,8 +49,23 @@ class Blueprint:
 
     @property
     def layers(self) -> tuple[str, ...]:
-        """Those that can be quantized, in order of use."""
+        """Those that can be quantized, in order of use, but for the routed experts'."""
         return tuple(layer for sublayer in self.sublayers for layer in sublayer.layers)
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        return next((each.spec for each in self.sublayers if isinstance(each, RoutedExperts)), None)
+
+    @property
+    def stacked(self) -> tuple[str, ...]:
+        """The weights that have a leading axis of experts."""
+        experts = self.experts
+        return () if experts is None else tuple(name for name in self.shapes if name.startswith(f"{experts.module}."))
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """All that can be quantized."""
+        return tuple(f"{layer}.kernel" for layer in (*self.layers, *(self.experts.layers if self.experts else ())))
 
     @property
     def attentions(self) -> int:
@@ -61,13 +83,25 @@ class Blueprint:
     def bind(self, weights: Mapping[str, Any]) -> Any:
         """The module around `weights`, which go by their names within it."""
         graph, state = nnx.split(self.abstract)
-        module = nnx.merge(graph, refill(state, flatten(state) | dict(weights)))
+        module = nnx.merge(graph, refill(state, flatten(state) | stack_experts(weights)))
         module.compute, module.interleaved = self.compute, self.interleaved
-        return module if self.part is None else module.sublayers()[self.part]
+        if self.part is None:
+            return module
+        sublayer = module.sublayers()[self.part]
+        return sublayer if self.bank is None else replace(sublayer, first=weights[FIRST_EXPERT])
 
     def adapted_kernel(self, weights: Mapping[str, Any], name: str) -> Any:
         a, b = (weights.get(name.replace(".kernel", f".lora_{letter}")) for letter in "ab")
         return weights[name] if a is None or b is None else add_adapter(weights[name], a, b)
+
+
+def stack_experts(weights: Mapping[str, Any]) -> Leaves:
+    """A tuple of leaves, one for each expert, becomes one leaf. A `QArray` then has the leading axis on its parts."""
+
+    def stack(*parts: Any) -> Any:
+        return (np if all(isinstance(part, np.ndarray) for part in parts) else jnp).stack(parts)
+
+    return {name: jax.tree.map(stack, *leaf) if type(leaf) is tuple else leaf for name, leaf in weights.items()}
 
 
 @cache
@@ -87,7 +121,11 @@ def _shapes(blueprint: Blueprint) -> dict[str, tuple[int, ...]]:
     sublayers = () if blueprint.part is None else enumerate(blueprint.abstract.sublayers())
     foreign = tuple(f"{name}." for index, sublayer in sublayers if index != blueprint.part for name in sublayer.parts)
     leaves = flatten(nnx.state(blueprint.abstract))
-    return {name: leaf.shape for name, leaf in leaves.items() if not name.startswith(foreign)}
+    shapes = {name: leaf.shape for name, leaf in leaves.items() if not f"{name}.".startswith(foreign)}
+    if blueprint.bank is None or blueprint.experts is None:
+        return shapes
+    stack = f"{blueprint.experts.module}."
+    return {name: (blueprint.bank, *shape[1:]) for name, shape in shapes.items() if name.startswith(stack)}
 
 
 @cache
@@ -98,7 +136,7 @@ def _axes(blueprint: Blueprint) -> dict[str, tuple[Axis | None, ...]]:
     for name, (rows, columns) in (item for sublayer in blueprint.sublayers for item in sublayer.axes.items()):
         own = {"kernel": (rows, columns), "bias": (columns,), "lora_a": (rows, None), "lora_b": (None, columns)}
         axes |= {f"{name}.{leaf}": pair for leaf, pair in own.items()}
-    return axes
+    return axes | {name: (Axis("experts", blueprint.shapes[name][0]),) for name in blueprint.stacked}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +152,7 @@ class Stage:
     prefix: str
     borrowed: Mapping[str, str] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
+    first_expert: int = 0  # of a bank
 
     @property
     def token_table(self) -> str | None:
@@ -122,9 +161,37 @@ class Stage:
 
     @property
     def own(self) -> dict[str, str]:
-        """Name in the module -> name in the model."""
-        names = (name for name in self.blueprint.shapes if name not in {**self.borrowed, **self.constants})
-        return {name: f"{self.prefix}.{name}" for name in names}
+        """Name in the module -> name in the model, of all but the stacks."""
+        others = {*self.borrowed, *self.constants, *self.blueprint.stacked}
+        return {name: f"{self.prefix}.{name}" for name in self.blueprint.shapes if name not in others}
+
+    @cached_property
+    def stacks(self) -> dict[str, tuple[str, ...]]:
+        """Name in the module -> each expert's name in the model."""
+        if (experts := self.blueprint.experts) is None:
+            return {}
+        numbers = range(self.first_expert, self.first_expert + (self.blueprint.bank or experts.count))
+        return {
+            name: tuple(f"{self.prefix}.{experts.of_expert(name, number)}" for number in numbers)
+            for name in self.blueprint.stacked
+        }
+
+    @property
+    def leaves(self) -> dict[str, str]:
+        """Name in the model -> name in the module, of all that it reads."""
+        stacked = {full: name for name, names in self.stacks.items() for full in names}
+        return {full: name for name, full in self.sources.items()} | stacked
+
+    @property
+    def layers(self) -> list[str]:
+        """Those that can be quantized, by their names in the model, in order of use."""
+        names = [f"{self.prefix}.{name}" for name in self.blueprint.layers]
+        return names + self.expert_layers
+
+    @property
+    def expert_layers(self) -> list[str]:
+        stacks = (self.stacks[name] for name in self.blueprint.kernels if name in self.stacks)
+        return [name.removesuffix(".kernel") for expert in zip(*stacks, strict=True) for name in expert]
 
     @property
     def sources(self) -> dict[str, str]:
@@ -136,10 +203,27 @@ class Stage:
         return type(self.blueprint.abstract).__name__
 
     def cut(self) -> list["Stage"]:
-        """A block as one stage for each sublayer. Any other stage as it is."""
-        parts = range(len(self.blueprint.sublayers))
+        """A whole block as one stage for each sublayer. Any other stage as it is."""
+        parts = range(len(self.blueprint.sublayers) if self.blueprint.part is None else 0)
         return [replace(self, blueprint=replace(self.blueprint, part=part)) for part in parts] or [self]
 
+    def in_banks(self, size: int) -> list["Stage"]:
+        """A block with routed experts is cut, and these become a stage for every `size` of them."""
+
+        def banks(part: Stage) -> list[Stage]:
+            if (experts := part.blueprint.experts) is None:
+                return [part]
+            blueprint = replace(part.blueprint, bank=size)
+            return [replace(part, blueprint=blueprint, first_expert=first) for first in range(0, experts.count, size)]
+
+        return [bank for part in self.cut() for bank in banks(part)] if self.blueprint.experts else [self]
+
     def weights(self, leaves: Mapping[str, Any]) -> Leaves:
-        """What `blueprint.bind` takes, out of the model's leaves."""
-        return {name: leaves[source] for name, source in self.sources.items()} | dict(self.constants)
+        """What `blueprint.bind` takes, out of the model's leaves. A stack is still a tuple."""
+        weights = {name: leaves[source] for name, source in self.sources.items()}
+        weights |= {name: tuple(leaves[each] for each in names) for name, names in self.stacks.items()}
+        return weights | ({FIRST_EXPERT: np.int32(self.first_expert)} if self.blueprint.bank else dict(self.constants))
+
+    def unstack(self, name: str, stacked: Any) -> Iterator[tuple[str, Any]]:
+        """Each expert's name in the model, and its slice of every array of `stacked`."""
+        return ((full, jax.tree.map(itemgetter(at), stacked)) for at, full in enumerate(self.stacks[name]))

@@ -19,7 +19,7 @@ Rows = Sequence[Ids]
 class CausalLM:
     """In its methods, `start` is the token that a decoder of its own starts from."""
 
-    auto_class = "ForCausalLM"  # transformers and PEFT each put their prefix before it
+    auto_suffix = "ForCausalLM"  # transformers and PEFT each put their prefix before it
     peft_type = "CAUSAL_LM"
     continues_prompt = True
     predicting = "input_ids"  # the column that the labels go with
@@ -57,7 +57,7 @@ class CausalLM:
 
 
 class Seq2SeqLM(CausalLM):
-    auto_class = "ForSeq2SeqLM"
+    auto_suffix = "ForSeq2SeqLM"
     peft_type = "SEQ_2_SEQ_LM"
     continues_prompt = False
     predicting = "decoder_input_ids"

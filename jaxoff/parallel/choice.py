@@ -15,7 +15,13 @@ from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.parallel.table import shard_count
 
-_PLURALS = {"heads": "heads", "kv_heads": "KV heads", "mlp": "MLP channels", "vocabulary": "vocabulary tokens"}
+_PLURALS = {
+    "heads": "heads",
+    "kv_heads": "KV heads",
+    "mlp": "MLP channels",
+    "experts": "experts",
+    "vocabulary": "vocabulary tokens",
+}
 
 
 def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore) -> Parallel:
@@ -55,7 +61,9 @@ def _all_devices(architecture: Architecture) -> Parallel:
 def _describe_devices(architecture: Architecture, parallel: Parallel) -> Iterator[str]:
     processes = f" in {jax.process_count()} processes" if hosts.is_multiprocess() else ""
     yield f"Devices: {parallel.devices}{processes}, as {parallel}"
-    axes = dict.fromkeys(axis for axes in architecture.axes.values() for axis in axes if axis)
+    tables = (architecture.axes[name] for name in architecture.tables)
+    blocks = (axes for stage in architecture.blocks for axes in stage.blueprint.axes.values())
+    axes = dict.fromkeys(axis for axes in (*tables, *blocks) for axis in axes if axis)
     for axis in axes:
         if shard_count(axis, {"tensor": parallel.tensor}) < parallel.tensor:
             yield f"Replicated: {axis.units} {_PLURALS[axis.name]} do not divide by tensor={parallel.tensor}"

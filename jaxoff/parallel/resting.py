@@ -14,7 +14,7 @@ from jaxoff.parallel.submesh import stored_axes
 def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
     """A sharding for each array of `leaves`, which may be abstract."""
     by_stage = submeshes_by_stage(architecture, parallel)
-    submeshes = {name: by_stage[stage.name] for stage in architecture.stages[::-1] for name in stage.sources.values()}
+    submeshes = {name: by_stage[stage.name] for stage in architecture.stages[::-1] for name in stage.leaves}
 
     def of(name: str) -> object:
         submesh = submeshes.get(name, by_stage[architecture.stages[-1].name])  # a head of its own is in no stage

@@ -13,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 from jaxoff.core.parallel import AXES, Parallel
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.sublayer import Axis
-from jaxoff.models.stage import Blueprint
+from jaxoff.models.stage import Blueprint, stack_experts
+from jaxoff.parallel.experts import expert_axes
 from jaxoff.parallel.moves import move_array
 from jaxoff.parallel.table import Sizes, batch_partition, shard_count, weight_partition
 from jaxoff.quant.qarray import is_quantized
@@ -73,7 +74,8 @@ class Submesh:
         """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
         return {
             name: self.weight(blueprint.axes.get(name, ()), self._regroup(blueprint, name, leaf, back=False), kind)
-            for name, leaf in weights.items()
+            for each in weights.items()
+            for name, leaf in stack_experts(dict([each])).items()  # one stack at a time is held twice
         }
 
     def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
@@ -88,6 +90,9 @@ class Submesh:
         """Zeros, [data, *shape], for each data-parallel rank to add to. The tensor axis shares out the rows."""
         partition = PartitionSpec("data", None if shape[0] % self.sizes["tensor"] else "tensor")
         return _zeros((self.sizes["data"], *shape), self.sharding(partition))()
+
+    def zeros_by_expert(self, *shape: int) -> jax.Array:
+        return _zeros(shape, self.sharding(PartitionSpec(expert_axes(shape[0], self.sizes) or None)))()
 
     def by_columns(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """Matrices of one shape, with their columns shared out among as many of the devices as divide them."""

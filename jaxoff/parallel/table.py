@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxoff.models.parts.sublayer import Axis
 
-MESH_AXES = {"heads": "tensor", "kv_heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
+MESH_AXES = {"heads": "tensor", "kv_heads": "tensor", "mlp": "tensor", "experts": "tensor", "vocabulary": "tensor"}
 Sizes = Mapping[str, int]  # of the mesh's axes
 
 
@@ -46,7 +46,7 @@ def split_tokens(tokens: jax.Array, parts: int) -> jax.Array:
 
 def constrain_batch(flow: Any) -> Any:
     """Under `jit`: the flow as stores hold it, so that each stage's output suits the next one's compilation."""
-    mesh = _traced_mesh(flow)
+    mesh = traced_mesh(flow)
     if mesh is None:
         return flow
     shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, batch_partition(leaf.shape, mesh.shape)), flow)
@@ -55,7 +55,7 @@ def constrain_batch(flow: Any) -> Any:
 
 def constrain_weights(axes: Mapping[str, Sequence[Axis | None]], tree: Any) -> Any:
     """Under `jit`: each array that is filed under a weight's name, at any depth, split like that weight."""
-    mesh = _traced_mesh(tree)
+    mesh = traced_mesh(tree)
 
     def split(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
         named = (axes[key.key] for key in path if getattr(key, "key", None) in axes)
@@ -65,7 +65,7 @@ def constrain_weights(axes: Mapping[str, Sequence[Axis | None]], tree: Any) -> A
     return tree if mesh is None else jax.tree.map_with_path(split, tree)
 
 
-def _traced_mesh(tree: Any) -> Any:
+def traced_mesh(tree: Any) -> Any:
     """None on one device, and on a caller's own kind of mesh."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     ours = (("data", "tensor"), (AxisType.Auto, AxisType.Auto))

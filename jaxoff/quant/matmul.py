@@ -39,10 +39,14 @@ def with_values(like: Any, values: jax.Array) -> Weight:
     return Unpacked(values, bits) if bits else values
 
 
+def rounded_inputs(x: jax.Array, weight: Weight) -> jax.Array:
+    bits = getattr(weight, "activation_bits", None)
+    return round_tokens(x, bits) if bits else x
+
+
 def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:
     """`x @ weight`, summed in float32."""
-    if bits := getattr(weight, "activation_bits", None):
-        x = round_tokens(x, bits)
+    x = rounded_inputs(x, weight)
     # With two axes of tokens, XLA's CPU backend takes twice as long over the gradient of the matrix.
     rows = x.reshape(-1, x.shape[-1]) if compute.on_cpu else x
     if isinstance(weight, QArray):

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from flax import serialization
 
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid, Latent, Parts
+from jaxoff.quant.grids.published import PublishedEncoding
 from jaxoff.quant.packing import unpack
 
 _COMMON_PARTS = ("codes", "scales", "zero_points")
@@ -115,6 +116,8 @@ class QArray:
     @jax.jit
     def dequantize(self) -> jax.Array:
         """The weights in float32. A narrower dtype would move them off their grid."""
+        if self.codes.ndim > 2:  # a stack of experts, inside a walk
+            return jax.vmap(QArray.dequantize)(self)
         return from_matrix(self.grid.decode(self.parts, self.rows), self.shape, self.input_axes)
 
     def __repr__(self) -> str:
@@ -140,6 +143,11 @@ def is_quantized(leaf: object) -> bool:
     return isinstance(leaf, QArray)
 
 
+def is_published(leaf: object) -> bool:
+    """Whether it is in an encoding such as FP8, and so counts as full precision."""
+    return isinstance(leaf, QArray) and issubclass(GRIDS[leaf.kind], PublishedEncoding)
+
+
 @partial(jax.jit, static_argnames="grid")
 def pack_latent(latent: Latent, grid: Grid) -> QArray:
     return QArray.on_grid(grid.encode(latent), latent.steps.shape, grid)
@@ -157,6 +165,7 @@ def round_to_nearest(weight: jax.Array, grid: Grid) -> QArray:
     return pack_latent(plain_latent(weight, grid), grid)
 
 
+@cache
 def abstract_qarray(shape: tuple[int, ...], grid: Grid) -> QArray:
     """A `QArray` of shapes and dtypes only, for sizing."""
     return QArray.on_grid(grid.part_shapes(*shape), shape, grid)

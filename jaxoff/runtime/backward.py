@@ -48,7 +48,7 @@ def backward(
     cotangents = through_head(flows)
     del flows, outputs, within
 
-    first = next((stage for stage in chain.stages if not set(stage.sources.values()).isdisjoint(wanted)), None)
+    first = next((stage for stage in chain.stages if not stage.leaves.keys().isdisjoint(wanted)), None)
     if first is None:
         return
     for group in chain.groups(backwards=True):
@@ -86,7 +86,8 @@ class _Back:
 
     def __init__(self, visit: Visit, wanted: Collection[str], squared: bool) -> None:
         self._visit, self._squared, stage = visit, squared, visit.stage
-        self._names = tuple(name for name, source in stage.sources.items() if source in wanted)
+        self._names = tuple(dict.fromkeys(name for source, name in stage.leaves.items() if source in wanted))
+        self._wanted = wanted
         self._table = stage.token_table if visit.table is not None and stage.token_table in self._names else None
         self._rows, self._total = Rows(), Leaves()
 
@@ -102,7 +103,11 @@ class _Back:
         stage, weights = self._visit.stage, self._visit.weights
         for name in self._names:
             pair = self._rows if name == self._table else self._total.pop(name), weights.get(name)
-            sink(stage.sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair))
+            if name not in stage.stacks:
+                sink(stage.sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair))
+            for source, own in stage.unstack(name, pair) if name in stage.stacks else ():
+                if source in self._wanted:
+                    sink(source, *own)
 
 
 def _back_through(

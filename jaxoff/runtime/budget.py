@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -30,12 +30,30 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @dataclass(frozen=True)
+class ExpertNeeds:
+    """Of a block's routed experts, which move and are worked on in banks. Bytes are one device's."""
+
+    count: int
+    weights: int  # of each
+    working: int = 0  # on the device for each expert of the bank in work
+    fixed: int = 0  # and beside that, whatever the bank's size
+    stored: int = 0  # more activations for each bank that a block is cut into
+    traffic: int = 0  # the same, into the stores and out of them
+
+    def bank_sizes(self, most: int | str, shards: int) -> list[int]:
+        """From the largest down. Banks are equal, and the devices that share a layer have equal parts of each."""
+        least = 1 if self.count % shards else shards
+        most = self.count if isinstance(most, str) else max(most, least)
+        return [size for size in range(most, 0, -1) if self.count % size == 0 == size % least]
+
+
+@dataclass(frozen=True)
 class Needs:
     """A job's bytes, before anything is placed. Those of weights and activations are one device's."""
 
     parallel: Parallel
     working: int  # on the device while one block is in work, beside the stream of weights
-    block: int  # the largest block's weights, or piece of the head
+    block: int  # the largest block's weights without its routed experts, or piece of the head
     blocks: int
     weights: int  # all that would be placed
     activations: int = 0  # all stores at their fullest
@@ -48,6 +66,25 @@ class Needs:
     last_entry: int = 0  # of the journal: it comes once the stores have shrunk
     traffic: int = 0  # into the stores and out of them, over the whole job
     repeated: bool = False  # each weight is needed many times
+    experts: ExpertNeeds | None = None
+
+    def in_banks(self, size: int) -> "Needs":
+        """With the routed experts counted in."""
+        if (experts := self.experts) is None:
+            return self
+        banks, bank = experts.count // size, size * experts.weights
+        block = self.block + bank if banks == 1 else max(self.block, bank)
+        return replace(
+            self,
+            working=max(self.working, experts.fixed + size * experts.working),
+            fitting=self.fitting + block - self.block,  # a bank stays, or the next one comes
+            block=block,
+            blocks=self.blocks if banks == 1 else self.blocks * (banks + 1),
+            activations=self.activations + banks * experts.stored,
+            host=self.host + bank,  # while it is stacked
+            traffic=self.traffic + banks * experts.traffic,
+            experts=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +97,7 @@ class Usage:
 
 def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int) -> Usage:
     """`devices` are those of one process."""
-    held = dict.fromkeys(("device", "host", "disk"), 0)
+    needs, held = needs.in_banks(placement.experts_per_group), dict.fromkeys(("device", "host", "disk"), 0)
     held[placement.activations] += needs.activations
     held["disk"] *= max(devices // needs.parallel.tensor, 1)  # the devices that share a layer spill one copy
     buffers = min(_SPILL_BUFFERS, 2 * held["disk"])
@@ -105,10 +142,11 @@ def place(
     weight_tiers: tuple[str, ...] = ("device", "disk") if needs.parallel.pipeline > 1 else ("disk",)
     weight_tiers = ("device", "host", "disk") if needs.repeated else weight_tiers
     placements = [
-        Placement(weights, activations, offload.blocks_per_group, prefetch, needs.parallel)
-        for weights, activations, prefetch in product(
+        Placement(weights, activations, offload.blocks_per_group, prefetch, needs.parallel, bank)
+        for weights, activations, bank, prefetch in product(
             weight_tiers if offload.weights == "auto" else [offload.weights],
             ("device", "host", "disk") if offload.activations == "auto" else [offload.activations],
+            needs.experts.bank_sizes(offload.experts_per_group, needs.parallel.tensor) if needs.experts else [0],
             (True, False) if offload.prefetch == "auto" else [bool(offload.prefetch)],
         )
     ]

@@ -121,7 +121,7 @@ class Resident:
             return unpack(leaf, head.compute.dtype) if gains else leaf
 
         def weights_of(visit: Visit) -> Leaves:
-            own = {name: for_steps(x, x) if name.endswith(".kernel") else x for name, x in visit.weights.items()}
+            own = {name: for_steps(x, x) if name in visit.blueprint.kernels else x for name, x in visit.weights.items()}
             if visit.table is None or (table := visit.stage.token_table) is None:
                 return own
             return own | read_in(partial(visit.submesh.weights, visit.blueprint), {table: visit.table})

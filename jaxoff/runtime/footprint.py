@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from jaxoff.algorithms import e2e_qp
+from jaxoff.algorithms import e2e_qp, experts
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.compute import Compute
@@ -27,7 +27,7 @@ from jaxoff.parallel.table import shard_count
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.matmul import gains_by_unpacking
 from jaxoff.quant.qarray import abstract_qarray, is_quantized
-from jaxoff.runtime.budget import Needs
+from jaxoff.runtime.budget import ExpertNeeds, Needs
 from jaxoff.runtime.walk import HEAD_PIECE
 
 _SMALL_BUFFERS = 1.1  # all that is not counted
@@ -65,8 +65,14 @@ class Footprint:
         head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))
         # The weights for the matmul, a batch's gradients, and their sum.
         block = self._operands + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
-        needs = self._needs(max(block, head), activations=(self._stage_depth + 4) * samples * self._flow)
-        return replace(needs, overlapping=needs.overlapping + self._other_blocks * sum(self._kernel_sizes) * FLOAT)
+        # A block with routed experts is walked in pieces, and the inputs to each are kept.
+        pieces = max(len(each.sublayers) for each in self._blueprints) if self.architecture.experts else 1
+        needs = self._needs(max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow)
+        # For an expert: its dense values, a batch's gradients, and their sum.
+        gradients, stored = self._expert_size * FLOAT, self._stage_depth * samples * self._flow
+        needs = self._with_experts(needs, working=3 * gradients, fixed=4 * self._whole_expert * FLOAT, stored=stored)
+        gradients = gradients * (needs.experts.count if needs.experts else 0) + sum(self._kernel_sizes) * FLOAT
+        return replace(needs, overlapping=needs.overlapping + self._other_blocks * gradients)
 
     def tuning(self, samples: int, per_step: int) -> Needs:
         needs = self.backward(per_step)
@@ -77,22 +83,20 @@ class Footprint:
     def generation(self, prompt_length: int) -> Needs:
         """`length` counts the prompt and the new tokens."""
         blocks = [stage for stage in self.architecture.token_stages if stage.blueprint.is_block]
-        keys = blocks[0].blueprint.attentions * self._tokens(self.length) * self.architecture.kv_width
-        cache = 2 * keys * self.compute.dtype.itemsize
+        cache = self.architecture.cache_bytes(self.length, self.compute.dtype.itemsize) * blocks[0].blueprint.attentions
+        cache = cache * self._tokens(self.length) // self.length
         block = self._operands + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
         caches = 2 * min(len(blocks), self._stage_depth) * cache
         needs = self._needs(max(block, head), activations=caches)
-        table = self._share(self.architecture.embedding) * (
-            self.parallel.devices == 1
-        )  # the loop looks tokens up itself
+        table = self._token_tables * (self.parallel.devices == 1)  # the loop looks tokens up itself
         return replace(needs, overlapping=needs.overlapping + table, repeated=True)
 
     @property
     def unpacked_bytes(self) -> int:
         """Of dense copies of the matrices that a step of decoding would otherwise copy each time."""
         architecture = self.architecture
-        matrices = {name: self.leaves[name] for name in architecture.shapes if name.endswith(".kernel")}
+        matrices = {f"{layer}.kernel": self.leaves[f"{layer}.kernel"] for layer in architecture.layers}
         head = self.leaves[architecture.head]
         matrices[architecture.head] = head.T if is_quantized(head) and architecture.tied else head
         copied = (name for name, leaf in matrices.items() if gains_by_unpacking(leaf, self.rows, self.compute))
@@ -107,7 +111,7 @@ class Footprint:
         grids = {layer: grids[layer] for layer in self.architecture.layers if layer in grids}
         packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], grid).nbytes for layer, grid in grids.items())
         replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in grids)
-        source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in stage.own.values())
+        source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in _own_leaves(stage))
         result = source - replaced + packed
         packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)
 
@@ -115,9 +119,9 @@ class Footprint:
         own = method.needs(
             BlockSizes(
                 kernels=self._kernel_sizes,
-                widest=max(shapes[f"{layer}.kernel"][0] for layer in self.architecture.layers),
+                widest=max(map(_widest_moments, self._blueprints)),
                 problems=max(len(problems.layers) for sublayer in block.sublayers for problems in sublayer.problems),
-                sublayers=len(block.sublayers),
+                sublayers=2 if self.architecture.experts else len(block.sublayers),  # as many stores as two need
                 tensor_shards=self.parallel.tensor,
                 compute=self.compute,
                 packed=packed_block,
@@ -133,18 +137,66 @@ class Footprint:
         host = 3 * entry + (result if result <= SMALL_RESULT else 0)
         traffic = len(self._blocks) * samples * (own.moves * self._flow + 2 * inner)
         needs = replace(needs, fitting=int(_SMALL_BUFFERS * own.fitting), pinned=own.host, traffic=traffic)
-        return replace(needs, host=host, disk=result, last_entry=entry)
+        needs = replace(needs, host=host, disk=result, last_entry=entry)
+        if (spec := self.architecture.experts) is None:
+            return needs
+        sizes = (
+            abstract_qarray(shapes[f"{layer}.kernel"], grids[layer]).nbytes
+            for layer in grids.keys() & self.architecture.expert_layers
+        )
+        packed = sum(sizes) // (len(self.architecture.expert_layers) // len(spec.layers))
+        each, once = experts.device_bytes(
+            spec, self.architecture.width, self.compute, packed, method.solves, method.trains
+        )
+        moves = method.moves_per_bank * len(self._blocks) * (samples - held_out) * self._flow
+        return self._with_experts(needs, working=each // self._expert_shards, fixed=once, traffic=moves)
+
+    def _with_experts(self, needs: Needs, *, working: int, fixed: int, **others: int) -> Needs:
+        if needs.experts is None:
+            return needs
+        working, fixed = int(_SMALL_BUFFERS * working), needs.experts.fixed + int(_SMALL_BUFFERS * fixed)
+        return replace(needs, experts=replace(needs.experts, working=working, fixed=fixed, **others))
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
         head = self._share(self.architecture.head)
         piece = head * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
-        held = Counter({0: self._share(self.architecture.embedding) * (self.parallel.devices > 1)})
+        held = Counter({0: self._token_tables * (self.parallel.devices > 1)})
         held[self.parallel.pipeline - 1] += head
         for stage, size in zip(self._blocks, self._block_bytes, strict=True):
-            held[self._ranks[stage.name]] += size
+            held[self._ranks[stage.name]] += size + self._stack_bytes(stage)
         block, working = max(*self._block_bytes, piece), int(_SMALL_BUFFERS * working)
         in_flight = self._other_blocks * self.rows * self._flow
-        return Needs(self.parallel, working, block, len(self._blocks), max(held.values()), activations, in_flight)
+        needs = Needs(self.parallel, working, block, len(self._blocks), max(held.values()), activations, in_flight)
+        if (spec := self.architecture.experts) is None:
+            return needs
+        # One expert is copied out of its stack and unpacked, and the flow is held a few times over.
+        fixed = 2 * self._whole_expert * FLOAT + 4 * self.rows * self._flow * self.parallel.data
+        weights = max(map(self._stack_bytes, self._blocks)) // spec.count
+        return replace(needs, experts=ExpertNeeds(spec.count, weights, fixed=int(_SMALL_BUFFERS * fixed)))
+
+    def _stack_bytes(self, stage: Stage) -> int:
+        return (
+            sum(len(names) * bytes_of(self.leaves[names[0]]) for names in stage.stacks.values()) // self._expert_shards
+        )
+
+    @property
+    def _expert_shards(self) -> int:
+        return self._ways(self.architecture.experts and Axis("experts", self.architecture.experts.count))
+
+    @property
+    def _whole_expert(self) -> int:
+        """Its weights."""
+        return 3 * self.architecture.width * self.architecture.experts.mlp_width if self.architecture.experts else 0
+
+    @property
+    def _expert_size(self) -> int:
+        """One device's share of them, over a bank."""
+        return self._whole_expert // self._expert_shards
+
+    @property
+    def _token_tables(self) -> int:
+        names = {stage.sources[stage.token_table] for stage in self.architecture.stages if stage.token_table}
+        return sum(map(self._share, names))
 
     def _share(self, name: str) -> int:
         """One device's bytes of a leaf."""
@@ -181,8 +233,14 @@ class Footprint:
 
     @cached_property
     def _largest_block(self) -> Blueprint:
-        blueprints = dict.fromkeys(stage.blueprint for stage in self._blocks)
-        return max(blueprints, key=lambda blueprint: sum(map(math.prod, blueprint.shapes.values())))
+        """Its routed experts do not count."""
+        return max(
+            self._blueprints, key=lambda each: sum(math.prod(each.shapes[f"{name}.kernel"]) for name in each.layers)
+        )
+
+    @cached_property
+    def _blueprints(self) -> list[Blueprint]:
+        return list(dict.fromkeys(stage.blueprint for stage in self._blocks))
 
     @property
     def _kernel_shapes(self) -> list[tuple[int, ...]]:
@@ -204,7 +262,10 @@ class Footprint:
     @property
     def _flow(self) -> int:
         """One sample between two stages. A decoder's holds the encoder's output too."""
-        per_token = (self.architecture.width * (2 if self.architecture.prompt_stages else 1) + 2) * FLOAT
+        architecture = self.architecture
+        per_token = (
+            architecture.width * (2 if architecture.prompt_stages else 1) + architecture.carried_width + 2
+        ) * FLOAT
         return self._tokens(self.length) * per_token // self.rows
 
     def _scores(self, queries: int) -> int:
@@ -228,3 +289,16 @@ class Footprint:
         piece = min(HEAD_PIECE, self.architecture.vocab_size)
         piece //= self._ways(Axis("vocabulary", piece))
         return piece * (self.architecture.width * self.compute.dtype.itemsize + 3 * tokens * FLOAT)
+
+
+def _own_leaves(stage: Stage) -> list[str]:
+    return [*stage.own.values(), *(name for names in stage.stacks.values() for name in names)]
+
+
+def _widest_moments(blueprint: Blueprint) -> int:
+    """Of a layer's inputs, or of its outputs where those are probed."""
+    probed = (name for sublayer in blueprint.sublayers for name in sublayer.probed)
+    shapes = blueprint.shapes
+    return max(
+        *(shapes[f"{name}.kernel"][0] for name in blueprint.layers), *(shapes[f"{name}.kernel"][1] for name in probed)
+    )

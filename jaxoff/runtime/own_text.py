@@ -68,6 +68,6 @@ def write_samples(run: "Run", params: Params, workload: Workload) -> Samples:
 
 
 def _rows_at_once(run: "Run", architecture: Architecture, workload: Workload) -> int:
-    per_row = 2 * workload.length * architecture.kv_width * len(architecture.blocks) * run.compute.dtype.itemsize
+    per_row = architecture.cache_bytes(workload.length, run.compute.dtype.itemsize) * len(architecture.blocks)
     rounds = -(-workload.count // max(min(_ROWS_AT_ONCE, _CACHE_BYTES // per_row), 1))
     return -(-workload.count // rounds)

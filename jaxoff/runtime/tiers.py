@@ -27,9 +27,11 @@ class Placement:
     blocks_per_group: int
     prefetch: bool
     parallel: Parallel
+    experts_per_group: int = 0  # of a model that has routed experts
 
     def __str__(self) -> str:
         group = "1 block" if self.blocks_per_group == 1 else f"{self.blocks_per_group} blocks"
+        group += f" in banks of {self.experts_per_group} experts" * bool(self.experts_per_group)
         prefetch = "with" if self.prefetch else "without"
         return f"weights on {self.weights}, activations on {self.activations}, {group} at a time, {prefetch} prefetch"
 

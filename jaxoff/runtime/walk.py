@@ -17,12 +17,13 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.parts.layers import Cache, Flow, soft_cap
 from jaxoff.models.parts.sublayer import Axis
-from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.stage import FIRST_EXPERT, Blueprint, Stage
 from jaxoff.parallel import hosts
+from jaxoff.parallel.experts import across_experts
 from jaxoff.parallel.moves import fetch_whole, ordered_collectives
 from jaxoff.parallel.pipeline import dispatch_ahead, submeshes_by_stage
 from jaxoff.parallel.submesh import DEVICE, Submesh, submeshes_of
-from jaxoff.parallel.table import constrain_batch, constrain_weights
+from jaxoff.parallel.table import constrain_batch, constrain_weights, traced_mesh
 from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
 from jaxoff.quant.qarray import QArray, is_quantized
 from jaxoff.runtime.store import Store
@@ -35,7 +36,7 @@ HEAD_PIECE = 8192  # tokens of the vocabulary
 def unpack_kernels(blueprint: Blueprint, weights: Leaves) -> Leaves:
     """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
     dtype = blueprint.compute.dtype
-    return weights | {name: unpack(leaf, dtype) for name, leaf in weights.items() if name.endswith(".kernel")}
+    return weights | {name: unpack(weights[name], dtype) for name in blueprint.kernels if name in weights}
 
 
 @partial(jax.jit, static_argnums=1)
@@ -45,7 +46,21 @@ def unpack(kernel: Weight, dtype: Any) -> Weight:
 
 def bind_sharded(blueprint: Blueprint, weights: Leaves) -> Any:
     """Under `jit`: the module around its weights."""
-    return blueprint.bind(constrain_weights(blueprint.axes, weights))
+    weights = constrain_weights(blueprint.axes, weights)
+    mesh = traced_mesh(weights) if blueprint.bank else None
+    return blueprint.bind(weights) if mesh is None or mesh.size == 1 else partial(_run_shared_bank, blueprint, weights)
+
+
+def _run_shared_bank(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache | None = None) -> Flow:
+    def added_by(own: Leaves, first: jax.Array, flow: Flow) -> jax.Array:
+        return blueprint.bind(own | {FIRST_EXPERT: first})(flow | {"hidden": jnp.zeros_like(flow["hidden"])})["hidden"][
+            None
+        ]
+
+    stacked = {name: weights[name] for name in blueprint.stacked}
+    return flow | {
+        "hidden": flow["hidden"] + across_experts(added_by, stacked, weights[FIRST_EXPERT], flow).sum(axis=0)
+    }
 
 
 @partial(jax.jit, static_argnums=0)
@@ -86,7 +101,7 @@ class Visit:
         renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
         release(self.table)
         weights = self.weights | {self.stage.token_table: self.submesh.whole(rows)}
-        return weights, flow | {"tokens": self.submesh.batch(renumbered)}
+        return weights, flow | {"tokens": self.submesh.batch(renumbered), "token_ids": flow["tokens"]}
 
 
 class Chain:
@@ -100,6 +115,7 @@ class Chain:
     ) -> None:
         leaves, parallel = checked_leaves(params), placement.parallel
         hosts.check_same_arrays(leaves, "model")
+        groups = [each for group in groups for each in _in_banks(group, placement.experts_per_group)]
         self.stages = [stage for group in groups for stage in group]
         resident = placement.weights == "device" and parallel.devices > 1
         self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
@@ -130,10 +146,12 @@ class Chain:
 
     def _visit(self, stage: Stage, weights: Leaves) -> Visit:
         submesh = self._submeshes[stage.name]
-        for name, source in stage.own.items() if self.scales else ():
-            if source in self.scales:
-                scales = submesh.weights(stage.blueprint, {name: self.scales[source]})[name]
-                weights[name] = replace(weights[name], scales=scales)
+        tuned: Leaves = {name: self.scales[source] for name, source in stage.own.items() if source in self.scales}
+        tuned |= {
+            name: tuple(map(self.scales.get, each)) for name, each in stage.stacks.items() if each[0] in self.scales
+        }
+        for name, scales in submesh.weights(stage.blueprint, tuned).items():
+            weights[name] = replace(weights[name], scales=scales)
         return Visit(stage, self._blueprints[stage], submesh, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:
@@ -155,6 +173,12 @@ class Chain:
                 notify(Progress(task, done := done + len(group), total))
             flows = outputs
         return flows
+
+
+def _in_banks(group: Sequence[Stage], size: int) -> list[Sequence[Stage]]:
+    """Blocks with routed experts are cut. Their pieces move together only if one bank holds all the experts."""
+    pieces = [piece for stage in group for piece in stage.in_banks(size)]
+    return [[piece] for piece in pieces] if any(piece.first_expert for piece in pieces) else [pieces]
 
 
 def _stays_behind(table: Any, resident: bool) -> bool:

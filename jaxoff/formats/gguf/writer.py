@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.base import Format, Grids, Modules, as_float16
+from jaxoff.formats.base import Format, Grids, as_float16
 from jaxoff.formats.gguf.model import gguf_architecture, model_metadata, rope_divisors
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.usage import stop_tokens
-from jaxoff.formats.tensor_files import LazyTensor
+from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
@@ -102,7 +102,7 @@ class GGUF(Format):
 
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    if architecture.family != "llama":
+    if architecture.family != "llama" or architecture.multimodal:
         return f"it is for Llama and its relatives, and this is a {architecture.model_type} model"
     if architecture.classifier:
         return f"llama.cpp has no {architecture.class_name}"

@@ -78,7 +78,7 @@ class Opaque(Architecture):
     task = _Values()
 
     def __init__(self, description: Sequential, tree: Any, input_axes: InputAxes) -> None:
-        self.config, self.tied = {}, True
+        self.text_config, self.config, self.tied = {}, {}, True
         self.leaves, self.own_names = Leaves(), dict[str, str]()  # both by our names
         self._tree, self._input_axes = tree, input_axes
         self._uses = Counter(name for paths, _ in description.stages for name in _leaf_names(tree, paths))

@@ -1,24 +1,47 @@
 """A file for each family. A class that sets `model_type` is found here by that alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.plugins import classes_in
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.sublayer import Block
 
-_FAMILIES = classes_in(__name__, "model_type")
+FAMILIES = classes_in(__name__, "model_type")
+
+
+def _descendants(kind: type[Block]) -> Iterator[type[Block]]:
+    return (each for child in kind.__subclasses__() for each in (child, *_descendants(child)))
+
+
 # Each name by which users know a block, and our class for it.
-BLOCK_CLASSES = {name: block.__name__ for block in Block.__subclasses__() for name in (block.__name__, *block.aliases)}
+BLOCK_CLASSES = {
+    name: block.__name__ for block in _descendants(Block) for name in (block.__name__, *vars(block).get("aliases", ()))
+}
 
 
 def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Architecture:
     """`own_head`: the weights hold a head of their own. That counts for more than the config's tying."""
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _FAMILIES:
-        raise JaxoffError(f"The model_type {model_type!r} is not supported. Supported: {', '.join(_FAMILIES)}.")
     try:
-        return _FAMILIES[model_type](config, own_head)
-    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
+        if not issubclass(family := _family_of(config), Multimodal):
+            return family(config, own_head)
+        text_config = (multimodal := family(dict(config))).text_config()
+        return _family_of(text_config)(text_config, own_head, multimodal)
+    except JaxoffError:
+        raise
+    except (TypeError, ValueError, AttributeError, ArithmeticError, LookupError) as error:
         raise JaxoffError(f"The model's config has a value of the wrong kind: {error}.") from error
+
+
+def _family_of(config: Mapping[str, Any]) -> Any:
+    model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    nearest = get_close_matches(model_type, FAMILIES, n=1, cutoff=0) if isinstance(model_type, str) else []
+    hint = f" By its name, the nearest that jaxoff knows is {nearest[0]!r}." if nearest else ""
+    raise JaxoffError(
+        f"The model_type {model_type!r} is not supported.{hint} Supported: {', '.join(sorted(FAMILIES))}."
+    )

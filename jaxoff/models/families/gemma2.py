@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from flax import nnx
 
-from jaxoff.core.errors import JaxoffError
 from jaxoff.models.families.llama import Llama
 from jaxoff.models.parts.decoder import DecoderSpec, GatedMLP, RotaryAttention
 from jaxoff.models.parts.post_norm import PostNormResidual
@@ -13,6 +12,8 @@ from jaxoff.models.parts.sublayer import Block, Sublayer
 
 
 class Gemma2DecoderLayer(Block):
+    aliases = ("Gemma3DecoderLayer",)
+
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         self.self_attn, self.mlp = RotaryAttention(spec, rngs), GatedMLP(spec, rngs)
         self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
@@ -33,6 +34,7 @@ class Gemma2(Llama):
     block_class = Gemma2DecoderLayer
     tied_by_default = True
     norm_offset = 1
+    unsupported_keys = (*Llama.unsupported_keys, "use_bidirectional_attention")
     defaults: ClassVar = {
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -49,21 +51,15 @@ class Gemma2(Llama):
         self.logit_cap = self._cap("final_logit_softcapping")
 
     def _options(self) -> dict[str, Any]:
-        if self.config.get("use_bidirectional_attention"):
-            raise JaxoffError("The model's config sets use_bidirectional_attention, which is not supported.")
-        return super()._options() | {
-            "mlp_bias": False,
+        return self._attention_biases() | {
             "activation": self.config["hidden_activation"],
             "score_scale": float(self.config["query_pre_attn_scalar"]) ** -0.5,
             "score_cap": self._cap("attn_logit_softcapping"),
-            "norm_offset": self.norm_offset,
             "embedding_scale": self.width**0.5,
         }
 
     def _cap(self, key: str) -> float | None:
-        return None if self.config[key] is None else float(self.config[key])
+        return None if self.config.get(key) is None else float(self.config[key])
 
     def _window(self, block: int) -> int | None:
-        kinds = self.config.get("layer_types")
-        slides = kinds[block] == "sliding_attention" if kinds else block % 2 == 0
-        return self.size("sliding_window") if slides and self.config["sliding_window"] is not None else None
+        return self._window_if(not self._is_full_attention(block, block % 2 == 1))

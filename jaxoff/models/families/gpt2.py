@@ -15,7 +15,17 @@ from jaxoff.core.model_classes import TOKEN_CLASSIFIER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.attention import Attention, split_heads
-from jaxoff.models.parts.layers import Cache, Constant, Embed, Flow, Group, Linear, activation, replace_tokens
+from jaxoff.models.parts.layers import (
+    Cache,
+    Constant,
+    Embed,
+    Flow,
+    Group,
+    Linear,
+    activation,
+    layer_norm,
+    replace_tokens,
+)
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
@@ -37,11 +47,6 @@ class GPT2Spec:
     causal: bool
 
 
-def _layer_norm(spec: GPT2Spec, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    # The fast variance, E[x^2] - E[x]^2, loses digits to GPT-2's large activations.
-    return nnx.LayerNorm(spec.width, epsilon=spec.epsilon, use_fast_variance=False, rngs=rngs)
-
-
 class GPT2Embedding(nnx.Module):
     token_table = "wte.embedding"
 
@@ -60,10 +65,10 @@ class GPT2Block(Block):
         self.spec = spec
         self.act = activation(spec.activation)
         self.index = Constant(jnp.zeros((), jnp.int32))
-        self.ln_1 = _layer_norm(spec, rngs)
+        self.ln_1 = layer_norm(spec.width, spec.epsilon, rngs)
         linear, width = partial(Linear, rngs=rngs), spec.width
         self.attn = Group(c_attn=linear(width, 3 * width), c_proj=linear(width, width))
-        self.ln_2 = _layer_norm(spec, rngs)
+        self.ln_2 = layer_norm(spec.width, spec.epsilon, rngs)
         self.mlp = Group(c_fc=linear(width, spec.mlp_width), c_proj=linear(spec.mlp_width, width))
 
     def sublayers(self) -> tuple[Sublayer, ...]:
@@ -86,7 +91,7 @@ class GPT2Block(Block):
 
 class GPT2FinalNorm(nnx.Module):
     def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
-        self.ln_f = _layer_norm(spec, rngs)
+        self.ln_f = layer_norm(spec.width, spec.epsilon, rngs)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         return flow | {"hidden": self.ln_f(flow["hidden"])}

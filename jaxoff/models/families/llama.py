@@ -7,21 +7,41 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.decoder import DecoderSpec, FinalNorm, GatedMLP, RotaryAttention, TokenEmbedding
-from jaxoff.models.parts.rope import rope_from_config
+from jaxoff.models.parts.rope import Rope, rope_from_config
+from jaxoff.models.parts.sparse_mlp import add_experts, expert_sublayers
 from jaxoff.models.parts.sublayer import Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
 
 
 class LlamaDecoderLayer(Block):
-    aliases = ("MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+    """Attention, and then an MLP or a mixture of experts, each behind a norm."""
+
+    aliases: ClassVar[tuple[str, ...]] = tuple(
+        f"{name}DecoderLayer"
+        for name in ("Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite", "GraniteMoe", "Mixtral", "Qwen3Moe", "Glm4Moe")
+    )
+    attention_class: ClassVar[Any] = RotaryAttention
+    mlp_class: ClassVar[Any] = GatedMLP
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.input_layernorm, self.self_attn = spec.norm(), RotaryAttention(spec, rngs)
-        self.post_attention_layernorm, self.mlp = spec.norm(), GatedMLP(spec, rngs)
+        self.spec, self.input_layernorm, self.post_attention_layernorm = spec, spec.norm(), spec.norm()
+        self.attention_name, attention = self._attention(spec, rngs)
+        self.add(self.attention_name, attention)
+        if spec.experts:
+            add_experts(self, spec, spec.experts, rngs)
+        else:
+            self.add("mlp", self.mlp_class(spec, rngs))
+
+    def _attention(self, spec: Any, rngs: nnx.Rngs) -> tuple[str, nnx.Module]:
+        return "self_attn", self.attention_class(spec, rngs)
 
     def sublayers(self) -> tuple[Sublayer, ...]:
-        return self.self_attn.sublayer(self, "input_layernorm"), self.mlp.sublayer(self, "post_attention_layernorm")
+        attention, norm = self.part(self.attention_name).sublayer(self, "input_layernorm"), "post_attention_layernorm"
+        if self.spec.experts:
+            return attention, *expert_sublayers(self, norm, self.spec.experts)
+        return attention, self.part("mlp").sublayer(self, norm)
 
 
 class Llama(Architecture):
@@ -35,41 +55,74 @@ class Llama(Architecture):
     unused_tensors = r"(.*\.)?rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     block_class: ClassVar[type[Block]] = LlamaDecoderLayer
     spec_class: ClassVar[type[DecoderSpec]] = DecoderSpec
+    partial_rope: ClassVar[bool] = False
 
     def _describe(self) -> None:
         self.width = self.size("hidden_size")
         self.max_positions = self.size("max_position_embeddings", 2048)
-        heads = self.size("num_attention_heads")
-        head_dim = self.size("head_dim", self.width // heads)
-        spec = self.spec_class(
-            vocab_size=self.vocab_size,
-            width=self.width,
-            mlp_width=self.size("intermediate_size"),
-            heads=heads,
-            kv_heads=self.size("num_key_value_heads", heads),
-            head_dim=head_dim,
-            epsilon=float(self.config.get("rms_norm_eps", 1e-6)),
-            rope=rope_from_config(self.config, head_dim, self.max_positions),
-            causal=self.causal,
-            **{"activation": self.config.get("hidden_act", "silu")} | self._options(),
-        )
-        if heads % spec.kv_heads:
-            raise JaxoffError(f"The model's config has {heads} heads, no multiple of its {spec.kv_heads} KV heads.")
-        self.heads, self.kv_width = heads, spec.kv_heads * head_dim
+        self.heads = self.size("num_attention_heads")
+        options = self._options()
+        head_dim = options.get("head_dim") or self.size("head_dim", self.width // self.heads)
+        common = {
+            "vocab_size": self.vocab_size,
+            "width": self.width,
+            "mlp_width": options.get("mlp_width") or self.size("intermediate_size"),
+            "heads": self.heads,
+            "kv_heads": self.size("num_key_value_heads", self.heads),
+            "head_dim": head_dim,
+            "activation": self.config.get("hidden_act", "silu"),
+            "epsilon": float(self.config.get("rms_norm_eps", 1e-6)),
+            "rope": self._rope(head_dim),
+            "causal": self.causal,
+            "norm_offset": self.norm_offset,
+        }
+        spec = self.spec_class(**common | options)
         depth = self.size("num_hidden_layers")
-        specs = {f"model.layers.{index}": replace(spec, window=self._window(index)) for index in range(depth)}
-        self.token_stages = (
+        specs = [replace(spec, window=self._window(index), **self._block_options(index)) for index in range(depth)]
+        if uneven := [each.kv_heads for each in specs if self.heads % each.kv_heads]:
+            raise JaxoffError(f"The model's config has {self.heads} heads, no multiple of its {uneven[0]} KV heads.")
+        self.kv_width = max(each.kv_heads * each.head_dim for each in specs)
+        routed = (self.width + 2 * each.experts.routing.per_token for each in specs if each.experts)
+        self.carried_width = max(routed, default=0)
+        self.token_stages = self._stages(spec, specs)
+
+    def _stages(self, spec: Any, block_specs: list[Any]) -> tuple[Stage, ...]:
+        names = (f"model.layers.{index}" for index in range(len(block_specs)))
+        return (
             Stage("model.embed_tokens", Blueprint(TokenEmbedding, spec), "model"),
-            *(Stage(name, Blueprint(self.block_class, own), name) for name, own in specs.items()),
+            *(
+                Stage(name, Blueprint(self.block_class, own), name)
+                for name, own in zip(names, block_specs, strict=True)
+            ),
             Stage("model.norm", Blueprint(FinalNorm, spec), "model"),
         )
 
     def _options(self) -> dict[str, Any]:
-        biased = bool(self.config.get("attention_bias"))
-        return {"qkv_bias": biased, "output_bias": biased, "mlp_bias": bool(self.config.get("mlp_bias"))}
+        """Fields of the spec, for all blocks."""
+        return self._attention_biases() | {"mlp_bias": bool(self.config.get("mlp_bias"))}
+
+    def _block_options(self, block: int) -> dict[str, Any]:
+        return {}
+
+    def _rope(self, head_dim: int) -> Rope:
+        return rope_from_config(self.config, head_dim, self.max_positions, self.partial_rope)
 
     def _window(self, block: int) -> int | None:
         return None
+
+    def _attention_biases(self) -> dict[str, Any]:
+        return dict.fromkeys(("qkv_bias", "output_bias"), bool(self.config.get("attention_bias")))
+
+    def _window_if(self, slides: Any) -> int | None:
+        return self.size("sliding_window") if slides and self.config.get("sliding_window") is not None else None
+
+    def _is_full_attention(self, block: int, by_default: bool, other: str = "sliding_attention") -> bool:
+        """`by_default` holds where the config has no `layer_types`."""
+        if not (kinds := self.config.get("layer_types")):
+            return by_default
+        if kinds[block] not in ("full_attention", other):
+            raise JaxoffError(f"The model's config has {kinds[block]!r} in layer_types, which is not supported.")
+        return kinds[block] == "full_attention"
 
 
 class Mistral(Llama):
@@ -83,7 +136,12 @@ class Mistral(Llama):
         return {}
 
     def _window(self, block: int) -> int | None:
-        return None if self.config["sliding_window"] is None else self.size("sliding_window")
+        return self._window_if(True)
+
+
+class Mistral3(LanguageModelFirst):
+    model_type, text_type = "mistral3", "mistral"
+    torch_class = "Mistral3ForConditionalGeneration"
 
 
 class Qwen2(Llama):
@@ -95,11 +153,9 @@ class Qwen2(Llama):
         return {"qkv_bias": True}
 
     def _window(self, block: int) -> int | None:
-        if not self.config.get("use_sliding_window") or self.config["sliding_window"] is None:
+        if not self.config.get("use_sliding_window"):
             return None
-        kinds = self.config.get("layer_types")
-        slides = kinds[block] == "sliding_attention" if kinds else block >= self.config.get("max_window_layers", 28)
-        return self.size("sliding_window") if slides else None
+        return self._window_if(not self._is_full_attention(block, block < self.config.get("max_window_layers", 28)))
 
 
 class Qwen3(Qwen2):
@@ -108,5 +164,4 @@ class Qwen3(Qwen2):
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
 
     def _options(self) -> dict[str, Any]:
-        biased = bool(self.config.get("attention_bias"))
-        return {"qkv_bias": biased, "output_bias": biased, "qk_norm": True}
+        return self._attention_biases() | {"qk_norm": True}

@@ -30,10 +30,11 @@ class Attention:
     bias: Callable[[jax.Array], jax.Array] | None = (
         None  # [queries, keys, heads], from each key's slot less the query's
     )
+    sinks: jax.Array | None = None  # [heads]: the score of one more key, whose value is 0
 
     def __call__(self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        """Each is [batch, length, heads, head_dim], and the heads come back merged. `flow` has the keys' mask."""
-        if cache is None and self._suits_cudnn(flow, q):
+        """Each is [batch, length, heads, channels], and the heads come back merged. `flow` has the keys' mask."""
+        if cache is None and q.shape[-1] == v.shape[-1] and self._suits_cudnn(flow, q):
             return self._by_cudnn(flow, q, k, v)
         # Heads first, as the products take them, so that a cache is never transposed.
         k, v = k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
@@ -47,7 +48,7 @@ class Attention:
 
     def _suits_cudnn(self, flow: Flow, q: jax.Array) -> bool:
         """It knows padding only at the end of a row, and cannot share a row's tokens among devices."""
-        plain = self.cap is None and self.bias is None and (self.causal or self.window is None)
+        plain = self.cap is None and self.bias is None and self.sinks is None and (self.causal or self.window is None)
         fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= _WIDEST_CUDNN_HEAD and q.shape[1] > 1
         return self.compute.has_cudnn and plain and fits and "lengths" in flow and jax.typeof(q).sharding.mesh.size <= 1
 
@@ -106,9 +107,15 @@ class Attention:
         if self.bias is not None:
             scores += self.bias(distances).transpose(2, 0, 1)
         scores = jnp.where(mask[:, None, None] & self._is_visible(distances), scores, -1e30)
-        odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-        mixed = product(odds.reshape(batch, kv_heads, -1, keys), v, compute).reshape(q.shape)
-        return (mixed / odds.sum(axis=-1, keepdims=True)).swapaxes(1, 2).reshape(batch, queries, -1)
+        top = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
+        if self.sinks is not None:
+            top = jnp.maximum(top, jax.lax.stop_gradient(self.sinks[:, None, None]))
+        odds = jnp.exp(scores - top)
+        mixed = product(odds.reshape(batch, kv_heads, -1, keys), v, compute).reshape(batch, heads, queries, -1)
+        total = odds.sum(axis=-1, keepdims=True)
+        if self.sinks is not None:
+            total += jnp.exp(self.sinks[:, None, None] - top)
+        return (mixed / total).swapaxes(1, 2).reshape(batch, queries, -1)
 
     def _is_visible(self, distances: jax.Array) -> jax.Array | bool:
         if self.causal:

@@ -10,10 +10,11 @@ from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.attention import Attention, split_heads
+from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.layers import Cache, Embed, Flow, Linear, RMSNorm, activation, replace_tokens
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.rope import Rope
-from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
+from jaxoff.models.parts.sublayer import Axis, Block
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,18 @@ class DecoderSpec:
     score_cap: float | None = None
     norm_offset: float = 0
     embedding_scale: float = 1
+    residual_multiplier: float = 1
+    output_scale: float = 1  # of the last hidden state, which stands for one of the logits
+    experts: ExpertsSpec | None = None  # in place of the MLP
 
     def norm(self, width: int | None = None) -> RMSNorm:
         return RMSNorm(width or self.width, self.epsilon, self.norm_offset)
+
+    def rotate(self, flow: Flow, heads: jax.Array) -> jax.Array:
+        return self.rope.rotate(heads, flow["positions"], flow["mask"].sum(axis=1))
+
+    def attention(self, compute: Compute) -> Attention:
+        return Attention(compute, self.score_scale or self.head_dim**-0.5, self.causal, self.score_cap, self.window)
 
 
 class TokenEmbedding(nnx.Module):
@@ -54,10 +64,10 @@ class TokenEmbedding(nnx.Module):
 
 class FinalNorm(nnx.Module):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.norm = spec.norm()
+        self.norm, self.factor = spec.norm(), spec.output_scale
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
-        return flow | {"hidden": self.norm(flow["hidden"])}
+        return flow | {"hidden": self.norm(flow["hidden"]) * self.factor}
 
 
 class RotaryAttention(nnx.Module):
@@ -71,18 +81,22 @@ class RotaryAttention(nnx.Module):
         if spec.qk_norm:
             self.q_norm, self.k_norm = spec.norm(spec.head_dim), spec.norm(spec.head_dim)
 
-    def sublayer(self, block: Block, norm: str, kind: Callable[..., Sublayer] = Residual) -> Sublayer:
+    def sublayer(self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual) -> Residual:
         q, k, v, o = (f"self_attn.{letter}_proj" for letter in "qkvo")
         heads, kv_heads = Axis("heads", self.spec.heads), Axis("kv_heads", self.spec.kv_heads)
-        return kind(block, norm, {q: heads, k: kv_heads, v: kv_heads}, partial(self._mix, block.compute), o, heads, v)
+        inputs, mix = {q: heads, k: kv_heads, v: kv_heads}, partial(self._mix, block.compute)
+        return kind(
+            block, norm, inputs, mix, o, heads, v, multiplier=self.spec.residual_multiplier, others=("self_attn",)
+        )
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
-        spec, (q, k, v) = self.spec, (split_heads(x, self.spec.head_dim) for x in qkv)
-        if spec.qk_norm:
+        q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
+        if self.spec.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (spec.rope.rotate(x, flow["positions"], flow["mask"].sum(axis=1)) for x in (q, k))
-        scale = spec.score_scale or spec.head_dim**-0.5
-        return Attention(compute, scale, spec.causal, spec.score_cap, spec.window)(flow, cache, q, k, v)
+        return self._attention(compute)(flow, cache, self.spec.rotate(flow, q), self.spec.rotate(flow, k), v)
+
+    def _attention(self, compute: Compute) -> Attention:
+        return self.spec.attention(compute)
 
 
 class GatedMLP(nnx.Module):
@@ -90,13 +104,16 @@ class GatedMLP(nnx.Module):
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         self.act_fn, self.axis = activation(spec.activation), nnx.static(Axis("mlp", spec.mlp_width))
-        linear = partial(Linear, use_bias=spec.mlp_bias, rngs=rngs)
+        self.multiplier, linear = spec.residual_multiplier, partial(Linear, use_bias=spec.mlp_bias, rngs=rngs)
         self.gate_proj, self.up_proj = (linear(spec.width, spec.mlp_width) for _ in range(2))
         self.down_proj = linear(spec.mlp_width, spec.width)
 
-    def sublayer(self, block: Block, norm: str, kind: Callable[..., Sublayer] = Residual) -> Sublayer:
-        gate, up, down = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
-        return kind(block, norm, {gate: self.axis, up: self.axis}, self._mix, down, self.axis, up)
+    def sublayer(
+        self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual, name: str = "mlp"
+    ) -> Residual:
+        gate, up, down = (f"{name}.{layer}_proj" for layer in ("gate", "up", "down"))
+        inputs = {gate: self.axis, up: self.axis}
+        return kind(block, norm, inputs, self._mix, down, self.axis, up, multiplier=self.multiplier)
 
     def _mix(self, flow: Flow, cache: Any, gate: jax.Array, up: jax.Array) -> jax.Array:
         return self.act_fn(gate) * up

@@ -1,70 +1,129 @@
-"""Routed experts: each token passes a few of many gated MLPs, whose outputs its router weighs."""
+"""Routed experts: each token passes a few of many MLPs of one shape, whose outputs its router weighs.
 
-from collections.abc import Callable
+In `Params` each expert has leaves of its own, `experts.N.layer.kernel`. A module holds them stacked, as
+`experts.layer.kernel`, and it may hold only a bank of them: a run of consecutive experts.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
-from jaxoff.models.parts.layers import Cache, Flow
-from jaxoff.models.parts.sublayer import Axis, Folding, Problems, Sublayer, Terms
+from jaxoff.core.compute import Compute
+from jaxoff.models.parts.dispatch import add_expert_outputs, tile_size
+from jaxoff.models.parts.layers import Flow, Group, activation
+from jaxoff.models.parts.routing import Routing
+from jaxoff.models.parts.sublayer import Sublayer
+from jaxoff.quant.matmul import matmul
+
+# What a router adds to the flow: the experts' inputs, and [batch, length, per_token] each token's experts and gates.
+ROUTED = ("normed", "chosen", "gates")
+
+
+@dataclass(frozen=True)
+class Gating:
+    """An expert's inner channels, from its gate and up projections."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        activation(self.name)  # it refuses an unknown one
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return activation(self.name)(gate) * up
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    routing: Routing
+    mlp_width: int
+    mix: Callable[..., jax.Array]  # such as `Gating`
+    module: str = "mlp.experts"  # this and the other names are within a block
+    router: str = "mlp.gate"
+    readers: tuple[str, ...] = ("gate_proj", "up_proj")  # or one layer with the columns of both
+    writer: str = "down_proj"
+    bias: bool = False
+    shared: str | None = None  # an MLP that every token passes
+    shared_width: int = 0
+    shared_gate: str | None = None  # a sigmoid gate on it
+    stream: str = "hidden"  # the entry of the flow that holds the residual stream, while the experts add to "hidden"
+    loads_apart: bool = True  # transformers reads checkpoints with a tensor for each expert, and so packed ones
+    stacks_kernels: bool = False  # a checkpoint's stack is [experts, in, out], and not [experts, out, in]
+
+    @property
+    def count(self) -> int:
+        return self.routing.experts
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """Of the stack."""
+        return tuple(f"{self.module}.{name}" for name in (*self.readers, self.writer))
+
+    @property
+    def active_share(self) -> float:
+        return self.routing.per_token / self.count
+
+    def of_expert(self, name: str, expert: int) -> str:
+        """From a name in the stack."""
+        return f"{self.module}.{expert}{name.removeprefix(self.module)}"
+
+    def stack(self, width: int) -> nnx.Module:
+        def layer(rows: int, columns: int) -> Group:
+            shapes = {"kernel": (rows, columns)} | ({"bias": (columns,)} if self.bias else {})
+            return Group(**{name: nnx.Param(jnp.zeros((self.count, *shape))) for name, shape in shapes.items()})
+
+        readers = {name: layer(width, 2 * self.mlp_width // len(self.readers)) for name in self.readers}
+        return Group(**readers, **{self.writer: layer(self.mlp_width, width)})
+
+    def inner(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
+        """`weights` are one expert's, under the stack's names."""
+        return self.mix(*(_linear(compute, weights, layer, inputs) for layer in self.layers[:-1]))
+
+    def output(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
+        return _linear(compute, weights, self.layers[-1], self.inner(compute, weights, inputs))
+
+    def add_outputs(self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow) -> jax.Array:
+        """The flow's hidden state, with what a bank adds to it. `first` is the number of the bank's first expert."""
+        total, inputs = (flow[name].reshape(-1, flow[name].shape[-1]) for name in ("hidden", "normed"))
+        gates, size = gates_by_expert(flow, first, bank_size(stacked)), tile_size(len(inputs), self.active_share)
+        total = add_expert_outputs(partial(self._gated_output, compute), size, total, stacked, inputs, gates, None)
+        return total.reshape(flow["hidden"].shape)
+
+    def _gated_output(self, compute: Compute, weights: Any, inputs: jax.Array, gates: jax.Array, _: None) -> jax.Array:
+        return gates[:, None] * self.output(compute, weights, inputs)
+
+
+def _linear(compute: Compute, weights: Mapping[str, Any], layer: str, inputs: jax.Array) -> jax.Array:
+    return matmul(inputs, weights[f"{layer}.kernel"], compute) + weights.get(f"{layer}.bias", 0)
+
+
+def bank_size(stacked: Any) -> int:
+    return len(jax.tree.leaves(stacked)[0])
+
+
+def gates_by_expert(flow: Flow, first: Any, count: int) -> jax.Array:
+    """[count, tokens]: 0 where the token does not go to the expert."""
+    chosen, gates = (flow[name].reshape(-1, flow[name].shape[-1]) for name in ("chosen", "gates"))
+    return jnp.where(chosen == (first + jnp.arange(count))[:, None, None], gates, 0).sum(axis=-1)
 
 
 @dataclass(frozen=True)
 class RoutedExperts(Sublayer):
-    """Every expert runs on every token, and a gate of 0 discards its output. The router is never quantized."""
+    """It follows a router. Its layers are fitted expert by expert, in `algorithms/experts.py`."""
 
-    router: str
-    experts: tuple[tuple[str, str, str], ...]  # each one's gate, up and down layers
-    per_token: int
-    activation: Callable[[jax.Array], jax.Array]
-    axis: Axis
-
-    @property
-    def problems(self) -> tuple[Problems, ...]:
-        reading = Problems(tuple((gate, up) for gate, up, _ in self.experts), self._pose_inputs)
-        return reading, Problems(tuple((down,) for *_, down in self.experts), self._pose_outputs, writes=True)
-
-    @property
-    def axes(self) -> dict[str, tuple[Axis | None, Axis | None]]:
-        axes = ((None, self.axis), (None, self.axis), (self.axis, None))
-        return {layer: pair for layers in self.experts for layer, pair in zip(layers, axes, strict=True)}
+    spec: ExpertsSpec
+    first: Any = 0  # `Blueprint.bind` sets it, for a bank
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return (*super().parts, self.router)
+        return (self.spec.module,)
 
-    def inner(self, flow: Flow, cache: Cache | None = None) -> list[jax.Array]:
-        normed, linear = self.normalize(flow), self.block.linear
-        return [self.activation(linear(gate, normed)) * linear(up, normed) for gate, up, _ in self.experts]
-
-    def finish(self, flow: Flow, inner: list[jax.Array]) -> Flow:
-        return flow | {"hidden": flow["hidden"] + (self._gates(flow)[..., None] * self._outputs(inner)).sum(axis=0)}
-
-    def foldings(self) -> tuple[Folding, ...]:
-        """None into the norm, which the router reads too."""
-        pairs = (((f"{up}.bias", f"{up}.kernel"), (f"{down}.kernel",)) for _, up, down in self.experts)
-        return tuple(Folding(makers, readers, self.axis.units) for makers, readers in pairs)
-
-    def folded_channels(self, flow: Flow, inner: list[jax.Array]) -> list[jax.Array]:
-        return [channels * gate[..., None] for channels, gate in zip(inner, self._gates(flow), strict=True)]
-
-    def _gates(self, flow: Flow) -> jax.Array:
-        """[experts, batch, length]: the softmax over each token's chosen experts, and 0 for the others."""
-        logits, chosen = jax.lax.top_k(self.block.linear(self.router, self.normalize(flow)), self.per_token)
-        return (jax.nn.one_hot(chosen, len(self.experts), axis=0) * jax.nn.softmax(logits)).sum(axis=-1)
-
-    def _outputs(self, inner: list[jax.Array]) -> jax.Array:
-        return jnp.stack([self.block.linear(down, x) for (*_, down), x in zip(self.experts, inner, strict=True)])
-
-    def _pose_inputs(self, flow: Flow, before: Flow) -> list[Terms]:
-        inputs = self.normalize(flow)
-        drift = self.normalize(before) - inputs
-        return [Terms(inputs, drift, flow["mask"] * gate**2) for gate in self._gates(flow)]
-
-    def _pose_outputs(self, flow: Flow, after: Flow, inner: list[jax.Array], token_weights: jax.Array) -> list[Terms]:
-        """A token's experts share what the stream would miss, by the least change that makes up for all of it."""
-        gates, outputs = self._gates(flow), self._outputs(inner)
-        miss = after["hidden"] - self.finish(flow, inner)["hidden"]
-        targets = outputs + (gates / (gates**2).sum(axis=0))[..., None] * miss
-        return list(map(Terms, inner, targets, token_weights * gates**2))
+    def finish(self, flow: Flow, inner: None) -> Flow:
+        leaves = ("kernel", "bias") if self.spec.bias else ("kernel",)
+        names = (f"{layer}.{leaf}" for layer in self.spec.layers for leaf in leaves)
+        stacked = {name: self.block.part(name).get_value() for name in names}
+        return flow | {"hidden": self.spec.add_outputs(self.block.compute, stacked, self.first, flow)}

@@ -1,6 +1,6 @@
 """Layers that the families share. Activations are float32, whatever dtype the weights are stored in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,11 @@ from jaxoff.quant.qarray import QArray
 #   offset     []                      with a cache: the slot of the first new token
 #   memory, memory_mask                the encoder's output, in a decoder that has one
 #   decoder_tokens, decoder_mask       carried through an encoder
+#   token_ids  [batch, length]         where `tokens` are renumbered for a part of the table: as they were
+# A family may add its own, such as a router's choices, and should drop them after their last use.
 Flow = dict[str, Any]
 
-# One block's keys and values. A block fills an empty one, and updates it in place within one trace.
+# One block's keys and values, or its recurrent state. It fills an empty one, and updates it in place in one trace.
 Cache = dict[str, jax.Array]
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -60,12 +62,30 @@ class Linear(nnx.Linear):
     lora_a: nnx.Variable  # of a frozen adapter, if its blueprint gives it one
     lora_b: nnx.Variable
 
-    def __call__(self, inputs: jax.Array, compute: Compute) -> jax.Array:  # type: ignore[override]
+    @property
+    def weight(self) -> Weight:
         kernel = self.kernel.get_value()
-        if hasattr(self, "lora_a"):
-            kernel = add_adapter(kernel, self.lora_a[...], self.lora_b[...])
-        outputs = matmul(inputs, kernel, compute)
+        return add_adapter(kernel, self.lora_a[...], self.lora_b[...]) if hasattr(self, "lora_a") else kernel
+
+    def __call__(self, inputs: jax.Array, compute: Compute) -> jax.Array:  # type: ignore[override]
+        outputs = matmul(inputs, self.weight, compute)
         return outputs if self.bias is None else outputs + self.bias[...]
+
+
+class ExactLinear(nnx.Linear):
+    """A small layer on which much depends, such as a router. It is never quantized, and computes in float32."""
+
+    def __init__(self, rows: int, columns: int, *, use_bias: bool, rngs: nnx.Rngs) -> None:
+        super().__init__(rows, columns, use_bias=use_bias, dtype=jnp.float32, precision="highest", rngs=rngs)
+
+
+def layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    # The fast variance, E[x^2] - E[x]^2, loses digits to large activations.
+    return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def inverse_size(x: jax.Array, epsilon: float) -> jax.Array:
+    return jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + epsilon)
 
 
 class RMSNorm(nnx.Module):
@@ -79,7 +99,7 @@ class RMSNorm(nnx.Module):
         return self.scale[...].astype(jnp.float32) + self.offset
 
     def inverse_size(self, x: jax.Array) -> jax.Array:
-        return jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        return inverse_size(x, self.epsilon)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x * (self.inverse_size(x) * self.gains)
@@ -88,7 +108,7 @@ class RMSNorm(nnx.Module):
 class Group(nnx.Module):
     """A named level of the Hugging Face module tree that computes nothing itself."""
 
-    def __init__(self, **children: nnx.Module) -> None:
+    def __init__(self, **children: nnx.Module | nnx.Param) -> None:
         for name, child in children.items():
             setattr(self, name, child)
 
@@ -109,4 +129,8 @@ class Constant(nnx.Variable):
 
 def replace_tokens(flow: Flow, hidden: jax.Array) -> Flow:
     """`flow` with `hidden` in place of its tokens."""
-    return {name: value for name, value in flow.items() if name != "tokens"} | {"hidden": hidden}
+    return without(flow, ("tokens", "token_ids")) | {"hidden": hidden}
+
+
+def without(flow: Flow, names: Collection[str]) -> Flow:
+    return {name: value for name, value in flow.items() if name not in names}

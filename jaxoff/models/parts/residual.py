@@ -1,22 +1,34 @@
 """The usual sublayer, `hidden + output(mix(inputs(norm(hidden))))`, and its variants."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax
 
-from jaxoff.models.parts.layers import Cache, Flow
+from jaxoff.models.parts.layers import Cache, Flow, without
 from jaxoff.models.parts.sublayer import Axis, Folding, Problems, Sublayer, Terms
 
 
 @dataclass(frozen=True)
 class Residual(Sublayer):
-    inputs: Mapping[str, Axis]  # with the axis of their columns
+    norm: str | None
+    inputs: Mapping[str, Axis | None]  # with the axis of their columns
     mix: Callable[..., jax.Array]  # (flow, cache, *projections), with nothing in it to quantize
     output: str
     inner_axis: Axis  # of the output layer's rows
     value_layer: str | None = None  # an input layer whose channels reach the output layer linearly, each by itself
+    _: KW_ONLY
+    multiplier: float = 1  # of what it adds to the stream
+    reads: str = "hidden"  # another entry of the flow, if it runs beside the sublayer before it
+    drops: tuple[str, ...] = ()  # entries of the flow that nothing needs after it
+
+    def normalize(self, flow: Flow) -> jax.Array:
+        return flow[self.reads] if self.norm is None else self.block.part(self.norm)(flow[self.reads])
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (*super().parts, *filter(None, [self.norm]))
 
     @property
     def problems(self) -> tuple[Problems, ...]:
@@ -30,27 +42,36 @@ class Residual(Sublayer):
         return self._mix(flow, self._project(flow, cache), cache)
 
     def finish(self, flow: Flow, inner: jax.Array) -> Flow:
-        return flow | {"hidden": flow["hidden"] + self._branch(inner)}
+        return without(flow, self.drops) | {"hidden": flow["hidden"] + self.multiplier * self._branch(inner)}
 
     @property
     def probed(self) -> tuple[str, ...]:
         """An MLP's matrices would be nearly diagonal, and large."""
-        return self.layers[:-1] if self.attends else ()
+        return self._projected if self.attends else ()
 
     def probe(self, flow: Flow) -> tuple[Callable[[dict[str, jax.Array]], jax.Array], dict[str, jax.Array]]:
         return lambda projections: self._branch(self._mix(flow, projections)), self._project(flow)
 
     def foldings(self) -> tuple[Folding, ...]:
-        norm, kernels = (f"{self.norm}.scale", f"{self.norm}.bias"), tuple(f"{name}.kernel" for name in self.inputs)
-        offset = getattr(self.block.part(self.norm), "offset", 0)
-        into_norm = Folding(norm, kernels, offset=offset, balances=not self.attends)  # it harms q and k
-        if self.value_layer is None:
-            return (into_norm,)
-        values, units = (f"{self.value_layer}.bias", f"{self.value_layer}.kernel"), self.inputs[self.value_layer].units
-        return into_norm, Folding(values, (f"{self.output}.kernel",), units, self.inner_axis.units // units)
+        foldings = []
+        if self.norm is not None:
+            norm, kernels = (f"{self.norm}.scale", f"{self.norm}.bias"), tuple(f"{name}.kernel" for name in self.inputs)
+            offset = getattr(self.block.part(self.norm), "offset", 0)
+            foldings.append(Folding(norm, kernels, offset=offset, balances=not self.attends))  # it harms q and k
+        if self.value_layer is not None and (axis := self.inputs[self.value_layer]):
+            values = f"{self.value_layer}.bias", f"{self.value_layer}.kernel"
+            foldings.append(
+                Folding(values, (f"{self.output}.kernel",), axis.units, self.inner_axis.units // axis.units)
+            )
+        return tuple(foldings)
 
     def folded_channels(self, flow: Flow, inner: jax.Array) -> list[jax.Array]:
-        return [self.normalize(flow), inner][: len(self.foldings())]
+        return [self.normalize(flow), inner][self.norm is None :][: len(self.foldings())]
+
+    @property
+    def _projected(self) -> tuple[str, ...]:
+        """The layers whose outputs the mix takes."""
+        return tuple(self.inputs)
 
     def _project(self, flow: Flow, cache: Cache | None = None) -> dict[str, jax.Array]:
         normed = self.normalize(flow)
@@ -58,7 +79,7 @@ class Residual(Sublayer):
 
     def _mix(self, flow: Flow, projections: Mapping[str, jax.Array], cache: Cache | None = None) -> jax.Array:
         parts = []
-        for name in self.layers[:-1]:
+        for name in self._projected:
             projection, axis = projections[name], self.axes[name][1]
             tokens, fused = projection.shape[:-1], axis.fused if axis else 1
             runs = projection.reshape(*tokens, self.block.interleaved if fused > 1 else 1, fused, -1)
@@ -75,7 +96,7 @@ class Residual(Sublayer):
 
     def _pose_output(self, flow: Flow, after: Flow, inner: jax.Array, token_weights: jax.Array) -> list[Terms]:
         """It aims at the full-precision stream after the sublayer, and so also repairs the quantized one's drift."""
-        return [Terms(inner, self._without_bias(after["hidden"] - flow["hidden"]), token_weights)]
+        return [Terms(inner, self._without_bias((after["hidden"] - flow["hidden"]) / self.multiplier), token_weights)]
 
     def _without_bias(self, outputs: jax.Array) -> jax.Array:
         bias = self.block.part(self.output).bias
@@ -96,6 +117,10 @@ class CrossAttention(Residual):
     @property
     def axes(self) -> dict[str, tuple[Axis | None, Axis | None]]:
         return super().axes | dict.fromkeys(self.memory_inputs, (None, self.inner_axis))
+
+    @property
+    def _projected(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.memory_inputs)
 
     def _project(self, flow: Flow, cache: Cache | None = None) -> dict[str, jax.Array]:
         kept: dict[str, Any] = {} if cache is None else cache

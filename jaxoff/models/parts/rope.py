@@ -20,14 +20,19 @@ class Rope:
     short_length: int = 0
     long_frequencies: tuple[float, ...] | None = None
     dynamic_factor: float | None = None
+    interleaved: bool = False  # the channels that turn together are neighbours, and not half a head apart
 
     def rotate(self, x: jax.Array, positions: jax.Array, length: jax.Array) -> jax.Array:
-        """x: [batch, length, heads, head_dim]. `length` is each sequence's so far, [batch]."""
+        """x: [batch, length, heads, head_dim]. `length` is each sequence's so far, [batch].
+
+        Channels beyond the frequencies' stay as they are.
+        """
         angles = (positions[:, :, None] * self._frequencies(length[:, None, None]))[:, :, None]
         # As one table behind a barrier, or XLA would compute them again for each head.
         cos, sin = jax.lax.optimization_barrier(self.amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        turned, rest = jnp.split(x, [2 * len(self.frequencies)], axis=-1)
+        first, second = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else jnp.split(turned, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
     def _frequencies(self, length: jax.Array) -> jax.Array:
         frequencies = jnp.array(self.frequencies, jnp.float32)
@@ -49,14 +54,17 @@ def rope_settings(config: Mapping[str, Any], max_positions: int) -> dict[str, An
     return settings | {"kind": settings.get("rope_type", settings.get("type", "default"))}
 
 
-def rope_from_config(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+def rope_from_config(config: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False) -> Rope:
+    """`partial`: the family can turn only a part of each head, in transformers too."""
     settings = rope_settings(config, max_positions)
     kind = settings["kind"]
     if kind not in _SCALINGS:
         raise JaxoffError(f"The RoPE type {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}.")
-    if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise JaxoffError("The model's config sets partial_rotary_factor; only full rotation is supported.")
-    plain = float(settings["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+    share = settings.setdefault("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
+    if not 0 < share <= 1 or (share != 1 and not partial and kind != "proportional"):
+        raise JaxoffError(f"The model's config sets partial_rotary_factor to {share}, which this family cannot take.")
+    channels = head_dim if kind == "proportional" else int(head_dim * share)
+    plain = float(settings["rope_theta"]) ** -(np.arange(0, channels, 2) / channels)
     try:
         return _SCALINGS[kind](plain, settings)
     except KeyError as missing:
@@ -107,6 +115,19 @@ def _longrope(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
     )
 
 
+def _proportional(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
+    """The whole head's frequencies, of which the slowest are 0."""
+    turns = np.arange(len(plain)) < int(settings["partial_rotary_factor"] * len(plain))
+    return Rope(_floats(plain * turns / settings.get("factor", 1)))
+
+
+def config_by_layer_type(config: Mapping[str, Any], layer_type: str, theta: float) -> dict[str, Any]:
+    """For a family with a RoPE for each type of layer. The older `rope_scaling` is for full attention alone."""
+    own = (config.get("rope_parameters") or {}).get(layer_type) or {}
+    scaling = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
+    return {"rope_theta": theta, "rope_parameters": own | scaling}
+
+
 _SCALINGS: dict[str, Callable[[np.ndarray, Mapping[str, Any]], Rope]] = {
     "default": lambda plain, _: Rope(_floats(plain)),
     "linear": lambda plain, settings: Rope(_floats(plain / settings["factor"])),
@@ -116,4 +137,5 @@ _SCALINGS: dict[str, Callable[[np.ndarray, Mapping[str, Any]], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

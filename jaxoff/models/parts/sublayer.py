@@ -5,7 +5,7 @@ That is all that the algorithms know of a block. Layers go by their dotted names
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +13,7 @@ import jax
 from flax import nnx
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.parts.layers import Cache, Flow
+from jaxoff.models.parts.layers import Cache, Flow, Group
 
 
 class Axis(NamedTuple):
@@ -59,30 +59,31 @@ class Folding(NamedTuple):
 @dataclass(frozen=True)
 class Sublayer(ABC):
     block: "Block"
-    norm: str
+    others: tuple[str, ...] = field(default=(), kw_only=True)  # modules and weights of its own, beside its layers
 
     @property
-    @abstractmethod
     def problems(self) -> tuple[Problems, ...]:
         """In order of use."""
+        return ()
 
     @property
-    @abstractmethod
     def axes(self) -> dict[str, tuple[Axis | None, Axis | None]]:
         """Of each layer's rows and columns."""
+        return {}
 
-    @abstractmethod
     def inner(self, flow: Flow, cache: Cache | None = None) -> Any:
         """What the layers that write the output read."""
+        return None
 
     @abstractmethod
     def finish(self, flow: Flow, inner: Any) -> Flow: ...
 
+    def sublayers(self) -> tuple["Sublayer", ...]:
+        """Where a block is cut, a sublayer stands for one."""
+        return (self,)
+
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         return self.finish(flow, self.inner(flow, cache))
-
-    def normalize(self, flow: Flow) -> jax.Array:
-        return self.block.part(self.norm)(flow["hidden"])
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -91,7 +92,7 @@ class Sublayer(ABC):
     @property
     def parts(self) -> tuple[str, ...]:
         """The modules that no other sublayer uses."""
-        return (self.norm, *self.layers)
+        return (*self.others, *self.layers)
 
     @property
     def attends(self) -> bool:
@@ -118,6 +119,16 @@ class Sublayer(ABC):
         return ()
 
 
+@dataclass(frozen=True)
+class Step(Sublayer):
+    """One with nothing to quantize, such as a router."""
+
+    function: Callable[[Flow], Flow]
+
+    def finish(self, flow: Flow, inner: None) -> Flow:
+        return self.function(flow)
+
+
 class Block(nnx.Module):
     aliases: ClassVar[tuple[str, ...]] = ()  # other names of its class, in transformers and in LoRA-GA
     compute = Compute()  # `Blueprint.bind` sets these two
@@ -128,6 +139,13 @@ class Block(nnx.Module):
 
     def part(self, name: str) -> Any:
         return reduce(getattr, name.split("."), self)
+
+    def add(self, name: str, module: nnx.Module) -> None:
+        """`name` may have one level above the module's own."""
+        level, _, last = name.rpartition(".")
+        if level and not hasattr(self, level):
+            setattr(self, level, Group())
+        setattr(self.part(level) if level else self, last, module)
 
     def linear(self, name: str, inputs: jax.Array) -> jax.Array:
         return self.part(name)(inputs, self.compute)

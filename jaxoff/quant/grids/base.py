@@ -35,7 +35,9 @@ class Latent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid(ABC):
+class Encoding(ABC):
+    """What it takes to read stored weights."""
+
     kind: ClassVar[str]
 
     bits: int
@@ -47,6 +49,21 @@ class Grid(ABC):
     @abstractmethod
     def part_shapes(self, rows: int, columns: int) -> Parts:
         """Their shapes and dtypes."""
+
+    @abstractmethod
+    def decode(self, parts: Parts, rows: int) -> jax.Array: ...
+
+    def multiplies_packed(self, rows: int) -> bool:
+        """Whether `multiply` spares the dense matrix."""
+        return False
+
+    def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
+        """`x @ decode(parts)` for one token, [in], in float32."""
+        raise NotImplementedError
+
+
+class Grid(Encoding):
+    """And to fit them."""
 
     @abstractmethod
     def cover(self, weight: jax.Array) -> Groups:
@@ -70,17 +87,6 @@ class Grid(ABC):
 
     @abstractmethod
     def encode(self, latent: Latent) -> Parts: ...
-
-    @abstractmethod
-    def decode(self, parts: Parts, rows: int) -> jax.Array: ...
-
-    def multiplies_packed(self, rows: int) -> bool:
-        """Whether `multiply` spares the dense matrix."""
-        return False
-
-    def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
-        """`x @ decode(parts)` for one token, [in], in float32."""
-        raise NotImplementedError
 
     def log_scale_gradient(self, parts: Parts, gradient: jax.Array) -> jax.Array:
         """Of the part "scales", from that of the decoded weights, if each weight is proportional to its scale."""

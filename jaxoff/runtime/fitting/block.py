@@ -64,10 +64,9 @@ class BlockFit:
 
         def score(candidate: Candidate) -> tuple[Candidate, Store]:
             outputs = advance(blueprint, candidate.weights, held_out.quantized)
-            add = partial(_add_error_sums, training.loss, blueprint.compute, self.sensitivity)
-            error, count = fetch_whole(fold(add, None, outputs, held_out.reference))
+            loss = held_out_loss(training.loss, blueprint.compute, self.sensitivity, outputs, held_out.reference)
             waiting = to_host(candidate.weights)  # the training needs the room
-            return candidate._replace(weights=waiting, loss=float(error / count)), outputs
+            return candidate._replace(weights=waiting, loss=loss), outputs
 
         best, held_outputs = score(best)
         plain_loss, stale_epochs = best.loss, 0
@@ -128,6 +127,11 @@ class BlockFit:
 
 def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:
     return flows.map(partial(run_stage, blueprint, unpack_kernels(blueprint, weights))) if len(flows) else flows
+
+
+def held_out_loss(kind: str, compute: Compute, sensitivity: Any, outputs: Store, targets: Store) -> float:
+    error, count = fetch_whole(fold(partial(_add_error_sums, kind, compute, sensitivity), None, outputs, targets))
+    return float(error / count)
 
 
 def rescale_block(blueprint: Blueprint, weights: Leaves, grids: Mapping[str, Grid], flows: Store) -> Leaves:

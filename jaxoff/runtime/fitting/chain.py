@@ -1,32 +1,33 @@
 """The walk of `quantize`: two streams of activations, and each block fitted on the way."""
 
-import math
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from jaxoff.algorithms.head_sensitivity import draw_tokens, head_sensitivity
 from jaxoff.algorithms.method import Method
-from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import BlockFitted, Progress
+from jaxoff.core.events import Progress
 from jaxoff.core.filemap import check_unchanged, read_mapped, release
 from jaxoff.data.samples import Samples
-from jaxoff.models.names import Leaves
-from jaxoff.models.params import Params, checked_leaves
+from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.params import Params, checked_leaves, model_dtype
+from jaxoff.models.stage import Stage
 from jaxoff.models.tasks import IGNORED
-from jaxoff.parallel.moves import fetch_whole, to_numpy
+from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.submesh import Submesh
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.qarray import is_published
 from jaxoff.quant.solver import scarcity_of
-from jaxoff.runtime.fitting.block import BlockFit, Streams, advance
+from jaxoff.runtime.fitting.block import Streams
+from jaxoff.runtime.fitting.pieces import PiecewiseFit, advance_streams
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import score
 from jaxoff.runtime.tiers import read_in
-from jaxoff.runtime.walk import Visit
+from jaxoff.runtime.walk import Visit, unpack
 
 
 def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: Method, tables: Leaves) -> float | None:
@@ -48,21 +49,24 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
     scarcity, sensitivity = _data_statistics(source, train_samples, run.store.submesh)
     blocks, replayed = architecture.blocks, len(journal.blocks)
     run.notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
-    for visit in run.chain(source):
-        stage = visit.stage
-        if stage not in blocks:
-            if stage is architecture.stages[-1]:
+    indices = {_key_of(stage): index for index, stage in enumerate(blocks)}
+    for key, visits in groupby(_decoded_visits(run, source), lambda visit: _key_of(visit.stage)):
+        if (index := indices.get(key)) is None:
+            visit = next(visits)
+            if visit.stage is architecture.stages[-1]:
                 train = streams_of(None)  # only the held-out samples go on to the head
-            packed = replace(visit, table=tables[architecture.embedding]) if tables and stage.token_table else visit
+            table = tables.get(visit.stage.sources.get(visit.stage.token_table or "", ""))
+            packed = visit if table is None else replace(visit, table=table)
             for streams in (train, held_out):
                 streams.reference, streams.quantized = streams.reference.map(visit), streams.quantized.map(packed)
-        elif (index := blocks.index(stage)) < replayed:
-            _replay(visit, journal.block(index), train, held_out)
+        elif index < replayed:
+            _replay(visits, journal.block(index), train, held_out)
             run.notify(Progress("Replaying", index + 1, replayed))
         else:
-            own = {name: grids[layer] for name, full in stage.own.items() if (layer := _layer_of(full)) in grids}
-            directions = sensitivity if stage in architecture.token_stages else None  # only theirs reach the head
-            journal.add_block(*_fit(BlockFit(visit, own, method, scarcity, directions), train, held_out))
+            directions = (
+                sensitivity if blocks[index] in architecture.token_stages else None
+            )  # only theirs reach the head
+            journal.add_block(*PiecewiseFit(grids, method, scarcity, directions, train, held_out).fit(visits))
             run.notify(journal.blocks[-1])
             run.notify(Progress("Quantizing", index + 1, len(blocks)))
 
@@ -95,29 +99,24 @@ def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) 
     return scarcity, sensitivity if fetch_whole(trusted) else None
 
 
-def _fit(block: BlockFit, train: Streams, held_out: Streams) -> tuple[Leaves, BlockFitted]:
-    visit, stage, started = block.visit, block.visit.stage, time.perf_counter()
-    best, loss_before = block.fit(train, held_out)
-    if best.loss is not None and not math.isfinite(best.loss):
-        raise JaxoffError(f"The activations of {stage.name} are not finite, so the model itself is broken.")
-    in_order = partial(visit.submesh.in_model_order, stage.blueprint)
-    finished = {full: in_order(name, to_numpy(best.weights[name])) for name, full in stage.own.items()}
-    names = (f"{layer}.kernel" for layer in stage.blueprint.layers)
-    figures = {
-        _layer_of(stage.own[name]): {"bits": block.grids[name].bits, "error": best.errors[name]}
-        for name in names
-        if name in block.grids
-    }
-    return finished, BlockFitted(stage.name, loss_before, best.loss, time.perf_counter() - started, figures)
+def _key_of(stage: Stage) -> tuple[str, str]:
+    """The pieces of a block share it."""
+    return stage.prefix, stage.name
 
 
-def _replay(visit: Visit, finished: Leaves, *all_streams: Streams) -> None:
-    own = {name: finished[full] for name, full in visit.stage.own.items()}
-    packed = visit.weights | read_in(partial(visit.submesh.weights, visit.blueprint), own)
-    for streams in all_streams:
-        streams.reference = advance(visit.blueprint, visit.weights, streams.reference)
-        streams.quantized = advance(visit.blueprint, packed, streams.quantized)
+def _decoded_visits(run: Run, source: Params) -> Iterator[Visit]:
+    """Weights that are published in FP8 or the like travel so, and take the model's dtype on the device."""
+    leaves = flatten(source)
+    for visit in run.chain(source):
+        for name in [name for name, leaf in visit.weights.items() if is_published(leaf)]:
+            visit.weights[name] = unpack(visit.weights[name], model_dtype(source.architecture, leaves))
+        yield visit
 
 
-def _layer_of(leaf: str) -> str:
-    return leaf.removesuffix(".kernel")
+def _replay(visits: Iterable[Visit], finished: Leaves, *all_streams: Streams) -> None:
+    for visit in visits:
+        own = {name: finished[full] for name, full in visit.stage.own.items()}
+        own |= {name: tuple(finished[full] for full in names) for name, names in visit.stage.stacks.items()}
+        advance_streams(
+            visit, visit.weights | read_in(partial(visit.submesh.weights, visit.blueprint), own), *all_streams
+        )

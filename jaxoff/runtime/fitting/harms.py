@@ -13,8 +13,10 @@ from jaxoff.core.events import Progress
 from jaxoff.models.params import Params
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.matmul import values_of
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.backward import backward
+from jaxoff.runtime.fitting.experts import remaining_share_of_experts
 from jaxoff.runtime.fitting.solve import remaining_shares, trace_sublayers
 from jaxoff.runtime.objectives import Objective
 from jaxoff.runtime.run import Run
@@ -40,7 +42,9 @@ def measure_harms(
     def add(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
         layer = name.removesuffix(".kernel")
         # The loss was a mean over these batches' tokens, and its gradients are squared.
-        harms[layer] += tokens**2 * fetch_whole(estimate_harms(fisher, weight, options[layer])).astype(np.float64)
+        harms[layer] += tokens**2 * fetch_whole(estimate_harms(fisher, values_of(weight), options[layer])).astype(
+            np.float64
+        )
         run.notify(Progress("Weighing layers", next(done), len(starts) * len(options)))
 
     run.notify(Progress("Weighing layers", 0, len(starts) * len(options)))
@@ -56,7 +60,11 @@ def measure_harms(
     flows, scarcity = run.first_flows(architecture, batches[:size]), scarcity_of(run.samples.tokens, architecture.width)
     for index, visit in enumerate(chain):
         run.notify(Progress("Weighing the solve", index, len(chain.stages)))
-        if not visit.blueprint.is_block:
+        if visit.blueprint.bank:  # the whole layer's inputs stand for each expert's, at all of its layers
+            if not visit.stage.first_expert:
+                experts_share = remaining_share_of_experts(visit.blueprint, flows, scarcity)
+            harms |= {layer: harms[layer] * experts_share for layer in visit.stage.expert_layers if layer in harms}
+        if not visit.blueprint.layers:
             flows = flows.map(visit)
             continue
         trace = trace_sublayers(visit.blueprint, visit.weights, flows)

@@ -1,0 +1,58 @@
+"""Gemma 3: Gemma 2 with norms on queries and keys, five windows to a full layer, and a RoPE for each kind."""
+
+from typing import Any, ClassVar
+
+from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
+from jaxoff.models.families.gemma2 import Gemma2
+from jaxoff.models.multimodal import LanguageModelFirst
+from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
+
+
+class Gemma3Text(Gemma2):
+    model_type, family = "gemma3_text", "gemma3"
+    torch_class = "Gemma3ForCausalLM"
+    class_stem = "Gemma3Text"
+    other_classes = (BARE, SEQUENCE_CLASSIFIER)
+    # The published multimodal configs leave out even the sizes that have these values.
+    defaults: ClassVar = {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+    }
+
+    def _describe(self) -> None:
+        super()._describe()
+        if self.multimodal:  # that class passes over the cap
+            self.logit_cap = None
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"qk_norm": True, "score_cap": None}  # transformers passes over the config's
+
+    def _block_options(self, block: int) -> dict[str, Any]:
+        return {} if self._slides(block) else {"rope": self._rope(self.size("head_dim"), "full_attention")}
+
+    def _rope(self, head_dim: int, kind: str = "sliding_attention") -> Rope:
+        key, theta = ("rope_theta", 1e6) if kind == "full_attention" else ("rope_local_base_freq", 1e4)
+        config = config_by_layer_type(self.config, kind, self.config.get(key, theta))
+        return rope_from_config(config, head_dim, self.max_positions)
+
+    def _window(self, block: int) -> int | None:
+        return self._window_if(self._slides(block))
+
+    def _slides(self, block: int) -> bool:
+        return not self._is_full_attention(block, (block + 1) % self.size("sliding_window_pattern", 6) == 0)
+
+
+class Gemma3(LanguageModelFirst):
+    model_type, text_type = "gemma3", "gemma3_text"
+    torch_class = "Gemma3ForConditionalGeneration"

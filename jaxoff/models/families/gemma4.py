@@ -1,0 +1,134 @@
+"""Gemma 4: Gemma 3 with wider heads in its full layers. Its blocks' options are in `parts/gemma4_block.py`."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.model_classes import BARE
+from jaxoff.models.families.llama import Llama
+from jaxoff.models.multimodal import Multimodal
+from jaxoff.models.parts.experts import ExpertsSpec, Gating
+from jaxoff.models.parts.gemma4_block import Gemma4Spec, Gemma4TextDecoderLayer
+from jaxoff.models.parts.per_layer_inputs import EmbeddingKeepingTokens, PerLayerEmbedding
+from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
+from jaxoff.models.parts.routing import Routing
+from jaxoff.models.stage import Blueprint, Stage
+
+_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+class Gemma4Text(Llama):
+    model_type, family = "gemma4_text", "gemma4"
+    torch_class = "Gemma4ForCausalLM"
+    class_stem = "Gemma4Text"
+    other_classes = (BARE,)
+    block_class, spec_class = Gemma4TextDecoderLayer, Gemma4Spec
+    tied_by_default = True
+    unsupported_keys = ("configuration_files",)
+    start_at_one = r".*\.(layer_scalar|per_expert_scale)"
+    read_names = ((r"\.router\.scale$", ".router.weight"),)
+    written_names = ((r"\.router\.weight$", ".router.scale"),)
+    defaults: ClassVar = {
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
+    }
+
+    def _describe(self) -> None:
+        if self.config.get("use_bidirectional_attention") not in (None, "vision"):
+            raise JaxoffError("The model's config sets use_bidirectional_attention for text, which is not supported.")
+        depth = self.size("num_hidden_layers")
+        self._kinds = [
+            "full_attention" if self._is_full_attention(at, at % 6 == 5) or at == depth - 1 else "sliding_attention"
+            for at in range(depth)
+        ]
+        self._first_reusing = depth - (self.config.get("num_kv_shared_layers") or 0)
+        if set(self._kinds[: max(self._first_reusing, 0)]) != set(self._kinds):
+            raise JaxoffError("The model's config has a num_kv_shared_layers that leaves a kind of layer no keys.")
+        super()._describe()
+        self.logit_cap = float(self.config.get("final_logit_softcapping") or 0) or None
+        shared = 4 * self.kv_width * (self._first_reusing < depth)
+        self.carried_width = 2 * self.carried_width + depth * (self.config["hidden_size_per_layer_input"] or 0) + shared
+        # Checkpoints may keep the layers that a block which reuses keys never runs.
+        blocks = "|".join(map(str, range(self._first_reusing, depth)))
+        self.unused_tensors += rf"|.*\blayers\.({blocks})\.self_attn\.[kv]_(proj|norm)\..*"
+
+    def _options(self) -> dict[str, Any]:
+        per_layer = self.config["hidden_size_per_layer_input"] and self.size("hidden_size_per_layer_input")
+        options = self._attention_biases() | {
+            "activation": self.config["hidden_activation"],
+            "score_scale": 1,
+            "embedding_scale": self.width**0.5,
+            "depth": len(self._kinds),
+            "per_layer_width": per_layer or 0,
+            "per_layer_vocab_size": self.size("vocab_size_per_layer_input"),
+        }
+        if not self.config.get("enable_moe_block"):
+            return options
+        routing, mix = (
+            Routing(self.size("num_experts"), self.size("top_k_experts")),
+            Gating(self.config["hidden_activation"]),
+        )
+        width = self.size("moe_intermediate_size")
+        experts = ExpertsSpec(routing, width, mix, "experts", "router", stream="stream", loads_apart=False)
+        return options | {"experts": experts}
+
+    def _block_options(self, block: int) -> dict[str, Any]:
+        kind, later, reuses = self._kinds[block], self._kinds[block + 1 :], block >= self._first_reusing
+        is_last_own = not reuses and kind not in self._kinds[block + 1 : self._first_reusing]
+        sizes = self._head_sizes(block)
+        return sizes | {
+            "rope": self._rope(sizes.get("head_dim", self.size("head_dim")), kind),
+            "keys_are_values": bool(self.config.get("attention_k_eq_v")) and kind == "full_attention",
+            "shares_as": kind if is_last_own and kind in later else None,
+            "reuses": kind if reuses else None,
+            "mlp_width": self.size("intermediate_size")
+            * (2 if reuses and self.config.get("use_double_wide_mlp") else 1),
+        }
+
+    def _head_sizes(self, block: int) -> dict[str, Any]:
+        config, fields = self.config, {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
+        if "per_layer_config" in config:
+            own = {int(at): each for at, each in (config["per_layer_config"] or {}).items()}.get(block, {})
+        elif self._kinds[block] == "full_attention":
+            kv_heads = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+            own = {"head_dim": self.size("global_head_dim", 512)} | (
+                {"num_key_value_heads": kv_heads} if kv_heads else {}
+            )
+        else:
+            own = {}
+        if others := own.keys() - fields.keys():
+            raise JaxoffError(f"The model's config sets {min(others)} in per_layer_config, which is not supported.")
+        return {fields[key]: int(value) for key, value in own.items()}
+
+    def _rope(self, head_dim: int, kind: str | None = None) -> Rope:
+        kind, given = kind or self._kinds[0], {"rope_parameters": self.config.get("rope_parameters") or _ROPES}
+        return rope_from_config(config_by_layer_type(given, kind, 1e4), head_dim, self.max_positions)
+
+    def _window(self, block: int) -> int | None:
+        return self._window_if(self._kinds[block] == "sliding_attention")
+
+    def _stages(self, spec: Any, block_specs: list[Any]) -> tuple[Stage, ...]:
+        first, *blocks, last = super()._stages(spec, block_specs)
+        if not spec.per_layer_width:
+            return first, *blocks, last
+        return (
+            replace(first, blueprint=Blueprint(EmbeddingKeepingTokens, spec)),
+            Stage("model.embed_tokens_per_layer", Blueprint(PerLayerEmbedding, spec), "model"),
+            *(replace(stage, constants={"index": np.array(at, np.int32)}) for at, stage in enumerate(blocks)),
+            last,
+        )
+
+
+class Gemma4(Multimodal):
+    model_type, text_type = "gemma4", "gemma4_text"
+    torch_class = "Gemma4ForConditionalGeneration"

@@ -1,0 +1,115 @@
+"""GPT-NeoX and Pythia: layer norms, RoPE on a part of each head, and an MLP that runs beside the attention."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.model_classes import TOKEN_CLASSIFIER
+from jaxoff.models.families.llama import Llama
+from jaxoff.models.parts.attention import split_heads
+from jaxoff.models.parts.decoder import DecoderSpec
+from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, activation, layer_norm, replace_tokens
+from jaxoff.models.parts.residual import Residual
+from jaxoff.models.parts.rope import Rope, rope_from_config
+from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
+from jaxoff.models.stage import Blueprint, Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeoXSpec(DecoderSpec):
+    parallel: bool
+
+
+class NeoXEmbedding(nnx.Module):
+    token_table = "embed_in.embedding"
+
+    def __init__(self, spec: NeoXSpec, rngs: nnx.Rngs) -> None:
+        self.embed_in = Embed(spec.vocab_size, spec.width, rngs=rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return replace_tokens(flow, self.embed_in(flow["tokens"]))
+
+
+class NeoXFinalNorm(nnx.Module):
+    def __init__(self, spec: NeoXSpec, rngs: nnx.Rngs) -> None:
+        self.final_layer_norm = layer_norm(spec.width, spec.epsilon, rngs)
+
+    def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
+        return flow | {"hidden": self.final_layer_norm(flow["hidden"])}
+
+
+class _KeepingInput(Residual):
+    def finish(self, flow: Flow, inner: jax.Array) -> Flow:
+        return super().finish(flow, inner) | {"block_input": flow["hidden"]}
+
+
+class GPTNeoXLayer(Block):
+    def __init__(self, spec: NeoXSpec, rngs: nnx.Rngs) -> None:
+        self.spec, self.act, width = spec, activation(spec.activation), spec.width
+        linear, in_attention = partial(Linear, rngs=rngs), partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
+        self.input_layernorm, self.post_attention_layernorm = (layer_norm(width, spec.epsilon, rngs) for _ in range(2))
+        self.attention = Group(query_key_value=in_attention(width, 3 * width), dense=in_attention(width, width))
+        self.mlp = Group(dense_h_to_4h=linear(width, spec.mlp_width), dense_4h_to_h=linear(spec.mlp_width, width))
+
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        heads, axis = Axis("heads", self.spec.heads), Axis("mlp", self.spec.mlp_width)
+        kind = _KeepingInput if self.spec.parallel else Residual
+        attention = kind(
+            self, "input_layernorm", {"attention.query_key_value": heads}, self._attend, "attention.dense", heads
+        )
+        mlp = Residual(
+            self, "post_attention_layernorm", {"mlp.dense_h_to_4h": axis}, self._activate, "mlp.dense_4h_to_h", axis
+        )
+        return attention, replace(mlp, reads="block_input", drops=("block_input",)) if self.spec.parallel else mlp
+
+    def _attend(self, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
+        spec, (q, k, v) = self.spec, jnp.split(split_heads(qkv, 3 * self.spec.head_dim), 3, axis=-1)
+        return spec.attention(self.compute)(flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v)
+
+    def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
+        return self.act(x)
+
+
+class GPTNeoX(Llama):
+    model_type = family = "gpt_neox"
+    torch_class = "GPTNeoXForCausalLM"
+    embedding = "gpt_neox.embed_in.embedding"
+    base_prefix = "gpt_neox."
+    unused_tensors = r".*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"
+    read_names, written_names = ((r"^embed_out\.", "lm_head."),), ((r"^lm_head\.", "embed_out."),)
+    spec_class = NeoXSpec
+    defaults: ClassVar = {"hidden_act": "gelu", "attention_bias": True, "use_parallel_residual": True}
+
+    def _options(self) -> dict[str, Any]:
+        if self.width % self.heads:
+            raise JaxoffError(
+                f"The model's config has hidden_size={self.width}, no multiple of its {self.heads} heads."
+            )
+        return self._attention_biases() | {
+            "head_dim": self.width // self.heads,
+            "kv_heads": self.heads,
+            "epsilon": float(self.config.get("layer_norm_eps", 1e-5)),
+            "parallel": bool(self.config["use_parallel_residual"]),
+        }
+
+    def _rope(self, head_dim: int) -> Rope:
+        own_names = {"rope_theta": ("rotary_emb_base", 1e4), "partial_rotary_factor": ("rotary_pct", 0.25)}
+        config = self.config | {key: self.config.get(*own) for key, own in own_names.items()}
+        return rope_from_config(config, head_dim, self.max_positions, partial=True)
+
+    def _stages(self, spec: Any, block_specs: list[Any]) -> tuple[Stage, ...]:
+        self.carried_width = self.width * spec.parallel
+        names = (f"gpt_neox.layers.{index}" for index in range(len(block_specs)))
+        return (
+            Stage("gpt_neox.embed_in", Blueprint(NeoXEmbedding, spec), "gpt_neox"),
+            *(Stage(name, Blueprint(GPTNeoXLayer, spec), name) for name in names),
+            Stage("gpt_neox.final_layer_norm", Blueprint(NeoXFinalNorm, spec), "gpt_neox"),
+        )
+
+    def _classifier_layer(self) -> tuple[str, bool]:
+        return ("classifier", True) if self.model_class is TOKEN_CLASSIFIER else ("score", False)

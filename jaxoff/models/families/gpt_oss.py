@@ -1,0 +1,79 @@
+"""gpt-oss: attention with sinks and a window in every other block, and experts with biases and a clamped gate."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxoff.core.compute import Compute
+from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
+from jaxoff.models.parts.attention import Attention
+from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
+from jaxoff.models.parts.experts import ExpertsSpec
+from jaxoff.models.parts.rope import Rope, rope_from_config
+from jaxoff.models.parts.routing import Routing
+
+_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+@dataclass(frozen=True)
+class ClampedGating:
+    """The gate's and the up projection's channels take turns."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, both: jax.Array) -> jax.Array:
+        gate, up = jnp.minimum(both[..., ::2], self.limit), jnp.clip(both[..., 1::2], -self.limit, self.limit)
+        return (up + 1) * gate * jax.nn.sigmoid(self.alpha * gate)
+
+
+class AttentionWithSinks(RotaryAttention):
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, rngs)
+        self.sinks = nnx.Param(jnp.zeros(spec.heads))
+
+    def _attention(self, compute: Compute) -> Attention:
+        return replace(super()._attention(compute), sinks=jnp.float32(self.sinks[...]))
+
+
+class GptOssDecoderLayer(LlamaDecoderLayer):
+    attention_class = AttentionWithSinks
+
+
+class GptOss(Llama):
+    model_type = family = "gpt_oss"
+    torch_class = "GptOssForCausalLM"
+    block_class = GptOssDecoderLayer
+    aliases: ClassVar = {"num_experts": "num_local_experts"}
+    defaults: ClassVar = {
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "sliding_window": 128,
+        "attention_bias": True,
+    }
+
+    def _options(self) -> dict[str, Any]:
+        experts = ExpertsSpec(
+            Routing(self.size("num_local_experts", 128), self.size("num_experts_per_tok", 4), bias=True),
+            self.size("intermediate_size"),
+            ClampedGating(self.number("swiglu_alpha", 1.702), self.number("swiglu_limit", 7)),
+            router="mlp.router",
+            readers=("gate_up_proj",),
+            bias=True,
+            loads_apart=False,
+            stacks_kernels=True,
+        )
+        return self._attention_biases() | {"experts": experts}
+
+    def _rope(self, head_dim: int) -> Rope:
+        config = self.config | {"rope_parameters": self.config.get("rope_parameters") or _ROPE}
+        return rope_from_config(config, head_dim, self.max_positions)
+
+    def _window(self, block: int) -> int | None:
+        return self._window_if(not self._is_full_attention(block, block % 2 == 1))

@@ -1,0 +1,74 @@
+"""Phi-3 and Phi-4: Llama with one layer for q, k and v, and one for gate and up."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxoff.core.compute import Compute
+from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
+from jaxoff.models.parts.attention import split_heads
+from jaxoff.models.parts.decoder import DecoderSpec
+from jaxoff.models.parts.layers import Cache, Flow, Linear, activation
+from jaxoff.models.parts.residual import Residual
+from jaxoff.models.parts.rope import Rope, rope_from_config, rope_settings
+from jaxoff.models.parts.sublayer import Axis, Block
+
+
+class FusedAttention(nnx.Module):
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.spec, linear = spec, partial(Linear, use_bias=False, rngs=rngs)
+        self.qkv_proj = linear(spec.width, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+        self.o_proj = linear(spec.heads * spec.head_dim, spec.width)
+
+    def sublayer(self, block: Block, norm: str) -> Residual:
+        inputs, mix = {"self_attn.qkv_proj": Axis("kv_heads", self.spec.kv_heads)}, partial(self._mix, block.compute)
+        return Residual(block, norm, inputs, mix, "self_attn.o_proj", Axis("heads", self.spec.heads))
+
+    def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
+        spec = self.spec
+        q, k, v = jnp.split(split_heads(qkv, spec.head_dim), [spec.heads, spec.heads + spec.kv_heads], axis=2)
+        return spec.attention(compute)(flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v)
+
+
+class FusedMLP(nnx.Module):
+    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
+        self.spec, self.act_fn, linear = spec, activation(spec.activation), partial(Linear, use_bias=False, rngs=rngs)
+        self.gate_up_proj, self.down_proj = linear(spec.width, 2 * spec.mlp_width), linear(spec.mlp_width, spec.width)
+
+    def sublayer(self, block: Block, norm: str) -> Residual:
+        axis = Axis("mlp", self.spec.mlp_width)
+        return Residual(block, norm, {"mlp.gate_up_proj": axis._replace(fused=2)}, self._mix, "mlp.down_proj", axis)
+
+    def _mix(self, flow: Flow, cache: Cache | None, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return self.act_fn(gate) * up
+
+
+class Phi3DecoderLayer(LlamaDecoderLayer):
+    attention_class, mlp_class = FusedAttention, FusedMLP
+
+
+class Phi3(Llama):
+    model_type = family = "phi3"
+    torch_class = "Phi3ForCausalLM"
+    block_class = Phi3DecoderLayer
+    defaults: ClassVar = {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    }
+
+    def _options(self) -> dict[str, Any]:
+        return {}
+
+    def _rope(self, head_dim: int) -> Rope:
+        config: Mapping[str, Any] = self.config
+        if (settings := rope_settings(config, self.max_positions))["kind"] in ("su", "yarn"):  # its earlier names
+            config = self.config | {"rope_scaling": settings | {"rope_type": "longrope"}}
+        return rope_from_config(config, head_dim, self.max_positions, partial=True)
+
+    def _window(self, block: int) -> int | None:
+        return self._window_if(True)

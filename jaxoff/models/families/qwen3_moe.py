@@ -1,0 +1,34 @@
+"""Qwen3-MoE: Qwen3 with routed experts in some of its blocks, or in all."""
+
+from typing import Any, ClassVar
+
+from jaxoff.models.families.llama import Llama
+from jaxoff.models.parts.experts import ExpertsSpec, Gating
+from jaxoff.models.parts.routing import Routing
+
+
+class Qwen3Moe(Llama):
+    model_type = family = "qwen3_moe"
+    torch_class = "Qwen3MoeForCausalLM"
+    aliases: ClassVar = {"num_local_experts": "num_experts"}
+    defaults: ClassVar = {
+        "intermediate_size": 6144,
+        "num_key_value_heads": 4,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+    }
+
+    def _options(self) -> dict[str, Any]:
+        return self._attention_biases() | {"qk_norm": True}
+
+    def _block_options(self, block: int) -> dict[str, Any]:
+        is_dense = block in (self.config.get("mlp_only_layers") or ()) or self.config.get("num_experts") == 0
+        if is_dense or (block + 1) % self.size("decoder_sparse_step", 1):
+            return {}
+        counts = self.size("num_experts", 128), self.size("num_experts_per_tok", 8)
+        routing, mix = Routing(*counts, bool(self.config.get("norm_topk_prob"))), Gating(self.config["hidden_act"])
+        return {"experts": ExpertsSpec(routing, self.size("moe_intermediate_size", 768), mix)}
+
+    def _window(self, block: int) -> int | None:
+        return self._window_if(self.config.get("use_sliding_window"))

@@ -1,0 +1,24 @@
+"""SmolLM3: Llama without RoPE in every fourth block."""
+
+from typing import Any, ClassVar
+
+from jaxoff.models.families.llama import Llama
+from jaxoff.models.parts.rope import Rope
+
+
+class SmolLM3(Llama):
+    model_type = family = "smollm3"
+    torch_class = "SmolLM3ForCausalLM"
+    tied_by_default = True
+    defaults: ClassVar = {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6}
+
+    def _block_options(self, block: int) -> dict[str, Any]:
+        return {} if self._has_rope(block) else {"rope": Rope(frequencies=())}
+
+    def _window(self, block: int) -> int | None:
+        by_default = self._has_rope(block) or not self.config.get("use_sliding_window")
+        return self._window_if(not self._is_full_attention(block, by_default))
+
+    def _has_rope(self, block: int) -> bool:
+        flags = self.config.get("no_rope_layers")  # despite its name, 1 is for a block that has it
+        return bool(flags[block] if flags else (block + 1) % self.size("no_rope_layer_interval", 4))

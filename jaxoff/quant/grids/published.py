@@ -1,0 +1,55 @@
+"""Encodings in which models are published. jaxoff reads them, as the full precision of a model, and fits none."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoff.quant.grids.base import Encoding, Parts
+from jaxoff.quant.packing import packed_rows, unpack
+
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+
+
+class PublishedEncoding(Encoding):
+    """Small floats under scales. The last group of rows may be short."""
+
+    @property
+    def columns_per_scale(self) -> int:
+        return 1
+
+    def values(self, codes: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+
+    def part_shapes(self, rows: int, columns: int) -> Parts:
+        scales = -(-rows // (self.group_size or rows)), -(-columns // self.columns_per_scale)
+        codes = jax.ShapeDtypeStruct((packed_rows(rows, self.bits), columns), jnp.uint32)
+        return {"codes": codes, "scales": jax.ShapeDtypeStruct(scales, jnp.dtype(self.scale_dtype))}
+
+    def decode(self, parts: Parts, rows: int) -> jax.Array:
+        values = self.values(unpack(parts["codes"], self.bits, rows))
+        scales = parts["scales"].astype(jnp.float32).repeat(self.columns_per_scale, 1)[:, : values.shape[1]]
+        return values * scales.repeat(self.group_size or rows, 0)[:rows]
+
+    def __str__(self) -> str:
+        return f"{self.kind.removeprefix('published_')}, as published"
+
+
+class FP8(PublishedEncoding):
+    kind = "published_fp8"
+
+
+class BlockFP8(PublishedEncoding):
+    """A scale for each square block."""
+
+    kind = "published_block_fp8"
+
+    @property
+    def columns_per_scale(self) -> int:
+        return self.group_size or 1
+
+
+class MXFP4(PublishedEncoding):
+    kind = "published_mxfp4"
+
+    def values(self, codes: jax.Array) -> jax.Array:
+        return jnp.asarray(np.concatenate([_E2M1, -_E2M1]))[codes]

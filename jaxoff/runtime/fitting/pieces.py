@@ -1,0 +1,115 @@
+"""Fitting a block from its visits: one, or if it has routed experts, one for each sublayer and each bank of them."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxoff.algorithms.method import Method
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import BlockFitted
+from jaxoff.models.names import Leaves
+from jaxoff.parallel.moves import fetch_whole, to_numpy
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.qarray import round_to_nearest
+from jaxoff.runtime.fitting.block import BlockFit, Streams, advance, held_out_loss
+from jaxoff.runtime.fitting.experts import ExpertsFit, relative_distances, round_bank
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.walk import Visit
+
+
+@dataclass
+class PiecewiseFit:
+    """The streams advance past the block."""
+
+    grids: Mapping[str, Grid]  # by layer
+    method: Method
+    scarcity: jax.Array
+    sensitivity: jax.Array | None
+    train: Streams
+    held_out: Streams
+    _finished: Leaves = field(default_factory=dict)  # on the host
+    _errors: dict[str, float] = field(default_factory=dict)  # by kernel
+
+    def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
+        started, plain, experts, routing = time.perf_counter(), self.held_out.quantized, None, None
+        losses: list[float | None] = [None, None]  # after plain rounding, and as it is kept
+        for visit in visits:
+            blueprint, grids = visit.blueprint, self._grids_of(visit)
+            if blueprint.part is None:
+                losses = self._fit_layers(visit, grids)
+            elif blueprint.bank:
+                experts = experts or ExpertsFit(blueprint, self.method, self.sensitivity, self.train, self.held_out)
+                plain, routing = self._fit_bank(visit, grids, experts, plain), routing or experts.routing()
+            else:
+                experts = None  # it holds the streams of before
+                plain = self._fit_sublayer(visit, grids, plain)
+        if blueprint.part is not None and len(plain):
+            kind, outputs = self.method.training.loss, (plain, self.held_out.quantized)
+            losses = [
+                held_out_loss(kind, blueprint.compute, self.sensitivity, each, self.held_out.reference)
+                for each in outputs
+            ]
+        if losses[1] is not None and not math.isfinite(losses[1]):
+            raise JaxoffError(f"The activations of {visit.stage.name} are not finite, so the model itself is broken.")
+        layers = ((_layer_of(name), error) for name, error in self._errors.items())
+        figures = {layer: {"bits": self.grids[layer].bits, "error": error} for layer, error in layers}
+        return self._finished, BlockFitted(
+            visit.stage.name, losses[0], losses[1], time.perf_counter() - started, figures, routing
+        )
+
+    def _grids_of(self, visit: Visit) -> dict[str, Grid]:
+        """By kernel. All the experts of a stack have one."""
+        names = visit.stage.own | {name: each[0] for name, each in visit.stage.stacks.items()}
+        return {name: self.grids[layer] for name, full in names.items() if (layer := _layer_of(full)) in self.grids}
+
+    def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> list[float | None]:
+        best, plain_loss = BlockFit(visit, grids, self.method, self.scarcity, self.sensitivity).fit(
+            self.train, self.held_out
+        )
+        self._keep(visit, best.weights)
+        self._errors |= {visit.stage.own[name]: best.errors[name] for name in visit.blueprint.kernels if name in grids}
+        return [plain_loss, best.loss]
+
+    def _fit_sublayer(self, visit: Visit, grids: Mapping[str, Grid], plain: Store) -> Store:
+        """Returns `plain`, the held-out stream through the plainly rounded block, one step on."""
+        rounded = visit.weights | {name: round_to_nearest(visit.weights[name], grid) for name, grid in grids.items()}
+        plain = advance(visit.blueprint, rounded, plain)
+        del rounded
+        if grids:
+            self._fit_layers(visit, grids)
+        else:
+            self._keep(visit, visit.weights)
+            advance_streams(visit, visit.weights, self.train, self.held_out)
+        return plain
+
+    def _fit_bank(self, visit: Visit, grids: Mapping[str, Grid], experts: ExpertsFit, plain: Store) -> Store:
+        weights, rounded = visit.weights, round_bank(grids, visit.weights)
+        plain, packed = advance(visit.blueprint, weights | rounded, plain), experts.fit(weights, grids, rounded)
+        del rounded
+        self._keep(visit, weights | packed)
+        for name in grids:
+            distances = fetch_whole(relative_distances(packed[name], weights[name])).tolist()
+            self._errors |= zip(visit.stage.stacks[name], distances, strict=True)
+        advance_streams(visit, weights | packed, self.train, self.held_out)
+        return plain
+
+    def _keep(self, visit: Visit, weights: Mapping[str, Any]) -> None:
+        stage = visit.stage
+        for name, full in stage.own.items():
+            self._finished[full] = visit.submesh.in_model_order(stage.blueprint, name, to_numpy(weights[name]))
+        for name in stage.stacks:
+            self._finished |= stage.unstack(name, to_numpy(weights[name]))
+
+
+def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None:
+    for streams in all_streams:
+        streams.reference = advance(visit.blueprint, visit.weights, streams.reference)
+        streams.quantized = advance(visit.blueprint, packed, streams.quantized)
+
+
+def _layer_of(leaf: str) -> str:
+    return leaf.removesuffix(".kernel")

@@ -1,0 +1,194 @@
+"""Each family beside transformers, on a tiny model with unusual options. No code outside `models/` knows their formulas."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import jaxoff
+import jaxoff_torch
+from jaxoff import JaxoffError
+from jaxoff.models.families import FAMILIES, architecture_for
+from jaxoff.models.names import flatten
+from tests.tiny import (
+    TOKENS,
+    WITH_EXPERTS,
+    WITHOUT_EXPERTS,
+    assert_same_leaves,
+    assert_same_logits,
+    batch_for,
+    rounded,
+    save_tiny,
+    stock,
+    tiny_config,
+)
+
+every_family = pytest.mark.parametrize("family", [*WITHOUT_EXPERTS, *WITH_EXPERTS])
+UNPACKED_IN_TRANSFORMERS = ("granitemoe", "gemma4_text:experts", "gpt_oss")
+
+
+@every_family
+def test_logits_gradients_and_greedy_continuation_are_pytorchs(folder_of, family):
+    params, model, batch = jaxoff.load(folder_of(family)), stock(folder_of(family)), batch_for(family)
+    assert_same_logits(params, model)
+
+    prompts, mask = TOKENS[:2, :6], np.array([[1] * 6, [0, 0, 1, 1, 1, 1]])
+    options = {"attention_mask": torch.tensor(mask), "max_new_tokens": 6, "eos_token_id": None}
+    expected = model.generate(torch.tensor(prompts), **options)[:, 6:].tolist()
+    written = jaxoff.generate(params, [prompts[0], prompts[1, 2:]], max_new_tokens=6)
+    assert all(len(own) and list(own) == row[: len(own)] for own, row in zip(written, expected, strict=True))
+
+    model(**{name: torch.tensor(value) for name, value in batch.items()}).loss.backward()
+    for weight in model.parameters():
+        weight.data = weight.grad
+    gradients = flatten(jaxoff.loss_and_grads(params, batch)[1])
+    for name, gradient in flatten(jaxoff_torch.from_torch(model)).items():
+        if name.endswith(("correction_bias", "layer_scalar")):  # buffers, in PyTorch
+            continue
+        # Some are 0 but for rounding, such as that of a key's bias where no RoPE turns it.
+        assert np.abs(gradients[name] - gradient).max() < 1e-4 * np.abs(gradient).max() + 1e-7, name
+
+
+@every_family
+def test_the_export_gives_the_quantized_logits(tmp_path, folder_of, family):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", jaxoff.JaxoffWarning)
+        result = rounded(jaxoff.load(folder_of(family)), bits=4, group_size=32)
+        folder = jaxoff.export(result, tmp_path)
+    is_packed = "quantization_config" in json.loads((folder / "config.json").read_text())
+    is_said = any("The export is dense" in str(each.message) for each in caught)
+    assert is_packed != is_said == (family in UNPACKED_IN_TRANSFORMERS)
+    for model in (stock(folder), jaxoff_torch.load(folder), jaxoff_torch.to_torch(result)):
+        model.set_attn_implementation("eager")
+        assert_same_logits(result, model)
+    if is_packed:
+        assert_same_leaves(jaxoff.load(folder), result)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": False}),
+        ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 1, "sliding_window": 5}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
+        (
+            "qwen3_moe",
+            {
+                "norm_topk_prob": True,
+                "mlp_only_layers": [],
+                "decoder_sparse_step": 2,
+                "use_sliding_window": True,
+                "sliding_window": 5,
+            },
+        ),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}),
+    ],
+)
+def test_other_options(tmp_path, family, overrides):
+    assert_same_logits(jaxoff.load(save_tiny(tmp_path, family, **overrides)), stock(tmp_path))
+
+
+_OLDER_ROPE = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 300.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        *((family, {}) for family in (*WITHOUT_EXPERTS, *WITH_EXPERTS)),
+        ("gemma3_text", _OLDER_ROPE | {"rope_local_base_freq": 70.0, "sliding_window_pattern": 2}),
+        ("olmo3", _OLDER_ROPE),
+        ("gpt_oss", _OLDER_ROPE),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 70}),
+        (
+            "phi3",
+            {
+                "rope_scaling": {"type": "su", "short_factor": [2.0] * 48, "long_factor": [3.0] * 48},
+                "original_max_position_embeddings": 2048,
+            },
+        ),
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64}),
+        ("qwen3_5_text", {"full_attention_interval": 3}),
+    ],
+)
+def test_a_config_means_what_transformers_makes_of_it(family, older):
+    """With only the sizes that have no default here, and with the keys that published models have."""
+    import transformers
+
+    model_type = family.partition(":")[0]
+    full = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(older))).to_json_string(use_diff=False)
+    full, sizes = (
+        json.loads(full),
+        ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"),
+    )
+    given = {key: full[key] for key in ("model_type", *sizes) if key in full} | older
+    if family == "ministral3":
+        given["rope_parameters"] = full["rope_parameters"]
+    ours, theirs = architecture_for(given), architecture_for(full)
+    assert [stage.blueprint for stage in ours.stages] == [stage.blueprint for stage in theirs.stages]
+    assert (ours.tied, ours.logit_cap, ours.max_positions) == (theirs.tied, theirs.logit_cap, theirs.max_positions)
+
+
+def test_linear_attention_over_several_chunks(folder_of):
+    family = "qwen3_5_text"
+    ids = np.random.default_rng(2).integers(3, 128, (1, 150))
+    params, model = jaxoff.load(folder_of(family)), stock(folder_of(family))
+    assert_same_logits(jaxoff.Params(params, params.config | {"max_position_embeddings": 150}), model, input_ids=ids)
+
+
+@every_family
+def test_a_cut_block_gives_each_weight_to_one_piece(family):
+    architecture = architecture_for(tiny_config(family).to_dict())
+    for block in (block for block in architecture.blocks if block.stacks):
+        assert sorted(name for piece in block.in_banks(2) for name in piece.leaves) == sorted(block.leaves)
+    assert bool(architecture.experts) == (family in WITH_EXPERTS)
+
+
+def test_every_class_that_is_named_is_transformers():
+    import transformers
+
+    for family in FAMILIES.values():
+        names = [family.name_of(each) for each in family.other_classes] if hasattr(family, "name_of") else []
+        assert [name for name in (family.torch_class, *names) if not hasattr(transformers, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"model_type": "qwen4"}, "nearest that jaxoff knows is 'qwen3'"),
+        ("llama", {"model_type": "deepseek_v32"}, "nearest that jaxoff knows is 'deepseek_v3'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size in per_layer_config"),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("olmo3", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention' in layer_types"),
+        ("qwen3_5_text", {"is_causal": False}, "is_causal"),
+        ("deepseek_v3", {"n_group": 3}, "2 of 3 groups"),
+        ("deepseek_v3", {"num_experts_per_tok": 5}, "5 experts, of only 4"),
+        ("granite", {"attention_multiplier": 0}, "attention_multiplier=0"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(family, changes, message):
+    with pytest.raises(JaxoffError, match=message):
+        architecture_for(tiny_config(family).to_dict() | changes)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite", "smollm3", "mixtral"])
+@pytest.mark.parametrize("format", ["gptq", "gguf", "flax"])
+def test_the_formats_of_other_families_refuse_them(folder_of, family, format):
+    with pytest.raises(JaxoffError, match=f"a {family} model"):
+        rounded(jaxoff.load(folder_of(family)), format=format)
+
+
+def test_only_the_models_and_the_formats_name_a_family():
+    root = Path(jaxoff.__file__).parent
+    naming = {
+        path.relative_to(root).parts[0]
+        for path in root.rglob("*.py")
+        if re.search(r"(?i)gemma|mixtral|qwen3_|deepseek|granite|\bt5", path.read_text())
+    }
+    assert naming == {"models", "formats"}
