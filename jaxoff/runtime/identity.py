@@ -18,6 +18,7 @@ from jaxoff.models.assets import Assets
 from jaxoff.models.params import Params, assemble, checked_leaves, first_token
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
+from jaxoff.quant.qarray import is_published
 from jaxoff.runtime import folders
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
@@ -92,7 +93,7 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
             # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any mesh agrees.
             for piece in pieces(array.T if params.architecture.is_transposed(name) else array):
                 if name not in constants:
-                    _check_piece((shown_names or {}).get(name, name), piece)
+                    _check_piece((shown_names or {}).get(name, name), _as_numbers(leaf, piece))
                 digest.update(piece.view(np.uint8).data)
     return digest.hexdigest()
 
@@ -100,11 +101,22 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
 def check_finite(*models: Params | None) -> None:
     """For the jobs that need no digest."""
     for name, leaf in (item for params in models if params is not None for item in checked_leaves(params).items()):
-        for array in (each for each in jax.tree.leaves(leaf) if jnp.issubdtype(each.dtype, jnp.floating)):
+        for array in (
+            each for each in jax.tree.leaves(leaf) if jnp.issubdtype(each.dtype, jnp.floating) or _is_fp8(leaf)
+        ):
             if isinstance(array, jax.Array):
                 array = fetch_whole(_infinity_if_broken(array))
             for piece in pieces(array.T if np.isfortran(array) else array):
-                _check_piece(name, piece)
+                _check_piece(name, _as_numbers(leaf, piece))
+
+
+def _is_fp8(leaf: Any) -> bool:
+    return is_published(leaf) and leaf.bits == 8
+
+
+def _as_numbers(leaf: Any, piece: np.ndarray) -> np.ndarray:
+    """The codes of FP8 can be NaN."""
+    return piece.view(jnp.float8_e4m3fn) if _is_fp8(leaf) and piece.dtype == np.uint32 else piece
 
 
 @jax.jit
@@ -123,7 +135,7 @@ def _as_numpy(array: Any) -> np.ndarray:
 
 
 def _all_finite(values: np.ndarray) -> bool:
-    """By the exponent's bits, since NumPy's isfinite is slow on 16-bit floats."""
+    """By the exponent's bits, since NumPy's isfinite is slow on narrow floats. FP8 has NaN for infinity."""
     unsigned = f"u{values.dtype.itemsize}"
     exponent = np.array(np.inf, values.dtype).view(unsigned)
     return bool((values.view(unsigned) & exponent).max() != exponent)

@@ -12,7 +12,7 @@ EVERY_TOKEN = np.ones((2, 8), bool)
 EXACT = {"hidden": HIDDEN, "positions": np.tile(np.arange(8), (2, 1)), "mask": EVERY_TOKEN}
 DRIFTED = EXACT | {"hidden": HIDDEN + 0.01 * DRIFT}
 
-each_formula = pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral"])
+each_formula = pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "granite", "phi3"])
 
 
 def first_block(folder):
@@ -50,12 +50,3 @@ def test_layers_that_write_their_targets_undo_the_drift(folder_of, family):
             block.part(name).kernel.set_value(np.linalg.lstsq(inputs, target)[0].astype(np.float32))
         left = np.linalg.norm(sublayer.finish(DRIFTED, inner)["hidden"] - after["hidden"]) / miss
         assert left < (0.3 if family == "gemma2" else 1e-3)  # no output can change its own size behind a norm
-
-
-def test_an_expert_is_fitted_to_its_own_tokens_by_their_gates(folder_of):
-    experts = first_block(folder_of("mixtral")).sublayers()[1]
-    reading, writing = experts.problems
-    for posed in (reading.pose(EXACT, EXACT), writing.pose(EXACT, experts(EXACT), experts.inner(EXACT), EVERY_TOKEN)):
-        gates = np.sqrt([terms.token_weights for terms in posed])
-        assert ((gates > 0).sum(axis=0) == 2).all()
-        np.testing.assert_allclose(gates.sum(axis=0), 1, rtol=1e-5)

@@ -102,7 +102,9 @@ class GGUF(Format):
 
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    if architecture.family != "llama" or architecture.multimodal:
+    if architecture.multimodal:
+        return "it has other towers, which the file would lack"
+    if architecture.family != "llama":
         return f"it is for Llama and its relatives, and this is a {architecture.model_type} model"
     if architecture.classifier:
         return f"llama.cpp has no {architecture.class_name}"
