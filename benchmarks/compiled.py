@@ -4,6 +4,7 @@ It fails if a step does not compile, or passes its bound.
 """
 
 import argparse
+import math
 import os
 import re
 import sys
@@ -21,8 +22,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absent_cards import CARDS, AbsentCard
+from compiled_experts import expert_steps
 from jax import ShapeDtypeStruct as Shape
-from random_models import LLAMA_2_7B, LLAMA_2_70B
+from random_models import DEEPSEEK_V3, LLAMA_2_7B, LLAMA_2_70B, QWEN3_235B
 
 import jaxoff
 from jaxoff.algorithms import block_ap
@@ -81,6 +83,13 @@ class Block:
 
 def scratch_of(lowered: Any) -> float:
     return lowered.compile().memory_analysis().temp_size_in_bytes / MB
+
+
+def bytes_in_all(lowered: Any) -> int:
+    needs = lowered.compile().memory_analysis()
+    return (
+        needs.argument_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes + needs.temp_size_in_bytes
+    )
 
 
 def lowered_loop(card: AbsentCard, packed: Block, token: dict[str, Any], cache: Any) -> Any:
@@ -160,9 +169,21 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
         "Block-AP's step": (0, block.train_step, *training),
     }
     for label, (beside, *call) in steps.items():
-        needs = card.lower(*call).compile().memory_analysis()
-        own = needs.argument_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
-        yield Figure(f"{label}, MB", (beside + own + needs.temp_size_in_bytes) / MB, planned)
+        yield Figure(f"{label}, MB", (beside + bytes_in_all(card.lower(*call))) / MB, planned)
+
+
+def expert_figures(card: AbsentCard, config: dict[str, Any]) -> Iterator[Figure]:
+    """The same for a mixture of experts, on a card of 24 GB."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), config)
+        offload = jaxoff.Offload(device_memory="24GB", host_memory="64GB")
+        cfg = jaxoff.Config(bits=4, data=np.random.default_rng(0).integers(0, 32000, (128, 2048)), offload=offload)
+        plan = jaxoff.plan(folder, cfg, accelerator=True)
+    yield Figure("the plan, MB", plan.device_bytes / MB, 24_000)
+    yield Figure("on the host, MB", plan.host_bytes / MB, 64_000)
+    yield Figure("experts in a bank", plan.placement.experts_per_group, math.inf)
+    for label, (beside, *call) in expert_steps(card, config, plan.placement).items():
+        yield Figure(f"{label}, MB", (beside + bytes_in_all(card.lower(*call))) / MB, plan.device_bytes / MB)
 
 
 def show(title: str, columns: dict[str, list[Figure]]) -> list[str]:
@@ -183,6 +204,8 @@ def main() -> None:
     # The plan for a card that is not at hand assumes bf16.
     with_bf16 = [card for card in cards if card.compute.precision == "bfloat16"][:1]
     failures += show("Llama-2-70B, in all", {card.name: list(planned_figures(card)) for card in with_bf16})
+    for name, config in (("Qwen3-235B-A22B", QWEN3_235B), ("DeepSeek-V3", DEEPSEEK_V3)):
+        failures += show(f"{name}, in all", {card.name: list(expert_figures(card, config)) for card in with_bf16})
     sys.exit("\n".join(failures) or None)
 
 

@@ -3,6 +3,7 @@
 python benchmarks/memory.py depth      a random Llama through the command, and one ten times as deep
 python benchmarks/memory.py samples    one of its blocks, on some samples, and on ten times as many
 python benchmarks/memory.py plan       planned against measured peaks, on three shapes
+python benchmarks/memory.py banks      a block of 256 experts, under a budget that is smaller than its weights
 python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
 python benchmarks/memory.py spills     resident memory over 200 spills
 """
@@ -23,13 +24,13 @@ import ml_dtypes
 import numpy as np
 import psutil
 from costs import costs_of
-from random_models import llama_config, write_random_model
+from random_models import QWEN3_235B, llama_config, write_random_model
 
 import jaxoff
 from jaxoff.algorithms import block_ap
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
-from jaxoff.runtime.fitting import block, solve
+from jaxoff.runtime.fitting import block, experts, solve
 
 BUDGET = "1.5GB"
 
@@ -77,6 +78,8 @@ def device_peak() -> Iterator[list[int]]:
     steps = [(block, name) for name in ("train_step", "_first_state", "run_stage")]
     steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_inner", "_finish", "_accumulate")]
     steps += [(solve, "_add_probes"), (block_ap, "pack_block"), (scoring, "_summarize")]
+    steps += [(experts, name) for name in ("add_inputs", "add_outputs", "solve_bank", "train_step", "_first_state")]
+    steps += [(experts, name) for name in ("_add_losses", "_pack_trained", "_keep_better", "map_kernels")]
 
     def watched(step: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -135,6 +138,25 @@ def plan(folder: Path) -> Iterator[dict[str, Any]]:
         }
 
 
+def banks(folder: Path) -> Iterator[dict[str, Any]]:
+    """Each figure is [budget, planned, measured]."""
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1, "moe_intermediate_size": 128}
+    config = QWEN3_235B | sizes | {"vocab_size": 8000, "head_dim": 64, "num_experts": 256}
+    model, tokens = write_random_model(folder / "experts", config, ml_dtypes.bfloat16), random_tokens(folder, 16, 64)
+    offload = jaxoff.Offload(device_memory="40MB", host_memory=BUDGET, dir=folder / "work")
+    planned = jaxoff.plan(model, cfg := jaxoff.Config(bits=4, data=tokens, offload=offload))
+    params = jaxoff.load(model)
+    with device_peak() as device:
+        jaxoff.quantize(params, cfg)
+    resident = run_command(model, tokens, "--device-memory", "40MB", "--host-memory", BUDGET)["resident_mb"]
+    yield {
+        "block_mb": round(sum(leaf.nbytes for leaf in jax.tree.leaves(params["model"]["layers"])) / 1e6),
+        "placement": str(planned.placement),
+        "device_mb": [40, round(planned.device_bytes / 1e6), round(device[0] / 1e6)],
+        "resident_mb": [1500, round(planned.host_bytes / 1e6), resident],
+    }
+
+
 def tiers(folder: Path) -> Iterator[dict[str, Any]]:
     from huggingface_hub import snapshot_download
 
@@ -156,7 +178,7 @@ def spills(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (depth, samples, plan, tiers, spills)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (depth, samples, plan, banks, tiers, spills)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     with tempfile.TemporaryDirectory() as folder:

@@ -24,6 +24,30 @@ LLAMA_2_70B = _LLAMA_2 | {
     "num_key_value_heads": 8,
     "num_hidden_layers": 80,
 }
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_hidden_layers": 94,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1536,
+    "norm_topk_prob": True,
+}
+# Its experts and its attention have the defaults of its family.
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 128,
+    "num_hidden_layers": 61,
+}
 
 
 def llama_config(width: int, mlp_width: int, blocks: int) -> dict[str, Any]:
