@@ -88,7 +88,7 @@ class ExpertsFit:
     def _solve(self, original: Leaves, first: Any, grids: Grids) -> tuple[Leaves, dict[str, Latent]]:
         """The packed kernels, and their latents if training follows."""
         count, width, inner, start = bank_size(original), self._width, self._spec.mlp_width, int(fetch_whole(first))
-        scarcity = [scarcity_of(tokens * XS, width) for tokens in self._counts[start : start + count]]
+        scarcity = [scarcity_of(tokens, width) for tokens in self._counts[start : start + count]]
         zeros, packed, latents = partial(self._submesh.zeros_by_expert, count), Leaves(), dict[str, Latent]()
         stacked, writer = (original, self._submesh.whole(np.array(scarcity, np.float32))), self._blueprint.kernels[-1]
         solve = partial(solve_bank, self._problems, ANNEALING_STEPS[self._method.name], self._method.trains)
@@ -132,11 +132,6 @@ class ExpertsFit:
     def _routing(self, streams: Any) -> tuple[np.ndarray, np.ndarray]:
         start = self._submesh.whole((np.zeros(self._spec.count, np.int32), np.int32(0)))
         return fetch_whole(fold(_add_routing, start, *streams))
-
-
-import os
-
-XS = float(os.environ.get("X_S", 1))
 
 
 def remaining_share_of_experts(blueprint: Blueprint, flows: Store, scarcity: float) -> float:
