@@ -8,7 +8,6 @@ An expert may see few tokens, or none. So it also counts the whole layer's, as i
 the fewer it has, the nearer its moments are to the layer's.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -31,9 +30,7 @@ from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.solver import input_hessian, solve_layer
 
-PRIOR_TOKENS = float(
-    os.environ.get("X_PRIOR", 0.5)
-)  # the layer's tokens count as so many, for each input channel of a layer
+PRIOR_TOKENS = 0.5  # for each input channel, the whole layer's tokens count as so many of an expert's own
 LENT_TOKENS = 2  # for each inner channel, so many of the layer's tokens pass every expert
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import statistics
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,14 +63,16 @@ def _draw_losses(axes: Any, blocks: Sequence[BlockFitted]) -> None:
 
 
 def _draw_layers(axes: Any, blocks: Sequence[BlockFitted], figure: str) -> Any:
-    """A row for each kind of layer, and a column for each block."""
+    """A row for each kind of layer, and a column for each block. Experts show as their mean."""
     from matplotlib import colormaps
 
-    rows: dict[str, list[float]] = {}
+    cells: dict[str, list[list[float]]] = {}
     for index, block in enumerate(blocks):
         for layer, figures in block.layers.items():
             kind = re.sub(r"^layer\.\d+\.", "", layer.removeprefix(f"{block.name}."))
-            rows.setdefault(kind, [float("nan")] * len(blocks))[index] = figures[figure]
+            kind = re.sub(r"(?<=experts\.)\d+", "*", kind)
+            cells.setdefault(kind, [[] for _ in blocks])[index].append(figures[figure])
+    rows = {kind: [statistics.mean(cell or [float("nan")]) for cell in row] for kind, row in cells.items()}
     if rows:
         by_width = {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}
         steps = by_width if figure == "bits" else {"cmap": "Oranges"}

@@ -95,9 +95,8 @@ class CompressedTensors(Format):
         # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds no weights, and
         # some versions fail on zero points. But it then unpacks every layer by the first group's width, which
         # matters if packed.
-        first, *others = [grid for grid, are_experts in layers_by_kind if not are_experts] or [
-            next(iter(grids.values()))
-        ]
+        beside_experts = [grid for grid, are_experts in layers_by_kind if not are_experts]
+        first, *others = beside_experts or list(grids.values())[:1]
         on_loading = not self.packs(architecture) or ((for_peft or not first.symmetric) and not others)
         return config | {"dequantize": True} if on_loading else config
 
@@ -155,6 +154,7 @@ def _targets(params: Params, layers: list[str]) -> list[str]:
     blocks_by_ending: dict[str, dict[str, None]] = {}
     for layer in layers:  # one pattern for all the experts and blocks, of which there may be tens of thousands
         pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(layer.removeprefix(prefix)))
+        pattern = pattern.replace("shared_experts", "shared_expert[s]")  # or transformers takes it for routed ones
         block = re.search(r"\d+", pattern)
         blocks_by_ending.setdefault(re.sub(r"\d+", "{}", pattern, count=1), {})[block[0] if block else ""] = None
     patterns = (ending.format(f"({'|'.join(blocks)})") for ending, blocks in blocks_by_ending.items())

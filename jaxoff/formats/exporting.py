@@ -1,7 +1,6 @@
 """From `Params` to a Hugging Face folder."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxoff.core.checks import check_integer
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_unchanged, verify_contents
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.card import write_card
@@ -18,7 +17,7 @@ from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.expert_layouts import join_experts
 from jaxoff.formats.record import write_record
-from jaxoff.formats.registry import checked_format, choose_format, format_warning
+from jaxoff.formats.registry import checked_format, choose_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
@@ -61,8 +60,7 @@ def write_export(
 
     def write(fetch: Callable[[str], Any]) -> None:
         chosen = checked_export(params, folder, format, overwrite)
-        if warning := format_warning(format, architecture, grids_of(params)):
-            warnings.warn(warning, JaxoffWarning, stacklevel=1)
+        warn_of_format(format, architecture, grids_of(params))
         config = stored_config(architecture, leaves)
         if quantization := chosen.quantization_config(params, for_peft):
             config["quantization_config"] = quantization

@@ -1,7 +1,9 @@
 """The formats by name, and what "auto" means."""
 
+import warnings
+
 from jaxoff.core.checks import check_choice
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.dense import Dense
@@ -37,6 +39,11 @@ def choose_format(name: str, architecture: Architecture, grids: Grids | None = N
         return formats[name]
     packs = grids is None or (grids and not transformers_obstacle(architecture, grids))
     return COMPRESSED_TENSORS if packs and COMPRESSED_TENSORS.holds(architecture) else DENSE
+
+
+def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
+    if message := format_warning(name, architecture, grids):
+        warnings.warn(message, JaxoffWarning, stacklevel=1)  # one place, so that a job and its export warn once
 
 
 def format_warning(name: str, architecture: Architecture, grids: Grids) -> str | None:

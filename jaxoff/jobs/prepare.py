@@ -9,7 +9,7 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Note
 from jaxoff.data.samples import Workload
-from jaxoff.formats.registry import format_warning
+from jaxoff.formats.registry import warn_of_format
 from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.arguments import workload_of
 from jaxoff.jobs.layer_grids import grids_for
@@ -53,8 +53,7 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     if split := split_fusion(params.architecture, grids):
         message = f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs one."
         warnings.warn(message, JaxoffWarning, stacklevel=1)
-    if warning := format_warning(cfg.format, params.architecture, grids):
-        warnings.warn(warning, JaxoffWarning, stacklevel=1)
+    warn_of_format(cfg.format, params.architecture, grids)
     method, parallel = Method(cfg.method, cfg.training), run.parallel.without_pipeline()
     rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
     if rows % parallel.data and length % parallel.data:

@@ -68,7 +68,7 @@ class Architecture(ABC):
     heads: int
     kv_width: int  # of one token's keys
     state_size: int = 0  # of a block's recurrent state, for one sample
-    carried_width: int = 0  # the most that a token has in the flow, beside its hidden state
+    extra_flow_width: int = 0  # the most that a token has in the flow, beside its hidden state
     max_positions: int  # the longest sample that the model was made for
     position_limit: int | None = None  # beyond it the model cannot run at all
     logit_cap: float | None = None  # a soft one

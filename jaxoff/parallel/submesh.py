@@ -17,7 +17,7 @@ from jaxoff.models.stage import Blueprint, stack_experts
 from jaxoff.parallel.experts import expert_axes
 from jaxoff.parallel.moves import move_array
 from jaxoff.parallel.table import Sizes, batch_partition, shard_count, weight_partition
-from jaxoff.quant.qarray import is_quantized
+from jaxoff.quant.qarray import is_published, is_quantized
 
 DEVICE, PINNED = "device", "pinned_host"
 
@@ -106,6 +106,8 @@ class Submesh:
         axis = blueprint.axes.get(name, (None,))[-1]
         if axis is None or axis.fused == 1 or (shards := shard_count(axis, self.sizes)) == 1:
             return leaf
+        if is_published(leaf):  # its columns may share their scales
+            leaf = leaf.dequantize()
         split = (shards, axis.fused, -1) if back else (axis.fused, shards, -1)
         return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *split).swapaxes(-3, -2).reshape(x.shape), leaf)
 

@@ -264,7 +264,7 @@ class Footprint:
         """One sample between two stages. A decoder's holds the encoder's output too."""
         architecture = self.architecture
         per_token = (
-            architecture.width * (2 if architecture.prompt_stages else 1) + architecture.carried_width + 2
+            architecture.width * (2 if architecture.prompt_stages else 1) + architecture.extra_flow_width + 2
         ) * FLOAT
         return self._tokens(self.length) * per_token // self.rows
 

@@ -10,7 +10,16 @@ from safetensors.torch import load_file, save_file
 import jaxoff
 from jaxoff import JaxoffError
 from jaxoff.models.names import flatten
-from tests.tiny import assert_same_leaves, assert_same_logits, edit_json, quantized, rounded, stock
+from tests.tiny import (
+    TOKENS,
+    assert_same_leaves,
+    assert_same_logits,
+    edit_json,
+    quantized,
+    relative_error,
+    rounded,
+    stock,
+)
 
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [24, 24]}  # it divides few sizes
 _FLOAT8 = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
@@ -91,6 +100,13 @@ def test_an_fp8_source_is_quantized_as_its_values_are(tmp_path, folder_of):
 def test_the_solve_of_an_fp8_source(tmp_path, folder_of):
     results = [quantized(jaxoff.load(each), method="solve") for each in as_fp8(folder_of("llama"), tmp_path, BLOCKS)]
     assert_same_leaves(*results)
+
+
+@pytest.mark.cpu_devices
+def test_fp8_in_a_fused_layer_on_several_devices(tmp_path, folder_of):
+    fp8, dense = map(jaxoff.load, as_fp8(folder_of("phi3"), tmp_path, BLOCKS | {"weight_block_size": [50, 50]}))
+    shared = jaxoff.apply(fp8, TOKENS[:2, :12], parallel=jaxoff.Parallel(tensor=2))
+    assert relative_error(shared, jaxoff.apply(dense, TOKENS[:2, :12])) < 1e-5
 
 
 def test_mxfp4_is_read_as_transformers_reads_it(tmp_path, folder_of):

@@ -116,6 +116,7 @@ def test_the_report_has_pytorchs_counts_and_rerouting(mixtral, folder_of):
         assert (
             0 < block.routing["rerouted"] == pytest.approx((pair[1][:, :, None] != pair[0][:, None]).all(axis=2).mean())
         )
+    assert len(result.report.plot().axes[2].get_yticks()) == 7
     assert "rerouted" in repr(result.report) and "tokens an expert" in str(result.report.blocks[0])
 
 
@@ -187,6 +188,12 @@ def test_rules_for_experts(tmp_path, mixtral, rules, in_transformers):
     assert any("Do not load" in str(each.message) for each in caught) != in_transformers
 
 
+def test_a_shared_expert_is_not_taken_for_a_routed_one(tmp_path, folder_of):
+    rules = {"*.experts.*": {"bits": 3, "symmetric": True}}
+    result = rounded(jaxoff.load(folder_of("deepseek_v3")), bits=4, group_size=32, symmetric=False, rules=rules)
+    assert_same_logits(result, stock(jaxoff.export(result, tmp_path, "compressed-tensors")))
+
+
 def test_a_rule_for_one_expert_is_refused(mixtral):
     with pytest.raises(JaxoffError, match=r"experts.1.w1 otherwise than .*'\*.experts.\*'"):
         rounded(mixtral, rules={"*.experts.1.*": "skip"})
@@ -211,6 +218,38 @@ def test_both_layouts_on_disk(tmp_path, folder_of, family):
     save_file(stacked, tmp_path / "model.safetensors")
     assert stacked.keys() != load_file(folder_of(family) / "model.safetensors").keys()
     assert_same_leaves(jaxoff.load(tmp_path), jaxoff.load(folder_of(family)))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
+def test_in_bf16(folder_of, family):
+    params = jaxoff.load(folder_of(family))
+    with jax.default_matmul_precision("bfloat16"):
+        result = quantized(params, **GRID)
+        written = jaxoff.generate(result, TOKENS[0, :4], max_new_tokens=50)
+    assert kl_of(result, params) < 0.85 * kl_of(quantized(params, method="rtn", **GRID), params)
+    assert written[0] == jaxoff.apply(result, TOKENS[0, :4])[-1].argmax()
+
+
+@pytest.mark.cpu_devices
+def test_a_pipeline_of_banks(mixtral):
+    batch = batch_for("mixtral")
+    staged = flatten(jaxoff.loss_and_grads(mixtral, batch, parallel=Parallel(pipeline=2), offload=IN_BANKS)[1])
+    alone = flatten(jaxoff.loss_and_grads(mixtral, batch)[1])
+    assert max(relative_error(staged[name], alone[name]) for name in alone) < 1e-4
+
+
+def test_a_plan_cuts_a_block_that_exceeds_the_card(tmp_path):
+    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128, "num_hidden_layers": 4}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "deepseek_v3", "vocab_size": 128, "dtype": "bfloat16"} | sizes)
+    )
+    cfg = Config(bits=4, data=DATA, offload=Offload(device_memory="24GB", host_memory="64GB"))
+    plan = jaxoff.plan(tmp_path, cfg, accelerator=True)
+    assert 1 < plan.placement.experts_per_group < 256 and plan.device_bytes <= 24e9
+    with pytest.raises(JaxoffError, match="The smallest budget"):
+        jaxoff.plan(tmp_path, cfg.override(offload=Offload(device_memory="2GB")), accelerator=True)
 
 
 def test_a_whole_model_under_jit_and_grad(mixtral):

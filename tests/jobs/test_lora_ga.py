@@ -26,7 +26,7 @@ def with_peft(folder, family):
     return peft.PeftModel.from_pretrained(base, folder)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "mixtral"])
+@pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "deepseek_v3"])
 def test_peft_loads_it_and_gives_the_original_logits(tmp_path, folder_of, family):
     params = jaxoff.load(folder_of(family))
     result = jaxoff.lora_ga(params, Config(data=TOKENS), rank=4)

@@ -1,4 +1,4 @@
-"""Each family beside transformers, on a tiny model with unusual options. No code outside `models/` knows their formulas."""
+"""Each family beside transformers, on a tiny model with unusual options."""
 
 import json
 import re
@@ -75,6 +75,10 @@ def test_the_export_gives_the_quantized_logits(tmp_path, folder_of, family):
         ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
         ("gemma2", {"layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": False}),
         ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 1, "sliding_window": 5}),
+        (
+            "qwen3_5_text",
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}},
+        ),
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
         (
             "qwen3_moe",
@@ -165,6 +169,7 @@ def test_every_class_that_is_named_is_transformers():
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size in per_layer_config"),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 64}, "vocab_size_per_layer_input"),
         ("olmo3", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention' in layer_types"),
         ("qwen3_5_text", {"is_causal": False}, "is_causal"),
         ("deepseek_v3", {"n_group": 3}, "2 of 3 groups"),

@@ -57,13 +57,17 @@ class Gemma4Text(Llama):
         super()._describe()
         self.logit_cap = float(self.config.get("final_logit_softcapping") or 0) or None
         shared = 4 * self.kv_width * (self._first_reusing < depth)
-        self.carried_width = 2 * self.carried_width + depth * (self.config["hidden_size_per_layer_input"] or 0) + shared
+        self.extra_flow_width = (
+            2 * self.extra_flow_width + depth * (self.config["hidden_size_per_layer_input"] or 0) + shared
+        )
         # Checkpoints may keep the layers that a block which reuses keys never runs.
         blocks = "|".join(map(str, range(self._first_reusing, depth)))
         self.unused_tensors += rf"|.*\blayers\.({blocks})\.self_attn\.[kv]_(proj|norm)\..*"
 
     def _options(self) -> dict[str, Any]:
         per_layer = self.config["hidden_size_per_layer_input"] and self.size("hidden_size_per_layer_input")
+        if per_layer and self.size("vocab_size_per_layer_input") < self.vocab_size:
+            raise JaxoffError("The model's config has a vocab_size_per_layer_input that leaves some tokens no row.")
         options = self._attention_biases() | {
             "activation": self.config["hidden_activation"],
             "score_scale": 1,

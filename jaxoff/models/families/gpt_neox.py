@@ -103,7 +103,7 @@ class GPTNeoX(Llama):
         return rope_from_config(config, head_dim, self.max_positions, partial=True)
 
     def _stages(self, spec: Any, block_specs: list[Any]) -> tuple[Stage, ...]:
-        self.carried_width = self.width * spec.parallel
+        self.extra_flow_width = self.width * spec.parallel
         names = (f"gpt_neox.layers.{index}" for index in range(len(block_specs)))
         return (
             Stage("gpt_neox.embed_in", Blueprint(NeoXEmbedding, spec), "gpt_neox"),

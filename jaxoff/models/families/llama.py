@@ -83,7 +83,7 @@ class Llama(Architecture):
             raise JaxoffError(f"The model's config has {self.heads} heads, no multiple of its {uneven[0]} KV heads.")
         self.kv_width = max(each.kv_heads * each.head_dim for each in specs)
         routed = (self.width + 2 * each.experts.routing.per_token for each in specs if each.experts)
-        self.carried_width = max(routed, default=0)
+        self.extra_flow_width = max(routed, default=0)
         self.token_stages = self._stages(spec, specs)
 
     def _stages(self, spec: Any, block_specs: list[Any]) -> tuple[Stage, ...]:
