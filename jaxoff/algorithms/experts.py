@@ -20,6 +20,7 @@ from jaxoff.algorithms import block_ap
 from jaxoff.algorithms.loss import token_errors, token_weights
 from jaxoff.algorithms.sizes import FLOAT
 from jaxoff.algorithms.solve import Moments, add_moments, finish_moments, residual_of
+from jaxoff.algorithms.unshrinking import overlaps
 from jaxoff.core.compute import Compute
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
@@ -97,6 +98,21 @@ class ExpertProblems:
             own, gate = tile.of_tokens((rows, tile.of_expert(gates)))
             errors = self._errors(tile.of_expert(weights), own, gate, sensitivity)
             return totals.at[tile.expert].add(errors.sum())
+
+        return fold_tiles(add, totals, gates != 0, self._tile_size(flow))
+
+    def add_overlaps(self, stacked: tuple[jax.Array, Leaves, Leaves], first: Any, flow: Flow, exact: Flow) -> jax.Array:
+        """[experts, 2], for `unshrink`."""
+        (totals, *weights), rows, gates = stacked, self._rows(flow, exact), self._gates(flow, first, stacked)
+
+        def add(totals: jax.Array, tile: Tile) -> jax.Array:
+            (current, original), (own, gate) = tile.of_expert(weights), tile.of_tokens((rows, tile.of_expert(gates)))
+            bias = original.get(f"{self.spec.layers[-1]}.bias", 0)
+            wanted = self.spec.output(self.compute, original, own.exact_inputs) - bias
+            present = self.spec.output(self.compute, current, own.inputs) - bias
+            return totals.at[tile.expert].add(
+                overlaps(wanted, gate[:, None] * own.drift, present, own.weights * gate**2)
+            )
 
         return fold_tiles(add, totals, gates != 0, self._tile_size(flow))
 

@@ -121,7 +121,7 @@ class Footprint:
                 kernels=self._kernel_sizes,
                 widest=max(map(_widest_moments, self._blueprints)),
                 problems=max(len(problems.layers) for sublayer in block.sublayers for problems in sublayer.problems),
-                sublayers=2 if self.architecture.experts else len(block.sublayers),  # as many stores as two need
+                sublayers=3 if self.architecture.experts else len(block.sublayers),  # its pieces need as many stores
                 tensor_shards=self.parallel.tensor,
                 compute=self.compute,
                 packed=packed_block,

@@ -21,6 +21,10 @@ class PostNormResidual(Residual):
     def parts(self) -> tuple[str, ...]:
         return (*super().parts, self.post_norm)
 
+    @property
+    def linear_writer(self) -> None:
+        return None
+
     def output_directions(self, sensitivity: jax.Array) -> jax.Array:
         gains = self.block.part(self.post_norm).gains
         return sensitivity * gains * gains[:, None]

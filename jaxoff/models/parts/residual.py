@@ -45,6 +45,10 @@ class Residual(Sublayer):
         return without(flow, self.drops) | {"hidden": flow["hidden"] + self.multiplier * self._branch(inner)}
 
     @property
+    def linear_writer(self) -> str | None:
+        return self.output if self.block.part(self.output).bias is None else None
+
+    @property
     def probed(self) -> tuple[str, ...]:
         """An MLP's matrices would be nearly diagonal, and large."""
         return self._projected if self.attends else ()

@@ -95,6 +95,11 @@ class Sublayer(ABC):
         return (*self.others, *self.layers)
 
     @property
+    def linear_writer(self) -> str | None:
+        """The layer to whose kernel all that the sublayer adds to the stream is proportional, if there is one."""
+        return None
+
+    @property
     def attends(self) -> bool:
         return any(axis and axis.name == "heads" for pair in self.axes.values() for axis in pair)
 

@@ -14,6 +14,7 @@ from jaxoff.algorithms.experts import LENT_TOKENS, PRIOR_TOKENS, ExpertProblems,
 from jaxoff.algorithms.loss import relative_distance
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.solve import ANNEALING_STEPS, Moments
+from jaxoff.algorithms.unshrinking import unshrink
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.experts import bank_size
 from jaxoff.models.parts.layers import Flow
@@ -65,7 +66,14 @@ class ExpertsFit:
             losses = self._losses(original, candidate, first)
             # An expert without held-out tokens takes the solve's result, and stays with it.
             best, least = _keep_better(trained, (best, least), (candidate, losses))
-        return best
+        del candidate
+        if (writer := self._blueprint.kernels[-1]) not in grids:
+            return best
+        add = partial(
+            _add_overlaps, self._problems, (original | unpack_kernels(self._blueprint, best), original), first
+        )
+        overlaps = fold(add, self._submesh.zeros_by_expert(bank_size(original), 2), *self._held_out)
+        return best | {writer: unshrink(best[writer], overlaps)}
 
     def _candidates(self, original: Leaves, first: Any, grids: Grids) -> Iterator[tuple[Leaves, bool]]:
         if self._method.solves:
@@ -189,6 +197,11 @@ def add_outputs(problems: ExpertProblems, weights: Any, first: Any, totals: Mome
 @partial(jax.jit, static_argnums=0)
 def _add_losses(problems: ExpertProblems, weights: Any, first: Any, sensitivity: Any, totals: Any, *flows: Flow) -> Any:
     return across_experts(problems.add_losses, (totals, *weights), first, *flows, sensitivity)
+
+
+@partial(jax.jit, static_argnums=0)
+def _add_overlaps(problems: ExpertProblems, weights: Any, first: Any, totals: Any, *flows: Flow) -> Any:
+    return across_experts(problems.add_overlaps, (totals, *weights), first, *flows)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)

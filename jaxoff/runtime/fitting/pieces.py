@@ -3,21 +3,26 @@
 import math
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxoff.algorithms.loss import token_weights
 from jaxoff.algorithms.method import Method
+from jaxoff.algorithms.unshrinking import overlaps, unshrink
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import Leaves
+from jaxoff.models.parts.layers import Flow
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import round_to_nearest
+from jaxoff.quant.qarray import is_quantized, round_to_nearest
 from jaxoff.runtime.fitting.block import BlockFit, Streams, advance, held_out_loss
 from jaxoff.runtime.fitting.experts import ExpertsFit, relative_distances, round_bank
-from jaxoff.runtime.store import Store
+from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import Visit
 
 
@@ -40,7 +45,7 @@ class PiecewiseFit:
         for visit in visits:
             blueprint, grids = visit.blueprint, self._grids_of(visit)
             if blueprint.part is None:
-                losses = self._fit_layers(visit, grids)
+                losses = self._fit_layers(visit, grids)[1]
             elif blueprint.bank:
                 experts = experts or ExpertsFit(blueprint, self.method, self.sensitivity, self.train, self.held_out)
                 plain, routing = self._fit_bank(visit, grids, experts, plain), routing or experts.routing()
@@ -66,13 +71,13 @@ class PiecewiseFit:
         names = visit.stage.own | {name: each[0] for name, each in visit.stage.stacks.items()}
         return {name: self.grids[layer] for name, full in names.items() if (layer := _layer_of(full)) in self.grids}
 
-    def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> list[float | None]:
+    def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> tuple[Leaves, list[float | None]]:
         best, plain_loss = BlockFit(visit, grids, self.method, self.scarcity, self.sensitivity).fit(
             self.train, self.held_out
         )
         self._keep(visit, best.weights)
         self._errors |= {visit.stage.own[name]: best.errors[name] for name in visit.blueprint.kernels if name in grids}
-        return [plain_loss, best.loss]
+        return best.weights, [plain_loss, best.loss]
 
     def _fit_sublayer(self, visit: Visit, grids: Mapping[str, Grid], plain: Store) -> Store:
         """Returns `plain`, the held-out stream through the plainly rounded block, one step on."""
@@ -80,11 +85,27 @@ class PiecewiseFit:
         plain = advance(visit.blueprint, rounded, plain)
         del rounded
         if grids:
-            self._fit_layers(visit, grids)
+            before = replace(self.train), replace(self.held_out)
+            self._unshrink(visit, self._fit_layers(visit, grids)[0], *before)
         else:
             self._keep(visit, visit.weights)
             advance_streams(visit, visit.weights, self.train, self.held_out)
         return plain
+
+    def _unshrink(self, visit: Visit, packed: Leaves, train: Streams, held_out: Streams) -> None:
+        """`train` and `held_out` are the streams before the sublayer, which then pass it again."""
+        blueprint, writer = visit.blueprint, visit.blueprint.sublayers[0].linear_writer
+        if self.method.name == "rtn" or not is_quantized(packed.get(name := f"{writer}.kernel")):
+            return
+        streams = held_out.reference, self.held_out.reference, held_out.quantized, self.held_out.quantized
+        sums = fold(
+            partial(_add_overlaps, self.method.training.loss), visit.submesh.whole(np.zeros(2, np.float32)), *streams
+        )
+        packed = packed | {name: unshrink(packed[name], sums)}
+        self._keep(visit, packed)
+        for after, before in ((self.train, train), (self.held_out, held_out)):
+            after.quantized = before.quantized  # the outputs of before leave first
+            after.quantized = advance(blueprint, packed, before.quantized)
 
     def _fit_bank(self, visit: Visit, grids: Mapping[str, Grid], experts: ExpertsFit, plain: Store) -> Store:
         weights, rounded = visit.weights, round_bank(grids, visit.weights)
@@ -109,6 +130,14 @@ def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None
     for streams in all_streams:
         streams.reference = advance(visit.blueprint, visit.weights, streams.reference)
         streams.quantized = advance(visit.blueprint, packed, streams.quantized)
+
+
+@partial(jax.jit, static_argnums=0)
+def _add_overlaps(loss: str, sums: jax.Array, *flows: Flow) -> jax.Array:
+    exact_before, exact_after, before, after = (flow["hidden"] for flow in flows)
+    return sums + overlaps(
+        exact_after - exact_before, exact_before - before, after - before, token_weights(flows[1], loss)
+    )
 
 
 def _layer_of(leaf: str) -> str:
