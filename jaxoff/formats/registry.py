@@ -23,8 +23,8 @@ def checked_format(name: str, params: Params, grids: Grids) -> Format:
     if (name, chosen) == ("auto", DENSE) and any(grid.activation_bits for grid in grids.values()):
         other = ", or 'compressed-tensors' for vLLM" * COMPRESSED_TENSORS.holds(params.architecture)
         raise JaxoffError(
-            f"No format that transformers loads holds a {params.architecture.model_type} model's quantized "
-            f"activations. Leave out activation_bits, or use the format 'dense' for the weights alone{other}."
+            f"No format holds a {params.architecture.model_type} model's quantized activations for transformers. "
+            f"Leave out activation_bits, or use the format 'dense' for the weights alone{other}."
         )
     params.assets.check()
     chosen.check_model(params, grids)

@@ -18,7 +18,7 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
     ("family", "overrides", "activation_bits", "changed"),
     [
         ("gemma2", {}, 8, 7),
-        ("mixtral", {}, None, 2),
+        ("olmo3", {}, None, 4),
         ("llama", BIASED, 8, 7),
         ("llama", BIASED, None, 5),
         ("gpt2", {}, None, 1),

@@ -76,7 +76,7 @@ def test_a_git_lfs_pointer(folder):
         ({"num_hidden_layers": 1}, "unexpected model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"intermediate_size": 32}, r"has shape \(96, 64\)"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
     ],
 )
 def test_a_bad_config(folder, changes, message):
