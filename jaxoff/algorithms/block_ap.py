@@ -66,8 +66,8 @@ class Recipe:
 
 
 def anchors_of(weights: Leaves, start: Mapping[str, Latent]) -> Leaves:
-    """What stays fixed: the weights that are not quantized, and under each kernel's name its first scales."""
-    return weights | {name: latent.groups.scale for name, latent in start.items()}
+    """What stays fixed: the weights that are not quantized, and under each kernel's name its first groups."""
+    return weights | {name: latent.groups._replace(zero=None) for name, latent in start.items()}
 
 
 def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> State:
@@ -77,6 +77,7 @@ def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) ->
         kernels = {name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()}
     else:
         vectors, scales = jax.tree.map(jnp.zeros_like, (vectors, scales))
+        kernels = {name: kernels[name] / grid.spacing for name, grid in recipe.grids}
     zeros = {name: start[name].groups.zero for name in start}
     variables: Variables = {
         "weight": {"kernels": kernels, "vectors": vectors},
@@ -132,10 +133,12 @@ def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict
     latents = {}
     for name, grid in recipe.grids:
         kernel, scale, zero = weight["kernels"][name], quant["scales"][name], quant["zeros"][name]
+        first = anchors[name]
         if recipe.raw:
-            latents[name] = Latent(kernel / expand_groups(grid.storable_scale(scale), len(kernel)), Groups(scale, zero))
+            steps = kernel / expand_groups(grid.round_scale(scale, first.shared), len(kernel))
         else:
-            latents[name] = Latent(kernel, Groups(anchors[name] * jnp.exp(scale * grid.fineness), zero))
+            steps, scale = kernel * grid.spacing, first.scale * jnp.exp(scale * grid.fineness)
+        latents[name] = Latent(steps, Groups(scale, zero, first.shared))
     vectors = {}
     for name, vector in weight["vectors"].items():
         if not recipe.raw:

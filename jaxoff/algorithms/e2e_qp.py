@@ -11,7 +11,7 @@ import optax
 
 from jaxoff.algorithms.block_ap import FINAL_RATE
 from jaxoff.core.config import Tuning
-from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.base import Grid, Parts
 from jaxoff.quant.qarray import QArray
 
 
@@ -29,10 +29,10 @@ def log_scale_gradient(gradient: jax.Array, kernel: QArray) -> jax.Array:
 class Scales:
     """All the layers' scales as one vector of log-ratios to where they began, with its optimizer."""
 
-    def __init__(self, first: Mapping[str, tuple[np.ndarray, Grid]], tuning: Tuning, steps: int, device: Any) -> None:
-        """`first` has each layer's scales and grid."""
+    def __init__(self, first: Mapping[str, tuple[Parts, Grid]], tuning: Tuning, steps: int, device: Any) -> None:
+        """`first` has each layer's `proportional_parts` and grid."""
         self._first, self._device, self._settings = first, device, (tuning.lr, tuning.clip, steps)
-        self._ends = np.cumsum([scales.size for scales, _ in first.values()])
+        self._ends = np.cumsum([parts["scales"].size for parts, _ in first.values()])
         logs = jax.device_put(np.zeros(self._ends[-1], np.float32), device)
         with jax.default_device(device):
             self.state = jax.device_put((logs, _optimizer(*self._settings).init(logs)), device)
@@ -49,14 +49,18 @@ class Scales:
     def restore(self, leaves: list[np.ndarray]) -> None:
         self.state = jax.device_put(jax.tree.unflatten(jax.tree.structure(self.state), leaves), self._device)
 
-    def scales_at(self, logs: np.ndarray) -> dict[str, np.ndarray]:
+    def scales_at(self, logs: np.ndarray) -> dict[str, Parts]:
         """Each layer's scales at `logs`, in the dtype that they are stored in."""
         scales = {}
         for (name, (first, grid)), own in zip(self._first.items(), np.split(logs, self._ends[:-1]), strict=True):
-            with np.errstate(over="ignore", invalid="ignore"):  # a diverged state loses on held-out data
-                ratios = np.exp(own.reshape(first.shape) * grid.fineness)
-                scales[name] = (first.astype(np.float32) * ratios).astype(first.dtype)
+            inputs = jax.device_put((first, own.reshape(first["scales"].shape)), self._device)
+            scales[name] = jax.device_get(_scales_at(grid, *inputs))
         return scales
+
+
+@partial(jax.jit, static_argnums=0)
+def _scales_at(grid: Grid, first: Parts, logs: jax.Array) -> Parts:
+    return grid.multiply_scales(first, jnp.exp(logs * grid.fineness))
 
 
 def _optimizer(rate: float, clip: float, steps: int) -> optax.GradientTransformation:

@@ -12,6 +12,7 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Sublayer
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.rounding import round_to_dtype
 from jaxoff.quant.solver import damping
 
@@ -22,7 +23,8 @@ Sizes = list[jax.Array]  # for each folding, by channel: its peak if smoothing, 
 
 
 def smooths(grids: Mapping[str, Grid]) -> bool:
-    return any(grid.activation_bits for grid in grids.values())
+    """Only integer activations need it: floats keep their precision beside an outlier."""
+    return any(grid.activation_bits and grid.kind == IntGrid.kind for grid in grids.values())
 
 
 def add_channel_sizes(sublayers: Sequence[Sublayer], smooths: bool, so_far: Sizes | None, flow: Flow) -> Sizes:

@@ -5,8 +5,6 @@ where the rest averages out. The factor leaves an error that is uncorrelated wit
 measured on held-out tokens, since a layer shrinks less on those that it was fitted to.
 """
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 
@@ -25,5 +23,4 @@ def overlaps(exact: jax.Array, drift: jax.Array, present: jax.Array, token_weigh
 def unshrink(writer: QArray, sums: jax.Array) -> QArray:
     """`sums` are of `overlaps`, with a leading axis if `writer` is a stack. Without tokens it stays as it is."""
     gains = jnp.where(sums[..., 1] > 0, jnp.clip(sums[..., 0] / sums[..., 1], 1 / _MOST_GAIN, _MOST_GAIN), 1)
-    scales = writer.grid.storable_scale(writer.scales.astype(jnp.float32) * gains[..., None, None])
-    return replace(writer, scales=scales.astype(writer.scales.dtype))
+    return writer.with_parts(writer.grid.multiply_scales(writer.parts, gains[..., None, None]))

@@ -70,6 +70,6 @@ def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, wor
     if report is not None:
         kl = report.held_out_kl if teacher is None and figures.loss_after == figures.loss_before else kl
         report = replace(report, tuned=figures, held_out_kl=kl, seconds=report.seconds + time.perf_counter() - started)
-    tuned = params.with_leaves({name: replace(leaves[name], scales=values) for name, values in scales.items()}, report)
+    tuned = params.with_leaves({name: leaves[name].with_parts(parts) for name, parts in scales.items()}, report)
     tuned.after_export = (*params.after_export, partial(folders.remove, run.journal.folder))
     return tuned

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
+from jaxoff.quant.grids.base import INPUT_SCALE, Grid, Parts
 from jaxoff.quant.qarray import QArray
-from jaxoff.quant.rounding import round_tokens
 
 FEW_TOKENS = 2  # up to so many, a packed matrix is multiplied as it is
 
@@ -21,7 +21,8 @@ class Unpacked:
     """The dense values of a layer whose inputs are rounded: while it is trained, or unpacked for many batches."""
 
     values: jax.Array
-    activation_bits: int = field(metadata={"static": True})
+    parts: Parts  # what the rounding needs of a packed layer's
+    grid: Grid = field(metadata={"static": True})
 
 
 Weight = jax.Array | QArray | Unpacked
@@ -35,13 +36,15 @@ def values_of(weight: Weight) -> jax.Array:
 
 def with_values(like: Any, values: jax.Array) -> Weight:
     """`values` as a weight whose inputs are rounded as those of `like`, a weight or a grid."""
-    bits = getattr(like, "activation_bits", None)
-    return Unpacked(values, bits) if bits else values
+    grid, parts = (like, {}) if isinstance(like, Grid) else (getattr(like, "grid", None), getattr(like, "parts", {}))
+    if grid is None or not grid.activation_bits:
+        return values
+    return Unpacked(values, {name: part for name, part in parts.items() if name == INPUT_SCALE}, grid)
 
 
 def rounded_inputs(x: jax.Array, weight: Weight) -> jax.Array:
-    bits = getattr(weight, "activation_bits", None)
-    return round_tokens(x, bits) if bits else x
+    is_rounded = isinstance(weight, QArray | Unpacked) and weight.grid.activation_bits
+    return weight.grid.round_inputs(x, weight.parts) if is_rounded else x
 
 
 def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 WORD_BITS = 32
+_ROWS_PER_SUM = 256
 
 
 def packed_rows(rows: int, bits: int) -> int:
@@ -65,6 +66,12 @@ def codes_by_row(words: jax.Array, bits: int, rows: int) -> jax.Array:
     first, last = (words.at[bit // WORD_BITS].get(mode="promise_in_bounds") for bit in (starts, starts + bits - 1))
     shifts = starts[:, None] % WORD_BITS
     return ((first >> shifts | last << (WORD_BITS - shifts)) & (2**bits - 1)).astype(jnp.int32)
+
+
+def sum_rows(terms: jax.Array) -> jax.Array:
+    """In two steps: one sum down whole columns has too few threads for XLA to fuse `codes_by_row` into it."""
+    sums = terms.reshape(-1, math.gcd(len(terms), _ROWS_PER_SUM), terms.shape[1]).sum(axis=1)
+    return jax.lax.optimization_barrier(sums).sum(axis=0)
 
 
 def _split_runs(words: jax.Array, bits: int) -> jax.Array:

@@ -33,9 +33,9 @@ class QArray:
         scales: [groups, out], in a float dtype. They may be negative.
         zero_points: uint8 [groups, out], or None on a symmetric grid, whose zero point is 2**(bits - 1).
         group_size: rows that share a scale, or None for one scale per output channel.
-        activation_bits: 8 if the layer's inputs are quantized too, token by token.
+        activation_bits: 8 or 4 if the layer's inputs are quantized too.
         input_axes: those of `shape` that make up the matrix's rows.
-        kind, extras: the grid's name, and any further parts that it stores.
+        kind, extras: the grid's name, and any further parts that it stores. `dequantize` reads every kind.
     """
 
     codes: Any
@@ -80,6 +80,10 @@ class QArray:
         """The same codes, standing for the transpose of a matrix."""
         return replace(self, shape=self.shape[::-1], input_axes=(1 - self.input_axes[0],))
 
+    def with_parts(self, parts: Parts) -> "QArray":
+        """With these in place of some of its own."""
+        return self.from_parts(self.parts | parts, input_axes=self.input_axes, **self.layout)
+
     def columns(self, chosen: Any) -> "QArray":
         """[in, chosen], of a matrix. `chosen` is a slice or indices."""
         part = jax.tree.map(lambda array: array[:, chosen], self)
@@ -87,7 +91,7 @@ class QArray:
 
     @property
     def symmetric(self) -> bool:
-        return self.zero_points is None
+        return self.zero_points is None and "offsets" not in self.extras
 
     @property
     def grid(self) -> Grid:
@@ -106,7 +110,9 @@ class QArray:
         """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
         abstract = abstract_qarray((self.rows, self.size // self.rows), self.grid)
         actual, expected = jax.tree.leaves(self), jax.tree.leaves(abstract)
-        alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(actual, expected, strict=True))
+        alike = len(actual) == len(expected) and all(
+            (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(actual, expected, strict=True)
+        )
         return alike and jnp.issubdtype(self.scales.dtype, jnp.floating)
 
     def unpacked(self) -> jax.Array:
@@ -121,6 +127,8 @@ class QArray:
         return from_matrix(self.grid.decode(self.parts, self.rows), self.shape, self.input_axes)
 
     def __repr__(self) -> str:
+        if self.kind != _FIRST_KIND:
+            return f"QArray(shape={self.shape}, grid={str(self.grid)!r})"
         grouping = f"group_size={self.group_size}, symmetric={self.symmetric}"
         return f"QArray(shape={self.shape}, bits={self.bits}, {grouping})"
 

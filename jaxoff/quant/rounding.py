@@ -1,5 +1,7 @@
 """Rounding that gradients pass straight through."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -27,3 +29,15 @@ def round_tokens(inputs: jax.Array, bits: int) -> jax.Array:
     peak = jnp.maximum(jnp.abs(inputs).max(axis=-1, keepdims=True), 2.0**-100)
     levels = jnp.minimum(jnp.round(inputs / peak * (middle - 0.5)), middle - 1)
     return straight_through(inputs, levels * (peak / (middle - 0.5)))
+
+
+def round_in_groups(
+    inputs: jax.Array,
+    size: int | None,
+    scale_for: Callable[[jax.Array], jax.Array],
+    nearest: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """Each run of so many channels, or each token, under a scale that follows from its peak."""
+    groups = jax.lax.stop_gradient(inputs).astype(jnp.float32).reshape(*inputs.shape[:-1], -1, size or inputs.shape[-1])
+    scale = jnp.maximum(scale_for(jnp.abs(groups).max(axis=-1, keepdims=True)), 2.0**-100)
+    return straight_through(inputs, (nearest(groups / scale) * scale).reshape(inputs.shape))

@@ -24,6 +24,7 @@ from jaxoff.parallel.moves import fetch_whole, ordered_collectives
 from jaxoff.parallel.pipeline import dispatch_ahead, submeshes_by_stage
 from jaxoff.parallel.submesh import DEVICE, Submesh, submeshes_of
 from jaxoff.parallel.table import constrain_batch, constrain_weights, traced_mesh
+from jaxoff.quant.grids.base import Parts
 from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
 from jaxoff.quant.qarray import QArray, is_quantized
 from jaxoff.runtime.store import Store
@@ -127,7 +128,7 @@ class Chain:
             )
             for stage in self.stages
         }
-        self.scales: Mapping[str, np.ndarray] = {}  # by kernel: they take the place of its own, while it is tuned
+        self.scales: Mapping[str, Parts] = {}  # by kernel: they take the place of its own, while it is tuned
         weights = {stage: stage.weights(leaves) for stage in self.stages}
         self._tables = {
             stage: fetch_whole(weights[stage].pop(stage.token_table))
@@ -151,7 +152,7 @@ class Chain:
             name: tuple(map(self.scales.get, each)) for name, each in stage.stacks.items() if each[0] in self.scales
         }
         for name, scales in submesh.weights(stage.blueprint, tuned).items():
-            weights[name] = replace(weights[name], scales=scales)
+            weights[name] = weights[name].with_parts(scales)
         return Visit(stage, self._blueprints[stage], submesh, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:

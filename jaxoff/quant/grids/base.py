@@ -4,16 +4,18 @@ Weights are float32 [in, out]. A group is a run of rows in one column, which sha
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.rounding import round_to_dtype, straight_through
+from jaxoff.quant.rounding import round_to_dtype, round_tokens, straight_through
 
 # The arrays that are stored, each [any, out]: "codes", "scales", "zero_points" unless symmetric, and a grid's own.
 Parts = dict[str, Any]
+INPUT_SCALE = "input_scale"  # the part, if a grid has one, that is set from the peak of the layer's inputs
 
 
 class Groups(NamedTuple):
@@ -21,6 +23,7 @@ class Groups(NamedTuple):
 
     scale: jax.Array  # [groups, out]
     zero: jax.Array | None  # [groups, out], in units of the scale; None on a symmetric grid
+    shared: Any = None  # the upper level, if there are two: arrays [any, out], which training leaves as they are
 
 
 class Latent(NamedTuple):
@@ -53,6 +56,10 @@ class Encoding(ABC):
     @abstractmethod
     def decode(self, parts: Parts, rows: int) -> jax.Array: ...
 
+    def round_inputs(self, x: jax.Array, parts: Parts) -> jax.Array:
+        """To `activation_bits`, as its runtimes do. `parts` has INPUT_SCALE, once that is known."""
+        return round_tokens(x, self.activation_bits or 8)
+
     def multiplies_packed(self, rows: int) -> bool:
         """Whether `multiply` spares the dense matrix."""
         return False
@@ -64,6 +71,8 @@ class Encoding(ABC):
 
 class Grid(Encoding):
     """And to fit them."""
+
+    spacing: ClassVar[float] = 1  # of its points, about, over the scale
 
     @abstractmethod
     def cover(self, weight: jax.Array) -> Groups:
@@ -89,9 +98,35 @@ class Grid(Encoding):
     def encode(self, latent: Latent) -> Parts: ...
 
     def log_scale_gradient(self, parts: Parts, gradient: jax.Array) -> jax.Array:
-        """Of the part "scales", from that of the decoded weights, if each weight is proportional to its scale."""
+        """Of the ratios of `multiply_scales`, from that of the decoded weights."""
         products = gradient * self.decode(parts, len(gradient))
         return products.reshape(len(parts["scales"]), -1, gradient.shape[1]).sum(axis=1)
+
+    @property
+    def proportional_parts(self) -> tuple[str, ...]:
+        """Multiplying these, which have one shape, multiplies the weights."""
+        return ("scales",)
+
+    def multiply_scales(self, parts: Parts, ratios: jax.Array) -> Parts:
+        """Those parts times `ratios`, as nearly as can be stored."""
+        products = {name: parts[name].astype(jnp.float32) * ratios for name in self.proportional_parts}
+        # A checkpoint of another tool may have scales of 0.
+        stored = {name: jnp.where(each == 0, 0, self.storable_scale(each)) for name, each in products.items()}
+        return {name: each.astype(parts[name].dtype) for name, each in stored.items()}
+
+    def fuse(self, layers: Sequence[Parts]) -> list[Parts]:
+        """The NumPy parts of layers that runtimes join into one, with whatever they must then have in common."""
+        return list(layers)
+
+    def covering(self, scale: jax.Array) -> jax.Array:
+        """Subnormal scales are far apart. Rounding one down would clip the group, so it is nudged to round up."""
+        limits = jnp.finfo(self.scale_dtype)
+        nudge = jnp.where(scale < 0, -0.5, 0.5) * float(limits.smallest_subnormal)
+        return jnp.where(jnp.abs(scale) < float(limits.tiny), scale + nudge, scale)
+
+    def round_scale(self, scale: jax.Array, shared: Any) -> jax.Array:
+        """The nearest that a group can have under `Groups.shared`, with a gradient of 1."""
+        return self.storable_scale(scale)
 
     def storable_scale(self, scale: jax.Array) -> jax.Array:
         """The nearest finite, non-zero value that can be stored, as float32, with a gradient of 1."""
@@ -105,6 +140,11 @@ class Grid(Encoding):
     def fineness(self) -> float:
         """Training shrinks relative changes by this, since on a finer grid they are worth more steps."""
         return min(1.0, 8 / 2**self.bits)
+
+    @property
+    def block_rows(self) -> int:
+        """A layer's inputs must be a multiple of this."""
+        return self.group_size or 1
 
     def group_count(self, rows: int) -> int:
         return rows // (self.group_size or rows)

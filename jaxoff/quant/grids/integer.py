@@ -1,6 +1,5 @@
 """Evenly spaced points: `weight = (code - zero) * scale`. A level is a code less the zero point."""
 
-import math
 from functools import partial
 from itertools import product
 
@@ -8,11 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.quant.grids.base import Grid, Groups, Latent, Parts, expand_groups
-from jaxoff.quant.packing import codes_by_row, codes_by_run, pack, packed_rows, run_length, unpack
+from jaxoff.quant.packing import codes_by_row, codes_by_run, pack, packed_rows, run_length, sum_rows, unpack
 from jaxoff.quant.rounding import straight_through
 
 _CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
-_ROWS_PER_SUM = 256
 
 
 class IntGrid(Grid):
@@ -51,7 +49,7 @@ class IntGrid(Grid):
 
         def candidate(choice: jax.Array) -> tuple[jax.Array, Groups]:
             ratio, shift = choice
-            scale, zero = self._span(ratio * low, ratio * high)
+            scale, zero, _ = self._span(ratio * low, ratio * high)
             zero = None if zero is None else self._nearest_code(zero + shift)
             steps = weights / scale[:, None]
             levels = self._nearest_level(steps, zero)
@@ -76,11 +74,11 @@ class IntGrid(Grid):
 
     def fake_quant(self, latent: Latent) -> jax.Array:
         # Without the barriers, XLA would round a group's scale and zero point again for each of its weights.
-        scale, zero = map(jax.lax.optimization_barrier, self._round_groups(latent.groups))
+        scale, zero, _ = map(jax.lax.optimization_barrier, self._round_groups(latent.groups))
         return _on_grid(self.split_groups(latent.steps), scale, zero, self).reshape(latent.steps.shape)
 
     def encode(self, latent: Latent) -> Parts:
-        scale, zero = self._round_groups(latent.groups)
+        scale, zero, _ = self._round_groups(latent.groups)
         offset = self.middle_code if zero is None else expand_groups(zero, len(latent.steps))
         return {
             "codes": pack(self._nearest_code(latent.steps, offset), self.bits),
@@ -102,10 +100,7 @@ class IntGrid(Grid):
         zero = self.middle_code if self.symmetric else expand_groups(parts["zero_points"], count).astype(jnp.int32)
         scale = expand_groups(parts["scales"].astype(jnp.float32), count)
         if not on_cpu:
-            terms = x[:, None] * (codes_by_row(parts["codes"], self.bits, count) - zero) * scale
-            # In two steps: one sum down whole columns has too few threads for XLA to fuse the unpacking into it.
-            sums = terms.reshape(-1, math.gcd(count, _ROWS_PER_SUM), terms.shape[1]).sum(axis=1)
-            return jax.lax.optimization_barrier(sums).sum(axis=0)
+            return sum_rows(x[:, None] * (codes_by_row(parts["codes"], self.bits, count) - zero) * scale)
         x, codes = x.reshape(count, -1, 1), codes_by_run(parts["codes"], self.bits)
         return jnp.ones(count) @ (sum(x[:, at] * (code - zero) for at, code in enumerate(codes)) * scale)
 
@@ -113,18 +108,13 @@ class IntGrid(Grid):
         """The finest grid that covers [low, high] and holds 0. Its zero point is not yet rounded."""
         low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
         if not self.symmetric:
-            scale = self.storable_scale(self._covering_step((high - low) / self.top_code))
+            scale = self.storable_scale(self.covering((high - low) / self.top_code))
             return Groups(scale, -low / scale)
         # There is one more code below the zero point than above it. The scale's sign turns that longer
         # side towards the larger extreme, so that no code goes unused.
         larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
-        step = self._covering_step(jnp.maximum(larger / self.middle_code, smaller / (self.middle_code - 0.5)))
+        step = self.covering(jnp.maximum(larger / self.middle_code, smaller / (self.middle_code - 0.5)))
         return Groups(self.storable_scale(jnp.where(high > -low, -step, step)), None)
-
-    def _covering_step(self, step: jax.Array) -> jax.Array:
-        """Subnormal scales are far apart. Rounding one down would clip the group, so it is nudged to round up."""
-        limits = jnp.finfo(self.scale_dtype)
-        return jnp.where(step < float(limits.tiny), step + float(limits.smallest_subnormal) / 2, step)
 
     def _round_groups(self, groups: Groups) -> Groups:
         zero = None if groups.zero is None else self._nearest_code(groups.zero)
@@ -170,4 +160,4 @@ class PositiveIntGrid(IntGrid):
         if not self.symmetric:
             return super()._span(low, high)
         step = jnp.maximum(-low / self.middle_code, high / (self.middle_code - 0.5))
-        return Groups(self.storable_scale(self._covering_step(step)), None)
+        return Groups(self.storable_scale(self.covering(step)), None)

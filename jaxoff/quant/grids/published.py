@@ -2,12 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxoff.quant.grids.base import Encoding, Parts
 from jaxoff.quant.packing import packed_rows, unpack
-
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+from jaxoff.quant.small_floats import decode_e2m1, decode_e4m3
 
 
 class PublishedEncoding(Encoding):
@@ -18,7 +16,7 @@ class PublishedEncoding(Encoding):
         return 1
 
     def values(self, codes: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+        return decode_e4m3(codes)
 
     def part_shapes(self, rows: int, columns: int) -> Parts:
         scales = -(-rows // (self.group_size or rows)), -(-columns // self.columns_per_scale)
@@ -52,4 +50,4 @@ class MXFP4(PublishedEncoding):
     kind = "published_mxfp4"
 
     def values(self, codes: jax.Array) -> jax.Array:
-        return jnp.asarray(np.concatenate([_E2M1, -_E2M1]))[codes]
+        return decode_e2m1(codes)

@@ -14,6 +14,7 @@ from jaxoff.core.events import Note, Progress, Tuned
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.submesh import host_device
+from jaxoff.quant.grids.base import Parts
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.objectives import Objective
@@ -25,7 +26,7 @@ CHECKS_PER_EPOCH = 4  # of the held-out loss. Each also saves the state.
 
 def train_scales(
     run: Run, *, params: Params, teacher: Params | None, tuning: Tuning, training: Training, epochs: int
-) -> tuple[dict[str, np.ndarray], Tuned, float | None]:
+) -> tuple[dict[str, Parts], Tuned, float | None]:
     """The best scales by kernel, the figures, and the KL on held-out tokens that the training has not seen.
 
     Without a teacher the loss is the next token's, and there is no KL.
@@ -46,7 +47,10 @@ def train_scales(
 
     train_targets, held_targets = run_teacher(train), run_teacher(held_out)
     chain, head = run.chain(params), run.head(params)
-    first = {name: (fetch_whole(kernel.scales), kernel.grid) for name, kernel in kernels.items()}
+    first = {
+        name: ({part: fetch_whole(kernel.parts[part]) for part in kernel.grid.proportional_parts}, kernel.grid)
+        for name, kernel in kernels.items()
+    }
     scales = Scales(first, tuning, steps, host_device())  # at 70B its state is gigabytes, and its arithmetic slight
 
     def held_out_loss(batches: Any = held_out) -> float:
