@@ -33,7 +33,7 @@ app = typer.Typer(
 )
 
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model's folder.", metavar="MODEL")]
+Model = Annotated[str, typer.Argument(help="A Hugging Face Hub id, a model's folder, or a GGUF file.", metavar="MODEL")]
 Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
 Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
 Adapter = Annotated[str | None, option("A PEFT LoRA adapter to merge into MODEL. MODEL may also be an adapter itself.")]

@@ -12,10 +12,11 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_unchanged, verify_contents
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.card import write_card
-from jaxoff.formats.carried import as_ordinary, carried_bytes
+from jaxoff.formats.carried import as_ordinary
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.expert_layouts import join_experts
+from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.record import write_record
 from jaxoff.formats.registry import checked_format, choose_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
@@ -81,14 +82,14 @@ def write_export(
 def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
     leaves, architecture, grids = checked_leaves(params), params.architecture, grids_of(params)
     chosen = choose_format(format, architecture, grids)
-    if not grids and not isinstance(chosen, Dense):
+    if not grids and not isinstance(chosen, Dense | GGUF):
         raise JaxoffError(
             f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
             f"codes: quantize with the format {format!r}."
         )
     checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
-    check_destination(folder, params.assets.folders, overwrite, stored_bytes(modules) + carried_bytes(params))
+    check_destination(folder, params.assets.folders, overwrite, stored_bytes(modules) + chosen.extra_bytes(params))
     return chosen
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.formats.companions import COMMON_FILES, CONFIG, companion_patterns
 from jaxoff.formats.flax import FLAX_WEIGHTS
-from jaxoff.formats.gguf.writer import GGUF_WEIGHTS, MODELFILE
+from jaxoff.formats.gguf.header import GGUF_WEIGHTS
+from jaxoff.formats.gguf.writer import MODELFILE
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.record import DOCUMENTS, RECORD, recorded_files
 from jaxoff.formats.source import (

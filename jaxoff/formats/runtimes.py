@@ -11,8 +11,7 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import read_mapped
 from jaxoff.formats.base import Format, Grids
-from jaxoff.formats.gguf.model import model_metadata
-from jaxoff.formats.gguf.writer import GGUF
+from jaxoff.formats.gguf.writer import GGUF, gguf_caveats
 from jaxoff.formats.gptq import GPTQ, GPTQ_FAMILIES
 from jaxoff.formats.registry import COMPRESSED_TENSORS, PACKED_FORMATS, format_warning
 from jaxoff.models.architecture import Architecture
@@ -52,6 +51,8 @@ def runtime_notes(architecture: Architecture, grids: Grids, chosen: Format, posi
 def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) -> list[str]:
     """Where a runtime would load the export and then compute something else. `fetch` gives a leaf by name."""
     architecture, grids = params.architecture, grids_of(params)
+    if isinstance(chosen, GGUF):
+        return gguf_caveats(architecture)
     if chosen.name not in PACKED_FORMATS or architecture.family == "t5":
         return []
     return [
@@ -104,7 +105,6 @@ def _has_signed_int8_path(grid: Grid) -> bool:
 def _llama_cpp_obstacle(architecture: Architecture, grids: Grids) -> str:
     try:
         GGUF().check(architecture, grids)
-        model_metadata(architecture)
     except JaxoffError as error:
         return f"it needs --format gguf. {error}".removesuffix(".")
     return "it needs --format gguf"

@@ -1,12 +1,13 @@
 """Find a model's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import os
 import re
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,10 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.card import read_licence
 from jaxoff.formats.companions import CONFIG, FIXED_FILES, companion_patterns
 from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
-from jaxoff.formats.gguf.writer import GGUF_WEIGHTS
+from jaxoff.formats.gguf.header import GGUF_WEIGHTS, is_gguf, part_names
+from jaxoff.formats.gguf.reader import GGUFModel
 from jaxoff.formats.json_files import entries_of, read_json
-from jaxoff.formats.record import DOCUMENTS, RECORD
+from jaxoff.formats.record import CARD, DOCUMENTS, RECORD
 from jaxoff.formats.tensor_files import INDEX, SINGLE, check_file, map_tensors, read_shards, shard_contents
 from jaxoff.models.assets import LICENCE_FILES, Assets, read_files, without_spare_pointers
 
@@ -40,18 +42,26 @@ class Source:
 
     folder: Path
     hub_id: str | None
+    gguf_name: str | None = None  # of the file in the folder, if that is the model
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Source":
         if not isinstance(source, str | os.PathLike):
             raise JaxoffError(f"The model is given as a {type(source).__name__}; expected a Hub id or a folder.")
         path = Path(source).expanduser()
-        if path.is_dir() and str(source):
+        if path.exists() and str(source):
             if revision is not None:
-                raise JaxoffError(f"{source} is a folder, and revision={revision!r} applies only to Hub ids.")
-            return cls(_model_folder(path), None)
-        if path.exists():
-            raise JaxoffError(f"{source} is a file; expected the model's folder, with its {CONFIG}.")
+                kind = "folder" if path.is_dir() else "file"
+                raise JaxoffError(f"{source} is a {kind}, and revision={revision!r} applies only to Hub ids.")
+            if path.is_dir():
+                return cls(folder := _model_folder(path), None, _gguf_in(folder))
+            if not is_gguf(path):
+                raise JaxoffError(
+                    f"{source} is a file; expected the model's folder, with its {CONFIG}, or a GGUF file."
+                )
+            return cls(path.parent, None, path.name)
+        if str(source).endswith(".gguf"):
+            return cls._find_gguf_on_hub(source, revision)
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
             raise JaxoffError(f"There is no folder {str(source)!r}. Expected a model's folder, or a Hub id.")
         patterns = [CONFIG, ADAPTER_CONFIG, INDEX, _PICKLE_INDEX, RECORD, *DOCUMENTS, *FIXED_FILES]
@@ -59,12 +69,43 @@ class Source:
         while named := [pattern for pattern in companion_patterns(folder) if pattern not in patterns]:
             _download(source, folder.name, named)  # a snapshot is named by its commit
             patterns += named
-        return cls(folder, source)
+        is_export = not (folder / CONFIG).is_file() and entries_of(folder / RECORD).get("format") == "gguf"
+        return cls(folder, source, GGUF_WEIGHTS if is_export else None)
+
+    @classmethod
+    def _find_gguf_on_hub(cls, source: str | os.PathLike[str], revision: str | None) -> "Source":
+        match = (
+            re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)", source)
+            if isinstance(source, str)
+            else None
+        )
+        if not match or Path(source).parent.is_dir():
+            raise JaxoffError(
+                f"There is no file {str(source)!r}. One on the Hub is given as OWNER/REPOSITORY/FILE.gguf."
+            )
+        return cls(_download(match[1], revision, [CARD]), match[1], match[2])
+
+    @cached_property
+    def gguf(self) -> GGUFModel | None:
+        """On the Hub this downloads the weights, since the header is in their file."""
+        if self.gguf_name is None:
+            return None
+        if self.hub_id:
+            _download(self.hub_id, self.folder.name, list(map(glob.escape, part_names(self.gguf_name))), may_lack=False)
+            if not (self.folder / self.gguf_name).is_file():
+                raise JaxoffError(f"{self.hub_id} has no file {self.gguf_name} on the Hub.")
+        return GGUFModel(self.folder / self.gguf_name)
+
+    @property
+    def owns_folder(self) -> bool:
+        """A GGUF file stands alone, unless it is that of an export. What lies beside it may be any other model's."""
+        is_export = self.gguf_name == GGUF_WEIGHTS and entries_of(self.folder / RECORD).get("format") == "gguf"
+        return self.gguf_name is None or is_export
 
     def with_bases(self) -> tuple["Source", list["Source"]]:
         """The whole model that transformers would open for this source, and the adapters that go on it, in order."""
         model, adapters = self, list[Source]()
-        while (model.folder / ADAPTER_CONFIG).is_file() and model not in adapters:
+        while model.gguf_name is None and (model.folder / ADAPTER_CONFIG).is_file() and model not in adapters:
             adapters.insert(0, model)
             # On the Hub, transformers passes over any weights that are beside an adapter.
             if model.hub_id or not (model.folder / CONFIG).is_file():
@@ -85,7 +126,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return self.hub_id or self.folder.resolve().name
+        return self.hub_id or (self.folder.resolve().name if self.owns_folder else Path(str(self.gguf_name)).stem)
 
     @property
     def location(self) -> str:
@@ -93,14 +134,17 @@ class Source:
         return self.hub_id or str(self.folder)
 
     def config(self) -> dict[str, Any]:
-        if not (self.folder / CONFIG).is_file() and (self.folder / GGUF_WEIGHTS).is_file():
-            raise JaxoffError(f"{self.folder} is a GGUF export, which llama.cpp reads and jaxoff does not.")
+        if self.gguf:
+            return self.gguf.config
         if not (self.folder / CONFIG).is_file():
-            raise JaxoffError(f"{self.location} has no {CONFIG}, so it is not a whole model.")
+            hint = f" A GGUF file in it is given as {self.hub_id}/FILE.gguf." * bool(self.hub_id)
+            raise JaxoffError(f"{self.location} has no {CONFIG}, so it is not a whole model.{hint}")
         return read_json(self.folder / CONFIG)
 
     def assets(self) -> Assets:
-        config = self.config() if (self.folder / CONFIG).is_file() else {}
+        if self.gguf and not self.owns_folder:
+            return Assets(self.gguf.files(), self.name, (self.folder.resolve(),), self.gguf.licence)
+        config = self.config() if self.gguf or (self.folder / CONFIG).is_file() else {}
         hints = {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
         files = without_spare_pointers(read_files(self.folder, (*companion_patterns(self.folder), *LICENCE_FILES)))
         return Assets(files, self.name, (self.folder.resolve(),), read_licence(self.folder), hints)
@@ -158,6 +202,16 @@ def _model_folder(folder: Path) -> Path:
     manifests = [] if (folder / CONFIG).exists() else sorted(folder.glob(f"process-*/{CHECKPOINT}"))
     parts = [path.parent for path in manifests]
     return next((part for part in parts if part == own_part(folder)), parts[0] if parts else folder)
+
+
+def _gguf_in(folder: Path) -> str | None:
+    """The one GGUF model of a folder that has no other. A file named mmproj is only a vision tower."""
+    if (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists():
+        return None
+    names = sorted({part_names(path.name)[0] for path in folder.glob("*.gguf") if "mmproj" not in path.name})
+    if len(names) > 1 and GGUF_WEIGHTS not in names:
+        raise JaxoffError(f"{folder} has several GGUF models: {', '.join(names)}. Give the path of one.")
+    return GGUF_WEIGHTS if GGUF_WEIGHTS in names else next(iter(names), None)
 
 
 def _download(hub_id: str, revision: str | None, patterns: Sequence[str], may_lack: bool = True) -> Path:

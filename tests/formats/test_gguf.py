@@ -1,10 +1,12 @@
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -18,13 +20,26 @@ from tests.tiny import assert_same_logits, edit_json, relative_error, rounded, t
 pytestmark = pytest.mark.filterwarnings("ignore:GGUF stores layers")
 TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
 VOCABULARY = 512
+LICENCE = Path(__file__).parents[2] / "LICENSE"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not installed")
 
 
+def trained_unigram():
+    """As T5's, by SentencePiece itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"vocab_size": 400, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            input=LICENCE, model_prefix=f"{folder}/spiece", num_threads=1, **options
+        )
+        return transformers.T5Tokenizer.from_pretrained(folder, extra_ids=4)
+
+
 def trained_tokenizer(kind):
     """With the splitting of transformers' own tokenizers."""
+    if kind == "unigram":
+        return trained_unigram()
     tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
     special, plain_bytes = ["<unk>", "</s>", "<s>"], pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     if kind == "sentencepiece":
@@ -44,7 +59,7 @@ def trained_tokenizer(kind):
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY - 7, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator((Path(__file__).parents[2] / "LICENSE").read_text().splitlines(), trainer)
+    tokenizer.train_from_iterator(LICENCE.read_text().splitlines(), trainer)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
@@ -139,10 +154,9 @@ def test_what_llama_cpp_would_get_wrong_is_refused_before_the_work(settings, ove
     assert not work_root.exists()
 
 
-def test_other_tokenizers_and_families_are_refused(folder_of):
-    for family, message in (("llama", "needs a BPE tokenizer"), ("gpt2", "for Llama and its relatives")):
-        with pytest.raises(jaxoff.JaxoffError, match=message):
-            rounded(jaxoff.load(folder_of(family)), format="gguf")
+def test_other_tokenizers_are_refused(folder_of):
+    with pytest.raises(jaxoff.JaxoffError, match="needs a BPE tokenizer"):
+        rounded(jaxoff.load(folder_of("llama")), format="gguf")
 
 
 def test_tokens_that_only_the_tokenizers_config_has_and_the_planned_size(tmp_path):

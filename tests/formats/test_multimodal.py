@@ -112,11 +112,10 @@ def test_the_language_model_is_quantized_and_the_rest_is_carried(tmp_path, kind)
         assert all(torch.equal(model.state_dict()[name], each) for name, each in towers.items())
 
 
-def test_the_formats_that_would_lose_a_tower_refuse_it(tmp_path):
+def test_gptq_would_lose_a_tower_and_refuses_it(tmp_path):
     params = jaxoff.load(save_multimodal(tmp_path, "mistral3", "mistral"))
-    for format in ("gguf", "gptq"):
-        with pytest.raises(JaxoffError, match="other towers"):
-            rounded(params, format=format)
+    with pytest.raises(JaxoffError, match="other towers"):
+        rounded(params, format="gptq")
 
 
 def test_an_adapter_on_the_language_model_is_merged(tmp_path):

@@ -183,7 +183,7 @@ def test_what_is_not_supported_is_refused_by_name(family, changes, message):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite", "smollm3", "mixtral"])
-@pytest.mark.parametrize("format", ["gptq", "gguf", "flax"])
+@pytest.mark.parametrize("format", ["gptq", "flax"])
 def test_the_formats_of_other_families_refuse_them(folder_of, family, format):
     with pytest.raises(JaxoffError, match=f"a {family} model"):
         rounded(jaxoff.load(folder_of(family)), format=format)

@@ -1,64 +1,108 @@
-"""A Llama's sizes and RoPE in GGUF's terms. Keys are the names of `GGUFWriter`'s methods, without `add_`."""
+"""A model's description, between its config and a GGUF header.
 
+Reading gives the model that llama.cpp would run. So a header is read back before it is written, and a model that then
+computes anything else is refused.
+"""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxoff.core import model_classes as classes
 from jaxoff.core.errors import JaxoffError
-from jaxoff.models.architecture import Architecture
-from jaxoff.models.parts.rope import rope_settings
+from jaxoff.formats.gguf.families import family_of
+from jaxoff.formats.gguf.families.base import HEAD_TENSOR, Config, Family
+from jaxoff.formats.gguf.layout import slots_of
+from jaxoff.formats.gguf.metadata import Entries, Metadata, UnsupportedError
+from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.families import FAMILIES, architecture_for
+from jaxoff.models.parts.experts import Gating
+from jaxoff.models.parts.rope import Rope
+from jaxoff.models.parts.routing import Routing
 
-_PLAIN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+# llama.cpp has GELU only by its tanh formula, which is within the rounding of its activations.
+_SAME_ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu", "gelu_fast": "gelu", "gelu_pytorch_tanh": "gelu"}
+_IN_SHAPES = ("mlp_width", "per_layer_vocab_size")  # they count only where a leaf has them
+_LABELS = {"rope": "RoPE scaling", "window": "sliding window", "routing": "routing of experts", "mix": "activation"}
 
 
-def gguf_architecture(architecture: Architecture) -> str:
-    return architecture.model_type if architecture.model_type.startswith("qwen") else "llama"
-
-
-def model_metadata(architecture: Architecture) -> dict[str, Any]:
+def model_entries(architecture: Architecture) -> Entries:
     """Raises for a model that llama.cpp would compute otherwise."""
-    specs: list[Any] = [stage.blueprint.spec for stage in architecture.blocks]
-    spec = specs[0]
-    if spec.activation not in ("silu", "swish") or (spec.qk_norm and spec.qkv_bias):
-        raise JaxoffError(
-            "The format 'gguf' cannot hold this model: llama.cpp has another activation, or no such biases."
-        )
-    return (
-        {
-            # llama.cpp has no sliding window for these models, and within one window none is needed.
-            "context_length": min([architecture.max_positions, *(each.window for each in specs if each.window)]),
-            "vocab_size": spec.vocab_size,
-            "embedding_length": spec.width,
-            "block_count": len(specs),
-            "feed_forward_length": spec.mlp_width,
-            "head_count": spec.heads,
-            "head_count_kv": spec.kv_heads,
-            "key_length": spec.head_dim,
-            "value_length": spec.head_dim,
-            "layer_norm_rms_eps": spec.epsilon,
-            "rope_dimension_count": spec.head_dim,
-        }
-        | _rope(architecture)
-        | ({} if architecture.causal else {"causal_attention": False})
+    if architecture.classifier:
+        raise UnsupportedError(f"llama.cpp has no {architecture.class_name}")
+    family = family_of(architecture)
+    if family.own_head not in (None, architecture.has_own_head):
+        raise UnsupportedError(f"llama.cpp's {family.name} has {'a' if family.own_head else 'no'} head of its own")
+    entries = family.describe(architecture) | {"vocab_size": architecture.vocab_size}
+    entries |= {} if architecture.causal else {"attention.causal": False}
+    as_read = {key: np.array(value) if isinstance(value, list) else value for key, value in entries.items()}
+    names = {name for slot in slots_of(architecture) for name in slot.names}
+    config = read_config(family, Metadata(as_read, "", names, family.vectors(architecture)))
+    try:
+        in_llama_cpp = architecture_for(config)
+    except JaxoffError as error:
+        raise UnsupportedError(f"llama.cpp's {family.name} lacks one of its options ({error})") from error
+    _check_same(architecture, in_llama_cpp, family.folded_fields)
+    return entries
+
+
+def read_config(family: Family, metadata: Metadata) -> Config:
+    own_head = metadata.has_tensor(HEAD_TENSOR) if family.own_head is None else family.own_head
+    config = family.read_config(metadata) | {"vocab_size": metadata.size("vocab_size")}
+    config |= {"tie_word_embeddings": not own_head} | (
+        {} if metadata.flag("attention.causal", True) else {"is_causal": False}
     )
+    is_bare = not own_head and metadata.size("pooling_type", 0, least=0)
+    name = FAMILIES[config["model_type"]].name_of(classes.BARE if is_bare else None)
+    return {"architectures": [name]} | config
 
 
-def rope_divisors(architecture: Architecture) -> np.ndarray | None:
-    """llama3's scaling is a tensor, by which each frequency is divided."""
-    settings = rope_settings(architecture.config, architecture.max_positions)
-    if settings["kind"] != "llama3":
-        return None
-    scaled = np.array(architecture.blocks[0].blueprint.spec.rope.frequencies)  # type: ignore[attr-defined]
-    return (float(settings["rope_theta"]) ** -(np.arange(len(scaled)) / len(scaled)) / scaled).astype(np.float32)
+def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...]) -> None:
+    for own, other in zip(ours.blocks, theirs.blocks, strict=True):
+        facts = dict(_facts_of(other.blueprint.spec, theirs.max_positions))
+        for name, value in _facts_of(own.blueprint.spec, theirs.max_positions):
+            if name not in folded and not _are_close(value, facts.get(name)):
+                numbers = "" if name == "rope" else f": {reprlib.repr(facts.get(name))}, and not {reprlib.repr(value)}"
+                raise UnsupportedError(f"llama.cpp would give {own.name} another {_LABELS.get(name, name)}{numbers}")
+    if ours.predicts_tokens and not _are_close(ours.logit_cap, theirs.logit_cap):
+        raise UnsupportedError(f"llama.cpp would cap its logits at {theirs.logit_cap}, and not {ours.logit_cap}")
+    for leaf in sorted((ours.shapes.keys() | theirs.shapes.keys()) - {HEAD}):
+        if ours.shapes.get(leaf) != theirs.shapes.get(leaf):
+            raise UnsupportedError(f"llama.cpp would give {leaf} the shape {theirs.shapes.get(leaf)}")
 
 
-def _rope(architecture: Architecture) -> dict[str, Any]:
-    settings = rope_settings(architecture.config, architecture.max_positions)
-    kind, metadata = settings["kind"], {"rope_freq_base": float(settings["rope_theta"])}
-    if kind == "default" or (kind == "llama3" and gguf_architecture(architecture) == "llama"):
-        return metadata
-    plain = all(settings.get(key, value) == value for key, value in _PLAIN_YARN.items())
-    if kind not in ("linear", "yarn") or not plain or "factor" not in settings:
-        raise JaxoffError(f"The format 'gguf' cannot hold this model's RoPE scaling, {kind!r} with these settings.")
-    scaling = {"type": kind, "factor": float(settings["factor"]), "orig_ctx_len": settings["original"]}
-    return metadata | {f"rope_scaling_{key}": value for key, value in scaling.items()}
+def _facts_of(spec: Any, context: int) -> Iterator[tuple[str, Any]]:
+    """Its fields, in one spelling for all that compute the same within `context` tokens."""
+    for name in (field.name for field in fields(spec) if field.name not in _IN_SHAPES):
+        match name, value := getattr(spec, name):
+            case ("activation", str(activation)) | ("mix", Gating(name=activation)):
+                yield name, _SAME_ACTIVATIONS.get(activation, activation)
+            case "score_scale", None:
+                yield name, spec.head_dim**-0.5
+            case "window", int(window):
+                yield name, window if window < context else None
+            case "routing", Routing(groups=int(groups)) if groups == value.kept_groups:
+                yield name, replace(value, groups=1, kept_groups=1)
+            case "experts", _:
+                yield "MLP", "experts" if value else "dense"
+                yield from _facts_of(value, context) if value else ()
+            case "rope", Rope():
+                long = value.long_frequencies or value.frequencies
+                switch = value.short_length if long != value.frequencies else 0
+                yield name, (value.frequencies, long, switch, value.amplitude, value.dynamic_factor, value.interleaved)
+            case _:
+                yield name, value
+
+
+def _are_close(left: Any, right: Any) -> bool:
+    """The file has its numbers in float32."""
+    if is_dataclass(left) and type(left) is type(right):
+        left, right = tuple(vars(left).values()), tuple(vars(right).values())
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        return len(left) == len(right) and all(map(_are_close, left, right))
+    if isinstance(left, float) and isinstance(right, int | float):
+        return abs(left - right) <= 2e-5 * abs(left) + 1e-25
+    return left == right

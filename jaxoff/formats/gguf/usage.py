@@ -21,7 +21,7 @@ _KNOWN_STOPS = (
     "<|end|>",
     "<end_of_turn>",
 )
-_SAMPLING = {
+SAMPLING = {
     "top_k": ("top_k", int),
     "top_p": ("top_p", float),
     "min_p": ("min_p", float),
@@ -40,7 +40,8 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
     bare, full = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
     pooling = _pooling(params)
     # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it refuses to generate.
-    adds = {"bos": full[0] != bare[0], "eos": full[-1] != bare[-1] and bool(pooling or not params.architecture.causal)}
+    is_encoded = bool(pooling) or not params.architecture.causal or params.architecture.family == "t5"
+    adds = {"bos": full[0] != bare[0], "eos": full[-1] != bare[-1] and is_encoded}
     for name, token in (("bos", full[0]), ("eos", full[-1])):
         metadata |= {f"add_{name}_token": adds[name]} | ({f"{name}_token_id": token} if adds[name] else {})
     others = [token for token in stop_tokens(params) if token != metadata.get("eos_token_id")]
@@ -70,9 +71,9 @@ def _templates(params: Params) -> dict[str, Any]:
 
 
 def _sampling(params: Params) -> dict[str, Any]:
-    given = {key: params.assets.generation_setting(key) for key in _SAMPLING}
+    given = {key: params.assets.generation_setting(key) for key in SAMPLING}
     numbers = {key: value for key, value in given.items() if isinstance(value, int | float)}
-    return {f"sampling_{name}": kind(numbers[key]) for key, (name, kind) in _SAMPLING.items() if key in numbers}
+    return {f"sampling_{name}": kind(numbers[key]) for key, (name, kind) in SAMPLING.items() if key in numbers}
 
 
 def _pooling(params: Params) -> dict[str, Any]:

@@ -1,159 +1,208 @@
-"""GGUF, for llama.cpp and Ollama. The blocks are written from our codes: the library would choose new scales.
-
-Q4_0, Q5_0 and Q8_0 each hold a float16 scale and 32 signed levels. A layer takes the smallest of them that
-holds its `code - zero_point`, and a larger group repeats its scale.
-"""
+"""GGUF, for llama.cpp and Ollama. The blocks are written from our codes: the library would choose new scales."""
 
 import json
 import warnings
-from dataclasses import replace
-from importlib.util import find_spec
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.base import Format, Grids, as_float16
-from jaxoff.formats.gguf.model import gguf_architecture, model_metadata, rope_divisors
+from jaxoff.core.filemap import pieces
+from jaxoff.formats.base import Format, Grids
+from jaxoff.formats.gguf.blocks import ggml_type, row_bytes, to_blocks
+from jaxoff.formats.gguf.families import family_of
+from jaxoff.formats.gguf.header import FLOAT_TYPES, GGUF_WEIGHTS, import_gguf
+from jaxoff.formats.gguf.layout import Slot, block_span, slots_of
+from jaxoff.formats.gguf.metadata import UnsupportedError
+from jaxoff.formats.gguf.model import model_entries
+from jaxoff.formats.gguf.names import leaf_of, tensor_name
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.usage import stop_tokens
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, grids_of
-from jaxoff.quant.grids.base import Grid
+from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
+from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import QArray
 
-GGUF_WEIGHTS, MODELFILE = "model.gguf", "Modelfile"
-BLOCK = 32
-_LEVEL_BITS = (4, 5, 8)
+MODELFILE = "Modelfile"
+BLOCK = 32  # of the types that hold the integer grid
+_ALIGNMENT = 32
+_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 class GGUF(Format):
     name = "gguf"
     scale_dtype = "float16"
-    widths, asymmetric_widths = _LEVEL_BITS, (3, 4, 7)
+    widths, asymmetric_widths = (4, 5, 8), (3, 4, 7)
     group_size = BLOCK
     holds_tables = True
+    grid_kinds = None
 
     def check_model(self, params: Params, grids: Grids) -> None:
-        if not find_spec("gguf"):
-            raise JaxoffError("The format 'gguf' needs the package of that name. Install jaxoff's `gguf` extra.")
+        import_gguf()
         super().check_model(params, grids)
-        model_metadata(params.architecture)
         tokenizer_metadata(params)
-        if padded := [grid for grid in grids.values() if _level_bits(grid) > grid.bits]:
-            message = (
-                f"GGUF stores layers of {padded[0]} in {_level_bits(padded[0])} bits. Symmetric 4, 5 and 8 waste none."
-            )
+        for message in (*gguf_caveats(params.architecture), *_padding_warnings(grids)[:1]):
             warnings.warn(message, JaxoffWarning, stacklevel=1)
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
-        if reason := _obstacle(architecture, grids):
-            raise JaxoffError(f"The format 'gguf' cannot hold this model: {reason}.")
+        try:
+            model_entries(architecture)
+            _check_grids(architecture, grids)
+        except UnsupportedError as reason:
+            raise JaxoffError(f"The format 'gguf' cannot hold this model: {reason}.") from None
+
+    def stacks_dense_experts(self, architecture: Architecture) -> bool:
+        return False
 
     def extra_bytes(self, params: Params) -> int:
-        values = (value if isinstance(value, list) else [value] for value in tokenizer_metadata(params).values())
-        # A string has 8 bytes of length. Then come the model's sizes, and RoPE's divisors.
-        texts = (str(item) if isinstance(item, dict) else item for items in values for item in items)
-        return sum(8 + len(item.encode()) if isinstance(item, str) else 4 for item in texts) + 4096
+        """The header, the padding after it and after each tensor, and what float32 adds to narrower leaves."""
+        architecture, leaves = params.architecture, checked_leaves(params)
+        slots, vectors = slots_of(architecture), family_of(architecture).vectors(architecture)
+        entries = _start_header(None, params, "F32").kv_data[0]
+        header = 24 + sum(_encoded_bytes(key) + 4 + _encoded_bytes(each.value) for key, each in entries.items())
+        names = (*vectors, *(name for slot in slots for name in slot.names))
+        # After its name a tensor has a rank, up to three sizes, a type and an offset.
+        listing = sum(_encoded_bytes(name) + 4 + 3 * 8 + 4 + 8 + _ALIGNMENT for name in names)
+        widened = (leaves[leaf] for slot in slots if slot.needs_float32 for leaf in slot.leaves)
+        added = sum(leaf.size * (4 - leaf.dtype.itemsize) for leaf in widened)
+        return header + _ALIGNMENT + listing + added + sum(vector.nbytes for vector in vectors.values())
 
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
-        row_bytes = kernel.rows // BLOCK * (2 + _level_bits(kernel.grid) * BLOCK // 8)
-        shape = (kernel.size // kernel.rows, row_bytes)
-        return {"weight": LazyTensor(shape, np.uint8, lambda: _blocks(layer, kernel).reshape(shape))}
+        matrix = kernel if kernel.input_axes == (0,) else kernel.T
+        shape = (matrix.shape[1], row_bytes(matrix.grid, matrix.rows))
+        return {"weight": LazyTensor(shape, np.uint8, lambda: to_blocks(layer, matrix))}
 
     def write_files(
         self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
     ) -> None:
-        import gguf
-
-        architecture, name = params.architecture, gguf_architecture(params.architecture)
-        grids = grids_of(params)
-        kinds = {layer.removesuffix(".embedding"): f"Q{_level_bits(grid)}_0" for layer, grid in grids.items()}
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], len(architecture.blocks))
-        writer, tensors = gguf.GGUFWriter(folder / GGUF_WEIGHTS, name), []
-        for torch_name, lazy in (item for module in modules for item in module.items()):
-            lazy = _as_llama_cpp_reads(architecture, torch_name, lazy)
-            kind = "BF16" if np.dtype(lazy.dtype).name == "bfloat16" else kinds.get(torch_name.removesuffix(".weight"))
-            own_name = names.get_name(torch_name, try_suffixes=(".weight", ".bias"))
-            ggml_type = kind and gguf.GGMLQuantizationType[kind]
-            writer.add_tensor_info(own_name, lazy.shape, lazy.dtype, lazy.nbytes, ggml_type)
-            tensors.append(lazy)
-        if (divisors := rope_divisors(architecture)) is not None:
-            writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
-            tensors.append(LazyTensor.of(divisors))
-        commonest = max(sorted(set(kinds.values())), key=list(kinds.values()).count)
-        general = {"name": params.assets.name or name, "quantization_version": gguf.GGML_QUANT_VERSION}
-        if isinstance(licence := params.assets.licence.get("license"), str):
-            general["license"] = licence
-        general["file_type"] = gguf.LlamaFileType[f"MOSTLY_{commonest}"]
-        for method, value in (general | model_metadata(architecture) | tokenizer_metadata(params)).items():
-            getattr(writer, f"add_{method}")(gguf.RopeScalingType(value) if method == "rope_scaling_type" else value)
+        tensors = list(_tensors_of(params, {name: each for module in modules for name, each in module.items()}))
+        writer = _start_header(folder / GGUF_WEIGHTS, params, _file_type(params, tensors))
+        for name, kind, tensor in tensors:
+            writer.add_tensor_info(
+                name, tensor.shape, tensor.dtype, tensor.nbytes, import_gguf().GGMLQuantizationType[kind]
+            )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for lazy in tensors:
-                writer.write_tensor_data(np.ascontiguousarray(lazy.make()).view(np.uint8))
         finally:
             writer.close()
+        # The library would need each tensor whole, and a stack of experts may take gigabytes.
+        with (folder / GGUF_WEIGHTS).open("ab") as file:
+            for _, _, tensor in tensors:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                for piece in (piece for part in tensor.parts or [tensor] for piece in pieces(part.make())):
+                    file.write(piece.view(np.uint8).data)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
         (folder / MODELFILE).write_text(_modelfile(params), encoding="utf-8")
 
 
-def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    if architecture.multimodal:
-        return "it has other towers, which the file would lack"
-    if architecture.family != "llama":
-        return f"it is for Llama and its relatives, and this is a {architecture.model_type} model"
-    if architecture.classifier:
-        return f"llama.cpp has no {architecture.class_name}"
+def gguf_caveats(architecture: Architecture) -> list[str]:
+    towers = ["The GGUF file holds only the language model. The other towers are left out, so it takes only text."]
+    return towers * bool(architecture.multimodal) + family_of(architecture).caveats(architecture)
+
+
+def _check_grids(architecture: Architecture, grids: Grids) -> None:
     for layer, grid in grids.items():
-        rows = architecture.shapes[f"{layer}.kernel"][0] if layer in architecture.layers else architecture.width
-        if (grid.group_size or rows) % BLOCK:
-            return f"{layer} has groups of {grid.group_size or rows}, and they must be a multiple of {BLOCK}"
-        if grid.bits == 8 and not grid.symmetric:
-            return "it has asymmetric 8-bit layers, whose levels take 9 bits. Use a symmetric grid"
         if grid.activation_bits:
-            return "llama.cpp quantizes activations in its own way. Leave out activation_bits"
-    return None
+            raise UnsupportedError("llama.cpp quantizes activations in its own way. Leave out activation_bits")
+        if grid.kind == IntGrid.kind and grid.bits == 8 and not grid.symmetric:
+            raise UnsupportedError("it has asymmetric 8-bit layers, whose levels take 9 bits. Use a symmetric grid")
+        if grid.kind == IntGrid.kind and (grid.group_size or BLOCK) % BLOCK:
+            raise UnsupportedError(f"{layer} has groups of {grid.group_size}, and they must be a multiple of {BLOCK}")
+        if (kind := ggml_type(grid)) is None:
+            raise UnsupportedError(f"it has no type for the grid {grid.kind!r}. Use the format 'dense'")
+        if (span := block_span(architecture, layer)) % (block := _block_size(kind)):
+            raise UnsupportedError(
+                f"{layer} has runs of {span} inputs, and for {kind} they must be a multiple of {block}"
+            )
+    first_of = {}
+    for layer in architecture.expert_layers:
+        first = first_of.setdefault(tensor_name(architecture, layer), layer)
+        if grids.get(layer) != grids.get(first):
+            raise UnsupportedError(
+                f"{first} and {layer} go into one tensor, and need one grid. Give them the same rule"
+            )
 
 
-def _level_bits(grid: Grid) -> int:
-    return next(bits for bits in _LEVEL_BITS if bits >= grid.bits + (not grid.symmetric))
+def _block_size(kind: str) -> int:
+    return 256 if kind.endswith(("_K", "_XS")) else BLOCK
 
 
-def _blocks(layer: str, kernel: QArray) -> np.ndarray:
-    """uint8 [out, in / 32, bytes of a block]."""
-
-    def per_block(per_group: Any) -> np.ndarray:
-        return np.repeat(np.asarray(per_group), kernel.rows // BLOCK // len(per_group), axis=0).T[..., None]
-
-    bits, codes = _level_bits(kernel.grid), np.asarray(kernel.unpacked()).T
-    zero = np.uint8(2 ** (kernel.bits - 1)) if kernel.symmetric else per_block(kernel.zero_points)
-    levels = codes.reshape(len(codes), -1, BLOCK) - zero  # it wraps, into two's complement
-    parts = [np.ascontiguousarray(as_float16(layer, per_block(kernel.scales), GGUF.name)).view(np.uint8)]
-    if bits == 8:
-        return np.concatenate([*parts, levels], axis=-1)
-    unsigned = levels + np.uint8(2 ** (bits - 1))
-    if bits == 5:
-        parts.append(np.packbits(unsigned >> 4, axis=-1, bitorder="little"))
-    low = unsigned & 15
-    return np.concatenate([*parts, low[..., : BLOCK // 2] | low[..., BLOCK // 2 :] << 4], axis=-1)
+def _padding_warnings(grids: Grids) -> list[str]:
+    integers = (grid for grid in dict.fromkeys(grids.values()) if grid.kind == IntGrid.kind)
+    widths = ((grid, int(str(ggml_type(grid))[1])) for grid in integers)
+    return [
+        f"GGUF stores layers of {grid} in {bits} bits. Symmetric 4, 5 and 8 waste none."
+        for grid, bits in widths
+        if bits > grid.bits
+    ]
 
 
-def _as_llama_cpp_reads(architecture: Architecture, name: str, tensor: LazyTensor) -> LazyTensor:
-    """Vectors are float32. Its Llama rotates neighbouring channels, where Hugging Face's pairs the two halves."""
-    head_dim = architecture.blocks[0].blueprint.spec.head_dim  # type: ignore[attr-defined]
-    rotated = gguf_architecture(architecture) == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
-    dtype = np.float32 if len(tensor.shape) == 1 else tensor.dtype
+def _tensors_of(params: Params, stored: Mapping[str, LazyTensor]) -> Iterator[tuple[str, str, LazyTensor]]:
+    """Each one's name, type and values. `stored` goes by PyTorch's names."""
+    architecture = params.architecture
+    kinds = {leaf_of(layer): ggml_type(grid) for layer, grid in grids_of(params).items()}
+    for name, vector in family_of(architecture).vectors(architecture).items():
+        yield name, "F32", LazyTensor.of(vector)
+    for slot in slots_of(architecture):
+        first, sources = slot.leaves[0], [stored[architecture.torch_name(leaf)] for leaf in slot.leaves]
+        if first not in kinds and first.endswith(".kernel") and not architecture.is_transposed(first):
+            sources = [source.transposed() for source in sources]
+        dtypes = {np.dtype(source.dtype) for source in sources}
+        dtype = np.dtype(np.float32) if slot.needs_float32 or len(dtypes) > 1 else dtypes.pop()
+        for index, name in enumerate(slot.names):
+            parts = [_part_of(slot, source.astype(dtype), index) for source in sources]
+            whole = LazyTensor.stacked(parts, len(parts)) if slot.is_stacked else parts[0]
+            yield name, kinds.get(first) or _TYPE_NAMES[dtype], whole
 
-    def make() -> np.ndarray:
-        values = np.asarray(tensor.make(), dtype)
-        halves = (-1, 2, head_dim // 2, *values.shape[1:])
-        return values.reshape(halves).swapaxes(1, 2).reshape(values.shape) if rotated else values
 
-    return replace(tensor, dtype=dtype, make=make)
+def _part_of(slot: Slot, source: LazyTensor, index: int) -> LazyTensor:
+    outputs, *rest = (source.shape[0], source.shape[-1])[: len(slot.shape)]
+    shape = (outputs // len(slot.names), *rest)
+    return LazyTensor(shape, source.dtype, lambda: slot.to_file(source.make().reshape(outputs, *rest))[index])
+
+
+def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> str:
+    """The recipe's name, or else the commonest type of the matrices, with the quantized ones first."""
+    known = {name.partition("_")[2] for name in import_gguf().LlamaFileType.__members__}
+    recipe = str(params.report.settings.get("recipe")).upper() if params.report else None
+    counts = Counter(kind for _, kind, tensor in tensors if len(tensor.shape) > 1)
+    commonest = max(counts, key=lambda kind: (kind not in FLOAT_TYPES, counts[kind]))
+    candidates = (recipe, commonest, f"{commonest}_M", f"{commonest}_MOE")[commonest in FLOAT_TYPES :]
+    return next(name for name in candidates if name in known)
+
+
+def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
+    """The library's writer, with all the keys and no tensors yet."""
+    gguf, family = import_gguf(), family_of(params.architecture)
+    writer = gguf.GGUFWriter(path, family.name)
+    general = {
+        "quantization_version": gguf.GGML_QUANT_VERSION,
+        "file_type": gguf.LlamaFileType["ALL_F32" if file_type == "F32" else f"MOSTLY_{file_type}"],
+    }
+    if isinstance(licence := params.assets.licence.get("license"), str):
+        general["license"] = licence
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    start = {"decoder_start_token_id": decoder_start(params)} if params.architecture.prompt_stages else {}
+    for key, value in (model_entries(params.architecture) | start).items():
+        adders.get(type(value), writer.add_array)(f"{family.name}.{key}", value)
+    for method, value in (general | tokenizer_metadata(params)).items():
+        getattr(writer, f"add_{method}")(value)
+    return writer
+
+
+def _encoded_bytes(value: Any) -> int:
+    """At most: we write no number of more than four bytes."""
+    if isinstance(value, str):
+        return 8 + len(value.encode())
+    if isinstance(value, bytes):
+        return 12 + len(value)
+    return 12 + sum(map(_encoded_bytes, value)) if isinstance(value, list) else 4
 
 
 def _modelfile(params: Params) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ class Rope:
     long_frequencies: tuple[float, ...] | None = None
     dynamic_factor: float | None = None
     interleaved: bool = False  # the channels that turn together are neighbours, and not half a head apart
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # that it was made from
 
     def rotate(self, x: jax.Array, positions: jax.Array, length: jax.Array) -> jax.Array:
         """x: [batch, length, heads, head_dim]. `length` is each sequence's so far, [batch].
@@ -66,7 +67,7 @@ def rope_from_config(config: Mapping[str, Any], head_dim: int, max_positions: in
     channels = head_dim if kind == "proportional" else int(head_dim * share)
     plain = float(settings["rope_theta"]) ** -(np.arange(0, channels, 2) / channels)
     try:
-        return _SCALINGS[kind](plain, settings)
+        return replace(_SCALINGS[kind](plain, settings), settings=settings)
     except KeyError as missing:
         raise JaxoffError(f"The model's config has RoPE type {kind!r} but lacks its {missing}.") from None
 

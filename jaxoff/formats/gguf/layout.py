@@ -1,0 +1,93 @@
+"""Which leaves make which tensors, and how their rows move on the way.
+
+Every move works on a matrix with the outputs first, whether a row holds numbers or the bytes of whole blocks.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxoff.formats.gguf.families import family_of
+from jaxoff.formats.gguf.families.base import Change
+from jaxoff.formats.gguf.names import leaf_of, tensor_names
+from jaxoff.models.architecture import Architecture
+
+# Beside vectors: those that llama.cpp's converter never narrows.
+_FLOAT32 = re.compile(r".*\b(position_embd|ffn_gate_inp|ffn_gate_inp_shexp|ssm_conv1d)\.weight")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one leaf in the file, or of one leaf of each of a block's experts."""
+
+    names: tuple[str, ...]  # of its tensors, which share the outputs equally
+    leaves: tuple[str, ...]
+    is_stacked: bool
+    shape: tuple[int, ...]  # of one leaf, as [out, in] or [out]
+    change: Change
+
+    @property
+    def needs_float32(self) -> bool:
+        return len(self.shape) == 1 or bool(_FLOAT32.fullmatch(self.names[0]))
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...]:
+        """Of each of its tensors, in weights."""
+        experts = (len(self.leaves),) if self.is_stacked else ()
+        return (*experts, self.shape[0] // len(self.names), *self.shape[1:])
+
+    @property
+    def span(self) -> int:
+        """The inputs that stay together."""
+        return self.shape[-1] // (len(self.change.inputs.order()) if self.change.inputs else 1)
+
+    def to_file(self, rows: np.ndarray) -> list[np.ndarray]:
+        """One leaf's part of each tensor."""
+        change = self.change
+        rows = change.to_file(rows) if change.to_file else rows
+        rows = rows[change.outputs.order()] if change.outputs else rows
+        return np.split(_reorder_inputs(rows, change.inputs.order()) if change.inputs else rows, len(self.names))
+
+    def from_file(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The inverse of `to_file`. It gives a view where nothing moves."""
+        change, rows = self.change, parts[0] if len(parts) == 1 else np.concatenate(parts)
+        rows = _reorder_inputs(rows, np.argsort(change.inputs.order())) if change.inputs else rows
+        rows = rows[np.argsort(change.outputs.order())] if change.outputs else rows
+        return change.from_file(rows) if change.from_file else rows
+
+
+def slots_of(architecture: Architecture) -> list[Slot]:
+    """In order of use."""
+    leaves_by_names: dict[tuple[str, ...], list[str]] = {}
+    for leaf in architecture.shapes:
+        leaves_by_names.setdefault(tensor_names(architecture, leaf), []).append(leaf)
+    return [_slot(architecture, names, leaves) for names, leaves in leaves_by_names.items()]
+
+
+def block_span(architecture: Architecture, layer: str) -> int:
+    """The number of inputs that a type's blocks must divide, for a key of `grids`.
+
+    That is all of them, unless llama.cpp has them in another order: then it is those that move together.
+    """
+    return _slot(architecture, (), [leaf_of(layer)]).span
+
+
+def _slot(architecture: Architecture, names: tuple[str, ...], leaves: list[str]) -> Slot:
+    first = leaves[0]
+    return Slot(
+        names,
+        tuple(leaves),
+        is_stacked=first.rpartition(".")[0] in architecture.expert_layers,
+        shape=_outputs_first(first, architecture.shapes[first]),
+        change=family_of(architecture).change(architecture, first),
+    )
+
+
+def _outputs_first(leaf: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A convolution loses its middle axis of 1."""
+    return shape[::-1] if leaf.endswith(".kernel") else (shape[0], shape[-1])[: len(shape)]
+
+
+def _reorder_inputs(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)

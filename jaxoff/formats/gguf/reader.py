@@ -1,0 +1,173 @@
+"""From a GGUF file, ours or another program's, to a config, leaves and a tokenizer."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.filemap import read_mapped
+from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks
+from jaxoff.formats.gguf.families import FAMILIES
+from jaxoff.formats.gguf.families.base import Config
+from jaxoff.formats.gguf.header import FLOAT_TYPES, Tensor, import_gguf, open_file
+from jaxoff.formats.gguf.layout import Slot, slots_of
+from jaxoff.formats.gguf.metadata import ARCHITECTURE, Metadata, UnsupportedError
+from jaxoff.formats.gguf.model import read_config
+from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.families import architecture_for
+from jaxoff.models.names import Leaves
+from jaxoff.models.params import check_names
+
+_EMBEDDING = "token_embd.weight"
+_MAX_EXPERTS = 2**16  # in all blocks together. Each has leaves of its own
+
+
+class GGUFModel:
+    """Opening it reads only the header."""
+
+    def __init__(self, path: Path) -> None:
+        file = open_file(path)
+        self._path, self._tensors = path, file.tensors
+        self._general = Metadata(file.entries, "", file.tensors, {})
+        with self._refusing():
+            self.config = self._read_config()
+            self.architecture = architecture_for(self.config)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.kind not in FLOAT_TYPES for tensor in self._tensors.values())
+
+    @property
+    def licence(self) -> dict[str, str]:
+        name = self._general.entries.get("general.license")
+        return {"license": name} if isinstance(name, str) else {}
+
+    def files(self) -> dict[str, bytes]:
+        """Those that a folder would have: the tokenizer's, and the generation config."""
+        files = generation_files(self._general, self._ids)
+        try:
+            return files | tokenizer_files(self._general, self._ids)
+        except UnsupportedError as reason:
+            message = f"jaxoff cannot read the tokenizer of {self._path}: {reason}. The model takes only token ids."
+            warnings.warn(message, JaxoffWarning, stacklevel=1)
+            return files
+
+    def leaves(self) -> Leaves:
+        architecture, slots = self.architecture, slots_of(self.architecture)
+        with self._refusing():
+            tensors = _in_our_layout(self._tensors)
+        check_names(tensors, (name for slot in slots for name in slot.names), str(self._path))
+        leaves: Leaves = {}
+        with self._refusing():
+            for slot in slots:
+                leaves |= _read_slot(architecture, slot, [_checked(slot, name, tensors[name]) for name in slot.names])
+        return {name: leaves[name] for name in architecture.shapes}
+
+    def _read_config(self) -> Config:
+        """It also takes the tensors that are no leaves out of `_tensors`."""
+        general, tensors = self._general, self._tensors
+        if (name := general.text(ARCHITECTURE)) not in FAMILIES:
+            raise UnsupportedError(f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(sorted(FAMILIES))}")
+        if _EMBEDDING not in tensors or len(tensors[_EMBEDDING].shape) != 2:
+            raise UnsupportedError(f"it has no matrix {_EMBEDDING}, so it is not a whole model")
+        family, vocab_size = FAMILIES[name], tensors[_EMBEDDING].shape[0]
+        if len(general.texts("tokenizer.ggml.tokens", [])) not in (0, vocab_size):
+            raise UnsupportedError(f"its tokenizer does not have the {vocab_size} tokens of its embedding")
+        vectors = {each: _dense(tensors.pop(each)) for each in family.rope_tensors if each in tensors}
+        metadata = Metadata({**general.entries, f"{name}.vocab_size": vocab_size}, f"{name}.", tensors, vectors)
+        if metadata.depth > len(tensors) or metadata.depth * metadata.size("expert_count", 0, least=0) > _MAX_EXPERTS:
+            raise UnsupportedError(f"its {len(tensors)} tensors cannot be so many blocks or experts")
+        unused = (f"blk.{block}." for block in range(metadata.depth, metadata.size("block_count")))
+        # Old T5 checkpoints have a table that nothing reads, and llama.cpp's converter passes it on.
+        skipped = (*unused, "dec.blk.0.cross_attn_rel_b.")
+        self._tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)}
+        self._ids = special_ids(general, vocab_size)
+        named = {f"{key}_token_id": self._ids.get(key) for key in ("bos", "eos", "pad")}
+        return read_config(family, metadata) | named
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except JaxoffError as reason:
+            raise JaxoffError(f"{self._path} cannot be read: {str(reason).rstrip('.')}.") from None
+
+
+def _in_our_layout(given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """llama.cpp's converter may fuse the experts' gate and up layers, and it splits latent attention's last layer."""
+    tensors = dict(given)
+    for name, tensor in given.items():
+        if name.endswith(".ffn_gate_up_exps.weight") and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
+            experts, outputs, inputs = tensors.pop(name).shape
+            for part, half in zip(("gate", "up"), np.split(tensor.data, 2, axis=1), strict=True):
+                tensors[name.replace("gate_up", part)] = replace(
+                    tensor, shape=(experts, outputs // 2, inputs), data=half
+                )
+        elif name.endswith(".attn_k_b.weight") and (values := given.get(other := name.replace("_k_b", "_v_b"))):
+            del tensors[name], tensors[other]
+            tensors[name.replace("_k_b", "_kv_b")] = _join_latent(tensor, values)
+    return tensors
+
+
+def _join_latent(keys: Tensor, values: Tensor) -> Tensor:
+    """From [heads, latent, channels] and [heads, channels, latent]. Their blocks lie across each other."""
+    if len(keys.shape) != 3 or len(values.shape) != 3 or keys.shape[:2] != values.shape[::2]:
+        raise UnsupportedError(f"its attn_k_b and attn_v_b have the shapes {keys.shape} and {values.shape}")
+    both = np.concatenate([_dense(keys).swapaxes(1, 2), _dense(values)], axis=1)
+    rows = np.ascontiguousarray(both.reshape(-1, both.shape[-1]))
+    return Tensor("F32", rows.shape, rows.view(np.uint8))
+
+
+def _checked(slot: Slot, name: str, tensor: Tensor) -> Tensor:
+    """With the slot's shape. ggml does not count leading axes of 1."""
+    shape = slot.tensor_shape
+    if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
+        raise UnsupportedError(f"{name} has the shape {tensor.shape}, but its header asks for {shape}")
+    return replace(tensor, shape=shape, data=tensor.data.reshape(*shape[:-1], -1))
+
+
+def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) -> Leaves:
+    kind, first = tensors[0].kind, slot.leaves[0]
+    is_alike = all(tensor.kind == kind for tensor in tensors)
+    keeps_grid = is_alike and kind in READ_TYPES and _can_keep_grid(architecture, slot, kind)
+    if keeps_grid:
+        arrays = [read_mapped(tensor.data) for tensor in tensors]
+    elif is_alike and kind in FLOAT_TYPES and not slot.change.from_file:
+        arrays = [tensor.data.view(FLOAT_TYPES[kind]) for tensor in tensors]
+    else:
+        arrays = list(map(_dense, tensors))
+
+    def read_leaf(parts: list[np.ndarray]) -> Any:
+        rows = slot.from_file(parts)
+        if keeps_grid:
+            return from_blocks(kind, rows) if first.endswith(".kernel") else from_blocks(kind, rows).T
+        return rows.T if first.endswith(".kernel") else rows.reshape(architecture.shapes[first])
+
+    parts = zip(*arrays, strict=True) if slot.is_stacked else [arrays]
+    return {leaf: read_leaf(list(own)) for leaf, own in zip(slot.leaves, parts, strict=True)}
+
+
+def _can_keep_grid(architecture: Architecture, slot: Slot, kind: str) -> bool:
+    first, gguf = slot.leaves[0], import_gguf()
+    block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+    return (
+        first.removesuffix(".kernel") in architecture.layers or first in architecture.tables
+    ) and slot.span % block == 0
+
+
+def _dense(tensor: Tensor) -> np.ndarray:
+    """In float32."""
+    gguf = import_gguf()
+    try:
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(read_mapped(tensor.data), gguf.GGMLQuantizationType[tensor.kind])
+    except NotImplementedError:
+        raise UnsupportedError(
+            f"it has tensors of the type {tensor.kind}, which the gguf package cannot decode"
+        ) from None

@@ -1,0 +1,218 @@
+"""From a GGUF header to the files of a transformers tokenizer that gives llama.cpp's tokens."""
+
+import base64
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from jaxoff.formats.gguf.metadata import Metadata, UnsupportedError
+from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
+from jaxoff.formats.gguf.tokenizer import CONTROL, NORMAL, PHI3_NAME, PHI3_UNSTRIPPED, UNKNOWN, UNUSED, USER_DEFINED
+from jaxoff.formats.gguf.usage import SAMPLING
+from jaxoff.models.assets import GENERATION_CONFIG
+
+_KEY = "tokenizer.ggml."
+_SPECIAL_KEYS = {
+    **{name: name for name in ("bos", "eos", "mask", "eot", "eom")},
+    **{"unk": "unknown", "sep": "seperator", "pad": "padding"},  # as GGUF spells it
+}
+_DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+_MAX_MERGES, _MAX_MERGED_LENGTH = 2**21, 128  # bounds on what a header can make us derive
+_SPACE = "\u2581"
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+
+Definition = dict[str, Any]  # a part of tokenizer.json. "adds" is what goes around a text, unless the header says
+
+
+def special_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:
+    """By transformers' short names, such as "bos". llama.cpp too passes over an id that the model lacks."""
+    defaults = _DEFAULT_IDS.get(metadata.text(f"{_KEY}model", ""), {})
+    ids = {
+        name: metadata.size(f"{_KEY}{key}_token_id", defaults.get(name, vocab_size), least=-1, most=2**32)
+        for name, key in _SPECIAL_KEYS.items()
+    }
+    return {name: token for name, token in ids.items() if 0 <= token < vocab_size}
+
+
+def generation_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]:
+    settings: dict[str, Any] = {f"{name}_token_id": ids[name] for name in ("bos", "pad") if name in ids}
+    if stops := [ids[name] for name in ("eos", "eot", "eom") if name in ids]:
+        settings["eos_token_id"] = list(dict.fromkeys(stops))
+    given = {key: metadata.entries.get(f"general.sampling.{name}") for key, (name, _) in SAMPLING.items()}
+    if sampling := {key: value for key, value in given.items() if type(value) in (int, float) and 0 < value < 2**31}:
+        settings |= sampling | {"do_sample": True}
+    return {GENERATION_CONFIG: json.dumps(settings).encode()}
+
+
+def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]:
+    """`metadata` has no prefix."""
+    if (kind := metadata.text(f"{_KEY}model", "none")) not in _DEFINITIONS:
+        raise UnsupportedError(f"it is of the kind {kind[:40]!r}")
+    tokens = metadata.texts(f"{_KEY}tokens")
+    types = metadata.numbers(f"{_KEY}token_type", len(tokens), [NORMAL] * len(tokens))
+    # What only fills up the embedding's rows is no token.
+    count = 1 + max([*ids.values(), *(id for id, each in enumerate(types) if each != UNUSED)], default=-1)
+    definition = _DEFINITIONS[kind](metadata, tokens[:count], ids)
+    default_adds = definition.pop("adds")
+    adds = [
+        name
+        for name in ("bos", "eos")
+        if name in ids and metadata.flag(f"{_KEY}add_{name}_token", name in default_adds)
+    ]
+    strips = bool(PHI3_NAME.search(metadata.text("general.name", "")))
+    definition |= {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": id, "content": token, "special": each != USER_DEFINED, "normalized": False}
+            | {"single_word": False, "lstrip": False, "rstrip": strips and token not in PHI3_UNSTRIPPED}
+            for id, (token, each) in enumerate(zip(tokens, types, strict=True))
+            if each in (UNKNOWN, CONTROL, USER_DEFINED)
+        ],
+        "post_processor": _template({name: (tokens[ids[name]], ids[name]) for name in adds}),
+    }
+    named = {f"{name}_token": tokens[id] for name, id in ids.items() if name not in ("eot", "eom")}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **named, **_chat_templates(metadata)}
+    return {"tokenizer.json": json.dumps(definition).encode(), "tokenizer_config.json": json.dumps(config).encode()}
+
+
+def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
+    name = metadata.text(f"{_KEY}pre", "") or "default"
+    if (splitting := next((each for each in SPLITTINGS if name in each.names), None)) is None:
+        raise UnsupportedError(f"it splits text in the manner of {name[:40]!r}")
+    steps = [
+        {"type": "Digits", "individual_digits": True}
+        if step == DIGITS
+        else {"type": "Split", "pattern": {"Regex": step}, "behavior": "Isolated", "invert": False}
+        for step in splitting.steps
+        if step != WORDS
+    ]
+    steps.append(_BYTE_LEVEL | {"use_regex": WORDS in splitting.steps})
+    return {
+        "model": _bpe(tokens, _listed_merges(metadata, tokens)) | {"ignore_merges": splitting.ignores_merges},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": _BYTE_LEVEL,
+        "adds": ["bos"] * splitting.ignores_merges,
+    }
+
+
+def _sentencepiece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
+    """Any two tokens that spell a third are merged, the best score first."""
+    scores, known = _scores(metadata), set(tokens)
+    by_score = (token for _, token in sorted(zip(scores, tokens, strict=False), key=lambda pair: -pair[0]))
+    cuts = (
+        (token[:at], token[at:])
+        for token in by_score
+        if len(token) <= _MAX_MERGED_LENGTH
+        for at in range(1, len(token))
+    )
+    merges = list(islice((pair for pair in cuts if pair[0] in known and pair[1] in known), _MAX_MERGES))
+    if len(merges) == _MAX_MERGES:
+        raise UnsupportedError(f"it has more than {_MAX_MERGES:,} merges")
+    return _with_marked_spaces(tokens, merges, ids, metadata.flag(f"{_KEY}add_space_prefix", True))
+
+
+def _gemma4(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
+    return _with_marked_spaces(tokens, _listed_merges(metadata, tokens), ids, prepends=False)
+
+
+def _with_marked_spaces(tokens: list[str], merges: list[Any], ids: dict[str, int], prepends: bool) -> Definition:
+    unknown = {"unk_token": tokens[ids["unk"]], "fuse_unk": True} if "unk" in ids else {}
+    unmark = {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    return {
+        "model": _bpe(tokens, merges) | unknown | {"byte_fallback": True},
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [*[{"type": "Prepend", "prepend": _SPACE}] * prepends, _MARK_SPACES],
+        },
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [unmark, {"type": "ByteFallback"}, {"type": "Fuse"}, *[strip] * prepends],
+        },
+        "adds": ["bos"],
+    }
+
+
+def _unigram(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
+    scheme = "always" if metadata.flag(f"{_KEY}add_space_prefix", False) else "never"
+    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
+    trims = metadata.flag(f"{_KEY}remove_extra_whitespaces", False)
+    return {
+        "model": {
+            "type": "Unigram",
+            "unk_id": ids.get("unk"),
+            "vocab": list(zip(tokens, _scores(metadata), strict=False)),
+        },
+        "normalizer": _character_table(metadata),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*[{"type": "WhitespaceSplit"}] * trims, spaces]},
+        "decoder": spaces,
+        "adds": ["eos"],
+    }
+
+
+def _character_table(metadata: Metadata) -> Definition | None:
+    """SentencePiece's: the size of a trie, the trie, and text. The tokenizers library panics at a damaged one."""
+    if not metadata.is_array(key := f"{_KEY}precompiled_charsmap"):
+        return None
+    table = metadata.entries[key].tobytes()
+    size = int.from_bytes(table[:4], "little")
+    if size % 4 or not 1024 <= size < len(table) - 4 or "\ufffd\ufffd" in table[4 + size :].decode(errors="replace"):
+        raise UnsupportedError("its table of characters is damaged")
+    return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}
+
+
+def _bpe(tokens: list[str], merges: list[Any]) -> Definition:
+    return {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges}
+
+
+def _scores(metadata: Metadata) -> list[float]:
+    count = len(metadata.texts(f"{_KEY}tokens"))
+    return metadata.numbers(f"{_KEY}scores", count, [0.0] * count)
+
+
+def _listed_merges(metadata: Metadata, tokens: list[str]) -> list[tuple[str, str]]:
+    def pairs(known: set[str]) -> Iterator[tuple[str, str]]:
+        for merge in metadata.texts(f"{_KEY}merges"):
+            left, _, right = merge[1:].partition(" ")
+            if {merge[:1] + left, right, merge[:1] + left + right} <= known:  # the library would refuse the others
+                yield merge[:1] + left, right
+
+    return list(pairs(set(tokens)))
+
+
+def _template(added: dict[str, tuple[str, int]]) -> Definition:
+    def around(sequence: str) -> list[Definition]:
+        before, after = (
+            [{"SpecialToken": {"id": added[name][0], "type_id": 0}}] if name in added else [] for name in ("bos", "eos")
+        )
+        return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
+
+    special = {token: {"id": token, "ids": [id], "tokens": [token]} for token, id in added.values()}
+    return {
+        "type": "TemplateProcessing",
+        "single": around("A"),
+        "pair": around("A") + around("B"),
+        "special_tokens": special,
+    }
+
+
+def _chat_templates(metadata: Metadata) -> dict[str, Any]:
+    """They go where a folder's would, into transformers' sandbox. Saving makes a file of each name."""
+    key = "tokenizer.chat_template"
+    names = (name for name in metadata.texts(f"{key}s", []) if re.fullmatch(r"\w+", name, re.ASCII))
+    keys = {"default": key} | {name: f"{key}.{name}" for name in names}
+    templates = [{"name": name, "template": metadata.text(own)} for name, own in keys.items() if own in metadata]
+    if [each["name"] for each in templates] == ["default"]:
+        return {"chat_template": templates[0]["template"]}
+    return {"chat_template": templates} if templates else {}
+
+
+_DEFINITIONS: dict[str, Callable[[Metadata, list[str], dict[str, int]], Definition]] = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+    "gemma4": _gemma4,
+    "t5": _unigram,
+}
