@@ -1,5 +1,6 @@
-"""jaxoff beside auto-round and llm-compressor: the same model, tokens, grid and cores, and one scorer.
+"""jaxoff beside auto-round, llm-compressor and llama.cpp: the same model, tokens, grid and cores, and one scorer.
 
+A target is a number of bits or a recipe. GGUF files are scored by llama.cpp, and all else by PyTorch.
 Each result is added to --results as it ends, and is not run again.
 """
 
@@ -11,16 +12,19 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from costs import costs_of
+from llama_cpp import LlamaCpp
+from plots import plot_sizes, plot_times
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-LENGTH, SCORED_WINDOWS = 256, 32
-PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1")
+LENGTH = 256
+PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1", "gguf", "sentencepiece")
 RUNS = {
     "jaxoff rtn": ("--method", "rtn"),
     "jaxoff solve": ("--method", "solve"),
@@ -32,6 +36,9 @@ RUNS = {
     "auto-round": (),
     "auto-round float32": ("--float32",),
     "auto-round compiled": ("--compile",),
+    "auto-round untrained": ("--iterations", "0", "--float32"),
+    "auto-round extended": ("--extended", "--float32"),
+    "llama.cpp": (),
 }
 
 
@@ -53,12 +60,27 @@ def peer_python(environment: Path) -> Path:
     return python
 
 
-def command_for(run: str, bits: int, args: argparse.Namespace, scratch: Path) -> list[Any]:
-    tool = run.split()[0]
-    shared = [args.model, scratch / "out", "--data", scratch / "tokens.npy", "--bits", bits, "--group-size", 64]
-    if tool == "jaxoff":
-        return [sys.executable, "-m", "jaxoff", "quantize", *shared, "--asymmetric", "--format", "dense", *RUNS[run]]
-    return [peer_python(args.peers), Path(__file__).with_name("peers.py"), tool, *shared, *RUNS[run]]
+def is_gguf(target: int | str) -> bool:
+    return str(target).startswith(("Q", "IQ"))
+
+
+def applies(run: str, target: int | str) -> bool:
+    if run == "jaxoff efficientqat":
+        return isinstance(target, int)
+    return not run.startswith("gptq") if is_gguf(target) else run != "llama.cpp"
+
+
+def command_for(run: str, target: int | str, args: argparse.Namespace, scratch: Path, llama: LlamaCpp) -> list[Any]:
+    tool, out = run.split()[0], scratch / "out"
+    if tool == "llama.cpp":
+        out.mkdir()
+        return llama.quantize_command(target, out / "model.gguf")
+    grid = ["--recipe", target] if isinstance(target, str) else ["--bits", target, "--group-size", 64]
+    shared = [args.model, out, "--data", scratch / "tokens.npy", *grid, *RUNS[run]]
+    if tool != "jaxoff":
+        return [peer_python(args.peers), Path(__file__).with_name("peers.py"), tool, *shared]
+    shared += ["--asymmetric"] * isinstance(target, int) + ["--format", "dense"] * (not is_gguf(target))
+    return [sys.executable, "-m", "jaxoff", "quantize", *shared]
 
 
 def timed(command: list[Any], scratch: Path, in_float32: bool) -> dict[str, float]:
@@ -74,12 +96,13 @@ def open_model(source: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
 
 
-def check_on_grid(model: Any, bits: int) -> None:
+def check_on_grid(model: Any, target: int | str) -> None:
     """A peer that skips a kind of layer would otherwise score as if it were lossless."""
+    group, points = (64, 2**target) if isinstance(target, int) else (16, 15)  # a recipe here is one of FP4
     for name, weight in model.named_parameters():
         if weight.ndim >= 2 and any(part.isdigit() for part in name.split(".")) and "router" not in name:
             for matrix in weight.reshape(-1, *weight.shape[-2:]):  # of each expert
-                if min(len(group.unique()) for group in (matrix[0, :64], matrix[:64, 0])) > 2**bits:
+                if max(len(row[:group].unique()) for row in matrix[:8]) > points < len(matrix[:group, 0].unique()):
                     raise RuntimeError(f"{name} was not quantized")
 
 
@@ -110,39 +133,43 @@ def scored(model: Any, reference: Any, states: list[torch.Tensor], tokens: np.nd
 
 
 def measure(
-    run: str, bits: int, args: argparse.Namespace, tokens: dict[str, np.ndarray], states: dict[str, Any]
+    run: str, target: int | str, args: argparse.Namespace, llama: LlamaCpp, states: dict[str, Any]
 ) -> dict[str, Any]:
     """`states` keeps the reference's final states from one run to the next."""
+    tokens, texts = llama.tokens, ("evaluation", "other")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         np.save(scratch / "tokens.npy", tokens["calibration"])
-        costs = timed(command_for(run, bits, args, scratch), scratch, run.endswith("float32"))
+        costs = timed(command_for(run, target, args, scratch, llama), scratch, run.endswith("float32"))
+        if is_gguf(target):
+            (path,) = (scratch / "out").rglob("*.gguf")
+            return costs | {"bytes": path.stat().st_size} | {text: llama.score(path, text) for text in texts}
         model, reference = open_model(scratch / "out"), open_model(args.model)
-        check_on_grid(model, bits)
-        states |= {
-            text: final_states(reference, tokens[text]) for text in ("evaluation", "other") if text not in states
-        }
-        return costs | {text: scored(model, reference, states[text], tokens[text]) for text in states}
+        check_on_grid(model, target)
+        states |= {text: final_states(reference, tokens[text]) for text in texts if text not in states}
+        return costs | {text: scored(model, reference, states[text], tokens[text]) for text in texts}
 
 
-def plot(results: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    widths = sorted({result["bits"] for result in results}, reverse=True)
-    figure = Figure(figsize=(2 + 4 * len(widths), 3.8), layout="constrained")
-    colours = {"jaxoff": "C0", "gptq": "C1", "auto-round": "C3"}
-    handles = {}
-    for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
-        for result in (result for result in results if result["bits"] == bits):
-            tool = result["run"].split()[0]
-            marker = "os^Dv"[[run for run in RUNS if run.startswith(tool)].index(result["run"])]
-            point = result["cpu_seconds"], result["evaluation"]["damage"]
-            handles[result["run"]] = axes.scatter(*point, color=colours[tool], marker=marker)
-        axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="damage", xlim=(0, None), ylim=(0, None))
-        axes.grid(alpha=0.3)
-    labels = [run for run in RUNS if run in handles]
-    figure.legend([handles[run] for run in labels], labels, loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
+def print_table(results: list[dict[str, Any]]) -> None:
+    heads = (
+        "target",
+        "tool",
+        "file MB",
+        "perplexity",
+        "damage",
+        "KL",
+        "damage, other",
+        "KL, other",
+        "CPU s",
+        "peak MB",
+    )
+    print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
+    for result in sorted(results, key=lambda each: (str(each["target"]), each["evaluation"]["kl"]), reverse=True):
+        size = f"{result['bytes'] / 1e6:.2f}" if "bytes" in result else ""
+        scores = (f"{result[text][name]:.4f}" for text in ("evaluation", "other") for name in ("damage", "kl"))
+        costs = (f"{result[name]:.0f}" for name in ("cpu_seconds", "peak_mb"))
+        cells = (result["target"], result["run"], size, f"{result['evaluation']['perplexity']:.2f}", *scores, *costs)
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def main() -> None:
@@ -153,10 +180,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--blocks", type=int, help="keep only the first ones; the cut model goes beside the results")
     parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 2])
+    parser.add_argument("--recipes", type=str.upper, nargs="+", help="in place of --bits: GGUF's, NVFP4A16, MXFP4A16")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--scored", type=int, default=32, help="windows of each text")
     parser.add_argument("--cores", type=int, nargs="+", help="by default, all")
-    parser.add_argument("--results", type=Path, default=Path("compare.json"), help="the plot goes beside it")
+    parser.add_argument("--results", type=Path, default=Path("compare.json"), help="plots and GGUF files go beside it")
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="their environment, made if absent")
     args = parser.parse_args()
     if args.cores:
@@ -167,35 +196,32 @@ def main() -> None:
         args.model = first_blocks(args.model, args.blocks, args.results.parent)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    counts = {"calibration": args.samples, "evaluation": SCORED_WINDOWS, "other": SCORED_WINDOWS}
+    counts = {"calibration": args.samples, "evaluation": args.scored, "other": args.scored}
     tokens = {text: windows(tokenizer, getattr(args, text), count) for text, count in counts.items()}
     digest = hashlib.sha256(b"".join(each.tobytes() for each in tokens.values())).hexdigest()[:12]
     workload = {"model": args.model, "samples": args.samples, "tokens": digest, "cores": cores}
+    convert = [sys.executable, Path(__file__).with_name("convert.py"), args.model]
+    llama = LlamaCpp(args.results.parent / f"{Path(args.model).name}-{digest}", convert, tokenizer, tokens)
 
     def kept(**wanted: Any) -> list[dict[str, Any]]:
         results = json.loads(args.results.read_text()) if args.results.exists() else []
         return [result for result in results if wanted.items() <= result.items()]
 
     states: dict[str, Any] = {}
-    for bits in args.bits:
-        for run in (run for run in args.runs if not kept(**workload, bits=bits, run=run)):
+    for target, run in product(args.recipes or args.bits, args.runs):
+        if applies(run, target) and not kept(**workload, target=target, run=run):
             try:
-                result = workload | {"bits": bits, "run": run} | measure(run, bits, args, tokens, states)
+                result = workload | {"target": target, "run": run} | measure(run, target, args, llama, states)
             except RuntimeError as error:
-                print(f"{run} at {bits} bits failed: {error}", file=sys.stderr)
+                print(f"{run} at {target} failed: {error}", file=sys.stderr)
             else:
                 args.results.write_text(json.dumps([*kept(), result], indent=1) + "\n")
 
-    print(
-        "| bits | tool | perplexity | damage | KL | damage, other | KL, other | CPU s | peak MB |\n" + "|---" * 9 + "|"
-    )
-    for result in sorted(kept(**workload), key=lambda each: (-each["bits"], -each["evaluation"]["damage"])):
-        scores = (f"{result[text][name]:.3f}" for text in ("evaluation", "other") for name in ("damage", "kl"))
-        costs = (f"{result[name]:.0f}" for name in ("cpu_seconds", "peak_mb"))
-        cells = (result["bits"], result["run"], f"{result['evaluation']['perplexity']:.2f}", *scores, *costs)
-        print("|", " | ".join(map(str, cells)), "|")
-    if kept(**workload):
-        plot(kept(**workload), args.results.with_suffix(".png"))
+    print_table(kept(**workload))
+    if by_bits := [result for result in kept(**workload) if isinstance(result["target"], int)]:
+        plot_times(by_bits, list(RUNS), args.results.with_suffix(".png"))
+    if files := [result for result in kept() if "bytes" in result]:
+        plot_sizes(files, list(RUNS), args.results.with_name(f"{args.results.stem}-gguf.png"))
 
 
 if __name__ == "__main__":

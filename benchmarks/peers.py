@@ -1,29 +1,45 @@
-"""Run another quantizer on token ids, and save its result as a dense float32 model.
+"""Run another quantizer on token ids, and save its result as a dense float32 model, or as its own GGUF file.
 
 `compare.py` starts this in the peers' own environment, so it imports nothing of jaxoff.
 """
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPTNeoXConfig
 
 KEPT = ["lm_head", "embed_out", "re:.*router.*"]  # as in jaxoff, and by default in auto-round
+
+
+def convertible_copy(source: str, folder: Path) -> str:
+    """auto-round's GGUF export fails on the masks in old checkpoints, and on a key that transformers 5 has renamed."""
+    AutoModelForCausalLM.from_pretrained(source).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    to_dict = GPTNeoXConfig.to_dict
+    GPTNeoXConfig.to_dict = lambda self: to_dict(self) | {"rotary_pct": self.rope_parameters["partial_rotary_factor"]}
+    return str(folder)
 
 
 def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
     from auto_round import AutoRound
 
+    if args.recipe is None:
+        grid = {"bits": args.bits, "group_size": args.group_size, "sym": False}
+    elif args.recipe.endswith("FP4A16"):
+        grid = {"scheme": args.recipe.removesuffix("A16"), "act_bits": 16}
+    else:
+        grid = {"scheme": f"GGUF:{args.recipe}"}
+        args.model = convertible_copy(args.model, args.out.with_name("source"))
     quantizer = AutoRound(
         AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
         AutoTokenizer.from_pretrained(args.model),
-        bits=args.bits,
-        group_size=args.group_size,
-        sym=False,
-        iters=200,
+        **grid,
+        iters=args.iterations,
+        enable_alg_ext=args.extended,
         batch_size=1,
         nsamples=len(tokens),
         seqlen=tokens.shape[1],
@@ -32,6 +48,9 @@ def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
         enable_torch_compile=args.compile,
         amp=not args.float32,
     )
+    if grid.get("scheme", "").startswith("GGUF"):
+        quantizer.quantize_and_save(str(args.out), format=grid["scheme"].lower())
+        sys.exit()
     return quantizer.quantize()[0]
 
 
@@ -42,11 +61,12 @@ def gptq(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
 
     grid = {"num_bits": args.bits, "group_size": args.group_size, "symmetric": False, "strategy": "group"}
     groups = {"group_0": {"targets": ["Linear"], "weights": grid | {"type": "int"}}}
+    scheme = {"scheme": args.recipe, "targets": "Linear"} if args.recipe else {"config_groups": groups}
     return oneshot(
         model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
         processor=AutoTokenizer.from_pretrained(args.model),
         dataset=Dataset.from_dict({"input_ids": tokens.tolist(), "attention_mask": torch.ones_like(tokens).tolist()}),
-        recipe=GPTQModifier(config_groups=groups, ignore=KEPT, dampening_frac=args.damping),
+        recipe=GPTQModifier(**scheme, ignore=KEPT, dampening_frac=args.damping),
         num_calibration_samples=len(tokens),
         max_seq_length=tokens.shape[1],
     )
@@ -71,8 +91,11 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--bits", type=int, required=True)
-    parser.add_argument("--group-size", type=int, required=True)
+    parser.add_argument("--bits", type=int)
+    parser.add_argument("--group-size", type=int)
+    parser.add_argument("--recipe", help="in place of those two")
+    parser.add_argument("--iterations", type=int, default=200, help="0: auto-round's search by importance alone")
+    parser.add_argument("--extended", action="store_true", help="auto-round's enable_alg_ext")
     parser.add_argument("--damping", type=float, default=0.01)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--float32", action="store_true", help="as on a CPU without BF16; GPTQ always is")

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import class_in
 from jaxoff.formats.json_files import read_json
-from jaxoff.formats.quantization_config import compressed_tensors_grid
+from jaxoff.formats.quantization_config import group_of, integer_settings
 from jaxoff_torch.names import names_in_memory
 from jaxoff_torch.packed import PackedExperts, PackedLinear, pack, packed_length, unpack
 
@@ -126,7 +126,9 @@ def _unstack_experts(model: Any, packed: Iterable[str]) -> None:
 
 
 def _compressed_tensors(config: Mapping[str, Any], name: str, rows: int, parts: Tensors) -> PackedLinear:
-    bits, _, symmetric, activation_bits = compressed_tensors_grid(config, name)
+    if config.get("kv_cache_scheme") or (group := group_of(config, name))["weights"].get("type") == "float":
+        raise JaxoffError("The export has float weights or a kv_cache_scheme. Open it with transformers.")
+    bits, _, symmetric, activation_bits = integer_settings(group)
     scales, middle = parts.pop("weight_scale"), 2 ** (bits - 1)
     if "weight_packed" in parts:
         codes = parts.pop("weight_packed")

@@ -12,13 +12,15 @@ import typer
 
 from jaxoff.cli import cluster
 from jaxoff.core.cards import limit_pools
-from jaxoff.core.checks import check_choice, check_integer
+from jaxoff.core.checks import check_integer
 from jaxoff.core.config import SKIP, Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
+from jaxoff.core.recipes import RECIPES
 from jaxoff.core.settings import kinds_of
 
 Command = Callable[..., Any]
+_RECIPE_HELP = f"Settings by name: {', '.join(RECIPES)}; or efficientqat, for Block-AP as in its paper."
 
 
 def option(text: str, *names: str, panel: str | None = None, **more: Any) -> Any:
@@ -33,7 +35,7 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
         if not chosen or path in chosen or path.partition(".")[0] in chosen
     }
     if not chosen:
-        flags["recipe"] = Annotated[str | None, option("efficientqat: Block-AP with the paper's settings.")], str
+        flags["recipe"] = Annotated[str | None, option(_RECIPE_HELP, panel="Grid")], str
     joining = inspect.signature(_join_cluster).parameters if "parallel__data" in flags else {}
 
     def decorate(command: Command) -> Command:
@@ -80,8 +82,8 @@ def _flag_for(each: Field[Any], flag: str, panel: str | None, parse: Command | N
 
 
 def _config_from(values: dict[str, Any]) -> Config:
-    check_choice("--recipe", recipe := values.pop("recipe", None), [None, "efficientqat"])
-    base = Config.efficientqat(values.get("bits", Config.bits)) if recipe else Config()
+    recipe, bits = values.pop("recipe", None), {"bits": values["bits"]} if "bits" in values else {}
+    base = Config() if recipe is None else Config.from_recipe(recipe, **bits)
     changes: dict[str, Any] = {}
     for name, value in values.items():
         section, _, field = name.partition("__")

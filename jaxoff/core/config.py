@@ -7,9 +7,11 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
+from jaxoff.core.recipes import EFFICIENTQAT, GGUF_RECIPES, GRID_NAMES, RECIPES
 from jaxoff.core.settings import Auto, Settings, setting
 
 SKIP = "skip"
@@ -87,7 +89,9 @@ class Offload(Settings):
 class Config(Settings):
     """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself."""
 
-    bits: int = setting(_UnsetBits(8), "2 to 8.", 2, 8, panel="Grid")
+    grid: str = setting("int", "The numbers that a weight may take.", choices=GRID_NAMES, panel="Grid")
+    recipe: str | None = setting(None, "One of llama.cpp's, as `from_recipe` sets it.", flag=None)
+    bits: int = setting(_UnsetBits(8), "2 to 8, on the grid int.", 2, 8, panel="Grid")
     average_bits: float | None = setting(None, "Choose each layer's width, for this mean.", panel="Grid")
     max_size: str | int | None = setting(None, "The same, for weight files of a size such as 4GB.", panel="Grid")
     group_size: int | Literal["auto", "channel"] = setting(
@@ -100,11 +104,14 @@ class Config(Settings):
         flag="--positive-scales",
         panel="Grid",
     )
-    activation_bits: int | None = setting(None, "8: quantize each layer's inputs too (W8A8).", 8, 8, panel="Grid")
+    activation_bits: int | None = setting(
+        None, "Quantize each layer's inputs too: 8 on the grids int and fp8, 4 on nvfp4 and mxfp4.", 4, 8, panel="Grid"
+    )
+    kv_cache_bits: int | None = setting(None, "8: measure FP8 scales for a server's KV cache.", 8, 8, panel="Grid")
     embedding_bits: int | None = setting(None, "Quantize the embedding and the head too.", 2, 8, panel="Grid")
     rules: Any = setting(
         (),
-        "Globs on layer names, each with 'skip' or its own bits, group_size or symmetric. The first match counts. "
+        "Globs on layer names, each with 'skip' or a grid, bits, group_size or symmetric. The first match counts. "
         "In Python, pairs such as ('*.down_proj', {'bits': 8}); as a flag, '*.down_proj:bits=8', repeated.",
         flag="--rule",
         panel="Grid",
@@ -116,7 +123,7 @@ class Config(Settings):
     format: str = setting(
         "auto",
         "The export, which is checked before the work. auto: the smallest that transformers loads.",
-        choices=("auto", "dense", "compressed-tensors", "gptq", "gguf", "flax"),
+        choices=("auto", "dense", "compressed-tensors", "gptq", "gguf", "bitsandbytes", "flax"),
     )
     data: Any = setting(
         None, "Files, or a Hub data set; in Python also strings, token ids or rows.", shown=False, panel="Data"
@@ -144,7 +151,8 @@ class Config(Settings):
             raise JaxoffError(f"average_bits is {self.average_bits}; expected a number from 2 to 8.")
         if (self.bits != 8) + (self.average_bits is not None) + (self.max_size is not None) > 1:
             raise JaxoffError("bits, average_bits and max_size each set the size. Give one of them.")
-        if self.allocates and not isinstance(self.bits, _UnsetBits):
+        self._check_grid()
+        if self.allocates and self.given_bits:
             holding = "max_size" if self.average_bits is None else "average_bits"
             warnings.warn(f"bits=8 and {holding} are both given. {holding} holds.", JaxoffWarning, stacklevel=3)
             object.__setattr__(self, "bits", Config.bits)
@@ -154,6 +162,30 @@ class Config(Settings):
             raise JaxoffError(f"on_event is {self.on_event!r}; expected a function, such as print.")
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
         object.__setattr__(self, "rules", tuple(map(_checked_rule, rules or ())))
+
+    def _check_grid(self) -> None:
+        check_choice("activation_bits", self.activation_bits, [None, 4, 8])
+        if self.grid != "int" and (given := self.first_given("average_bits", "max_size", "positive_scales")):
+            raise JaxoffError(f"{given} is for the grid 'int', and the grid is {self.grid!r}. Give one of them.")
+        if self.recipe is None:
+            return
+        check_choice("recipe", self.recipe, GGUF_RECIPES)
+        own = ("grid", "bits", "average_bits", "max_size", "group_size", "symmetric", "activation_bits")
+        if given := "bits" if self.given_bits else self.first_given(*own):
+            raise JaxoffError(
+                f"The recipe {self.recipe} chooses each layer's grid, and {given} is given too. Use a rule."
+            )
+
+    @classmethod
+    def from_recipe(cls, name: str, **changes: Any) -> "Config":
+        """By a name of llama.cpp's or llm-compressor's, such as "Q4_K_M" or "NVFP4", in any letter case.
+
+        `changes` are further fields.
+        """
+        check_choice("recipe", name := name.upper() if isinstance(name, str) else name, [*RECIPES, EFFICIENTQAT])
+        if name == EFFICIENTQAT:
+            return cls.efficientqat(changes.pop("bits", cls.bits), **changes)
+        return cls(**RECIPES[name] | changes)
 
     @classmethod
     def efficientqat(cls, bits: int, group_size: Any = "auto", **settings: Any) -> "Config":
@@ -173,6 +205,15 @@ class Config(Settings):
     def allocates(self) -> bool:
         return self.average_bits is not None or self.max_size is not None
 
+    @property
+    def measures_peaks(self) -> bool:
+        """Of activations, for the scales that a server needs to be given."""
+        return bool(self.kv_cache_bits or (self.grid == "nvfp4" and self.activation_bits))
+
+    @property
+    def given_bits(self) -> int | None:
+        return None if isinstance(self.bits, _UnsetBits) else self.bits
+
     def first_given(self, *names: str) -> str | None:
         """Of these fields, the first that differs from its default."""
         return next((name for name in names if getattr(self, name) != getattr(Config, name)), None)
@@ -186,9 +227,8 @@ class Config(Settings):
         names = (each.name for each in fields(self) if each.repr and each.name not in ("offload", "parallel"))
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
-        return (
-            plain | nested | {"bits": None if self.allocates else int(self.bits), "rules": list(map(list, self.rules))}
-        )
+        bits = None if self.allocates or self.recipe or self.grid != "int" else int(self.bits)
+        return plain | nested | {"bits": bits, "rules": list(map(list, self.rules))}
 
 
 def cache_home() -> Path:
@@ -205,10 +245,10 @@ def _checked_rule(rule: Any) -> tuple[str, Any]:
         pattern, action = rule
         if action == SKIP:
             return pattern, SKIP
-        if isinstance(action, Mapping) and action and set(action) <= {"bits", "group_size", "symmetric"}:
+        if isinstance(action, Mapping) and action and set(action) <= {"grid", "bits", "group_size", "symmetric"}:
             checked = Config(**action)
             return pattern, {name: getattr(checked, name) for name in action}
     raise JaxoffError(
-        f"The rule {rule!r} is not understood. Expected a glob, then 'skip' or values for bits, group_size "
+        f"The rule {rule!r} is not understood. Expected a glob, then 'skip' or values for grid, bits, group_size "
         "or symmetric, such as ('*.down_proj', {'bits': 8})."
     )

@@ -29,11 +29,12 @@ class Format:
     mixes_widths: ClassVar[bool] = True
     group_size: ClassVar[int | None] = None  # one that costs nothing more than any larger
     holds_tables: ClassVar[bool] = False  # a quantized embedding or head
+    holds_cache_scales: ClassVar[bool] = False
     grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)  # None: any
 
     def check_model(self, params: Params, grids: Grids) -> None:
         if self.grid_kinds and (others := {grid.kind for grid in grids.values()} - set(self.grid_kinds)):
-            raise JaxoffError(f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format 'dense'.")
+            raise JaxoffError(f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format 'auto'.")
         if not self.holds_tables and not grids.keys() <= params.architecture.layers:
             raise JaxoffError(
                 f"The format {self.name!r} cannot hold a quantized embedding or head. "
@@ -47,7 +48,7 @@ class Format:
         """The weights, and what describes them."""
         rename = params.architecture.name_in_checkpoint
         own = ({rename(name): each for name, each in module.items()} for module in modules)
-        write_shards(folder, (*own, *carried_modules(params)), shard_bytes)
+        write_shards(folder, (*own, *carried_modules(params, self.holds_cache_scales)), shard_bytes)
         write_json(folder / "config.json", config)
 
     def extra_bytes(self, params: Params) -> int:
@@ -72,6 +73,10 @@ class Format:
         """The layer's tensors, by the last part of their names."""
         raise NotImplementedError
 
+    def reads(self, config: Mapping[str, Any]) -> bool:
+        """A checkpoint whose `quantization_config` names this format."""
+        return True
+
     def read_layer(self, config: Mapping[str, Any], stored: "StoredLayer") -> QArray | None:
         """Take a quantized layer's tensors out of `stored`. None if the layer is dense."""
 
@@ -85,6 +90,9 @@ class StoredLayer:
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self._tensors
+
+    def shape_of(self, part: str) -> tuple[int, ...]:
+        return self._tensors[f"{self.name}.{part}"].shape
 
     def take(self, part: str, shape: tuple[int, ...], *dtypes: str) -> np.ndarray:
         name = f"{self.name}.{part}"

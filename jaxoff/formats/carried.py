@@ -5,22 +5,24 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.filemap import read_mapped
+from jaxoff.formats.cache_scales import cache_scales_in
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.names import flatten
 from jaxoff.models.params import Params, model_dtype
 from jaxoff.quant.qarray import is_published
 
 
-def carried_modules(params: Params) -> Modules:
+def carried_modules(params: Params, with_cache_scales: bool = False) -> Modules:
     """Under the names that they came with."""
     if not params.assets.tensors:
         return []
     dtype = model_dtype(params.architecture, flatten(params))
-    return [{name: as_ordinary(tensor, dtype)} for name, tensor in params.assets.tensors.items()]
+    left_out = [] if with_cache_scales else cache_scales_in(params.assets.tensors)
+    return [{name: as_ordinary(each, dtype)} for name, each in params.assets.tensors.items() if name not in left_out]
 
 
 def carried_bytes(params: Params) -> int:
-    return sum(tensor.nbytes for module in carried_modules(params) for tensor in module.values())
+    return sum(tensor.nbytes for module in carried_modules(params, True) for tensor in module.values())
 
 
 def as_ordinary(tensor: Any, dtype: str) -> LazyTensor:

@@ -127,7 +127,11 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
     with stage_files(folder) as staging:
         params.assets.write(staging)
         write_record(staging, params, "checkpoint")
-        if carried := {name: tensor for module in carried_modules(params) for name, tensor in module.items()}:
+        if carried := {
+            name: tensor
+            for module in carried_modules(params, with_cache_scales=True)
+            for name, tensor in module.items()
+        }:
             write_tensors(staging / CHECKPOINT_CARRIED, carried)
             facts["carried"] = {
                 name: _checksum(each) for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()

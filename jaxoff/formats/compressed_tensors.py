@@ -6,6 +6,7 @@ those of `int-quantized` are int8, lower by 2**(bits - 1).
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import release
 from jaxoff.core.model_classes import BARE
 from jaxoff.formats.base import Format, Grids, StoredLayer
-from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, compressed_tensors_grid
-from jaxoff.formats.tensor_files import LazyTensor
+from jaxoff.formats.cache_scales import SCHEME, cache_scales_in
+from jaxoff.formats.compressed_floats import LAYOUTS, float_schemes, read_floats, write_floats
+from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, group_of, integer_settings
+from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import FLOATS, Params, grids_of
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
@@ -32,6 +36,8 @@ _REFUSALS = {
 
 class CompressedTensors(Format):
     name = "compressed-tensors"
+    grid_kinds = (IntGrid.kind, *LAYOUTS)
+    holds_cache_scales = True
 
     def holds(self, architecture: Architecture) -> bool:
         return architecture.family not in _REFUSALS
@@ -50,6 +56,10 @@ class CompressedTensors(Format):
                 f"transformers would run a {architecture.model_type} model without its quantized activations. "
                 "Leave out activation_bits, or use the format 'dense' for the weights alone."
             )
+        if not self.packs(architecture) and any(grid.kind in LAYOUTS for grid in grids.values()):
+            raise JaxoffError(
+                f"transformers cannot load a {architecture.model_type} model in FP8 or FP4. Use the format 'dense'."
+            )
         sizes = sorted({grid.group_size for grid in grids.values() if grid.group_size})
         if not self.packs(architecture) and len(sizes) > 1:
             raise JaxoffError(
@@ -59,39 +69,29 @@ class CompressedTensors(Format):
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture, grids = params.architecture, grids_of(params)
-        activations = any(grid.activation_bits for grid in grids.values())
-        layout = "int-quantized" if activations or not self.packs(architecture) else "pack-quantized"
         layers_by_kind: dict[tuple[Grid, bool], list[str]] = {}
         # Routed experts come first, since transformers takes the first group that speaks of experts for theirs. Then
         # a grid with groups: it can unpack a layer that has none, but not the other way round.
         routed = architecture.expert_layers
         for layer, grid in sorted(grids.items(), key=lambda item: (item[0] not in routed, item[1].group_size is None)):
             layers_by_kind.setdefault((grid, layer in routed), []).append(layer)
-        is_uniform = len(layers_by_kind) == 1 and not (routed or params.assets.tensors or architecture.multimodal)
+        scales, carried = cache_scales_in(params.assets.tensors), len(params.assets.tensors)
+        is_uniform = len(layers_by_kind) == 1 and not (routed or carried > len(scales) or architecture.multimodal)
         groups = {
-            f"group_{index}": {
-                "targets": ["Linear"] if is_uniform else _targets(params, layers),
-                "format": layout,
-                "weights": {
-                    "type": "int",
-                    "num_bits": grid.bits,
-                    "symmetric": grid.symmetric,
-                    "strategy": "group" if grid.group_size else "channel",
-                    "group_size": grid.group_size,
-                },
-            }
-            | ({"input_activations": TOKEN_ACTIVATIONS} if activations else {})
+            f"group_{index}": {"targets": ["Linear"] if is_uniform else _targets(params, layers)}
+            | self._schemes(architecture, grid)
             for index, ((grid, _), layers) in enumerate(layers_by_kind.items())
         }
+        layouts = {group["format"] for group in groups.values()}
         linear = (name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel"))
         dense = [layer for layer in linear if layer not in grids and layer not in ("lm_head", architecture.classifier)]
         config = {
             "quant_method": self.name,
-            "format": layout,
+            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": [*_head_names(architecture), *_targets(params, dense)],
-        }
+        } | ({"kv_cache_scheme": SCHEME} if scales else {})
         # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds no weights, and
         # some versions fail on zero points. But it then unpacks every layer by the first group's width, which
         # matters if packed.
@@ -100,7 +100,27 @@ class CompressedTensors(Format):
         on_loading = not self.packs(architecture) or ((for_peft or not first.symmetric) and not others)
         return config | {"dequantize": True} if on_loading else config
 
+    def write_files(
+        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+    ) -> None:
+        if any(grid.kind in LAYOUTS and grid.bits == 4 for grid in grids_of(params).values()):
+            # transformers unpacks FP4 into bfloat16, and then fails on a model of any other dtype.
+            config = config | {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+        super().write_files(folder, params, modules, config, shard_bytes)
+
+    def _schemes(self, architecture: Architecture, grid: Grid) -> dict[str, Any]:
+        if grid.kind in LAYOUTS:
+            return {"format": LAYOUTS[grid.kind]} | float_schemes(grid)
+        weights = {"type": "int", "num_bits": grid.bits, "symmetric": grid.symmetric}
+        weights |= {"strategy": "group" if grid.group_size else "channel", "group_size": grid.group_size}
+        layout = "int-quantized" if grid.activation_bits or not self.packs(architecture) else "pack-quantized"
+        return {"format": layout, "weights": weights} | (
+            {"input_activations": TOKEN_ACTIVATIONS} if grid.activation_bits else {}
+        )
+
     def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+        if kernel.kind in LAYOUTS:
+            return write_floats(layer, kernel)
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points
         groups = kernel.grid.group_count(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
@@ -120,7 +140,9 @@ class CompressedTensors(Format):
     def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> QArray | None:
         if "weight_scale" not in stored:
             return None
-        *settings, activation_bits = compressed_tensors_grid(config, stored.name)
+        if (group := group_of(config, stored.name))["weights"].get("type") == "float":
+            return read_floats(group, stored)
+        *settings, activation_bits = integer_settings(group)
         grid = stored.grid(*settings)
         rows, columns, bits = stored.rows, stored.columns, grid.bits
         groups, zero = grid.group_count(rows), None

@@ -8,12 +8,14 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import read_mapped
+from jaxoff.formats.quantization_config import FITTED_HERE
 from jaxoff.models.params import FLOATS
 from jaxoff.quant.grids.published import FP8, MXFP4, BlockFP8
 from jaxoff.quant.qarray import QArray
 
 METHODS = ("fp8", "fbgemm_fp8", "mxfp4")
 _MX_BLOCK = 32
+_FP8 = {"type": "float", "num_bits": 8}
 # For a runtime's rounding of activations, which a model in full precision does without.
 _ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
@@ -24,8 +26,8 @@ def is_published_config(quantization: Any) -> bool:
         return False
     if quantization.get("quant_method") != "compressed-tensors" or quantization.get("transform_config"):
         return quantization.get("quant_method") in METHODS
-    kinds = [(weights.get("type"), weights.get("num_bits")) for weights in _weight_schemes(quantization)]
-    return bool(kinds) and all(kind == ("float", 8) for kind in kinds)
+    schemes = [each.items() for each in _weight_schemes(quantization)]
+    return bool(schemes) and all(_FP8.items() <= each and not FITTED_HERE.items() <= each for each in schemes)
 
 
 def wrap_published(quantization: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:

@@ -7,10 +7,13 @@ from typing import Any
 from jaxoff.core.errors import JaxoffError
 
 TOKEN_ACTIVATIONS = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
+# It tells our FP8 exports from the checkpoints that are published so, which count as full precision.
+FITTED_HERE = {"observer": "jaxoff"}
 
 
-def compressed_tensors_grid(config: Mapping[str, Any], layer: str) -> tuple[Any, Any, Any, int | None]:
-    """The layer's bits, group size and symmetry as the config has them, and its activations' bits."""
+def group_of(config: Mapping[str, Any], layer: str) -> Mapping[str, Any]:
+    if config.get("transform_config"):
+        raise JaxoffError("The checkpoint uses transform_config, which is not supported.")
 
     def precedence(target: str) -> int | None:
         if target.startswith("re:"):
@@ -25,13 +28,17 @@ def compressed_tensors_grid(config: Mapping[str, Any], layer: str) -> tuple[Any,
     ]
     if not matches:
         raise JaxoffError(f"{layer} is quantized, but no group of the quantization_config names it.")
-    group = min(matches, key=lambda match: match[0])[1]
+    return min(matches, key=lambda match: match[0])[1]
+
+
+def integer_settings(group: Mapping[str, Any]) -> tuple[Any, Any, Any, int | None]:
+    """The bits, group size and symmetry as the config has them, and the activations' bits."""
     weights, inputs = group["weights"], group.get("input_activations")
     others = {
         "float weights (FP8 or FP4)": weights.get("type", "int") != "int",
         "input_activations of another kind": inputs and not TOKEN_ACTIVATIONS.items() <= inputs.items(),
         "output_activations": group.get("output_activations"),
-    } | {key: config.get(key) for key in ("kv_cache_scheme", "transform_config")}
+    }
     if used := [name for name, is_used in others.items() if is_used]:
         raise JaxoffError(
             f"The checkpoint uses {used[0]}; only integer weights are supported, alone or with dynamic "

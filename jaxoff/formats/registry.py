@@ -1,13 +1,17 @@
 """The formats by name, and what "auto" means."""
 
 import warnings
+from collections.abc import Collection
+from contextlib import suppress
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.base import Format, Grids
+from jaxoff.formats.bitsandbytes import BitsAndBytes
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.dense import Dense
 from jaxoff.formats.flax import Flax
+from jaxoff.formats.gguf.blocks import READ_TYPES
 from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.gptq import GPTQ
 from jaxoff.formats.packed_experts import transformers_obstacle
@@ -16,6 +20,7 @@ from jaxoff.models.params import Params
 
 DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
+READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a config's quant_method
 
 
 def checked_format(name: str, params: Params, grids: Grids) -> Format:
@@ -31,14 +36,29 @@ def checked_format(name: str, params: Params, grids: Grids) -> Format:
     return chosen
 
 
-def choose_format(name: str, architecture: Architecture, grids: Grids | None = None) -> Format:
-    """ "auto" is the smallest format that stock transformers loads rightly. Without `grids`, it hopes for the best."""
-    formats = {DENSE.name: DENSE} | PACKED_FORMATS | {GGUF.name: GGUF(), Flax.name: Flax()}
+def choose_format(
+    name: str, architecture: Architecture, grids: Grids | None = None, kinds: Collection[str] = ()
+) -> Format:
+    """ "auto" is the smallest format that stock transformers loads rightly, or for llama.cpp's grids GGUF.
+
+    Without `grids` it hopes for the best, for grids of those `kinds`.
+    """
+    formats = {DENSE.name: DENSE} | READ_FORMATS | {GGUF.name: GGUF(), Flax.name: Flax()}
     check_choice("format", name, ["auto", *formats])
     if name != "auto":
         return formats[name]
-    packs = grids is None or (grids and not transformers_obstacle(architecture, grids))
-    return COMPRESSED_TENSORS if packs and COMPRESSED_TENSORS.holds(architecture) else DENSE
+    kinds, chosen = {grid.kind for grid in grids.values()} if grids else set(kinds), COMPRESSED_TENSORS
+    if kinds <= {"int"}:
+        packs = grids is None or (grids and not transformers_obstacle(architecture, grids))
+        return chosen if packs and chosen.holds(architecture) else DENSE
+    with suppress(JaxoffError):
+        if kinds <= set(chosen.grid_kinds) and not transformers_obstacle(architecture, grids or {}):
+            chosen.check(architecture, grids or {})
+            return chosen
+        if kinds == {"nf4"} or kinds <= {"int", *map(str.lower, READ_TYPES)} - {"mxfp4"}:
+            (other := formats[BitsAndBytes.name if "nf4" in kinds else GGUF.name]).check(architecture, grids or {})
+            return other
+    return DENSE
 
 
 def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
@@ -48,7 +68,12 @@ def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
 
 def format_warning(name: str, architecture: Architecture, grids: Grids) -> str | None:
     """Where transformers cannot load the packed experts: what is done instead, or what to beware of."""
-    if name not in ("auto", COMPRESSED_TENSORS.name) or not (reason := transformers_obstacle(architecture, grids)):
+    is_its_kind = all(grid.kind in COMPRESSED_TENSORS.grid_kinds for grid in grids.values())
+    if (
+        name not in ("auto", COMPRESSED_TENSORS.name)
+        or not is_its_kind
+        or not (reason := transformers_obstacle(architecture, grids))
+    ):
         return None
     if name != "auto":
         return f"Do not load this model with transformers, which would not give its weights: {reason}."

@@ -78,7 +78,7 @@ def _workload(run: Run, params: Params, cfg: Config) -> Workload:
         return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
     if cfg.column is not None:
         raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
-    if cfg.method == "rtn" and not cfg.allocates and not cfg.e2e_epochs:
+    if cfg.method == "rtn" and not (cfg.allocates or cfg.e2e_epochs or cfg.measures_peaks):
         return Workload(0, 0)
     if not (architecture.task.continues_prompt and architecture.predicts_tokens and architecture.causal):
         raise JaxoffError(

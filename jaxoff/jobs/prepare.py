@@ -11,9 +11,12 @@ from jaxoff.core.events import Note
 from jaxoff.data.samples import Workload
 from jaxoff.formats.registry import warn_of_format
 from jaxoff.formats.runtimes import split_fusion
+from jaxoff.jobs.activation_scales import check_cache_scales
 from jaxoff.jobs.arguments import workload_of
-from jaxoff.jobs.layer_grids import grids_for
+from jaxoff.jobs.gguf_types import type_choices
+from jaxoff.jobs.layer_grids import grids_for, sets_gguf_types
 from jaxoff.jobs.tune import place_tuning
+from jaxoff.jobs.weighing import solved_tables, weighed_samples
 from jaxoff.jobs.widths import Choices, choices_for
 from jaxoff.models.params import Params, abstract_leaves, with_dense_shapes
 from jaxoff.quant.grids.base import Grid
@@ -48,11 +51,15 @@ class Job:
 def prepare(run: Run, params: Params, cfg: Config) -> Job:
     """Raises whatever can be known to fail."""
     grids, workload = grids_for(params, cfg), workload_of(run, params, cfg)
-    choices = choices_for(params, grids, cfg) if cfg.allocates else None
+    if sets_gguf_types(cfg):
+        choices = type_choices(params, grids, cfg)
+    else:
+        choices = choices_for(params, grids, cfg) if cfg.allocates else None
     grids = grids if choices is None else choices.provisional()
-    if split := split_fusion(params.architecture, grids):
+    if not sets_gguf_types(cfg) and (split := split_fusion(params.architecture, grids)):
         message = f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs one."
         warnings.warn(message, JaxoffWarning, stacklevel=1)
+    check_cache_scales(params.architecture, grids, cfg)
     warn_of_format(cfg.format, params.architecture, grids)
     method, parallel = Method(cfg.method, cfg.training), run.parallel.without_pipeline()
     rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
@@ -66,9 +73,10 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
     if workload.self_written:
         phases["writing"], writing_seconds = place_writing(run, params, workload)
-    if cfg.allocates:
-        rows = cfg.training.rows
-        needs = replace(footprint, rows=rows).backward(min(count, batches_at_once(rows, length) * rows))
+    if choices or solved_tables(params.architecture, grids, method):
+        rows, weighed = cfg.training.rows, weighed_samples(params.architecture, workload, choices)
+        at_once = min(weighed, batches_at_once(rows, length) * rows)
+        needs = replace(footprint, rows=rows).backward(at_once, tables_only=choices is None)
         factoring = method.solves * phases["blocks"].needs.fitting  # of each layer's inputs, as in the solve
         phases["widths"] = run.place(replace(needs, working=max(needs.working, factoring)))
     if cfg.e2e_epochs:

@@ -8,6 +8,8 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+import numpy as np
+
 import jaxoff
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config, Offload
@@ -16,11 +18,12 @@ from jaxoff.core.events import Listener, Note
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.report import Report
 from jaxoff.data.samples import Workload
+from jaxoff.jobs.activation_scales import with_activation_scales
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import Job, prepare
 from jaxoff.jobs.quantize_custom import is_custom_model, quantize_custom
 from jaxoff.jobs.tune import tune_on
-from jaxoff.jobs.widths import choose_widths
+from jaxoff.jobs.weighing import weigh
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, refill
@@ -28,7 +31,7 @@ from jaxoff.models.params import Params
 from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.fitting.chain import fit_blocks
-from jaxoff.runtime.fitting.tables import quantize_tables
+from jaxoff.runtime.fitting.tables import fit_tables
 from jaxoff.runtime.identity import Widths, model_digest
 from jaxoff.runtime.run import Run
 
@@ -71,7 +74,7 @@ def quantize(
         source, identity, workload, blocks=blocks, disk_bytes=job.peaks["disk"], widths=widths
     ) as run:
         started -= sum(block.seconds for block in run.journal.blocks)
-        outcome: Any = _fit_model(run, source, job, cfg.settings(), started)
+        outcome: Any = _fit_model(run, source, job, cfg, started)
         if cfg.e2e_epochs:
             outcome = tune_on(run, outcome, cfg, source, workload.for_tuning or replace(workload, given=run.samples))
     if run.samples is None:  # plain rounding is as quick to redo as to read back; the maps outlive their files
@@ -81,16 +84,20 @@ def quantize(
     return refill(params, with_flipped_kernels(flatten(outcome)) if is_flax_gpt2(flatten(params)) else flatten(outcome))
 
 
-def _fit_model(run: Run, source: Params, job: Job, settings: dict[str, Any], started: float) -> Params:
+def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) -> Params:
     architecture, journal, grids = source.architecture, run.journal, job.grids
-    if job.choices is not None:
+    measured: dict[str, np.ndarray] = {}
+    # The first release fitted tables without data, and the blocks that it has finished are fitted to those.
+    if "widths" in job.phases and (job.choices or not journal.blocks or journal.has("widths")):
         weighing = job.phases["widths"].replace(journal=journal, samples=run.samples)
-        chosen = journal.once("widths", partial(choose_widths, weighing, source, job.choices, job.method))
-        grids = job.choices.at(chosen["columns"])
+        measured = journal.once(
+            "widths", partial(weigh, weighing, source, grids, job.choices, job.method, job.workload)
+        )
+        grids = job.choices.at(measured["columns"]) if job.choices else grids
     in_blocks = Counter(grid for layer, grid in grids.items() if layer in architecture.layers)
     for grid, count in in_blocks.items():
         run.notify(Note(f"Layers: {count} at {grid}, by {job.method.name}"))
-    tables = quantize_tables(source, grids)
+    tables = fit_tables(run, source, grids, measured)
     for grid in {table.grid for table in tables.values()}:
         run.notify(Note(f"Embedding and head: {grid}"))
     if (result := journal.result()) is None:
@@ -101,11 +108,13 @@ def _fit_model(run: Run, source: Params, job: Job, settings: dict[str, Any], sta
         journal.finish(result := {"held_out_kl": kl})
 
     params = source.with_leaves(journal.finished_leaves(run.offload.host_memory is not None) | tables)
+    if cfg.measures_peaks:
+        params = with_activation_scales(run, params, with_cache=bool(cfg.kv_cache_bits))
     packed = list(filter(is_quantized, flatten(params).values()))
     params.after_export = (partial(folders.remove, journal.folder),)
     libraries = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
     params.report = Report(
-        settings=settings,
+        settings=cfg.settings(),
         versions={"jaxoff": jaxoff.__version__, **libraries, "arithmetic": ", then ".join(journal.computed_with)},
         calibration=None if run.samples is None else run.samples.fingerprint,
         blocks=tuple(journal.blocks),

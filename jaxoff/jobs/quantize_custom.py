@@ -52,6 +52,8 @@ def quantize_custom(tree: Any, cfg: Config) -> Any:
     check_not_torch(tree)
     leaves = flatten(tree)
     for_families = (
+        "recipe",
+        "kv_cache_bits",
         "average_bits",
         "max_size",
         "activation_bits",

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,33 +17,37 @@ from jaxoff.core.sizes import format_bytes, parse_bytes
 from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
 from jaxoff.jobs.layer_grids import pinned_layers
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, abstract_leaves
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
-from jaxoff.runtime.fitting.harms import measure_harms
-from jaxoff.runtime.run import Run
 
 _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Sets of layers that share a width, and each set's cost at each width."""
+    """Sets of layers that share a width or a GGUF type, and each set's cost at each of those."""
 
     grids: Mapping[str, Grid]  # all that is settled, and the widths of the layers that a rule fixed
     sets: list[list[str]]
-    widths: tuple[int, ...]
+    widths: tuple[Any, ...]  # bits, or the types' names
+    options: Mapping[str, tuple[Grid, ...]]  # by layer, its grid at each
     cost: np.ndarray  # [sets, widths]
     budget: int
 
+    @property
+    def among_types(self) -> bool:
+        return isinstance(self.widths[0], str)
+
     def at(self, columns: Any) -> dict[str, Grid]:
-        chosen = {layer: self.widths[at] for layers, at in zip(self.sets, columns, strict=True) for layer in layers}
-        return {layer: replace(grid, bits=chosen.get(layer, grid.bits)) for layer, grid in self.grids.items()}
+        chosen = zip(self.sets, columns, strict=True)
+        return dict(self.grids) | {layer: self.options[layer][at] for layers, at in chosen for layer in layers}
 
     def provisional(self) -> dict[str, Grid]:
         """An allocation of about the final size, for planning: as even as the budget allows."""
         columns, room = np.zeros(len(self.sets), int), self.budget - self.cost[:, 0].sum()
-        for steps in np.diff(self.cost).T:
+        for steps in np.diff(np.maximum.accumulate(self.cost, axis=1)).T:
             widened = np.cumsum(steps) <= room
             columns, room = columns + widened, room - steps[widened].sum()
             if not widened.all():
@@ -64,8 +68,12 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
         fused.append([layer for layer in architecture.expert_layers if layer in grids])
     settled, sets = dict(grids), []
     for layers in fused:
-        if fixed := [grids[layer].bits for layer in layers if layer in pinned]:
-            settled |= {layer: replace(grids[layer], bits=fixed[0]) for layer in layers if layer not in pinned}
+        if fixed := [grids[layer] for layer in layers if layer in pinned]:
+            others = (layer for layer in layers if layer not in pinned)
+            is_integer = fixed[0].kind == "int"
+            settled |= {
+                layer: replace(grids[layer], bits=fixed[0].bits) if is_integer else fixed[0] for layer in others
+            }
         elif layers:
             sets.append(layers)
     if not sets:
@@ -89,7 +97,7 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
         per_bit = sum(cost_of(layer, 1) for layer in in_blocks)
         total, rest = math.floor(cfg.average_bits * per_bit + 1e-6), 0
     else:
-        total, rest = parse_bytes(cfg.max_size), _unquantized_bytes(params, settled, cfg)
+        total, rest = parse_bytes(cfg.max_size), unquantized_bytes(params, settled, cfg)
     rest += sum(cost_of(layer, grid.bits) for layer, grid in in_blocks.items() if layer not in free)
     symmetric = all(settled[layer].symmetric for layer in free)
     widths = chosen_format.widths if symmetric else chosen_format.asymmetric_widths
@@ -104,10 +112,11 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
         raise JaxoffError(
             f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at {widths[0]} bits."
         )
-    return Choices(settled, sets, widths, cost, total - rest)
+    options = {layer: tuple(replace(settled[layer], bits=bits) for bits in widths) for layer in free}
+    return Choices(settled, sets, widths, options, cost, total - rest)
 
 
-def _unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
+def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
     """All of the weight files but the quantized layers' tensors."""
     architecture, leaves = params.architecture, abstract_leaves(params, grids)
     chosen_format = choose_format(cfg.format, architecture, grids)
@@ -125,15 +134,17 @@ def _unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 
 
-def choose_widths(run: Run, params: Params, choices: Choices, method: Method) -> dict[str, np.ndarray]:
-    """The "columns" of `choices` that do the least harm, one for each of its sets."""
-    layers = [layer for layers in choices.sets for layer in layers]
-    options = {layer: tuple(replace(choices.grids[layer], bits=bits) for bits in choices.widths) for layer in layers}
-    by_layer = run.walk(partial(measure_harms, params=params, options=options, method=method))
+def choose_widths(params: Params, choices: Choices, by_layer: Mapping[str, np.ndarray], method: Method) -> np.ndarray:
+    """The columns of `choices` that do the least harm, one for each of its sets. `by_layer` has their harms."""
     harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
     if not np.isfinite(harm).all():
         raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")
     if method.solves:
-        sizes = {layer: math.prod(params.architecture.shapes[f"{layer}.kernel"]) for layer in layers}
-        harm = temper_harms(harm, np.array([sum(map(sizes.__getitem__, layers)) for layers in choices.sets]))
-    return {"columns": allocate(harm, choices.cost, choices.budget)}
+        sizes = [sum(weight_count(params.architecture, layer) for layer in layers) for layers in choices.sets]
+        harm = temper_harms(harm, np.array(sizes))
+    return allocate(harm, choices.cost, choices.budget)
+
+
+def weight_count(architecture: Architecture, layer: str) -> int:
+    """Of a layer or a table."""
+    return math.prod(architecture.shapes.get(layer) or architecture.shapes[f"{layer}.kernel"])

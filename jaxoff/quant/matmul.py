@@ -43,8 +43,9 @@ def with_values(like: Any, values: jax.Array) -> Weight:
 
 
 def rounded_inputs(x: jax.Array, weight: Weight) -> jax.Array:
-    is_rounded = isinstance(weight, QArray | Unpacked) and weight.grid.activation_bits
-    return weight.grid.round_inputs(x, weight.parts) if is_rounded else x
+    if isinstance(weight, QArray | Unpacked) and weight.grid.activation_bits:
+        return weight.grid.round_inputs(x, weight.parts)
+    return x
 
 
 def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:

@@ -37,7 +37,7 @@ def backward(
     Args:
         through_head: from the final flows to their cotangents.
         wanted: the weights' names. A quantized one gets the gradient of its dense matrix.
-        squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher matrix.
+        squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher matrix. Not `Rows`.
     """
     inputs: list[tuple[Store, Store | None]] = []
     for group in chain.groups():
@@ -85,10 +85,11 @@ class _Back:
     """One stage's VJP, and the sum of its weights' gradients."""
 
     def __init__(self, visit: Visit, wanted: Collection[str], squared: bool) -> None:
-        self._visit, self._squared, stage = visit, squared, visit.stage
+        self._visit, stage = visit, visit.stage
         self._names = tuple(dict.fromkeys(name for source, name in stage.leaves.items() if source in wanted))
         self._wanted = wanted
         self._table = stage.token_table if visit.table is not None and stage.token_table in self._names else None
+        self._squared = tuple(name for name in self._names if squared and name != self._table)
         self._rows, self._total = Rows(), Leaves()
 
     def __call__(self, flow: Flow, cotangent: Flow) -> Flow:
@@ -127,7 +128,7 @@ def _back_through(
 def _vjp(
     blueprint: Blueprint,
     names: tuple[str, ...],
-    squared: bool,
+    squared: tuple[str, ...],
     weights: Leaves,
     flow: Flow,
     cotangent: Flow,
@@ -140,7 +141,7 @@ def _vjp(
     chosen = {name: values_of(weights[name]).astype(jnp.float32) for name in names}
     outputs, pull_back = jax.vjp(stage, chosen, _differentiable(flow))
     gradients, cotangent = pull_back({name: cotangent.get(name, jnp.zeros_like(out)) for name, out in outputs.items()})
-    gradients = jax.tree.map(jnp.square, gradients) if squared else gradients
+    gradients = {name: each**2 if name in squared else each for name, each in gradients.items()}
     return constrain_batch(cotangent), {name: gradient + total.get(name, 0) for name, gradient in gradients.items()}
 
 

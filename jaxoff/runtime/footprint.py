@@ -57,14 +57,19 @@ class Footprint:
         whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
-    def backward(self, samples: int, whole_logits: bool = False) -> Needs:
-        """A backward walk over `samples` at once, which keeps their inputs to every block."""
+    def backward(self, samples: int, whole_logits: bool = False, tables_only: bool = False) -> Needs:
+        """A backward walk over `samples` at once, which keeps their inputs to every block.
+
+        For `tables_only`, it takes no gradient of a layer, and keeps no logits.
+        """
         self.architecture.check_predicts_tokens("a job with gradients (average_bits, max_size, E2E-QP, LoRA-GA)")
         tokens = self._tokens(self.length)
         logits = tokens * self.architecture.vocab_size * FLOAT
-        head = self._head(tokens) + (3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES))
+        head = self._head(tokens) + (
+            3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES * (not tables_only))
+        )
         # The weights for the matmul, a batch's gradients, and their sum.
-        block = self._operands + 2 * sum(self._kernel_sizes) * FLOAT + self._backward_activations
+        block = self._operands + 2 * sum(self._kernel_sizes) * FLOAT * (not tables_only) + self._backward_activations
         # A block with routed experts is walked in pieces, and the inputs to each are kept.
         pieces = max(len(each.sublayers) for each in self._blueprints) if self.architecture.experts else 1
         needs = self._needs(max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow)

@@ -27,7 +27,7 @@ RECIPE_VERSION = 3  # raise it when blocks that were fitted before can no longer
 
 class Widths(NamedTuple):
     sets: list[list[str]]  # of the layers that share one
-    bits: tuple[int, ...]
+    bits: tuple[int | str, ...]  # or the names of types
     cost: list[list[int]]  # [sets, bits]
 
 

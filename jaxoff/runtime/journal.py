@@ -87,6 +87,10 @@ class Journal:
         most = _SMALL_RESULT_IN_BUDGET if has_host_budget else SMALL_RESULT
         return read_mapped(leaves) if sum(map(bytes_of, leaves.values())) <= most else leaves
 
+    def has(self, name: str) -> bool:
+        """Whether `once` has been at work on it."""
+        return (self.folder / f"{name}.safetensors").exists()
+
     def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Arrays that take long to make, and that other hardware would make otherwise."""
         if not self._whole_entry(name):

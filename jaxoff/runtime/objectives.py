@@ -29,6 +29,7 @@ class Objective:
     Args:
         reference: its head, and its final flows for these batches.
         head_sink: gets the first token of each piece of the head, and the gradient of its [tokens, width] rows.
+        keeps_logits: false to save memory, by making even small ones twice.
     """
 
     def __init__(
@@ -38,7 +39,9 @@ class Objective:
         reference: tuple[Head, Iterable[Any]] | None = None,
         custom: CustomLoss | None = None,
         head_sink: Callable[[int, jax.Array], None] | None = None,
+        keeps_logits: bool = True,
     ) -> None:
+        self._most_kept = KEPT_LOGITS_BYTES * keeps_logits
         self._head, self._batches, self._custom, self._head_sink = head, batches, custom, head_sink
         self._reference = None if reference is None else (reference[0], iter(reference[1]))
         self.tokens = 0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)
@@ -66,7 +69,7 @@ class Objective:
         if self._reference is not None:
             models.append((self._reference[0], next(self._reference[1])["hidden"]))
         # The softmax needs a first pass over all the pieces. They are made again if they are too large to keep.
-        keep = labels.size * self._head.starts.stop * 4 * len(models) <= KEPT_LOGITS_BYTES
+        keep = labels.size * self._head.starts.stop * 4 * len(models) <= self._most_kept
         first: list[Iterable[jax.Array]] = [list(head.pieces(x)) if keep else head.pieces(x) for head, x in models]
         scores = token_scores(labels, starts, *first)
         per_token = fetch_whole(scores.loss if self._reference is None else scores.kl)

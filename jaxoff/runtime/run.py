@@ -177,12 +177,14 @@ class Run:
                         self.notify(Note(f"{damage} They are computed again."))
         raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")
 
-    def chain(self, params: Params, stages: Sequence[Stage] | None = None, groups: Any = None) -> Chain:
+    def chain(
+        self, params: Params, stages: Sequence[Stage] | None = None, groups: Any = None, keeps_tables: bool = False
+    ) -> Chain:
         """By default of all the model's stages, in groups of the placement's size."""
         if self.offload.host_memory is not None:
             return_freed_memory()  # process-wide, so only now that weights begin to move, and never for a plan
         groups = groups or groups_of(stages or params.architecture.stages, self.placement.blocks_per_group)
-        return Chain(params, self.placement, self.compute, groups)
+        return Chain(params, self.placement, self.compute, groups, keeps_tables)
 
     def head(self, params: Params) -> Head:
         return Head(params, self.placement, self.compute)

@@ -112,8 +112,14 @@ class Chain:
     """
 
     def __init__(
-        self, params: Params, placement: Placement, compute: Compute, groups: Sequence[Sequence[Stage]]
+        self,
+        params: Params,
+        placement: Placement,
+        compute: Compute,
+        groups: Sequence[Sequence[Stage]],
+        keeps_tables: bool = False,
     ) -> None:
+        """`keeps_tables`: token tables stay on the host whatever the placement, so their gradients come by rows."""
         leaves, parallel = checked_leaves(params), placement.parallel
         hosts.check_same_arrays(leaves, "model")
         groups = [each for group in groups for each in _in_banks(group, placement.experts_per_group)]
@@ -133,7 +139,7 @@ class Chain:
         self._tables = {
             stage: fetch_whole(weights[stage].pop(stage.token_table))
             for stage in self.stages
-            if stage.token_table and _stays_behind(weights[stage][stage.token_table], resident)
+            if stage.token_table and (keeps_tables or _stays_behind(weights[stage][stage.token_table], resident))
         }
         place = {stage: partial(self._submeshes[stage.name].weights, stage.blueprint) for stage in self.stages}
         sets = [[WeightSet(weights[stage], place[stage]) for stage in group] for group in self._groups]

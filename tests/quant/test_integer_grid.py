@@ -84,7 +84,7 @@ def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
     grid, weight = IntGrid(4, 128, symmetric), np.random.default_rng(0).normal(size=(768, 768)).astype(np.float32)
 
     def error(stretch, weight):
-        steps, (scale, zero) = plain_latent(weight, grid)
+        steps, (scale, zero, _) = plain_latent(weight, grid)
         return ((grid.fake_quant(Latent(steps, Groups(scale * stretch, zero))) - weight) ** 2).sum()
 
     for function in (error, jax.grad(error)):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.parts.dispatch import add_expert_outputs, tile_size
+from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.layers import Flow, Group, activation
 from jaxoff.models.parts.routing import Routing
 from jaxoff.models.parts.sublayer import Sublayer
@@ -92,6 +92,19 @@ class ExpertsSpec:
         gates, size = gates_by_expert(flow, first, bank_size(stacked)), tile_size(len(inputs), self.active_share)
         total = add_expert_outputs(partial(self._gated_output, compute), size, total, stacked, inputs, gates, None)
         return total.reshape(flow["hidden"].shape)
+
+    def inner_peaks(self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow) -> jax.Array:
+        """[experts of the bank]: the largest inner channel of each, over its own tokens."""
+        inputs = flow["normed"].reshape(-1, flow["normed"].shape[-1])
+        gates = gates_by_expert(flow, first, bank_size(stacked)) * flow["mask"].ravel()
+
+        def add(peaks: jax.Array, tile: Tile) -> jax.Array:
+            own = self.inner(compute, tile.of_expert(stacked), tile.of_tokens(inputs))
+            is_own = tile.of_tokens(tile.of_expert(gates)) != 0
+            return peaks.at[tile.expert].max(jnp.where(is_own[:, None], jnp.abs(own), 0).max())
+
+        start = jnp.zeros_like(gates[:, 0])
+        return fold_tiles(add, start, gates != 0, tile_size(len(inputs), self.active_share))
 
     def _gated_output(self, compute: Compute, weights: Any, inputs: jax.Array, gates: jax.Array, _: None) -> jax.Array:
         return gates[:, None] * self.output(compute, weights, inputs)

@@ -73,6 +73,7 @@ class Grid(Encoding):
     """And to fit them."""
 
     spacing: ClassVar[float] = 1  # of its points, about, over the scale
+    input_bits: ClassVar[int | None] = None  # to which its runtimes can round a layer's inputs
 
     @abstractmethod
     def cover(self, weight: jax.Array) -> Groups:

@@ -21,7 +21,15 @@ class FP8(PointGrid):
     kind, standard_fields, other_group_sizes, input_bits = "fp8", (8, None, True, None), (BLOCK,), 8
     span, spacing, fineness = (-E4M3_MAX, E4M3_MAX), 8, 1 / 8
     ratios = (1, 1.2, 1.45, 1.7)
-    nearest_point, code_of, point_of = map(staticmethod, (round_e4m3, encode_e4m3, decode_e4m3))
+
+    def nearest_point(self, steps: jax.Array) -> jax.Array:
+        return round_e4m3(steps)
+
+    def code_of(self, points: jax.Array) -> jax.Array:
+        return encode_e4m3(points)
+
+    def point_of(self, codes: jax.Array) -> jax.Array:
+        return decode_e4m3(codes)
 
     def round_scale(self, scale: jax.Array, shared: Any) -> jax.Array:
         if self.group_size:

@@ -14,7 +14,7 @@ _CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
 
 
 class IntGrid(Grid):
-    kind = "int"
+    kind, input_bits = "int", 8
 
     @property
     def top_code(self) -> int:

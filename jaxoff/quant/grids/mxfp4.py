@@ -10,7 +10,15 @@ from jaxoff.quant.small_floats import E2M1_MAX, decode_e2m1, encode_e2m1, power_
 
 class E2M1Grid(PointGrid):
     span, input_bits = (-E2M1_MAX, E2M1_MAX), 4
-    nearest_point, code_of, point_of = map(staticmethod, (round_e2m1, encode_e2m1, decode_e2m1))
+
+    def nearest_point(self, steps: jax.Array) -> jax.Array:
+        return round_e2m1(steps)
+
+    def code_of(self, points: jax.Array) -> jax.Array:
+        return encode_e2m1(points)
+
+    def point_of(self, codes: jax.Array) -> jax.Array:
+        return decode_e2m1(codes)
 
 
 class MXFP4(E2M1Grid):

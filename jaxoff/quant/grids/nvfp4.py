@@ -1,6 +1,6 @@
 """NVIDIA's NVFP4: E2M1 under an E4M3 scale for each 16 weights, and those under one scale for the layer.
 
-The layer's scale is a power of two here, so that bfloat16, in which transformers unpacks it, holds every weight exactly.
+The layer's scale is a power of two here, so that bfloat16, into which transformers unpacks, holds every weight.
 Rounded inputs have the same two levels. The layer's scale for them is measured last, and is 0 until then.
 """
 
@@ -59,6 +59,6 @@ class NVFP4(E2M1Grid):
         ]
 
 
-def layer_scale_for(peak: jax.Array) -> jax.Array:
+def layer_scale_for(peak: jax.Array | np.ndarray) -> jax.Array:
     """It leaves room for values of twice the peak."""
-    return power_of_two_below(E4M3_MAX * E2M1_MAX / 2 / (peak + 1e-30))
+    return power_of_two_below(E4M3_MAX * E2M1_MAX / 2 / (jnp.asarray(peak) + 1e-30))

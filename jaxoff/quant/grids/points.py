@@ -19,7 +19,7 @@ class Line(NamedTuple):
     """Each group's map from points to weights. The arrays are float32 [groups, out]."""
 
     scale: jax.Array
-    offset: jax.Array | None  # None on a symmetric grid
+    offset: Any  # None on a symmetric grid
     shared: Any = None  # as in `Groups`
 
     @property
@@ -37,7 +37,7 @@ class Line(NamedTuple):
 class Sums(NamedTuple):
     """Over each group, weighted by importance. A miss is a weight less what its point now stands for."""
 
-    count: jax.Array
+    total: jax.Array  # of the importance
     point: jax.Array
     square: jax.Array  # of the point
     miss: jax.Array
@@ -50,17 +50,17 @@ class Sums(NamedTuple):
     def after(self, old: Line, new: Line) -> "Sums":
         """Of the same points under another line."""
         stretch, shift = new.scale - old.scale, 0 if old.offset is None else new.offset - old.offset
-        miss = self.miss - stretch * self.point + shift * self.count
+        miss = self.miss - stretch * self.point + shift * self.total
         return self._replace(miss=miss, overlap=self.overlap - stretch * self.square + shift * self.point)
 
     def best_change(self, with_offset: bool) -> tuple[jax.Array, Any]:
         """Of the scale and the offset, by least squares. Where the two cannot be told apart, the scale stays."""
         if not with_offset:
             return self.overlap / (self.square + 1e-30), None
-        mean = self.point / (self.count + 1e-30)
+        mean = self.point / (self.total + 1e-30)
         spread = self.square - mean * self.point
         stretch = jnp.where(spread > 1e-4 * self.square, (self.overlap - mean * self.miss) / (spread + 1e-30), 0)
-        return stretch, stretch * mean - self.miss / (self.count + 1e-30)
+        return stretch, stretch * mean - self.miss / (self.total + 1e-30)
 
 
 class PointGrid(Grid):
@@ -68,7 +68,6 @@ class PointGrid(Grid):
 
     standard_fields: ClassVar[tuple[int, int | None, bool, str | None]]  # bits, group size, symmetric, scale dtype
     other_group_sizes: ClassVar[tuple[int, ...]] = ()
-    input_bits: ClassVar[int | None] = None  # to which its runtimes can round a layer's inputs
     is_signed: ClassVar[bool] = False  # a scale may be negative, which mirrors the points
     # The spans that a search tries, over the one that covers a group. A negative one is mirrored.
     ratios: ClassVar[tuple[float, ...]] = tuple(1.06 - 0.04 * step for step in range(10))
@@ -216,7 +215,7 @@ class PointGrid(Grid):
         scale = self.round_scale(groups.scale, groups.shared)
         offset = None if groups.zero is None else self.round_offset(groups.zero * scale, groups.shared)
         # Without the barrier, XLA would round a group's scale and offset again for each of its weights.
-        return Line(*jax.lax.optimization_barrier((scale, offset)), groups.shared)
+        return jax.lax.optimization_barrier(Line(scale, offset, groups.shared))
 
     def _shifted_steps(self, latent: Latent) -> tuple[Line, jax.Array]:
         line, steps = self._line_of(latent.groups), self.split_groups(latent.steps)
@@ -228,7 +227,7 @@ class PointGrid(Grid):
         sums = Sums.of(points, weights - line.weights(points), importance)
         new = line._replace(scale=self.round_scale(line.scale + sums.best_change(not self.symmetric)[0], line.shared))
         if line.offset is not None:
-            offset = line.offset - sums.after(line, new).miss / (sums.count + 1e-30)
+            offset = line.offset - sums.after(line, new).miss / (sums.total + 1e-30)
             new = new._replace(offset=self.round_offset(offset, line.shared))
         return points, jax.lax.optimization_barrier(self.refit_shared(new, sums.after(line, new)))
 

@@ -1,8 +1,9 @@
 """The walks that measure what each layer would lose on each of several grids."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
-from itertools import count
+from itertools import count, islice
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxoff.algorithms.allocation import estimate_harms
 from jaxoff.algorithms.method import Method
 from jaxoff.core.events import Progress
 from jaxoff.models.params import Params
+from jaxoff.models.tasks import IGNORED, next_tokens
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.matmul import values_of
@@ -18,8 +20,11 @@ from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.fitting.experts import remaining_share_of_experts
 from jaxoff.runtime.fitting.solve import remaining_shares, trace_sublayers
+from jaxoff.runtime.fitting.tables import TableMoments
 from jaxoff.runtime.objectives import Objective
 from jaxoff.runtime.run import Run
+from jaxoff.runtime.store import Store
+from jaxoff.runtime.walk import Chain
 
 _TOKENS_AT_ONCE = 2**14
 
@@ -30,34 +35,55 @@ def batches_at_once(rows: int, length: int) -> int:
 
 
 def measure_harms(
-    run: Run, *, params: Params, options: Mapping[str, tuple[Grid, ...]], method: Method
-) -> dict[str, np.ndarray]:
-    """By layer, the harm of each of its options, from the training samples."""
+    run: Run,
+    *,
+    params: Params,
+    options: Mapping[str, tuple[Grid, ...]],
+    tables: Collection[str],
+    method: Method,
+    most_samples: int,
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """By layer or table, the harm of each of its options; and the moments of `tables`. From the training samples."""
     architecture, (train, _) = params.architecture, run.split_samples(method.training.validation)
-    batches, size = list(train.batches(method.training.rows)), batches_at_once(method.training.rows, train.length)
-    harms = {layer: np.zeros(len(grids)) for layer, grids in options.items()}
-    chain, head = run.chain(params), run.head(params)
+    rows, moments = method.training.rows, TableMoments(architecture, tables)
+    batches, size = list(islice(train.batches(rows), -(-most_samples // rows))), batches_at_once(rows, train.length)
+    harms = {layer: np.zeros(len(grids)) for layer, grids in options.items() if layer in architecture.layers}
+    wanted = {f"{layer}.kernel" for layer in harms} | ({architecture.embedding} & set(tables))
+    chain, head = run.chain(params, keeps_tables=bool(tables)), run.head(params)
     starts, done = range(0, len(batches), size), count(1)
 
-    def add(tokens: int, name: str, fisher: jax.Array, weight: jax.Array) -> None:
+    def add(tokens: int, name: str, fisher: Any, weight: jax.Array) -> None:
+        if name == architecture.embedding:
+            return moments.add_gradients(name, fisher, tokens)
         layer = name.removesuffix(".kernel")
-        # The loss was a mean over these batches' tokens, and its gradients are squared.
-        harms[layer] += tokens**2 * fetch_whole(estimate_harms(fisher, values_of(weight), options[layer])).astype(
-            np.float64
-        )
-        run.notify(Progress("Weighing layers", next(done), len(starts) * len(options)))
+        own = fetch_whole(estimate_harms(fisher, values_of(weight), options[layer])).astype(np.float64)
+        harms[layer] += tokens**2 * own  # the loss was a mean over these batches' tokens, and its gradients are squared
+        run.notify(Progress("Weighing layers", next(done), len(starts) * len(harms)))
 
-    run.notify(Progress("Weighing layers", 0, len(starts) * len(options)))
+    def through_head(objective: Objective, finals: Store) -> Store:
+        if tables:
+            moments.add_final_states(finals)
+        return objective(finals)
+
+    run.notify(Progress("Weighing layers", 0, len(starts) * len(harms) or 1))
     for part in (batches[start : start + size] for start in starts):
-        objective, kernels = Objective(head, part), {f"{layer}.kernel" for layer in options}
-        flows = run.first_flows(architecture, part)
-        backward(chain, flows, objective, kernels, partial(add, objective.tokens), squared=True)
-    if not method.solves:
-        return harms
+        objective, flows = Objective(head, part, keeps_logits=bool(harms)), run.first_flows(architecture, part)
+        backward(chain, flows, partial(through_head, objective), wanted, partial(add, objective.tokens), squared=True)
+    if not harms:
+        run.notify(Progress("Weighing layers", 1, 1))
+    elif method.solves:
+        _discount_by_solve(run, chain, run.first_flows(architecture, batches[:size]), harms, architecture.width)
+    means, labels = moments.means(), np.concatenate([next_tokens(batch).ravel() for batch in batches])
+    for name, layer in ((name, name.removesuffix(".kernel")) for name in means):
+        if layer in options:
+            harms[layer] = moments.harms(params, name, options[layer], labels[labels != IGNORED], method.solves)
+    return harms, means
 
-    # The solve helps some layers many times more than others, which changes where bits are best spent.
+
+def _discount_by_solve(run: Run, chain: Chain, flows: Store, harms: dict[str, np.ndarray], width: int) -> None:
+    """The solve helps some layers many times more than others, which changes where bits are best spent."""
     assert run.samples is not None
-    flows, scarcity = run.first_flows(architecture, batches[:size]), scarcity_of(run.samples.tokens, architecture.width)
+    scarcity = scarcity_of(run.samples.tokens, width)
     for index, visit in enumerate(chain):
         run.notify(Progress("Weighing the solve", index, len(chain.stages)))
         if visit.blueprint.bank:  # the whole layer's inputs stand for each expert's, at all of its layers
@@ -72,4 +98,3 @@ def measure_harms(
             if (layer := f"{visit.stage.prefix}.{name}") in harms:
                 harms[layer] *= share
         flows = trace.flows[-1]
-    return harms

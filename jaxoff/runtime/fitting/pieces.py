@@ -17,9 +17,10 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Stage
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import is_quantized, round_to_nearest
+from jaxoff.quant.qarray import QArray, is_quantized, round_to_nearest
 from jaxoff.runtime.fitting.block import BlockFit, Streams, advance, held_out_loss
 from jaxoff.runtime.fitting.experts import ExpertsFit, relative_distances, round_bank
 from jaxoff.runtime.store import Store, fold
@@ -124,6 +125,20 @@ class PiecewiseFit:
             self._finished[full] = visit.submesh.in_model_order(stage.blueprint, name, to_numpy(weights[name]))
         for name in stage.stacks:
             self._finished |= stage.unstack(name, to_numpy(weights[name]))
+        for names in _read_together(stage):
+            kernels = [self._finished[name] for name in names if is_quantized(self._finished[name])]
+            if len(kernels) == len(names) > 1 and len({kernel.grid for kernel in kernels}) == 1:
+                fused = kernels[0].grid.fuse([kernel.parts for kernel in kernels])
+                self._finished |= zip(names, map(QArray.with_parts, kernels, fused), strict=True)
+
+
+def _read_together(stage: Stage) -> list[tuple[str, ...]]:
+    """The kernels that runtimes join into one."""
+    blueprint = stage.blueprint
+    if blueprint.bank:
+        return list(zip(*(stage.stacks[name] for name in blueprint.kernels[:-1]), strict=True))
+    posed = (layers for sublayer in blueprint.sublayers for each in sublayer.problems for layers in each.layers)
+    return [tuple(stage.own[f"{layer}.kernel"] for layer in layers) for layers in posed]
 
 
 def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None:

@@ -1,0 +1,56 @@
+"""The plots of `compare.py`. `runs` are the names of all its runs, which fix the markers."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+_COLOURS = {"jaxoff": "C0", "gptq": "C1", "llama.cpp": "C2", "auto-round": "C3"}
+_TEXTS = {"evaluation": "text like the calibration's", "other": "other text"}
+Results = list[dict[str, Any]]
+
+
+def plot_times(results: Results, runs: list[str], path: Path) -> None:
+    widths = sorted({result["target"] for result in results}, reverse=True)
+    figure, handles = Figure(figsize=(2 + 4 * len(widths), 3.8), layout="constrained"), {}
+    for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
+        for result in (result for result in results if result["target"] == bits):
+            point = result["cpu_seconds"], result["evaluation"]["damage"]
+            handles[result["run"]] = axes.scatter(*point, **_style(result["run"], runs))
+        axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="damage", xlim=(0, None), ylim=(0, None))
+        axes.grid(alpha=0.3)
+    _save(figure, handles, runs, path)
+
+
+def plot_sizes(results: Results, runs: list[str], path: Path) -> None:
+    """A column for each model, and a row for each text."""
+    models = list(dict.fromkeys(result["model"] for result in results))
+    figure, handles = Figure(figsize=(1 + 3.2 * len(models), 5.6), layout="constrained"), {}
+    for row, (text, title) in zip(figure.subplots(2, len(models), squeeze=False), _TEXTS.items(), strict=True):
+        row[0].set_ylabel(f"KL, {title}")
+        for axes, model in zip(row, models, strict=True):
+            own = sorted((result for result in results if result["model"] == model), key=lambda each: each["bytes"])
+            for run in {result["run"] for result in own}:
+                points = [(each["bytes"] / 1e6, each[text]["kl"]) for each in own if each["run"] == run]
+                (handles[run],) = axes.plot(*zip(*points, strict=True), **_style(run, runs))
+            for result in (result for result in own if result["run"] == "llama.cpp"):
+                point = result["bytes"] / 1e6, result[text]["kl"]
+                axes.annotate(result["target"], point, (0, 6), textcoords="offset points", fontsize=8, ha="center")
+            axes.set(title=Path(model).name, xlabel="file, MB", yscale="log")
+            axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.margins(0.15)
+            axes.grid(alpha=0.3)
+    _save(figure, handles, runs, path)
+
+
+def _style(run: str, runs: list[str]) -> dict[str, str]:
+    tool = run.split()[0]
+    return {"color": _COLOURS[tool], "marker": "os^Dv"[[each for each in runs if each.startswith(tool)].index(run)]}
+
+
+def _save(figure: Figure, handles: dict[str, Any], runs: list[str], path: Path) -> None:
+    labels = [run for run in runs if run in handles]
+    figure.legend([handles[run] for run in labels], labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)

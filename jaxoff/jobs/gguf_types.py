@@ -1,0 +1,51 @@
+"""A GGUF recipe or size as a choice among GGUF's types, for each tensor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.sizes import format_bytes, parse_bytes
+from jaxoff.formats.exporting import export_bytes
+from jaxoff.formats.gguf.blocks import row_bytes
+from jaxoff.formats.gguf.names import tensor_name
+from jaxoff.formats.gguf.recipes import fitting_grid, types_to_choose_from
+from jaxoff.jobs.layer_grids import input_count, pinned_layers
+from jaxoff.jobs.widths import Choices, weight_count
+from jaxoff.models.params import Params
+from jaxoff.quant.grids.base import Grid
+
+_ALIGNMENT = 32  # of each tensor in the file
+
+
+def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices | None:
+    """`grids` are llama.cpp's mix, whose size is a recipe's budget. None if they stay. Raises if nothing fits."""
+    architecture, types = params.architecture, types_to_choose_from(cfg.recipe)
+    if cfg.recipe and (not types or cfg.method == "rtn" or not architecture.predicts_tokens):
+        return None
+    pinned, by_tensor = pinned_layers(architecture, cfg), dict[str, list[str]]()
+    for layer in (layer for layer in grids if layer not in pinned):
+        by_tensor.setdefault(tensor_name(architecture, layer), []).append(layer)
+    if not (sets := list(by_tensor.values())):
+        raise JaxoffError("The rules fix the grid of every layer, which leaves nothing to choose.")
+    rows = {layer: input_count(architecture, layer) for layers in sets for layer in layers}
+    by_rows: dict[int, Any] = {
+        count: tuple(fitting_grid(name, count) for name in types) for count in set(rows.values())
+    }
+
+    def cost_of(layers: list[str], grid: Grid) -> int:
+        columns = sum(weight_count(architecture, layer) // rows[layer] for layer in layers)
+        return -(-columns * row_bytes(grid, rows[layers[0]]) // _ALIGNMENT) * _ALIGNMENT
+
+    cost = np.array([[cost_of(layers, grid) for grid in by_rows[rows[layers[0]]]] for layers in sets])
+    budget = sum(cost_of(layers, grids[layers[0]]) for layers in sets)
+    if cfg.max_size is not None:
+        total, rest = parse_bytes(cfg.max_size), export_bytes(params, grids, "gguf") - budget
+        if (least := rest + int(cost.min(axis=1).sum())) > total:
+            raise JaxoffError(
+                f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even in GGUF's smallest types."
+            )
+        budget = total - rest
+    return Choices(grids, sets, types, {layer: by_rows[count] for layer, count in rows.items()}, cost, budget)

@@ -1,0 +1,115 @@
+"""Every grid that `Config(grid=...)` names, by the same properties."""
+
+from dataclasses import replace
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxoff.core.recipes import GRID_NAMES
+from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, ggml_type, grid_of_type, row_bytes, to_blocks
+from jaxoff.formats.gguf.recipes import RELATIVE_ERRORS
+from jaxoff.quant import small_floats
+from jaxoff.quant.grids import GRIDS
+from jaxoff.quant.grids.base import Latent
+from jaxoff.quant.qarray import QArray, round_to_nearest
+
+ROWS, ORDINARY = 512, 24
+RNG = np.random.default_rng(0)
+RAMP, SPIKE = np.linspace(1, 2, ROWS), np.where(np.arange(ROWS) == 5, 300, 0.02) * RNG.normal(size=ROWS)
+ODD = np.stack([0 * RAMP, 0 * RAMP + 0.3, 0 * RAMP - 0.3, RAMP, -RAMP, 1e-9 * RAMP, SPIKE], axis=1)
+WEIGHT = np.hstack([0.05 * RNG.standard_t(8, (ROWS, ORDINARY)), ODD]).astype(np.float32)
+X = RNG.normal(size=ROWS).astype(np.float32)
+NAMED = {name: GRIDS[name].standard() for name in GRID_NAMES[1:]}
+NAMED["fp8 in blocks"] = replace(NAMED["fp8"], group_size=128)
+every_grid = pytest.mark.parametrize("grid", NAMED.values(), ids=NAMED)
+
+
+@cache
+def fitted(grid):
+    """One compilation for all the tests of a grid."""
+
+    def fit(weight, x):
+        importance = jnp.ones(ROWS)
+        projected, groups = grid.project(weight, grid.search(weight, importance), importance)
+        latent = Latent.of(projected, groups)
+        parts = grid.encode(latent)
+        return {
+            "parts": parts,
+            "projected": projected,
+            "trained": grid.fake_quant(latent),
+            "stored": grid.decode(parts, ROWS),
+            "plain": round_to_nearest(weight, grid).dequantize(),
+            "doubled": grid.decode(parts | grid.multiply_scales(parts, jnp.float32(2)), ROWS),
+            "products": [grid.multiply(x, parts, on_cpu) for on_cpu in (True, False)],
+        }
+
+    return jax.device_get(jax.jit(fit)(WEIGHT, X))
+
+
+def error_of(values, columns=slice(ORDINARY)):
+    return ((values - WEIGHT)[:, columns] ** 2).sum(axis=0)
+
+
+@every_grid
+def test_what_is_fitted_and_trained_is_what_is_stored(grid):
+    result = fitted(grid)
+    np.testing.assert_array_equal(result["trained"], result["stored"])
+    np.testing.assert_array_equal(result["projected"], result["stored"])
+    assert QArray.on_grid(result["parts"], WEIGHT.shape, grid).is_well_formed()
+
+
+@every_grid
+def test_a_search_beats_plain_rounding_and_odd_columns_survive_both(grid):
+    result = fitted(grid)
+    assert error_of(result["stored"]).sum() <= error_of(result["plain"]).sum()
+    for values in (result["stored"], result["plain"]):
+        assert (error_of(values, slice(ORDINARY, None)) <= 0.15 * (ODD**2).sum(axis=0) + 1e-7).all()
+
+
+@every_grid
+def test_packed_products_and_tuned_scales_follow_the_weights(grid):
+    result = fitted(grid)
+    for product in result["products"]:
+        np.testing.assert_allclose(product, X @ result["stored"], rtol=1e-4, atol=1e-4)
+    np.testing.assert_array_equal(result["doubled"], 2 * result["stored"])
+
+
+@pytest.mark.parametrize("name", READ_TYPES)
+def test_the_gguf_package_reads_our_blocks_and_we_read_any(name):
+    import gguf
+
+    grid, kind = grid_of_type(name), gguf.GGMLQuantizationType[name]
+    kernel = QArray.on_grid(fitted(grid)["parts"], WEIGHT.shape, grid)
+    blocks = to_blocks("layer", kernel)
+    assert (ggml_type(grid), blocks.shape[1]) == (name, row_bytes(grid, ROWS))
+    np.testing.assert_array_equal(gguf.dequantize(blocks, kind).T, fitted(grid)["stored"])
+
+    noise = np.random.default_rng(1).integers(0, 256, blocks.shape, np.uint8)
+    read = from_blocks(name, noise)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(noise, kind).T
+    ordinary = (np.abs(expected) > 1e-30) & (np.abs(expected) < 1e30)  # XLA flushes subnormals
+    assert ordinary.mean() > 0.5
+    np.testing.assert_array_equal(np.asarray(read.dequantize())[ordinary], expected[ordinary])
+    if grid.kind != "int":  # whose writer refuses the NaNs among these scales
+        np.testing.assert_array_equal(to_blocks("layer", read), noise)
+
+
+def test_the_types_errors_are_as_the_allocation_takes_them():
+    errors = {name: error_of(fitted(grid_of_type(name))["stored"]).sum() for name in (*RELATIVE_ERRORS, "Q4_0")}
+    assert {name: errors[name] / errors["Q4_0"] for name in RELATIVE_ERRORS} == pytest.approx(RELATIVE_ERRORS, rel=0.1)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("e2m1", ml_dtypes.float4_e2m1fn), ("e4m3", ml_dtypes.float8_e4m3fn)])
+def test_small_floats_are_numpys(name, dtype):
+    nearest, encode, decode = (getattr(small_floats, f"{verb}_{name}") for verb in ("round", "encode", "decode"))
+    most = float(ml_dtypes.finfo(dtype).max)
+    values = np.concatenate([np.arange(-32, 33) / 4, RNG.normal(size=999) * np.logspace(-4, 3, 999)]).astype(np.float32)
+    expected = values.clip(-most, most).astype(dtype)
+    np.testing.assert_array_equal(nearest(values), expected.astype(np.float32))
+    np.testing.assert_array_equal(decode(expected.view(np.uint8)), expected.astype(np.float32))
+    np.testing.assert_array_equal(decode(encode(nearest(values)).astype(jnp.uint8)), expected.astype(np.float32))
