@@ -19,6 +19,7 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.base import Format, StoredLayer
+from jaxoff.formats.cache_scales import cache_scales_in
 from jaxoff.formats.checkpoint import read_carried, read_checkpoint
 from jaxoff.formats.dense import tied_names, without_foreign, without_repeats
 from jaxoff.formats.expert_layouts import split_experts
@@ -26,7 +27,7 @@ from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.published import METHODS, is_published_config, wrap_published
 from jaxoff.formats.record import read_record
-from jaxoff.formats.registry import DENSE, PACKED_FORMATS
+from jaxoff.formats.registry import DENSE, READ_FORMATS
 from jaxoff.formats.source import ADAPTER_CONFIG, Source, holds_checkpoint
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.assets import LICENCE_FILES, Assets, matches
@@ -40,13 +41,15 @@ from jaxoff.quant.qarray import is_published
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
 
-Location = str | os.PathLike[str]  # a folder, or a Hub id
+Location = str | os.PathLike[str]  # a folder, a GGUF file, or a Hub id
 
 
 def load(
     source: Location, *, revision: str | None = None, parallel: Parallel | None = None, adapter: Location | None = None
 ) -> Params:
-    """Open a Hub model, an export, a checkpoint of `save`, or a LoRA adapter. Safetensors weights are mapped, not read.
+    """Open a Hub model, an export, a GGUF file, a checkpoint of `save`, or a LoRA adapter.
+
+    Safetensors weights are mapped, not read. A GGUF file on the Hub is given as "OWNER/REPOSITORY/FILE.gguf".
 
     Args:
         parallel: put the weights on these devices, each of which reads only its own slice.
@@ -69,10 +72,12 @@ def load_with_scratch(
     _stored_format(config)
     adapters = list(map(Adapter.read, adapter_sources))
     _warn_of_own_code(architecture)
-    origin, report = read_record(found.folder)
+    origin, report = read_record(found.folder) if found.owns_folder else (None, None)
     assets = _assets(found, adapter_sources, origin)
-    is_checkpoint = holds_checkpoint(found.folder)
-    if is_checkpoint:
+    is_checkpoint = not found.gguf and holds_checkpoint(found.folder)
+    if found.gguf:
+        params = assemble(nest(found.gguf.leaves()), architecture, assets)
+    elif is_checkpoint:
         architecture, leaves = read_checkpoint(found.folder, config, None if adapters else parallel)
         params = assemble(nest(leaves), architecture, replace(assets, tensors=read_carried(found.folder)))
     else:
@@ -92,13 +97,18 @@ def load_shapes(source: Location, revision: str | None = None, adapter: Location
     Where they are at hand, they count for more than the config, which may be wrong about the dtype and the head.
     """
     found, adapters = _find(source, revision, adapter)
+    if found.gguf and found.gguf.is_quantized and not adapters:
+        raise JaxoffError(QUANTIZED_ALREADY)
     config, assets = found.config(), _assets(found, adapters, None)
     # Merging makes a quantized base dense.
     is_merged = adapters and _stored_format(config)
     shapes = shapes_of(_without_quantization(config) if is_merged else config)
-    with suppress(JaxoffError):  # `load` says what is wrong with them
-        tensors = found.tensors(tied_names(shapes.architecture), at_once=True)
-        shapes = params_from_tensors(config, tensors, assets, found.location)
+    if found.gguf:
+        shapes = assemble(nest(found.gguf.leaves()), shapes.architecture, assets)
+    else:
+        with suppress(JaxoffError):  # `load` says what is wrong with them
+            tensors = found.tensors(tied_names(shapes.architecture), at_once=True)
+            shapes = params_from_tensors(config, tensors, assets, found.location)
     shapes.assets = replace(assets, tensors=shapes.assets.tensors)
     for each in adapters:
         shapes = merge_adapter(shapes, Adapter.read(each), None)
@@ -196,6 +206,8 @@ def _sort_tensors(
 ) -> tuple[Leaves, Leaves]:
     """The language model's, as `torch_name` has them, with each expert apart; and those that exports pass on."""
     carried = {name: tensor for name, tensor in tensors.items() if architecture.is_carried(name)}
+    if quantization and not is_published_config(quantization) and quantization.get("kv_cache_scheme"):
+        carried |= {name: tensors[name] for name in cache_scales_in(tensors)}
     own = {architecture.name_from_tensor(name): tensor for name, tensor in tensors.items() if name not in carried}
     own = split_experts(architecture, own)
     if is_published_config(quantization):
@@ -214,9 +226,10 @@ def _stored_format(config: Mapping[str, Any]) -> Format:
     if not quantization or is_published_config(quantization):
         return DENSE
     method = quantization.get("quant_method") if isinstance(quantization, Mapping) else quantization
-    if not isinstance(method, str) or method not in PACKED_FORMATS:
+    if not isinstance(method, str) or method not in READ_FORMATS or not READ_FORMATS[method].reads(quantization):
         raise JaxoffError(
-            f"The model is quantized with {method!r}; jaxoff reads {', '.join([*PACKED_FORMATS, *METHODS])}. "
+            f"The model is quantized with {method!r}; jaxoff reads {', '.join([*METHODS, *READ_FORMATS])}, "
+            "the last only as NF4 without double quantization. "
             "Start from the full-precision model. An adapter goes on it by --adapter (adapter=)."
         )
-    return PACKED_FORMATS[method]
+    return READ_FORMATS[method]

@@ -32,6 +32,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
     "adapter_model.bin",
 )
 CHECKPOINT, CHECKPOINT_WEIGHTS, CHECKPOINT_CARRIED = "checkpoint.json", "weights", "carried.safetensors"
+_GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)")
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 
@@ -74,11 +75,7 @@ class Source:
 
     @classmethod
     def _find_gguf_on_hub(cls, source: str | os.PathLike[str], revision: str | None) -> "Source":
-        match = (
-            re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)", source)
-            if isinstance(source, str)
-            else None
-        )
+        match = _GGUF_ON_HUB.fullmatch(source) if isinstance(source, str) else None
         if not match or Path(source).parent.is_dir():
             raise JaxoffError(
                 f"There is no file {str(source)!r}. One on the Hub is given as OWNER/REPOSITORY/FILE.gguf."

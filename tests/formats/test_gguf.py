@@ -244,3 +244,9 @@ def test_llama_cpp_gives_an_embedding_models_vector(tmp_path, is_causal):
     expected = model(torch.tensor([tokenizer.encode("the Work")]))[0][0, -1].detach().numpy()
     vector = np.fromfile(tmp_path / "llamacpp-model-embeddings.bin", np.float32)
     assert relative_error(vector, expected / np.linalg.norm(expected)) < 0.05
+
+
+@pytest.mark.parametrize(("settings", "name"), [({"recipe": "Q5_K_S"}, "Q5_K_S"), ({"bits": 5}, "Q5_0")])
+def test_the_file_type_is_the_recipes_or_the_commonest(tmp_path, settings, name):
+    file = jaxoff.export(rounded(model_of(), format="gguf", **settings), tmp_path, "gguf") / "model.gguf"
+    assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{name}"]

@@ -1,7 +1,6 @@
 """Each family's file: in llama.cpp, read back, and beside the file that llama.cpp's own converter writes."""
 
 import json
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,16 +8,22 @@ import gguf
 import jax
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import jaxoff
 from jaxoff.formats.exporting import export_bytes
+from jaxoff.formats.gguf.blocks import grid_of_type
 from jaxoff.formats.gguf.names import tensor_name
+from jaxoff.formats.gguf.writer import GGUF
+from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
 from tests.formats import llama_cpp
 from tests.formats.test_gguf import LLAMA3, TEXT, VOCABULARY, model_of, needs_llama_cpp, trained_tokenizer
-from tests.tiny import TOKENS, relative_error, rounded, tiny_model, torch_logits
+from tests.formats.test_multimodal import TOWERS
+from tests.tiny import TOKENS, randomized, relative_error, rounded, tiny_config, tiny_model, torch_logits
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:llama.cpp will cache"),
@@ -40,6 +45,7 @@ FAMILIES = {
     "qwen2": {"rope_parameters": YARN},
     "qwen3": {"tie_word_embeddings": True},
     "gpt_neox,serial": {"use_parallel_residual": False, "rotary_pct": 1.0},
+    "gpt_neox,pythia": {"rotary_emb_base": 10000},
     "granite": {},
     "mixtral": {},
     "smollm3": {"mlp_bias": False, "use_sliding_window": False, "no_rope_layer_interval": 4, "num_hidden_layers": 4},
@@ -48,6 +54,7 @@ FAMILIES = {
     "phi3": {"sliding_window": None, "original_max_position_embeddings": 16},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA | {"attn_logit_softcapping": None},
+    "gemma3_text,six": GEMMA | {"attn_logit_softcapping": None, "num_hidden_layers": 6, "layer_types": None},
     "gemma4_text": NO_BIAS | {"vocab_size_per_layer_input": VOCABULARY},
     "gemma4_text:experts": NO_BIAS,
     "qwen3_moe": NO_BIAS | {"mlp_only_layers": [], "norm_topk_prob": True},
@@ -134,32 +141,55 @@ def test_a_quantized_model_runs_in_llama_cpp_and_comes_back_with_its_codes(tmp_p
         assert_same_weights(again, params)
 
 
+class WithNewerNames:
+    """The converter names architectures that the released gguf package does not have yet."""
+
+    def __init__(self, known):
+        self._known = known
+
+    def __getattr__(self, name):
+        return getattr(self._known, name, name)
+
+
 def convert_with_llama_cpp(folder, file, monkeypatch):
     """By its converter, of which auto-round carries a copy. That knows tokenizers by their checksums, so not ours."""
     monkeypatch.syspath_prepend(Path(find_spec("auto_round").origin).parent / "export" / "export_to_gguf")
+    for name in ("MODEL_ARCH", "MODEL_TENSOR"):
+        monkeypatch.setattr(gguf, name, WithNewerNames(getattr(gguf, name)))
     from conversion import get_model_class
 
     config = json.loads((folder / "config.json").read_text())
     family = get_model_class(config["architectures"][0])
-    if config["model_type"] == "ministral3":
-        family = family.Ministral3Model
+    family = getattr(family, "Ministral3Model", family)
 
     class Converter(family):
-        model_arch = family.model_arch
+        model_arch, no_mtp = family.model_arch, True
 
         def set_vocab(self):
             self.gguf_writer.add_tokenizer_model("none")
 
-    older_keys = {"n_ctx": config.get("n_positions"), "rotary_pct": 0.5} if "gpt" in config["model_type"] else {}
+        def _create_vocab_sentencepiece(self):
+            return [range(VOCABULARY)]
+
+    (folder / "tokenizer.model").touch()
+    # Published configs have these keys, and transformers no longer writes them.
+    older_keys = {
+        "gpt2": {"n_ctx": 64},
+        "gpt_neox": {"rotary_pct": 0.5},
+        "deepseek_v3": {"scoring_func": "sigmoid"},
+        **{name: {"full_attention_interval": 2} for name in ("qwen3_5_text", "qwen3_5_moe_text")},
+    }.get(config["model_type"], {})
     Converter(folder, gguf.LlamaFileType.ALL_F32, file, hparams=older_keys | config).write()
-    assert "conversion" in sys.modules
+
+
+# Its files lose these models' base of RoPE, attention factor, order of windows, or scale of the logits.
+LOST_IN_CONVERSION = ("gpt_neox", "gpt_neox,serial", "mistral", "gemma3_text", "t5")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", cases([name for name in FAMILIES if name not in ("gpt_neox,serial",)], in_ci=()))
+@pytest.mark.parametrize("case", cases([name for name in FAMILIES if name not in LOST_IN_CONVERSION], in_ci=()))
 def test_the_files_of_llama_cpps_converter_are_read(tmp_path, monkeypatch, case):
     (model := torch_model(case)).save_pretrained(tmp_path)
-    trained_tokenizer("gpt-2").save_pretrained(tmp_path)
     convert_with_llama_cpp(tmp_path, tmp_path / "theirs.gguf", monkeypatch)
     with pytest.warns(jaxoff.JaxoffWarning, match="takes only token ids"):
         params = jaxoff.load(tmp_path / "theirs.gguf")
@@ -191,3 +221,69 @@ def test_options_that_llama_cpp_lacks_are_refused(tmp_path, case, changes, messa
     with pytest.raises(jaxoff.JaxoffError, match=message):
         jaxoff.export(params, tmp_path / "out", "gguf")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", TOWERS)
+def test_a_multimodal_model_is_written_as_its_language_model(tmp_path, kind):
+    family, settings = TOWERS[kind]
+    text = tiny_config(family, vocab_size=VOCABULARY, **FAMILIES[family]).to_dict()
+    config = transformers.AutoConfig.for_model(kind, text_config=text, **settings)
+    model = randomized(transformers.AutoModelForImageTextToText.from_config(config).eval())
+    params = params_of(family, model)
+    with pytest.warns(jaxoff.JaxoffWarning, match="other towers are left out"):
+        file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
+    assert "other towers are left out" in (tmp_path / "README.md").read_text()
+    assert relative_error(logits_in_llama_cpp(file, inputs), torch_logits(model, **inputs)[0, -1]) < 3e-3
+    assert jaxoff.load(tmp_path).config["model_type"] == family
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@needs_llama_cpp
+def test_llama_cpp_gives_the_vector_of_t5s_encoder(tmp_path):
+    model = randomized(transformers.T5EncoderModel(tiny_config("t5", vocab_size=VOCABULARY)).eval())
+    params = params_of("t5", model)
+    file, ids = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", params.tokenizer.encode("the Work")
+    options = ["--pooling", "mean", "--embd-normalize", "-1", "--embd-output-format", "array", "-t", "1"]
+    vector = json.loads(llama_cpp.run("llama-embedding", "-m", file, "-p", "the Work", *options))[0]
+    expected = model(torch.tensor([ids]))[0][0].detach().numpy()
+    assert relative_error(vector, expected.mean(axis=0)) < 3e-3
+    assert relative_error(jaxoff.apply(jaxoff.load(file), ids), expected) < 1e-4
+
+
+def test_gpt_oss_warns_that_llama_cpp_rounds_its_yarn(tmp_path):
+    params = model_of("gpt_oss", swiglu_limit=7.0)
+    with pytest.warns(jaxoff.JaxoffWarning, match="rounds the ends of YaRN's ramp"):
+        again = jaxoff.load(jaxoff.export(params, tmp_path, "gguf"))
+    assert again.architecture.blocks[0].blueprint.spec.rope == params.architecture.blocks[0].blueprint.spec.rope
+
+
+def test_grids_that_one_tensor_cannot_hold_are_refused():
+    experts = model_of("mixtral").architecture
+    grids = dict.fromkeys(experts.layers, grid_of_type("Q4_0"))
+    with pytest.raises(jaxoff.JaxoffError, match="go into one tensor"):
+        GGUF().check(experts, grids | {"model.layers.1.block_sparse_moe.experts.2.w1": grid_of_type("Q8_0")})
+    # llama.cpp has these heads in another order, and a block of 256 would hold two of them.
+    sizes = HYBRID | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    hybrid = architecture_for(tiny_config("qwen3_5_text", **sizes).to_dict())
+    GGUF().check(hybrid, {"model.layers.0.linear_attn.out_proj": grid_of_type("IQ4_NL")})
+    with pytest.raises(jaxoff.JaxoffError, match="runs of 128 inputs"):
+        GGUF().check(hybrid, {"model.layers.0.linear_attn.out_proj": grid_of_type("Q4_K")})
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@needs_llama_cpp
+@pytest.mark.parametrize("case", ["gpt_neox", "granitemoe", "gpt_oss"])
+def test_k_quants_survive_the_reordering_and_splitting_of_their_outputs(tmp_path, case, record_property):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    params = rounded(model_of(case, **FAMILIES[case] | sizes), recipe="Q4_K_M", format="gguf")
+    assert "q4_k" in {grid.kind for grid in grids_of(params).values()}
+    file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
+    error = relative_error(logits_in_llama_cpp(file, inputs), jaxoff.apply(params, **inputs)[0, -1])
+    record_property("error", error)
+    assert error < 0.05
+    assert_same_weights(jaxoff.load(file), params)

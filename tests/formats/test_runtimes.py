@@ -39,7 +39,7 @@ def test_whether_vllm_runs_it_and_why_not(folder_of, family, settings, runs, not
     assert ("vLLM" in planned.runtimes) == runs
     assert note in planned.runtime_notes["vLLM"] if note else "vLLM" not in planned.runtime_notes
     assert "llama.cpp" not in planned.runtimes
-    assert ("for Llama and its relatives" in repr(planned)) == (family != "llama")
+    assert "no: it needs --format gguf" in repr(planned)
 
 
 @pytest.mark.parametrize(

@@ -36,9 +36,9 @@ def model_entries(architecture: Architecture) -> Entries:
     family = family_of(architecture)
     if family.own_head not in (None, architecture.has_own_head):
         raise UnsupportedError(f"llama.cpp's {family.name} has {'a' if family.own_head else 'no'} head of its own")
-    entries = family.describe(architecture) | {"vocab_size": architecture.vocab_size}
-    entries |= {} if architecture.causal else {"attention.causal": False}
+    entries = family.describe(architecture) | ({} if architecture.causal else {"attention.causal": False})
     as_read = {key: np.array(value) if isinstance(value, list) else value for key, value in entries.items()}
+    as_read["vocab_size"] = architecture.vocab_size  # a reader counts the embedding's rows
     names = {name for slot in slots_of(architecture) for name in slot.names}
     config = read_config(family, Metadata(as_read, "", names, family.vectors(architecture)))
     try:
@@ -50,14 +50,17 @@ def model_entries(architecture: Architecture) -> Entries:
 
 
 def read_config(family: Family, metadata: Metadata) -> Config:
+    config = family.read_config(metadata)
+    if metadata.size("expert_group_count", 0, least=0) > 1 and "n_group" not in config:
+        raise UnsupportedError(f"its experts are in groups, which a {config['model_type']} model's are not")
     own_head = metadata.has_tensor(HEAD_TENSOR) if family.own_head is None else family.own_head
-    config = family.read_config(metadata) | {"vocab_size": metadata.size("vocab_size")}
-    config |= {"tie_word_embeddings": not own_head} | (
-        {} if metadata.flag("attention.causal", True) else {"is_causal": False}
-    )
     is_bare = not own_head and metadata.size("pooling_type", 0, least=0)
-    name = FAMILIES[config["model_type"]].name_of(classes.BARE if is_bare else None)
-    return {"architectures": [name]} | config
+    common = {
+        "architectures": [FAMILIES[config["model_type"]].name_of(classes.BARE if is_bare else None)],
+        "vocab_size": metadata.size("vocab_size"),
+        "tie_word_embeddings": not own_head,
+    }
+    return common | ({} if metadata.flag("attention.causal", True) else {"is_causal": False}) | config
 
 
 def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...]) -> None:

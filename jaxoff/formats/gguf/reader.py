@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
-from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks
+from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, grid_of_type
 from jaxoff.formats.gguf.families import FAMILIES
 from jaxoff.formats.gguf.families.base import Config
 from jaxoff.formats.gguf.header import FLOAT_TYPES, Tensor, import_gguf, open_file
@@ -154,11 +154,10 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
 
 
 def _can_keep_grid(architecture: Architecture, slot: Slot, kind: str) -> bool:
-    first, gguf = slot.leaves[0], import_gguf()
-    block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
-    return (
-        first.removesuffix(".kernel") in architecture.layers or first in architecture.tables
-    ) and slot.span % block == 0
+    may_be_quantized = (
+        slot.leaves[0].removesuffix(".kernel") in architecture.layers or slot.leaves[0] in architecture.tables
+    )
+    return may_be_quantized and slot.span % grid_of_type(kind).block_rows == 0
 
 
 def _dense(tensor: Tensor) -> np.ndarray:

@@ -103,9 +103,11 @@ def _sentencepiece(
     tokens: list[str], kinds: list[int], merges: list[Any], steps: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """It joins the pair whose token scores highest, which is to say the earliest merge."""
-    # Gemma splits at spaces, of which none are left by then.
-    others = (step for step in steps if step["type"] not in ("Prepend", "Replace", "Metaspace"))
-    if any(step.get("pattern") != {"String": " "} or steps[0]["type"] != "Replace" for step in others):
+    # Spaces may be replaced. Gemma then splits at spaces, of which none are left.
+    others = (step for step in steps if step["type"] not in ("Prepend", "Metaspace"))
+    if any(
+        step.get("pattern") != {"String": " "} or "Replace" not in (step["type"], steps[0]["type"]) for step in others
+    ):
         raise _unknown_tokenizer_error(steps)
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     return {
@@ -128,7 +130,8 @@ def _pre_tokenizer_name(steps: list[dict[str, Any]], ignores_merges: bool) -> st
         elif step["type"] != "NFC":  # which changes no ordinary text
             pattern = step.get("pattern", {}).get("Regex", step["type"])
             names.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
-    if not (alike := [each for each in SPLITTINGS if each.steps == tuple(names)]):
+    alike = [each for each in SPLITTINGS if each.steps == tuple(names)]
+    if not alike or steps[-1]["type"] != "ByteLevel":
         raise _unknown_tokenizer_error(steps)
     return min(alike, key=lambda each: each.ignores_merges != ignores_merges).names[0]
 

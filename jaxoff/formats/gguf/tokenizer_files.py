@@ -3,9 +3,11 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from jaxoff.formats.gguf.metadata import Metadata, UnsupportedError
 from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
@@ -19,12 +21,13 @@ _SPECIAL_KEYS = {
     **{"unk": "unknown", "sep": "seperator", "pad": "padding"},  # as GGUF spells it
 }
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
-_MAX_MERGES, _MAX_MERGED_LENGTH = 2**21, 128  # bounds on what a header can make us derive
+_MAX_ADDED, _MAX_MERGES, _MAX_MERGED_LENGTH = 2**16, 2**21, 128  # bounds on what a header can make us derive
+_ADDED = (UNKNOWN, CONTROL, USER_DEFINED)  # they are found in the text before it is split
 _SPACE = "\u2581"
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
-Definition = dict[str, Any]  # a part of tokenizer.json. "adds" is what goes around a text, unless the header says
+Definition = dict[str, Any]  # a part of tokenizer.json. "adds" names what llama.cpp puts around a text by default
 
 
 def special_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:
@@ -41,7 +44,9 @@ def generation_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes
     settings: dict[str, Any] = {f"{name}_token_id": ids[name] for name in ("bos", "pad") if name in ids}
     if stops := [ids[name] for name in ("eos", "eot", "eom") if name in ids]:
         settings["eos_token_id"] = list(dict.fromkeys(stops))
-    given = {key: metadata.entries.get(f"general.sampling.{name}") for key, (name, _) in SAMPLING.items()}
+    given: dict[str, Any] = {
+        key: metadata.entries.get(f"general.sampling.{name}") for key, (name, _) in SAMPLING.items()
+    }
     if sampling := {key: value for key, value in given.items() if type(value) in (int, float) and 0 < value < 2**31}:
         settings |= sampling | {"do_sample": True}
     return {GENERATION_CONFIG: json.dumps(settings).encode()}
@@ -53,6 +58,8 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
         raise UnsupportedError(f"it is of the kind {kind[:40]!r}")
     tokens = metadata.texts(f"{_KEY}tokens")
     types = metadata.numbers(f"{_KEY}token_type", len(tokens), [NORMAL] * len(tokens))
+    if sum(each in _ADDED for each in types) > _MAX_ADDED:
+        raise UnsupportedError(f"it has more than {_MAX_ADDED:,} special tokens")
     # What only fills up the embedding's rows is no token.
     count = 1 + max([*ids.values(), *(id for id, each in enumerate(types) if each != UNUSED)], default=-1)
     definition = _DEFINITIONS[kind](metadata, tokens[:count], ids)
@@ -69,7 +76,7 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
             {"id": id, "content": token, "special": each != USER_DEFINED, "normalized": False}
             | {"single_word": False, "lstrip": False, "rstrip": strips and token not in PHI3_UNSTRIPPED}
             for id, (token, each) in enumerate(zip(tokens, types, strict=True))
-            if each in (UNKNOWN, CONTROL, USER_DEFINED)
+            if each in _ADDED
         ],
         "post_processor": _template({name: (tokens[ids[name]], ids[name]) for name in adds}),
     }
@@ -137,15 +144,13 @@ def _with_marked_spaces(tokens: list[str], merges: list[Any], ids: dict[str, int
 
 
 def _unigram(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
+    if "unk" not in ids:
+        raise UnsupportedError("it has no token for unknown text")
     scheme = "always" if metadata.flag(f"{_KEY}add_space_prefix", False) else "never"
     spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
     trims = metadata.flag(f"{_KEY}remove_extra_whitespaces", False)
     return {
-        "model": {
-            "type": "Unigram",
-            "unk_id": ids.get("unk"),
-            "vocab": list(zip(tokens, _scores(metadata), strict=False)),
-        },
+        "model": {"type": "Unigram", "unk_id": ids["unk"], "vocab": list(zip(tokens, _scores(metadata), strict=False))},
         "normalizer": _character_table(metadata),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*[{"type": "WhitespaceSplit"}] * trims, spaces]},
         "decoder": spaces,
@@ -154,14 +159,28 @@ def _unigram(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Defi
 
 
 def _character_table(metadata: Metadata) -> Definition | None:
-    """SentencePiece's: the size of a trie, the trie, and text. The tokenizers library panics at a damaged one."""
+    """SentencePiece's. The tokenizers library panics at a damaged one, so it must never see it."""
     if not metadata.is_array(key := f"{_KEY}precompiled_charsmap"):
         return None
     table = metadata.entries[key].tobytes()
-    size = int.from_bytes(table[:4], "little")
-    if size % 4 or not 1024 <= size < len(table) - 4 or "\ufffd\ufffd" in table[4 + size :].decode(errors="replace"):
+    if not _is_sound_table(table):
         raise UnsupportedError("its table of characters is damaged")
     return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}
+
+
+def _is_sound_table(table: bytes) -> bool:
+    """It has the size of a double-array trie, the trie, and the text into which the leaves point."""
+    size = int.from_bytes(table[:4], "little")
+    text = table[4 + size :]
+    if size % 1024 or not size or not text or text.decode(errors="ignore").encode() != text:
+        return False
+    units = np.frombuffer(table, "<u4", size // 4, 4)
+    nodes = np.union1d(np.flatnonzero(units < 2**31), [0])
+    children = nodes ^ (units[nodes] >> 10 << (units[nodes] >> 6 & 8))
+    if children.max() >= len(units):
+        return False
+    starts = units[children[units[nodes] & 256 > 0]] & 2**31 - 1
+    return bool((starts < len(text)).all() and (np.frombuffer(text, np.uint8)[starts] >> 6 != 2).all())
 
 
 def _bpe(tokens: list[str], merges: list[Any]) -> Definition:
@@ -174,13 +193,10 @@ def _scores(metadata: Metadata) -> list[float]:
 
 
 def _listed_merges(metadata: Metadata, tokens: list[str]) -> list[tuple[str, str]]:
-    def pairs(known: set[str]) -> Iterator[tuple[str, str]]:
-        for merge in metadata.texts(f"{_KEY}merges"):
-            left, _, right = merge[1:].partition(" ")
-            if {merge[:1] + left, right, merge[:1] + left + right} <= known:  # the library would refuse the others
-                yield merge[:1] + left, right
-
-    return list(pairs(set(tokens)))
+    """Without those that make no token, which the tokenizers library would refuse."""
+    known, cuts = set(tokens), ((merge, merge.find(" ", 1)) for merge in metadata.texts(f"{_KEY}merges"))
+    pairs = ((merge[:at], merge[at + 1 :]) for merge, at in cuts if at > 0)
+    return [(left, right) for left, right in pairs if left in known and right in known and left + right in known]
 
 
 def _template(added: dict[str, tuple[str, int]]) -> Definition:

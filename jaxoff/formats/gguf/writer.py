@@ -12,7 +12,7 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.base import Format, Grids
-from jaxoff.formats.gguf.blocks import ggml_type, row_bytes, to_blocks
+from jaxoff.formats.gguf.blocks import ggml_type, grid_of_type, row_bytes, to_blocks
 from jaxoff.formats.gguf.families import family_of
 from jaxoff.formats.gguf.header import FLOAT_TYPES, GGUF_WEIGHTS, import_gguf
 from jaxoff.formats.gguf.layout import Slot, block_span, slots_of
@@ -116,11 +116,11 @@ def _check_grids(architecture: Architecture, grids: Grids) -> None:
             raise UnsupportedError(f"{layer} has groups of {grid.group_size}, and they must be a multiple of {BLOCK}")
         if (kind := ggml_type(grid)) is None:
             raise UnsupportedError(f"it has no type for the grid {grid.kind!r}. Use the format 'dense'")
-        if (span := block_span(architecture, layer)) % (block := _block_size(kind)):
+        if (span := block_span(architecture, layer)) % (block := grid_of_type(kind).block_rows):
             raise UnsupportedError(
                 f"{layer} has runs of {span} inputs, and for {kind} they must be a multiple of {block}"
             )
-    first_of = {}
+    first_of: dict[str, str] = {}
     for layer in architecture.expert_layers:
         first = first_of.setdefault(tensor_name(architecture, layer), layer)
         if grids.get(layer) != grids.get(first):
@@ -129,13 +129,9 @@ def _check_grids(architecture: Architecture, grids: Grids) -> None:
             )
 
 
-def _block_size(kind: str) -> int:
-    return 256 if kind.endswith(("_K", "_XS")) else BLOCK
-
-
 def _padding_warnings(grids: Grids) -> list[str]:
     integers = (grid for grid in dict.fromkeys(grids.values()) if grid.kind == IntGrid.kind)
-    widths = ((grid, int(str(ggml_type(grid))[1])) for grid in integers)
+    widths = ((grid, grid_of_type(str(ggml_type(grid))).bits) for grid in integers)
     return [
         f"GGUF stores layers of {grid} in {bits} bits. Symmetric 4, 5 and 8 waste none."
         for grid, bits in widths
@@ -169,12 +165,13 @@ def _part_of(slot: Slot, source: LazyTensor, index: int) -> LazyTensor:
 
 def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> str:
     """The recipe's name, or else the commonest type of the matrices, with the quantized ones first."""
-    known = {name.partition("_")[2] for name in import_gguf().LlamaFileType.__members__}
-    recipe = str(params.report.settings.get("recipe")).upper() if params.report else None
+    known = {name.removeprefix("MOSTLY_") for name in import_gguf().LlamaFileType.__members__}
+    recipe = str(params.report.settings.get("recipe")).upper() if params.report else ""
     counts = Counter(kind for _, kind, tensor in tensors if len(tensor.shape) > 1)
     commonest = max(counts, key=lambda kind: (kind not in FLOAT_TYPES, counts[kind]))
-    candidates = (recipe, commonest, f"{commonest}_M", f"{commonest}_MOE")[commonest in FLOAT_TYPES :]
-    return next(name for name in candidates if name in known)
+    if commonest in FLOAT_TYPES:  # a recipe's model that was dequantized since
+        return commonest
+    return next(name for name in (recipe, commonest, f"{commonest}_M", f"{commonest}_MOE") if name in known)
 
 
 def _start_header(path: Path | None, params: Params, file_type: str) -> Any:

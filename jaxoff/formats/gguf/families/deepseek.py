@@ -114,6 +114,8 @@ class Glm4Moe(_GroupedExperts):
     names: ClassVar = _GroupedExperts.names | {"post_attention_layernorm": "post_attention_norm"}
 
     def read_config(self, metadata: Metadata) -> Config:
+        if "rope.dimension_sections" in metadata:
+            raise UnsupportedError("its RoPE has sections for images, unlike GLM-4.5's")
         config = super().read_config(metadata)
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         tensors = {"attention_bias": "blk.0.attn_q.bias", "use_qk_norm": "blk.0.attn_q_norm.weight"}

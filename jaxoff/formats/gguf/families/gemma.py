@@ -128,9 +128,12 @@ class Gemma4(_Gemma):
             raise UnsupportedError("llama.cpp and transformers would give its last blocks other keys, or other windows")
         if config["rope_parameters"]["rope_type"] in ("linear", "yarn"):
             raise UnsupportedError("llama.cpp would apply its RoPE scaling twice")
+        head_dim = metadata.size("attention.key_length_swa", most=MAX_HEAD_DIM)
+        if metadata.size("rope.dimension_count_swa", config["head_dim"]) != head_dim:
+            raise UnsupportedError("the RoPE of its windows turns only a part of each head")
         kv_heads = metadata.sizes_by_block("attention.head_count_kv", config["num_attention_heads"])
         config |= _read_both_ropes(metadata, config) | {
-            "head_dim": metadata.size("attention.key_length_swa", most=MAX_HEAD_DIM),
+            "head_dim": head_dim,
             "global_head_dim": config["head_dim"],
             "num_global_key_value_heads": kv_heads[-1],
             "attention_k_eq_v": not metadata.has_tensor(f"blk.{sliding.index(False)}.attn_v.weight"),

@@ -25,6 +25,13 @@ class Llama(Family):
         "experts.w3": "ffn_up_exps",
     }
 
+    def describe(self, architecture: Architecture) -> Entries:
+        """With the keys of llama.cpp's converter and no more, so that the header is no larger."""
+        entries, spec = super().describe(architecture) | {"vocab_size": architecture.vocab_size}, spec_of(architecture)
+        if spec.heads * spec.head_dim == spec.width:
+            del entries["attention.key_length"], entries["attention.value_length"]
+        return entries
+
     def read_config(self, metadata: Metadata) -> Config:
         config = super().read_config(metadata)
         if metadata.size("expert_count", 0, least=0):
@@ -61,11 +68,8 @@ class Ministral3(Family):
             if weight := metadata.number("rope.scaling.yarn_log_multiplier", 0):
                 amplitude = rope.get("attention_factor", yarn_gain(rope["factor"]))
                 rope["attention_factor"] = amplitude / yarn_gain(rope["factor"], weight)
-        if not (growth := metadata.number("attention.temperature_scale", 0.0)):
-            original = rope.get("original_max_position_embeddings")
-        else:
-            original = metadata.size(ORIGINAL, None, most=2**31)
-        rope["original_max_position_embeddings"] = original or config["max_position_embeddings"]
+        original = metadata.size(ORIGINAL, 0, least=0, most=2**31) or config["max_position_embeddings"]
+        rope["original_max_position_embeddings"], growth = original, metadata.number("attention.temperature_scale", 0.0)
         return config | {"rope_parameters": rope | {"llama_4_scaling_beta": growth}, "sliding_window": None}
 
 

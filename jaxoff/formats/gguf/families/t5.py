@@ -83,5 +83,9 @@ class T5(Family):
 class T5Encoder(T5):
     name = "t5encoder"
 
+    def describe(self, architecture: Architecture) -> Entries:
+        """Without this key, llama-embedding would hide the later tokens from each one."""
+        return super().describe(architecture) | {"attention.causal": False}
+
     def read_config(self, metadata: Metadata) -> Config:
-        return super().read_config(metadata) | {"architectures": ["T5EncoderModel"]}
+        return super().read_config(metadata) | {"architectures": ["T5EncoderModel"], "is_causal": None}
