@@ -38,6 +38,7 @@ def public_api(params):
     callables |= {
         "jaxoff.Architecture.sequential": callables.pop("jaxoff.Architecture").sequential,
         "jaxoff.Config.efficientqat": jaxoff.Config.efficientqat,
+        "jaxoff.Config.from_recipe": jaxoff.Config.from_recipe,
         "jaxoff.OffloadContext.backward": jaxoff.OffloadContext.backward,
         "jaxoff.models.LanguageModel.__init__": jaxoff.models.LanguageModel.__init__,
         "jaxoff.models.LanguageModel.__call__": jaxoff.models.LanguageModel.__call__,

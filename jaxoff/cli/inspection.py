@@ -10,7 +10,7 @@ from jaxoff.models.params import Params, checked_leaves, grids_of
 def describe(params: Params) -> dict[str, Any]:
     leaves, grids = checked_leaves(params), grids_of(params)
     layers = {
-        layer: {"bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.symmetric}
+        layer: {"grid": grid.kind, "bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.symmetric}
         for layer, grid in grids.items()
     }
     return {

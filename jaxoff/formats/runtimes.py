@@ -18,6 +18,7 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
 
+_OWN_RUNTIMES = {"gguf": ("llama.cpp", "Ollama"), "bitsandbytes": ("jaxoff", "bitsandbytes")}
 _NEGATIVE_SCALES = (
     "with VLLM_MARLIN_INPUT_DTYPE=int8, negative scales give garbage without an error. For that setting, quantize with "
     "--positive-scales"
@@ -26,12 +27,13 @@ _NEGATIVE_SCALES = (
 
 def runtimes_of(architecture: Architecture, grids: Grids, chosen: Format) -> tuple[str, ...]:
     if chosen.name not in PACKED_FORMATS:
-        return ("llama.cpp", "Ollama") if isinstance(chosen, GGUF) else ()
+        return _OWN_RUNTIMES.get(chosen.name, ())
     others = {
+        "jaxoff_torch": all(grid.kind == "int" for grid in grids.values()),
         "auto-round": isinstance(chosen, GPTQ) and all(grid.symmetric for grid in grids.values()),
         "vLLM": not _vllm_obstacle(architecture, grids, chosen),
     }
-    return ("jaxoff", "jaxoff_torch", *(name for name, runs in others.items() if runs))
+    return ("jaxoff", *(name for name, runs in others.items() if runs))
 
 
 def runtime_notes(architecture: Architecture, grids: Grids, chosen: Format, positive_scales: bool) -> dict[str, str]:
@@ -39,7 +41,7 @@ def runtime_notes(architecture: Architecture, grids: Grids, chosen: Format, posi
     notes = {}
     if obstacle := _vllm_obstacle(architecture, grids, chosen):
         notes["vLLM"] = f"no: {obstacle}"
-    elif not all(grid.activation_bits or _marlin_takes(grid) for grid in grids.values()):
+    elif not all(grid.activation_bits or grid.kind != "int" or _marlin_takes(grid) for grid in grids.values()):
         notes["vLLM"] = "not all by Marlin, its fast kernel. For that, use --bits 4 or 8 with the default grid"
     elif not positive_scales and any(map(_has_signed_int8_path, grids.values())):
         notes["vLLM"] = _NEGATIVE_SCALES
@@ -82,6 +84,8 @@ def _vllm_obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> 
         return f"jaxoff writes no packed {architecture.model_type} model that it reads"
     if architecture.model_class or not architecture.causal:
         return "only for causal language models is it known to read these exports"
+    if others := {grid.kind for grid in grids.values()} - set(COMPRESSED_TENSORS.grid_kinds):
+        return f"jaxoff writes no file for it with the grid {min(others)}. Use a recipe such as W4A16 or NVFP4A16"
     if chosen.name not in PACKED_FORMATS:
         packed = "compressed-tensors" if COMPRESSED_TENSORS.holds(architecture) else "gptq, with symmetric 4 or 8 bits"
         return f"it needs --format {packed}"
@@ -99,7 +103,7 @@ def _marlin_takes(grid: Grid) -> bool:
 
 def _has_signed_int8_path(grid: Grid) -> bool:
     """Marlin rounds activations to int8 only beside 4-bit weights, and it is the symmetric grid that signs scales."""
-    return grid.bits == 4 and grid.symmetric
+    return (grid.kind, grid.bits, grid.symmetric) == ("int", 4, True)
 
 
 def _llama_cpp_obstacle(architecture: Architecture, grids: Grids) -> str:

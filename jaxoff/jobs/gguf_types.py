@@ -10,6 +10,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes, parse_bytes
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.gguf.blocks import row_bytes
+from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.formats.gguf.recipes import fitting_grid, types_to_choose_from
 from jaxoff.jobs.layer_grids import input_count, pinned_layers
@@ -31,15 +32,15 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
     if not (sets := list(by_tensor.values())):
         raise JaxoffError("The rules fix the grid of every layer, which leaves nothing to choose.")
     rows = {layer: input_count(architecture, layer) for layers in sets for layer in layers}
-    by_rows: dict[int, Any] = {
-        count: tuple(fitting_grid(name, count) for name in types) for count in set(rows.values())
-    }
+    spans = {layer: block_span(architecture, layer) for layer in rows}
+    by_span: dict[int, Any] = {span: tuple(fitting_grid(name, span) for name in types) for span in set(spans.values())}
+    options = {layer: by_span[span] for layer, span in spans.items()}
 
     def cost_of(layers: list[str], grid: Grid) -> int:
         columns = sum(weight_count(architecture, layer) // rows[layer] for layer in layers)
         return -(-columns * row_bytes(grid, rows[layers[0]]) // _ALIGNMENT) * _ALIGNMENT
 
-    cost = np.array([[cost_of(layers, grid) for grid in by_rows[rows[layers[0]]]] for layers in sets])
+    cost = np.array([[cost_of(layers, grid) for grid in options[layers[0]]] for layers in sets])
     budget = sum(cost_of(layers, grids[layers[0]]) for layers in sets)
     if cfg.max_size is not None:
         total, rest = parse_bytes(cfg.max_size), export_bytes(params, grids, "gguf") - budget
@@ -48,4 +49,4 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
                 f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even in GGUF's smallest types."
             )
         budget = total - rest
-    return Choices(grids, sets, types, {layer: by_rows[count] for layer, count in rows.items()}, cost, budget)
+    return Choices(grids, sets, types, options, cost, budget)

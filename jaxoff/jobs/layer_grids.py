@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxoff.core.config import SKIP, Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.recipes import fitting_grid, llama_cpp_types
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.registry import checked_format, choose_format
@@ -61,7 +62,7 @@ def _gguf_mix(architecture: Architecture, wishes: Mapping[str, Wish], cfg: Confi
     """llama.cpp's own. For a size, one stands in until the types are chosen."""
     choose_format("gguf", architecture).check(architecture, {})
     return {
-        layer: fitting_grid(type_name, input_count(architecture, layer))
+        layer: fitting_grid(type_name, block_span(architecture, layer))
         for layer, type_name in llama_cpp_types(architecture, cfg.recipe or "Q4_K_S").items()
         if (layer in wishes or layer not in architecture.layers) and not wishes.get(layer, {}).get("ruled")
     }

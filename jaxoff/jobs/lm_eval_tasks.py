@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxoff.core.checks import check_integer, check_seed
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.cache_scales import cache_scales_in
 from jaxoff.formats.source import holds_checkpoint
 from jaxoff.models.params import Params, grids_of
 from jaxoff.runtime.identity import check_finite
@@ -49,8 +50,13 @@ def _in_pytorch(params: Params) -> Any:
     import jaxoff_torch
 
     folder, grids = next(iter(params.assets.folders), None), grids_of(params).values()
-    if grids and folder is not None and not holds_checkpoint(folder):
-        return jaxoff_torch.load(folder, device="auto")
+    is_export = folder is not None and any(folder.glob("model*.safetensors")) and not holds_checkpoint(folder)
+    if grids and is_export:
+        if all(grid.kind == "int" for grid in grids) and not cache_scales_in(params.assets.tensors):
+            return jaxoff_torch.load(str(folder), device="auto")
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(folder, device_map="auto")
     if any(grid.activation_bits for grid in grids):
         raise JaxoffError("PyTorch quantizes activations only for an export. Export the checkpoint first.")
     return jaxoff_torch.to_torch(params, device="auto")

@@ -22,6 +22,7 @@ from jaxoff.formats.registry import choose_format
 from jaxoff.formats.runtimes import runtime_notes, runtimes_of
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import Job, prepare
+from jaxoff.jobs.weighing import weighed_samples
 from jaxoff.models.architecture import Architecture
 from jaxoff.quant.matmul import matmul
 from jaxoff.runtime.tiers import BYTES_PER_SECOND, Placement, to_device
@@ -122,7 +123,8 @@ def flops(architecture: Architecture, job: Job, e2e_epochs: int) -> float:
     """Of the matmuls, two to a multiply-add. Every block is taken to see samples of the full length."""
     length, tokens = job.workload.length, job.workload.count * job.workload.length
     # Beside the fitting, in forward passes over the samples: writing them, choosing widths, and E2E-QP.
-    passes = job.workload.self_written + (4 + 3 * job.method.solves) * bool(job.choices) + 5 * e2e_epochs
+    weighed = weighed_samples(architecture, job.workload, job.choices) / tokens * length if "widths" in job.phases else 0
+    passes = job.workload.self_written + (4 + 3 * job.method.solves * bool(job.choices)) * weighed + 5 * e2e_epochs
     return 2 * sum(
         job.method.multiply_adds(block, tokens, length) + passes * tokens * forward_multiply_adds(block, length)
         for block in (stage.blueprint for stage in architecture.blocks)

@@ -18,7 +18,7 @@ from jaxoff.models.assets import Assets
 from jaxoff.models.params import Params, assemble, checked_leaves, first_token
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.qarray import is_published
+from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
@@ -111,7 +111,7 @@ def check_finite(*models: Params | None) -> None:
 
 
 def _is_fp8(leaf: Any) -> bool:
-    return is_published(leaf) and leaf.bits == 8
+    return is_quantized(leaf) and leaf.kind.endswith("fp8")
 
 
 def _as_numbers(leaf: Any, piece: np.ndarray) -> np.ndarray:

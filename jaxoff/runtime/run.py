@@ -42,7 +42,7 @@ _REMEDIES = (
 )
 _STARTS_AFRESH = (
     "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. If it was this "
-    "command's, the samples are now read or chosen better."
+    "command's, the samples are now read or chosen better, or a size now chooses among GGUF's types."
 )
 
 
@@ -114,7 +114,8 @@ class Run:
         folder = find_job_folder(self.root, identity, start, widths)
         folders.check_disk(folder, max(disk_bytes, self.usage.disk))
         with folders.hold_job_folder(folder):
-            if workload.given and not (folder / folders.JOB_FILE).exists():
+            chooses_types = widths is not None and isinstance(widths.bits[0], str)
+            if (workload.given or chooses_types) and not (folder / folders.JOB_FILE).exists():
                 for earlier in stopped_first_release_jobs(self.root, params.assets.name):
                     self.notify(Note(_STARTS_AFRESH.format(earlier)))
             journal = Journal(folder, params.assets.name, blocks)

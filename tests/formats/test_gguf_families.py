@@ -279,7 +279,7 @@ def test_grids_that_one_tensor_cannot_hold_are_refused():
 @needs_llama_cpp
 @pytest.mark.parametrize("case", ["gpt_neox", "granitemoe", "gpt_oss"])
 def test_k_quants_survive_the_reordering_and_splitting_of_their_outputs(tmp_path, case, record_property):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 256, "intermediate_size": 256}
     params = rounded(model_of(case, **FAMILIES[case] | sizes), recipe="Q4_K_M", format="gguf")
     assert "q4_k" in {grid.kind for grid in grids_of(params).values()}
     file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
