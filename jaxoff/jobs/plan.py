@@ -123,7 +123,9 @@ def flops(architecture: Architecture, job: Job, e2e_epochs: int) -> float:
     """Of the matmuls, two to a multiply-add. Every block is taken to see samples of the full length."""
     length, tokens = job.workload.length, job.workload.count * job.workload.length
     # Beside the fitting, in forward passes over the samples: writing them, choosing widths, and E2E-QP.
-    weighed = weighed_samples(architecture, job.workload, job.choices) / tokens * length if "widths" in job.phases else 0
+    weighed = (
+        weighed_samples(architecture, job.workload, job.choices) / tokens * length if "widths" in job.phases else 0
+    )
     passes = job.workload.self_written + (4 + 3 * job.method.solves * bool(job.choices)) * weighed + 5 * e2e_epochs
     return 2 * sum(
         job.method.multiply_adds(block, tokens, length) + passes * tokens * forward_multiply_adds(block, length)
