@@ -7,6 +7,7 @@ import string
 
 import jax
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -38,6 +39,7 @@ WITH_EXPERTS = (
     "gpt_oss",
     "gemma4_text:experts",
 )
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 VOCABULARY = 128
 PAD, EOS, BOS = 0, 1, 2
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"

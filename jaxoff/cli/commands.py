@@ -127,12 +127,13 @@ def tune(
     The loss is KL from --reference. Without a reference it is the next-token loss on --data.
     """
     from jaxoff.formats.exporting import checked_export
+    from jaxoff.formats.registry import meant_format
     from jaxoff.parallel.hosts import run_on_first
 
     check_integer("--e2e-epochs", e2e_epochs, 1)
     params, teacher = _load(model, cfg, revision), _load(reference, cfg) if reference else None
     _check_out(out, cfg, teacher or params, overwrite, 0)
-    run_on_first(lambda: checked_export(params, out, cfg.format, overwrite))
+    run_on_first(lambda: checked_export(params, out, meant_format(cfg.format, params), overwrite))
     with show_events() as listener:
         tuned = jaxoff.tune(params, replace(cfg, e2e_epochs=e2e_epochs), teacher, on_event=listener)
     _export(tuned, out, cfg.format, overwrite)
@@ -295,9 +296,10 @@ def _plot(params: "jaxoff.Params", path: Path | None) -> None:
 def _export(params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool) -> None:
     from jaxoff.formats.card import loading_line
     from jaxoff.formats.gptq import GPTQ_FAMILIES
-    from jaxoff.formats.registry import choose_format
+    from jaxoff.formats.registry import choose_format, meant_format
     from jaxoff.models.params import grids_of
 
+    format_name = meant_format(format_name, params)
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
     grids = grids_of(params)
     chosen = choose_format(format_name, params.architecture, grids).name

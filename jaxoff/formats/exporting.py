@@ -18,7 +18,7 @@ from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.expert_layouts import join_experts
 from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.record import write_record
-from jaxoff.formats.registry import checked_format, choose_format, warn_of_format
+from jaxoff.formats.registry import checked_format, choose_format, meant_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture
@@ -40,10 +40,12 @@ def export(
     Of several processes all call it, and the first one writes.
 
     Args:
-        format: "dense", "compressed-tensors", "gptq", "gguf", "flax", or "auto": the smallest that transformers loads.
+        format: "dense", "compressed-tensors", "bitsandbytes", "gptq", "gguf", "flax", or "auto": GGUF for llama.cpp's
+            recipes and grids, and else the smallest that transformers loads.
         overwrite: replace a model that is already in the folder. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
+    format = meant_format(format, params)
     return write_export(params, as_folder(path), format, overwrite=overwrite, shard_bytes=shard_bytes)
 
 

@@ -16,11 +16,17 @@ from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.gptq import GPTQ
 from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params
+from jaxoff.models.params import Params, grids_of
 
 DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
 READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a config's quant_method
+
+
+def meant_format(name: str, params: Params) -> str:
+    """A recipe of llama.cpp's means GGUF, also where its types are integer grids that other formats hold."""
+    has_recipe = grids_of(params) and params.report is not None and params.report.settings.get("recipe")
+    return GGUF.name if name == "auto" and has_recipe else name
 
 
 def checked_format(name: str, params: Params, grids: Grids) -> Format:

@@ -6,7 +6,9 @@ import torch
 import jaxoff
 from jaxoff import Config, JaxoffError
 from jaxoff_torch import from_torch
+from tests.formats.test_gguf import model_of
 from tests.tiny import (
+    EXHAUSTIVE,
     FAMILIES,
     TOKENS,
     assert_same_logits,
@@ -71,6 +73,20 @@ def test_a_quantized_base_is_fitted_with_the_adapters_in_place(tmp_path):
         return np.std(logits - jaxoff.apply(params, TOKENS)) / np.std(logits)
 
     assert max(error("solve"), error("block_ap")) < 0.9 * error("rtn") < 0.3
+
+
+@pytest.mark.parametrize(
+    "grid", ["nf4", *(pytest.param(name, marks=EXHAUSTIVE) for name in ("iq4_nl", "fp8", "nvfp4", "mxfp4"))]
+)
+def test_peft_trains_on_a_base_of_a_named_grid(tmp_path, grid):
+    llama = model_of(intermediate_size=128)
+    result = jaxoff.lora_ga(llama, Config(grid=grid, method="rtn", data=TOKENS), rank=4, gamma=64, quantize_base=True)
+    base = auto_class("llama").from_pretrained(result.save(tmp_path) / "base")
+    model, ids = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True), torch.tensor(TOKENS)
+    output, exact = model(ids, labels=ids), jaxoff.apply(llama, TOKENS)
+    output.loss.backward()
+    assert np.std(output.logits.detach().float().numpy() - exact) < 0.6 * np.std(exact)
+    assert all(each.grad.any() for each in model.parameters() if each.requires_grad)
 
 
 @pytest.mark.parametrize(

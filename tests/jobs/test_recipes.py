@@ -17,9 +17,8 @@ from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from tests.formats.test_gguf import model_of
-from tests.tiny import TOKENS, Crash, assert_same_leaves, crash_after_block, quantized, rounded
+from tests.tiny import EXHAUSTIVE, TOKENS, Crash, assert_same_leaves, crash_after_block, quantized, rounded
 
-EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_key_value_heads": 4}
 
 
@@ -83,6 +82,11 @@ def test_a_recipe_moves_bits_to_where_they_matter_and_a_stopped_one_goes_on(tmp_
     assert {kinds[f"{letter}_proj"] for letter in "qkvo"} == {"q2_k"} and kinds["down_proj"] > "q3_k"
     assert 0.95 < size_of(ours, tmp_path / "ours") / size_of(mix, tmp_path / "mix") <= 1
     assert kl_of(ours, source) < 0.5 * kl_of(mix, source)
+
+
+def test_a_recipe_of_integer_grids_is_exported_as_gguf_too(tmp_path):
+    ours = jaxoff.quantize(model_of(), Config.from_recipe("q8_0", method="rtn"))
+    assert set(types_in(jaxoff.export(ours, tmp_path) / "model.gguf").values()) == {"Q8_0"}
 
 
 def test_a_size_chooses_among_the_types_that_fit_the_rows(tmp_path):
