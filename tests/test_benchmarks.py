@@ -14,6 +14,7 @@ def test_a_measured_run_is_not_charged_for_its_callers_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gpu_benchmark_runs_at_a_small_size():
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
     lines = subprocess.check_output([sys.executable, script, "--small"]).splitlines()

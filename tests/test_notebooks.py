@@ -25,6 +25,7 @@ def test_the_quickstart_writes_the_same_text_in_jax_and_in_pytorch(tmp_path, fol
     assert in_jax == in_torch
 
 
+@pytest.mark.exhaustive
 def test_the_sweep_ends_with_a_table_and_a_picture(tmp_path, folder_of):
     sizes = f"model_id, samples, seq_len = {str(folder_of('llama'))!r}, 32, 24"
     check = "assert results[8].report.held_out_kl < results[4].report.held_out_kl < results[3].report.held_out_kl"

@@ -50,6 +50,7 @@ def finish(processes):
             process.kill()
 
 
+@pytest.mark.exhaustive
 def test_the_command_survives_a_killed_process(tmp_path):
     model = save_tiny(tmp_path / "model", "llama", num_hidden_layers=8)
     np.save(tmp_path / "tokens.npy", TOKENS)
@@ -157,6 +158,7 @@ jaxoff.export(jaxoff.load(jaxoff.save(sharded, "local", "local")), "from-local",
 """
 
 
+@pytest.mark.exhaustive
 def test_gradients_checkpoints_and_exports_with_layers_split_across_processes(folder_of, tmp_path):
     np.save(tmp_path / "tokens.npy", TOKENS)
     model = folder_of("gpt2")

@@ -93,4 +93,4 @@ def test_every_method_fits_it_and_every_store_holds_it(tmp_path, llama):
 
 def test_a_format_for_integers_refuses_it(llama):
     with pytest.raises(JaxoffError, match="cannot hold the grid 'uneven'"):
-        rounded(llama, bits=3)
+        rounded(llama, bits=3, format="compressed-tensors")
