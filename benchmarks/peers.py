@@ -16,8 +16,8 @@ KEPT = ["lm_head", "embed_out", "re:.*router.*"]  # as in jaxoff, and by default
 
 
 def convertible_copy(source: str, folder: Path) -> str:
-    """auto-round's GGUF export fails on the masks in old checkpoints, and on a key that transformers 5 has renamed."""
-    AutoModelForCausalLM.from_pretrained(source).save_pretrained(folder)
+    """auto-round's GGUF export fails on the masks in old checkpoints, and on names that transformers 5 has changed."""
+    AutoModelForCausalLM.from_pretrained(source).save_pretrained(folder, save_original_format=False)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     to_dict = GPTNeoXConfig.to_dict
     GPTNeoXConfig.to_dict = lambda self: to_dict(self) | {"rotary_pct": self.rope_parameters["partial_rotary_factor"]}
