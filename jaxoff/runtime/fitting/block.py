@@ -140,7 +140,7 @@ def rescale_block(blueprint: Blueprint, weights: Leaves, grids: Mapping[str, Gri
     smooths = rescaling.smooths(grids)
     some = flows if smooths else first_tokens(flows, rescaling.BALANCING_TOKENS)
     sizes = fold(partial(_add_channel_sizes, blueprint, smooths, unpack_kernels(blueprint, weights)), None, some)
-    return _rescale(blueprint, smooths, tuple(grids), weights, sizes)
+    return _rescale(blueprint, smooths, tuple(grids.items()), weights, sizes)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -149,8 +149,9 @@ def _add_channel_sizes(blueprint: Blueprint, smooths: bool, weights: Leaves, siz
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _rescale(blueprint: Blueprint, smooths: bool, quantized: tuple[str, ...], weights: Leaves, sizes: Any) -> Leaves:
-    return constrain_weights(blueprint.axes, rescaling.rescale(blueprint.sublayers, smooths, quantized, weights, sizes))
+def _rescale(blueprint: Blueprint, smooths: bool, grids: Any, weights: Leaves, sizes: Any) -> Leaves:
+    rescaled = rescaling.rescale(blueprint.sublayers, smooths, dict(grids), weights, sizes)
+    return constrain_weights(blueprint.axes, rescaled)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
