@@ -16,4 +16,8 @@ def transformers_obstacle(architecture: Architecture, grids: Grids) -> str | Non
     (grid,) = kinds
     if not grid.symmetric:
         return "it reads packed experts only on a symmetric grid"
+    if grid.kind == "nvfp4":
+        return "it leaves out the upper level of the scales of NVFP4 experts"
+    if grid.kind == "fp8" and grid.group_size:
+        return "it reads FP8 experts only with one scale for each output"
     return "it does not round the activations of experts" if grid.activation_bits else None

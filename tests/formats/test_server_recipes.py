@@ -12,7 +12,16 @@ from safetensors.torch import load_file
 import jaxoff
 from jaxoff import Config, JaxoffError
 from jaxoff.models.names import flatten
-from tests.tiny import TOKENS, assert_same_leaves, assert_same_logits, relative_error, save_tiny, stock, torch_logits
+from tests.tiny import (
+    EXHAUSTIVE,
+    TOKENS,
+    assert_same_leaves,
+    assert_same_logits,
+    relative_error,
+    save_tiny,
+    stock,
+    torch_logits,
+)
 
 INPUTS = {"input_ids": TOKENS[:2, :12]}
 
@@ -98,7 +107,7 @@ def test_nvfp4s_static_scales_cover_pytorchs_activations_and_fused_layers_share_
         assert (again / name).read_bytes() == (folder / name).read_bytes()
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=EXHAUSTIVE)])
 def test_bitsandbytes_runs_our_nf4_codes(tmp_path, wide, folder_of, family):
     import bitsandbytes
 
@@ -118,12 +127,29 @@ def test_bitsandbytes_runs_our_nf4_codes(tmp_path, wide, folder_of, family):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:Do not load")
-@pytest.mark.parametrize("recipe", ["NVFP4", "NVFP4A16", "MXFP4A16", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("recipe", ["NVFP4", "MXFP4A16", "FP8_DYNAMIC"])
 def test_experts_on_float_grids_are_read_back(tmp_path, folder_of, recipe):
     ours = by_recipe(jaxoff.load(folder_of("qwen3_moe")), recipe, data=TOKENS, method="solve")
     assert_same_leaves(jaxoff.load(jaxoff.export(ours, tmp_path / "out", "compressed-tensors")), ours)
-    if recipe.endswith("A16"):
-        assert_same_logits(ours, in_float32(jaxoff.export(ours, tmp_path / "auto")), **INPUTS)
+
+
+@pytest.mark.filterwarnings("ignore:The export is dense")
+@pytest.mark.parametrize(
+    ("settings", "is_packed"),
+    [
+        ({"grid": "nvfp4"}, False),
+        pytest.param({"grid": "mxfp4"}, True, marks=EXHAUSTIVE),
+        pytest.param({"grid": "fp8"}, True, marks=EXHAUSTIVE),
+        pytest.param({"grid": "fp8", "group_size": 128}, False, marks=EXHAUSTIVE),
+    ],
+)
+def test_experts_on_float_grids_are_packed_only_where_transformers_reads_them_rightly(tmp_path, settings, is_packed):
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128) | {"head_dim": 32}
+    source = jaxoff.load(save_tiny(tmp_path / "source", "qwen3_moe", **sizes))
+    ours = jaxoff.quantize(source, Config(method="rtn", **settings))
+    folder = jaxoff.export(ours, tmp_path / "out")
+    assert_same_logits(ours, in_float32(folder), **INPUTS)
+    assert ("quantization_config" in json.loads((folder / "config.json").read_text())) == is_packed
 
 
 @pytest.mark.parametrize(

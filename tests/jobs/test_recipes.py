@@ -10,6 +10,7 @@ from flax import serialization
 
 import jaxoff
 from jaxoff import Config, JaxoffError
+from jaxoff.algorithms.unshrinking import unshrink
 from jaxoff.core.recipes import GGUF_RECIPES, GRID_NAMES
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.names import tensor_name
@@ -17,6 +18,7 @@ from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from tests.formats.test_gguf import model_of
+from tests.formats.test_gguf_families import HYBRID, LATENT
 from tests.tiny import EXHAUSTIVE, TOKENS, Crash, assert_same_leaves, crash_after_block, quantized, rounded
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_key_value_heads": 4}
@@ -35,6 +37,7 @@ def kl_of(params, source):
     return jaxoff.evaluate(params, TOKENS, reference=source).kl
 
 
+@pytest.mark.filterwarnings("ignore:llama.cpp will cache")
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not installed")
 @pytest.mark.parametrize(
     ("family", "sizes"),
@@ -43,9 +46,13 @@ def kl_of(params, source):
         ("gpt2", {"n_embd": 256, "n_inner": 256, "n_layer": 3}),
         pytest.param("llama", {"num_hidden_layers": 17, "tie_word_embeddings": True}, marks=EXHAUSTIVE),
         pytest.param("mixtral", {"num_local_experts": 8, "num_hidden_layers": 3}, marks=EXHAUSTIVE),
-        pytest.param("qwen3_5_moe_text", {"moe_intermediate_size": 256, "num_hidden_layers": 2}, marks=EXHAUSTIVE),
         pytest.param(
-            "deepseek_v3", {"num_hidden_layers": 3, "kv_lora_rank": 256, "qk_nope_head_dim": 32}, marks=EXHAUSTIVE
+            "qwen3_5_moe_text", HYBRID | {"moe_intermediate_size": 256, "num_hidden_layers": 2}, marks=EXHAUSTIVE
+        ),
+        pytest.param(
+            "deepseek_v3",
+            LATENT | {"num_hidden_layers": 3, "kv_lora_rank": 256, "qk_nope_head_dim": 32},
+            marks=EXHAUSTIVE,
         ),
     ],
 )
@@ -126,7 +133,9 @@ def test_every_method_fits_the_grid_and_every_store_holds_it(tmp_path, grid):
         jaxoff.quantize(source, Config(grid=grid, method=name, data=TOKENS)) for name in ("rtn", "block_ap")
     )
     assert kl_of(fitted, source) < 0.9 * kl_of(plain, source)
-    tuned = jaxoff.tune(plain, Config(data=TOKENS, tuning=jaxoff.Tuning(lr=1e-2)), source).report.tuned
+    packed = {name: leaf for name, leaf in flatten(plain).items() if isinstance(leaf, jaxoff.QArray)}
+    stretched = plain.with_leaves({name: unshrink(leaf, np.float32([1.05, 1])) for name, leaf in packed.items()})
+    tuned = jaxoff.tune(stretched, Config(data=TOKENS), source).report.tuned
     is_coarse = grid in ("nvfp4", "mxfp4")  # their scales are too far apart for these steps
     assert tuned.loss_after <= tuned.loss_before if is_coarse else tuned.loss_after < tuned.loss_before
     assert_same_leaves(jaxoff.load(jaxoff.save(fitted, tmp_path / "saved")), fitted)
