@@ -135,6 +135,7 @@ def test_every_method_fits_the_grid_and_every_store_holds_it(tmp_path, grid):
     assert kl_of(fitted, source) < 0.9 * kl_of(plain, source)
     packed = {name: leaf for name, leaf in flatten(plain).items() if isinstance(leaf, jaxoff.QArray)}
     stretched = plain.with_leaves({name: unshrink(leaf, np.float32([1.05, 1])) for name, leaf in packed.items()})
+    stretched.report = plain.report
     tuned = jaxoff.tune(stretched, Config(data=TOKENS), source).report.tuned
     is_coarse = grid in ("nvfp4", "mxfp4")  # their scales are too far apart for these steps
     assert tuned.loss_after <= tuned.loss_before if is_coarse else tuned.loss_after < tuned.loss_before
