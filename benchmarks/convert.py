@@ -22,6 +22,8 @@ def main() -> None:
     sys.path.insert(0, str(Path(find_spec("auto_round").origin).parent / "export" / "export_to_gguf"))
     from conversion import get_model_class
 
+    if not hasattr(gguf.MODEL_ARCH, "GRANITE_SWITCH"):  # Granite's module names it, and gguf 0.19 lacks it
+        gguf.MODEL_ARCH.GRANITE_SWITCH = None
     config = json.loads((folder / "config.json").read_text())
     family = get_model_class(config["architectures"][0])
 

@@ -32,7 +32,7 @@ def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
     elif args.recipe.endswith("FP4A16"):
         grid = {"scheme": args.recipe.removesuffix("A16"), "act_bits": 16}
     else:
-        grid = {"scheme": f"GGUF:{args.recipe}"}
+        grid = {"scheme": f"GGUF:{args.recipe}" + "_S" * (args.recipe == "Q2_K")}  # it has no plain Q2_K
         args.model = convertible_copy(args.model, args.out.with_name("source"))
     quantizer = AutoRound(
         AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
