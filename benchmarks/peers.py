@@ -102,6 +102,7 @@ def main() -> None:
     args = parser.parse_args()
     # Both leave the rounded values in each layer's `weight`, beside scales and hooks of their own.
     rounded = tools[args.tool](args, torch.tensor(np.load(args.data))).state_dict()
+    rounded = {name.replace(".orig_layer", ""): each for name, each in rounded.items()}  # NVFP4's stay wrapped
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     plain.load_state_dict({name: as_in_transformers(name, rounded) for name in plain.state_dict()})
     plain.save_pretrained(args.out)
