@@ -182,7 +182,9 @@ class Config(Settings):
 
         `changes` are further fields.
         """
-        check_choice("recipe", name := name.upper() if isinstance(name, str) else name, [*RECIPES, EFFICIENTQAT])
+        known = [*RECIPES, EFFICIENTQAT]
+        name = next((each for each in known if each == str(name).upper()), name)
+        check_choice("recipe", name, known)
         if name == EFFICIENTQAT:
             return cls.efficientqat(changes.pop("bits", cls.bits), **changes)
         return cls(**RECIPES[name] | changes)

@@ -50,7 +50,7 @@ def test_flags_reach_the_config_and_gpt2_points_to_gptq(run, tmp_path, folder_of
         (["--bits", 9], "bits is 9"),
         (["--group-size", "big"], "group_size is 'big'"),
         (["--rule", "*.q_proj"], "--rule is"),
-        (["--recipe", "awq"], "--recipe is 'awq'"),
+        (["--recipe", "awq"], "recipe is 'awq'"),
         (["--data", "missing.txt"], "missing.txt does not exist"),
     ],
 )

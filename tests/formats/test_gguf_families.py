@@ -109,24 +109,22 @@ def assert_same_weights(actual, expected):
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("case", cases(FAMILIES))
-def test_llama_cpp_gives_transformers_logits_for_a_model_that_is_not_quantized(tmp_path, case, record_property):
+def test_llama_cpp_gives_transformers_logits_for_a_model_that_is_not_quantized(tmp_path, case):
     params = params_of(case, model := torch_model(case))
     file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
     model.set_attn_implementation("eager")  # the others leave out Gemma 2's cap
     error = relative_error(logits_in_llama_cpp(file, inputs), torch_logits(model, **inputs)[0, -1])
-    record_property("error", error)
     assert error < 3e-3  # its GELU is a table of float16
 
 
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("case", cases(FAMILIES, in_ci=("granitemoe",)))
-def test_a_quantized_model_runs_in_llama_cpp_and_comes_back_with_its_codes(tmp_path, case, record_property):
+def test_a_quantized_model_runs_in_llama_cpp_and_comes_back_with_its_codes(tmp_path, case):
     params = rounded(params_of(case, torch_model(case)), bits=5, embedding_bits=8, format="gguf")
     file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
     logits = jaxoff.apply(params, **inputs)
     error = relative_error(logits_in_llama_cpp(file, inputs), logits[0, -1])
-    record_property("error", error)
     assert error < 0.05  # it rounds each layer's inputs to 8 bits
 
     grids, tensors = grids_of(params), {each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors}
@@ -278,12 +276,11 @@ def test_grids_that_one_tensor_cannot_hold_are_refused():
 @pytest.mark.exhaustive
 @needs_llama_cpp
 @pytest.mark.parametrize("case", ["gpt_neox", "granitemoe", "gpt_oss"])
-def test_k_quants_survive_the_reordering_and_splitting_of_their_outputs(tmp_path, case, record_property):
+def test_k_quants_survive_the_reordering_and_splitting_of_their_outputs(tmp_path, case):
     sizes = {"hidden_size": 256, "intermediate_size": 256}
     params = rounded(model_of(case, **FAMILIES[case] | sizes), recipe="Q4_K_M", format="gguf")
     assert "q4_k" in {grid.kind for grid in grids_of(params).values()}
     file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
     error = relative_error(logits_in_llama_cpp(file, inputs), jaxoff.apply(params, **inputs)[0, -1])
-    record_property("error", error)
     assert error < 0.05
     assert_same_weights(jaxoff.load(file), params)
