@@ -10,18 +10,17 @@ import jax.numpy as jnp
 
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
-from jaxoff.models.parts.sublayer import Sublayer
-from jaxoff.quant.grids.base import Grid
+from jaxoff.models.parts.sublayer import Folding, Sublayer
+from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.grids.integer import IntGrid
-from jaxoff.quant.grids.mxfp4 import MXFP4
 from jaxoff.quant.rounding import round_to_dtype
 from jaxoff.quant.solver import damping
 
 BALANCING_TOKENS = 2048  # enough for a size of each channel
 _BALANCE, _MOST_FACTOR = 1 / 8, 3
 _MIGRATION, _MOST_SMOOTHING = 0.7, 32  # more than half, since only the weights' error can be made up for
-_DOMINANCE = 100  # of a channel's energy over the median, from which on it is aligned
-_ALIGNMENTS, _MOST_ALIGNING = 65, 1.23  # no number is further than that from 1 or 1.5 times a power of two
+_ALIGNMENTS, _MOST_ALIGNING = 65, 2**0.5  # one octave, after which a float's points repeat
+_GROWTH_CREDIT = 1.5  # it would be 2, but a row that grows can coarsen its groups' scales
 Sizes = list[jax.Array]  # for each folding, by channel: its peak if smoothing, or else its energy
 
 
@@ -45,6 +44,30 @@ def rescale(
     sublayers: Sequence[Sublayer], smooths: bool, grids: Mapping[str, Grid], weights: Leaves, sizes: Sizes
 ) -> Leaves:
     """The kernels that change come back in float32."""
+    foldings = [each for sublayer in sublayers for each in sublayer.foldings()]
+    for folding, size in zip(foldings, sizes, strict=True):
+        if _is_quantized(folding, grids) and (smooths or folding.balances):
+            kernel = jnp.hstack([weights[name] for name in folding.readers]).astype(jnp.float32)
+            choose = _smoothing_factor if smooths else _balancing_factor
+            weights = _fold(folding, choose(_by_unit(folding, size), _by_unit(folding, kernel)), weights)
+    for folding in reversed(foldings):  # a later one rescales columns, which would undo the alignment of their rows
+        if _is_quantized(folding, grids) and all(grids[name].has_coarse_scales for name in folding.readers):
+            weights = _fold(folding, _aligning_factor(folding, grids, weights), weights)
+    return weights
+
+
+def _is_quantized(folding: Folding, grids: Mapping[str, Grid]) -> bool:
+    """A skipped layer stays as it is."""
+    return all(name in grids for name in (*folding.makers, *folding.readers) if name.endswith(".kernel"))
+
+
+def _by_unit(folding: Folding, rows: jax.Array) -> jax.Array:
+    """[a reader's rows, ...] -> [units, the runs of rows that read each, channels a unit, ...]."""
+    return rows.reshape(folding.units, folding.sharing, -1, *rows.shape[1:])
+
+
+def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
+    """`factor` is [units, channels a unit]."""
     weights = dict(weights)
 
     def multiply(name: str, factor: jax.Array, offset: float = 0) -> None:
@@ -52,21 +75,11 @@ def rescale(
             product = (weights[name].astype(jnp.float32) + offset) * factor - offset
             weights[name] = product if name.endswith(".kernel") else product.astype(weights[name].dtype)
 
-    for folding, size in zip((each for sublayer in sublayers for each in sublayer.foldings()), sizes, strict=True):
-        kernels = {name for name in (*folding.makers, *folding.readers) if name.endswith(".kernel")}
-        if not kernels <= set(grids) or not (smooths or folding.balances):  # a skipped layer stays as it is
-            continue
-        kernel = jnp.hstack([weights[name] for name in folding.readers]).astype(jnp.float32)
-        # [units, the runs of rows that read each, channels a unit, ...]
-        size, kernel = (x.reshape(folding.units, folding.sharing, -1, *x.shape[1:]) for x in (size, kernel))
-        factor = (_smoothing_factor if smooths else _balancing_factor)(size, kernel)
-        if not smooths and all(grids[name].kind == MXFP4.kind for name in folding.readers):
-            factor = _aligned_factor(factor, size, kernel)
-        factor = _storable_factor(weights.get(folding.makers[0]), factor.ravel(), folding.offset).reshape(factor.shape)
-        for name in folding.readers:
-            multiply(name, jnp.broadcast_to(factor[:, None], size.shape).reshape(-1, 1))
-        for name in folding.makers:
-            multiply(name, 1 / factor.ravel(), folding.offset if name == folding.makers[0] else 0)
+    factor = _storable_factor(weights.get(folding.makers[0]), factor.ravel(), folding.offset).reshape(factor.shape)
+    for name in folding.readers:
+        multiply(name, jnp.repeat(factor, folding.sharing, axis=0).reshape(-1, 1))
+    for name in folding.makers:
+        multiply(name, 1 / factor.ravel(), folding.offset if name == folding.makers[0] else 0)
     return weights
 
 
@@ -77,20 +90,26 @@ def _balancing_factor(energy: jax.Array, kernel: jax.Array) -> jax.Array:
     return _around_one(energy**_BALANCE / shares**_BALANCE, _MOST_FACTOR)
 
 
-def _aligned_factor(factor: jax.Array, energy: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A dominant channel's factor moves a little, so that its largest weights have one bit of mantissa.
+def _aligning_factor(folding: Folding, grids: Mapping[str, Grid], weights: Leaves) -> jax.Array:
+    """Each channel's, under which its rows fall nearest to the grid's points.
 
-    Other grids fit a group's scale to such a weight. A power of two would miss it by up to a fifth, and the few weights
-    that make the first token's huge activations cannot bear that.
+    Other grids fit a group's scale to its largest weight. A power of two misses that by up to a fifth, and the few
+    weights that make the first token's huge activations cannot bear it.
     """
+    moves = jnp.geomspace(1 / _MOST_ALIGNING, _MOST_ALIGNING, _ALIGNMENTS)
 
-    def error(move: jax.Array) -> jax.Array:
-        rows = kernel * (factor * move)[:, None, :, None]
-        return ((rows - jax.lax.reduce_precision(rows, 8, 1)) ** 2).sum(axis=(1, 3)) / move**2
+    def errors(name: str) -> jax.Array:
+        """[moves, units, channels a unit], over the layer's own size."""
+        grid, kernel = grids[name], weights[name].astype(jnp.float32)
+        groups = grid.cover(kernel)
 
-    moves, energy = jnp.geomspace(1 / _MOST_ALIGNING, _MOST_ALIGNING, _ALIGNMENTS), energy.mean(axis=1)
-    best = moves[jax.lax.map(error, moves).argmin(axis=0)]
-    return factor * jnp.where(energy > _DOMINANCE * jnp.median(energy), best, 1)
+        def error(move: jax.Array) -> jax.Array:
+            misses = grid.fake_quant(Latent.of(kernel * move, groups)) - kernel * move
+            return _by_unit(folding, (misses**2).sum(axis=1)).sum(axis=1) / move**_GROWTH_CREDIT
+
+        return jax.lax.map(error, moves) / ((kernel**2).sum() + 1e-30)
+
+    return moves[jnp.argmin(sum(map(errors, folding.readers), jnp.float32(0)), axis=0)]
 
 
 def _smoothing_factor(peaks: jax.Array, kernel: jax.Array) -> jax.Array:

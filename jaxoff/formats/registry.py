@@ -25,8 +25,8 @@ READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a conf
 
 def meant_format(name: str, params: Params) -> str:
     """A recipe of llama.cpp's means GGUF, also where its types are integer grids that other formats hold."""
-    has_recipe = grids_of(params) and params.report is not None and params.report.settings.get("recipe")
-    return GGUF.name if name == "auto" and has_recipe else name
+    has_recipe = params.report is not None and params.report.settings.get("recipe")
+    return GGUF.name if name == "auto" and has_recipe and grids_of(params) else name
 
 
 def checked_format(name: str, params: Params, grids: Grids) -> Format:

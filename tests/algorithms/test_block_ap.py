@@ -12,7 +12,7 @@ from jaxoff.core.compute import Compute
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import plain_latent
-from tests.tiny import SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized, relative_error
+from tests.tiny import EXHAUSTIVE, SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized, relative_error
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +27,7 @@ def smollm_start():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize(
-    ("bits", "ratio"), [(3, 0.5), pytest.param(8, 0.95, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
-)
+@pytest.mark.parametrize(("bits", "ratio"), [(3, 0.5), pytest.param(8, 0.95, marks=EXHAUSTIVE)])
 def test_training_alone_lowers_the_loss_of_a_real_block(smollm_start, bits, ratio):
     params, tokens = smollm_start
     (block,) = quantized(params, bits=bits, data=tokens, training=Training(init="rtn")).report.blocks

@@ -41,16 +41,34 @@ def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_
     assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5
 
 
-def test_the_largest_weight_of_a_dominant_channel_lands_on_mxfp4s_grid():
-    params, grid = from_torch(tiny_model("llama")), MXFP4.standard()
+def rescaled_for_mxfp4(change=lambda weights: None):
+    params = from_torch(tiny_model("llama"))
     stage, hidden = params.architecture.blocks[0], np.random.default_rng(0).normal(size=(2, 8, 64)).astype(np.float32)
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
     weights = {name: np.array(leaf) for name, leaf in stage.weights(flatten(params)).items()}
-    grids = {f"{layer}.kernel": grid for layer in stage.blueprint.layers}
-    weights["mlp.up_proj.kernel"][:, 5] *= 1000
-    for peak in (17, 20, 23, 28):
+    change(weights)
+    grids = {f"{layer}.kernel": MXFP4.standard() for layer in stage.blueprint.layers}
+    after = rescale_block(stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow]))
+    assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5
+    return ({name: np.asarray(each[name]) for name in grids} for each in (weights, after))
+
+
+def on_mxfp4(kernel):
+    return np.asarray(round_to_nearest(kernel, MXFP4.standard()).dequantize())
+
+
+def test_every_layer_lands_nearer_to_mxfp4s_grid():
+    before, after = rescaled_for_mxfp4()
+    for name in before:
+        old, new = (np.linalg.norm(on_mxfp4(w) - w) / np.linalg.norm(w) for w in (before[name], after[name]))
+        assert new < 0.97 * old, name
+
+
+@pytest.mark.parametrize("peak", [17, 20, 23, 28])
+def test_a_huge_weight_lands_on_mxfp4s_grid(peak):
+    def plant(weights):
         weights["mlp.down_proj.kernel"][5, 9] = peak
-        after = rescale_block(stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow]))
-        kernel = np.asarray(after["mlp.down_proj.kernel"])
-        assert float(round_to_nearest(kernel, grid).dequantize()[5, 9]) == pytest.approx(kernel[5, 9], rel=0.01)
-        assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5
+
+    _, after = rescaled_for_mxfp4(plant)
+    kernel = after["mlp.down_proj.kernel"]
+    assert on_mxfp4(kernel)[5, 9] == pytest.approx(kernel[5, 9], rel=0.01)

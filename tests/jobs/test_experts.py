@@ -15,6 +15,7 @@ from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff.quant.qarray import is_quantized
 from tests.tiny import (
+    EXHAUSTIVE,
     TOKENS,
     VOCABULARY,
     WITH_EXPERTS,
@@ -41,7 +42,7 @@ _IN_CI = ("gpt_neox", "deepseek_v3", "gpt_oss")
 each_family = pytest.mark.parametrize(
     "family",
     [
-        pytest.param(family, marks=[] if family in _IN_CI else [pytest.mark.slow, pytest.mark.exhaustive])
+        pytest.param(family, marks=[] if family in _IN_CI else EXHAUSTIVE)
         for family in (*WITHOUT_EXPERTS, *WITH_EXPERTS)
     ],
 )

@@ -74,6 +74,7 @@ class Grid(Encoding):
 
     spacing: ClassVar[float] = 1  # of its points, about, over the scale
     input_bits: ClassVar[int | None] = None  # to which its runtimes can round a layer's inputs
+    has_coarse_scales: ClassVar[bool] = False  # too far apart to be fitted to a group's weights
 
     @abstractmethod
     def cover(self, weight: jax.Array) -> Groups:

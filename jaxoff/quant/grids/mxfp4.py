@@ -24,6 +24,7 @@ class E2M1Grid(PointGrid):
 class MXFP4(E2M1Grid):
     kind, standard_fields = "mxfp4", (4, 32, True, "float8_e8m0fnu")
     ratios, neighbours = (1,), (1, 0.5, 0.25)
+    has_coarse_scales = True
 
     def storable_scale(self, scale: jax.Array) -> jax.Array:
         return straight_through(scale, power_of_two_below(scale * 4 / 3))
