@@ -1,7 +1,11 @@
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 
 from jaxoff import Parallel
+from jaxoff.algorithms.rescaling import rescale
 from jaxoff.models.names import flatten
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.quant.grids.integer import IntGrid
@@ -11,7 +15,7 @@ from jaxoff.runtime.fitting.block import rescale_block
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import run_stage
 from jaxoff_torch import from_torch
-from tests.tiny import TOKENS, relative_error, tiny_model
+from tests.tiny import FAMILIES, TOKENS, WITH_EXPERTS, WITHOUT_EXPERTS, assert_same_logits, relative_error, tiny_model
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
 
@@ -72,3 +76,24 @@ def test_a_huge_weight_lands_on_mxfp4s_grid(peak):
     _, after = rescaled_for_mxfp4(plant)
     kernel = after["mlp.down_proj.kernel"]
     assert on_mxfp4(kernel)[5, 9] == pytest.approx(kernel[5, 9], rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", [*FAMILIES, *WITHOUT_EXPERTS, *WITH_EXPERTS])
+def test_every_folding_leaves_a_familys_logits_as_they_are(family):
+    params = from_torch(model := tiny_model(family))
+    leaves, changed = flatten(params), {}
+    for stage in params.architecture.blocks:
+        weights, sublayers = stage.weights(leaves), stage.blueprint.sublayers
+        kernels = (f"{layer}.kernel" for layer in stage.blueprint.layers)
+        grids = {name: MXFP4.standard() for name in kernels if len(weights[name]) % 32 == 0}
+        sizes = [np.ones(len(weights[each.readers[0]])) for sublayer in sublayers for each in sublayer.foldings()]
+        after = jax.jit(partial(rescale, sublayers, False, grids))(weights, sizes)
+        changed |= {
+            full: after[own]
+            for full, own in stage.leaves.items()
+            if own in after and not np.array_equal(after[own], weights[own])
+        }
+    assert changed
+    assert_same_logits(params.with_leaves(changed), model)
