@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from flax import serialization
 
 import jaxoff
-from jaxoff import Config, JaxoffError
+from jaxoff import Config, JaxoffError, Parallel
 from jaxoff.algorithms.unshrinking import unshrink
 from jaxoff.core.recipes import GGUF_RECIPES, GRID_NAMES
 from jaxoff.formats.gguf.blocks import ggml_type
@@ -141,3 +142,24 @@ def test_every_method_fits_the_grid_and_every_store_holds_it(tmp_path, grid):
     assert tuned.loss_after <= tuned.loss_before if is_coarse else tuned.loss_after < tuned.loss_before
     assert_same_leaves(jaxoff.load(jaxoff.save(fitted, tmp_path / "saved")), fitted)
     assert_same_leaves(serialization.from_bytes(dict(plain), serialization.to_bytes(dict(fitted))), dict(fitted))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"recipe": "Q3_K_M"},
+        {"grid": "q4_k"},
+        {"grid": "nvfp4", "activation_bits": 4},
+        {"grid": "mxfp4"},
+        {"grid": "fp8", "group_size": 128},
+    ],
+    ids=str,
+)
+def test_a_mesh_fits_the_grid_as_well_as_one_device(tmp_path, settings):
+    source, cfg = model_of(**WIDE), Config(data=TOKENS, **settings)
+    jaxoff.export(alone := jaxoff.quantize(source, cfg), tmp_path / "alone")  # which ends its journal
+    sharded = jaxoff.quantize(source, replace(cfg, parallel=Parallel(data=2, tensor=2)))
+    assert kl_of(sharded, source) == pytest.approx(kl_of(alone, source), rel=0.2)
+    assert kl_of(jaxoff.load(jaxoff.export(sharded, tmp_path / "out")), sharded) < 0.1 * kl_of(alone, source)
