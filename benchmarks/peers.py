@@ -30,7 +30,8 @@ def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
     if args.recipe is None:
         grid = {"bits": args.bits, "group_size": args.group_size, "sym": False}
     elif args.recipe.endswith("FP4A16"):
-        grid = {"scheme": args.recipe.removesuffix("A16"), "act_bits": 16}
+        # Without the type, NVFP4 resets act_bits to 4, and trains for rounded activations that the score leaves out.
+        grid = {"scheme": args.recipe.removesuffix("A16"), "act_bits": 16, "act_data_type": "float"}
     else:
         grid = {"scheme": f"GGUF:{args.recipe}" + "_S" * (args.recipe == "Q2_K")}  # it has no plain Q2_K
         args.model = convertible_copy(args.model, args.out.with_name("source"))
@@ -102,7 +103,6 @@ def main() -> None:
     args = parser.parse_args()
     # Both leave the rounded values in each layer's `weight`, beside scales and hooks of their own.
     rounded = tools[args.tool](args, torch.tensor(np.load(args.data))).state_dict()
-    rounded = {name.replace(".orig_layer", ""): each for name, each in rounded.items()}  # NVFP4's stay wrapped
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     plain.load_state_dict({name: as_in_transformers(name, rounded) for name in plain.state_dict()})
     plain.save_pretrained(args.out)
