@@ -25,8 +25,9 @@ READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a conf
 
 def meant_format(name: str, params: Params) -> str:
     """A recipe of llama.cpp's means GGUF, also where its types are integer grids that other formats hold."""
-    has_recipe = params.report is not None and params.report.settings.get("recipe")
-    return GGUF.name if name == "auto" and has_recipe and grids_of(params) else name
+    # `grids_of` comes first, since it refuses anything but `Params`.
+    has_recipe = grids_of(params) and params.report is not None and params.report.settings.get("recipe")
+    return GGUF.name if name == "auto" and has_recipe else name
 
 
 def checked_format(name: str, params: Params, grids: Grids) -> Format:
