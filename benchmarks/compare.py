@@ -1,17 +1,18 @@
 """jaxoff beside auto-round, llm-compressor and llama.cpp: the same model, tokens, grid and cores, and one scorer.
 
 A target is a number of bits or a recipe. GGUF files are scored by llama.cpp, and all else by PyTorch.
-Each result is added to --results as it ends, and is not run again.
+Each result is added to --results as it ends, and is not run again. A run of jaxoff that was stopped goes on.
 """
 
 import argparse
 import hashlib
 import json
-import math
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
+from collections.abc import Callable
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,18 @@ import torch
 from costs import costs_of
 from llama_cpp import LlamaCpp
 from plots import plot_sizes, plot_times
+from scorer import KINDS, Scorer, mean_of, open_model, windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-LENGTH = 256
 PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1", "gguf", "sentencepiece")
 RUNS = {
     "jaxoff rtn": ("--method", "rtn"),
     "jaxoff solve": ("--method", "solve"),
     "jaxoff solve float32": ("--method", "solve"),
     "jaxoff block_ap": (),
+    "jaxoff no data": (),
+    "jaxoff no data fast": ("--effort", "fast"),
+    "jaxoff no data best": ("--effort", "best"),
     "jaxoff efficientqat": ("--recipe", "efficientqat"),
     "gptq": (),
     "gptq damped": ("--damping", "0.1"),
@@ -38,14 +42,9 @@ RUNS = {
     "auto-round compiled": ("--compile",),
     "auto-round untrained": ("--iterations", "0", "--float32"),
     "auto-round extended": ("--extended", "--float32"),
+    "auto-round best": ("--extended", "--batch-size", "8"),
     "llama.cpp": (),
 }
-
-
-def windows(tokenizer: Any, path: Path, count: int) -> np.ndarray:
-    """Spread evenly over the text."""
-    ids = np.array(tokenizer(path.read_text(encoding="utf-8"), add_special_tokens=False, verbose=False)["input_ids"])
-    return np.stack([ids[start : start + LENGTH] for start in np.linspace(0, len(ids) - LENGTH, count).astype(int)])
 
 
 def peer_python(environment: Path) -> Path:
@@ -76,24 +75,21 @@ def command_for(run: str, target: int | str, args: argparse.Namespace, scratch: 
         out.mkdir()
         return llama.quantize_command(target, out / "model.gguf")
     grid = ["--recipe", target] if isinstance(target, str) else ["--bits", target, "--group-size", 64]
-    shared = [args.model, out, "--data", scratch / "tokens.npy", *grid, *RUNS[run]]
+    shared = [args.model, out, *["--data", scratch / "tokens.npy"] * ("no data" not in run), *grid, *RUNS[run]]
     if tool != "jaxoff":
         return [peer_python(args.peers), Path(__file__).with_name("peers.py"), tool, *shared]
     shared += ["--asymmetric"] * isinstance(target, int) + ["--format", "dense"] * (not is_gguf(target))
-    return [sys.executable, "-m", "jaxoff", "quantize", *shared]
+    return [sys.executable, "-P", "-m", "jaxoff", "quantize", *shared]
 
 
-def timed(command: list[Any], scratch: Path, in_float32: bool) -> dict[str, float]:
+def timed(command: list[Any], scratch: Path, in_float32: bool, checkout: Path | None) -> dict[str, float]:
     """With empty caches for compiled code and for journals."""
     from huggingface_hub.constants import HF_HOME
 
     caches = {name: str(scratch / "cache") for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
     precision = {"JAX_DEFAULT_MATMUL_PRECISION": "float32"} if in_float32 else {}
-    return costs_of(command, os.environ | caches | precision | {"HF_HOME": HF_HOME})
-
-
-def open_model(source: Any) -> Any:
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    source = {"PYTHONPATH": str(checkout)} if checkout else {}
+    return costs_of(command, os.environ | caches | precision | source | {"HF_HOME": HF_HOME})
 
 
 def check_on_grid(model: Any, target: int | str) -> None:
@@ -115,68 +111,59 @@ def first_blocks(source: str, count: int, folder: Path) -> str:
     return str(folder)
 
 
-@torch.no_grad()
-def final_states(model: Any, tokens: np.ndarray) -> list[torch.Tensor]:
-    return [model.base_model(row, use_cache=False)[0][0, :-1] for row in torch.tensor(tokens).split(1)]
-
-
-@torch.no_grad()
-def scored(model: Any, reference: Any, states: list[torch.Tensor], tokens: np.ndarray) -> dict[str, float]:
-    """`states` are the reference's."""
-    sums, divisor = torch.zeros(3, dtype=torch.float64), getattr(model.config, "logits_scaling", 1)
-    for row, own, other in zip(torch.tensor(tokens), final_states(model, tokens), states, strict=True):
-        ours, theirs = model.lm_head(own / divisor).log_softmax(-1), reference.lm_head(other / divisor).log_softmax(-1)
-        losses = [torch.nn.functional.nll_loss(each, row[1:]) for each in (ours, theirs)]
-        sums += torch.stack([*losses, (theirs.exp() * (theirs - ours)).sum(-1).mean()])
-    loss, reference_loss, kl = (sums / len(tokens)).tolist()
-    return {"perplexity": math.exp(loss), "damage": loss - reference_loss, "kl": kl}
-
-
 def measure(
-    run: str, target: int | str, args: argparse.Namespace, llama: LlamaCpp, states: dict[str, Any]
+    run: str, target: int | str, args: argparse.Namespace, llama: LlamaCpp, scorer: Callable[[], Scorer]
 ) -> dict[str, Any]:
-    """`states` keeps the reference's final states from one run to the next."""
-    tokens, texts = llama.tokens, ("evaluation", "other")
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        np.save(scratch / "tokens.npy", tokens["calibration"])
-        costs = timed(command_for(run, target, args, scratch, llama), scratch, run.endswith("float32"))
-        if is_gguf(target):
-            (path,) = (scratch / "out").rglob("*.gguf")
-            return costs | {"bytes": path.stat().st_size} | {text: llama.score(path, text) for text in texts}
-        model, reference = open_model(scratch / "out"), open_model(args.model)
-        check_on_grid(model, target)
-        states |= {text: final_states(reference, tokens[text]) for text in texts if text not in states}
-        return costs | {text: scored(model, reference, states[text], tokens[text]) for text in texts}
+    scratch = llama.folder / f"{_label(run, args.checkout)} {target}".replace(" ", "-")
+    if not (timing := scratch / "costs.json").exists():
+        is_resumed = (scratch / "cache").exists()  # then its time is not the whole job's
+        shutil.rmtree(scratch / "out", ignore_errors=True)
+        scratch.mkdir(parents=True, exist_ok=True)
+        np.save(scratch / "tokens.npy", llama.tokens["calibration"])
+        costs = timed(command_for(run, target, args, scratch, llama), scratch, run.endswith("float32"), args.checkout)
+        timing.write_text(json.dumps({} if is_resumed else costs))
+    if is_gguf(target):
+        (path,) = (scratch / "out").rglob("*.gguf")
+        scores = {"bytes": path.stat().st_size} | {kind: llama.score(path, kind) for kind in KINDS}
+    else:
+        check_on_grid(model := open_model(scratch / "out"), target)
+        scores = scorer()(model)
+    costs = json.loads(timing.read_text())
+    shutil.rmtree(scratch)
+    return costs | scores | {"mean": mean_of(scores)}
+
+
+def _label(run: str, checkout: Path | None) -> str:
+    return f"{run}, {checkout.name}" if checkout and run.startswith("jaxoff") else run
+
+
+def cells_of(result: dict[str, Any]) -> dict[str, Any]:
+    """KL is given with its standard error over the windows."""
+    scores = {name: result[name] for name in (*KINDS, "mean", "chats") if name in result}
+    scores["worst"] = max((result[kind] for kind in KINDS), key=lambda score: score["kl"])
+    cells = {"target": result["target"], "tool": result["run"], "perplexity": f"{result['wikitext']['perplexity']:.2f}"}
+    cells |= {name: f"{score['kl']:.4f} ± {score['kl_error']:.4f}" for name, score in scores.items()}
+    if words := result.get("last_word"):
+        cells[f"last word of {words['words']} ({words['reference']:.1%})"] = f"{words['accuracy']:.1%}"
+    cells |= {"file MB": f"{result['bytes'] / 1e6:.2f}"} if "bytes" in result else {}
+    return cells | {
+        name.replace("_", " "): round(result[name]) for name in ("cpu_seconds", "peak_mb") if name in result
+    }
 
 
 def print_table(results: list[dict[str, Any]]) -> None:
-    heads = (
-        "target",
-        "tool",
-        "file MB",
-        "perplexity",
-        "damage",
-        "KL",
-        "damage, other",
-        "KL, other",
-        "CPU s",
-        "peak MB",
-    )
+    rows = [cells_of(each) for each in sorted(results, key=lambda each: (str(each["target"]), each["mean"]["kl"]))]
+    heads = list(dict.fromkeys(head for row in rows for head in row))
     print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
-    for result in sorted(results, key=lambda each: (str(each["target"]), each["evaluation"]["kl"]), reverse=True):
-        size = f"{result['bytes'] / 1e6:.2f}" if "bytes" in result else ""
-        scores = (f"{result[text][name]:.4f}" for text in ("evaluation", "other") for name in ("damage", "kl"))
-        costs = (f"{result[name]:.0f}" for name in ("cpu_seconds", "peak_mb"))
-        cells = (result["target"], result["run"], size, f"{result['evaluation']['perplexity']:.2f}", *scores, *costs)
-        print("|", " | ".join(map(str, cells)), "|")
+    for row in reversed(rows):
+        print("|", " | ".join(str(row.get(head, "")) for head in heads), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("evaluation", type=Path, help="held-out text of the same kind")
-    parser.add_argument("other", type=Path, help="text of another kind")
+    parser.add_argument("folder", type=Path, help="as texts.py fills it")
+    parser.add_argument("--texts", choices=("report", "choice"), default="report", help="choice, to choose settings")
+    parser.add_argument("--checkout", type=Path, help="of another jaxoff, to run in place of the installed one")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--blocks", type=int, help="keep only the first ones; the cut model goes beside the results")
     parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 2])
@@ -196,8 +183,8 @@ def main() -> None:
         args.model = first_blocks(args.model, args.blocks, args.results.parent)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    counts = {"calibration": args.samples, "evaluation": args.scored, "other": args.scored}
-    tokens = {text: windows(tokenizer, getattr(args, text), count) for text, count in counts.items()}
+    tokens = {kind: windows(tokenizer, args.folder / args.texts / f"{kind}.txt", args.scored) for kind in KINDS}
+    tokens["calibration"] = windows(tokenizer, args.folder / "calibration.txt", args.samples)
     digest = hashlib.sha256(b"".join(each.tobytes() for each in tokens.values())).hexdigest()[:12]
     workload = {"model": args.model, "samples": args.samples, "tokens": digest, "cores": cores}
     convert = [sys.executable, Path(__file__).with_name("convert.py"), args.model]
@@ -207,21 +194,22 @@ def main() -> None:
         results = json.loads(args.results.read_text()) if args.results.exists() else []
         return [result for result in results if wanted.items() <= result.items()]
 
-    states: dict[str, Any] = {}
+    scorer = cache(lambda: Scorer(args.model, tokenizer, tokens, llama.folder))
     for target, run in product(args.recipes or args.bits, args.runs):
-        if applies(run, target) and not kept(**workload, target=target, run=run):
+        case = workload | {"target": target, "run": _label(run, args.checkout)}
+        if applies(run, target) and not kept(**case):
             try:
-                result = workload | {"target": target, "run": run} | measure(run, target, args, llama, states)
+                result = case | measure(run, target, args, llama, scorer)
             except RuntimeError as error:
                 print(f"{run} at {target} failed: {error}", file=sys.stderr)
             else:
                 args.results.write_text(json.dumps([*kept(), result], indent=1) + "\n")
 
     print_table(kept(**workload))
-    if by_bits := [result for result in kept(**workload) if isinstance(result["target"], int)]:
-        plot_times(by_bits, list(RUNS), args.results.with_suffix(".png"))
+    if by_bits := [result for result in kept(**workload) if isinstance(result["target"], int) and "seconds" in result]:
+        plot_times(by_bits, args.results.with_suffix(".png"))
     if files := [result for result in kept() if "bytes" in result]:
-        plot_sizes(files, list(RUNS), args.results.with_name(f"{args.results.stem}-gguf.png"))
+        plot_sizes(files, args.results.with_name(f"{args.results.stem}-gguf.png"))
 
 
 if __name__ == "__main__":

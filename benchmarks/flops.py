@@ -37,7 +37,7 @@ def main() -> None:
             cfg = jaxoff.Config(bits=result["bits"], method=method, data=tokens, samples=len(tokens))
             run = run_for(params, cfg)
             rate = best_matmul_rate(run.compute.for_fitting(cfg.bits, params.architecture.width))
-            needed = flops(params.architecture, prepare(run, params, cfg), cfg.e2e_epochs)
+            needed = flops(params.architecture, prepare(run, params, cfg))
             row = {name: result[name] for name in ("model", "samples", "bits", "run")}
             print(json.dumps(row | {"flops": needed, "rate": rate, "share": needed / rate / result["seconds"]}))
 

@@ -59,7 +59,7 @@ def quantizing(model: Path, size: Size) -> Figures:
     cfg = jaxoff.Config(**GRID, data=tokens_of(size), offload=jaxoff.Offload(dir=model.parent))
     run, planned = run_for(params, cfg), jaxoff.plan(params, cfg)
     report = jaxoff.quantize(params, cfg).report
-    rate = flops(params.architecture, prepare(run, params, cfg), 0) / size.blocks / report.blocks[-1].seconds
+    rate = flops(params.architecture, prepare(run, params, cfg)) / size.blocks / report.blocks[-1].seconds
     return {
         "placement": str(planned.placement),
         "seconds": report.seconds,

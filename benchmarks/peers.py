@@ -41,7 +41,7 @@ def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
         **grid,
         iters=args.iterations,
         enable_alg_ext=args.extended,
-        batch_size=1,
+        batch_size=args.batch_size,
         nsamples=len(tokens),
         seqlen=tokens.shape[1],
         dataset=list(tokens.split(1)),
@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("--recipe", help="in place of those two")
     parser.add_argument("--iterations", type=int, default=200, help="0: auto-round's search by importance alone")
     parser.add_argument("--extended", action="store_true", help="auto-round's enable_alg_ext")
+    parser.add_argument("--batch-size", type=int, default=1, help="auto-round's own is 8")
     parser.add_argument("--damping", type=float, default=0.01)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--float32", action="store_true", help="as on a CPU without BF16; GPTQ always is")

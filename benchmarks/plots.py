@@ -1,4 +1,4 @@
-"""The plots of `compare.py`. `runs` are the names of all its runs, which fix the markers."""
+"""The plots of `compare.py`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,24 +7,26 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 _COLOURS = {"jaxoff": "C0", "gptq": "C1", "llama.cpp": "C2", "auto-round": "C3"}
-_TEXTS = {"evaluation": "text like the calibration's", "other": "other text"}
+_TEXTS = {"wikitext": "text like the calibration's", "technical": "other text"}
 Results = list[dict[str, Any]]
 
 
-def plot_times(results: Results, runs: list[str], path: Path) -> None:
+def plot_times(results: Results, path: Path) -> None:
+    runs = _runs_of(results)
     widths = sorted({result["target"] for result in results}, reverse=True)
     figure, handles = Figure(figsize=(2 + 4 * len(widths), 3.8), layout="constrained"), {}
     for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
         for result in (result for result in results if result["target"] == bits):
-            point = result["cpu_seconds"], result["evaluation"]["damage"]
+            point = result["cpu_seconds"], result["mean"]["kl"]
             handles[result["run"]] = axes.scatter(*point, **_style(result["run"], runs))
-        axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="damage", xlim=(0, None), ylim=(0, None))
+        axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="mean KL", xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.3)
     _save(figure, handles, runs, path)
 
 
-def plot_sizes(results: Results, runs: list[str], path: Path) -> None:
+def plot_sizes(results: Results, path: Path) -> None:
     """A column for each model, and a row for each text."""
+    runs = _runs_of(results)
     models = list(dict.fromkeys(result["model"] for result in results))
     figure, handles = Figure(figsize=(1 + 3.2 * len(models), 5.6), layout="constrained"), {}
     for row, (text, title) in zip(figure.subplots(2, len(models), squeeze=False), _TEXTS.items(), strict=True):
@@ -45,12 +47,18 @@ def plot_sizes(results: Results, runs: list[str], path: Path) -> None:
     _save(figure, handles, runs, path)
 
 
+def _runs_of(results: Results) -> list[str]:
+    return sorted({result["run"] for result in results})
+
+
 def _style(run: str, runs: list[str]) -> dict[str, str]:
     tool = run.split()[0]
-    return {"color": _COLOURS[tool], "marker": "os^Dv"[[each for each in runs if each.startswith(tool)].index(run)]}
+    return {
+        "color": _COLOURS[tool],
+        "marker": "os^DvP*X<>ph"[[each for each in runs if each.startswith(tool)].index(run)],
+    }
 
 
 def _save(figure: Figure, handles: dict[str, Any], runs: list[str], path: Path) -> None:
-    labels = [run for run in runs if run in handles]
-    figure.legend([handles[run] for run in labels], labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend([handles[run] for run in runs], runs, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)

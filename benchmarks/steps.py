@@ -1,6 +1,6 @@
 """What each step of the solve is worth: the KL of a 3-bit model with that step left out.
 
-The steps have no flags, so they are patched out. The held-out windows lie between the calibration windows.
+The steps have no flags, so they are patched out. WikiText's windows lie between the calibration's.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
-from compare import LENGTH, SCORED_WINDOWS, windows
+from scorer import KINDS, LENGTH, windows
 from transformers import AutoTokenizer
 
 import jaxoff
@@ -34,15 +34,15 @@ LEFT_OUT = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("other", type=Path, help="text of another kind")
+    parser.add_argument("folder", type=Path, help="as texts.py fills it")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--without", nargs="+", choices=LEFT_OUT, default=list(LEFT_OUT))
     args = parser.parse_args()
 
     tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
-    interleaved = windows(tokenizer, args.calibration, 2 * SAMPLES - 1)
-    texts = {"held_out": interleaved[1::4], "other": windows(tokenizer, args.other, SCORED_WINDOWS)}
+    interleaved = windows(tokenizer, args.folder / "calibration.txt", 2 * SAMPLES - 1)
+    texts = {kind: windows(tokenizer, args.folder / "choice" / f"{kind}.txt", SAMPLES // 2) for kind in KINDS}
+    texts["wikitext"] = interleaved[1::4]
     for step in args.without:
         jax.clear_caches()  # compiled code holds the constants that the patches change
         # In a shared folder, each run would replay the journal of the first.

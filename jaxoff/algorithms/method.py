@@ -1,7 +1,8 @@
 """A method: which algorithms fit a block, and what they need together."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxoff.algorithms import block_ap, solve
@@ -10,6 +11,8 @@ from jaxoff.core.config import Training
 from jaxoff.models.stage import Blueprint
 
 _TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
+_LEAST_GAIN = 0.005  # of a block's held-out loss, for which its training is worth the time
+_PATIENCE, _PAUSE = 2, 4  # blocks
 
 
 class BlockNeeds(NamedTuple):
@@ -25,14 +28,25 @@ class BlockNeeds(NamedTuple):
 class Method:
     name: str
     training: Training
+    is_paused: bool = False  # Block-AP's training, which leaves its solve
 
     @property
     def trains(self) -> bool:
-        return self.name == "block_ap"
+        return self.name == "block_ap" and not self.is_paused
 
     @property
     def solves(self) -> bool:
-        return self.name == "solve" or (self.trains and self.training.init == "solve")
+        return self.name == "solve" or (self.name == "block_ap" and self.training.init == "solve")
+
+    def after(self, gains: Sequence[float | None]) -> "Method":
+        """For the next block, from the `training_gain` of those before it.
+
+        Where the training has stopped gaining on the solve it pauses, and is then tried on one block again.
+        """
+        last = [gain for gain in gains if gain is not None][-_PATIENCE:]
+        is_stale = len(last) == _PATIENCE and max(last) < _LEAST_GAIN
+        may_pause = self.solves and self.training.epochs == "auto"
+        return replace(self, is_paused=may_pause and is_stale and any(gain is not None for gain in gains[-_PAUSE:]))
 
     def batch_size(self, samples: int, length: int) -> int:
         """After the solve, training gains as much from a few large steps, and each step has a fixed cost."""

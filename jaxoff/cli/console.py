@@ -49,9 +49,11 @@ class _Lines:
     def _time_left(self, event: Progress) -> str:
         """From the pace since the first step ended, because that step also compiles."""
         marks, now = self._marks.setdefault(event.task, []), time.monotonic()
-        if len(marks) < 2:
+        if event.done == 0:
+            marks.clear()
+        if len(marks) < 2 and event.done not in (done for _, done in marks):
             marks.append((now, event.done))
-        since, done_then = marks[-1] if event.done > marks[-1][1] else marks[0]
+        since, done_then = marks[-1]
         if not done_then < event.done < event.total:
             return ""
         return f"{format_seconds((now - since) / (event.done - done_then) * (event.total - event.done))} left"

@@ -44,6 +44,10 @@ class Compute:
             return replace(self, precision="bfloat16")
         return self
 
+    def for_sampling(self, width: int) -> "Compute":
+        """Text that is drawn at random needs no more precision than the coarsest grid."""
+        return self.for_fitting(_MOST_BITS, width)
+
     @property
     def on_cpu(self) -> bool:
         return self.platform == "cpu"
@@ -56,6 +60,11 @@ class Compute:
     @property
     def dtype(self) -> Any:
         return jnp.dtype(self.precision)
+
+    @property
+    def cache_dtype(self) -> Any:
+        """Of the KV cache. A CPU attends in float32, and would convert all of it for each token."""
+        return jnp.dtype("float32") if self.on_cpu else self.dtype
 
 
 def on_target_platform(function: Callable[..., Any], *arrays: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxoff.core.checks import check_choice
+from jaxoff.core.effort import EFFORTS
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
@@ -18,8 +19,12 @@ SKIP = "skip"
 _TIERS = ("auto", "device", "host", "disk")
 
 
-class _UnsetBits(int):
-    """The default width, as distinct from the same number given."""
+class _UnsetNumber(int):
+    """A default, as distinct from the same number given."""
+
+
+class _UnsetName(str):
+    """And from the same name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,9 @@ class Training(Settings):
     def rows(self) -> int:
         """Of a batch, where no method has chosen for "auto"."""
         return 1 if self.batch_size == "auto" else self.batch_size
+
+
+_EFFICIENTQAT = Training(epochs=2, batch_size=2, quant_lr=1e-4, init="rtn", loss="mse", units="raw")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +99,7 @@ class Config(Settings):
 
     grid: str = setting("int", "The numbers that a weight may take.", choices=GRID_NAMES, panel="Grid")
     recipe: str | None = setting(None, "One of llama.cpp's, as `from_recipe` sets it.", flag=None)
-    bits: int = setting(_UnsetBits(8), "2 to 8, on the grid int.", 2, 8, panel="Grid")
+    bits: int = setting(_UnsetNumber(8), "2 to 8, on the grid int.", 2, 8, panel="Grid")
     average_bits: float | None = setting(None, "Choose each layer's width, for this mean.", panel="Grid")
     max_size: str | int | None = setting(None, "The same, for weight files of a size such as 4GB.", panel="Grid")
     group_size: int | Literal["auto", "channel"] = setting(
@@ -116,10 +124,17 @@ class Config(Settings):
         flag="--rule",
         panel="Grid",
     )
-    method: str = setting(
-        "block_ap", "rtn needs no data. block_ap solves, then trains.", choices=("rtn", "solve", "block_ap")
+    effort: str = setting(
+        "normal",
+        "Buys quality with time: it sets the method, samples and e2e_epochs that are not given.",
+        choices=(*EFFORTS,),
     )
-    e2e_epochs: int = setting(0, "Of training the scales end to end, after the blocks.", panel="E2E-QP")
+    method: str = setting(
+        _UnsetName("block_ap"), "rtn needs no data. block_ap solves, then trains.", choices=("rtn", "solve", "block_ap")
+    )
+    e2e_epochs: int = setting(
+        _UnsetNumber(0), "Of distilling the whole model on fresh samples, after the blocks.", panel="E2E-QP"
+    )
     format: str = setting(
         "auto",
         "The export, which is checked before the work. auto: the smallest that transformers loads.",
@@ -136,6 +151,12 @@ class Config(Settings):
     )
     samples: int | Auto = setting("auto", "How many to draw from the data.", 1, panel="Data")
     seq_len: int | Auto = setting("auto", "Tokens per sample.", 2, panel="Data")
+    own_share: float | Auto = setting(
+        "auto",
+        "The share of the tokens that the model writes itself, beside the data's. auto: 1/3, but 0 for token ids.",
+        high=1,
+        panel="Data",
+    )
     seed: int = setting(0, "Seeds every random choice.", 0, 2**32 - 1)
     model: Any = setting(None, "For a bare tree: a Hub id, folder, config or Architecture.", shown=False, flag=None)
     tokenizer: Any = setting(None, "If the model has none: a Hub id, folder or object.", shown=False, panel="Data")
@@ -192,16 +213,23 @@ class Config(Settings):
     @classmethod
     def efficientqat(cls, bits: int, group_size: Any = "auto", **settings: Any) -> "Config":
         """Block-AP as published in EfficientQAT (Chen et al., 2024). `settings` are further fields."""
-        training = Training(
-            epochs=2,
-            batch_size=2,
-            weight_lr=2e-5 if bits == 2 else 1e-5,
-            quant_lr=1e-4,
-            init="rtn",
-            loss="mse",
-            units="raw",
-        )
+        training = replace(_EFFICIENTQAT, weight_lr=2e-5 if bits == 2 else 1e-5)
         return replace(cls(bits=bits, group_size=group_size, symmetric=False, training=training), **settings)
+
+    @property
+    def is_efficientqat(self) -> bool:
+        """Whatever its rates and epochs."""
+        return all(getattr(self.training, name) == getattr(_EFFICIENTQAT, name) for name in ("init", "loss", "units"))
+
+    @property
+    def chosen_method(self) -> str:
+        is_open = isinstance(self.method, _UnsetName) and not self.is_efficientqat
+        return EFFORTS[self.effort].method if is_open else str(self.method)
+
+    @property
+    def chosen_epochs(self) -> int:
+        is_open = isinstance(self.e2e_epochs, _UnsetNumber)
+        return EFFORTS[self.effort].e2e_epochs if is_open else self.e2e_epochs
 
     @property
     def allocates(self) -> bool:
@@ -214,7 +242,7 @@ class Config(Settings):
 
     @property
     def given_bits(self) -> int | None:
-        return None if isinstance(self.bits, _UnsetBits) else self.bits
+        return None if isinstance(self.bits, _UnsetNumber) else self.bits
 
     def first_given(self, *names: str) -> str | None:
         """Of these fields, the first that differs from its default."""
@@ -230,7 +258,8 @@ class Config(Settings):
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
         bits = None if self.allocates or self.recipe or self.grid != "int" else int(self.bits)
-        return plain | nested | {"bits": bits, "rules": list(map(list, self.rules))}
+        chosen = {"method": self.chosen_method, "e2e_epochs": self.chosen_epochs}
+        return plain | nested | chosen | {"bits": bits, "rules": list(map(list, self.rules))}
 
 
 def cache_home() -> Path:

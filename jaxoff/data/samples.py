@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from jaxoff.data.inputs import check_token_ids
+from jaxoff.data.openings import Opening
 from jaxoff.data.tokenizing import Example
 from jaxoff.data.windows import context_hashes
 from jaxoff.models.params import Params, decoder_start
@@ -62,18 +63,30 @@ class Samples:
         count = min(max(round(validation * len(self)), 1 if validation else 0), len(self) - 1)
         return shuffled[count:], shuffled[: max(count, 1)]
 
+    def joined(self, more: "Samples") -> Self:
+        """`more` are of the same length."""
+        return replace(self, columns={name: np.vstack([own, more.columns[name]]) for name, own in self.columns.items()})
+
+    def seen_shares(self, training: "Samples") -> np.ndarray:
+        """For each sample, the share of its labels that `unseen_in` leaves out."""
+        counted = self.columns["labels"] != IGNORED
+        return (self._seen_in(training) & counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
+
     def unseen_in(self, training: "Samples") -> "Samples | None":
         """Without the labels whose context the training samples have too, such as a shared system prompt's.
 
         A model is fitted to just those, so they would flatter it. None if no label is left.
         """
+        labels = np.where(self._seen_in(training), IGNORED, self.columns["labels"])
+        return replace(self, columns=self.columns | {"labels": labels}) if (labels != IGNORED).any() else None
+
+    def _seen_in(self, training: "Samples") -> np.ndarray:
         own, seen = self._contexts(), np.zeros(self.columns["labels"].shape, bool)
         for start in range(0, len(training), _ROWS_AT_ONCE):
             seen |= np.isin(own, training[start : start + _ROWS_AT_ONCE]._contexts())
-        if "decoder_input_ids" not in self.columns:  # a label is predicted from the place before its own
-            seen = np.pad(seen[:, :-1], ((0, 0), (1, 0)), constant_values=True)
-        labels = np.where(seen, IGNORED, self.columns["labels"])
-        return replace(self, columns=self.columns | {"labels": labels}) if (labels != IGNORED).any() else None
+        if "decoder_input_ids" in self.columns:
+            return seen
+        return np.pad(seen[:, :-1], ((0, 0), (1, 0)), constant_values=True)
 
     def _contexts(self) -> np.ndarray:
         hashes = context_hashes(self.columns["input_ids"])
@@ -93,22 +106,44 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class OwnText:
+    """What the model is yet to write: a text from each opening, of which the most varied are kept."""
+
+    openings: tuple[Opening, ...]
+    kept: int
+    length: int
+    draw: int  # with the seed, it decides the random choices
+
+
+@dataclass(frozen=True)
 class Workload:
-    """The calibration data, or the size of what the model is yet to write."""
+    """The samples of a job: those that are given, and those that the model writes. `count` is of both."""
 
     count: int
     length: int
     given: Samples | None = None
     from_text: bool = False
-    for_tuning: "Workload | None" = None  # where E2E-QP has a length of its own
+    own: OwnText | None = None
+    passes: int = 1  # of an end-to-end training over them
+    rows: int = 1  # of its batches
+    for_tuning: "Workload | None" = None  # where that follows the blocks
 
     @property
-    def self_written(self) -> bool:
-        return self.given is None and self.count > 0
+    def written(self) -> int:
+        return self.count - len(self.given or ())
+
+    @property
+    def tokens(self) -> int:
+        return (self.given.tokens if self.given else 0) + self.written * self.length
 
     @property
     def identity(self) -> Any:
-        return self.given.fingerprint if self.given else [self.count, self.length]
+        given = self.given.fingerprint if self.given else [self.count, self.length]
+        return given if self.own is None else [given, astuple(self.own)]
+
+    def __str__(self) -> str:
+        blend = f", {self.written} of them written by the model" if self.given and self.own else ""
+        return f"{self.count} samples of up to {self.length} tokens{blend}"
 
     @property
     def nbytes(self) -> int:

@@ -4,7 +4,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.records import Record, Text, Tokens
@@ -21,9 +21,14 @@ _CHARACTERS_PER_TOKEN = 8
 _ITEMS_PER_SAMPLE = 50
 
 
+class Selection(NamedTuple):
+    samples: Samples
+    are_ids: bool  # whether the data is token ids
+
+
 def select_samples(
     params: Params, data: Data, samples: Any, seq_len: Any, seed: int, default_samples: int | None, default_length: int
-) -> Samples:
+) -> Selection:
     """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is given.
 
     Without `default_samples`, "auto" takes all of the data.
@@ -61,7 +66,7 @@ def select_samples(
         raise JaxoffError(f"{name} is empty: it has no sample of two tokens or more.")
     selected = Samples.of(examples, params)
     check_length(params.architecture, selected.length, "The length of the data's token ids")
-    return selected
+    return Selection(selected, are_ids)
 
 
 def check_length(architecture: Architecture, length: int, name: str) -> None:

@@ -85,6 +85,9 @@ class Encoder:
         return self._with_opening(self.plain(text), opening) + (closing if self._prompt_apart else [])
 
     def chat(self, chat: Chat) -> list[int]:
+        return self.prompt(shorten(self.render(chat)))
+
+    def render(self, chat: Chat) -> str:
         tokenizer = self.tokenizer
         if not (template := tokenizer.chat_template):
             raise JaxoffError(f"{chat.where} is a chat, and this model has no chat template. Pass plain text.")
@@ -103,7 +106,7 @@ class Encoder:
                 text = render(messages)
         except (TemplateError, TypeError, ValueError) as error:
             raise JaxoffError(f"{chat.where} has messages that the model's chat template refuses: {error}") from error
-        return self.prompt(shorten(text))
+        return text
 
     @staticmethod
     def _with_opening(ids: list[int], opening: list[int]) -> list[int]:

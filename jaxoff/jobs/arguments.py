@@ -1,19 +1,14 @@
 """From the arguments of a public function to the values that its job hands down."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
-from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import tee
 from typing import Any
 
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.samples import Workload
-from jaxoff.data.selection import check_length, select_samples
-from jaxoff.data.sources import Data
 from jaxoff.formats.source import Source
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.params import Params, check_not_torch, checked_leaves
@@ -52,43 +47,6 @@ def as_params(tree: Any, cfg: Config) -> Params:
 
 def run_for(params: Params, cfg: Config, on_accelerator: bool = False) -> Run:
     return Run(params, cfg.offload, cfg.parallel, cfg.on_event, seed=cfg.seed, on_accelerator=on_accelerator)
-
-
-def workload_of(run: Run, params: Params, cfg: Config) -> Workload:
-    if isinstance(cfg.data, Workload):  # the command reads the data once, for the plan and for the run
-        return cfg.data
-    if not cfg.e2e_epochs or cfg.tuning.seq_len == "auto":
-        return _workload(run, params, cfg)
-    data, again = tee(cfg.data) if isinstance(cfg.data, Iterator) else (cfg.data, cfg.data)
-    for_tuning = tuning_workload(run, params, replace(cfg, data=again))
-    return replace(_workload(run, params, replace(cfg, data=data)), for_tuning=for_tuning)
-
-
-def tuning_workload(run: Run, params: Params, cfg: Config) -> Workload:
-    length = cfg.seq_len if cfg.tuning.seq_len == "auto" else cfg.tuning.seq_len
-    return _workload(run, params, replace(cfg, seq_len=length, e2e_epochs=1))
-
-
-def _workload(run: Run, params: Params, cfg: Config) -> Workload:
-    architecture = params.architecture
-    if cfg.data is not None:
-        count, length = (64, 256) if run.compute.on_cpu else (128, 2048)
-        data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
-        given = select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
-        return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
-    if cfg.column is not None:
-        raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
-    if cfg.method == "rtn" and not (cfg.allocates or cfg.e2e_epochs or cfg.measures_peaks):
-        return Workload(0, 0)
-    if not (architecture.task.continues_prompt and architecture.predicts_tokens and architecture.causal):
-        raise JaxoffError(
-            f"This {architecture.class_name} cannot write its own calibration text. "
-            'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
-        )
-    count, length = (64, 256) if run.compute.on_cpu else (256, 512)  # shorter, since each token takes a whole walk
-    length = min(length, architecture.max_positions) if cfg.seq_len == "auto" else cfg.seq_len
-    check_length(architecture, length, "seq_len")
-    return Workload(count if cfg.samples == "auto" else cfg.samples, length)
 
 
 def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:

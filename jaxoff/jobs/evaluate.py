@@ -50,7 +50,7 @@ def evaluate(
     checked_leaves(params)
     params.architecture.check_predicts_tokens("evaluate")
     run = Run(params, offload, parallel, on_event)
-    chosen = select_samples(
+    chosen, _ = select_samples(
         params, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, DEFAULT_LENGTH
     )
     if reference is not None:

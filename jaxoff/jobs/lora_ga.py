@@ -24,9 +24,10 @@ from jaxoff.formats.peft import write_adapter
 from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
 from jaxoff.formats.source import ADAPTER_CONFIG
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
-from jaxoff.jobs.arguments import as_params, match_globs, run_for, workload_of
+from jaxoff.jobs.arguments import as_params, match_globs, run_for
 from jaxoff.jobs.prepare import prepare
 from jaxoff.jobs.quantize import quantize
+from jaxoff.jobs.workloads import workload_of
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, checked_leaves, grids_of
@@ -117,10 +118,11 @@ def lora_ga(
     if cfg.data is None or grids_of(source):
         raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
     run = run_for(source, cfg)
-    workload = workload_of(run, source, cfg)
-    cfg = replace(cfg, data=workload, parallel=run.parallel)
     if cfg.e2e_epochs:
         raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
+    cfg = replace(cfg, e2e_epochs=0, own_share=0 if cfg.own_share == "auto" else cfg.own_share)
+    workload = workload_of(run, source, cfg)
+    cfg = replace(cfg, data=workload, parallel=run.parallel)
     if quantize_base:
         _base_format(cfg.format, architecture, prepare(run, source, cfg).grids)
     elif given := cfg.first_given(*_GRID_FIELDS):

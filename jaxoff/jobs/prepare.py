@@ -12,12 +12,12 @@ from jaxoff.data.samples import Workload
 from jaxoff.formats.registry import warn_of_format
 from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.activation_scales import check_cache_scales
-from jaxoff.jobs.arguments import workload_of
 from jaxoff.jobs.gguf_types import type_choices
 from jaxoff.jobs.layer_grids import grids_for, sets_gguf_types
 from jaxoff.jobs.tune import place_tuning
 from jaxoff.jobs.weighing import solved_tables, weighed_samples
 from jaxoff.jobs.widths import Choices, choices_for
+from jaxoff.jobs.workloads import workload_of
 from jaxoff.models.params import Params, abstract_leaves, with_dense_shapes
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import batches_at_once
@@ -44,7 +44,7 @@ class Job:
             "device": max(usage.device for usage in usages.values()),
             "host": max(usage.host for usage in usages.values()),
             # Only E2E-QP runs beside the whole journal of the blocks.
-            "disk": max(usage.disk + (phase == "tuning") * journal for phase, usage in usages.items()),
+            "disk": max(usage.disk + phase.endswith("tuning") * journal for phase, usage in usages.items()),
         }
 
 
@@ -61,17 +61,17 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
         warnings.warn(message, JaxoffWarning, stacklevel=1)
     check_cache_scales(params.architecture, grids, cfg)
     warn_of_format(cfg.format, params.architecture, grids)
-    method, parallel = Method(cfg.method, cfg.training), run.parallel.without_pipeline()
+    method, parallel = Method(cfg.chosen_method, cfg.training), run.parallel.without_pipeline()
     rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
     if rows % parallel.data and length % parallel.data:
         run.notify(Note(f"Replicated: neither a batch's samples nor their tokens divide by {parallel.data}"))
-    if workload.from_text:
+    if workload.from_text or (workload.for_tuning and workload.for_tuning.from_text):
         run = run.replace(library_bytes=_TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch")))
 
     run = run.replace(library_bytes=run.library_bytes + workload.nbytes)
     footprint = replace(run.footprint(with_dense_shapes(params), rows, length), parallel=parallel)
     phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
-    if workload.self_written:
+    if workload.own:
         phases["writing"], writing_seconds = place_writing(run, params, workload)
     if choices or solved_tables(params.architecture, grids, method):
         rows, weighed = cfg.training.rows, weighed_samples(params.architecture, workload, choices)
@@ -79,7 +79,9 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
         needs = replace(footprint, rows=rows).backward(at_once, tables_only=choices is None)
         factoring = method.solves * phases["blocks"].needs.fitting  # of each layer's inputs, as in the solve
         phases["widths"] = run.place(replace(needs, working=max(needs.working, factoring)))
-    if cfg.e2e_epochs:
-        packed = params.with_leaves(abstract_leaves(params, grids))
-        phases["tuning"] = place_tuning(run, packed, cfg, workload.for_tuning or workload)
+    if tuning := workload.for_tuning:
+        phases["tuning"] = place_tuning(run, params.with_leaves(abstract_leaves(params, grids)), cfg, tuning)
+        if tuning.own:
+            phases["writing for tuning"], seconds = place_writing(run, params, tuning)
+            writing_seconds += seconds
     return Job(grids, choices, workload, method, phases, writing_seconds)

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -62,21 +62,21 @@ def quantize(
     run, choices, workload, blocks = job.phases["blocks"], job.choices, job.workload, len(source.architecture.blocks)
     described = {layer: describe_grid(grid) for layer, grid in job.grids.items()}
     grids = [described, choices and [choices.sets, choices.budget]]
-    identity = [model_digest(source), grids, [cfg.method, asdict(cfg.training), cfg.seed, workload.identity]]
+    identity = [model_digest(source), grids, [job.method.name, asdict(cfg.training), cfg.seed, workload.identity]]
     identity += ["positive scales"] * cfg.positive_scales
     widths = None if choices is None else Widths(choices.sets, choices.widths, choices.cost.tolist())
     if cfg.method != "rtn":
         _warn_if_scarce(source.architecture, workload)
     if workload.count:
-        run.notify(Note(f"Calibration: {workload.count} samples of up to {workload.length} tokens"))
+        run.notify(Note(f"Calibration: {workload}"))
 
     with run.open_journal(
         source, identity, workload, blocks=blocks, disk_bytes=job.peaks["disk"], widths=widths
     ) as run:
         started -= sum(block.seconds for block in run.journal.blocks)
         outcome: Any = _fit_model(run, source, job, cfg, started)
-        if cfg.e2e_epochs:
-            outcome = tune_on(run, outcome, cfg, source, workload.for_tuning or replace(workload, given=run.samples))
+        if workload.for_tuning:
+            outcome = tune_on(run, outcome, cfg, source, workload.for_tuning)
     if run.samples is None:  # plain rounding is as quick to redo as to read back; the maps outlive their files
         folders.remove(run.journal.folder)
     if isinstance(params, Params):
@@ -129,7 +129,7 @@ def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) 
 
 
 def _warn_if_scarce(architecture: Architecture, workload: Workload) -> None:
-    tokens = workload.given.tokens if workload.given else workload.count * workload.length
+    tokens = workload.tokens
     widest = max(architecture.shapes[f"{layer}.kernel"][0] for layer in architecture.layers)
     if tokens < 2 * widest:
         warnings.warn(

@@ -58,12 +58,13 @@ def quantize_custom(tree: Any, cfg: Config) -> Any:
         "max_size",
         "activation_bits",
         "embedding_bits",
+        "effort",
         "e2e_epochs",
         "format",
         "seq_len",
         "column",
     )
-    if given := cfg.first_given(*for_families):
+    if given := cfg.first_given(*for_families) or "own_share" * (cfg.own_share not in ("auto", 0)):
         raise JaxoffError(f"{given} is given, and applies only to the built-in model families.")
     if isinstance(tree, nnx.Module) and cfg.method != "rtn":
         raise JaxoffError("params is an NNX module; Block-AP needs its weights. Pass nnx.state(model).")

@@ -9,7 +9,8 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.samples import Workload
-from jaxoff.jobs.arguments import as_params, check_comparable, run_for, tuning_workload
+from jaxoff.jobs.arguments import as_params, check_comparable, run_for
+from jaxoff.jobs.workloads import tuning_workload
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.runtime import folders
 from jaxoff.runtime.fitting.scales import train_scales
@@ -47,22 +48,25 @@ def tune(
 
 
 def place_tuning(run: Run, params: Params, cfg: Config, workload: Workload) -> Run:
-    footprint = run.footprint(params, cfg.training.rows, workload.length)
-    return run.place(footprint.tuning(workload.count, cfg.training.rows * cfg.tuning.accumulate))
+    bits = max(
+        (grid.bits for layer, grid in grids_of(params).items() if layer in params.architecture.layers), default=8
+    )
+    run = run.replace(compute=run.compute.for_fitting(bits, params.architecture.width))
+    footprint = run.footprint(params, workload.rows, workload.length)
+    return run.place(footprint.tuning(workload.count, workload.rows * cfg.tuning.accumulate))
 
 
 def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, workload: Workload) -> Params:
     started, run = time.perf_counter(), place_tuning(run, params, cfg, workload)
-    teacher, epochs = None if cfg.tuning.loss == "next_token" else reference, cfg.e2e_epochs or 1
+    teacher, epochs = None if cfg.tuning.loss == "next_token" else reference, workload.passes
     models = [model_digest(model) for model in (params, reference) if model is not None]
-    recipe = [epochs, asdict(cfg.tuning), cfg.training.rows, cfg.training.validation]
+    training = replace(cfg.training, batch_size=workload.rows)
+    recipe = [epochs, asdict(cfg.tuning), training.rows, training.validation]
     identity = ["tune", models, recipe, cfg.seed, workload.identity]
     with run.open_journal(reference or params, identity, workload, blocks=0) as run:
         run.record_compute(is_resumed=run.journal.latest_state() is not None)
         scales, figures, kl = run.walk(
-            partial(
-                train_scales, params=params, teacher=teacher, tuning=cfg.tuning, training=cfg.training, epochs=epochs
-            )
+            partial(train_scales, params=params, teacher=teacher, tuning=cfg.tuning, training=training, epochs=epochs)
         )
     run.notify(figures)
 

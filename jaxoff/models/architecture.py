@@ -150,6 +150,11 @@ class Architecture(ABC):
     def has_own_head(self) -> bool:
         return self.model_class is None and not self.tied
 
+    @property
+    def writes_text(self) -> bool:
+        """Whether it can go on from a first token."""
+        return self.task.continues_prompt and self.predicts_tokens and self.causal
+
     def check_predicts_tokens(self, job: str) -> None:
         if not self.predicts_tokens:
             raise JaxoffError(f"A {self.class_name} predicts no tokens, and {job} needs a language model's head.")

@@ -34,6 +34,7 @@ class Sampling(NamedTuple):
     key: jax.Array
     temperature: np.float32 | None  # None is greedy
     endings: np.ndarray  # tokens. A row that has written one repeats it.
+    forced: np.ndarray | None = None  # [rows, tokens]: written in place of the model's choice, unless negative
 
 
 class State(NamedTuple):
@@ -159,6 +160,8 @@ def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
         chosen = logits.argmax(axis=-1)
     else:
         chosen = _sample(logits / sampling.temperature, jax.random.fold_in(sampling.key, state.count))
+    if sampling.forced is not None:
+        chosen = jnp.where((forced := sampling.forced[:, state.count]) < 0, chosen, forced)
     chosen = jnp.where(jnp.isin(last, sampling.endings) & (state.count > 0), last, chosen.astype(jnp.int32))
     offset = flow["offset"] + flow["tokens"].shape[1]
     mask, positions = flow["mask"].at[:, offset].set(True), flow["positions"][:, -1:] + 1

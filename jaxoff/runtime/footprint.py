@@ -88,8 +88,8 @@ class Footprint:
     def generation(self, prompt_length: int) -> Needs:
         """`length` counts the prompt and the new tokens."""
         blocks = [stage for stage in self.architecture.token_stages if stage.blueprint.is_block]
-        cache = self.architecture.cache_bytes(self.length, self.compute.dtype.itemsize) * blocks[0].blueprint.attentions
-        cache = cache * self._tokens(self.length) // self.length
+        cache = self.architecture.cache_bytes(self.length, self.compute.cache_dtype.itemsize)
+        cache = cache * blocks[0].blueprint.attentions * self._tokens(self.length) // self.length
         block = self._operands + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
         caches = 2 * min(len(blocks), self._stage_depth) * cache

@@ -14,8 +14,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.json_files import entries_of, json_digest
 from jaxoff.formats.tensor_files import map_tensors
-from jaxoff.models.assets import Assets
-from jaxoff.models.params import Params, assemble, checked_leaves, first_token
+from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import is_quantized
@@ -38,32 +37,23 @@ def job_folder(root: Path, identity: list[Any]) -> Path:
     return root / (f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}")
 
 
-def find_job_folder(root: Path, identity: list[Any], start: int | None, widths: Widths | None) -> Path:
-    """`start` is the first token of the text that a model writes, and `widths` are those that a job chooses among.
+def find_job_folder(root: Path, identity: list[Any], widths: Widths | None) -> Path:
+    """`widths` are those that a job chooses among.
 
-    The first release left both out of a job's name. Its folder is taken over if what it holds agrees with them.
+    The first release left them out of a job's name. Its folder is taken over if what it holds agrees with them.
     """
-    if start is None and widths is None:
+    if widths is None:
         return job_folder(root, identity)
-    earlier, folder = job_folder(root, identity), job_folder(root, [*identity, start, widths])
+    earlier, folder = job_folder(root, identity), job_folder(root, [*identity, widths])
     if earlier.is_dir() and not folder.exists():
         with suppress(JaxoffError, OSError), folders.hold_folder(earlier):
-            if _agrees(earlier, start, widths):
+            if _agrees(earlier, widths):
                 earlier.rename(folder)
     return folder
 
 
-def own_first_token(params: Params) -> int | None:
-    """None if the config alone gives the same one, since that is in the model's digest."""
-    token = first_token(params)
-    return None if token == first_token(assemble({}, params.architecture, Assets())) else token
-
-
-def _agrees(folder: Path, start: int | None, widths: Widths | None) -> bool:
-    samples, chosen = folder / "samples-0.safetensors", folder / "widths.safetensors"
-    if start is not None and samples.exists() and map_tensors(samples)["tokens"][0, 0] != start:
-        return False
-    if widths is None or not chosen.exists():
+def _agrees(folder: Path, widths: Widths) -> bool:
+    if not (chosen := folder / "widths.safetensors").exists():
         return True
     fitted = (entries_of(path).get("content", {}).get("figures", {}) for path in folder.glob("block-*.json"))
     bits = {layer: own["bits"] for figures in fitted for layer, own in figures.get("layers", {}).items()}

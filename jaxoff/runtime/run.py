@@ -25,9 +25,9 @@ from jaxoff.runtime import folders
 from jaxoff.runtime.budget import Needs, Usage, place, return_freed_memory
 from jaxoff.runtime.device import announce_device
 from jaxoff.runtime.footprint import Footprint
-from jaxoff.runtime.identity import Widths, find_job_folder, own_first_token, stopped_first_release_jobs
+from jaxoff.runtime.identity import Widths, find_job_folder, stopped_first_release_jobs
 from jaxoff.runtime.journal import Journal
-from jaxoff.runtime.own_text import write_samples
+from jaxoff.runtime.own_text import with_own_text
 from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import Placement
@@ -42,7 +42,8 @@ _REMEDIES = (
 )
 _STARTS_AFRESH = (
     "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. If it was this "
-    "command's, the samples are now read or chosen better, or a size now chooses among GGUF's types."
+    "command's, the samples are now read, chosen or written better, or a size now chooses among GGUF's types. "
+    "With data, --own-share 0 may still find it."
 )
 
 
@@ -110,12 +111,11 @@ class Run:
 
         `widths` are those that the job chooses among, if it does.
         """
-        start = own_first_token(params) if workload.self_written else None
-        folder = find_job_folder(self.root, identity, start, widths)
+        folder = find_job_folder(self.root, identity, widths)
         folders.check_disk(folder, max(disk_bytes, self.usage.disk))
         with folders.hold_job_folder(folder):
             chooses_types = widths is not None and isinstance(widths.bits[0], str)
-            if (workload.given or chooses_types) and not (folder / folders.JOB_FILE).exists():
+            if (workload.count or chooses_types) and not (folder / folders.JOB_FILE).exists():
                 for earlier in stopped_first_release_jobs(self.root, params.assets.name):
                     self.notify(Note(_STARTS_AFRESH.format(earlier)))
             journal = Journal(folder, params.assets.name, blocks)
@@ -123,7 +123,7 @@ class Run:
             if journal.blocks:
                 self.notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {folder}"))
             run = self.replace(journal=journal)
-            yield run.replace(samples=write_samples(run, params, workload) if workload.self_written else workload.given)
+            yield run.replace(samples=with_own_text(run, params, workload))
 
     def record_compute(self, is_resumed: bool) -> None:
         """Say so if the journal's work was done with other arithmetic than the rest will be."""

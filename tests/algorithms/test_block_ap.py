@@ -7,12 +7,25 @@ import pytest
 import jaxoff
 from jaxoff import Training
 from jaxoff.algorithms import block_ap
+from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.solve import ANNEALING_STEPS
 from jaxoff.core.compute import Compute
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import plain_latent
-from tests.tiny import EXHAUSTIVE, SMOLLM, TOKENS, assert_same_leaves, first_blocks, quantized, relative_error
+from jaxoff_torch import from_torch
+from tests.tiny import (
+    EXHAUSTIVE,
+    SMOLLM,
+    TOKENS,
+    Crash,
+    assert_same_leaves,
+    crash_after_block,
+    first_blocks,
+    quantized,
+    relative_error,
+    tiny_model,
+)
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +97,13 @@ def test_the_efficientqat_recipe(llama):
     )
     blocks = jaxoff.quantize(llama, replace(cfg, data=np.tile(TOKENS, (4, 1)))).report.blocks
     assert all(block.loss_after < block.loss_before for block in blocks)
+
+
+def test_training_that_gains_nothing_pauses_and_a_rerun_pauses_alike():
+    params, idle = from_torch(tiny_model("llama", num_hidden_layers=8)), Training(weight_lr=0, quant_lr=0)
+    with pytest.raises(Crash):
+        quantized(params, training=idle, on_event=crash_after_block(3))
+    gains = [block.training_gain for block in quantized(params, training=idle).report.blocks]
+    assert gains == [0, 0, None, None, None, None, 0, None]
+    assert Method("block_ap", idle).after([0, 0, None, None, None, None, 0.1]).trains
+    assert all(Method("block_ap", each).after([0, 0]).trains for each in (Training(epochs=1), Training(init="rtn")))

@@ -94,15 +94,18 @@ def test_overwrite_refuses_to_replace_what_the_job_reads(run, tmp_path, folder_o
 
 def test_a_job_that_the_first_release_left_stopped_is_finished(run, tmp_path, work_root):
     stopped = Path(__file__).parents[1] / "fixtures" / "stopped-job-v1"
-    (job,) = shutil.copytree(stopped / "work", work_root).iterdir()
+    shutil.copytree(stopped / "work", work_root)
+    (own_text,) = (path.parent for path in work_root.glob("*/samples-0.json"))
+    (job,) = set(work_root.iterdir()) - {own_text}
     first_block = load_file(job / "block-00000.safetensors")
-    code, _, log = run(
-        "quantize", stopped / "model", tmp_path, "--bits", 3, "--asymmetric", "--samples", 8, "--seq-len", 16
-    )
+    np.save(tmp_path / "tokens.npy", load_file(own_text / "samples-0.safetensors")["tokens"])
+    command = ("quantize", stopped / "model", tmp_path / "out", "--bits", 3, "--asymmetric", "--overwrite")
+    code, _, log = run(*command, "--samples", 8, "--seq-len", 16)  # the model now writes better text
+    assert (code, f"starts afresh. An earlier jaxoff left a job on this model in {own_text}" in log) == (0, True)
+    code, _, log = run(*command, "--data", tmp_path / "tokens.npy")
     assert (code, "Resuming: 1 blocks" in log, "model.layers.1: held-out" in log) == (0, True, True)
-    assert "Writing calibration text" not in log
-    assert not list(work_root.iterdir())
-    codes = jaxoff.load(tmp_path)["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes
+    assert list(work_root.iterdir()) == [own_text]
+    codes = jaxoff.load(tmp_path / "out")["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes
     np.testing.assert_array_equal(codes, first_block["model.layers.0.mlp.up_proj.kernel:codes"])
 
 

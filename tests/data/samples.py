@@ -11,6 +11,6 @@ def rows_of(params, data, samples="auto", seq_len="auto", seed=0, column="input_
     """The samples that calibration would take, without their padding. `column` is one of the batch's."""
     columns = select_samples(
         params, data if isinstance(data, Data) else Data(data), samples, seq_len, seed, 16, 48
-    ).columns
+    ).samples.columns
     mask = columns[column.replace("input_ids", "attention_mask")] if column != "labels" else columns[column] != -100
     return [ids[real].tolist() for ids, real in zip(columns[column], mask, strict=True)]

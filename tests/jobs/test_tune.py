@@ -84,7 +84,7 @@ def test_a_rerun_goes_on_from_the_last_check_with_the_same_result(tmp_path, llam
             assert not any(map(folders.remove, work_root.iterdir()))  # the blocks' journal is still held
             raise ZeroDivisionError
 
-    cfg, events = config(method="rtn", e2e_epochs=2, tuning=Tuning(lr=5e-3, accumulate=3)), []
+    cfg, events = config(method="rtn", e2e_epochs=2, own_share=0, tuning=Tuning(lr=5e-3, accumulate=3)), []
     with pytest.raises(ZeroDivisionError):
         jaxoff.quantize(llama, cfg, on_event=stop)
     resumed = jaxoff.quantize(llama, cfg, on_event=events.append, offload=Offload(weights="disk", activations="host"))

@@ -42,7 +42,7 @@ class Attention:
             return self._in_runs(q, k, v, flow["mask"])
         for name, new, axis in (("keys", k, 3), ("values", v, 2)):
             shape = (*new.shape[:axis], flow["mask"].shape[1], *new.shape[axis + 1 :])
-            old = cache.get(name, jnp.zeros(shape, self.compute.dtype))
+            old = cache.get(name, jnp.zeros(shape, self.compute.cache_dtype))
             cache[name] = jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), flow["offset"], axis)
         return self._in_chunks(q, cache["keys"], cache["values"], flow["mask"], flow["offset"])
 

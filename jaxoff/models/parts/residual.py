@@ -129,7 +129,7 @@ class CrossAttention(Residual):
     def _project(self, flow: Flow, cache: Cache | None = None) -> dict[str, jax.Array]:
         kept: dict[str, Any] = {} if cache is None else cache
         for name in (name for name in self.memory_inputs if name not in kept):
-            kept[name] = self.block.linear(name, flow["memory"]).astype(self.block.compute.dtype)
+            kept[name] = self.block.linear(name, flow["memory"]).astype(self.block.compute.cache_dtype)
         return super()._project(flow) | {name: kept[name] for name in self.memory_inputs}
 
     def _pose_memory(self, flow: Flow, before: Flow) -> list[Terms]:

@@ -44,6 +44,14 @@ class Candidate(NamedTuple):
     loss: Any = None  # on the held-out samples, if there are any
 
 
+class Losses(NamedTuple):
+    """On the held-out samples."""
+
+    plain: float | None = None  # after plain rounding
+    untrained: float | None = None  # the best before the training, if there is one
+    kept: float | None = None
+
+
 @dataclass(frozen=True)
 class BlockFit:
     visit: Visit
@@ -52,14 +60,14 @@ class BlockFit:
     scarcity: jax.Array  # of the tokens; see `quant.solver`
     sensitivity: jax.Array | None  # [width, width]: how much each direction of the residual stream matters
 
-    def fit(self, train: Streams, held_out: Streams) -> tuple[Candidate, float | None]:
-        """The best candidate, and plain rounding's loss. All the streams advance past the block."""
+    def fit(self, train: Streams, held_out: Streams) -> tuple[Candidate, Losses]:
+        """The best candidate. All the streams advance past the block."""
         blueprint, weights, training = self.visit.blueprint, self.visit.weights, self.method.training
         rounded = {name: round_to_nearest(weights[name], grid) for name, grid in self.grids.items()}
         best = self._candidate(weights | rounded, weights)
         del rounded
         if not len(held_out.reference):
-            return best, None
+            return best, Losses()
         held_out.reference = advance(blueprint, weights, held_out.reference)
 
         def score(candidate: Candidate) -> tuple[Candidate, Store]:
@@ -69,8 +77,10 @@ class BlockFit:
             return candidate._replace(weights=waiting, loss=loss), outputs
 
         best, held_outputs = score(best)
-        plain_loss, stale_epochs = best.loss, 0
+        plain_loss, untrained_loss, stale_epochs = best.loss, None, 0
         for candidate, outputs in map(score, self._candidates(train)):
+            if candidate.trained and untrained_loss is None:
+                untrained_loss = best.loss
             stale_epochs = 0 if candidate.loss < best.loss else stale_epochs + candidate.trained
             if candidate.loss < best.loss:
                 best, held_outputs = candidate, outputs
@@ -80,7 +90,7 @@ class BlockFit:
         best = best._replace(weights=to_device(best.weights))
         train.quantized = best.outputs or advance(blueprint, best.weights, train.quantized)
         held_out.quantized = held_outputs
-        return best, plain_loss
+        return best, Losses(plain_loss, untrained_loss, best.loss)
 
     def _candidate(self, packed: Leaves, weights: Leaves, **facts: Any) -> Candidate:
         distances = ((name, relative_distance(packed[name], to_device(weights[name]))) for name in self.grids)

@@ -66,7 +66,8 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
             directions = (
                 sensitivity if blocks[index] in architecture.token_stages else None
             )  # only theirs reach the head
-            journal.add_block(*PiecewiseFit(grids, method, scarcity, directions, train, held_out).fit(visits))
+            own_method = method.after([block.training_gain for block in journal.blocks])
+            journal.add_block(*PiecewiseFit(grids, own_method, scarcity, directions, train, held_out).fit(visits))
             run.notify(journal.blocks[-1])
             run.notify(Progress("Quantizing", index + 1, len(blocks)))
 

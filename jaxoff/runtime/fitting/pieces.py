@@ -21,7 +21,7 @@ from jaxoff.models.stage import Stage
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized, round_to_nearest
-from jaxoff.runtime.fitting.block import BlockFit, Streams, advance, held_out_loss
+from jaxoff.runtime.fitting.block import BlockFit, Losses, Streams, advance, held_out_loss
 from jaxoff.runtime.fitting.experts import ExpertsFit, relative_distances, round_bank
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import Visit
@@ -42,7 +42,7 @@ class PiecewiseFit:
 
     def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
         started, plain, experts, routing = time.perf_counter(), self.held_out.quantized, None, None
-        losses: list[float | None] = [None, None]  # after plain rounding, and as it is kept
+        losses = Losses()
         for visit in visits:
             blueprint, grids = visit.blueprint, self._grids_of(visit)
             if blueprint.part is None:
@@ -55,16 +55,18 @@ class PiecewiseFit:
                 plain = self._fit_sublayer(visit, grids, plain)
         if blueprint.part is not None and len(plain):
             kind, outputs = self.method.training.loss, (plain, self.held_out.quantized)
-            losses = [
+            before, after = (
                 held_out_loss(kind, blueprint.compute, self.sensitivity, each, self.held_out.reference)
                 for each in outputs
-            ]
-        if losses[1] is not None and not math.isfinite(losses[1]):
+            )
+            losses = Losses(plain=before, kept=after)
+        if losses.kept is not None and not math.isfinite(losses.kept):
             raise JaxoffError(f"The activations of {visit.stage.name} are not finite, so the model itself is broken.")
         layers = ((_layer_of(name), error) for name, error in self._errors.items())
         figures = {layer: {"bits": self.grids[layer].bits, "error": error} for layer, error in layers}
+        gain = 1 - losses.kept / losses.untrained if losses.kept and losses.untrained else None
         return self._finished, BlockFitted(
-            visit.stage.name, losses[0], losses[1], time.perf_counter() - started, figures, routing
+            visit.stage.name, losses.plain, losses.kept, time.perf_counter() - started, figures, routing, gain
         )
 
     def _grids_of(self, visit: Visit) -> dict[str, Grid]:
@@ -72,13 +74,13 @@ class PiecewiseFit:
         names = visit.stage.own | {name: each[0] for name, each in visit.stage.stacks.items()}
         return {name: self.grids[layer] for name, full in names.items() if (layer := _layer_of(full)) in self.grids}
 
-    def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> tuple[Leaves, list[float | None]]:
-        best, plain_loss = BlockFit(visit, grids, self.method, self.scarcity, self.sensitivity).fit(
+    def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> tuple[Leaves, Losses]:
+        best, losses = BlockFit(visit, grids, self.method, self.scarcity, self.sensitivity).fit(
             self.train, self.held_out
         )
         self._keep(visit, best.weights)
         self._errors |= {visit.stage.own[name]: best.errors[name] for name in visit.blueprint.kernels if name in grids}
-        return best.weights, [plain_loss, best.loss]
+        return best.weights, losses
 
     def _fit_sublayer(self, visit: Visit, grids: Mapping[str, Grid], plain: Store) -> Store:
         """Returns `plain`, the held-out stream through the plainly rounded block, one step on."""

@@ -1,0 +1,143 @@
+"""What a job reads: the model's own text, its blend with data, fresh samples to distil on, and `effort`."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import jaxoff
+from jaxoff import Config, JaxoffError, JaxoffWarning, Tuning
+from jaxoff.data.openings import draw_openings, keep_most_varied
+from jaxoff.data.phrases import CODE, LANGUAGES
+from jaxoff.formats.loading import load_shapes
+from jaxoff.jobs.arguments import run_for
+from jaxoff.jobs.workloads import tuning_workload, workload_of
+from jaxoff.runtime import own_text, run
+from tests.jobs.test_plan import LLAMA_70B
+from tests.tiny import TOKENS, VOCABULARY, config, quantized
+
+TEXTS = ["".join(row) for row in np.random.default_rng(0).choice(list("abcdefghij"), (200, 24))]
+
+
+def workload(params, **settings):
+    cfg = Config(**settings)
+    return workload_of(run_for(params, cfg), params, cfg)
+
+
+@pytest.fixture
+def samples_read(monkeypatch):
+    read = []
+    monkeypatch.setattr(run, "with_own_text", lambda *given: read.append(own_text.with_own_text(*given)) or read[-1])
+    return read
+
+
+@pytest.mark.download
+def test_openings_follow_the_vocabulary_and_the_chat_template():
+    params = load_shapes("HuggingFaceTB/SmolLM2-135M-Instruct")
+    texts = [params.tokenizer.decode(each.tokens) for each in draw_openings(params, 900, 256, [0])]
+    chat = params.tokenizer.apply_chat_template([{"role": "user", "content": "@"}], tokenize=False).partition("@")[0]
+    assert sum(text.startswith(chat) for text in texts) == 300
+    counts = Counter(text.removeprefix(chat) for text in texts)
+    assert all(counts[phrase] for phrase in CODE)
+    french, thai = (next(each for each in LANGUAGES if each.startswith(start)) for start in ("Le ", "ใน"))
+    assert counts[french] > 3 * counts[thai]
+    assert len(counts) > 300
+
+
+def test_a_tokenizer_that_cannot_be_read_stops_no_job(llama):
+    llama.assets = llama.assets.with_files({"tokenizer.json": b"{"})
+    with pytest.warns(JaxoffWarning, match="random tokens"):
+        openings = draw_openings(llama, 40, 2, [0])
+    assert all(len(each.tokens) == 1 and each.tokens[0] < VOCABULARY for each in openings)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_loops_and_repeats_are_dropped_within_their_kind(seed):
+    random = np.random.default_rng(seed)
+    rows, kinds = random.integers(0, 1000, (12, 32)), ["wide", "narrow"] * 6
+    rows[1::2] = random.integers(1000, 1040, (6, 32))  # few tokens, as code has
+    rows[1, 4:], rows[2] = 1001, rows[0]
+    kept = keep_most_varied(rows, kinds, 10)
+    assert sorted(kept.tolist()) == sorted(np.delete(rows, [1, 2], axis=0).tolist())
+
+
+def test_each_text_goes_on_from_its_opening(llama, samples_read):
+    quantized(llama, data=None, samples=32, seq_len=24, method="solve")
+    openings, (samples,) = workload(llama, samples=32, seq_len=24).own.openings, samples_read
+    assert max(len(each.tokens) for each in openings) == 12
+    for row in samples.columns["input_ids"].tolist():
+        assert any(row[: len(each.tokens)] == each.tokens for each in openings)
+    assert len(np.unique(samples.columns["input_ids"][:, 12:], axis=0)) == 32
+
+
+def test_a_blend_keeps_all_of_the_data(llama, samples_read):
+    result = quantized(llama, data=TOKENS[:16], own_share=0.5, method="solve")
+    np.testing.assert_array_equal(samples_read[0].columns["input_ids"][:16], TOKENS[:16])
+    assert result.report.calibration["tokens"] == TOKENS.size
+
+
+def test_only_text_is_blended_unless_the_share_is_given(llama, folder_of):
+    def written(params=llama, **settings):
+        return workload(params, **{"data": TEXTS, "samples": 32, "seq_len": 24} | settings).written
+
+    assert (written(), written(own_share=0.5), written(own_share=0)) == (16, 32, 0)
+    assert written(data=TOKENS) == written(method="rtn") == written(training=Config.efficientqat(3).training) == 0
+    t5 = jaxoff.load(folder_of("t5"))
+    assert written(t5) == 0
+    with pytest.raises(JaxoffError, match="own_share is 0.5.*cannot write"):
+        written(t5, own_share=0.5)
+    with pytest.raises(JaxoffError, match="below 1"):
+        Config(own_share=1)
+    cfg = Config(data=TEXTS, own_share=0.5)
+    assert tuning_workload(run_for(llama, cfg), llama, cfg).own is None
+
+
+def test_a_huge_model_with_data_writes_only_if_asked(tmp_path, llama):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    huge, settings = load_shapes(tmp_path), {"data": ["abc" * 3000], "samples": 4, "seq_len": 600}
+    huge.assets = llama.assets
+    assert workload(huge, **settings).own is None
+    own = workload(huge, **settings, own_share=0.5).own
+    assert (own.kept, own.length) == (12, 200)
+
+
+def test_the_distillation_reads_what_the_blocks_have_not(llama):
+    both = workload(llama, data=TEXTS, samples=32, seq_len=24, e2e_epochs=2)
+    tuning = both.for_tuning
+    assert (len(tuning.given), tuning.written, tuning.passes) == (64, 32, 1)
+    assert not set(map(bytes, tuning.given.columns["input_ids"])) & set(map(bytes, both.given.columns["input_ids"]))
+    for settings in (
+        {"own_share": 0},
+        {"tuning": Tuning(loss="next_token")},
+        {"training": Config.efficientqat(3).training},
+    ):
+        tuning = workload(llama, data=TOKENS, e2e_epochs=2, **settings).for_tuning
+        assert (tuning.count, tuning.own, tuning.passes) == (32, None, 2)
+
+
+def test_the_best_effort_distils_on_fresh_text(llama, samples_read):
+    report = quantized(llama, data=None, samples=32, seq_len=24, effort="best").report
+    assert report.tuned.steps == 30
+    assert samples_read[1].seen_shares(samples_read[0]).mean() < 0.5
+    assert (report.settings["method"], report.settings["e2e_epochs"]) == ("block_ap", 1)
+
+
+def test_settings_that_are_given_override_the_effort(llama):
+    def chosen(cfg):
+        return cfg.chosen_method, cfg.chosen_epochs
+
+    assert chosen(replace(Config(), effort="fast")) == ("solve", 0)
+    assert chosen(Config(effort="fast", method="block_ap", e2e_epochs=2)) == ("block_ap", 2)
+    assert chosen(Config(effort="best", e2e_epochs=0)) == ("block_ap", 0)
+    assert chosen(Config.efficientqat(3, effort="fast")) == ("block_ap", 0)
+    assert workload(llama, effort="fast").count < workload(llama).count < workload(llama, effort="best").count
+    assert workload(llama, effort="best", samples=5).count == 5
+
+
+def test_the_plan_times_each_effort_from_data_that_can_be_read_once(llama):
+    planned = jaxoff.plan(llama, config(data=iter(TEXTS), seq_len=24, effort="fast"))
+    fast, normal, best = planned.seconds_by_effort.values()
+    assert planned.seconds == fast < normal < best
+    assert "best" in repr(planned)
