@@ -1,6 +1,8 @@
-"""Bit widths for a size: each layer's harm at each width, and the exact choice among them."""
+"""Grids for a size: each layer's harm on each grid, and the exact choice among them."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +14,31 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import plain_latent
 
 _TRUST = 0.7  # the power to which estimated sensitivities are raised
+_GAP = 1e-3  # under two limits, it can take very long to prove an allocation the best
 
 
-@partial(jax.jit, static_argnums=2)
-def estimate_harms(fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...]) -> jax.Array:
+class Limit(NamedTuple):
+    cost: np.ndarray  # integers, [rows, columns]
+    budget: int
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def estimate_harms(fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...], solves: bool) -> jax.Array:
     """To second order, what rounding to each grid adds to the loss, up to a common factor."""
-    errors = (grid.fake_quant(plain_latent(weight, grid)) - weight for grid in grids)
-    return jnp.stack([(fisher * error**2).sum() for error in errors])
+
+    @cache
+    def harm(grid: Grid) -> jax.Array:
+        return (fisher * (grid.fake_quant(plain_latent(weight, grid)) - weight) ** 2).sum()
+
+    def harm_by_parts(grid: Grid) -> jax.Array:
+        """A group size has much the same effect at each width. The solve clips outliers, which halves it."""
+        first = grids[0]
+        if grid.group_size == first.group_size or grid.kind != "int":
+            return harm(grid)
+        ratio = harm(replace(grid, bits=4)) / (harm(replace(first, bits=4)) + 1e-37)
+        return harm(replace(grid, group_size=first.group_size)) * ratio ** (0.5 if solves else 1)
+
+    return jnp.stack(list(map(harm_by_parts, grids)))
 
 
 def temper_harms(harm: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -31,20 +51,22 @@ def temper_harms(harm: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return harm * per_weight[:, None] ** (_TRUST - 1)
 
 
-def allocate(harm: np.ndarray, cost: np.ndarray, budget: int) -> np.ndarray:
-    """One column for each row, with the least total harm at a total integer cost within the budget.
+def allocate(harm: np.ndarray, *limits: Limit) -> np.ndarray:
+    """One column for each row, with the least total harm within the limits.
 
-    This multiple-choice knapsack is solved to optimality as an integer program.
+    This multiple-choice knapsack is solved as an integer program.
     """
     rows, columns = harm.shape
-    extra = cost - cost.min(axis=1, keepdims=True)
-    # Small integers and harms near 1 keep the solver's tolerances from mattering.
-    unit = max(int(np.gcd.reduce(extra, axis=None)), 1)
-    room = (budget - int(cost.min(axis=1).sum())) // unit
-    one_choice_each = LinearConstraint(kron(eye(rows), np.ones((1, columns))), 1, 1)
-    constraints = [one_choice_each, LinearConstraint((extra // unit).reshape(1, -1), 0, room)]
+    constraints = [LinearConstraint(kron(eye(rows), np.ones((1, columns))), 1, 1)]
+    for cost, budget in limits:
+        # Small integers and harms near 1 keep the solver's tolerances from mattering.
+        extra, room = cost - cost.min(axis=1, keepdims=True), budget - int(cost.min(axis=1).sum())
+        unit = max(int(np.gcd.reduce(extra, axis=None)), 1)
+        constraints.append(LinearConstraint((extra // unit).reshape(1, -1), 0, room // unit))
     objective = (harm / (np.median(harm) or harm.max() or 1)).ravel()
-    solution = milp(objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0})
+    options = {"mip_rel_gap": _GAP * (len(limits) > 1)}
+    solution = milp(objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options=options)
     choice = solution.x.reshape(rows, columns).argmax(axis=1)
-    overshoot = int(cost[np.arange(rows), choice].sum()) - budget
-    return choice if overshoot <= 0 else allocate(harm, cost, budget - overshoot)
+    overshoots = [max(int(cost[np.arange(rows), choice].sum()) - budget, 0) for cost, budget in limits]
+    tighter = (Limit(cost, budget - over) for (cost, budget), over in zip(limits, overshoots, strict=True))
+    return allocate(harm, *tighter) if any(overshoots) else choice

@@ -43,7 +43,12 @@ from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import read_in, to_device
 
 BASE_FOLDER = "base"
-_GRID_FIELDS = (*(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid"), "method", "format")
+_GRID_FIELDS = (
+    *(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid"),
+    "method",
+    "effort",
+    "format",
+)
 
 
 @dataclass(frozen=True, repr=False)

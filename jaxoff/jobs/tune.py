@@ -61,12 +61,14 @@ def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, wor
     teacher, epochs = None if cfg.tuning.loss == "next_token" else reference, workload.passes
     models = [model_digest(model) for model in (params, reference) if model is not None]
     training = replace(cfg.training, batch_size=workload.rows)
+    # Adam's steps are as noisy over a larger batch if its rate grows by the root.
+    tuning = replace(cfg.tuning, lr=cfg.tuning.lr * (training.rows / cfg.training.rows) ** 0.5)
     recipe = [epochs, asdict(cfg.tuning), training.rows, training.validation]
     identity = ["tune", models, recipe, cfg.seed, workload.identity]
     with run.open_journal(reference or params, identity, workload, blocks=0) as run:
         run.record_compute(is_resumed=run.journal.latest_state() is not None)
         scales, figures, kl = run.walk(
-            partial(train_scales, params=params, teacher=teacher, tuning=cfg.tuning, training=training, epochs=epochs)
+            partial(train_scales, params=params, teacher=teacher, tuning=tuning, training=training, epochs=epochs)
         )
     run.notify(figures)
 

@@ -18,6 +18,7 @@ from jaxoff.runtime.fitting.tables import tables_in
 from jaxoff.runtime.run import Run
 
 _TOKENS_PER_CHANNEL, _LEAST_TOKENS = 6, 4096
+_MOST_SAMPLES = 128
 
 
 def solved_tables(architecture: Architecture, grids: Mapping[str, Grid], method: Method) -> dict[str, Grid]:
@@ -27,7 +28,7 @@ def solved_tables(architecture: Architecture, grids: Mapping[str, Grid], method:
 
 def weighed_samples(architecture: Architecture, workload: Workload, choices: Choices | None) -> int:
     if choices and not choices.among_types:
-        return workload.count
+        return min(workload.count, _MOST_SAMPLES)
     return min(workload.count, -(-max(_TOKENS_PER_CHANNEL * architecture.width, _LEAST_TOKENS) // workload.length))
 
 

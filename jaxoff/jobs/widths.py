@@ -2,21 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from jaxoff.algorithms.allocation import allocate, temper_harms
+from jaxoff.algorithms.allocation import Limit, allocate, temper_harms
 from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.core.sizes import format_bytes, parse_bytes
+from jaxoff.core.sizes import bytes_of, format_bytes, parse_bytes
+from jaxoff.formats.base import Format
 from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
-from jaxoff.jobs.layer_grids import pinned_layers
+from jaxoff.jobs.layer_grids import AUTO_GROUP_SIZES, input_count, pinned_layers
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, abstract_leaves
 from jaxoff.quant.grids.base import Grid
@@ -27,14 +29,15 @@ _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
 
 @dataclass(frozen=True)
 class Choices:
-    """Sets of layers that share a width or a GGUF type, and each set's cost at each of those."""
+    """Sets of layers that share a width and a group size, or a GGUF type, and each set's cost at each of those."""
 
     grids: Mapping[str, Grid]  # all that is settled, and the widths of the layers that a rule fixed
     sets: list[list[str]]
-    widths: tuple[Any, ...]  # bits, or the types' names
+    widths: tuple[Any, ...]  # of each column: its bits, or its type's name
     options: Mapping[str, tuple[Grid, ...]]  # by layer, its grid at each
     cost: np.ndarray  # [sets, widths]
     budget: int
+    code_bits: Limit | None = None  # where `cost` counts the scales too, and the codes have a bound of their own
 
     @property
     def among_types(self) -> bool:
@@ -59,10 +62,64 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
     """Raises if no allocation is small enough."""
     architecture = params.architecture
     chosen_format, pinned = choose_format(cfg.format, architecture, grids), pinned_layers(architecture, cfg)
+    settled, sets = _free_sets(architecture, grids, pinned, chosen_format, is_auto=cfg.format == "auto")
+    free = {layer for layers in sets for layer in layers}
+    symmetric = all(settled[layer].symmetric for layer in free)
+    widths = chosen_format.widths if symmetric else chosen_format.asymmetric_widths
+    sizes = AUTO_GROUP_SIZES if _leaves_groups_open(cfg, chosen_format, architecture) else (None,)
+    options: dict[str, tuple[Grid, ...]] = {}
+    for layers in sets:
+        rows = math.gcd(*(input_count(architecture, layer) for layer in layers))
+        options |= {layer: _options(settled[layer], rows, widths, sizes) for layer in layers}
+
+    @cache
+    def kernel_cost(shape: tuple[int, ...], grid: Grid) -> tuple[int, int, int]:
+        """The bits of its codes, the bits of all else, and the bytes that it adds to the export."""
+        kernel = abstract_qarray(shape, grid)
+        packs = cfg.max_size is not None and chosen_format.packs(architecture)
+        stored = stored_bytes([chosen_format.write_layer(architecture, "", kernel)]) if packs else kernel.nbytes
+        return kernel.size * grid.bits, 8 * (kernel.nbytes - bytes_of(kernel.codes)), stored
+
+    def costs_of(layers: Iterable[str], column: int | None = None) -> np.ndarray:
+        own = {layer: settled[layer] if column is None else options[layer][column] for layer in layers}
+        each = (kernel_cost(architecture.shapes[f"{layer}.kernel"], grid) for layer, grid in own.items())
+        return sum(map(np.array, each), np.zeros(3, int))
+
+    columns, in_blocks = range(len(widths) * len(sizes)), [layer for layer in architecture.layers if layer in settled]
+    costs = np.array([[costs_of(layers, at) for at in columns] for layers in sets])
+    fixed_codes, _, fixed_bytes = costs_of(set(in_blocks) - free).tolist()
+    if cfg.average_bits is not None:
+        per_bit = sum(weight_count(architecture, layer) for layer in in_blocks)
+        cost, total, rest = costs[..., 0], math.floor(cfg.average_bits * per_bit + 1e-6), fixed_codes
+    else:
+        cost, total = costs[..., 2], parse_bytes(cfg.max_size)
+        rest = unquantized_bytes(params, settled, cfg) + fixed_bytes
+    if (least := rest + int(cost.min(axis=1).sum())) > total:
+        if cfg.average_bits is not None:
+            raise JaxoffError(
+                f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least."
+                if pinned
+                else f"average_bits is {cfg.average_bits}, and this format's least width is {widths[0]}."
+            )
+        raise JaxoffError(
+            f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at {widths[0]} bits."
+        )
+    choices = Choices(settled, sets, tuple(bits for bits in widths for _ in sizes), options, cost, total - rest)
+    if cfg.average_bits is None or len(sizes) == 1:
+        return choices
+    # The scales take no more in all than with the group size that "auto" stands for beside `bits`.
+    budget = choices.budget + int(costs_of(free)[1])
+    return replace(choices, cost=cost + costs[..., 1], budget=budget, code_bits=Limit(cost, choices.budget))
+
+
+def _free_sets(
+    architecture: Architecture, grids: Mapping[str, Grid], pinned: set[str], chosen_format: Format, is_auto: bool
+) -> tuple[dict[str, Grid], list[list[str]]]:
+    """The grids, with a pinned layer's width on those that are fused with it; and the sets that are left to choose."""
     fused = [[layer for layer in architecture.layers if layer in grids]]
     if chosen_format.mixes_widths:
         fused = [[layer for layer in layers if layer in grids] for layers in architecture.layers_by_input]
-    if cfg.format == "auto" and chosen_format.packs(architecture):
+    if is_auto and chosen_format.packs(architecture):
         # transformers unpacks all routed experts by one scheme.
         fused = [layers for layers in fused if architecture.expert_layers.isdisjoint(layers)]
         fused.append([layer for layer in architecture.expert_layers if layer in grids])
@@ -78,42 +135,18 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
             sets.append(layers)
     if not sets:
         raise JaxoffError("The rules fix the width of every layer, which leaves nothing to allocate.")
+    return settled, sets
 
-    def cost_of(layer: str, bits: int) -> int:
-        return kernel_cost(architecture.shapes[f"{layer}.kernel"], settled[layer], bits)
 
-    @cache
-    def kernel_cost(shape: tuple[int, ...], grid: Grid, bits: int) -> int:
-        kernel = abstract_qarray(shape, replace(grid, bits=bits))
-        if cfg.average_bits is not None:
-            return kernel.size * bits
-        if not chosen_format.packs(architecture):
-            return kernel.nbytes
-        return stored_bytes([chosen_format.write_layer(architecture, "", kernel)])
+def _options(grid: Grid, rows: int, widths: Iterable[int], sizes: Iterable[int | None]) -> tuple[Grid, ...]:
+    """The grid's own group size stands in for None, and for one that does not divide `rows`."""
+    fitting = [size if size and rows % size == 0 else grid.group_size for size in sizes]
+    return tuple(replace(grid, bits=bits, group_size=size) for bits, size in product(widths, fitting))
 
-    free = {layer for layers in sets for layer in layers}
-    in_blocks = {layer: settled[layer] for layer in architecture.layers if layer in settled}
-    if cfg.average_bits is not None:
-        per_bit = sum(cost_of(layer, 1) for layer in in_blocks)
-        total, rest = math.floor(cfg.average_bits * per_bit + 1e-6), 0
-    else:
-        total, rest = parse_bytes(cfg.max_size), unquantized_bytes(params, settled, cfg)
-    rest += sum(cost_of(layer, grid.bits) for layer, grid in in_blocks.items() if layer not in free)
-    symmetric = all(settled[layer].symmetric for layer in free)
-    widths = chosen_format.widths if symmetric else chosen_format.asymmetric_widths
-    cost = np.array([[sum(cost_of(layer, bits) for layer in layers) for bits in widths] for layers in sets])
-    if (least := rest + int(cost.min(axis=1).sum())) > total:
-        if cfg.average_bits is not None:
-            raise JaxoffError(
-                f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least."
-                if pinned
-                else f"average_bits is {cfg.average_bits}, and this format's least width is {widths[0]}."
-            )
-        raise JaxoffError(
-            f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at {widths[0]} bits."
-        )
-    options = {layer: tuple(replace(settled[layer], bits=bits) for bits in widths) for layer in free}
-    return Choices(settled, sets, widths, options, cost, total - rest)
+
+def _leaves_groups_open(cfg: Config, chosen: Format, architecture: Architecture) -> bool:
+    is_given = cfg.group_size != "auto" or any("group_size" in action for _, action in cfg.rules)
+    return not (is_given or chosen.group_size) and chosen.mixes_widths and chosen.packs(architecture)
 
 
 def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
@@ -142,7 +175,7 @@ def choose_widths(params: Params, choices: Choices, by_layer: Mapping[str, np.nd
     if method.solves:
         sizes = [sum(weight_count(params.architecture, layer) for layer in layers) for layers in choices.sets]
         harm = temper_harms(harm, np.array(sizes))
-    return allocate(harm, choices.cost, choices.budget)
+    return allocate(harm, Limit(choices.cost, choices.budget), *filter(None, [choices.code_bits]))
 
 
 def weight_count(architecture: Architecture, layer: str) -> int:

@@ -5,7 +5,7 @@ import pytest
 
 import jaxoff
 from jaxoff import Config, JaxoffError
-from jaxoff.algorithms.allocation import allocate
+from jaxoff.algorithms.allocation import Limit, allocate
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff.runtime.fitting.harms import measure_harms
@@ -24,14 +24,16 @@ def mean_bits(params):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_allocation_is_the_best_of_all(seed):
     random = np.random.default_rng(seed)
-    harm, cost = np.exp(random.normal(size=(6, 4)) * 3), random.integers(1, 10**6, (6, 4))
-    budget, rows = int(np.median(cost, axis=1).sum()), np.arange(6)
-    best = min(
-        harm[rows, pick].sum() for pick in itertools.product(range(4), repeat=6) if cost[rows, pick].sum() <= budget
-    )
-    choice = allocate(harm, cost, budget)
-    assert cost[rows, choice].sum() <= budget
-    assert harm[rows, choice].sum() == pytest.approx(best)
+    harm, costs = np.exp(random.normal(size=(6, 4)) * 3), random.integers(1, 10**6, (1 + seed % 2, 6, 4))
+    limits, rows = [Limit(cost, int(np.median(cost, axis=1).sum())) for cost in costs], np.arange(6)
+
+    def fits(pick):
+        return all(cost[rows, pick].sum() <= budget for cost, budget in limits)
+
+    best = min(harm[rows, pick].sum() for pick in filter(fits, itertools.product(range(4), repeat=6)))
+    choice = allocate(harm, *limits)
+    assert fits(choice)
+    assert harm[rows, choice].sum() == pytest.approx(best, rel=1e-3 if seed % 2 else 1e-6)
 
 
 def test_it_beats_the_uniform_model_of_its_size_and_fused_layers_agree(llama):
@@ -64,6 +66,13 @@ def test_max_size_bounds_the_files_and_transformers_loads_them(tmp_path, llama):
     assert 105_000 < (jaxoff.export(result, tmp_path) / "model.safetensors").stat().st_size <= 115_000
     assert 105_000 * 0.9 < jaxoff.plan(llama, Config(max_size="115kB")).output_bytes <= 115_000
     assert_same_logits(result, auto_class("llama").from_pretrained(tmp_path))
+
+
+def test_group_sizes_are_chosen_too_unless_one_is_given(llama):
+    def sizes(**settings):
+        return {grid.group_size for grid in grids_of(allocated(llama, max_size="115kB", **settings)).values()}
+
+    assert (sizes(), sizes(group_size=32), len(sizes(format="gptq"))) == ({32, 64}, {32}, 1)
 
 
 def test_rules_and_formats_keep_their_say(llama):

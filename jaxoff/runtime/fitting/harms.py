@@ -56,7 +56,7 @@ def measure_harms(
         if name == architecture.embedding:
             return moments.add_gradients(name, fisher, tokens)
         layer = name.removesuffix(".kernel")
-        own = fetch_whole(estimate_harms(fisher, values_of(weight), options[layer])).astype(np.float64)
+        own = fetch_whole(estimate_harms(fisher, values_of(weight), options[layer], method.solves)).astype(np.float64)
         harms[layer] += tokens**2 * own  # the loss was a mean over these batches' tokens, and its gradients are squared
         run.notify(Progress("Weighing layers", next(done), len(starts) * len(harms)))
 
