@@ -36,7 +36,8 @@ class BlockFitted:
     layers: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)  # "bits", and the relative "error"
     # Of routed experts: the calibration "tokens" of each, and the share of the held-out choices that are "rerouted".
     routing: dict[str, Any] | None = field(default=None, repr=False)
-    # The share of the held-out loss that Block-AP's training took off. None where there was no training.
+    # The share of the held-out loss that Block-AP's training took off, if there was one. With routed experts,
+    # the largest share among the sublayers.
     training_gain: float | None = field(default=None, repr=False)
 
     def __str__(self) -> str:

@@ -46,6 +46,13 @@ def test_openings_follow_the_vocabulary_and_the_chat_template():
     assert len(counts) > 300
 
 
+def test_a_template_that_writes_the_date_gives_the_same_job_on_any_day(llama):
+    llama.tokenizer.chat_template = "{{ strftime_now('%Y') }}{% for each in messages %}{{ each.content }}{% endfor %}"
+    opening = workload(llama, samples=2, seq_len=24).own.openings[1].tokens
+    chat = workload(llama, data=[[{"role": "user", "content": "Hello"}]]).given.columns["input_ids"][0]
+    assert all("2025" in llama.tokenizer.decode(ids).replace(" ", "") for ids in (opening, chat))
+
+
 def test_a_tokenizer_that_cannot_be_read_stops_no_job(llama):
     llama.assets = llama.assets.with_files({"tokenizer.json": b"{"})
     with pytest.warns(JaxoffWarning, match="random tokens"):

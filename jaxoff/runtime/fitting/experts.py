@@ -45,6 +45,7 @@ class ExpertsFit:
         self._submesh, self._width = train.reference.submesh, blueprint.shapes[blueprint.kernels[0]][1]
         self._counts = self._routing(self._train)[0]
         self._tokens = int(self._counts.sum()) // self._spec.routing.per_token
+        self.untrained, self.kept = list[float](), list[float]()  # each expert's held-out loss, if it was trained
 
     def routing(self) -> dict[str, Any] | None:
         """As in `BlockFitted`."""
@@ -63,10 +64,13 @@ class ExpertsFit:
         first, original = weights[FIRST_EXPERT], {name: weights[name] for name in self._blueprint.stacked}
         best, least = rounded, self._losses(original, rounded, first)
         for candidate, trained in self._candidates(original, first, tuple(grids.items())):
+            if trained and len(self.untrained) == len(self.kept):
+                self.untrained += fetch_whole(least).tolist()
             losses = self._losses(original, candidate, first)
             # An expert without held-out tokens takes the solve's result, and stays with it.
             best, least = _keep_better(trained, (best, least), (candidate, losses))
         del candidate
+        self.kept += fetch_whole(least).tolist() if self._method.trains else []
         if (writer := self._blueprint.kernels[-1]) not in grids:
             return best
         add = partial(

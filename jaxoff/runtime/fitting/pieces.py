@@ -39,6 +39,7 @@ class PiecewiseFit:
     held_out: Streams
     _finished: Leaves = field(default_factory=dict)  # on the host
     _errors: dict[str, float] = field(default_factory=dict)  # by kernel
+    _trainings: list[tuple[float, float]] = field(default_factory=list)  # held-out losses, before and after
 
     def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
         started, plain, experts, routing = time.perf_counter(), self.held_out.quantized, None, None
@@ -47,9 +48,11 @@ class PiecewiseFit:
             blueprint, grids = visit.blueprint, self._grids_of(visit)
             if blueprint.part is None:
                 losses = self._fit_layers(visit, grids)[1]
-            elif blueprint.bank:
+            elif blueprint.bank and blueprint.experts:
                 experts = experts or ExpertsFit(blueprint, self.method, self.sensitivity, self.train, self.held_out)
                 plain, routing = self._fit_bank(visit, grids, experts, plain), routing or experts.routing()
+                if len(experts.kept) == blueprint.experts.count:
+                    self._trainings.append((math.fsum(experts.untrained), math.fsum(experts.kept)))
             else:
                 experts = None  # it holds the streams of before
                 plain = self._fit_sublayer(visit, grids, plain)
@@ -64,7 +67,7 @@ class PiecewiseFit:
             raise JaxoffError(f"The activations of {visit.stage.name} are not finite, so the model itself is broken.")
         layers = ((_layer_of(name), error) for name, error in self._errors.items())
         figures = {layer: {"bits": self.grids[layer].bits, "error": error} for layer, error in layers}
-        gain = 1 - losses.kept / losses.untrained if losses.kept and losses.untrained else None
+        gain = max((1 - after / before for before, after in self._trainings if before), default=None)
         return self._finished, BlockFitted(
             visit.stage.name, losses.plain, losses.kept, time.perf_counter() - started, figures, routing, gain
         )
@@ -79,6 +82,7 @@ class PiecewiseFit:
             self.train, self.held_out
         )
         self._keep(visit, best.weights)
+        self._trainings += [(losses.untrained, best.loss)] if losses.untrained else []
         self._errors |= {visit.stage.own[name]: best.errors[name] for name in visit.blueprint.kernels if name in grids}
         return best.weights, losses
 

@@ -22,6 +22,7 @@ from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import score
 
 CHECKS_PER_EPOCH = 4  # of the held-out loss. Each also saves the state.
+_MOST_STEPS_UNSAVED = 256
 
 
 def train_scales(
@@ -79,7 +80,7 @@ def train_scales(
         objective = Objective(head, batches, train_targets and (train_targets[0], targets))
         backward(chain, run.first_flows(architecture, batches), objective, kernels, keep)
         scales.step(gradients)
-        if (step + 1) % math.ceil(per_epoch / CHECKS_PER_EPOCH) == 0 or step + 1 == steps:
+        if (step + 1) % min(math.ceil(per_epoch / CHECKS_PER_EPOCH), _MOST_STEPS_UNSAVED) == 0 or step + 1 == steps:
             chain.scales, progress["step"] = scales.scales_at(scales.logs), step + 1
             if (loss := held_out_loss()) < progress["loss_after"]:
                 best, progress["loss_after"] = scales.logs, loss
