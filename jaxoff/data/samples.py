@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -81,9 +81,13 @@ class Samples:
         return replace(self, columns=self.columns | {"labels": labels}) if (labels != IGNORED).any() else None
 
     def _seen_in(self, training: "Samples") -> np.ndarray:
-        own, seen = self._contexts(), np.zeros(self.columns["labels"].shape, bool)
+        contexts, places = np.unique(self._contexts(), return_inverse=True)
+        is_seen = np.zeros(len(contexts), bool)
         for start in range(0, len(training), _ROWS_AT_ONCE):
-            seen |= np.isin(own, training[start : start + _ROWS_AT_ONCE]._contexts())
+            theirs = np.unique(training[start : start + _ROWS_AT_ONCE]._contexts())
+            nearest = np.searchsorted(contexts, theirs).clip(max=len(contexts) - 1)
+            is_seen[nearest[contexts[nearest] == theirs]] = True
+        seen = is_seen[places].reshape(self.columns["labels"].shape)
         if "decoder_input_ids" in self.columns:
             return seen
         return np.pad(seen[:, :-1], ((0, 0), (1, 0)), constant_values=True)
@@ -139,7 +143,8 @@ class Workload:
     @property
     def identity(self) -> Any:
         given = self.given.fingerprint if self.given else [self.count, self.length]
-        return given if self.own is None else [given, astuple(self.own)]
+        # The openings are left out: they depend on the host budget, and the journal keeps what was written.
+        return given if self.own is None else [given, self.own.kept, self.own.length, self.own.draw]
 
     def __str__(self) -> str:
         blend = f", {self.written} of them written by the model" if self.given and self.own else ""

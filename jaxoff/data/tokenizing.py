@@ -1,6 +1,7 @@
 """From records to examples of at most `seq_len` tokens."""
 
 import inspect
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from jaxoff.models.tasks import IGNORED, Ids
 
 _WINDOWS_AT_EACH_END = 16  # of a long example, so much is kept to choose from
 _SOME_DAY = date(2025, 6, 2)  # for templates that write today's, or a job would not find its journal after midnight
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,8 @@ class Encoder:
         # A row may set the template's variables. It may not set the call's own arguments, such as another template.
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
         options = {key: value for key, value in chat.options.items() if key not in reserved}
-        if not chat.awaits_answer:
-            options["strftime_now"] = _SOME_DAY.strftime
+        if not chat.awaits_answer and isinstance(template, str):
+            options["chat_template"] = _TODAY.sub(lambda call: repr(_SOME_DAY.strftime(call[2])), template)
         renamed = {} if "developer" in str(template) else {"developer": "system"}  # OpenAI's newer name for it
         messages = [{**each, "role": renamed.get(each.get("role", ""), each.get("role"))} for each in chat.messages]
         render = partial(

@@ -54,9 +54,17 @@ class Assets:
 
     def with_files(self, files: Mapping[str, bytes]) -> "Assets":
         """If they have a vocabulary, no file of the old tokenizer stays."""
-        replaced = TOKENIZER_FILES if _has_vocabulary(files) else ()
-        kept = {name: data for name, data in self.files.items() if not matches(name, replaced)}
-        return replace(self, files=kept | dict(files))
+        kept = self.without_tokenizer() if _has_vocabulary(files) else self
+        return replace(self, files={**kept.files, **files})
+
+    def without_tokenizer(self) -> "Assets":
+        return replace(
+            self, files={name: own for name, own in self.files.items() if not matches(name, TOKENIZER_FILES)}
+        )
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return _has_vocabulary(self.files)
 
     def check(self) -> None:
         """Raise for a file that its runtime could not read."""
@@ -86,7 +94,7 @@ class Assets:
     @cached_property
     def tokenizer(self) -> Any:
         """None if the model came without one."""
-        if not _has_vocabulary(self.files):
+        if not self.has_tokenizer:
             return None
         from transformers import AutoTokenizer  # slow, and it imports torch where that is installed
 

@@ -241,6 +241,13 @@ def token_ids_in(params: Params, value: Any) -> tuple[int, ...]:
     return tuple(token for token in ids if isinstance(token, int) and 0 <= token < params.architecture.vocab_size)
 
 
+def with_loaded_tokenizer_only(params: Params) -> Params:
+    """Without its tokenizer, unless that is in memory already."""
+    if params.assets.tokenizer_is_loaded:
+        return params
+    return assemble(dict(params), params.architecture, params.assets.without_tokenizer(), params.report)
+
+
 def first_token(params: Params) -> int:
     """What a document starts with. Models without a BOS saw documents joined by their EOS."""
     return (*special_tokens(params, "bos_token_id"), *special_tokens(params, "eos_token_id"), 0)[0]

@@ -59,7 +59,7 @@ def test_a_window_of_labelled_ids_has_labels(llama):
 @pytest.mark.parametrize("e2e_epochs", [0, 1])
 def test_the_reported_kl_is_that_of_the_tokens_that_differ(llama, e2e_epochs):
     shared = np.where(np.arange(24) < 20, TOKENS[0], TOKENS)
-    result = quantized(llama, data=shared, method="solve", e2e_epochs=e2e_epochs)
+    result = quantized(llama, data=shared, method="solve", e2e_epochs=e2e_epochs, own_share=0)
     unseen = held_out_and_unseen(shared)
     assert (unseen["labels"][:, :21] == -100).all()
     assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, unseen, reference=llama).kl, rel=1e-3)

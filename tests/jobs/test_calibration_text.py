@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxoff
-from jaxoff import Config, JaxoffError, JaxoffWarning, Tuning
+from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Tuning
 from jaxoff.data.openings import draw_openings, keep_most_varied
 from jaxoff.data.phrases import CODE, LANGUAGES
 from jaxoff.formats.loading import load_shapes
@@ -51,6 +51,18 @@ def test_a_template_that_writes_the_date_gives_the_same_job_on_any_day(llama):
     opening = workload(llama, samples=2, seq_len=24).own.openings[1].tokens
     chat = workload(llama, data=[[{"role": "user", "content": "Hello"}]]).given.columns["input_ids"][0]
     assert all("2025" in llama.tokenizer.decode(ids).replace(" ", "") for ids in (opening, chat))
+
+
+def test_a_small_host_budget_is_not_spent_on_the_tokenizer(llama):
+    llama.assets = replace(llama.assets)  # a copy that has not loaded it
+    assert set(jaxoff.plan(llama, config()).seconds_by_effort) == {"fast", "normal", "best"}
+    with pytest.warns(JaxoffWarning, match="tokenizer is not loaded"):
+        assert jaxoff.plan(llama, Config(offload=Offload(host_memory="1.3GB"))).host_bytes <= 1.3e9
+        tight = workload(llama, offload=Offload(host_memory="1.3GB"))
+    assert not llama.assets.tokenizer_is_loaded
+    roomy = workload(llama)
+    assert roomy.own.openings != tight.own.openings
+    assert roomy.identity == tight.identity
 
 
 def test_a_tokenizer_that_cannot_be_read_stops_no_job(llama):
