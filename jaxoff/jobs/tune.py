@@ -57,6 +57,7 @@ def place_tuning(run: Run, params: Params, cfg: Config, workload: Workload) -> R
 
 
 def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, workload: Workload) -> Params:
+    fitted = run.split_samples(cfg.training.validation)[0] if run.samples else None  # within `quantize`
     started, run = time.perf_counter(), place_tuning(run, params, cfg, workload)
     teacher, epochs = None if cfg.tuning.loss == "next_token" else reference, workload.passes
     models = [model_digest(model) for model in (params, reference) if model is not None]
@@ -67,9 +68,8 @@ def tune_on(run: Run, params: Params, cfg: Config, reference: Params | None, wor
     identity = ["tune", models, recipe, cfg.seed, workload.identity]
     with run.open_journal(reference or params, identity, workload, blocks=0) as run:
         run.record_compute(is_resumed=run.journal.latest_state() is not None)
-        scales, figures, kl = run.walk(
-            partial(train_scales, params=params, teacher=teacher, tuning=tuning, training=training, epochs=epochs)
-        )
+        train = partial(train_scales, params=params, teacher=teacher, tuning=tuning, training=training)
+        scales, figures, kl = run.walk(partial(train, epochs=epochs, fitted=fitted))
     run.notify(figures)
 
     leaves, report = checked_leaves(params), params.report

@@ -78,6 +78,8 @@ def _distillation(run: Run, params: Params, cfg: Config, calibration: Workload, 
     share = _own_share(params, cfg, OWN_SHARE) if cfg.tuning.loss != "next_token" else 0
     wanted = epochs * calibration.count
     pool, _ = _draw(run, params, replace(cfg, samples=wanted + len(calibration.given)))
+    if (len(pool), pool.length) == (len(calibration.given), calibration.given.length) and not share:
+        return replace(_of_given(params, calibration.given), passes=epochs)  # in this order, the same are held out
     from_data = max(wanted - _own_rows(params, cfg, round(share * wanted), pool.length), 1)
     given = pool[np.argsort(pool.seen_shares(calibration.given), kind="stable")[:from_data]]
     workload = _blend(params, cfg, given, (wanted - len(given)) * bool(share), _TUNING)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxoff
-from jaxoff import JaxoffWarning
+from jaxoff import JaxoffWarning, Training
+from jaxoff.runtime.fitting import scales
 from tests.data.samples import rows_of
 from tests.tiny import BOS, TOKENS, held_out_and_unseen, quantized
 
@@ -64,6 +65,22 @@ def test_the_reported_kl_is_that_of_the_tokens_that_differ(llama, e2e_epochs):
     assert (unseen["labels"][:, :21] == -100).all()
     assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, unseen, reference=llama).kl, rel=1e-3)
     assert result.report.held_out_kl > 1.5 * jaxoff.evaluate(result, unseen["input_ids"], reference=llama).kl
+
+
+def test_what_the_blocks_were_fitted_to_does_not_count_after_distilling(llama, monkeypatch):
+    scored, score = [], scales.score
+
+    def noting(batches, *rest):
+        scored.append(list(batches))
+        return score(scored[-1], *rest)
+
+    monkeypatch.setattr(scales, "score", noting)
+    result = quantized(llama, method="solve", e2e_epochs=1, training=Training(validation=0.25))
+    fitted = TOKENS[np.random.default_rng(0).permutation(32)[8:]].tolist()
+    held_out = [(batch["input_ids"][0].tolist(), batch["labels"][0]) for batch in scored[-1]]
+    assert result.report.held_out_kl > 0
+    assert any(ids in fitted for ids, _ in held_out)
+    assert all((labels == -100).all() for ids, labels in held_out if ids in fitted)
 
 
 def test_no_kl_is_reported_for_samples_that_were_all_fitted(llama):

@@ -7,6 +7,8 @@ import pytest
 import jaxoff
 from jaxoff import JaxoffError, Offload
 from jaxoff.core.events import Note, Progress
+from jaxoff.jobs.arguments import run_for
+from jaxoff.jobs.workloads import workload_of
 from jaxoff.runtime import spill
 from jaxoff_torch import from_torch
 from tests.tiny import TOKENS, assert_same_leaves, config, quantized, tiny_model
@@ -95,8 +97,11 @@ def test_spill_is_removed_as_the_walk_goes_on(deep, work_root):
 
 
 def test_auto_takes_the_fastest_placement_that_fits(llama):
+    cfg = config(data=np.tile(TOKENS, (1000, 1)))
+    workload = workload_of(run_for(llama, cfg), llama, cfg)  # read once
+
     def planned(**budgets):
-        return jaxoff.plan(llama, config(data=np.tile(TOKENS, (1000, 1)), offload=Offload(**budgets)))
+        return jaxoff.plan(llama, config(data=workload, offload=Offload(**budgets)))
 
     roomy = planned()
     small_device = planned(device_memory=roomy.device_bytes - 1)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxoff.algorithms.e2e_qp import Scales, log_scale_gradient
 from jaxoff.core.config import Training, Tuning
 from jaxoff.core.events import Note, Progress, Tuned
+from jaxoff.data.samples import Samples
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.submesh import host_device
@@ -26,11 +27,19 @@ _MOST_STEPS_UNSAVED = 256
 
 
 def train_scales(
-    run: Run, *, params: Params, teacher: Params | None, tuning: Tuning, training: Training, epochs: int
+    run: Run,
+    *,
+    params: Params,
+    teacher: Params | None,
+    tuning: Tuning,
+    training: Training,
+    epochs: int,
+    fitted: Samples | None,
 ) -> tuple[dict[str, Parts], Tuned, float | None]:
-    """The best scales by kernel, the figures, and the KL on held-out tokens that the training has not seen.
+    """The best scales by kernel, the figures, and the KL on held-out tokens that no training has seen.
 
-    Without a teacher the loss is the next token's, and there is no KL.
+    `fitted` are the samples that the blocks were trained on, if known. Without a teacher the loss is the next token's,
+    and there is no KL.
     """
     leaves, architecture = checked_leaves(params), params.architecture
     kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf) and name not in architecture.tables}
@@ -89,5 +98,6 @@ def train_scales(
     kind = "next_token" if teacher is None else "kl"
     chain.scales = tuned = scales.scales_at(best)
     unseen = None if teacher is None else held_samples.unseen_in(train_samples)
+    unseen = unseen.unseen_in(fitted) if unseen and fitted else unseen
     kl = None if unseen is None else held_out_loss(unseen.batches(training.rows))
     return tuned, Tuned(kind, progress["loss_before"], progress["loss_after"], steps), kl
