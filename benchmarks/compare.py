@@ -31,6 +31,8 @@ RUNS = {
     "jaxoff solve": ("--method", "solve"),
     "jaxoff solve float32": ("--method", "solve"),
     "jaxoff block_ap": (),
+    "jaxoff blended": ("--own-share", 1 / 3),  # the default beside text
+    "jaxoff distilled": ("--e2e-epochs", 2, "--own-share", 0),
     "jaxoff no data": (),
     "jaxoff no data fast": ("--effort", "fast"),
     "jaxoff no data best": ("--effort", "best"),

@@ -1,0 +1,57 @@
+"""What `average_bits` gains over one grid of that width: as the harms estimate it, and in real KL."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from scorer import KINDS, LENGTH, windows
+from transformers import AutoTokenizer
+
+import jaxoff
+from jaxoff.jobs import widths
+
+SAMPLES, SCORED, GROUP = 64, 16, 64
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="as texts.py fills it")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--bits", type=int, default=3)
+    args = parser.parse_args()
+
+    tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
+    data = windows(tokenizer, args.folder / "calibration.txt", SAMPLES)
+    texts = {kind: windows(tokenizer, args.folder / "report" / f"{kind}.txt", SCORED) for kind in KINDS}
+    cases: dict[str, dict[str, Any]] = {
+        "one grid": {"bits": args.bits, "group_size": GROUP},
+        "widths": {"average_bits": args.bits, "group_size": GROUP},
+        "widths and groups": {"average_bits": args.bits},
+    }
+    for name, grid in cases.items():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            patch.object(widths, "allocate", wraps=widths.allocate) as allocate,
+            patch.object(widths, "Choices", wraps=widths.Choices) as choices,
+        ):
+            cfg = jaxoff.Config(**grid, symmetric=False, method="solve", data=data, offload=jaxoff.Offload(dir=folder))
+            quantized = jaxoff.quantize(params, cfg)
+            kls = {
+                kind: jaxoff.evaluate(quantized, tokens, reference=params, samples=SCORED, seq_len=LENGTH).kl
+                for kind, tokens in texts.items()
+            }
+        figures = {"case": name, "bytes": quantized.nbytes, **kls, "mean": np.mean(list(kls.values()))}
+        if allocate.called:
+            harm, options = allocate.call_args.args[0], next(iter(choices.call_args.args[3].values()))
+            uniform = [(each.bits, each.group_size) for each in options].index((args.bits, GROUP))
+            chosen = harm[np.arange(len(harm)), widths.allocate(*allocate.call_args.args)]
+            figures["estimated harm over one grid's"] = chosen.sum() / harm[:, uniform].sum()
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
