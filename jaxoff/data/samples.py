@@ -8,10 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxoff.data.inputs import check_token_ids
-from jaxoff.data.openings import Opening
 from jaxoff.data.tokenizing import Example
 from jaxoff.data.windows import context_hashes
-from jaxoff.models.params import Params, decoder_start
+from jaxoff.models.params import Params, decoder_start, first_token
 from jaxoff.models.tasks import IGNORED, Batch
 
 _ROWS_AT_ONCE = 1024
@@ -111,12 +110,18 @@ class Samples:
 
 @dataclass(frozen=True)
 class OwnText:
-    """What the model is yet to write: a text from each opening, of which the most varied are kept."""
+    """What the model is yet to write: `count` texts, of which the most varied are kept."""
 
-    openings: tuple[Opening, ...]
+    writer: Params  # for its tokenizer and its first token, so it may be shapes alone
+    count: int
     kept: int
     length: int
     draw: int  # with the seed, it decides the random choices
+
+    @property
+    def identity(self) -> list[Any]:
+        """Whether the budget has room for the tokenizer is left out: a job goes on with the text that it wrote."""
+        return [self.kept, self.length, self.draw, first_token(self.writer), self.writer.assets.tokenizer_digest]
 
 
 @dataclass(frozen=True)
@@ -143,8 +148,7 @@ class Workload:
     @property
     def identity(self) -> Any:
         given = self.given.fingerprint if self.given else [self.count, self.length]
-        # The openings are left out: they depend on the host budget, and the journal keeps what was written.
-        return given if self.own is None else [given, self.own.kept, self.own.length, self.own.draw]
+        return given if self.own is None else [given, *self.own.identity]
 
     def __str__(self) -> str:
         blend = f", {self.written} of them written by the model" if self.given and self.own else ""

@@ -31,7 +31,7 @@ from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import Job, prepare
 from jaxoff.jobs.weighing import weighed_samples
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, with_loaded_tokenizer_only
+from jaxoff.models.params import Params
 from jaxoff.quant.matmul import matmul
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import BYTES_PER_SECOND, Placement, to_device
@@ -135,7 +135,6 @@ def _jobs_by_effort(run: Run, params: Params, cfg: Config) -> dict[str, Job]:
     others = [] if isinstance(cfg.data, Workload) else [name for name in EFFORTS if name != cfg.effort]
     data, *copies = tee(cfg.data, len(EFFORTS)) if isinstance(cfg.data, Iterator) else [cfg.data] * len(EFFORTS)
     jobs = {cfg.effort: prepare(run, params, replace(cfg, data=data))}
-    params = with_loaded_tokenizer_only(params)  # it would stay in memory, and no time depends on it
     for effort, data in zip(others, copies, strict=False):
         with suppress(JaxoffError), warnings.catch_warnings(action="ignore"):
             jobs[effort] = prepare(run, params, replace(cfg, effort=effort, data=data))

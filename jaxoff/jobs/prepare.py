@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from functools import partial
 
 from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config
@@ -14,6 +14,7 @@ from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.activation_scales import check_cache_scales
 from jaxoff.jobs.gguf_types import type_choices
 from jaxoff.jobs.layer_grids import grids_for, sets_gguf_types
+from jaxoff.jobs.tokenizer_room import place_with_openings, with_tokenizer
 from jaxoff.jobs.tune import place_tuning
 from jaxoff.jobs.weighing import solved_tables, weighed_samples
 from jaxoff.jobs.widths import Choices, choices_for
@@ -23,9 +24,6 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import batches_at_once
 from jaxoff.runtime.own_text import place_writing
 from jaxoff.runtime.run import Run
-
-_TOKENIZER_BYTES = 200 * 10**6
-_TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where it is installed
 
 
 @dataclass(frozen=True)
@@ -62,14 +60,28 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
     check_cache_scales(params.architecture, grids, cfg)
     warn_of_format(cfg.format, params.architecture, grids)
     method, parallel = Method(cfg.chosen_method, cfg.training), run.parallel.without_pipeline()
-    rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
-    if rows % parallel.data and length % parallel.data:
+    if method.batch_size(workload.count, workload.length) % parallel.data and workload.length % parallel.data:
         run.notify(Note(f"Replicated: neither a batch's samples nor their tokens divide by {parallel.data}"))
-    if workload.from_text or (workload.for_tuning and workload.for_tuning.from_text):
-        run = run.replace(library_bytes=_TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch")))
-
     run = run.replace(library_bytes=run.library_bytes + workload.nbytes)
-    footprint = replace(run.footprint(with_dense_shapes(params), rows, length), parallel=parallel)
+    place = partial(_placed_job, params, cfg, grids, choices, workload, method)
+    if workload.from_text or (workload.for_tuning and workload.for_tuning.from_text):
+        return place(with_tokenizer(run))
+    return place_with_openings(run, workload, place)
+
+
+def _placed_job(
+    params: Params,
+    cfg: Config,
+    grids: dict[str, Grid],
+    choices: Choices | None,
+    workload: Workload,
+    method: Method,
+    run: Run,
+) -> Job:
+    rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
+    footprint = replace(
+        run.footprint(with_dense_shapes(params), rows, length), parallel=run.parallel.without_pipeline()
+    )
     phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
     if workload.own:
         phases["writing"], writing_seconds = place_writing(run, params, workload)

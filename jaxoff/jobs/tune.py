@@ -10,11 +10,13 @@ from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.samples import Workload
 from jaxoff.jobs.arguments import as_params, check_comparable, run_for
+from jaxoff.jobs.tokenizer_room import place_with_openings
 from jaxoff.jobs.workloads import tuning_workload
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.runtime import folders
 from jaxoff.runtime.fitting.scales import train_scales
 from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.own_text import place_writing
 from jaxoff.runtime.run import Run
 
 
@@ -44,7 +46,14 @@ def tune(
     if reference is not None:
         check_comparable(params, reference)
     run = run_for(params, cfg.override(offload=offload, parallel=parallel, on_event=on_event))
-    return tune_on(run, params, cfg, reference, tuning_workload(run, reference or params, cfg))
+    workload = tuning_workload(run, reference or params, cfg)
+
+    def placed(run: Run) -> Run:
+        if workload.own:
+            place_writing(run, reference or params, workload)
+        return place_tuning(run, params, cfg, workload)
+
+    return tune_on(place_with_openings(run, workload, placed), params, cfg, reference, workload)
 
 
 def place_tuning(run: Run, params: Params, cfg: Config, workload: Workload) -> Run:

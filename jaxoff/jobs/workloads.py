@@ -1,6 +1,5 @@
 """Which samples a job reads: those from the data, those that the model is to write, and fresh ones to distil on."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import tee
@@ -9,20 +8,17 @@ import numpy as np
 
 from jaxoff.core.config import Config
 from jaxoff.core.effort import DRAWN_LENGTH, EFFORTS, OWN_SHARE, WRITTEN_LENGTH
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.core.sizes import format_bytes, parse_bytes
-from jaxoff.data.openings import draw_openings
+from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.selection import Selection, check_length, select_samples
 from jaxoff.data.sources import Data
-from jaxoff.models.params import Params, with_loaded_tokenizer_only
+from jaxoff.models.params import Params
 from jaxoff.runtime.own_text import affordable_texts
 from jaxoff.runtime.run import Run
 
 _SPARE = 1 / 8  # so many more samples are written than kept
 _BLENDED_LENGTH = 256  # several such texts are joined to stand beside a longer sample of the data
 _TOKENS_PER_STEP, _LEAST_STEPS = 1024, 128  # of a distillation, in which each step unpacks all the weights
-_ROOM_FOR_TOKENIZER = 2_500_000_000  # a host budget from which it may be loaded just for the openings
 _CALIBRATION, _TUNING = 0, 1  # the two draws
 
 
@@ -119,8 +115,7 @@ def _written(run: Run, params: Params, cfg: Config, draw: int, times: int = 1) -
     length = min(WRITTEN_LENGTH[device], architecture.max_positions) if cfg.seq_len == "auto" else cfg.seq_len
     check_length(architecture, length, "seq_len")
     count = times * (EFFORTS[cfg.effort].written[device] if cfg.samples == "auto" else cfg.samples)
-    own = _own_text(params, cfg, count, length, draw)
-    return Workload(count, length, from_text=params.assets.tokenizer_is_loaded, own=own)
+    return Workload(count, length, own=_own_text(params, count, length, draw))
 
 
 def _blend(params: Params, cfg: Config, given: Samples, rows: int, draw: int) -> Workload:
@@ -128,7 +123,7 @@ def _blend(params: Params, cfg: Config, given: Samples, rows: int, draw: int) ->
     if not (rows := _own_rows(params, cfg, rows, given.length)):
         return _of_given(params, given)
     parts, length = _parts_of(given.length)
-    own = _own_text(params, cfg, rows * parts, length, draw)
+    own = _own_text(params, rows * parts, length, draw)
     return replace(_of_given(params, given), count=len(given) + rows, own=own)
 
 
@@ -144,15 +139,5 @@ def _parts_of(sample_length: int) -> tuple[int, int]:
     return parts, -(-sample_length // parts)
 
 
-def _own_text(params: Params, cfg: Config, kept: int, length: int, draw: int) -> OwnText:
-    if (budget := cfg.offload.host_memory) is not None and parse_bytes(budget) < _ROOM_FOR_TOKENIZER:
-        if params.assets.has_tokenizer and not params.assets.tokenizer_is_loaded:
-            warnings.warn(
-                f"Under {format_bytes(_ROOM_FOR_TOKENIZER)} of host_memory the tokenizer is not loaded, so the model's "
-                "own text starts from random tokens, and has little code and few other languages.",
-                JaxoffWarning,
-                stacklevel=1,
-            )
-        params = with_loaded_tokenizer_only(params)
-    openings = draw_openings(params, kept + int(_SPARE * kept), length, [cfg.seed, draw])
-    return OwnText(tuple(openings), kept, length, draw)
+def _own_text(params: Params, kept: int, length: int, draw: int) -> OwnText:
+    return OwnText(params, kept + int(_SPARE * kept), kept, length, draw)

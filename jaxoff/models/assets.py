@@ -91,6 +91,14 @@ class Assets:
             digest.update(name.encode() + read_mapped(np.atleast_1d(jax.tree.leaves(tensor)[0])[:1]).tobytes())
         return digest.hexdigest()
 
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return {name: data for name, data in self.files.items() if matches(name, TOKENIZER_FILES)}
+
+    @property
+    def tokenizer_digest(self) -> list[str]:
+        return [hashlib.sha256(data).hexdigest() for _, data in sorted(self.tokenizer_files.items())]
+
     @cached_property
     def tokenizer(self) -> Any:
         """None if the model came without one."""
@@ -98,7 +106,7 @@ class Assets:
             return None
         from transformers import AutoTokenizer  # slow, and it imports torch where that is installed
 
-        own = replace(self, files={name: data for name, data in self.files.items() if matches(name, TOKENIZER_FILES)})
+        own = replace(self, files=self.tokenizer_files)
         own.check()
         with _temporary_folder() as folder:
             own.write(folder)

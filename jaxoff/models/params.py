@@ -241,10 +241,7 @@ def token_ids_in(params: Params, value: Any) -> tuple[int, ...]:
     return tuple(token for token in ids if isinstance(token, int) and 0 <= token < params.architecture.vocab_size)
 
 
-def with_loaded_tokenizer_only(params: Params) -> Params:
-    """Without its tokenizer, unless that is in memory already."""
-    if params.assets.tokenizer_is_loaded:
-        return params
+def without_tokenizer(params: Params) -> Params:
     return assemble(dict(params), params.architecture, params.assets.without_tokenizer(), params.report)
 
 

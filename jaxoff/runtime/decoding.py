@@ -47,10 +47,10 @@ class State(NamedTuple):
 def place_decoding(run: "Run", params: Params, rows: int, prompt_length: int, length: int) -> "Run":
     """`length` counts the new tokens too. Weights that each step would unpack are unpacked once, if there is room."""
     footprint = run.footprint(params, rows, _slots_for(length))
-    run = run.place(footprint.generation(prompt_length))
+    run = run.place(needs := footprint.generation(prompt_length))
     if _is_resident(run.placement):
         try:
-            roomier = run.place(replace(run.needs, unpacked=footprint.unpacked_bytes))
+            roomier = run.place(replace(needs, unpacked=footprint.unpacked_bytes))
         except JaxoffError:
             return run
         return roomier if roomier.placement == run.placement else run

@@ -12,11 +12,11 @@ import numpy as np
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Progress
 from jaxoff.core.sizes import format_seconds
-from jaxoff.data.openings import keep_most_varied
+from jaxoff.data.openings import draw_openings, keep_most_varied
 from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.tokenizing import Example
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params
+from jaxoff.models.params import Params, without_tokenizer
 from jaxoff.models.tasks import pad_rows
 from jaxoff.runtime.decoding import Sampling, decode, place_decoding
 from jaxoff.runtime.tiers import BYTES_PER_SECOND
@@ -36,7 +36,7 @@ def place_writing(run: "Run", params: Params, workload: Workload) -> tuple["Run"
     run = run.replace(compute=run.compute.for_sampling(params.architecture.width))
     own, rows = workload.own, _rows_at_once(run, params.architecture, workload.own)
     run = place_decoding(run, params, rows, 1, own.length)
-    tier, steps = run.placement.weights, -(-len(own.openings) // rows) * own.length
+    tier, steps = run.placement.weights, -(-own.count // rows) * own.length
     rate = BYTES_PER_SECOND["host" if run.compute.on_cpu and tier == "device" else tier]
     if (seconds := steps * run.needs.weights / rate) > 3600:
         remedy = "Pass data (--data FILE) and" if workload.given is None else "Pass"
@@ -57,15 +57,17 @@ def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | N
         return workload.given
     run, _ = place_writing(run, params, workload)
     rows, steps, texts = _rows_at_once(run, params.architecture, own), own.length - 1, list[np.ndarray]()
+    writer = own.writer if run.may_load_tokenizer else without_tokenizer(own.writer)
+    openings = draw_openings(writer, own.count, own.length, [run.seed, own.draw])
 
     def write(index: int, run: "Run") -> dict[str, np.ndarray]:
         def show(done: int) -> None:
-            rounds = index + math.ceil((len(own.openings) - len(texts)) / rows)
+            rounds = index + math.ceil((own.count - len(texts)) / rows)
             run.notify(Progress(_TASK, index * steps + done, rounds * steps))
 
         show(0)
         # The last round is filled up, so that it runs the same compiled code.
-        begun, _ = pad_rows([own.openings[(len(texts) + at) % len(own.openings)].tokens for at in range(rows)], -1)
+        begun, _ = pad_rows([openings[(len(texts) + at) % own.count].tokens for at in range(rows)], -1)
         forced = np.pad(begun[:, 1:], ((0, 0), (0, own.length - begun.shape[1])), constant_values=-1)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.seed), own.draw), index)
         sampling = Sampling(key, np.float32(1), np.zeros(0, np.int32), forced)
@@ -74,10 +76,10 @@ def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | N
     # Rounds that the journal has may be of another width, from other hardware.
     for index in count():
         texts += list(run.journal.once(f"samples-{index}", partial(run.walk, partial(write, index)))["tokens"])
-        if len(texts) >= len(own.openings):
+        if len(texts) >= own.count:
             break
-    kinds = [opening.kind for opening in own.openings]
-    kept = keep_most_varied(np.array(texts[: len(kinds)]), kinds, own.kept)
+    kinds = [opening.kind for opening in openings]
+    kept = keep_most_varied(np.array(texts[: own.count]), kinds, own.kept)
     joined = kept.reshape(workload.written, -1)[:, : workload.length]
     written = Samples.of([Example([], row) for row in joined], params)
     return written if workload.given is None else workload.given.joined(written)
@@ -89,8 +91,8 @@ def affordable_texts(params: Params, length: int) -> int:
 
 
 def _rows_at_once(run: "Run", architecture: Architecture, own: OwnText) -> int:
-    rounds = -(-len(own.openings) // _most_rows(architecture, own.length, run.compute.cache_dtype.itemsize))
-    return -(-len(own.openings) // rounds)
+    rounds = -(-own.count // _most_rows(architecture, own.length, run.compute.cache_dtype.itemsize))
+    return -(-own.count // rounds)
 
 
 def _most_rows(architecture: Architecture, length: int, itemsize: int) -> int:

@@ -59,6 +59,7 @@ class Run:
     journal: Journal  # these two with `open_journal`
     samples: Samples | None = None
     library_bytes = 0  # of the host's memory, for those that the job has loaded
+    may_load_tokenizer = True  # just for the openings of the model's own text
     store: Store  # within `walk`: an empty one, from which the others are made
 
     def __init__(

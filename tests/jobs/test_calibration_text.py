@@ -48,21 +48,31 @@ def test_openings_follow_the_vocabulary_and_the_chat_template():
 
 def test_a_template_that_writes_the_date_gives_the_same_job_on_any_day(llama):
     llama.tokenizer.chat_template = "{{ strftime_now('%Y') }}{% for each in messages %}{{ each.content }}{% endfor %}"
-    opening = workload(llama, samples=2, seq_len=24).own.openings[1].tokens
+    opening = draw_openings(llama, 2, 24, [0])[1].tokens
     chat = workload(llama, data=[[{"role": "user", "content": "Hello"}]]).given.columns["input_ids"][0]
     assert all("2025" in llama.tokenizer.decode(ids).replace(" ", "") for ids in (opening, chat))
 
 
-def test_a_small_host_budget_is_not_spent_on_the_tokenizer(llama):
+def test_the_tokenizer_is_loaded_only_where_the_budget_has_room(llama, work_root):
+    def settings(size, **more):
+        return config(data=None, samples=32, seq_len=24, method="solve", offload=Offload(host_memory=size, **more))
+
+    def calibration(cfg):
+        return jaxoff.quantize(llama, cfg).report.calibration
+
     llama.assets = replace(llama.assets)  # a copy that has not loaded it
-    assert set(jaxoff.plan(llama, config()).seconds_by_effort) == {"fast", "normal", "best"}
-    with pytest.warns(JaxoffWarning, match="tokenizer is not loaded"):
-        assert jaxoff.plan(llama, Config(offload=Offload(host_memory="1.3GB"))).host_bytes <= 1.3e9
-        tight = workload(llama, offload=Offload(host_memory="1.3GB"))
+    roomy = jaxoff.plan(llama, settings("9GB")).host_bytes
+    with pytest.warns(JaxoffWarning, match="no room for the tokenizer"):
+        tight = calibration(settings(roomy - 10**8))
     assert not llama.assets.tokenizer_is_loaded
-    roomy = workload(llama)
-    assert roomy.own.openings != tight.own.openings
-    assert roomy.identity == tight.identity
+    assert calibration(settings(roomy)) == tight  # from the same journal
+    assert calibration(settings(roomy, dir=work_root / "other")) != tight
+
+
+def test_another_chat_template_makes_another_job(llama):
+    before = workload(llama).identity
+    llama.assets = llama.assets.with_files({"chat_template.jinja": b"User: {{ messages[0].content }}"})
+    assert workload(llama).identity != before
 
 
 def test_a_tokenizer_that_cannot_be_read_stops_no_job(llama):
@@ -84,7 +94,7 @@ def test_loops_and_repeats_are_dropped_within_their_kind(seed):
 
 def test_each_text_goes_on_from_its_opening(llama, samples_read):
     quantized(llama, data=None, samples=32, seq_len=24, method="solve")
-    openings, (samples,) = workload(llama, samples=32, seq_len=24).own.openings, samples_read
+    openings, (samples,) = draw_openings(llama, 36, 24, [0, 0]), samples_read
     assert max(len(each.tokens) for each in openings) == 12
     for row in samples.columns["input_ids"].tolist():
         assert any(row[: len(each.tokens)] == each.tokens for each in openings)
