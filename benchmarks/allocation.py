@@ -2,14 +2,14 @@
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from scorer import KINDS, LENGTH, windows
+from scorer import KINDS, windows
 from transformers import AutoTokenizer
+from trial import trial
 
 import jaxoff
 from jaxoff.jobs import widths
@@ -34,17 +34,10 @@ def main() -> None:
     }
     for name, grid in cases.items():
         with (
-            tempfile.TemporaryDirectory() as folder,
             patch.object(widths, "allocate", wraps=widths.allocate) as allocate,
             patch.object(widths, "Choices", wraps=widths.Choices) as choices,
         ):
-            cfg = jaxoff.Config(**grid, symmetric=False, method="solve", data=data, offload=jaxoff.Offload(dir=folder))
-            quantized = jaxoff.quantize(params, cfg)
-            kls = {
-                kind: jaxoff.evaluate(quantized, tokens, reference=params, samples=SCORED, seq_len=LENGTH).kl
-                for kind, tokens in texts.items()
-            }
-        figures = {"case": name, "bytes": quantized.nbytes, **kls, "mean": np.mean(list(kls.values()))}
+            figures = {"case": name, **trial(params, data, texts, **grid)}
         if allocate.called:
             harm, options = allocate.call_args.args[0], next(iter(choices.call_args.args[3].values()))
             uniform = [(each.bits, each.group_size) for each in options].index((args.bits, GROUP))

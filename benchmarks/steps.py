@@ -5,15 +5,15 @@ The steps have no flags, so they are patched out. WikiText's windows lie between
 
 import argparse
 import json
-import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
-from scorer import KINDS, LENGTH, windows
+from scorer import KINDS, windows
 from transformers import AutoTokenizer
+from trial import trial
 
 import jaxoff
 from jaxoff.algorithms.solve import ANNEALING_STEPS
@@ -45,17 +45,9 @@ def main() -> None:
     texts["wikitext"] = interleaved[1::4]
     for step in args.without:
         jax.clear_caches()  # compiled code holds the constants that the patches change
-        # In a shared folder, each run would replay the journal of the first.
-        with tempfile.TemporaryDirectory() as folder, LEFT_OUT[step]:
-            grid = {"bits": 3, "group_size": 64, "symmetric": False}
-            offload = jaxoff.Offload(dir=folder)
-            cfg = jaxoff.Config(**grid, method="solve", data=interleaved[::2], samples=SAMPLES, offload=offload)
-            quantized = jaxoff.quantize(params, cfg)
-            kls = {
-                name: jaxoff.evaluate(quantized, tokens, reference=params, samples=len(tokens), seq_len=LENGTH).kl
-                for name, tokens in texts.items()
-            }
-        print(json.dumps({"without": step} | kls), flush=True)
+        with LEFT_OUT[step]:
+            figures = trial(params, interleaved[::2], texts, bits=3, group_size=64)
+        print(json.dumps({"without": step} | figures), flush=True)
 
 
 if __name__ == "__main__":
