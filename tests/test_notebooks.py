@@ -19,6 +19,7 @@ def executed(name, sizes, folder, check="pass"):
     return cells
 
 
+@pytest.mark.exhaustive
 def test_the_quickstart_writes_the_same_text_in_jax_and_in_pytorch(tmp_path, folder_of):
     cells = executed("quickstart", f"model_id, samples, seq_len = {str(folder_of('llama'))!r}, 32, 24", tmp_path)
     in_jax, in_torch = (cell.outputs[-1]["data"]["text/plain"] for cell in cells[-2:])

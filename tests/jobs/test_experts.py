@@ -154,6 +154,8 @@ def test_devices_share_the_experts(mixtral):
     assert kls[1] == pytest.approx(kls[0], rel=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_size_gives_experts_a_width_of_their_own_and_tuning_moves_their_scales(tmp_path, mixtral):
     result = quantized(mixtral, bits=8, average_bits=3.5, method="solve", **GRID)
     grids = grids_of(result)
