@@ -84,7 +84,7 @@ def _placed_job(
     )
     phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
     if workload.own:
-        phases["writing"], writing_seconds = place_writing(run, params, workload)
+        phases["writing"], *_, writing_seconds = place_writing(run, params, workload)
     if choices or solved_tables(params.architecture, grids, method):
         rows, weighed = cfg.training.rows, weighed_samples(params.architecture, workload, choices)
         at_once = min(weighed, batches_at_once(rows, length) * rows)
@@ -94,6 +94,6 @@ def _placed_job(
     if tuning := workload.for_tuning:
         phases["tuning"] = place_tuning(run, params.with_leaves(abstract_leaves(params, grids)), cfg, tuning)
         if tuning.own:
-            phases["writing for tuning"], seconds = place_writing(run, params, tuning)
+            phases["writing for tuning"], *_, seconds = place_writing(run, params, tuning)
             writing_seconds += seconds
     return Job(grids, choices, workload, method, phases, writing_seconds)

@@ -35,6 +35,7 @@ class Sampling(NamedTuple):
     temperature: np.float32 | None  # None is greedy
     endings: np.ndarray  # tokens. A row that has written one repeats it.
     forced: np.ndarray | None = None  # [rows, tokens]: written in place of the model's choice, unless negative
+    chances: np.ndarray | None = None  # [rows, tokens]: random numbers, in place of the key's
 
 
 class State(NamedTuple):
@@ -158,8 +159,10 @@ def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
     flow, last = state.flow, state.flow["tokens"][:, -1]
     if sampling.temperature is None:
         chosen = logits.argmax(axis=-1)
+    elif sampling.chances is None:
+        chosen = _sample(logits / sampling.temperature, chances_at(sampling.key, len(logits), state.count))
     else:
-        chosen = _sample(logits / sampling.temperature, jax.random.fold_in(sampling.key, state.count))
+        chosen = _sample(logits / sampling.temperature, sampling.chances[:, state.count])
     if sampling.forced is not None:
         chosen = jnp.where((forced := sampling.forced[:, state.count]) < 0, chosen, forced)
     chosen = jnp.where(jnp.isin(last, sampling.endings) & (state.count > 0), last, chosen.astype(jnp.int32))
@@ -170,8 +173,11 @@ def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
     return State(flow, state.written.at[:, state.count].set(chosen), state.count + 1, ended)
 
 
-def _sample(logits: jax.Array, key: jax.Array) -> jax.Array:
-    # One random number a row. jax.random.categorical draws one for every token of the vocabulary.
+def chances_at(key: jax.Array, rows: int, step: jax.Array) -> jax.Array:
+    """One random number a row. jax.random.categorical draws one for every token of the vocabulary."""
+    return jax.random.uniform(jax.random.fold_in(key, step), (rows,))
+
+
+def _sample(logits: jax.Array, chances: Any) -> jax.Array:
     cumulative = jnp.cumsum(jax.nn.softmax(logits), axis=-1)
-    threshold = jax.random.uniform(key, (len(logits), 1)) * cumulative[:, -1:]
-    return jnp.argmax(cumulative > threshold, axis=-1)
+    return jnp.argmax(cumulative > chances[:, None] * cumulative[:, -1:], axis=-1)

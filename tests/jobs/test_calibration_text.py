@@ -101,6 +101,23 @@ def test_each_text_goes_on_from_its_opening(llama, samples_read):
     assert len(np.unique(samples.columns["input_ids"][:, 12:], axis=0)) == 32
 
 
+def test_a_cache_that_does_not_fit_is_written_in_parts_to_the_same_text(llama):
+    def placed(**budget):
+        cfg = Config(samples=64, seq_len=64, offload=Offload(**budget))
+        return own_text.place_writing(run_for(llama, cfg), llama, samples)
+
+    def written(writing):
+        with writing.run.open_journal(llama, [writing.rows], samples, blocks=0) as opened:
+            return opened.samples.columns["input_ids"]
+
+    samples = workload(llama, samples=64, seq_len=64)
+    whole = placed()
+    parts = placed(device_memory=whole.run.usage.device // 4)
+    assert (whole.rows, parts.run.placement.activations) == (72, "device")
+    assert parts.rows < 18
+    assert (written(whole) == written(parts)).all(axis=1).mean() > 0.9  # a rare draw may fall on a rounding error
+
+
 def test_a_blend_keeps_all_of_the_data(llama, samples_read):
     result = quantized(llama, data=TOKENS[:16], own_share=0.5, method="solve")
     np.testing.assert_array_equal(samples_read[0].columns["input_ids"][:16], TOKENS[:16])
