@@ -173,7 +173,7 @@ def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
     return State(flow, state.written.at[:, state.count].set(chosen), state.count + 1, ended)
 
 
-def chances_at(key: jax.Array, rows: int, step: jax.Array) -> jax.Array:
+def chances_at(key: jax.Array, rows: int, step: jax.typing.ArrayLike) -> jax.Array:
     """One random number a row. jax.random.categorical draws one for every token of the vocabulary."""
     return jax.random.uniform(jax.random.fold_in(key, step), (rows,))
 
