@@ -54,6 +54,7 @@ def hold_job_folder(folder: Path) -> Iterator[None]:
     """Hold a job's folder. It can expire only from the time that the job last ended well."""
     with hold_folder(folder):
         (folder / _RETURNED).unlink(missing_ok=True)
+        shutil.rmtree(folder / SPILL, ignore_errors=True)  # a killed run's, which one that needs no disk would leave
         _remove_expired(folder.parent)
         yield
         with suppress(OSError):

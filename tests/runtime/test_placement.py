@@ -11,7 +11,7 @@ from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.workloads import workload_of
 from jaxoff.runtime import spill
 from jaxoff_torch import from_torch
-from tests.tiny import TOKENS, assert_same_leaves, config, quantized, tiny_model
+from tests.tiny import TOKENS, Crash, assert_same_leaves, config, crash_after_block, quantized, tiny_model
 
 TIERS = ("device", "host", "disk")
 IN_MEMORY = Offload(weights="device", activations="device", prefetch=False)
@@ -94,6 +94,16 @@ def test_spill_is_removed_as_the_walk_goes_on(deep, work_root):
     offload = Offload(activations="disk")
     quantized(deep, offload=offload, on_event=lambda _: chunks.append(len(list(work_root.glob("*/spill/*")))))
     assert 0 < max(chunks) <= 6  # two streams, training and held out, and the last ones on their way out
+
+
+def test_a_killed_run_s_spill_goes_even_if_the_next_needs_no_disk(llama, work_root):
+    with pytest.raises(Crash):
+        quantized(llama, on_event=crash_after_block(0))
+    (job,) = work_root.glob("jaxoff-job-*")
+    (job / "spill" / "0").mkdir(parents=True)
+    left = []
+    quantized(llama, offload=IN_MEMORY, on_event=lambda _: left.append((job / "spill").exists()))
+    assert not left[-1]
 
 
 def test_auto_takes_the_fastest_placement_that_fits(llama):
