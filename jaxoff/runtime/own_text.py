@@ -32,6 +32,7 @@ _AFFORDABLE_BYTES = 10**13  # of weights read: a quarter of an hour from the hos
 
 class Writing(NamedTuple):
     run: "Run"
+    per_round: int  # texts
     rows: int  # that are written at once
     reading_seconds: float  # of all the weights, once a token
     seconds: float
@@ -70,15 +71,15 @@ def _writing(run: "Run", params: Params, own: OwnText, per_round: int, rows: int
     reading = steps * run.needs.weights / BYTES_PER_SECOND["host" if run.compute.on_cpu and tier == "device" else tier]
     # A cache that waits off the device comes and goes for every token.
     moved = 0 if run.placement.activations == "device" else steps * run.needs.activations
-    return Writing(run, rows, reading, reading + moved / BYTES_PER_SECOND[run.placement.activations])
+    return Writing(run, per_round, rows, reading, reading + moved / BYTES_PER_SECOND[run.placement.activations])
 
 
 def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | None:
     """All of the workload's samples."""
     if (own := workload.own) is None:
         return workload.given
-    run, rows, *_ = place_writing(run, params, workload)
-    per_round, steps, texts = _rows_per_round(run, params.architecture, own), own.length - 1, list[np.ndarray]()
+    run, per_round, rows, *_ = place_writing(run, params, workload)
+    steps, texts = own.length - 1, list[np.ndarray]()
     writer = own.writer if run.may_load_tokenizer else without_tokenizer(own.writer)
     openings, parts = draw_openings(writer, own.count, own.length, [run.seed, own.draw]), math.ceil(per_round / rows)
 
