@@ -39,8 +39,9 @@ def main() -> None:
         ):
             figures = {"case": name, **trial(params, data, texts, **grid)}
         if allocate.called:
-            harm, options = allocate.call_args.args[0], next(iter(choices.call_args.args[3].values()))
-            uniform = [(each.bits, each.group_size) for each in options].index((args.bits, GROUP))
+            harm, options = allocate.call_args.args[0], choices.call_args.args[3].values()
+            columns = [{(grid.bits, grid.group_size) for grid in column} for column in zip(*options, strict=True)]
+            uniform = columns.index({(args.bits, GROUP)})
             chosen = harm[np.arange(len(harm)), widths.allocate(*allocate.call_args.args)]
             figures["estimated harm over one grid's"] = chosen.sum() / harm[:, uniform].sum()
         print(json.dumps(figures), flush=True)
