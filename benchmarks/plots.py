@@ -3,23 +3,28 @@
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 _COLOURS = {"jaxoff": "C0", "gptq": "C1", "llama.cpp": "C2", "auto-round": "C3"}
 _TEXTS = {"wikitext": "text like the calibration's", "technical": "other text"}
+_LEGEND_INCHES = 2.3  # of a column
 Results = list[dict[str, Any]]
 
 
 def plot_times(results: Results, path: Path) -> None:
     runs = _runs_of(results)
     widths = sorted({result["target"] for result in results}, reverse=True)
-    figure, handles = Figure(figsize=(2 + 4 * len(widths), 3.8), layout="constrained"), {}
+    figure, handles = Figure(figsize=(3 + 4 * len(widths), 4.4), layout="constrained"), {}
     for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
         for result in (result for result in results if result["target"] == bits):
             point = result["cpu_seconds"], result["mean"]["kl"]
             handles[result["run"]] = axes.scatter(*point, **_style(result["run"], runs))
-        axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="mean KL", xlim=(0, None), ylim=(0, None))
+        axes.set(title=f"{bits} bits", xlabel="CPU seconds", ylabel="mean KL", xscale="log")
+        axes.margins(0.1)
+        axes.set_ylim(bottom=0)
+        _mark_round_numbers(axes.xaxis)
         axes.grid(alpha=0.3)
     _save(figure, handles, runs, path)
 
@@ -40,11 +45,15 @@ def plot_sizes(results: Results, path: Path) -> None:
                 point = result["bytes"] / 1e6, result[text]["kl"]
                 axes.annotate(result["target"], point, (0, 6), textcoords="offset points", fontsize=8, ha="center")
             axes.set(title=Path(model).name, xlabel="file, MB", yscale="log")
-            axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-            axes.yaxis.set_major_formatter("{x:g}")
+            _mark_round_numbers(axes.yaxis)
             axes.margins(0.15)
             axes.grid(alpha=0.3)
     _save(figure, handles, runs, path)
+
+
+def _mark_round_numbers(logarithmic: Axis) -> None:
+    logarithmic.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+    logarithmic.set_major_formatter("{x:g}")
 
 
 def _runs_of(results: Results) -> list[str]:
@@ -60,5 +69,6 @@ def _style(run: str, runs: list[str]) -> dict[str, str]:
 
 
 def _save(figure: Figure, handles: dict[str, Any], runs: list[str], path: Path) -> None:
-    figure.legend([handles[run] for run in runs], runs, loc="outside lower center", ncols=4, frameon=False)
+    columns = int(figure.get_figwidth() / _LEGEND_INCHES)
+    figure.legend([handles[run] for run in runs], runs, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=110)
