@@ -59,7 +59,7 @@ def add_adapter(kernel: Weight, a: jax.Array, b: jax.Array) -> Weight:
 class Linear(nnx.Linear):
     """Its kernel is an array or a `QArray`."""
 
-    lora_a: nnx.Variable  # of a frozen adapter, if its blueprint gives it one
+    lora_a: nnx.Variable  # of an adapter, if its blueprint gives it one
     lora_b: nnx.Variable
 
     @property
@@ -68,7 +68,9 @@ class Linear(nnx.Linear):
         return add_adapter(kernel, self.lora_a[...], self.lora_b[...]) if hasattr(self, "lora_a") else kernel
 
     def __call__(self, inputs: jax.Array, compute: Compute) -> jax.Array:  # type: ignore[override]
-        outputs = matmul(inputs, self.weight, compute)
+        outputs = matmul(inputs, self.kernel.get_value(), compute)
+        if hasattr(self, "lora_a"):
+            outputs += matmul(matmul(inputs, self.lora_a[...], compute), self.lora_b[...], compute)
         return outputs if self.bias is None else outputs + self.bias[...]
 
 
