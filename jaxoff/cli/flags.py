@@ -1,9 +1,9 @@
-"""The command's flags for `Config`, made from its fields."""
+"""A command's flags for its settings, made from their fields, and the flags that all commands share."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import Field, fields, is_dataclass, replace
+from dataclasses import Field, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,86 +11,121 @@ from typing import Annotated, Any
 import typer
 
 from jaxoff.cli import cluster
+from jaxoff.cli.config_file import override_settings, read_settings
+from jaxoff.cli.output import open_output
+from jaxoff.cli.values import build_settings, parse_word
 from jaxoff.core.cards import limit_pools
 from jaxoff.core.checks import check_integer
-from jaxoff.core.config import SKIP, Config
+from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.parallel import Parallel
 from jaxoff.core.recipes import RECIPES
 from jaxoff.core.settings import kinds_of
 
 Command = Callable[..., Any]
-_RECIPE_HELP = f"Settings by name: {', '.join(RECIPES)}; or efficientqat, for Block-AP as in its paper."
 
 
 def option(text: str, *names: str, panel: str | None = None, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
+_RECIPE_HELP = f"Settings by name: {', '.join(RECIPES)}; or efficientqat, for Block-AP as in its paper."
+_CONFIG_HELP = "Settings in TOML or JSON, or a model's jaxoff.json. Flags override it."
+_RECIPE_FLAG = {"recipe": Annotated[str | None, option(_RECIPE_HELP, panel="Grid")]}
+_CONFIG_FLAG = {"config": Annotated[Path | None, option(_CONFIG_HELP, metavar="FILE")]}
+_OUTPUT_FLAGS = {
+    "as_json": Annotated[bool, option("Print the result as one JSON value.", "--json")],
+    "quiet": Annotated[bool, option("Show no progress and no notes.", "--quiet")],
+}
+
+
+def takes_output(command: Command) -> Command:
+    """Show `--json` and `--quiet` in the place of a command's parameter `output`."""
+
+    @wraps(command)
+    def run(as_json: bool, quiet: bool, **given: Any) -> None:
+        with open_output(as_json, quiet) as output:
+            command(**given, output=output)
+
+    return _swap_parameters(run, ["output"], _make_parameters(_OUTPUT_FLAGS, False))
+
+
 def takes_config(*chosen: str) -> Callable[[Command], Command]:
-    """Show flags in the place of a command's parameter `cfg`: for all settings, or such as `seed` and `offload.dir`."""
-    flags = {
-        path.replace(".", "__"): flag
-        for path, flag in _flags_of(Config)
-        if not chosen or path in chosen or path.partition(".")[0] in chosen
-    }
-    if not chosen:
-        flags["recipe"] = Annotated[str | None, option(_RECIPE_HELP, panel="Grid")], str
-    joining = inspect.signature(_join_cluster).parameters if "parallel__data" in flags else {}
+    """Show flags and `--config` in the place of a command's parameter `cfg`, and do as `takes_output` does.
+
+    `chosen` are paths in `Config`, such as `seed` and `offload.dir`; without any, all have flags. A further parameter
+    whose type is a class of `Settings` gets a flag for each field too, and a table of the parameter's name in the file.
+    A field that is a tuple by default, or has `repeated=True`, gets a flag that may be repeated.
+    """
 
     def decorate(command: Command) -> Command:
-        @wraps(command)
-        def run(**given: Any) -> Any:
-            values = {name: value for name in flags if (value := given.pop(name)) not in (None, [])}
-            with suppress(ValueError):  # the settings refuse a bad size, below
-                limit_pools(values.get("offload__device_memory"), values.get("offload__host_memory"))
-            _join_cluster(**{name: given.pop(name) for name in joining})
-            return command(**given, cfg=_config_from({name: flags[name][1](value) for name, value in values.items()}))
+        own = inspect.signature(command).parameters
+        types = {name: each.annotation for name, each in own.items() if name not in ("cfg", "output")}
+        further: dict[str, Any] = {name: kind for name, kind in types.items() if is_dataclass(kind)}
+        known = dict(_flags_of(Config)) | _RECIPE_FLAG
+        for name, settings in further.items():
+            known |= dict(_flags_of(settings, f"{name}."))
+        taken = [path for path in known if not chosen or {path, path.partition(".")[0]} & {*chosen, *further}]
+        # A command may word a setting's flag itself, as a parameter of that name.
+        flags = {path.replace(".", "__"): known[path] for path in taken if known[path] and path not in own}
+        joining = inspect.signature(_join_cluster).parameters if "parallel.data" in taken else {}
 
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "cfg"]
-        parameters += [inspect.Parameter(name, keyword, default=None, annotation=flags[name][0]) for name in flags]
-        parameters = [each.replace(kind=keyword) for each in (*parameters, *joining.values())]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
-        return run
+        @wraps(command)
+        def run(config: Path | None, as_json: bool, quiet: bool, **given: Any) -> None:
+            typed = {name.replace("__", "."): value for name in flags if (value := given.pop(name)) not in (None, [])}
+            stored = {} if config is None else read_settings(config.expanduser(), known)
+            values = override_settings({path: value for path, value in stored.items() if path in taken}, typed)
+            if unfit := [path for path in values if not known[path]]:
+                raise JaxoffError(f"{config} sets {unfit[0]}, which can be given only in Python. Remove it.")
+            with suppress(ValueError):  # the settings refuse a bad size, below
+                limit_pools(values.get("offload.device_memory"), values.get("offload.host_memory"))
+            _join_cluster(**{name: given.pop(name) for name in joining})
+            with open_output(as_json, quiet) as output:
+                settings = build_settings(values, further)
+                if unused := [path for path in stored if path not in taken]:
+                    output.print_note(f"This command does not use these settings of {config}: {', '.join(unused)}.")
+                command(**given, **settings, output=output)
+
+        added = [*_make_parameters(_CONFIG_FLAG | flags, None), *_make_parameters(_OUTPUT_FLAGS, False)]
+        return _swap_parameters(run, ["cfg", "output", *further], [*added, *joining.values()])
 
     return decorate
 
 
+def _make_parameters(annotations: Mapping[str, Any], default: Any) -> list[inspect.Parameter]:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return [inspect.Parameter(name, keyword, default=default, annotation=each) for name, each in annotations.items()]
+
+
+def _swap_parameters(wrapper: Command, removed: Collection[str], added: Iterable[inspect.Parameter]) -> Command:
+    """Typer reads a command's flags from its signature. Until now a wrapper has that of the function inside it."""
+    kept = (each for each in inspect.signature(wrapper).parameters.values() if each.name not in removed)
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*kept, *added)]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
 def _flags_of(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting's path, and its annotation for Typer, or None if it has no flag."""
     for each in fields(settings):
         if is_dataclass(nested := kinds_of(each)[0][0]):
-            yield from _flags_of(nested, f"{each.name}.")
-        elif flag := each.metadata.get("flag", settings.flag_pattern.format(each.name.replace("_", "-"))):
-            path = prefix + each.name
-            yield path, _flag_for(each, flag, each.metadata.get("panel", settings.panel), _LISTS.get(path))
+            yield from _flags_of(nested, f"{prefix}{each.name}.")
+        else:
+            flag = each.metadata.get("flag", settings.flag_pattern.format(each.name.replace("_", "-")))
+            path, panel = prefix + each.name, each.metadata.get("panel", settings.panel)
+            repeated = path == "data" or isinstance(each.default, tuple) or each.metadata.get("repeated", False)
+            yield path, flag and _flag_for(each, flag, panel, repeated)
 
 
-def _flag_for(each: Field[Any], flag: str, panel: str | None, parse: Command | None) -> tuple[Any, Command]:
-    """Its annotation for Typer, and its parser. One that is not given is None, so that a recipe's value stands."""
+def _flag_for(each: Field[Any], flag: str, panel: str | None, repeated: bool) -> Any:
+    """One that is not given is None, so that the value of a recipe or a file stands."""
     types, words = kinds_of(each)
     words, shown = list(filter(None, words)), each.default not in (None, ()) and str(each.default)
-    kind: Any = types[0] if types[0] in (bool, int, float) else str
-    metavar = None
-    if parse:
-        kind = list[str]
-    elif kind in (int, float) and words:
-        kind, metavar, parse = str, "|".join(["N", *words]), _parse
-    described = option(each.metadata["text"], flag, panel=panel, show_default=shown, metavar=metavar)
-    return Annotated[kind | None, described], parse or (lambda value: value)
-
-
-def _config_from(values: dict[str, Any]) -> Config:
-    recipe, bits = values.pop("recipe", None), {"bits": values["bits"]} if "bits" in values else {}
-    base = Config() if recipe is None else Config.from_recipe(recipe, **bits)
-    changes: dict[str, Any] = {}
-    for name, value in values.items():
-        section, _, field = name.partition("__")
-        if field:
-            value = replace(changes.get(section) or getattr(base, section) or Parallel(), **{field: value})
-        changes[section] = value
-    return replace(base, **changes)
+    kind: Any = list[str] if repeated else types[0] if types[0] in (bool, int, float) else str
+    more = {}
+    if kind in (int, float) and words:
+        kind, more = str, {"metavar": "|".join(["N", *words]), "parser": parse_word}
+    return Annotated[kind | None, option(each.metadata["text"], flag, panel=panel, show_default=shown, **more)]
 
 
 def _join_cluster(
@@ -110,30 +145,3 @@ def _join_cluster(
             check_integer("--processes", processes, 1)
             check_integer("--process-id", process_id, 0, processes - 1)
         cluster.join(coordinator, processes, process_id)
-
-
-def _parse(text: str) -> Any:
-    """A number or a word. The settings check it."""
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-def _parse_data(names: list[str]) -> Any:
-    if len(names) > 1 and (missing := [name for name in names if not Path(name).expanduser().exists()]):
-        raise JaxoffError(f"There is no data file {missing[0]!r}. A Hub data set must be the only --data.")
-    return names[0] if len(names) == 1 else [Path(name) for name in names]
-
-
-def _parse_rule(text: str) -> tuple[str, Any]:
-    pattern, _, action = text.rpartition(":")
-    settings = [item.partition("=") for item in action.split(",")]
-    if not pattern or (action != SKIP and not all(value for _, _, value in settings)):
-        raise JaxoffError(f"--rule is {text!r}; expected 'GLOB:skip', or the like of 'GLOB:bits=8,group_size=32'.")
-    if action == SKIP:
-        return pattern, SKIP
-    return pattern, {name.strip().replace("-", "_"): _parse(value.strip()) for name, _, value in settings}
-
-
-_LISTS: dict[str, Command] = {"data": _parse_data, "rules": lambda texts: list(map(_parse_rule, texts))}

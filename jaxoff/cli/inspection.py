@@ -1,13 +1,36 @@
-"""What `jaxoff inspect` shows."""
+"""`jaxoff inspect`."""
 
+from pathlib import Path
 from typing import Any
 
+import jaxoff
+from jaxoff.cli import cluster
+from jaxoff.cli.arguments import Model, Plot, Revision
+from jaxoff.cli.flags import takes_output
+from jaxoff.cli.output import Output
 from jaxoff.core.display import leaf_rows
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes
-from jaxoff.models.params import Params, checked_leaves, grids_of
 
 
-def describe(params: Params) -> dict[str, Any]:
+@takes_output
+def inspect(model: Model, output: Output, revision: Revision = None, plot: Plot = None) -> None:
+    """Show a model's size, its layers' grids, and the figures of the run that made it."""
+    params = jaxoff.load(model, revision=revision)
+    output.print_result(_describe(params), "\n".join(_describe_in_lines(params)))
+    plot_report(params, plot)
+
+
+def plot_report(params: "jaxoff.Params", path: Path | None) -> None:
+    if path is not None and cluster.prints():
+        if params.report is None:
+            raise JaxoffError("The model has no report to draw: jaxoff did not quantize it.")
+        params.report.plot(path)
+
+
+def _describe(params: "jaxoff.Params") -> dict[str, Any]:
+    from jaxoff.models.params import checked_leaves, grids_of
+
     leaves, grids = checked_leaves(params), grids_of(params)
     layers = {
         layer: {"grid": grid.kind, "bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.symmetric}
@@ -23,8 +46,10 @@ def describe(params: Params) -> dict[str, Any]:
     }
 
 
-def describe_in_lines(params: Params) -> list[str]:
-    facts, rows = describe(params), leaf_rows(checked_leaves(params))
+def _describe_in_lines(params: "jaxoff.Params") -> list[str]:
+    from jaxoff.models.params import checked_leaves
+
+    facts, rows = _describe(params), leaf_rows(checked_leaves(params))
     size = f"{facts['weights']:,} weights in {format_bytes(facts['bytes'])}"
     width = max(len(name) for name, *_ in rows)
     lines = [f"{facts['model_type']}, {facts['blocks']} blocks, {size}", ""]

@@ -1,0 +1,41 @@
+"""The arguments that several commands take, and the loading and checking of what they name."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxoff
+from jaxoff.cli.flags import option
+from jaxoff.core.config import Config, work_root
+
+MODEL_HELP = "A Hugging Face Hub id, a model's folder, or a GGUF file."
+Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
+Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
+Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
+Adapter = Annotated[str | None, option("A PEFT LoRA adapter to merge into MODEL. MODEL may also be an adapter itself.")]
+Overwrite = Annotated[bool, option("Replace a model that is already in OUT, or in REPO.", "--overwrite")]
+PushToHub = Annotated[str | None, option("Upload what is written to the Hub. A new REPO is private.", metavar="REPO")]
+Plot = Annotated[Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")]
+SAMPLING = ("data", "column", "samples", "seq_len", "seed")
+
+
+def load_model(model: str, cfg: Config, revision: str | None = None, adapter: str | None = None) -> "jaxoff.Params":
+    from jaxoff.formats.loading import load_with_scratch
+
+    return load_with_scratch(model, revision, None, adapter, work_root(cfg.offload.dir))
+
+
+def pick_fields(cfg: Config, *names: str) -> dict[str, Any]:
+    return {name: getattr(cfg, name) for name in names}
+
+
+def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, size: int) -> None:
+    """That it has room, and that writing it harms neither `model` nor any other input."""
+    from jaxoff.formats.destination import check_destination, check_spares
+    from jaxoff.parallel.hosts import run_on_first
+
+    names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
+    run_on_first(lambda: check_spares(out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))))
+    run_on_first(lambda: check_destination(out.expanduser(), model.assets.folders, overwrite, size))

@@ -1,0 +1,27 @@
+"""`jaxoff cache`."""
+
+from typing import Annotated
+
+from jaxoff.cli.flags import option, takes_config
+from jaxoff.cli.output import Output
+from jaxoff.core.config import Config, work_root
+from jaxoff.core.sizes import format_bytes
+
+
+@takes_config("offload.dir")
+def cache(
+    cfg: Config,
+    output: Output,
+    clean: Annotated[bool, option("Remove those that no running job holds.", "--clean")] = False,
+) -> None:
+    """List the work folders of jobs that are running, or stopped, or were never exported."""
+    from jaxoff.runtime import folders
+
+    root, records, lines = work_root(cfg.offload.dir), [], []
+    for folder in folders.work_folders(root):
+        state = "removed" if clean and folders.remove(folder.path) else folder.state
+        records.append({"path": str(folder.path), "model": folder.model, "bytes": folder.nbytes, "state": state})
+        lines.append(f"{folder.path}  {folder.model}  {format_bytes(folder.nbytes)}  {state}")
+    if not records:
+        output.print_note(f"No work folders in {root}.")
+    output.print_result(records, "\n".join(lines))

@@ -1,0 +1,109 @@
+"""`--push-to-hub`: the checks before the work, and one commit of the model's own files after it."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxoff.core.errors import JaxoffError
+
+
+@dataclass(frozen=True)
+class Repo:
+    name: str  # OWNER/NAME
+    files: tuple[str, ...]  # that it held before the work
+
+    def push(self, folder: Path, subfolders: Sequence[str]) -> str:
+        """Returns the repository's address. Of several processes all call it, and the first one uploads."""
+        from huggingface_hub import HfApi
+
+        from jaxoff.parallel.hosts import run_on_first
+
+        api = HfApi()
+        run_on_first(lambda: self._commit(api, folder, subfolders))
+        return f"{api.endpoint}/{self.name}"
+
+    def _commit(self, api: Any, folder: Path, subfolders: Sequence[str]) -> None:
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        paths = (path for part in ("", *subfolders) for path in _own_files(folder / part))
+        own = sorted(path.relative_to(folder).as_posix() for path in paths)
+        # A loader would take an older model's weights or chat template for part of this one.
+        stale = [name for name in _model_files(self.files, subfolders) if name not in own]
+        choice = [f"--include={name}" for name in own] + [f"--delete={name}" for name in stale]
+        retry = shlex.join(["hf", "upload", self.name, str(folder), ".", "--private", *choice])
+        with _explain_failure(f"The upload to {self.name} failed", f"{folder} is complete. To try again: {retry}"):
+            api.create_repo(self.name, private=True, exist_ok=True)
+            added = [CommitOperationAdd(name, folder / name) for name in own]
+            operations = [*map(CommitOperationDelete, stale), *added]
+            api.create_commit(self.name, operations, commit_message="Upload with jaxoff")
+
+
+def check_repo(name: str | None, overwrite: bool) -> Repo | None:
+    """That the name is valid, the token may write there, and no model is in the way. It changes nothing on the Hub."""
+    if name is None:
+        return None
+    from huggingface_hub import HfApi, get_token
+    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError as error:
+        raise JaxoffError(f"--push-to-hub is {name!r}; expected OWNER/NAME, or NAME. {error}") from error
+    if get_token() is None:
+        raise JaxoffError("--push-to-hub needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+    api, remedy = HfApi(), "Check the connection and the token, or leave out --push-to-hub."
+    with _explain_failure("The Hub did not confirm the token", remedy):
+        account = api.whoami()
+    name = name if "/" in name else f"{account['name']}/{name}"
+    _check_may_write(account, name)
+    with _explain_failure(f"The Hub did not list {name}", remedy):
+        try:
+            files = tuple(each.rfilename for each in api.model_info(name).siblings or ())
+        except RepositoryNotFoundError:
+            files = ()
+    if not overwrite and _model_files(files, ()):
+        raise JaxoffError(f"{name} already holds a model. Choose another repository, or pass --overwrite.")
+    return Repo(name, files)
+
+
+def _check_may_write(account: dict[str, Any], name: str) -> None:
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise JaxoffError("The token may only read. For --push-to-hub, log in with one that may write.")
+    owners = [account["name"], *(each["name"] for each in account.get("orgs", ()))]
+    if name.partition("/")[0].lower() not in map(str.lower, owners):
+        raise JaxoffError(f"--push-to-hub is {name!r}; expected an owner that the token has: {', '.join(owners)}.")
+
+
+def _own_files(folder: Path) -> set[Path]:
+    """An export leaves no stranger under a name that a model uses, except among the documents."""
+    from jaxoff.formats.record import DOCUMENTS, recorded_files
+    from jaxoff.formats.replacing import paths_at_risk
+    from jaxoff.models.assets import find_files
+
+    strangers = set(find_files(folder, DOCUMENTS)) - set(recorded_files(folder) or ())
+    return set(filter(Path.is_file, paths_at_risk(folder))) - strangers
+
+
+def _model_files(names: Sequence[str], subfolders: Sequence[str]) -> list[str]:
+    """Those of a repository's files that are certain to be a model's."""
+    from jaxoff.formats.companions import COMMON_FILES, CONFIG
+    from jaxoff.formats.record import RECORD
+    from jaxoff.models.assets import matches
+
+    weights = ("model.safetensors*", "model-*-of-*.safetensors", "model.gguf", "flax_model.msgpack", "pytorch_model*")
+    settings = (CONFIG, RECORD, "quantize_config.json", "Modelfile", *COMMON_FILES)
+    own = (*weights, *settings, "adapter_config.json", "adapter_model.*")
+    patterns = [*own, *(f"{part}/{pattern}" for part in subfolders for pattern in own)]
+    return [name for name in names if matches(name, patterns)]
+
+
+@contextmanager
+def _explain_failure(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its HTTP client, its storage client and its own checks share no narrower class
+        raise JaxoffError(f"{what} ({' '.join(str(error).split())}). {remedy}") from error
