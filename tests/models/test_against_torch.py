@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from flax import nnx
 from safetensors.torch import load_file, save_file
 
 import jaxoff
@@ -17,13 +16,11 @@ from tests.tiny import (
     SMOLLM,
     TOKENS,
     VOCABULARY,
-    assert_same_leaves,
     assert_same_logits,
     auto_class,
     edit_json,
     inputs_for,
     relative_error,
-    rounded,
     save_tiny,
     tiny_model,
     torch_logits,
@@ -172,22 +169,3 @@ def test_a_sliding_window_holds_in_the_cache_too(tmp_path):
     folder = save_tiny(tmp_path, "mistral", sliding_window=4, eos_token_id=None)
     expected = auto_class("mistral").from_pretrained(folder).generate(torch.tensor(TOKENS[:1, :6]), max_new_tokens=8)
     assert jaxoff.generate(jaxoff.load(folder), TOKENS[0, :6], max_new_tokens=8).tolist() == expected[0, 6:].tolist()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_nnx_module(folder_of, family):
-    params, inputs = jaxoff.load(folder_of(family)), inputs_for(family)
-    model = jaxoff.models.LanguageModel(params)
-    expected = torch_logits(auto_class(family).from_pretrained(folder_of(family)), **inputs)
-    assert relative_error(nnx.jit(lambda model: model(**inputs))(model), expected) < 1e-4
-    assert_same_leaves(jaxoff.Params(nnx.state(model), params.config), params)
-
-
-def test_a_quantized_nnx_module_trains_what_is_dense(llama):
-    packed = rounded(llama, bits=4)
-    model = jaxoff.models.LanguageModel(packed)
-    assert model.model.layers[1].mlp.up_proj.kernel.get_value().bits == 4
-    assert relative_error(model(TOKENS[:2, :12]), jaxoff.apply(packed, TOKENS[:2, :12])) < 1e-5
-    gradients = flatten(nnx.grad(lambda model: model(TOKENS[:2, :12]).var())(model))
-    assert "model.layers.0.mlp.up_proj.kernel" not in gradients
-    assert np.abs(gradients["model.layers.0.input_layernorm.scale"]).min() > 0

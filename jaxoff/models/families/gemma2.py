@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from flax import nnx
 
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.parts.decoder import DecoderSpec, GatedMLP, RotaryAttention
+from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
+from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.post_norm import PostNormResidual
 from jaxoff.models.parts.sublayer import Block, Sublayer
 
@@ -15,7 +16,7 @@ class Gemma2DecoderLayer(Block):
     aliases = ("Gemma3DecoderLayer",)
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.self_attn, self.mlp = RotaryAttention(spec, rngs), GatedMLP(spec, rngs)
+        self.spec, self.self_attn, self.mlp = spec, RotaryAttention(spec, rngs), MLP(spec.mlp(), rngs)
         self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
 
@@ -24,7 +25,7 @@ class Gemma2DecoderLayer(Block):
         mlp = partial(PostNormResidual, post_norm="post_feedforward_layernorm")
         return (
             self.self_attn.sublayer(self, "input_layernorm", attention),
-            self.mlp.sublayer(self, "pre_feedforward_layernorm", mlp),
+            self.spec.mlp().sublayer(self, "pre_feedforward_layernorm", mlp),
         )
 
 

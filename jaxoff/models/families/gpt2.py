@@ -26,6 +26,7 @@ from jaxoff.models.parts.layers import (
     layer_norm,
     replace_tokens,
 )
+from jaxoff.models.parts.mlp import MLP, MLPSpec
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
@@ -46,6 +47,9 @@ class GPT2Spec:
     epsilon: float
     causal: bool
 
+    def mlp(self) -> MLPSpec:
+        return MLPSpec(self.width, self.mlp_width, activation(self.activation), ("c_fc",), "c_proj", bias=True)
+
 
 class GPT2Embedding(nnx.Module):
     token_table = "wte.embedding"
@@ -63,19 +67,18 @@ class GPT2Block(Block):
 
     def __init__(self, spec: GPT2Spec, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.act = activation(spec.activation)
         self.index = Constant(jnp.zeros((), jnp.int32))
         self.ln_1 = layer_norm(spec.width, spec.epsilon, rngs)
         linear, width = partial(Linear, rngs=rngs), spec.width
         self.attn = Group(c_attn=linear(width, 3 * width), c_proj=linear(width, width))
         self.ln_2 = layer_norm(spec.width, spec.epsilon, rngs)
-        self.mlp = Group(c_fc=linear(width, spec.mlp_width), c_proj=linear(spec.mlp_width, width))
+        self.mlp = MLP(spec.mlp(), rngs)
 
     def sublayers(self) -> tuple[Sublayer, ...]:
-        heads, mlp = Axis("heads", self.spec.width // self.spec.head_dim), Axis("mlp", self.spec.mlp_width)
+        heads = Axis("heads", self.spec.width // self.spec.head_dim)
         return (
             Residual(self, "ln_1", {"attn.c_attn": heads._replace(fused=3)}, self._attend, "attn.c_proj", heads),
-            Residual(self, "ln_2", {"mlp.c_fc": mlp}, self._activate, "mlp.c_proj", mlp),
+            self.spec.mlp().sublayer(self, "ln_2"),
         )
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
@@ -84,9 +87,6 @@ class GPT2Block(Block):
             q = q / (self.index[...] + 1)
         scale = self.spec.head_dim**-0.5 if self.spec.scale_by_head_dim else 1.0
         return Attention(self.compute, scale, self.spec.causal)(flow, cache, q, k, v)
-
-    def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
-        return self.act(x)
 
 
 class GPT2FinalNorm(nnx.Module):

@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia: layer norms, RoPE on a part of each head, and an MLP that runs beside the attention."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from jaxoff.models.families.llama import Llama
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, activation, layer_norm, replace_tokens
+from jaxoff.models.parts.mlp import MLP, MLPSpec
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.rope import Rope, rope_from_config
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
@@ -23,6 +24,10 @@ from jaxoff.models.stage import Blueprint, Stage
 @dataclass(frozen=True, kw_only=True)
 class NeoXSpec(DecoderSpec):
     parallel: bool
+
+    def mlp(self) -> MLPSpec:
+        mix = activation(self.activation)
+        return MLPSpec(self.width, self.mlp_width, mix, ("dense_h_to_4h",), "dense_4h_to_h", bias=True)
 
 
 class NeoXEmbedding(nnx.Module):
@@ -50,29 +55,24 @@ class _KeepingInput(Residual):
 
 class GPTNeoXLayer(Block):
     def __init__(self, spec: NeoXSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.act, width = spec, activation(spec.activation), spec.width
-        linear, in_attention = partial(Linear, rngs=rngs), partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
+        self.spec, width = spec, spec.width
+        in_attention = partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
         self.input_layernorm, self.post_attention_layernorm = (layer_norm(width, spec.epsilon, rngs) for _ in range(2))
         self.attention = Group(query_key_value=in_attention(width, 3 * width), dense=in_attention(width, width))
-        self.mlp = Group(dense_h_to_4h=linear(width, spec.mlp_width), dense_4h_to_h=linear(spec.mlp_width, width))
+        self.mlp = MLP(spec.mlp(), rngs)
 
     def sublayers(self) -> tuple[Sublayer, ...]:
-        heads, axis = Axis("heads", self.spec.heads), Axis("mlp", self.spec.mlp_width)
+        heads = Axis("heads", self.spec.heads)
         kind = _KeepingInput if self.spec.parallel else Residual
         attention = kind(
             self, "input_layernorm", {"attention.query_key_value": heads}, self._attend, "attention.dense", heads
         )
-        mlp = Residual(
-            self, "post_attention_layernorm", {"mlp.dense_h_to_4h": axis}, self._activate, "mlp.dense_4h_to_h", axis
-        )
-        return attention, replace(mlp, reads="block_input", drops=("block_input",)) if self.spec.parallel else mlp
+        beside = partial(Residual, reads="block_input", drops=("block_input",)) if self.spec.parallel else Residual
+        return attention, self.spec.mlp().sublayer(self, "post_attention_layernorm", beside)
 
     def _attend(self, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
         spec, (q, k, v) = self.spec, jnp.split(split_heads(qkv, 3 * self.spec.head_dim), 3, axis=-1)
         return spec.attention(self.compute)(flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v)
-
-    def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array) -> jax.Array:
-        return self.act(x)
 
 
 class GPTNeoX(Llama):

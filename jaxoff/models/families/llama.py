@@ -8,7 +8,8 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.multimodal import LanguageModelFirst
-from jaxoff.models.parts.decoder import DecoderSpec, FinalNorm, GatedMLP, RotaryAttention, TokenEmbedding
+from jaxoff.models.parts.decoder import DecoderSpec, FinalNorm, RotaryAttention, TokenEmbedding
+from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.rope import Rope, rope_from_config
 from jaxoff.models.parts.sparse_mlp import add_experts, expert_sublayers
 from jaxoff.models.parts.sublayer import Block, Sublayer
@@ -23,7 +24,6 @@ class LlamaDecoderLayer(Block):
         for name in ("Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite", "GraniteMoe", "Mixtral", "Qwen3Moe", "Glm4Moe")
     )
     attention_class: ClassVar[Any] = RotaryAttention
-    mlp_class: ClassVar[Any] = GatedMLP
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         self.spec, self.input_layernorm, self.post_attention_layernorm = spec, spec.norm(), spec.norm()
@@ -32,7 +32,7 @@ class LlamaDecoderLayer(Block):
         if spec.experts:
             add_experts(self, spec, spec.experts, rngs)
         else:
-            self.add("mlp", self.mlp_class(spec, rngs))
+            self.add("mlp", MLP(spec.mlp(), rngs))
 
     def _attention(self, spec: Any, rngs: nnx.Rngs) -> tuple[str, nnx.Module]:
         return "self_attn", self.attention_class(spec, rngs)
@@ -40,8 +40,8 @@ class LlamaDecoderLayer(Block):
     def sublayers(self) -> tuple[Sublayer, ...]:
         attention, norm = self.part(self.attention_name).sublayer(self, "input_layernorm"), "post_attention_layernorm"
         if self.spec.experts:
-            return attention, *expert_sublayers(self, norm, self.spec.experts)
-        return attention, self.part("mlp").sublayer(self, norm)
+            return attention, *expert_sublayers(self, norm, self.spec, self.spec.experts)
+        return attention, self.spec.mlp().sublayer(self, norm)
 
 
 class Llama(Architecture):

@@ -9,8 +9,9 @@ from flax import nnx
 from jaxoff.core.compute import Compute
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.parts.decoder import DecoderSpec, GatedMLP, RotaryAttention
+from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.layers import Cache, Flow
+from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.post_norm import PostNormResidual
 from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
 from jaxoff.models.parts.sublayer import Block, Sublayer
@@ -29,13 +30,13 @@ class AttentionNormedWhole(RotaryAttention):
 
 class Olmo3DecoderLayer(Block):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.self_attn, self.mlp = AttentionNormedWhole(spec, rngs), GatedMLP(spec, rngs)
+        self.spec, self.self_attn, self.mlp = spec, AttentionNormedWhole(spec, rngs), MLP(spec.mlp(), rngs)
         self.post_attention_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         return (
             self.self_attn.sublayer(self, None, partial(PostNormResidual, post_norm="post_attention_layernorm")),
-            self.mlp.sublayer(self, None, partial(PostNormResidual, post_norm="post_feedforward_layernorm")),
+            self.spec.mlp().sublayer(self, None, partial(PostNormResidual, post_norm="post_feedforward_layernorm")),
         )
 
 

@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4: Llama with one layer for q, k and v, and one for gate and up."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,10 +13,17 @@ from jaxoff.core.compute import Compute
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
-from jaxoff.models.parts.layers import Cache, Flow, Linear, activation
+from jaxoff.models.parts.layers import Cache, Flow, Linear
+from jaxoff.models.parts.mlp import MLPSpec
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.rope import Rope, rope_from_config, rope_settings
 from jaxoff.models.parts.sublayer import Axis, Block
+
+
+@dataclass(frozen=True)
+class Phi3Spec(DecoderSpec):
+    def mlp(self) -> MLPSpec:
+        return replace(super().mlp(), readers=("gate_up_proj",), fused=2)
 
 
 class FusedAttention(nnx.Module):
@@ -34,27 +42,14 @@ class FusedAttention(nnx.Module):
         return spec.attention(compute)(flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v)
 
 
-class FusedMLP(nnx.Module):
-    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.act_fn, linear = spec, activation(spec.activation), partial(Linear, use_bias=False, rngs=rngs)
-        self.gate_up_proj, self.down_proj = linear(spec.width, 2 * spec.mlp_width), linear(spec.mlp_width, spec.width)
-
-    def sublayer(self, block: Block, norm: str) -> Residual:
-        axis = Axis("mlp", self.spec.mlp_width)
-        return Residual(block, norm, {"mlp.gate_up_proj": axis._replace(fused=2)}, self._mix, "mlp.down_proj", axis)
-
-    def _mix(self, flow: Flow, cache: Cache | None, gate: jax.Array, up: jax.Array) -> jax.Array:
-        return self.act_fn(gate) * up
-
-
 class Phi3DecoderLayer(LlamaDecoderLayer):
-    attention_class, mlp_class = FusedAttention, FusedMLP
+    attention_class = FusedAttention
 
 
 class Phi3(Llama):
     model_type = family = "phi3"
     torch_class = "Phi3ForCausalLM"
-    block_class = Phi3DecoderLayer
+    block_class, spec_class = Phi3DecoderLayer, Phi3Spec
     defaults: ClassVar = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

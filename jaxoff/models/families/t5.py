@@ -1,7 +1,7 @@
 """T5, v1.0 and v1.1 (Flan): an encoder and a decoder, each with one table of relative position biases."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,7 +14,9 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, ENCODER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.parts.attention import Attention, split_heads
+from jaxoff.models.parts.experts import Gating
 from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, RMSNorm, activation, replace_tokens
+from jaxoff.models.parts.mlp import MLP, MLPSpec
 from jaxoff.models.parts.residual import CrossAttention, Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
 from jaxoff.models.stage import Blueprint, Stage
@@ -37,6 +39,11 @@ class T5Spec:
     is_decoder: bool = False
     is_last: bool = False  # of the model's stacks
 
+    def mlp(self) -> MLPSpec:
+        if self.gated:
+            return MLPSpec(self.width, self.mlp_width, Gating(self.activation), ("wi_0", "wi_1"), "wo")
+        return MLPSpec(self.width, self.mlp_width, activation(self.activation), ("wi",), "wo")
+
 
 class T5Embedding(nnx.Module):
     token_table = "shared.embedding"
@@ -51,7 +58,6 @@ class T5Embedding(nnx.Module):
 class T5Block(Block):
     def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.act = activation(spec.activation)
         self.position_bias = Embed(spec.buckets, spec.heads, rngs=rngs)
         linear = partial(Linear, use_bias=False, rngs=rngs)
         inner = spec.heads * spec.head_dim
@@ -59,20 +65,20 @@ class T5Block(Block):
         def attention() -> Group:
             return Group(**{name: linear(spec.width, inner) for name in "qkv"}, o=linear(inner, spec.width))
 
-        mlp = {name: linear(spec.width, spec.mlp_width) for name in self._mlp_inputs()}
-        parts = {"SelfAttention": attention()}
+        parts: dict[str, nnx.Module] = {"SelfAttention": attention()}
         if spec.is_decoder:
             parts["EncDecAttention"] = attention()
-        parts["DenseReluDense"] = Group(**mlp, wo=linear(spec.mlp_width, spec.width))
+        parts["DenseReluDense"] = MLP(spec.mlp(), rngs)
         layers = (Group(layer_norm=RMSNorm(spec.width, spec.epsilon), **{name: part}) for name, part in parts.items())
         self.layer = Group(**{str(index): layer for index, layer in enumerate(layers)})
 
-    def _mlp_inputs(self) -> tuple[str, ...]:
-        return ("wi_0", "wi_1") if self.spec.gated else ("wi",)
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("memory", "memory_mask") if self.spec.is_decoder else ()
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         q, k, v, o = (f"layer.0.SelfAttention.{name}" for name in "qkvo")
-        heads, mlp = Axis("heads", self.spec.heads), Axis("mlp", self.spec.mlp_width)
+        heads = Axis("heads", self.spec.heads)
         sublayers = [Residual(self, "layer.0.layer_norm", dict.fromkeys((q, k, v), heads), self._attend, o, heads)]
         if self.spec.is_decoder:
             q, k, v, o = (f"layer.1.EncDecAttention.{name}" for name in "qkvo")
@@ -80,23 +86,26 @@ class T5Block(Block):
             cross = CrossAttention(self, "layer.1.layer_norm", {q: heads}, mix, o, heads, memory_inputs=(k, v))
             sublayers.append(cross)
         last = f"layer.{len(sublayers)}"
-        inputs = {f"{last}.DenseReluDense.{name}": mlp for name in self._mlp_inputs()}
-        output, values = f"{last}.DenseReluDense.wo", list(inputs)[-1] if self.spec.gated else None
-        return *sublayers, Residual(self, f"{last}.layer_norm", inputs, self._activate, output, mlp, values)
+        return *sublayers, self.spec.mlp().sublayer(self, f"{last}.layer_norm", name=f"{last}.DenseReluDense")
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
-        return Attention(self.compute, 1.0, self.spec.is_decoder, bias=self._bias)(flow, cache, q, k, v)
-
-    def _bias(self, distances: jax.Array) -> jax.Array:
-        return self.position_bias(_buckets(distances, self.spec))
+        bias = _RelativeBias(self.position_bias(jnp.arange(self.spec.buckets)), self.spec)
+        return Attention(self.compute, 1.0, self.spec.is_decoder, bias=bias)(flow, cache, q, k, v)
 
     def _attend_to_memory(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
         return Attention(self.compute, 1.0, causal=False)({"mask": flow["memory_mask"]}, None, q, k, v)
 
-    def _activate(self, flow: Flow, cache: Cache | None, x: jax.Array, up: jax.Array | int = 1) -> jax.Array:
-        return self.act(x) * up
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _RelativeBias:
+    table: jax.Array  # [buckets, heads]
+    spec: T5Spec = field(metadata={"static": True})
+
+    def __call__(self, distances: jax.Array) -> jax.Array:
+        return self.table[_buckets(distances, self.spec)]
 
 
 def _buckets(distances: jax.Array, spec: T5Spec) -> jax.Array:

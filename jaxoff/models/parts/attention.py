@@ -1,13 +1,14 @@
 """Attention over split heads, in memory that is linear in the length. A kernel is one case in `Attention.__call__`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.parts.layers import Cache, Flow, soft_cap
+from jaxoff.models.parts.layers import DEFERRED, Cache, Flow, run_deferred, soft_cap
 from jaxoff.quant.matmul import product
 
 _LEAST_RUN, _MOST_RUNS = 128, 4
@@ -20,6 +21,11 @@ def chunk_length(scores_per_query: int) -> int:
     return max(2 ** (_SCORES_AT_ONCE // max(scores_per_query, 1)).bit_length() // 2, _LEAST_CHUNK)
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=("bias", "sinks"),
+    meta_fields=("compute", "scale", "causal", "cap", "window"),
+)
 @dataclass(frozen=True)
 class Attention:
     compute: Compute
@@ -34,6 +40,8 @@ class Attention:
 
     def __call__(self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         """Each is [batch, length, heads, channels], and the heads come back merged. `flow` has the keys' mask."""
+        if self.compute == DEFERRED:
+            return run_deferred(_attend, self, {key: flow[key] for key in ("mask", "lengths") if key in flow}, q, k, v)
         if cache is None and q.shape[-1] == v.shape[-1] and self._suits_cudnn(flow, q):
             return self._by_cudnn(flow, q, k, v)
         # Heads first, as the products take them, so that a cache is never transposed.
@@ -121,6 +129,10 @@ class Attention:
         if self.causal:
             return distances <= 0 if self.window is None else (distances <= 0) & (distances > -self.window)
         return True if self.window is None else jnp.abs(distances) <= self.window
+
+
+def _attend(compute: Compute, attention: Attention, flow: Flow, *qkv: jax.Array) -> jax.Array:
+    return replace(attention, compute=compute)(flow, None, *qkv)
 
 
 def split_heads(x: jax.Array, head_dim: int) -> jax.Array:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.attention import Attention, split_heads
-from jaxoff.models.parts.experts import ExpertsSpec
-from jaxoff.models.parts.layers import Cache, Embed, Flow, Linear, RMSNorm, activation, replace_tokens
+from jaxoff.models.parts.experts import ExpertsSpec, Gating
+from jaxoff.models.parts.layers import Cache, Embed, Flow, Linear, RMSNorm, replace_tokens
+from jaxoff.models.parts.mlp import MLPSpec
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.rope import Rope
 from jaxoff.models.parts.sublayer import Axis, Block
@@ -44,6 +44,10 @@ class DecoderSpec:
 
     def norm(self, width: int | None = None) -> RMSNorm:
         return RMSNorm(width or self.width, self.epsilon, self.norm_offset)
+
+    def mlp(self) -> MLPSpec:
+        mix = Gating(self.activation)
+        return MLPSpec(self.width, self.mlp_width, mix, bias=self.mlp_bias, multiplier=self.residual_multiplier)
 
     def rotate(self, flow: Flow, heads: jax.Array) -> jax.Array:
         return self.rope.rotate(heads, flow["positions"], flow["mask"].sum(axis=1))
@@ -97,23 +101,3 @@ class RotaryAttention(nnx.Module):
 
     def _attention(self, compute: Compute) -> Attention:
         return self.spec.attention(compute)
-
-
-class GatedMLP(nnx.Module):
-    """As a block's `mlp`."""
-
-    def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.act_fn, self.axis = activation(spec.activation), nnx.static(Axis("mlp", spec.mlp_width))
-        self.multiplier, linear = spec.residual_multiplier, partial(Linear, use_bias=spec.mlp_bias, rngs=rngs)
-        self.gate_proj, self.up_proj = (linear(spec.width, spec.mlp_width) for _ in range(2))
-        self.down_proj = linear(spec.mlp_width, spec.width)
-
-    def sublayer(
-        self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual, name: str = "mlp"
-    ) -> Residual:
-        gate, up, down = (f"{name}.{layer}_proj" for layer in ("gate", "up", "down"))
-        inputs = {gate: self.axis, up: self.axis}
-        return kind(block, norm, inputs, self._mix, down, self.axis, up, multiplier=self.multiplier)
-
-    def _mix(self, flow: Flow, cache: Any, gate: jax.Array, up: jax.Array) -> jax.Array:
-        return self.act_fn(gate) * up

@@ -89,6 +89,7 @@ def _unit(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
+@partial(jax.jit, inline=True)  # outside a caller's `jit`, the scan would be compiled again for each call
 def delta_rule(state: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The last state, and the outputs. `tokens` are q, k, v, log(a) and b, each [batch, length, heads, any]."""
     batch, length, heads, _ = tokens[0].shape

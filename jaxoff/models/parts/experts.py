@@ -26,7 +26,7 @@ ROUTED = ("normed", "chosen", "gates")
 
 @dataclass(frozen=True)
 class Gating:
-    """An expert's inner channels, from its gate and up projections."""
+    """An MLP's inner channels, from its gate and up projections."""
 
     name: str
 
@@ -71,13 +71,22 @@ class ExpertsSpec:
         """From a name in the stack."""
         return f"{self.module}.{expert}{name.removeprefix(self.module)}"
 
+    @property
+    def holder(self) -> str:
+        """The module that holds the router and the experts. It is empty if the block itself does."""
+        return self.module.rpartition(".")[0]
+
+    def layer_shapes(self, width: int) -> dict[str, tuple[int, int]]:
+        """Of one expert's kernels."""
+        readers = dict.fromkeys(self.readers, (width, 2 * self.mlp_width // len(self.readers)))
+        return readers | {self.writer: (self.mlp_width, width)}
+
     def stack(self, width: int) -> nnx.Module:
         def layer(rows: int, columns: int) -> Group:
             shapes = {"kernel": (rows, columns)} | ({"bias": (columns,)} if self.bias else {})
             return Group(**{name: nnx.Param(jnp.zeros((self.count, *shape))) for name, shape in shapes.items()})
 
-        readers = {name: layer(width, 2 * self.mlp_width // len(self.readers)) for name in self.readers}
-        return Group(**readers, **{self.writer: layer(self.mlp_width, width)})
+        return Group(**{name: layer(*shape) for name, shape in self.layer_shapes(width).items()})
 
     def inner(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
         """`weights` are one expert's, under the stack's names."""
@@ -136,6 +145,8 @@ class RoutedExperts(Sublayer):
         return (self.spec.module,)
 
     def finish(self, flow: Flow, inner: None) -> Flow:
+        if self.block.calls_modules:
+            return flow | {"hidden": flow["hidden"] + self.block.run_experts(*(flow[name] for name in ROUTED))}
         leaves = ("kernel", "bias") if self.spec.bias else ("kernel",)
         names = (f"{layer}.{leaf}" for layer in self.spec.layers for leaf in leaves)
         stacked = {name: self.block.part(name).get_value() for name in names}

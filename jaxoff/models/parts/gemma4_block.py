@@ -9,9 +9,9 @@ from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.attention import split_heads
-from jaxoff.models.parts.decoder import GatedMLP
 from jaxoff.models.parts.experts import ROUTED, ExpertsSpec, RoutedExperts
 from jaxoff.models.parts.layers import Cache, Constant, ExactLinear, Flow, Linear, activation, inverse_size, without
+from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.per_layer_inputs import PerLayerSpec
 from jaxoff.models.parts.post_norm import PostNormResidual
 from jaxoff.models.parts.sublayer import Axis, Block, Step, Sublayer
@@ -73,7 +73,7 @@ class Gemma4Router(nnx.Module):
 class Gemma4TextDecoderLayer(Block):
     def __init__(self, spec: Gemma4Spec, rngs: nnx.Rngs) -> None:
         self.spec, self.layer_scalar = spec, nnx.Param(jnp.ones(1))
-        self.self_attn, self.mlp = Gemma4Attention(spec, rngs), GatedMLP(spec, rngs)
+        self.self_attn, self.mlp = Gemma4Attention(spec, rngs), MLP(spec.mlp(), rngs)
         self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
         if spec.experts:
@@ -84,6 +84,10 @@ class Gemma4TextDecoderLayer(Block):
             self.index, self.post_per_layer_input_norm = Constant(jnp.zeros((), jnp.int32)), spec.norm()
             self.per_layer_input_gate = Linear(spec.width, spec.per_layer_width, use_bias=False, rngs=rngs)
             self.per_layer_projection = Linear(spec.per_layer_width, spec.width, use_bias=False, rngs=rngs)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return tuple(filter(None, ["per_layer" if self.spec.per_layer_width else None, self.spec.reuses]))
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         attention = self.self_attn.sublayer(self, "input_layernorm", "post_attention_layernorm")
@@ -96,7 +100,7 @@ class Gemma4TextDecoderLayer(Block):
         """With experts, the stream waits as "stream", and the hidden state sums the two branches."""
         if self.spec.experts is None:
             kind = partial(PostNormResidual, post_norm="post_feedforward_layernorm")
-            return (self.mlp.sublayer(self, "pre_feedforward_layernorm", kind),)
+            return (self.spec.mlp().sublayer(self, "pre_feedforward_layernorm", kind),)
 
         def route(flow: Flow) -> Flow:
             stream = flow["hidden"]
@@ -116,7 +120,7 @@ class Gemma4TextDecoderLayer(Block):
             Step(self, route, others=("router", "pre_feedforward_layernorm_2")),
             RoutedExperts(self, self.spec.experts),
             Step(self, normalize, others=("post_feedforward_layernorm_2",)),
-            self.mlp.sublayer(self, "pre_feedforward_layernorm", kind),
+            self.spec.mlp().sublayer(self, "pre_feedforward_layernorm", kind),
             Step(self, join, others=("post_feedforward_layernorm",)),
         )
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
-from jaxoff.models.parts.layers import Cache, Flow, Linear, RMSNorm
+from jaxoff.models.parts.layers import Cache, Flow, Linear, RMSNorm, call_linear
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Problems, Terms
 from jaxoff.quant.matmul import product, rounded_inputs, values_of
@@ -57,11 +57,13 @@ class LatentAttention(nnx.Module):
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, q: jax.Array, kv: jax.Array) -> jax.Array:
         spec, latents = self.spec, self.latents(q, kv)
-        q = split_heads(self.q_b_proj(latents[_Q_B], compute) if spec.q_rank else q, spec.plain_dim + spec.head_dim)
+        q = call_linear(self.q_b_proj, latents[_Q_B], compute) if spec.q_rank else q
+        q = split_heads(q, spec.plain_dim + spec.head_dim)
         turned_q, turned_k = (spec.rotate(flow, x[..., -spec.head_dim :]) for x in (q, kv[:, :, None]))
         q, attend = q[..., : spec.plain_dim], partial(spec.attention(compute), flow, cache)
         if cache is None:
-            k, v = jnp.split(self.kv_b_proj(latents[_KV_B], compute).reshape(*q.shape[:3], -1), [spec.plain_dim], -1)
+            widened = call_linear(self.kv_b_proj, latents[_KV_B], compute)
+            k, v = jnp.split(widened.reshape(*q.shape[:3], -1), [spec.plain_dim], -1)
             return attend(
                 jnp.concatenate([q, turned_q], -1), jnp.concatenate([k, turned_k.repeat(spec.heads, 2)], -1), v
             )

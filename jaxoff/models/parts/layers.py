@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxoff.core.compute import Compute
+from jaxoff.core.compute import Compute, on_target_platform
 from jaxoff.core.errors import JaxoffError
+from jaxoff.models.parts.layout import check_layout
 from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
 from jaxoff.quant.qarray import QArray
 
@@ -28,6 +29,10 @@ Flow = dict[str, Any]
 
 # One block's keys and values, or its recurrent state. It fills an empty one, and updates it in place in one trace.
 Cache = dict[str, jax.Array]
+
+# Outside the walks, each product asks for the platform by itself. Asking once for a whole block would put the block
+# inside a `jax.lax.switch`, where a user's module could not update its state.
+DEFERRED = Compute("deferred")
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
@@ -52,6 +57,21 @@ def soft_cap(values: jax.Array, cap: float | None) -> jax.Array:
     return cap * jnp.tanh(values / cap) if cap else values
 
 
+@partial(jax.jit, static_argnums=0)
+def run_deferred(function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function(compute, *arrays)`, for the platform that is compiled for. Equal layers share one trace."""
+    return on_target_platform(function, *arrays)
+
+
+def _multiply(compute: Compute, inputs: jax.Array, weight: Weight) -> jax.Array:
+    return run_deferred(_multiply, inputs, weight) if compute == DEFERRED else matmul(inputs, weight, compute)
+
+
+def call_linear(layer: Any, inputs: jax.Array, compute: Compute) -> jax.Array:
+    """Outside the walks the layer may be a user's module, which knows no `Compute`."""
+    return layer(inputs) if compute == DEFERRED else layer(inputs, compute)
+
+
 def add_adapter(kernel: Weight, a: jax.Array, b: jax.Array) -> Weight:
     return with_values(kernel, values_of(kernel) + jnp.matmul(a, b, precision="highest"))
 
@@ -67,10 +87,11 @@ class Linear(nnx.Linear):
         kernel = self.kernel.get_value()
         return add_adapter(kernel, self.lora_a[...], self.lora_b[...]) if hasattr(self, "lora_a") else kernel
 
-    def __call__(self, inputs: jax.Array, compute: Compute) -> jax.Array:  # type: ignore[override]
-        outputs = matmul(inputs, self.kernel.get_value(), compute)
+    def __call__(self, inputs: jax.Array, compute: Compute = DEFERRED) -> jax.Array:
+        check_layout(self)
+        outputs = _multiply(compute, inputs, self.kernel.get_value())
         if hasattr(self, "lora_a"):
-            outputs += matmul(matmul(inputs, self.lora_a[...], compute), self.lora_b[...], compute)
+            outputs += _multiply(compute, _multiply(compute, inputs, self.lora_a[...]), self.lora_b[...])
         return outputs if self.bias is None else outputs + self.bias[...]
 
 

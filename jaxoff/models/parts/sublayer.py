@@ -13,7 +13,7 @@ import jax
 from flax import nnx
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.parts.layers import Cache, Flow, Group
+from jaxoff.models.parts.layers import DEFERRED, Cache, Flow, Group, call_linear
 
 
 class Axis(NamedTuple):
@@ -138,6 +138,17 @@ class Block(nnx.Module):
     aliases: ClassVar[tuple[str, ...]] = ()  # other names of its class, in transformers and in LoRA-GA
     compute = Compute()  # `Blueprint.bind` sets these two
     interleaved = 1  # a fused layer's columns come in so many runs, each with its share of every projection
+    run_experts: Callable[..., jax.Array]  # in a `LanguageModel`: (inputs, chosen, gates) -> what the experts add
+
+    @property
+    def calls_modules(self) -> bool:
+        """Whether it runs for a `LanguageModel`, where a user's module may stand for an MLP or a layer."""
+        return self.compute == DEFERRED
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The entries of the flow that it reads, beside the hidden state, the mask and the positions."""
+        return ()
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         raise NotImplementedError
@@ -153,7 +164,7 @@ class Block(nnx.Module):
         setattr(self.part(level) if level else self, last, module)
 
     def linear(self, name: str, inputs: jax.Array) -> jax.Array:
-        return self.part(name)(inputs, self.compute)
+        return call_linear(self.part(name), inputs, self.compute)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         return reduce(lambda flow, sublayer: sublayer(flow, cache), self.sublayers(), flow)

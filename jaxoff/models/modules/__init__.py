@@ -1,0 +1,1 @@
+"""What a `LanguageModel` is built from, beside the parts that it shares with the walks."""
