@@ -34,6 +34,10 @@ class Output:
         if self.as_json or text:
             print(json.dumps(_null_non_finite(record)) if self.as_json else text, file=self.stdout, flush=True)
 
+    def print_piece(self, text: str) -> None:
+        """In place of `print_result`, for a text that comes in pieces."""
+        print(text, end="", file=self.stdout, flush=True)
+
 
 @contextmanager
 def open_output(as_json: bool, quiet: bool) -> Iterator[Output]:

@@ -1,32 +1,54 @@
 """`generate`: from a prompt in any of its forms to the model's answer in that form."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxoff.core.checks import check_integer, check_number, check_seed
+from jaxoff.core.checks import check_seed
 from jaxoff.core.config import Offload
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener, Progress
+from jaxoff.core.generation import Generation
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.records import Chat, token_ids
 from jaxoff.data.tokenizing import Encoder
+from jaxoff.jobs.continuation import Continuation
 from jaxoff.models.params import Params, checked_leaves, first_token, special_tokens
 from jaxoff.parallel import hosts
-from jaxoff.runtime.decoding import Sampling, decode, place_decoding
+from jaxoff.runtime.decoding import TOKENS_PER_CALL, decode, place_decoding
 from jaxoff.runtime.identity import check_finite
 from jaxoff.runtime.run import Run
+from jaxoff.runtime.sampling import Sampling
+
+
+class _DefaultCount(int):
+    """A default, as distinct from the same number given, which a generation config does not replace."""
+
+
+class _DefaultNumber(float):
+    """The same for a float."""
+
+
+_MAX_NEW_TOKENS, _GREEDY = _DefaultCount(32), _DefaultNumber(0)
 
 
 def generate(
     params: Params,
     prompt: Any,
     *,
-    max_new_tokens: int = 32,
-    temperature: float = 0.0,
+    max_new_tokens: int = _MAX_NEW_TOKENS,
+    temperature: float = _GREEDY,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: str | Sequence[str] | None = None,
+    generation_config: bool = False,
+    on_text: Callable[[Any], object] | None = None,
     seed: int = 0,
     offload: Offload | None = None,
     parallel: Parallel | None = None,
@@ -35,68 +57,125 @@ def generate(
     """What the model writes after `prompt`, without the prompt. It stops at an end-of-text token.
 
     Args:
-        prompt: a string, or a list of chat messages, gives a string. A list of strings gives a list.
+        prompt: a string, or a list of chat messages, gives a string. A list of those gives a list.
             Token ids give token ids; in a batch, rows that end early repeat their last token.
         temperature: 0 is greedy.
+        top_k: sample among the so many likeliest tokens. 0 is all.
+        top_p: sample among the fewest tokens that together have this probability.
+        repetition_penalty: above 1, tokens that the prompt or the new text has get less likely.
+        stop: the text ends before the first of these strings. Token ids end with the token that completes it.
+        generation_config: take the settings above that are not given from the model's generation_config.json.
+        on_text: called with each new piece of the text as it is written; for a batch, with a list of a piece a row.
     """
-    check_integer("max_new_tokens", max_new_tokens, 1)
-    check_number("temperature", temperature)
+    settings = Generation(
+        max_new_tokens=None if max_new_tokens is _MAX_NEW_TOKENS else max_new_tokens,
+        temperature=None if temperature is _GREEDY else temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
+        generation_config=generation_config,
+    )
     check_seed(seed)
+    if on_text is not None and not callable(on_text):
+        raise JaxoffError(f"on_text is {on_text!r}; expected a function, such as print.")
+    _check_generates(params)
+    if generation_config:
+        settings = settings.fill_from(params.assets.generation_config)
+    if not settings.temperature and (top_k or top_p not in (None, 1)):
+        message = "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature too."
+        warnings.warn(message, JaxoffWarning, stacklevel=2)
+    rows, is_text, is_batch = _read_prompts(prompt, params)
+    count, sampling = settings.max_new_tokens or int(_MAX_NEW_TOKENS), _make_sampling(params, settings, seed)
+    texts = []
+    if is_text or settings.stop or on_text:
+        tokenizer, endings = params.assets.required_tokenizer(), sampling.endings.tolist()
+        contexts = (row if params.architecture.task.continues_prompt else [] for row in rows)
+        texts = [Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts]
+
+    run = Run(params, offload, parallel, on_event)
+    hosts.check_same([hosts.fingerprint(rows), repr(settings), int(seed)], "prompt or setting")
+    # Several processes must all pause after the same tokens, and perhaps only one of them has a listener.
+    stride = 1 if on_text and not hosts.is_multiprocess() else TOKENS_PER_CALL
+
+    def watch(written: np.ndarray) -> bool:
+        """Whether every text has ended."""
+        run.notify(Progress("Generating", written.shape[1], count))
+        ended = [text.find_end(new) for text, new in zip(texts, written, strict=False)]
+        if on_text is not None:
+            pieces = [text.take_piece(new, len(new) == count) for text, new in zip(texts, written, strict=True)]
+            if any(pieces):
+                on_text(pieces if is_batch else pieces[0])
+        return bool(texts) and all(ended)
+
+    longest = max(map(len, rows))
+    run = place_decoding(run, params, len(rows), longest, longest + count)
+    results: Any = run.walk(lambda run: decode(run, params, rows, count, sampling, watch, stride))
+    if is_text:
+        results = [text.read_text(new) for text, new in zip(texts, results, strict=True)]
+    elif texts:
+        lengths = np.array([text.length or count for text in texts])
+        results = np.take_along_axis(results, np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), axis=1)
+    return results if is_batch else results[0]
+
+
+def _check_generates(params: Params) -> None:
     checked_leaves(params)
     params.architecture.check_predicts_tokens("generate")
     if not params.architecture.causal:
         raise JaxoffError("The model's config has is_causal=false: its tokens see later ones, so it cannot generate.")
     check_finite(params)
-    encoder, continues = Encoder(params), params.architecture.task.continues_prompt
-    rows, is_text, is_batch = _prompt_rows(prompt, encoder)
-    if continues:
+
+
+def _make_sampling(params: Params, settings: Generation, seed: int) -> Sampling:
+    def unless_neutral(value: float | None, neutral: float) -> np.float32 | None:
+        return None if value is None or np.float32(value) == neutral else np.float32(value)
+
+    endings = list(special_tokens(params, "eos_token_id"))
+    if settings.stop:  # the text leaves special tokens out, so one that is a stop string is found by its id
+        added = params.assets.required_tokenizer().added_tokens_decoder
+        endings += [index for index, token in added.items() if token.special and token.content in settings.stop]
+    return Sampling(
+        jax.random.key(seed),
+        unless_neutral(settings.temperature, 0),
+        np.array(endings, np.int32),
+        top_k=unless_neutral(settings.top_k, 0),
+        top_p=unless_neutral(settings.top_p, 1),
+        repetition_penalty=unless_neutral(settings.repetition_penalty, 1),
+    )
+
+
+def _read_prompts(prompt: Any, params: Params) -> tuple[list[Any], bool, bool]:
+    """The rows of token ids, whether the prompt was text, and whether it was a batch."""
+    if not isinstance(prompt, str) and not _has_items(prompt):
+        raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
+    is_batch = not _is_text(prompt) and (_is_text(prompt[0]) or np.ndim(prompt[0]) > 0)
+    prompts = list(prompt) if is_batch else [prompt]
+    is_text, encoder = _is_text(prompts[0]), Encoder(params)
+
+    def encode(each: Any) -> Any:
+        if isinstance(each, str) and is_text:
+            return encoder.prompt(each)
+        if _is_text(each) != is_text or (is_text and not all(isinstance(message, Mapping) for message in each)):
+            raise JaxoffError(f"The prompt has {reprlib.repr(each)}; expected only texts and chats, or only token ids.")
+        if is_text:
+            return encoder.chat(Chat(list(each), awaits_answer=True))
+        return np.asarray(each) if is_batch else token_ids(each, "The prompt")
+
+    rows = list(map(encode, prompts))
+    if params.architecture.task.continues_prompt:
         rows = [row if len(row) else [first_token(params)] for row in rows]
     for row in rows:
         check_token_ids(token_ids(row, "The prompt"), params.architecture, "The prompt")
-
-    endings = special_tokens(params, "eos_token_id")
-    longest = max(map(len, rows))
-    run = Run(params, offload, parallel, on_event)
-    hosts.check_same_arrays((rows, max_new_tokens, temperature, seed), "prompt or setting")
-
-    sampling = Sampling(jax.random.key(seed), np.float32(temperature) or None, np.array(endings, np.int32))
-
-    def write(run: Run) -> np.ndarray:
-        return decode(
-            run,
-            params,
-            rows,
-            max_new_tokens,
-            sampling,
-            lambda done: run.notify(Progress("Generating", done, max_new_tokens)),
-        )
-
-    results: Any = place_decoding(run, params, len(rows), longest, longest + max_new_tokens).walk(write)
-    if is_text:
-        results = [
-            _continuation(encoder.tokenizer, row if continues else [], new[~np.isin(new, endings)])
-            for row, new in zip(rows, results, strict=True)
-        ]
-    return results if is_batch else results[0]
+    return rows, is_text, is_batch
 
 
-def _prompt_rows(prompt: Any, encoder: Encoder) -> tuple[list[Any], bool, bool]:
-    """The rows of token ids, whether the prompt was text, and whether it was a batch."""
+def _has_items(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, Mapping) and len(value) > 0
+
+
+def _is_text(prompt: Any) -> bool:
+    """A string, or the messages of a chat."""
     if isinstance(prompt, str):
-        return [encoder.prompt(prompt)], True, False
-    if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping) or not len(prompt):
-        raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
-    if isinstance(prompt[0], Mapping):
-        return [encoder.chat(Chat(list(prompt), awaits_answer=True))], True, False
-    if all(isinstance(text, str) for text in prompt):
-        return [encoder.prompt(text) for text in prompt], True, True
-    if np.ndim(prompt[0]) == 0:
-        return [token_ids(prompt, "The prompt")], False, False
-    return [np.asarray(row) for row in prompt], False, True
-
-
-def _continuation(tokenizer: Any, prompt: Sequence[int], new: np.ndarray) -> str:
-    """Decoded together with the prompt, since some tokenizers drop the space that a text starts with."""
-    before = tokenizer.decode(list(prompt), skip_special_tokens=True)
-    whole = tokenizer.decode([*prompt, *new.tolist()], skip_special_tokens=True)
-    return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new, skip_special_tokens=True)
+        return True
+    return getattr(prompt, "ndim", 1) > 0 and _has_items(prompt) and isinstance(prompt[0], Mapping)

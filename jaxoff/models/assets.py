@@ -129,11 +129,16 @@ class Assets:
             )
         return self.tokenizer
 
-    def generation_setting(self, key: str) -> Any:
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """Empty if the model came without one."""
         try:
-            return json.loads(self.files.get(GENERATION_CONFIG, b"{}")).get(key)
-        except (ValueError, AttributeError) as error:
+            return {**json.loads(self.files.get(GENERATION_CONFIG, b"{}"))}
+        except (ValueError, TypeError) as error:
             raise JaxoffError(f"The {GENERATION_CONFIG} of {self.name} is not a JSON object.") from error
+
+    def generation_setting(self, key: str) -> Any:
+        return self.generation_config.get(key)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

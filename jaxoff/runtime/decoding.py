@@ -19,6 +19,7 @@ from jaxoff.models.tasks import Rows, pad_rows
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.matmul import Weight, gains_by_unpacking
 from jaxoff.quant.qarray import QArray
+from jaxoff.runtime.sampling import Sampling, choose_tokens
 from jaxoff.runtime.tiers import Placement, read_in
 from jaxoff.runtime.walk import Chain, Head, Visit, logits_of, run_cached, unpack
 
@@ -27,15 +28,7 @@ if TYPE_CHECKING:
 
 _SLOTS = 32  # a cache has a multiple of so many, so that prompts of similar length share the compiled loop
 LEAST_FOR_LOOP = 48  # tokens. Fewer are written a block at a time, sooner than the loop would compile.
-_TOKENS_PER_CALL = 16  # between two calls the caller hears of the progress, and can interrupt
-
-
-class Sampling(NamedTuple):
-    key: jax.Array
-    temperature: np.float32 | None  # None is greedy
-    endings: np.ndarray  # tokens. A row that has written one repeats it.
-    forced: np.ndarray | None = None  # [rows, tokens]: written in place of the model's choice, unless negative
-    chances: np.ndarray | None = None  # [rows, tokens]: random numbers, in place of the key's
+TOKENS_PER_CALL = 16  # between two calls the caller hears of the progress, and can interrupt
 
 
 class State(NamedTuple):
@@ -43,6 +36,7 @@ class State(NamedTuple):
     written: Any  # [rows, slots]
     count: Any  # of the written tokens
     ended: Any  # whether all rows have
+    prompts: Any = None  # [rows, slots], filled up with -1. Only a repetition penalty needs them.
 
 
 def place_decoding(run: "Run", params: Params, rows: int, prompt_length: int, length: int) -> "Run":
@@ -59,9 +53,18 @@ def place_decoding(run: "Run", params: Params, rows: int, prompt_length: int, le
 
 
 def decode(
-    run: "Run", params: Params, prompts: Rows, count: int, sampling: Sampling, on_count: Callable[[int], None]
+    run: "Run",
+    params: Params,
+    prompts: Rows,
+    count: int,
+    sampling: Sampling,
+    watch: Callable[[np.ndarray], bool | None],
+    tokens_per_call: int = TOKENS_PER_CALL,
 ) -> np.ndarray:
-    """[rows, tokens]: `count` of them, or fewer if every row ends sooner."""
+    """[rows, tokens]: `count` of them, or fewer if every row ends sooner.
+
+    `watch` sees the tokens so far, at least once in `tokens_per_call`. It ends the work by returning True.
+    """
     architecture = params.architecture
     context = architecture.task.start_decoding(
         *pad_rows(prompts, left=True),
@@ -74,9 +77,11 @@ def decode(
     chain, head = run.chain(params, architecture.token_stages), run.head(params)
 
     positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)
-    mask = np.pad(mask, ((0, 0), (0, _slots_for(mask.shape[1] + count) - mask.shape[1])))
-    first = {"tokens": tokens, "positions": positions, "mask": mask, "offset": np.int32(0)}
-    state = State(first, np.zeros(mask.shape, np.int32), np.int32(0), np.False_)
+    free_slots = ((0, 0), (0, _slots_for(mask.shape[1] + count) - mask.shape[1]))
+    first = {"tokens": tokens, "positions": positions, "mask": np.pad(mask, free_slots), "offset": np.int32(0)}
+    state = State(first, np.zeros(first["mask"].shape, np.int32), np.int32(0), np.False_)
+    if sampling.repetition_penalty is not None:
+        state = state._replace(prompts=np.pad(np.where(mask, tokens, -1), free_slots, constant_values=-1))
     caches: Iterable[Cache] = [{} for _ in chain.stages]
     model = None
     while state.count < count and not state.ended:
@@ -85,7 +90,7 @@ def decode(
             if count < LEAST_FOR_LOOP:
                 state, caches = model.step(context, sampling, state, list(caches))
             else:
-                stop = np.int32(min(state.count + _TOKENS_PER_CALL, count))
+                stop = np.int32(min(state.count + tokens_per_call, count))
                 state, caches = decode_tokens(model, context, sampling, stop, state, list(caches))
         else:
             flow, updated = context | state.flow, run.store.empty_like()
@@ -94,7 +99,8 @@ def decode(
                 updated.append(cache)
             state, caches = _advance(state, head(flow["hidden"][:, -1]), sampling), updated
         state = fetch_whole(state)
-        on_count(int(state.count))
+        if watch(state.written[:, : state.count]):
+            break
     return np.array(state.written[:, : state.count])
 
 
@@ -157,27 +163,12 @@ def decode_tokens(
 @jax.jit
 def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
     flow, last = state.flow, state.flow["tokens"][:, -1]
-    if sampling.temperature is None:
-        chosen = logits.argmax(axis=-1)
-    elif sampling.chances is None:
-        chosen = _sample(logits / sampling.temperature, chances_at(sampling.key, len(logits), state.count))
-    else:
-        chosen = _sample(logits / sampling.temperature, sampling.chances[:, state.count])
-    if sampling.forced is not None:
-        chosen = jnp.where((forced := sampling.forced[:, state.count]) < 0, chosen, forced)
-    chosen = jnp.where(jnp.isin(last, sampling.endings) & (state.count > 0), last, chosen.astype(jnp.int32))
+    history = jnp.where(jnp.arange(state.written.shape[1]) < state.count, state.written, -1)
+    history = history if state.prompts is None else jnp.hstack([state.prompts, history])
+    chosen = choose_tokens(logits, history, state.count, sampling)
+    chosen = jnp.where(jnp.isin(last, sampling.endings) & (state.count > 0), last, chosen)
     offset = flow["offset"] + flow["tokens"].shape[1]
     mask, positions = flow["mask"].at[:, offset].set(True), flow["positions"][:, -1:] + 1
     flow = {"tokens": chosen[:, None], "positions": positions, "mask": mask, "offset": offset}
     ended = jnp.isin(chosen, sampling.endings).all()
-    return State(flow, state.written.at[:, state.count].set(chosen), state.count + 1, ended)
-
-
-def chances_at(key: jax.Array, rows: int, step: jax.typing.ArrayLike) -> jax.Array:
-    """One random number a row. jax.random.categorical draws one for every token of the vocabulary."""
-    return jax.random.uniform(jax.random.fold_in(key, step), (rows,))
-
-
-def _sample(logits: jax.Array, chances: Any) -> jax.Array:
-    cumulative = jnp.cumsum(jax.nn.softmax(logits), axis=-1)
-    return jnp.argmax(cumulative > chances[:, None] * cumulative[:, -1:], axis=-1)
+    return State(flow, state.written.at[:, state.count].set(chosen), state.count + 1, ended, state.prompts)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,7 +19,8 @@ from jaxoff.data.tokenizing import Example
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, without_tokenizer
 from jaxoff.models.tasks import pad_rows
-from jaxoff.runtime.decoding import Sampling, chances_at, decode, place_decoding
+from jaxoff.runtime.decoding import decode, place_decoding
+from jaxoff.runtime.sampling import Sampling
 from jaxoff.runtime.tiers import BYTES_PER_SECOND
 
 if TYPE_CHECKING:
@@ -84,20 +86,20 @@ def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | N
     openings, parts = draw_openings(writer, own.count, own.length, [run.seed, own.draw]), math.ceil(per_round / rows)
 
     def write(index: int, run: "Run") -> dict[str, np.ndarray]:
-        def show(part: int, done: int) -> None:
+        def show(part: int, tokens: np.ndarray) -> None:
             rounds = index + math.ceil((own.count - len(texts)) / per_round)
-            run.notify(Progress(_TASK, (index * parts + part) * steps + done, rounds * parts * steps))
+            run.notify(Progress(_TASK, (index * parts + part) * steps + tokens.shape[1], rounds * parts * steps))
 
-        show(0, 0)
+        show(0, np.zeros((rows, 0)))
         # The last round and its last part are filled up, so that they run the same compiled code.
         begun, _ = pad_rows([openings[(len(texts) + at) % own.count].tokens for at in range(per_round)], -1)
         forced = np.pad(begun[:, 1:], ((0, 0), (0, own.length - begun.shape[1])), constant_values=-1)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.seed), own.draw), index)
-        # Drawn for the whole round, so that a text does not depend on its part.
-        chances = np.asarray(jax.vmap(partial(chances_at, key, per_round), out_axes=1)(np.arange(steps)))
+        # Random numbers are drawn for the whole round, so that a text does not depend on its part.
+        whole = Sampling(key, np.float32(1), np.zeros(0, np.int32), batch_rows=per_round)
         written = []
         for part, at in enumerate(np.arange(parts * rows).reshape(parts, rows) % per_round):
-            sampling = Sampling(key, np.float32(1), np.zeros(0, np.int32), forced[at], chances[at])
+            sampling = replace(whole, forced=forced[at], first_row=part * rows)
             written.append(decode(run, params, begun[at, :1].tolist(), steps, sampling, partial(show, part)))
         return {"tokens": np.hstack([begun[:, :1], np.vstack(written)[:per_round]])}
 
