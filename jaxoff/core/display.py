@@ -18,6 +18,17 @@ def text_table(rows: Mapping[str, Any]) -> str:
     return "\n".join(f"{label:<{max(map(len, rows))}}  {value}" for label, value in rows.items())
 
 
+def text_columns(columns: Sequence[Mapping[str, str]]) -> str:
+    """Side by side, with a line for each label that any of them has."""
+    labels = dict.fromkeys(label for column in columns for label in column)
+    widths = [max(map(len, column.values())) for column in columns]
+
+    def line(label: str) -> str:
+        return "  ".join(column.get(label, "").rjust(width) for column, width in zip(columns, widths, strict=True))
+
+    return text_table({label: line(label) for label in labels})
+
+
 def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Each matrix's name, shape and storage. Those that differ only in their block or expert share a row."""
     blocks_by_kind: dict[tuple[str, str, str], list[int]] = {}

@@ -1,6 +1,7 @@
 """Perplexity, and the distance from a reference model."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jaxoff.core.checks import check_integer, check_seed
@@ -11,6 +12,7 @@ from jaxoff.core.settings import Auto
 from jaxoff.data.selection import check_length, select_samples
 from jaxoff.data.sources import Data
 from jaxoff.jobs.arguments import check_comparable
+from jaxoff.jobs.comparison import check_same_tokens
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.runtime.identity import check_finite
@@ -36,7 +38,9 @@ def evaluate(
     parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> Evaluation:
-    """Perplexity on `data`; with a `reference`, also KL and top-1 agreement. For pairs, of the targets only.
+    """Perplexity on `data`; with a `reference`, also KL, its standard error and top-1 agreement.
+
+    For pairs, of the targets only.
 
     Args:
         data: in any form that `Config.data` takes.
@@ -44,35 +48,66 @@ def evaluate(
         samples: "auto" is all of the data, in consecutive windows. A number draws so many, by `seed`.
         seq_len: "auto" is 2048 tokens, or the model's positions if it has fewer.
     """
+    (result,) = evaluate_models(
+        [("the model", params)],
+        data,
+        reference=reference,
+        column=column,
+        samples=samples,
+        seq_len=seq_len,
+        seed=seed,
+        offload=offload,
+        parallel=parallel,
+        on_event=on_event,
+    )
+    return result
+
+
+def evaluate_models(
+    models: Sequence[tuple[str, Params]],
+    data: Any,
+    *,
+    reference: Params | None,
+    column: str | None,
+    samples: int | Auto,
+    seq_len: int | Auto,
+    seed: int,
+    offload: Offload | None,
+    parallel: Parallel | None,
+    on_event: Listener | None,
+) -> list[Evaluation]:
+    """Of named models, on the same samples. The data is read once, and the reference is walked once."""
     check_integer("samples", samples, 1, also=["auto"])
     check_integer("seq_len", seq_len, 2, also=["auto"])
     check_seed(seed)
-    checked_leaves(params)
-    params.architecture.check_predicts_tokens("evaluate")
-    run = Run(params, offload, parallel, on_event)
-    chosen, _ = select_samples(
-        params, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, DEFAULT_LENGTH
-    )
-    if reference is not None:
-        check_comparable(params, reference)
-        check_length(reference.architecture, chosen.length, "seq_len")
-    check_finite(params, reference)
+    for _, params in models:
+        checked_leaves(params)
+        params.architecture.check_predicts_tokens("evaluate")
+        if reference is not None:
+            check_comparable(params, reference)
+    first, everyone = models[0][1], [*models, *([] if reference is None else [("the reference", reference)])]
+    run = Run(first, offload, parallel, on_event)
+    length = min(DEFAULT_LENGTH, *(params.architecture.max_positions for _, params in models))
+    chosen, _ = select_samples(first, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, length)
+    for other in everyone[1:]:
+        check_same_tokens(chosen, models[0], other)
+        check_length(other[1].architecture, chosen.length, "seq_len")
+    check_finite(*(params for _, params in everyone))
     run = run.replace(library_bytes=chosen.nbytes)
     hosts.check_same(chosen.fingerprint, "data")
     ways = run.parallel.data
     rows = ways * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / ways))
-    models = {"Evaluating": params} | ({} if reference is None else {"Evaluating the reference": reference})
-    # The first model's last store waits while the second walks.
-    needs = (run.footprint(each, rows, chosen.length).forward(len(chosen), 1 + len(models)) for each in models.values())
+    stores = 2 + (reference is not None)  # the reference's last store waits while each model walks
+    needs = (run.footprint(params, rows, chosen.length).forward(len(chosen), stores) for _, params in everyone)
+    run = run.place(max(needs, key=lambda each: each.working + each.block))
 
     def finish(run: Run, task: str, model: Params) -> tuple[Head, Store]:
         finals = run.chain(model).forward(run.first_flows(model.architecture, chosen.batches(rows)), task, run.notify)
         return run.head(model), finals
 
-    run = run.place(max(needs, key=lambda each: each.working + each.block))
-
-    def walk(run: Run) -> Evaluation:
-        model, *other = (finish(run, *item) for item in models.items())
-        return score(chosen.batches(rows), model, other[0] if other else None, run.notify)
+    def walk(run: Run) -> list[Evaluation]:
+        target = None if reference is None else finish(run, "Evaluating the reference", reference)
+        tasks = ((f"Evaluating {name}" if len(models) > 1 else "Evaluating", params) for name, params in models)
+        return [score(chosen.batches(rows), finish(run, *task), target, run.notify) for task in tasks]
 
     return run.walk(walk)

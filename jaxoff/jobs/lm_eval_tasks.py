@@ -1,8 +1,6 @@
 """Scores on lm-eval's tasks, through PyTorch."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,10 +32,9 @@ def task_scores(params: Params, tasks: Sequence[str], samples: Any, seed: int) -
     model = HFLM(pretrained=_in_pytorch(params), tokenizer=params.assets.required_tokenizer())
     limit = None if samples == "auto" else samples
     try:
-        with redirect_stdout(sys.stderr):
-            outcome = simple_evaluate(
-                model, tasks=list(tasks), limit=limit, task_manager=manager, fewshot_random_seed=seed, bootstrap_iters=0
-            )
+        outcome = simple_evaluate(
+            model, tasks=list(tasks), limit=limit, task_manager=manager, fewshot_random_seed=seed, bootstrap_iters=0
+        )
     except (OSError, KeyError, ValueError) as error:
         raise JaxoffError(f"lm-eval could not run {', '.join(tasks)}: {error}") from error
     return {

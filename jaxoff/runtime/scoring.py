@@ -4,7 +4,7 @@ The logits of a batch are never whole: at 128k tokens of vocabulary they would b
 """
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -22,11 +22,12 @@ from jaxoff.runtime.walk import Head
 
 @dataclass(frozen=True)
 class Evaluation(Summarized):
-    """Means over the predicted tokens. The last three are None without a reference.
+    """Means over the predicted tokens. All but the first two are None without a reference.
 
     Attributes:
         kl: KL(reference || model), in nats per token.
         top1_agreement: the share of tokens where both models rank the same token first.
+        kl_standard_error: over the samples, since the tokens of one are not independent. None for a single sample.
     """
 
     tokens: int
@@ -34,10 +35,12 @@ class Evaluation(Summarized):
     reference_perplexity: float | None = None
     kl: float | None = None
     top1_agreement: float | None = None
+    kl_standard_error: float | None = None
 
     def summary(self) -> dict[str, str]:
-        figures = {name: value for name, value in asdict(self).items() if value is not None}
-        return {name: str(value) if name == "tokens" else f"{value:.5g}" for name, value in figures.items()}
+        order = ("perplexity", "reference_perplexity", "kl", "kl_standard_error", "top1_agreement")
+        figures = {name: f"{value:.5g}" for name in order if (value := getattr(self, name)) is not None}
+        return {"tokens": str(self.tokens)} | figures
 
 
 class TokenScores(NamedTuple):
@@ -70,13 +73,14 @@ def score(
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
     starts = heads[0].submesh.whole(list(heads[0].starts))
-    totals = np.zeros(5)  # in float64, over millions of tokens
+    totals, by_sample = np.zeros(5), []  # in float64, over millions of tokens
     notify(Progress("Scoring", 0, len(finals[0])))
     for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
         labels = heads[0].submesh.batch(next_tokens(batch))
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
         per_token = fetch_whole(token_scores(labels, starts, *logits))
         totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
+        by_sample.append([value.sum(axis=1, dtype=np.float64) for value in (per_token.kl, per_token.counted)])
         notify(Progress("Scoring", done, len(finals[0])))
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
@@ -85,8 +89,16 @@ def score(
         perplexity, reference_perplexity = np.exp(np.array([loss, reference_loss]) / tokens).tolist()
     if reference is None:
         return Evaluation(int(tokens), perplexity)
-    mean_kl = float(np.maximum(kl / tokens, 0))
-    return Evaluation(int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens))
+    mean_kl, error = float(np.maximum(kl / tokens, 0)), _standard_error(*np.hstack(by_sample))
+    return Evaluation(int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens), error)
+
+
+def _standard_error(sums: np.ndarray, counts: np.ndarray) -> float | None:
+    """Of the mean over all tokens, from each sample's sum and count. It is that of a ratio, so lengths may differ."""
+    if (samples := np.count_nonzero(counts)) < 2:  # rows that fill up a batch have no tokens
+        return None
+    residuals = sums - counts * sums.sum() / counts.sum()
+    return float(np.sqrt(samples / (samples - 1) * np.square(residuals).sum()) / counts.sum())
 
 
 def token_scores(labels: jax.Array, starts: Iterable[jax.Array], *logits: Iterable[jax.Array]) -> TokenScores:

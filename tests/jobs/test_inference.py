@@ -3,6 +3,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 import jaxoff
@@ -102,6 +103,8 @@ def test_evaluate_against_torch_over_several_pieces_of_vocabulary(family):
     assert result.perplexity == pytest.approx(ours.loss.exp().item(), rel=1e-4)
     assert result.reference_perplexity == pytest.approx(theirs.loss.exp().item(), rel=1e-4)
     assert result.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-2)
+    by_sample = (p.exp() * (p - q)).sum(-1).mean(-1)
+    assert result.kl_standard_error == pytest.approx(scipy.stats.sem(by_sample.numpy()), rel=1e-2)
     assert result.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item())
 
 
@@ -111,3 +114,15 @@ def test_evaluate_uses_all_of_a_text_and_ignores_padding(tmp_path, llama):
     long, short = (jaxoff.evaluate(llama, ["abcdefghij" * count]).perplexity for count in (2, 1))
     assert (whole.tokens, whole.kl) == (50, None)
     assert whole.perplexity == pytest.approx(long**0.8 * short**0.2, rel=1e-4)
+
+
+def test_the_standard_error_weighs_samples_by_their_tokens(llama):
+    """For a long run of samples it is what the jackknife gives."""
+    params, lengths = rounded(llama, bits=3, symmetric=False), np.random.default_rng(0).integers(2, 25, len(TOKENS))
+    mask = np.arange(TOKENS.shape[1]) < lengths[:, None]
+    result = jaxoff.evaluate(params, {"input_ids": TOKENS, "attention_mask": mask}, reference=llama)
+    q, p = (np.asarray(jax.nn.log_softmax(jaxoff.apply(each, TOKENS))) for each in (params, llama))
+    sums = ((np.exp(p) * (p - q)).sum(axis=-1)[:, :-1] * mask[:, 1:]).sum(axis=1)
+    without_each = (sums.sum() - sums) / ((lengths - 1).sum() - (lengths - 1))
+    assert result.kl_standard_error == pytest.approx(without_each.std() * (len(sums) - 1) ** 0.5, rel=0.03)
+    assert jaxoff.evaluate(params, TOKENS[:1], reference=llama).kl_standard_error is None
