@@ -26,13 +26,15 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
     """By their paths, which must be among `known`. A null is a setting that is not given."""
     tables = {name.partition(".")[0] for name in known if "." in name}
     values = _flatten_tables(_find_settings(_parse_file(path), path), tables)
+    if not values:
+        raise JaxoffError(f"{path} holds no settings. To use the defaults, leave out --config.")
     if values.keys() >= _IN_EVERY_REPORT:
         values.setdefault("own_share", 0)  # the first release added no text of the model's own to the data
     for name in (name for name in values if name not in known):
         if name in tables:
             raise JaxoffError(f"{name} in {path} is {values[name]!r}; expected a table of settings.")
-        by_ending = [each for each in known if each.endswith(f".{name.replace('-', '_')}")]
-        near = by_ending or get_close_matches(name.lower(), known, 1)
+        last = name.rpartition(".")[2].replace("-", "_")
+        near = [each for each in known if each.rpartition(".")[2] == last] or get_close_matches(name.lower(), known, 1)
         hint = f"Did you mean {' or '.join(near)}?" if near else "A file holds only the fields of jaxoff's settings."
         raise JaxoffError(f"{path} has the unknown setting {name!r}. {hint}")
     return {name: value for name, value in values.items() if value is not None}
