@@ -90,7 +90,7 @@ def _find_settings(content: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _flatten_tables(settings: Mapping[str, Any], tables: Collection[str]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in settings.items():
         is_table = name in tables and isinstance(value, dict | None)
         values |= {f"{name}.{key}": each for key, each in (value or {}).items()} if is_table else {name: value}

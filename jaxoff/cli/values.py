@@ -24,8 +24,8 @@ def build_settings(values: Mapping[str, Any], further: Mapping[str, Any]) -> dic
     built = {name: settings(**tables.pop(name, {})) for name, settings in further.items()}
     recipe, bits = plain.pop("recipe", None), {"bits": plain["bits"]} if "bits" in plain else {}
     base = Config() if recipe is None else Config.from_recipe(recipe, **bits)
-    nested = {name: replace(getattr(base, name) or Parallel(), **changes) for name, changes in tables.items()}
-    return built | {"cfg": replace(base, **plain, **nested)}
+    plain |= {name: replace(getattr(base, name) or Parallel(), **changes) for name, changes in tables.items()}
+    return built | {"cfg": replace(base, **plain)}
 
 
 def parse_word(text: str) -> Any:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
@@ -55,8 +55,8 @@ class Generation(Settings):
         if ignored := [key for key, neutral in _NOT_FOLLOWED.items() if config.get(key, neutral) not in (neutral, [])]:
             message = f"The model's generation config sets {', '.join(ignored)}, which jaxoff does not follow."
             warnings.warn(message, JaxoffWarning, stacklevel=3)
-        missing = (each.name for each in fields(self) if getattr(self, each.name) is None)
+        taken: dict[str, Any] = {name: config.get(name) for name, value in vars(self).items() if value is None}
         try:
-            return replace(self, **{name: config.get(name) for name in missing})
+            return replace(self, **taken)
         except JaxoffError as error:
             raise JaxoffError(f"In the model's generation config, {error} Give that setting yourself.") from error

@@ -90,7 +90,7 @@ def generate(
     texts = []
     if is_text or settings.stop or on_text:
         tokenizer, endings = params.assets.required_tokenizer(), sampling.endings.tolist()
-        contexts = (row if params.architecture.task.continues_prompt else [] for row in rows)
+        contexts = rows if params.architecture.task.continues_prompt else [[]] * len(rows)
         texts = [Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts]
 
     run = Run(params, offload, parallel, on_event)
