@@ -105,7 +105,7 @@ class Params(Mapping[str, Any]):
     def _facts(self) -> tuple[str, str] | None:
         """None for a tree of shapes, masks or the like."""
         leaves = flatten(self).values()
-        if not all(hasattr(leaf, "dtype") or is_quantized(leaf) for leaf in leaves):
+        if not all(hasattr(leaf, "dtype") for leaf in leaves):
             return None
         weights = f"{sum(leaf.size for leaf in leaves):,} weights in {format_bytes(self.nbytes)}"
         return f"{self.architecture.model_type}, {len(self.architecture.blocks)} blocks", weights
@@ -154,8 +154,7 @@ def checked_leaves(params: Params) -> Leaves:
                 raise JaxoffError(f"{name} is quantized; only linear layers and the token embedding can be.")
             if leaf.input_axes != ((0,) if name.endswith(".kernel") else (1,)):
                 raise JaxoffError(f"{name} is quantized along its outputs. Quantize with Config(model=...).")
-            if not leaf.is_well_formed():
-                raise JaxoffError(f"The codes of {name} were cast or reshaped. To cast a model, dequantize it first.")
+            leaf.check(name)
         elif jnp.dtype(leaf.dtype).name not in FLOATS:
             raise JaxoffError(f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}.")
     for names in (names for stage in architecture.blocks for names in stage.stacks.values()):
@@ -174,6 +173,11 @@ def check_not_torch(tree: Any) -> None:
             f"params is a {type(tree).__name__} of PyTorch. Convert the model with jaxoff_torch.from_torch(model, "
             "tokenizer), or open its folder with jaxoff.load(folder)."
         )
+
+
+def check_distinct_names(tree: Any) -> None:
+    if len(flatten(tree)) != len(jax.tree.leaves(tree, is_leaf=is_quantized)):
+        raise JaxoffError("Two leaves of the params have the same dotted name. Rename the keys that hold a dot.")
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> None:

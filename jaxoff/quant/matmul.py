@@ -54,21 +54,22 @@ def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:
     # With two axes of tokens, XLA's CPU backend takes twice as long over the gradient of the matrix.
     rows = x.reshape(-1, x.shape[-1]) if compute.on_cpu else x
     if isinstance(weight, QArray):
-        return _packed_product(rows, weight, compute).reshape(*x.shape[:-1], -1)
+        return packed_product(rows, weight, compute).reshape(*x.shape[:-1], -1)
     return product(rows, values_of(weight), compute).reshape(*x.shape[:-1], -1)
 
 
 @partial(jax.checkpoint, static_argnums=2, prevent_cse=False)
-def _packed_product(x: jax.Array, weight: QArray, compute: Compute) -> jax.Array:
+def packed_product(x: jax.Array, weight: QArray, compute: Compute) -> jax.Array:
     """The backward pass unpacks again, and so keeps no dense matrix."""
+    weight.check()
     if not reads_packed(weight, math.prod(x.shape[:-1])):
-        x, weight = _tied(x, weight)
+        x, weight = tie_to_inputs(x, weight)
         return product(x, weight.dequantize(), compute)
-    tokens = (_tied(token, weight) for token in x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+    tokens = (tie_to_inputs(token, weight) for token in x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     return jnp.stack([weight.grid.multiply(token, own.parts, compute.on_cpu) for token, own in tokens])
 
 
-def _tied(x: jax.Array, weight: QArray) -> tuple[jax.Array, QArray]:
+def tie_to_inputs(x: jax.Array, weight: QArray) -> tuple[jax.Array, QArray]:
     """The unpacking waits for `x`. XLA might otherwise share it among products, or move it out of a loop."""
     return jax.lax.optimization_barrier((x, weight))
 

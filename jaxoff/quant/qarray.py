@@ -2,15 +2,21 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import serialization
+from flax.core.meta import AxisMetadata
+from jax.ad_checkpoint import checkpoint_name
 
+from jaxoff.core.errors import JaxoffError
+from jaxoff.quant.array_like import ArrayLike
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid, Latent, Parts
 from jaxoff.quant.grids.published import PublishedEncoding
@@ -19,14 +25,17 @@ from jaxoff.quant.packing import unpack
 _COMMON_PARTS = ("codes", "scales", "zero_points")
 _FIRST_KIND = "int"  # stored descriptions name any other
 _STATE_VERSION = 1  # of what `flax.serialization` stores
+_CHILDREN = (*_COMMON_PARTS, "extras")
+UNPACKED = "jaxoff.unpacked:"  # in a jaxpr, the dense weights are named so, and then by their layout
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, repr=False, eq=False)
-class QArray:
+class QArray(ArrayLike, AxisMetadata):
     """Weights on a grid. On the integer grid they are `(code - zero_point) * scale`. A pytree of NumPy or JAX arrays.
 
-    They are stored as an [in, out] matrix, whatever their `shape`.
+    They are stored as an [in, out] matrix, whatever their `shape`. In a stack of layers, the parts have the stack's
+    axes before those two, so `scan` and `vmap` take it apart. To `jax.numpy` and Flax it is a float32 array.
 
     Attributes:
         codes: uint32 [ceil(in * bits / 32), out], a little-endian bit stream down each column.
@@ -41,13 +50,27 @@ class QArray:
     codes: Any
     scales: Any
     zero_points: Any
-    shape: tuple[int, ...] = field(metadata={"static": True})
-    bits: int = field(metadata={"static": True})
-    group_size: int | None = field(metadata={"static": True})
-    activation_bits: int | None = field(default=None, metadata={"static": True})
-    input_axes: tuple[int, ...] = field(default=(0,), metadata={"static": True})
-    kind: str = field(default=_FIRST_KIND, metadata={"static": True})
+    shape: tuple[int, ...] = field()
+    bits: int
+    group_size: int | None
+    activation_bits: int | None = None
+    input_axes: tuple[int, ...] = (0,)
+    kind: str = _FIRST_KIND
     extras: Parts = field(default_factory=dict)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        """The static part is one layer's, so that a stack and its slices have the same structure."""
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN]
+        depth = len(self.stack)
+        axes = tuple(axis - depth for axis in self.input_axes)
+        return children, (tuple(self.shape[depth:]), self.bits, self.group_size, self.activation_bits, axes, self.kind)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> "QArray":
+        (codes, scales, zero_points, extras), (shape, bits, group_size, activation_bits, axes, kind) = children, static
+        stack = _stack_of(codes)
+        axes = tuple(axis + len(stack) for axis in axes)
+        return cls(codes, scales, zero_points, stack + shape, bits, group_size, activation_bits, axes, kind, extras)
 
     @classmethod
     def from_parts(cls, parts: Parts, shape: Any, **layout: Any) -> "QArray":
@@ -72,12 +95,19 @@ class QArray:
         return {name: getattr(self, name) for name in names} | _kind_entry(self)
 
     @property
+    def stack(self) -> tuple[int, ...]:
+        """The leading axes of `shape` that the parts have too."""
+        return _stack_of(self.codes)
+
+    @property
     def rows(self) -> int:
         return math.prod(self.shape[axis] for axis in self.input_axes)
 
     @property
-    def T(self) -> "QArray":
-        """The same codes, standing for the transpose of a matrix."""
+    def T(self) -> Any:
+        """Of a matrix, a `QArray` with the same codes."""
+        if self.ndim != 2 or len(self.input_axes) != 1:
+            return self.transpose()
         return replace(self, shape=self.shape[::-1], input_axes=(1 - self.input_axes[0],))
 
     def with_parts(self, parts: Parts) -> "QArray":
@@ -88,6 +118,24 @@ class QArray:
         """[in, chosen], of a matrix. `chosen` is a slice or indices."""
         part = jax.tree.map(lambda array: array[:, chosen], self)
         return replace(part, shape=(self.rows, part.codes.shape[1]), input_axes=(0,))
+
+    def as_matrix(self) -> "QArray":
+        """The same codes as [in, out]. A stack's layers come side by side."""
+        depth = len(self.stack)
+
+        def side_by_side(part: Any) -> Any:
+            return part.transpose(depth, *range(depth), depth + 1).reshape(part.shape[depth], -1)
+
+        parts = jax.tree.map(side_by_side, self) if depth else self
+        return replace(parts, shape=(self.rows, self.size // self.rows), input_axes=(0,))
+
+    def reshape_parts(self, shape: tuple[int, ...], input_axes: tuple[int, ...], depth: int = 0) -> "QArray":
+        """The inverse of `as_matrix`. The first `depth` axes become a stack."""
+
+        def stacked(part: Any) -> Any:
+            return part.reshape(len(part), *shape[:depth], -1).transpose(*range(1, depth + 1), 0, depth + 1)
+
+        return replace(jax.tree.map(stacked, self), shape=tuple(shape), input_axes=input_axes)
 
     @property
     def symmetric(self) -> bool:
@@ -108,12 +156,32 @@ class QArray:
 
     def is_well_formed(self) -> bool:
         """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
-        abstract = abstract_qarray((self.rows, self.size // self.rows), self.grid)
-        actual, expected = jax.tree.leaves(self), jax.tree.leaves(abstract)
-        alike = len(actual) == len(expected) and all(
-            (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(actual, expected, strict=True)
-        )
-        return alike and jnp.issubdtype(self.scales.dtype, jnp.floating)
+        stack, axes = self.stack, set(self.input_axes)
+        if (
+            self.kind not in GRIDS
+            or self.shape[: len(stack)] != stack
+            or not axes <= set(range(len(stack), self.ndim))
+            or not all(hasattr(part, "dtype") for part in (self.codes, self.scales, *jax.tree.leaves(self)))
+            or not jnp.issubdtype(self.scales.dtype, jnp.floating)
+            or (self.rows % (self.group_size or 1) and not is_published(self))
+        ):
+            return False
+        abstract = abstract_qarray((self.rows, self.size // self.rows // math.prod(stack)), self.grid)
+        actual = {name: (part.shape, part.dtype) for name, part in self.parts.items() if part is not None}
+        return actual == {name: (stack + x.shape, x.dtype) for name, x in abstract.parts.items() if x is not None}
+
+    def check(self, name: str = "a QArray") -> None:
+        if not self.is_well_formed():
+            parts = ", ".join(
+                f"{key} {getattr(part, 'dtype', type(part).__name__)}{list(np.shape(part))}"
+                for key, part in self.parts.items()
+                if part is not None
+            )
+            raise JaxoffError(
+                f"The parts of {name} ({parts}) do not fit its grid: {self.kind}, {self.bits} bits, group_size "
+                f"{self.group_size}, for the shape {self.shape}. Were its codes cast or reshaped, as by a tree.map? "
+                "To cast a model, dequantize it first."
+            )
 
     def unpacked(self) -> jax.Array:
         """The codes as uint8 [in, out]."""
@@ -122,15 +190,50 @@ class QArray:
     @jax.jit
     def dequantize(self) -> jax.Array:
         """The weights in float32. A narrower dtype would move them off their grid."""
-        if self.codes.ndim > 2:  # a stack of experts, inside a walk
+        self.check()
+        if self.stack:
             return jax.vmap(QArray.dequantize)(self)
         return from_matrix(self.grid.decode(self.parts, self.rows), self.shape, self.input_axes)
+
+    def __jax_array__(self) -> jax.Array:
+        """The name lets `keep_packed` find the parts again."""
+        present = [name for name in (*_COMMON_PARTS, *sorted(self.extras)) if self.parts[name] is not None]
+        layout = self.layout | {"input_axes": self.input_axes, "parts": present}
+        return checkpoint_name(self.dequantize(), UNPACKED + json.dumps(layout, default=int))
+
+    def __getitem__(self, index: Any) -> Any:
+        """All of it, which is how NNX reads a variable, and one layer of a stack stay packed."""
+        if index is ...:
+            return self
+        if self.stack and jnp.issubdtype(getattr(index, "dtype", type(index)), jnp.integer) and not np.ndim(index):
+            return jax.tree.map(itemgetter(index) if isinstance(index, int) else lambda x: jnp.asarray(x)[index], self)
+        return self.__jax_array__()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self))) if self.stack else iter(self.__jax_array__())
+
+    # Linen compares the shape of a parameter's first array with its layer's, unless the parameter unboxes itself.
+    def unbox(self) -> jax.Array:
+        return self.__jax_array__()
+
+    def replace_boxed(self, val: Any) -> Any:
+        return val
+
+    def add_axis(self, index: int, params: Any) -> "QArray":
+        return self
+
+    remove_axis = add_axis
 
     def __repr__(self) -> str:
         if self.kind != _FIRST_KIND:
             return f"QArray(shape={self.shape}, grid={str(self.grid)!r})"
         grouping = f"group_size={self.group_size}, symmetric={self.symmetric}"
         return f"QArray(shape={self.shape}, bits={self.bits}, {grouping})"
+
+
+def _stack_of(codes: Any) -> tuple[int, ...]:
+    """Empty too for what is no array, such as a sharding."""
+    return tuple(getattr(codes, "shape", ())[:-2])
 
 
 def to_matrix(weights: Any, input_axes: tuple[int, ...]) -> Any:
@@ -206,11 +309,22 @@ def _state_header(leaf: QArray) -> str:
     return json.dumps([_STATE_VERSION, shape, leaf.input_axes, *rest])
 
 
+def _to_state(leaf: QArray) -> dict[str, Any]:
+    leaf.check()
+    return leaf.as_matrix().parts | {"grid": _state_header(leaf)}
+
+
 def _from_state(template: QArray, state: Any) -> QArray:
-    if not isinstance(state, dict) or state.get("grid") != _state_header(template):
+    header = json.loads(state.get("grid", "[]")) if isinstance(state, dict) else []
+    depth = len(template.stack)
+    if len(header) > 4 and tuple(header[2]) != template.input_axes:  # the first release guessed some axes otherwise
+        template, depth = replace(template, input_axes=tuple(header[2]), group_size=header[4]), 0
+    if json.dumps(header) != _state_header(template):
         raise ValueError(f"The stored leaf is not a {template!r}. Make the template with the same Config.")
-    parts = {name: state[name] for name in template.parts}
-    return QArray.from_parts(parts, input_axes=template.input_axes, **template.layout)
+    matrix = QArray.from_parts({name: state[name] for name in template.parts}, **template.layout)
+    leaf = matrix.reshape_parts(template.shape, template.input_axes, depth)
+    leaf.check("the stored leaf")
+    return leaf
 
 
-serialization.register_serialization_state(QArray, lambda leaf: leaf.parts | {"grid": _state_header(leaf)}, _from_state)
+serialization.register_serialization_state(QArray, _to_state, _from_state)
