@@ -23,7 +23,9 @@ import jax.numpy as jnp
 import numpy as np
 from absent_cards import CARDS, AbsentCard
 from compiled_experts import expert_steps
+from flax import nnx
 from jax import ShapeDtypeStruct as Shape
+from own_models import LinenModel, NNXModel
 from random_models import DEEPSEEK_V3, LLAMA_2_7B, LLAMA_2_70B, QWEN3_235B
 
 import jaxoff
@@ -32,6 +34,7 @@ from jaxoff.algorithms.solve import Moments, finish_moments
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.json_files import write_json
 from jaxoff.models.families import architecture_for
+from jaxoff.models.names import flatten
 from jaxoff.models.parts.attention import Attention
 from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
@@ -138,6 +141,21 @@ def wanted_figures(card: AbsentCard) -> Iterator[Figure]:
     yield Figure("its dots that are not bf16 (T4: float32) with float32 sums, %", 100 * others / len(dtypes), 0)
 
 
+def own_model_figures(card: AbsentCard) -> Iterator[Figure]:
+    """One token through models 2,048 wide, whose smallest matrix has 16.8 MB in float32. Half of that is the bound."""
+    token, linen = Shape((1, 1), jnp.int32), LinenModel(2048, vocabulary=32000)
+    models = {
+        "Linen, 4 bits": (jaxoff.keep_packed(linen.apply), jax.eval_shape(linen.init, jax.random.key(0), token), 4),
+        "NNX, 3 bits": (NNXModel.__call__, nnx.eval_shape(lambda: NNXModel(2048, 32000)), 3),
+    }
+    for label, (apply, params, bits) in models.items():
+        rules = {name: {"bits": bits} for name in flatten(params) if name.endswith(".embedding")}
+        packed = jax.eval_shape(
+            partial(jaxoff.quantize, cfg=jaxoff.Config(bits=bits, method="rtn", rules=rules)), params
+        )
+        yield Figure(f"{label}, MB", scratch_of(card.lower(jax.jit(apply), packed, token)), 8)
+
+
 def planned_figures(card: AbsentCard) -> Iterator[Figure]:
     """Of Llama-2-70B at the default tokens. A step's figure counts its arguments, results and scratch."""
     with tempfile.TemporaryDirectory() as folder:
@@ -201,6 +219,7 @@ def main() -> None:
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
     cards = [CARDS[name] for name in parser.parse_args().cards]
     failures = show("Llama-2-7B, scratch", {card.name: list(wanted_figures(card)) for card in cards})
+    failures += show("Own models, one token, scratch", {card.name: list(own_model_figures(card)) for card in cards})
     # The plan for a card that is not at hand assumes bf16.
     with_bf16 = [card for card in cards if card.compute.precision == "bfloat16"][:1]
     failures += show("Llama-2-70B, in all", {card.name: list(planned_figures(card)) for card in with_bf16})

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxoff.formats.loading import load as load
     from jaxoff.jobs.apply import apply as apply
     from jaxoff.jobs.evaluate import evaluate as evaluate
+    from jaxoff.jobs.fake_quant import fake_quant as fake_quant
     from jaxoff.jobs.generate import generate as generate
     from jaxoff.jobs.gradients import OffloadContext as OffloadContext, loss_and_grads as loss_and_grads
     from jaxoff.jobs.init import init as init
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
     from jaxoff.jobs.quantize import quantize as quantize
     from jaxoff.jobs.tune import tune as tune
     from jaxoff.models.architecture import Architecture as Architecture
+    from jaxoff.models.custom.reports import report as report
     from jaxoff.models.params import Params as Params, dequantize as dequantize
+    from jaxoff.quant.keep_packed import keep_packed as keep_packed
     from jaxoff.quant.qarray import QArray as QArray
 
 __version__ = "0.1.0"
@@ -40,6 +43,9 @@ _HOMES = {
     "QArray": "quant.qarray",
     "export": "formats.exporting",
     "load": "formats.loading",
+    "fake_quant": "jobs.fake_quant",
+    "keep_packed": "quant.keep_packed",
+    "report": "models.custom.reports",
     "save": "formats.checkpoint",
 }
 __all__ = sorted(_HOMES)

@@ -54,6 +54,9 @@ class Recipe:
         return self.training.units == "raw"
 
     def optimizer(self) -> optax.GradientTransformation:
+        if self.training.optimizer is not None:
+            return self.training.optimizer
+
         def adam(given: Any, default: float) -> optax.GradientTransformation:
             peak = default if given == "auto" else given
             schedule = optax.cosine_decay_schedule(peak, epochs_of(self.training) * self.batches, FINAL_RATE)
@@ -106,7 +109,7 @@ def weights_at(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
 
 def update(recipe: Recipe, state: State, gradients: Variables) -> State:
     variables, moments = state
-    updates, moments = recipe.optimizer().update(gradients, moments)
+    updates, moments = recipe.optimizer().update(gradients, moments, variables)
     return optax.apply_updates(variables, updates), moments
 
 

@@ -17,11 +17,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.loss import token_errors, token_weights
+from jaxoff.algorithms.loss import output_distance, token_errors, token_weights
 from jaxoff.algorithms.sizes import FLOAT
 from jaxoff.algorithms.solve import Moments, add_moments, finish_moments, residual_of
 from jaxoff.algorithms.unshrinking import overlaps
 from jaxoff.core.compute import Compute
+from jaxoff.core.config import Loss
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.experts import ExpertsSpec, bank_size, gates_by_expert
@@ -33,6 +34,7 @@ from jaxoff.quant.solver import input_hessian, solve_layer
 
 PRIOR_TOKENS = 0.5  # for each input channel, the whole layer's tokens count as so many of an expert's own
 LENT_TOKENS = 2  # for each inner channel, so many of the layer's tokens pass every expert
+_REPORTED_TOKENS = 512
 
 
 class Rows(NamedTuple):
@@ -51,7 +53,7 @@ class ExpertProblems:
 
     spec: ExpertsSpec
     compute: Compute
-    loss: str
+    loss: Loss
 
     def add_layer_inputs(self, total: Moments, flow: Flow, exact: Flow) -> Moments:
         """The sum of all experts' moments, for the layers that read."""
@@ -116,6 +118,20 @@ class ExpertProblems:
 
         return fold_tiles(add, totals, gates != 0, self._tile_size(flow))
 
+    def output_errors(self, stacked: tuple[Leaves, Leaves], first: Any, flow: Flow) -> dict[str, jax.Array]:
+        """By packed kernel, [experts]. An expert that gets none of the first tokens is measured on all of them."""
+        inputs = flow["normed"].reshape(-1, flow["normed"].shape[-1])[:_REPORTED_TOKENS]
+        gates = (self._gates(flow, first, stacked) + 1e-4 * flow["mask"].ravel())[:, :_REPORTED_TOKENS, None]
+
+        def measure(expert: tuple[Leaves, Leaves, jax.Array]) -> dict[str, jax.Array]:
+            packed, original, gate = expert
+            own = {f"{self.spec.layers[-1]}.kernel": self.spec.inner(self.compute, original | packed, inputs)}
+            return {
+                name: output_distance(packed[name], original[name], gate * own.get(name, inputs)) for name in packed
+            }
+
+        return jax.lax.map(measure, (*stacked, gates))
+
     def train(
         self, recipe: block_ap.Recipe, stacked: Any, first: Any, flow: Flow, exact: Flow, sensitivity: Any
     ) -> block_ap.State:
@@ -134,8 +150,8 @@ class ExpertProblems:
         """[tokens, 1], of one expert."""
         current, original = weights
         target = jax.lax.stop_gradient(self._target(original, rows, gate))
-        errors = self.spec.output(self.compute, current, rows.inputs) - target
-        return (rows.weights * gate**2 * token_errors(errors, self.loss, sensitivity, self.compute))[:, None]
+        output, counts = self.spec.output(self.compute, current, rows.inputs), rows.weights * gate**2
+        return (counts * token_errors(output, target, counts, self.loss, sensitivity, self.compute))[:, None]
 
     def _target(self, original: Leaves, rows: Rows, share: jax.Array) -> jax.Array:
         return self.spec.output(self.compute, original, rows.exact_inputs) + share[:, None] * rows.drift

@@ -7,23 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
+from jaxoff.core.config import Loss
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.parts.layers import Flow
-from jaxoff.quant.matmul import matmul
+from jaxoff.quant.matmul import matmul, rounded_inputs
 from jaxoff.quant.qarray import QArray
+from jaxoff.quant.solver import exact_matmul
 
 MOST_DISCOUNT = 4
 PLAIN_SHARE = 0.5  # beside the sensitivity matrix, which is only an estimate, of its diagonal
 
 
 @partial(jax.jit, static_argnames="kind")
-def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
+def token_weights(target: Flow, kind: Loss = "relative") -> jax.Array:
     """[batch, length]: 1 / the token's mean square, but not far below that of the sample's typical token.
 
     A few tokens, mostly the first, have activations hundreds of times the others', and would own a plain MSE.
     Yet the last blocks cancel those activations, and leave whatever error was tolerated beside them.
     """
-    if kind == "mse":
+    if kind != "relative":
         return target["mask"].astype(jnp.float32)
     energy = jnp.mean(target["hidden"] ** 2, axis=-1)
     typical = jnp.nanmedian(jnp.where(target["mask"], energy, jnp.nan), axis=-1, keepdims=True)
@@ -31,16 +33,23 @@ def token_weights(target: Flow, kind: str = "relative") -> jax.Array:
     return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
 
 
-def error_sums(output: Flow, target: Flow, kind: str, sensitivity: Any, compute: Compute) -> tuple[jax.Array, ...]:
-    """The weighted squared error over the real tokens, and their count."""
+def error_sums(output: Flow, target: Flow, kind: Loss, sensitivity: Any, compute: Compute) -> tuple[jax.Array, ...]:
+    """The weighted loss over the real tokens, and their count."""
     output, target = as_tokens(output), as_tokens(target)
-    per_token = token_errors(output["hidden"] - target["hidden"], kind, sensitivity, compute)
+    per_token = token_errors(output["hidden"], target["hidden"], target["mask"], kind, sensitivity, compute)
     return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
 
 
-def token_errors(errors: jax.Array, kind: str, sensitivity: Any, compute: Compute) -> jax.Array:
-    """Each token's mean square, with the directions weighted."""
-    weighted = errors
+def token_errors(
+    output: jax.Array, target: jax.Array, counts: jax.Array, kind: Loss, sensitivity: Any, compute: Compute
+) -> jax.Array:
+    """Each token's mean square, with the directions weighted; or the user's own loss. `counts` is 0 for padding."""
+    if callable(kind):
+        # Padding may be all zeros, at which a loss such as the cosine is NaN.
+        real = (counts != 0)[..., None]
+        pair = jnp.where(real, output, 1), jnp.where(real, target, 2)
+        return jnp.vectorize(lambda *token: jnp.mean(kind(*token)), signature="(w),(w)->()")(*pair)
+    weighted = errors = output - target
     if sensitivity is not None and kind != "mse":
         weighted = matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
         weighted /= 1 + PLAIN_SHARE
@@ -51,3 +60,10 @@ def token_errors(errors: jax.Array, kind: str, sensitivity: Any, compute: Comput
 def relative_distance(packed: QArray, weight: jax.Array) -> jax.Array:
     weight = weight.astype(jnp.float32)
     return jnp.sqrt(((packed.dequantize() - weight) ** 2).sum() / ((weight**2).sum() + 1e-30))
+
+
+def output_distance(packed: QArray, weight: jax.Array, inputs: jax.Array) -> jax.Array:
+    """|X Q - X W| / |X W|, for inputs X that Q's layer may round."""
+    exact = exact_matmul(inputs, weight.astype(jnp.float32))
+    error = exact_matmul(rounded_inputs(inputs, packed), packed.dequantize()) - exact
+    return jnp.sqrt((error**2).sum() / ((exact**2).sum() + 1e-30))

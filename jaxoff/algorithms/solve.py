@@ -68,7 +68,7 @@ def probe_gradients(sublayer: Sublayer, flow: Flow, first_sample: jax.Array) -> 
     """By probed layer. Their Gram matrix is the Gauss-Newton matrix of the sublayer's output, in the layer's."""
     output, pull_back = jax.vjp(*sublayer.probe(flow))
     # Random signs stand for all directions at once. Each sample's depend only on its number.
-    signs = _random_signs(output.shape, first_sample.astype(jnp.uint32) * output[0].size)
+    signs = random_signs(output.shape, first_sample.astype(jnp.uint32) * output[0].size)
 
     def cap(gradient: jax.Array) -> jax.Array:
         energy = (gradient.astype(jnp.float32) ** 2).sum(axis=-1, keepdims=True)
@@ -78,7 +78,7 @@ def probe_gradients(sublayer: Sublayer, flow: Flow, first_sample: jax.Array) -> 
     return jax.tree.map(cap, pull_back(signs * flow["mask"][..., None])[0])
 
 
-def _random_signs(shape: tuple[int, ...], first: jax.Array) -> jax.Array:
+def random_signs(shape: tuple[int, ...], first: jax.Array) -> jax.Array:
     """A hash of each entry's number, by MurmurHash3's multipliers. `jax.random` would take a sixth of the probing."""
     state = first + jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):

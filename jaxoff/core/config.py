@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from jaxoff.core.recipes import EFFICIENTQAT, GGUF_RECIPES, GRID_NAMES, RECIPES
 from jaxoff.core.settings import Auto, Settings, setting
 
 SKIP = "skip"
+Loss = str | Callable[[Any, Any], Any]
 _TIERS = ("auto", "device", "host", "disk")
 
 
@@ -40,8 +41,30 @@ class Training(Settings):
     validation: float = setting(1 / 16, "The share of the samples that is held out to choose the result.", high=1)
     early_stop: int = setting(0, "Stop a block after so many epochs without a better held-out loss. 0: never.")
     init: str = setting("solve", "Where the training starts.", choices=("solve", "rtn"))
-    loss: str = setting("relative", "relative divides each token's error by its size.", choices=("relative", "mse"))
+    loss: Loss = setting(
+        "relative",
+        "mse, or relative, which divides each token's error by its size. In Python also a function of one token's "
+        "output and target, such as optax.huber_loss.",
+    )
     units: str = setting("grid", "grid trains in grid steps and logs, to suit every width.", choices=("grid", "raw"))
+    optimizer: Any = setting(None, "One of optax's, in place of Adam and its rates.", flag=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.loss):
+            check_choice("loss", self.loss, ["relative", "mse"])
+        if self.optimizer is None:
+            return
+        if not all(callable(getattr(self.optimizer, name, None)) for name in ("init", "update")):
+            raise JaxoffError(f"optimizer is {self.optimizer!r}; expected one of optax's, such as optax.sgd(0.1).")
+        if (self.weight_lr, self.quant_lr) != ("auto", "auto"):
+            raise JaxoffError("weight_lr and quant_lr are Adam's, and an optimizer is given. Set the rate in that.")
+
+    def settings(self) -> dict[str, Any]:
+        """As JSON values. The user's own code is "custom"."""
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "optimizer"}
+        own = {"loss": callable(self.loss), "optimizer": self.optimizer is not None}
+        return values | {name: "custom" for name, is_own in own.items() if is_own}
 
     @property
     def rows(self) -> int:
@@ -256,7 +279,7 @@ class Config(Settings):
         """The fields that decide the result, as JSON values. The data is not among them."""
         names = (each.name for each in fields(self) if each.repr and each.name not in ("offload", "parallel"))
         plain = {name: getattr(self, name) for name in names}
-        nested = {"training": asdict(self.training), "tuning": asdict(self.tuning)}
+        nested = {"training": self.training.settings(), "tuning": asdict(self.tuning)}
         bits = None if self.allocates or self.recipe or self.grid != "int" else int(self.bits)
         chosen = {"method": self.chosen_method, "e2e_epochs": self.chosen_epochs}
         return plain | nested | chosen | {"bits": bits, "rules": list(map(list, self.rules))}

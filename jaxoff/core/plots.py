@@ -39,7 +39,9 @@ def draw(blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | o
     tiers.bar_label(bars, list(map(format_bytes, memory.values())), padding=3)
     tiers.set(title="Planned peak by tier", xticks=[], xlim=(0, 1.25 * max([1, *memory.values()])))
     tiers.invert_yaxis()
-    _draw_layers(errors, blocks, "error").set_title("Relative error of the weights")
+    has_outputs = any("output_error" in figures for block in blocks for figures in block.layers.values())
+    error, of = ("output_error", "each layer's output") if has_outputs else ("error", "the weights")
+    _draw_layers(errors, blocks, error).set_title(f"Relative error of {of}")
     _draw_layers(widths, blocks, "bits").set_title("Bits")
     for axes in (losses, errors, widths):
         axes.set_xlabel("block")
@@ -71,7 +73,7 @@ def _draw_layers(axes: Any, blocks: Sequence[BlockFitted], figure: str) -> Any:
         for layer, figures in block.layers.items():
             kind = re.sub(r"^layer\.\d+\.", "", layer.removeprefix(f"{block.name}."))
             kind = re.sub(r"(?<=experts\.)\d+", "*", kind)
-            cells.setdefault(kind, [[] for _ in blocks])[index].append(figures[figure])
+            cells.setdefault(kind, [[] for _ in blocks])[index].append(figures.get(figure, float("nan")))
     rows = {kind: [statistics.mean(cell or [float("nan")]) for cell in row] for kind, row in cells.items()}
     if rows:
         by_width = {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}

@@ -2,9 +2,12 @@
 
 import os
 import statistics
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
 from typing import Any
 
+import jaxoff
 from jaxoff.core import plots
 from jaxoff.core.display import Summarized
 from jaxoff.core.events import BlockFitted, Tuned
@@ -68,3 +71,11 @@ class Report(Summarized):
             "tokens an expert": f"{min(tokens)} to {max(tokens)}, median {statistics.median_low(tokens)}",
             "rerouted": f"{rerouted:.1%} of the routers' choices, on held-out tokens",
         }
+
+
+def library_versions() -> dict[str, str]:
+    return {"jaxoff": jaxoff.__version__} | {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
+
+
+def bits_per_weight(packed: Collection[Any]) -> float:
+    return 8 * sum(leaf.nbytes for leaf in packed) / sum(leaf.size for leaf in packed)

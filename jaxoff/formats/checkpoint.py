@@ -19,10 +19,11 @@ import numpy as np
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import check_unchanged, pieces, release, verify_contents
+from jaxoff.core.filemap import check_unchanged, release, verify_contents
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.carried import carried_bytes, carried_modules
+from jaxoff.formats.checksums import checksum, verify_checksums
 from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
 from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import read_versioned, write_json
@@ -30,6 +31,7 @@ from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
 from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_CARRIED, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.formats.tree_checkpoint import save_tree
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import Leaves, flatten, nest
@@ -47,7 +49,7 @@ _CHUNK_BYTES = 8 * 2**20  # so that a device can read its slice without the rest
 
 
 def save(
-    params: Params,
+    params: Any,
     path: str | os.PathLike[str],
     layout: str = "global",
     *,
@@ -57,13 +59,20 @@ def save(
     """Write a checkpoint that `load` opens bit for bit. Returns its folder. Every process calls it.
 
     Args:
+        params: `Params`, or any tree or NNX module of your own, which is saved whole.
         layout: "global" is Orbax's, loads on any devices, and needs a folder that all hosts share. "local" is each
             process's own shards, written with no word to the others; it loads on the same devices only.
         parallel: how a local checkpoint splits the weights. By default as they lie, or else over all devices.
         overwrite: replace a model that is already in the folder. It stays until the new one is whole.
     """
     check_choice("layout", layout, ["global", "local"])
-    leaves, folder = checked_leaves(params), as_folder(path).absolute()
+    folder = as_folder(path).absolute()
+    if not isinstance(params, Params):
+        if layout == "local" or parallel is not None:
+            raise JaxoffError('layout="local" and parallel are for Params. A tree of your own is saved whole.')
+        save_tree(params, folder, overwrite)
+        return folder
+    leaves = checked_leaves(params)
     if layout == "global":
         _save_global(params, folder, _arrays(leaves), overwrite)
     else:
@@ -75,7 +84,7 @@ def save(
 
 
 def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) -> None:
-    checksums = {name: _checksum(array) for name, array in arrays.items()}
+    checksums = {name: checksum(array) for name, array in arrays.items()}
     with ExitStack() as stack:
         staging = _stage_checkpoint(params, folder, arrays, overwrite, checksums=checksums)
         hosts.run_on_first(lambda: stack.enter_context(staging))
@@ -103,7 +112,7 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
         for name, array in _arrays(leaves).items()
         for index, shard in enumerate(_own_shards(array, shardings[name]))
     }
-    checksums = {name: _checksum(shard) for name, shard in shards.items()}
+    checksums = {name: checksum(shard) for name, shard in shards.items()}
     local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
     # The processes cannot agree on a name for this save. They do share its number, and whatever is not sharded.
     local["save"] = [number, hosts.fingerprint(leaves)]
@@ -134,7 +143,7 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
         }:
             write_tensors(staging / CHECKPOINT_CARRIED, carried)
             facts["carried"] = {
-                name: _checksum(each) for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()
+                name: checksum(each) for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()
             }
         write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
         write_json(staging / CONFIG, stored_config(params.architecture, leaves))
@@ -166,7 +175,7 @@ def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel 
 
 def read_carried(folder: Path) -> Leaves:
     checksums = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION).get("carried")
-    return _verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums) if checksums else {}
+    return verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums) if checksums else {}
 
 
 def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]) -> Leaves:
@@ -181,11 +190,11 @@ def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksu
             tree = orbax.load(folder.absolute() / CHECKPOINT_WEIGHTS, nest({name: target(name) for name in wanted}))
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
         raise JaxoffError(f"The weights in {folder} are damaged, or do not match its config: {error}"[:600]) from error
-    return _verify_checksums(folder, _arrays(tree), checksums)
+    return verify_checksums(folder, _arrays(tree), checksums)
 
 
 def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[str, int]) -> Leaves:
-    shards, arrays = _verify_checksums(folder, map_tensors(folder / _SHARDS), checksums), {}
+    shards, arrays = verify_checksums(folder, map_tensors(folder / _SHARDS), checksums), {}
     for name, whole in wanted.items():
         spans, shape = local_spans(whole.shape, shardings[name]), shardings[name].shard_shape(whole.shape)
         own = {span: shards.get(f"{name}.{index}") for index, span in enumerate(spans)}
@@ -193,14 +202,6 @@ def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[st
             raise JaxoffError(f"The shards of {name} in {folder} are missing, or do not match its config.")
         arrays[name] = jax.block_until_ready(assemble_shards(whole.shape, shardings[name], own.__getitem__))
         release(list(own.values()))
-    return arrays
-
-
-def _verify_checksums(folder: Path, arrays: Leaves, checksums: dict[str, int]) -> Leaves:
-    """Orbax loads a flipped byte without complaint."""
-    for name, array in arrays.items():
-        if _checksum(array) != checksums.get(name):
-            raise JaxoffError(f"{name} in {folder} has changed since it was saved. Copy the checkpoint again.")
     return arrays
 
 
@@ -225,20 +226,6 @@ def _own_shards(array: Any, sharding: Any) -> list[Any]:
     if isinstance(array, np.ndarray):
         return [array[slices_of(span)] for span in spans]
     return list(map(local_shards(move_array(array, sharding)).__getitem__, spans))
-
-
-def _checksum(array: Any) -> int:
-    """The sum of the bit patterns, which no sharding changes, modulo 2**32."""
-    unsigned = f"uint{8 * array.dtype.itemsize}"
-    if isinstance(array, jax.Array):
-        return int(fetch_whole(_sum_of_bits(array, unsigned)))
-    in_file_order = array.T if array.flags.f_contiguous else array
-    return sum(int(piece.view(unsigned).sum(dtype=np.uint32)) for piece in pieces(in_file_order)) % 2**32
-
-
-@jax.jit(static_argnums=1)
-def _sum_of_bits(array: jax.Array, unsigned: str) -> jax.Array:
-    return jax.lax.bitcast_convert_type(array, unsigned).sum(dtype=jnp.uint32)
 
 
 def _abstract(name: str, shape: tuple[int, ...], stored: Any) -> Any:

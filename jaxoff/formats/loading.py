@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,8 @@ from jaxoff.formats.peft import Adapter
 from jaxoff.formats.published import METHODS, is_published_config, wrap_published
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, READ_FORMATS
-from jaxoff.formats.source import ADAPTER_CONFIG, Source, holds_checkpoint
+from jaxoff.formats.source import ADAPTER_CONFIG, TREE, Source, holds_checkpoint
+from jaxoff.formats.tree_checkpoint import load_tree
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.assets import LICENCE_FILES, Assets, matches
 from jaxoff.models.families import architecture_for
@@ -42,11 +43,23 @@ QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precis
 
 
 Location = str | os.PathLike[str]  # a folder, a GGUF file, or a Hub id
+Tree = TypeVar("Tree")
 
 
+@overload
 def load(
     source: Location, *, revision: str | None = None, parallel: Parallel | None = None, adapter: Location | None = None
-) -> Params:
+) -> Params: ...
+@overload
+def load(source: Location, *, like: Tree) -> Tree: ...
+def load(
+    source: Location,
+    *,
+    revision: str | None = None,
+    parallel: Parallel | None = None,
+    adapter: Location | None = None,
+    like: Any = None,
+) -> Any:
     """Open a Hub model, an export, a GGUF file, a checkpoint of `save`, or a LoRA adapter.
 
     Safetensors weights are mapped, not read. A GGUF file on the Hub is given as "OWNER/REPOSITORY/FILE.gguf".
@@ -54,7 +67,14 @@ def load(
     Args:
         parallel: put the weights on these devices, each of which reads only its own slice.
         adapter: a PEFT LoRA adapter, which is merged into `source`. So is one that `source` itself holds.
+        like: for a checkpoint of a model of your own: a tree or NNX module with the same leaves, or only their shapes,
+            whose structure the result takes. Without it that comes as nested dicts. Any other source gives `Params`.
     """
+    is_tree = isinstance(source, str | os.PathLike) and (Path(source).expanduser() / TREE).exists()
+    if is_tree and (revision, parallel, adapter) == (None, None, None):
+        return load_tree(Path(source).expanduser(), like)
+    if like is not None and not is_tree:
+        raise JaxoffError(f"like is for a model of your own, and {source} is no folder that jaxoff.save wrote of one.")
     return load_with_scratch(source, revision, parallel, adapter, work_root())
 
 

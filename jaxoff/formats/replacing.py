@@ -21,6 +21,8 @@ from jaxoff.formats.source import (
     CHECKPOINT,
     CHECKPOINT_CARRIED,
     CHECKPOINT_WEIGHTS,
+    TREE,
+    TREE_WEIGHTS,
     holds_checkpoint,
 )
 from jaxoff.formats.tensor_files import INDEX, SINGLE
@@ -29,7 +31,7 @@ from jaxoff.models.assets import find_files
 _WEIGHTS = (
     *(SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS, ADAPTER_PICKLE, FLAX_WEIGHTS, GGUF_WEIGHTS),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin", "tf_model.h5", "rust_model.ot"),
-    *("consolidated.safetensors", "consolidated-*-of-*.safetensors"),
+    *("consolidated.safetensors", "consolidated-*-of-*.safetensors", TREE, TREE_WEIGHTS),
 )
 # Beside a model, files of these names are certain to be its own.
 _SETTINGS = (CONFIG, ADAPTER_CONFIG, MODELFILE, "quantize_config.json", "quantization_config.json", *COMMON_FILES)
@@ -48,7 +50,7 @@ def replace_model(staging: Path, folder: Path) -> None:
     There is always a record, the old or the new, so that a folder whose replacement was interrupted is still known
     for a model's.
     """
-    order = {Path(RECORD): -1, Path(CONFIG): 1, Path(ADAPTER_CONFIG): 1}
+    order = {Path(RECORD): -1, Path(CONFIG): 1, Path(ADAPTER_CONFIG): 1, Path(TREE): 1}
     names = (path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
     files = sorted(names, key=lambda name: order.get(name, 0))
     for name in files:

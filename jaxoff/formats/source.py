@@ -32,6 +32,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
     "adapter_model.bin",
 )
 CHECKPOINT, CHECKPOINT_WEIGHTS, CHECKPOINT_CARRIED = "checkpoint.json", "weights", "carried.safetensors"
+TREE, TREE_WEIGHTS = "jaxoff-tree.json", "jaxoff-tree.safetensors"  # a checkpoint of a user's own model
 _GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)")
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
@@ -54,6 +55,10 @@ class Source:
             if revision is not None:
                 kind = "folder" if path.is_dir() else "file"
                 raise JaxoffError(f"{source} is a {kind}, and revision={revision!r} applies only to Hub ids.")
+            if (path / TREE).exists():
+                raise JaxoffError(
+                    f"{source} holds a model of your own. Open it in Python: jaxoff.load(folder, like=model)."
+                )
             if path.is_dir():
                 return cls(folder := _model_folder(path), None, _gguf_in(folder))
             if not is_gguf(path):

@@ -35,6 +35,7 @@ _DTYPES: dict[str, np.dtype] = {
     "I32": np.dtype(np.int32),
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
+    "U16": np.dtype(np.uint16),
     "U32": np.dtype(np.uint32),
     "BOOL": np.dtype(np.bool_),
 }
@@ -96,6 +97,10 @@ def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
         first, last = entry["data_offsets"]
         tensors[name] = data[start + first : start + last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
     return tensors
+
+
+def can_store(dtype: Any) -> bool:
+    return dtype in _CODES
 
 
 def check_file(path: Path) -> None:

@@ -26,11 +26,8 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
     if grids_of(params):
         raise JaxoffError(QUANTIZED_ALREADY)
     architecture = params.architecture
-    wishes = apply_rules(architecture.layers, cfg)
+    wishes = _family_wishes(architecture, cfg)
     _check_experts_are_alike(architecture, wishes)
-    for table in architecture.tables if cfg.embedding_bits else ():
-        wish = {"grid": IntGrid.kind, "bits": cfg.embedding_bits, "symmetric": True, "ruled": True}
-        wishes[table.removesuffix(".kernel")] = wish | {"group_size": cfg.group_size if cfg.grid == "int" else "auto"}
     rows = {layer: input_count(architecture, layer) for layer in wishes}
     chosen_format = choose_format("gguf" if cfg.recipe else cfg.format, architecture, kinds=_kinds_in(wishes))
     for wish in (wish for wish in wishes.values() if (wish["grid"], wish["group_size"]) == (IntGrid.kind, "auto")):
@@ -45,6 +42,22 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
         grids |= _with_activations({layer: grids[layer] for layer in architecture.layers if layer in grids}, cfg)
     checked_format(cfg.format, params, grids)
     return grids
+
+
+def _family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
+    """A rule that names a token table does for that one what `embedding_bits` does for all."""
+    ruled = {pattern: action for pattern, action in reversed(cfg.rules) if pattern in architecture.tables}
+    for name, action in cfg.rules:
+        if name in ruled and (action == SKIP or "bits" not in action or set(action) - {"bits", "group_size"}):
+            raise JaxoffError(f"The rule for {name} is {action!r}. A token table takes bits, and perhaps a group_size.")
+        is_layer = name.removesuffix(".kernel") in architecture.layers
+        if name in architecture.shapes and not (is_layer or name in ruled):
+            raise JaxoffError(f"A rule names {name}. Runtimes take only linear layers and token tables quantized.")
+    wishes = apply_rules(architecture.layers, replace(cfg, rules=[rule for rule in cfg.rules if rule[0] not in ruled]))
+    wish = {"grid": IntGrid.kind, "bits": cfg.embedding_bits, "symmetric": True, "ruled": True, "pinned": True}
+    wish["group_size"] = cfg.group_size if cfg.grid == "int" else "auto"
+    tables = (table for table in architecture.tables if cfg.embedding_bits or table in ruled)
+    return wishes | {table.removesuffix(".kernel"): wish | ruled.get(table, {}) for table in tables}
 
 
 def input_count(architecture: Architecture, layer: str) -> int:
@@ -147,24 +160,28 @@ def _with_activations(grids: Mapping[str, Grid], cfg: Config) -> dict[str, Grid]
 
 def pinned_layers(architecture: Architecture, cfg: Config) -> set[str]:
     """Those whose width a rule gives. Among GGUF's types any rule counts, and so does embedding_bits."""
-    key, wishes = "ruled" if sets_gguf_types(cfg) else "pinned", apply_rules(architecture.layers, cfg)
-    tables = {table.removesuffix(".kernel") for table in architecture.tables if cfg.embedding_bits}
-    return {layer for layer, wish in wishes.items() if wish.get(key)} | tables
+    key = "ruled" if sets_gguf_types(cfg) else "pinned"
+    return {layer for layer, wish in _family_wishes(architecture, cfg).items() if wish.get(key)}
 
 
-def apply_rules(layers: Collection[str], cfg: Config) -> dict[str, Wish]:
+def apply_rules(layers: Collection[str], cfg: Config, others: Collection[str] = ()) -> dict[str, Wish]:
+    """`others` are leaves that a rule names in full, and that no glob matches."""
     # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
     bits = 4 if cfg.allocates or cfg.recipe else int(cfg.bits)
     integer = {"grid": "int", "bits": bits, "group_size": cfg.group_size, "symmetric": cfg.symmetric}
     default = integer if cfg.grid == "int" else integer | {"grid": cfg.grid, "bits": cfg.given_bits}
-    wishes = {layer: dict(default) for layer in layers}
-    unclaimed = dict.fromkeys(layers)
+    wishes = {layer: dict(default) for layer in (*layers, *others)}
+    unclaimed, names = dict.fromkeys(wishes), list(layers or others)
     for pattern, action in cfg.rules:
-        matched = [layer for layer in unclaimed if fnmatchcase(layer, pattern)]
+        matched = [
+            layer
+            for layer in unclaimed
+            if pattern in (layer, f"{layer}.kernel") or (layer not in others and fnmatchcase(layer, pattern))
+        ]
         if not matched:
             raise JaxoffError(
                 f"The rule {pattern!r} matches no layer, or only layers of earlier rules. "
-                f"Layers have names like {next(iter(layers))} and {[*layers][-1]}."
+                f"Layers have names like {names[0]} and {names[-1]}."
             )
         for layer in matched:
             del unclaimed[layer]

@@ -3,28 +3,31 @@
 import time
 import warnings
 from collections import Counter
-from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-import jaxoff
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Listener, Note
 from jaxoff.core.parallel import Parallel
-from jaxoff.core.report import Report
+from jaxoff.core.report import Report, bits_per_weight, library_versions
+from jaxoff.data.inputs import is_traced
 from jaxoff.data.samples import Workload
 from jaxoff.jobs.activation_scales import with_activation_scales
 from jaxoff.jobs.arguments import as_params, run_for
+from jaxoff.jobs.fake_quant import quantize_traced
+from jaxoff.jobs.kernel_choice import is_custom_model
+from jaxoff.jobs.own_training import describe_training
 from jaxoff.jobs.prepare import Job, prepare
-from jaxoff.jobs.quantize_custom import is_custom_model, quantize_custom
+from jaxoff.jobs.quantize_custom import quantize_custom
 from jaxoff.jobs.tune import tune_on
 from jaxoff.jobs.weighing import weigh
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, refill
 from jaxoff.models.params import Params
@@ -34,6 +37,7 @@ from jaxoff.runtime.fitting.chain import fit_blocks
 from jaxoff.runtime.fitting.tables import fit_tables
 from jaxoff.runtime.identity import Widths, model_digest
 from jaxoff.runtime.run import Run
+from jaxoff.runtime.tiers import to_device
 
 Tree = TypeVar("Tree")
 
@@ -48,13 +52,17 @@ def quantize(
 ) -> Tree:
     """The same tree, with a `QArray` for each kernel of the blocks. `params` is never changed.
 
-    `params` is `Params`; or a dict or `nnx.State` of the model that `cfg.model` names; or, for the method
-    "rtn", any pytree. Finished blocks go to a journal, so the same call after a crash goes on where it stopped.
+    `params` is `Params`; or a dict or `nnx.State` of the model that `cfg.model` names; or any pytree or NNX
+    module, with its stages for `cfg.model` or with the method "rtn", which alone works under `jit` and `vmap`.
+    Finished blocks go to a journal, so the same call after a crash goes on where it stopped.
     The keywords take the place of the fields of `cfg`.
     """
     started = time.perf_counter()
     check_kind("cfg", cfg, Config, optional=True)
     cfg = (cfg or Config()).override(offload=offload, parallel=parallel, on_event=on_event)
+    # Inside `jit`, even a move of constants is traced.
+    if any(map(is_traced, jax.tree.leaves((params, to_device(0))))):
+        return quantize_traced(params, cfg)
     if is_custom_model(params, cfg):
         return quantize_custom(params, cfg)
     source = as_params(params, cfg)
@@ -62,7 +70,8 @@ def quantize(
     run, choices, workload, blocks = job.phases["blocks"], job.choices, job.workload, len(source.architecture.blocks)
     described = {layer: describe_grid(grid) for layer, grid in job.grids.items()}
     grids = [described, choices and [choices.sets, choices.budget]]
-    identity = [model_digest(source), grids, [job.method.name, asdict(cfg.training), cfg.seed, workload.identity]]
+    training = describe_training(cfg.training, source.architecture.width)
+    identity = [model_digest(source), grids, [job.method.name, training, cfg.seed, workload.identity]]
     identity += ["positive scales"] * cfg.positive_scales
     widths = None if choices is None else Widths(choices.sets, choices.widths, choices.cost.tolist())
     if cfg.method != "rtn":
@@ -81,7 +90,9 @@ def quantize(
         folders.remove(run.journal.folder)
     if isinstance(params, Params):
         return outcome
-    return refill(params, with_flipped_kernels(flatten(outcome)) if is_flax_gpt2(flatten(params)) else flatten(outcome))
+    leaves = with_flipped_kernels(flatten(outcome)) if is_flax_gpt2(flatten(params)) else flatten(outcome)
+    attach_report(filter(is_quantized, leaves.values()), outcome.report)
+    return refill(params, leaves)
 
 
 def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) -> Params:
@@ -112,15 +123,14 @@ def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) 
         params = with_activation_scales(run, params, with_cache=bool(cfg.kv_cache_bits))
     packed = list(filter(is_quantized, flatten(params).values()))
     params.after_export = (partial(folders.remove, journal.folder),)
-    libraries = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
     params.report = Report(
         settings=cfg.settings(),
-        versions={"jaxoff": jaxoff.__version__, **libraries, "arithmetic": ", then ".join(journal.computed_with)},
+        versions=library_versions() | {"arithmetic": ", then ".join(journal.computed_with)},
         calibration=None if run.samples is None else run.samples.fingerprint,
         blocks=tuple(journal.blocks),
         bytes_before=source.nbytes,
         bytes_after=params.nbytes,
-        bits_per_weight=8 * sum(leaf.nbytes for leaf in packed) / sum(leaf.size for leaf in packed),
+        bits_per_weight=bits_per_weight(packed),
         held_out_kl=result["held_out_kl"],
         memory=job.peaks,
         seconds=time.perf_counter() - started,

@@ -1,14 +1,21 @@
+import json
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen as nn, nnx, serialization
 
 import jaxoff
 from jaxoff import Architecture, Config, JaxoffError, QArray
 from jaxoff.core.events import BlockFitted
+from jaxoff.jobs.own_training import describe_training
+from jaxoff.models.custom.kernels import guess_axes
+from jaxoff.models.custom.opaque import Opaque
+from jaxoff.models.custom.taps import run_tapped
 from jaxoff.models.names import flatten
 from tests.tiny import assert_same_leaves, relative_error
 
@@ -58,7 +65,7 @@ def test_rounding_needs_nothing_but_the_tree(params):
 
 def test_block_ap_beats_rounding_and_resumes(params):
     settings = {"bits": 2, "model": Architecture.sequential(STAGES), "data": INPUTS[:100]}
-    settings["training"] = jaxoff.Training(batch_size=4, epochs=4)
+    settings["training"] = jaxoff.Training(batch_size=4, epochs=4, init="rtn")
     fitted, rounded = (jaxoff.quantize(params, Config(method=method, **settings)) for method in ("block_ap", "rtn"))
     fitted_error, rounded_error = (jnp.mean((run(each) - run(params)) ** 2) for each in (fitted, rounded))
     assert fitted_error < 0.7 * rounded_error
@@ -82,20 +89,121 @@ def test_block_ap_beats_rounding_and_resumes(params):
     assert_same_leaves(resumed, fitted)
 
 
+def test_the_solve_halves_the_error_of_training_from_rounding(params):
+    settings = {"bits": 2, "model": Architecture.sequential(STAGES), "data": INPUTS[:100]}
+    solved, trained = (
+        jaxoff.quantize(
+            params, Config(method=method, training=jaxoff.Training(batch_size=4, epochs=4, init="rtn"), **settings)
+        )
+        for method in ("solve", "block_ap")
+    )
+    solved_error, trained_error = (jnp.mean((run(each) - run(params)) ** 2) for each in (solved, trained))
+    assert solved_error < 0.5 * trained_error
+
+    report = jaxoff.report(solved)
+    assert [block.name for block in report.blocks] == ["b0", "b1", "head"]
+    assert report.bytes_after == sum(leaf.nbytes for leaf in jax.tree.leaves(solved))
+    # The inputs have four directions, so the solve moves the weights far where that changes no output.
+    query = report.blocks[0].layers["b0.attention.query"]
+    assert 0 < query["output_error"] < 0.5 * query["error"]
+
+
+def test_taps_are_the_inputs_of_products_and_convolutions():
+    """A kernel is solved for its taps, so they must give what its layer gives."""
+    layers = {
+        "strided": nn.Conv(5, (3, 2), strides=2, kernel_dilation=(1, 2)),
+        "general": nn.DenseGeneral((2, 3), axis=(-2, -1)),
+        "rematerialized": nn.remat(nn.Dense)(7),
+        "grouped": nn.Conv(4, (2, 2), feature_group_count=2),
+    }
+    images = np.random.default_rng(0).standard_normal((2, 6, 5, 4), np.float32)
+    for name, layer in layers.items():
+        tree = layer.init(jax.random.key(0), images)
+        axes = {"params.kernel": guess_axes(flatten(tree))["params.kernel"].inputs}
+        (stage,) = (own := Opaque(Architecture.sequential([("params", layer)]), tree, axes)).stages
+        weights, (kernel,) = stage.weights(own.leaves), stage.blueprint.kernels
+        output, taps = run_tapped(stage.blueprint, weights, {"value": images})
+        assert (kernel in taps.inputs) == (name != "grouped")
+        for inputs in taps.inputs.get(kernel, ()):
+            assert relative_error((inputs @ weights[kernel]).reshape(output["value"].shape), output["value"]) < 1e-5
+
+
+def test_stages_that_hide_their_layers_or_their_gradients_are_still_fitted():
+    random, events = np.random.default_rng(0), []
+    shapes = {"first": (32, 32), "scanned": (2, 32, 32), "last": (32, 8)}
+    tree = {name: {"kernel": random.standard_normal(shape, np.float32) / 6} for name, shape in shapes.items()}
+    stages = [
+        ("first", lambda own, x: (x @ own["kernel"], x.argmax(axis=-1))),
+        ((), lambda pair: (jax.lax.while_loop(lambda y: y.max() > 99, lambda y: y / 2, pair[0]), pair[1])),
+        ("scanned", lambda own, pair: (jax.lax.scan(lambda y, w: (y @ w, None), pair[0], own["kernel"])[0], pair[1])),
+        ("last", lambda own, pair: pair[0] @ own["kernel"] + pair[1][..., None]),
+    ]
+
+    def apply(tree, x=INPUTS[100:]):
+        for name, function in stages:
+            x = function(tree[name], x) if name else function(x)
+        return x
+
+    cfg = Config(bits=3, model=Architecture.sequential(stages), data=INPUTS[:64], on_event=events.append)
+    fitted, rounded = (apply(jaxoff.quantize(tree, each)) for each in (cfg, Config(bits=3, method="rtn")))
+    assert jnp.mean((fitted - apply(tree)) ** 2) < 0.3 * jnp.mean((rounded - apply(tree)) ** 2)
+    assert any(str(event).startswith("Not solved") and str(event).endswith(": scanned.kernel") for event in events)
+
+
+def test_the_users_optimizer_and_loss_do_the_training():
+    tree = {"kernel": np.random.default_rng(0).standard_normal((32, 2), np.float32)}
+    stages = Architecture.sequential([("", lambda own, x: x @ own["kernel"])])
+
+    def errors(**training):
+        """Of each of the two outputs, over that of plain rounding."""
+        training = jaxoff.Training(init="rtn", epochs=8, batch_size=4, **training)
+        fitted, rounded = (
+            jaxoff.quantize(tree, Config(bits=2, method=method, model=stages, data=INPUTS, training=training))
+            for method in ("block_ap", "rtn")
+        )
+        json.dumps(jaxoff.report(fitted).to_json())
+        first, second = (
+            ((INPUTS @ (np.asarray(x["kernel"]) - tree["kernel"])) ** 2).sum((0, 1)) for x in (fitted, rounded)
+        )
+        return (first / second).tolist()
+
+    assert errors(optimizer=optax.sgd(0.0)) == [1, 1]
+    first, second = errors(
+        optimizer=optax.adamw(0.01, weight_decay=0), loss=lambda output, target: (output - target)[0] ** 2
+    )
+    assert first < 0.5 and second == 1
+
+
+def test_another_optimizer_or_loss_is_another_job():
+    trainings = [{"optimizer": optax.sgd(rate)} for rate in (0.1, 0.1, 0.2)]
+    trainings += [{"loss": partial(optax.huber_loss, delta=delta)} for delta in (1, 1, 2)]
+    names = [str(describe_training(jaxoff.Training(**each), 8)) for each in trainings]
+    assert [names.index(name) for name in names] == [0, 0, 2, 3, 3, 5]
+    for wrong in ({"optimizer": "adam"}, {"optimizer": optax.sgd(1), "weight_lr": 0.1}, {"loss": "huber"}):
+        with pytest.raises(JaxoffError):
+            jaxoff.Training(**wrong)
+
+
 def test_an_nnx_model_with_statistics_and_tuples():
     rngs = nnx.Rngs(0)
     first = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     model = nnx.Sequential(first, nnx.Linear(32, 8, rngs=rngs))
-    _, state = nnx.split(model)
     stages = [((), lambda pair: pair[0] * pair[1]), ("layers.0", first), ("layers.1", model.layers[1])]
     data = INPUTS[:33], np.ones((33, 1, 1))
-    cfg = Config(bits=6, model=Architecture.sequential(stages), data=data, training=jaxoff.Training(batch_size=4))
-    result = jaxoff.quantize(state, cfg)
-    assert isinstance(result, nnx.State)
+    cfg = Config(bits=6, model=Architecture.sequential(stages), data=data)
+    result, state = (jaxoff.quantize(each, cfg) for each in (model, nnx.state(model)))
+    assert isinstance(state, nnx.State)
+    assert_same_leaves(
+        *({name: x for name, x in flatten(each).items() if "rngs" not in name} for each in (result, state))
+    )
     model.eval()
-    graph = nnx.graphdef(model)
+    result.eval()
     np.testing.assert_array_equal(flatten(result)["layers.0.layers.1.var"], np.ones(32))
-    assert 0 < relative_error(nnx.merge(graph, jaxoff.dequantize(result))(INPUTS[100:]), model(INPUTS[100:])) < 0.06
+    assert 0 < relative_error(result(INPUTS[100:]), model(INPUTS[100:])) < 0.06
+
+
+def looping(params, x):
+    return jax.lax.while_loop(lambda y: y.max() < 1, lambda y: y + 1, x @ params["kernel"])
 
 
 @pytest.mark.parametrize(
@@ -108,7 +216,9 @@ def test_an_nnx_model_with_statistics_and_tuples():
         ({"data": None}, "needs its first stage's inputs"),
         ({"data": "text.txt"}, "needs its first stage's inputs"),
         ({"data": INPUTS * np.nan}, "NaN"),
-        ({"method": "solve"}, "cannot be solved"),
+        ({"stages": [("head", looping)]}, "no reverse-mode gradient"),
+        ({"training": jaxoff.Training(loss=lambda output: output)}, "The loss failed"),
+        ({"training": jaxoff.Training(optimizer=optax.lbfgs())}, "The optimizer failed"),
         ({"e2e_epochs": 1}, "only to the built-in"),
     ],
 )

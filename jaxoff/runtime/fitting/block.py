@@ -11,10 +11,11 @@ import jax.numpy as jnp
 
 from jaxoff.algorithms import block_ap, rescaling
 from jaxoff.algorithms.block_ap import Recipe
-from jaxoff.algorithms.loss import error_sums, relative_distance
+from jaxoff.algorithms.loss import error_sums
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.solve import ANNEALING_STEPS
 from jaxoff.core.compute import Compute
+from jaxoff.core.config import Loss
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
@@ -22,7 +23,9 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.table import constrain_weights
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.qarray import plain_latent, round_to_nearest
+from jaxoff.runtime.fitting.layer_errors import Errors, layer_errors
 from jaxoff.runtime.fitting.solve import solve_block, trace_sublayers
+from jaxoff.runtime.fitting.tapped_solve import solve_tapped
 from jaxoff.runtime.store import Store, first_tokens, fold
 from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import Visit, bind_sharded, run_stage, unpack_kernels
@@ -38,7 +41,7 @@ class Streams:
 
 class Candidate(NamedTuple):
     weights: Leaves  # packed
-    errors: dict[str, float]  # by kernel: its distance from the one that it stands for, over that one's norm
+    errors: Errors
     trained: bool = False
     outputs: Store | None = None  # for the training samples, where they came by the way
     loss: Any = None  # on the held-out samples, if there are any
@@ -64,7 +67,7 @@ class BlockFit:
         """The best candidate. All the streams advance past the block."""
         blueprint, weights, training = self.visit.blueprint, self.visit.weights, self.method.training
         rounded = {name: round_to_nearest(weights[name], grid) for name, grid in self.grids.items()}
-        best = self._candidate(weights | rounded, weights)
+        best = self._candidate(held_out.quantized, weights | rounded, weights)
         del rounded
         if not len(held_out.reference):
             return best, Losses()
@@ -78,7 +81,7 @@ class BlockFit:
 
         best, held_outputs = score(best)
         plain_loss, untrained_loss, stale_epochs = best.loss, None, 0
-        for candidate, outputs in map(score, self._candidates(train)):
+        for candidate, outputs in map(score, self._candidates(train, held_out.quantized)):
             if candidate.trained and untrained_loss is None:
                 untrained_loss = best.loss
             stale_epochs = 0 if candidate.loss < best.loss else stale_epochs + candidate.trained
@@ -92,19 +95,18 @@ class BlockFit:
         held_out.quantized = held_outputs
         return best, Losses(plain_loss, untrained_loss, best.loss)
 
-    def _candidate(self, packed: Leaves, weights: Leaves, **facts: Any) -> Candidate:
-        distances = ((name, relative_distance(packed[name], to_device(weights[name]))) for name in self.grids)
-        return Candidate(packed, {name: float(fetch_whole(distance)) for name, distance in distances}, **facts)
+    def _candidate(self, held_out: Store, packed: Leaves, weights: Leaves, **facts: Any) -> Candidate:
+        return Candidate(packed, layer_errors(self.visit.blueprint, packed, weights, self.grids, held_out), **facts)
 
-    def _candidates(self, train: Streams) -> Iterator[Candidate]:
+    def _candidates(self, train: Streams, held_out: Store) -> Iterator[Candidate]:
         """Advances the full-precision stream on the way, and then takes the visit's weights off the device."""
         blueprint, weights, grids, method = self.visit.blueprint, self.visit.weights, self.grids, self.method
         inputs, solves = train.reference, method.solves and grids
-        trace = trace_sublayers(blueprint, weights, inputs) if solves else None
+        trace = trace_sublayers(blueprint, weights, inputs) if solves and blueprint.sublayers else None
         train.reference = trace.flows[-1] if trace else advance(blueprint, weights, inputs)
         if method.name == "rtn" or not grids:
             return
-        if solves or rescaling.smooths(grids):
+        if trace or rescaling.smooths(grids):
             weights = rescale_block(blueprint, weights, grids, inputs)
         weights = weights | to_host({name: weights[name] for name in grids})  # each is needed only for a moment
         self.visit.weights.clear()
@@ -112,15 +114,23 @@ class BlockFit:
             steps, is_last = ANNEALING_STEPS[method.name], not method.trains
             solve = partial(solve_block, blueprint, scarcity=self.scarcity, sensitivity=self.sensitivity, steps=steps)
             start, packed, outputs = solve(weights, grids, inputs=train.quantized, trace=trace, is_last=is_last)
-            yield self._candidate(packed, weights, outputs=outputs)
+            yield self._candidate(held_out, packed, weights, outputs=outputs)
+            del packed
+        elif solves:
+            start, packed = solve_tapped(
+                blueprint, weights, grids, inputs=train.quantized, reference=inputs, sensitivity=self.sensitivity
+            )
+            yield self._candidate(held_out, packed, weights)
             del packed
         else:
             start = {name: plain_latent(to_device(weights[name]), grid) for name, grid in grids.items()}
         del trace, inputs
         if method.trains:
-            yield from self._train(weights, start, train)
+            for packed in self._train(weights, start, train):
+                yield self._candidate(held_out, packed, weights, trained=True)
+                del packed
 
-    def _train(self, weights: Leaves, start: dict[str, Latent], train: Streams) -> Iterator[Candidate]:
+    def _train(self, weights: Leaves, start: dict[str, Latent], train: Streams) -> Iterator[Leaves]:
         """Block-AP's result after each epoch. `start` is used up, so that its memory serves the training."""
         blueprint, training = self.visit.blueprint, self.method.training
         vectors = tuple(name for name in self.visit.stage.own if name.endswith((".scale", ".bias")))
@@ -132,14 +142,14 @@ class BlockFit:
         for _ in range(block_ap.epochs_of(training)):
             step = partial(train_step, blueprint, recipe, anchors, self.sensitivity)
             state = fold(step, state, train.quantized, train.reference)
-            yield self._candidate(block_ap.pack_block(recipe, anchors, state[0]), weights, trained=True)
+            yield block_ap.pack_block(recipe, anchors, state[0])
 
 
 def advance(blueprint: Blueprint, weights: Leaves, flows: Store) -> Store:
     return flows.map(partial(run_stage, blueprint, unpack_kernels(blueprint, weights))) if len(flows) else flows
 
 
-def held_out_loss(kind: str, compute: Compute, sensitivity: Any, outputs: Store, targets: Store) -> float:
+def held_out_loss(kind: Loss, compute: Compute, sensitivity: Any, outputs: Store, targets: Store) -> float:
     error, count = fetch_whole(fold(partial(_add_error_sums, kind, compute, sensitivity), None, outputs, targets))
     return float(error / count)
 
@@ -180,6 +190,6 @@ def train_step(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _add_error_sums(kind: str, compute: Compute, sensitivity: Any, sums: Any, output: Flow, target: Flow) -> Any:
+def _add_error_sums(kind: Loss, compute: Compute, sensitivity: Any, sums: Any, output: Flow, target: Flow) -> Any:
     new = error_sums(output, target, kind, sensitivity, compute)
     return new if sums is None else jax.tree.map(jnp.add, sums, new)

@@ -24,6 +24,7 @@ from jaxoff.quant.qarray import is_published
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.fitting.block import Streams
 from jaxoff.runtime.fitting.pieces import PiecewiseFit, advance_streams
+from jaxoff.runtime.fitting.stage_sensitivity import measure_sensitivities
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import score
 from jaxoff.runtime.tiers import read_in
@@ -48,6 +49,10 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
     train, held_out = streams_of(None if method.name == "rtn" else train_samples), streams_of(held_samples)
     scarcity, sensitivity = _data_statistics(source, train_samples, run.store.submesh)
     blocks, replayed = architecture.blocks, len(journal.blocks)
+    if method.solves and not architecture.tables:  # a user's own stages
+        sensitivities = measure_sensitivities(run, source, train.reference)
+    else:
+        sensitivities = dict.fromkeys(architecture.token_stages, sensitivity)  # only theirs reach the head
     run.notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
     indices = {_key_of(stage): index for index, stage in enumerate(blocks)}
     for key, visits in groupby(_decoded_visits(run, source), lambda visit: _key_of(visit.stage)):
@@ -63,9 +68,7 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
             _replay(visits, journal.block(index), train, held_out)
             run.notify(Progress("Replaying", index + 1, replayed))
         else:
-            directions = (
-                sensitivity if blocks[index] in architecture.token_stages else None
-            )  # only theirs reach the head
+            directions = run.store.submesh.whole(sensitivities.get(blocks[index]))
             own_method = method.after([block.training_gain for block in journal.blocks])
             journal.add_block(*PiecewiseFit(grids, own_method, scarcity, directions, train, held_out).fit(visits))
             run.notify(journal.blocks[-1])

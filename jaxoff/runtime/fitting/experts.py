@@ -79,6 +79,12 @@ class ExpertsFit:
         overlaps = fold(add, self._submesh.zeros_by_expert(bank_size(original), 2), *self._held_out)
         return best | {writer: unshrink(best[writer], overlaps)}
 
+    def layer_errors(self, weights: Leaves, packed: Leaves) -> dict[str, dict[str, np.ndarray]]:
+        """By the stack's kernel, each expert's figures for the report."""
+        original = {name: weights[name] for name in self._blueprint.stacked}
+        flow = next(iter(self._held_out[0]), None)
+        return fetch_whole(_layer_errors(self._problems, (packed, original), weights[FIRST_EXPERT], flow))
+
     def _candidates(self, original: Leaves, first: Any, grids: Grids) -> Iterator[tuple[Leaves, bool]]:
         if self._method.solves:
             packed, start = self._solve(original, first, grids)
@@ -169,9 +175,14 @@ def map_kernels(function: Callable[[jax.Array, Grid], Any], grids: Grids, stacke
     return _map_experts(lambda own: {name: function(own[name], grid) for name, grid in grids}, stacked)
 
 
-@jax.jit
-def relative_distances(packed: Any, weight: jax.Array) -> jax.Array:
-    return _map_experts(lambda pair: relative_distance(*pair), (packed, weight))
+@partial(jax.jit, static_argnums=0)
+def _layer_errors(problems: ExpertProblems, stacked: tuple[Leaves, Leaves], first: Any, flow: Flow | None) -> Any:
+    def distances(pair: tuple[Leaves, Leaves]) -> dict[str, dict[str, jax.Array]]:
+        return {name: {"error": relative_distance(packed, pair[1][name])} for name, packed in pair[0].items()}
+
+    errors = _map_experts(distances, stacked)
+    outputs = {} if flow is None else across_experts(problems.output_errors, stacked, first, flow)
+    return errors | {name: errors[name] | {"output_error": each} for name, each in outputs.items()}
 
 
 def _map_experts(function: Callable[..., Any], stacked: Any, *shared: Any) -> Any:

@@ -13,16 +13,18 @@ import numpy as np
 from jaxoff.algorithms.loss import token_weights
 from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.unshrinking import overlaps, unshrink
+from jaxoff.core.config import Loss
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Stage
-from jaxoff.parallel.moves import fetch_whole, to_numpy
+from jaxoff.parallel.moves import to_numpy
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized, round_to_nearest
 from jaxoff.runtime.fitting.block import BlockFit, Losses, Streams, advance, held_out_loss
-from jaxoff.runtime.fitting.experts import ExpertsFit, relative_distances, round_bank
+from jaxoff.runtime.fitting.experts import ExpertsFit, round_bank
+from jaxoff.runtime.fitting.layer_errors import Errors
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import Visit
 
@@ -38,7 +40,7 @@ class PiecewiseFit:
     train: Streams
     held_out: Streams
     _finished: Leaves = field(default_factory=dict)  # on the host
-    _errors: dict[str, float] = field(default_factory=dict)  # by kernel
+    _errors: Errors = field(default_factory=dict)
     _trainings: list[tuple[float, float]] = field(default_factory=list)  # held-out losses, before and after
 
     def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
@@ -66,7 +68,7 @@ class PiecewiseFit:
         if losses.kept is not None and not math.isfinite(losses.kept):
             raise JaxoffError(f"The activations of {visit.stage.name} are not finite, so the model itself is broken.")
         layers = ((_layer_of(name), error) for name, error in self._errors.items())
-        figures = {layer: {"bits": self.grids[layer].bits, "error": error} for layer, error in layers}
+        figures = {layer: {"bits": self.grids[layer].bits} | error for layer, error in layers}
         gain = max((1 - after / before for before, after in self._trainings if before), default=None)
         return self._finished, BlockFitted(
             visit.stage.name, losses.plain, losses.kept, time.perf_counter() - started, figures, routing, gain
@@ -119,9 +121,9 @@ class PiecewiseFit:
         plain, packed = advance(visit.blueprint, weights | rounded, plain), experts.fit(weights, grids, rounded)
         del rounded
         self._keep(visit, weights | packed)
+        errors = experts.layer_errors(weights, packed) if grids else {}
         for name in grids:
-            distances = fetch_whole(relative_distances(packed[name], weights[name])).tolist()
-            self._errors |= zip(visit.stage.stacks[name], distances, strict=True)
+            self._errors |= {full: jax.tree.map(float, own) for full, own in visit.stage.unstack(name, errors[name])}
         advance_streams(visit, weights | packed, self.train, self.held_out)
         return plain
 
@@ -154,7 +156,7 @@ def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None
 
 
 @partial(jax.jit, static_argnums=0)
-def _add_overlaps(loss: str, sums: jax.Array, *flows: Flow) -> jax.Array:
+def _add_overlaps(loss: Loss, sums: jax.Array, *flows: Flow) -> jax.Array:
     exact_before, exact_after, before, after = (flow["hidden"] for flow in flows)
     return sums + overlaps(
         exact_after - exact_before, exact_before - before, after - before, token_weights(flows[1], loss)

@@ -1,0 +1,80 @@
+"""Plain rounding as an ordinary JAX function: `fake_quant`, and `quantize` under a caller's transformation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.core.checks import check_kind
+from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffError
+from jaxoff.jobs.arguments import as_params
+from jaxoff.jobs.kernel_choice import Kernel, custom_kernels, family_kernels, is_custom_model
+from jaxoff.models.custom.nnx_layers import set_packed_hooks
+from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
+from jaxoff.models.names import flatten, refill
+from jaxoff.quant.grids.base import Grid, Latent
+from jaxoff.quant.qarray import QArray, from_matrix, is_quantized, pack_latent, plain_latent, to_matrix
+from jaxoff.quant.rounding import straight_through
+
+Tree = TypeVar("Tree")
+
+
+def fake_quant(params: Tree, cfg: Config | None = None) -> Tree:
+    """`dequantize(quantize(params, cfg))` by the method "rtn", with gradients that pass straight through the rounding.
+
+    For quantization-aware training: call it inside your loss. Of `cfg`, only the grid's settings and the rules count.
+    """
+    check_kind("cfg", cfg, Config, optional=True)
+    cfg = replace(cfg or Config(), method="rtn")
+    if cfg.activation_bits:
+        raise JaxoffError("activation_bits is given, and fake_quant returns plain arrays, which round no activations.")
+    return _map_kernels(_round_straight_through, params, cfg)
+
+
+def quantize_traced(params: Tree, cfg: Config) -> Tree:
+    if cfg.chosen_method != "rtn":
+        raise JaxoffError(
+            f"The method {cfg.chosen_method!r} runs the model on data, and cannot be traced by jit, vmap, grad or "
+            'eval_shape. Call quantize outside them, or give method="rtn".'
+        )
+    quantized = _map_kernels(_round, params, cfg)
+    grids = (leaf.grid for leaf in flatten(quantized).values() if is_quantized(leaf))
+    if not is_custom_model(params, cfg) and (grid := next((x for x in grids if type(x).fuse is not Grid.fuse), None)):
+        raise JaxoffError(f"Layers on the grid {grid.kind} are joined for servers on the host. Quantize outside jit.")
+    return set_packed_hooks(quantized)
+
+
+def _map_kernels(function: Callable[[jax.Array, Kernel], Any], params: Tree, cfg: Config) -> Tree:
+    if cfg.allocates or cfg.measures_peaks or cfg.chosen_epochs:
+        raise JaxoffError(
+            "A size, E2E-QP and the scales of activations or of a KV cache are all measured on data, which only "
+            "quantize does, outside jit, vmap and grad. Give bits or a grid, and rules."
+        )
+    if is_custom_model(params, cfg):
+        leaves, kernels, is_flipped = flatten(params), custom_kernels(params, cfg), False
+    else:
+        source = as_params(params, cfg)
+        leaves, kernels, is_flipped = flatten(source), family_kernels(source, cfg), is_flax_gpt2(flatten(params))
+    leaves |= {name: function(jnp.asarray(leaves[name], jnp.float32), kernel) for name, kernel in kernels.items()}
+    return refill(params, with_flipped_kernels(leaves) if is_flipped else leaves)
+
+
+def _latent_of(weights: jax.Array, kernel: Kernel) -> Latent:
+    matrix = jax.lax.stop_gradient(to_matrix(weights, kernel.axes.inputs))
+    if kernel.is_table:  # as `fit_tables` does without data
+        return Latent.of(matrix, kernel.grid.search(matrix, jnp.ones(len(matrix))))
+    return plain_latent(matrix, kernel.grid)
+
+
+@jax.jit(static_argnums=1)
+def _round(weights: jax.Array, kernel: Kernel) -> QArray:
+    return kernel.from_matrix(pack_latent(_latent_of(weights, kernel), kernel.grid))
+
+
+@jax.jit(static_argnums=1)
+def _round_straight_through(weights: jax.Array, kernel: Kernel) -> jax.Array:
+    rounded = kernel.grid.fake_quant(_latent_of(weights, kernel))
+    return straight_through(weights, from_matrix(rounded, kernel.shape, kernel.axes.inputs))

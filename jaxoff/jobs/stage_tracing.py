@@ -1,0 +1,89 @@
+"""What running a user's stages on shapes alone tells: their mistakes, a name for their code, and their needs."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.core.errors import JaxoffError
+from jaxoff.core.parallel import Parallel
+from jaxoff.core.sizes import bytes_of
+from jaxoff.models.custom.opaque import as_tokens
+from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.params import Params
+from jaxoff.models.parts.layers import Flow
+from jaxoff.models.stage import Stage
+from jaxoff.runtime.budget import Needs
+from jaxoff.runtime.fitting.stage_sensitivity import STORED_STREAMS, is_differentiable
+from jaxoff.runtime.fitting.tapped_solve import MOST_CHANNELS, solvable_groups
+from jaxoff.runtime.walk import run_stage
+
+
+@dataclass(frozen=True)
+class TracedStage:
+    stage: Stage
+    weights: Leaves
+    inputs: Flow
+    traced: Any
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        """Of a fitted stage's output: batch, tokens and width."""
+        return jax.eval_shape(as_tokens, self.traced.out_info)["hidden"].shape
+
+    def solved_kernels(self) -> list[str]:
+        """Raises if the stage cannot be probed."""
+        arguments = self.stage.blueprint, self.weights, self.inputs
+        if not is_differentiable(*arguments):
+            raise JaxoffError(
+                f"The stage {self.stage.name!r} has no reverse-mode gradient, which the solve needs. Make a stage of "
+                'its own of the part that has none, or give Training(init="rtn").'
+            )
+        return [name for group in solvable_groups(*arguments) for name in group.kernels]
+
+
+def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:
+    leaves = flatten(source)
+    for stage in source.architecture.stages:
+        weights = stage.weights(leaves)
+        try:
+            traced = run_stage.trace(stage.blueprint, weights, flow)
+        except Exception as error:  # it is the user's code
+            inputs = jax.tree.map(lambda leaf: leaf.shape, flow["value"])
+            raise JaxoffError(f"The stage {stage.name!r} failed on inputs of shape {inputs}: {error}") from error
+        _check_output(stage.name, traced.out_info, stage.blueprint.is_block)
+        yield TracedStage(stage, weights, flow, traced)
+        flow = traced.out_info
+
+
+def code_digest(stages: list[TracedStage]) -> str:
+    """Changed code is another job."""
+    return hashlib.sha256("".join(each.traced.lower().as_text() for each in stages).encode()).hexdigest()
+
+
+def needs_of(stages: list[TracedStage], batches: int, parallel: Parallel, solves: bool) -> Needs:
+    flow = max(sum(map(bytes_of, jax.tree.leaves(each.traced.out_info))) for each in stages)
+    weights = [4 * sum(leaf.size for leaf in each.weights.values()) for each in stages]
+    kernels = [each.weights[name].shape for each in stages for name in each.stage.blueprint.kernels]
+    widest = max((size for shape in kernels for size in shape if size <= MOST_CHANNELS), default=0)
+    # Rough. Training has the weights five times, for the latents, their gradients and moments. The solve has them
+    # twice, beside the annealing of one layer and the square matrices of its inputs and outputs.
+    solving = 2 * max(weights) + 4 * (10 * max(map(math.prod, kernels)) + 4 * widest**2)
+    working, activations = max(5 * max(weights), solves * solving) + 32 * flow, STORED_STREAMS * flow * batches
+    needs = Needs(parallel, working, max(weights), len(weights), sum(weights), activations // parallel.data)
+    return replace(needs, disk=sum(weights) // 3)
+
+
+def _check_output(stage: str, flow: Mapping[str, Any], is_fitted: bool) -> None:
+    value = flow["value"]
+    first = value[0] if isinstance(value, tuple) and value else value
+    batched = hasattr(first, "dtype") and first.shape[:1] == flow["mask"].shape
+    if is_fitted and not (batched and jnp.issubdtype(first.dtype, jnp.floating)):
+        raise JaxoffError(
+            f"The stage {stage!r} returns {value}; expected a float array with the batch's leading axis, "
+            "or a tuple that starts with one."
+        )
