@@ -13,7 +13,8 @@ from jaxoff.core.errors import JaxoffError
 
 def describe_training(training: Training, width: int) -> dict[str, Any]:
     """Its settings. A function goes by a digest of its traced code, so that changed code is another job."""
-    described, token, matrix = training.settings(), jnp.zeros(width), jnp.zeros((2, 2))
+    described = training.settings()
+    token, matrix = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((width,), (2, 2)))
 
     def step(variables: Any) -> Any:
         return training.optimizer.update(variables, training.optimizer.init(variables), variables)
