@@ -1,9 +1,12 @@
+import gc
 import os
 import sys
 import warnings
 from pathlib import Path
 
 import pytest
+
+pytest.register_assert_rewrite("tests.docs")
 
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"))
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -67,6 +70,14 @@ def _bounded_executables():
         import jax
 
         jax.clear_caches()
+
+
+@pytest.fixture
+def small_heap():
+    """For tests that collect garbage. A collection takes seconds if it looks at all that earlier tests have traced."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

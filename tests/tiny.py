@@ -39,11 +39,15 @@ WITH_EXPERTS = (
     "gpt_oss",
     "gemma4_text:experts",
 )
+# Families whose blocks are those of another, with other options.
+LIKE_ANOTHER = ("gemma3_text", "granite", "smollm3", "qwen3_5_text", "qwen3_moe", "glm4_moe")
 EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 VOCABULARY = 128
 PAD, EOS, BOS = 0, 1, 2
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (32, 24))
+# A Llama of one block whose layers all have one shape, so that fitting it compiles the least.
+SQUARE = {"num_hidden_layers": 1, "intermediate_size": 64, "num_key_value_heads": 4}
 
 _CONFIGS = {
     "llama": {
@@ -119,6 +123,11 @@ _CONFIGS |= {
     "ministral3": _BASE
     | {"rope_parameters": _YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}},
 }
+
+
+def case(*values, in_ci, **options):
+    """Of a parametrized test. CI leaves out those that only combine what other cases show."""
+    return pytest.param(*values, marks=() if in_ci else EXHAUSTIVE, **options)
 
 
 def tiny_config(family, **overrides):

@@ -213,8 +213,9 @@ def test_errors_give_the_line(tmp_path, model, row, message):
     assert "rows.jsonl, line 3," in str(refusal.value)
 
 
+@pytest.mark.filterwarnings("error::jaxoff.JaxoffWarning")  # which spares the job
 def test_too_little_data_names_one_count(llama):
-    with pytest.warns(jaxoff.JaxoffWarning, match="191 tokens.*at least 192 tokens"):
+    with pytest.raises(jaxoff.JaxoffWarning, match="191 tokens.*at least 192 tokens"):
         jaxoff.quantize(
             llama, jaxoff.Config(method="solve", bits=3, symmetric=False, data=[*TOKENS[:7], TOKENS[7, :23]])
         )

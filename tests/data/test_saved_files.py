@@ -15,6 +15,7 @@ from jaxoff.data import text_files
 from jaxoff.data.limits import Limits
 from jaxoff.data.sources import Data
 from tests.data.samples import MESSAGES, TEXTS, rows_of
+from tests.tiny import case
 
 TWO = ["One, two", "Three"]
 
@@ -116,7 +117,7 @@ def test_damage_after_the_sample_is_named(tmp_path, llama):
         rows_of(llama, tmp_path / "a.txt")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.npy.gz", "a.npy"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", case("a.csv", in_ci=False), "a.parquet", "a.npy.gz", "a.npy"])
 def test_what_exceeds_the_budget_is_refused_by_its_limit(tmp_path, llama, monkeypatch, name):
     monkeypatch.setattr("jaxoff.data.limits._LEAST_BUDGET", 0)
     path, text, ids = (

@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -17,6 +18,7 @@ from tests.tiny import (
     assert_same_leaves,
     assert_same_logits,
     auto_class,
+    case,
     quantized,
     relative_error,
     rounded,
@@ -26,6 +28,15 @@ from tests.tiny import (
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MIXED = [("*.0.*o*", {"bits": 8, "group_size": "channel", "symmetric": False}), ("*.1.*o*", "skip")]
 T5_MIXED = [("*.0.*.wo", {"bits": 8, "symmetric": False}), ("*.1.*.o", "skip")]
+
+
+def every_scheme(widths, other_family):
+    """CI packs codes and zero points of every width for llama, and has all combinations at 4 bits."""
+    cases = product(widths, [True, False], ["llama", other_family])
+    return pytest.mark.parametrize(
+        ("bits", "symmetric", "family"),
+        [case(*each, in_ci=each[0] == 4 or each[1:] == (False, "llama")) for each in cases],
+    )
 
 
 def export_and_check_reload(params, folder, format, **options):
@@ -53,9 +64,7 @@ def test_dense(tmp_path, family, dtype):
     assert stock_model(tmp_path / "out", family).dtype == dtype
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("bits", range(2, 9))
+@every_scheme(range(2, 9), "t5")
 def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
     params = rounded(jaxoff.load(folder_of(family)), bits=bits, symmetric=symmetric)
     assert_same_leaves(export_and_check_reload(params, tmp_path, "auto"), params)
@@ -89,9 +98,7 @@ def read_by_auto_round(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@every_scheme([2, 3, 4, 8], "gpt2")
 def test_gptq(tmp_path, folder_of, family, bits, symmetric):
     params = rounded(jaxoff.load(folder_of(family)), bits=bits, symmetric=symmetric, format="gptq")
     export_and_check_reload(params, tmp_path, "gptq")

@@ -16,6 +16,7 @@ from tests.tiny import (
     TOKENS,
     assert_same_leaves,
     assert_same_logits,
+    case,
     randomized,
     rounded,
     stock,
@@ -81,7 +82,7 @@ def others_in(folder):
     return {name: each for name, each in tensors.items() if "language_model" not in name and "lm_head" not in name}
 
 
-@pytest.mark.parametrize("kind", TOWERS)
+@pytest.mark.parametrize("kind", [case(kind, in_ci=kind != "qwen3_5_moe") for kind in TOWERS])
 def test_the_language_model_is_quantized_and_the_rest_is_carried(tmp_path, kind):
     source = save_multimodal(tmp_path / "source", kind)
     if kind.startswith("qwen"):

@@ -17,6 +17,7 @@ from tests.tiny import (
     TOKENS,
     assert_same_leaves,
     assert_same_logits,
+    case,
     relative_error,
     save_tiny,
     stock,
@@ -45,7 +46,7 @@ def by_recipe(params, name, **changes):
     return jaxoff.quantize(params, Config.from_recipe(name, **{"method": "rtn"} | changes))
 
 
-@pytest.mark.parametrize("recipe", ["FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "NVFP4", "MXFP4"])
+@pytest.mark.parametrize("recipe", ["FP8_DYNAMIC", "FP8_BLOCK", case("NVFP4A16", in_ci=False), "NVFP4", "MXFP4"])
 def test_transformers_gives_our_logits_under_the_preset_of_that_name(tmp_path, wide, recipe):
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 

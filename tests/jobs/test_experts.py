@@ -38,7 +38,7 @@ DATA = np.random.default_rng(1).integers(3, VOCABULARY, (96, 24))
 IN_BANKS = Offload(experts_per_group=2)
 GRID = {"symmetric": True, "group_size": 32, "data": DATA}
 pytestmark = pytest.mark.filterwarnings("ignore:The export is dense")
-_IN_CI = ("gpt_neox", "deepseek_v3", "gpt_oss")
+_IN_CI = ("deepseek_v3",)  # the tests below fit mixtral
 each_family = pytest.mark.parametrize(
     "family",
     [

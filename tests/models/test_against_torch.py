@@ -18,6 +18,7 @@ from tests.tiny import (
     VOCABULARY,
     assert_same_logits,
     auto_class,
+    case,
     edit_json,
     inputs_for,
     relative_error,
@@ -147,7 +148,14 @@ def test_greedy_generation_from_prompts_of_mixed_length(folder_of, family, count
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2", "google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        SMOLLM,
+        *(case(name, in_ci=False) for name in ("openai-community/gpt2", "google-t5/t5-small")),
+        "google/flan-t5-small",
+    ],
+)
 def test_pretrained_models(name, monkeypatch):
     params = jaxoff.load(name)
     family = params.config["model_type"]

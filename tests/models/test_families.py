@@ -15,12 +15,14 @@ from jaxoff import JaxoffError
 from jaxoff.models.families import FAMILIES, architecture_for
 from jaxoff.models.names import flatten
 from tests.tiny import (
+    LIKE_ANOTHER,
     TOKENS,
     WITH_EXPERTS,
     WITHOUT_EXPERTS,
     assert_same_leaves,
     assert_same_logits,
     batch_for,
+    case,
     rounded,
     save_tiny,
     stock,
@@ -31,7 +33,9 @@ every_family = pytest.mark.parametrize("family", [*WITHOUT_EXPERTS, *WITH_EXPERT
 UNPACKED_IN_TRANSFORMERS = ("granitemoe", "gemma4_text:experts", "gpt_oss")
 
 
-@every_family
+@pytest.mark.parametrize(
+    "family", [case(each, in_ci=each not in LIKE_ANOTHER) for each in (*WITHOUT_EXPERTS, *WITH_EXPERTS)]
+)
 def test_logits_gradients_and_greedy_continuation_are_pytorchs(folder_of, family):
     params, model, batch = jaxoff.load(folder_of(family)), stock(folder_of(family)), batch_for(family)
     assert_same_logits(params, model)

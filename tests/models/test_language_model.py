@@ -17,13 +17,14 @@ from jaxoff.models import LanguageModel
 from jaxoff.models.names import flatten
 from jaxoff_torch import from_torch, to_torch
 from tests.tiny import (
-    EXHAUSTIVE,
     FAMILIES,
+    LIKE_ANOTHER,
     TOKENS,
     WITH_EXPERTS,
     WITHOUT_EXPERTS,
     assert_same_leaves,
     auto_class,
+    case,
     inputs_for,
     randomized,
     relative_error,
@@ -39,9 +40,7 @@ HIDDEN = np.random.default_rng(0).normal(size=(2, 12, 64)).astype(np.float32)
 
 
 def families(*in_ci):
-    return pytest.mark.parametrize(
-        "family", [pytest.param(each, marks=() if each in in_ci else EXHAUSTIVE) for each in EVERY_FAMILY]
-    )
+    return pytest.mark.parametrize("family", [case(each, in_ci=each in in_ci) for each in EVERY_FAMILY])
 
 
 @pytest.fixture
@@ -88,7 +87,7 @@ def merged(params, wrappers):
     return model
 
 
-@families(*(set(EVERY_FAMILY) - {"gemma3_text", "smollm3", "ministral3", "qwen3_moe", "glm4_moe", "qwen3_5_text"}))
+@families(*(set(EVERY_FAMILY) - {*LIKE_ANOTHER, "ministral3", "mixtral"}))
 def test_logits_hidden_states_and_names(folder_of, both, family):
     (model, theirs), inputs = both(family), inputs_for(family) | {"attention_mask": MASK}
     ours = call(model, **inputs, output_hidden_states=True)._asdict()

@@ -23,6 +23,7 @@ from tests.tiny import (
     TOKENS,
     assert_same_leaves,
     batch_for,
+    case,
     config,
     inputs_for,
     quantized,
@@ -132,7 +133,7 @@ def test_micro_batches_enter_every_stage_before_the_first_is_waited_for(llama, m
     assert log[:8] == [1, 1, 0, 0] * 2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [case(family, in_ci=family == "gpt2") for family in FAMILIES])
 def test_random_weights_do_not_depend_on_the_mesh(family):
     model_config = tiny_model(family).config
     eager = jaxoff.init(model_config, seed=3)

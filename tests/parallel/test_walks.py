@@ -22,6 +22,7 @@ MESHES = [
     Parallel(data=2, pipeline=2),
     Parallel(tensor=2, pipeline=2),
 ]
+MESHES_IN_CI = {"llama": (3,), "gpt2": (1, 4), "t5": (5,)}  # each pair of axes, and a fused layer split four ways
 FOUR_BLOCKS = {"llama": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}, "t5": {}}
 
 
@@ -53,8 +54,8 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [
-        pytest.param(family, parallel, marks=[pytest.mark.exhaustive] if (row - column) % 3 else [])
-        for row, family in enumerate(FAMILIES)
+        pytest.param(family, parallel, marks=[pytest.mark.exhaustive] if column not in MESHES_IN_CI[family] else [])
+        for family in FAMILIES
         for column, parallel in enumerate(MESHES)
     ],
     ids=str,

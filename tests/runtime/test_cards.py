@@ -73,6 +73,7 @@ def running_out(monkeypatch, times, message="Out of memory while trying to alloc
     return events
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_a_job_that_runs_out_of_memory_goes_on_from_its_journal_with_less(llama, monkeypatch):
     expected, events = quantized(llama), running_out(monkeypatch, 1)
     assert_same_leaves(quantized(llama, on_event=events.append), expected)
@@ -82,6 +83,7 @@ def test_a_job_that_runs_out_of_memory_goes_on_from_its_journal_with_less(llama,
     assert [event.name for event in events if isinstance(event, BlockFitted)] == ["model.layers.0", "model.layers.1"]
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_with_no_smaller_placement_it_fails_with_a_remedy_and_keeps_its_blocks(llama, monkeypatch):
     events = running_out(monkeypatch, 100)
     with monkeypatch.context() as patch:

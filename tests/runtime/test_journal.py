@@ -20,6 +20,7 @@ from tests.tiny import (
     TOKENS,
     Crash,
     assert_same_leaves,
+    case,
     config,
     crash_after_block,
     quantized,
@@ -29,7 +30,7 @@ from tests.tiny import (
 )
 
 
-def run(params, **settings):
+def fit(params, **settings):
     """The result, and the names of the blocks that this run fitted."""
     events = []
     result = jaxoff.quantize(params, config(**settings), on_event=events.append)
@@ -47,7 +48,7 @@ def test_a_rerun_fits_only_what_is_missing_on_any_tier(folder_of, family, last):
 
     with pytest.raises(Crash):
         quantized(params, on_event=stop_before_last)
-    result, fitted = run(params, offload=Offload(weights="host", activations="host"))
+    result, fitted = fit(params, offload=Offload(weights="host", activations="host"))
     assert fitted == [last]
     assert_same_leaves(result, expected)
     assert result.report.held_out_kl == expected.report.held_out_kl
@@ -64,8 +65,14 @@ WRITES = {
 STOPS = {"journal tensors": [1, 2, 3], "journal json": [1, 2, 3, 4], "spill": [14]}  # which of the calls
 
 
-@pytest.mark.parametrize("kind", WRITES)
-@pytest.mark.parametrize("when", ["before", "inside", "after"])
+@pytest.mark.parametrize(
+    ("when", "kind"),
+    [
+        case(when, kind, in_ci=when == "inside" or kind == "export commit")
+        for when in ("before", "inside", "after")
+        for kind in WRITES
+    ],
+)
 def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(tmp_path, llama, monkeypatch, work_root, kind, when):
     # Self-written text has a journal entry of its own.
     settings = {"data": None, "samples": 32, "seq_len": 24} if kind == "journal tensors" else {}
@@ -98,7 +105,7 @@ def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(tmp_path, llama, 
         assert not list(work_root.iterdir())
 
 
-def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch):
+def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch, run):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")  # as here: the count of threads follows it
     source = save_tiny(tmp_path / "source", "llama", num_hidden_layers=12)
     np.save(tmp_path / "tokens.npy", TOKENS)
@@ -110,9 +117,10 @@ def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch):
         process.send_signal(signal.SIGKILL)
     assert [folder.state[:7] for folder in folders.work_folders(work_root)] == ["stopped"]
 
-    rerun = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "Resuming" in rerun.stderr
-    assert "model.layers.1:" not in rerun.stderr
+    code, _, log = run(*command[3:])  # here, where its steps are compiled already
+    assert code == 0
+    assert "Resuming" in log
+    assert "model.layers.1:" not in log
     assert not list(work_root.iterdir())
     assert_same_leaves(jaxoff.load(tmp_path / "out"), quantized(jaxoff.load(source)))
 
@@ -128,22 +136,22 @@ def test_a_full_disk_keeps_the_finished_blocks(llama, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(JaxoffError, match="No space left.*goes on from them"):
         patch.setattr(journal, "write_tensors", filling)
         quantized(llama)
-    assert run(llama)[1] == ["model.layers.1"]
+    assert fit(llama)[1] == ["model.layers.1"]
 
 
 @pytest.mark.parametrize("name", ["block-00000.safetensors", "block-00000.json"])
 def test_a_damaged_entry_is_fitted_again_with_all_after_it(llama, work_root, name):
-    expected, _ = run(llama)
+    expected, _ = fit(llama)
     (path,) = work_root.glob(f"*/{name}")
     content = path.read_bytes()
     path.write_bytes(content.replace(b'"bits": 3', b'"bits": 2') if name.endswith("json") else content[:-1] + b"?")
-    result, fitted = run(llama)
+    result, fitted = fit(llama)
     assert len(fitted) == 2
     assert_same_leaves(result, expected)
 
 
 def test_a_job_finds_only_its_own_work(llama, work_root):
-    run(llama)
+    fit(llama)
     other_model = from_torch(tiny_model("llama", seed=1))
     for params, settings in (
         (other_model, {}),
@@ -153,7 +161,7 @@ def test_a_job_finds_only_its_own_work(llama, work_root):
         (llama, {"method": "solve", "rules": {"*.down_proj": "skip"}}),
         (llama, {"method": "solve", "training": jaxoff.Training(validation=0.25)}),
     ):
-        assert len(run(params, **settings)[1]) == 2
+        assert len(fit(params, **settings)[1]) == 2
     assert len(list(work_root.iterdir())) == 7
 
 
@@ -161,7 +169,7 @@ def test_only_the_journal_is_needed_on_a_new_host(tmp_path, llama, folder_of, wo
     with pytest.raises(Crash):
         quantized(llama, on_event=crash_after_block(0))
     moved = jaxoff.load(shutil.copytree(folder_of("llama"), tmp_path / "model"))
-    assert run(moved, offload=Offload(dir=shutil.copytree(work_root, tmp_path / "work")))[1] == ["model.layers.1"]
+    assert fit(moved, offload=Offload(dir=shutil.copytree(work_root, tmp_path / "work")))[1] == ["model.layers.1"]
 
 
 def test_a_second_job_runs_beside_the_first_but_the_same_job_does_not(llama, work_root):
@@ -183,7 +191,7 @@ def test_the_journal_stays_until_the_export_and_the_result_outlives_it(tmp_path,
     monkeypatch.setattr("jaxoff.runtime.journal.SMALL_RESULT", 0)
     sizes = []
     for _ in range(3):
-        result, _ = run(llama)
+        result, _ = fit(llama)
         sizes.append(folders.bytes_in(work_root))
     assert sizes[0] == sizes[2] > 0
     assert not result["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes.flags.owndata
@@ -201,7 +209,7 @@ def test_a_host_budget_maps_a_result_that_is_otherwise_read(llama, monkeypatch):
 
 
 def test_finished_jobs_expire_and_stopped_ones_do_not(llama, work_root):
-    run(llama, seed=1)
+    fit(llama, seed=1)
     with pytest.raises(Crash):
         quantized(llama, on_event=crash_after_block(0))
     for path in work_root.rglob("*"):
@@ -211,10 +219,10 @@ def test_finished_jobs_expire_and_stopped_ones_do_not(llama, work_root):
 
 
 def test_an_old_job_that_is_run_again_keeps_its_work(llama, work_root):
-    run(llama)
+    fit(llama)
     for path in work_root.rglob("*"):
         os.utime(path, (0, 0))
-    assert run(llama)[1] == []
+    assert fit(llama)[1] == []
 
 
 def test_an_unusable_work_folder_is_refused(tmp_path, llama, monkeypatch):

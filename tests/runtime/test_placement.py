@@ -1,5 +1,6 @@
 import gc
 import itertools
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.workloads import workload_of
 from jaxoff.runtime import spill
 from jaxoff_torch import from_torch
-from tests.tiny import TOKENS, Crash, assert_same_leaves, config, crash_after_block, quantized, tiny_model
+from tests.tiny import TOKENS, Crash, assert_same_leaves, case, config, crash_after_block, quantized, tiny_model
 
 TIERS = ("device", "host", "disk")
 IN_MEMORY = Offload(weights="device", activations="device", prefetch=False)
@@ -20,6 +21,7 @@ PLACEMENTS = [
     Offload(weights=TIERS[w], activations=TIERS[a], blocks_per_group=1 + (w + a) % 3, prefetch=(w + a) % 2 == 0)
     for w, a in itertools.product(range(3), repeat=2)
 ]
+IN_CI = (("device", "host"), ("host", "device"), ("host", "host"), ("disk", "disk"))
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +29,9 @@ def deep():
     return from_torch(tiny_model("llama", num_hidden_layers=3))
 
 
-@pytest.mark.parametrize("offload", PLACEMENTS, ids=lambda offload: f"{offload.weights}-{offload.activations}")
-def test_placement_changes_no_result(deep, offload):
+@pytest.fixture(scope="module")
+def results(deep):
+    @cache
     def results(offload):
         notes = []
         result = quantized(deep, offload=offload, on_event=notes.append)
@@ -40,6 +43,15 @@ def test_placement_changes_no_result(deep, offload):
             np.asarray(jaxoff.apply(result, TOKENS[:2, :12], offload=offload)).tobytes(),
         ]
 
+    return results
+
+
+@pytest.mark.parametrize(
+    "offload",
+    [case(each, in_ci=(each.weights, each.activations) in IN_CI) for each in PLACEMENTS],
+    ids=lambda offload: f"{offload.weights}-{offload.activations}",
+)
+def test_placement_changes_no_result(results, offload):
     (actual, figures), (expected, expected_figures) = results(offload), results(IN_MEMORY)
     assert_same_leaves(actual, expected)
     assert figures == expected_figures
@@ -58,8 +70,8 @@ def test_t5_spills_in_several_chunks_to_a_relative_path_with_spaces(folder_of, t
     assert not list((tmp_path / "my spill").iterdir())
 
 
-@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
-def test_damaged_spill_is_computed_again(llama, work_root, damage):
+@pytest.mark.parametrize("damage", ["flip", case("cut", in_ci=False), "remove"])
+def test_damaged_spill_is_computed_again(llama, work_root, damage, small_heap):
     events = []
 
     def sabotage(event):

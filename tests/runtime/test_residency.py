@@ -6,7 +6,7 @@ import pytest
 import jaxoff
 from jaxoff.core.events import BlockFitted, Progress
 from jaxoff_torch import from_torch
-from tests.tiny import TOKENS, quantized, tiny_model
+from tests.tiny import TOKENS, case, quantized, tiny_model
 
 HOST = jaxoff.Offload(weights="host", activations="host", prefetch=False)
 
@@ -39,14 +39,14 @@ def peaks(job, depth):
     ],
     ids=["quantize", "evaluate", "generate"],
 )
-def test_device_bytes_do_not_grow_with_depth(job):
+def test_device_bytes_do_not_grow_with_depth(job, small_heap):
     peaks(job, 2)  # compiled functions keep their constants
     (shallow, shallow_host), (deep, deep_host) = peaks(job, 2), peaks(job, 6)
     assert deep <= shallow
     assert deep_host > shallow_host
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])  # a traced index; two stacks and a shared table
+@pytest.mark.parametrize("family", ["gpt2", case("t5", in_ci=False)])  # a traced index; two stacks and a shared table
 def test_a_second_block_compiles_nothing(family):
     log = []
 
