@@ -2,9 +2,14 @@
 
 from pathlib import Path
 
+import gguf
 import nbclient
 import nbformat
 import pytest
+
+import jaxoff
+from tests.formats.test_gguf import model_of
+from tests.tiny import SQUARE
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 pytestmark = pytest.mark.slow
@@ -35,11 +40,11 @@ def test_the_sweep_ends_with_a_table_and_a_picture(tmp_path, folder_of):
     assert "image/png" in picture
 
 
-def test_block_ap_beats_rounding_on_the_vision_transformer(tmp_path):
-    cells = executed(
-        "own_flax_model",
-        "depth, steps, epochs = 1, 100, 2",
-        tmp_path,
-        "assert errors['block_ap'] < 0.8 * errors['rtn']",
+def test_the_smallest_gguf_file_that_is_close_enough_is_exported(tmp_path):
+    source = jaxoff.export(model_of(**SQUARE), tmp_path / "source")
+    sizes = f"model_id, samples, seq_len = {str(source)!r}, 32, 32\nrecipes, most_kl = ['Q8_0', 'Q4_0'], 1e-3"
+    check = "assert sizes['Q4_0'] < sizes['Q8_0'] and scores['Q4_0'].kl > most_kl > scores['Q8_0'].kl"
+    executed("choosing_a_gguf_size", sizes, tmp_path, check)
+    assert gguf.GGUFReader(tmp_path / "chosen" / "model.gguf").fields["general.file_type"].contents() == (
+        gguf.LlamaFileType.MOSTLY_Q8_0
     )
-    assert "block_ap" in cells[-1].outputs[-1]["text"]
