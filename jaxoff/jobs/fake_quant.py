@@ -1,11 +1,13 @@
 """Plain rounding as an ordinary JAX function: `fake_quant`, and `quantize` under a caller's transformation."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
@@ -31,7 +33,18 @@ def fake_quant(params: Tree, cfg: Config | None = None) -> Tree:
     cfg = replace(cfg or Config(), method="rtn")
     if cfg.activation_bits:
         raise JaxoffError("activation_bits is given, and fake_quant returns plain arrays, which round no activations.")
-    return _map_kernels(_round_straight_through, params, cfg)
+    if not isinstance(params, nnx.Module):
+        return _map_kernels(_round_straight_through, params, cfg)
+    graph, state = nnx.split(params)
+    rounded = _map_kernels(_round_straight_through, state, cfg)
+    return nnx.merge(
+        graph, jax.tree.map(_keep_unchanged, state, rounded, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    )
+
+
+def _keep_unchanged(variable: Any, rounded: Any) -> Any:
+    """The module's own variables, so that a call still updates its batch statistics and advances its random keys."""
+    return variable if all(map(operator.is_, jax.tree.leaves(variable), jax.tree.leaves(rounded))) else rounded
 
 
 def quantize_traced(params: Tree, cfg: Config) -> Tree:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxoff
 from jaxoff import Config, JaxoffError, QArray
@@ -70,6 +71,16 @@ def test_training_through_fake_quant_beats_rounding_afterwards():
 
     trained, _ = jax.lax.fori_loop(0, 200, step, (params, optimizer.init(params)))
     assert loss(jaxoff.quantize(trained, RTN)) < 0.5 * loss(jaxoff.quantize(params, RTN))
+
+
+def test_a_modules_statistics_and_random_keys_move_on_through_fake_quant():
+    rngs, x = nnx.Rngs(0), TREE["dense"]["kernel"].T
+    model = nnx.Sequential(nnx.Linear(64, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    kernel = model.layers[0].kernel[...]
+    step = nnx.jit(nnx.value_and_grad(lambda model: (jaxoff.fake_quant(model, RTN)(x) ** 3).sum()))
+    (first, gradients), (second, _) = step(model), step(model)
+    assert first != second and model.layers[1].mean[...].any() and gradients["layers"][0]["kernel"][...].any()
+    np.testing.assert_array_equal(model.layers[0].kernel[...], kernel)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

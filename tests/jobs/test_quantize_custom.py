@@ -108,6 +108,21 @@ def test_the_solve_halves_the_error_of_training_from_rounding(params):
     assert 0 < query["output_error"] < 0.5 * query["error"]
 
 
+@pytest.mark.slow
+@pytest.mark.cpu_devices
+def test_the_solve_shares_its_samples_among_devices_and_spills_them(params):
+    stages = Architecture.sequential(STAGES[1:])
+    cfg = Config(bits=2, model=stages, data=INPUTS[:100], training=jaxoff.Training(batch_size=4))
+    offload = jaxoff.Offload(weights="host", activations="disk")
+    alone, shared = (
+        jaxoff.quantize(params, cfg),
+        jaxoff.quantize(params, cfg, parallel=jaxoff.Parallel(data=2), offload=offload),
+    )
+    alone, shared = (jaxoff.report(each).blocks[0] for each in (alone, shared))
+    assert shared.loss_after == pytest.approx(alone.loss_after, rel=0.3)
+    assert shared.loss_after < 0.3 * shared.loss_before
+
+
 def test_taps_are_the_inputs_of_products_and_convolutions():
     """A kernel is solved for its taps, so they must give what its layer gives."""
     layers = {

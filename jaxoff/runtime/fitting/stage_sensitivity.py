@@ -1,7 +1,8 @@
 """For a user's own stages: which directions of each one's output matter to the model's, by one walk there and back."""
 
+from collections.abc import Iterable
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import jax
@@ -35,7 +36,12 @@ def measure_sensitivities(run: Run, source: Params, flows: Store) -> dict[Stage,
     inputs = [flows.empty_like().fill(islice(flows, batches))]
     for visit in chain:
         inputs.append(inputs[-1].map(visit))
-    cotangents = flows.empty_like().fill(map(_probe_output, inputs.pop(), map(np.uint32, count())))
+
+    def store(cotangents: Iterable[Flow]) -> Store:
+        """One that depends on no input comes out on the default device."""
+        return flows.empty_like().fill(map(flows.submesh.batch, cotangents))
+
+    cotangents = store(_probe_output(flow, flows.submesh.whole(np.uint32(at))) for at, flow in enumerate(inputs.pop()))
     for visit in (visit for group in chain.groups(backwards=True) for visit in reversed(group)):
         if visit.blueprint.is_block and visit.stage is not stages[-1]:
             gram = fetch_whole(fold(_add_gram, None, cotangents))
@@ -45,8 +51,7 @@ def measure_sensitivities(run: Run, source: Params, flows: Store) -> dict[Stage,
             visit.blueprint, visit.weights, next(iter(inputs[-1]))
         ):
             break
-        pull_back = partial(_pull_back, visit.blueprint, visit.weights)
-        cotangents = flows.empty_like().fill(map(pull_back, inputs.pop(), cotangents))
+        cotangents = store(map(partial(_pull_back, visit.blueprint, visit.weights), inputs.pop(), cotangents))
     chain.close()
     return found
 
