@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxoff.core.config import Config as Config, Offload as Offload, Training as Training, Tuning as Tuning
     from jaxoff.core.errors import JaxoffError as JaxoffError, JaxoffWarning as JaxoffWarning
+    from jaxoff.core.finetuning import Finetuning as Finetuning
     from jaxoff.core.parallel import Parallel as Parallel
     from jaxoff.formats.checkpoint import save as save
     from jaxoff.formats.exporting import export as export
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from jaxoff.jobs.apply import apply as apply
     from jaxoff.jobs.evaluate import evaluate as evaluate
     from jaxoff.jobs.fake_quant import fake_quant as fake_quant
+    from jaxoff.jobs.finetune import finetune as finetune
     from jaxoff.jobs.generate import generate as generate
     from jaxoff.jobs.gradients import OffloadContext as OffloadContext, loss_and_grads as loss_and_grads
     from jaxoff.jobs.init import init as init
@@ -39,9 +41,11 @@ _HOMES = {
     **dict.fromkeys(("OffloadContext", "loss_and_grads"), "jobs.gradients"),
     **{job: f"jobs.{job}" for job in ("apply", "evaluate", "generate", "init", "lora_ga", "plan", "quantize", "tune")},
     "Architecture": "models.architecture",
+    "Finetuning": "core.finetuning",
     "Parallel": "core.parallel",
     "QArray": "quant.qarray",
     "export": "formats.exporting",
+    "finetune": "jobs.finetune",
     "load": "formats.loading",
     "fake_quant": "jobs.fake_quant",
     "keep_packed": "quant.keep_packed",

@@ -27,6 +27,8 @@ CONFIG_ERRORS = (KeyError, TypeError, ValueError, AttributeError, StrictDataclas
 def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
     """A compressed-tensors, gptq or dense export, in eval mode. It saves memory, and is slower than a dense model.
 
+    PEFT can put LoRA adapters on it and train them, but not merge them into packed layers.
+
     Args:
         dtype: of the activations and the unquantized weights. By default the config's.
         device: a torch device, or "auto" for the accelerator if there is one.
@@ -38,6 +40,7 @@ def load(folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, de
     quantization = settings.pop("quantization_config", None) or {}
     try:
         config = transformers.AutoConfig.for_model(**settings)
+        config.name_or_path = str(folder.resolve())  # an adapter that PEFT saves names its base by this
         dtype = dtype or config.dtype or torch.float32
         auto = _auto_class(config)
         if quantization:

@@ -21,6 +21,7 @@ from jaxoff.models.params import Params, checked_leaves
 from jaxoff.quant.qarray import is_quantized
 from jaxoff_torch.adapters import split_adapters
 from jaxoff_torch.loading import CONFIG_ERRORS, device_for
+from jaxoff_torch.packed import PackedLinear
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 
@@ -33,7 +34,7 @@ def from_torch(module: Any, tokenizer: Any = None) -> Params:
     model = module.get_base_model() if hasattr(module, "get_base_model") else module
     if not isinstance(model, transformers.PreTrainedModel):
         raise JaxoffError(f"module is a {type(module).__name__}; expected a transformers model.")
-    if getattr(model.config, "quantization_config", None):
+    if getattr(model.config, "quantization_config", None) or any(isinstance(x, PackedLinear) for x in model.modules()):
         raise JaxoffError(
             "The module is quantized already. Open its checkpoint with jaxoff.load instead, or for an adapter on it, "
             "the full-precision model with jaxoff.load(base, adapter=folder)."

@@ -1,8 +1,13 @@
 """A linear layer whose weights stay packed, and are unpacked for the length of each matmul."""
 
 import math
+from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
+from torch.utils.checkpoint import checkpoint
+
+from jaxoff.core.errors import JaxoffError
 
 WORD_BITS = 32
 
@@ -26,10 +31,31 @@ def packed_length(count: int, bits: int) -> int:
     return math.ceil(count * bits / WORD_BITS)
 
 
-class PackedLinear(torch.nn.Module):
-    """`codes` are [out, words]; `scales` and `zero_points` are [out, groups]."""
+class _NoDenseWeightError(JaxoffError, AttributeError):
+    """An `AttributeError` too, so that `hasattr` can still ask."""
 
-    weight = None  # transformers' T5 looks for it, to learn its dtype
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """Where a packed layer's `weight` would be. It tells PEFT the device, and refuses to be read or changed.
+
+    A dense copy would take PEFT's in-place merge without a word, and then be thrown away.
+    """
+
+    shape: torch.Size
+    device: torch.device
+    dtype: torch.dtype  # the codes', so that PEFT leaves its adapters in float32
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoDenseWeightError(
+            f"A packed layer has no dense weight to read or to merge an adapter into (weight.{name}). Save the adapter "
+            "with save_pretrained. Then `jaxoff export ADAPTER OUT` merges it, and `jaxoff quantize ADAPTER OUT` also "
+            "quantizes the result."
+        )
+
+
+class PackedLinear(torch.nn.Linear):
+    """A `Linear`, so that PEFT wraps it. `codes` are [out, words]; `scales` and `zero_points` are [out, groups]."""
 
     def __init__(
         self,
@@ -40,7 +66,7 @@ class PackedLinear(torch.nn.Module):
         zero_points: torch.Tensor | None,
         activation_bits: int | None = None,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # Linear's own would make a dense weight
         self.in_features, self.out_features = in_features, len(codes)
         self.bits, self.activation_bits = bits, activation_bits
         self.register_buffer("codes", codes.contiguous())
@@ -48,7 +74,17 @@ class PackedLinear(torch.nn.Module):
         self.register_buffer("zero_points", None if zero_points is None else zero_points.to(torch.uint8).contiguous())
         self.register_parameter("bias", None)
 
+    @property
+    def weight(self) -> PackedWeight:
+        return PackedWeight(torch.Size((self.out_features, self.in_features)), self.codes.device, self.codes.dtype)
+
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if not inputs.requires_grad:
+            return self._multiply(inputs)
+        # The backward pass unpacks again. Otherwise a training would hold every layer dense until then.
+        return checkpoint(self._multiply, inputs, use_reentrant=False, preserve_rng_state=False)
+
+    def _multiply(self, inputs: torch.Tensor) -> torch.Tensor:
         codes = unpack(self.codes, self.bits, self.in_features).unflatten(1, (self.scales.shape[1], -1))
         zero = 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
         weight = ((codes - zero) * self.scales[..., None].float()).flatten(1).to(inputs.dtype)

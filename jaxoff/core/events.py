@@ -63,7 +63,22 @@ class Tuned:
         return f"E2E-QP: held-out {self.loss} loss {self.loss_before:.4g} -> {self.loss_after:.4g} ({self.steps} steps)"
 
 
-Event = Note | Progress | BlockFitted | Tuned
+@dataclass(frozen=True)
+class Trained:
+    """Where a LoRA training stands after so many steps. The losses are in nats per predicted token."""
+
+    step: int
+    steps: int
+    loss: float | None  # the mean over the steps since the last such event. None before the first step.
+    held_out_loss: float | None  # None if no sample is held out
+
+    def __str__(self) -> str:
+        losses = {"loss": self.loss, "held-out loss": self.held_out_loss}
+        shown = ", ".join(f"{name} {value:.4f}" for name, value in losses.items() if value is not None)
+        return f"Step {self.step} of {self.steps}: {shown}"
+
+
+Event = Note | Progress | BlockFitted | Tuned | Trained
 Listener = Callable[[Event], None]
 
 

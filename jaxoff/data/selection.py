@@ -27,7 +27,14 @@ class Selection(NamedTuple):
 
 
 def select_samples(
-    params: Params, data: Data, samples: Any, seq_len: Any, seed: int, default_samples: int | None, default_length: int
+    params: Params,
+    data: Data,
+    samples: Any,
+    seq_len: Any,
+    seed: int,
+    default_samples: int | None,
+    default_length: int,
+    encoder: Encoder | None = None,
 ) -> Selection:
     """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is given.
 
@@ -38,7 +45,7 @@ def select_samples(
     check_length(params.architecture, length, "seq_len")
     records = read_records(data, length, count and count * _ITEMS_PER_SAMPLE)
     first = list(islice(records, 1))
-    records, encoder = chain(first, records), Encoder(params)
+    records, encoder = chain(first, records), encoder or Encoder(params)
     are_ids, cut_ids = bool(first) and isinstance(first[0], Tokens), seq_len != "auto"
 
     def examples_of(records: Iterable[Record], most: int | None = None) -> list[Example]:

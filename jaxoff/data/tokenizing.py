@@ -91,7 +91,8 @@ class Encoder:
     def chat(self, chat: Chat) -> list[int]:
         return self.prompt(shorten(self.render(chat)))
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, opens_answer: bool = False) -> str:
+        """`opens_answer`: end with the start of an assistant's turn, as a chat that awaits one does."""
         tokenizer = self.tokenizer
         if not (template := tokenizer.chat_template):
             raise JaxoffError(f"{chat.where} is a chat, and this model has no chat template. Pass plain text.")
@@ -102,9 +103,8 @@ class Encoder:
             options["chat_template"] = _TODAY.sub(lambda call: repr(_SOME_DAY.strftime(call[2])), template)
         renamed = {} if "developer" in str(template) else {"developer": "system"}  # OpenAI's newer name for it
         messages = [{**each, "role": renamed.get(each.get("role", ""), each.get("role"))} for each in chat.messages]
-        render = partial(
-            tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=chat.awaits_answer, **options
-        )
+        options["add_generation_prompt"] = chat.awaits_answer or opens_answer
+        render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
         try:
             try:
                 text = render(list(map(with_parsed_arguments, messages)))
@@ -139,9 +139,7 @@ class Encoder:
                 case Chat(plain=Pair(source, target)) if not self.tokenizer.chat_template:
                     yield self._pair(source, target, seq_len)
                 case Chat():
-                    ids = np.array(self.chat(record), np.int32)
-                    first = self._sequence(ids[:seq_len].copy())
-                    yield first if self._prompt_apart else _cut_from(first, Example([], ids), seq_len)
+                    yield self._chat_example(record, seq_len)
                 case Tokens(labels=labels) if labels is None or not self._params.architecture.predicts_tokens:
                     ids = self._real_ids(record)
                     step = seq_len if cut_ids else max(len(ids), 1)
@@ -164,14 +162,23 @@ class Encoder:
         middle = len(ids) // 2 if self._prompt_apart else 0
         return Example(ids[:middle], ids[middle:])
 
+    def _chat_example(self, chat: Chat, seq_len: int) -> Example:
+        ids = np.array(self.chat(chat), np.int32)
+        first = self._sequence(ids[:seq_len].copy())
+        return first if self._prompt_apart else cut_from(first, Example([], ids), seq_len)
+
+    def _answer(self, text: str) -> list[int]:
+        """The target of a causal model's pair."""
+        return self.plain(text)
+
     def _pair(self, source: str, target: str, seq_len: int) -> Example:
         if self._prompt_apart:
             prompt, answer = self.prompt(source), self.prompt(target)[:seq_len]
-            return _cut_from(Example(prompt[:seq_len], answer), Example(prompt, answer), seq_len)
+            return cut_from(Example(prompt[:seq_len], answer), Example(prompt, answer), seq_len)
         joined = source[-1:].isspace() or target[:1].isspace() or not source
-        prompt, answer = self.prompt(source), self.plain(target if joined else f" {target}")
+        prompt, answer = self.prompt(source), self._answer(target if joined else f" {target}")
         start = prompt[: max(seq_len - len(answer), seq_len // 2)]
-        return _cut_from(Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len)
+        return cut_from(Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len)
 
     def _real_ids(self, record: Tokens) -> np.ndarray:
         ids = record.ids if record.mask is None else record.ids[record.mask != 0]
@@ -183,17 +190,17 @@ class Encoder:
         check_token_ids(labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'")
         if self._prompt_apart:
             target = labels[labels != IGNORED][:limit]
-            return _cut_from(Example(ids[:limit], target), Example(ids, target), limit)
+            return cut_from(Example(ids[:limit], target), Example(ids, target), limit)
         if labels.shape != record.ids.shape:
             raise JaxoffError(
                 f"{record.where} has {record.ids.size} input_ids and {labels.size} labels. A causal model's labels "
                 "must be as many, with -100 where a token is not to be predicted."
             )
         labels = labels if record.mask is None else labels[record.mask != 0]
-        return _cut_from(Example.labelled(ids[:limit], labels[:limit]), Example.labelled(ids, labels), limit)
+        return cut_from(Example.labelled(ids[:limit], labels[:limit]), Example.labelled(ids, labels), limit)
 
 
-def _cut_from(example: Example, whole: Example, seq_len: int) -> Example:
+def cut_from(example: Example, whole: Example, seq_len: int) -> Example:
     """`example`, knowing what it was cut from: of a very long one, both ends."""
     if example.size == whole.size or not whole.is_of_use:
         return example

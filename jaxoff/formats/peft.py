@@ -15,8 +15,8 @@ from jaxoff.formats.destination import stage_files
 from jaxoff.formats.json_files import read_json, write_json
 from jaxoff.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from jaxoff.formats.tensor_files import LazyTensor, write_tensors
-from jaxoff.models.assets import TOKENIZER_FILES, Assets, matches
-from jaxoff.models.params import Params
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.assets import Assets
 
 _PREFIX = "base_model.model."
 _MERGE_IN_PEFT = "Merge it with PEFT's merge_and_unload() where that can, and give jaxoff the result."
@@ -55,6 +55,41 @@ class Adapter:
                 f"with PEFT's path_initial_model_for_weight_conversion. Or: {_MERGE_IN_PEFT}"
             )
         return cls(name, config, source.adapter_tensors())
+
+    @classmethod
+    def of(
+        cls,
+        architecture: Architecture,
+        adapters: Mapping[str, tuple[np.ndarray, np.ndarray]],
+        rank: int,
+        alpha: float,
+        use_rslora: bool = False,
+    ) -> "Adapter":
+        """`adapters` are each layer's A [in, rank] and B [rank, out]."""
+        modules = {architecture.name_in_class(layer): pair for layer, pair in adapters.items()}
+        tensors = {
+            f"{_PREFIX}{module}.lora_{letter}.weight": matrix.T
+            for module, pair in modules.items()
+            for letter, matrix in zip("AB", pair, strict=True)
+        }
+        config = {
+            "peft_type": "LORA",
+            "task_type": (architecture.model_class or architecture.task).peft_type,
+            "r": rank,
+            "lora_alpha": alpha,
+            "use_rslora": use_rslora,
+            "lora_dropout": 0.0,
+            "target_modules": list(modules),
+            "fan_in_fan_out": not architecture.stores_transposed,
+        }
+        return cls("The adapter", config, tensors)
+
+    def write(self, folder: Path, assets: Assets, base: str, revision: str | None = None) -> None:
+        """With the tokenizer, which trainers look for beside it. `base` is a Hub id or a folder."""
+        with stage_files(folder) as staging:
+            write_tensors(staging / ADAPTER_WEIGHTS, {name: LazyTensor.of(x) for name, x in self.tensors.items()})
+            write_json(staging / ADAPTER_CONFIG, {**self.config, "base_model_name_or_path": base, "revision": revision})
+            Assets(assets.tokenizer_files).write(staging)
 
     @property
     def parts(self) -> dict[str, np.ndarray]:
@@ -108,38 +143,3 @@ def check_adapter_config(name: str, config: Mapping[str, Any]) -> None:
     if unknown := [key for key, value in config.items() if value and key not in _UNDERSTOOD_KEYS]:
         message = f"{name} sets {', '.join(unknown)}, which jaxoff does not know. It is merged as plain LoRA."
         warnings.warn(message, JaxoffWarning, stacklevel=1)
-
-
-def write_adapter(
-    folder: Path,
-    base_folder: Path,
-    base: Params,
-    adapters: Mapping[str, tuple[np.ndarray, np.ndarray]],
-    rank: int,
-    alpha: float,
-) -> None:
-    """With the tokenizer, which trainers look for beside it."""
-    architecture = base.architecture
-    modules = {architecture.name_in_class(layer): pair for layer, pair in adapters.items()}
-    tensors = {
-        f"{_PREFIX}{module}.lora_{letter}.weight": LazyTensor.of(matrix, transposed=True)
-        for module, pair in modules.items()
-        for letter, matrix in zip("AB", pair, strict=True)
-    }
-    config = {
-        "peft_type": "LORA",
-        "task_type": (architecture.model_class or architecture.task).peft_type,
-        "base_model_name_or_path": str(base_folder.resolve()),  # never the original, on which the adapter is wrong
-        "r": rank,
-        "lora_alpha": alpha,
-        "use_rslora": True,
-        "lora_dropout": 0.0,
-        "target_modules": list(modules),
-        "fan_in_fan_out": not architecture.stores_transposed,
-    }
-    with stage_files(folder) as staging:
-        write_tensors(staging / ADAPTER_WEIGHTS, tensors)
-        write_json(staging / ADAPTER_CONFIG, config)
-        Assets({name: data for name, data in base.assets.files.items() if matches(name, TOKENIZER_FILES)}).write(
-            staging
-        )

@@ -22,7 +22,7 @@ from jaxoff.models.parts.classifier import Classifier, at_last_token
 from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.layers import Flow, soft_cap
 from jaxoff.models.parts.sublayer import Axis
-from jaxoff.models.stage import Blueprint, Stage
+from jaxoff.models.stage import Blueprint, Stage, factor_names
 from jaxoff.models.tasks import CausalLM
 from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import is_quantized
@@ -269,13 +269,13 @@ class Architecture(ABC):
         return False
 
     def with_adapters(self, adapters: Mapping[str, tuple[Any, Any]]) -> "Architecture":
-        """A copy whose layers add a frozen A @ B to their kernels. `adapters` go by layer name."""
+        """A copy whose layers add A @ B to their kernels. `adapters` go by layer name."""
 
         def adapt(stage: Stage) -> Stage:
             ranks, factors = [], dict(stage.constants)
             for name in stage.blueprint.layers:
                 if pair := adapters.get(f"{stage.prefix}.{name}"):
-                    factors[f"{name}.lora_a"], factors[f"{name}.lora_b"] = pair
+                    factors.update(zip(factor_names(name), pair, strict=True))
                     ranks.append((name, len(pair[1])))
             return replace(stage, blueprint=replace(stage.blueprint, adapted=tuple(ranks)), constants=factors)
 

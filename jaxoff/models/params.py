@@ -83,6 +83,10 @@ class Params(Mapping[str, Any]):
         """The same model, with these leaves in place of its own. For jaxoff's own use."""
         return assemble(nest(checked_leaves(self) | leaves), self.architecture, self.assets, report)
 
+    def with_adapters(self, adapters: Mapping[str, tuple[Any, Any]]) -> "Params":
+        """The same weights, whose layers add A @ B in the walks. For jaxoff's own use: no export holds them."""
+        return assemble(self._tree, self.architecture.with_adapters(adapters), self.assets)
+
     def __getitem__(self, key: str) -> Any:
         return self._tree[key]
 

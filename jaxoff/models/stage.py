@@ -27,7 +27,7 @@ class Blueprint:
     module: Callable[..., nnx.Module]  # called with (spec, rngs)
     spec: Hashable
     part: int | None = None  # of a block that is cut: the one sublayer that it runs
-    adapted: tuple[tuple[str, int], ...] = ()  # the layers that have a frozen adapter, with its rank
+    adapted: tuple[tuple[str, int], ...] = ()  # the layers that have an adapter, with its rank
     compute: Compute = Block.compute  # a walk sets these two; see `Block`
     interleaved: int = 1
     bank: int | None = None  # of a part that is routed experts: how many of them it holds
@@ -91,8 +91,13 @@ class Blueprint:
         return sublayer if self.bank is None else replace(sublayer, first=weights[FIRST_EXPERT])
 
     def adapted_kernel(self, weights: Mapping[str, Any], name: str) -> Any:
-        a, b = (weights.get(name.replace(".kernel", f".lora_{letter}")) for letter in "ab")
+        a, b = map(weights.get, factor_names(name.removesuffix(".kernel")))
         return weights[name] if a is None or b is None else add_adapter(weights[name], a, b)
+
+
+def factor_names(layer: str) -> tuple[str, str]:
+    """Of its adapter's A and B."""
+    return f"{layer}.lora_a", f"{layer}.lora_b"
 
 
 def stack_experts(weights: Mapping[str, Any]) -> Leaves:
@@ -176,6 +181,12 @@ class Stage:
             for name in self.blueprint.stacked
         }
 
+    @cached_property
+    def factors(self) -> dict[str, str]:
+        """Name in the module -> name in the model, of its adapters' A and B, which are among the constants."""
+        names = (name for layer in self.blueprint.layers for name in factor_names(layer))
+        return {name: f"{self.prefix}.{name}" for name in names if name in self.constants}
+
     @property
     def leaves(self) -> dict[str, str]:
         """Name in the model -> name in the module, of all that it reads."""
@@ -222,7 +233,11 @@ class Stage:
         """What `blueprint.bind` takes, out of the model's leaves. A stack is still a tuple."""
         weights = {name: leaves[source] for name, source in self.sources.items()}
         weights |= {name: tuple(leaves[each] for each in names) for name, names in self.stacks.items()}
-        return weights | ({FIRST_EXPERT: np.int32(self.first_expert)} if self.blueprint.bank else dict(self.constants))
+        if self.blueprint.bank:
+            return weights | {FIRST_EXPERT: np.int32(self.first_expert)}
+        # Of a block that is cut, the other sublayers' adapters stay behind.
+        foreign = {name for layer, _ in self.blueprint.adapted for name in factor_names(layer)} - self.factors.keys()
+        return weights | {name: value for name, value in self.constants.items() if name not in foreign}
 
     def unstack(self, name: str, stacked: Any) -> Iterator[tuple[str, Any]]:
         """Each expert's name in the model, and its slice of every array of `stacked`."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
-from jaxoff.models.stage import Blueprint
+from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.pipeline import dispatch_ahead
 from jaxoff.parallel.table import constrain_batch
@@ -36,7 +36,7 @@ def backward(
     """
     Args:
         through_head: from the final flows to their cotangents.
-        wanted: the weights' names. A quantized one gets the gradient of its dense matrix.
+        wanted: the names of weights, or of adapters' factors. A quantized one gets the gradient of its dense matrix.
         squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher matrix. Not `Rows`.
     """
     inputs: list[tuple[Store, Store | None]] = []
@@ -48,7 +48,7 @@ def backward(
     cotangents = through_head(flows)
     del flows, outputs, within
 
-    first = next((stage for stage in chain.stages if not stage.leaves.keys().isdisjoint(wanted)), None)
+    first = next((stage for stage in chain.stages if _wanted_names(stage, wanted)), None)
     if first is None:
         return
     for group in chain.groups(backwards=True):
@@ -60,6 +60,12 @@ def backward(
                 walker.deliver(sink)
             if needed[0].stage is first:
                 return
+
+
+def _wanted_names(stage: Stage, wanted: Collection[str]) -> tuple[str, ...]:
+    """Within the stage's module."""
+    leaves = (name for source, name in stage.leaves.items() if source in wanted)
+    return (*dict.fromkeys(leaves), *(name for name, source in stage.factors.items() if source in wanted))
 
 
 def _runs(chain: Chain, group: list[Visit]) -> list[list[Visit]]:
@@ -86,7 +92,7 @@ class _Back:
 
     def __init__(self, visit: Visit, wanted: Collection[str], squared: bool) -> None:
         self._visit, stage = visit, visit.stage
-        self._names = tuple(dict.fromkeys(name for source, name in stage.leaves.items() if source in wanted))
+        self._names = _wanted_names(stage, wanted)
         self._wanted = wanted
         self._table = stage.token_table if visit.table is not None and stage.token_table in self._names else None
         self._squared = tuple(name for name in self._names if squared and name != self._table)
@@ -102,10 +108,11 @@ class _Back:
 
     def deliver(self, sink: Sink) -> None:
         stage, weights = self._visit.stage, self._visit.weights
+        sources = stage.sources | stage.factors
         for name in self._names:
             pair = self._rows if name == self._table else self._total.pop(name), weights.get(name)
             if name not in stage.stacks:
-                sink(stage.sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair))
+                sink(sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair))
             for source, own in stage.unstack(name, pair) if name in stage.stacks else ():
                 if source in self._wanted:
                     sink(source, *own)

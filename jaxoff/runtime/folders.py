@@ -22,7 +22,7 @@ JOB_FILE = "job.json"
 _RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
 _FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
-ENTRY_NAME = re.compile(r"(result|widths|(block|samples|state)-\d+)\.(json|safetensors)")
+ENTRY_NAME = re.compile(r"(result|widths|start|(block|samples|state)-\d+)\.(json|safetensors)")
 _FILE_NAME = re.compile(rf"({ENTRY_NAME.pattern}|job\.json|returned\.json|shifted\.safetensors)(\.partial)?")
 # A finished job that was never exported is kept this long, in case its caller died before the export.
 KEEP_FINISHED_SECONDS = 7 * 24 * 3600

@@ -57,26 +57,31 @@ class Footprint:
         whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
-    def backward(self, samples: int, whole_logits: bool = False, tables_only: bool = False) -> Needs:
+    def backward(
+        self, samples: int, whole_logits: bool = False, tables_only: bool = False, adapter_rank: int = 0
+    ) -> Needs:
         """A backward walk over `samples` at once, which keeps their inputs to every block.
 
-        For `tables_only`, it takes no gradient of a layer, and keeps no logits.
+        For `tables_only`, it takes no gradient of a layer, and keeps no logits. With an `adapter_rank`, it takes
+        those of the layers' adapters in place of their kernels'.
         """
-        self.architecture.check_predicts_tokens("a job with gradients (average_bits, max_size, E2E-QP, LoRA-GA)")
+        self.architecture.check_predicts_tokens("a job with gradients (average_bits, max_size, E2E-QP, LoRA)")
         tokens = self._tokens(self.length)
         logits = tokens * self.architecture.vocab_size * FLOAT
         head = self._head(tokens) + (
             3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES * (not tables_only))
         )
         # The weights for the matmul, a batch's gradients, and their sum.
-        block = self._operands + 2 * sum(self._kernel_sizes) * FLOAT * (not tables_only) + self._backward_activations
+        trained = 2 * adapter_rank * sum(map(sum, self._kernel_shapes)) or sum(self._kernel_sizes)
+        block = self._operands + 2 * trained * FLOAT * (not tables_only) + self._backward_activations
         # A block with routed experts is walked in pieces, and the inputs to each are kept.
         pieces = max(len(each.sublayers) for each in self._blueprints) if self.architecture.experts else 1
         needs = self._needs(max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow)
         # For an expert: its dense values, a batch's gradients, and their sum.
         gradients, stored = self._expert_size * FLOAT, self._stage_depth * samples * self._flow
-        needs = self._with_experts(needs, working=3 * gradients, fixed=4 * self._whole_expert * FLOAT, stored=stored)
-        gradients = gradients * (needs.experts.count if needs.experts else 0) + sum(self._kernel_sizes) * FLOAT
+        working = gradients if adapter_rank else 3 * gradients
+        needs = self._with_experts(needs, working=working, fixed=4 * self._whole_expert * FLOAT, stored=stored)
+        gradients = gradients * (needs.experts.count if needs.experts and not adapter_rank else 0) + trained * FLOAT
         return replace(needs, overlapping=needs.overlapping + self._other_blocks * gradients)
 
     def tuning(self, samples: int, per_step: int) -> Needs:

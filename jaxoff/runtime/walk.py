@@ -136,6 +136,8 @@ class Chain:
         }
         self.scales: Mapping[str, Parts] = {}  # by kernel: they take the place of its own, while it is tuned
         weights = {stage: stage.weights(leaves) for stage in self.stages}
+        # The adapters' A and B stay out of the stream, so that a training can replace them between walks.
+        self.factors = {full: weights[stage].pop(name) for stage in self.stages for name, full in stage.factors.items()}
         self._tables = {
             stage: fetch_whole(weights[stage].pop(stage.token_table))
             for stage in self.stages
@@ -159,6 +161,7 @@ class Chain:
         }
         for name, scales in submesh.weights(stage.blueprint, tuned).items():
             weights[name] = weights[name].with_parts(scales)
+        weights |= submesh.weights(stage.blueprint, {name: self.factors[full] for name, full in stage.factors.items()})
         return Visit(stage, self._blueprints[stage], submesh, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:

@@ -1,0 +1,41 @@
+"""Which samples each step of a training reads. That follows from the seed alone, so a run can go on from any step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxoff.data.samples import Samples
+from jaxoff.models.tasks import Batch
+
+_SHORTEST = 32  # tokens
+
+
+@dataclass(frozen=True)
+class Steps:
+    training: Samples
+    held_out: Samples  # perhaps none
+    size: int  # samples of a step. An epoch's last may have fewer.
+    rows: int  # of each of a step's batches
+    count: int
+    seed: int
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.training) / self.size)
+
+    def batches_at(self, step: int) -> list[Batch]:
+        epoch, place = divmod(step, self.per_epoch)
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.training))
+        return self.batches(self.training[order[place * self.size : (place + 1) * self.size]])
+
+    def held_out_batches(self) -> Iterator[list[Batch]]:
+        return (self.batches(self.held_out[at : at + self.size]) for at in range(0, len(self.held_out), self.size))
+
+    def batches(self, samples: Samples) -> list[Batch]:
+        """Without most of the padding that longer samples elsewhere call for. Few lengths mean few compilations."""
+        masks = (column for name, column in samples.columns.items() if name.endswith("attention_mask"))
+        longest = max(int(mask.sum(axis=1).max()) for mask in masks)
+        length = max(2 ** (longest - 1).bit_length(), _SHORTEST)
+        return list(samples[:, :length].batches(self.rows))

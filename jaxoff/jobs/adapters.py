@@ -1,0 +1,69 @@
+"""What the jobs that make LoRA adapters share: which layers get one, and a folder with the base that it needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+
+from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.destination import check_destination, is_unfinished, mark_unfinished
+from jaxoff.formats.exporting import checked_export, write_export
+from jaxoff.formats.packed_experts import transformers_obstacle
+from jaxoff.formats.peft import Adapter
+from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
+from jaxoff.formats.source import ADAPTER_CONFIG
+from jaxoff.jobs.arguments import match_globs
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.params import Params, grids_of
+from jaxoff.parallel import hosts
+from jaxoff.quant.grids.base import Grid
+
+BASE_FOLDER = "base"
+GRID_FIELDS = tuple(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid")
+
+
+def target_layers(architecture: Architecture, targets: str | Sequence[str]) -> list[str]:
+    layers = match_globs(architecture.layers, targets, "targets")
+    stacked = [layer for layer in layers if layer in architecture.expert_layers]
+    if stacked and list(targets) != ["*"]:
+        raise JaxoffError(f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load.")
+    return [layer for layer in layers if layer not in architecture.expert_layers]
+
+
+def save_with_base(adapter: Adapter, base: Params, folder: Path, format: str, overwrite: bool) -> None:
+    """The base goes into a subfolder, which the adapter names."""
+    format, base_folder = base_format(format, base.architecture, grids_of(base)), folder / BASE_FOLDER
+
+    def check_and_clear() -> None:
+        check_destination(folder, base.assets.folders, overwrite, 0)
+        checked_export(base, base_folder, format, overwrite or is_unfinished(folder))
+        mark_unfinished(folder)
+        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
+
+    hosts.run_on_first(check_and_clear)
+    write_export(base, base_folder, format, overwrite=True, for_peft=True)
+    hosts.run_on_first(partial(adapter.write, folder, base.assets, str(base_folder.resolve())))
+
+
+def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:
+    """One in which PEFT finds the layers' weights. transformers unpacks them as it loads only from one plain grid."""
+    if name in ("gguf", "flax"):
+        raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
+    chosen, kinds = choose_format(name, architecture, grids or None), set(grids.values())
+    if chosen.name == "gguf":
+        return "dense"
+    if chosen is not COMPRESSED_TENSORS or not chosen.packs(architecture):
+        return name
+    if (
+        len(kinds) <= 1
+        and not any(grid.activation_bits for grid in kinds)
+        and not transformers_obstacle(architecture, grids)
+    ):
+        return name
+    if name != "auto":
+        raise JaxoffError(
+            f"PEFT cannot train on a base in the format {name!r} that has several grids, quantized activations "
+            "or experts that transformers cannot unpack. Use the format 'auto', which stores it dense."
+        )
+    return "dense"

@@ -1,0 +1,188 @@
+"""`finetune`: LoRA adapters, trained through the backward walk on a quantized or a dense base."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from jaxoff.algorithms.lora import Adapters, host_bytes
+from jaxoff.core.checks import check_integer, check_kind
+from jaxoff.core.config import Config, Offload
+from jaxoff.core.display import Summarized
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.events import Listener, Note
+from jaxoff.core.finetuning import Finetuning
+from jaxoff.core.parallel import Parallel
+from jaxoff.data.answers import TrainingEncoder
+from jaxoff.data.samples import Samples, Workload
+from jaxoff.data.selection import select_samples
+from jaxoff.data.sources import Data
+from jaxoff.data.steps import Steps
+from jaxoff.formats.destination import as_folder, check_destination
+from jaxoff.formats.loading import load
+from jaxoff.formats.peft import Adapter
+from jaxoff.formats.source import Source
+from jaxoff.jobs.adapters import GRID_FIELDS, save_with_base, target_layers
+from jaxoff.jobs.arguments import as_params, run_for
+from jaxoff.jobs.tokenizer_room import with_tokenizer
+from jaxoff.models.params import Params, grids_of
+from jaxoff.parallel import hosts
+from jaxoff.runtime import folders
+from jaxoff.runtime.adapters import GRADIENT_SAMPLES, start_adapters, train_adapters
+from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.run import Run
+
+_LENGTH = 1024  # tokens of a sample, unless `seq_len` says otherwise
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 16, 256
+_BATCH_TOKENS = 1024, 4096  # that pass a block at once: on a CPU, and on an accelerator
+
+
+@dataclass(frozen=True, repr=False)
+class Finetuned(Summarized):
+    """The fine-tuned model is `base`, which is as it was given, plus `alpha / rank * A @ B` in each adapted layer.
+
+    Attributes:
+        adapters: by layer name, A [in, rank] and B [rank, out]. From LoRA-GA, `rank` is twice the one that was trained.
+        losses: each step's, before its update, in nats per predicted token.
+        held_out_losses: by the number of steps before them. The one at 0 is the base's.
+    """
+
+    base: Params
+    adapters: Adapters
+    rank: int
+    alpha: float
+    losses: list[float]
+    held_out_losses: dict[int, float]
+    _cfg: Config
+    _steps: Steps
+    _base_digest: str
+    _forget: Callable[[], object]  # removes the journal
+
+    def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
+        """Write a PEFT adapter. It names the folder or the Hub model that holds just these base weights.
+
+        Where none is known, as for a model that was quantized in memory, the base goes into the subfolder `base`,
+        in `format`.
+        """
+        folder, adapter = as_folder(path), Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
+        if stored := hosts.gather_values(_find_stored(self.base, self._base_digest))[0]:
+            hosts.run_on_first(partial(check_destination, folder, self.base.assets.folders, overwrite, 0))
+            hosts.run_on_first(partial(adapter.write, folder, self.base.assets, *stored))
+        else:
+            save_with_base(adapter, self.base, folder, format, overwrite)
+        self._forget()
+        return folder
+
+    def summary(self) -> dict[str, str]:
+        first, last = (self.held_out_losses.get(step) for step in (0, len(self.losses)))
+        return {
+            "adapters": f"rank {self.rank} on {len(self.adapters)} layers",
+            "steps": f"{len(self.losses)}, on {len(self._steps.training)} samples",
+            "held-out loss": "not measured" if last is None else f"{first:.4f} -> {last:.4f} nats per token",
+        }
+
+
+def finetune(
+    params: Params,
+    cfg: Config,
+    settings: Finetuning | None = None,
+    *,
+    offload: Offload | None = None,
+    parallel: Parallel | None = None,
+    on_event: Listener | None = None,
+) -> Finetuned:
+    """Train LoRA adapters on `cfg.data`. `params` is quantized or dense, and is never changed.
+
+    The same call after a crash goes on from the last saved step.
+
+    Args:
+        cfg: its `data`, `column`, `samples` (by default all), `seq_len` (1024) and `seed`.
+    """
+    check_kind("settings", settings, Finetuning, optional=True)
+    base, settings = as_params(params, cfg), settings or Finetuning()
+    cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
+    layers = _checked_layers(base, cfg, settings)
+    run = run_for(base, cfg)
+    steps = draw_steps(run, base, cfg, settings)
+    run, digest = _place(run, base, layers, steps, settings), model_digest(base)
+    samples = [each.fingerprint for each in (steps.training, steps.held_out)]
+    identity = ["finetune", digest, layers, asdict(settings), cfg.seed, samples]
+    held_out = f"{len(steps.held_out)} more are held out"
+    run.notify(Note(f"Data: {len(steps.training)} samples of up to {steps.training.length} tokens; {held_out}"))
+    with run.open_journal(base, identity, Workload(0, 0), blocks=0) as run:
+        run.record_compute(is_resumed=run.journal.latest_state() is not None)
+        start = start_adapters(run, base, layers, steps, settings)
+        adapters, losses, checks = run.walk(
+            partial(train_adapters, params=base, start=start, steps=steps, settings=settings)
+        )
+    if checks and checks[steps.count] > checks[0]:
+        warnings.warn(
+            f"The held-out loss rose from {checks[0]:.4f} to {checks[steps.count]:.4f}. "
+            "A smaller rate (--lr), fewer steps or more data may do better.",
+            JaxoffWarning,
+            stacklevel=2,
+        )
+    rank, forget = settings.rank * (1 + settings.from_gradients), partial(folders.remove, run.journal.folder)
+    alpha = rank * settings.scaling if settings.from_gradients else settings.alpha
+    return Finetuned(base, adapters, rank, alpha, losses, checks, cfg, steps, digest, forget)
+
+
+def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str]:
+    architecture = base.architecture
+    architecture.check_predicts_tokens("fine-tuning")
+    if cfg.data is None:
+        raise JaxoffError("Fine-tuning needs data (--data): chats, pairs or text.")
+    if not grids_of(base) and (given := cfg.first_given(*GRID_FIELDS, "recipe")):
+        raise JaxoffError(f"{given} is given, but finetune leaves the base dense. Quantize it first, or afterwards.")
+    layers = target_layers(architecture, settings.targets)
+    if settings.from_gradients:
+        check_integer("rank", settings.rank, 1, min(min(architecture.shapes[f"{x}.kernel"]) for x in layers) // 2)
+    return layers
+
+
+def draw_steps(run: Run, base: Params, cfg: Config, settings: Finetuning) -> Steps:
+    data, encoder = Data(cfg.data, cfg.column, cfg.offload.host_memory), TrainingEncoder(base, settings.answers_only)
+    samples, _ = select_samples(base, data, cfg.samples, cfg.seq_len, cfg.seed, None, _LENGTH, encoder)
+    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(samples))
+    training, held_out = samples.split(share if settings.validation == "auto" else settings.validation, cfg.seed)
+    held_out, size = held_out[: len(samples) - len(training)], min(settings.batch_size, len(training))
+    count = settings.steps or settings.epochs * math.ceil(len(training) / size)
+    return Steps(training, held_out, size, _rows_at_once(run, size, samples), count, cfg.seed)
+
+
+def _rows_at_once(run: Run, size: int, samples: Samples) -> int:
+    """They divide a step's samples. Each stage of a pipeline needs a batch of its own to work on."""
+    fitting = run.parallel.data * _BATCH_TOKENS[not run.compute.on_cpu] // samples.length
+    return max(rows for rows in range(1, max(min(fitting, size // run.parallel.pipeline), 1) + 1) if size % rows == 0)
+
+
+def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Finetuning) -> Run:
+    run = with_tokenizer(run) if base.assets.tokenizer_is_loaded else run
+    footprint = run.footprint(base, steps.rows, steps.training.length)
+    if settings.from_gradients:  # its one walk takes the kernels' gradients
+        needs = footprint.backward(max(steps.size, min(GRADIENT_SAMPLES, len(steps.training))))
+    else:
+        needs = footprint.backward(steps.size, adapter_rank=settings.rank)
+    state = host_bytes({layer: base.architecture.shapes[f"{layer}.kernel"] for layer in layers}, settings)
+    host = state + steps.training.nbytes + steps.held_out.nbytes
+    return run.place(replace(needs, host=host, disk=state, repeated=True))
+
+
+def _find_stored(base: Params, digest: str) -> tuple[str, str | None] | None:
+    """The Hub id with its commit, or the folder, from which `base` was read, if it holds these very weights.
+
+    `Params` remember their folder through quantizing and any other change, so only the weights can tell.
+    """
+    if len(base.assets.folders) != 1:
+        return None
+    with suppress(JaxoffError):
+        source = Source.find(folder := base.assets.folders[0])
+        if source.gguf_name is None and model_digest(load(folder)) == digest:
+            kind, *hub_id = folder.parent.parent.name.split("--")
+            is_cached = (kind, folder.parent.name) == ("models", "snapshots")
+            return ("/".join(hub_id), folder.name) if is_cached else (str(folder), None)
+    return None
