@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,9 @@ def curve(work: Path, base: Path, text: Path) -> Iterator[dict[str, Any]]:
 
     params, cfg = jaxoff.load(base), task(text, work)
     ours, steps = jaxoff.finetune(params, cfg, SETTINGS), draw_steps(Run(params), params, cfg, SETTINGS)
-    start = jaxoff.finetune(params, cfg, replace(SETTINGS, lr=0, steps=1, validation=0)).save(work / "start")
+    start = jaxoff.finetune(params, cfg, replace(SETTINGS, lr=0, steps=1, validation=0)).save(
+        work / "start", overwrite=True
+    )
     model = peft.PeftModel.from_pretrained(jaxoff_torch.to_torch(params, dtype=torch.float32), start, is_trainable=True)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, SETTINGS.peak_rate, weight_decay=0)
@@ -79,7 +82,7 @@ def memory(work: Path) -> Iterator[dict[str, Any]]:
     layers = dict.fromkeys(map(str, range(blocks)), first["model"]["layers"]["0"])
     tree = dict(first) | {"model": first["model"] | {"layers": layers}}
     base = jaxoff.export(jaxoff.Params(tree, first.config | {"num_hidden_layers": blocks}), work / "base")
-    np.save(work / "tokens.npy", np.random.default_rng(0).integers(0, 8000, (4, 32)))
+    np.save(work / "tokens.npy", np.random.default_rng(0).integers(0, 8000, (3, 32)))
     flags = ["--rank", "4", "--target", "q_proj", "--target", "v_proj", "--batch-size", "1", "--host-memory", BUDGET]
     command = ["finetune", base, work / "out", "--data", work / "tokens.npy", "--offload-dir", work, *flags]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(work / "compiled")}
@@ -91,14 +94,14 @@ def memory(work: Path) -> Iterator[dict[str, Any]]:
 
 def merge(work: Path, base: Path, text: Path, test: Path) -> Iterator[dict[str, Any]]:
     params = jaxoff.load(base)
-    result = jaxoff.finetune(params, task(text, work), SETTINGS)
-    adapted, started = jaxoff.load(result.save(work / "adapter")), time.process_time()
-    merged = jaxoff.load(jaxoff.export(result.merge(), work / "merged"))
+    result = jaxoff.finetune(params, task(text, work), SETTINGS, on_event=partial(print, file=sys.stderr))
+    adapted, started = jaxoff.load(result.save(work / "adapter", overwrite=True)), time.process_time()
+    merged = jaxoff.load(jaxoff.export(result.merge(), work / "merged", overwrite=True))
     yield {"merging_cpu_seconds": round(time.process_time() - started)}
     rounded = jaxoff.quantize(adapted, jaxoff.Config(bits=4, method="rtn", offload=jaxoff.Offload(dir=work)))
     models = {"base": params, "adapter": adapted, "merged and rounded": rounded, "merged and fitted back": merged}
     losses = {
-        name: math.log(jaxoff.evaluate(model, test, samples=128, seq_len=128).perplexity)
+        name: math.log(jaxoff.evaluate(model, test, samples=64, seq_len=128).perplexity)
         for name, model in models.items()
     }
     for name, loss in losses.items():
@@ -111,9 +114,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("paths", type=Path, nargs="*")
+    parser.add_argument("--work", type=Path, help="a folder that stays, from whose journals a second run goes on")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for row in benchmarks[args.benchmark](Path(folder), *args.paths):
+        for row in benchmarks[args.benchmark](args.work or Path(folder), *args.paths):
             print(json.dumps(row), flush=True)
 
 

@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from jaxoff.algorithms.lora import Adapters, host_bytes
 from jaxoff.core.checks import check_integer, check_kind
 from jaxoff.core.config import Config, Offload
@@ -24,10 +26,12 @@ from jaxoff.data.sources import Data
 from jaxoff.data.steps import Steps
 from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.loading import load
+from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.source import Source
 from jaxoff.jobs.adapters import GRID_FIELDS, save_with_base, target_layers
 from jaxoff.jobs.arguments import as_params, run_for
+from jaxoff.jobs.merge import fit_back
 from jaxoff.jobs.tokenizer_room import with_tokenizer
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
@@ -57,7 +61,7 @@ class Finetuned(Summarized):
     alpha: float
     losses: list[float]
     held_out_losses: dict[int, float]
-    _cfg: Config
+    _run: Run  # not yet placed
     _steps: Steps
     _base_digest: str
     _forget: Callable[[], object]  # removes the journal
@@ -76,6 +80,20 @@ class Finetuned(Summarized):
             save_with_base(adapter, self.base, folder, format, overwrite)
         self._forget()
         return folder
+
+    def merge(self) -> Params:
+        """One model without adapters. On a dense base it is exact.
+
+        On a quantized base it is fitted back to the same grids, on the training samples. That takes about as long as
+        a quantization and 128 steps of training, and goes on after a crash as they do.
+        """
+        adapter = Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
+        merged = merge_adapter(self.base, adapter, self._run.root)
+        if grids_of(self.base):
+            scaled = {layer: (a, b * np.float32(self.alpha / self.rank)) for layer, (a, b) in self.adapters.items()}
+            merged = fit_back(self._run, self.base, self.base.with_adapters(scaled), merged, self._steps)
+        merged.after_export = (*merged.after_export, self._forget)
+        return merged
 
     def summary(self) -> dict[str, str]:
         first, last = (self.held_out_losses.get(step) for step in (0, len(self.losses)))
@@ -108,7 +126,9 @@ def finetune(
     layers = _checked_layers(base, cfg, settings)
     run = run_for(base, cfg)
     steps = draw_steps(run, base, cfg, settings)
-    run, digest = _place(run, base, layers, steps, settings), model_digest(base)
+    run = run.replace(library_bytes=run.library_bytes + steps.training.nbytes + steps.held_out.nbytes)
+    unplaced = with_tokenizer(run) if base.assets.tokenizer_is_loaded else run
+    run, digest = _place(unplaced, base, layers, steps, settings), model_digest(base)
     samples = [each.fingerprint for each in (steps.training, steps.held_out)]
     identity = ["finetune", digest, layers, asdict(settings), cfg.seed, samples]
     held_out = f"{len(steps.held_out)} more are held out"
@@ -128,7 +148,7 @@ def finetune(
         )
     rank, forget = settings.rank * (1 + settings.from_gradients), partial(folders.remove, run.journal.folder)
     alpha = rank * settings.scaling if settings.from_gradients else settings.alpha
-    return Finetuned(base, adapters, rank, alpha, losses, checks, cfg, steps, digest, forget)
+    return Finetuned(base, adapters, rank, alpha, losses, checks, unplaced, steps, digest, forget)
 
 
 def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str]:
@@ -161,15 +181,13 @@ def _rows_at_once(run: Run, size: int, samples: Samples) -> int:
 
 
 def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Finetuning) -> Run:
-    run = with_tokenizer(run) if base.assets.tokenizer_is_loaded else run
     footprint = run.footprint(base, steps.rows, steps.training.length)
     if settings.from_gradients:  # its one walk takes the kernels' gradients
         needs = footprint.backward(max(steps.size, min(GRADIENT_SAMPLES, len(steps.training))))
     else:
         needs = footprint.backward(steps.size, adapter_rank=settings.rank)
     state = host_bytes({layer: base.architecture.shapes[f"{layer}.kernel"] for layer in layers}, settings)
-    host = state + steps.training.nbytes + steps.held_out.nbytes
-    return run.place(replace(needs, host=host, disk=state, repeated=True))
+    return run.place(replace(needs, host=state, disk=state, repeated=True))
 
 
 def _find_stored(base: Params, digest: str) -> tuple[str, str | None] | None:

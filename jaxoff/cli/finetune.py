@@ -1,0 +1,68 @@
+"""`jaxoff finetune`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import jaxoff
+from jaxoff.cli.arguments import SAMPLING, Model, Out, Overwrite, PushToHub, Revision, check_out, load_model
+from jaxoff.cli.export import push_and_print, write_model
+from jaxoff.cli.flags import option, takes_config
+from jaxoff.cli.hub import check_repo
+from jaxoff.cli.output import Output
+from jaxoff.core.config import Config
+from jaxoff.core.finetuning import Finetuning
+
+
+@takes_config(*SAMPLING, "tokenizer", "format", "offload", "parallel")
+def finetune(
+    model: Model,
+    out: Out,
+    cfg: Config,
+    finetuning: Finetuning,
+    output: Output,
+    merge: Annotated[bool, option("Write the merged model, on MODEL's grids if it is quantized.", "--merge")] = False,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+    push_to_hub: PushToHub = None,
+) -> None:
+    """Train LoRA adapters for MODEL, quantized or dense, on --data. OUT gets a PEFT adapter, or the merged model.
+
+    After a crash, the same command goes on from the last saved step. All of the data is used unless --samples is given.
+    """
+    from jaxoff.formats.json_files import entries_of
+    from jaxoff.formats.registry import meant_format
+    from jaxoff.formats.source import ADAPTER_CONFIG
+    from jaxoff.jobs.adapters import BASE_FOLDER
+
+    repo = check_repo(push_to_hub, overwrite)
+    params = load_model(model, cfg, revision)
+    _check_result(params, out, cfg, merge, overwrite)
+    with output.show_events() as listener:
+        result = jaxoff.finetune(params, cfg, finetuning, on_event=listener)
+        merged = result.merge() if merge else None
+    figures: dict[str, Any] = {"rank": result.rank, "alpha": result.alpha, "layers": list(result.adapters)}
+    figures |= {"losses": result.losses, "held_out_losses": result.held_out_losses}
+    if merged is not None:
+        record, rows = write_model(merged, out, meant_format(cfg.format, params), overwrite)
+        push_and_print(output, record | figures, result.summary() | rows, repo, out)
+        return
+    folder = result.save(out, cfg.format, overwrite=overwrite)
+    base = entries_of(folder / ADAPTER_CONFIG).get("base_model_name_or_path")  # only the first process has the file
+    rows = result.summary() | {"wrote": f"{out}, for the base {base}", "load it": f"jaxoff.load({str(out)!r})"}
+    subfolders = [BASE_FOLDER] * (base == str((folder / BASE_FOLDER).resolve()))
+    push_and_print(output, {"path": str(out), "base": base} | figures, rows, repo, out, *subfolders)
+
+
+def _check_result(params: "jaxoff.Params", out: Path, cfg: Config, merge: bool, overwrite: bool) -> None:
+    """That it can be written. A merged model is stored as its base would be."""
+    from jaxoff.formats.exporting import checked_export
+    from jaxoff.formats.registry import meant_format
+    from jaxoff.jobs.adapters import base_format
+    from jaxoff.models.params import grids_of
+    from jaxoff.parallel.hosts import run_on_first
+
+    check_out(out, cfg, params, overwrite, 0)
+    if merge:
+        run_on_first(lambda: checked_export(params, out.expanduser(), meant_format(cfg.format, params), overwrite))
+    else:
+        base_format(cfg.format, params.architecture, grids_of(params))

@@ -1,0 +1,125 @@
+"""Merging trained adapters into a quantized base, on the grids that it has.
+
+An adapter's update is mostly far smaller than a step of the grid. Rounding the sum would drop it, and solving for new
+codes costs as much again as the first quantization did. So there are two candidates, and the KL from the adapted
+model on held-out samples chooses:
+
+- the base's own codes, with their scales distilled from the adapted model, which suits a small update;
+- codes that are solved for the merged weights, which suits a large update or a fine grid.
+"""
+
+import math
+from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
+
+from jaxoff.algorithms.method import Method
+from jaxoff.core.config import Config, Training, Tuning
+from jaxoff.core.events import Note
+from jaxoff.core.filemap import read_mapped
+from jaxoff.data.samples import Samples, Workload
+from jaxoff.data.steps import Steps
+from jaxoff.formats.cache_scales import cache_scales_in
+from jaxoff.jobs.activation_scales import with_activation_scales
+from jaxoff.jobs.tune import tune_on
+from jaxoff.models.params import Params, checked_leaves, grids_of
+from jaxoff.models.tasks import IGNORED
+from jaxoff.parallel.moves import fetch_whole
+from jaxoff.quant.grids.base import INPUT_SCALE, Grid
+from jaxoff.quant.grids.integer import IntGrid, PositiveIntGrid
+from jaxoff.quant.qarray import QArray, describe_grid, is_quantized
+from jaxoff.runtime import folders
+from jaxoff.runtime.fitting.chain import fit_blocks
+from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.run import Run
+from jaxoff.runtime.scoring import Evaluation, score
+
+_SOLVED_SAMPLES, _SOLVED_TOKENS = 64, 2**13  # at least so many of both, where the data has them
+_DISTILLED_SAMPLES, _DISTILLED_TOKENS = 256, 2**15
+_STEPS, _MOST_PASSES, _TOKENS_PER_STEP = 128, 4, 1024  # of a distillation
+_RATE_FROM_BASE = 4e-3  # its scales must carry the whole update, and not only mend a rounding
+_NEGLIGIBLE = 0.01  # of the base's KL from the adapted model
+_STAND_INS = 16  # training samples that are scored where none is held out
+
+
+def fit_back(run: Run, base: Params, adapted: Params, merged: Params, steps: Steps) -> Params:
+    """`adapted` is `base` with the adapters beside its layers, and `merged` is their dense sum."""
+    scored = steps.held_out or steps.training[:_STAND_INS]
+
+    def compare(name: str, params: Params) -> float:
+        scores = _score(run, params, adapted, scored, steps.rows)
+        assert scores.kl is not None
+        run.notify(Note(f"Merging, {name}: loss {math.log(scores.perplexity):.4f}, KL {scores.kl:.4f}"))
+        return scores.kl
+
+    # Layers that the base leaves dense take their update exactly.
+    leaves, sums = checked_leaves(base), checked_leaves(merged)
+    kept = base.with_leaves({name: sums[name] for name, leaf in leaves.items() if not is_quantized(leaf)})
+    kept_kl = compare("the base's codes", kept)
+    solved = _solve(run, base, merged, _take_samples(steps.training, _SOLVED_SAMPLES, _SOLVED_TOKENS))
+    solved_kl = compare("new codes", solved)
+    if solved_kl <= _NEGLIGIBLE * kept_kl:
+        return solved
+    samples = _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS)
+    result = _distill(run, kept, adapted, samples, _RATE_FROM_BASE)
+    journals = (*result.after_export, *solved.after_export)
+    if compare("the base's codes with new scales", result) > solved_kl:
+        result = _distill(run, solved, adapted, samples, Tuning.lr)
+        compare("new codes with new scales", result)
+    result.after_export = (*journals, *result.after_export)
+    return result
+
+
+def _take_samples(training: Samples, count: int, tokens: int) -> Samples:
+    """The first ones, which are in random order. Only predicted tokens count."""
+    predicted = np.cumsum((training.columns["labels"] != IGNORED).sum(axis=1))
+    return training[: max(count, int(np.searchsorted(predicted, tokens)))]
+
+
+def _score(run: Run, params: Params, reference: Params, samples: Samples, rows: int) -> Evaluation:
+    def walk(run: Run) -> Evaluation:
+        flows = run.first_flows(params.architecture, samples.batches(rows))
+        ours, theirs = ((run.head(each), run.chain(each).forward(flows)) for each in (params, reference))
+        return score(samples.batches(rows), ours, theirs)
+
+    return run.place(run.footprint(params, rows, samples.length).forward(len(samples), stores=4)).walk(walk)
+
+
+def _solve(run: Run, base: Params, merged: Params, samples: Samples) -> Params:
+    """The embedding and the head have no adapter, and stay as the base has them."""
+    architecture, leaves, method = base.architecture, checked_leaves(base), Method("solve", Training())
+    grids = {layer: _grid_to_fit(leaves[f"{layer}.kernel"]) for layer in grids_of(base) if layer in architecture.layers}
+    tables = {name: leaves[name] for name in architecture.tables if is_quantized(leaves[name])}
+    footprint = run.footprint(merged, method.batch_size(len(samples), samples.length), samples.length)
+    footprint = replace(footprint, parallel=run.parallel.without_pipeline())
+    run = run.place(footprint.quantization(grids, method, len(samples)))
+    described = {layer: [describe_grid(grid), type(grid).__name__] for layer, grid in grids.items()}
+    identity = ["merge", model_digest(merged), described, run.seed, samples.fingerprint]
+    workload = Workload(len(samples), samples.length, samples)
+    with run.open_journal(merged, identity, workload, blocks=len(architecture.blocks)) as run:
+        if run.journal.result() is None:
+            kl = run.walk(partial(fit_blocks, source=merged, grids=grids, method=method, tables=tables))
+            run.journal.finish({"held_out_kl": kl})
+        solved = base.with_leaves(run.journal.finished_leaves(run.offload.host_memory is not None))
+        # The solve rescales channels, so the scales that were measured on the base's activations no longer hold.
+        has_cache = bool(cache_scales_in(base.assets.tensors))
+        if has_cache or any(INPUT_SCALE in leaves[f"{layer}.kernel"].parts for layer in grids):
+            solved = with_activation_scales(run, solved, has_cache)
+    solved.after_export = (partial(folders.remove, run.journal.folder),)
+    return solved
+
+
+def _grid_to_fit(kernel: QArray) -> Grid:
+    """A base without negative scales may be meant for a runtime that takes none."""
+    grid = kernel.grid
+    if isinstance(grid, IntGrid) and (fetch_whole(read_mapped(kernel.scales)) >= 0).all():
+        return PositiveIntGrid(**asdict(grid))
+    return grid
+
+
+def _distill(run: Run, params: Params, teacher: Params, samples: Samples, rate: float) -> Params:
+    rows = max(min(_TOKENS_PER_STEP // samples.length, len(samples) // _STEPS), 1)
+    passes = min(max(round(_STEPS * rows / len(samples)), 1), _MOST_PASSES)
+    cfg = Config(training=Training(batch_size=rows), tuning=Tuning(lr=rate), seed=run.seed)
+    return tune_on(run, params, cfg, teacher, Workload(len(samples), samples.length, samples, passes=passes, rows=rows))
