@@ -47,9 +47,8 @@ def curve(work: Path, base: Path, text: Path) -> Iterator[dict[str, Any]]:
 
     params, cfg = jaxoff.load(base), task(text, work)
     ours, steps = jaxoff.finetune(params, cfg, SETTINGS), draw_steps(Run(params), params, cfg, SETTINGS)
-    start = jaxoff.finetune(params, cfg, replace(SETTINGS, lr=0, steps=1, validation=0)).save(
-        work / "start", overwrite=True
-    )
+    untrained = jaxoff.finetune(params, cfg, replace(SETTINGS, lr=0, steps=1, validation=0))
+    start = untrained.save(work / "start", overwrite=True)
     model = peft.PeftModel.from_pretrained(jaxoff_torch.to_torch(params, dtype=torch.float32), start, is_trainable=True)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, SETTINGS.peak_rate, weight_decay=0)

@@ -1,11 +1,12 @@
 """Merging trained adapters into a quantized base, on the grids that it has.
 
 An adapter's update is mostly far smaller than a step of the grid. Rounding the sum would drop it, and solving for new
-codes costs as much again as the first quantization did. So there are two candidates, and the KL from the adapted
-model on held-out samples chooses:
+codes costs as much again as the first quantization did. So there are two starts, and held-out samples choose:
 
-- the base's own codes, with their scales distilled from the adapted model, which suits a small update;
-- codes that are solved for the merged weights, which suits a large update or a fine grid.
+- the base's own codes, which suit a small update;
+- codes that are solved for the merged weights, which suit a large update or a fine grid.
+
+Its scales are then distilled from the adapted model.
 """
 
 import math
@@ -39,7 +40,9 @@ _SOLVED_SAMPLES, _SOLVED_TOKENS = 64, 2**13  # at least so many of both, where t
 _DISTILLED_SAMPLES, _DISTILLED_TOKENS = 256, 2**15
 _STEPS, _MOST_PASSES, _TOKENS_PER_STEP = 128, 4, 1024  # of a distillation
 _RATE_FROM_BASE = 4e-3  # its scales must carry the whole update, and not only mend a rounding
-_NEGLIGIBLE = 0.01  # of the base's KL from the adapted model
+# Shares of the base's distance from the adapted model: one that is not worth a distillation, and about what one leaves
+# if it starts from the base's codes.
+_NEGLIGIBLE, _LEFT_BY_SCALES = 0.01, 0.125
 _STAND_INS = 16  # training samples that are scored where none is held out
 
 
@@ -47,27 +50,27 @@ def fit_back(run: Run, base: Params, adapted: Params, merged: Params, steps: Ste
     """`adapted` is `base` with the adapters beside its layers, and `merged` is their dense sum."""
     scored = steps.held_out or steps.training[:_STAND_INS]
 
-    def compare(name: str, params: Params) -> float:
+    def measure_distance(name: str, params: Params) -> float:
+        """The KL alone would miss much: falling short of an update by a share e costs e^2 of it, but e of its gain."""
         scores = _score(run, params, adapted, scored, steps.rows)
-        assert scores.kl is not None
+        assert scores.kl is not None and scores.reference_perplexity is not None
         run.notify(Note(f"Merging, {name}: loss {math.log(scores.perplexity):.4f}, KL {scores.kl:.4f}"))
-        return scores.kl
+        return scores.kl + abs(math.log(scores.perplexity / scores.reference_perplexity))
 
     # Layers that the base leaves dense take their update exactly.
     leaves, sums = checked_leaves(base), checked_leaves(merged)
     kept = base.with_leaves({name: sums[name] for name, leaf in leaves.items() if not is_quantized(leaf)})
-    kept_kl = compare("the base's codes", kept)
+    update = measure_distance("the base's codes", kept)
     solved = _solve(run, base, merged, _take_samples(steps.training, _SOLVED_SAMPLES, _SOLVED_TOKENS))
-    solved_kl = compare("new codes", solved)
-    if solved_kl <= _NEGLIGIBLE * kept_kl:
+    if (error := measure_distance("new codes", solved)) <= _NEGLIGIBLE * update:
         return solved
-    samples = _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS)
-    result = _distill(run, kept, adapted, samples, _RATE_FROM_BASE)
-    journals = (*result.after_export, *solved.after_export)
-    if compare("the base's codes with new scales", result) > solved_kl:
-        result = _distill(run, solved, adapted, samples, Tuning.lr)
-        compare("new codes with new scales", result)
-    result.after_export = (*journals, *result.after_export)
+    start, rate = (solved, Tuning.lr) if error <= _LEFT_BY_SCALES * update else (kept, _RATE_FROM_BASE)
+    distilled = _distill(
+        run, start, adapted, _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS), rate
+    )
+    name = "new codes and scales" if start is solved else "the base's codes with new scales"
+    result = distilled if measure_distance(name, distilled) < error else solved
+    result.after_export = (*distilled.after_export, *solved.after_export)
     return result
 
 

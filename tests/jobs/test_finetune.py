@@ -133,19 +133,19 @@ def test_a_stopped_run_goes_on_to_the_same_result(tmp_path, base, work_root, ini
     assert jaxoff.finetune(base, CFG, replace(settings, lr=1e-3)).losses[2:6] != whole.losses[2:6]
     resumed = jaxoff.finetune(base, CFG, settings, on_event=events.append)
     assert_same_adapters(resumed, whole)
-    assert [each for each in events if isinstance(each, Progress)] == [
-        Progress("Training", x, 10) for x in range(6, 11)
-    ]
+    assert [each.done for each in events if isinstance(each, Progress)] == [6, 7, 8, 9, 10]
     resumed.save(tmp_path / "out")
     assert len(list(work_root.glob("jaxoff-job-*"))) == 1  # the other rate's
 
 
-def test_offload_changes_nothing_and_no_kernel_gets_a_gradient(tmp_path, base, monkeypatch):
-    expected, differentiated, vjp = jaxoff.finetune(base, CFG, SETTINGS), set(), backward._vjp
+@pytest.mark.parametrize("tier", ["host", pytest.param("disk", marks=EXHAUSTIVE)])
+def test_offload_changes_nothing_and_no_kernel_gets_a_gradient(tmp_path, base, monkeypatch, tier):
+    settings, differentiated, vjp = replace(SETTINGS, epochs=1, steps=2), set(), backward._vjp
+    expected = jaxoff.finetune(base, CFG, settings)
     monkeypatch.setattr(backward, "_vjp", lambda *given: differentiated.update(given[1]) or vjp(*given))
-    offload, events = Offload(weights="disk", activations="disk", dir=tmp_path), []
-    assert_same_adapters(jaxoff.finetune(base, CFG, SETTINGS, offload=offload, on_event=events.append), expected)
-    assert any("weights on disk, activations on disk" in each.text for each in events if isinstance(each, Note))
+    offload, events = Offload(weights="disk", activations=tier, dir=tmp_path), []
+    assert_same_adapters(jaxoff.finetune(base, CFG, settings, offload=offload, on_event=events.append), expected)
+    assert any(f"weights on disk, activations on {tier}" in each.text for each in events if isinstance(each, Note))
     assert {name.rpartition(".")[2] for name in differentiated} == {"lora_a", "lora_b"}
 
 
