@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 import typer
 
@@ -139,15 +140,19 @@ def test_the_first_releases_reports(run, settings_from, tmp_path, folder_of, lla
         ("model = 'gpt2'", "only in Python"),
         ([1], "expected a JSON object"),
         ({"version": 1, "report": None}, "has no report"),
-        ({"training": {"loss": "custom"}}, "training.loss is 'custom'"),
     ],
 )
 def test_a_mistake_in_the_file_is_one_message(settings_from, content, message):
     assert message in settings_from(content)
 
 
-def test_a_flag_may_stand_in_for_a_custom_loss(settings_from):
-    assert settings_from({"training": {"loss": "custom"}}, "--loss", "mse").training.loss == "mse"
+def test_a_report_with_code_of_its_own_is_refused_unless_a_flag_stands_in(settings_from):
+    def report_with(**training):
+        return jaxoff.Config(training=jaxoff.Training(**training)).settings()
+
+    assert "training.optimizer is 'custom'" in settings_from(report_with(optimizer=optax.sgd(0.1)))
+    assert "training.loss is 'custom'" in settings_from(report_with(loss=optax.huber_loss))
+    assert settings_from(report_with(loss=optax.huber_loss), "--loss", "mse").training.loss == "mse"
 
 
 def test_a_report_does_not_repeat_a_later_tuning(settings_from):
