@@ -11,6 +11,7 @@ import jaxoff
 from jaxoff.cli.cache import cache
 from jaxoff.cli.evaluate import evaluate
 from jaxoff.cli.export import export
+from jaxoff.cli.finetune import finetune
 from jaxoff.cli.generate import generate
 from jaxoff.cli.inspection import inspect
 from jaxoff.cli.lora_ga import lora_ga
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (quantize, plan, tune, lora_ga, cache, evaluate, generate, export, inspect):
+for _command in (quantize, plan, tune, finetune, lora_ga, cache, evaluate, generate, export, inspect):
     app.command()(_command)
 
 

@@ -151,7 +151,7 @@ def test_what_can_be_checked_is_refused_before_the_model_is_opened(
 ):
     monkeypatch.setenv("HF_TOKEN", token)
     hub.role, hub.repos["Lab/taken"] = role, {"model.safetensors": b"old"}
-    for command in ("quantize", "export", "tune", "lora-ga"):
+    for command in ("quantize", "export", "tune", "finetune", "lora-ga"):
         code, printed, log = run(command, tmp_path / "absent", tmp_path / "out", "--push-to-hub", name)
         assert (code, printed, log.count("\n"), message in log, "hf_" in log) == (2, "", 1, True, False), log
     assert hub.repos == {"Lab/taken": {"model.safetensors": b"old"}}
@@ -200,4 +200,16 @@ def test_lora_ga_goes_up_with_its_base(run, hub, tmp_path, folder_of):
     flags = ("--data", tmp_path / "tokens.npy", "--rank", 2, "--push-to-hub", "me/tiny", "--json", "--quiet")
     code, printed, log = run("lora-ga", folder_of("llama"), tmp_path / "out", *flags)
     assert (code, len(json.loads(printed)["layers"]), log) == (0, 14, "")
+    assert hub.repos["me/tiny"] == files_in(tmp_path / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_finetune_reads_its_table_and_its_adapter_goes_up(run, hub, tmp_path, folder_of):
+    np.save(tmp_path / "tokens.npy", TOKENS)
+    (tmp_path / "run.toml").write_text("[finetuning]\nrank = 2\nsteps = 9\ntargets = ['q_proj', 'v_proj']")
+    flags = ("--data", tmp_path / "tokens.npy", "--config", tmp_path / "run.toml", "--steps", 2, "--json", "--quiet")
+    code, printed, log = run("finetune", folder_of("llama"), tmp_path / "out", *flags, "--push-to-hub", "me/tiny")
+    record = json.loads(printed)
+    assert (code, log, record["rank"], len(record["layers"]), len(record["losses"])) == (0, "", 2, 4, 2)
     assert hub.repos["me/tiny"] == files_in(tmp_path / "out")
