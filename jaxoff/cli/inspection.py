@@ -5,9 +5,10 @@ from typing import Any
 
 import jaxoff
 from jaxoff.cli import cluster
-from jaxoff.cli.arguments import Model, Plot, Revision
+from jaxoff.cli.arguments import Model, Plot, Revision, load_model
 from jaxoff.cli.flags import takes_output
 from jaxoff.cli.output import Output
+from jaxoff.core.config import Config
 from jaxoff.core.display import leaf_rows
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes
@@ -16,7 +17,7 @@ from jaxoff.core.sizes import format_bytes
 @takes_output
 def inspect(model: Model, output: Output, revision: Revision = None, plot: Plot = None) -> None:
     """Show a model's size, its layers' grids, and the figures of the run that made it."""
-    params = jaxoff.load(model, revision=revision)
+    params = load_model(model, Config(), revision)
     output.print_result(_describe(params), "\n".join(_describe_in_lines(params)))
     plot_report(params, plot)
 
