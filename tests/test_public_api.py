@@ -15,7 +15,8 @@ from tests.tiny import TOKENS, rounded
 SNAPSHOT = Path(__file__).parent / "fixtures" / "public-api.txt"
 ATTRIBUTES = {
     "Params": "config tokenizer nbytes architecture report",
-    "QArray": "codes scales zero_points shape bits group_size symmetric activation_bits input_axes nbytes dequantize",
+    "QArray": "codes scales zero_points shape bits group_size symmetric activation_bits input_axes nbytes dequantize "
+    "dtype ndim",
     "Parallel": "devices mesh size rank",
 }
 
@@ -30,6 +31,7 @@ def arguments_of(name, function):
 def public_api(params):
     adapters = jaxoff.lora_ga(params, jaxoff.Config(data=TOKENS[:1]), rank=1, targets="*.1.*.q_proj")
     packed = rounded(params)
+    finetuned = jaxoff.finetune(params, jaxoff.Config(data=TOKENS[:1]), jaxoff.Finetuning(rank=1, steps=1))
     callables = {
         f"{package.__name__}.{name}": getattr(package, name)
         for package in (jaxoff, jaxoff_torch)
@@ -43,12 +45,20 @@ def public_api(params):
         "jaxoff.models.LanguageModel.__init__": jaxoff.models.LanguageModel.__init__,
         "jaxoff.models.LanguageModel.__call__": jaxoff.models.LanguageModel.__call__,
         "LoraGA.save": adapters.save,
+        "Finetuned.save": finetuned.save,
+        "Finetuned.merge": finetuned.merge,
         "Report.plot": packed.report.plot,
     }
     for name, each in callables.items():
         yield from [name] if isinstance(each, type) and issubclass(each, Exception) else arguments_of(name, each)
-    for result in (adapters, packed.report, jaxoff.plan(params), jaxoff.evaluate(params, np.array(TOKENS[:1]))):
-        yield from (f"{type(result).__name__}.{each.name}" for each in fields(result))
+    for result in (
+        adapters,
+        finetuned,
+        packed.report,
+        jaxoff.plan(params),
+        jaxoff.evaluate(params, np.array(TOKENS[:1])),
+    ):
+        yield from (f"{type(result).__name__}.{each.name}" for each in fields(result) if each.name[0] != "_")
     for value in (params, packed["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"], jaxoff.Parallel()):
         kind = type(value).__name__
         yield from (f"{kind}.{name}" for name in ATTRIBUTES[kind].split() if hasattr(value, name))
