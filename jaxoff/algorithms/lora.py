@@ -26,7 +26,7 @@ Shapes = Mapping[str, tuple[int, ...]]  # by layer: its kernel's
 
 def host_bytes(shapes: Shapes, settings: Finetuning) -> int:
     """The factors and Adam's two moments; what a walk reads and returns, and a step's or a save's copies of those."""
-    return 4 * settings.rank * sum(map(sum, shapes.values())) * (13 if settings.from_gradients else 8)
+    return 4 * settings.rank * sum(map(sum, shapes.values())) * (16 if settings.from_gradients else 10)
 
 
 def draw_adapters(shapes: Shapes, rank: int, seed: int) -> Adapters:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxoff.algorithms.lora import Adapters, host_bytes
 from jaxoff.core.checks import check_integer, check_kind
-from jaxoff.core.config import Config, Offload
+from jaxoff.core.config import Config, Offload, Training
 from jaxoff.core.display import Summarized
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener, Note
@@ -28,11 +28,11 @@ from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.loading import load
 from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
-from jaxoff.formats.source import Source
 from jaxoff.jobs.adapters import GRID_FIELDS, save_with_base, target_layers
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.merge import fit_back
 from jaxoff.jobs.tokenizer_room import with_tokenizer
+from jaxoff.models.assets import find_files
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.runtime import folders
@@ -42,6 +42,7 @@ from jaxoff.runtime.run import Run
 
 _LENGTH = 1024  # tokens of a sample, unless `seq_len` says otherwise
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 16, 256
+_TORCH_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # PEFT could open no other base
 _BATCH_TOKENS = 1024, 4096  # that pass a block at once: on a CPU, and on an accelerator
 
 
@@ -158,6 +159,9 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
         raise JaxoffError("Fine-tuning needs data (--data): chats, pairs or text.")
     if not grids_of(base) and (given := cfg.first_given(*GRID_FIELDS, "recipe")):
         raise JaxoffError(f"{given} is given, but finetune leaves the base dense. Quantize it first, or afterwards.")
+    for name in ("epochs", "batch_size", "validation"):
+        if getattr(cfg.training, name) != getattr(Training, name):
+            raise JaxoffError(f"Training({name}=...) is for quantizing, and has no effect here. Use Finetuning's.")
     layers = target_layers(architecture, settings.targets)
     if settings.from_gradients:
         check_integer("rank", settings.rank, 1, min(min(architecture.shapes[f"{x}.kernel"]) for x in layers) // 2)
@@ -195,12 +199,11 @@ def _find_stored(base: Params, digest: str) -> tuple[str, str | None] | None:
 
     `Params` remember their folder through quantizing and any other change, so only the weights can tell.
     """
-    if len(base.assets.folders) != 1:
+    if len(base.assets.folders) != 1 or not find_files(folder := base.assets.folders[0], _TORCH_WEIGHTS):
         return None
     with suppress(JaxoffError):
-        source = Source.find(folder := base.assets.folders[0])
-        if source.gguf_name is None and model_digest(load(folder)) == digest:
-            kind, *hub_id = folder.parent.parent.name.split("--")
+        if grids_of(stored := load(folder)) == grids_of(base) and model_digest(stored) == digest:
+            kind, *hub_id = folder.parent.parent.name.split("--")  # the Hub's cache has models--OWNER--NAME/snapshots
             is_cached = (kind, folder.parent.name) == ("models", "snapshots")
             return ("/".join(hub_id), folder.name) if is_cached else (str(folder), None)
     return None

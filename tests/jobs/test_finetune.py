@@ -208,6 +208,7 @@ def test_short_samples_are_not_padded_to_the_longest(llama):
     [
         ({"data": None}, {}, "needs data"),
         ({"bits": 4}, {}, "leaves the base dense"),
+        ({"training": jaxoff.Training(epochs=3)}, {}, "Use Finetuning's"),
         ({}, {"targets": "wq"}, "matches nothing"),
         ({}, {"targets": None}, "expected globs"),
         ({}, {"init": "lora_ga", "rank": 17}, "from 1 to 16"),
