@@ -32,10 +32,12 @@ def host_bytes(shapes: Shapes, settings: Finetuning) -> int:
 def draw_adapters(shapes: Shapes, rank: int, seed: int) -> Adapters:
     """PEFT's start: A is uniform within 1 / sqrt(in), and B is 0."""
     generator = np.random.default_rng(seed)
-    return {
-        layer: (np.float32(generator.uniform(-1, 1, (rows, rank)) / math.sqrt(rows)), np.zeros((rank, columns), "f4"))
-        for layer, (rows, columns) in shapes.items()
-    }
+
+    def draw(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+        a = generator.uniform(-1, 1, (rows, rank)) / math.sqrt(rows)
+        return a.astype(np.float32), np.zeros((rank, columns), np.float32)
+
+    return {layer: draw(*shape) for layer, shape in shapes.items()}
 
 
 def rate_at(settings: Finetuning, step: int, steps: int) -> float:

@@ -50,7 +50,7 @@ def test_an_update_that_rounding_would_drop_is_kept(tmp_path, llama, work_root):
     "settings",
     [
         {"bits": 8, "activation_bits": 8, "positive_scales": True},
-        {"bits": 4, "symmetric": False, "embedding_bits": 8, "rules": [("*.o_proj", "skip"), ("*.up*", {"bits": 6})]},
+        {"bits": 4, "format": "dense", "embedding_bits": 8, "rules": [("*.o_proj", "skip"), ("*.up*", {"bits": 6})]},
         {"grid": "nvfp4", "activation_bits": 4, "kv_cache_bits": 8, "data": TOKENS},
         {"grid": "nf4"},
         {"recipe": "Q4_K_M"},
@@ -62,7 +62,7 @@ def test_a_large_update_gets_new_codes_on_the_bases_grids(tmp_path, settings):
     result = jaxoff.finetune(base, CFG, replace(SETTINGS, lr=1e-2))
     merged = result.merge()
     assert grids_of(merged) == grids_of(base)
-    assert share_of_gain(jaxoff.load(jaxoff.export(merged, tmp_path)), result) > 0.9
+    assert share_of_gain(jaxoff.load(jaxoff.export(merged, tmp_path, settings.get("format", "auto"))), result) > 0.9
     if "positive_scales" in settings:
         assert not has_codes_of(merged, base)
         assert all((flatten(merged)[f"{layer}.kernel"].scales > 0).all() for layer in grids_of(merged))
