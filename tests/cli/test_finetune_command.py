@@ -5,6 +5,7 @@ import pytest
 
 import jaxoff
 from jaxoff.models.params import grids_of
+from tests.parallel.test_hosts import command, finish
 from tests.tiny import assert_same_logits, rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore:The samples are much", "ignore:There is too little")
@@ -53,3 +54,16 @@ def test_mistakes_are_refused_before_the_work(run, tmp_path, folder_of, task, wo
     code, _, err = run("finetune", folder_of("llama"), tmp_path / "out", "--data", task, *flags)
     assert code == 2 and message in err
     assert not work_root.exists() and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.cpu_devices
+def test_two_processes_train_the_adapter_that_one_does(run, tmp_path, folder_of, task):
+    flags = ("--data", task, "--lr", "1e-2", "--steps", 2, "--json")
+    processes = command(tmp_path, "finetune", folder_of("llama"), "a", *flags)
+    (out, log, code), (_, other_log, other_code) = finish(processes)
+    assert (code, other_code) == (0, 0), log + other_log
+    alone = json.loads(run("finetune", folder_of("llama"), tmp_path / "b", *flags)[1])
+    assert json.loads(out)["held_out_losses"] == pytest.approx(alone["held_out_losses"], rel=1e-4)
+    assert_same_logits(jaxoff.load(tmp_path / "a"), peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "b"), 1e-2)
