@@ -34,6 +34,11 @@ class ArraySamples(Samples):
         samples = cls(narrowed, structure)
         return samples if count == "auto" else samples[np.random.default_rng(seed).permutation(len(samples))[:count]]
 
+    @property
+    def length(self) -> int:
+        """A column may have no other axis than that of the samples."""
+        return 1
+
     def batches(self, size: int) -> Iterator[dict[str, Any]]:
         """The last one is filled up with repeats, on which any model is finite."""
         for start in range(0, len(self), size):

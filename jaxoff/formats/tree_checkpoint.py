@@ -17,9 +17,9 @@ from jaxoff.formats.destination import check_destination, stage_files
 from jaxoff.formats.json_files import read_versioned, write_json
 from jaxoff.formats.source import TREE, TREE_WEIGHTS
 from jaxoff.formats.tensor_files import LazyTensor, can_store, map_tensors, write_tensors
-from jaxoff.models.custom.nnx_layers import set_packed_hooks
+from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.custom.reports import attach_report, report
-from jaxoff.models.names import Leaves, flatten, nest, refill
+from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.models.params import check_distinct_names, check_names, check_not_torch
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
@@ -31,7 +31,9 @@ TREE_VERSION = 1
 def save_tree(tree: Any, folder: Path, overwrite: bool) -> None:
     check_not_torch(tree)
     check_distinct_names(tree)
-    leaves, entries, arrays = flatten(tree), {}, Leaves()
+    # A module's state has what is shared once. It also splits a `QArray` that is in no variable into its parts.
+    once, entries, arrays = flatten(state_of(tree)), {}, Leaves()
+    leaves = {name: leaf for name, leaf in flatten(tree).items() if name in once or f"{name}.codes" in once}
     if not leaves or "" in leaves:
         raise JaxoffError(f"params is a {type(tree).__name__}; expected Params, or a tree of arrays such as a dict.")
     check_unchanged(leaves)
@@ -86,13 +88,15 @@ def load_tree(folder: Path, like: Any) -> Any:
         raise JaxoffError(f"{folder / TREE} is damaged: {error!r}.") from error
     if like is None:
         return nest(leaves)
-    wanted = flatten(like)
+    wanted = flatten(state_of(like))
     if odd := min(leaves.keys() ^ wanted.keys(), default=None):
         raise JaxoffError(f"Only {'`like`' if odd in wanted else folder} has the leaf {odd}. Pass the same model.")
     for name, leaf in wanted.items():
         if np.shape(leaves[name]) != np.shape(leaf):
             raise JaxoffError(f"{name} has shape {np.shape(leaves[name])} in {folder}, and {np.shape(leaf)} in `like`.")
-    return set_packed_hooks(refill(like, leaves))
+        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and isinstance(leaves[name], np.ndarray):
+            leaves[name] = jnp.asarray(leaves[name])  # a NumPy array cannot be indexed by a traced one
+    return rebuild(like, leaves)
 
 
 def _rebuild_leaf(name: str, entry: Mapping[str, Any], parts: Leaves) -> Any:

@@ -14,7 +14,7 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.jobs.arguments import as_params
 from jaxoff.jobs.kernel_choice import Kernel, custom_kernels, family_kernels, is_custom_model
-from jaxoff.models.custom.nnx_layers import set_packed_hooks
+from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, refill
 from jaxoff.quant.grids.base import Grid, Latent
@@ -53,11 +53,11 @@ def quantize_traced(params: Tree, cfg: Config) -> Tree:
             f"The method {cfg.chosen_method!r} runs the model on data, and cannot be traced by jit, vmap, grad or "
             'eval_shape. Call quantize outside them, or give method="rtn".'
         )
-    quantized = _map_kernels(_round, params, cfg)
+    quantized = _map_kernels(_round, state_of(params), cfg)
     grids = (leaf.grid for leaf in flatten(quantized).values() if is_quantized(leaf))
     if not is_custom_model(params, cfg) and (grid := next((x for x in grids if type(x).fuse is not Grid.fuse), None)):
         raise JaxoffError(f"Layers on the grid {grid.kind} are joined for servers on the host. Quantize outside jit.")
-    return set_packed_hooks(quantized)
+    return rebuild(params, flatten(quantized))
 
 
 def _map_kernels(function: Callable[[jax.Array, Kernel], Any], params: Tree, cfg: Config) -> Tree:

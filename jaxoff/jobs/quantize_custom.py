@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from jaxoff.algorithms.loss import relative_distance
 from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import BlockFitted, Note, ignore
+from jaxoff.core.events import BlockFitted, Listener, Note, ignore
 from jaxoff.core.report import Report, bits_per_weight, library_versions
 from jaxoff.core.sizes import bytes_of
 from jaxoff.data.arrays import ArraySamples
@@ -24,10 +24,10 @@ from jaxoff.jobs.kernel_choice import Kernel, custom_kernels
 from jaxoff.jobs.own_training import describe_training
 from jaxoff.jobs.stage_tracing import code_digest, needs_of, trace_stages
 from jaxoff.models.assets import Assets
-from jaxoff.models.custom.nnx_layers import set_packed_hooks
+from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.custom.opaque import Opaque
 from jaxoff.models.custom.reports import attach_report
-from jaxoff.models.names import Leaves, flatten, nest, refill
+from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.models.params import Params, assemble
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
@@ -40,11 +40,10 @@ _MOST_ROWS = 32  # of a batch: a sample of one token may be an image
 
 
 def quantize_custom(tree: Any, cfg: Config) -> Any:
-    started, leaves, kernels = time.perf_counter(), flatten(tree), custom_kernels(tree, cfg)
-    if cfg.method == "rtn":
-        fitted, facts = _round_kernels(leaves, kernels)
-    else:
-        fitted, facts = _fit_stages(nnx.state(tree) if isinstance(tree, nnx.Module) else tree, kernels, cfg)
+    started, state = time.perf_counter(), state_of(tree)
+    leaves, kernels = flatten(state), custom_kernels(state, cfg)
+    with jax.set_mesh(None):  # the caller's, in which sharded models are built; the work chooses its own devices
+        fitted, facts = _round_kernels(leaves, kernels) if cfg.method == "rtn" else _fit_stages(state, kernels, cfg)
     packed = {name: kernels[name].from_matrix(leaf) for name, leaf in fitted.items() if is_quantized(leaf)}
     before = sum(bytes_of(leaf) for leaf in leaves.values() if hasattr(leaf, "dtype"))
     report = Report(
@@ -57,7 +56,7 @@ def quantize_custom(tree: Any, cfg: Config) -> Any:
         **facts,
     )
     attach_report(packed.values(), report)
-    return set_packed_hooks(refill(tree, leaves | fitted | packed))
+    return rebuild(tree, leaves | fitted | packed)
 
 
 def _round_kernels(leaves: Leaves, kernels: Mapping[str, Kernel]) -> tuple[Leaves, dict[str, Any]]:
@@ -85,7 +84,7 @@ def _fit_stages(tree: Any, kernels: Mapping[str, Kernel], cfg: Config) -> tuple[
         notify(Note(f"Left dense, since they are in no stage or in several: {', '.join(left)}"))
     source = assemble(nest(architecture.leaves), architecture, Assets())
     samples = ArraySamples.from_data(cfg.data, cfg.samples, cfg.seed)
-    method = _method_for(cfg, source, samples)
+    method = _method_for(cfg, source, samples, notify)
     run = run_for(source, replace(cfg, parallel=cfg.parallel and cfg.parallel.without_pipeline()))
     stages = list(trace_stages(source, next(samples.batches(method.training.rows))))
     fitted = [each for each in stages if each.stage.blueprint.is_block]
@@ -112,13 +111,20 @@ def _fit_stages(tree: Any, kernels: Mapping[str, Kernel], cfg: Config) -> tuple[
     return {own_names[name]: leaf for name, leaf in finished.items()}, facts
 
 
-def _method_for(cfg: Config, source: Params, samples: ArraySamples) -> Method:
-    """With the solve, the size of a batch follows from a sample's tokens, which only the stages know."""
+def _method_for(cfg: Config, source: Params, samples: ArraySamples, notify: Listener) -> Method:
+    """Only the stages know whether they can be solved, and a sample's tokens, which set the size of a batch."""
     method = Method(cfg.method, cfg.training)
-    if not method.solves or cfg.training.batch_size != "auto":
+    if not method.solves:
         return method
-    stages = trace_stages(source, next(samples.batches(1)))
-    tokens = max(each.token_shape[1] for each in stages if each.stage.blueprint.is_block)
-    return Method(
-        cfg.method, replace(cfg.training, batch_size=min(method.batch_size(len(samples), tokens), _MOST_ROWS))
-    )
+    stages = trace_stages(source, next(samples.batches(cfg.training.rows)))
+    fitted = [each for each in stages if each.stage.blueprint.is_block]
+    if opaque := next((each.stage.name for each in fitted if not each.is_differentiable()), None):
+        reason = f"The stage {opaque!r} has no reverse-mode gradient by its inputs, which the solve needs."
+        if cfg.method == "solve":
+            raise JaxoffError(f"{reason} Make a stage of its own of the part that has none.")
+        notify(Note(f"{reason} Block-AP starts from plain rounding."))
+        return Method(cfg.method, replace(cfg.training, init="rtn"))
+    if cfg.training.batch_size != "auto":
+        return method
+    rows = min(method.batch_size(len(samples), max(each.token_shape[1] for each in fitted)), _MOST_ROWS)
+    return Method(cfg.method, replace(cfg.training, batch_size=rows))

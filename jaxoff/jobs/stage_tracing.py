@@ -35,15 +35,13 @@ class TracedStage:
         """Of a fitted stage's output: batch, tokens and width."""
         return jax.eval_shape(as_tokens, self.traced.out_info)["hidden"].shape
 
+    def is_differentiable(self) -> bool:
+        return is_differentiable(self.stage.blueprint, self.weights, self.inputs)
+
     def solved_kernels(self) -> list[str]:
-        """Raises if the stage cannot be probed."""
-        arguments = self.stage.blueprint, self.weights, self.inputs
-        if not is_differentiable(*arguments):
-            raise JaxoffError(
-                f"The stage {self.stage.name!r} has no reverse-mode gradient, which the solve needs. Make a stage of "
-                'its own of the part that has none, or give Training(init="rtn").'
-            )
-        return [name for group in solvable_groups(*arguments) for name in group.kernels]
+        return [
+            name for group in solvable_groups(self.stage.blueprint, self.weights, self.inputs) for name in group.kernels
+        ]
 
 
 def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:

@@ -46,6 +46,8 @@ class ArrayLike:
     __truediv__, __rtruediv__ = _operators(operator.truediv)
     __matmul__, __rmatmul__ = _operators(operator.matmul)
     __pow__, __neg__, __abs__ = _on_dense(operator.pow), _on_dense(operator.neg), _on_dense(abs)
+    __lt__, __le__, __gt__, __ge__ = (_method(f"__{name}__") for name in ("lt", "le", "gt", "ge"))
+    __eq__, __ne__, __hash__ = _method("__eq__"), _method("__ne__"), object.__hash__
     astype, reshape, ravel, squeeze = map(_method, ("astype", "reshape", "ravel", "squeeze"))
-    transpose, swapaxes, take = map(_method, ("transpose", "swapaxes", "take"))
-    sum, mean, std, min, max = map(_method, ("sum", "mean", "std", "min", "max"))
+    transpose, swapaxes, take, flatten, dot = map(_method, ("transpose", "swapaxes", "take", "flatten", "dot"))
+    sum, mean, std, var, min, max = map(_method, ("sum", "mean", "std", "var", "min", "max"))

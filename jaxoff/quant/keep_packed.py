@@ -55,7 +55,7 @@ class _Rewriter(Interpreter):
         if name == "name" and params["name"].startswith(UNPACKED):
             matrix = _packed_matrix(params["name"], self._call_operands.get(equation.invars[0], []))
             return [Value(operands[0].array, matrix)]
-        if product := find_product(equation, operands):
+        if not _names_shardings(equation) and (product := find_product(equation, operands)):
             dtypes = product.dtype, equation.outvars[0].aval.dtype
             return [
                 Value(product.arrange(_multiply(product.inputs, product.matrix.weights, params["precision"], *dtypes)))
@@ -65,6 +65,12 @@ class _Rewriter(Interpreter):
         if name in _WITH_BODIES and _unpacks(params):
             equation = equation.replace(params={key: _rewrite_bodies(value) for key, value in params.items()})
         return bind(equation, operands)
+
+
+def _names_shardings(equation: Any) -> bool:
+    """Along a mesh's explicit axes, each reshape of the packed product would have to be given one."""
+    shardings = (getattr(each.aval, "sharding", None) for each in (*equation.invars, *equation.outvars))
+    return any(sharding is not None and any(sharding.spec) for sharding in shardings)
 
 
 def _packed_matrix(name: str, arrays: list[Any]) -> Matrix | None:

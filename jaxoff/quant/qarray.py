@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
+from flax import linen, serialization
 from flax.core.meta import AxisMetadata
 from jax.ad_checkpoint import checkpoint_name
 
@@ -179,13 +179,13 @@ class QArray(ArrayLike, AxisMetadata):
             )
             raise JaxoffError(
                 f"The parts of {name} ({parts}) do not fit its grid: {self.kind}, {self.bits} bits, group_size "
-                f"{self.group_size}, for the shape {self.shape}. Were its codes cast or reshaped, as by a tree.map? "
-                "To cast a model, dequantize it first."
+                f"{self.group_size}, for the shape {self.shape}. Did a tree.map cast them, or a scan slice what is no "
+                "stack of layers? Dequantize the model first."
             )
 
     def unpacked(self) -> jax.Array:
         """The codes as uint8 [in, out]."""
-        return unpack(self.codes, self.bits, self.rows)
+        return unpack(self.as_matrix().codes, self.bits, self.rows)
 
     @jax.jit
     def dequantize(self) -> jax.Array:
@@ -213,8 +213,9 @@ class QArray(ArrayLike, AxisMetadata):
         return map(self.__getitem__, range(len(self))) if self.stack else iter(self.__jax_array__())
 
     # Linen compares the shape of a parameter's first array with its layer's, unless the parameter unboxes itself.
-    def unbox(self) -> jax.Array:
-        return self.__jax_array__()
+    def unbox(self) -> Any:
+        """Dense for a Linen module that is running. Elsewhere `nn.unbox` is meant for other boxes, and leaves it."""
+        return _Unboxed(self) if linen.module._context.module_stack[-1] is None else self.__jax_array__()
 
     def replace_boxed(self, val: Any) -> Any:
         return val
@@ -229,6 +230,21 @@ class QArray(ArrayLike, AxisMetadata):
             return f"QArray(shape={self.shape}, grid={str(self.grid)!r})"
         grouping = f"group_size={self.group_size}, symmetric={self.symmetric}"
         return f"QArray(shape={self.shape}, bits={self.bits}, {grouping})"
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True)
+class _Unboxed:
+    """Flax unboxes a result again, by a `tree.map`. That finds no box in this, and rebuilds it as the `QArray`."""
+
+    leaf: QArray
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self.leaf)
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, parts: Iterable[Any]) -> QArray:
+        return jax.tree.unflatten(structure, parts)
 
 
 def _stack_of(codes: Any) -> tuple[int, ...]:

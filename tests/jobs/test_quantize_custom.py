@@ -1,4 +1,5 @@
 import json
+from collections import namedtuple
 from functools import partial
 from pathlib import Path
 
@@ -165,6 +166,19 @@ def test_stages_that_hide_their_layers_or_their_gradients_are_still_fitted():
     assert any(str(event).startswith("Not solved") and str(event).endswith(": scanned.kernel") for event in events)
 
 
+def test_a_stage_with_a_callback_is_trained_from_rounding_on_samples_of_one_number():
+    def stage(own, times):
+        shape = jax.ShapeDtypeStruct((len(times), 32), jnp.float32)
+        return jax.pure_callback(lambda t: np.outer(t, np.arange(32, dtype=np.float32)), shape, times) @ own.kernel
+
+    layer, events = namedtuple("Layer", "kernel")(INPUTS[:32, 0].astype(np.float32)), []
+    tree = namedtuple("Model", "layer")(layer)
+    cfg = Config(bits=3, model=Architecture.sequential([("layer", stage)]), data=INPUTS[:32, 0, 0])
+    block = jaxoff.report(jaxoff.quantize(tree, cfg, on_event=events.append)).blocks[0]
+    assert block.loss_after < block.loss_before
+    assert any("starts from plain rounding" in str(event) for event in events)
+
+
 def test_the_users_optimizer_and_loss_do_the_training():
     tree = {"kernel": np.random.default_rng(0).standard_normal((32, 2), np.float32)}
     stages = Architecture.sequential([("", lambda own, x: x @ own["kernel"])])
@@ -203,8 +217,8 @@ def test_an_nnx_model_with_statistics_and_tuples():
     rngs = nnx.Rngs(0)
     first = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     model = nnx.Sequential(first, nnx.Linear(32, 8, rngs=rngs))
-    stages = [((), lambda pair: pair[0] * pair[1]), ("layers.0", first), ("layers.1", model.layers[1])]
-    data = INPUTS[:33], np.ones((33, 1, 1))
+    stages = [((), lambda pair: pair[0] * pair[1][:, None, None]), ("layers.0", first), ("layers.1", model.layers[1])]
+    data = INPUTS[:33], np.ones(33)
     cfg = Config(bits=6, model=Architecture.sequential(stages), data=data)
     result, state = (jaxoff.quantize(each, cfg) for each in (model, nnx.state(model)))
     assert isinstance(state, nnx.State)
@@ -231,7 +245,7 @@ def looping(params, x):
         ({"data": None}, "needs its first stage's inputs"),
         ({"data": "text.txt"}, "needs its first stage's inputs"),
         ({"data": INPUTS * np.nan}, "NaN"),
-        ({"stages": [("head", looping)]}, "no reverse-mode gradient"),
+        ({"stages": [("head", looping)], "method": "solve"}, "no reverse-mode gradient"),
         ({"training": jaxoff.Training(loss=lambda output: output)}, "The loss failed"),
         ({"training": jaxoff.Training(optimizer=optax.lbfgs())}, "The optimizer failed"),
         ({"e2e_epochs": 1}, "only to the built-in"),

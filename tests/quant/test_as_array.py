@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import linen as nn, nnx, serialization
 
 import jaxoff
 from benchmarks.own_models import LinenModel, NNXModel
@@ -38,6 +38,7 @@ def dense_shapes(function, *arguments):
         lambda w: w.T @ jnp.asarray(X).T,
         lambda w: jnp.einsum("ti,io->ot", X, w) + jnp.dot(X, w).T,
         lambda w: (1 - w * 2 + w / 3)[3:9].astype(jnp.bfloat16).reshape(-1),
+        lambda w: 1.0 * (w == 0) + 2.0 * (w > 0.5) + (w != w[0, 0]),
         lambda w: jnp.take(w, jnp.array([3, 1]), axis=0) + w[5] - w.mean() + len(w) * w.ndim,
     ],
 )
@@ -160,6 +161,51 @@ def test_scanned_layers_are_recognized_with_and_without_biases(use_bias):
     }.items():
         assert found[f"first.{name}"] == ((), axes)
         assert found[f"blocks.{name}"] == ((3,), tuple(axis + 1 for axis in axes))
+
+
+def test_only_what_is_stacked_is_taken_for_a_stack():
+    def layouts(**shapes):
+        tree = {name.replace("_", "."): jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        leaves = jax.eval_shape(lambda tree: jaxoff.quantize(tree, RTN), tree).values()
+        return {(leaf.stack, leaf.rows) for leaf in leaves if isinstance(leaf, QArray)}
+
+    assert layouts(gate_kernel=(256, 2, 64), up_kernel=(256, 2, 64)) == {((), 512)}
+    assert layouts(a_kernel=(7, 7, 1, 8), b_kernel=(7, 7, 1, 8)) == {((), 49)}
+    assert layouts(weight=(3, 8, 16), bias=(3, 8)) == layouts(w=(3, 16, 8), b=(3, 8)) == {((3,), 16)}
+
+
+def test_unboxing_takes_off_flaxs_boxes_and_leaves_the_weights_packed():
+    layer = nn.Dense(8, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, "model")))
+    boxed = jaxoff.quantize(layer.init(jax.random.key(0), X), RTN)
+    unboxed = nn.unbox(boxed)
+    assert type(unboxed["params"]["kernel"]) is QArray
+    for params in (boxed, unboxed):
+        np.testing.assert_array_equal(layer.apply(params, X), layer.apply(jaxoff.dequantize(boxed), X))
+
+
+def test_what_a_module_shares_stays_shared(tmp_path):
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.first = self.second = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+            self.w = jnp.asarray(WEIGHT)
+
+    model = jaxoff.quantize(Tied(), RTN)
+    assert jaxoff.report(model).bytes_after == sum(each.nbytes for each in jax.tree.leaves(nnx.state(model)))
+    loaded = jaxoff.load(jaxoff.save(model, tmp_path), like=Tied())
+    for each in (model, loaded, nnx.jit(lambda model: jaxoff.quantize(model, RTN))(Tied())):
+        assert each.first is each.second and isinstance(each.w, QArray)
+        np.testing.assert_allclose(each.second(X) @ each.w, model.first(X) @ model.w.dequantize(), rtol=1e-5)
+
+
+@pytest.mark.cpu_devices
+def test_in_the_callers_mesh():
+    layer, by_rows = nnx.Linear(64, 8, rngs=nnx.Rngs(0)), jax.P("data", None)
+    expected = jaxoff.dequantize(jaxoff.quantize(layer, RTN))(X[:2])
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        model = jaxoff.quantize(layer, RTN)
+        for outputs in (model(jax.device_put(X[:2], by_rows)), model(jnp.asarray(X[:2]), out_sharding=by_rows)):
+            assert jax.typeof(outputs).sharding.spec == by_rows
+            assert relative_error(outputs, expected) < 1e-5
 
 
 def test_a_module_keeps_its_state_and_its_own_dtype():

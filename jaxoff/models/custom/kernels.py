@@ -1,8 +1,9 @@
 """Which leaves of a user's tree are kernels, and how each is read as a matrix. Only names and shapes can tell.
 
-A wrong guess costs accuracy or speed, and never changes what the weights mean.
+A wrong guess costs accuracy, speed or the means to scan a stack, and never changes what the weights mean.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ def guess_axes(leaves: Leaves) -> dict[str, Axes]:
         depth = int(name in stacked)
         if len(shape) == depth + 1 or kind == "embedding":
             axes = Axes((len(shape) - depth - 1,))
+        elif kind == "weight" and len(shape) == 3 and shapes.get(f"{layer}{dot}bias") == shape[:2]:
+            axes = Axes((2,), 1)
         elif kind == "weight" or is_flipped:
             axes = Axes(tuple(range(1, len(shape) - depth)))
         else:
@@ -65,9 +68,14 @@ def _layer_axes(layer: str, shape: tuple[int, ...], bias: tuple[int, ...]) -> Ax
     return Axes((len(shape) - 2,), len(shape) - 2) if shape[-2] >= _LEAST_ROWS else Axes(tuple(range(len(shape) - 1)))
 
 
+def _layer_rows(name: str, shape: tuple[int, ...]) -> int:
+    layer = name.rpartition(".")[0].rpartition(".")[2]
+    return math.prod(shape[axis] for axis in _layer_axes(layer, shape, ()).inputs)
+
+
 def _stacked_leaves(shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
     """Of subtrees that `scan` has stacked: all their kernels, biases and norms have one more axis, of one length."""
-    least_rank = {"kernel": 3, "w": 3, "bias": 2, "scale": 2}
+    least_rank = {"kernel": 3, "w": 3, "bias": 2, "b": 2, "scale": 2}
     subtrees = defaultdict[tuple[str, ...], list[list[str]]](list)
     for path in (name.split(".") for name in shapes if name.rpartition(".")[2] in least_rank):
         for count in range(len(path)):
@@ -78,6 +86,10 @@ def _stacked_leaves(shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
         has_room = all(len(shape) >= least_rank[path[-1]] for path, shape in zip(paths, own.values(), strict=True))
         # Attention's projections alone share their first axis anyway: it is their input.
         has_others = any(set(path[-2:]).isdisjoint(_TO_HEADS) for path in paths)
-        if has_room and has_others and len({shape[0] for shape in own.values()}) == 1:
+        if not (has_room and has_others and len({shape[0] for shape in own.values()}) == 1):
+            continue
+        # Kernels alone may just have the same inputs. Taken for a stack, they would then have tiny groups.
+        has_vectors = any(least_rank[path[-1]] == 2 for path in paths)
+        if has_vectors or all(_layer_rows(name, shape[1:]) >= _LEAST_ROWS for name, shape in own.items()):
             stacked |= set(own)
     return stacked

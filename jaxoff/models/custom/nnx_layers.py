@@ -1,6 +1,9 @@
-"""NNX's own linear layers have hooks for their product. With those set, a quantized module needs no `keep_packed`."""
+"""Taking a user's NNX module apart, and putting it together around quantized weights.
 
-from collections.abc import Callable
+NNX's own linear layers have hooks for their product. With those set, a quantized module needs no `keep_packed`.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jaxoff.models.names import refill
 from jaxoff.quant.keep_packed import keep_packed
 from jaxoff.quant.qarray import is_quantized
 
@@ -45,7 +49,18 @@ _HOOKS: dict[type, tuple[str, Any, Callable[..., jax.Array]]] = {
 }
 
 
-def set_packed_hooks(tree: Tree) -> Tree:
+def state_of(tree: Any) -> Any:
+    """A module's state, which has a shared variable once, where its pytree repeats it. Any other tree as it is."""
+    return nnx.state(tree) if _is_module(tree) else tree
+
+
+def rebuild(tree: Any, leaves: Mapping[str, Any]) -> Any:
+    """A copy of `tree` that holds `leaves`, which go by their names in `state_of(tree)`."""
+    state = refill(state_of(tree), leaves)
+    return _set_packed_hooks(nnx.merge(nnx.graphdef(tree), state) if _is_module(tree) else state)
+
+
+def _set_packed_hooks(tree: Tree) -> Tree:
     """In place, in each layer with a quantized kernel whose hooks the user has left alone."""
     modules = [each for each in jax.tree.leaves(tree, is_leaf=_is_module) if _is_module(each)]
     for layer in (layer for module in modules for _, layer in nnx.iter_modules(module) if type(layer) in _HOOKS):

@@ -125,6 +125,7 @@ def _leaf_names(tree: Any, paths: tuple[str, ...]) -> list[str]:
 
 def _subtree(tree: Any, path: str) -> Any:
     for key in filter(None, path.split(".")):
+        tree = tree._asdict() if key in getattr(tree, "_fields", ()) else tree
         pairs = tree.items() if isinstance(tree, Mapping) else enumerate(tree if isinstance(tree, list | tuple) else ())
         children = {str(name): child for name, child in pairs}
         if key not in children:

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from jaxoff.core.report import Report
 from jaxoff.models.names import flatten
 from jaxoff.models.params import Params
 from jaxoff.quant.qarray import QArray, is_quantized
 
-_REPORTS = WeakKeyDictionary[QArray, Report]()
-
 
 def attach_report(leaves: Iterable[QArray], report: Report) -> None:
-    _REPORTS.update(dict.fromkeys(leaves, report))
+    """It is no part of the pytree, so a transformed leaf has none."""
+    for leaf in leaves:
+        vars(leaf)["_report"] = report
 
 
 def report(params: Any) -> Report | None:
@@ -23,5 +22,5 @@ def report(params: Any) -> Report | None:
     """
     if isinstance(params, Params):
         return params.report
-    first, *others = [_REPORTS.get(leaf) for leaf in flatten(params).values() if is_quantized(leaf)] or [None]
+    first, *others = [vars(leaf).get("_report") for leaf in flatten(params).values() if is_quantized(leaf)] or [None]
     return first if all(other is first for other in others) else None
