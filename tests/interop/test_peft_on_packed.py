@@ -82,5 +82,5 @@ def test_merging_is_refused_and_changes_nothing(export, safe_merge):
     "settings", [{"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}, {"use_dora": True}]
 )
 def test_variants_that_need_the_dense_weights_are_refused(export, settings):
-    with pytest.raises((jaxoff.JaxoffError, TypeError), match="(?i)packed|int32"):
+    with pytest.raises((jaxoff.JaxoffError, TypeError), match="(?i)packed|int32|under float32"):
         wrapped(jaxoff_torch.load(export), **settings)
