@@ -30,7 +30,7 @@ def lora_ga(
 ) -> None:
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
     from jaxoff.formats.destination import is_unfinished
-    from jaxoff.jobs.lora_ga import BASE_FOLDER
+    from jaxoff.jobs.adapters import BASE_FOLDER
     from jaxoff.models.names import flatten
 
     repo = check_repo(push_to_hub, overwrite)

@@ -20,7 +20,7 @@ from jaxoff.core.parallel import Parallel
 from jaxoff.formats.destination import as_folder
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
-from jaxoff.jobs.adapters import BASE_FOLDER as BASE_FOLDER, GRID_FIELDS, base_format, save_with_base, target_layers
+from jaxoff.jobs.adapters import GRID_FIELDS, base_format, save_with_base, target_layers
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import prepare
 from jaxoff.jobs.quantize import quantize

@@ -43,7 +43,7 @@ _REMEDIES = (
 _STARTS_AFRESH = (
     "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. If it was this "
     "command's, the samples are now read, chosen or written better, or a size now chooses among GGUF's types. "
-    "With data, --own-share 0 may still find it."
+    "With data, --own-share 0 may still find it. Stages of your own are now solved first: give Training(init='rtn')."
 )
 
 

@@ -170,9 +170,10 @@ def test_plots(run, tmp_path, folder_of, tokens):
     ours, theirs = (
         each["model"]["layers"]["1"]["self_attn"]["k_proj"]["kernel"] for each in (params, jaxoff.load(job[1]))
     )
-    assert errors.images[0].get_array()[1, 1] == pytest.approx(
-        np.linalg.norm(ours.dequantize() - theirs) / np.linalg.norm(theirs), rel=1e-4
-    )
+    figures = params.report.blocks[1].layers["model.layers.1.self_attn.k_proj"]
+    assert errors.images[0].get_array()[1, 1] == figures["output_error"]
+    distance = np.linalg.norm(ours.dequantize() - theirs) / np.linalg.norm(theirs)
+    assert figures["error"] == pytest.approx(distance, rel=1e-4)
     assert '<td style="text-align: left">model.layers.{0-1}.mlp.down_proj</td>' in params._repr_html_()
 
 
