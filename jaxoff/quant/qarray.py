@@ -180,7 +180,7 @@ class QArray(ArrayLike, AxisMetadata):
             raise JaxoffError(
                 f"The parts of {name} ({parts}) do not fit its grid: {self.kind}, {self.bits} bits, group_size "
                 f"{self.group_size}, for the shape {self.shape}. Did a tree.map cast them, or a scan slice what is no "
-                "stack of layers? Dequantize the model first."
+                "stack of layers? To cast a model, dequantize it first."
             )
 
     def unpacked(self) -> jax.Array:
