@@ -61,15 +61,26 @@ def _optimized_for_real_sizes(request):
         jax.clear_caches()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _bounded_executables():
+def _bound_executables(most_maps):
     """Each compiled function holds several memory maps, of which Linux allows 65,530."""
-    yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_text().count("\n") > 35_000:
+    if maps.exists() and maps.read_text().count("\n") > most_maps:
         import jax
 
         jax.clear_caches()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_the_next_module():
+    yield
+    _bound_executables(35_000)
+
+
+@pytest.fixture(autouse=True)
+def _room_for_a_slow_test(request):
+    """Those of one module can pass the limit by themselves."""
+    if request.node.get_closest_marker("slow"):
+        _bound_executables(45_000)
 
 
 @pytest.fixture
