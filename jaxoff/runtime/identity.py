@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.json_files import entries_of, json_digest
-from jaxoff.formats.tensor_files import map_tensors
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
@@ -30,40 +28,16 @@ class Widths(NamedTuple):
     cost: list[list[int]]  # [sets, bits]
 
 
-def job_folder(root: Path, identity: list[Any]) -> Path:
-    """`identity` is all that decides the result, and nothing else: no paths, times or placement."""
+def job_folder(root: Path, identity: list[Any], widths: Widths | None = None) -> Path:
+    """`identity` is all that decides the result, and nothing else: no paths, times or placement.
+
+    `widths` are those that the job chooses among, if it does.
+    """
+    if widths is not None:
+        identity = [*identity, widths]
     digest = json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]
     hosts.check_same(digest, "model, data or setting")
     return root / (f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}")
-
-
-def find_job_folder(root: Path, identity: list[Any], widths: Widths | None) -> Path:
-    """`widths` are those that a job chooses among.
-
-    The first release left them out of a job's name. Its folder is taken over if what it holds agrees with them.
-    """
-    if widths is None:
-        return job_folder(root, identity)
-    earlier, folder = job_folder(root, identity), job_folder(root, [*identity, widths])
-    if earlier.is_dir() and not folder.exists():
-        with suppress(JaxoffError, OSError), folders.hold_folder(earlier):
-            if _agrees(earlier, widths):
-                earlier.rename(folder)
-    return folder
-
-
-def _agrees(folder: Path, widths: Widths) -> bool:
-    if not (chosen := folder / "widths.safetensors").exists():
-        return True
-    fitted = (entries_of(path).get("content", {}).get("figures", {}) for path in folder.glob("block-*.json"))
-    bits = {layer: own["bits"] for figures in fitted for layer, own in figures.get("layers", {}).items()}
-    columns = map_tensors(chosen)["columns"].tolist()
-    known = [
-        (column, bits[layers[0]]) for layers, column in zip(widths.sets, columns, strict=False) if layers[0] in bits
-    ]
-    if not known:  # nothing tells which widths the choice was among, and it is soon made again
-        (folder / "widths.json").unlink(missing_ok=True)
-    return all(widths.bits[column : column + 1] == (fitted_bits,) for column, fitted_bits in known)
 
 
 def stopped_first_release_jobs(root: Path, model: str | None) -> list[Path]:

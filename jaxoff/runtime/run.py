@@ -25,7 +25,7 @@ from jaxoff.runtime import folders
 from jaxoff.runtime.budget import Needs, Usage, place, return_freed_memory
 from jaxoff.runtime.device import announce_device
 from jaxoff.runtime.footprint import Footprint
-from jaxoff.runtime.identity import Widths, find_job_folder, stopped_first_release_jobs
+from jaxoff.runtime.identity import Widths, job_folder, stopped_first_release_jobs
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.own_text import with_own_text
 from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
@@ -112,7 +112,7 @@ class Run:
 
         `widths` are those that the job chooses among, if it does.
         """
-        folder = find_job_folder(self.root, identity, widths)
+        folder = job_folder(self.root, identity, widths)
         folders.check_disk(folder, max(disk_bytes, self.usage.disk))
         with folders.hold_job_folder(folder):
             chooses_types = widths is not None and isinstance(widths.bits[0], str)

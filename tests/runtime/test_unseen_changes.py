@@ -16,7 +16,6 @@ import pytest
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, Offload
 from jaxoff.core.events import BlockFitted, Note
-from jaxoff.jobs import quantize
 from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
 from tests.formats.test_gguf import VOCABULARY, trained_tokenizer
@@ -109,7 +108,7 @@ def test_a_job_that_goes_on_in_another_precision_says_so(llama):
 
 
 @pytest.mark.filterwarnings("ignore:GGUF stores layers")
-def test_two_allocations_have_two_journals_and_a_released_one_is_found_by_its_own(work_root, monkeypatch):
+def test_two_allocations_have_two_journals(work_root):
     params = from_torch(tiny_model("llama", vocab_size=VOCABULARY).half(), trained_tokenizer("gpt-2"))
     settings = {"average_bits": 4.5, "group_size": 32, "method": "rtn", "data": TOKENS[:2]}
 
@@ -118,8 +117,7 @@ def test_two_allocations_have_two_journals_and_a_released_one_is_found_by_its_ow
         result = jaxoff.quantize(params, Config(format=format, **settings), on_event=events.append)
         return {grid.bits for grid in grids_of(result).values()}, sum(isinstance(each, BlockFitted) for each in events)
 
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(quantize, "Widths", lambda *_: None)  # as the first release named it
+    with pytest.raises(Crash):
         jaxoff.quantize(params, Config(format="gguf", **settings), on_event=crash_after_block(0))
     assert run("auto")[1] == 2
     widths, fitted = run("gguf")
