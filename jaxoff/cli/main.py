@@ -3,14 +3,18 @@
 import errno
 import io
 import os
+import re
 import sys
 import warnings
 from typing import Any
 
 from jaxoff.cli import cluster
 from jaxoff.cli.commands import app
+from jaxoff.core import disk
 from jaxoff.core.config import cache_home
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+
+_CACHE_ENTRY = re.compile(r".+-(cache|atime)")  # JAX names its entries so.
 
 
 def main() -> None:
@@ -47,8 +51,7 @@ def _keep_compiled_code() -> None:
         """A full disk or a kill leaves half an entry. JAX never replaces it, and does not say which it is."""
         if "persistent compilation cache entry" not in str(message):
             return show(message, *details, **more)
-        for entry in cache.glob("*"):
-            entry.unlink(missing_ok=True)
+        disk.discard_work_files(cache, _CACHE_ENTRY)
 
     warnings.showwarning = clear_if_damaged
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.formats.record import CARD, RECORD
 from jaxoff.models.assets import MODULES
@@ -73,7 +74,8 @@ def write_card(folder: Path, params: Params, format_name: str, title: str, cavea
         *caveats,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]
-    (folder / CARD).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+    text = "\n\n".join(paragraphs) + "\n"
+    disk.create_with(folder / CARD, text.encode())
 
 
 def _on_one_line(text: object) -> str:

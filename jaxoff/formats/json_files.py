@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 
 
@@ -36,7 +37,8 @@ def entries_of(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    text = json.dumps(content, indent=2) + "\n"
+    disk.create_with(path, text.encode())
 
 
 def json_digest(content: Any) -> str:

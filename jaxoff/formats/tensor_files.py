@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer, map_file, pieces
 from jaxoff.formats.json_files import read_json, write_json
@@ -150,7 +151,7 @@ def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
         header[name] = {"dtype": _CODES[np.dtype(tensor.dtype)], "shape": tensor.shape, "data_offsets": span}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as file:
+    with disk.create(path) as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name, tensor in ((each, part) for each in names for part in tensors[each].parts or [tensors[each]]):
             values = np.asarray(tensor.make())

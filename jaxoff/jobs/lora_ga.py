@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxoff.algorithms.lora_ga import shift_base
+from jaxoff.core import disk
 from jaxoff.core.checks import check_integer, check_number
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffError
@@ -133,7 +134,7 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
     }
     with folders.scratch(root) as folder:
         try:
-            write_tensors(folder / "shifted.safetensors", lazy)
+            disk.replace_work_file(folder / "shifted.safetensors", lambda path: write_tensors(path, lazy))
         except OSError as error:
             raise JaxoffError(f"Writing to {folder} failed: {error.strerror}.") from error
         return map_tensors(folder / "shifted.safetensors")

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer, is_pointer, read_mapped
 
@@ -80,7 +81,7 @@ class Assets:
     def write(self, folder: Path) -> None:
         for name, data in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
+            disk.create_with(folder / name, data)
 
     @cached_property
     def digest(self) -> str:
@@ -111,7 +112,7 @@ class Assets:
         with _temporary_folder() as folder:
             own.write(folder)
             if self.tokenizer_hints:
-                (folder / "config.json").write_text(json.dumps(self.tokenizer_hints))
+                disk.create_with(folder / "config.json", json.dumps(self.tokenizer_hints).encode())
             try:
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # the tokenizers library raises plain Exception

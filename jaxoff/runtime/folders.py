@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.destination import nearest_existing
@@ -53,12 +54,12 @@ def hold_folder(folder: Path) -> Iterator[Path]:
 def hold_job_folder(folder: Path) -> Iterator[None]:
     """Hold a job's folder. It can expire only from the time that the job last ended well."""
     with hold_folder(folder):
-        (folder / _RETURNED).unlink(missing_ok=True)
-        shutil.rmtree(folder / SPILL, ignore_errors=True)  # a killed run's, which one that needs no disk would leave
+        disk.discard_work(folder / _RETURNED)
+        disk.discard_work(folder / SPILL)  # a killed run's, which one that needs no disk would leave
         _remove_expired(folder.parent)
         yield
         with suppress(OSError):
-            (folder / _RETURNED).write_text("{}")
+            disk.create_with(folder / _RETURNED, b"{}")
 
 
 @contextmanager
@@ -74,13 +75,10 @@ def scratch(root: Path) -> Iterator[Path]:
 
 
 def remove_held(folder: Path) -> None:
-    shutil.rmtree(folder / SPILL, ignore_errors=True)
-    for path in folder.iterdir():
-        if _FILE_NAME.fullmatch(path.name):
-            path.unlink()
-    (folder / _LOCK).unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()  # stays if somebody put a file of their own in it
+    disk.discard_work(folder / SPILL)
+    disk.discard_work_files(folder, _FILE_NAME)
+    disk.discard_work(folder / _LOCK)
+    disk.remove_if_empty(folder)  # It stays if somebody put a file of their own in it.
 
 
 def remove(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import jaxoff
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
 from jaxoff.core.filemap import read_mapped
@@ -49,7 +50,7 @@ class Journal:
         if len(self.blocks) < blocks:
             # Whatever follows a missing block was fitted on its output, which another machine makes otherwise.
             for name in (_RESULT_FILE, *(f"{_block(index)}.json" for index in range(len(self.blocks), blocks))):
-                (folder / name).unlink(missing_ok=True)
+                disk.discard_work(folder / name)
 
     @property
     def computed_with(self) -> list[str]:

@@ -1,7 +1,6 @@
 """A journal's files: each appears whole or not at all, and every process of a job has the same ones."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.parallel import hosts
 from jaxoff.runtime.folders import ENTRY_NAME
@@ -19,14 +19,9 @@ _PIECE_BYTES = 2**22
 
 
 def commit(path: Path, write: Callable[[Path], None]) -> None:
-    unfinished = path.with_name(f"{path.name}.partial")
     try:
-        write(unfinished)
-        with unfinished.open("rb") as file:
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+        disk.replace_work_file(path, write)
     except OSError as error:
-        unfinished.unlink(missing_ok=True)
         raise JaxoffError(
             f"Writing to {path.parent} failed: {error.strerror}. Finished blocks are kept there: make room, "
             "and the same command goes on from them."
@@ -53,7 +48,7 @@ def mirror(folder: Path, progress: Sequence[int]) -> None:
     progresses, listings = hosts.gather_values(progress), hosts.gather_values(own)
     source = progresses.index(max(progresses))
     for name in own.keys() - listings[source].keys():
-        (folder / name).unlink()
+        disk.discard_work(folder / name)
     for name, (digest, size) in listings[source].items():
         if any(listing.get(name) != [digest, size] for listing in listings):
             commit(folder / name, partial(_write, _broadcast(folder / name, size, source == jax.process_index())))
@@ -72,5 +67,5 @@ def _broadcast(path: Path, size: int, is_source: bool) -> Iterator[np.ndarray]:
 
 
 def _write(pieces: Iterator[np.ndarray], path: Path) -> None:
-    with path.open("wb") as file:
+    with disk.create(path) as file:
         file.writelines(piece.data for piece in pieces)

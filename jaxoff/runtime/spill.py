@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shutil
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ import jax
 import numpy as np
 import xxhash
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.parallel import hosts
@@ -44,7 +44,7 @@ class Spill:
         self._numbers = itertools.count()
         self._writer = ThreadPoolExecutor(1, "jaxoff-spill")
         self._last_write: Future[int] | None = None
-        shutil.rmtree(self.folder, ignore_errors=True)  # what a dead run left
+        disk.discard_work(self.folder)  # what a dead run left
 
     def write(self, data: np.ndarray) -> tuple[Path, Future[int]]:
         if self._last_write is not None:
@@ -55,7 +55,7 @@ class Spill:
 
     def close(self) -> None:
         self._writer.shutdown()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        disk.discard_work(self.folder)
 
 
 class DiskStore(Store):
@@ -129,7 +129,8 @@ def _save(path: Path, data: np.ndarray) -> int:
     try:
         if hosts.is_multiprocess():
             path.mkdir(parents=True)
-            data.tofile(path / _PLAIN_FILE)
+            with disk.create(path / _PLAIN_FILE) as file:
+                file.write(data.data)
         else:
             with orbax_context() as orbax:
                 orbax.save(path, {"data": data})
@@ -162,4 +163,4 @@ def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
 
 def _remove(chunks: list[_Chunk]) -> None:
     for chunk in chunks:
-        chunk.checksum.add_done_callback(lambda _, path=chunk.path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]
+        chunk.checksum.add_done_callback(lambda _, path=chunk.path: disk.discard_work(path))  # type: ignore[misc]
