@@ -39,3 +39,13 @@ def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, s
     names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
     run_on_first(lambda: check_spares(out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))))
     run_on_first(lambda: check_destination(out.expanduser(), model.assets.folders, overwrite, size))
+
+
+def check_base_out(out: Path, cfg: Config, model: "jaxoff.Params") -> None:
+    """Raise unless an adapter in `out` may have its base written beside it."""
+    from jaxoff.formats.replacing import check_base
+    from jaxoff.formats.source import BASE_FOLDER
+    from jaxoff.parallel.hosts import run_on_first
+
+    check_out(out / BASE_FOLDER, cfg, model, overwrite=True, size=0)
+    run_on_first(lambda: check_base(out.expanduser()))

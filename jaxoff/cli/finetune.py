@@ -4,7 +4,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jaxoff
-from jaxoff.cli.arguments import SAMPLING, Model, Out, Overwrite, PushToHub, Revision, check_out, load_model
+from jaxoff.cli.arguments import (
+    SAMPLING,
+    Model,
+    Out,
+    Overwrite,
+    PushToHub,
+    Revision,
+    check_base_out,
+    check_out,
+    load_model,
+)
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
@@ -31,8 +41,7 @@ def finetune(
     """
     from jaxoff.formats.json_files import entries_of
     from jaxoff.formats.registry import meant_format
-    from jaxoff.formats.source import ADAPTER_CONFIG
-    from jaxoff.jobs.adapters import BASE_FOLDER
+    from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER
 
     repo = check_repo(push_to_hub, overwrite)
     params = load_model(model, cfg, revision)
@@ -58,11 +67,14 @@ def _check_result(params: "jaxoff.Params", out: Path, cfg: Config, merge: bool, 
     from jaxoff.formats.exporting import checked_export
     from jaxoff.formats.registry import meant_format
     from jaxoff.jobs.adapters import base_format
+    from jaxoff.jobs.finetune import may_be_stored
     from jaxoff.models.params import grids_of
-    from jaxoff.parallel.hosts import run_on_first
+    from jaxoff.parallel.hosts import gather_values, run_on_first
 
     check_out(out, cfg, params, overwrite, 0)
     if merge:
         run_on_first(lambda: checked_export(params, out.expanduser(), meant_format(cfg.format, params), overwrite))
     else:
         base_format(cfg.format, params.architecture, grids_of(params))
+        if not gather_values(may_be_stored(params))[0]:
+            check_base_out(out, cfg, params)

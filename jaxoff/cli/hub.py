@@ -79,25 +79,17 @@ def _check_may_write(account: dict[str, Any], name: str) -> None:
 
 
 def _own_files(folder: Path) -> set[Path]:
-    """An export leaves no stranger under a name that a model uses, except among the documents."""
-    from jaxoff.formats.record import DOCUMENTS, recorded_files
-    from jaxoff.formats.replacing import paths_at_risk
-    from jaxoff.models.assets import find_files
+    from jaxoff.formats.replacing import owned_paths
 
-    strangers = set(find_files(folder, DOCUMENTS)) - set(recorded_files(folder) or ())
-    return set(filter(Path.is_file, paths_at_risk(folder))) - strangers
+    return set(filter(Path.is_file, owned_paths(folder)))
 
 
 def _model_files(names: Sequence[str], subfolders: Sequence[str]) -> list[str]:
     """Those of a repository's files that are certain to be a model's."""
-    from jaxoff.formats.companions import COMMON_FILES, CONFIG
-    from jaxoff.formats.record import RECORD
+    from jaxoff.formats.model_files import MODEL_FILES
     from jaxoff.models.assets import matches
 
-    weights = ("model.safetensors*", "model-*-of-*.safetensors", "model.gguf", "flax_model.msgpack", "pytorch_model*")
-    settings = (CONFIG, RECORD, "quantize_config.json", "Modelfile", *COMMON_FILES)
-    own = (*weights, *settings, "adapter_config.json", "adapter_model.*")
-    patterns = [*own, *(f"{part}/{pattern}" for part in subfolders for pattern in own)]
+    patterns = [*MODEL_FILES, *(f"{part}/{pattern}" for part in subfolders for pattern in MODEL_FILES)]
     return [name for name in names if matches(name, patterns)]
 
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import jaxoff
-from jaxoff.cli.arguments import Model, Out, Overwrite, PushToHub, Revision, check_out, load_model
+from jaxoff.cli.arguments import Model, Out, Overwrite, PushToHub, Revision, check_base_out, check_out, load_model
 from jaxoff.cli.export import push_and_print
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
@@ -29,16 +29,15 @@ def lora_ga(
     push_to_hub: PushToHub = None,
 ) -> None:
     """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
-    from jaxoff.formats.destination import is_unfinished
-    from jaxoff.jobs.adapters import BASE_FOLDER
+    from jaxoff.formats.source import BASE_FOLDER
     from jaxoff.models.names import flatten
 
     repo = check_repo(push_to_hub, overwrite)
     params = load_model(model, cfg, revision)
     dense_bytes = 4 * sum(leaf.size for leaf in flatten(params).values())
     size = jaxoff.plan(params, cfg).output_bytes if quantize_base else dense_bytes
-    for folder in (out, out / BASE_FOLDER):
-        check_out(folder, cfg, params, overwrite or is_unfinished(out.expanduser()), size)
+    check_out(out, cfg, params, overwrite, size)
+    check_base_out(out, cfg, params)
     with output.show_events() as listener:
         options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
         result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.carried import carried_bytes, carried_modules
 from jaxoff.formats.json_files import write_json
-from jaxoff.formats.tensor_files import LazyTensor, Modules, write_shards
+from jaxoff.formats.tensor_files import INDEX, SINGLE, LazyTensor, Modules, write_shards
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
 from jaxoff.quant.grids.base import Grid
@@ -23,6 +23,8 @@ class Format:
     """A format differs from an ordinary checkpoint only in its quantized layers and their config."""
 
     name: ClassVar[str]
+    weight_files: ClassVar[tuple[str, ...]] = (SINGLE, INDEX, "model-*-of-*.safetensors")
+    editable_files: ClassVar[tuple[str, ...]] = ()  # It writes these beside the weights.
     scale_dtype: ClassVar[str | None] = None  # None: the model's own
     widths: ClassVar[tuple[int, ...]] = tuple(range(2, 9))
     asymmetric_widths: ClassVar[tuple[int, ...]] = widths

@@ -4,12 +4,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.replacing import paths_at_risk, replace_model
@@ -18,7 +19,7 @@ from jaxoff.formats.source import CHECKPOINT_WEIGHTS
 # Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
-_UNFINISHED = ".jaxoff-unfinished"  # from the first change to the folder's files until the last
+_WORK_FILES = {_STAGING, _LOCK, disk.OLDER}
 
 
 def as_folder(path: Any) -> Path:
@@ -35,14 +36,14 @@ def check_destination(folder: Path, sources: Collection[Path], overwrite: bool, 
     try:
         if folder.exists() and not folder.is_dir():
             raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
-        if folder.is_dir() and not overwrite and set(os.listdir(folder)) - {_STAGING, _LOCK}:  # noqa: PTH208
+        if folder.is_dir() and not overwrite and set(os.listdir(folder)) - _WORK_FILES:  # noqa: PTH208
             raise JaxoffError(f"{folder} is not empty. Choose another folder, or pass --overwrite (overwrite=True).")
         nearest = nearest_existing(folder)
         with tempfile.TemporaryFile(dir=nearest):
             free = shutil.disk_usage(nearest).free
     except OSError as error:
         raise JaxoffError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from error
-    abandoned = sum(path.stat().st_size for path in (folder / _STAGING).glob("*"))
+    abandoned = sum(path.lstat().st_size for path in (folder / _STAGING).rglob("*"))
     if free + abandoned < needed_bytes:
         raise JaxoffError(
             f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has {format_bytes(free)} free."
@@ -58,14 +59,9 @@ def check_spares(folder: Path, inputs: Iterable[Path]) -> None:
                 raise JaxoffError(f"This job reads {path}, which a model in {folder} would replace. Choose another.")
 
 
-def mark_unfinished(folder: Path) -> None:
-    """Until `stage_files` next ends well there, the same command may write to the folder without --overwrite."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _UNFINISHED).touch()
-
-
 def is_unfinished(folder: Path) -> bool:
-    return os.path.exists(folder / _UNFINISHED)  # noqa: PTH110
+    """Whether a job was killed among its last moves. The same command then needs no --overwrite."""
+    return os.path.exists(folder / disk.UNFINISHED)  # noqa: PTH110
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -84,27 +80,25 @@ def staging_of(folder: Path) -> Path:
 def stage_files(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files become those of `folder` if the block ends well.
 
-    An earlier model there is untouched until the new one is all on disk.
+    An earlier model there is untouched until the new one is all on disk, and is put back if
+    the change fails.
     """
     existed, staging = folder.exists(), staging_of(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK, timeout=0):
             try:
-                shutil.rmtree(staging, ignore_errors=True)
+                disk.discard_work(staging)
                 staging.mkdir()
                 yield staging
-                mark_unfinished(folder)
                 replace_model(staging, folder)
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
-                (folder / _LOCK).unlink(missing_ok=True)
-            (folder / _UNFINISHED).unlink()
+                disk.discard_work(staging)
+                disk.discard_work(folder / _LOCK)
     except Timeout as error:
         raise JaxoffError(f"Another export is writing to {folder}. Wait for it, or choose another folder.") from error
     except OSError as error:
         raise JaxoffError(f"Writing {folder} failed: {error.strerror}.") from error
     finally:
         if not existed:
-            with suppress(OSError):
-                folder.rmdir()  # succeeds only if nothing was written
+            disk.remove_if_empty(folder)

@@ -26,6 +26,8 @@ from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_
 from jaxoff.parallel import hosts
 from jaxoff.quant.qarray import is_published, is_quantized
 
+Fetch = Callable[[str], Any]  # It gives a leaf by name, whole.
+
 
 def export(
     params: Params,
@@ -46,39 +48,49 @@ def export(
     """
     check_integer("shard_bytes", shard_bytes, 1)
     format = meant_format(format, params)
-    return write_export(params, as_folder(path), format, overwrite=overwrite, shard_bytes=shard_bytes)
+    folder = as_folder(path)
+
+    def write(fetch: Fetch) -> None:
+        chosen = checked_export(params, folder, format, overwrite)
+        warn_of_format(format, params.architecture, grids_of(params))
+        with stage_files(folder) as staging:
+            write_export(staging, params, chosen, fetch, folder.resolve().name, shard_bytes=shard_bytes)
+
+    run_export(params, write)
+    return folder
+
+
+def run_export(params: Params, write: Callable[[Fetch], None]) -> None:
+    """The first process writes, while the others hand it their shards."""
+    hosts.run_on_first_with_arrays(checked_leaves(params), write)
+    for action in params.after_export:
+        action()
 
 
 def write_export(
+    staging: Path,
     params: Params,
-    folder: Path,
-    format: str,
+    chosen: Format,
+    fetch: Fetch,
+    title: str,
     *,
-    overwrite: bool,
     shard_bytes: int = SHARD_BYTES,
     for_peft: bool = False,
-) -> Path:
-    """`for_peft`: PEFT is to wrap the layers as soon as transformers has loaded them."""
-    leaves, architecture = checked_leaves(params), params.architecture
+) -> None:
+    """Write all the files into an empty folder.
 
-    def write(fetch: Callable[[str], Any]) -> None:
-        chosen = checked_export(params, folder, format, overwrite)
-        warn_of_format(format, architecture, grids_of(params))
-        config = stored_config(architecture, leaves)
-        if quantization := chosen.quantization_config(params, for_peft):
-            config["quantization_config"] = quantization
-        with stage_files(folder) as staging:
-            modules = stored_modules(architecture, leaves, chosen, fetch)
-            chosen.write_files(staging, params, modules, config, shard_bytes)
-            params.assets.write(staging)
-            write_card(staging, params, chosen.name, folder.resolve().name, card_caveats(params, chosen, fetch))
-            write_record(staging, params, chosen.name)
-            verify_contents((leaves, dict(params.assets.tensors)))
-
-    hosts.run_on_first_with_arrays(leaves, write)
-    for action in params.after_export:
-        action()
-    return folder
+    With `for_peft`, PEFT is to wrap the layers as soon as transformers has loaded them.
+    """
+    leaves = checked_leaves(params)
+    config = stored_config(params.architecture, leaves)
+    if quantization := chosen.quantization_config(params, for_peft):
+        config["quantization_config"] = quantization
+    modules = stored_modules(params.architecture, leaves, chosen, fetch)
+    chosen.write_files(staging, params, modules, config, shard_bytes)
+    params.assets.write(staging)
+    write_card(staging, params, chosen.name, title, card_caveats(params, chosen, fetch))
+    write_record(staging, params, chosen.name)
+    verify_contents((leaves, dict(params.assets.tensors)))
 
 
 def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
@@ -96,7 +108,7 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
 
 
 def stored_modules(
-    architecture: Architecture, leaves: Mapping[str, Any], chosen: Format, fetch: Callable[[str], Any] | None = None
+    architecture: Architecture, leaves: Mapping[str, Any], chosen: Format, fetch: Fetch | None = None
 ) -> list[dict[str, LazyTensor]]:
     """Each module's tensors, by PyTorch's names. The leaves may be abstract: nothing is read yet.
 

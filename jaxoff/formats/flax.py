@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from flax import serialization
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Grids
 from jaxoff.formats.dense import Dense
@@ -20,6 +21,7 @@ FLAX_WEIGHTS = "flax_model.msgpack"
 
 class Flax(Dense):
     name = "flax"
+    weight_files = (FLAX_WEIGHTS,)
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if architecture.family != "gpt2":
@@ -37,7 +39,7 @@ class Flax(Dense):
                 for name, value in values.items()
             }
         )
-        (folder / FLAX_WEIGHTS).write_bytes(serialization.msgpack_serialize(tree, in_place=True))
+        disk.create_with(folder / FLAX_WEIGHTS, serialization.msgpack_serialize(tree, in_place=True))
         write_json(folder / "config.json", config)
 
 

@@ -1,12 +1,14 @@
 """What an export says about itself to programs: `jaxoff.json`."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
-from jaxoff.formats.json_files import entries_of, read_versioned, write_json
+from jaxoff.formats.json_files import entries_of, read_json, read_versioned, write_json
 from jaxoff.models.assets import LICENCE_FILES
 from jaxoff.models.params import Params
 
@@ -17,10 +19,14 @@ DOCUMENTS = (CARD, *LICENCE_FILES)
 
 
 def write_record(folder: Path, params: Params, format_name: str) -> None:
-    """Once the folder has its card and its assets. Their checksums later tell them from a user's own files."""
+    """Start the record. It gets its `Inventory` once all the files are written."""
     report = None if params.report is None else params.report.to_json()
     record = {"version": RECORD_VERSION, "format": format_name, "source": params.assets.name, "report": report}
-    write_json(folder / RECORD, record | {"files": _digests(folder, [CARD, *params.assets.files])})
+    write_json(folder / RECORD, record)
+
+
+def write_adapter_record(folder: Path) -> None:
+    write_json(folder / RECORD, {"version": RECORD_VERSION, "format": "peft", "source": None, "report": None})
 
 
 def read_record(folder: Path) -> tuple[str | None, Report | None]:
@@ -36,15 +42,56 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
         raise JaxoffError(f"{path} is damaged ({error}). The model loads without it: remove it.") from error
 
 
-def recorded_files(folder: Path) -> list[Path] | None:
-    """The card and the assets that are still as an export wrote them. None if there is no record of them."""
-    recorded = entries_of(folder / RECORD).get("files")
-    if not isinstance(recorded, dict):
-        return None
-    inside = (name for name in recorded if not name.startswith("/") and ".." not in Path(name).parts)
-    return [folder / name for name, digest in _digests(folder, inside).items() if recorded[name] == digest]
+@dataclass(frozen=True)
+class Inventory:
+    """The part of a record that tells the files that jaxoff wrote from a user's own."""
+
+    files: Mapping[str, str]  # The SHA-256 of each file but the weights, by its name.
+    weights: Sequence[str] | None  # It is None in earlier releases, whose `files` are not all.
+    base: Mapping[str, str]  # The SHA-256 of each file of a base that came with an adapter.
+
+    @classmethod
+    def read(cls, folder: Path) -> "Inventory | None":
+        """Returns None if the folder has no record, or only a file of that name."""
+        record = entries_of(folder / RECORD)
+        if not {"version", "format", "report"} <= record.keys():
+            return None
+        weights = None
+        if isinstance(record.get("weights"), list):
+            weights = [str(name) for name in record["weights"]]
+        return cls(_as_digests(record.get("files")), weights, _as_digests(record.get("base")))
+
+    def add_to_record(self, staging: Path) -> None:
+        record = read_json(staging / RECORD) | {"files": self.files, "weights": self.weights}
+        if self.base:
+            record["base"] = self.base
+        disk.replace_work_file(staging / RECORD, lambda path: write_json(path, record))
 
 
-def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    present = (name for name in names if (folder / name).is_file())
-    return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
+def unchanged_files(folder: Path, digests: Mapping[str, str]) -> list[Path]:
+    """The recorded files that are still as they were written."""
+    names = [Path(name) for name in digests]
+    inside = [name for name in names if not name.is_absolute() and ".." not in name.parts]
+    found = digests_of(folder, inside)
+    return [folder / name for name, digest in found.items() if digests.get(name) == digest]
+
+
+def digests_of(folder: Path, names: Iterable[Path]) -> dict[str, str]:
+    """The SHA-256 of each plain file among these. jaxoff writes no links."""
+    digests = {}
+    for name in names:
+        path = folder / name
+        if path.is_file() and not path.is_symlink() and not is_behind_link(folder, name):
+            with path.open("rb") as file:
+                digests[name.as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def is_behind_link(folder: Path, name: Path) -> bool:
+    return any((folder / parent).is_symlink() for parent in name.parents[:-1])
+
+
+def _as_digests(entry: object) -> dict[str, str]:
+    if isinstance(entry, dict):
+        return entry
+    return {}

@@ -18,6 +18,7 @@ from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
 
+ALL_FORMATS: tuple[type[Format], ...] = (Dense, CompressedTensors, GPTQ, BitsAndBytes, GGUF, Flax)
 DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
 READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a config's quant_method

@@ -1,116 +1,182 @@
-"""Putting a new model's files in place of an old one's, without harm to whatever else is in the folder."""
+"""Whose the files in a model's folder are, and which must leave for a new model.
 
+This module only decides. `core.disk` makes the change.
+"""
+
+import filecmp
 import os
-import shutil
-import warnings
-from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
-from jaxoff.core.errors import JaxoffWarning
+from jaxoff.core import disk
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.companions import COMMON_FILES, CONFIG, companion_patterns
-from jaxoff.formats.flax import FLAX_WEIGHTS
-from jaxoff.formats.gguf.header import GGUF_WEIGHTS
-from jaxoff.formats.gguf.writer import MODELFILE
 from jaxoff.formats.json_files import entries_of
-from jaxoff.formats.record import DOCUMENTS, RECORD, recorded_files
-from jaxoff.formats.source import (
-    ADAPTER_CONFIG,
-    ADAPTER_PICKLE,
-    ADAPTER_WEIGHTS,
-    CHECKPOINT,
-    CHECKPOINT_CARRIED,
-    CHECKPOINT_WEIGHTS,
-    TREE,
-    TREE_WEIGHTS,
-    holds_checkpoint,
-)
-from jaxoff.formats.tensor_files import INDEX, SINGLE
-from jaxoff.models.assets import find_files
+from jaxoff.formats.model_files import CHECKPOINT_FILES, CONFIGS, EDITABLE, ENTRY_POINTS, WEIGHTS
+from jaxoff.formats.record import DOCUMENTS, RECORD, Inventory, digests_of, is_behind_link, unchanged_files
+from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER, holds_checkpoint
 
-_WEIGHTS = (
-    *(SINGLE, INDEX, "model-*-of-*.safetensors", ADAPTER_WEIGHTS, ADAPTER_PICKLE, FLAX_WEIGHTS, GGUF_WEIGHTS),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin", "tf_model.h5", "rust_model.ot"),
-    *("consolidated.safetensors", "consolidated-*-of-*.safetensors", TREE, TREE_WEIGHTS),
-)
-# Beside a model, files of these names are certain to be its own.
-_SETTINGS = (CONFIG, ADAPTER_CONFIG, MODELFILE, "quantize_config.json", "quantization_config.json", *COMMON_FILES)
-# What `save` puts into a checkpoint's folder of weights, by Orbax or by itself.
-_SAVED = ("_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint", "state", "shards.safetensors")
+
+def take_inventory(staging: Path) -> None:
+    """Add the list of a new model's files to its record, if it has one."""
+    if not (staging / RECORD).exists():
+        return
+    base = staging / BASE_FOLDER
+    base_files: dict[str, str] = {}
+    if (base / RECORD).exists():
+        take_inventory(base)
+        base_files = digests_of(base, _files_in(base))
+    weights = [path.relative_to(staging) for path in _weights(staging)]
+    others = []
+    for name in _files_in(staging):
+        is_weight = name in weights or any(parent in weights for parent in name.parents)
+        is_base = bool(base_files) and name.is_relative_to(BASE_FOLDER)
+        if not is_weight and not is_base and name != Path(RECORD):
+            others.append(name)
+    names = sorted(name.as_posix() for name in weights)
+    Inventory(digests_of(staging, others), names, base_files).add_to_record(staging)
 
 
 def paths_at_risk(folder: Path) -> list[Path]:
     """All that a new model may remove, rename or replace."""
-    return _stale_paths(folder) + _find_paths(folder, RECORD, *DOCUMENTS) + (recorded_files(folder) or [])
+    return _stale_paths(folder) + _find_paths(folder, *DOCUMENTS) + owned_paths(folder)
+
+
+def owned_paths(folder: Path) -> list[Path]:
+    """The model in a folder that the user named, less all that somebody may have edited or added."""
+    inventory = Inventory.read(folder)
+    weights = _weights(folder)
+    if inventory is not None:
+        recorded = [folder / RECORD, *unchanged_files(folder, inventory.files)]
+        if inventory.weights is not None:
+            named = {folder / name for name in inventory.weights}
+            return recorded + [path for path in weights if path in named]
+    else:
+        recorded = []
+    # Without a list of all its files, a model is known by their names.
+    has_config = "model_type" in entries_of(folder / CONFIG)
+    if not (has_config or weights or recorded):
+        return []
+    settings = _find_paths(folder, *CONFIGS)
+    if not has_config:
+        settings = [path for path in settings if path.name != CONFIG]
+    elif inventory is None:
+        settings += _find_paths(folder, *COMMON_FILES)
+    return recorded + weights + [path for path in settings if not path.is_dir()]
+
+
+def check_base(folder: Path) -> None:
+    """Raise unless an adapter in `folder` may put its base into the subfolder."""
+    _sort_out_base(folder)
 
 
 def replace_model(staging: Path, folder: Path) -> None:
-    """The old config goes first and the new one comes last, so that no loader accepts a mixture.
+    """Put the files of `staging` in place of the model in `folder`.
 
-    There is always a record, the old or the new, so that a folder whose replacement was interrupted is still known
-    for a model's.
+    The old config leaves first and the new one arrives last, so that no loader accepts a
+    mixture. The record leaves last and arrives first, so that it covers what a kill leaves.
     """
-    order = {Path(RECORD): -1, Path(CONFIG): 1, Path(ADAPTER_CONFIG): 1, Path(TREE): 1}
-    names = (path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
-    files = sorted(names, key=lambda name: order.get(name, 0))
-    for name in files:
-        with (staging / name).open("rb") as file:
-            os.fsync(file.fileno())
-    old_model, unclaimed = _sort_out(folder)
-    unclaimed = unclaimed if Path(RECORD) in files else []  # an adapter brings no documents
-    for path in dict.fromkeys((*_stale_paths(folder), *old_model, *unclaimed, *(folder / name for name in files))):
-        if path not in old_model:
-            _set_aside(path)
-        elif path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        elif path != folder / RECORD or Path(RECORD) not in files:
-            path.unlink(missing_ok=True)
-    for subfolder in {path.parent for path in old_model} - {folder}:
-        with suppress(OSError):
-            subfolder.rmdir()  # it stays if somebody put a file of their own in it
-    for name in files:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).replace(folder / name)
+    take_inventory(staging)
+    arriving = sorted(_files_in(staging), key=_arrival_order)
+    owned = set(owned_paths(folder))
+    leaving = [*_stale_paths(folder), *owned]
+    inventory = Inventory.read(folder)
+    has_checksums = inventory is not None and bool(inventory.files)
+    if owned and not has_checksums and _find_paths(staging, *DOCUMENTS):
+        leaving += _find_paths(folder, *DOCUMENTS)  # They may be the old model's.
+    if (staging / BASE_FOLDER / RECORD).exists():
+        leaving_base, owned_base = _sort_out_base(folder)
+        leaving += leaving_base
+        owned.update(owned_base)
+    for name in arriving:
+        path = _obstacle(folder, name)
+        if path is None:
+            continue
+        leaving.append(path)
+        if path not in owned and path == folder / name and _is_copy(path, staging / name):
+            owned.add(path)  # Its bytes come back, so nothing is lost.
+    # What is inside a folder that leaves goes with it.
+    distinct = set(leaving)
+    outermost = [path for path in distinct if distinct.isdisjoint(path.parents)]
+    outermost.sort(key=lambda path: _arrival_order(path.relative_to(folder)), reverse=True)
+    disk.commit(disk.Replacement(folder, staging, outermost, owned, arriving))
+
+
+def _sort_out_base(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The paths that must leave for a new base, and those of them that may be removed.
+
+    The user named `folder` and not its subfolder, so here only checksums make a file jaxoff's.
+    """
+    base = folder / BASE_FOLDER
+    if not os.path.lexists(base):
+        return [], []
+    if base.is_dir() and not base.is_symlink():
+        inventory = Inventory.read(folder)
+        if inventory is None and _is_base_of_adapter(base):
+            return [base], []  # Earlier releases kept no record of it, so it is kept whole.
+        owned = []
+        if inventory is not None:
+            owned = unchanged_files(base, inventory.base)
+        weights = _weights(base)
+        is_other_model = "model_type" in entries_of(base / CONFIG) and not owned
+        if set(weights) <= set(owned) and not is_other_model:
+            return _stale_paths(base) + owned, owned
+    raise JaxoffError(
+        f"The adapter's base would go into {base}, but jaxoff did not write what is there for "
+        "this adapter, or it has changed since. Move it, or choose another folder."
+    )
+
+
+def _is_base_of_adapter(base: Path) -> bool:
+    """Whether it is an export that the adapter beside it names, perhaps from before a move."""
+    named = entries_of(base.parent / ADAPTER_CONFIG).get("base_model_name_or_path")
+    return Path(str(named)).name == base.name and Inventory.read(base) is not None
+
+
+def _arrival_order(name: Path) -> tuple[int, Path]:
+    if name == Path(RECORD):
+        return 0, name
+    if name.name not in ENTRY_POINTS:
+        return 1, name
+    if len(name.parts) > 1:
+        return 2, name
+    return 3, name
+
+
+def _obstacle(folder: Path, name: Path) -> Path | None:
+    """What has the name of a new file, or is a link or a file where it needs a folder."""
+    for parent in reversed(name.parents[:-1]):
+        path = folder / parent
+        if path.is_symlink() or path.is_file():
+            return path
+    if os.path.lexists(folder / name):
+        return folder / name
+    return None
+
+
+def _is_copy(path: Path, new: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    return filecmp.cmp(path, new, shallow=False)
 
 
 def _stale_paths(folder: Path) -> list[Path]:
-    """What a loader would take for part of the new model, if it stayed. The config is the first to go."""
-    return _certain_paths(folder) + _find_paths(folder, *companion_patterns(folder))
+    """What a loader would take for part of the new model, if it stayed."""
+    patterns = (*CONFIGS, *EDITABLE, *companion_patterns(folder), RECORD)
+    return _weights(folder) + _find_paths(folder, *patterns)
 
 
-def _certain_paths(folder: Path) -> list[Path]:
-    saved = (
-        (CHECKPOINT, CHECKPOINT_CARRIED, *(f"{CHECKPOINT_WEIGHTS}/{name}" for name in _SAVED))
-        if holds_checkpoint(folder)
-        else ()
-    )
-    return _find_paths(folder, *_SETTINGS, *_WEIGHTS, *saved)
+def _weights(folder: Path) -> list[Path]:
+    paths = [path for path in _find_paths(folder, *WEIGHTS) if not path.is_dir()]
+    if holds_checkpoint(folder):
+        paths += _find_paths(folder, *CHECKPOINT_FILES)
+    return paths
 
 
-def _sort_out(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The old model's files, and the documents that may be either its own or the user's.
-
-    Names such as README.md and config.json are common. They count only where there is a model to belong to.
-    """
-    has_config = "model_type" in entries_of(folder / CONFIG)
-    if not (has_config or holds_checkpoint(folder) or _find_paths(folder, RECORD, *_WEIGHTS)):
-        return [], []
-    recorded = recorded_files(folder)
-    unclaimed = find_files(folder, DOCUMENTS) if recorded is None else []
-    paths = (*_certain_paths(folder), *(recorded or ()), *_find_paths(folder, RECORD))
-    own = (path for path in paths if not path.is_dir() or path.parent.name == CHECKPOINT_WEIGHTS)
-    return [path for path in own if has_config or path != folder / CONFIG], unclaimed
-
-
-def _set_aside(path: Path) -> None:
-    if os.path.lexists(path):
-        names = (path.with_name(f"kept-{number}-{path.name}") for number in count(1))
-        kept = path.rename(next(name for name in names if not os.path.lexists(name)))
-        message = f"{path} is no part of a model that jaxoff may remove, and was in the way. It is now {kept}."
-        warnings.warn(message, JaxoffWarning, stacklevel=1)
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
 def _find_paths(folder: Path, *patterns: str) -> list[Path]:
-    """None behind a link to another folder."""
+    """The paths that match, except those behind a link to another folder."""
     paths = (path for pattern in patterns for path in folder.glob(pattern))
-    return [path for path in paths if path.parent == folder or not path.parent.is_symlink()]
+    return [path for path in paths if not is_behind_link(folder, path.relative_to(folder))]

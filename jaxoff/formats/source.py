@@ -32,6 +32,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
     "adapter_model.bin",
 )
 CHECKPOINT, CHECKPOINT_WEIGHTS, CHECKPOINT_CARRIED = "checkpoint.json", "weights", "carried.safetensors"
+BASE_FOLDER = "base"  # The subfolder for a base that is written with its adapter.
 TREE, TREE_WEIGHTS = "jaxoff-tree.json", "jaxoff-tree.safetensors"  # a checkpoint of a user's own model
 _GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)")
 _PICKLE = "pytorch_model.bin"

@@ -2,24 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.destination import check_destination, is_unfinished, mark_unfinished
-from jaxoff.formats.exporting import checked_export, write_export
+from jaxoff.formats.destination import check_destination, stage_files
+from jaxoff.formats.exporting import Fetch, checked_export, run_export, write_export
 from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.formats.peft import Adapter
-from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
-from jaxoff.formats.source import ADAPTER_CONFIG
+from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format, warn_of_format
+from jaxoff.formats.replacing import check_base
+from jaxoff.formats.source import BASE_FOLDER
 from jaxoff.jobs.arguments import match_globs
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
-from jaxoff.parallel import hosts
 from jaxoff.quant.grids.base import Grid
 
-BASE_FOLDER = "base"
 GRID_FIELDS = tuple(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid")
 
 
@@ -32,18 +30,21 @@ def target_layers(architecture: Architecture, targets: str | Sequence[str]) -> l
 
 
 def save_with_base(adapter: Adapter, base: Params, folder: Path, format: str, overwrite: bool) -> None:
-    """The base goes into a subfolder, which the adapter names."""
-    format, base_folder = base_format(format, base.architecture, grids_of(base)), folder / BASE_FOLDER
+    """The base goes into a subfolder, which the adapter names. The two arrive together or not at all."""
+    format = base_format(format, base.architecture, grids_of(base))
+    base_folder = folder / BASE_FOLDER
 
-    def check_and_clear() -> None:
+    def write(fetch: Fetch) -> None:
         check_destination(folder, base.assets.folders, overwrite, 0)
-        checked_export(base, base_folder, format, overwrite or is_unfinished(folder))
-        mark_unfinished(folder)
-        (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # an older adapter must never meet this base
+        check_base(folder)
+        chosen = checked_export(base, base_folder, format, overwrite=True)
+        warn_of_format(format, base.architecture, grids_of(base))
+        with stage_files(folder) as staging:
+            (staging / BASE_FOLDER).mkdir()
+            write_export(staging / BASE_FOLDER, base, chosen, fetch, BASE_FOLDER, for_peft=True)
+            adapter.write_files(staging, base.assets, str(base_folder.resolve()))
 
-    hosts.run_on_first(check_and_clear)
-    write_export(base, base_folder, format, overwrite=True, for_peft=True)
-    hosts.run_on_first(partial(adapter.write, folder, base.assets, str(base_folder.resolve())))
+    run_export(base, write)
 
 
 def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:

@@ -194,13 +194,19 @@ def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Fi
     return run.place(replace(needs, host=state, disk=state, repeated=True))
 
 
+def may_be_stored(base: Params) -> bool:
+    """Whether `base` came from one folder that PEFT could load. If not, it is saved with its adapter."""
+    return len(base.assets.folders) == 1 and bool(find_files(base.assets.folders[0], _TORCH_WEIGHTS))
+
+
 def _find_stored(base: Params, digest: str) -> tuple[str, str | None] | None:
     """The Hub id with its commit, or the folder, from which `base` was read, if it holds these very weights.
 
     `Params` remember their folder through quantizing and any other change, so only the weights can tell.
     """
-    if len(base.assets.folders) != 1 or not find_files(folder := base.assets.folders[0], _TORCH_WEIGHTS):
+    if not may_be_stored(base):
         return None
+    folder = base.assets.folders[0]
     with suppress(JaxoffError):
         if grids_of(stored := load(folder)) == grids_of(base) and model_digest(stored) == digest:
             kind, *hub_id = folder.parent.parent.name.split("--")  # the Hub's cache has models--OWNER--NAME/snapshots

@@ -177,7 +177,8 @@ def test_overwrite_replaces_the_model_and_nothing_else(tmp_path, llama):
     with pytest.raises(jaxoff.JaxoffError, match="--overwrite"):
         jaxoff.export(rounded(llama), tmp_path)
     assert contents(tmp_path) == before
-    jaxoff.export(rounded(llama), tmp_path, overwrite=True)
+    with pytest.warns(jaxoff.JaxoffWarning, match="kept-1-adapter_config.json"):
+        jaxoff.export(rounded(llama), tmp_path, overwrite=True)
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert not (tmp_path / "adapter_config.json").exists()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.base import Format, Grids
@@ -35,6 +36,8 @@ _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 class GGUF(Format):
     name = "gguf"
+    weight_files = (GGUF_WEIGHTS,)
+    editable_files = (MODELFILE,)
     scale_dtype = "float16"
     widths, asymmetric_widths = (4, 5, 8), (3, 4, 7)
     group_size = BLOCK
@@ -98,7 +101,7 @@ class GGUF(Format):
                 for piece in (piece for part in tensor.parts or [tensor] for piece in pieces(part.make())):
                     file.write(piece.view(np.uint8).data)
             file.write(bytes(-file.tell() % _ALIGNMENT))
-        (folder / MODELFILE).write_text(_modelfile(params), encoding="utf-8")
+        disk.create_with(folder / MODELFILE, _modelfile(params).encode())
 
 
 def gguf_caveats(architecture: Architecture) -> list[str]:
