@@ -1,4 +1,6 @@
-"""NVIDIA cards that XLA can compile for where there is none. docs/benchmarks.md has the packages that this takes."""
+"""NVIDIA cards that XLA can compile for where there is none. docs/benchmarks.md has the packages
+that this takes.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,7 +53,9 @@ class AbsentCard:
             f'platform_name: "CUDA" device_description_str: "{self.name}" '
             f"dnn_version_info {{major: 9 minor: 12}} gpu_device_info {{{described}}}"
         )
-        (device,) = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target).devices
+        (device,) = topologies.get_topology_desc(
+            platform="cuda", topology="1x1x1", target_config=target
+        ).devices
         return SingleDeviceSharding(device)
 
     def lower(self, step: Any, *arguments: Any) -> Any:
@@ -59,7 +63,11 @@ class AbsentCard:
 
         def on_card(leaf: Any) -> Any:
             is_array = hasattr(leaf, "shape") and hasattr(leaf, "size")
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding) if is_array else leaf
+            return (
+                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding)
+                if is_array
+                else leaf
+            )
 
         return step.lower(*jax.tree.map(on_card, arguments))
 

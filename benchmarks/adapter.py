@@ -1,7 +1,8 @@
 """A LoRA fine-tune, from its adapter folder and its training file to a 4-bit export in one command.
 
-PEFT teaches SmolLM2-135M-Instruct to answer questions about made-up orders with one line of JSON, under a long system
-prompt. Stock transformers then runs the base, the fine-tune and the exports on orders that none of them has seen.
+PEFT teaches SmolLM2-135M-Instruct to answer questions about made-up orders with one line of JSON,
+under a long system prompt. Stock transformers then runs the base, the fine-tune and the exports on
+orders that none of them has seen.
 """
 
 import argparse
@@ -17,11 +18,19 @@ import torch
 import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ITEMS = "lamp desk kettle ladder pillow helmet mirror blender carpet guitar hammer basket".split()  # noqa: SIM905
-CITIES = "Oslo Lima Cairo Perth Delhi Quito Turin Osaka Dakar Leeds Porto Hanoi".split()  # noqa: SIM905
-FORMS = ("Please send {count} of the {item} to {city}.", "I live in {city} and need a {item}. Make it {count}.")
-RULE = "Rule {}: a {} is never sent to {} on a public holiday, unless the buyer has asked for that in writing."
-RULES = " ".join(RULE.format(number, *pair) for number, pair in enumerate(zip(ITEMS, CITIES, strict=True), 1))
+ITEMS = ("lamp desk kettle ladder pillow helmet mirror blender carpet guitar hammer basket").split()  # noqa: SIM905
+CITIES = ("Oslo Lima Cairo Perth Delhi Quito Turin Osaka Dakar Leeds Porto Hanoi").split()  # noqa: SIM905
+FORMS = (
+    "Please send {count} of the {item} to {city}.",
+    "I live in {city} and need a {item}. Make it {count}.",
+)
+RULE = (
+    "Rule {}: a {} is never sent to {} on a public holiday, unless the buyer has asked for "
+    "that in writing."
+)
+RULES = " ".join(
+    RULE.format(number, *pair) for number, pair in enumerate(zip(ITEMS, CITIES, strict=True), 1)
+)
 
 
 def chats(count: int, seed: int) -> list[list[dict[str, str]]]:
@@ -33,12 +42,18 @@ def chats(count: int, seed: int) -> list[list[dict[str, str]]]:
             "count": 2 * generator.randrange(1, 40) + bool(seed),
             "city": generator.choice(CITIES),
         }
-        turns = {"system": RULES, "user": generator.choice(FORMS).format(**order), "assistant": json.dumps(order)}
+        turns = {
+            "system": RULES,
+            "user": generator.choice(FORMS).format(**order),
+            "assistant": json.dumps(order),
+        }
         result.append([{"role": role, "content": content} for role, content in turns.items()])
     return result
 
 
-def encode(tokenizer: transformers.PreTrainedTokenizerBase, chat: list[dict[str, str]]) -> tuple[torch.Tensor, int]:
+def encode(
+    tokenizer: transformers.PreTrainedTokenizerBase, chat: list[dict[str, str]]
+) -> tuple[torch.Tensor, int]:
     """Its ids up to the end of the answer, and where the answer starts."""
     prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
     return torch.tensor([tokenizer.apply_chat_template(chat)["input_ids"][:-1]]), len(prompt)
@@ -48,7 +63,8 @@ def fine_tune(folder: Path, tokenizer: transformers.PreTrainedTokenizerBase, ste
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = peft.get_peft_model(
-        base, peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
+        base,
+        peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear"),
     )
     optimizer, rows = torch.optim.AdamW(model.parameters(), 5e-4), chats(steps, 0)
     for ids, start in (encode(tokenizer, chat) for chat in rows):
@@ -58,26 +74,36 @@ def fine_tune(folder: Path, tokenizer: transformers.PreTrainedTokenizerBase, ste
         optimizer.zero_grad()
     model.save_pretrained(folder / "adapter")
     tokenizer.save_pretrained(folder / "adapter")
-    (folder / "train.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in rows))
+    (folder / "train.jsonl").write_text(
+        "".join(json.dumps({"messages": chat}) + "\n" for chat in rows)
+    )
 
 
 @torch.no_grad()
 def answers(source: str | Path, tests: list[tuple[torch.Tensor, int]]) -> list[torch.Tensor]:
     """The log-probabilities at each token of each right answer."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    return [model(ids[:, :-1], logits_to_keep=ids.shape[1] - start).logits[0].log_softmax(-1) for ids, start in tests]
+    return [
+        model(ids[:, :-1], logits_to_keep=ids.shape[1] - start).logits[0].log_softmax(-1)
+        for ids, start in tests
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the adapter and the exports; what is there is used again")
+    parser.add_argument(
+        "folder", type=Path, help="for the adapter and the exports; what is there is used again"
+    )
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--tests", type=int, default=40)
     args = parser.parse_args()
     tokenizer, folder = transformers.AutoTokenizer.from_pretrained(MODEL), args.folder
     if not (folder / "train.jsonl").exists():
         fine_tune(folder, tokenizer, args.steps)
-    for name, flags in (("rtn", ["--method", "rtn"]), ("default", ["--data", folder / "train.jsonl"])):
+    for name, flags in (
+        ("rtn", ["--method", "rtn"]),
+        ("default", ["--data", folder / "train.jsonl"]),
+    ):
         if not (folder / name).exists():
             started, command = (
                 time.perf_counter(),
@@ -92,10 +118,20 @@ def main() -> None:
         own = tuned if source == folder / "adapter" else answers(source, tests)
         # Greedy decoding writes the right answer exactly if each of its tokens ranks first.
         right = sum(
-            bool((each.argmax(-1) == ids[0, start:]).all()) for each, (ids, start) in zip(own, tests, strict=True)
+            bool((each.argmax(-1) == ids[0, start:]).all())
+            for each, (ids, start) in zip(own, tests, strict=True)
         )
         kl = (torch.cat(tuned).exp() * (torch.cat(tuned) - torch.cat(own))).sum(-1).mean().item()
-        print(json.dumps({"model": Path(source).name, "right": right, "of": len(tests), "kl_on_answers": round(kl, 5)}))
+        print(
+            json.dumps(
+                {
+                    "model": Path(source).name,
+                    "right": right,
+                    "of": len(tests),
+                    "kl_on_answers": round(kl, 5),
+                }
+            )
+        )
 
 
 if __name__ == "__main__":

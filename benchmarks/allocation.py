@@ -1,4 +1,6 @@
-"""What `average_bits` gains over one grid of that width: as the harms estimate it, and in real KL."""
+"""What `average_bits` gains over one grid of that width: as the harms estimate it,
+and in real KL.
+"""
 
 import argparse
 import json
@@ -26,7 +28,9 @@ def main() -> None:
 
     tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
     data = windows(tokenizer, args.folder / "calibration.txt", SAMPLES)
-    texts = {kind: windows(tokenizer, args.folder / "report" / f"{kind}.txt", SCORED) for kind in KINDS}
+    texts = {
+        kind: windows(tokenizer, args.folder / "report" / f"{kind}.txt", SCORED) for kind in KINDS
+    }
     cases: dict[str, dict[str, Any]] = {
         "one grid": {"bits": args.bits, "group_size": GROUP},
         "widths": {"average_bits": args.bits, "group_size": GROUP},
@@ -40,7 +44,10 @@ def main() -> None:
             figures = {"case": name, **trial(params, data, texts, **grid)}
         if allocate.called:
             harm, options = allocate.call_args.args[0], choices.call_args.args[3].values()
-            columns = [{(grid.bits, grid.group_size) for grid in column} for column in zip(*options, strict=True)]
+            columns = [
+                {(grid.bits, grid.group_size) for grid in column}
+                for column in zip(*options, strict=True)
+            ]
             uniform = columns.index({(args.bits, GROUP)})
             chosen = harm[np.arange(len(harm)), widths.allocate(*allocate.call_args.args)]
             figures["estimated harm over one grid's"] = chosen.sum() / harm[:, uniform].sum()

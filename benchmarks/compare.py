@@ -1,7 +1,9 @@
-"""jaxoff beside auto-round, llm-compressor and llama.cpp: the same model, tokens, grid and cores, and one scorer.
+"""jaxoff beside auto-round, llm-compressor and llama.cpp: the same model, tokens, grid and cores,
+and one scorer.
 
-A target is a number of bits or a recipe. GGUF files are scored by llama.cpp, and all else by PyTorch.
-Each result is added to --results as it ends, and is not run again. A run of jaxoff that was stopped goes on.
+A target is a number of bits or a recipe. GGUF files are scored by llama.cpp, and all else by
+PyTorch. Each result is added to --results as it ends, and is not run again. A run of jaxoff that
+was stopped goes on.
 """
 
 import argparse
@@ -71,24 +73,40 @@ def applies(run: str, target: int | str) -> bool:
     return not run.startswith("gptq") if is_gguf(target) else run != "llama.cpp"
 
 
-def command_for(run: str, target: int | str, args: argparse.Namespace, scratch: Path, llama: LlamaCpp) -> list[Any]:
+def command_for(
+    run: str, target: int | str, args: argparse.Namespace, scratch: Path, llama: LlamaCpp
+) -> list[Any]:
     tool, out = run.split()[0], scratch / "out"
     if tool == "llama.cpp":
         out.mkdir()
         return llama.quantize_command(target, out / "model.gguf")
-    grid = ["--recipe", target] if isinstance(target, str) else ["--bits", target, "--group-size", 64]
-    shared = [args.model, out, *["--data", scratch / "tokens.npy"] * ("no data" not in run), *grid, *RUNS[run]]
+    grid = (
+        ["--recipe", target] if isinstance(target, str) else ["--bits", target, "--group-size", 64]
+    )
+    shared = [
+        args.model,
+        out,
+        *["--data", scratch / "tokens.npy"] * ("no data" not in run),
+        *grid,
+        *RUNS[run],
+    ]
     if tool != "jaxoff":
         return [peer_python(args.peers), Path(__file__).with_name("peers.py"), tool, *shared]
-    shared += ["--asymmetric"] * isinstance(target, int) + ["--format", "dense"] * (not is_gguf(target))
+    shared += ["--asymmetric"] * isinstance(target, int) + ["--format", "dense"] * (
+        not is_gguf(target)
+    )
     return [sys.executable, "-P", "-m", "jaxoff", "quantize", *shared]
 
 
-def timed(command: list[Any], scratch: Path, in_float32: bool, checkout: Path | None) -> dict[str, float]:
+def timed(
+    command: list[Any], scratch: Path, in_float32: bool, checkout: Path | None
+) -> dict[str, float]:
     """With empty caches for compiled code and for journals."""
     from huggingface_hub.constants import HF_HOME
 
-    caches = {name: str(scratch / "cache") for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
+    caches = {
+        name: str(scratch / "cache") for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")
+    }
     precision = {"JAX_DEFAULT_MATMUL_PRECISION": "float32"} if in_float32 else {}
     source = {"PYTHONPATH": str(checkout)} if checkout else {}
     return costs_of(command, os.environ | caches | precision | source | {"HF_HOME": HF_HOME})
@@ -96,11 +114,20 @@ def timed(command: list[Any], scratch: Path, in_float32: bool, checkout: Path | 
 
 def check_on_grid(model: Any, target: int | str) -> None:
     """A peer that skips a kind of layer would otherwise score as if it were lossless."""
-    group, points = (64, 2**target) if isinstance(target, int) else (16, 15)  # a recipe here is one of FP4
+    # A recipe here is one of FP4.
+    group, points = (64, 2**target) if isinstance(target, int) else (16, 15)
     for name, weight in model.named_parameters():
-        if weight.ndim >= 2 and any(part.isdigit() for part in name.split(".")) and "router" not in name:
+        if (
+            weight.ndim >= 2
+            and any(part.isdigit() for part in name.split("."))
+            and "router" not in name
+        ):
             for matrix in weight.reshape(-1, *weight.shape[-2:]):  # of each expert
-                if max(len(row[:group].unique()) for row in matrix[:8]) > points < len(matrix[:group, 0].unique()):
+                if (
+                    max(len(row[:group].unique()) for row in matrix[:8])
+                    > points
+                    < len(matrix[:group, 0].unique())
+                ):
                     raise RuntimeError(f"{name} was not quantized")
 
 
@@ -108,13 +135,19 @@ def first_blocks(source: str, count: int, folder: Path) -> str:
     """The model cut off after so many blocks, for all tools alike."""
     folder = folder / f"{Path(source).name}-first-{count}"
     if not folder.exists():
-        AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=count).save_pretrained(folder)
+        AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=count).save_pretrained(
+            folder
+        )
         AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     return str(folder)
 
 
 def measure(
-    run: str, target: int | str, args: argparse.Namespace, llama: LlamaCpp, scorer: Callable[[], Scorer]
+    run: str,
+    target: int | str,
+    args: argparse.Namespace,
+    llama: LlamaCpp,
+    scorer: Callable[[], Scorer],
 ) -> dict[str, Any]:
     scratch = llama.folder / f"{_label(run, args.checkout)} {target}".replace(" ", "-")
     if not (timing := scratch / "costs.json").exists():
@@ -122,7 +155,12 @@ def measure(
         shutil.rmtree(scratch / "out", ignore_errors=True)
         scratch.mkdir(parents=True, exist_ok=True)
         np.save(scratch / "tokens.npy", llama.tokens["calibration"])
-        costs = timed(command_for(run, target, args, scratch, llama), scratch, run.endswith("float32"), args.checkout)
+        costs = timed(
+            command_for(run, target, args, scratch, llama),
+            scratch,
+            run.endswith("float32"),
+            args.checkout,
+        )
         timing.write_text(json.dumps({} if is_resumed else costs))
     if is_gguf(target):
         (path,) = (scratch / "out").rglob("*.gguf")
@@ -143,18 +181,31 @@ def cells_of(result: dict[str, Any]) -> dict[str, Any]:
     """KL is given with its standard error over the windows."""
     scores = {name: result[name] for name in (*KINDS, "mean", "chats") if name in result}
     scores["worst"] = max((result[kind] for kind in KINDS), key=lambda score: score["kl"])
-    cells = {"target": result["target"], "tool": result["run"], "perplexity": f"{result['wikitext']['perplexity']:.2f}"}
-    cells |= {name: f"{score['kl']:.4f} ± {score['kl_error']:.4f}" for name, score in scores.items()}
+    cells = {
+        "target": result["target"],
+        "tool": result["run"],
+        "perplexity": f"{result['wikitext']['perplexity']:.2f}",
+    }
+    cells |= {
+        name: f"{score['kl']:.4f} ± {score['kl_error']:.4f}" for name, score in scores.items()
+    }
     if words := result.get("last_word"):
-        cells[f"last word of {words['words']} ({words['reference']:.1%})"] = f"{words['accuracy']:.1%}"
+        cells[f"last word of {words['words']} ({words['reference']:.1%})"] = (
+            f"{words['accuracy']:.1%}"
+        )
     cells |= {"file MB": f"{result['bytes'] / 1e6:.2f}"} if "bytes" in result else {}
     return cells | {
-        name.replace("_", " "): round(result[name]) for name in ("cpu_seconds", "peak_mb") if name in result
+        name.replace("_", " "): round(result[name])
+        for name in ("cpu_seconds", "peak_mb")
+        if name in result
     }
 
 
 def print_table(results: list[dict[str, Any]]) -> None:
-    rows = [cells_of(each) for each in sorted(results, key=lambda each: (str(each["target"]), each["mean"]["kl"]))]
+    rows = [
+        cells_of(each)
+        for each in sorted(results, key=lambda each: (str(each["target"]), each["mean"]["kl"]))
+    ]
     heads = list(dict.fromkeys(head for row in rows for head in row))
     print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
     for row in reversed(rows):
@@ -164,18 +215,36 @@ def print_table(results: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="as texts.py fills it")
-    parser.add_argument("--texts", choices=("report", "choice"), default="report", help="choice, to choose settings")
-    parser.add_argument("--checkout", type=Path, help="of another jaxoff, to run in place of the installed one")
+    parser.add_argument(
+        "--texts", choices=("report", "choice"), default="report", help="choice, to choose settings"
+    )
+    parser.add_argument(
+        "--checkout", type=Path, help="of another jaxoff, to run in place of the installed one"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--blocks", type=int, help="keep only the first ones; the cut model goes beside the results")
+    parser.add_argument(
+        "--blocks", type=int, help="keep only the first ones; the cut model goes beside the results"
+    )
     parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 2])
-    parser.add_argument("--recipes", type=str.upper, nargs="+", help="in place of --bits: GGUF's, NVFP4A16, MXFP4A16")
+    parser.add_argument(
+        "--recipes",
+        type=str.upper,
+        nargs="+",
+        help="in place of --bits: GGUF's, NVFP4A16, MXFP4A16",
+    )
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--scored", type=int, default=32, help="windows of each text")
     parser.add_argument("--cores", type=int, nargs="+", help="by default, all")
-    parser.add_argument("--results", type=Path, default=Path("compare.json"), help="plots and GGUF files go beside it")
-    parser.add_argument("--peers", type=Path, default=Path(".peers"), help="their environment, made if absent")
+    parser.add_argument(
+        "--results",
+        type=Path,
+        default=Path("compare.json"),
+        help="plots and GGUF files go beside it",
+    )
+    parser.add_argument(
+        "--peers", type=Path, default=Path(".peers"), help="their environment, made if absent"
+    )
     args = parser.parse_args()
     if args.cores:
         os.sched_setaffinity(0, args.cores)
@@ -185,12 +254,17 @@ def main() -> None:
         args.model = first_blocks(args.model, args.blocks, args.results.parent)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = {kind: windows(tokenizer, args.folder / args.texts / f"{kind}.txt", args.scored) for kind in KINDS}
+    tokens = {
+        kind: windows(tokenizer, args.folder / args.texts / f"{kind}.txt", args.scored)
+        for kind in KINDS
+    }
     tokens["calibration"] = windows(tokenizer, args.folder / "calibration.txt", args.samples)
     digest = hashlib.sha256(b"".join(each.tobytes() for each in tokens.values())).hexdigest()[:12]
     workload = {"model": args.model, "samples": args.samples, "tokens": digest, "cores": cores}
     convert = [sys.executable, Path(__file__).with_name("convert.py"), args.model]
-    llama = LlamaCpp(args.results.parent / f"{Path(args.model).name}-{digest}", convert, tokenizer, tokens)
+    llama = LlamaCpp(
+        args.results.parent / f"{Path(args.model).name}-{digest}", convert, tokenizer, tokens
+    )
 
     def kept(**wanted: Any) -> list[dict[str, Any]]:
         results = json.loads(args.results.read_text()) if args.results.exists() else []
@@ -208,7 +282,11 @@ def main() -> None:
                 args.results.write_text(json.dumps([*kept(), result], indent=1) + "\n")
 
     print_table(kept(**workload))
-    if by_bits := [result for result in kept(**workload) if isinstance(result["target"], int) and "seconds" in result]:
+    if by_bits := [
+        result
+        for result in kept(**workload)
+        if isinstance(result["target"], int) and "seconds" in result
+    ]:
         plot_times(by_bits, args.results.with_suffix(".png"))
     if files := [result for result in kept() if "bytes" in result]:
         plot_sizes(files, args.results.with_name(f"{args.results.stem}-gguf.png"))

@@ -31,13 +31,18 @@ def size_of(tree: Any) -> int:
     return sum(map(bytes_of, jax.tree.leaves(tree)))
 
 
-def expert_steps(card: AbsentCard, config: dict[str, Any], placement: Placement) -> dict[str, tuple[Any, ...]]:
+def expert_steps(
+    card: AbsentCard, config: dict[str, Any], placement: Placement
+) -> dict[str, tuple[Any, ...]]:
     """By label: the bytes that the device holds beside the step, the step, and its arguments."""
     count, width, number = placement.experts_per_group, config["hidden_size"], Shape((), jnp.int32)
     pieces = architecture_for(config).blocks[-1].in_banks(count)
-    attention, router, bank = (replace(piece.blueprint, compute=card.compute) for piece in pieces[:3])
+    attention, router, bank = (
+        replace(piece.blueprint, compute=card.compute) for piece in pieces[:3]
+    )
     first, routing, weights = (
-        {name: Shape(shape, jnp.bfloat16) for name, shape in each.shapes.items()} for each in (attention, router, bank)
+        {name: Shape(shape, jnp.bfloat16) for name, shape in each.shapes.items()}
+        for each in (attention, router, bank)
     )
     before = {
         "hidden": floats((1, LENGTH, width)),
@@ -49,21 +54,34 @@ def expert_steps(card: AbsentCard, config: dict[str, Any], placement: Placement)
     problems, inner = ExpertProblems(bank.experts, card.compute, "relative"), bank.experts.mlp_width
     grids = tuple((name, GRID) for name in bank.kernels)
     packed, start = (
-        jax.eval_shape(partial(experts.map_kernels, each, grids), weights) for each in (round_to_nearest, plain_latent)
+        jax.eval_shape(partial(experts.map_kernels, each, grids), weights)
+        for each in (round_to_nearest, plain_latent)
     )
     reading = Moments(*[floats((count, width, width))] * 2)
     writing = Moments(floats((count, inner, inner)), floats((count, inner, width)))
     prior, sensitivity = Moments(*[floats((width, width))] * 2), floats((width, width))
     directions = Hessian(floats((width,)), Shape((width, width), card.compute.dtype))
-    recipe, anchors = block_ap.Recipe(grids, (), jaxoff.Training(), 100, card.compute), block_ap.anchors_of({}, start)
+    recipe, anchors = (
+        block_ap.Recipe(grids, (), jaxoff.Training(), 100, card.compute),
+        block_ap.anchors_of({}, start),
+    )
     state = jax.eval_shape(partial(experts._first_state, recipe), anchors, start)
 
     # The next bank, the best candidate and plain rounding's, and what all banks share.
     held = size_of((weights,) * placement.prefetch) + size_of((packed, packed, prior, directions))
     solved = size_of([(start[name], packed[name]) for name in bank.kernels[:-1]])
-    solve, own, scarcity = (experts.solve_bank, problems, 20, True), size_of(weights), floats((count,))
-    latents = {name: jax.eval_shape(partial(plain_latent, grid=GRID), first[name]) for name in attention.kernels}
-    trunk = block_ap.Recipe(tuple((name, GRID) for name in latents), (), jaxoff.Training(), 100, card.compute)
+    solve, own, scarcity = (
+        (experts.solve_bank, problems, 20, True),
+        size_of(weights),
+        floats((count,)),
+    )
+    latents = {
+        name: jax.eval_shape(partial(plain_latent, grid=GRID), first[name])
+        for name in attention.kernels
+    }
+    trunk = block_ap.Recipe(
+        tuple((name, GRID) for name in latents), (), jaxoff.Training(), 100, card.compute
+    )
     trunk_anchors = block_ap.anchors_of(first, latents)
     trunk_state = jax.eval_shape(partial(block_ap.first_state, trunk), trunk_anchors, latents)
     return {
@@ -78,9 +96,22 @@ def expert_steps(card: AbsentCard, config: dict[str, Any], placement: Placement)
             before,
             before,
         ),
-        "a bank, forward": (held + own, run_stage, bank, weights | {FIRST_EXPERT: number}, flows[0]),
+        "a bank, forward": (
+            held + own,
+            run_stage,
+            bank,
+            weights | {FIRST_EXPERT: number},
+            flows[0],
+        ),
         "its inputs' moments": (held + own, experts.add_inputs, problems, number, reading, *flows),
-        "solving gate and up": (held + own, *solve, grids[:-1], (reading, weights, scarcity), prior, None),
+        "solving gate and up": (
+            held + own,
+            *solve,
+            grids[:-1],
+            (reading, weights, scarcity),
+            prior,
+            None,
+        ),
         "its inner moments": (
             held + solved,
             experts.add_outputs,
@@ -91,7 +122,14 @@ def expert_steps(card: AbsentCard, config: dict[str, Any], placement: Placement)
             *flows,
             floats((LENGTH,)),
         ),
-        "solving down": (held + own + solved, *solve, grids[-1:], (writing, weights, scarcity), None, directions),
+        "solving down": (
+            held + own + solved,
+            *solve,
+            grids[-1:],
+            (writing, weights, scarcity),
+            None,
+            directions,
+        ),
         "Block-AP's start": (held + own, experts._first_state, recipe, anchors, start),
         "Block-AP's step": (
             held,

@@ -6,7 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# A child's peak memory starts at its parent's, so a small process stands between the caller and the command.
+# A child's peak memory starts at its parent's, so a small process stands between the caller and the
+# command.
 LAUNCHER = """
 import resource, subprocess, sys
 code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
@@ -16,10 +17,18 @@ sys.exit(code)
 """
 
 
-def costs_of(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> dict[str, float]:
+def costs_of(
+    command: Sequence[Any], environment: Mapping[str, str] | None = None
+) -> dict[str, float]:
     launch, started = [sys.executable, "-c", LAUNCHER, *map(str, command)], time.perf_counter()
-    outcome = subprocess.run(launch, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    outcome = subprocess.run(
+        launch, capture_output=True, text=True, errors="replace", env=environment, check=False
+    )
     if outcome.returncode:
         raise RuntimeError(outcome.stderr[-2000:])
     cpu_seconds, kibibytes = map(float, outcome.stdout.split())
-    return {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds, "peak_mb": kibibytes * 1024 / 1e6}
+    return {
+        "seconds": time.perf_counter() - started,
+        "cpu_seconds": cpu_seconds,
+        "peak_mb": kibibytes * 1024 / 1e6,
+    }

@@ -1,4 +1,5 @@
-"""The FLOPs that jaxoff's runs in the results of `compare.py` need, and their share of the matmul rate.
+"""The FLOPs that jaxoff's runs in the results of `compare.py` need, and their share of the matmul
+rate.
 
 Run it on the cores that they ran on.
 """
@@ -34,12 +35,19 @@ def main() -> None:
         method = result["run"].removeprefix("jaxoff ")
         if method in ("solve", "block_ap"):
             params, tokens = load_shapes(result["model"]), np.ones((result["samples"], LENGTH), int)
-            cfg = jaxoff.Config(bits=result["bits"], method=method, data=tokens, samples=len(tokens))
+            cfg = jaxoff.Config(
+                bits=result["bits"], method=method, data=tokens, samples=len(tokens)
+            )
             run = run_for(params, cfg)
             rate = best_matmul_rate(run.compute.for_fitting(cfg.bits, params.architecture.width))
             needed = flops(params.architecture, prepare(run, params, cfg))
             row = {name: result[name] for name in ("model", "samples", "bits", "run")}
-            print(json.dumps(row | {"flops": needed, "rate": rate, "share": needed / rate / result["seconds"]}))
+            print(
+                json.dumps(
+                    row
+                    | {"flops": needed, "rate": rate, "share": needed / rate / result["seconds"]}
+                )
+            )
 
 
 if __name__ == "__main__":

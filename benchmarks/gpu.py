@@ -1,7 +1,9 @@
-"""All that a card can show, in at most 8 minutes and with no downloads, on random blocks of Llama-2-7B's shape.
+"""All that a card can show, in at most 8 minutes and with no downloads, on random blocks of
+Llama-2-7B's shape.
 
-It checks the fused paths against plain ones, quantizes beside auto-round if that is installed, and decodes. Each part
-has a process and a time limit of its own, and prints one line of JSON. A failed check makes the exit code 1.
+It checks the fused paths against plain ones, quantizes beside auto-round if that is installed, and
+decodes. Each part has a process and a time limit of its own, and prints one line of JSON. A failed
+check makes the exit code 1.
 """
 
 import argparse
@@ -50,7 +52,11 @@ def checks(model: Path, size: Size) -> Figures:
     compute = Compute.for_device(jax.local_devices()[0])
     errors = dict([*attention_errors(compute, size.length), *matmul_errors(compute, size.width)])
     errors["inverse"] = inverse_error(size.width // 2)
-    return {"device": jax.local_devices()[0].device_kind, "precision": compute.precision, "errors": errors}
+    return {
+        "device": jax.local_devices()[0].device_kind,
+        "precision": compute.precision,
+        "errors": errors,
+    }
 
 
 def quantizing(model: Path, size: Size) -> Figures:
@@ -59,22 +65,33 @@ def quantizing(model: Path, size: Size) -> Figures:
     cfg = jaxoff.Config(**GRID, data=tokens_of(size), offload=jaxoff.Offload(dir=model.parent))
     run, planned = run_for(params, cfg), jaxoff.plan(params, cfg)
     report = jaxoff.quantize(params, cfg).report
-    rate = flops(params.architecture, prepare(run, params, cfg)) / size.blocks / report.blocks[-1].seconds
+    rate = (
+        flops(params.architecture, prepare(run, params, cfg))
+        / size.blocks
+        / report.blocks[-1].seconds
+    )
     return {
         "placement": str(planned.placement),
         "seconds": report.seconds,
         "block_seconds": [block.seconds for block in report.blocks],
         "share_of_matmul_peak": rate / matmul_rate(run.compute),
-        "loss_over_plain_rounding": [block.loss_after / block.loss_before for block in report.blocks],
+        "loss_over_plain_rounding": [
+            block.loss_after / block.loss_before for block in report.blocks
+        ],
         "planned_device_bytes": planned.device_bytes,
         "peak_device_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
     }
 
 
 def decoding(model: Path, size: Size) -> Figures:
-    """One row, once the loop is compiled. The model has only a few blocks, so compare the two rates."""
+    """One row, once the loop is compiled.
+
+    The model has only a few blocks, so compare the two rates.
+    """
     dense = jaxoff.load(model)
-    packed = jaxoff.quantize(dense, jaxoff.Config(**GRID, method="rtn", offload=jaxoff.Offload(dir=model.parent)))
+    packed = jaxoff.quantize(
+        dense, jaxoff.Config(**GRID, method="rtn", offload=jaxoff.Offload(dir=model.parent))
+    )
     prompt, marks, rates = tokens_of(size)[0, :8], [], {}
 
     def mark(event: Any) -> None:
@@ -84,14 +101,22 @@ def decoding(model: Path, size: Size) -> Figures:
     for name, params in {"dense": dense, "packed": packed}.items():
         marks.clear()
         endless = jaxoff.Params(params, params.config | {"eos_token_id": None})
-        written = jaxoff.generate(endless, prompt, max_new_tokens=max(size.length // 4, 64), on_event=mark)
+        written = jaxoff.generate(
+            endless, prompt, max_new_tokens=max(size.length // 4, 64), on_event=mark
+        )
         tokens, seconds = np.subtract(marks[-1], marks[1])
         rates[name] = tokens / seconds
-    return {"tokens_per_second": rates, "errors": {"decoding": decoding_error(packed, prompt, written)}}
+    return {
+        "tokens_per_second": rates,
+        "errors": {"decoding": decoding_error(packed, prompt, written)},
+    }
 
 
 def peer(model: Path, size: Size) -> Figures:
-    """auto-round with its default steps and batch. Its time is comparable with `quantizing`'s "seconds"."""
+    """auto-round with its default steps and batch.
+
+    Its time is comparable with `quantizing`'s "seconds".
+    """
     if not find_spec("auto_round"):
         return {"skipped": "auto-round is not installed"}
     import torch
@@ -101,27 +126,55 @@ def peer(model: Path, size: Size) -> Figures:
     on_card, dense = torch.cuda.is_available(), AutoModelForCausalLM.from_pretrained(model)
     if not on_card and size is FULL:
         return {"skipped": "this PyTorch cannot use the card"}
-    data = {"dataset": list(torch.tensor(tokens_of(size)).split(1)), "nsamples": size.samples, "seqlen": size.length}
+    data = {
+        "dataset": list(torch.tensor(tokens_of(size)).split(1)),
+        "nsamples": size.samples,
+        "seqlen": size.length,
+    }
     started = time.perf_counter()
     # It wants a tokenizer, though it is given token ids. This one needs no files.
     AutoRound(
-        dense, ByT5Tokenizer(), **GRID, **data, iters=size.peer_steps, device_map=0 if on_card else "cpu"
+        dense,
+        ByT5Tokenizer(),
+        **GRID,
+        **data,
+        iters=size.peer_steps,
+        device_map=0 if on_card else "cpu",
     ).quantize()
-    seconds, peak = time.perf_counter() - started, torch.cuda.max_memory_allocated() if on_card else None
-    return {"seconds": seconds, "seconds_per_block": seconds / size.blocks, "peak_device_bytes": peak}
+    seconds, peak = (
+        time.perf_counter() - started,
+        torch.cuda.max_memory_allocated() if on_card else None,
+    )
+    return {
+        "seconds": seconds,
+        "seconds_per_block": seconds / size.blocks,
+        "peak_device_bytes": peak,
+    }
 
 
-PARTS = {"checks": (checks, 70), "quantize": (quantizing, 170), "decode": (decoding, 80), "auto-round": (peer, 130)}
+PARTS = {
+    "checks": (checks, 70),
+    "quantize": (quantizing, 170),
+    "decode": (decoding, 80),
+    "auto-round": (peer, 130),
+}
 
 
 def in_own_process(part: str, model: Path, flags: list[str]) -> Figures:
     """So that each has the whole card, and its own peak."""
-    command, limit = [sys.executable, __file__, "--part", part, "--model", str(model), *flags], PARTS[part][1]
+    command, limit = (
+        [sys.executable, __file__, "--part", part, "--model", str(model), *flags],
+        PARTS[part][1],
+    )
     try:
         outcome = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, check=False)
     except subprocess.TimeoutExpired:
         return {"unfinished": f"it was stopped after {limit} seconds"}
-    return {"failed": "see the error above"} if outcome.returncode else json.loads(outcome.stdout.splitlines()[-1])
+    return (
+        {"failed": "see the error above"}
+        if outcome.returncode
+        else json.loads(outcome.stdout.splitlines()[-1])
+    )
 
 
 def main() -> None:
@@ -132,13 +185,26 @@ def main() -> None:
     args = parser.parse_args()
     size, failed = SMALL if args.small else FULL, False
     with tempfile.TemporaryDirectory() as folder:
-        config = llama_config(size.width, size.mlp_width, size.blocks) | {"max_position_embeddings": 4096}
+        config = llama_config(size.width, size.mlp_width, size.blocks) | {
+            "max_position_embeddings": 4096
+        }
         model = args.model or write_random_model(Path(folder, "model"), config, ml_dtypes.bfloat16)
         for part in [args.part] if args.part else PARTS:
-            figures = PARTS[part][0](model, size) if args.part else in_own_process(part, model, sys.argv[1:])
-            wrong = [name for name, error in figures.get("errors", {}).items() if not error < MOST_ERROR]
-            failed |= bool(wrong) or "failed" in figures or (part == "checks" and "unfinished" in figures)
-            print(json.dumps({"part": part} | figures | ({"wrong": wrong} if wrong else {})), flush=True)
+            figures = (
+                PARTS[part][0](model, size)
+                if args.part
+                else in_own_process(part, model, sys.argv[1:])
+            )
+            wrong = [
+                name for name, error in figures.get("errors", {}).items() if not error < MOST_ERROR
+            ]
+            failed |= (
+                bool(wrong) or "failed" in figures or (part == "checks" and "unfinished" in figures)
+            )
+            print(
+                json.dumps({"part": part} | figures | ({"wrong": wrong} if wrong else {})),
+                flush=True,
+            )
     sys.exit(failed and not args.model)  # a part's own process leaves the verdict to the first one
 
 

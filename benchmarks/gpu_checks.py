@@ -36,28 +36,46 @@ def distance(fused: Any, plain: Any, inputs: list[np.ndarray], cotangent: np.nda
     with jax.default_matmul_precision("highest"):
         theirs = jax.jit(partial(with_gradients, plain))(inputs, cotangent)
     pairs = zip(jax.device_get(ours), jax.device_get(theirs), strict=True)
-    return float(np.max([np.linalg.norm(own - other) / np.linalg.norm(other) for own, other in pairs]))
+    return float(
+        np.max([np.linalg.norm(own - other) / np.linalg.norm(other) for own, other in pairs])
+    )
 
 
 def attention_errors(compute: Compute, length: int) -> Errors:
     lengths, window = np.array([length, length // 2 + 1], np.int32), length // 4
-    mask, qkv = np.arange(length) < lengths[:, None], [normal(2, length, heads, 128) for heads in (8, 2, 2)]
+    mask, qkv = (
+        np.arange(length) < lengths[:, None],
+        [normal(2, length, heads, 128) for heads in (8, 2, 2)],
+    )
     real = mask[..., None]  # a query that is padding may get anything
     kinds = {"causal": (True, None), "window": (True, window), "both ways": (False, None)}
-    kernels = {"chunks": {"mask": mask}} | ({"cuDNN": {"mask": mask, "lengths": lengths}} if compute.has_cudnn else {})
+    kernels = {"chunks": {"mask": mask}} | (
+        {"cuDNN": {"mask": mask, "lengths": lengths}} if compute.has_cudnn else {}
+    )
 
     def plain(causal: bool, window: int | None, *qkv: jax.Array) -> jax.Array:
         visible = mask[:, None, None] | np.eye(length, dtype=bool) * causal
-        options = {"mask": visible, "is_causal": causal, "local_window_size": window and (window - 1, 0)}
-        return jnp.where(real, jax.nn.dot_product_attention(*qkv, **options).reshape(2, length, -1), 0)
+        options = {
+            "mask": visible,
+            "is_causal": causal,
+            "local_window_size": window and (window - 1, 0),
+        }
+        return jnp.where(
+            real, jax.nn.dot_product_attention(*qkv, **options).reshape(2, length, -1), 0
+        )
 
     def fused(causal: bool, window: int | None, flow: dict[str, Any], *qkv: jax.Array) -> jax.Array:
-        return jnp.where(real, Attention(compute, 128**-0.5, causal, window=window)(flow, None, *qkv), 0)
+        return jnp.where(
+            real, Attention(compute, 128**-0.5, causal, window=window)(flow, None, *qkv), 0
+        )
 
     for kernel, flow in kernels.items():
         for kind, settings in kinds.items():
             error = distance(
-                partial(fused, *settings, flow), partial(plain, *settings), qkv, normal(2, length, 8 * 128)
+                partial(fused, *settings, flow),
+                partial(plain, *settings),
+                qkv,
+                normal(2, length, 8 * 128),
             )
             yield f"attention, {kernel}, {kind}", error
 
@@ -65,17 +83,31 @@ def attention_errors(compute: Compute, length: int) -> Errors:
 def matmul_errors(compute: Compute, width: int) -> Errors:
     for bits, tokens in ((3, 1), (4, 2), (8, 1), (4, 64)):
         packed = round_to_nearest(normal(width, width), IntGrid(bits, 128, bits == 8, "bfloat16"))
-        fused, plain = partial(matmul, weight=packed, compute=compute), packed.dequantize().__rmatmul__
-        yield f"matmul, {bits} bits, {tokens} x", distance(fused, plain, [normal(tokens, width)], normal(tokens, width))
+        fused, plain = (
+            partial(matmul, weight=packed, compute=compute),
+            packed.dequantize().__rmatmul__,
+        )
+        yield (
+            f"matmul, {bits} bits, {tokens} x",
+            distance(fused, plain, [normal(tokens, width)], normal(tokens, width)),
+        )
 
 
 def inverse_error(width: int) -> float:
     matrix = np.eye(width) + 2 * np.corrcoef(normal(width, 64))
-    return float(np.abs(np.asarray(jax.jit(invert)(matrix.astype(np.float32))) @ matrix - np.eye(width)).max())
+    return float(
+        np.abs(
+            np.asarray(jax.jit(invert)(matrix.astype(np.float32))) @ matrix - np.eye(width)
+        ).max()
+    )
 
 
 def decoding_error(params: jaxoff.Params, prompt: np.ndarray, written: np.ndarray) -> float:
-    """How far the greedy loop's tokens fall short of the best ones by a plain pass, in the logits' deviations."""
+    """How far the greedy loop's tokens fall short of the best ones by a plain pass, in the logits'
+    deviations.
+    """
     with jax.default_matmul_precision("highest"):
         logits = np.asarray(jaxoff.apply(params, np.r_[prompt, written]))[len(prompt) - 1 : -1]
-    return float((logits.max(axis=1) - logits[np.arange(len(written)), written]).mean() / logits.std())
+    return float(
+        (logits.max(axis=1) - logits[np.arange(len(written)), written]).mean() / logits.std()
+    )

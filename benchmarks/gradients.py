@@ -28,7 +28,9 @@ def speed() -> dict[str, float]:
     @jax.jit
     @jax.grad
     def whole(params: jaxoff.Params, ids: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(jaxoff.apply(params, ids)[:, :-1], ids[:, 1:]).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            jaxoff.apply(params, ids)[:, :-1], ids[:, 1:]
+        ).mean()
 
     runs: dict[str, Callable[[], Any]] = {
         "whole": lambda: jax.block_until_ready(whole(resident, ids)),
@@ -56,7 +58,9 @@ def lora(data: Path, steps: int = 30) -> dict[str, float]:
     held_out, train = torch.tensor(windows[:32]), windows[32 : 32 + 2 * steps]
 
     def fine_tuned(model: Any) -> float:
-        optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4)
+        optimizer = torch.optim.AdamW(
+            [weight for weight in model.parameters() if weight.requires_grad], 1e-4
+        )
         for batch in torch.tensor(train).split(2):
             model.eval()(batch, labels=batch).loss.backward()
             optimizer.step()
@@ -66,15 +70,21 @@ def lora(data: Path, steps: int = 30) -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         jaxoff.lora_ga(params, jaxoff.Config(data=train[:16])).save(folder)
-        from_gradients = fine_tuned(peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True))
+        from_gradients = fine_tuned(
+            peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True)
+        )
         settings = peft.LoraConfig.from_pretrained(folder, inference_mode=False)
     torch.manual_seed(0)
-    from_default = fine_tuned(peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), settings))
+    from_default = fine_tuned(
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), settings)
+    )
     return {"lora_ga": from_gradients, "default": from_default}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     commands = parser.add_subparsers(dest="benchmark", required=True)
     commands.add_parser("speed")
     commands.add_parser("lora").add_argument("--data", type=Path, required=True)

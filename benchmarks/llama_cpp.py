@@ -31,11 +31,27 @@ class LlamaCpp:
         """It covers the head too, which is not the default."""
         path = self.folder / "imatrix.gguf"
         if not path.exists():
-            self._read("llama-imatrix", self.source(), "calibration", "-o", path, "--process-output", "--no-ppl")
+            self._read(
+                "llama-imatrix",
+                self.source(),
+                "calibration",
+                "-o",
+                path,
+                "--process-output",
+                "--no-ppl",
+            )
         return path
 
     def quantize_command(self, recipe: str, out: Path) -> list[Any]:
-        return ["llama-quantize", "--imatrix", self.importance_matrix(), self.source(), out, recipe, _threads()]
+        return [
+            "llama-quantize",
+            "--imatrix",
+            self.importance_matrix(),
+            self.source(),
+            out,
+            recipe,
+            _threads(),
+        ]
 
     def score(self, model: Path, text: str) -> dict[str, float]:
         """`llama-perplexity` scores the second half of each window."""
@@ -45,17 +61,39 @@ class LlamaCpp:
         output = self._read("llama-perplexity", model, text, *base, "--kl-divergence")
 
         def figures(label: str) -> list[float]:
-            return list(map(float, re.search(rf"Mean +{re.escape(label)} *: +(\S+) ± +(\S+)", output).groups()))
+            return list(
+                map(
+                    float,
+                    re.search(rf"Mean +{re.escape(label)} *: +(\S+) ± +(\S+)", output).groups(),
+                )
+            )
 
-        (kl, error), (perplexity, _), (damage, _) = map(figures, ("KLD", "PPL(Q)", "ln(PPL(Q)/PPL(base))"))
+        (kl, error), (perplexity, _), (damage, _) = map(
+            figures, ("KLD", "PPL(Q)", "ln(PPL(Q)/PPL(base))")
+        )
         return {"perplexity": perplexity, "damage": damage, "kl": kl, "kl_error": error}
 
     def _read(self, program: str, model: Path, text: str, *flags: Any) -> str:
         windows, path = self.tokens[text], self.folder / f"{text}.txt"
         path.write_text(self.tokenizer.decode(windows.ravel()), encoding="utf-8")
         length = windows.shape[1]
-        command = [program, "-m", model, "-f", path, "-c", length, "-b", length, "-t", _threads(), *flags]
-        outcome = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+        command = [
+            program,
+            "-m",
+            model,
+            "-f",
+            path,
+            "-c",
+            length,
+            "-b",
+            length,
+            "-t",
+            _threads(),
+            *flags,
+        ]
+        outcome = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, errors="replace", check=False
+        )
         if outcome.returncode:
             raise RuntimeError(outcome.stderr[-2000:])
         return outcome.stdout + outcome.stderr

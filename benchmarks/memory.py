@@ -2,9 +2,9 @@
 
 python benchmarks/memory.py depth      a random Llama through the command, and one ten times as deep
 python benchmarks/memory.py samples    one of its blocks, on some samples, and on ten times as many
-python benchmarks/memory.py plan       planned against measured peaks, on three shapes
-python benchmarks/memory.py banks      a block of 256 experts, under a budget that is smaller than its weights
-python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
+python benchmarks/memory.py plan       planned against measured peaks, on three shapes python
+benchmarks/memory.py banks      a block of 256 experts, under a budget that is smaller than its
+weights python benchmarks/memory.py tiers      all on disk against all in memory, on distilgpt2
 python benchmarks/memory.py spills     resident memory over 200 spills
 """
 
@@ -42,20 +42,41 @@ def random_tokens(folder: Path, samples: int, length: int) -> Path:
 
 
 def run_command(model: Path, tokens: Path, *flags: str) -> dict[str, float]:
-    """The peak resident megabytes and the seconds of one `jaxoff quantize`, which compiles all that it needs."""
+    """The peak resident megabytes and the seconds of one `jaxoff quantize`, which compiles all that
+    it needs.
+    """
     with tempfile.TemporaryDirectory(dir=model.parent) as work:
-        command = ["quantize", model, f"{work}/out", "--bits", "4", "--data", tokens, "--offload-dir", work, *flags]
+        command = [
+            "quantize",
+            model,
+            f"{work}/out",
+            "--bits",
+            "4",
+            "--data",
+            tokens,
+            "--offload-dir",
+            work,
+            *flags,
+        ]
         costs = costs_of(
-            [sys.executable, "-m", "jaxoff", *command], os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{work}/compiled"}
+            [sys.executable, "-m", "jaxoff", *command],
+            os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{work}/compiled"},
         )
         return {"resident_mb": round(costs["peak_mb"]), "seconds": round(costs["seconds"], 1)}
 
 
 def run_llama(folder: Path, blocks: int, samples: int, length: int, *flags: str) -> dict[str, Any]:
-    model = write_random_model(folder / f"llama-{blocks}", llama_config(512, 1408, blocks), ml_dtypes.bfloat16)
+    model = write_random_model(
+        folder / f"llama-{blocks}", llama_config(512, 1408, blocks), ml_dtypes.bfloat16
+    )
     figures = run_command(model, random_tokens(folder, samples, length), *flags)
     size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
-    return {"blocks": blocks, "model_mb": round(size / 1e6), "samples": samples, "length": length} | figures
+    return {
+        "blocks": blocks,
+        "model_mb": round(size / 1e6),
+        "samples": samples,
+        "length": length,
+    } | figures
 
 
 def depth(folder: Path) -> Iterator[dict[str, Any]]:
@@ -73,20 +94,35 @@ def live_device_bytes() -> int:
 
 @contextmanager
 def device_peak() -> Iterator[list[int]]:
-    """The CPU backend keeps no statistics. So at each large step: live arrays, plus XLA's outputs and scratch."""
+    """The CPU backend keeps no statistics.
+
+    So at each large step: live arrays, plus XLA's outputs and scratch.
+    """
     peak, extra = [0], {}
     steps = [(block, name) for name in ("train_step", "_first_state", "run_stage")]
-    steps += [(solve, name) for name in ("input_hessian", "solve_layer", "_inner", "_finish", "_accumulate")]
+    steps += [
+        (solve, name)
+        for name in ("input_hessian", "solve_layer", "_inner", "_finish", "_accumulate")
+    ]
     steps += [(solve, "_add_probes"), (block_ap, "pack_block"), (scoring, "_summarize")]
-    steps += [(experts, name) for name in ("add_inputs", "add_outputs", "solve_bank", "train_step", "_first_state")]
-    steps += [(experts, name) for name in ("_add_losses", "_pack_trained", "_keep_better", "map_kernels")]
+    steps += [
+        (experts, name)
+        for name in ("add_inputs", "add_outputs", "solve_bank", "train_step", "_first_state")
+    ]
+    steps += [
+        (experts, name) for name in ("_add_losses", "_pack_trained", "_keep_better", "map_kernels")
+    ]
 
     def watched(step: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             key = (step, str(jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), arguments)))
             if key not in extra:
                 needs = step.lower(*arguments).compile().memory_analysis()
-                extra[key] = needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
+                extra[key] = (
+                    needs.temp_size_in_bytes
+                    + needs.output_size_in_bytes
+                    - needs.alias_size_in_bytes
+                )
             peak[0] = max(peak[0], live_device_bytes() + extra[key])
             return step(*arguments)
 
@@ -114,18 +150,33 @@ def disk_peak(folder: Path) -> Iterator[list[int]]:
 
 
 def plan(folder: Path) -> Iterator[dict[str, Any]]:
-    """Each figure is [planned, measured]. Resident memory is that of the command, with the default placement."""
+    """Each figure is [planned, measured].
+
+    Resident memory is that of the command, with the default placement.
+    """
     gpt2 = {"model_type": "gpt2", "vocab_size": 8192, "n_embd": 256, "n_head": 8, "n_layer": 3}
-    t5 = {"model_type": "t5", "vocab_size": 8192, "d_model": 512, "d_kv": 64, "num_heads": 8, "d_ff": 2048}
+    t5 = {
+        "model_type": "t5",
+        "vocab_size": 8192,
+        "d_model": 512,
+        "d_kv": 64,
+        "num_heads": 8,
+        "d_ff": 2048,
+    }
     shapes = {
         "wide llama": (llama_config(1024, 2816, 3), ml_dtypes.bfloat16, 8, 64),
         "long gpt2": (gpt2, np.float32, 4, 1024),
         "t5": (t5 | {"num_layers": 2}, np.float32, 8, 256),
     }
     for name, (config, dtype, samples, length) in shapes.items():
-        model, tokens = write_random_model(folder / name, config, dtype), random_tokens(folder, samples, length)
+        model, tokens = (
+            write_random_model(folder / name, config, dtype),
+            random_tokens(folder, samples, length),
+        )
         work = folder / f"{name} work"
-        cfg = jaxoff.Config(bits=4, data=tokens, offload=jaxoff.Offload(activations="disk", dir=work))
+        cfg = jaxoff.Config(
+            bits=4, data=tokens, offload=jaxoff.Offload(activations="disk", dir=work)
+        )
         planned = jaxoff.plan(model, cfg)
         with device_peak() as device, disk_peak(work) as disk:
             jaxoff.quantize(jaxoff.load(model), cfg)
@@ -134,23 +185,38 @@ def plan(folder: Path) -> Iterator[dict[str, Any]]:
             "shape": name,
             "device_mb": [round(planned.device_bytes / 1e6), round(device[0] / 1e6)],
             "disk_mb": [round(planned.disk_bytes / 1e6), round(disk[0] / 1e6)],
-            "resident_mb": [round(by_default.host_bytes / 1e6), run_command(model, tokens)["resident_mb"]],
+            "resident_mb": [
+                round(by_default.host_bytes / 1e6),
+                run_command(model, tokens)["resident_mb"],
+            ],
         }
 
 
 def banks(folder: Path) -> Iterator[dict[str, Any]]:
     """Each figure is [budget, planned, measured]."""
-    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1, "moe_intermediate_size": 128}
+    sizes = {
+        "hidden_size": 256,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 1,
+        "moe_intermediate_size": 128,
+    }
     config = QWEN3_235B | sizes | {"vocab_size": 8000, "head_dim": 64, "num_experts": 256}
-    model, tokens = write_random_model(folder / "experts", config, ml_dtypes.bfloat16), random_tokens(folder, 16, 64)
+    model, tokens = (
+        write_random_model(folder / "experts", config, ml_dtypes.bfloat16),
+        random_tokens(folder, 16, 64),
+    )
     offload = jaxoff.Offload(device_memory="40MB", host_memory=BUDGET, dir=folder / "work")
     planned = jaxoff.plan(model, cfg := jaxoff.Config(bits=4, data=tokens, offload=offload))
     params = jaxoff.load(model)
     with device_peak() as device:
         jaxoff.quantize(params, cfg)
-    resident = run_command(model, tokens, "--device-memory", "40MB", "--host-memory", BUDGET)["resident_mb"]
+    resident = run_command(model, tokens, "--device-memory", "40MB", "--host-memory", BUDGET)[
+        "resident_mb"
+    ]
     yield {
-        "block_mb": round(sum(leaf.nbytes for leaf in jax.tree.leaves(params["model"]["layers"])) / 1e6),
+        "block_mb": round(
+            sum(leaf.nbytes for leaf in jax.tree.leaves(params["model"]["layers"])) / 1e6
+        ),
         "placement": str(planned.placement),
         "device_mb": [40, round(planned.device_bytes / 1e6), round(device[0] / 1e6)],
         "resident_mb": [1500, round(planned.host_bytes / 1e6), resident],
@@ -161,7 +227,11 @@ def tiers(folder: Path) -> Iterator[dict[str, Any]]:
     from huggingface_hub import snapshot_download
 
     model = folder / "distilgpt2"
-    model.symlink_to(snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"]))
+    model.symlink_to(
+        snapshot_download(
+            "distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"]
+        )
+    )
     for tier in ("device", "disk"):
         flags = ("--offload-weights", tier, "--offload-activations", tier)
         yield {"tier": tier} | run_command(model, random_tokens(folder, 64, 256), *flags)
@@ -170,16 +240,25 @@ def tiers(folder: Path) -> Iterator[dict[str, Any]]:
 def spills(folder: Path) -> Iterator[dict[str, Any]]:
     budget.return_freed_memory()
     with closing(spill.Spill(folder / "spill", prefetch=True)) as scratch:
-        store = spill.DiskStore(submeshes_of(jaxoff.Parallel())[0], scratch).fill([np.ones(2**22, np.float32)])
+        store = spill.DiskStore(submeshes_of(jaxoff.Parallel())[0], scratch).fill(
+            [np.ones(2**22, np.float32)]
+        )
         for count in range(1, 201):
             store = store.map(lambda batch: batch + 1)
             if count in (10, 200):
-                yield {"spills of 16 MiB": count, "resident_mb": round(psutil.Process().memory_info().rss / 1e6)}
+                yield {
+                    "spills of 16 MiB": count,
+                    "resident_mb": round(psutil.Process().memory_info().rss / 1e6),
+                }
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (depth, samples, plan, banks, tiers, spills)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    benchmarks = {
+        benchmark.__name__: benchmark for benchmark in (depth, samples, plan, banks, tiers, spills)
+    }
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("benchmark", choices=benchmarks)
     with tempfile.TemporaryDirectory() as folder:
         for row in benchmarks[parser.parse_args().benchmark](Path(folder)):

@@ -1,4 +1,7 @@
-"""Small Linen and NNX language models, written as anyone would, with no thought of jaxoff. `nudge` is for gradients."""
+"""Small Linen and NNX language models, written as anyone would, with no thought of jaxoff.
+
+`nudge` is for gradients.
+"""
 
 from typing import Any
 
@@ -14,9 +17,13 @@ class LinenBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
         width = x.shape[-1]
-        x += nn.MultiHeadDotProductAttention(4, use_bias=self.use_bias, name="attention")(nn.RMSNorm()(x))
+        x += nn.MultiHeadDotProductAttention(4, use_bias=self.use_bias, name="attention")(
+            nn.RMSNorm()(x)
+        )
         hidden = nn.gelu(nn.Dense(2 * width, use_bias=self.use_bias, name="up")(nn.RMSNorm()(x)))
-        return x + hidden @ self.param("w", nn.initializers.lecun_normal(), (2 * width, width)), None
+        return x + hidden @ self.param(
+            "w", nn.initializers.lecun_normal(), (2 * width, width)
+        ), None
 
 
 class LinenModel(nn.Module):
@@ -28,7 +35,9 @@ class LinenModel(nn.Module):
     def __call__(self, tokens: jax.Array, nudge: Any = 0.0) -> jax.Array:
         embed = nn.Embed(self.vocabulary, self.width, name="embed")
         x, _ = LinenBlock(self.use_bias, name="first")(embed(tokens) + nudge)
-        blocks = nn.scan(nn.remat(LinenBlock), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        blocks = nn.scan(
+            nn.remat(LinenBlock), variable_axes={"params": 0}, split_rngs={"params": True}, length=3
+        )
         return embed.attend(blocks(self.use_bias, name="blocks")(x, None)[0])
 
 
@@ -48,7 +57,9 @@ class NNXModel(nnx.Module):
     def __init__(self, width: int = 32, vocabulary: int = VOCABULARY) -> None:
         rngs = nnx.Rngs(0)
         self.embed, self.first = nnx.Embed(vocabulary, width, rngs=rngs), NNXBlock(width, rngs)
-        self.blocks = nnx.vmap(lambda key: NNXBlock(width, nnx.Rngs(key)))(jax.random.split(rngs(), 3))
+        self.blocks = nnx.vmap(lambda key: NNXBlock(width, nnx.Rngs(key)))(
+            jax.random.split(rngs(), 3)
+        )
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
 
     def __call__(self, tokens: jax.Array, nudge: Any = 0.0) -> jax.Array:

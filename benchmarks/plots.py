@@ -34,16 +34,30 @@ def plot_sizes(results: Results, path: Path) -> None:
     runs = _runs_of(results)
     models = list(dict.fromkeys(result["model"] for result in results))
     figure, handles = Figure(figsize=(1 + 3.2 * len(models), 5.6), layout="constrained"), {}
-    for row, (text, title) in zip(figure.subplots(2, len(models), squeeze=False), _TEXTS.items(), strict=True):
+    for row, (text, title) in zip(
+        figure.subplots(2, len(models), squeeze=False), _TEXTS.items(), strict=True
+    ):
         row[0].set_ylabel(f"KL, {title}")
         for axes, model in zip(row, models, strict=True):
-            own = sorted((result for result in results if result["model"] == model), key=lambda each: each["bytes"])
+            own = sorted(
+                (result for result in results if result["model"] == model),
+                key=lambda each: each["bytes"],
+            )
             for run in {result["run"] for result in own}:
-                points = [(each["bytes"] / 1e6, each[text]["kl"]) for each in own if each["run"] == run]
+                points = [
+                    (each["bytes"] / 1e6, each[text]["kl"]) for each in own if each["run"] == run
+                ]
                 (handles[run],) = axes.plot(*zip(*points, strict=True), **_style(run, runs))
             for result in (result for result in own if result["run"] == "llama.cpp"):
                 point = result["bytes"] / 1e6, result[text]["kl"]
-                axes.annotate(result["target"], point, (0, 6), textcoords="offset points", fontsize=8, ha="center")
+                axes.annotate(
+                    result["target"],
+                    point,
+                    (0, 6),
+                    textcoords="offset points",
+                    fontsize=8,
+                    ha="center",
+                )
             axes.set(title=Path(model).name, xlabel="file, MB", yscale="log")
             _mark_round_numbers(axes.yaxis)
             axes.margins(0.15)
@@ -70,5 +84,11 @@ def _style(run: str, runs: list[str]) -> dict[str, str]:
 
 def _save(figure: Figure, handles: dict[str, Any], runs: list[str], path: Path) -> None:
     columns = int(figure.get_figwidth() / _LEGEND_INCHES)
-    figure.legend([handles[run] for run in runs], runs, loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(
+        [handles[run] for run in runs],
+        runs,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+    )
     figure.savefig(path, dpi=110)

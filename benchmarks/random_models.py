@@ -1,4 +1,6 @@
-"""Checkpoints with random weights, written a tensor at a time, so that they can be larger than memory."""
+"""Checkpoints with random weights, written a tensor at a time, so that they can be larger than
+memory.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,12 @@ from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
 from jaxoff.models.families import architecture_for
 
-_LLAMA_2 = {"model_type": "llama", "vocab_size": 32000, "max_position_embeddings": 4096, "dtype": "bfloat16"}
+_LLAMA_2 = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "dtype": "bfloat16",
+}
 LLAMA_2_7B = _LLAMA_2 | {
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -67,7 +74,13 @@ def write_random_model(folder: Path, config: dict[str, Any], dtype: Any) -> Path
     modules = []
     for name, shape in architecture.shapes.items():
         stored = shape[::-1] if architecture.is_transposed(name) else shape
-        modules.append({architecture.torch_name(name): LazyTensor(stored, dtype, partial(values, name, stored))})
+        modules.append(
+            {
+                architecture.torch_name(name): LazyTensor(
+                    stored, dtype, partial(values, name, stored)
+                )
+            }
+        )
     folder.mkdir()
     write_shards(folder, modules, SHARD_BYTES)
     write_json(folder / "config.json", config | {"dtype": np.dtype(dtype).name})

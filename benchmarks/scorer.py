@@ -11,14 +11,28 @@ from transformers import AutoModelForCausalLM
 
 LENGTH = 256
 KINDS = ("wikitext", "technical", "code", "foreign")
-_REQUESTS = ("Summarize this.", "Explain this simply.", "What is this about?", "Rewrite this more clearly.")
+_REQUESTS = (
+    "Summarize this.",
+    "Explain this simply.",
+    "What is this about?",
+    "Rewrite this more clearly.",
+)
 _PASSAGE = 64  # tokens of a chat's question
 
 
 def windows(tokenizer: Any, path: Path, count: int) -> np.ndarray:
     """Spread evenly over the text."""
-    ids = np.array(tokenizer(path.read_text(encoding="utf-8"), add_special_tokens=False, verbose=False)["input_ids"])
-    return np.stack([ids[start : start + LENGTH] for start in np.linspace(0, len(ids) - LENGTH, count).astype(int)])
+    ids = np.array(
+        tokenizer(path.read_text(encoding="utf-8"), add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+    )
+    return np.stack(
+        [
+            ids[start : start + LENGTH]
+            for start in np.linspace(0, len(ids) - LENGTH, count).astype(int)
+        ]
+    )
 
 
 def open_model(source: Any) -> Any:
@@ -32,16 +46,28 @@ def mean_of(scores: Mapping[str, Any]) -> dict[str, float]:
 
 
 class Scorer:
-    """The reference's final states are made once, and kept in `folder`. A chat model is also scored on "chats"."""
+    """The reference's final states are made once, and kept in `folder`.
 
-    def __init__(self, source: str, tokenizer: Any, tokens: Mapping[str, np.ndarray], folder: Path) -> None:
+    A chat model is also scored on "chats".
+    """
+
+    def __init__(
+        self, source: str, tokenizer: Any, tokens: Mapping[str, np.ndarray], folder: Path
+    ) -> None:
         self._reference, self._tokenizer, path = open_model(source), tokenizer, folder / "states.pt"
         if not path.exists():
             rows = {kind: [(row, 1) for row in torch.tensor(tokens[kind])] for kind in KINDS}
             rows |= {"chats": self._write_chats(tokens)} if tokenizer.chat_template else {}
             folder.mkdir(parents=True, exist_ok=True)
-            torch.save({kind: [(*row, _states(self._reference, *row)) for row in rows[kind]] for kind in rows}, path)
-        self._rows = torch.load(path, weights_only=True)  # each is its tokens, the first that counts, and the states
+            torch.save(
+                {
+                    kind: [(*row, _states(self._reference, *row)) for row in rows[kind]]
+                    for kind in rows
+                },
+                path,
+            )
+        # Each is its tokens, the first that counts, and the states.
+        self._rows = torch.load(path, weights_only=True)
 
     @torch.no_grad()
     def __call__(self, model: Any) -> dict[str, Any]:
@@ -49,29 +75,62 @@ class Scorer:
         for kind, rows in self._rows.items():
             figures = []
             for row, first, states in rows:
-                ours, theirs = _predictions(model, _states(model, row, first)), _predictions(self._reference, states)
-                losses = [torch.nn.functional.nll_loss(each, row[first:]) for each in (ours, theirs)]
-                figures.append([*map(float, losses), float((theirs.exp() * (theirs - ours)).sum(-1).mean())])
-                right = torch.stack([each.argmax(-1) == row[first:] for each in (ours, theirs)], dim=1)
-                words = last_words(self._tokenizer.batch_decode(row[first:, None])) if kind in KINDS else ()
+                ours, theirs = (
+                    _predictions(model, _states(model, row, first)),
+                    _predictions(self._reference, states),
+                )
+                losses = [
+                    torch.nn.functional.nll_loss(each, row[first:]) for each in (ours, theirs)
+                ]
+                figures.append(
+                    [*map(float, losses), float((theirs.exp() * (theirs - ours)).sum(-1).mean())]
+                )
+                right = torch.stack(
+                    [each.argmax(-1) == row[first:] for each in (ours, theirs)], dim=1
+                )
+                words = (
+                    last_words(self._tokenizer.batch_decode(row[first:, None]))
+                    if kind in KINDS
+                    else ()
+                )
                 hits += [right[word].all(dim=0).tolist() for word in words]
-            (loss, reference_loss, kl), error = np.mean(figures, axis=0), np.std(figures, axis=0, ddof=1)[2]
+            (loss, reference_loss, kl), error = (
+                np.mean(figures, axis=0),
+                np.std(figures, axis=0, ddof=1)[2],
+            )
             scores[kind] = {"perplexity": math.exp(loss), "damage": loss - reference_loss, "kl": kl}
             scores[kind]["kl_error"] = error / math.sqrt(len(rows))
         accuracy, reference_accuracy = np.mean(hits, axis=0)
-        return scores | {"last_word": {"accuracy": accuracy, "reference": reference_accuracy, "words": len(hits)}}
+        return scores | {
+            "last_word": {"accuracy": accuracy, "reference": reference_accuracy, "words": len(hits)}
+        }
 
     @torch.no_grad()
     def _write_chats(self, tokens: Mapping[str, np.ndarray]) -> list[tuple[torch.Tensor, int]]:
         """Questions on passages of the four texts. Only the reference's answers count."""
-        tokenizer, passages = self._tokenizer, np.vstack([tokens[kind][:: len(KINDS), :_PASSAGE] for kind in KINDS])
-        questions = (f"{tokenizer.decode(row)}\n\n{_REQUESTS[at % len(_REQUESTS)]}" for at, row in enumerate(passages))
-        chats, tokenizer.padding_side = [[{"role": "user", "content": question}] for question in questions], "left"
-        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        tokenizer, passages = (
+            self._tokenizer,
+            np.vstack([tokens[kind][:: len(KINDS), :_PASSAGE] for kind in KINDS]),
+        )
+        questions = (
+            f"{tokenizer.decode(row)}\n\n{_REQUESTS[at % len(_REQUESTS)]}"
+            for at, row in enumerate(passages)
+        )
+        chats, tokenizer.padding_side = (
+            [[{"role": "user", "content": question}] for question in questions],
+            "left",
+        )
+        prompts = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
         torch.manual_seed(0)
-        written = self._reference.generate(**prompts, do_sample=True, temperature=0.7, max_new_tokens=LENGTH // 2)
+        written = self._reference.generate(
+            **prompts, do_sample=True, temperature=0.7, max_new_tokens=LENGTH // 2
+        )
         rows = []
-        for prompt, mask, row in zip(prompts["input_ids"], prompts["attention_mask"].bool(), written, strict=True):
+        for prompt, mask, row in zip(
+            prompts["input_ids"], prompts["attention_mask"].bool(), written, strict=True
+        ):
             answer = row[len(prompt) :]
             end = [*answer.tolist(), tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1
             rows.append((torch.cat([prompt[mask], answer[:end]]), int(mask.sum())))
@@ -94,4 +153,6 @@ def _states(model: Any, row: torch.Tensor, first: int) -> torch.Tensor:
 
 
 def _predictions(model: Any, states: torch.Tensor) -> torch.Tensor:
-    return model.get_output_embeddings()(states / getattr(model.config, "logits_scaling", 1)).log_softmax(-1)
+    return model.get_output_embeddings()(
+        states / getattr(model.config, "logits_scaling", 1)
+    ).log_softmax(-1)

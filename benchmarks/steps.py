@@ -25,7 +25,9 @@ LEFT_OUT = {
     "nothing": nullcontext(),
     "annealing": patch.dict(ANNEALING_STEPS, solve=0),
     "rescaling": patch.object(block, "rescale_block", lambda blueprint, weights, *_: weights),
-    "least squares": patch.object(solve, "residual_of", lambda moments, weight, _: jnp.zeros(weight.shape)),
+    "least squares": patch.object(
+        solve, "residual_of", lambda moments, weight, _: jnp.zeros(weight.shape)
+    ),
     "heavy damping": patch.multiple(solver, OWN_DAMPING=0.01, MEDIAN_DAMPING=0.01),
     "attention's directions": patch.object(solve, "_probe", lambda *_: {}),
     "the head's directions": patch.object(chain, "head_sensitivity", lambda *_: (None, False)),
@@ -41,7 +43,10 @@ def main() -> None:
 
     tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
     interleaved = windows(tokenizer, args.folder / "calibration.txt", 2 * SAMPLES - 1)
-    texts = {kind: windows(tokenizer, args.folder / "choice" / f"{kind}.txt", SAMPLES // 2) for kind in KINDS}
+    texts = {
+        kind: windows(tokenizer, args.folder / "choice" / f"{kind}.txt", SAMPLES // 2)
+        for kind in KINDS
+    }
     texts["wikitext"] = interleaved[1::4]
     for step in args.without:
         jax.clear_caches()  # compiled code holds the constants that the patches change

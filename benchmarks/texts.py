@@ -1,7 +1,9 @@
-"""Build the texts that `compare.py` reads, on Debian. It needs `mandoc`, and downloads manual pages with `apt-get`.
+"""Build the texts that `compare.py` reads, on Debian. It needs `mandoc`, and downloads manual pages
+with `apt-get`.
 
-Each of four kinds comes twice. The figures are from FOLDER/report. Settings are chosen on FOLDER/choice, which has
-other articles, other software, another programming language and other human languages.
+Each of four kinds comes twice. The figures are from FOLDER/report. Settings are chosen on
+FOLDER/choice, which has other articles, other software, another programming language and other
+human languages.
 """
 
 import argparse
@@ -28,15 +30,26 @@ def sources(paths: Iterable[Path]) -> str:
 
 
 def manual_pages(package: str) -> str:
-    """The paragraphs of section 7, the overviews. Short lines are mostly names and examples, and are left out."""
+    """The paragraphs of section 7, the overviews.
+
+    Short lines are mostly names and examples, and are left out.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["apt-get", "download", package], cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            ["apt-get", "download", package], cwd=folder, check=True, capture_output=True
+        )
         subprocess.run(["dpkg-deb", "--extract", *Path(folder).glob("*.deb"), folder], check=True)
-        pages = [gzip.decompress(path.read_bytes()) for path in spread(Path(folder).rglob("man7/*.gz"))]
+        pages = [
+            gzip.decompress(path.read_bytes()) for path in spread(Path(folder).rglob("man7/*.gz"))
+        ]
     command = ["mandoc", "-Tutf8", "-Owidth=1000"]
-    text = b"".join(subprocess.run(command, input=page, capture_output=True, check=False).stdout for page in pages)
+    text = b"".join(
+        subprocess.run(command, input=page, capture_output=True, check=False).stdout
+        for page in pages
+    )
     lines = (" ".join(line.split()) for line in re.sub(".\b", "", text.decode()).splitlines())
-    return "\n".join(dict.fromkeys(line for line in lines if len(line) > 120))  # each page repeats the licence
+    # Each page repeats the licence.
+    return "\n".join(dict.fromkeys(line for line in lines if len(line) > 120))
 
 
 def main() -> None:

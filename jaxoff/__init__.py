@@ -1,14 +1,19 @@
 """Quantize language models that are too large for your device, block by block, in JAX.
 
-The names in `__all__` are the public API. They are imported on first use, so that the command can print
-its help without loading JAX.
+The names in `__all__` are the public API. They are imported on first use, so that the command can
+print its help without loading JAX.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxoff.core.config import Config as Config, Offload as Offload, Training as Training, Tuning as Tuning
+    from jaxoff.core.config import (
+        Config as Config,
+        Offload as Offload,
+        Training as Training,
+        Tuning as Tuning,
+    )
     from jaxoff.core.errors import JaxoffError as JaxoffError, JaxoffWarning as JaxoffWarning
     from jaxoff.core.finetuning import Finetuning as Finetuning
     from jaxoff.core.parallel import Parallel as Parallel
@@ -20,7 +25,10 @@ if TYPE_CHECKING:
     from jaxoff.jobs.fake_quant import fake_quant as fake_quant
     from jaxoff.jobs.finetune import finetune as finetune
     from jaxoff.jobs.generate import generate as generate
-    from jaxoff.jobs.gradients import OffloadContext as OffloadContext, loss_and_grads as loss_and_grads
+    from jaxoff.jobs.gradients import (
+        OffloadContext as OffloadContext,
+        loss_and_grads as loss_and_grads,
+    )
     from jaxoff.jobs.init import init as init
     from jaxoff.jobs.lora_ga import lora_ga as lora_ga
     from jaxoff.jobs.plan import plan as plan
@@ -39,7 +47,10 @@ _HOMES = {
     **dict.fromkeys(("JaxoffError", "JaxoffWarning"), "core.errors"),
     **dict.fromkeys(("Params", "dequantize"), "models.params"),
     **dict.fromkeys(("OffloadContext", "loss_and_grads"), "jobs.gradients"),
-    **{job: f"jobs.{job}" for job in ("apply", "evaluate", "generate", "init", "lora_ga", "plan", "quantize", "tune")},
+    **{
+        job: f"jobs.{job}"
+        for job in ("apply", "evaluate", "generate", "init", "lora_ga", "plan", "quantize", "tune")
+    },
     "Architecture": "models.architecture",
     "Finetuning": "core.finetuning",
     "Parallel": "core.parallel",

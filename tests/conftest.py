@@ -8,21 +8,31 @@ import pytest
 
 pytest.register_assert_rewrite("tests.docs")
 
-os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"))
+os.environ.setdefault(
+    "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface")
+)
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny models take longer to compile than to run
 os.environ["OMP_NUM_THREADS"] = "1"  # for torch, beside the other test process
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the test processes and their children share one GPU
+# The test processes and their children share one GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(tmp_path_factory):
-    """Compiling is most of the suite's time, so the test processes and their children share the results."""
+    """Compiling is most of the suite's time, so the test processes and their children share the
+    results.
+    """
     import jax
 
-    folder = str(tmp_path_factory.getbasetemp().parent / f"xla-{os.environ.get('PYTEST_XDIST_TESTRUNUID', 'own')}")
-    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get("JAXOFF_TEST_XLA_CACHE", folder)
+    folder = str(
+        tmp_path_factory.getbasetemp().parent
+        / f"xla-{os.environ.get('PYTEST_XDIST_TESTRUNUID', 'own')}"
+    )
+    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get(
+        "JAXOFF_TEST_XLA_CACHE", folder
+    )
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -34,7 +44,8 @@ def pytest_configure():
 
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_default_device", jax.devices()[0])
-    if jax.default_backend() != "cpu":  # the tolerances are float32's, and the tests of bf16 ask for it
+    # The tolerances are float32's, and the tests of bf16 ask for it.
+    if jax.default_backend() != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")
         os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
@@ -85,7 +96,10 @@ def _room_for_a_slow_test(request):
 
 @pytest.fixture
 def small_heap():
-    """For tests that collect garbage. A collection takes seconds if it looks at all that earlier tests have traced."""
+    """For tests that collect garbage.
+
+    A collection takes seconds if it looks at all that earlier tests have traced.
+    """
     gc.freeze()
     yield
     gc.unfreeze()

@@ -21,4 +21,11 @@ def test_the_gpu_benchmark_runs_at_a_small_size():
     checks, quantizing, decoding, peer = map(json.loads, lines)
     assert len(checks["errors"]) >= 8
     assert max(quantizing["loss_over_plain_rounding"]) <= 1
-    assert min(*decoding["tokens_per_second"].values(), quantizing["share_of_matmul_peak"], peer["seconds"]) > 0
+    assert (
+        min(
+            *decoding["tokens_per_second"].values(),
+            quantizing["share_of_matmul_peak"],
+            peer["seconds"],
+        )
+        > 0
+    )

@@ -1,7 +1,9 @@
-"""Every fenced example in the README and the docs is run: a page at a time, from top to bottom, in an empty folder.
+"""Every fenced example in the README and the docs is run: a page at a time, from top to bottom, in
+an empty folder.
 
-A new example needs no entry anywhere. If it takes a model, a file or a variable as given, add that to
-`docs/stand_ins.py`. A command that no test can run goes into `NOT_RUN` in `docs/shell.py`, with its reason.
+A new example needs no entry anywhere. If it takes a model, a file or a variable as given, add that
+to `docs/stand_ins.py`. A command that no test can run goes into `NOT_RUN` in `docs/shell.py`, with
+its reason.
 """
 
 import json
@@ -65,7 +67,8 @@ def run_page(run, pytestconfig, monkeypatch, tmp_path):
 def run_example(example, shell, variables):
     if example.language == "python":
         code = stand_ins.prepare(example.code)
-        exec(compile("\n" * example.line + code, example.page, "exec"), variables)  # with the page's line numbers
+        # With the page's line numbers.
+        exec(compile("\n" * example.line + code, example.page, "exec"), variables)
     elif example.language == "sh":
         for command in commands_in(stand_ins.prepare(example.code)):
             shell.run(command)
@@ -80,7 +83,9 @@ def run_example(example, shell, variables):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.cpu_devices] * (page.name == "parallel.md"))
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.cpu_devices] * (page.name == "parallel.md")
+        )
         for page in PAGES
         if examples_in(page)
     ],
@@ -91,9 +96,17 @@ def test_the_examples_run(run_page, page):
 
 def test_each_exception_is_still_needed():
     examples = [example for page in PAGES for example in examples_in(page)]
-    commands = [command for each in examples if each.language == "sh" for command in commands_in(each.code)]
-    assert [pattern for pattern, *_ in NOT_RUN if not any(re.search(pattern, each) for each in commands)] == []
-    assert [old for old in stand_ins.REPLACEMENTS if not any(re.search(old, each.code) for each in examples)] == []
+    commands = [
+        command for each in examples if each.language == "sh" for command in commands_in(each.code)
+    ]
+    assert [
+        pattern for pattern, *_ in NOT_RUN if not any(re.search(pattern, each) for each in commands)
+    ] == []
+    assert [
+        old
+        for old in stand_ins.REPLACEMENTS
+        if not any(re.search(old, each.code) for each in examples)
+    ] == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_solve_beats_training_alone_on_the_vision_transformer(tmp_path):
-    check = "assert errors['block_ap'] < 0.5 * errors['training alone'] < 0.4 * errors['rtn'], errors"
+    check = (
+        "assert errors['block_ap'] < 0.5 * errors['training alone'] < 0.4 * errors['rtn'], errors"
+    )
     cells = executed("own_flax_model", "depth, steps, epochs, seed = 1, 100, 2, 0", tmp_path, check)
     assert "block_ap" in cells[-1].outputs[-1]["text"]
 

@@ -26,27 +26,35 @@ from jaxoff_torch.tensors import as_numpy, as_torch
 
 
 def from_torch(module: Any, tokenizer: Any = None) -> Params:
-    """`Params` from a transformers model. Dtypes and tying are kept, and PEFT's active LoRA adapters are merged.
+    """`Params` from a transformers model. Dtypes and tying are kept, and PEFT's active LoRA
+    adapters are merged.
 
-    Weights on the CPU are shared, not copied, so a later in-place change to the module shows in them.
-    Weights on an accelerator are copied to the host, where they wait for their turn.
+    Weights on the CPU are shared, not copied, so a later in-place change to the module shows in
+    them. Weights on an accelerator are copied to the host, where they wait for their turn.
     """
     model = module.get_base_model() if hasattr(module, "get_base_model") else module
     if not isinstance(model, transformers.PreTrainedModel):
         raise JaxoffError(f"module is a {type(module).__name__}; expected a transformers model.")
-    if getattr(model.config, "quantization_config", None) or any(isinstance(x, PackedLinear) for x in model.modules()):
+    if getattr(model.config, "quantization_config", None) or any(
+        isinstance(x, PackedLinear) for x in model.modules()
+    ):
         raise JaxoffError(
-            "The module is quantized already. Open its checkpoint with jaxoff.load instead, or for an adapter on it, "
-            "the full-precision model with jaxoff.load(base, adapter=folder)."
+            "The module is quantized already. Open its checkpoint with jaxoff.load instead, or "
+            "for an adapter on it, the full-precision model with jaxoff.load(base, "
+            "adapter=folder)."
         )
     assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
     if getattr(model, "generation_config", None) is not None:
-        assets = assets.with_files({GENERATION_CONFIG: model.generation_config.to_json_string().encode()})
+        assets = assets.with_files(
+            {GENERATION_CONFIG: model.generation_config.to_json_string().encode()}
+        )
     if model.name_or_path and Path(model.name_or_path).is_dir():
-        assets = replace(assets, folders=(Path(model.name_or_path).resolve(),))  # so that no export overwrites it
+        # So that no export overwrites it.
+        assets = replace(assets, folders=(Path(model.name_or_path).resolve(),))
     config = json.loads(model.config.to_json_string(use_diff=False))
     names = [type(model).__name__]
-    if class_in(config) is not class_in({"architectures": names}):  # the config names the class that it was saved by
+    # The config names the class that it was saved by.
+    if class_in(config) is not class_in({"architectures": names}):
         config["architectures"] = names
     state, adapters = split_adapters(module, model)
     tensors = {name: as_numpy(tensor, name) for name, tensor in state.items()}
@@ -72,16 +80,27 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
     except CONFIG_ERRORS as error:  # in an entry that jaxoff does not use
         raise JaxoffError(f"transformers refuses the model's config: {error}") from error
     model_dtype = dtype or config.dtype
-    quantized = {architecture.torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)}
-    state = {name: as_torch(lazy.make()) for module in carried_modules(params) for name, lazy in module.items()}
+    quantized = {
+        architecture.torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)
+    }
+    state = {
+        name: as_torch(lazy.make())
+        for module in carried_modules(params)
+        for name, lazy in module.items()
+    }
     for module in stored_modules(architecture, leaves, DENSE):
         for name, lazy in module.items():
             tensor = as_torch(lazy.make())
             is_cast = dtype or name in quantized or (quantized and lazy.parts)
-            state[architecture.name_in_checkpoint(name)] = tensor.to(model_dtype) if is_cast else tensor
+            state[architecture.name_in_checkpoint(name)] = (
+                tensor.to(model_dtype) if is_cast else tensor
+            )
 
-    model = model_class.from_pretrained(None, config=config, state_dict=dict(state), dtype=model_dtype)
-    # from_pretrained casts by rules of its own, which would round the weights of a mixed-precision model.
+    model = model_class.from_pretrained(
+        None, config=config, state_dict=dict(state), dtype=model_dtype
+    )
+    # from_pretrained casts by rules of its own, which would round the weights of a mixed-precision
+    # model.
     for name, weight in model.named_parameters():
         weight.data = state.get(name, weight.data)
     if GENERATION_CONFIG in params.assets.files:

@@ -22,9 +22,15 @@ def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    stream = (codes.to(torch.uint8)[..., None] >> torch.arange(bits, dtype=torch.uint8) & 1).flatten(1)
-    stream = torch.nn.functional.pad(stream, (0, -stream.shape[1] % WORD_BITS)).unflatten(1, (-1, 8))
-    return (stream << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8).view(torch.int32)
+    stream = (
+        codes.to(torch.uint8)[..., None] >> torch.arange(bits, dtype=torch.uint8) & 1
+    ).flatten(1)
+    stream = torch.nn.functional.pad(stream, (0, -stream.shape[1] % WORD_BITS)).unflatten(
+        1, (-1, 8)
+    )
+    return (
+        (stream << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8).view(torch.int32)
+    )
 
 
 def packed_length(count: int, bits: int) -> int:
@@ -37,7 +43,8 @@ class _NoDenseWeightError(JaxoffError, AttributeError):
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """Where a packed layer's `weight` would be. It tells PEFT the device, and refuses to be read or changed.
+    """Where a packed layer's `weight` would be. It tells PEFT the device, and refuses to be read or
+    changed.
 
     A dense copy would take PEFT's in-place merge without a word, and then be thrown away.
     """
@@ -48,14 +55,17 @@ class PackedWeight:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NoDenseWeightError(
-            f"A packed layer has no dense weight to read or to merge an adapter into (weight.{name}). Save the adapter "
-            "with save_pretrained. Then `jaxoff export ADAPTER OUT` merges it, and `jaxoff quantize ADAPTER OUT` also "
-            "quantizes the result."
+            "A packed layer has no dense weight to read or to merge an adapter into "
+            f"(weight.{name}). Save the adapter with save_pretrained. Then `jaxoff export ADAPTER "
+            "OUT` merges it, and `jaxoff quantize ADAPTER OUT` also quantizes the result."
         )
 
 
 class PackedLinear(torch.nn.Linear):
-    """A `Linear`, so that PEFT wraps it. `codes` are [out, words]; `scales` and `zero_points` are [out, groups]."""
+    """A `Linear`, so that PEFT wraps it.
+
+    `codes` are [out, words]; `scales` and `zero_points` are [out, groups].
+    """
 
     def __init__(
         self,
@@ -71,21 +81,28 @@ class PackedLinear(torch.nn.Linear):
         self.bits, self.activation_bits = bits, activation_bits
         self.register_buffer("codes", codes.contiguous())
         self.register_buffer("scales", scales.contiguous())
-        self.register_buffer("zero_points", None if zero_points is None else zero_points.to(torch.uint8).contiguous())
+        self.register_buffer(
+            "zero_points", None if zero_points is None else zero_points.to(torch.uint8).contiguous()
+        )
         self.register_parameter("bias", None)
 
     @property
     def weight(self) -> PackedWeight:
-        return PackedWeight(torch.Size((self.out_features, self.in_features)), self.codes.device, self.codes.dtype)
+        return PackedWeight(
+            torch.Size((self.out_features, self.in_features)), self.codes.device, self.codes.dtype
+        )
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if not inputs.requires_grad:
             return self._multiply(inputs)
-        # The backward pass unpacks again. Otherwise a training would hold every layer dense until then.
+        # The backward pass unpacks again. Otherwise a training would hold every layer dense until
+        # then.
         return checkpoint(self._multiply, inputs, use_reentrant=False, preserve_rng_state=False)
 
     def _multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        codes = unpack(self.codes, self.bits, self.in_features).unflatten(1, (self.scales.shape[1], -1))
+        codes = unpack(self.codes, self.bits, self.in_features).unflatten(
+            1, (self.scales.shape[1], -1)
+        )
         zero = 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
         weight = ((codes - zero) * self.scales[..., None].float()).flatten(1).to(inputs.dtype)
         if self.activation_bits:
@@ -100,17 +117,28 @@ class PackedLinear(torch.nn.Linear):
 
 
 class PackedExperts(torch.nn.ModuleList):
-    """In place of transformers' stacks. Each expert is a module with a gate, an up and a down layer."""
+    """In place of transformers' stacks.
+
+    Each expert is a module with a gate, an up and a down layer.
+    """
 
     def __init__(self, experts: list[torch.nn.Module], act_fn: torch.nn.Module) -> None:
         super().__init__(experts)
         self.__dict__["act_fn"] = act_fn  # as a child, it would count as one more expert
 
-    def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, inputs: torch.Tensor, chosen: torch.Tensor, gates: torch.Tensor
+    ) -> torch.Tensor:
         """`inputs` is [tokens, width], and the others are [tokens, experts a token]."""
         total = torch.zeros_like(inputs)
         for number in chosen.unique().tolist():
-            (tokens, places), (gate, up, down) = torch.where(chosen == number), self[number].children()
-            outputs = down(self.act_fn(gate(inputs[tokens])) * up(inputs[tokens])) * gates[tokens, places, None]
+            (tokens, places), (gate, up, down) = (
+                torch.where(chosen == number),
+                self[number].children(),
+            )
+            outputs = (
+                down(self.act_fn(gate(inputs[tokens])) * up(inputs[tokens]))
+                * gates[tokens, places, None]
+            )
             total = total.index_add(0, tokens, outputs.to(total.dtype))
         return total

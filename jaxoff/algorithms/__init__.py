@@ -1,1 +1,4 @@
-"""The methods, as functions from arrays to arrays. Nothing here knows a family, a file or a device."""
+"""The methods, as functions from arrays to arrays.
+
+Nothing here knows a family, a file or a device.
+"""

@@ -23,7 +23,9 @@ class Limit(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def estimate_harms(fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...], solves: bool) -> jax.Array:
+def estimate_harms(
+    fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...], solves: bool
+) -> jax.Array:
     """To second order, what rounding to each grid adds to the loss, up to a common factor."""
 
     @cache
@@ -31,7 +33,10 @@ def estimate_harms(fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...]
         return (fisher * (grid.fake_quant(plain_latent(weight, grid)) - weight) ** 2).sum()
 
     def harm_by_parts(grid: Grid) -> jax.Array:
-        """A group size has much the same effect at each width. The solve clips outliers, which halves it."""
+        """A group size has much the same effect at each width.
+
+        The solve clips outliers, which halves it.
+        """
         first = grids[0]
         if grid.group_size == first.group_size or grid.kind != "int":
             return harm(grid)
@@ -44,8 +49,8 @@ def estimate_harms(fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...]
 def temper_harms(harm: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Each row drawn towards the others' harm per weight.
 
-    Later blocks repair part of a layer's error, which no estimate here sees. So a bit should move only
-    where the difference is clear.
+    Later blocks repair part of a layer's error, which no estimate here sees. So a bit should move
+    only where the difference is clear.
     """
     per_weight = np.maximum(harm.sum(axis=1) / sizes, np.finfo(np.float64).tiny)
     return harm * per_weight[:, None] ** (_TRUST - 1)
@@ -65,8 +70,14 @@ def allocate(harm: np.ndarray, *limits: Limit) -> np.ndarray:
         constraints.append(LinearConstraint((extra // unit).reshape(1, -1), 0, room // unit))
     objective = (harm / (np.median(harm) or harm.max() or 1)).ravel()
     options = {"mip_rel_gap": _GAP * (len(limits) > 1)}
-    solution = milp(objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options=options)
+    solution = milp(
+        objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options=options
+    )
     choice = solution.x.reshape(rows, columns).argmax(axis=1)
-    overshoots = [max(int(cost[np.arange(rows), choice].sum()) - budget, 0) for cost, budget in limits]
-    tighter = (Limit(cost, budget - over) for (cost, budget), over in zip(limits, overshoots, strict=True))
+    overshoots = [
+        max(int(cost[np.arange(rows), choice].sum()) - budget, 0) for cost, budget in limits
+    ]
+    tighter = (
+        Limit(cost, budget - over) for (cost, budget), over in zip(limits, overshoots, strict=True)
+    )
     return allocate(harm, *tighter) if any(overshoots) else choice

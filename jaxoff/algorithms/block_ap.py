@@ -1,4 +1,6 @@
-"""Block-AP (EfficientQAT, Chen et al., 2024): train all of one block's parameters through fake-quant."""
+"""Block-AP (EfficientQAT, Chen et al., 2024): train all of one block's parameters through
+fake-quant.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,7 +23,8 @@ from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.rounding import round_to_dtype
 
 FINAL_RATE = 1 / 20
-# (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to lose.
+# (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to
+# lose.
 DEFAULT_RATES = {
     ("grid", "solve"): (4e-3, 2e-3),
     ("grid", "rtn"): (5e-3, 5e-3),
@@ -30,7 +33,8 @@ DEFAULT_RATES = {
 }
 DEFAULT_EPOCHS = {"solve": 1, "rtn": 2}
 
-# What Adam moves, by rate: {"weight": {"kernels", "vectors"}, "quant": {"scales", "zeros"}}, each by name.
+# What Adam moves, by rate: {"weight": {"kernels", "vectors"}, "quant": {"scales", "zeros"}}, each
+# by name.
 Variables = dict[str, dict[str, Leaves]]
 State = tuple[Variables, Any]  # with Adam's moments
 
@@ -41,7 +45,10 @@ def epochs_of(training: Training) -> int:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that is static about a block's training. Blocks with equal recipes share one compiled step."""
+    """All that is static about a block's training.
+
+    Blocks with equal recipes share one compiled step.
+    """
 
     grids: tuple[tuple[str, Grid], ...]
     vectors: tuple[str, ...]  # the norms and biases
@@ -59,25 +66,37 @@ class Recipe:
 
         def adam(given: Any, default: float) -> optax.GradientTransformation:
             peak = default if given == "auto" else given
-            schedule = optax.cosine_decay_schedule(peak, epochs_of(self.training) * self.batches, FINAL_RATE)
+            schedule = optax.cosine_decay_schedule(
+                peak, epochs_of(self.training) * self.batches, FINAL_RATE
+            )
             # At 8 bits a gradient per grid step is near 1e-11, which the usual epsilon would drown.
             return optax.adam(schedule, eps=1e-8 if self.raw else 1e-16)
 
         weight_lr, quant_lr = DEFAULT_RATES[self.training.units, self.training.init]
-        adams = {"weight": adam(self.training.weight_lr, weight_lr), "quant": adam(self.training.quant_lr, quant_lr)}
+        adams = {
+            "weight": adam(self.training.weight_lr, weight_lr),
+            "quant": adam(self.training.quant_lr, quant_lr),
+        }
         return optax.partition(adams, {"weight": "weight", "quant": "quant"})
 
 
 def anchors_of(weights: Leaves, start: Mapping[str, Latent]) -> Leaves:
-    """What stays fixed: the weights that are not quantized, and under each kernel's name its first groups."""
+    """What stays fixed: the weights that are not quantized, and under each kernel's name its first
+    groups.
+    """
     return weights | {name: latent.groups._replace(zero=None) for name, latent in start.items()}
 
 
 def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> State:
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
-    kernels, scales = {name: start[name].steps for name in start}, {name: start[name].groups.scale for name in start}
+    kernels, scales = (
+        {name: start[name].steps for name in start},
+        {name: start[name].groups.scale for name in start},
+    )
     if recipe.raw:
-        kernels = {name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()}
+        kernels = {
+            name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()
+        }
     else:
         vectors, scales = jax.tree.map(jnp.zeros_like, (vectors, scales))
         kernels = {name: kernels[name] / grid.spacing for name, grid in recipe.grids}
@@ -90,7 +109,12 @@ def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) ->
 
 
 def step(
-    recipe: Recipe, anchors: Leaves, state: State, forward: Callable[[Leaves], Flow], target: Flow, sensitivity: Any
+    recipe: Recipe,
+    anchors: Leaves,
+    state: State,
+    forward: Callable[[Leaves], Flow],
+    target: Flow,
+    sensitivity: Any,
 ) -> State:
     """`forward` gives the block's output on one batch, for any weights."""
 
@@ -104,7 +128,11 @@ def step(
 
 def weights_at(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
     latents, vectors = _decode(recipe, anchors, variables)
-    return anchors | vectors | {name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids}
+    return (
+        anchors
+        | vectors
+        | {name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids}
+    )
 
 
 def update(recipe: Recipe, state: State, gradients: Variables) -> State:
@@ -117,21 +145,31 @@ def update(recipe: Recipe, state: State, gradients: Variables) -> State:
 def pack_block(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
     latents, vectors = _decode(recipe, anchors, variables)
     kernels = {name: pack_latent(latents[name], grid) for name, grid in recipe.grids}
-    return anchors | kernels | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
+    return (
+        anchors
+        | kernels
+        | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
+    )
 
 
 def device_bytes(sizes: BlockSizes) -> int:
-    """Latent weights and Adam's two moments; beside them at first the start, and then a step's needs.
+    """Latent weights and Adam's two moments; beside them at first the start, and then a step's
+    needs.
 
-    Those are the fake-quantized weights and the activations. Only a CPU also holds all the gradients at once.
+    Those are the fake-quantized weights and the activations. Only a CPU also holds all the
+    gradients at once.
     """
     weights = sum(sizes.kernels)
     step = weights * (sizes.operand_bytes + sizes.compute.on_cpu * FLOAT) + sizes.backward
     return 3 * weights * FLOAT + max(weights * FLOAT, step)
 
 
-def _decode(recipe: Recipe, anchors: Leaves, variables: Variables) -> tuple[dict[str, Latent], Leaves]:
-    """The layers and the vectors that `variables` stand for, at the precision that they will be stored in."""
+def _decode(
+    recipe: Recipe, anchors: Leaves, variables: Variables
+) -> tuple[dict[str, Latent], Leaves]:
+    """The layers and the vectors that `variables` stand for, at the precision that they will be
+    stored in.
+    """
     weight, quant = variables["weight"], variables["quant"]
     latents = {}
     for name, grid in recipe.grids:

@@ -1,4 +1,6 @@
-"""E2E-QP (EfficientQAT's second phase): the codes stay frozen and packed, and the scales are trained."""
+"""E2E-QP (EfficientQAT's second phase): the codes stay frozen and packed, and the scales are
+trained.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -27,9 +29,13 @@ def log_scale_gradient(gradient: jax.Array, kernel: QArray) -> jax.Array:
 
 
 class Scales:
-    """All the layers' scales as one vector of log-ratios to where they began, with its optimizer."""
+    """All the layers' scales as one vector of log-ratios to where they began, with
+    its optimizer.
+    """
 
-    def __init__(self, first: Mapping[str, tuple[Parts, Grid]], tuning: Tuning, steps: int, device: Any) -> None:
+    def __init__(
+        self, first: Mapping[str, tuple[Parts, Grid]], tuning: Tuning, steps: int, device: Any
+    ) -> None:
         """`first` has each layer's `proportional_parts` and grid."""
         self._first, self._device, self._settings = first, device, (tuning.lr, tuning.clip, steps)
         self._ends = np.cumsum([parts["scales"].size for parts, _ in first.values()])
@@ -43,16 +49,22 @@ class Scales:
 
     def step(self, gradients: Mapping[str, np.ndarray]) -> None:
         """`gradients` are those of `log_scale_gradient`."""
-        flat = np.concatenate([gradients[name].ravel() * grid.fineness for name, (_, grid) in self._first.items()])
+        flat = np.concatenate(
+            [gradients[name].ravel() * grid.fineness for name, (_, grid) in self._first.items()]
+        )
         self.state = _step(self._settings, self.state, jax.device_put(flat, self._device))
 
     def restore(self, leaves: list[np.ndarray]) -> None:
-        self.state = jax.device_put(jax.tree.unflatten(jax.tree.structure(self.state), leaves), self._device)
+        self.state = jax.device_put(
+            jax.tree.unflatten(jax.tree.structure(self.state), leaves), self._device
+        )
 
     def scales_at(self, logs: np.ndarray) -> dict[str, Parts]:
         """Each layer's scales at `logs`, in the dtype that they are stored in."""
         scales = {}
-        for (name, (first, grid)), own in zip(self._first.items(), np.split(logs, self._ends[:-1]), strict=True):
+        for (name, (first, grid)), own in zip(
+            self._first.items(), np.split(logs, self._ends[:-1]), strict=True
+        ):
             inputs = jax.device_put((first, own.reshape(first["scales"].shape)), self._device)
             scales[name] = jax.device_get(_scales_at(grid, *inputs))
         return scales

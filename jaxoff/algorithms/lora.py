@@ -1,7 +1,7 @@
 """LoRA (Hu et al., 2021): a frozen layer x @ W gains scaling * x @ A @ B, and AdamW trains A and B.
 
-LoRA-GA starts from an A0 and a B0 that are not 0, and takes their product off W. A quantized W cannot take that shift,
-so the adapter does, at twice the rank:
+LoRA-GA starts from an A0 and a B0 that are not 0, and takes their product off W. A quantized W
+cannot take that shift, so the adapter does, at twice the rank:
 
     A @ B - A0 @ B0 = [A - A0, A0] @ [B; B - B0]
 
@@ -25,8 +25,12 @@ Shapes = Mapping[str, tuple[int, ...]]  # by layer: its kernel's
 
 
 def host_bytes(shapes: Shapes, settings: Finetuning) -> int:
-    """The factors and Adam's two moments; what a walk reads and returns, and a step's or a save's copies of those."""
-    return 4 * settings.rank * sum(map(sum, shapes.values())) * (16 if settings.from_gradients else 10)
+    """The factors and Adam's two moments; what a walk reads and returns, and a step's or a save's
+    copies of those.
+    """
+    return (
+        4 * settings.rank * sum(map(sum, shapes.values())) * (16 if settings.from_gradients else 10)
+    )
 
 
 def draw_adapters(shapes: Shapes, rank: int, seed: int) -> Adapters:
@@ -43,7 +47,9 @@ def draw_adapters(shapes: Shapes, rank: int, seed: int) -> Adapters:
 def rate_at(settings: Finetuning, step: int, steps: int) -> float:
     """transformers' linear schedule. `step` counts from 0."""
     rising = int(settings.warmup * steps)
-    return settings.peak_rate * (step / rising if step < rising else (steps - step) / (steps - rising))
+    return settings.peak_rate * (
+        step / rising if step < rising else (steps - step) / (steps - rising)
+    )
 
 
 class Factors:
@@ -53,7 +59,10 @@ class Factors:
         self._settings, self._device = settings, device
         self._shapes = {layer: (a.shape, b.shape) for layer, (a, b) in start.items()}
         self._start = start if settings.from_gradients else None
-        values, optimizer = jax.device_put(_join(start), device), _optimizer(settings.clip, settings.weight_decay)
+        values, optimizer = (
+            jax.device_put(_join(start), device),
+            _optimizer(settings.clip, settings.weight_decay),
+        )
         with jax.default_device(device):
             self._state = jax.device_put((values, optimizer.init(values)), device)
 
@@ -61,7 +70,9 @@ class Factors:
         """Those that go on the unchanged base, with `scaling` in B."""
         values, end, adapters = np.array(self._state[0]), 0, Adapters()
         for layer, shapes in self._shapes.items():
-            a, b = (values[end : (end := end + math.prod(shape))].reshape(shape) for shape in shapes)
+            a, b = (
+                values[end : (end := end + math.prod(shape))].reshape(shape) for shape in shapes
+            )
             if self._start is not None:
                 a0, b0 = self._start[layer]
                 a, b = np.hstack([a - a0, a0]), np.vstack([b, b - b0])
@@ -74,7 +85,9 @@ class Factors:
         settings, rank = self._settings, self._settings.rank
 
         def of_trained(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return a[:, :rank], np.float32(settings.scaling) * b.reshape(-1, rank, b.shape[1]).sum(axis=0)
+            return a[:, :rank], np.float32(settings.scaling) * b.reshape(-1, rank, b.shape[1]).sum(
+                axis=0
+            )
 
         joined = _join({layer: of_trained(*gradients[layer]) for layer in self._shapes})
         inputs = jax.device_put((joined, np.float32(rate)), self._device)
@@ -84,7 +97,9 @@ class Factors:
         return jax.device_get(jax.tree.leaves(self._state))
 
     def restore(self, saved: list[np.ndarray]) -> None:
-        self._state = jax.device_put(jax.tree.unflatten(jax.tree.structure(self._state), saved), self._device)
+        self._state = jax.device_put(
+            jax.tree.unflatten(jax.tree.structure(self._state), saved), self._device
+        )
 
 
 def _join(adapters: Adapters) -> np.ndarray:
@@ -98,7 +113,9 @@ def _optimizer(clip: float, weight_decay: float) -> optax.GradientTransformation
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _step(clip: float, weight_decay: float, state: Any, gradient: jax.Array, rate: jax.Array) -> Any:
+def _step(
+    clip: float, weight_decay: float, state: Any, gradient: jax.Array, rate: jax.Array
+) -> Any:
     values, moments = state
     updates, moments = _optimizer(clip, weight_decay).update(gradient, moments, values)
     return values + rate * updates, moments

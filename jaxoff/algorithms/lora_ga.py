@@ -12,8 +12,8 @@ from jaxoff.quant.solver import exact_matmul
 def adapter_from(gradient: jax.Array, rank: int, gamma: float) -> tuple[jax.Array, jax.Array]:
     """A [in, rank] and B [rank, out], for a kernel's gradient [in, out].
 
-    A spans the first `rank` singular directions of the input, and B the next `rank` of the output. LoRA's
-    update is then the best approximation of the gradient at twice the rank.
+    A spans the first `rank` singular directions of the input, and B the next `rank` of the output.
+    LoRA's update is then the best approximation of the gradient at twice the rank.
     """
     inputs, _, outputs = jnp.linalg.svd(gradient, full_matrices=False)
     size = gradient.shape[1] ** 0.25 / gamma**0.5

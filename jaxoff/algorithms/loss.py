@@ -20,10 +20,12 @@ PLAIN_SHARE = 0.5  # beside the sensitivity matrix, which is only an estimate, o
 
 @partial(jax.jit, static_argnames="kind")
 def token_weights(target: Flow, kind: Loss = "relative") -> jax.Array:
-    """[batch, length]: 1 / the token's mean square, but not far below that of the sample's typical token.
+    """[batch, length]: 1 / the token's mean square, but not far below that of the sample's typical
+    token.
 
-    A few tokens, mostly the first, have activations hundreds of times the others', and would own a plain MSE.
-    Yet the last blocks cancel those activations, and leave whatever error was tolerated beside them.
+    A few tokens, mostly the first, have activations hundreds of times the others', and would own a
+    plain MSE. Yet the last blocks cancel those activations, and leave whatever error was tolerated
+    beside them.
     """
     if kind != "relative":
         return target["mask"].astype(jnp.float32)
@@ -33,17 +35,29 @@ def token_weights(target: Flow, kind: Loss = "relative") -> jax.Array:
     return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
 
 
-def error_sums(output: Flow, target: Flow, kind: Loss, sensitivity: Any, compute: Compute) -> tuple[jax.Array, ...]:
+def error_sums(
+    output: Flow, target: Flow, kind: Loss, sensitivity: Any, compute: Compute
+) -> tuple[jax.Array, ...]:
     """The weighted loss over the real tokens, and their count."""
     output, target = as_tokens(output), as_tokens(target)
-    per_token = token_errors(output["hidden"], target["hidden"], target["mask"], kind, sensitivity, compute)
+    per_token = token_errors(
+        output["hidden"], target["hidden"], target["mask"], kind, sensitivity, compute
+    )
     return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
 
 
 def token_errors(
-    output: jax.Array, target: jax.Array, counts: jax.Array, kind: Loss, sensitivity: Any, compute: Compute
+    output: jax.Array,
+    target: jax.Array,
+    counts: jax.Array,
+    kind: Loss,
+    sensitivity: Any,
+    compute: Compute,
 ) -> jax.Array:
-    """Each token's mean square, with the directions weighted; or the user's own loss. `counts` is 0 for padding."""
+    """Each token's mean square, with the directions weighted; or the user's own loss.
+
+    `counts` is 0 for padding.
+    """
     if callable(kind):
         # Padding may be all zeros, at which a loss such as the cosine is NaN.
         real = (counts != 0)[..., None]
@@ -51,7 +65,9 @@ def token_errors(
         return jnp.vectorize(lambda *token: jnp.mean(kind(*token)), signature="(w),(w)->()")(*pair)
     weighted = errors = output - target
     if sensitivity is not None and kind != "mse":
-        weighted = matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
+        weighted = (
+            matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
+        )
         weighted /= 1 + PLAIN_SHARE
     return jnp.mean(errors * weighted, axis=-1)
 

@@ -41,37 +41,53 @@ class Method:
     def after(self, gains: Sequence[float | None]) -> "Method":
         """For the next block, from the `training_gain` of those before it.
 
-        Where the training has stopped gaining on the solve it pauses, and is then tried on one block again.
+        Where the training has stopped gaining on the solve it pauses, and is then tried on one
+        block again.
         """
         last = [gain for gain in gains if gain is not None][-_PATIENCE:]
         is_stale = len(last) == _PATIENCE and max(last) < _LEAST_GAIN
         may_pause = self.solves and self.training.epochs == "auto"
-        return replace(self, is_paused=may_pause and is_stale and any(gain is not None for gain in gains[-_PAUSE:]))
+        return replace(
+            self,
+            is_paused=may_pause and is_stale and any(gain is not None for gain in gains[-_PAUSE:]),
+        )
 
     def batch_size(self, samples: int, length: int) -> int:
-        """After the solve, training gains as much from a few large steps, and each step has a fixed cost."""
+        """After the solve, training gains as much from a few large steps, and each step has a fixed
+        cost.
+        """
         if self.training.batch_size != "auto" or not self.solves:
             return self.training.rows
         return max(min(_TOKENS_PER_STEP // length, samples // _LEAST_STEPS), 1)
 
     def needs(self, sizes: BlockSizes) -> BlockNeeds:
-        weights, training_moves = sum(sizes.kernels), 2 * block_ap.epochs_of(self.training) * self.trains
+        weights, training_moves = (
+            sum(sizes.kernels),
+            2 * block_ap.epochs_of(self.training) * self.trains,
+        )
         rounding = sizes.packed + 2 * max(sizes.kernels) * FLOAT
-        fitting = max(self.solves * solve.device_bytes(sizes), self.trains * block_ap.device_bytes(sizes))
+        fitting = max(
+            self.solves * solve.device_bytes(sizes), self.trains * block_ap.device_bytes(sizes)
+        )
         if not self.solves:
-            return BlockNeeds(rounding, fitting, 0, 3 * self.trains, 0, 4 * self.trains + training_moves)
+            return BlockNeeds(
+                rounding, fitting, 0, 3 * self.trains, 0, 4 * self.trains + training_moves
+            )
         return BlockNeeds(
             preparing=max(rounding, weights * (FLOAT + sizes.operand_bytes)),
             fitting=fitting,
-            host=(1 + self.trains) * weights * FLOAT,  # the rescaled kernels, and the latents until they are trained
-            # Full precision before and after each sublayer, and the quantized stream before, within and after.
+            # The rescaled kernels, and the latents until they are trained.
+            host=(1 + self.trains) * weights * FLOAT,
+            # Full precision before and after each sublayer, and the quantized stream before, within
+            # and after.
             flows=2 * sizes.sublayers + 1,
             token_bytes=solve.keeps_inner(sizes.compute)
             * sizes.problems
             * sizes.widest
             * sizes.operand_bytes
             // sizes.tensor_shards,
-            # For each sublayer both streams are written once and read twice. Each is read once more for the block.
+            # For each sublayer both streams are written once and read twice. Each is read once more
+            # for the block.
             moves=6 * sizes.sublayers + 2 + training_moves,
         )
 
@@ -84,10 +100,15 @@ class Method:
     def multiply_adds(self, blueprint: Blueprint, tokens: int, length: int) -> float:
         passes = 2 * (self.training.validation if self.name == "rtn" else 1)  # both streams advance
         passes += self.trains * (3 * block_ap.epochs_of(self.training) + self.solves)
-        solving = solve.multiply_adds(blueprint, tokens, solve.ANNEALING_STEPS[self.name]) if self.solves else 0
+        solving = (
+            solve.multiply_adds(blueprint, tokens, solve.ANNEALING_STEPS[self.name])
+            if self.solves
+            else 0
+        )
         weights = sum(math.prod(blueprint.shapes[name]) for name in blueprint.kernels)
         rounding = 100 * weights  # with packing, at about the time of so many
-        passes += bool(blueprint.experts) * (2 * self.solves + self.trains)  # their targets are made when needed
+        # Their targets are made when needed.
+        passes += bool(blueprint.experts) * (2 * self.solves + self.trains)
         return passes * tokens * forward_multiply_adds(blueprint, length) + solving + rounding
 
 

@@ -18,7 +18,8 @@ from jaxoff.quant.solver import damping
 
 BALANCING_TOKENS = 2048  # enough for a size of each channel
 _BALANCE, _MOST_FACTOR = 1 / 8, 3
-_MIGRATION, _MOST_SMOOTHING = 0.7, 32  # more than half, since only the weights' error can be made up for
+# More than half, since only the weights' error can be made up for.
+_MIGRATION, _MOST_SMOOTHING = 0.7, 32
 _ALIGNMENTS, _MOST_ALIGNING = 65, 2**0.5  # one octave, after which a float's points repeat
 _GROWTH_CREDIT = 1.5  # it would be 2, but a row that grows can coarsen its groups' scales
 Sizes = list[jax.Array]  # for each folding, by channel: its peak if smoothing, or else its energy
@@ -29,19 +30,31 @@ def smooths(grids: Mapping[str, Grid]) -> bool:
     return any(grid.activation_bits and grid.kind == IntGrid.kind for grid in grids.values())
 
 
-def add_channel_sizes(sublayers: Sequence[Sublayer], smooths: bool, so_far: Sizes | None, flow: Flow) -> Sizes:
+def add_channel_sizes(
+    sublayers: Sequence[Sublayer], smooths: bool, so_far: Sizes | None, flow: Flow
+) -> Sizes:
     sizes = Sizes()
     for sublayer in sublayers:
         inner = sublayer.inner(flow)
         for channels in sublayer.folded_channels(flow, inner):
             squares = jnp.where(flow["mask"][..., None], channels**2, 0)
-            sizes.append(jnp.sqrt(squares.max(axis=(0, 1))) if smooths else squares.sum(axis=(0, 1)))
+            sizes.append(
+                jnp.sqrt(squares.max(axis=(0, 1))) if smooths else squares.sum(axis=(0, 1))
+            )
         flow = sublayer.finish(flow, inner)
-    return sizes if so_far is None else jax.tree.map(jnp.maximum if smooths else jnp.add, so_far, sizes)
+    return (
+        sizes
+        if so_far is None
+        else jax.tree.map(jnp.maximum if smooths else jnp.add, so_far, sizes)
+    )
 
 
 def rescale(
-    sublayers: Sequence[Sublayer], smooths: bool, grids: Mapping[str, Grid], weights: Leaves, sizes: Sizes
+    sublayers: Sequence[Sublayer],
+    smooths: bool,
+    grids: Mapping[str, Grid],
+    weights: Leaves,
+    sizes: Sizes,
 ) -> Leaves:
     """The kernels that change come back in float32."""
     foldings = [each for sublayer in sublayers for each in sublayer.foldings()]
@@ -49,16 +62,23 @@ def rescale(
         if _is_quantized(folding, grids) and (smooths or folding.balances):
             kernel = jnp.hstack([weights[name] for name in folding.readers]).astype(jnp.float32)
             choose = _smoothing_factor if smooths else _balancing_factor
-            weights = _fold(folding, choose(_by_unit(folding, size), _by_unit(folding, kernel)), weights)
-    for folding in reversed(foldings):  # a later one rescales columns, which would undo the alignment of their rows
-        if _is_quantized(folding, grids) and all(grids[name].has_coarse_scales for name in folding.readers):
+            weights = _fold(
+                folding, choose(_by_unit(folding, size), _by_unit(folding, kernel)), weights
+            )
+    # A later one rescales columns, which would undo the alignment of their rows.
+    for folding in reversed(foldings):
+        if _is_quantized(folding, grids) and all(
+            grids[name].has_coarse_scales for name in folding.readers
+        ):
             weights = _fold(folding, _aligning_factor(folding, grids, weights), weights)
     return weights
 
 
 def _is_quantized(folding: Folding, grids: Mapping[str, Grid]) -> bool:
     """A skipped layer stays as it is."""
-    return all(name in grids for name in (*folding.makers, *folding.readers) if name.endswith(".kernel"))
+    return all(
+        name in grids for name in (*folding.makers, *folding.readers) if name.endswith(".kernel")
+    )
 
 
 def _by_unit(folding: Folding, rows: jax.Array) -> jax.Array:
@@ -73,9 +93,13 @@ def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
     def multiply(name: str, factor: jax.Array, offset: float = 0) -> None:
         if name in weights:
             product = (weights[name].astype(jnp.float32) + offset) * factor - offset
-            weights[name] = product if name.endswith(".kernel") else product.astype(weights[name].dtype)
+            weights[name] = (
+                product if name.endswith(".kernel") else product.astype(weights[name].dtype)
+            )
 
-    factor = _storable_factor(weights.get(folding.makers[0]), factor.ravel(), folding.offset).reshape(factor.shape)
+    factor = _storable_factor(
+        weights.get(folding.makers[0]), factor.ravel(), folding.offset
+    ).reshape(factor.shape)
     for name in folding.readers:
         multiply(name, jnp.repeat(factor, folding.sharing, axis=0).reshape(-1, 1))
     for name in folding.makers:
@@ -84,7 +108,10 @@ def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
 
 
 def _balancing_factor(energy: jax.Array, kernel: jax.Array) -> jax.Array:
-    """The rows of a group share a step. This makes it finer for a row with large inputs or small weights."""
+    """The rows of a group share a step.
+
+    This makes it finer for a row with large inputs or small weights.
+    """
     shares = (kernel**2 / ((kernel**2).mean(axis=(0, 1, 2)) + 1e-30)).mean(axis=(1, 3)) + 1e-30
     energy = (energy.ravel() + damping(energy.ravel(), 1)).reshape(energy.shape).mean(axis=1)
     return _around_one(energy**_BALANCE / shares**_BALANCE, _MOST_FACTOR)
@@ -93,8 +120,8 @@ def _balancing_factor(energy: jax.Array, kernel: jax.Array) -> jax.Array:
 def _aligning_factor(folding: Folding, grids: Mapping[str, Grid], weights: Leaves) -> jax.Array:
     """Each channel's, under which its rows fall nearest to the grid's points.
 
-    Other grids fit a group's scale to its largest weight. A power of two misses that by up to a fifth, and the few
-    weights that make the first token's huge activations cannot bear it.
+    Other grids fit a group's scale to its largest weight. A power of two misses that by up to a
+    fifth, and the few weights that make the first token's huge activations cannot bear it.
     """
     moves = jnp.geomspace(1 / _MOST_ALIGNING, _MOST_ALIGNING, _ALIGNMENTS)
 

@@ -1,8 +1,10 @@
-"""Undoing the shrinkage of a fitted branch, by one factor on the scales of the layer that writes it.
+"""Undoing the shrinkage of a fitted branch, by one factor on the scales of the layer that writes
+it.
 
-Least squares answers noise by shrinking. That error has the same sign in every expert and every block, so it adds up
-where the rest averages out. The factor leaves an error that is uncorrelated with the branch at full precision. It is
-measured on held-out tokens, since a layer shrinks less on those that it was fitted to.
+Least squares answers noise by shrinking. That error has the same sign in every expert and every
+block, so it adds up where the rest averages out. The factor leaves an error that is uncorrelated
+with the branch at full precision. It is measured on held-out tokens, since a layer shrinks less on
+those that it was fitted to.
 """
 
 import jax
@@ -13,7 +15,9 @@ from jaxoff.quant.qarray import QArray
 _MOST_GAIN = 1.25
 
 
-def overlaps(exact: jax.Array, drift: jax.Array, present: jax.Array, token_weights: jax.Array) -> jax.Array:
+def overlaps(
+    exact: jax.Array, drift: jax.Array, present: jax.Array, token_weights: jax.Array
+) -> jax.Array:
     """[2]: of the target, `exact + drift`, and of the present branch, each with the exact one."""
     weighted = exact * token_weights[..., None]
     return jnp.stack([((exact + drift) * weighted).sum(), (present * weighted).sum()])
@@ -21,6 +25,11 @@ def overlaps(exact: jax.Array, drift: jax.Array, present: jax.Array, token_weigh
 
 @jax.jit
 def unshrink(writer: QArray, sums: jax.Array) -> QArray:
-    """`sums` are of `overlaps`, with a leading axis if `writer` is a stack. Without tokens it stays as it is."""
-    gains = jnp.where(sums[..., 1] > 0, jnp.clip(sums[..., 0] / sums[..., 1], 1 / _MOST_GAIN, _MOST_GAIN), 1)
+    """`sums` are of `overlaps`, with a leading axis if `writer` is a stack.
+
+    Without tokens it stays as it is.
+    """
+    gains = jnp.where(
+        sums[..., 1] > 0, jnp.clip(sums[..., 0] / sums[..., 1], 1 / _MOST_GAIN, _MOST_GAIN), 1
+    )
     return writer.with_parts(writer.grid.multiply_scales(writer.parts, gains[..., None, None]))

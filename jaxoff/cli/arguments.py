@@ -14,14 +14,25 @@ MODEL_HELP = "A Hugging Face Hub id, a model's folder, or a GGUF file."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
 Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
 Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
-Adapter = Annotated[str | None, option("A PEFT LoRA adapter to merge into MODEL. MODEL may also be an adapter itself.")]
-Overwrite = Annotated[bool, option("Replace a model that is already in OUT, or in REPO.", "--overwrite")]
-PushToHub = Annotated[str | None, option("Upload what is written to the Hub. A new REPO is private.", metavar="REPO")]
-Plot = Annotated[Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")]
+Adapter = Annotated[
+    str | None,
+    option("A PEFT LoRA adapter to merge into MODEL. MODEL may also be an adapter itself."),
+]
+Overwrite = Annotated[
+    bool, option("Replace a model that is already in OUT, or in REPO.", "--overwrite")
+]
+PushToHub = Annotated[
+    str | None, option("Upload what is written to the Hub. A new REPO is private.", metavar="REPO")
+]
+Plot = Annotated[
+    Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")
+]
 SAMPLING = ("data", "column", "samples", "seq_len", "seed")
 
 
-def load_model(model: str, cfg: Config, revision: str | None = None, adapter: str | None = None) -> "jaxoff.Params":
+def load_model(
+    model: str, cfg: Config, revision: str | None = None, adapter: str | None = None
+) -> "jaxoff.Params":
     from jaxoff.formats.loading import load_with_scratch
 
     return load_with_scratch(model, revision, None, adapter, work_root(cfg.offload.dir))
@@ -37,7 +48,11 @@ def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, s
     from jaxoff.parallel.hosts import run_on_first
 
     names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
-    run_on_first(lambda: check_spares(out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))))
+    run_on_first(
+        lambda: check_spares(
+            out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))
+        )
+    )
     run_on_first(lambda: check_destination(out.expanduser(), model.assets.folders, overwrite, size))
 
 

@@ -20,7 +20,14 @@ def cache(
     root, records, lines = work_root(cfg.offload.dir), [], []
     for folder in folders.work_folders(root):
         state = "removed" if clean and folders.remove(folder.path) else folder.state
-        records.append({"path": str(folder.path), "model": folder.model, "bytes": folder.nbytes, "state": state})
+        records.append(
+            {
+                "path": str(folder.path),
+                "model": folder.model,
+                "bytes": folder.nbytes,
+                "state": state,
+            }
+        )
         lines.append(f"{folder.path}  {folder.model}  {format_bytes(folder.nbytes)}  {state}")
     if not records:
         output.print_note(f"No work folders in {root}.")

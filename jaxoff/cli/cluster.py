@@ -46,10 +46,15 @@ def exit_if_joined(error: BaseException) -> None:
     """A collective with a process that has died fails with one of these words, by its transport."""
     if not _joined:
         return
-    if any(word in str(error).lower() for word in ("connection", "heartbeat", "socket closed", "remote process")):
+    if any(
+        word in str(error).lower()
+        for word in ("connection", "heartbeat", "socket closed", "remote process")
+    ):
         cause = str(error).strip().splitlines()[0]
         _leave(
-            f"Error: another process of the job has stopped, or is cut off ({cause}). Run the same commands again.", 1
+            f"Error: another process of the job has stopped, or is cut off ({cause}). Run the "
+            "same commands again.",
+            1,
         )
     _leave("".join(traceback.format_exception(error)), 1)
 

@@ -1,4 +1,5 @@
-"""The `jaxoff` command. Each subcommand parses, calls the API and prints: results on stdout, all else on stderr.
+"""The `jaxoff` command. Each subcommand parses, calls the API and prints: results on stdout, all
+else on stderr.
 
 JAX is imported inside the subcommands, so that help and usage errors come at once.
 """
@@ -24,7 +25,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (quantize, plan, tune, finetune, lora_ga, cache, evaluate, generate, export, inspect):
+for _command in (
+    quantize,
+    plan,
+    tune,
+    finetune,
+    lora_ga,
+    cache,
+    evaluate,
+    generate,
+    export,
+    inspect,
+):
     app.command()(_command)
 
 
@@ -36,6 +48,8 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     pass

@@ -30,7 +30,9 @@ def show_events() -> Iterator[Listener]:
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.fields[left]}"),
     )
-    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bars:
+    with progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False
+    ) as bars:
         yield _Bars(console, bars)
 
 
@@ -56,7 +58,8 @@ class _Lines:
         since, done_then = marks[-1]
         if not done_then < event.done < event.total:
             return ""
-        return f"{format_seconds((now - since) / (event.done - done_then) * (event.total - event.done))} left"
+        seconds = (now - since) / (event.done - done_then) * (event.total - event.done)
+        return f"{format_seconds(seconds)} left"
 
     def _show(self, event: Progress, left: str) -> None:
         if event.done == 0 or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:

@@ -22,27 +22,39 @@ Figures = tuple[dict[str, Any], dict[str, str]]  # of one model: for programs, a
 
 @takes_config(*SAMPLING, "offload", "parallel")
 def evaluate(
-    model: Annotated[list[str], typer.Argument(help=f"{MODEL_HELP} Several are compared.", metavar="MODEL...")],
+    model: Annotated[
+        list[str], typer.Argument(help=f"{MODEL_HELP} Several are compared.", metavar="MODEL...")
+    ],
     cfg: Config,
     output: Output,
-    tasks: Annotated[str | None, option("lm-eval's tasks, or their YAML files, with commas between.")] = None,
-    reference: Annotated[str | None, option("The full-precision model, for KL and top-1 agreement.")] = None,
+    tasks: Annotated[
+        str | None, option("lm-eval's tasks, or their YAML files, with commas between.")
+    ] = None,
+    reference: Annotated[
+        str | None, option("The full-precision model, for KL and top-1 agreement.")
+    ] = None,
     adapter: Adapter = None,
     revision: Revision = None,
 ) -> None:
-    """Measure perplexity on --data, or scores on --tasks. All of either is used unless --samples is given.
+    """Measure perplexity on --data, or scores on --tasks. All of either is used unless --samples is
+    given.
 
     Several models are measured on the same samples, and printed side by side.
     """
     if (cfg.data is None) == (tasks is None) or (tasks and reference):
         raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
     if len(model) > 1 and (adapter or revision):
-        raise JaxoffError("--adapter and --revision are for a single MODEL. An adapter may be one of several itself.")
+        raise JaxoffError(
+            "--adapter and --revision are for a single MODEL. An adapter may be one of several "
+            "itself."
+        )
     if tasks is not None:
         _check_on_one_device(cfg)
     models = [(name, load_model(name, cfg, revision, adapter)) for name in model]
     if tasks is None:
-        figures = _measure_on_data(models, load_model(reference, cfg) if reference else None, cfg, output)
+        figures = _measure_on_data(
+            models, load_model(reference, cfg) if reference else None, cfg, output
+        )
     else:
         figures = [_score_on_tasks(params, tasks.split(","), cfg, output) for _, params in models]
     if len(models) == 1:
@@ -50,32 +62,50 @@ def evaluate(
         return
     records, columns = [], []
     for (name, params), (record, rows) in zip(models, figures, strict=True):
-        records.append({"model": name, "bytes": params.nbytes} | (record if tasks is None else {"tasks": record}))
+        records.append(
+            {"model": name, "bytes": params.nbytes}
+            | (record if tasks is None else {"tasks": record})
+        )
         columns.append({"model": name, "size": format_bytes(params.nbytes)} | rows)
     output.print_result(records, text_columns(columns))
 
 
 def _measure_on_data(
-    models: Sequence[tuple[str, "jaxoff.Params"]], reference: "jaxoff.Params | None", cfg: Config, output: Output
+    models: Sequence[tuple[str, "jaxoff.Params"]],
+    reference: "jaxoff.Params | None",
+    cfg: Config,
+    output: Output,
 ) -> list[Figures]:
     from jaxoff.jobs.evaluate import evaluate_models
 
     with output.show_events() as listener:
         options = pick_fields(cfg, *SAMPLING, "offload", "parallel")
         results = evaluate_models(models, reference=reference, on_event=listener, **options)
-    return [({key: x for key, x in asdict(result).items() if x is not None}, result.summary()) for result in results]
+    return [
+        ({key: x for key, x in asdict(result).items() if x is not None}, result.summary())
+        for result in results
+    ]
 
 
 def _check_on_one_device(cfg: Config) -> None:
     from jaxoff.parallel.hosts import is_multiprocess
 
     if cfg.parallel is not None or cfg.offload != Offload() or is_multiprocess():
-        raise JaxoffError("--tasks runs in PyTorch on one device. Leave out the flags for memory and devices.")
+        raise JaxoffError(
+            "--tasks runs in PyTorch on one device. Leave out the flags for memory and devices."
+        )
 
 
-def _score_on_tasks(params: "jaxoff.Params", tasks: list[str], cfg: Config, output: Output) -> Figures:
+def _score_on_tasks(
+    params: "jaxoff.Params", tasks: list[str], cfg: Config, output: Output
+) -> Figures:
     from jaxoff.jobs.lm_eval_tasks import task_scores
 
-    with redirect_stderr(io.StringIO()) if output.quiet else nullcontext():  # lm-eval has no switch for its bars
+    # lm-eval has no switch for its bars.
+    with redirect_stderr(io.StringIO()) if output.quiet else nullcontext():
         scores = task_scores(params, tasks, cfg.samples, cfg.seed)
-    return scores, {f"{task} {name}": f"{value:.4g}" for task, own in scores.items() for name, value in own.items()}
+    return scores, {
+        f"{task} {name}": f"{value:.4g}"
+        for task, own in scores.items()
+        for name, value in own.items()
+    }

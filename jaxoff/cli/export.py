@@ -26,14 +26,19 @@ def export(
 ) -> None:
     """Write a model in another format."""
     repo = check_repo(push_to_hub, overwrite)
-    record, rows = write_model(load_model(model, cfg, revision, adapter), out, cfg.format, overwrite)
+    record, rows = write_model(
+        load_model(model, cfg, revision, adapter), out, cfg.format, overwrite
+    )
     push_and_print(output, record, rows, repo, out)
 
 
 def write_model(
     params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Export it. Returns what there is to say of that: a record for `--json`, and the rows of a table."""
+    """Export it.
+
+    Returns what there is to say of that: a record for `--json`, and the rows of a table.
+    """
     from jaxoff.formats.card import loading_line
     from jaxoff.formats.gptq import GPTQ_FAMILIES
     from jaxoff.formats.registry import choose_format, meant_format
@@ -43,24 +48,49 @@ def write_model(
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
     grids, report = grids_of(params), params.report
     chosen = choose_format(format_name, params.architecture, grids).name
-    weights = (path for path in folder.glob("*model*.*") if path.suffix in (".safetensors", ".gguf", ".msgpack"))
+    weights = (
+        path
+        for path in folder.glob("*model*.*")
+        if path.suffix in (".safetensors", ".gguf", ".msgpack")
+    )
     size = sum(path.stat().st_size for path in weights)
     rows = {} if report is None else report.summary()
     rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
-    if grids and (format_name, chosen) == ("auto", "dense") and params.architecture.family in GPTQ_FAMILIES:
-        rows["note"] = "transformers alone loads this family only dense. For a small file, use --format gptq."
-    record = {"path": str(out), "format": chosen, "bytes": size, "report": report and report.to_json()}
+    if (
+        grids
+        and (format_name, chosen) == ("auto", "dense")
+        and params.architecture.family in GPTQ_FAMILIES
+    ):
+        rows["note"] = (
+            "transformers alone loads this family only dense. For a small file, use --format gptq."
+        )
+    record = {
+        "path": str(out),
+        "format": chosen,
+        "bytes": size,
+        "report": report and report.to_json(),
+    }
     return record, rows | {"load it": loading_line(params, chosen, str(out))}
 
 
 def push_and_print(
-    output: Output, record: dict[str, Any], rows: dict[str, str], repo: Repo | None, out: Path, *subfolders: str
+    output: Output,
+    record: dict[str, Any],
+    rows: dict[str, str],
+    repo: Repo | None,
+    out: Path,
+    *subfolders: str,
 ) -> None:
-    """Upload the model or adapter in `out`, and those in its `subfolders`. The result is printed even if that fails."""
+    """Upload the model or adapter in `out`, and those in its `subfolders`.
+
+    The result is printed even if that fails.
+    """
     url = None
     try:
         if repo is not None:
             output.print_note(f"Uploading to {repo.name}")
             url = repo.push(out.expanduser(), subfolders)
     finally:
-        output.print_result(record | {"url": url}, text_table(rows | ({"pushed": url} if url else {})))
+        output.print_result(
+            record | {"url": url}, text_table(rows | ({"pushed": url} if url else {}))
+        )

@@ -30,14 +30,18 @@ def finetune(
     cfg: Config,
     finetuning: Finetuning,
     output: Output,
-    merge: Annotated[bool, option("Write the merged model, on MODEL's grids if it is quantized.", "--merge")] = False,
+    merge: Annotated[
+        bool, option("Write the merged model, on MODEL's grids if it is quantized.", "--merge")
+    ] = False,
     revision: Revision = None,
     overwrite: Overwrite = False,
     push_to_hub: PushToHub = None,
 ) -> None:
-    """Train LoRA adapters for MODEL, quantized or dense, on --data. OUT gets a PEFT adapter, or the merged model.
+    """Train LoRA adapters for MODEL, quantized or dense, on --data. OUT gets a PEFT adapter, or the
+    merged model.
 
-    After a crash, the same command goes on from the last saved step. All of the data is used unless --samples is given.
+    After a crash, the same command goes on from the last saved step. All of the data is used unless
+    --samples is given.
     """
     from jaxoff.formats.json_files import entries_of
     from jaxoff.formats.registry import meant_format
@@ -49,20 +53,30 @@ def finetune(
     with output.show_events() as listener:
         result = jaxoff.finetune(params, cfg, finetuning, on_event=listener)
         merged = result.merge() if merge else None
-    figures: dict[str, Any] = {"rank": result.rank, "alpha": result.alpha, "layers": list(result.adapters)}
+    figures: dict[str, Any] = {
+        "rank": result.rank,
+        "alpha": result.alpha,
+        "layers": list(result.adapters),
+    }
     figures |= {"losses": result.losses, "held_out_losses": result.held_out_losses}
     if merged is not None:
         record, rows = write_model(merged, out, meant_format(cfg.format, params), overwrite)
         push_and_print(output, record | figures, result.summary() | rows, repo, out)
         return
     folder = result.save(out, cfg.format, overwrite=overwrite)
-    base = entries_of(folder / ADAPTER_CONFIG).get("base_model_name_or_path")  # only the first process has the file
-    rows = result.summary() | {"wrote": f"{out}, for the base {base}", "load it": f"jaxoff.load({str(out)!r})"}
+    # Only the first process has the file.
+    base = entries_of(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    rows = result.summary() | {
+        "wrote": f"{out}, for the base {base}",
+        "load it": f"jaxoff.load({str(out)!r})",
+    }
     subfolders = [BASE_FOLDER] * (base == str((folder / BASE_FOLDER).resolve()))
     push_and_print(output, {"path": str(out), "base": base} | figures, rows, repo, out, *subfolders)
 
 
-def _check_result(params: "jaxoff.Params", out: Path, cfg: Config, merge: bool, overwrite: bool) -> None:
+def _check_result(
+    params: "jaxoff.Params", out: Path, cfg: Config, merge: bool, overwrite: bool
+) -> None:
     """That it can be written. A merged model is stored as its base would be."""
     from jaxoff.formats.exporting import checked_export
     from jaxoff.formats.registry import meant_format
@@ -73,7 +87,11 @@ def _check_result(params: "jaxoff.Params", out: Path, cfg: Config, merge: bool, 
 
     check_out(out, cfg, params, overwrite, 0)
     if merge:
-        run_on_first(lambda: checked_export(params, out.expanduser(), meant_format(cfg.format, params), overwrite))
+        run_on_first(
+            lambda: checked_export(
+                params, out.expanduser(), meant_format(cfg.format, params), overwrite
+            )
+        )
     else:
         base_format(cfg.format, params.architecture, grids_of(params))
         if not gather_values(may_be_stored(params))[0]:

@@ -1,4 +1,6 @@
-"""A command's flags for its settings, made from their fields, and the flags that all commands share."""
+"""A command's flags for its settings, made from their fields, and the flags that all commands
+share.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -28,7 +30,9 @@ def option(text: str, *names: str, panel: str | None = None, **more: Any) -> Any
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
-_RECIPE_HELP = f"Settings by name: {', '.join(RECIPES)}; or efficientqat, for Block-AP as in its paper."
+_RECIPE_HELP = (
+    f"Settings by name: {', '.join(RECIPES)}; or efficientqat, for Block-AP as in its paper."
+)
 _CONFIG_HELP = "Settings in TOML or JSON, or a model's jaxoff.json. Flags override it."
 _RECIPE_FLAG = {"recipe": Annotated[str | None, option(_RECIPE_HELP, panel="Grid")]}
 _CONFIG_FLAG = {"config": Annotated[Path | None, option(_CONFIG_HELP, metavar="FILE")]}
@@ -50,42 +54,68 @@ def takes_output(command: Command) -> Command:
 
 
 def takes_config(*chosen: str) -> Callable[[Command], Command]:
-    """Show flags and `--config` in the place of a command's parameter `cfg`, and do as `takes_output` does.
+    """Show flags and `--config` in the place of a command's parameter `cfg`, and do as
+    `takes_output` does.
 
-    `chosen` are paths in `Config`, such as `seed` and `offload.dir`; without any, all have flags. A further parameter
-    whose type is a class of `Settings` gets a flag for each field too, and a table of the parameter's name in the file.
-    A field that is a tuple by default, or has `repeated=True`, gets a flag that may be repeated.
+    `chosen` are paths in `Config`, such as `seed` and `offload.dir`; without any, all have flags. A
+    further parameter whose type is a class of `Settings` gets a flag for each field too, and a
+    table of the parameter's name in the file. A field that is a tuple by default, or has
+    `repeated=True`, gets a flag that may be repeated.
     """
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters
-        types = {name: each.annotation for name, each in own.items() if name not in ("cfg", "output")}
+        types = {
+            name: each.annotation for name, each in own.items() if name not in ("cfg", "output")
+        }
         further: dict[str, Any] = {name: kind for name, kind in types.items() if is_dataclass(kind)}
         known = dict(_flags_of(Config)) | _RECIPE_FLAG
         for name, settings in further.items():
             known |= dict(_flags_of(settings, f"{name}."))
-        taken = [path for path in known if not chosen or {path, path.partition(".")[0]} & {*chosen, *further}]
+        taken = [
+            path
+            for path in known
+            if not chosen or {path, path.partition(".")[0]} & {*chosen, *further}
+        ]
         # A command may word a setting's flag itself, as a parameter of that name.
-        flags = {path.replace(".", "__"): known[path] for path in taken if known[path] and path not in own}
+        flags = {
+            path.replace(".", "__"): known[path]
+            for path in taken
+            if known[path] and path not in own
+        }
         joining = inspect.signature(_join_cluster).parameters if "parallel.data" in taken else {}
 
         @wraps(command)
         def run(config: Path | None, as_json: bool, quiet: bool, **given: Any) -> None:
-            typed = {name.replace("__", "."): value for name in flags if (value := given.pop(name)) not in (None, [])}
+            typed = {
+                name.replace("__", "."): value
+                for name in flags
+                if (value := given.pop(name)) not in (None, [])
+            }
             stored = {} if config is None else read_settings(config.expanduser(), known)
-            values = override_settings({path: value for path, value in stored.items() if path in taken}, typed)
+            values = override_settings(
+                {path: value for path, value in stored.items() if path in taken}, typed
+            )
             if unfit := [path for path in values if not known[path]]:
-                raise JaxoffError(f"{config} sets {unfit[0]}, which can be given only in Python. Remove it.")
+                raise JaxoffError(
+                    f"{config} sets {unfit[0]}, which can be given only in Python. Remove it."
+                )
             with suppress(ValueError):  # the settings refuse a bad size, below
                 limit_pools(values.get("offload.device_memory"), values.get("offload.host_memory"))
             _join_cluster(**{name: given.pop(name) for name in joining})
             with open_output(as_json, quiet) as output:
                 settings = build_settings(values, further)
                 if unused := [path for path in stored if path not in taken]:
-                    output.print_note(f"This command does not use these settings of {config}: {', '.join(unused)}.")
+                    output.print_note(
+                        f"This command does not use these settings of {config}: "
+                        f"{', '.join(unused)}."
+                    )
                 command(**given, **settings, output=output)
 
-        added = [*_make_parameters(_CONFIG_FLAG | flags, None), *_make_parameters(_OUTPUT_FLAGS, False)]
+        added = [
+            *_make_parameters(_CONFIG_FLAG | flags, None),
+            *_make_parameters(_OUTPUT_FLAGS, False),
+        ]
         return _swap_parameters(run, ["cfg", "output", *further], [*added, *joining.values()])
 
     return decorate
@@ -93,12 +123,22 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
 
 def _make_parameters(annotations: Mapping[str, Any], default: Any) -> list[inspect.Parameter]:
     keyword = inspect.Parameter.KEYWORD_ONLY
-    return [inspect.Parameter(name, keyword, default=default, annotation=each) for name, each in annotations.items()]
+    return [
+        inspect.Parameter(name, keyword, default=default, annotation=each)
+        for name, each in annotations.items()
+    ]
 
 
-def _swap_parameters(wrapper: Command, removed: Collection[str], added: Iterable[inspect.Parameter]) -> Command:
-    """Typer reads a command's flags from its signature. Until now a wrapper has that of the function inside it."""
-    kept = (each for each in inspect.signature(wrapper).parameters.values() if each.name not in removed)
+def _swap_parameters(
+    wrapper: Command, removed: Collection[str], added: Iterable[inspect.Parameter]
+) -> Command:
+    """Typer reads a command's flags from its signature.
+
+    Until now a wrapper has that of the function inside it.
+    """
+    kept = (
+        each for each in inspect.signature(wrapper).parameters.values() if each.name not in removed
+    )
     parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*kept, *added)]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -111,9 +151,15 @@ def _flags_of(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         if is_dataclass(nested := kinds_of(each)[0][0]):
             yield from _flags_of(nested, f"{prefix}{each.name}.")
         else:
-            flag = each.metadata.get("flag", settings.flag_pattern.format(each.name.replace("_", "-")))
+            flag = each.metadata.get(
+                "flag", settings.flag_pattern.format(each.name.replace("_", "-"))
+            )
             path, panel = prefix + each.name, each.metadata.get("panel", settings.panel)
-            repeated = path == "data" or isinstance(each.default, tuple) or each.metadata.get("repeated", False)
+            repeated = (
+                path == "data"
+                or isinstance(each.default, tuple)
+                or each.metadata.get("repeated", False)
+            )
             yield path, flag and _flag_for(each, flag, panel, repeated)
 
 
@@ -125,23 +171,39 @@ def _flag_for(each: Field[Any], flag: str, panel: str | None, repeated: bool) ->
     more = {}
     if kind in (int, float) and words:
         kind, more = str, {"metavar": "|".join(["N", *words]), "parser": parse_word}
-    return Annotated[kind | None, option(each.metadata["text"], flag, panel=panel, show_default=shown, **more)]
+    return Annotated[
+        kind | None, option(each.metadata["text"], flag, panel=panel, show_default=shown, **more)
+    ]
 
 
 def _join_cluster(
-    coordinator: Annotated[str | None, option("Process 0's address.", panel="Devices", metavar="HOST:PORT")] = None,
+    coordinator: Annotated[
+        str | None, option("Process 0's address.", panel="Devices", metavar="HOST:PORT")
+    ] = None,
     processes: Annotated[int | None, option("How many run this command.", panel="Devices")] = None,
     process_id: Annotated[int | None, option("This one's number, from 0.", panel="Devices")] = None,
     detect_cluster: Annotated[
-        bool, option("Take those three from Slurm, MPI, Kubernetes or TPU.", "--detect-cluster", panel="Devices")
+        bool,
+        option(
+            "Take those three from Slurm, MPI, Kubernetes or TPU.",
+            "--detect-cluster",
+            panel="Devices",
+        ),
     ] = False,
 ) -> None:
-    if (given := sum(value is not None for value in (coordinator, processes, process_id))) or detect_cluster:
+    if (
+        given := sum(value is not None for value in (coordinator, processes, process_id))
+    ) or detect_cluster:
         if given != (0 if detect_cluster else 3):
-            raise JaxoffError("Give --coordinator, --processes and --process-id together, or --detect-cluster alone.")
+            raise JaxoffError(
+                "Give --coordinator, --processes and --process-id together, or --detect-cluster "
+                "alone."
+            )
         if coordinator is not None and processes is not None:
             if not coordinator.rpartition(":")[0] or not coordinator.rpartition(":")[2].isdecimal():
-                raise JaxoffError(f"--coordinator is {coordinator!r}; expected HOST:PORT, such as 10.0.0.1:8476.")
+                raise JaxoffError(
+                    f"--coordinator is {coordinator!r}; expected HOST:PORT, such as 10.0.0.1:8476."
+                )
             check_integer("--processes", processes, 1)
             check_integer("--process-id", process_id, 0, processes - 1)
         cluster.join(coordinator, processes, process_id)

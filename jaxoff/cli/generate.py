@@ -17,12 +17,15 @@ from jaxoff.core.generation import Generation
 def generate(
     model: Model,
     prompt: Annotated[
-        list[str], typer.Argument(help="The text to continue. Several are a batch.", metavar="PROMPT...")
+        list[str],
+        typer.Argument(help="The text to continue. Several are a batch.", metavar="PROMPT..."),
     ],
     cfg: Config,
     generation: Generation,
     output: Output,
-    chat: Annotated[bool, option("Send PROMPT as a user's message, through the chat template.", "--chat")] = False,
+    chat: Annotated[
+        bool, option("Send PROMPT as a user's message, through the chat template.", "--chat")
+    ] = False,
     adapter: Adapter = None,
     revision: Revision = None,
 ) -> None:

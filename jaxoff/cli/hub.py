@@ -16,7 +16,10 @@ class Repo:
     files: tuple[str, ...]  # that it held before the work
 
     def push(self, folder: Path, subfolders: Sequence[str]) -> str:
-        """Returns the repository's address. Of several processes all call it, and the first one uploads."""
+        """Returns the repository's address.
+
+        Of several processes all call it, and the first one uploads.
+        """
         from huggingface_hub import HfApi
 
         from jaxoff.parallel.hosts import run_on_first
@@ -34,7 +37,9 @@ class Repo:
         stale = [name for name in _model_files(self.files, subfolders) if name not in own]
         choice = [f"--include={name}" for name in own] + [f"--delete={name}" for name in stale]
         retry = shlex.join(["hf", "upload", self.name, str(folder), ".", "--private", *choice])
-        with _explain_failure(f"The upload to {self.name} failed", f"{folder} is complete. To try again: {retry}"):
+        with _explain_failure(
+            f"The upload to {self.name} failed", f"{folder} is complete. To try again: {retry}"
+        ):
             api.create_repo(self.name, private=True, exist_ok=True)
             added = [CommitOperationAdd(name, folder / name) for name in own]
             operations = [*map(CommitOperationDelete, stale), *added]
@@ -42,7 +47,10 @@ class Repo:
 
 
 def check_repo(name: str | None, overwrite: bool) -> Repo | None:
-    """That the name is valid, the token may write there, and no model is in the way. It changes nothing on the Hub."""
+    """That the name is valid, the token may write there, and no model is in the way.
+
+    It changes nothing on the Hub.
+    """
     if name is None:
         return None
     from huggingface_hub import HfApi, get_token
@@ -52,9 +60,13 @@ def check_repo(name: str | None, overwrite: bool) -> Repo | None:
     try:
         validate_repo_id(name)
     except HFValidationError as error:
-        raise JaxoffError(f"--push-to-hub is {name!r}; expected OWNER/NAME, or NAME. {error}") from error
+        raise JaxoffError(
+            f"--push-to-hub is {name!r}; expected OWNER/NAME, or NAME. {error}"
+        ) from error
     if get_token() is None:
-        raise JaxoffError("--push-to-hub needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+        raise JaxoffError(
+            "--push-to-hub needs a token that may write. Run `hf auth login`, or set HF_TOKEN."
+        )
     api, remedy = HfApi(), "Check the connection and the token, or leave out --push-to-hub."
     with _explain_failure("The Hub did not confirm the token", remedy):
         account = api.whoami()
@@ -66,16 +78,22 @@ def check_repo(name: str | None, overwrite: bool) -> Repo | None:
         except RepositoryNotFoundError:
             files = ()
     if not overwrite and _model_files(files, ()):
-        raise JaxoffError(f"{name} already holds a model. Choose another repository, or pass --overwrite.")
+        raise JaxoffError(
+            f"{name} already holds a model. Choose another repository, or pass --overwrite."
+        )
     return Repo(name, files)
 
 
 def _check_may_write(account: dict[str, Any], name: str) -> None:
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise JaxoffError("The token may only read. For --push-to-hub, log in with one that may write.")
+        raise JaxoffError(
+            "The token may only read. For --push-to-hub, log in with one that may write."
+        )
     owners = [account["name"], *(each["name"] for each in account.get("orgs", ()))]
     if name.partition("/")[0].lower() not in map(str.lower, owners):
-        raise JaxoffError(f"--push-to-hub is {name!r}; expected an owner that the token has: {', '.join(owners)}.")
+        raise JaxoffError(
+            f"--push-to-hub is {name!r}; expected an owner that the token has: {', '.join(owners)}."
+        )
 
 
 def _own_files(folder: Path) -> set[Path]:
@@ -89,7 +107,10 @@ def _model_files(names: Sequence[str], subfolders: Sequence[str]) -> list[str]:
     from jaxoff.formats.model_files import MODEL_FILES
     from jaxoff.models.assets import matches
 
-    patterns = [*MODEL_FILES, *(f"{part}/{pattern}" for part in subfolders for pattern in MODEL_FILES)]
+    patterns = [
+        *MODEL_FILES,
+        *(f"{part}/{pattern}" for part in subfolders for pattern in MODEL_FILES),
+    ]
     return [name for name in names if matches(name, patterns)]
 
 
@@ -97,5 +118,6 @@ def _model_files(names: Sequence[str], subfolders: Sequence[str]) -> list[str]:
 def _explain_failure(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # its HTTP client, its storage client and its own checks share no narrower class
+    # Its HTTP client, its storage client and its own checks share no narrower class.
+    except Exception as error:
         raise JaxoffError(f"{what} ({' '.join(str(error).split())}). {remedy}") from error

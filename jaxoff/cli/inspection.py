@@ -34,7 +34,12 @@ def _describe(params: "jaxoff.Params") -> dict[str, Any]:
 
     leaves, grids = checked_leaves(params), grids_of(params)
     layers = {
-        layer: {"grid": grid.kind, "bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.symmetric}
+        layer: {
+            "grid": grid.kind,
+            "bits": grid.bits,
+            "group_size": grid.group_size,
+            "symmetric": grid.symmetric,
+        }
         for layer, grid in grids.items()
     }
     return {
@@ -56,5 +61,10 @@ def _describe_in_lines(params: "jaxoff.Params") -> list[str]:
     lines = [f"{facts['model_type']}, {facts['blocks']} blocks, {size}", ""]
     lines += [f"{name:<{width}}  {shape}, {storage}" for name, shape, storage in rows]
     if params.report is not None:
-        lines += ["", *map(str, filter(None, (*params.report.blocks, params.report.tuned))), "", repr(params.report)]
+        lines += [
+            "",
+            *map(str, filter(None, (*params.report.blocks, params.report.tuned))),
+            "",
+            repr(params.report),
+        ]
     return lines

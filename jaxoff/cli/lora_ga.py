@@ -3,7 +3,16 @@
 from typing import Annotated, Any
 
 import jaxoff
-from jaxoff.cli.arguments import Model, Out, Overwrite, PushToHub, Revision, check_base_out, check_out, load_model
+from jaxoff.cli.arguments import (
+    Model,
+    Out,
+    Overwrite,
+    PushToHub,
+    Revision,
+    check_base_out,
+    check_out,
+    load_model,
+)
 from jaxoff.cli.export import push_and_print
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
@@ -21,14 +30,20 @@ def lora_ga(
     alpha: Annotated[float, option("The adapter is scaled by alpha / sqrt(rank).")] = 16,
     gamma: Annotated[float, option("A larger one makes the adapter smaller.")] = 16,
     target: Annotated[
-        list[str] | None, option("A glob on layer names, or such as q_proj. May be repeated. By default, all.")
+        list[str] | None,
+        option("A glob on layer names, or such as q_proj. May be repeated. By default, all."),
     ] = None,
-    quantize_base: Annotated[bool, option("Quantize the base, as the other flags say.", "--quantize-base")] = False,
+    quantize_base: Annotated[
+        bool, option("Quantize the base, as the other flags say.", "--quantize-base")
+    ] = False,
     revision: Revision = None,
     overwrite: Overwrite = False,
     push_to_hub: PushToHub = None,
 ) -> None:
-    """Start LoRA adapters from the gradients on --data. OUT gets a PEFT adapter, and its base in OUT/base."""
+    """Start LoRA adapters from the gradients on --data.
+
+    OUT gets a PEFT adapter, and its base in OUT/base.
+    """
     from jaxoff.formats.source import BASE_FOLDER
     from jaxoff.models.names import flatten
 
@@ -39,9 +54,26 @@ def lora_ga(
     check_out(out, cfg, params, overwrite, size)
     check_base_out(out, cfg, params)
     with output.show_events() as listener:
-        options: dict[str, Any] = {"rank": rank, "alpha": alpha, "gamma": gamma, "targets": target or "*"}
-        result = jaxoff.lora_ga(params, cfg, **options, quantize_base=quantize_base, on_event=listener)
+        options: dict[str, Any] = {
+            "rank": rank,
+            "alpha": alpha,
+            "gamma": gamma,
+            "targets": target or "*",
+        }
+        result = jaxoff.lora_ga(
+            params, cfg, **options, quantize_base=quantize_base, on_event=listener
+        )
     result.save(out, cfg.format, overwrite=overwrite)
-    loading = f"AutoPeftModel{params.architecture.auto_suffix}.from_pretrained({str(out)!r}, is_trainable=True)"
-    record = {"path": str(out), "base": str(out / BASE_FOLDER), "rank": rank, "layers": list(result.adapters)}
-    push_and_print(output, record, {"wrote": f"{out}: {result!r}", "load it": loading}, repo, out, BASE_FOLDER)
+    loading = (
+        f"AutoPeftModel{params.architecture.auto_suffix}.from_pretrained({str(out)!r}, "
+        "is_trainable=True)"
+    )
+    record = {
+        "path": str(out),
+        "base": str(out / BASE_FOLDER),
+        "rank": rank,
+        "layers": list(result.adapters),
+    }
+    push_and_print(
+        output, record, {"wrote": f"{out}: {result!r}", "load it": loading}, repo, out, BASE_FOLDER
+    )

@@ -1,4 +1,6 @@
-"""The process around the commands: its cache of compiled code, its warnings, and how it ends on an error."""
+"""The process around the commands: its cache of compiled code, its warnings, and how it ends on an
+error.
+"""
 
 import errno
 import io
@@ -30,7 +32,9 @@ def main() -> None:
         cluster.exit_with(error)
     except BaseException as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cluster.exit_with(JaxoffError(f"A disk is full: {error}. Make room, and run the same command again."))
+            cluster.exit_with(
+                JaxoffError(f"A disk is full: {error}. Make room, and run the same command again.")
+            )
         if not isinstance(error, SystemExit) or error.code:
             cluster.exit_if_joined(error)
         raise
@@ -40,7 +44,8 @@ def _keep_compiled_code() -> None:
     """The next job on a model of the same shape then starts sooner. JAX is not imported yet."""
     cache = cache_home() / "jaxoff-compiled"
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):  # JAX makes the folder, and would warn if it could not
+    # JAX makes the folder, and would warn if it could not.
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         return
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
     if os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache)) != str(cache):
@@ -48,7 +53,10 @@ def _keep_compiled_code() -> None:
     show = warnings.showwarning
 
     def clear_if_damaged(message: Warning | str, *details: Any, **more: Any) -> None:
-        """A full disk or a kill leaves half an entry. JAX never replaces it, and does not say which it is."""
+        """A full disk or a kill leaves half an entry.
+
+        JAX never replaces it, and does not say which it is.
+        """
         if "persistent compilation cache entry" not in str(message):
             return show(message, *details, **more)
         disk.discard_work_files(cache, _CACHE_ENTRY)
@@ -62,7 +70,8 @@ def _shorten_warnings() -> None:
     def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
         if category is not JaxoffWarning:
             return in_full(message, category, *place, **more)
-        is_new = str(message) not in shown  # a command checks some things twice, before and after a download
+        # A command checks some things twice, before and after a download.
+        is_new = str(message) not in shown
         shown.add(str(message))
         return f"Warning: {message}\n" if is_new and cluster.prints() else ""
 

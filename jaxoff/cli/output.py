@@ -16,7 +16,10 @@ from jaxoff.core.events import Listener, ignore
 
 @dataclass(frozen=True)
 class Output:
-    """Only this writes to stdout. Warnings and errors do not pass through it, so `quiet` keeps them."""
+    """Only this writes to stdout.
+
+    Warnings and errors do not pass through it, so `quiet` keeps them.
+    """
 
     stdout: TextIO
     as_json: bool
@@ -32,7 +35,11 @@ class Output:
     def print_result(self, record: Any, text: str) -> None:
         """Once for each command: `record` for programs, or `text` for people."""
         if self.as_json or text:
-            print(json.dumps(_null_non_finite(record)) if self.as_json else text, file=self.stdout, flush=True)
+            print(
+                json.dumps(_null_non_finite(record)) if self.as_json else text,
+                file=self.stdout,
+                flush=True,
+            )
 
     def print_piece(self, text: str) -> None:
         """In place of `print_result`, for a text that comes in pieces."""

@@ -4,7 +4,17 @@ from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import jaxoff
-from jaxoff.cli.arguments import Adapter, Model, Out, Overwrite, Plot, PushToHub, Revision, check_out, load_model
+from jaxoff.cli.arguments import (
+    Adapter,
+    Model,
+    Out,
+    Overwrite,
+    Plot,
+    PushToHub,
+    Revision,
+    check_out,
+    load_model,
+)
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
@@ -27,7 +37,8 @@ def quantize(
     push_to_hub: PushToHub = None,
     plot: Plot = None,
 ) -> None:
-    """Quantize MODEL, and write it to OUT. After a crash, the same command goes on from the last block.
+    """Quantize MODEL, and write it to OUT. After a crash, the same command goes on from the last
+    block.
 
     Without --data, the model writes its own calibration text.
     """
@@ -48,12 +59,15 @@ def quantize(
 
     def checked_plan(params: "jaxoff.Params") -> Any:
         planned = jaxoff.plan(params, cfg)
-        journal_bytes = max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
+        journal_bytes = (
+            max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
+        )
         check_out(out, given, params, overwrite, planned.output_bytes + journal_bytes)
         return planned
 
     planned, params = checked_plan(shapes), load_model(model, cfg, revision, adapter)
-    if (params.architecture, params.nbytes) != (shapes.architecture, shapes.nbytes):  # its config was not all true
+    # Its config was not all true.
+    if (params.architecture, params.nbytes) != (shapes.architecture, shapes.nbytes):
         planned = checked_plan(params)
     if planned.placement.activations == "disk":
         return_freed_chunks()
@@ -74,7 +88,9 @@ def plan(
     model: Model,
     cfg: Config,
     output: Output,
-    accelerator: Annotated[bool, option("Plan for a GPU that this machine lacks.", "--accelerator")] = False,
+    accelerator: Annotated[
+        bool, option("Plan for a GPU that this machine lacks.", "--accelerator")
+    ] = False,
     adapter: Adapter = None,
     revision: Revision = None,
 ) -> None:

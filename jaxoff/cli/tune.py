@@ -4,7 +4,16 @@ from dataclasses import replace
 from typing import Annotated
 
 import jaxoff
-from jaxoff.cli.arguments import SAMPLING, Model, Out, Overwrite, PushToHub, Revision, check_out, load_model
+from jaxoff.cli.arguments import (
+    SAMPLING,
+    Model,
+    Out,
+    Overwrite,
+    PushToHub,
+    Revision,
+    check_out,
+    load_model,
+)
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
@@ -14,7 +23,14 @@ from jaxoff.core.config import Config
 
 
 @takes_config(
-    *SAMPLING, "e2e_epochs", "tuning", "training.batch_size", "training.validation", "format", "offload", "parallel"
+    *SAMPLING,
+    "e2e_epochs",
+    "tuning",
+    "training.batch_size",
+    "training.validation",
+    "format",
+    "offload",
+    "parallel",
 )
 def tune(
     model: Model,
@@ -22,7 +38,9 @@ def tune(
     cfg: Config,
     output: Output,
     reference: Annotated[str | None, option("The full-precision model, for the KL loss.")] = None,
-    e2e_epochs: Annotated[int | None, option("Passes over the samples.", panel="E2E-QP", show_default="1")] = None,
+    e2e_epochs: Annotated[
+        int | None, option("Passes over the samples.", panel="E2E-QP", show_default="1")
+    ] = None,
     revision: Revision = None,
     overwrite: Overwrite = False,
     push_to_hub: PushToHub = None,
@@ -39,7 +57,10 @@ def tune(
         check_integer("--e2e-epochs", e2e_epochs, 1)
         cfg = replace(cfg, e2e_epochs=e2e_epochs)
     repo = check_repo(push_to_hub, overwrite)
-    params, teacher = load_model(model, cfg, revision), load_model(reference, cfg) if reference else None
+    params, teacher = (
+        load_model(model, cfg, revision),
+        load_model(reference, cfg) if reference else None,
+    )
     check_out(out, cfg, teacher or params, overwrite, 0)
     run_on_first(lambda: checked_export(params, out, meant_format(cfg.format, params), overwrite))
     with output.show_events() as listener:

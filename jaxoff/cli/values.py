@@ -24,7 +24,10 @@ def build_settings(values: Mapping[str, Any], further: Mapping[str, Any]) -> dic
     built = {name: settings(**tables.pop(name, {})) for name, settings in further.items()}
     recipe, bits = plain.pop("recipe", None), {"bits": plain["bits"]} if "bits" in plain else {}
     base = Config() if recipe is None else Config.from_recipe(recipe, **bits)
-    plain |= {name: replace(getattr(base, name) or Parallel(), **changes) for name, changes in tables.items()}
+    plain |= {
+        name: replace(getattr(base, name) or Parallel(), **changes)
+        for name, changes in tables.items()
+    }
     return built | {"cfg": replace(base, **plain)}
 
 
@@ -37,7 +40,10 @@ def parse_word(text: str) -> Any:
 
 
 def _parse_setting(name: str, value: Any) -> Any:
-    """In Python these settings also take objects and texts. Here they hold what their flags hold."""
+    """In Python these settings also take objects and texts.
+
+    Here they hold what their flags hold.
+    """
     if name == "data":
         return _parse_data(value if isinstance(value, list) else [value])
     if name == "rules" and isinstance(value, list):
@@ -50,8 +56,12 @@ def _parse_setting(name: str, value: Any) -> Any:
 def _parse_data(names: list[Any]) -> Any:
     if not names or not all(isinstance(name, str) for name in names):
         raise JaxoffError(f"data is {names!r}; expected the names of files, or of a Hub data set.")
-    if len(names) > 1 and (missing := [name for name in names if not Path(name).expanduser().exists()]):
-        raise JaxoffError(f"There is no data file {missing[0]!r}. A Hub data set must be the only --data.")
+    if len(names) > 1 and (
+        missing := [name for name in names if not Path(name).expanduser().exists()]
+    ):
+        raise JaxoffError(
+            f"There is no data file {missing[0]!r}. A Hub data set must be the only --data."
+        )
     return names[0] if len(names) == 1 else [Path(name) for name in names]
 
 
@@ -59,7 +69,11 @@ def _parse_rule(text: str) -> tuple[str, Any]:
     pattern, _, action = text.rpartition(":")
     settings = [item.partition("=") for item in action.split(",")]
     if not pattern or (action != SKIP and not all(value for _, _, value in settings)):
-        raise JaxoffError(f"--rule is {text!r}; expected 'GLOB:skip', or the like of 'GLOB:bits=8,group_size=32'.")
+        raise JaxoffError(
+            f"--rule is {text!r}; expected 'GLOB:skip', or the like of 'GLOB:bits=8,group_size=32'."
+        )
     if action == SKIP:
         return pattern, SKIP
-    return pattern, {name.strip().replace("-", "_"): parse_word(value.strip()) for name, _, value in settings}
+    return pattern, {
+        name.strip().replace("-", "_"): parse_word(value.strip()) for name, _, value in settings
+    }

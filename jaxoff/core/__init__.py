@@ -1,1 +1,4 @@
-"""Errors, events, sizes and settings. The command imports these before JAX, so only `filemap` loads it."""
+"""Errors, events, sizes and settings.
+
+The command imports these before JAX, so only `filemap` loads it.
+"""

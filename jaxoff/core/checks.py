@@ -15,16 +15,26 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise JaxoffError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
 
 
-def check_integer(name: str, value: Any, low: int, high: float = math.inf, also: Collection[Any] = ()) -> None:
+def check_integer(
+    name: str, value: Any, low: int, high: float = math.inf, also: Collection[Any] = ()
+) -> None:
     if isinstance(value, str | None) and value in also:
         return
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}" if high > low else f"of {low}"
+        span = (
+            f"of at least {low}"
+            if high == math.inf
+            else f"from {low} to {high}"
+            if high > low
+            else f"of {low}"
+        )
         others = "".join(f", or {other!r}" for other in also)
         raise JaxoffError(f"{name} is {value!r}; expected an integer {span}{others}.")
 
 
-def check_number(name: str, value: Any, below: float = math.inf, also: Collection[Any] = ()) -> None:
+def check_number(
+    name: str, value: Any, below: float = math.inf, also: Collection[Any] = ()
+) -> None:
     """A finite number in [0, below)."""
     if isinstance(value, str | None) and value in also:
         return
@@ -39,7 +49,9 @@ def check_size(name: str, value: Any) -> None:
         if value is not None:
             parse_bytes(value)
     except ValueError:
-        raise JaxoffError(f"{name} is {value!r}; expected a size such as '6GiB' or '500MB', or bytes.") from None
+        raise JaxoffError(
+            f"{name} is {value!r}; expected a size such as '6GiB' or '500MB', or bytes."
+        ) from None
 
 
 def check_kind(name: str, value: Any, kind: Any, optional: bool = False) -> None:

@@ -25,7 +25,9 @@ class Compute:
 
     @classmethod
     def for_platform(cls, platform: str, generation: tuple[int, ...] | None = None) -> "Compute":
-        """bf16 on an accelerator that has it, and else float32, unless `jax.default_matmul_precision` says which."""
+        """bf16 on an accelerator that has it, and else float32, unless
+        `jax.default_matmul_precision` says which.
+        """
         asked = jax.default_matmul_precision.value
         usual = platform != "cpu" and (generation or _FIRST_WITH_BF16) >= _FIRST_WITH_BF16
         bf16 = usual if asked in (None, "default") else asked == "bfloat16"
@@ -34,13 +36,20 @@ class Compute:
     @classmethod
     def for_device(cls, device: Any) -> "Compute":
         nvidia = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
-        return cls.for_platform(device.platform, tuple(map(int, nvidia.groups())) if nvidia else None)
+        return cls.for_platform(
+            device.platform, tuple(map(int, nvidia.groups())) if nvidia else None
+        )
 
     def for_fitting(self, bits: int, width: int) -> "Compute":
         """bf16 also on a CPU that has instructions for it, where it takes half the time."""
         pays = self.on_cpu and bits <= _MOST_BITS and width >= _LEAST_WIDTH
         info = Path("/proc/cpuinfo")
-        if pays and jax.default_matmul_precision.value is None and info.exists() and "avx512_bf16" in info.read_text():
+        if (
+            pays
+            and jax.default_matmul_precision.value is None
+            and info.exists()
+            and "avx512_bf16" in info.read_text()
+        ):
             return replace(self, precision="bfloat16")
         return self
 
@@ -68,7 +77,9 @@ class Compute:
 
 
 def on_target_platform(function: Callable[..., Any], *arrays: Any) -> Any:
-    """`function(compute, *arrays)` inside a caller's `jit`, where only the compiler knows the platform."""
+    """`function(compute, *arrays)` inside a caller's `jit`, where only the compiler knows the
+    platform.
+    """
     here = Compute.for_device(jax.local_devices()[0])  # an accelerator, if there is one
     cpu = partial(function, Compute.for_platform("cpu"))
     accelerator = partial(function, Compute.for_platform("gpu") if here.on_cpu else here)

@@ -34,19 +34,29 @@ class Training(Settings):
 
     panel = "Block-AP"
 
-    epochs: int | Auto = setting("auto", "Passes over the samples. auto: 1 after the solve, 2 from plain rounding.", 1)
-    batch_size: int | Auto = setting("auto", "Samples per step. auto: 1, or with the solve up to 1024 tokens.", 1)
+    epochs: int | Auto = setting(
+        "auto", "Passes over the samples. auto: 1 after the solve, 2 from plain rounding.", 1
+    )
+    batch_size: int | Auto = setting(
+        "auto", "Samples per step. auto: 1, or with the solve up to 1024 tokens.", 1
+    )
     weight_lr: float | Auto = setting("auto", "Adam's peak rate for the weights.")
     quant_lr: float | Auto = setting("auto", "Its rate for scales and zero points.")
-    validation: float = setting(1 / 16, "The share of the samples that is held out to choose the result.", high=1)
-    early_stop: int = setting(0, "Stop a block after so many epochs without a better held-out loss. 0: never.")
+    validation: float = setting(
+        1 / 16, "The share of the samples that is held out to choose the result.", high=1
+    )
+    early_stop: int = setting(
+        0, "Stop a block after so many epochs without a better held-out loss. 0: never."
+    )
     init: str = setting("solve", "Where the training starts.", choices=("solve", "rtn"))
     loss: Loss = setting(
         "relative",
-        "mse, or relative, which divides each token's error by its size. In Python also a function of one token's "
-        "output and target, such as optax.huber_loss.",
+        "mse, or relative, which divides each token's error by its size. In Python also a "
+        "function of one token's output and target, such as optax.huber_loss.",
     )
-    units: str = setting("grid", "grid trains in grid steps and logs, to suit every width.", choices=("grid", "raw"))
+    units: str = setting(
+        "grid", "grid trains in grid steps and logs, to suit every width.", choices=("grid", "raw")
+    )
     optimizer: Any = setting(None, "One of optax's, in place of Adam and its rates.", flag=None)
 
     def __post_init__(self) -> None:
@@ -56,13 +66,20 @@ class Training(Settings):
         if self.optimizer is None:
             return
         if not all(callable(getattr(self.optimizer, name, None)) for name in ("init", "update")):
-            raise JaxoffError(f"optimizer is {self.optimizer!r}; expected one of optax's, such as optax.sgd(0.1).")
+            raise JaxoffError(
+                f"optimizer is {self.optimizer!r}; expected one of optax's, such as optax.sgd(0.1)."
+            )
         if (self.weight_lr, self.quant_lr) != ("auto", "auto"):
-            raise JaxoffError("weight_lr and quant_lr are Adam's, and an optimizer is given. Set the rate in that.")
+            raise JaxoffError(
+                "weight_lr and quant_lr are Adam's, and an optimizer is given. Set the rate in "
+                "that."
+            )
 
     def settings(self) -> dict[str, Any]:
         """As JSON values. The user's own code is "custom"."""
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "optimizer"}
+        values = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name != "optimizer"
+        }
         own = {"loss": callable(self.loss), "optimizer": self.optimizer is not None}
         return values | {name: "custom" for name, is_own in own.items() if is_own}
 
@@ -77,11 +94,16 @@ _EFFICIENTQAT = Training(epochs=2, batch_size=2, quant_lr=1e-4, init="rtn", loss
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning(Settings):
-    """How E2E-QP trains the scales of the whole model. The next-token loss leaves out the prompts of pairs."""
+    """How E2E-QP trains the scales of the whole model.
+
+    The next-token loss leaves out the prompts of pairs.
+    """
 
     panel, flag_pattern = "E2E-QP", "--e2e-{}"
 
-    loss: str = setting("auto", "auto: kl if there is a reference.", choices=("auto", "kl", "next_token"))
+    loss: str = setting(
+        "auto", "auto: kl if there is a reference.", choices=("auto", "kl", "next_token")
+    )
     lr: float = setting(1e-3, "Adam's peak rate, on the logs of the scales.")
     accumulate: int = setting(1, "Batches per step.", 1)
     clip: float = setting(1.0, "The most that the gradient's norm may be. 0: no limit.")
@@ -92,23 +114,32 @@ class Tuning(Settings):
 class Offload(Settings):
     """Where things wait while the device works on something else. It never changes a result.
 
-    "auto" is the fastest tier that fits, and "host" is pinned. Weights on "disk" stay mapped from their own files.
+    "auto" is the fastest tier that fits, and "host" is pinned. Weights on "disk" stay mapped from
+    their own files.
     """
 
     panel = "Memory"
 
-    weights: str = setting("auto", "Where the weights wait.", choices=_TIERS, flag="--offload-weights")
-    activations: str = setting("auto", "And the activations.", choices=_TIERS, flag="--offload-activations")
+    weights: str = setting(
+        "auto", "Where the weights wait.", choices=_TIERS, flag="--offload-weights"
+    )
+    activations: str = setting(
+        "auto", "And the activations.", choices=_TIERS, flag="--offload-activations"
+    )
     dir: str | os.PathLike[str] | None = setting(
         None, "For journals and spill. By default, in the user's cache.", flag="--offload-dir"
     )
-    device_memory: str | int | None = setting(None, "A budget, such as 6GiB. By default, what is free.")
+    device_memory: str | int | None = setting(
+        None, "A budget, such as 6GiB. By default, what is free."
+    )
     host_memory: str | int | None = setting(None, "A budget for the whole process.")
     blocks_per_group: int = setting(1, "Blocks that move together.", 1)
     experts_per_group: int | Auto = setting(
         "auto", "The most routed experts that move together. auto: all that fit.", 1
     )
-    prefetch: bool | Auto = setting("auto", "Fetch the next group ahead, if it fits.", flag="--prefetch/--no-prefetch")
+    prefetch: bool | Auto = setting(
+        "auto", "Fetch the next group ahead, if it fits.", flag="--prefetch/--no-prefetch"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,17 +149,31 @@ class Offload(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Settings):
-    """What `quantize` makes, and how. `Config()` is int8 Block-AP on text that the model writes itself."""
+    """What `quantize` makes, and how.
 
-    grid: str = setting("int", "The numbers that a weight may take.", choices=GRID_NAMES, panel="Grid")
+    `Config()` is int8 Block-AP on text that the model writes itself.
+    """
+
+    grid: str = setting(
+        "int", "The numbers that a weight may take.", choices=GRID_NAMES, panel="Grid"
+    )
     recipe: str | None = setting(None, "One of llama.cpp's, as `from_recipe` sets it.", flag=None)
     bits: int = setting(_UnsetNumber(8), "2 to 8, on the grid int.", 2, 8, panel="Grid")
-    average_bits: float | None = setting(None, "Choose each layer's width, for this mean.", panel="Grid")
-    max_size: str | int | None = setting(None, "The same, for weight files of a size such as 4GB.", panel="Grid")
-    group_size: int | Literal["auto", "channel"] = setting(
-        "auto", "Input rows per scale. auto: channel at 8 bits, else 128, 64 or 32.", 2, panel="Grid"
+    average_bits: float | None = setting(
+        None, "Choose each layer's width, for this mean.", panel="Grid"
     )
-    symmetric: bool = setting(True, "Without zero points.", flag="--symmetric/--asymmetric", panel="Grid")
+    max_size: str | int | None = setting(
+        None, "The same, for weight files of a size such as 4GB.", panel="Grid"
+    )
+    group_size: int | Literal["auto", "channel"] = setting(
+        "auto",
+        "Input rows per scale. auto: channel at 8 bits, else 128, 64 or 32.",
+        2,
+        panel="Grid",
+    )
+    symmetric: bool = setting(
+        True, "Without zero points.", flag="--symmetric/--asymmetric", panel="Grid"
+    )
     positive_scales: bool = setting(
         False,
         "No negative scales, as vLLM needs for int8 inputs. It loses a little more.",
@@ -136,14 +181,23 @@ class Config(Settings):
         panel="Grid",
     )
     activation_bits: int | None = setting(
-        None, "Quantize each layer's inputs too: 8 on the grids int and fp8, 4 on nvfp4 and mxfp4.", 4, 8, panel="Grid"
+        None,
+        "Quantize each layer's inputs too: 8 on the grids int and fp8, 4 on nvfp4 and mxfp4.",
+        4,
+        8,
+        panel="Grid",
     )
-    kv_cache_bits: int | None = setting(None, "8: measure FP8 scales for a server's KV cache.", 8, 8, panel="Grid")
-    embedding_bits: int | None = setting(None, "Quantize the embedding and the head too.", 2, 8, panel="Grid")
+    kv_cache_bits: int | None = setting(
+        None, "8: measure FP8 scales for a server's KV cache.", 8, 8, panel="Grid"
+    )
+    embedding_bits: int | None = setting(
+        None, "Quantize the embedding and the head too.", 2, 8, panel="Grid"
+    )
     rules: Any = setting(
         (),
-        "Globs on layer names, each with 'skip' or a grid, bits, group_size or symmetric. The first match counts. "
-        "In Python, pairs such as ('*.down_proj', {'bits': 8}); as a flag, '*.down_proj:bits=8', repeated.",
+        "Globs on layer names, each with 'skip' or a grid, bits, group_size or symmetric. The "
+        "first match counts. In Python, pairs such as ('*.down_proj', {'bits': 8}); as a flag, "
+        "'*.down_proj:bits=8', repeated.",
         flag="--rule",
         panel="Grid",
     )
@@ -153,10 +207,14 @@ class Config(Settings):
         choices=(*EFFORTS,),
     )
     method: str = setting(
-        _UnsetName("block_ap"), "rtn needs no data. block_ap solves, then trains.", choices=("rtn", "solve", "block_ap")
+        _UnsetName("block_ap"),
+        "rtn needs no data. block_ap solves, then trains.",
+        choices=("rtn", "solve", "block_ap"),
     )
     e2e_epochs: int = setting(
-        _UnsetNumber(0), "Of distilling the whole model on fresh samples, after the blocks.", panel="E2E-QP"
+        _UnsetNumber(0),
+        "Of distilling the whole model on fresh samples, after the blocks.",
+        panel="E2E-QP",
     )
     format: str = setting(
         "auto",
@@ -164,7 +222,10 @@ class Config(Settings):
         choices=("auto", "dense", "compressed-tensors", "gptq", "gguf", "bitsandbytes", "flax"),
     )
     data: Any = setting(
-        None, "Files, or a Hub data set; in Python also strings, token ids or rows.", shown=False, panel="Data"
+        None,
+        "Files, or a Hub data set; in Python also strings, token ids or rows.",
+        shown=False,
+        panel="Data",
     )
     column: str | None = setting(
         None,
@@ -176,29 +237,46 @@ class Config(Settings):
     seq_len: int | Auto = setting("auto", "Tokens per sample.", 2, panel="Data")
     own_share: float | Auto = setting(
         "auto",
-        "The share of the tokens that the model writes itself, beside the data's. auto: 1/3, but 0 for token ids.",
+        "The share of the tokens that the model writes itself, beside the data's. auto: 1/3, but "
+        "0 for token ids.",
         high=1,
         panel="Data",
     )
     seed: int = setting(0, "Seeds every random choice.", 0, 2**32 - 1)
-    model: Any = setting(None, "For a bare tree: a Hub id, folder, config or Architecture.", shown=False, flag=None)
-    tokenizer: Any = setting(None, "If the model has none: a Hub id, folder or object.", shown=False, panel="Data")
+    model: Any = setting(
+        None, "For a bare tree: a Hub id, folder, config or Architecture.", shown=False, flag=None
+    )
+    tokenizer: Any = setting(
+        None, "If the model has none: a Hub id, folder or object.", shown=False, panel="Data"
+    )
     training: Training = field(default_factory=Training)
     tuning: Tuning = field(default_factory=Tuning)
     offload: Offload = field(default_factory=Offload)
-    parallel: Parallel | None = setting(None, "By default, the devices that the weights lie on, or else all.")
-    on_event: Listener | None = setting(None, "Called with each event of the run.", shown=False, flag=None)
+    parallel: Parallel | None = setting(
+        None, "By default, the devices that the weights lie on, or else all."
+    )
+    on_event: Listener | None = setting(
+        None, "Called with each event of the run.", shown=False, flag=None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.average_bits is not None and not 2 <= self.average_bits <= 8:
-            raise JaxoffError(f"average_bits is {self.average_bits}; expected a number from 2 to 8.")
+            raise JaxoffError(
+                f"average_bits is {self.average_bits}; expected a number from 2 to 8."
+            )
         if (self.bits != 8) + (self.average_bits is not None) + (self.max_size is not None) > 1:
-            raise JaxoffError("bits, average_bits and max_size each set the size. Give one of them.")
+            raise JaxoffError(
+                "bits, average_bits and max_size each set the size. Give one of them."
+            )
         self._check_grid()
         if self.allocates and self.given_bits:
             holding = "max_size" if self.average_bits is None else "average_bits"
-            warnings.warn(f"bits=8 and {holding} are both given. {holding} holds.", JaxoffWarning, stacklevel=3)
+            warnings.warn(
+                f"bits=8 and {holding} are both given. {holding} holds.",
+                JaxoffWarning,
+                stacklevel=3,
+            )
             object.__setattr__(self, "bits", Config.bits)
         if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
             raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
@@ -209,20 +287,34 @@ class Config(Settings):
 
     def _check_grid(self) -> None:
         check_choice("activation_bits", self.activation_bits, [None, 4, 8])
-        if self.grid != "int" and (given := self.first_given("average_bits", "max_size", "positive_scales")):
-            raise JaxoffError(f"{given} is for the grid 'int', and the grid is {self.grid!r}. Give one of them.")
+        if self.grid != "int" and (
+            given := self.first_given("average_bits", "max_size", "positive_scales")
+        ):
+            raise JaxoffError(
+                f"{given} is for the grid 'int', and the grid is {self.grid!r}. Give one of them."
+            )
         if self.recipe is None:
             return
         check_choice("recipe", self.recipe, GGUF_RECIPES)
-        own = ("grid", "bits", "average_bits", "max_size", "group_size", "symmetric", "activation_bits")
+        own = (
+            "grid",
+            "bits",
+            "average_bits",
+            "max_size",
+            "group_size",
+            "symmetric",
+            "activation_bits",
+        )
         if given := "bits" if self.given_bits else self.first_given(*own):
             raise JaxoffError(
-                f"The recipe {self.recipe} chooses each layer's grid, and {given} is given too. Use a rule."
+                f"The recipe {self.recipe} chooses each layer's grid, and {given} is given too. "
+                "Use a rule."
             )
 
     @classmethod
     def from_recipe(cls, name: str, **changes: Any) -> "Config":
-        """By a name of llama.cpp's or llm-compressor's, such as "Q4_K_M" or "NVFP4", in any letter case.
+        """By a name of llama.cpp's or llm-compressor's, such as "Q4_K_M" or "NVFP4", in any letter
+        case.
 
         `changes` are further fields.
         """
@@ -235,14 +327,22 @@ class Config(Settings):
 
     @classmethod
     def efficientqat(cls, bits: int, group_size: Any = "auto", **settings: Any) -> "Config":
-        """Block-AP as published in EfficientQAT (Chen et al., 2024). `settings` are further fields."""
+        """Block-AP as published in EfficientQAT (Chen et al., 2024).
+
+        `settings` are further fields.
+        """
         training = replace(_EFFICIENTQAT, weight_lr=2e-5 if bits == 2 else 1e-5)
-        return replace(cls(bits=bits, group_size=group_size, symmetric=False, training=training), **settings)
+        return replace(
+            cls(bits=bits, group_size=group_size, symmetric=False, training=training), **settings
+        )
 
     @property
     def is_efficientqat(self) -> bool:
         """Whatever its rates and epochs."""
-        return all(getattr(self.training, name) == getattr(_EFFICIENTQAT, name) for name in ("init", "loss", "units"))
+        return all(
+            getattr(self.training, name) == getattr(_EFFICIENTQAT, name)
+            for name in ("init", "loss", "units")
+        )
 
     @property
     def chosen_method(self) -> str:
@@ -273,11 +373,17 @@ class Config(Settings):
 
     def override(self, **keywords: Any) -> "Config":
         """With a function's keywords, where they are given, in place of the fields."""
-        return replace(self, **{name: value for name, value in keywords.items() if value is not None})
+        return replace(
+            self, **{name: value for name, value in keywords.items() if value is not None}
+        )
 
     def settings(self) -> dict[str, Any]:
         """The fields that decide the result, as JSON values. The data is not among them."""
-        names = (each.name for each in fields(self) if each.repr and each.name not in ("offload", "parallel"))
+        names = (
+            each.name
+            for each in fields(self)
+            if each.repr and each.name not in ("offload", "parallel")
+        )
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": self.training.settings(), "tuning": asdict(self.tuning)}
         bits = None if self.allocates or self.recipe or self.grid != "int" else int(self.bits)
@@ -299,10 +405,14 @@ def _checked_rule(rule: Any) -> tuple[str, Any]:
         pattern, action = rule
         if action == SKIP:
             return pattern, SKIP
-        if isinstance(action, Mapping) and action and set(action) <= {"grid", "bits", "group_size", "symmetric"}:
+        if (
+            isinstance(action, Mapping)
+            and action
+            and set(action) <= {"grid", "bits", "group_size", "symmetric"}
+        ):
             checked = Config(**action)
             return pattern, {name: getattr(checked, name) for name in action}
     raise JaxoffError(
-        f"The rule {rule!r} is not understood. Expected a glob, then 'skip' or values for grid, bits, group_size "
-        "or symmetric, such as ('*.down_proj', {'bits': 8})."
+        f"The rule {rule!r} is not understood. Expected a glob, then 'skip' or values for grid, "
+        "bits, group_size or symmetric, such as ('*.down_proj', {'bits': 8})."
     )

@@ -8,7 +8,11 @@ from typing import Any
 
 def html_table(rows: Iterable[Sequence[Any]], caption: str = "") -> str:
     def row(cells: Sequence[Any]) -> str:
-        return "<tr>" + "".join(f'<td style="text-align: left">{escape(str(cell))}</td>' for cell in cells) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f'<td style="text-align: left">{escape(str(cell))}</td>' for cell in cells)
+            + "</tr>"
+        )
 
     heading = f"<b>{escape(caption)}</b>" if caption else ""
     return f"{heading}<table>{''.join(map(row, rows))}</table>"
@@ -24,13 +28,19 @@ def text_columns(columns: Sequence[Mapping[str, str]]) -> str:
     widths = [max(map(len, column.values())) for column in columns]
 
     def line(label: str) -> str:
-        return "  ".join(column.get(label, "").rjust(width) for column, width in zip(columns, widths, strict=True))
+        return "  ".join(
+            column.get(label, "").rjust(width)
+            for column, width in zip(columns, widths, strict=True)
+        )
 
     return text_table({label: line(label) for label in labels})
 
 
 def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
-    """Each matrix's name, shape and storage. Those that differ only in their block or expert share a row."""
+    """Each matrix's name, shape and storage.
+
+    Those that differ only in their block or expert share a row.
+    """
     blocks_by_kind: dict[tuple[str, str, str], list[int]] = {}
     for name, leaf in leaves.items():
         if len(leaf.shape) > 1:
@@ -40,7 +50,10 @@ def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
             storage = str(getattr(leaf, "grid", None) or leaf.dtype)
             kind = pattern.rpartition(".")[0], " x ".join(map(str, leaf.shape)), storage
             blocks_by_kind.setdefault(kind, []).extend([int(block[1])] if block else [])
-    return [(pattern.format(_spans(blocks)), *rest) for (pattern, *rest), blocks in blocks_by_kind.items()]  # type: ignore[misc]
+    return [
+        (pattern.format(_spans(blocks)), *rest)
+        for (pattern, *rest), blocks in blocks_by_kind.items()
+    ]  # type: ignore[misc]
 
 
 def _spans(numbers: list[int]) -> str:
@@ -48,7 +61,10 @@ def _spans(numbers: list[int]) -> str:
     numbers = list(dict.fromkeys(numbers))
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
-    spans = (f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))
+    spans = (
+        f"{start}-{end}" if end > start else str(start)
+        for start, end in zip(starts, ends, strict=True)
+    )
     return "{" + ",".join(spans) + "}"
 
 

@@ -2,7 +2,10 @@
 
 
 class JaxoffError(Exception):
-    """A problem that the caller can mend. The message gives the value, what was expected and the remedy."""
+    """A problem that the caller can mend.
+
+    The message gives the value, what was expected and the remedy.
+    """
 
 
 class JaxoffWarning(UserWarning):

@@ -27,17 +27,22 @@ class Progress:
 
 @dataclass(frozen=True)
 class BlockFitted:
-    """A block's held-out loss after plain rounding, and as it was kept. None where there was no data."""
+    """A block's held-out loss after plain rounding, and as it was kept.
+
+    None where there was no data.
+    """
 
     name: str
     loss_before: float | None
     loss_after: float | None
     seconds: float
-    layers: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)  # "bits", and the relative "error"
-    # Of routed experts: the calibration "tokens" of each, and the share of the held-out choices that are "rerouted".
+    # "bits", and the relative "error".
+    layers: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    # Of routed experts: the calibration "tokens" of each, and the share of the held-out choices
+    # that are "rerouted".
     routing: dict[str, Any] | None = field(default=None, repr=False)
-    # The share of the held-out loss that Block-AP's training took off, if there was one. With routed experts,
-    # the largest share among the sublayers.
+    # The share of the held-out loss that Block-AP's training took off, if there was one. With
+    # routed experts, the largest share among the sublayers.
     training_gain: float | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
@@ -46,7 +51,10 @@ class BlockFitted:
         losses, routing = f"held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e}", ""
         if self.routing:
             tokens = self.routing["tokens"]
-            routing = f", {min(tokens)} to {max(tokens)} tokens an expert, {self.routing['rerouted']:.1%} rerouted"
+            routing = (
+                f", {min(tokens)} to {max(tokens)} tokens an expert, "
+                f"{self.routing['rerouted']:.1%} rerouted"
+            )
         return f"{self.name}: {losses}{routing} ({self.seconds:.1f} s)"
 
 
@@ -60,21 +68,30 @@ class Tuned:
     steps: int
 
     def __str__(self) -> str:
-        return f"E2E-QP: held-out {self.loss} loss {self.loss_before:.4g} -> {self.loss_after:.4g} ({self.steps} steps)"
+        return (
+            f"E2E-QP: held-out {self.loss} loss {self.loss_before:.4g} -> {self.loss_after:.4g} "
+            f"({self.steps} steps)"
+        )
 
 
 @dataclass(frozen=True)
 class Trained:
-    """Where a LoRA training stands after so many steps. The losses are in nats per predicted token."""
+    """Where a LoRA training stands after so many steps.
+
+    The losses are in nats per predicted token.
+    """
 
     step: int
     steps: int
-    loss: float | None  # the mean over the steps since the last such event. None before the first step.
+    # The mean over the steps since the last such event. None before the first step.
+    loss: float | None
     held_out_loss: float | None  # None if no sample is held out
 
     def __str__(self) -> str:
         losses = {"loss": self.loss, "held-out loss": self.held_out_loss}
-        shown = ", ".join(f"{name} {value:.4f}" for name, value in losses.items() if value is not None)
+        shown = ", ".join(
+            f"{name} {value:.4f}" for name, value in losses.items() if value is not None
+        )
         return f"Step {self.step} of {self.steps}: {shown}"
 
 

@@ -1,7 +1,8 @@
 """Read-only memory maps whose pages can be let go, and whose files are watched for changes.
 
-A map shows whatever its file holds now, and touching it beyond the file's end kills the process. So the walks and
-the exports take copies, through `read_mapped` and `pieces`, and each copy is checked against the file's stamp.
+A map shows whatever its file holds now, and touching it beyond the file's end kills the process. So
+the walks and the exports take copies, through `read_mapped` and `pieces`, and each copy is checked
+against the file's stamp.
 """
 
 import hashlib
@@ -21,7 +22,10 @@ _PIECE_BYTES = 16 * 2**20
 
 
 class _FileMap(mmap.mmap):
-    """Marks our own maps. Dropping the pages of somebody's copy-on-write map would lose their changes."""
+    """Marks our own maps.
+
+    Dropping the pages of somebody's copy-on-write map would lose their changes.
+    """
 
     name: str
     descriptor: int  # it stays with the file that was mapped, whatever becomes of the name
@@ -35,13 +39,17 @@ class _FileMap(mmap.mmap):
 
     def changed_error(self) -> JaxoffError:
         return JaxoffError(
-            f"{self.name} was changed or cut short while jaxoff was using it. Nothing that was read after the change "
-            "is kept. Start again: the same command goes on from the blocks that are still good."
+            f"{self.name} was changed or cut short while jaxoff was using it. Nothing that was "
+            "read after the change is kept. Start again: the same command goes on from the "
+            "blocks that are still good."
         )
 
 
 def map_file(path: Path, sha256: str | None = None) -> np.ndarray:
-    """The file's bytes. They stay readable for as long as a view of them lives, even if it is deleted."""
+    """The file's bytes.
+
+    They stay readable for as long as a view of them lives, even if it is deleted.
+    """
     with path.open("rb") as file:
         return map_open_file(file, str(path), sha256)
 
@@ -49,7 +57,12 @@ def map_file(path: Path, sha256: str | None = None) -> np.ndarray:
 def map_open_file(file: IO[bytes], name: str, sha256: str | None = None) -> np.ndarray:
     stamp, mapping = _stamp_of(file.fileno()), _FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
     data = np.frombuffer(mapping, np.uint8)
-    mapping.name, mapping.stamp, mapping.address, mapping.sha256 = name, stamp, data.ctypes.data, sha256
+    mapping.name, mapping.stamp, mapping.address, mapping.sha256 = (
+        name,
+        stamp,
+        data.ctypes.data,
+        sha256,
+    )
     mapping.descriptor = os.dup(file.fileno())
     weakref.finalize(mapping, os.close, mapping.descriptor)
     return data
@@ -62,7 +75,9 @@ def check_unchanged(tree: Any) -> None:
 
 
 def verify_contents(tree: Any) -> None:
-    """The same, and also by their checksums where those are known: a failing disk changes no stamp."""
+    """The same, and also by their checksums where those are known: a failing disk
+    changes no stamp.
+    """
     for mapping in _mappings_of(tree):
         mapping.check_stamp()
         if mapping.sha256:
@@ -74,7 +89,9 @@ def verify_contents(tree: Any) -> None:
 
 
 def release(tree: Any) -> None:
-    """After a use of `tree`: check its mapped leaves, and let go of their pages until they are used again."""
+    """After a use of `tree`: check its mapped leaves, and let go of their pages until they are used
+    again.
+    """
     for mapping in _mappings_of(tree):
         mapping.check_stamp()
         mapping.madvise(mmap.MADV_DONTNEED)
@@ -100,7 +117,9 @@ def is_pointer(start: bytes) -> bool:
 
 def check_is_not_pointer(name: object, start: bytes) -> None:
     if is_pointer(start):
-        raise JaxoffError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+        raise JaxoffError(
+            f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
 
 
 def _read(leaf: Any) -> Any:

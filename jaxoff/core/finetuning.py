@@ -6,19 +6,26 @@ from typing import Any
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.settings import Auto, Settings, setting
 
-_RATES = {"random": 2e-4, "lora_ga": 5e-5}  # LoRA-GA's factors and scaling are larger, so each step does more
+# LoRA-GA's factors and scaling are larger, so each step does more.
+_RATES = {"random": 2e-4, "lora_ga": 5e-5}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finetuning(Settings):
-    """How `finetune` trains LoRA adapters, with AdamW. The rate rises along a line, and falls along one to 0."""
+    """How `finetune` trains LoRA adapters, with AdamW. The rate rises along a line, and falls along
+    one to 0.
+    """
 
     panel = "LoRA"
 
     rank: int = setting(8, "Of each adapter.", 1)
-    alpha: float = setting(16.0, "The adapter is scaled by alpha / rank, or from LoRA-GA by alpha / sqrt(rank).")
+    alpha: float = setting(
+        16.0, "The adapter is scaled by alpha / rank, or from LoRA-GA by alpha / sqrt(rank)."
+    )
     targets: Any = setting(
-        ("*",), "Globs on layer names, or such as q_proj. As a flag, repeated. Never routed experts.", flag="--target"
+        ("*",),
+        "Globs on layer names, or such as q_proj. As a flag, repeated. Never routed experts.",
+        flag="--target",
     )
     init: str = setting("random", "random is PEFT's start, with B at 0.", choices=(*_RATES,))
     gamma: float = setting(16.0, "A larger one makes LoRA-GA's start smaller.")
@@ -30,19 +37,31 @@ class Finetuning(Settings):
     weight_decay: float = setting(0.0, "AdamW's.")
     clip: float = setting(1.0, "The most that the gradient's norm may be. 0: no limit.")
     validation: float | Auto = setting(
-        "auto", "The share of the samples that is held out. auto: 1/16, and at most 256 samples.", high=1
+        "auto",
+        "The share of the samples that is held out. auto: 1/16, and at most 256 samples.",
+        high=1,
     )
-    answers_only: bool = setting(False, "Of a chat, predict only the assistant's turns.", flag="--answers-only")
+    answers_only: bool = setting(
+        False, "Of a chat, predict only the assistant's turns.", flag="--answers-only"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if zero := next((name for name in ("alpha", "gamma") if not getattr(self, name)), None):
             raise JaxoffError(f"{zero} is 0; expected a positive number.")
         if self.steps is not None and self.epochs != 1:
-            raise JaxoffError("epochs and steps each set the length of the training. Give one of them.")
+            raise JaxoffError(
+                "epochs and steps each set the length of the training. Give one of them."
+            )
         targets = [self.targets] if isinstance(self.targets, str) else self.targets
-        if not (isinstance(targets, list | tuple | set) and targets and all(isinstance(x, str) for x in targets)):
-            raise JaxoffError(f"targets is {self.targets!r}; expected globs on layer names, or such as 'q_proj'.")
+        if not (
+            isinstance(targets, list | tuple | set)
+            and targets
+            and all(isinstance(x, str) for x in targets)
+        ):
+            raise JaxoffError(
+                f"targets is {self.targets!r}; expected globs on layer names, or such as 'q_proj'."
+            )
         object.__setattr__(self, "targets", tuple(sorted(targets)))
 
     @property

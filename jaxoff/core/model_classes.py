@@ -17,7 +17,9 @@ class ModelClass:
 
 BARE = ModelClass("Model", "", "FEATURE_EXTRACTION")
 ENCODER = ModelClass("EncoderModel", "ForTextEncoding", "FEATURE_EXTRACTION")
-SEQUENCE_CLASSIFIER = ModelClass("ForSequenceClassification", "ForSequenceClassification", "SEQ_CLS")
+SEQUENCE_CLASSIFIER = ModelClass(
+    "ForSequenceClassification", "ForSequenceClassification", "SEQ_CLS"
+)
 TOKEN_CLASSIFIER = ModelClass("ForTokenClassification", "ForTokenClassification", "TOKEN_CLS")
 CLASSIFIERS = (SEQUENCE_CLASSIFIER, TOKEN_CLASSIFIER)
 
@@ -30,6 +32,8 @@ def class_name_in(config: Mapping[str, Any]) -> str:
 def class_in(config: Mapping[str, Any]) -> ModelClass | None:
     """None for a language model, and for a name that says nothing."""
     name = class_name_in(config)
-    found = next((each for each in (*CLASSIFIERS, ENCODER, BARE) if name.endswith(each.suffix)), None)
+    found = next(
+        (each for each in (*CLASSIFIERS, ENCODER, BARE) if name.endswith(each.suffix)), None
+    )
     # Such as GPT2LMHeadModel and Qwen2ForRewardModel.
     return None if found is BARE and ("Head" in name or "For" in name) else found

@@ -1,4 +1,6 @@
-"""The picture of a report. matplotlib is imported late, and without pyplot, whose state is the caller's."""
+"""The picture of a report. matplotlib is imported late, and without pyplot, whose state is the
+caller's.
+"""
 
 import io
 import os
@@ -19,11 +21,17 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def check_can_draw(path: str | os.PathLike[str] | None) -> None:
     if not find_spec("matplotlib"):
         raise JaxoffError("Plots need matplotlib. Install jaxoff's `plot` extra.")
-    if path is not None and (Path(path).suffix.lower() not in _SUFFIXES or not os.access(Path(path).parent, os.W_OK)):
-        raise JaxoffError(f"The plot's file is {path}; expected a {', '.join(_SUFFIXES)} in a folder that exists.")
+    if path is not None and (
+        Path(path).suffix.lower() not in _SUFFIXES or not os.access(Path(path).parent, os.W_OK)
+    ):
+        raise JaxoffError(
+            f"The plot's file is {path}; expected a {', '.join(_SUFFIXES)} in a folder that exists."
+        )
 
 
-def draw(blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | os.PathLike[str] | None) -> Any:
+def draw(
+    blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | os.PathLike[str] | None
+) -> Any:
     check_can_draw(path)
     from matplotlib.figure import Figure
 
@@ -39,7 +47,9 @@ def draw(blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | o
     tiers.bar_label(bars, list(map(format_bytes, memory.values())), padding=3)
     tiers.set(title="Planned peak by tier", xticks=[], xlim=(0, 1.25 * max([1, *memory.values()])))
     tiers.invert_yaxis()
-    has_outputs = any("output_error" in figures for block in blocks for figures in block.layers.values())
+    has_outputs = any(
+        "output_error" in figures for block in blocks for figures in block.layers.values()
+    )
     error, of = ("output_error", "each layer's output") if has_outputs else ("error", "the weights")
     _draw_layers(errors, blocks, error).set_title(f"Relative error of {of}")
     _draw_layers(widths, blocks, "bits").set_title("Bits")
@@ -57,9 +67,16 @@ def draw(blocks: Sequence[BlockFitted], memory: Mapping[str, int], path: str | o
 def _draw_losses(axes: Any, blocks: Sequence[BlockFitted]) -> None:
     axes.set_title("Held-out loss")
     if not any(block.loss_after for block in blocks):
-        axes.text(0.5, 0.5, "not measured: there was no data", ha="center", transform=axes.transAxes)
+        axes.text(
+            0.5, 0.5, "not measured: there was no data", ha="center", transform=axes.transAxes
+        )
         return
-    axes.semilogy([block.loss_before for block in blocks], ".-", color="grey", label="before: this block rounded")
+    axes.semilogy(
+        [block.loss_before for block in blocks],
+        ".-",
+        color="grey",
+        label="before: this block rounded",
+    )
     axes.semilogy([block.loss_after for block in blocks], ".-", label="after fitting")
     axes.legend(frameon=False)
 
@@ -73,11 +90,18 @@ def _draw_layers(axes: Any, blocks: Sequence[BlockFitted], figure: str) -> Any:
         for layer, figures in block.layers.items():
             kind = re.sub(r"^layer\.\d+\.", "", layer.removeprefix(f"{block.name}."))
             kind = re.sub(r"(?<=experts\.)\d+", "*", kind)
-            cells.setdefault(kind, [[] for _ in blocks])[index].append(figures.get(figure, float("nan")))
-    rows = {kind: [statistics.mean(cell or [float("nan")]) for cell in row] for kind, row in cells.items()}
+            cells.setdefault(kind, [[] for _ in blocks])[index].append(
+                figures.get(figure, float("nan"))
+            )
+    rows = {
+        kind: [statistics.mean(cell or [float("nan")]) for cell in row]
+        for kind, row in cells.items()
+    }
     if rows:
         by_width = {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}
         steps = by_width if figure == "bits" else {"cmap": "Oranges"}
-        axes.figure.colorbar(axes.imshow(list(rows.values()), aspect="auto", interpolation="nearest", **steps))
+        axes.figure.colorbar(
+            axes.imshow(list(rows.values()), aspect="auto", interpolation="nearest", **steps)
+        )
         axes.set_yticks(range(len(rows)), list(rows), fontsize="small")
     return axes

@@ -1,4 +1,6 @@
-"""The names by which people ask for a grid or a whole model, and the settings that a recipe stands for."""
+"""The names by which people ask for a grid or a whole model, and the settings that a recipe stands
+for.
+"""
 
 from typing import Any
 
@@ -21,7 +23,9 @@ _SERVER_RECIPES: dict[str, dict[str, Any]] = {
     "MXFP4A16": {"grid": "mxfp4"},
     "MXFP4": {"grid": "mxfp4", "activation_bits": 4},
 }
-RECIPES: dict[str, dict[str, Any]] = {name: {"recipe": name, "format": "gguf"} for name in GGUF_RECIPES} | {
+RECIPES: dict[str, dict[str, Any]] = {
+    name: {"recipe": name, "format": "gguf"} for name in GGUF_RECIPES
+} | {
     name: settings | {"format": "compressed-tensors"} for name, settings in _SERVER_RECIPES.items()
 }
 EFFICIENTQAT = "EFFICIENTQAT"

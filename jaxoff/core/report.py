@@ -19,11 +19,12 @@ class Report(Summarized):
     """
     Attributes:
         versions: of the libraries, and under "arithmetic" the matmuls' precision and platform.
-        calibration: counts of samples and tokens, and a hash. Never the data, since people publish this.
+        calibration: counts of samples and tokens, and a hash. Never the data, since people publish
+            this.
         bits_per_weight: over the quantized layers, with their scales and zero points.
         memory: the planned peaks of "device", "host" and "disk", in bytes.
-        held_out_kl: from the source model, in nats per token, on the held-out tokens whose context no
-            training sample has.
+        held_out_kl: from the source model, in nats per token, on the held-out tokens whose context
+            no training sample has.
     """
 
     settings: dict[str, Any]
@@ -39,7 +40,8 @@ class Report(Summarized):
     memory: dict[str, int] = field(default_factory=dict)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of each block's loss, each layer's error and width, and memory by tier.
+        """A matplotlib figure of each block's loss, each layer's error and width, and memory by
+        tier.
 
         It is also saved to `path`, in the format of its suffix.
         """
@@ -51,13 +53,19 @@ class Report(Summarized):
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Report":
         blocks = tuple(BlockFitted(**block) for block in record["blocks"])
-        return replace(cls(**record), blocks=blocks, tuned=Tuned(**record["tuned"]) if record.get("tuned") else None)
+        return replace(
+            cls(**record),
+            blocks=blocks,
+            tuned=Tuned(**record["tuned"]) if record.get("tuned") else None,
+        )
 
     def summary(self) -> dict[str, str]:
         return {
             "size": f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)} packed",
             "bits per weight": f"{self.bits_per_weight:.2f} in the quantized layers",
-            "held-out KL": "not measured" if self.held_out_kl is None else f"{self.held_out_kl:.3g} nats per token",
+            "held-out KL": "not measured"
+            if self.held_out_kl is None
+            else f"{self.held_out_kl:.3g} nats per token",
             **self._routing(),
             "time": format_seconds(self.seconds),
         }
@@ -68,13 +76,17 @@ class Report(Summarized):
         tokens = [count for block in blocks for count in block["tokens"]]
         rerouted = statistics.mean(block["rerouted"] for block in blocks)
         return {
-            "tokens an expert": f"{min(tokens)} to {max(tokens)}, median {statistics.median_low(tokens)}",
+            "tokens an expert": (
+                f"{min(tokens)} to {max(tokens)}, median {statistics.median_low(tokens)}"
+            ),
             "rerouted": f"{rerouted:.1%} of the routers' choices, on held-out tokens",
         }
 
 
 def library_versions() -> dict[str, str]:
-    return {"jaxoff": jaxoff.__version__} | {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
+    return {"jaxoff": jaxoff.__version__} | {
+        name: version(name) for name in ("jax", "flax", "optax", "numpy")
+    }
 
 
 def bits_per_weight(packed: Collection[Any]) -> float:

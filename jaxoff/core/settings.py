@@ -1,4 +1,7 @@
-"""A setting is written once, as a field. Its check, its entry in `help()` and its flag all follow from that."""
+"""A setting is written once, as a field.
+
+Its check, its entry in `help()` and its flag all follow from that.
+"""
 
 import math
 from dataclasses import Field, field, fields, is_dataclass
@@ -10,17 +13,34 @@ from jaxoff.core.checks import check_choice, check_integer, check_kind, check_nu
 Auto = Literal["auto"]
 
 
-def setting(default: Any, text: str, low: int = 0, high: float = math.inf, *, shown: bool = True, **more: Any) -> Any:
-    """An integer is within [low, high], and a float within [0, high). `more` may give `choices`, `flag` and `panel`."""
+def setting(
+    default: Any,
+    text: str,
+    low: int = 0,
+    high: float = math.inf,
+    *,
+    shown: bool = True,
+    **more: Any,
+) -> Any:
+    """An integer is within [low, high], and a float within [0, high).
+
+    `more` may give `choices`, `flag` and `panel`.
+    """
     text += f" One of {', '.join(more['choices'])}." if "choices" in more else ""
-    return field(default=default, repr=shown, metadata={"text": text, "low": low, "high": high} | more)
+    return field(
+        default=default, repr=shown, metadata={"text": text, "low": low, "high": high} | more
+    )
 
 
 def kinds_of(each: Field[Any]) -> tuple[list[Any], list[Any]]:
     """The types that its annotation allows, and the words: those of a `Literal`, and None."""
     options = get_args(each.type) or (each.type,)
-    words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
-    return [option for option in options if get_origin(option) is not Literal], words + [None] * (type(None) in options)
+    words = [
+        word for option in options if get_origin(option) is Literal for word in get_args(option)
+    ]
+    return [option for option in options if get_origin(option) is not Literal], words + [None] * (
+        type(None) in options
+    )
 
 
 class Settings:
@@ -30,13 +50,22 @@ class Settings:
     panel: ClassVar[str | None] = None  # of the command's help
 
     def __init_subclass__(cls) -> None:
-        described = ((name, each) for name, each in vars(cls).items() if isinstance(each, Field) and each.metadata)
+        described = (
+            (name, each)
+            for name, each in vars(cls).items()
+            if isinstance(each, Field) and each.metadata
+        )
         entries = "".join(f"\n    {name}: {each.metadata['text']}" for name, each in described)
         cls.__doc__ = f"{cls.__doc__}\n\nAttributes:{entries}"
 
     def __post_init__(self) -> None:
         for each in fields(self):  # type: ignore[arg-type]
-            name, value, (types, words), facts = each.name, getattr(self, each.name), kinds_of(each), each.metadata
+            name, value, (types, words), facts = (
+                each.name,
+                getattr(self, each.name),
+                kinds_of(each),
+                each.metadata,
+            )
             if "choices" in facts or bool in types:
                 check_choice(name, value, facts.get("choices") or [True, False, *words])
             elif int in types and str in types:
@@ -47,6 +76,13 @@ class Settings:
                 check_number(name, value, facts["high"], also=words)
             elif is_dataclass(types[0]):
                 check_kind(name, value, types[0], optional=None in words)
-            # NumPy's numbers, as from a sweep over `np.arange`, would fail only at the end, in the JSON record.
-            if isinstance(value, Real) and not isinstance(value, bool) and type(value) is not type(each.default):
-                object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))
+            # NumPy's numbers, as from a sweep over `np.arange`, would fail only at the end, in the
+            # JSON record.
+            if (
+                isinstance(value, Real)
+                and not isinstance(value, bool)
+                and type(value) is not type(each.default)
+            ):
+                object.__setattr__(
+                    self, name, int(value) if isinstance(value, Integral) else float(value)
+                )

@@ -24,15 +24,25 @@ class ArraySamples(Samples):
             or isinstance(data, list)
         ):
             raise JaxoffError(
-                f"data is a {type(data).__name__}; a model of your own needs its first stage's inputs: an array, "
-                "or a tuple or dict of arrays, with a leading axis of samples."
+                f"data is a {type(data).__name__}; a model of your own needs its first stage's "
+                "inputs: an array, or a tuple or dict of arrays, with a leading axis of samples."
             )
         columns = {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
-        if not all(column.dtype.kind not in "OSU" and np.isfinite(column).all() for column in columns.values()):
+        if not all(
+            column.dtype.kind not in "OSU" and np.isfinite(column).all()
+            for column in columns.values()
+        ):
             raise JaxoffError("data holds NaN, infinity or what is no number.")
-        narrowed = {name: x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False) for name, x in columns.items()}
+        narrowed = {
+            name: x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+            for name, x in columns.items()
+        }
         samples = cls(narrowed, structure)
-        return samples if count == "auto" else samples[np.random.default_rng(seed).permutation(len(samples))[:count]]
+        return (
+            samples
+            if count == "auto"
+            else samples[np.random.default_rng(seed).permutation(len(samples))[:count]]
+        )
 
     @property
     def length(self) -> int:

@@ -1,4 +1,6 @@
-"""Chats as OpenAI, TRL and ShareGPT store them, put into the one form that transformers' templates take."""
+"""Chats as OpenAI, TRL and ShareGPT store them, put into the one form that transformers' templates
+take.
+"""
 
 import ast
 import json
@@ -12,7 +14,12 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, shorten
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
 _MEDIA = ("image", "video", "audio")
 
 
@@ -21,7 +28,12 @@ class Cell(str):
 
 
 def chat_from(
-    messages: Any, row: Mapping[str, Any], where: str, *, awaits_answer: bool = False, plain: Pair | None = None
+    messages: Any,
+    row: Mapping[str, Any],
+    where: str,
+    *,
+    awaits_answer: bool = False,
+    plain: Pair | None = None,
 ) -> Chat | None:
     """`row` holds what goes with the messages, by lower-case names. None if there is no message."""
     turns, size = list[Mapping[str, Any]](), 0
@@ -29,19 +41,31 @@ def chat_from(
         turns.append(_message(message, where))
         if (size := size + len(str(turns[-1]["content"]))) > MOST_CHARACTERS:
             break
-    for kind in (kind for kind in _MEDIA if is_given(row.get(kind)) or is_given(row.get(f"{kind}s"))):
+    for kind in (
+        kind for kind in _MEDIA if is_given(row.get(kind)) or is_given(row.get(f"{kind}s"))
+    ):
         if any(f"<{kind}>" in str(turn["content"]) for turn in turns):
-            raise JaxoffError(f"{where} has a place for its {kind}, and jaxoff's models read only text.")
-    if turns and isinstance(system := row.get("system"), str) and system and turns[0]["role"] != "system":
+            raise JaxoffError(
+                f"{where} has a place for its {kind}, and jaxoff's models read only text."
+            )
+    if (
+        turns
+        and isinstance(system := row.get("system"), str)
+        and system
+        and turns[0]["role"] != "system"
+    ):
         turns.insert(0, {"role": "system", "content": shorten(system)})
-    return Chat(turns, _template_options(row, where), awaits_answer, plain, where) if turns else None
+    return (
+        Chat(turns, _template_options(row, where), awaits_answer, plain, where) if turns else None
+    )
 
 
 def message_list(value: Any, where: str) -> list[Mapping[str, Any]]:
     messages = [value] if is_message(value := parse_cell(value, where)) else value
     if not isinstance(messages, list) or not all(map(is_message, messages)):
         raise JaxoffError(
-            f"The messages of {where} are not a list of objects with 'role' and 'content', or 'from' and 'value'."
+            f"The messages of {where} are not a list of objects with 'role' and 'content', or "
+            "'from' and 'value'."
         )
     return messages
 
@@ -50,7 +74,9 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     says = any(key in value for key in ("content", "tool_calls", "function_call"))
-    return (isinstance(value.get("role"), str) and says) or (isinstance(value.get("from"), str) and "value" in value)
+    return (isinstance(value.get("role"), str) and says) or (
+        isinstance(value.get("from"), str) and "value" in value
+    )
 
 
 def holds_messages(value: Any) -> bool:
@@ -58,8 +84,11 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, Cell) and re.match(r"\[\s*\{", value):
         with suppress(JaxoffError):
             return holds_messages(parse_cell(value, ""))
-        return bool(re.search(r"""['"](role|from)['"]:""", value))  # damaged, and refused where it is parsed
-    return is_message(value) or (isinstance(value, list | tuple | np.ndarray) and any(map(is_message, value[:1])))
+        # Damaged, and refused where it is parsed.
+        return bool(re.search(r"""['"](role|from)['"]:""", value))
+    return is_message(value) or (
+        isinstance(value, list | tuple | np.ndarray) and any(map(is_message, value[:1]))
+    )
 
 
 def is_given(value: Any) -> bool:
@@ -72,7 +101,10 @@ def is_given(value: Any) -> bool:
 
 
 def parse_cell(value: Any, where: str) -> Any:
-    """As lists and dicts. In a CSV file they are JSON inside a cell, or as pandas writes them, Python's literals."""
+    """As lists and dicts.
+
+    In a CSV file they are JSON inside a cell, or as pandas writes them, Python's literals.
+    """
     if not isinstance(value, str):
         return _as_plain(value)
     with suppress(ValueError):
@@ -80,7 +112,10 @@ def parse_cell(value: Any, where: str) -> Any:
     try:
         return ast.literal_eval(value.strip())  # it reads values, and runs nothing
     except (ValueError, SyntaxError, TypeError, MemoryError) as error:
-        hint = " If a NumPy array was printed into the cell, save the table as JSON Lines or Parquet instead."
+        hint = (
+            " If a NumPy array was printed into the cell, save the table as JSON Lines or "
+            "Parquet instead."
+        )
         message = f"{where} has the text {value[:40]!r} where a list was expected."
         raise JaxoffError(message + hint * isinstance(value, Cell)) from error
 
@@ -89,23 +124,34 @@ def _as_plain(value: Any) -> Any:
     """A data frame holds lists as arrays."""
     if isinstance(value, Mapping):
         return {key: _as_plain(item) for key, item in value.items()}
-    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU")
+    is_list = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "OU"
+    )
     return list(map(_as_plain, value)) if is_list else value
 
 
 def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
-    # Tables give every message the keys of all the others, and a template takes a key that is there for a value.
+    # Tables give every message the keys of all the others, and a template takes a key that is there
+    # for a value.
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message:
         role, content = message.pop("from"), message.pop("value", "")
         if role == "function_call":
-            thought, end, call = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
-            message |= {"role": "assistant", "content": thought + end, "tool_calls": parse_cell(call, where)}
+            thought, end, call = (
+                content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+            )
+            message |= {
+                "role": "assistant",
+                "content": thought + end,
+                "tool_calls": parse_cell(call, where),
+            }
         else:
             message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
     if calls := message.pop("function_call", None) or message.get("tool_calls"):
         calls = parse_cell(calls, where)
-        message["tool_calls"] = [_as_function(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [
+            _as_function(call, where) for call in (calls if isinstance(calls, list) else [calls])
+        ]
     role = "tool" if message["role"] == "function" else message["role"]
     return message | {"role": role, "content": _content(message.get("content", ""), role, where)}
 
@@ -113,20 +159,33 @@ def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
 def _content(content: Any, role: str, where: str) -> Any:
     if isinstance(content, str):
         return shorten(content)
-    if not (isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)):
+    if not (
+        isinstance(content, list)
+        and all(isinstance(part, Mapping) and "type" in part for part in content)
+    ):
         if role == "tool":  # its result may be any value, which templates write as JSON
             return content
-        raise JaxoffError(f"{where} has a {type(content).__name__} as a message's content; expected text.")
+        raise JaxoffError(
+            f"{where} has a {type(content).__name__} as a message's content; expected text."
+        )
     if others := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        raise JaxoffError(f"{where} has a part of the type {others[0]!r}, and jaxoff's models read only text.")
+        raise JaxoffError(
+            f"{where} has a part of the type {others[0]!r}, and jaxoff's models read only text."
+        )
     return shorten("\n".join(part["text"] for part in content))
 
 
 def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """OpenAI stores a call's arguments as a string of JSON. Most templates take an object, and would quote it again."""
+    """OpenAI stores a call's arguments as a string of JSON. Most templates take an object, and
+    would quote it again.
+    """
     with suppress(ValueError, TypeError, KeyError):
         parsed = (
-            call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+            call
+            | {
+                "function": call["function"]
+                | {"arguments": json.loads(call["function"]["arguments"])}
+            }
             for call in message["tool_calls"]
         )
         return {**message, "tool_calls": list(parsed)}
@@ -135,7 +194,9 @@ def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _as_function(entry: Any, where: str) -> dict[str, Any]:
     if not isinstance(entry, dict) or not isinstance(entry.get("function", {}), dict):
-        raise JaxoffError(f"{where} has {str(entry)[:40]!r} as a tool or a call of one; expected an object.")
+        raise JaxoffError(
+            f"{where} has {str(entry)[:40]!r} as a tool or a call of one; expected an object."
+        )
     return entry if "function" in entry else {"type": "function", "function": entry}
 
 
@@ -146,12 +207,27 @@ def _may_be_structured(value: Any) -> bool:
 
 def _template_options(row: Mapping[str, Any], where: str) -> dict[str, Any]:
     names = ("chat_template_kwargs", "tools", "functions", "documents")
-    given = {name: parse_cell(row[name], where) for name in names if _may_be_structured(row.get(name))}
+    given = {
+        name: parse_cell(row[name], where) for name in names if _may_be_structured(row.get(name))
+    }
     options = given.pop("chat_template_kwargs", {})
-    if not isinstance(options, dict) or not all(isinstance(value, list) for value in given.values()):
-        raise JaxoffError(f"{where} needs an object under 'chat_template_kwargs', and lists under {names[1:]}.")
-    given = {name: value for name, value in given.items() if all(isinstance(item, dict) for item in value)}
+    if not isinstance(options, dict) or not all(
+        isinstance(value, list) for value in given.values()
+    ):
+        raise JaxoffError(
+            f"{where} needs an object under 'chat_template_kwargs', and lists under {names[1:]}."
+        )
+    given = {
+        name: value
+        for name, value in given.items()
+        if all(isinstance(item, dict) for item in value)
+    }
     tools = given.get("tools") or given.get("functions")
-    if tools and not ("messages" in row and "tools" in given):  # those are as the template takes them
+    # Those are as the template takes them.
+    if tools and not ("messages" in row and "tools" in given):
         tools = [_as_function(tool, where) for tool in tools]
-    return options | {key: value for key, value in (("tools", tools), ("documents", given.get("documents"))) if value}
+    return options | {
+        key: value
+        for key, value in (("tools", tools), ("documents", given.get("documents")))
+        if value
+    }

@@ -37,10 +37,14 @@ def read_file(path: Path, columns: Columns, limits: Limits) -> Iterator[Record] 
     """The records, or the array of a `.npy` file."""
     suffix = suffix_of(path)
     if not path.is_file():
-        raise JaxoffError(f"The data file {path} {'is not a regular file' if path.exists() else 'does not exist'}.")
+        raise JaxoffError(
+            f"The data file {path} "
+            f"{'is not a regular file' if path.exists() else 'does not exist'}."
+        )
     if suffix and not is_data_name(path):
         raise JaxoffError(
-            f"{path} has the suffix {suffix!r}; expected one of {', '.join(_SUFFIXES)}, perhaps with .gz."
+            f"{path} has the suffix {suffix!r}; expected one of {', '.join(_SUFFIXES)}, perhaps "
+            "with .gz."
         )
     if columns and suffix in (*_TEXT_SUFFIXES, ".npy", ""):
         raise JaxoffError(f"column is {','.join(columns)!r}, but {path} has no columns.")
@@ -49,7 +53,11 @@ def read_file(path: Path, columns: Columns, limits: Limits) -> Iterator[Record] 
             check_is_not_pointer(path, file.read(64))
     except _READ_ERRORS as error:
         raise JaxoffError(f"{path} cannot be read: {error}.") from error
-    return _array(path, limits) if suffix == ".npy" else _records(TextFile(path, limits), suffix, columns)
+    return (
+        _array(path, limits)
+        if suffix == ".npy"
+        else _records(TextFile(path, limits), suffix, columns)
+    )
 
 
 def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record]:
@@ -63,7 +71,9 @@ def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record]:
         else:
             yield from _running_text(file)
             return
-        yield from filter(None, (record_from(row, f"{file.path}, {where},", columns) for where, row in rows))
+        yield from filter(
+            None, (record_from(row, f"{file.path}, {where},", columns) for where, row in rows)
+        )
     except _READ_ERRORS as error:
         raise JaxoffError(f"{file.path} cannot be read: {error}.") from error
 
@@ -88,16 +98,25 @@ def _parquet(path: Path, limits: Limits) -> Iterator[tuple[str, Any]]:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        raise JaxoffError(f"Reading {path} needs pyarrow. Install jaxoff's `data` extra.") from error
+        raise JaxoffError(
+            f"Reading {path} needs pyarrow. Install jaxoff's `data` extra."
+        ) from error
     try:
         with open_bytes(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
-            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            row_bytes = max(
+                (group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0
+            )
             limits.check_row(row_bytes, f"A row of {path}")
             batches = table.iter_batches(batch_size=min(_BATCH_BYTES // (row_bytes + 1) + 1, 256))
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield f"row {number}", {name: _without_fillers(value) for name, value in row.items()}
+            for number, row in enumerate(
+                (row for batch in batches for row in batch.to_pylist()), start=1
+            ):
+                yield (
+                    f"row {number}",
+                    {name: _without_fillers(value) for name, value in row.items()},
+                )
     except pyarrow.ArrowException as error:
         raise JaxoffError(f"{path} is not a whole Parquet file: {error}") from error
 
@@ -105,7 +124,11 @@ def _parquet(path: Path, limits: Limits) -> Iterator[tuple[str, Any]]:
 def _without_fillers(value: Any) -> Any:
     """Parquet gives each object of a column the keys of all the others, with nulls."""
     if isinstance(value, dict):
-        return {key: _without_fillers(item) for key, item in value.items() if item is not None or key == "content"}
+        return {
+            key: _without_fillers(item)
+            for key, item in value.items()
+            if item is not None or key == "content"
+        }
     return (
         list(map(_without_fillers, value))
         if isinstance(value, list) and value and isinstance(value[0], dict)
@@ -119,7 +142,9 @@ def _array(path: Path, limits: Limits) -> np.ndarray:
             if file.read(6) != b"\x93NUMPY":
                 raise ValueError("it does not start like one")
             if path.suffix.lower() == ".gz":
-                limits.check_document(file.seek(0, io.SEEK_END), str(path), "Unpack it with gunzip.")
+                limits.check_document(
+                    file.seek(0, io.SEEK_END), str(path), "Unpack it with gunzip."
+                )
                 file.seek(0)
                 return np.load(io.BytesIO(file.read()), allow_pickle=False)
         return np.load(path, mmap_mode="r", allow_pickle=False)

@@ -25,7 +25,9 @@ def as_array(value: Any, name: str) -> np.ndarray:
     try:
         return np.asarray(value)
     except ValueError as error:
-        raise JaxoffError(f"The rows of {name} differ in length. Pad them, and pass an attention_mask.") from error
+        raise JaxoffError(
+            f"The rows of {name} differ in length. Pad them, and pass an attention_mask."
+        ) from error
 
 
 def is_traced(value: Any) -> bool:
@@ -34,15 +36,26 @@ def is_traced(value: Any) -> bool:
 
 def check_inputs(architecture: Architecture, batch: dict[str, Any]) -> None:
     if "decoder_input_ids" in batch and architecture.task.continues_prompt:
-        raise JaxoffError(f"A {architecture.model_type} model has no encoder, so it takes no decoder_input_ids.")
+        raise JaxoffError(
+            f"A {architecture.model_type} model has no encoder, so it takes no decoder_input_ids."
+        )
     shape = batch["input_ids"].shape
     for name, value in batch.items():
         if name == "attention_mask":
             if value.shape != shape:
-                raise JaxoffError(f"attention_mask has shape {value.shape}; expected that of input_ids, {shape}.")
+                raise JaxoffError(
+                    f"attention_mask has shape {value.shape}; expected that of input_ids, {shape}."
+                )
             continue
-        if value.ndim not in (1, 2) or not value.size or value.dtype.kind not in "iu" or value.shape[:-1] != shape[:-1]:
-            raise JaxoffError(f"{name} is {value.dtype}{list(value.shape)}; expected integers, [batch, length].")
+        if (
+            value.ndim not in (1, 2)
+            or not value.size
+            or value.dtype.kind not in "iu"
+            or value.shape[:-1] != shape[:-1]
+        ):
+            raise JaxoffError(
+                f"{name} is {value.dtype}{list(value.shape)}; expected integers, [batch, length]."
+            )
         check_fits(architecture, value.shape[-1], name)
         if not is_traced(value):
             check_token_ids(value, architecture, name)
@@ -50,17 +63,32 @@ def check_inputs(architecture: Architecture, batch: dict[str, Any]) -> None:
 
 def check_fits(architecture: Architecture, length: int, name: str) -> None:
     if architecture.position_limit and length > architecture.position_limit:
-        raise JaxoffError(f"{name} has {length} tokens, but the model has {architecture.position_limit} positions.")
+        raise JaxoffError(
+            f"{name} has {length} tokens, but the model has {architecture.position_limit} "
+            "positions."
+        )
 
 
 def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
-    """A caller's batch, completed as transformers would. Entries that jaxoff does not know stay, for their loss."""
+    """A caller's batch, completed as transformers would.
+
+    Entries that jaxoff does not know stay, for their loss.
+    """
     if not isinstance(given, Mapping) or given.get("input_ids") is None:
-        raise JaxoffError(f"The batch is a {type(given).__name__} without input_ids; expected a dict that has them.")
-    architecture, batch = params.architecture, {key: value for key, value in given.items() if value is not None}
+        raise JaxoffError(
+            f"The batch is a {type(given).__name__} without input_ids; expected a dict that has "
+            "them."
+        )
+    architecture, batch = (
+        params.architecture,
+        {key: value for key, value in given.items() if value is not None},
+    )
     if unsupported := sorted(batch.keys() & {"position_ids", "token_type_ids", "inputs_embeds"}):
-        raise JaxoffError(f"The batch has {unsupported[0]}, which jaxoff would not apply. Leave it out.")
-    # A loss of the caller's own may take labels of any kind, unless the decoder's inputs are to be made from them.
+        raise JaxoffError(
+            f"The batch has {unsupported[0]}, which jaxoff would not apply. Leave it out."
+        )
+    # A loss of the caller's own may take labels of any kind, unless the decoder's inputs are to be
+    # made from them.
     needs_labels |= "labels" in batch and architecture.task.predicting not in batch
     columns = (key for key in COLUMNS if key in batch and (needs_labels or key != "labels"))
     batch |= {key: np.atleast_2d(as_array(batch[key], key)) for key in columns}

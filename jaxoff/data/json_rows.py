@@ -16,7 +16,10 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_json_rows(file: TextFile, columns: Columns, by_line: bool) -> Iterator[tuple[str, Any]]:
-    """Each row with its place. `by_line`: the name says JSON Lines, so a single line is a row if it can be one."""
+    """Each row with its place.
+
+    `by_line`: the name says JSON Lines, so a single line is a row if it can be one.
+    """
     values = _values(file)
     first = list(islice(values, 2))
     if len(first) == 1 and (not by_line or _holds_rows(first[0][1])):
@@ -28,16 +31,22 @@ def read_json_rows(file: TextFile, columns: Columns, by_line: bool) -> Iterator[
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value at the top, with its line."""
     if _has_a_value_a_line(file):
-        lines = ((number, line) for number, line in enumerate(file.lines(), start=1) if line.strip())
+        lines = (
+            (number, line) for number, line in enumerate(file.lines(), start=1) if line.strip()
+        )
         for number, line in lines:
             try:
                 yield number, json.loads(line)
             except ValueError as error:
-                raise JaxoffError(f"{file.path}, line {number}, is not valid JSON: {error}.") from error
+                raise JaxoffError(
+                    f"{file.path}, line {number}, is not valid JSON: {error}."
+                ) from error
         return
     parts, size = [], 0
     for part in file.parts(_PART):
-        file.limits.check_document(size := size + len(part), str(file.path), "Save it as JSON Lines, a row on each.")
+        file.limits.check_document(
+            size := size + len(part), str(file.path), "Save it as JSON Lines, a row on each."
+        )
         parts.append(part)
     text, end, start, number = "".join(parts), 0, 0, 1
     del parts
@@ -57,7 +66,11 @@ def _has_a_value_a_line(file: TextFile) -> bool:
     lines = (part for part in file.parts(file.limits.row_bytes + 1) if part.strip())
     first = next(lines, "")
     if len(first) > file.limits.row_bytes:
-        return first.lstrip().startswith("{") and any(part.endswith("\n") for part in lines) and any(lines)
+        return (
+            first.lstrip().startswith("{")
+            and any(part.endswith("\n") for part in lines)
+            and any(lines)
+        )
     try:
         json.loads(first)
     except ValueError:
@@ -83,11 +96,18 @@ def _from_pandas(content: Any, names: Columns) -> Any:
     if not known and isinstance(rows := content.get("data"), list):  # "split" and "table"
         header = content.get("columns")
         return [
-            dict(zip(header, row, strict=False)) if isinstance(header, list) and isinstance(row, list) else row
+            dict(zip(header, row, strict=False))
+            if isinstance(header, list) and isinstance(row, list)
+            else row
             for row in rows
         ]
-    if not content or not all(isinstance(value, dict) and not is_message(value) for value in content.values()):
+    if not content or not all(
+        isinstance(value, dict) and not is_message(value) for value in content.values()
+    ):
         return content
     if not known:  # "index"
         return list(content.values())
-    return [{key: column.get(index) for key, column in content.items()} for index in content[known[0]]]  # "columns"
+    # "columns".
+    return [
+        {key: column.get(index) for key, column in content.items()} for index in content[known[0]]
+    ]

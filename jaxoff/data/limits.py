@@ -35,21 +35,30 @@ class Limits:
     def check_document(self, size: int, where: str, remedy: str) -> None:
         if size > self.document_bytes:
             raise JaxoffError(
-                f"{where} can only be read whole, and is larger than {format_bytes(self.row_bytes)}, the most for such "
-                f"a file{self._within}. {remedy}"
+                f"{where} can only be read whole, and is larger than "
+                f"{format_bytes(self.row_bytes)}, the most for such a file{self._within}. {remedy}"
             )
 
     def check_tokens(self, count: int) -> None:
         if count > (most := self._budget / _BUDGET_PER_TOKEN):
             raise JaxoffError(
-                f"The samples have more than {most:,.0f} tokens with their padding, the most{self._within}. "
-                "Draw some of the data with --samples (samples=), or raise the budget."
+                f"The samples have more than {most:,.0f} tokens with their padding, the "
+                f"most{self._within}. Draw some of the data with --samples (samples=), or raise "
+                "the budget."
             )
 
     @property
     def _budget(self) -> float:
-        return math.inf if self.host_memory is None else max(parse_bytes(self.host_memory), _LEAST_BUDGET)
+        return (
+            math.inf
+            if self.host_memory is None
+            else max(parse_bytes(self.host_memory), _LEAST_BUDGET)
+        )
 
     @property
     def _within(self) -> str:
-        return "" if self.host_memory is None else f" within a host_memory of {format_bytes(self._budget)}"
+        return (
+            ""
+            if self.host_memory is None
+            else f" within a host_memory of {format_bytes(self._budget)}"
+        )

@@ -1,7 +1,8 @@
 """How the samples begin that a model writes for itself, and which of them are kept.
 
-From its first token alone a model writes little but English web prose. A few random tokens of another script lead a
-small model into nonsense, so code and other languages begin with a short phrase.
+From its first token alone a model writes little but English web prose. A few random tokens of
+another script lead a small model into nonsense, so code and other languages begin with a short
+phrase.
 """
 
 import warnings
@@ -19,7 +20,18 @@ from jaxoff.data.tokenizing import Encoder
 from jaxoff.models.params import Params, first_token
 
 # In turn, so that any number of samples has about these shares.
-_KINDS = ("token", "code", "language", "prose", "token", "document", "language", "code", "token", "prose")
+_KINDS = (
+    "token",
+    "code",
+    "language",
+    "prose",
+    "token",
+    "document",
+    "language",
+    "code",
+    "token",
+    "prose",
+)
 _QUESTION = "QUESTIONMARKER"
 
 
@@ -29,26 +41,56 @@ class Opening(NamedTuple):
 
 
 def draw_openings(params: Params, count: int, length: int, seed: Sequence[int]) -> list[Opening]:
-    """Each has up to half of `length` tokens. With a chat template, every third begins a user's turn."""
-    generator, first, vocabulary = np.random.default_rng(seed), first_token(params), params.architecture.vocab_size
+    """Each has up to half of `length` tokens.
+
+    With a chat template, every third begins a user's turn.
+    """
+    generator, first, vocabulary = (
+        np.random.default_rng(seed),
+        first_token(params),
+        params.architecture.vocab_size,
+    )
     phrases: dict[str, Iterator[list[int]]] = {}
     start, chat = [first], []
     if encoder := _encoder_of(params):
-        vocabulary, start, chat = min(vocabulary, len(encoder.tokenizer)), encoder.prompt(""), _user_turn(encoder)
+        vocabulary, start, chat = (
+            min(vocabulary, len(encoder.tokenizer)),
+            encoder.prompt(""),
+            _user_turn(encoder),
+        )
         for kind, texts in (("prose", PROSE), ("code", CODE), ("language", LANGUAGES)):
             if known := _known_phrases(encoder, texts, vocabulary):
-                phrases[kind] = _in_turn(known, generator) if kind != "language" else _by_fluency(known, generator)
+                phrases[kind] = (
+                    _in_turn(known, generator)
+                    if kind != "language"
+                    else _by_fluency(known, generator)
+                )
     openings = []
     for index, kind in zip(range(count), cycle(_KINDS)):
-        before = chat if index % 3 == 1 and 0 < len(chat) < length // 2 else [first] if kind == "document" else start
-        own = next(phrases[kind]) if kind in phrases else [int(generator.integers(vocabulary))] * (kind != "document")
-        tokens = [token for token in (*before, *own) if token < params.architecture.vocab_size] or [first]
+        before = (
+            chat
+            if index % 3 == 1 and 0 < len(chat) < length // 2
+            else [first]
+            if kind == "document"
+            else start
+        )
+        own = (
+            next(phrases[kind])
+            if kind in phrases
+            else [int(generator.integers(vocabulary))] * (kind != "document")
+        )
+        tokens = [token for token in (*before, *own) if token < params.architecture.vocab_size] or [
+            first
+        ]
         openings.append(Opening(kind, tokens[: length // 2]))
     return openings
 
 
 def keep_most_varied(rows: np.ndarray, kinds: Sequence[str], count: int) -> np.ndarray:
-    """Each kind in turn gives the row that adds most tokens that are still rare. One that loops adds next to none."""
+    """Each kind in turn gives the row that adds most tokens that are still rare.
+
+    One that loops adds next to none.
+    """
     distinct, seen, kept = [np.unique(row) for row in rows], np.zeros(rows.max() + 1), list[int]()
     left = {kind: [at for at, own in enumerate(kinds) if own == kind] for kind in Counter(kinds)}
     for kind in kinds[:count]:
@@ -62,12 +104,19 @@ def _encoder_of(params: Params) -> Encoder | None:
     try:
         return Encoder(params) if params.assets.tokenizer is not None else None
     except JaxoffError as error:
-        warnings.warn(f"{error} The model's own text starts from random tokens instead.", JaxoffWarning, stacklevel=1)
+        warnings.warn(
+            f"{error} The model's own text starts from random tokens instead.",
+            JaxoffWarning,
+            stacklevel=1,
+        )
         return None
 
 
 def _user_turn(encoder: Encoder) -> list[int]:
-    """What the chat template puts before a user's words. The model then writes both the question and the answer."""
+    """What the chat template puts before a user's words.
+
+    The model then writes both the question and the answer.
+    """
     try:
         text = encoder.render(Chat([{"role": "user", "content": _QUESTION}]))
     except JaxoffError:  # there is no template, or it takes no such chat
@@ -77,7 +126,11 @@ def _user_turn(encoder: Encoder) -> list[int]:
 
 def _known_phrases(encoder: Encoder, texts: Sequence[str], vocabulary: int) -> dict[str, list[int]]:
     spelt, unknown = {text: encoder.plain(text) for text in texts}, encoder.tokenizer.unk_token_id
-    return {text: ids for text, ids in spelt.items() if ids and unknown not in ids and max(ids) < vocabulary}
+    return {
+        text: ids
+        for text, ids in spelt.items()
+        if ids and unknown not in ids and max(ids) < vocabulary
+    }
 
 
 def _in_turn(phrases: dict[str, list[int]], generator: np.random.Generator) -> Iterator[list[int]]:
@@ -85,9 +138,17 @@ def _in_turn(phrases: dict[str, list[int]], generator: np.random.Generator) -> I
     return (rows[at] for at in cycle(generator.permutation(len(rows))))
 
 
-def _by_fluency(phrases: dict[str, list[int]], generator: np.random.Generator) -> Iterator[list[int]]:
-    """A vocabulary has long tokens for the languages that its model has read much of. Those come more often."""
-    rows, bytes_per_token = list(phrases.values()), [len(text.encode()) / len(ids) for text, ids in phrases.items()]
+def _by_fluency(
+    phrases: dict[str, list[int]], generator: np.random.Generator
+) -> Iterator[list[int]]:
+    """A vocabulary has long tokens for the languages that its model has read much of.
+
+    Those come more often.
+    """
+    rows, bytes_per_token = (
+        list(phrases.values()),
+        [len(text.encode()) / len(ids) for text, ids in phrases.items()],
+    )
     intervals = 1 / (np.clip(bytes_per_token, 1.1, 4) - 1) ** 3
     due = intervals * generator.random(len(rows))
     while True:

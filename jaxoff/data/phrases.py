@@ -47,7 +47,8 @@ CODE = (
     '{\n  "name":',
 )
 
-# Widely written languages. The larger ones have a phrase on the world and one on how something works.
+# Widely written languages. The larger ones have a phrase on the world and one on how something
+# works.
 LANGUAGES = (
     "La ciudad es conocida por su historia y por",
     "En este caso, el usuario puede utilizar la",

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 
-# Of a text that must be tokenized in one piece. Tokenizers take over a hundred bytes of memory for each.
+# Of a text that must be tokenized in one piece. Tokenizers take over a hundred bytes of memory for
+# each.
 MOST_CHARACTERS = 2**19
 
 
@@ -27,7 +28,8 @@ class Pair:
 @dataclass(frozen=True)
 class Chat:
     messages: list[Mapping[str, Any]]
-    options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as `tools`
+    # For the chat template, such as `tools`.
+    options: Mapping[str, Any] = field(default_factory=dict)
     awaits_answer: bool = False
     plain: Pair | None = None  # the same for a model that has no chat template
     where: str = "The prompt"  # for errors
@@ -56,4 +58,8 @@ def token_ids(value: Any, where: str) -> np.ndarray:
 
 def shorten(text: str) -> str:
     """Without its middle, if it is too long. Only one window of it is ever used."""
-    return text if len(text) <= MOST_CHARACTERS else text[: MOST_CHARACTERS // 2] + text[-MOST_CHARACTERS // 2 :]
+    return (
+        text
+        if len(text) <= MOST_CHARACTERS
+        else text[: MOST_CHARACTERS // 2] + text[-MOST_CHARACTERS // 2 :]
+    )

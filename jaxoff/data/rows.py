@@ -16,9 +16,28 @@ _ANSWERS = ("completion", "completions", "chosen", "response", "output")
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _OPTIONS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
 # A table has at least one of these.
-LEADING_COLUMNS = ("input_ids", *_LISTS, "text", "source", "prompt", "chosen", "preferred_output", "instruction")
+LEADING_COLUMNS = (
+    "input_ids",
+    *_LISTS,
+    "text",
+    "source",
+    "prompt",
+    "chosen",
+    "preferred_output",
+    "instruction",
+)
 _OTHER_COLUMNS = (
-    *("attention_mask", "labels", *_LOSS_MASKS, "target", *_ANSWERS, "question", "input", "context", "history"),
+    *(
+        "attention_mask",
+        "labels",
+        *_LOSS_MASKS,
+        "target",
+        *_ANSWERS,
+        "question",
+        "input",
+        "context",
+        "history",
+    ),
     *_OPTIONS,
 )
 Columns = tuple[str, ...]  # those that the user chose, if any
@@ -34,12 +53,24 @@ def record_from(item: Any, where: str, columns: Columns = ()) -> Record | None:
         row = {normal_name(key): value for key, value in item.items()}
         return _from_chosen(row, columns, where) if columns else _from_row(row, where)
     if columns:
-        raise JaxoffError(f"column is {','.join(columns)!r}, but {where} is a {type(item).__name__}, with no columns.")
+        raise JaxoffError(
+            f"column is {','.join(columns)!r}, but {where} is a {type(item).__name__}, with no "
+            "columns."
+        )
     if item is None or isinstance(item, str):
         return Text(item) if item and item.strip() else None
-    if isinstance(item, list | tuple | np.ndarray) and _is_list(item) and len(item) and isinstance(item[0], Mapping):
+    if (
+        isinstance(item, list | tuple | np.ndarray)
+        and _is_list(item)
+        and len(item)
+        and isinstance(item[0], Mapping)
+    ):
         return chat_from(item, {}, where)
-    if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(part, str) for part in item):
+    if (
+        isinstance(item, list | tuple)
+        and len(item) == 2
+        and all(isinstance(part, str) for part in item)
+    ):
         return _pair(*item)
     ids = token_ids(item, where)
     if ids.ndim == 2 and len(ids) == 1:  # as a tokenizer returns one text
@@ -63,11 +94,17 @@ def as_rows(content: Any, chosen: Columns = ()) -> list[Any]:
     columns = {key: content[key] for key in known if _is_list(content[key])}
     if len(set(map(len, columns.values()))) > 1:
         raise JaxoffError(f"The data's columns {list(columns)} differ in length.")
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return [
+        dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)
+    ]
 
 
 def _is_list(value: Any) -> bool:
-    return not isinstance(value, str | Mapping) and hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    return (
+        not isinstance(value, str | Mapping)
+        and hasattr(value, "__len__")
+        and getattr(value, "ndim", 1) > 0
+    )
 
 
 def _is_column(name: str, value: Any) -> bool:
@@ -97,39 +134,58 @@ def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
     if "messages" in filled:
         return _conversation(row, "messages", where)
     if "source" in row and "target" in filled:
-        if "text" in filled and not _is_made_of(str(row["text"]), [str(row[name]) for name in ("source", "target")]):
+        if "text" in filled and not _is_made_of(
+            str(row["text"]), [str(row[name]) for name in ("source", "target")]
+        ):
             raise JaxoffError(
-                f"{where} has 'text', and also 'source' and 'target'. Say which to read: --column text, or "
-                "--column source,target (column=)."
+                f"{where} has 'text', and also 'source' and 'target'. Say which to read: --column "
+                "text, or --column source,target (column=)."
             )
         return _pair(_string(row, "source", where), _string(row, "target", where))
     if "text" in filled:
         return record_from(_string(row, "text", where), where)
     if name := next((name for name in _LISTS if name in filled), None):
         return _conversation(row, name, where)
-    if "preferred_output" in filled and isinstance(request := parse_cell(row.get("input"), where), Mapping):  # OpenAI's
-        return _exchange({**request, "chosen": row["preferred_output"]}, "messages", "chosen", where)
+    # OpenAI's.
+    if "preferred_output" in filled and isinstance(
+        request := parse_cell(row.get("input"), where), Mapping
+    ):
+        return _exchange(
+            {**request, "chosen": row["preferred_output"]}, "messages", "chosen", where
+        )
     prompt = _first_of(("instruction", "prompt", *["question"] * ("chosen" in row)), row, filled)
     answer = _first_of(_ANSWERS, row, filled)
     if prompt and answer:
         is_text = not any(holds_messages(row[name]) for name in (prompt, answer))
-        if is_text and (prompt == "instruction" or filled & {"input", "context", "system", "history"}):
+        if is_text and (
+            prompt == "instruction" or filled & {"input", "context", "system", "history"}
+        ):
             return _instruction(row, prompt, answer, where)
         return _exchange(row, prompt, answer, where) if answer in filled else None
     # One of the two may stand alone, unless another column could be the other.
-    others = {name for name in filled if isinstance(row[name], str)} - {prompt, answer, "rejected", "id", "", *_OPTIONS}
+    others = {name for name in filled if isinstance(row[name], str)} - {
+        prompt,
+        answer,
+        "rejected",
+        "id",
+        "",
+        *_OPTIONS,
+    }
     if (prompt == "prompt" or answer == "chosen") and not others:
         return _exchange(row, prompt, answer, where)
     if row.keys() & {"text", *_LISTS} or {"source", "target"} <= row.keys():
         return None
     raise JaxoffError(
-        f"{where} has the columns {list(row)[:8]}; expected 'text', 'messages', 'conversations', 'input_ids', 'prompt' "
-        "and 'completion', 'instruction' and 'output', or 'source' and 'target'. Name others with --column (column=)."
+        f"{where} has the columns {list(row)[:8]}; expected 'text', 'messages', 'conversations', "
+        "'input_ids', 'prompt' and 'completion', 'instruction' and 'output', or 'source' and "
+        "'target'. Name others with --column (column=)."
     )
 
 
 def _first_of(names: Columns, row: Mapping[str, Any], filled: set[str]) -> str | None:
-    return min((name for name in names if name in row), key=lambda name: name not in filled, default=None)
+    return min(
+        (name for name in names if name in row), key=lambda name: name not in filled, default=None
+    )
 
 
 def _is_made_of(text: str, parts: list[str]) -> bool:
@@ -143,36 +199,58 @@ def _conversation(row: Mapping[str, Any], name: str, where: str) -> Record | Non
     if isinstance(chosen, Cell) and chosen.startswith("{"):
         chosen = parse_cell(chosen, where)
     last = message_list(chosen, where) if holds_messages(chosen) else []
-    return chat_from(messages + (last if len(last) == 1 and last != messages[-1:] else []), row, where)
+    return chat_from(
+        messages + (last if len(last) == 1 and last != messages[-1:] else []), row, where
+    )
 
 
-def _exchange(row: Mapping[str, Any], prompt: str | None, answer: str | None, where: str) -> Record | None:
+def _exchange(
+    row: Mapping[str, Any], prompt: str | None, answer: str | None, where: str
+) -> Record | None:
     """Either may be missing, and each may be text or messages."""
     roles = {name: role for name, role in ((prompt, "user"), (answer, "assistant")) if name}
     if not any(holds_messages(row.get(name)) for name in roles):
         texts = [_string(row, name, where) for name in roles]
         return _pair(*texts) if len(texts) == 2 else record_from(texts[0], where)
     turns = [
-        message_list(row[name], where) if holds_messages(row.get(name)) else [_turn(role, _string(row, name, where))]
+        message_list(row[name], where)
+        if holds_messages(row.get(name))
+        else [_turn(role, _string(row, name, where))]
         for name, role in roles.items()
     ]
     first = turns[-1][0]
-    repeats_prompt = len(turns[-1]) > 1 and first.get("role", first.get("from")) in ("system", "user", "human")
+    repeats_prompt = len(turns[-1]) > 1 and first.get("role", first.get("from")) in (
+        "system",
+        "user",
+        "human",
+    )
     messages = turns[-1] if repeats_prompt else [message for part in turns for message in part]
     return chat_from(messages, row, where, awaits_answer=answer is None)
 
 
 def _instruction(row: Mapping[str, Any], prompt: str, answer: str, where: str) -> Record | None:
     """Alpaca's columns, with LLaMA-Factory's `system` and `history`."""
-    request = "\n".join(filter(None, (_string(row, name, where) for name in (prompt, "input", "context"))))
+    request = "\n".join(
+        filter(None, (_string(row, name, where) for name in (prompt, "input", "context")))
+    )
     history = parse_cell(row["history"], where) if is_given(row.get("history")) else []
-    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        raise JaxoffError(f"The history of {where} is not a list of pairs, each a request and its answer.")
+    if not isinstance(history, list) or not all(
+        isinstance(turn, list) and len(turn) == 2 for turn in history
+    ):
+        raise JaxoffError(
+            f"The history of {where} is not a list of pairs, each a request and its answer."
+        )
     if not (reply := _string(row, answer, where)).strip():
         return None
     pairs = [*history, (request, reply)]
-    turns = [_turn(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
-    before = filter(None, (_string(row, "system", where), *(str(turn["content"]) for turn in turns[:-1])))
+    turns = [
+        _turn(role, text)
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    before = filter(
+        None, (_string(row, "system", where), *(str(turn["content"]) for turn in turns[:-1]))
+    )
     return chat_from(turns, row, where, plain=_pair("\n".join(before), reply))
 
 
@@ -187,7 +265,10 @@ def _pair(source: str, target: str) -> Pair | None:
 def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
     names = ("input_ids", "attention_mask", "labels", *_LOSS_MASKS)
     given = {name: row[name] for name in names if is_given(row.get(name))}
-    given = {name: parse_cell(value, where) if isinstance(value, str) else value for name, value in given.items()}
+    given = {
+        name: parse_cell(value, where) if isinstance(value, str) else value
+        for name, value in given.items()
+    }
     ids = token_ids(given["input_ids"], where).ravel()
     masks = {
         name: as_array(given[name], f"the {name} of {where}").ravel()
@@ -195,9 +276,15 @@ def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
         if name in given
     }
     if wrong := [name for name, mask in masks.items() if mask.shape != ids.shape]:
-        raise JaxoffError(f"{where} has {ids.size} input_ids, and a {wrong[0]} of {masks[wrong[0]].size}.")
+        raise JaxoffError(
+            f"{where} has {ids.size} input_ids, and a {wrong[0]} of {masks[wrong[0]].size}."
+        )
     # A classification data set's single label is no target.
-    labels = as_array(given["labels"], f"the labels of {where}").ravel() if _is_list(given.get("labels")) else None
+    labels = (
+        as_array(given["labels"], f"the labels of {where}").ravel()
+        if _is_list(given.get("labels"))
+        else None
+    )
     if labels is None and (counted := [masks[name] != 0 for name in _LOSS_MASKS if name in masks]):
         labels = np.where(np.all(counted, axis=0), ids.astype(np.int64), IGNORED)
     return Tokens(ids, masks.get("attention_mask"), labels, where)

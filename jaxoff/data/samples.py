@@ -22,8 +22,13 @@ class Samples:
 
     @classmethod
     def of(cls, examples: Sequence[Example], params: Params) -> "Samples":
-        prompts, targets = [example.prompt for example in examples], [example.target for example in examples]
-        labels = [example.target if example.labels is None else example.labels for example in examples]
+        prompts, targets = (
+            [example.prompt for example in examples],
+            [example.target for example in examples],
+        )
+        labels = [
+            example.target if example.labels is None else example.labels for example in examples
+        ]
         batch = params.architecture.task.batch_of(prompts, targets, labels, decoder_start(params))
         for ids in (batch["input_ids"], batch["labels"][batch["labels"] != IGNORED]):
             check_token_ids(ids, params.architecture, "The data")
@@ -41,7 +46,11 @@ class Samples:
 
     @property
     def tokens(self) -> int:
-        return sum(int(column.sum()) for name, column in self.columns.items() if name.endswith("attention_mask"))
+        return sum(
+            int(column.sum())
+            for name, column in self.columns.items()
+            if name.endswith("attention_mask")
+        )
 
     @property
     def nbytes(self) -> int:
@@ -57,14 +66,22 @@ class Samples:
         return {"samples": len(self), "tokens": self.tokens, "sha256": digest.hexdigest()}
 
     def split(self, validation: float, seed: int) -> tuple["Samples", "Samples"]:
-        """Shuffled training samples, and held-out ones. Where none can be spared, a training sample stands in."""
+        """Shuffled training samples, and held-out ones.
+
+        Where none can be spared, a training sample stands in.
+        """
         shuffled = self[np.random.default_rng(seed).permutation(len(self))]
         count = min(max(round(validation * len(self)), 1 if validation else 0), len(self) - 1)
         return shuffled[count:], shuffled[: max(count, 1)]
 
     def joined(self, more: "Samples") -> Self:
         """`more` are of the same length."""
-        return replace(self, columns={name: np.vstack([own, more.columns[name]]) for name, own in self.columns.items()})
+        return replace(
+            self,
+            columns={
+                name: np.vstack([own, more.columns[name]]) for name, own in self.columns.items()
+            },
+        )
 
     def seen_shares(self, training: "Samples") -> np.ndarray:
         """For each sample, the share of its labels that `unseen_in` leaves out."""
@@ -72,12 +89,17 @@ class Samples:
         return (self._seen_in(training) & counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
 
     def unseen_in(self, training: "Samples") -> "Samples | None":
-        """Without the labels whose context the training samples have too, such as a shared system prompt's.
+        """Without the labels whose context the training samples have too, such as a shared system
+        prompt's.
 
         A model is fitted to just those, so they would flatter it. None if no label is left.
         """
         labels = np.where(self._seen_in(training), IGNORED, self.columns["labels"])
-        return replace(self, columns=self.columns | {"labels": labels}) if (labels != IGNORED).any() else None
+        return (
+            replace(self, columns=self.columns | {"labels": labels})
+            if (labels != IGNORED).any()
+            else None
+        )
 
     def _seen_in(self, training: "Samples") -> np.ndarray:
         contexts, places = np.unique(self._contexts(), return_inverse=True)
@@ -120,13 +142,24 @@ class OwnText:
 
     @property
     def identity(self) -> list[Any]:
-        """Whether the budget has room for the tokenizer is left out: a job goes on with the text that it wrote."""
-        return [self.kept, self.length, self.draw, first_token(self.writer), self.writer.assets.tokenizer_digest]
+        """Whether the budget has room for the tokenizer is left out: a job goes on with the text
+        that it wrote.
+        """
+        return [
+            self.kept,
+            self.length,
+            self.draw,
+            first_token(self.writer),
+            self.writer.assets.tokenizer_digest,
+        ]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The samples of a job: those that are given, and those that the model writes. `count` is of both."""
+    """The samples of a job: those that are given, and those that the model writes.
+
+    `count` is of both.
+    """
 
     count: int
     length: int

@@ -36,12 +36,15 @@ def select_samples(
     default_length: int,
     encoder: Encoder | None = None,
 ) -> Selection:
-    """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is given.
+    """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is
+    given.
 
     Without `default_samples`, "auto" takes all of the data.
     """
     count = default_samples if samples == "auto" else samples
-    length = min(default_length, params.architecture.max_positions) if seq_len == "auto" else seq_len
+    length = (
+        min(default_length, params.architecture.max_positions) if seq_len == "auto" else seq_len
+    )
     check_length(params.architecture, length, "seq_len")
     records = read_records(data, length, count and count * _ITEMS_PER_SAMPLE)
     first = list(islice(records, 1))
@@ -49,7 +52,11 @@ def select_samples(
     are_ids, cut_ids = bool(first) and isinstance(first[0], Tokens), seq_len != "auto"
 
     def examples_of(records: Iterable[Record], most: int | None = None) -> list[Example]:
-        every = (each for each in encoder.examples(records, length, cut_ids) if each.is_of_use or each.whole)
+        every = (
+            each
+            for each in encoder.examples(records, length, cut_ids)
+            if each.is_of_use or each.whole
+        )
         examples, longest = [], 0
         for example in islice(every, most):
             examples.append(example)
@@ -60,16 +67,29 @@ def select_samples(
     if count is None or (are_ids and samples == "auto"):
         examples = examples_of(records)
     else:
-        drawn = _draw(_passages(records, length, count * length if cut_ids else None), 2 * count, seed)
+        drawn = _draw(
+            _passages(records, length, count * length if cut_ids else None), 2 * count, seed
+        )
         windows = [examples_of([record], count) for record in drawn]
         # Every passage's first window comes before any second one. Short leftovers come last.
-        ranked = [(rank, example) for rank, row in enumerate(zip_longest(*windows)) for example in row if example]
+        ranked = [
+            (rank, example)
+            for rank, row in enumerate(zip_longest(*windows))
+            for example in row
+            if example
+        ]
         ranked.sort(key=lambda item: item[0] and length + 1 - item[1].size)
         examples = [example for _, example in ranked[:count]]
     if examples:
-        examples = choose_windows(examples, length, seed, not params.architecture.task.continues_prompt)
+        examples = choose_windows(
+            examples, length, seed, not params.architecture.task.continues_prompt
+        )
     if not (examples := [example for example in examples if example.is_of_use]):
-        name = f"The data {data.content}" if isinstance(data.content, str | os.PathLike) else "The data"
+        name = (
+            f"The data {data.content}"
+            if isinstance(data.content, str | os.PathLike)
+            else "The data"
+        )
         raise JaxoffError(f"{name} is empty: it has no sample of two tokens or more.")
     selected = Samples.of(examples, params)
     check_length(params.architecture, selected.length, "The length of the data's token ids")
@@ -79,16 +99,25 @@ def select_samples(
 def check_length(architecture: Architecture, length: int, name: str) -> None:
     if length > architecture.max_positions and not architecture.extrapolates:
         raise JaxoffError(
-            f"{name} is {length}, but the model has {architecture.max_positions} positions. Use a shorter seq_len."
+            f"{name} is {length}, but the model has {architecture.max_positions} positions. Use a "
+            "shorter seq_len."
         )
 
 
 def _passages(records: Iterable[Record], length: int, most_ids: int | None) -> Iterator[Record]:
-    """Long text in parts, so that only those that are drawn get tokenized. Of a row of ids, only what can be used."""
+    """Long text in parts, so that only those that are drawn get tokenized.
+
+    Of a row of ids, only what can be used.
+    """
     for record in records:
         if isinstance(record, Text):
             yield from map(Text, split_text(record.text, length * _CHARACTERS_PER_TOKEN))
-        elif isinstance(record, Tokens) and record.labels is None and most_ids and len(record.ids) > most_ids:
+        elif (
+            isinstance(record, Tokens)
+            and record.labels is None
+            and most_ids
+            and len(record.ids) > most_ids
+        ):
             ids = record.ids if record.mask is None else record.ids[record.mask != 0]
             yield Tokens(ids[:most_ids].copy(), where=record.where)
         else:

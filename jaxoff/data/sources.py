@@ -36,9 +36,13 @@ class Data:
     def columns(self) -> Columns:
         if self.column is None:
             return ()
-        names = tuple(map(normal_name, self.column.split(","))) if isinstance(self.column, str) else ()
+        names = (
+            tuple(map(normal_name, self.column.split(","))) if isinstance(self.column, str) else ()
+        )
         if len(names) not in (1, 2) or not all(names):
-            raise JaxoffError(f"column is {self.column!r}; expected a name, or two such as 'question,answer'.")
+            raise JaxoffError(
+                f"column is {self.column!r}; expected a name, or two such as 'question,answer'."
+            )
         return names
 
 
@@ -56,14 +60,19 @@ def read_records(given: Data, seq_len: int, stream_limit: int | None) -> Iterato
         return
     if isinstance(data, Mapping):
         data = as_rows(data, columns)
-    elif hasattr(data, "to_dict") and hasattr(data, "columns"):  # a data frame iterates over its column names
+    # A data frame iterates over its column names.
+    elif hasattr(data, "to_dict") and hasattr(data, "columns"):
         data = data.to_dict("records")
     if _is_token_array(data) and not columns:
         yield from _array_records(token_ids(data, "The data"), seq_len, "The data")
         return
     if not isinstance(data, Iterable) or isinstance(data, bytes):
-        raise JaxoffError(f"data is a {type(data).__name__}; expected a file, strings, rows or token ids.")
-    for number, item in enumerate(data if isinstance(data, Sized) else islice(data, stream_limit), start=1):
+        raise JaxoffError(
+            f"data is a {type(data).__name__}; expected a file, strings, rows or token ids."
+        )
+    for number, item in enumerate(
+        data if isinstance(data, Sized) else islice(data, stream_limit), start=1
+    ):
         where = f"Item {number} of the data"
         if isinstance(item, os.PathLike) or (isinstance(item, str) and _names_a_file(item)):
             yield from _file_records(item, given, seq_len)
@@ -72,7 +81,9 @@ def read_records(given: Data, seq_len: int, stream_limit: int | None) -> Iterato
         else:
             # A data loader yields batches. Two strings in a plain list of lists are a pair.
             texts = isinstance(item, list) and all(isinstance(part, str) for part in item)
-            is_batch = isinstance(item, Mapping) or (texts and (len(item) != 2 or not isinstance(data, list | tuple)))
+            is_batch = isinstance(item, Mapping) or (
+                texts and (len(item) != 2 or not isinstance(data, list | tuple))
+            )
             rows = as_rows(item, columns) if is_batch else [item]
             yield from filter(None, (record_from(row, where, columns) for row in rows))
 
@@ -85,7 +96,9 @@ def _is_token_array(data: Any) -> bool:
 
 
 def _names_a_file(text: str) -> bool:
-    """Among strings, one word with a data suffix is a file even if it is missing: it is never meant as text."""
+    """Among strings, one word with a data suffix is a file even if it is missing: it is never meant
+    as text.
+    """
     if len(text) > 1000 or "://" in text or not text.isprintable() or not is_data_name(Path(text)):
         return False
     return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on long names
@@ -94,7 +107,9 @@ def _names_a_file(text: str) -> bool:
 def _file_records(name: str | os.PathLike[str], given: Data, seq_len: int) -> Iterator[Record]:
     path = Path(name).expanduser()
     if not os.path.exists(path) and not is_data_name(path):  # noqa: PTH110
-        raise JaxoffError(f"There is no data file {str(name)[:80]!r}. To pass text itself, put it in a list.")
+        raise JaxoffError(
+            f"There is no data file {str(name)[:80]!r}. To pass text itself, put it in a list."
+        )
     content = read_file(path, given.columns, given.limits)
     if isinstance(content, np.ndarray):
         return _array_records(token_ids(content, str(path)), seq_len, str(path))
@@ -103,8 +118,14 @@ def _file_records(name: str | os.PathLike[str], given: Data, seq_len: int) -> It
 
 def _array_records(ids: np.ndarray, seq_len: int, where: str) -> Iterator[Record]:
     if ids.ndim not in (1, 2):
-        raise JaxoffError(f"{where} has shape {ids.shape}; expected token ids as [samples, length] or [length].")
-    rows = ids if ids.ndim == 2 else (ids[start : start + seq_len] for start in range(0, len(ids), seq_len))
+        raise JaxoffError(
+            f"{where} has shape {ids.shape}; expected token ids as [samples, length] or [length]."
+        )
+    rows = (
+        ids
+        if ids.ndim == 2
+        else (ids[start : start + seq_len] for start in range(0, len(ids), seq_len))
+    )
     return (Tokens(row, where=where) for row in rows)
 
 
@@ -118,10 +139,13 @@ def _stream_from_hub(name: str, config: str | None, split: str) -> Iterator[Any]
     try:
         import datasets
     except ImportError as error:
-        raise JaxoffError(f"{name!r} is not a file. As a Hub data set it needs jaxoff's `data` extra.") from error
+        raise JaxoffError(
+            f"{name!r} is not a file. As a Hub data set it needs jaxoff's `data` extra."
+        ) from error
     try:
         yield from datasets.load_dataset(name, config, split=split, streaming=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise JaxoffError(
-            f"{name!r} is not a file, and could not be read as a Hub data set (owner/name[:config[:split]]): {error}"
+            f"{name!r} is not a file, and could not be read as a Hub data set "
+            f"(owner/name[:config[:split]]): {error}"
         ) from error

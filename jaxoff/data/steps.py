@@ -1,4 +1,7 @@
-"""Which samples each step of a training reads. That follows from the seed alone, so a run can go on from any step."""
+"""Which samples each step of a training reads.
+
+That follows from the seed alone, so a run can go on from any step.
+"""
 
 import math
 from collections.abc import Iterator
@@ -31,11 +34,19 @@ class Steps:
         return self.batches(self.training[order[place * self.size : (place + 1) * self.size]])
 
     def held_out_batches(self) -> Iterator[list[Batch]]:
-        return (self.batches(self.held_out[at : at + self.size]) for at in range(0, len(self.held_out), self.size))
+        return (
+            self.batches(self.held_out[at : at + self.size])
+            for at in range(0, len(self.held_out), self.size)
+        )
 
     def batches(self, samples: Samples) -> list[Batch]:
-        """Without most of the padding that longer samples elsewhere call for. Few lengths mean few compilations."""
-        masks = (column for name, column in samples.columns.items() if name.endswith("attention_mask"))
+        """Without most of the padding that longer samples elsewhere call for.
+
+        Few lengths mean few compilations.
+        """
+        masks = (
+            column for name, column in samples.columns.items() if name.endswith("attention_mask")
+        )
         longest = max(int(mask.sum(axis=1).max()) for mask in masks)
         length = max(2 ** (longest - 1).bit_length(), _SHORTEST)
         return list(samples[:, :length].batches(self.rows))

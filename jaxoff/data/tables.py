@@ -38,41 +38,53 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str
     for number, cells in rows:
         if any(map(str.strip, cells[len(header) :])):
             raise JaxoffError(
-                f"{file.path}, line {number}, has {len(cells)} cells, and the header has {len(header)}. "
-                f"Put quotes around a text that holds {separator!r}."
+                f"{file.path}, line {number}, has {len(cells)} cells, and the header has "
+                f"{len(header)}. Put quotes around a text that holds {separator!r}."
             )
         if cells != header:  # as where files were joined
             short += [number] * (not short and any(names[len(cells) :]))
-            yield f"line {number}", dict(zip(header, map(Cell, cells + [""] * len(header)), strict=False))
+            yield (
+                f"line {number}",
+                dict(zip(header, map(Cell, cells + [""] * len(header)), strict=False)),
+            )
     if short:
         message = (
-            f"{file.path} has rows with fewer cells than its header, from line {short[0]}. Those are taken as empty."
+            f"{file.path} has rows with fewer cells than its header, from line {short[0]}. Those "
+            "are taken as empty."
         )
         warnings.warn(message, JaxoffWarning, stacklevel=1)
 
 
 def _find_header(file: TextFile, names: Columns) -> _Header | None:
     """None if the file is blank."""
-    cell = re.compile(rf'(?i)(^|[{_SEPARATORS}]) *"?({"|".join(map(re.escape, names))}) *"? *($|[{_SEPARATORS}])')
+    cell = re.compile(
+        rf'(?i)(^|[{_SEPARATORS}]) *"?({"|".join(map(re.escape, names))}) *"? *($|[{_SEPARATORS}])'
+    )
     lines = ((index, line.rstrip("\n")) for index, line in enumerate(file.lines()) if line.strip())
     first = list(islice(lines, _MOST_LINES_ABOVE))
     for at, (index, line) in enumerate(first):
         above = [text for _, text in first[:at]]
         if (match := cell.search(line)) and "".join(above).count('"') % 2 == 0:
-            # Other names may hold any character, so only those on either side of the known one are looked at.
+            # Other names may hold any character, so only those on either side of the known one are
+            # looked at.
             sample = f"{match[1]}name{match[3]}"
             sniffer = csv.Sniffer()
             sniffer.preferred = list(_SEPARATORS)
-            separator = sniffer.sniff(sample, _SEPARATORS).delimiter if match[1] or match[3] else _NO_SEPARATOR
+            separator = (
+                sniffer.sniff(sample, _SEPARATORS).delimiter
+                if match[1] or match[3]
+                else _NO_SEPARATOR
+            )
             is_spaced = 0 < line.count(f"{separator} ") == line.count(separator)
             if any(_is_like(text, line, separator, is_spaced) for text in above):
-                break  # that is the header, and this a row in which a cell happens to be such a name
+                # That is the header, and this a row in which a cell happens to be such a name.
+                break
             return _Header(index, separator, is_spaced)
     if not first:
         return None
     raise JaxoffError(
-        f"{file.path} starts with {first[0][1][:80]!r}; expected a header with one of the columns {list(names)}. "
-        "Name another with --column (column=)."
+        f"{file.path} starts with {first[0][1][:80]!r}; expected a header with one of the columns "
+        f"{list(names)}. Name another with --column (column=)."
     )
 
 
@@ -91,17 +103,23 @@ def _parse(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int,
     def lines() -> Iterator[str]:
         nonlocal size
         for line in islice(file.lines(), start, None):
-            file.limits.check_row(size := size + len(line), f"The row of {file.path} from line {number}")
+            file.limits.check_row(
+                size := size + len(line), f"The row of {file.path} from line {number}"
+            )
             yield line
 
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines(), delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+    reader = csv.reader(
+        lines(), delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True
+    )
     try:
         for cells in reader:
             yield number, cells
             number, size = start + reader.line_num + 1, 0
     except csv.Error as error:
-        raise _QuotingError(f"{file.path}, line {number}, is not a row of the table: {error}.") from error
+        raise _QuotingError(
+            f"{file.path}, line {number}, is not a row of the table: {error}."
+        ) from error
 
 
 class _QuotingError(JaxoffError):
@@ -109,22 +127,32 @@ class _QuotingError(JaxoffError):
 
 
 def _is_quoted(file: TextFile, header: _Header) -> bool:
-    """Many such files quote nothing. A cell that starts with a quotation mark would then swallow the rows after it."""
+    """Many such files quote nothing.
+
+    A cell that starts with a quotation mark would then swallow the rows after it.
+    """
     separator, doubtful = header.separator, None
     try:
         rows = _parse(file, header, quoted=True)
         width = len(next(rows)[1])
         for number, cells in rows:
             lines = [line for line in separator.join(cells).split("\n") if line.strip()]
-            full = sum(line.count(separator) + 1 == width and not line[0].isspace() for line in lines)
+            full = sum(
+                line.count(separator) + 1 == width and not line[0].isspace() for line in lines
+            )
             doubtful = doubtful or (number if full > max(len(lines) / 2, 1) else None)
     except _QuotingError:
         return False
     opens = f"{file.path}, line {doubtful}, opens a quotation that"
     if doubtful and width > 1:
         raise JaxoffError(
-            f"{opens} holds what look like rows. It could be one cell or several rows: save the data as JSON Lines."
+            f"{opens} holds what look like rows. It could be one cell or several rows: save the "
+            "data as JSON Lines."
         )
     if doubtful and ".tsv" in file.path.name.lower():
-        warnings.warn(f"{opens} ends on a later line. All between is read as one text.", JaxoffWarning, stacklevel=1)
+        warnings.warn(
+            f"{opens} ends on a later line. All between is read as one text.",
+            JaxoffWarning,
+            stacklevel=1,
+        )
     return True

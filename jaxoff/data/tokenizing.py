@@ -15,19 +15,32 @@ from jinja2 import TemplateError
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.chats import with_parsed_arguments
 from jaxoff.data.inputs import check_token_ids
-from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, Record, Text, Tokens, shorten, token_ids
+from jaxoff.data.records import (
+    MOST_CHARACTERS,
+    Chat,
+    Pair,
+    Record,
+    Text,
+    Tokens,
+    shorten,
+    token_ids,
+)
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, Ids
 
 _WINDOWS_AT_EACH_END = 16  # of a long example, so much is kept to choose from
-_SOME_DAY = date(2025, 6, 2)  # for templates that write today's, or a job would not find its journal after midnight
+# For templates that write today's, or a job would not find its journal after midnight.
+_SOME_DAY = date(2025, 6, 2)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
 class Example:
-    """`target` is to be predicted, and `prompt` is not. An encoder-decoder gives the prompt to its encoder."""
+    """`target` is to be predicted, and `prompt` is not.
+
+    An encoder-decoder gives the prompt to its encoder.
+    """
 
     prompt: Ids
     target: Ids
@@ -51,7 +64,9 @@ class Example:
 
     @property
     def ids(self) -> np.ndarray:
-        return np.concatenate([np.asarray(self.prompt, np.int32), np.asarray(self.target, np.int32)])
+        return np.concatenate(
+            [np.asarray(self.prompt, np.int32), np.asarray(self.target, np.int32)]
+        )
 
     @property
     def all_labels(self) -> np.ndarray:
@@ -66,15 +81,21 @@ class Encoder:
     def __init__(self, params: Params) -> None:
         self._params = params
         self._prompt_apart = not params.architecture.task.continues_prompt
-        # What is not continued gets the tokenizer's closing tokens, at which an embedding or a label is often read.
-        self._closes = self._prompt_apart or not params.architecture.predicts_tokens or MODULES in params.assets.files
+        # What is not continued gets the tokenizer's closing tokens, at which an embedding or a
+        # label is often read.
+        self._closes = (
+            self._prompt_apart
+            or not params.architecture.predicts_tokens
+            or MODULES in params.assets.files
+        )
 
     @property
     def tokenizer(self) -> Any:
         return self._params.assets.required_tokenizer()
 
     def plain(self, text: str) -> list[int]:
-        text = text.encode("utf-8", "replace").decode()  # JSON can spell half a surrogate pair, which it refuses
+        # JSON can spell half a surrogate pair, which it refuses.
+        text = text.encode("utf-8", "replace").decode()
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     @cached_property
@@ -86,32 +107,51 @@ class Encoder:
 
     def prompt(self, text: str) -> list[int]:
         opening, closing = self._specials
-        return self._with_opening(self.plain(text), opening) + (closing if self._prompt_apart else [])
+        return self._with_opening(self.plain(text), opening) + (
+            closing if self._prompt_apart else []
+        )
 
     def chat(self, chat: Chat) -> list[int]:
         return self.prompt(shorten(self.render(chat)))
 
     def render(self, chat: Chat, opens_answer: bool = False) -> str:
-        """`opens_answer`: end with the start of an assistant's turn, as a chat that awaits one does."""
+        """`opens_answer`: end with the start of an assistant's turn, as a chat that awaits one
+        does.
+        """
         tokenizer = self.tokenizer
         if not (template := tokenizer.chat_template):
-            raise JaxoffError(f"{chat.where} is a chat, and this model has no chat template. Pass plain text.")
-        # A row may set the template's variables. It may not set the call's own arguments, such as another template.
-        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
+            raise JaxoffError(
+                f"{chat.where} is a chat, and this model has no chat template. Pass plain text."
+            )
+        # A row may set the template's variables. It may not set the call's own arguments, such as
+        # another template.
+        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {
+            "tools",
+            "documents",
+        }
         options = {key: value for key, value in chat.options.items() if key not in reserved}
         if not chat.awaits_answer and isinstance(template, str):
-            options["chat_template"] = _TODAY.sub(lambda call: repr(_SOME_DAY.strftime(call[2])), template)
-        renamed = {} if "developer" in str(template) else {"developer": "system"}  # OpenAI's newer name for it
-        messages = [{**each, "role": renamed.get(each.get("role", ""), each.get("role"))} for each in chat.messages]
+            options["chat_template"] = _TODAY.sub(
+                lambda call: repr(_SOME_DAY.strftime(call[2])), template
+            )
+        # OpenAI's newer name for it.
+        renamed = {} if "developer" in str(template) else {"developer": "system"}
+        messages = [
+            {**each, "role": renamed.get(each.get("role", ""), each.get("role"))}
+            for each in chat.messages
+        ]
         options["add_generation_prompt"] = chat.awaits_answer or opens_answer
         render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
         try:
             try:
                 text = render(list(map(with_parsed_arguments, messages)))
-            except TypeError:  # a few templates join the arguments to their own text, and so need the string
+            # A few templates join the arguments to their own text, and so need the string.
+            except TypeError:
                 text = render(messages)
         except (TemplateError, TypeError, ValueError) as error:
-            raise JaxoffError(f"{chat.where} has messages that the model's chat template refuses: {error}") from error
+            raise JaxoffError(
+                f"{chat.where} has messages that the model's chat template refuses: {error}"
+            ) from error
         return text
 
     @staticmethod
@@ -119,8 +159,13 @@ class Encoder:
         """Most chat templates write the BOS themselves."""
         return ids if ids[: len(opening)] == opening else opening + ids
 
-    def examples(self, records: Iterable[Record], seq_len: int, cut_ids: bool = True) -> Iterator[Example]:
-        """In order. Text and token ids are cut into consecutive windows. Pairs and chats are cut off."""
+    def examples(
+        self, records: Iterable[Record], seq_len: int, cut_ids: bool = True
+    ) -> Iterator[Example]:
+        """In order.
+
+        Text and token ids are cut into consecutive windows. Pairs and chats are cut off.
+        """
         pending: list[int] = []
         for record in records:
             if pending and not (isinstance(record, Text) and record.continues):
@@ -128,11 +173,16 @@ class Encoder:
                 pending = []
             match record:
                 case Text(text):
-                    room = max(seq_len - len(self._specials[0]) - self._closes * len(self._specials[1]), 1)
+                    room = max(
+                        seq_len - len(self._specials[0]) - self._closes * len(self._specials[1]), 1
+                    )
                     for part in split_text(text, MOST_CHARACTERS // 2):
                         pending += self.plain(part)
                         whole = len(pending) - len(pending) % room
-                        yield from (self._window(pending[start : start + room]) for start in range(0, whole, room))
+                        yield from (
+                            self._window(pending[start : start + room])
+                            for start in range(0, whole, room)
+                        )
                         pending = pending[whole:]
                 case Pair(source, target):
                     yield self._pair(source, target, seq_len)
@@ -140,10 +190,15 @@ class Encoder:
                     yield self._pair(source, target, seq_len)
                 case Chat():
                     yield self._chat_example(record, seq_len)
-                case Tokens(labels=labels) if labels is None or not self._params.architecture.predicts_tokens:
+                case Tokens(labels=labels) if (
+                    labels is None or not self._params.architecture.predicts_tokens
+                ):
                     ids = self._real_ids(record)
                     step = seq_len if cut_ids else max(len(ids), 1)
-                    yield from (self._sequence(ids[start : start + step]) for start in range(0, len(ids), step))
+                    yield from (
+                        self._sequence(ids[start : start + step])
+                        for start in range(0, len(ids), step)
+                    )
                 case Tokens():
                     yield self._labelled_example(record, seq_len if cut_ids else sys.maxsize)
         if pending:
@@ -178,7 +233,9 @@ class Encoder:
         joined = source[-1:].isspace() or target[:1].isspace() or not source
         prompt, answer = self.prompt(source), self._answer(target if joined else f" {target}")
         start = prompt[: max(seq_len - len(answer), seq_len // 2)]
-        return cut_from(Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len)
+        return cut_from(
+            Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len
+        )
 
     def _real_ids(self, record: Tokens) -> np.ndarray:
         ids = record.ids if record.mask is None else record.ids[record.mask != 0]
@@ -187,17 +244,22 @@ class Encoder:
 
     def _labelled_example(self, record: Tokens, limit: int) -> Example:
         ids, labels = self._real_ids(record), token_ids(record.labels, record.where)
-        check_token_ids(labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'")
+        check_token_ids(
+            labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'"
+        )
         if self._prompt_apart:
             target = labels[labels != IGNORED][:limit]
             return cut_from(Example(ids[:limit], target), Example(ids, target), limit)
         if labels.shape != record.ids.shape:
             raise JaxoffError(
-                f"{record.where} has {record.ids.size} input_ids and {labels.size} labels. A causal model's labels "
-                "must be as many, with -100 where a token is not to be predicted."
+                f"{record.where} has {record.ids.size} input_ids and {labels.size} labels. A "
+                "causal model's labels must be as many, with -100 where a token is not to be "
+                "predicted."
             )
         labels = labels if record.mask is None else labels[record.mask != 0]
-        return cut_from(Example.labelled(ids[:limit], labels[:limit]), Example.labelled(ids, labels), limit)
+        return cut_from(
+            Example.labelled(ids[:limit], labels[:limit]), Example.labelled(ids, labels), limit
+        )
 
 
 def cut_from(example: Example, whole: Example, seq_len: int) -> Example:
@@ -207,7 +269,9 @@ def cut_from(example: Example, whole: Example, seq_len: int) -> Example:
     most = _WINDOWS_AT_EACH_END * max(seq_len, 512)
 
     def ends(ids: Any) -> np.ndarray:
-        return np.array(ids if len(ids) <= 2 * most else np.concatenate([ids[:most], ids[-most:]]), np.int32)
+        return np.array(
+            ids if len(ids) <= 2 * most else np.concatenate([ids[:most], ids[-most:]]), np.int32
+        )
 
     labels = None if whole.labels is None else ends(whole.labels)
     return replace(example, whole=Example(ends(whole.prompt), ends(whole.target), labels))

@@ -16,31 +16,46 @@ _MOST_COMPARED = 2**20  # tokens, which are plenty to tell whether samples are a
 
 
 def context_hashes(ids: np.ndarray) -> np.ndarray:
-    """uint64, in the shape of `ids`: for each place, a hash of the `CONTEXT` tokens that end there."""
+    """uint64, in the shape of `ids`: for each place, a hash of the `CONTEXT` tokens
+    that end there.
+    """
     length = ids.shape[-1]
-    padded = np.pad(ids.astype(np.uint64) + np.uint64(1), [*[(0, 0)] * (ids.ndim - 1), (CONTEXT - 1, 0)])
+    padded = np.pad(
+        ids.astype(np.uint64) + np.uint64(1), [*[(0, 0)] * (ids.ndim - 1), (CONTEXT - 1, 0)]
+    )
     hashes = np.zeros(ids.shape, np.uint64)
     for start in range(CONTEXT):
         hashes = hashes * _MULTIPLIER + padded[..., start : start + length]
     return hashes
 
 
-def choose_windows(examples: Sequence[Example], length: int, seed: int, prompt_apart: bool) -> list[Example]:
-    """The examples as they are, each cut at its end, unless that leaves them alike or leaves most of them out."""
+def choose_windows(
+    examples: Sequence[Example], length: int, seed: int, prompt_apart: bool
+) -> list[Example]:
+    """The examples as they are, each cut at its end, unless that leaves them alike or leaves most
+    of them out.
+    """
     wholes = [example.whole or example for example in examples]
     kept = sum(example.size for example in examples) / sum(whole.size for whole in wholes)
     distinct = _distinct_share(examples, prompt_apart)
     cut = [index for index, example in enumerate(examples) if example.whole]
-    if not cut or (kept >= 0.5 and distinct >= 0.5 and all(example.is_of_use for example in examples)):
+    if not cut or (
+        kept >= 0.5 and distinct >= 0.5 and all(example.is_of_use for example in examples)
+    ):
         if distinct < 0.25:
             message = (
-                f"The samples are much alike: only {distinct:.0%} of their tokens stand in a context of their own."
+                f"The samples are much alike: only {distinct:.0%} of their tokens stand in a "
+                "context of their own."
             )
-            warnings.warn(f"{message} More varied data gives a truer result.", JaxoffWarning, stacklevel=1)
+            warnings.warn(
+                f"{message} More varied data gives a truer result.", JaxoffWarning, stacklevel=1
+            )
         return list(examples)
 
     compared = _first_tokens(wholes, prompt_apart)
-    hashes, counts = np.unique(np.concatenate([np.unique(context_hashes(ids)) for ids in compared]), return_counts=True)
+    hashes, counts = np.unique(
+        np.concatenate([np.unique(context_hashes(ids)) for ids in compared]), return_counts=True
+    )
     shared, generator, chosen = hashes[counts > 1], np.random.default_rng(seed), list(examples)
     for index in cut:
         whole = wholes[index]
@@ -58,9 +73,10 @@ def choose_windows(examples: Sequence[Example], length: int, seed: int, prompt_a
             chosen[index] = Example.labelled(ids[window], labels[window])
     fault = "would be much alike" if distinct < 0.5 else "would lose most of their tokens"
     warnings.warn(
-        f"{len(cut)} of {len(examples)} samples are longer than {length} tokens, and cut there they {fault}. Each "
-        "gives the window that differs most from the others. A larger --seq-len (seq_len=) keeps more: half of them "
-        f"have {np.median([wholes[index].size for index in cut]):.0f} tokens or more.",
+        f"{len(cut)} of {len(examples)} samples are longer than {length} tokens, and cut there "
+        f"they {fault}. Each gives the window that differs most from the others. A larger "
+        "--seq-len (seq_len=) keeps more: half of them have "
+        f"{np.median([wholes[index].size for index in cut]):.0f} tokens or more.",
         JaxoffWarning,
         stacklevel=1,
     )

@@ -20,7 +20,9 @@ Grids = Mapping[str, Grid]  # by layer name; a layer that is absent stays dense
 
 
 class Format:
-    """A format differs from an ordinary checkpoint only in its quantized layers and their config."""
+    """A format differs from an ordinary checkpoint only in its quantized layers and
+    their config.
+    """
 
     name: ClassVar[str]
     weight_files: ClassVar[tuple[str, ...]] = (SINGLE, INDEX, "model-*-of-*.safetensors")
@@ -35,8 +37,13 @@ class Format:
     grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)  # None: any
 
     def check_model(self, params: Params, grids: Grids) -> None:
-        if self.grid_kinds and (others := {grid.kind for grid in grids.values()} - set(self.grid_kinds)):
-            raise JaxoffError(f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format 'auto'.")
+        if self.grid_kinds and (
+            others := {grid.kind for grid in grids.values()} - set(self.grid_kinds)
+        ):
+            raise JaxoffError(
+                f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format "
+                "'auto'."
+            )
         if not self.holds_tables and not grids.keys() <= params.architecture.layers:
             raise JaxoffError(
                 f"The format {self.name!r} cannot hold a quantized embedding or head. "
@@ -45,7 +52,12 @@ class Format:
         self.check(params.architecture, grids)
 
     def write_files(
-        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+        self,
+        folder: Path,
+        params: Params,
+        modules: Modules,
+        config: dict[str, Any],
+        shard_bytes: int,
     ) -> None:
         """The weights, and what describes them."""
         rename = params.architecture.name_in_checkpoint
@@ -58,7 +70,9 @@ class Format:
         return carried_bytes(params)
 
     def stacks_dense_experts(self, architecture: Architecture) -> bool:
-        """Beside packed layers, transformers would take a tensor for each expert to be packed too."""
+        """Beside packed layers, transformers would take a tensor for each expert to
+        be packed too.
+        """
         return True
 
     def packs(self, architecture: Architecture) -> bool:
@@ -69,9 +83,14 @@ class Format:
         """Raise unless the format holds these layers in a way that loaders read rightly."""
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any] | None:
-        """The entry of that name in `config.json`, if the format has one. `for_peft`: as in `write_export`."""
+        """The entry of that name in `config.json`, if the format has one.
 
-    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+        `for_peft`: as in `write_export`.
+        """
+
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
         """The layer's tensors, by the last part of their names."""
         raise NotImplementedError
 
@@ -99,31 +118,41 @@ class StoredLayer:
     def take(self, part: str, shape: tuple[int, ...], *dtypes: str) -> np.ndarray:
         name = f"{self.name}.{part}"
         if part not in self:
-            raise JaxoffError(f"The checkpoint lacks {name}, which its quantization_config calls for.")
+            raise JaxoffError(
+                f"The checkpoint lacks {name}, which its quantization_config calls for."
+            )
         tensor = self._tensors.pop(name)
         if tensor.shape != shape or tensor.dtype.name not in dtypes:
             raise JaxoffError(
-                f"{name} is {tensor.dtype}{list(tensor.shape)}, but the checkpoint's config calls for "
-                f"{' or '.join(dtypes)}{list(shape)}."
+                f"{name} is {tensor.dtype}{list(tensor.shape)}, but the checkpoint's config calls "
+                f"for {' or '.join(dtypes)}{list(shape)}."
             )
         return tensor
 
     def grid(self, bits: Any, group_size: Any, symmetric: Any) -> IntGrid:
         """The checked grid, from the values in a config."""
-        groups_fit = group_size is None or (type(group_size) is int and group_size > 0 == self.rows % group_size)
+        groups_fit = group_size is None or (
+            type(group_size) is int and group_size > 0 == self.rows % group_size
+        )
         if type(bits) is not int or not 2 <= bits <= 8 or not groups_fit:
             raise JaxoffError(
-                f"The checkpoint's config gives {self.name} {bits!r} bits in groups of {group_size!r}; "
-                f"expected 2 to 8 bits, in groups that divide {self.rows}."
+                f"The checkpoint's config gives {self.name} {bits!r} bits in groups of "
+                f"{group_size!r}; expected 2 to 8 bits, in groups that divide {self.rows}."
             )
         return IntGrid(bits, group_size, bool(symmetric))
 
 
 def as_float16(layer: str, scales: np.ndarray, format_name: str) -> np.ndarray:
-    """Scales that were fitted for another format lose a little here. More than a little is refused."""
+    """Scales that were fitted for another format lose a little here.
+
+    More than a little is refused.
+    """
     exact = scales.astype(np.float32)
     with np.errstate(over="ignore"):
         half = exact.astype(np.float16)
     if np.abs(half - exact).max() > 2**-9 * np.abs(exact).max():
-        raise JaxoffError(f"The scales of {layer} do not fit float16. Quantize again with the format {format_name!r}.")
+        raise JaxoffError(
+            f"The scales of {layer} do not fit float16. Quantize again with the format "
+            f"{format_name!r}."
+        )
     return half

@@ -1,6 +1,8 @@
-"""bitsandbytes' NF4, the base that QLoRA trains on. Its layers stay packed in transformers, also under PEFT.
+"""bitsandbytes' NF4, the base that QLoRA trains on. Its layers stay packed in transformers, also
+under PEFT.
 
-A layer's codes are one column of bytes, in the order of [out, in], with the earlier code in the high half.
+A layer's codes are one column of bytes, in the order of [out, in], with the earlier code in the
+high half.
 """
 
 import json
@@ -33,13 +35,15 @@ class BitsAndBytes(Format):
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if architecture.experts or architecture.multimodal or architecture.family == "t5":
             raise JaxoffError(
-                f"transformers would not load all the layers of a {architecture.model_type} model from the format "
-                "'bitsandbytes'. Use the format 'dense'."
+                f"transformers would not load all the layers of a {architecture.model_type} model "
+                "from the format 'bitsandbytes'. Use the format 'dense'."
             )
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture, grids = params.architecture, grids_of(params)
-        linear = (name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel"))
+        linear = (
+            name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel")
+        )
         dense = dict.fromkeys(["lm_head", *(layer for layer in linear if layer not in grids)])
         names = (
             rename(f"{layer}.weight")
@@ -50,17 +54,30 @@ class BitsAndBytes(Format):
             "quant_method": self.name,
             "bnb_4bit_quant_storage": "uint8",
             "bnb_4bit_compute_dtype": model_dtype(architecture, flatten(params)),
-            "llm_int8_skip_modules": list(dict.fromkeys(name.removesuffix(".weight") for name in names)),
+            "llm_int8_skip_modules": list(
+                dict.fromkeys(name.removesuffix(".weight") for name in names)
+            ),
         }
 
-    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
         def codes() -> np.ndarray:
-            return _swap_halves(np.ascontiguousarray(np.asarray(kernel.codes).T).view(np.uint8)).reshape(-1, 1)
+            return _swap_halves(
+                np.ascontiguousarray(np.asarray(kernel.codes).T).view(np.uint8)
+            ).reshape(-1, 1)
 
-        state = {"quant_type": "nf4", "blocksize": kernel.group_size, "dtype": "float32", "shape": kernel.shape[::-1]}
+        state = {
+            "quant_type": "nf4",
+            "blocksize": kernel.group_size,
+            "dtype": "float32",
+            "shape": kernel.shape[::-1],
+        }
         return {
             "weight": LazyTensor((kernel.size // 2, 1), np.uint8, codes),
-            "weight.absmax": LazyTensor((kernel.scales.size,), np.float32, lambda: np.asarray(kernel.scales).T.ravel()),
+            "weight.absmax": LazyTensor(
+                (kernel.scales.size,), np.float32, lambda: np.asarray(kernel.scales).T.ravel()
+            ),
             "weight.quant_map": LazyTensor.of(np.array(NF4.table, np.float32)),
             _STATE: LazyTensor.of(np.frombuffer(json.dumps(state).encode(), np.uint8)),
         }
@@ -70,15 +87,27 @@ class BitsAndBytes(Format):
             return None
         rows, columns = stored.rows, stored.columns
         try:
-            size = json.loads(stored.take(_STATE, stored.shape_of(_STATE), "uint8").tobytes())["blocksize"]
+            size = json.loads(stored.take(_STATE, stored.shape_of(_STATE), "uint8").tobytes())[
+                "blocksize"
+            ]
         except ValueError as error:
             raise JaxoffError(f"{stored.name}.{_STATE} is damaged: {error}") from error
         grid = replace(NF4.standard(), group_size=stored.grid(4, size, True).group_size)
-        if rows % 8 or stored.take("weight.quant_map", (16,), "float32").tolist() != list(NF4.table):
-            raise JaxoffError(f"{stored.name} has other points than NF4's, or an odd number of inputs.")
-        codes = _swap_halves(stored.take("weight", (rows * columns // 2, 1), "uint8")).reshape(columns, -1)
-        scales = stored.take("weight.absmax", (grid.group_count(rows) * columns,), "float32").reshape(columns, -1)
-        return QArray.on_grid({"codes": codes.view(np.uint32).T, "scales": scales.T}, (rows, columns), grid)
+        if rows % 8 or stored.take("weight.quant_map", (16,), "float32").tolist() != list(
+            NF4.table
+        ):
+            raise JaxoffError(
+                f"{stored.name} has other points than NF4's, or an odd number of inputs."
+            )
+        codes = _swap_halves(stored.take("weight", (rows * columns // 2, 1), "uint8")).reshape(
+            columns, -1
+        )
+        scales = stored.take(
+            "weight.absmax", (grid.group_count(rows) * columns,), "float32"
+        ).reshape(columns, -1)
+        return QArray.on_grid(
+            {"codes": codes.view(np.uint32).T, "scales": scales.T}, (rows, columns), grid
+        )
 
 
 def _swap_halves(values: np.ndarray) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""FP8 scales for a server's KV cache. They are among a model's carried tensors, for compressed-tensors alone."""
+"""FP8 scales for a server's KV cache.
+
+They are among a model's carried tensors, for compressed-tensors alone.
+"""
 
 from collections.abc import Iterable
 
@@ -14,7 +17,14 @@ def cache_scales_in(names: Iterable[str]) -> list[str]:
 
 
 def cached_blocks(architecture: Architecture) -> list[str]:
-    """Their prefixes. Empty if a block's attention keeps something else than keys and values of its own."""
-    blocks = [stage for stage in architecture.blocks if any(x.startswith("self_attn.") for x in stage.blueprint.layers)]
+    """Their prefixes.
+
+    Empty if a block's attention keeps something else than keys and values of its own.
+    """
+    blocks = [
+        stage
+        for stage in architecture.blocks
+        if any(x.startswith("self_attn.") for x in stage.blueprint.layers)
+    ]
     is_plain = all(_KEY_LAYERS.intersection(stage.blueprint.layers) for stage in blocks)
     return [stage.prefix for stage in blocks] if is_plain and not architecture.multimodal else []

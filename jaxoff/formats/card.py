@@ -24,13 +24,19 @@ def read_licence(folder: Path) -> dict[str, Any]:
     import yaml
     from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-    # Not ModelCard: it also insists on well-formed results of evaluations, which say nothing of the licence.
-    block = REGEX_YAML_BLOCK.search((folder / CARD).read_text(encoding="utf-8-sig", errors="replace"))
+    # Not ModelCard: it also insists on well-formed results of evaluations, which say nothing of the
+    # licence.
+    block = REGEX_YAML_BLOCK.search(
+        (folder / CARD).read_text(encoding="utf-8-sig", errors="replace")
+    )
     try:
         entries = (yaml.safe_load(block[2]) if block else None) or {}
         return {key: value for key, value in entries.items() if str(key).startswith("license")}
     except (yaml.YAMLError, AttributeError, ValueError):
-        message = f"The front matter of {folder / CARD} is not valid YAML, so an export's card will name no licence."
+        message = (
+            f"The front matter of {folder / CARD} is not valid YAML, so an export's card will "
+            "name no licence."
+        )
         warnings.warn(message, JaxoffWarning, stacklevel=1)
         return {}
 
@@ -40,27 +46,42 @@ def loading_line(params: Params, format_name: str, location: str) -> str:
     if format_name == "gguf":
         return f"llama-{'embedding' if pools else 'cli'} -m {shlex.quote(f'{location}/model.gguf')}"
     if format_name == "flax":
-        return f"Flax{params.architecture.class_name}.from_pretrained({location!r})  # transformers 4"
+        return (
+            f"Flax{params.architecture.class_name}.from_pretrained({location!r})  # transformers 4"
+        )
     if pools and format_name != "gptq":
         return f"SentenceTransformer({location!r})"
     # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
     extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
-    asymmetric = format_name == "gptq" and not all(grid.symmetric for grid in grids_of(params).values())
+    asymmetric = format_name == "gptq" and not all(
+        grid.symmetric for grid in grids_of(params).values()
+    )
     call = f"AutoModel{params.architecture.auto_suffix}.from_pretrained({location!r}{extra})"
     return call + asymmetric * "  # asymmetric GPTQ needs a GPU kernel"
 
 
-def write_card(folder: Path, params: Params, format_name: str, title: str, caveats: list[str]) -> None:
+def write_card(
+    folder: Path, params: Params, format_name: str, title: str, caveats: list[str]
+) -> None:
     from huggingface_hub import ModelCardData
 
     source = params.assets.name
     weights_only = format_name in ("dense", "flax")
-    stored = (replace(each, activation_bits=None) if weights_only else each for each in grids_of(params).values())
-    facts = {"format": format_name} | {f"{count} layers": grid for grid, count in Counter(map(str, stored)).items()}
+    stored = (
+        replace(each, activation_bits=None) if weights_only else each
+        for each in grids_of(params).values()
+    )
+    facts = {"format": format_name} | {
+        f"{count} layers": grid for grid, count in Counter(map(str, stored)).items()
+    }
     if params.report is not None:
         facts |= {"method": params.report.settings["method"]} | params.report.summary()
     library = "sentence-transformers" if MODULES in params.assets.files else "transformers"
-    front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"], **params.assets.licence}
+    front_matter: dict[str, Any] = {
+        "library_name": library,
+        "tags": ["jaxoff"],
+        **params.assets.licence,
+    }
     if format_name == "gguf":
         front_matter |= {"library_name": "gguf", "tags": ["jaxoff", "gguf", "llama.cpp"]}
     if source and HUB_ID.fullmatch(source):
@@ -69,7 +90,13 @@ def write_card(folder: Path, params: Params, format_name: str, title: str, cavea
         f"---\n{ModelCardData(**front_matter).to_yaml()}\n---",
         f"# {_as_markdown(title)}",
         f"Made with jaxoff from {_as_markdown(source or 'a local model')}, whose licence applies.",
-        "\n".join(["| | |", "|---|---|", *(f"| {label} | {_as_markdown(value)} |" for label, value in facts.items())]),
+        "\n".join(
+            [
+                "| | |",
+                "|---|---|",
+                *(f"| {label} | {_as_markdown(value)} |" for label, value in facts.items()),
+            ]
+        ),
         f"```\n{loading_line(params, format_name, _on_one_line(title))}\n```",
         *caveats,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",

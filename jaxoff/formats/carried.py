@@ -1,4 +1,6 @@
-"""The tensors that an export only passes on: other towers, and layers that predict further tokens."""
+"""The tensors that an export only passes on: other towers, and layers that predict
+further tokens.
+"""
 
 from typing import Any
 
@@ -18,15 +20,27 @@ def carried_modules(params: Params, with_cache_scales: bool = False) -> Modules:
         return []
     dtype = model_dtype(params.architecture, flatten(params))
     left_out = [] if with_cache_scales else cache_scales_in(params.assets.tensors)
-    return [{name: as_ordinary(each, dtype)} for name, each in params.assets.tensors.items() if name not in left_out]
+    return [
+        {name: as_ordinary(each, dtype)}
+        for name, each in params.assets.tensors.items()
+        if name not in left_out
+    ]
 
 
 def carried_bytes(params: Params) -> int:
-    return sum(tensor.nbytes for module in carried_modules(params, True) for tensor in module.values())
+    return sum(
+        tensor.nbytes for module in carried_modules(params, True) for tensor in module.values()
+    )
 
 
 def as_ordinary(tensor: Any, dtype: str) -> LazyTensor:
-    """One that is published in FP8 takes the model's dtype, since no export's config speaks of FP8."""
+    """One that is published in FP8 takes the model's dtype, since no export's
+    config speaks of FP8.
+    """
     if not is_published(tensor):
         return LazyTensor.of(tensor)
-    return LazyTensor(tensor.shape, np.dtype(dtype), lambda: np.asarray(read_mapped(tensor).dequantize().astype(dtype)))
+    return LazyTensor(
+        tensor.shape,
+        np.dtype(dtype),
+        lambda: np.asarray(read_mapped(tensor).dequantize().astype(dtype)),
+    )

@@ -1,8 +1,8 @@
 """Checkpoints of `Params`: one logical Orbax checkpoint, or each process's own shards.
 
-A checkpoint's folder has the files of an export, with `checkpoint.json` and the folder `weights` for weights.
-The local layout is one such folder for each process. Its shards are safetensors, since Orbax has every save
-pass words between the processes.
+A checkpoint's folder has the files of an export, with `checkpoint.json` and the folder `weights`
+for weights. The local layout is one such folder for each process. Its shards are safetensors, since
+Orbax has every save pass words between the processes.
 """
 
 import itertools
@@ -29,7 +29,14 @@ from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import read_versioned, write_json
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
-from jaxoff.formats.source import CHECKPOINT, CHECKPOINT_CARRIED, CHECKPOINT_WEIGHTS, CONFIG, holds_checkpoint, own_part
+from jaxoff.formats.source import (
+    CHECKPOINT,
+    CHECKPOINT_CARRIED,
+    CHECKPOINT_WEIGHTS,
+    CONFIG,
+    holds_checkpoint,
+    own_part,
+)
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.formats.tree_checkpoint import save_tree
 from jaxoff.models.architecture import HEAD, Architecture
@@ -38,9 +45,22 @@ from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.models.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
-from jaxoff.parallel.moves import assemble_shards, fetch_whole, local_shards, local_spans, move_array, slices_of
+from jaxoff.parallel.moves import (
+    assemble_shards,
+    fetch_whole,
+    local_shards,
+    local_spans,
+    move_array,
+    slices_of,
+)
 from jaxoff.parallel.resting import shardings_of
-from jaxoff.quant.qarray import QArray, describe_grid, grid_from_description, is_quantized, split_parts
+from jaxoff.quant.qarray import (
+    QArray,
+    describe_grid,
+    grid_from_description,
+    is_quantized,
+    split_parts,
+)
 
 CHECKPOINT_VERSION = 1
 _SHARDS = f"{CHECKPOINT_WEIGHTS}/shards.safetensors"
@@ -60,16 +80,21 @@ def save(
 
     Args:
         params: `Params`, or any tree or NNX module of your own, which is saved whole.
-        layout: "global" is Orbax's, loads on any devices, and needs a folder that all hosts share. "local" is each
-            process's own shards, written with no word to the others; it loads on the same devices only.
-        parallel: how a local checkpoint splits the weights. By default as they lie, or else over all devices.
-        overwrite: replace a model that is already in the folder. It stays until the new one is whole.
+        layout: "global" is Orbax's, loads on any devices, and needs a folder that all hosts share.
+            "local" is each process's own shards, written with no word to the others; it loads on
+            the same devices only.
+        parallel: how a local checkpoint splits the weights. By default as they lie, or else over
+            all devices.
+        overwrite: replace a model that is already in the folder. It stays until the new one is
+            whole.
     """
     check_choice("layout", layout, ["global", "local"])
     folder = as_folder(path).absolute()
     if not isinstance(params, Params):
         if layout == "local" or parallel is not None:
-            raise JaxoffError('layout="local" and parallel are for Params. A tree of your own is saved whole.')
+            raise JaxoffError(
+                'layout="local" and parallel are for Params. A tree of your own is saved whole.'
+            )
         save_tree(params, folder, overwrite)
         return folder
     leaves = checked_leaves(params)
@@ -77,7 +102,8 @@ def save(
         _save_global(params, folder, _arrays(leaves), overwrite)
     else:
         _save_local(params, folder, parallel_for(params, parallel), overwrite)
-    whole = layout == "global" or not hosts.is_multiprocess()  # else another process may have failed: journals stay
+    # Else another process may have failed: journals stay.
+    whole = layout == "global" or not hosts.is_multiprocess()
     for action in params.after_export if whole else ():
         action()
     return folder
@@ -89,9 +115,17 @@ def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) 
         staging = _stage_checkpoint(params, folder, arrays, overwrite, checksums=checksums)
         hosts.run_on_first(lambda: stack.enter_context(staging))
         if not all(hosts.gather_values((staging_of(folder) / CHECKPOINT).exists())):
-            raise JaxoffError(f'Not every host sees {folder}. Choose a shared folder, or layout="local".')
-        # Orbax takes a NumPy array from the first process, and refuses a device array that only one of several has.
-        tree = nest({name: fetch_whole(array) if _is_private(array) else array for name, array in arrays.items()})
+            raise JaxoffError(
+                f'Not every host sees {folder}. Choose a shared folder, or layout="local".'
+            )
+        # Orbax takes a NumPy array from the first process, and refuses a device array that only one
+        # of several has.
+        tree = nest(
+            {
+                name: fetch_whole(array) if _is_private(array) else array
+                for name, array in arrays.items()
+            }
+        )
         try:
             with orbax_context(_CHUNK_BYTES) as orbax:
                 orbax.save(staging_of(folder) / CHECKPOINT_WEIGHTS, tree)
@@ -104,7 +138,9 @@ def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) 
 def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: bool) -> None:
     number = next(_local_saves)
     if (folder / CONFIG).exists():
-        raise JaxoffError(f"{folder} holds a whole model, which would hide a local checkpoint. Choose another.")
+        raise JaxoffError(
+            f"{folder} holds a whole model, which would hide a local checkpoint. Choose another."
+        )
     leaves = checked_leaves(params)
     shardings = _arrays(shardings_of(params.architecture, leaves, parallel))
     shards = {
@@ -113,24 +149,44 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
         for index, shard in enumerate(_own_shards(array, shardings[name]))
     }
     checksums = {name: checksum(shard) for name, shard in shards.items()}
-    local = {"parallel": asdict(parallel), "processes": jax.process_count(), "process": jax.process_index()}
-    # The processes cannot agree on a name for this save. They do share its number, and whatever is not sharded.
+    local = {
+        "parallel": asdict(parallel),
+        "processes": jax.process_count(),
+        "process": jax.process_index(),
+    }
+    # The processes cannot agree on a name for this save. They do share its number, and whatever is
+    # not sharded.
     local["save"] = [number, hosts.fingerprint(leaves)]
-    with _stage_checkpoint(params, own_part(folder), shards, overwrite, checksums=checksums, local=local) as staging:
+    with _stage_checkpoint(
+        params, own_part(folder), shards, overwrite, checksums=checksums, local=local
+    ) as staging:
         (staging / CHECKPOINT_WEIGHTS).mkdir()
-        write_tensors(staging / _SHARDS, {name: LazyTensor.of(shard) for name, shard in shards.items()})
+        write_tensors(
+            staging / _SHARDS, {name: LazyTensor.of(shard) for name, shard in shards.items()}
+        )
 
 
 @contextmanager
-def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any) -> Iterator[Path]:
+def _stage_checkpoint(
+    params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any
+) -> Iterator[Path]:
     """With all the files but the weights."""
     leaves = checked_leaves(params)
-    kinds = {name: describe_grid(leaf.grid) if is_quantized(leaf) else leaf.dtype.name for name, leaf in leaves.items()}
+    kinds = {
+        name: describe_grid(leaf.grid) if is_quantized(leaf) else leaf.dtype.name
+        for name, leaf in leaves.items()
+    }
     check_destination(
-        folder, params.assets.folders, overwrite, sum(map(bytes_of, arrays.values())) + carried_bytes(params)
+        folder,
+        params.assets.folders,
+        overwrite,
+        sum(map(bytes_of, arrays.values())) + carried_bytes(params),
     )
     if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
-        raise JaxoffError(f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another folder.")
+        raise JaxoffError(
+            f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another "
+            "folder."
+        )
     params.assets.check()
     check_unchanged(leaves)
     with stage_files(folder) as staging:
@@ -143,7 +199,8 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
         }:
             write_tensors(staging / CHECKPOINT_CARRIED, carried)
             facts["carried"] = {
-                name: checksum(each) for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()
+                name: checksum(each)
+                for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()
             }
         write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
         write_json(staging / CONFIG, stored_config(params.architecture, leaves))
@@ -151,21 +208,31 @@ def _stage_checkpoint(params: Params, folder: Path, arrays: Leaves, overwrite: b
         verify_contents(leaves)
 
 
-def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel | None) -> tuple[Architecture, Leaves]:
+def read_checkpoint(
+    folder: Path, config: Mapping[str, Any], parallel: Parallel | None
+) -> tuple[Architecture, Leaves]:
     manifest = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION)
     try:
         architecture = architecture_for(config, own_head=HEAD in manifest["leaves"])
         check_names(manifest["leaves"], architecture.shapes, str(folder))
         kinds = manifest["leaves"]
-        abstract = {name: _abstract(name, shape, kinds[name]) for name, shape in architecture.shapes.items()}
+        abstract = {
+            name: _abstract(name, shape, kinds[name]) for name, shape in architecture.shapes.items()
+        }
         checksums = dict(manifest["checksums"])
-        parallel = _same_devices(folder, manifest["local"], parallel) if "local" in manifest else parallel
+        parallel = (
+            _same_devices(folder, manifest["local"], parallel) if "local" in manifest else parallel
+        )
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise JaxoffError(f"{folder / CHECKPOINT} is damaged: {error!r}.") from error
 
     wanted = _arrays(abstract)
-    shardings = None if parallel is None else _arrays(shardings_of(architecture, abstract, parallel))
-    arrays = (_read_local if "local" in manifest else _read_global)(folder, wanted, shardings, checksums)
+    shardings = (
+        None if parallel is None else _arrays(shardings_of(architecture, abstract, parallel))
+    )
+    arrays = (_read_local if "local" in manifest else _read_global)(
+        folder, wanted, shardings, checksums
+    )
     for name, leaf in abstract.items():
         if is_quantized(leaf):
             parts = {key: arrays.get(f"{name}.{key}") for key in leaf.parts}
@@ -175,32 +242,54 @@ def read_checkpoint(folder: Path, config: Mapping[str, Any], parallel: Parallel 
 
 def read_carried(folder: Path) -> Leaves:
     checksums = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION).get("carried")
-    return verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums) if checksums else {}
+    return (
+        verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums)
+        if checksums
+        else {}
+    )
 
 
-def _read_global(folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]) -> Leaves:
+def _read_global(
+    folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]
+) -> Leaves:
     def target(name: str) -> Any:
         shape, dtype = wanted[name].shape, wanted[name].dtype
         if shardings is None:
-            return np.broadcast_to(np.zeros((), dtype), shape)  # asks for a NumPy array, and takes no memory
+            # Asks for a NumPy array, and takes no memory.
+            return np.broadcast_to(np.zeros((), dtype), shape)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=shardings[name])
 
     try:
         with orbax_context() as orbax:
-            tree = orbax.load(folder.absolute() / CHECKPOINT_WEIGHTS, nest({name: target(name) for name in wanted}))
+            tree = orbax.load(
+                folder.absolute() / CHECKPOINT_WEIGHTS,
+                nest({name: target(name) for name in wanted}),
+            )
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
-        raise JaxoffError(f"The weights in {folder} are damaged, or do not match its config: {error}"[:600]) from error
+        raise JaxoffError(
+            f"The weights in {folder} are damaged, or do not match its config: {error}"[:600]
+        ) from error
     return verify_checksums(folder, _arrays(tree), checksums)
 
 
 def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[str, int]) -> Leaves:
     shards, arrays = verify_checksums(folder, map_tensors(folder / _SHARDS), checksums), {}
     for name, whole in wanted.items():
-        spans, shape = local_spans(whole.shape, shardings[name]), shardings[name].shard_shape(whole.shape)
+        spans, shape = (
+            local_spans(whole.shape, shardings[name]),
+            shardings[name].shard_shape(whole.shape),
+        )
         own = {span: shards.get(f"{name}.{index}") for index, span in enumerate(spans)}
-        if any(shard is None or (shard.shape, shard.dtype) != (shape, whole.dtype) for shard in own.values()):
-            raise JaxoffError(f"The shards of {name} in {folder} are missing, or do not match its config.")
-        arrays[name] = jax.block_until_ready(assemble_shards(whole.shape, shardings[name], own.__getitem__))
+        if any(
+            shard is None or (shard.shape, shard.dtype) != (shape, whole.dtype)
+            for shard in own.values()
+        ):
+            raise JaxoffError(
+                f"The shards of {name} in {folder} are missing, or do not match its config."
+            )
+        arrays[name] = jax.block_until_ready(
+            assemble_shards(whole.shape, shardings[name], own.__getitem__)
+        )
         release(list(own.values()))
     return arrays
 
@@ -213,11 +302,16 @@ def _same_devices(folder: Path, saved: Mapping[str, Any], asked: Parallel | None
         or parallel.devices > jax.device_count()
     ):
         raise JaxoffError(
-            f"{folder.parent} is a local checkpoint of {saved['processes']} process(es) with {parallel}. It "
-            'loads only that way, each process from its own part. Load it so, and save it again with layout="global".'
+            f"{folder.parent} is a local checkpoint of {saved['processes']} process(es) with "
+            f"{parallel}. It loads only that way, each process from its own part. Load it so, and "
+            "save it again "
+            'with layout="global".'
         )
     if any(each != saved.get("save") for each in hosts.gather_values(saved.get("save"))):
-        raise JaxoffError(f"The parts of {folder.parent} are from different saves. Save it again, from every process.")
+        raise JaxoffError(
+            f"The parts of {folder.parent} are from different saves. Save it again, from every "
+            "process."
+        )
     return parallel
 
 

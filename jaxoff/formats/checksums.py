@@ -16,7 +16,9 @@ from jaxoff.parallel.moves import fetch_whole
 def verify_checksums(folder: Path, arrays: Leaves, checksums: dict[str, int]) -> Leaves:
     for name, array in arrays.items():
         if checksum(array) != checksums.get(name):
-            raise JaxoffError(f"{name} in {folder} has changed since it was saved. Copy the checkpoint again.")
+            raise JaxoffError(
+                f"{name} in {folder} has changed since it was saved. Copy the checkpoint again."
+            )
     return arrays
 
 
@@ -26,7 +28,10 @@ def checksum(array: Any) -> int:
     if isinstance(array, jax.Array):
         return int(fetch_whole(_sum_of_bits(array, unsigned)))
     in_file_order = array.T if array.flags.f_contiguous else array
-    return sum(int(piece.view(unsigned).sum(dtype=np.uint32)) for piece in pieces(in_file_order)) % 2**32
+    return (
+        sum(int(piece.view(unsigned).sum(dtype=np.uint32)) for piece in pieces(in_file_order))
+        % 2**32
+    )
 
 
 @jax.jit(static_argnums=1)

@@ -1,7 +1,8 @@
-"""compressed-tensors, which transformers and vLLM read: `pack-quantized`, and for T5 and W8A8 `int-quantized`.
+"""compressed-tensors, which transformers and vLLM read: `pack-quantized`, and for T5 and W8A8
+`int-quantized`.
 
-Tensors are [out, in] there, so each is the transpose of ours. Packed codes and zero points are unsigned;
-those of `int-quantized` are int8, lower by 2**(bits - 1).
+Tensors are [out, in] there, so each is the transpose of ours. Packed codes and zero points are
+unsigned; those of `int-quantized` are int8, lower by 2**(bits - 1).
 """
 
 import re
@@ -49,42 +50,56 @@ class CompressedTensors(Format):
         if not self.holds(architecture):
             reason, others = _REFUSALS[architecture.family]
             raise JaxoffError(
-                f"compressed-tensors cannot hold a {architecture.model_type} model: {reason}. Use the format {others}."
+                f"compressed-tensors cannot hold a {architecture.model_type} model: {reason}. Use "
+                f"the format {others}."
             )
         if not self.packs(architecture) and any(grid.activation_bits for grid in grids.values()):
             raise JaxoffError(
-                f"transformers would run a {architecture.model_type} model without its quantized activations. "
-                "Leave out activation_bits, or use the format 'dense' for the weights alone."
+                f"transformers would run a {architecture.model_type} model without its quantized "
+                "activations. Leave out activation_bits, or use the format 'dense' for the "
+                "weights alone."
             )
         if not self.packs(architecture) and any(grid.kind in LAYOUTS for grid in grids.values()):
             raise JaxoffError(
-                f"transformers cannot load a {architecture.model_type} model in FP8 or FP4. Use the format 'dense'."
+                f"transformers cannot load a {architecture.model_type} model in FP8 or FP4. Use "
+                "the format 'dense'."
             )
         sizes = sorted({grid.group_size for grid in grids.values() if grid.group_size})
         if not self.packs(architecture) and len(sizes) > 1:
             raise JaxoffError(
-                f"transformers cannot load a {architecture.model_type} model with the group sizes {sizes} as "
-                "compressed-tensors. Use one group size, or the format 'dense'."
+                f"transformers cannot load a {architecture.model_type} model with the group sizes "
+                f"{sizes} as compressed-tensors. Use one group size, or the format 'dense'."
             )
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture, grids = params.architecture, grids_of(params)
         layers_by_kind: dict[tuple[Grid, bool], list[str]] = {}
-        # Routed experts come first, since transformers takes the first group that speaks of experts for theirs. Then
-        # a grid with groups: it can unpack a layer that has none, but not the other way round.
+        # Routed experts come first, since transformers takes the first group that speaks of experts
+        # for theirs. Then a grid with groups: it can unpack a layer that has none, but not the
+        # other way round.
         routed = architecture.expert_layers
-        for layer, grid in sorted(grids.items(), key=lambda item: (item[0] not in routed, item[1].group_size is None)):
+        for layer, grid in sorted(
+            grids.items(), key=lambda item: (item[0] not in routed, item[1].group_size is None)
+        ):
             layers_by_kind.setdefault((grid, layer in routed), []).append(layer)
         scales, carried = cache_scales_in(params.assets.tensors), len(params.assets.tensors)
-        is_uniform = len(layers_by_kind) == 1 and not (routed or carried > len(scales) or architecture.multimodal)
+        is_uniform = len(layers_by_kind) == 1 and not (
+            routed or carried > len(scales) or architecture.multimodal
+        )
         groups = {
             f"group_{index}": {"targets": ["Linear"] if is_uniform else _targets(params, layers)}
             | self._schemes(architecture, grid)
             for index, ((grid, _), layers) in enumerate(layers_by_kind.items())
         }
         layouts = {group["format"] for group in groups.values()}
-        linear = (name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel"))
-        dense = [layer for layer in linear if layer not in grids and layer not in ("lm_head", architecture.classifier)]
+        linear = (
+            name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel")
+        )
+        dense = [
+            layer
+            for layer in linear
+            if layer not in grids and layer not in ("lm_head", architecture.classifier)
+        ]
         config = {
             "quant_method": self.name,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
@@ -92,16 +107,23 @@ class CompressedTensors(Format):
             "config_groups": groups,
             "ignore": [*_head_names(architecture), *_targets(params, dense)],
         } | ({"kv_cache_scheme": SCHEME} if scales else {})
-        # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds no weights, and
-        # some versions fail on zero points. But it then unpacks every layer by the first group's width, which
-        # matters if packed.
+        # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds
+        # no weights, and some versions fail on zero points. But it then unpacks every layer by the
+        # first group's width, which matters if packed.
         beside_experts = [grid for grid, are_experts in layers_by_kind if not are_experts]
         first, *others = beside_experts or list(grids.values())[:1]
-        on_loading = not self.packs(architecture) or ((for_peft or not first.symmetric) and not others)
+        on_loading = not self.packs(architecture) or (
+            (for_peft or not first.symmetric) and not others
+        )
         return config | {"dequantize": True} if on_loading else config
 
     def write_files(
-        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+        self,
+        folder: Path,
+        params: Params,
+        modules: Modules,
+        config: dict[str, Any],
+        shard_bytes: int,
     ) -> None:
         if any(grid.kind in LAYOUTS and grid.bits == 4 for grid in grids_of(params).values()):
             # transformers unpacks FP4 into bfloat16, and then fails on a model of any other dtype.
@@ -112,28 +134,43 @@ class CompressedTensors(Format):
         if grid.kind in LAYOUTS:
             return {"format": LAYOUTS[grid.kind]} | float_schemes(grid)
         weights = {"type": "int", "num_bits": grid.bits, "symmetric": grid.symmetric}
-        weights |= {"strategy": "group" if grid.group_size else "channel", "group_size": grid.group_size}
-        layout = "int-quantized" if grid.activation_bits or not self.packs(architecture) else "pack-quantized"
+        weights |= {
+            "strategy": "group" if grid.group_size else "channel",
+            "group_size": grid.group_size,
+        }
+        layout = (
+            "int-quantized"
+            if grid.activation_bits or not self.packs(architecture)
+            else "pack-quantized"
+        )
         return {"format": layout, "weights": weights} | (
             {"input_activations": TOKEN_ACTIVATIONS} if grid.activation_bits else {}
         )
 
-    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
         if kernel.kind in LAYOUTS:
             return write_floats(layer, kernel)
         (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points
         groups = kernel.grid.group_count(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
         if not self.packs(architecture) or kernel.activation_bits:
-            tensors["weight"] = LazyTensor((columns, rows), np.int8, lambda: _to_signed(kernel.unpacked(), bits))
+            tensors["weight"] = LazyTensor(
+                (columns, rows), np.int8, lambda: _to_signed(kernel.unpacked(), bits)
+            )
             zero_points = LazyTensor((columns, groups), np.int8, lambda: _to_signed(zero, bits))
         else:
             tensors["weight_shape"] = LazyTensor.of(np.array([columns, rows], np.int64))
             tensors["weight_packed"] = LazyTensor(
-                kernel.codes.shape[::-1], np.int32, lambda: np.asarray(kernel.codes).view(np.int32).T
+                kernel.codes.shape[::-1],
+                np.int32,
+                lambda: np.asarray(kernel.codes).view(np.int32).T,
             )
             zero_points = LazyTensor(
-                (packed_rows(columns, bits), groups), np.int32, lambda: np.asarray(pack(zero.T, bits)).view(np.int32)
+                (packed_rows(columns, bits), groups),
+                np.int32,
+                lambda: np.asarray(pack(zero.T, bits)).view(np.int32),
             )
         return tensors if kernel.symmetric else tensors | {"weight_zero_point": zero_points}
 
@@ -148,14 +185,24 @@ class CompressedTensors(Format):
         groups, zero = grid.group_count(rows), None
         if "weight_packed" in stored:
             stored.take("weight_shape", (2,), "int64", "int32")
-            codes = stored.take("weight_packed", (columns, packed_rows(rows, bits)), "int32").view(np.uint32).T
+            codes = (
+                stored.take("weight_packed", (columns, packed_rows(rows, bits)), "int32")
+                .view(np.uint32)
+                .T
+            )
             if not grid.symmetric:
-                words = stored.take("weight_zero_point", (packed_rows(columns, bits), groups), "int32")
+                words = stored.take(
+                    "weight_zero_point", (packed_rows(columns, bits), groups), "int32"
+                )
                 zero = np.array(unpack(words.view(np.uint32), bits, columns)).T
         else:
-            codes = np.array(pack(_to_unsigned(stored.take("weight", (columns, rows), "int8"), bits), bits))
+            codes = np.array(
+                pack(_to_unsigned(stored.take("weight", (columns, rows), "int8"), bits), bits)
+            )
             if not grid.symmetric:
-                zero = _to_unsigned(stored.take("weight_zero_point", (columns, groups), "int8"), bits)
+                zero = _to_unsigned(
+                    stored.take("weight_zero_point", (columns, groups), "int8"), bits
+                )
         scales = stored.take("weight_scale", (columns, groups), *FLOATS).T
         return QArray(codes, scales, zero, (rows, columns), bits, grid.group_size, activation_bits)
 
@@ -166,20 +213,35 @@ def _head_names(architecture: Architecture) -> list[str]:
 
 
 def _targets(params: Params, layers: list[str]) -> list[str]:
-    """Loaders open a bare model with its prefix or without, and each has its own for a multimodal one."""
+    """Loaders open a bare model with its prefix or without, and each has its own for a multimodal
+    one.
+    """
     architecture = params.architecture
     prefix, any_prefix = architecture.base_prefix, f"({re.escape(architecture.base_prefix)})?"
     if architecture.multimodal:
         any_prefix += rf"(language_model\.{any_prefix})?"
-    elif not (prefix and (architecture.model_class is BARE or MODULES in params.assets.files or architecture.experts)):
+    elif not (
+        prefix
+        and (
+            architecture.model_class is BARE
+            or MODULES in params.assets.files
+            or architecture.experts
+        )
+    ):
         return layers
     blocks_by_ending: dict[str, dict[str, None]] = {}
-    for layer in layers:  # one pattern for all the experts and blocks, of which there may be tens of thousands
+    # One pattern for all the experts and blocks, of which there may be tens of thousands.
+    for layer in layers:
         pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(layer.removeprefix(prefix)))
-        pattern = pattern.replace("shared_experts", "shared_expert[s]")  # or transformers takes it for routed ones
+        # Or transformers takes it for routed ones.
+        pattern = pattern.replace("shared_experts", "shared_expert[s]")
         block = re.search(r"\d+", pattern)
-        blocks_by_ending.setdefault(re.sub(r"\d+", "{}", pattern, count=1), {})[block[0] if block else ""] = None
-    patterns = (ending.format(f"({'|'.join(blocks)})") for ending, blocks in blocks_by_ending.items())
+        blocks_by_ending.setdefault(re.sub(r"\d+", "{}", pattern, count=1), {})[
+            block[0] if block else ""
+        ] = None
+    patterns = (
+        ending.format(f"({'|'.join(blocks)})") for ending, blocks in blocks_by_ending.items()
+    )
     return [f"re:{any_prefix}{pattern}$" for pattern in patterns]
 
 

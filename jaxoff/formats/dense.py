@@ -1,4 +1,6 @@
-"""Ordinary weights under PyTorch's names: the `dense` format, and the unquantized part of every other."""
+"""Ordinary weights under PyTorch's names: the `dense` format, and the unquantized part of every
+other.
+"""
 
 import re
 import warnings
@@ -27,24 +29,38 @@ class Dense(Format):
     def stacks_dense_experts(self, architecture: Architecture) -> bool:
         return architecture.experts is not None and not architecture.experts.loads_apart
 
-    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
-        # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's dtype.
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
+        # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's
+        # dtype.
         transposed = kernel.input_axes == (0,) and architecture.is_transposed(f"{layer}.kernel")
 
         def weight() -> np.ndarray:
             values = kernel.dequantize()
             return np.asarray(values.T if transposed else values)
 
-        return {"weight": LazyTensor(kernel.shape[::-1] if transposed else kernel.shape, np.float32, weight)}
+        return {
+            "weight": LazyTensor(
+                kernel.shape[::-1] if transposed else kernel.shape, np.float32, weight
+            )
+        }
 
 
-def without_repeats(architecture: Architecture, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A checkpoint's tensors under their full names, without buffers and without copies of tied weights."""
+def without_repeats(
+    architecture: Architecture, tensors: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """A checkpoint's tensors under their full names, without buffers and without copies of tied
+    weights.
+    """
     prefix, head = architecture.base_prefix, architecture.torch_name(HEAD)
     bare = not any(name.startswith(prefix) for name in tensors)
     used = (name for name in tensors if not re.fullmatch(architecture.unused_tensors, name))
     outside = (head, f"{architecture.classifier}.")
-    kept = {prefix + name if bare and not name.startswith(outside) else name: tensors[name] for name in used}
+    kept = {
+        prefix + name if bare and not name.startswith(outside) else name: tensors[name]
+        for name in used
+    }
     table = architecture.torch_name(architecture.embedding)
     for copy in (*architecture.embedding_copies, *([head] if architecture.tied else [])):
         if copy not in kept:
@@ -52,7 +68,9 @@ def without_repeats(architecture: Architecture, tensors: Mapping[str, np.ndarray
         if table not in kept or are_equal(kept[table], kept[copy]):
             kept.setdefault(table, kept.pop(copy))
         elif copy != head:
-            raise JaxoffError(f"{copy} differs from {table}; a model with separate tables is not supported.")
+            raise JaxoffError(
+                f"{copy} differs from {table}; a model with separate tables is not supported."
+            )
     return kept
 
 
@@ -65,9 +83,11 @@ def tied_names(architecture: Architecture) -> list[str]:
 def without_foreign(
     architecture: Architecture, tensors: Mapping[str, np.ndarray], holder: str
 ) -> dict[str, np.ndarray]:
-    """Without the modules that the class does not have, such as TRL's value head. transformers passes over them.
+    """Without the modules that the class does not have, such as TRL's value head. transformers
+    passes over them.
 
-    It also passes over a block or a bias too many. Those stay, as errors: they mean that the config is wrong.
+    It also passes over a block or a bias too many. Those stay, as errors: they mean that the config
+    is wrong.
     """
 
     def top_module(name: str) -> str:
@@ -76,9 +96,13 @@ def without_foreign(
     own, found = set(map(top_module, architecture.shapes)), set(map(top_module, tensors))
     if not (foreign := sorted(found - own)) or own - found:
         return dict(tensors)
-    if class_name_in(architecture.config) not in ("", architecture.class_name):  # they may be its whole purpose
+    # They may be its whole purpose.
+    if class_name_in(architecture.config) not in ("", architecture.class_name):
         raise architecture.unsupported_class_error()
-    message = f"{holder} has {', '.join(foreign)}, which is no part of a {architecture.class_name} and is left out."
+    message = (
+        f"{holder} has {', '.join(foreign)}, which is no part of a {architecture.class_name} and "
+        "is left out."
+    )
     warnings.warn(message, JaxoffWarning, stacklevel=1)
     return {name: tensor for name, tensor in tensors.items() if top_module(name) in own}
 

@@ -16,7 +16,8 @@ from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.replacing import paths_at_risk, replace_model
 from jaxoff.formats.source import CHECKPOINT_WEIGHTS
 
-# Inside the folder, so that the final moves stay on one file system even if the folder is a mount point.
+# Inside the folder, so that the final moves stay on one file system even if the folder is a mount
+# point.
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
 _WORK_FILES = {_STAGING, _LOCK, disk.OLDER}
@@ -28,35 +29,52 @@ def as_folder(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def check_destination(folder: Path, sources: Collection[Path], overwrite: bool, needed_bytes: int) -> None:
+def check_destination(
+    folder: Path, sources: Collection[Path], overwrite: bool, needed_bytes: int
+) -> None:
     if folder.resolve() in sources:
-        raise JaxoffError(f"{folder} is the source model's folder, which is never overwritten. Choose another.")
+        raise JaxoffError(
+            f"{folder} is the source model's folder, which is never overwritten. Choose another."
+        )
     check_spares(folder, sources)
     overwrite = overwrite or is_unfinished(folder)
     try:
         if folder.exists() and not folder.is_dir():
             raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
         if folder.is_dir() and not overwrite and set(os.listdir(folder)) - _WORK_FILES:  # noqa: PTH208
-            raise JaxoffError(f"{folder} is not empty. Choose another folder, or pass --overwrite (overwrite=True).")
+            raise JaxoffError(
+                f"{folder} is not empty. Choose another folder, or pass --overwrite "
+                "(overwrite=True)."
+            )
         nearest = nearest_existing(folder)
         with tempfile.TemporaryFile(dir=nearest):
             free = shutil.disk_usage(nearest).free
     except OSError as error:
-        raise JaxoffError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from error
+        raise JaxoffError(
+            f"{folder} cannot be written: {error.strerror}. Choose another folder."
+        ) from error
     abandoned = sum(path.lstat().st_size for path in (folder / _STAGING).rglob("*"))
     if free + abandoned < needed_bytes:
         raise JaxoffError(
-            f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has {format_bytes(free)} free."
+            f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has "
+            f"{format_bytes(free)} free."
         )
 
 
 def check_spares(folder: Path, inputs: Iterable[Path]) -> None:
-    """Raise if a model in `folder` would replace one of these files, or a file of one of these folders."""
-    at_risk = [path.parent.resolve() / path.name for path in (*paths_at_risk(folder), staging_of(folder))]
+    """Raise if a model in `folder` would replace one of these files, or a file of one of these
+    folders.
+    """
+    at_risk = [
+        path.parent.resolve() / path.name for path in (*paths_at_risk(folder), staging_of(folder))
+    ]
     for given in inputs:
         for path in (given, *given.glob("*"), *given.glob(f"{CHECKPOINT_WEIGHTS}/*")):
             if any(map(path.resolve().is_relative_to, at_risk)):
-                raise JaxoffError(f"This job reads {path}, which a model in {folder} would replace. Choose another.")
+                raise JaxoffError(
+                    f"This job reads {path}, which a model in {folder} would replace. Choose "
+                    "another."
+                )
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -96,7 +114,9 @@ def stage_files(folder: Path) -> Iterator[Path]:
                 disk.discard_work(staging)
                 disk.discard_work(folder / _LOCK)
     except Timeout as error:
-        raise JaxoffError(f"Another export is writing to {folder}. Wait for it, or choose another folder.") from error
+        raise JaxoffError(
+            f"Another export is writing to {folder}. Wait for it, or choose another folder."
+        ) from error
     except OSError as error:
         raise JaxoffError(f"Writing {folder} failed: {error.strerror}.") from error
     finally:

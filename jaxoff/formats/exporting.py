@@ -37,13 +37,14 @@ def export(
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> Path:
-    """Write a folder for `from_pretrained`, with config, tokenizer, licence and model card. Returns it.
+    """Write a folder for `from_pretrained`, with config, tokenizer, licence and model card. Returns
+    it.
 
     Of several processes all call it, and the first one writes.
 
     Args:
-        format: "dense", "compressed-tensors", "bitsandbytes", "gptq", "gguf", "flax", or "auto": GGUF for llama.cpp's
-            recipes and grids, and else the smallest that transformers loads.
+        format: "dense", "compressed-tensors", "bitsandbytes", "gptq", "gguf", "flax", or "auto":
+            GGUF for llama.cpp's recipes and grids, and else the smallest that transformers loads.
         overwrite: replace a model that is already in the folder. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
@@ -54,7 +55,9 @@ def export(
         chosen = checked_export(params, folder, format, overwrite)
         warn_of_format(format, params.architecture, grids_of(params))
         with stage_files(folder) as staging:
-            write_export(staging, params, chosen, fetch, folder.resolve().name, shard_bytes=shard_bytes)
+            write_export(
+                staging, params, chosen, fetch, folder.resolve().name, shard_bytes=shard_bytes
+            )
 
     run_export(params, write)
     return folder
@@ -98,17 +101,22 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
     chosen = choose_format(format, architecture, grids)
     if not grids and not isinstance(chosen, Dense | GGUF):
         raise JaxoffError(
-            f"The format {format!r} needs quantized layers, and this model is dense. A dense export keeps no "
-            f"codes: quantize with the format {format!r}."
+            f"The format {format!r} needs quantized layers, and this model is dense. A dense "
+            f"export keeps no codes: quantize with the format {format!r}."
         )
     checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
-    check_destination(folder, params.assets.folders, overwrite, stored_bytes(modules) + chosen.extra_bytes(params))
+    check_destination(
+        folder, params.assets.folders, overwrite, stored_bytes(modules) + chosen.extra_bytes(params)
+    )
     return chosen
 
 
 def stored_modules(
-    architecture: Architecture, leaves: Mapping[str, Any], chosen: Format, fetch: Fetch | None = None
+    architecture: Architecture,
+    leaves: Mapping[str, Any],
+    chosen: Format,
+    fetch: Fetch | None = None,
 ) -> list[dict[str, LazyTensor]]:
     """Each module's tensors, by PyTorch's names. The leaves may be abstract: nothing is read yet.
 
@@ -121,7 +129,10 @@ def stored_modules(
             tensor = as_ordinary(leaf, model_dtype(architecture, leaves))
             return {f"{module}.{part}": tensor.transposed()}
         if is_quantized(leaf):
-            return {f"{module}.{part}": each for part, each in chosen.write_layer(architecture, module, leaf).items()}
+            return {
+                f"{module}.{part}": each
+                for part, each in chosen.write_layer(architecture, module, leaf).items()
+            }
         return {f"{module}.{part}": LazyTensor.of(leaf, architecture.is_transposed(name))}
 
     def make(name: str, key: str) -> Any:
@@ -131,7 +142,9 @@ def stored_modules(
     modules: dict[str, dict[str, LazyTensor]] = {}
     for name, leaf in leaves.items():
         for key, tensor in tensors_of(name, leaf).items():
-            modules.setdefault(key.rpartition(".")[0], {})[key] = replace(tensor, make=partial(make, name, key))
+            modules.setdefault(key.rpartition(".")[0], {})[key] = replace(
+                tensor, make=partial(make, name, key)
+            )
     apart = list(modules.values())
     return join_experts(architecture, apart) if chosen.stacks_dense_experts(architecture) else apart
 
@@ -153,9 +166,12 @@ def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict
     config = {key: value for key, value in architecture.config.items() if key not in dropped}
     dtype = model_dtype(architecture, leaves)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
-    if not (config.get("auto_map") and config.get("architectures")):  # else it may name a class of its own code
+    # Else it may name a class of its own code.
+    if not (config.get("auto_map") and config.get("architectures")):
         config["architectures"] = [architecture.class_name]
     config |= architecture.tying_config()
     if architecture.multimodal:
-        config["text_config"] = {key: value for key, value in config["text_config"].items() if key not in dropped}
+        config["text_config"] = {
+            key: value for key, value in config["text_config"].items() if key not in dropped
+        }
     return config

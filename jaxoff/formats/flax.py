@@ -1,4 +1,7 @@
-"""`flax_model.msgpack`, as transformers 4 wrote it. Each of its kernels is the transpose of PyTorch's weight."""
+"""`flax_model.msgpack`, as transformers 4 wrote it.
+
+Each of its kernels is the transpose of PyTorch's weight.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -25,21 +28,36 @@ class Flax(Dense):
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if architecture.family != "gpt2":
-            raise JaxoffError(f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model.")
+            raise JaxoffError(
+                f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model."
+            )
         architecture.check_predicts_tokens("the format 'flax'")
 
     def write_files(
-        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+        self,
+        folder: Path,
+        params: Params,
+        modules: Modules,
+        config: dict[str, Any],
+        shard_bytes: int,
     ) -> None:
-        architecture, tensors = params.architecture, {name: lazy for module in modules for name, lazy in module.items()}
-        values = {name: np.asarray(tensors[architecture.torch_name(name)].make()) for name in architecture.shapes}
+        architecture, tensors = (
+            params.architecture,
+            {name: lazy for module in modules for name, lazy in module.items()},
+        )
+        values = {
+            name: np.asarray(tensors[architecture.torch_name(name)].make())
+            for name in architecture.shapes
+        }
         tree = nest(
             {
                 architecture.name_in_class(name): value.T if name.endswith(".kernel") else value
                 for name, value in values.items()
             }
         )
-        disk.create_with(folder / FLAX_WEIGHTS, serialization.msgpack_serialize(tree, in_place=True))
+        disk.create_with(
+            folder / FLAX_WEIGHTS, serialization.msgpack_serialize(tree, in_place=True)
+        )
         write_json(folder / "config.json", config)
 
 
@@ -49,7 +67,12 @@ def read_msgpack(path: Path) -> dict[str, np.ndarray]:
     try:
         leaves = flatten(serialization.msgpack_restore(path.read_bytes()))
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError) as error:
-        raise JaxoffError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
+        raise JaxoffError(
+            f"{path} is cut off or damaged ({error}). Download or copy it again."
+        ) from error
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves.values()):
         raise JaxoffError(f"{path} is not a Flax model: expected nested dicts of arrays.")
-    return {Architecture.torch_name(name): x.T if name.endswith(".kernel") else x for name, x in leaves.items()}
+    return {
+        Architecture.torch_name(name): x.T if name.endswith(".kernel") else x
+        for name, x in leaves.items()
+    }

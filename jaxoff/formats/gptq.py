@@ -1,7 +1,8 @@
 """GPTQ checkpoints. We write version 1, which every GPTQ runtime reads, and read versions 1 and 2.
 
-Version 1 stores each zero point minus one, so it cannot hold a zero point of 0. Such a group is written
-mirrored, with code' = top - code, zero' = top and scale' = -scale, which gives exactly the same weights.
+Version 1 stores each zero point minus one, so it cannot hold a zero point of 0. Such a group is
+written mirrored, with code' = top - code, zero' = top and scale' = -scale, which gives exactly the
+same weights.
 """
 
 from collections.abc import Mapping
@@ -31,7 +32,9 @@ class GPTQ(Format):
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if reason := _obstacle(architecture, grids):
-            raise JaxoffError(f"The format 'gptq' cannot hold this model: {reason}. Use the format 'auto'.")
+            raise JaxoffError(
+                f"The format 'gptq' cannot hold this model: {reason}. Use the format 'auto'."
+            )
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         grid = next(iter(grids_of(params).values()))
@@ -44,7 +47,9 @@ class GPTQ(Format):
             "desc_act": False,
         }
 
-    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
         (rows, columns), grid = kernel.shape, cast(IntGrid, kernel.grid)
         groups = grid.group_count(rows)
 
@@ -57,7 +62,9 @@ class GPTQ(Format):
             words, mirrored = kernel.codes, zero_points() == 0
             if mirrored.any():
                 codes = kernel.unpacked()
-                codes = jnp.where(expand_groups(jnp.asarray(mirrored), rows), grid.top_code - codes, codes)
+                codes = jnp.where(
+                    expand_groups(jnp.asarray(mirrored), rows), grid.top_code - codes, codes
+                )
                 words = pack(codes, grid.bits)
             return np.asarray(words).view(np.int32)
 
@@ -81,21 +88,32 @@ class GPTQ(Format):
             return None
         version = config.get("checkpoint_format", config.get("format", "gptq"))
         if version not in ("gptq", "gptq_v2"):
-            raise JaxoffError(f"The checkpoint_format {version!r} is not supported; expected gptq or gptq_v2.")
+            raise JaxoffError(
+                f"The checkpoint_format {version!r} is not supported; expected gptq or gptq_v2."
+            )
         group_size = None if config["group_size"] == -1 else config["group_size"]
         grid = stored.grid(config["bits"], group_size, config.get("sym", True))
         rows, columns, bits = stored.rows, stored.columns, grid.bits
         groups = grid.group_count(rows)
-        if "g_idx" in stored and (stored.take("g_idx", (rows,), "int32") != _group_of_row(rows, groups)).any():
-            raise JaxoffError(f"{stored.name} has reordered groups (desc_act), which are not supported.")
+        if (
+            "g_idx" in stored
+            and (stored.take("g_idx", (rows,), "int32") != _group_of_row(rows, groups)).any()
+        ):
+            raise JaxoffError(
+                f"{stored.name} has reordered groups (desc_act), which are not supported."
+            )
         words = stored.take("qzeros", (groups, packed_rows(columns, bits)), "int32").view(np.uint32)
         zero = np.array(unpack(words.T, bits, columns)).T
         if version == "gptq":
             if (zero == grid.top_code).any():
-                raise JaxoffError(f"{stored.name} has a zero point of 0, on which GPTQ v1 readers disagree.")
+                raise JaxoffError(
+                    f"{stored.name} has a zero point of 0, on which GPTQ v1 readers disagree."
+                )
             zero += 1
         return QArray(
-            codes=stored.take("qweight", (packed_rows(rows, bits), columns), "int32").view(np.uint32),
+            codes=stored.take("qweight", (packed_rows(rows, bits), columns), "int32").view(
+                np.uint32
+            ),
             scales=stored.take("scales", (groups, columns), *FLOATS),
             zero_points=None if grid.symmetric and (zero == grid.middle_code).all() else zero,
             shape=(rows, columns),
@@ -106,7 +124,10 @@ class GPTQ(Format):
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
     if architecture.family not in GPTQ_FAMILIES:
-        return f"it is for Llama, its relatives and GPT-2, and this is a {architecture.model_type} model"
+        return (
+            f"it is for Llama, its relatives and GPT-2, and this is a {architecture.model_type} "
+            "model"
+        )
     if architecture.multimodal:
         return "its loaders would take the other towers to be quantized too"
     if any(grid.activation_bits for grid in grids.values()):
@@ -115,7 +136,10 @@ def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
         return "it needs one scheme for all layers, and the rules make several or skip some"
     for layer, grid in grids.items():
         if grid.bits not in GPTQ.widths:
-            return f"it has {grid.bits} bits, and GPTQ runtimes read {', '.join(map(str, GPTQ.widths))}"
+            return (
+                f"it has {grid.bits} bits, and GPTQ runtimes read "
+                f"{', '.join(map(str, GPTQ.widths))}"
+            )
         shape = architecture.shapes[f"{layer}.kernel"]
         if any(size % WORD_BITS for size in shape):
             return f"{layer} is {shape[0]} x {shape[1]}, and both must be multiples of {WORD_BITS}"

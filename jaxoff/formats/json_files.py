@@ -24,7 +24,9 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     content = read_json(path)
     if (found := content.get("version")) != version:
-        raise JaxoffError(f"{path} has version {found!r}; this jaxoff reads version {version}. Upgrade jaxoff.")
+        raise JaxoffError(
+            f"{path} has version {found!r}; this jaxoff reads version {version}. Upgrade jaxoff."
+        )
     return content
 
 

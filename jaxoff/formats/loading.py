@@ -48,7 +48,11 @@ Tree = TypeVar("Tree")
 
 @overload
 def load(
-    source: Location, *, revision: str | None = None, parallel: Parallel | None = None, adapter: Location | None = None
+    source: Location,
+    *,
+    revision: str | None = None,
+    parallel: Parallel | None = None,
+    adapter: Location | None = None,
 ) -> Params: ...
 @overload
 def load(source: Location, *, like: Tree) -> Tree: ...
@@ -62,24 +66,34 @@ def load(
 ) -> Any:
     """Open a Hub model, an export, a GGUF file, a checkpoint of `save`, or a LoRA adapter.
 
-    Safetensors weights are mapped, not read. A GGUF file on the Hub is given as "OWNER/REPOSITORY/FILE.gguf".
+    Safetensors weights are mapped, not read. A GGUF file on the Hub is given as
+    "OWNER/REPOSITORY/FILE.gguf".
 
     Args:
         parallel: put the weights on these devices, each of which reads only its own slice.
-        adapter: a PEFT LoRA adapter, which is merged into `source`. So is one that `source` itself holds.
-        like: for a checkpoint of a model of your own: a tree or NNX module with the same leaves, or only their shapes,
-            whose structure the result takes. Without it that comes as nested dicts. Any other source gives `Params`.
+        adapter: a PEFT LoRA adapter, which is merged into `source`. So is one that `source` itself
+            holds.
+        like: for a checkpoint of a model of your own: a tree or NNX module with the same leaves, or
+            only their shapes, whose structure the result takes. Without it that comes as nested
+            dicts. Any other source gives `Params`.
     """
     is_tree = isinstance(source, str | os.PathLike) and (Path(source).expanduser() / TREE).exists()
     if is_tree and (revision, parallel, adapter) == (None, None, None):
         return load_tree(Path(source).expanduser(), like)
     if like is not None and not is_tree:
-        raise JaxoffError(f"like is for a model of your own, and {source} is no folder that jaxoff.save wrote of one.")
+        raise JaxoffError(
+            f"like is for a model of your own, and {source} is no folder that jaxoff.save wrote "
+            "of one."
+        )
     return load_with_scratch(source, revision, parallel, adapter, work_root())
 
 
 def load_with_scratch(
-    source: Location, revision: str | None, parallel: Parallel | None, adapter: Location | None, scratch: Path
+    source: Location,
+    revision: str | None,
+    parallel: Parallel | None,
+    adapter: Location | None,
+    scratch: Path,
 ) -> Params:
     """`scratch` is the folder on whose disk the merged weights lie."""
     check_kind("parallel", parallel, Parallel, optional=True)
@@ -99,22 +113,32 @@ def load_with_scratch(
         params = assemble(nest(found.gguf.leaves()), architecture, assets)
     elif is_checkpoint:
         architecture, leaves = read_checkpoint(found.folder, config, None if adapters else parallel)
-        params = assemble(nest(leaves), architecture, replace(assets, tensors=read_carried(found.folder)))
+        params = assemble(
+            nest(leaves), architecture, replace(assets, tensors=read_carried(found.folder))
+        )
     else:
-        params = params_from_tensors(config, found.tensors(tied_names(architecture)), assets, found.location)
+        params = params_from_tensors(
+            config, found.tensors(tied_names(architecture)), assets, found.location
+        )
     params.report = report
     for each in adapters:
         params = merge_adapter(params, each, scratch)
     leaves = checked_leaves(params)
     if parallel is None or (is_checkpoint and not adapters):
         return params
-    return params.with_leaves(distribute_leaves(params.architecture, leaves, parallel), params.report)
+    return params.with_leaves(
+        distribute_leaves(params.architecture, leaves, parallel), params.report
+    )
 
 
-def load_shapes(source: Location, revision: str | None = None, adapter: Location | None = None) -> Params:
-    """A full-precision model's `Params` with only shapes and dtypes for leaves. Its weights are not downloaded.
+def load_shapes(
+    source: Location, revision: str | None = None, adapter: Location | None = None
+) -> Params:
+    """A full-precision model's `Params` with only shapes and dtypes for leaves. Its weights are not
+    downloaded.
 
-    Where they are at hand, they count for more than the config, which may be wrong about the dtype and the head.
+    Where they are at hand, they count for more than the config, which may be wrong about the dtype
+    and the head.
     """
     found, adapters = _find(source, revision, adapter)
     if found.gguf and found.gguf.is_quantized and not adapters:
@@ -135,18 +159,24 @@ def load_shapes(source: Location, revision: str | None = None, adapter: Location
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
 
 
-def _find(source: Location, revision: str | None, adapter: Location | None) -> tuple[Source, list[Source]]:
+def _find(
+    source: Location, revision: str | None, adapter: Location | None
+) -> tuple[Source, list[Source]]:
     found, adapters = Source.find(source, revision).with_bases()
     if adapter is not None:
         given = Source.find(adapter)
         if not (given.folder / ADAPTER_CONFIG).is_file():
-            raise JaxoffError(f"{adapter} has no {ADAPTER_CONFIG}, so it is not an adapter of PEFT.")
+            raise JaxoffError(
+                f"{adapter} has no {ADAPTER_CONFIG}, so it is not an adapter of PEFT."
+            )
         adapters += [] if any(given.folder.samefile(each.folder) for each in adapters) else [given]
     return found, adapters
 
 
 def _assets(model: Source, adapters: list[Source], origin: str | None) -> Assets:
-    """A fine-tune's tokenizer and chat template take the place of its base's, and the base's licence stays."""
+    """A fine-tune's tokenizer and chat template take the place of its base's, and the base's
+    licence stays.
+    """
     assets = replace(model.assets(), name=origin or model.name)
     for own in (adapter.assets() for adapter in adapters):
         files = {
@@ -163,8 +193,9 @@ def _warn_of_own_code(architecture: Architecture) -> None:
     auto_map = architecture.config.get("auto_map")
     if isinstance(auto_map, dict) and any(key.startswith("AutoModel") for key in auto_map):
         warnings.warn(
-            f"The model has code of its own (auto_map), which exports keep and jaxoff never runs. It is taken for "
-            f"transformers' {architecture.class_name}: if its code computes otherwise, only --method rtn is right.",
+            "The model has code of its own (auto_map), which exports keep and jaxoff never runs. "
+            f"It is taken for transformers' {architecture.class_name}: if its code computes "
+            "otherwise, only --method rtn is right.",
             JaxoffWarning,
             stacklevel=1,
         )
@@ -176,10 +207,16 @@ def shapes_of(model_config: Any) -> Params:
         raise JaxoffError(QUANTIZED_ALREADY)
     config = _without_quantization(config)
     architecture = architecture_for(config, own_head=architecture_for(config).implies_own_head)
-    given = (each.get(key) for each in (config, architecture.text_config) for key in ("dtype", "torch_dtype"))
+    given = (
+        each.get(key)
+        for each in (config, architecture.text_config)
+        for key in ("dtype", "torch_dtype")
+    )
     dtype = next(filter(None, given), None)
     dtype = jnp.dtype(dtype if dtype in FLOATS else "float32")
-    leaves = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()}
+    leaves = {
+        name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()
+    }
     return assemble(nest(leaves), architecture, Assets())
 
 
@@ -190,9 +227,15 @@ def params_from_tensors(
     stored_format = _stored_format(config)
     plain_config = _without_quantization(config)
     architecture = architecture_for(plain_config)
-    if architecture.classifier and not any(name.startswith(f"{architecture.classifier}.") for name in tensors):
-        message = f"{holder} has no {architecture.classifier}, which a {architecture.class_name} needs."
-        warnings.warn(f"{message} It is taken for a {architecture.torch_class}.", JaxoffWarning, stacklevel=1)
+    if architecture.classifier and not any(
+        name.startswith(f"{architecture.classifier}.") for name in tensors
+    ):
+        message = (
+            f"{holder} has no {architecture.classifier}, which a {architecture.class_name} needs."
+        )
+        warnings.warn(
+            f"{message} It is taken for a {architecture.torch_class}.", JaxoffWarning, stacklevel=1
+        )
         plain_config["architectures"] = [architecture.torch_class]
         architecture = architecture_for(plain_config)
     tensors, carried = _sort_tensors(architecture, config.get("quantization_config"), tensors)
@@ -206,17 +249,25 @@ def params_from_tensors(
         try:
             kernel = stored_format.read_layer(config.get("quantization_config") or {}, stored)
         except (KeyError, TypeError, AttributeError, re.error) as error:
-            raise JaxoffError(f"The quantization_config of {holder} is incomplete or damaged: {error!r}.") from error
+            raise JaxoffError(
+                f"The quantization_config of {holder} is incomplete or damaged: {error!r}."
+            ) from error
         if kernel is not None:
             leaves[f"{layer}.kernel"] = kernel
 
-    ordinary = {architecture.torch_name(name): name for name in architecture.shapes if name not in leaves}
+    ordinary = {
+        architecture.torch_name(name): name for name in architecture.shapes if name not in leaves
+    }
     check_names(tensors, ordinary, holder)
     for stored_name, name in ordinary.items():
-        leaves[name] = tensors[stored_name].T if architecture.is_transposed(name) else tensors[stored_name]
+        leaves[name] = (
+            tensors[stored_name].T if architecture.is_transposed(name) else tensors[stored_name]
+        )
         if is_published(leaves[name]) and name.removesuffix(".kernel") not in architecture.layers:
             leaves[name] = np.array(read_mapped(leaves[name]).dequantize())
-    params = assemble(nest({name: leaves[name] for name in architecture.shapes}), architecture, assets)
+    params = assemble(
+        nest({name: leaves[name] for name in architecture.shapes}), architecture, assets
+    )
     checked_leaves(params)
     return params
 
@@ -224,16 +275,29 @@ def params_from_tensors(
 def _sort_tensors(
     architecture: Architecture, quantization: Any, tensors: Mapping[str, np.ndarray]
 ) -> tuple[Leaves, Leaves]:
-    """The language model's, as `torch_name` has them, with each expert apart; and those that exports pass on."""
+    """The language model's, as `torch_name` has them, with each expert apart; and those that
+    exports pass on.
+    """
     carried = {name: tensor for name, tensor in tensors.items() if architecture.is_carried(name)}
-    if quantization and not is_published_config(quantization) and quantization.get("kv_cache_scheme"):
+    if (
+        quantization
+        and not is_published_config(quantization)
+        and quantization.get("kv_cache_scheme")
+    ):
         carried |= {name: tensors[name] for name in cache_scales_in(tensors)}
-    own = {architecture.name_from_tensor(name): tensor for name, tensor in tensors.items() if name not in carried}
+    own = {
+        architecture.name_from_tensor(name): tensor
+        for name, tensor in tensors.items()
+        if name not in carried
+    }
     own = split_experts(architecture, own)
     if is_published_config(quantization):
         return wrap_published(quantization, own), wrap_published(quantization, carried)
     if packed := [name for name in carried if name.endswith((".weight_scale", ".qweight"))]:
-        raise JaxoffError(f"{packed[0]} is quantized, outside the language model. Start from the full-precision model.")
+        raise JaxoffError(
+            f"{packed[0]} is quantized, outside the language model. Start from the full-precision "
+            "model."
+        )
     return own, carried
 
 
@@ -246,10 +310,15 @@ def _stored_format(config: Mapping[str, Any]) -> Format:
     if not quantization or is_published_config(quantization):
         return DENSE
     method = quantization.get("quant_method") if isinstance(quantization, Mapping) else quantization
-    if not isinstance(method, str) or method not in READ_FORMATS or not READ_FORMATS[method].reads(quantization):
+    if (
+        not isinstance(method, str)
+        or method not in READ_FORMATS
+        or not READ_FORMATS[method].reads(quantization)
+    ):
         raise JaxoffError(
-            f"The model is quantized with {method!r}; jaxoff reads {', '.join([*METHODS, *READ_FORMATS])}, "
-            "the last only as NF4 without double quantization. "
-            "Start from the full-precision model. An adapter goes on it by --adapter (adapter=)."
+            f"The model is quantized with {method!r}; jaxoff reads "
+            f"{', '.join([*METHODS, *READ_FORMATS])}, the last only as NF4 without double "
+            "quantization. Start from the full-precision model. An adapter goes on it by "
+            "--adapter (adapter=)."
         )
     return READ_FORMATS[method]

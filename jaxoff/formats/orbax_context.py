@@ -12,15 +12,20 @@ _LOCK = threading.Lock()
 
 @contextmanager
 def orbax_context(chunk_bytes: int | None = None) -> Iterator[Any]:
-    """Where there are several processes, Orbax makes all of them take part in every save, under one path."""
+    """Where there are several processes, Orbax makes all of them take part in every save, under one
+    path.
+    """
     from orbax.checkpoint import v1  # it takes a second, and most runs never need it
 
-    # It warns on every load without a target, and each of its threads logs the traceback of an error that it raises.
+    # It warns on every load without a target, and each of its threads logs the traceback of an
+    # error that it raises.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     context = v1.Context()
-    context.array.saving.use_compression = False  # floats hardly compress, and it is six times slower
+    # Floats hardly compress, and it is six times slower.
+    context.array.saving.use_compression = False
     context.array.saving.storage_options.chunk_byte_size = chunk_bytes
     context.asynchronous.create_directories_asynchronously = False
-    context.memory.deepcopy_host_arrays = False  # they may be maps of a model that exceeds the memory
+    # They may be maps of a model that exceeds the memory.
+    context.memory.deepcopy_host_arrays = False
     with _LOCK, context:
         yield v1

@@ -5,7 +5,10 @@ from jaxoff.models.architecture import Architecture
 
 
 def transformers_obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    """Why it would not give the quantized model. It unpacks experts as it stacks them, all by one plain scheme."""
+    """Why it would not give the quantized model.
+
+    It unpacks experts as it stacks them, all by one plain scheme.
+    """
     kinds = {grids[layer] for layer in grids.keys() & architecture.expert_layers}
     if architecture.experts is None or not kinds:
         return None

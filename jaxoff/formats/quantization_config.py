@@ -6,8 +6,15 @@ from typing import Any
 
 from jaxoff.core.errors import JaxoffError
 
-TOKEN_ACTIVATIONS = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
-# It tells our FP8 exports from the checkpoints that are published so, which count as full precision.
+TOKEN_ACTIVATIONS = {
+    "type": "int",
+    "num_bits": 8,
+    "symmetric": True,
+    "strategy": "token",
+    "dynamic": True,
+}
+# It tells our FP8 exports from the checkpoints that are published so, which count as full
+# precision.
 FITTED_HERE = {"observer": "jaxoff"}
 
 
@@ -27,7 +34,9 @@ def group_of(config: Mapping[str, Any], layer: str) -> Mapping[str, Any]:
         if rank is not None
     ]
     if not matches:
-        raise JaxoffError(f"{layer} is quantized, but no group of the quantization_config names it.")
+        raise JaxoffError(
+            f"{layer} is quantized, but no group of the quantization_config names it."
+        )
     return min(matches, key=lambda match: match[0])[1]
 
 
@@ -36,13 +45,14 @@ def integer_settings(group: Mapping[str, Any]) -> tuple[Any, Any, Any, int | Non
     weights, inputs = group["weights"], group.get("input_activations")
     others = {
         "float weights (FP8 or FP4)": weights.get("type", "int") != "int",
-        "input_activations of another kind": inputs and not TOKEN_ACTIVATIONS.items() <= inputs.items(),
+        "input_activations of another kind": inputs
+        and not TOKEN_ACTIVATIONS.items() <= inputs.items(),
         "output_activations": group.get("output_activations"),
     }
     if used := [name for name, is_used in others.items() if is_used]:
         raise JaxoffError(
-            f"The checkpoint uses {used[0]}; only integer weights are supported, alone or with dynamic "
-            "int8 activations per token."
+            f"The checkpoint uses {used[0]}; only integer weights are supported, alone or with "
+            "dynamic int8 activations per token."
         )
     group_size = None if weights.get("group_size") in (None, -1) else weights["group_size"]
     return weights["num_bits"], group_size, weights.get("symmetric", True), 8 if inputs else None

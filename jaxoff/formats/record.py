@@ -21,16 +21,27 @@ DOCUMENTS = (CARD, *LICENCE_FILES)
 def write_record(folder: Path, params: Params, format_name: str) -> None:
     """Start the record. It gets its `Inventory` once all the files are written."""
     report = None if params.report is None else params.report.to_json()
-    record = {"version": RECORD_VERSION, "format": format_name, "source": params.assets.name, "report": report}
+    record = {
+        "version": RECORD_VERSION,
+        "format": format_name,
+        "source": params.assets.name,
+        "report": report,
+    }
     write_json(folder / RECORD, record)
 
 
 def write_adapter_record(folder: Path) -> None:
-    write_json(folder / RECORD, {"version": RECORD_VERSION, "format": "peft", "source": None, "report": None})
+    write_json(
+        folder / RECORD,
+        {"version": RECORD_VERSION, "format": "peft", "source": None, "report": None},
+    )
 
 
 def read_record(folder: Path) -> tuple[str | None, Report | None]:
-    """The name of the model that the export was made from, and the report. Nones if it is not an export."""
+    """The name of the model that the export was made from, and the report.
+
+    Nones if it is not an export.
+    """
     path = folder / RECORD
     if not path.is_file():
         return None, None
@@ -39,7 +50,9 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
         report = None if record["report"] is None else Report.from_json(record["report"])
         return record["source"] and str(record["source"]), report
     except (KeyError, TypeError) as error:
-        raise JaxoffError(f"{path} is damaged ({error}). The model loads without it: remove it.") from error
+        raise JaxoffError(
+            f"{path} is damaged ({error}). The model loads without it: remove it."
+        ) from error
 
 
 @dataclass(frozen=True)

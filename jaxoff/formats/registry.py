@@ -25,9 +25,13 @@ READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a conf
 
 
 def meant_format(name: str, params: Params) -> str:
-    """A recipe of llama.cpp's means GGUF, also where its types are integer grids that other formats hold."""
+    """A recipe of llama.cpp's means GGUF, also where its types are integer grids that other formats
+    hold.
+    """
     # `grids_of` comes first, since it refuses anything but `Params`.
-    has_recipe = grids_of(params) and params.report is not None and params.report.settings.get("recipe")
+    has_recipe = (
+        grids_of(params) and params.report is not None and params.report.settings.get("recipe")
+    )
     return GGUF.name if name == "auto" and has_recipe else name
 
 
@@ -36,8 +40,9 @@ def checked_format(name: str, params: Params, grids: Grids) -> Format:
     if (name, chosen) == ("auto", DENSE) and any(grid.activation_bits for grid in grids.values()):
         other = ", or 'compressed-tensors' for vLLM" * COMPRESSED_TENSORS.holds(params.architecture)
         raise JaxoffError(
-            f"No format holds a {params.architecture.model_type} model's quantized activations for transformers. "
-            f"Leave out activation_bits, or use the format 'dense' for the weights alone{other}."
+            f"No format holds a {params.architecture.model_type} model's quantized activations "
+            "for transformers. Leave out activation_bits, or use the format 'dense' for the "
+            f"weights alone{other}."
         )
     params.assets.check()
     chosen.check_model(params, grids)
@@ -47,7 +52,8 @@ def checked_format(name: str, params: Params, grids: Grids) -> Format:
 def choose_format(
     name: str, architecture: Architecture, grids: Grids | None = None, kinds: Collection[str] = ()
 ) -> Format:
-    """ "auto" is the smallest format that stock transformers loads rightly, or for llama.cpp's grids GGUF.
+    """ "auto" is the smallest format that stock transformers loads rightly, or for llama.cpp's
+    grids GGUF.
 
     Without `grids` it hopes for the best, for grids of those `kinds`.
     """
@@ -55,7 +61,10 @@ def choose_format(
     check_choice("format", name, ["auto", *formats])
     if name != "auto":
         return formats[name]
-    kinds, chosen = {grid.kind for grid in grids.values()} if grids else set(kinds), COMPRESSED_TENSORS
+    kinds, chosen = (
+        {grid.kind for grid in grids.values()} if grids else set(kinds),
+        COMPRESSED_TENSORS,
+    )
     if kinds <= {"int"}:
         packs = grids is None or (grids and not transformers_obstacle(architecture, grids))
         return chosen if packs and chosen.holds(architecture) else DENSE
@@ -64,18 +73,23 @@ def choose_format(
             chosen.check(architecture, grids or {})
             return chosen
         if kinds == {"nf4"} or kinds <= {"int", *map(str.lower, READ_TYPES)} - {"mxfp4"}:
-            (other := formats[BitsAndBytes.name if "nf4" in kinds else GGUF.name]).check(architecture, grids or {})
+            (other := formats[BitsAndBytes.name if "nf4" in kinds else GGUF.name]).check(
+                architecture, grids or {}
+            )
             return other
     return DENSE
 
 
 def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
     if message := format_warning(name, architecture, grids):
-        warnings.warn(message, JaxoffWarning, stacklevel=1)  # one place, so that a job and its export warn once
+        # One place, so that a job and its export warn once.
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
 
 
 def format_warning(name: str, architecture: Architecture, grids: Grids) -> str | None:
-    """Where transformers cannot load the packed experts: what is done instead, or what to beware of."""
+    """Where transformers cannot load the packed experts: what is done instead, or what to beware
+    of.
+    """
     is_its_kind = all(grid.kind in COMPRESSED_TENSORS.grid_kinds for grid in grids.values())
     if (
         name not in ("auto", COMPRESSED_TENSORS.name)
@@ -84,6 +98,11 @@ def format_warning(name: str, architecture: Architecture, grids: Grids) -> str |
     ):
         return None
     if name != "auto":
-        return f"Do not load this model with transformers, which would not give its weights: {reason}."
+        return (
+            f"Do not load this model with transformers, which would not give its weights: {reason}."
+        )
     other = " For a small file that vLLM and jaxoff read, use --format compressed-tensors."
-    return f"The export is dense, for transformers: {reason}.{other * COMPRESSED_TENSORS.holds(architecture)}"
+    return (
+        "The export is dense, for transformers: "
+        f"{reason}.{other * COMPRESSED_TENSORS.holds(architecture)}"
+    )

@@ -12,7 +12,14 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.companions import COMMON_FILES, CONFIG, companion_patterns
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.model_files import CHECKPOINT_FILES, CONFIGS, EDITABLE, ENTRY_POINTS, WEIGHTS
-from jaxoff.formats.record import DOCUMENTS, RECORD, Inventory, digests_of, is_behind_link, unchanged_files
+from jaxoff.formats.record import (
+    DOCUMENTS,
+    RECORD,
+    Inventory,
+    digests_of,
+    is_behind_link,
+    unchanged_files,
+)
 from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER, holds_checkpoint
 
 
@@ -42,7 +49,9 @@ def paths_at_risk(folder: Path) -> list[Path]:
 
 
 def owned_paths(folder: Path) -> list[Path]:
-    """The model in a folder that the user named, less all that somebody may have edited or added."""
+    """The model in a folder that the user named, less all that somebody may have
+    edited or added.
+    """
     inventory = Inventory.read(folder)
     weights = _weights(folder)
     if inventory is not None:

@@ -20,8 +20,8 @@ from jaxoff.quant.grids.base import Grid
 
 _OWN_RUNTIMES = {"gguf": ("llama.cpp", "Ollama"), "bitsandbytes": ("jaxoff", "bitsandbytes")}
 _NEGATIVE_SCALES = (
-    "with VLLM_MARLIN_INPUT_DTYPE=int8, negative scales give garbage without an error. For that setting, quantize with "
-    "--positive-scales"
+    "with VLLM_MARLIN_INPUT_DTYPE=int8, negative scales give garbage without an error. For that "
+    "setting, quantize with --positive-scales"
 )
 
 
@@ -36,13 +36,19 @@ def runtimes_of(architecture: Architecture, grids: Grids, chosen: Format) -> tup
     return ("jaxoff", *(name for name, runs in others.items() if runs))
 
 
-def runtime_notes(architecture: Architecture, grids: Grids, chosen: Format, positive_scales: bool) -> dict[str, str]:
+def runtime_notes(
+    architecture: Architecture, grids: Grids, chosen: Format, positive_scales: bool
+) -> dict[str, str]:
     """By runtime: why it is out and what would bring it in, or what to know of one that is in."""
     notes = {}
     if obstacle := _vllm_obstacle(architecture, grids, chosen):
         notes["vLLM"] = f"no: {obstacle}"
-    elif not all(grid.activation_bits or grid.kind != "int" or _marlin_takes(grid) for grid in grids.values()):
-        notes["vLLM"] = "not all by Marlin, its fast kernel. For that, use --bits 4 or 8 with the default grid"
+    elif not all(
+        grid.activation_bits or grid.kind != "int" or _marlin_takes(grid) for grid in grids.values()
+    ):
+        notes["vLLM"] = (
+            "not all by Marlin, its fast kernel. For that, use --bits 4 or 8 with the default grid"
+        )
     elif not positive_scales and any(map(_has_signed_int8_path, grids.values())):
         notes["vLLM"] = _NEGATIVE_SCALES
     if not isinstance(chosen, GGUF):
@@ -51,7 +57,10 @@ def runtime_notes(architecture: Architecture, grids: Grids, chosen: Format, posi
 
 
 def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) -> list[str]:
-    """Where a runtime would load the export and then compute something else. `fetch` gives a leaf by name."""
+    """Where a runtime would load the export and then compute something else.
+
+    `fetch` gives a leaf by name.
+    """
     architecture, grids = params.architecture, grids_of(params)
     if isinstance(chosen, GGUF):
         return gguf_caveats(architecture)
@@ -63,18 +72,32 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
     ]
 
 
-def _vllm_caveats(architecture: Architecture, grids: Grids, fetch: Callable[[str], Any]) -> list[str]:
+def _vllm_caveats(
+    architecture: Architecture, grids: Grids, fetch: Callable[[str], Any]
+) -> list[str]:
     if split := split_fusion(architecture, grids):
-        return [f"Do not serve this model with vLLM: it fuses {_listed(split)}, whose grids differ here."]
+        return [
+            f"Do not serve this model with vLLM: it fuses {_listed(split)}, whose grids differ "
+            "here."
+        ]
     exposed = (layer for layer, grid in grids.items() if _has_signed_int8_path(grid))
-    if any((np.float32(read_mapped(fetch(f"{layer}.kernel").scales)) < 0).any() for layer in exposed):
+    if any(
+        (np.float32(read_mapped(fetch(f"{layer}.kernel").scales)) < 0).any() for layer in exposed
+    ):
         return [f"Some scales of this model are negative. In vLLM {_NEGATIVE_SCALES}."]
     return []
 
 
 def split_fusion(architecture: Architecture, grids: Grids) -> list[str]:
     """The first layers that vLLM would fuse into one, and that are not all on one grid."""
-    return next((each for each in architecture.layers_by_input if len({grids.get(layer) for layer in each}) > 1), [])
+    return next(
+        (
+            each
+            for each in architecture.layers_by_input
+            if len({grids.get(layer) for layer in each}) > 1
+        ),
+        [],
+    )
 
 
 def _vllm_obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | None:
@@ -85,24 +108,43 @@ def _vllm_obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> 
     if architecture.model_class or not architecture.causal:
         return "only for causal language models is it known to read these exports"
     if others := {grid.kind for grid in grids.values()} - set(COMPRESSED_TENSORS.grid_kinds):
-        return f"jaxoff writes no file for it with the grid {min(others)}. Use a recipe such as W4A16 or NVFP4A16"
+        return (
+            f"jaxoff writes no file for it with the grid {min(others)}. Use a recipe such as "
+            "W4A16 or NVFP4A16"
+        )
     if chosen.name not in PACKED_FORMATS:
-        packed = "compressed-tensors" if COMPRESSED_TENSORS.holds(architecture) else "gptq, with symmetric 4 or 8 bits"
+        packed = (
+            "compressed-tensors"
+            if COMPRESSED_TENSORS.holds(architecture)
+            else "gptq, with symmetric 4 or 8 bits"
+        )
         return f"it needs --format {packed}"
     if split := split_fusion(architecture, grids):
         return f"it fuses {_listed(split)}, and needs one grid for them. Give them the same --rule"
-    if isinstance(chosen, GPTQ) and not all(grid.symmetric and grid.bits in (4, 8) for grid in grids.values()):
+    if isinstance(chosen, GPTQ) and not all(
+        grid.symmetric and grid.bits in (4, 8) for grid in grids.values()
+    ):
         other = ", or --format compressed-tensors" * COMPRESSED_TENSORS.holds(architecture)
-        return f"it reads gptq only at symmetric 4 or 8 bits. Use --symmetric with --bits 4 or 8{other}"
+        return (
+            "it reads gptq only at symmetric 4 or 8 bits. Use --symmetric with --bits 4 or "
+            f"8{other}"
+        )
     return None
 
 
 def _marlin_takes(grid: Grid) -> bool:
-    return grid.bits in ((4, 8) if grid.symmetric else (4,)) and grid.group_size in (None, 32, 64, 128)
+    return grid.bits in ((4, 8) if grid.symmetric else (4,)) and grid.group_size in (
+        None,
+        32,
+        64,
+        128,
+    )
 
 
 def _has_signed_int8_path(grid: Grid) -> bool:
-    """Marlin rounds activations to int8 only beside 4-bit weights, and it is the symmetric grid that signs scales."""
+    """Marlin rounds activations to int8 only beside 4-bit weights, and it is the symmetric grid
+    that signs scales.
+    """
     return (grid.kind, grid.bits, grid.symmetric) == ("int", 4, True)
 
 

@@ -1,7 +1,7 @@
 """Safetensors files, single or sharded: mapped on reading, and written a tensor at a time.
 
-The safetensors library validates what we read. It cannot hand out maps, and it writes only from a whole
-shard in memory, so the two ends are done here.
+The safetensors library validates what we read. It cannot hand out maps, and it writes only from a
+whole shard in memory, so the two ends are done here.
 """
 
 import json
@@ -50,7 +50,8 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: Any
     make: Callable[[], Any]
-    parts: tuple["LazyTensor", ...] = ()  # if its bytes are theirs in turn, so that it need never be whole
+    # If its bytes are theirs in turn, so that it need never be whole.
+    parts: tuple["LazyTensor", ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +69,9 @@ class LazyTensor:
         shape = count, len(parts) // count * parts[0].shape[0], *parts[0].shape[1:]
         dtype = np.result_type(*{np.dtype(part.dtype) for part in parts})
         alike = tuple(part.astype(dtype) for part in parts)
-        return cls(shape, dtype, lambda: np.stack([part.make() for part in alike]).reshape(shape), alike)
+        return cls(
+            shape, dtype, lambda: np.stack([part.make() for part in alike]).reshape(shape), alike
+        )
 
     def transposed(self) -> "LazyTensor":
         return LazyTensor(self.shape[::-1], self.dtype, lambda: np.asarray(self.make()).T)
@@ -87,16 +90,22 @@ def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
         with safe_open(path, framework="numpy"):
             data = map_file(path, sha256)
     except (SafetensorError, OSError) as error:
-        raise JaxoffError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
+        raise JaxoffError(
+            f"{path} is cut off or damaged ({error}). Download or copy it again."
+        ) from error
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:start].tobytes())
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
-            raise JaxoffError(f"{name} in {path} is {entry['dtype']}; weights must be F32, BF16, F16 or F8_E4M3.")
+            raise JaxoffError(
+                f"{name} in {path} is {entry['dtype']}; weights must be F32, BF16, F16 or F8_E4M3."
+            )
         first, last = entry["data_offsets"]
-        tensors[name] = data[start + first : start + last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        tensors[name] = (
+            data[start + first : start + last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        )
     return tensors
 
 
@@ -122,7 +131,9 @@ def shard_contents(index: Path) -> dict[str, list[str]]:
     shards: dict[str, list[str]] = {}
     for name, file in weight_map.items():
         if not isinstance(file, str) or Path(file).name != file or not file.isprintable():
-            raise JaxoffError(f"{index} places {name} in {file!r}; expected a file beside the index.")
+            raise JaxoffError(
+                f"{index} places {name} in {file!r}; expected a file beside the index."
+            )
         shards.setdefault(file, []).append(name)
     return shards
 
@@ -134,8 +145,11 @@ def read_shards(
     for file, names in shard_contents(index).items():
         shard = read(index.parent / file)
         if lacking := [name for name in names if name not in shard and name not in optional]:
-            raise JaxoffError(f"{index.parent / file} lacks {lacking[0]}, which {index.name} places in it.")
-        # A tensor that the index does not place here is still shown to the caller, but never shadows one.
+            raise JaxoffError(
+                f"{index.parent / file} lacks {lacking[0]}, which {index.name} places in it."
+            )
+        # A tensor that the index does not place here is still shown to the caller, but never
+        # shadows one.
         tensors = shard | tensors | {name: shard[name] for name in names if name in shard}
     return tensors
 
@@ -148,20 +162,30 @@ def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     for name in names:
         tensor = tensors[name]
         span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": _CODES[np.dtype(tensor.dtype)], "shape": tensor.shape, "data_offsets": span}
+        header[name] = {
+            "dtype": _CODES[np.dtype(tensor.dtype)],
+            "shape": tensor.shape,
+            "data_offsets": span,
+        }
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     with disk.create(path) as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name, tensor in ((each, part) for each in names for part in tensors[each].parts or [tensors[each]]):
+        for name, tensor in (
+            (each, part) for each in names for part in tensors[each].parts or [tensors[each]]
+        ):
             values = np.asarray(tensor.make())
             if (values.shape, values.dtype) != (tensor.shape, tensor.dtype):
-                raise AssertionError(f"{name} was announced as {tensor}, but is {values.dtype}{values.shape}")
+                raise AssertionError(
+                    f"{name} was announced as {tensor}, but is {values.dtype}{values.shape}"
+                )
             for piece in pieces(values):
                 file.write(piece.view(np.uint8).data)
 
 
-def write_shards(folder: Path, modules: Iterable[Mapping[str, LazyTensor]], shard_bytes: int) -> None:
+def write_shards(
+    folder: Path, modules: Iterable[Mapping[str, LazyTensor]], shard_bytes: int
+) -> None:
     """The tensors of one module stay in one shard, since some loaders convert a shard at a time."""
     shards: list[dict[str, LazyTensor]] = [{}]
     filled = 0

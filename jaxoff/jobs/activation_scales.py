@@ -1,4 +1,6 @@
-"""The static scales of a finished model: NVFP4's for each layer's inputs, and FP8's for the KV cache."""
+"""The static scales of a finished model: NVFP4's for each layer's inputs, and FP8's for the KV
+cache.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -24,29 +26,50 @@ def check_cache_scales(architecture: Architecture, grids: Grids, cfg: Config) ->
     if not cfg.kv_cache_bits:
         return
     if not cached_blocks(architecture):
-        raise JaxoffError(f"No runtime takes scales for a {architecture.class_name}'s cache. Leave out kv_cache_bits.")
+        raise JaxoffError(
+            f"No runtime takes scales for a {architecture.class_name}'s cache. Leave out "
+            "kv_cache_bits."
+        )
     if (chosen := choose_format(cfg.format, architecture, grids)) is not COMPRESSED_TENSORS:
-        raise JaxoffError(f"kv_cache_bits needs the format 'compressed-tensors', and the format is {chosen.name!r}.")
+        raise JaxoffError(
+            "kv_cache_bits needs the format 'compressed-tensors', and the format is "
+            f"{chosen.name!r}."
+        )
 
 
 def with_activation_scales(run: Run, params: Params, with_cache: bool) -> Params:
-    walk, name = partial(measure_peaks, params=params, with_cache=with_cache), "cache-peaks" if with_cache else "peaks"
-    peaks, architecture, leaves = run.journal.once(name, lambda: run.walk(walk)), params.architecture, flatten(params)
+    walk, name = (
+        partial(measure_peaks, params=params, with_cache=with_cache),
+        "cache-peaks" if with_cache else "peaks",
+    )
+    peaks, architecture, leaves = (
+        run.journal.once(name, lambda: run.walk(walk)),
+        params.architecture,
+        flatten(params),
+    )
     if broken := [name for name, peak in peaks.items() if not np.isfinite(peak).all()]:
-        raise JaxoffError(f"The activations of {broken[0]} are not finite, so the model itself is broken.")
+        raise JaxoffError(
+            f"The activations of {broken[0]} are not finite, so the model itself is broken."
+        )
     changed = Leaves()
     for stage in architecture.blocks:
         for full, own in stage.leaves.items():
             if INPUT_SCALE in getattr(leaves[full], "parts", ()):
                 scale = layer_scale_for(peaks[f"{stage.prefix}.{own.removesuffix('.kernel')}"])
-                scales = np.full(leaves[full].parts[INPUT_SCALE].shape, np.asarray(scale), np.float32)
+                scales = np.full(
+                    leaves[full].parts[INPUT_SCALE].shape, np.asarray(scale), np.float32
+                )
                 changed[full] = leaves[full].with_parts({INPUT_SCALE: scales})
     params, dtype = params.with_leaves(changed), model_dtype(architecture, leaves)
     cache = {
-        architecture.name_in_checkpoint(f"{block}.{name}"): np.maximum(peaks[f"{block}.{kind}"] / E4M3_MAX, 2.0**-14)
+        architecture.name_in_checkpoint(f"{block}.{name}"): np.maximum(
+            peaks[f"{block}.{kind}"] / E4M3_MAX, 2.0**-14
+        )
         for block in (cached_blocks(architecture) if with_cache else ())
         for kind, name in TENSORS.items()
     }
-    tensors = dict(params.assets.tensors) | {name: scale.astype(dtype) for name, scale in cache.items()}
+    tensors = dict(params.assets.tensors) | {
+        name: scale.astype(dtype) for name, scale in cache.items()
+    }
     params.assets = replace(params.assets, tensors=tensors)
     return params

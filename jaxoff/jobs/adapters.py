@@ -1,4 +1,6 @@
-"""What the jobs that make LoRA adapters share: which layers get one, and a folder with the base that it needs."""
+"""What the jobs that make LoRA adapters share: which layers get one, and a folder with the base
+that it needs.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -25,12 +27,19 @@ def target_layers(architecture: Architecture, targets: str | Sequence[str]) -> l
     layers = match_globs(architecture.layers, targets, "targets")
     stacked = [layer for layer in layers if layer in architecture.expert_layers]
     if stacked and list(targets) != ["*"]:
-        raise JaxoffError(f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load.")
+        raise JaxoffError(
+            f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load."
+        )
     return [layer for layer in layers if layer not in architecture.expert_layers]
 
 
-def save_with_base(adapter: Adapter, base: Params, folder: Path, format: str, overwrite: bool) -> None:
-    """The base goes into a subfolder, which the adapter names. The two arrive together or not at all."""
+def save_with_base(
+    adapter: Adapter, base: Params, folder: Path, format: str, overwrite: bool
+) -> None:
+    """The base goes into a subfolder, which the adapter names.
+
+    The two arrive together or not at all.
+    """
     format = base_format(format, base.architecture, grids_of(base))
     base_folder = folder / BASE_FOLDER
 
@@ -48,7 +57,9 @@ def save_with_base(adapter: Adapter, base: Params, folder: Path, format: str, ov
 
 
 def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:
-    """One in which PEFT finds the layers' weights. transformers unpacks them as it loads only from one plain grid."""
+    """One in which PEFT finds the layers' weights. transformers unpacks them as it loads only from
+    one plain grid.
+    """
     if name in ("gguf", "flax"):
         raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
     chosen, kinds = choose_format(name, architecture, grids or None), set(grids.values())
@@ -64,7 +75,8 @@ def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]
         return name
     if name != "auto":
         raise JaxoffError(
-            f"PEFT cannot train on a base in the format {name!r} that has several grids, quantized activations "
-            "or experts that transformers cannot unpack. Use the format 'auto', which stores it dense."
+            f"PEFT cannot train on a base in the format {name!r} that has several grids, "
+            "quantized activations or experts that transformers cannot unpack. Use the format "
+            "'auto', which stores it dense."
         )
     return "dense"

@@ -28,12 +28,18 @@ def apply(
 
     A classifier gives its labels' logits, and a model with no head at all its last hidden state.
 
-    Called directly, it brings one block at a time to the device. Under `jit`, `vmap` or `grad` it is one
-    ordinary JAX function, and the whole model has to fit.
+    Called directly, it brings one block at a time to the device. Under `jit`, `vmap` or `grad` it
+    is one ordinary JAX function, and the whole model has to fit.
     """
     leaves, architecture = checked_leaves(params), params.architecture
-    given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
-    batch = {name: x if is_traced(x) else as_array(x, name) for name, x in given.items() if x is not None}
+    given = {
+        "input_ids": input_ids,
+        "attention_mask": attention_mask,
+        "decoder_input_ids": decoder_input_ids,
+    }
+    batch = {
+        name: x if is_traced(x) else as_array(x, name) for name, x in given.items() if x is not None
+    }
     check_inputs(architecture, batch)
     single = batch["input_ids"].ndim == 1
     batch = {name: value[None] if single else value for name, value in batch.items()}
@@ -50,5 +56,7 @@ def apply(
         finals = run.chain(params)(*micro_batches(flow, run.parallel))
         hidden = jnp.concatenate([final["hidden"] for final in finals])
         predicts = architecture.predicts_tokens
-        logits = run.head(params)(hidden) if predicts else architecture.pool(hidden, batch["input_ids"])
+        logits = (
+            run.head(params)(hidden) if predicts else architecture.pool(hidden, batch["input_ids"])
+        )
     return logits[0] if single else logits

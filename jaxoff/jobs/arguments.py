@@ -19,14 +19,17 @@ def as_params(tree: Any, cfg: Config) -> Params:
     """`tree` with the model and the tokenizer that `cfg` names for it."""
     check_kind("cfg", cfg, Config)
     if isinstance(cfg.model, Sequential):
-        raise JaxoffError("A model of your own can only be quantized. This function is for the built-in families.")
+        raise JaxoffError(
+            "A model of your own can only be quantized. This function is for the built-in families."
+        )
     check_not_torch(tree)
     if isinstance(tree, Params):
         params = tree
     elif isinstance(tree, str | os.PathLike) or cfg.model is None:
         raise JaxoffError(
-            f"params is a {type(tree).__name__}, which does not say what model it is. "
-            "Use jaxoff.load(source), or give Config(model=...) a Hub id, a config or an Architecture.sequential. "
+            f"params is a {type(tree).__name__}, which does not say what model it is. Use "
+            "jaxoff.load(source), or give Config(model=...) a Hub id, a config or an "
+            "Architecture.sequential. "
             'To quantize it by the method "rtn", none of these is needed.'
         )
     elif isinstance(cfg.model, str | os.PathLike):
@@ -46,16 +49,27 @@ def as_params(tree: Any, cfg: Config) -> Params:
 
 
 def run_for(params: Params, cfg: Config, on_accelerator: bool = False) -> Run:
-    return Run(params, cfg.offload, cfg.parallel, cfg.on_event, seed=cfg.seed, on_accelerator=on_accelerator)
+    return Run(
+        params,
+        cfg.offload,
+        cfg.parallel,
+        cfg.on_event,
+        seed=cfg.seed,
+        on_accelerator=on_accelerator,
+    )
 
 
 def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:
     """As in PEFT, the last parts of a name will do too, such as "q_proj"."""
     globs = [globs] if isinstance(globs, str) else list(globs)
-    globs = [f"*.{glob}" if any(name.endswith(f".{glob}") for name in names) else glob for glob in globs]
+    globs = [
+        f"*.{glob}" if any(name.endswith(f".{glob}") for name in names) else glob for glob in globs
+    ]
     for glob in globs or [""]:
         if not any(fnmatchcase(name, glob) for name in names):
-            raise JaxoffError(f"{argument} has {glob!r}, which matches nothing. Names are like {list(names)[-2]}.")
+            raise JaxoffError(
+                f"{argument} has {glob!r}, which matches nothing. Names are like {list(names)[-2]}."
+            )
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
 
 
@@ -65,6 +79,7 @@ def check_comparable(params: Params, reference: Params) -> None:
     ours, theirs = params.architecture, reference.architecture
     if ours.vocab_size != theirs.vocab_size or type(ours.task) is not type(theirs.task):
         raise JaxoffError(
-            f"The model ({ours.model_type}, {ours.vocab_size} tokens) and the reference ({theirs.model_type}, "
-            f"{theirs.vocab_size} tokens) do not predict the same things. Pass the model that it was made from."
+            f"The model ({ours.model_type}, {ours.vocab_size} tokens) and the reference "
+            f"({theirs.model_type}, {theirs.vocab_size} tokens) do not predict the same things. "
+            "Pass the model that it was made from."
         )

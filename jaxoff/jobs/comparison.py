@@ -12,23 +12,39 @@ from jaxoff.models.params import Params
 _PROBED_SAMPLES = 4
 
 
-def check_same_tokens(samples: Samples, first: tuple[str, Params], second: tuple[str, Params]) -> None:
-    """`samples` were made for the first of these named models. Raise if their ids are other text to the second."""
+def check_same_tokens(
+    samples: Samples, first: tuple[str, Params], second: tuple[str, Params]
+) -> None:
+    """`samples` were made for the first of these named models.
+
+    Raise if their ids are other text to the second.
+    """
     (name, params), (other_name, other) = first, second
     if type(params.architecture.task) is not type(other.architecture.task):
-        raise JaxoffError(f"Of {name} and {other_name} only one has an encoder, so they predict different tokens.")
-    ids = np.unique(np.concatenate([samples.columns[key].ravel() for key in ("input_ids", "labels")]).clip(0))
+        raise JaxoffError(
+            f"Of {name} and {other_name} only one has an encoder, so they predict different tokens."
+        )
+    ids = np.unique(
+        np.concatenate([samples.columns[key].ravel() for key in ("input_ids", "labels")]).clip(0)
+    )
     if params.assets.tokenizer_digest != other.assets.tokenizer_digest:
         if params.assets.has_tokenizer and other.assets.has_tokenizer:
             _check_tokenizers(samples, ids, first, second)
         else:
             lacking = other_name if params.assets.has_tokenizer else name
-            _warn(f"There is no tokenizer with {lacking}, so nothing shows that the models share their token ids.")
+            _warn(
+                f"There is no tokenizer with {lacking}, so nothing shows that the models share "
+                "their token ids."
+            )
     check_token_ids(ids, other.architecture, f"For {other_name}, the data")
 
 
-def _check_tokenizers(samples: Samples, ids: np.ndarray, first: tuple[str, Params], second: tuple[str, Params]) -> None:
-    """Their files differ, as those of a GGUF file and of its source do, so their behaviour is compared."""
+def _check_tokenizers(
+    samples: Samples, ids: np.ndarray, first: tuple[str, Params], second: tuple[str, Params]
+) -> None:
+    """Their files differ, as those of a GGUF file and of its source do, so their behaviour is
+    compared.
+    """
     names, ours, theirs = f"{first[0]} and {second[0]}", first[1].tokenizer, second[1].tokenizer
     # Chat models rename the tokens that their base keeps in reserve.
     renamed = ours.added_tokens_decoder.keys() & theirs.added_tokens_decoder.keys()
@@ -39,9 +55,17 @@ def _check_tokenizers(samples: Samples, ids: np.ndarray, first: tuple[str, Param
                 f"The tokenizers of {names} differ: token {token} is {text!r} and {other_text!r}. "
                 "Their perplexities and KL cannot be compared. Compare them with --tasks."
             )
-    texts = ours.batch_decode(samples.columns["input_ids"][:_PROBED_SAMPLES], skip_special_tokens=True)
-    if ours(texts, add_special_tokens=False).input_ids != theirs(texts, add_special_tokens=False).input_ids:
-        _warn(f"The tokenizers of {names} split text differently. Both models are given the tokens of {first[0]}.")
+    texts = ours.batch_decode(
+        samples.columns["input_ids"][:_PROBED_SAMPLES], skip_special_tokens=True
+    )
+    if (
+        ours(texts, add_special_tokens=False).input_ids
+        != theirs(texts, add_special_tokens=False).input_ids
+    ):
+        _warn(
+            f"The tokenizers of {names} split text differently. Both models are given the tokens "
+            f"of {first[0]}."
+        )
 
 
 def _warn(message: str) -> None:

@@ -1,4 +1,6 @@
-"""The text of a row's new tokens: where a stop string ends it, and how much of it a stream may show."""
+"""The text of a row's new tokens: where a stop string ends it, and how much of it a stream may
+show.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -6,18 +8,27 @@ from typing import Any
 
 import numpy as np
 
-# A tokenizer that cleans up spaces turns "do n ' t" into "don't", so its last characters may still change.
+# A tokenizer that cleans up spaces turns "do n ' t" into "don't", so its last characters may still
+# change.
 _CLEANED_CHARACTERS = 8
 
 
 class Continuation:
     """Its methods take all of the row's new tokens so far."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], endings: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer, self._prompt, self._endings, self._stop = tokenizer, list(prompt), endings, stop
+    def __init__(
+        self, tokenizer: Any, prompt: Sequence[int], endings: Sequence[int], stop: Sequence[str]
+    ) -> None:
+        self._tokenizer, self._prompt, self._endings, self._stop = (
+            tokenizer,
+            list(prompt),
+            endings,
+            stop,
+        )
         self._prompt_text = tokenizer.decode(self._prompt, skip_special_tokens=True)
         self._shown = 0  # characters
-        self.length: int | None = None  # in tokens, with the one that ends the text, once that is found
+        # In tokens, with the one that ends the text, once that is found.
+        self.length: int | None = None
 
     def find_end(self, new: np.ndarray) -> bool:
         """Whether the text has ended. Where it has does not depend on how often this is asked."""
@@ -38,8 +49,17 @@ class Continuation:
         text = self.read_text(new)
         if not is_last and self.length is None:
             text = text.rstrip("\ufffd")  # the first bytes of a character
-            text = text[:-_CLEANED_CHARACTERS] if self._tokenizer.clean_up_tokenization_spaces else text
-            begun = (size for stop in self._stop for size in range(len(stop) + 1) if text.endswith(stop[:size]))
+            text = (
+                text[:-_CLEANED_CHARACTERS]
+                if self._tokenizer.clean_up_tokenization_spaces
+                else text
+            )
+            begun = (
+                size
+                for stop in self._stop
+                for size in range(len(stop) + 1)
+                if text.endswith(stop[:size])
+            )
             text = text[: len(text) - max(begun, default=0)]
         piece = text[self._shown :]
         self._shown += len(piece)
@@ -49,7 +69,9 @@ class Continuation:
         return bool(self._stop) and any(map(self._decode(new).__contains__, self._stop))
 
     def _decode(self, new: np.ndarray) -> str:
-        """Together with the prompt, since some tokenizers drop the space that a text starts with."""
+        """Together with the prompt, since some tokenizers drop the space that a
+        text starts with.
+        """
         tokens = new[~np.isin(new, self._endings)].tolist()
         whole = self._tokenizer.decode([*self._prompt, *tokens], skip_special_tokens=True)
         if whole.startswith(self._prompt_text):

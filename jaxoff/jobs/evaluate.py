@@ -45,7 +45,8 @@ def evaluate(
     Args:
         data: in any form that `Config.data` takes.
         column: as `Config.column`.
-        samples: "auto" is all of the data, in consecutive windows. A number draws so many, by `seed`.
+        samples: "auto" is all of the data, in consecutive windows. A number draws so many, by
+            `seed`.
         seq_len: "auto" is 2048 tokens, or the model's positions if it has fewer.
     """
     (result,) = evaluate_models(
@@ -76,7 +77,10 @@ def evaluate_models(
     parallel: Parallel | None,
     on_event: Listener | None,
 ) -> list[Evaluation]:
-    """Of named models, on the same samples. The data is read once, and the reference is walked once."""
+    """Of named models, on the same samples.
+
+    The data is read once, and the reference is walked once.
+    """
     check_integer("samples", samples, 1, also=["auto"])
     check_integer("seq_len", seq_len, 2, also=["auto"])
     check_seed(seed)
@@ -85,10 +89,15 @@ def evaluate_models(
         params.architecture.check_predicts_tokens("evaluate")
         if reference is not None:
             check_comparable(params, reference)
-    first, everyone = models[0][1], [*models, *([] if reference is None else [("the reference", reference)])]
+    first, everyone = (
+        models[0][1],
+        [*models, *([] if reference is None else [("the reference", reference)])],
+    )
     run = Run(first, offload, parallel, on_event)
     length = min(DEFAULT_LENGTH, *(params.architecture.max_positions for _, params in models))
-    chosen, _ = select_samples(first, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, length)
+    chosen, _ = select_samples(
+        first, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, length
+    )
     for other in everyone[1:]:
         check_same_tokens(chosen, models[0], other)
         check_length(other[1].architecture, chosen.length, "seq_len")
@@ -98,16 +107,26 @@ def evaluate_models(
     ways = run.parallel.data
     rows = ways * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / ways))
     stores = 2 + (reference is not None)  # the reference's last store waits while each model walks
-    needs = (run.footprint(params, rows, chosen.length).forward(len(chosen), stores) for _, params in everyone)
+    needs = (
+        run.footprint(params, rows, chosen.length).forward(len(chosen), stores)
+        for _, params in everyone
+    )
     run = run.place(max(needs, key=lambda each: each.working + each.block))
 
     def finish(run: Run, task: str, model: Params) -> tuple[Head, Store]:
-        finals = run.chain(model).forward(run.first_flows(model.architecture, chosen.batches(rows)), task, run.notify)
+        finals = run.chain(model).forward(
+            run.first_flows(model.architecture, chosen.batches(rows)), task, run.notify
+        )
         return run.head(model), finals
 
     def walk(run: Run) -> list[Evaluation]:
         target = None if reference is None else finish(run, "Evaluating the reference", reference)
-        tasks = ((f"Evaluating {name}" if len(models) > 1 else "Evaluating", params) for name, params in models)
-        return [score(chosen.batches(rows), finish(run, *task), target, run.notify) for task in tasks]
+        tasks = (
+            (f"Evaluating {name}" if len(models) > 1 else "Evaluating", params)
+            for name, params in models
+        )
+        return [
+            score(chosen.batches(rows), finish(run, *task), target, run.notify) for task in tasks
+        ]
 
     return run.walk(walk)

@@ -48,10 +48,12 @@ _BATCH_TOKENS = 1024, 4096  # that pass a block at once: on a CPU, and on an acc
 
 @dataclass(frozen=True, repr=False)
 class Finetuned(Summarized):
-    """The fine-tuned model is `base`, which is as it was given, plus `alpha / rank * A @ B` in each adapted layer.
+    """The fine-tuned model is `base`, which is as it was given, plus `alpha / rank * A @ B` in each
+    adapted layer.
 
     Attributes:
-        adapters: by layer name, A [in, rank] and B [rank, out]. From LoRA-GA, `rank` is twice the one that was trained.
+        adapters: by layer name, A [in, rank] and B [rank, out]. From LoRA-GA, `rank` is twice the
+            one that was trained.
         losses: each step's, before its update, in nats per predicted token.
         held_out_losses: by the number of steps before them. The one at 0 is the base's.
     """
@@ -67,15 +69,23 @@ class Finetuned(Summarized):
     _base_digest: str
     _forget: Callable[[], object]  # removes the journal
 
-    def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
-        """Write a PEFT adapter. It names the folder or the Hub model that holds just these base weights.
+    def save(
+        self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False
+    ) -> Path:
+        """Write a PEFT adapter. It names the folder or the Hub model that holds just these base
+        weights.
 
-        Where none is known, as for a model that was quantized in memory, the base goes into the subfolder `base`,
-        in `format`.
+        Where none is known, as for a model that was quantized in memory, the base goes into the
+        subfolder `base`, in `format`.
         """
-        folder, adapter = as_folder(path), Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
+        folder, adapter = (
+            as_folder(path),
+            Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha),
+        )
         if stored := hosts.gather_values(_find_stored(self.base, self._base_digest))[0]:
-            hosts.run_on_first(partial(check_destination, folder, self.base.assets.folders, overwrite, 0))
+            hosts.run_on_first(
+                partial(check_destination, folder, self.base.assets.folders, overwrite, 0)
+            )
             hosts.run_on_first(partial(adapter.write, folder, self.base.assets, *stored))
         else:
             save_with_base(adapter, self.base, folder, format, overwrite)
@@ -85,14 +95,20 @@ class Finetuned(Summarized):
     def merge(self) -> Params:
         """One model without adapters. On a dense base it is exact.
 
-        On a quantized base it is fitted back to the same grids, on the training samples. That takes about as long as
-        a quantization and 128 steps of training, and goes on after a crash as they do.
+        On a quantized base it is fitted back to the same grids, on the training samples. That takes
+        about as long as a quantization and 128 steps of training, and goes on after a crash as they
+        do.
         """
         adapter = Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
         merged = merge_adapter(self.base, adapter, self._run.root)
         if grids_of(self.base):
-            scaled = {layer: (a, b * np.float32(self.alpha / self.rank)) for layer, (a, b) in self.adapters.items()}
-            merged = fit_back(self._run, self.base, self.base.with_adapters(scaled), merged, self._steps)
+            scaled = {
+                layer: (a, b * np.float32(self.alpha / self.rank))
+                for layer, (a, b) in self.adapters.items()
+            }
+            merged = fit_back(
+                self._run, self.base, self.base.with_adapters(scaled), merged, self._steps
+            )
         merged.after_export = (*merged.after_export, self._forget)
         return merged
 
@@ -101,7 +117,9 @@ class Finetuned(Summarized):
         return {
             "adapters": f"rank {self.rank} on {len(self.adapters)} layers",
             "steps": f"{len(self.losses)}, on {len(self._steps.training)} samples",
-            "held-out loss": "not measured" if last is None else f"{first:.4f} -> {last:.4f} nats per token",
+            "held-out loss": "not measured"
+            if last is None
+            else f"{first:.4f} -> {last:.4f} nats per token",
         }
 
 
@@ -127,13 +145,20 @@ def finetune(
     layers = _checked_layers(base, cfg, settings)
     run = run_for(base, cfg)
     steps = draw_steps(run, base, cfg, settings)
-    run = run.replace(library_bytes=run.library_bytes + steps.training.nbytes + steps.held_out.nbytes)
+    run = run.replace(
+        library_bytes=run.library_bytes + steps.training.nbytes + steps.held_out.nbytes
+    )
     unplaced = with_tokenizer(run) if base.assets.tokenizer_is_loaded else run
     run, digest = _place(unplaced, base, layers, steps, settings), model_digest(base)
     samples = [each.fingerprint for each in (steps.training, steps.held_out)]
     identity = ["finetune", digest, layers, asdict(settings), cfg.seed, samples]
     held_out = f"{len(steps.held_out)} more are held out"
-    run.notify(Note(f"Data: {len(steps.training)} samples of up to {steps.training.length} tokens; {held_out}"))
+    run.notify(
+        Note(
+            f"Data: {len(steps.training)} samples of up to {steps.training.length} tokens; "
+            f"{held_out}"
+        )
+    )
     with run.open_journal(base, identity, Workload(0, 0), blocks=0) as run:
         run.record_compute(is_resumed=run.journal.latest_state() is not None)
         start = start_adapters(run, base, layers, steps, settings)
@@ -147,7 +172,10 @@ def finetune(
             JaxoffWarning,
             stacklevel=2,
         )
-    rank, forget = settings.rank * (1 + settings.from_gradients), partial(folders.remove, run.journal.folder)
+    rank, forget = (
+        settings.rank * (1 + settings.from_gradients),
+        partial(folders.remove, run.journal.folder),
+    )
     alpha = rank * settings.scaling if settings.from_gradients else settings.alpha
     return Finetuned(base, adapters, rank, alpha, losses, checks, unplaced, steps, digest, forget)
 
@@ -158,30 +186,57 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
     if cfg.data is None:
         raise JaxoffError("Fine-tuning needs data (--data): chats, pairs or text.")
     if not grids_of(base) and (given := cfg.first_given(*GRID_FIELDS, "recipe")):
-        raise JaxoffError(f"{given} is given, but finetune leaves the base dense. Quantize it first, or afterwards.")
+        raise JaxoffError(
+            f"{given} is given, but finetune leaves the base dense. Quantize it first, or "
+            "afterwards."
+        )
     for name in ("epochs", "batch_size", "validation"):
         if getattr(cfg.training, name) != getattr(Training, name):
-            raise JaxoffError(f"Training({name}=...) is for quantizing, and has no effect here. Use Finetuning's.")
+            raise JaxoffError(
+                f"Training({name}=...) is for quantizing, and has no effect here. Use Finetuning's."
+            )
     layers = target_layers(architecture, settings.targets)
     if settings.from_gradients:
-        check_integer("rank", settings.rank, 1, min(min(architecture.shapes[f"{x}.kernel"]) for x in layers) // 2)
+        check_integer(
+            "rank",
+            settings.rank,
+            1,
+            min(min(architecture.shapes[f"{x}.kernel"]) for x in layers) // 2,
+        )
     return layers
 
 
 def draw_steps(run: Run, base: Params, cfg: Config, settings: Finetuning) -> Steps:
-    data, encoder = Data(cfg.data, cfg.column, cfg.offload.host_memory), TrainingEncoder(base, settings.answers_only)
-    samples, _ = select_samples(base, data, cfg.samples, cfg.seq_len, cfg.seed, None, _LENGTH, encoder)
+    data, encoder = (
+        Data(cfg.data, cfg.column, cfg.offload.host_memory),
+        TrainingEncoder(base, settings.answers_only),
+    )
+    samples, _ = select_samples(
+        base, data, cfg.samples, cfg.seq_len, cfg.seed, None, _LENGTH, encoder
+    )
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(samples))
-    training, held_out = samples.split(share if settings.validation == "auto" else settings.validation, cfg.seed)
-    held_out, size = held_out[: len(samples) - len(training)], min(settings.batch_size, len(training))
+    training, held_out = samples.split(
+        share if settings.validation == "auto" else settings.validation, cfg.seed
+    )
+    held_out, size = (
+        held_out[: len(samples) - len(training)],
+        min(settings.batch_size, len(training)),
+    )
     count = settings.steps or settings.epochs * math.ceil(len(training) / size)
     return Steps(training, held_out, size, _rows_at_once(run, size, samples), count, cfg.seed)
 
 
 def _rows_at_once(run: Run, size: int, samples: Samples) -> int:
-    """They divide a step's samples. Each stage of a pipeline needs a batch of its own to work on."""
+    """They divide a step's samples.
+
+    Each stage of a pipeline needs a batch of its own to work on.
+    """
     fitting = run.parallel.data * _BATCH_TOKENS[not run.compute.on_cpu] // samples.length
-    return max(rows for rows in range(1, max(min(fitting, size // run.parallel.pipeline), 1) + 1) if size % rows == 0)
+    return max(
+        rows
+        for rows in range(1, max(min(fitting, size // run.parallel.pipeline), 1) + 1)
+        if size % rows == 0
+    )
 
 
 def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Finetuning) -> Run:
@@ -190,26 +245,36 @@ def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Fi
         needs = footprint.backward(max(steps.size, min(GRADIENT_SAMPLES, len(steps.training))))
     else:
         needs = footprint.backward(steps.size, adapter_rank=settings.rank)
-    state = host_bytes({layer: base.architecture.shapes[f"{layer}.kernel"] for layer in layers}, settings)
+    state = host_bytes(
+        {layer: base.architecture.shapes[f"{layer}.kernel"] for layer in layers}, settings
+    )
     return run.place(replace(needs, host=state, disk=state, repeated=True))
 
 
 def may_be_stored(base: Params) -> bool:
-    """Whether `base` came from one folder that PEFT could load. If not, it is saved with its adapter."""
-    return len(base.assets.folders) == 1 and bool(find_files(base.assets.folders[0], _TORCH_WEIGHTS))
+    """Whether `base` came from one folder that PEFT could load.
+
+    If not, it is saved with its adapter.
+    """
+    return len(base.assets.folders) == 1 and bool(
+        find_files(base.assets.folders[0], _TORCH_WEIGHTS)
+    )
 
 
 def _find_stored(base: Params, digest: str) -> tuple[str, str | None] | None:
-    """The Hub id with its commit, or the folder, from which `base` was read, if it holds these very weights.
+    """The Hub id with its commit, or the folder, from which `base` was read, if it holds these very
+    weights.
 
-    `Params` remember their folder through quantizing and any other change, so only the weights can tell.
+    `Params` remember their folder through quantizing and any other change, so only the weights can
+    tell.
     """
     if not may_be_stored(base):
         return None
     folder = base.assets.folders[0]
     with suppress(JaxoffError):
         if grids_of(stored := load(folder)) == grids_of(base) and model_digest(stored) == digest:
-            kind, *hub_id = folder.parent.parent.name.split("--")  # the Hub's cache has models--OWNER--NAME/snapshots
+            # The Hub's cache has models--OWNER--NAME/snapshots.
+            kind, *hub_id = folder.parent.parent.name.split("--")
             is_cached = (kind, folder.parent.name) == ("models", "snapshots")
             return ("/".join(hub_id), folder.name) if is_cached else (str(folder), None)
     return None

@@ -27,7 +27,9 @@ from jaxoff.runtime.sampling import Sampling
 
 
 class _DefaultCount(int):
-    """A default, as distinct from the same number given, which a generation config does not replace."""
+    """A default, as distinct from the same number given, which a generation config does not
+    replace.
+    """
 
 
 class _DefaultNumber(float):
@@ -63,9 +65,12 @@ def generate(
         top_k: sample among the so many likeliest tokens. 0 is all.
         top_p: sample among the fewest tokens that together have this probability.
         repetition_penalty: above 1, tokens that the prompt or the new text has get less likely.
-        stop: the text ends before the first of these strings. Token ids end with the token that completes it.
-        generation_config: take the settings above that are not given from the model's generation_config.json.
-        on_text: called with each new piece of the text as it is written; for a batch, with a list of a piece a row.
+        stop: the text ends before the first of these strings. Token ids end with the token that
+            completes it.
+        generation_config: take the settings above that are not given from the model's
+            generation_config.json.
+        on_text: called with each new piece of the text as it is written; for a batch, with a list
+            of a piece a row.
     """
     settings = Generation(
         max_new_tokens=None if max_new_tokens is _MAX_NEW_TOKENS else max_new_tokens,
@@ -83,19 +88,27 @@ def generate(
     if generation_config:
         settings = settings.fill_from(params.assets.generation_config)
     if not settings.temperature and (top_k or top_p not in (None, 1)):
-        message = "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature too."
+        message = (
+            "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature too."
+        )
         warnings.warn(message, JaxoffWarning, stacklevel=2)
     rows, is_text, is_batch = _read_prompts(prompt, params)
-    count, sampling = settings.max_new_tokens or int(_MAX_NEW_TOKENS), _make_sampling(params, settings, seed)
+    count, sampling = (
+        settings.max_new_tokens or int(_MAX_NEW_TOKENS),
+        _make_sampling(params, settings, seed),
+    )
     texts = []
     if is_text or settings.stop or on_text:
         tokenizer, endings = params.assets.required_tokenizer(), sampling.endings.tolist()
         contexts = rows if params.architecture.task.continues_prompt else [[]] * len(rows)
-        texts = [Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts]
+        texts = [
+            Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts
+        ]
 
     run = Run(params, offload, parallel, on_event)
     hosts.check_same([hosts.fingerprint(rows), repr(settings), int(seed)], "prompt or setting")
-    # Several processes must all pause after the same tokens, and perhaps only one of them has a listener.
+    # Several processes must all pause after the same tokens, and perhaps only one of them has a
+    # listener.
     stride = 1 if on_text and not hosts.is_multiprocess() else TOKENS_PER_CALL
 
     def watch(written: np.ndarray) -> bool:
@@ -103,7 +116,10 @@ def generate(
         run.notify(Progress("Generating", written.shape[1], count))
         ended = [text.find_end(new) for text, new in zip(texts, written, strict=False)]
         if on_text is not None:
-            pieces = [text.take_piece(new, len(new) == count) for text, new in zip(texts, written, strict=True)]
+            pieces = [
+                text.take_piece(new, len(new) == count)
+                for text, new in zip(texts, written, strict=True)
+            ]
             if any(pieces):
                 on_text(pieces if is_batch else pieces[0])
         return bool(texts) and all(ended)
@@ -115,7 +131,9 @@ def generate(
         results = [text.read_text(new) for text, new in zip(texts, results, strict=True)]
     elif texts:
         lengths = np.array([text.length or count for text in texts])
-        results = np.take_along_axis(results, np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), axis=1)
+        results = np.take_along_axis(
+            results, np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), axis=1
+        )
     return results if is_batch else results[0]
 
 
@@ -123,7 +141,10 @@ def _check_generates(params: Params) -> None:
     checked_leaves(params)
     params.architecture.check_predicts_tokens("generate")
     if not params.architecture.causal:
-        raise JaxoffError("The model's config has is_causal=false: its tokens see later ones, so it cannot generate.")
+        raise JaxoffError(
+            "The model's config has is_causal=false: its tokens see later ones, so it cannot "
+            "generate."
+        )
     check_finite(params)
 
 
@@ -132,9 +153,14 @@ def _make_sampling(params: Params, settings: Generation, seed: int) -> Sampling:
         return None if value is None or np.float32(value) == neutral else np.float32(value)
 
     endings = list(special_tokens(params, "eos_token_id"))
-    if settings.stop:  # the text leaves special tokens out, so one that is a stop string is found by its id
+    # The text leaves special tokens out, so one that is a stop string is found by its id.
+    if settings.stop:
         added = params.assets.required_tokenizer().added_tokens_decoder
-        endings += [index for index, token in added.items() if token.special and token.content in settings.stop]
+        endings += [
+            index
+            for index, token in added.items()
+            if token.special and token.content in settings.stop
+        ]
     return Sampling(
         jax.random.key(seed),
         unless_neutral(settings.temperature, 0),
@@ -156,8 +182,13 @@ def _read_prompts(prompt: Any, params: Params) -> tuple[list[Any], bool, bool]:
     def encode(each: Any) -> Any:
         if isinstance(each, str) and is_text:
             return encoder.prompt(each)
-        if _is_text(each) != is_text or (is_text and not all(isinstance(message, Mapping) for message in each)):
-            raise JaxoffError(f"The prompt has {reprlib.repr(each)}; expected only texts and chats, or only token ids.")
+        if _is_text(each) != is_text or (
+            is_text and not all(isinstance(message, Mapping) for message in each)
+        ):
+            raise JaxoffError(
+                f"The prompt has {reprlib.repr(each)}; expected only texts and chats, or only "
+                "token ids."
+            )
         if is_text:
             return encoder.chat(Chat(list(each), awaits_answer=True))
         return np.asarray(each) if is_batch else token_ids(each, "The prompt")

@@ -22,7 +22,10 @@ _ALIGNMENT = 32  # of each tensor in the file
 
 
 def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices | None:
-    """`grids` are llama.cpp's mix, whose size is a recipe's budget. None if they stay. Raises if nothing fits."""
+    """`grids` are llama.cpp's mix, whose size is a recipe's budget.
+
+    None if they stay. Raises if nothing fits.
+    """
     architecture, types = params.architecture, types_to_choose_from(cfg.recipe)
     if cfg.recipe and (not types or cfg.method == "rtn" or not architecture.predicts_tokens):
         return None
@@ -33,7 +36,9 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
         raise JaxoffError("The rules fix the grid of every layer, which leaves nothing to choose.")
     rows = {layer: input_count(architecture, layer) for layers in sets for layer in layers}
     spans = {layer: block_span(architecture, layer) for layer in rows}
-    by_span: dict[int, Any] = {span: tuple(fitting_grid(name, span) for name in types) for span in set(spans.values())}
+    by_span: dict[int, Any] = {
+        span: tuple(fitting_grid(name, span) for name in types) for span in set(spans.values())
+    }
     options = {layer: by_span[span] for layer, span in spans.items()}
 
     def cost_of(layers: list[str], grid: Grid) -> int:
@@ -46,7 +51,8 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
         total, rest = parse_bytes(cfg.max_size), export_bytes(params, grids, "gguf") - budget
         if (least := rest + int(cost.min(axis=1).sum())) > total:
             raise JaxoffError(
-                f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even in GGUF's smallest types."
+                f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even in "
+                "GGUF's smallest types."
             )
         budget = total - rest
     return Choices(grids, sets, types, options, cost, budget)

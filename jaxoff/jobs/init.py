@@ -23,11 +23,12 @@ from jaxoff.parallel.resting import shardings_of
 def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) -> Params:
     """Random `Params` in the config's dtype. The values depend on `seed`, and not on `parallel`.
 
-    Norms multiply by 1, and biases are 0. Matrices are normal, with a deviation of the config's `initializer_range`, or
-    where it has none, of 1 / sqrt(inputs).
+    Norms multiply by 1, and biases are 0. Matrices are normal, with a deviation of the config's
+    `initializer_range`, or where it has none, of 1 / sqrt(inputs).
 
     Args:
-        model_config: a Hugging Face config, as an object or a dict; or a Hub id or folder that has one.
+        model_config: a Hugging Face config, as an object or a dict; or a Hub id or folder that has
+            one.
         parallel: shard the weights as they are made. Without it they are all on one device.
     """
     check_seed(seed)
@@ -37,7 +38,10 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
     leaves, constants = {}, {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
     for name, sharding in shardings_of(architecture, abstract, parallel or Parallel()).items():
         shape, kind = abstract[name].shape, name.rpartition(".")[2]
-        deviation = architecture.text_config.get("initializer_range") or shape[0 if kind == "kernel" else -1] ** -0.5
+        deviation = (
+            architecture.text_config.get("initializer_range")
+            or shape[0 if kind == "kernel" else -1] ** -0.5
+        )
         constant = 1.0 if re.fullmatch(architecture.start_at_one, name) else constants.get(kind)
         make = _maker(shape, abstract[name].dtype, constant, deviation, sharding)
         leaves[name] = make(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
@@ -54,7 +58,9 @@ def _shapes_from(model_config: Any) -> Params:
 
 
 @cache
-def _maker(shape: tuple[int, ...], dtype: Any, constant: float | None, deviation: float, sharding: Sharding) -> Any:
+def _maker(
+    shape: tuple[int, ...], dtype: Any, constant: float | None, deviation: float, sharding: Sharding
+) -> Any:
     def make(seed: jax.Array, leaf: jax.Array) -> jax.Array:
         if constant is not None:
             return jnp.full(shape, constant, dtype)

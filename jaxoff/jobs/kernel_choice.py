@@ -15,7 +15,15 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized
 
 _FOR_FAMILIES = (
-    *("recipe", "kv_cache_bits", "average_bits", "max_size", "activation_bits", "embedding_bits", "effort"),
+    *(
+        "recipe",
+        "kv_cache_bits",
+        "average_bits",
+        "max_size",
+        "activation_bits",
+        "embedding_bits",
+        "effort",
+    ),
     *("e2e_epochs", "format", "seq_len", "column"),
 )
 
@@ -46,7 +54,10 @@ def family_kernels(params: Params, cfg: Config) -> dict[str, Kernel]:
 
 
 def custom_kernels(tree: Any, cfg: Config) -> dict[str, Kernel]:
-    """By leaf name. No runtime asks for one group size here, so "auto" suits each layer by itself."""
+    """By leaf name.
+
+    No runtime asks for one group size here, so "auto" suits each layer by itself.
+    """
     check_not_torch(tree)
     leaves = flatten(tree)
     if given := cfg.first_given(*_FOR_FAMILIES) or "own_share" * (cfg.own_share not in ("auto", 0)):
@@ -57,17 +68,26 @@ def custom_kernels(tree: Any, cfg: Config) -> dict[str, Kernel]:
     axes = guess_axes(leaves)
     named = [pattern for pattern, _ in cfg.rules if pattern in leaves]
     if unfit := [name for name in named if name not in axes]:
-        raise JaxoffError(f"A rule names {unfit[0]}, which is no array of floats and so cannot be quantized.")
-    names = {name.removesuffix(".kernel"): name for name, leaf in leaves.items() if is_kernel(name, leaf)}
+        raise JaxoffError(
+            f"A rule names {unfit[0]}, which is no array of floats and so cannot be quantized."
+        )
+    names = {
+        name.removesuffix(".kernel"): name for name, leaf in leaves.items() if is_kernel(name, leaf)
+    }
     if not names and not named:
         raise JaxoffError(
-            'The params have no leaf to quantize: a float array of two or more axes, named "kernel", "w" or "weight". '
+            "The params have no leaf to quantize: a float array of two or more axes, named "
+            '"kernel", "w" or "weight". '
             "A rule that names a leaf in full selects any other."
         )
     kernels = {}
-    for layer, wish in apply_rules(names, cfg, [name for name in named if name not in names.values()]).items():
+    for layer, wish in apply_rules(
+        names, cfg, [name for name in named if name not in names.values()]
+    ).items():
         leaf = leaves[name := names.get(layer, layer)]
         rows = math.prod(leaf.shape[axis] for axis in axes[name].inputs)
-        grid = resolve_group_sizes({layer: wish}, {layer: rows}, leaf.dtype.name, cfg.positive_scales)[layer]
+        grid = resolve_group_sizes(
+            {layer: wish}, {layer: rows}, leaf.dtype.name, cfg.positive_scales
+        )[layer]
         kernels[name] = Kernel(grid, leaf.shape, axes[name])
     return kernels

@@ -39,7 +39,8 @@ from jaxoff.runtime.tiers import read_in, to_device
 
 @dataclass(frozen=True, repr=False)
 class LoraGA:
-    """`base` plus `alpha / sqrt(rank) * A @ B` is the original model. The adapters are wrong on any other base.
+    """`base` plus `alpha / sqrt(rank) * A @ B` is the original model. The adapters are wrong on any
+    other base.
 
     Attributes:
         adapters: by layer name, A [in, rank] and B [rank, out].
@@ -50,9 +51,15 @@ class LoraGA:
     rank: int
     alpha: float
 
-    def save(self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False) -> Path:
-        """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder `base`."""
-        adapter = Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha, use_rslora=True)
+    def save(
+        self, path: str | os.PathLike[str], format: str = "auto", *, overwrite: bool = False
+    ) -> Path:
+        """Write a PEFT adapter into the folder, and the base, in `format`, into its subfolder
+        `base`.
+        """
+        adapter = Adapter.of(
+            self.base.architecture, self.adapters, self.rank, self.alpha, use_rslora=True
+        )
         save_with_base(adapter, self.base, folder := as_folder(path), format, overwrite)
         return folder
 
@@ -78,8 +85,8 @@ def lora_ga(
     Args:
         alpha: the adapter is scaled by alpha / sqrt(rank), as in rsLoRA.
         gamma: a larger one makes the adapter, and so the shift of the base, smaller.
-        targets: globs on the names of the blocks' linear layers, or their last parts, such as "q_proj".
-            Routed experts get no adapter.
+        targets: globs on the names of the blocks' linear layers, or their last parts, such as
+            "q_proj". Routed experts get no adapter.
         quantize_base: quantize the shifted base as `cfg` says, fitted with the adapters in place.
     """
     source = as_params(params, cfg)
@@ -87,33 +94,53 @@ def lora_ga(
     leaves, architecture = checked_leaves(source), source.architecture
     base_format(cfg.format, architecture, {})
     layers = target_layers(architecture, targets)
-    check_integer("rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2)
+    check_integer(
+        "rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2
+    )
     for name, value in (("alpha", alpha), ("gamma", gamma)):
         check_number(name, value)
         if not value:
             raise JaxoffError(f"{name} is 0; expected a positive number.")
     if cfg.data is None or grids_of(source):
-        raise JaxoffError("LoRA-GA needs the full-precision model, and a sample of the task's data (--data).")
+        raise JaxoffError(
+            "LoRA-GA needs the full-precision model, and a sample of the task's data (--data)."
+        )
     run = run_for(source, cfg)
     if cfg.e2e_epochs:
-        raise JaxoffError("e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end.")
+        raise JaxoffError(
+            "e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end."
+        )
     cfg = replace(cfg, e2e_epochs=0, own_share=0 if cfg.own_share == "auto" else cfg.own_share)
     workload = workload_of(run, source, cfg)
     cfg = replace(cfg, data=workload, parallel=run.parallel)
     if quantize_base:
         base_format(cfg.format, architecture, prepare(run, source, cfg).grids)
     elif given := cfg.first_given(*GRID_FIELDS, "method", "effort", "format"):
-        raise JaxoffError(f"{given} is given, but the base stays dense. Add --quantize-base (quantize_base=True).")
+        raise JaxoffError(
+            f"{given} is given, but the base stays dense. Add --quantize-base (quantize_base=True)."
+        )
     needs = run.footprint(source, cfg.training.rows, workload.length).backward(workload.count)
-    run = run.place(replace(needs, disk=4 * sum(leaves[f"{layer}.kernel"].size for layer in layers)))
+    run = run.place(
+        replace(needs, disk=4 * sum(leaves[f"{layer}.kernel"].size for layer in layers))
+    )
     folders.check_disk(run.root / "new", run.usage.disk)
-    hosts.check_same([model_digest(source), workload.identity], "model or data")  # the digest also refuses NaN
+    # The digest also refuses NaN.
+    hosts.check_same([model_digest(source), workload.identity], "model or data")
     assert workload.given is not None
     batches = list(workload.given.batches(cfg.training.rows))
     adapters = run.walk(
-        partial(decompose_gradients, params=source, batches=batches, layers=layers, rank=int(rank), gamma=float(gamma))
+        partial(
+            decompose_gradients,
+            params=source,
+            batches=batches,
+            layers=layers,
+            rank=int(rank),
+            gamma=float(gamma),
+        )
     )
-    scaled = {layer: (a, b * np.float32(alpha / math.sqrt(rank))) for layer, (a, b) in adapters.items()}
+    scaled = {
+        layer: (a, b * np.float32(alpha / math.sqrt(rank))) for layer, (a, b) in adapters.items()
+    }
     base = source.with_leaves(_shifted_kernels(leaves, scaled, run.root))
     if quantize_base:
         base = quantize(base.with_adapters(scaled), cfg)
@@ -122,19 +149,27 @@ def lora_ga(
 
 
 def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leaves:
-    """Mapped from a file that is already deleted, since in float32 they may exceed the host's memory."""
+    """Mapped from a file that is already deleted, since in float32 they may exceed the host's
+    memory.
+    """
 
     def make(layer: str) -> jax.Array:
         return shift_base(
-            values_of(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"]))), *to_device(scaled[layer])
+            values_of(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"]))),
+            *to_device(scaled[layer]),
         )
 
     lazy = {
-        f"{name}.kernel": LazyTensor(leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)) for name in scaled
+        f"{name}.kernel": LazyTensor(
+            leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)
+        )
+        for name in scaled
     }
     with folders.scratch(root) as folder:
         try:
-            disk.replace_work_file(folder / "shifted.safetensors", lambda path: write_tensors(path, lazy))
+            disk.replace_work_file(
+                folder / "shifted.safetensors", lambda path: write_tensors(path, lazy)
+            )
         except OSError as error:
             raise JaxoffError(f"Writing to {folder} failed: {error.strerror}.") from error
         return map_tensors(folder / "shifted.safetensors")

@@ -1,7 +1,8 @@
 """Merging trained adapters into a quantized base, on the grids that it has.
 
-An adapter's update is mostly far smaller than a step of the grid. Rounding the sum would drop it, and solving for new
-codes costs as much again as the first quantization did. So there are two starts, and held-out samples choose:
+An adapter's update is mostly far smaller than a step of the grid. Rounding the sum would drop it,
+and solving for new codes costs as much again as the first quantization did. So there are two
+starts, and held-out samples choose:
 
 - the base's own codes, which suit a small update;
 - codes that are solved for the merged weights, which suit a large update or a fine grid.
@@ -40,8 +41,8 @@ _SOLVED_SAMPLES, _SOLVED_TOKENS = 64, 2**13  # at least so many of both, where t
 _DISTILLED_SAMPLES, _DISTILLED_TOKENS = 256, 2**15
 _STEPS, _MOST_PASSES, _TOKENS_PER_STEP = 128, 4, 1024  # of a distillation
 _RATE_FROM_BASE = 4e-3  # its scales must carry the whole update, and not only mend a rounding
-# Shares of the base's distance from the adapted model: one that is not worth a distillation, and about what one leaves
-# if it starts from the base's codes.
+# Shares of the base's distance from the adapted model: one that is not worth a distillation, and
+# about what one leaves if it starts from the base's codes.
 _NEGLIGIBLE, _LEFT_BY_SCALES = 0.01, 0.125
 _STAND_INS = 16  # training samples that are scored where none is held out
 
@@ -51,22 +52,36 @@ def fit_back(run: Run, base: Params, adapted: Params, merged: Params, steps: Ste
     scored = steps.held_out or steps.training[:_STAND_INS]
 
     def measure_distance(name: str, params: Params) -> float:
-        """The KL alone would miss much: falling short of an update by a share e costs e^2 of it, but e of its gain."""
+        """The KL alone would miss much: falling short of an update by a share e costs e^2 of it,
+        but e of its gain.
+        """
         scores = _score(run, params, adapted, scored, steps.rows)
         assert scores.kl is not None and scores.reference_perplexity is not None
-        run.notify(Note(f"Merging, {name}: loss {math.log(scores.perplexity):.4f}, KL {scores.kl:.4f}"))
+        run.notify(
+            Note(f"Merging, {name}: loss {math.log(scores.perplexity):.4f}, KL {scores.kl:.4f}")
+        )
         return scores.kl + abs(math.log(scores.perplexity / scores.reference_perplexity))
 
     # Layers that the base leaves dense take their update exactly.
     leaves, sums = checked_leaves(base), checked_leaves(merged)
-    kept = base.with_leaves({name: sums[name] for name, leaf in leaves.items() if not is_quantized(leaf)})
+    kept = base.with_leaves(
+        {name: sums[name] for name, leaf in leaves.items() if not is_quantized(leaf)}
+    )
     update = measure_distance("the base's codes", kept)
-    solved = _solve(run, base, merged, _take_samples(steps.training, _SOLVED_SAMPLES, _SOLVED_TOKENS))
+    solved = _solve(
+        run, base, merged, _take_samples(steps.training, _SOLVED_SAMPLES, _SOLVED_TOKENS)
+    )
     if (error := measure_distance("new codes", solved)) <= _NEGLIGIBLE * update:
         return solved
-    start, rate = (solved, Tuning.lr) if error <= _LEFT_BY_SCALES * update else (kept, _RATE_FROM_BASE)
+    start, rate = (
+        (solved, Tuning.lr) if error <= _LEFT_BY_SCALES * update else (kept, _RATE_FROM_BASE)
+    )
     distilled = _distill(
-        run, start, adapted, _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS), rate
+        run,
+        start,
+        adapted,
+        _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS),
+        rate,
     )
     name = "new codes and scales" if start is solved else "the base's codes with new scales"
     result = distilled if measure_distance(name, distilled) < error else solved
@@ -83,18 +98,32 @@ def _take_samples(training: Samples, count: int, tokens: int) -> Samples:
 def _score(run: Run, params: Params, reference: Params, samples: Samples, rows: int) -> Evaluation:
     def walk(run: Run) -> Evaluation:
         flows = run.first_flows(params.architecture, samples.batches(rows))
-        ours, theirs = ((run.head(each), run.chain(each).forward(flows)) for each in (params, reference))
+        ours, theirs = (
+            (run.head(each), run.chain(each).forward(flows)) for each in (params, reference)
+        )
         return score(samples.batches(rows), ours, theirs)
 
-    return run.place(run.footprint(params, rows, samples.length).forward(len(samples), stores=4)).walk(walk)
+    return run.place(
+        run.footprint(params, rows, samples.length).forward(len(samples), stores=4)
+    ).walk(walk)
 
 
 def _solve(run: Run, base: Params, merged: Params, samples: Samples) -> Params:
     """The embedding and the head have no adapter, and stay as the base has them."""
-    architecture, leaves, method = base.architecture, checked_leaves(base), Method("solve", Training())
-    grids = {layer: _grid_to_fit(leaves[f"{layer}.kernel"]) for layer in grids_of(base) if layer in architecture.layers}
+    architecture, leaves, method = (
+        base.architecture,
+        checked_leaves(base),
+        Method("solve", Training()),
+    )
+    grids = {
+        layer: _grid_to_fit(leaves[f"{layer}.kernel"])
+        for layer in grids_of(base)
+        if layer in architecture.layers
+    }
     tables = {name: leaves[name] for name in architecture.tables if is_quantized(leaves[name])}
-    footprint = run.footprint(merged, method.batch_size(len(samples), samples.length), samples.length)
+    footprint = run.footprint(
+        merged, method.batch_size(len(samples), samples.length), samples.length
+    )
     footprint = replace(footprint, parallel=run.parallel.without_pipeline())
     run = run.place(footprint.quantization(grids, method, len(samples)))
     described = {layer: [describe_grid(grid), type(grid).__name__] for layer, grid in grids.items()}
@@ -102,10 +131,13 @@ def _solve(run: Run, base: Params, merged: Params, samples: Samples) -> Params:
     workload = Workload(len(samples), samples.length, samples)
     with run.open_journal(merged, identity, workload, blocks=len(architecture.blocks)) as run:
         if run.journal.result() is None:
-            kl = run.walk(partial(fit_blocks, source=merged, grids=grids, method=method, tables=tables))
+            kl = run.walk(
+                partial(fit_blocks, source=merged, grids=grids, method=method, tables=tables)
+            )
             run.journal.finish({"held_out_kl": kl})
         solved = base.with_leaves(run.journal.finished_leaves(run.offload.host_memory is not None))
-        # The solve rescales channels, so the scales that were measured on the base's activations no longer hold.
+        # The solve rescales channels, so the scales that were measured on the base's activations no
+        # longer hold.
         has_cache = bool(cache_scales_in(base.assets.tensors))
         if has_cache or any(INPUT_SCALE in leaves[f"{layer}.kernel"].parts for layer in grids):
             solved = with_activation_scales(run, solved, has_cache)
@@ -125,4 +157,10 @@ def _distill(run: Run, params: Params, teacher: Params, samples: Samples, rate: 
     rows = max(min(_TOKENS_PER_STEP // samples.length, len(samples) // _STEPS), 1)
     passes = min(max(round(_STEPS * rows / len(samples)), 1), _MOST_PASSES)
     cfg = Config(training=Training(batch_size=rows), tuning=Tuning(lr=rate), seed=run.seed)
-    return tune_on(run, params, cfg, teacher, Workload(len(samples), samples.length, samples, passes=passes, rows=rows))
+    return tune_on(
+        run,
+        params,
+        cfg,
+        teacher,
+        Workload(len(samples), samples.length, samples, passes=passes, rows=rows),
+    )

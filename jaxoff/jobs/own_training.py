@@ -1,4 +1,6 @@
-"""A user's own optimizer and loss for Block-AP: checked before the work, and named for the journal."""
+"""A user's own optimizer and loss for Block-AP: checked before the work, and named
+for the journal.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -12,7 +14,10 @@ from jaxoff.core.errors import JaxoffError
 
 
 def describe_training(training: Training, width: int) -> dict[str, Any]:
-    """Its settings. A function goes by a digest of its traced code, so that changed code is another job."""
+    """Its settings.
+
+    A function goes by a digest of its traced code, so that changed code is another job.
+    """
     described = training.settings()
     token, matrix = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((width,), (2, 2)))
 
@@ -26,8 +31,12 @@ def describe_training(training: Training, width: int) -> dict[str, Any]:
         )
     if training.optimizer is not None:
         kinds = {"weight": ("kernels", "vectors"), "quant": ("scales", "zeros")}
-        variables = {rate: {name: {"layer": matrix} for name in names} for rate, names in kinds.items()}
-        described["optimizer"] = _digest("The optimizer failed on gradients, its state and params", step, variables)
+        variables = {
+            rate: {name: {"layer": matrix} for name in names} for rate, names in kinds.items()
+        }
+        described["optimizer"] = _digest(
+            "The optimizer failed on gradients, its state and params", step, variables
+        )
     return described
 
 

@@ -47,11 +47,15 @@ class Plan(Summarized):
 
     Attributes:
         device_bytes: of each device.
-        host_bytes: an upper bound on the resident memory of each process. On CPU it includes its devices'.
-        disk_bytes: in the offload folder, beside the output. Of that, `journal_bytes` stay until the export.
+        host_bytes: an upper bound on the resident memory of each process. On CPU it includes its
+            devices'.
+        disk_bytes: in the offload folder, beside the output. Of that, `journal_bytes` stay until
+            the export.
         runtimes: those that run the output packed.
-        runtime_notes: by runtime, why it is out and which flag would bring it in, or what to know of one that is in.
-        seconds_by_effort: the time at each `effort` that would not be refused, with the other settings as they are.
+        runtime_notes: by runtime, why it is out and which flag would bring it in, or what to know
+            of one that is in.
+        seconds_by_effort: the time at each `effort` that would not be refused, with the other
+            settings as they are.
     """
 
     schemes: dict[str, int]
@@ -73,7 +77,9 @@ class Plan(Summarized):
     def summary(self) -> dict[str, str]:
         several = f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host"
         return {f"{count} layers": grid for grid, count in self.schemes.items()} | {
-            "calibration": f"{self.samples} samples of {self.seq_len} tokens" if self.samples else "none",
+            "calibration": f"{self.samples} samples of {self.seq_len} tokens"
+            if self.samples
+            else "none",
             "devices": "1" if self.parallel.devices == 1 else several,
             "placement": str(self.placement),
             "device memory": format_bytes(self.device_bytes),
@@ -83,21 +89,27 @@ class Plan(Summarized):
             "runs packed in": ", ".join(self.runtimes) or "nothing: these are ordinary weights",
             **self.runtime_notes,
             "time": f"roughly {format_seconds(self.seconds)}",
-            "by effort": ", ".join(f"{name} {format_seconds(each)}" for name, each in self.seconds_by_effort.items()),
+            "by effort": ", ".join(
+                f"{name} {format_seconds(each)}" for name, each in self.seconds_by_effort.items()
+            ),
         }
 
     def in_brief(self) -> str:
         summary = self.summary()
-        parts = (f"{summary[label]} {label}" for label in ("device memory", "host memory", "work folder"))
+        parts = (
+            f"{summary[label]} {label}" for label in ("device memory", "host memory", "work folder")
+        )
         return f"{', '.join(parts)}, {summary['time']}"
 
 
 def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = False) -> Plan:
-    """What `quantize(params, cfg)` will take. Raises what `quantize` would refuse. No weights are downloaded.
+    """What `quantize(params, cfg)` will take. Raises what `quantize` would refuse. No weights are
+    downloaded.
 
     Args:
         params_or_id: `Params`, a Hub id or a folder.
-        accelerator: plan for a GPU or TPU that this machine lacks, within the budgets of `cfg.offload`.
+        accelerator: plan for a GPU or TPU that this machine lacks, within the budgets of
+            `cfg.offload`.
     """
     cfg = Config() if cfg is None else cfg
     if isinstance(params_or_id, str | os.PathLike):
@@ -108,9 +120,16 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     job = jobs[cfg.effort]
     chosen = choose_format(cfg.format, params.architecture, job.grids)
     workload, peaks = job.workload, job.peaks
-    rate = _ASSUMED_ACCELERATOR_FLOPS if run.elsewhere else _SHARE_OF_MATMUL_RATE * matmul_rate(run.compute)
-    rate *= jax.process_count() if run.compute.on_cpu else run.parallel.devices  # CPU devices share their cores
-    seconds = {name: _seconds(params.architecture, jobs[name], rate) for name in EFFORTS if name in jobs}
+    rate = (
+        _ASSUMED_ACCELERATOR_FLOPS
+        if run.elsewhere
+        else _SHARE_OF_MATMUL_RATE * matmul_rate(run.compute)
+    )
+    # CPU devices share their cores.
+    rate *= jax.process_count() if run.compute.on_cpu else run.parallel.devices
+    seconds = {
+        name: _seconds(params.architecture, jobs[name], rate) for name in EFFORTS if name in jobs
+    }
     return Plan(
         schemes=dict(Counter(map(str, job.grids.values()))),
         samples=workload.count,
@@ -132,8 +151,12 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
 
 def _jobs_by_effort(run: Run, params: Params, cfg: Config) -> dict[str, Job]:
     """Only the chosen one may raise or warn. Samples that are drawn already belong to it alone."""
-    others = [] if isinstance(cfg.data, Workload) else [name for name in EFFORTS if name != cfg.effort]
-    data, *copies = tee(cfg.data, len(EFFORTS)) if isinstance(cfg.data, Iterator) else [cfg.data] * len(EFFORTS)
+    others = (
+        [] if isinstance(cfg.data, Workload) else [name for name in EFFORTS if name != cfg.effort]
+    )
+    data, *copies = (
+        tee(cfg.data, len(EFFORTS)) if isinstance(cfg.data, Iterator) else [cfg.data] * len(EFFORTS)
+    )
     jobs = {cfg.effort: prepare(run, params, replace(cfg, data=data))}
     for effort, data in zip(others, copies, strict=False):
         with suppress(JaxoffError), warnings.catch_warnings(action="ignore"):
@@ -149,17 +172,31 @@ def _seconds(architecture: Architecture, job: Job, flops_per_second: float) -> f
 
 
 def flops(architecture: Architecture, job: Job) -> float:
-    """Of the matmuls, two to a multiply-add. Every block is taken to see samples of the full length."""
+    """Of the matmuls, two to a multiply-add.
+
+    Every block is taken to see samples of the full length.
+    """
     workload, blocks = job.workload, [stage.blueprint for stage in architecture.blocks]
 
     def forward(samples: int, length: int) -> int:
         head = architecture.width * architecture.vocab_size
-        return samples * length * (head + sum(forward_multiply_adds(block, length) for block in blocks))
+        return (
+            samples
+            * length
+            * (head + sum(forward_multiply_adds(block, length) for block in blocks))
+        )
 
-    total = sum(job.method.multiply_adds(block, workload.count * workload.length, workload.length) for block in blocks)
+    total = sum(
+        job.method.multiply_adds(block, workload.count * workload.length, workload.length)
+        for block in blocks
+    )
     weighed = weighed_samples(architecture, workload, job.choices) if "widths" in job.phases else 0
-    total += forward(workload.written + (4 + 3 * job.method.solves * bool(job.choices)) * weighed, workload.length)
-    if tuning := workload.for_tuning:  # the reference runs once, and a step is a forward and a backward walk
+    total += forward(
+        workload.written + (4 + 3 * job.method.solves * bool(job.choices)) * weighed,
+        workload.length,
+    )
+    # The reference runs once, and a step is a forward and a backward walk.
+    if tuning := workload.for_tuning:
         total += forward(tuning.written + (1 + 4 * tuning.passes) * tuning.count, tuning.length)
     return 2 * total
 
@@ -167,7 +204,10 @@ def flops(architecture: Architecture, job: Job) -> float:
 def matmul_rate(compute: Compute) -> float:
     """FLOP/s of this device, measured in a fraction of a second."""
     size = 1024 if compute.on_cpu else 4096
-    matrix, multiply = to_device(jnp.ones((size, size), compute.dtype)), jax.jit(partial(matmul, compute=compute))
+    matrix, multiply = (
+        to_device(jnp.ones((size, size), compute.dtype)),
+        jax.jit(partial(matmul, compute=compute)),
+    )
     seconds = []
     for _ in range(4):
         started = time.perf_counter()

@@ -37,12 +37,17 @@ class Job:
 
     @property
     def peaks(self) -> dict[str, int]:
-        usages, journal = {name: run.usage for name, run in self.phases.items()}, self.phases["blocks"].needs.disk
+        usages, journal = (
+            {name: run.usage for name, run in self.phases.items()},
+            self.phases["blocks"].needs.disk,
+        )
         return {
             "device": max(usage.device for usage in usages.values()),
             "host": max(usage.host for usage in usages.values()),
             # Only E2E-QP runs beside the whole journal of the blocks.
-            "disk": max(usage.disk + phase.endswith("tuning") * journal for phase, usage in usages.items()),
+            "disk": max(
+                usage.disk + phase.endswith("tuning") * journal for phase, usage in usages.items()
+            ),
         }
 
 
@@ -55,13 +60,23 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
         choices = choices_for(params, grids, cfg) if cfg.allocates else None
     grids = grids if choices is None else choices.provisional()
     if not sets_gguf_types(cfg) and (split := split_fusion(params.architecture, grids)):
-        message = f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs one."
+        message = (
+            f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs "
+            "one."
+        )
         warnings.warn(message, JaxoffWarning, stacklevel=1)
     check_cache_scales(params.architecture, grids, cfg)
     warn_of_format(cfg.format, params.architecture, grids)
     method, parallel = Method(cfg.chosen_method, cfg.training), run.parallel.without_pipeline()
-    if method.batch_size(workload.count, workload.length) % parallel.data and workload.length % parallel.data:
-        run.notify(Note(f"Replicated: neither a batch's samples nor their tokens divide by {parallel.data}"))
+    if (
+        method.batch_size(workload.count, workload.length) % parallel.data
+        and workload.length % parallel.data
+    ):
+        run.notify(
+            Note(
+                f"Replicated: neither a batch's samples nor their tokens divide by {parallel.data}"
+            )
+        )
     run = run.replace(library_bytes=run.library_bytes + workload.nbytes)
     place = partial(_placed_job, params, cfg, grids, choices, workload, method)
     if workload.from_text or (workload.for_tuning and workload.for_tuning.from_text):
@@ -78,21 +93,32 @@ def _placed_job(
     method: Method,
     run: Run,
 ) -> Job:
-    rows, count, length = method.batch_size(workload.count, workload.length), workload.count, workload.length
-    footprint = replace(
-        run.footprint(with_dense_shapes(params), rows, length), parallel=run.parallel.without_pipeline()
+    rows, count, length = (
+        method.batch_size(workload.count, workload.length),
+        workload.count,
+        workload.length,
     )
-    phases, writing_seconds = {"blocks": run.place(footprint.quantization(grids, method, count))}, 0.0
+    footprint = replace(
+        run.footprint(with_dense_shapes(params), rows, length),
+        parallel=run.parallel.without_pipeline(),
+    )
+    phases, writing_seconds = (
+        {"blocks": run.place(footprint.quantization(grids, method, count))},
+        0.0,
+    )
     if workload.own:
         phases["writing"], *_, writing_seconds = place_writing(run, params, workload)
     if choices or solved_tables(params.architecture, grids, method):
         rows, weighed = cfg.training.rows, weighed_samples(params.architecture, workload, choices)
         at_once = min(weighed, batches_at_once(rows, length) * rows)
         needs = replace(footprint, rows=rows).backward(at_once, tables_only=choices is None)
-        factoring = method.solves * phases["blocks"].needs.fitting  # of each layer's inputs, as in the solve
+        # Of each layer's inputs, as in the solve.
+        factoring = method.solves * phases["blocks"].needs.fitting
         phases["widths"] = run.place(replace(needs, working=max(needs.working, factoring)))
     if tuning := workload.for_tuning:
-        phases["tuning"] = place_tuning(run, params.with_leaves(abstract_leaves(params, grids)), cfg, tuning)
+        phases["tuning"] = place_tuning(
+            run, params.with_leaves(abstract_leaves(params, grids)), cfg, tuning
+        )
         if tuning.own:
             phases["writing for tuning"], *_, seconds = place_writing(run, params, tuning)
             writing_seconds += seconds

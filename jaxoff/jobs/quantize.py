@@ -1,4 +1,6 @@
-"""`quantize`: check everything, find the job's journal, fit what it lacks, and assemble the result."""
+"""`quantize`: check everything, find the job's journal, fit what it lacks, and
+assemble the result.
+"""
 
 import time
 import warnings
@@ -52,10 +54,10 @@ def quantize(
 ) -> Tree:
     """The same tree, with a `QArray` for each kernel of the blocks. `params` is never changed.
 
-    `params` is `Params`; or a dict or `nnx.State` of the model that `cfg.model` names; or any pytree or NNX
-    module, with its stages for `cfg.model` or with the method "rtn", which alone works under `jit` and `vmap`.
-    Finished blocks go to a journal, so the same call after a crash goes on where it stopped.
-    The keywords take the place of the fields of `cfg`.
+    `params` is `Params`; or a dict or `nnx.State` of the model that `cfg.model` names; or any
+    pytree or NNX module, with its stages for `cfg.model` or with the method "rtn", which alone
+    works under `jit` and `vmap`. Finished blocks go to a journal, so the same call after a crash
+    goes on where it stopped. The keywords take the place of the fields of `cfg`.
     """
     started = time.perf_counter()
     check_kind("cfg", cfg, Config, optional=True)
@@ -67,13 +69,24 @@ def quantize(
         return quantize_custom(params, cfg)
     source = as_params(params, cfg)
     job = prepare(run_for(source, cfg), source, cfg)
-    run, choices, workload, blocks = job.phases["blocks"], job.choices, job.workload, len(source.architecture.blocks)
+    run, choices, workload, blocks = (
+        job.phases["blocks"],
+        job.choices,
+        job.workload,
+        len(source.architecture.blocks),
+    )
     described = {layer: describe_grid(grid) for layer, grid in job.grids.items()}
     grids = [described, choices and [choices.sets, choices.budget]]
     training = describe_training(cfg.training, source.architecture.width)
-    identity = [model_digest(source), grids, [job.method.name, training, cfg.seed, workload.identity]]
+    identity = [
+        model_digest(source),
+        grids,
+        [job.method.name, training, cfg.seed, workload.identity],
+    ]
     identity += ["positive scales"] * cfg.positive_scales
-    widths = None if choices is None else Widths(choices.sets, choices.widths, choices.cost.tolist())
+    widths = (
+        None if choices is None else Widths(choices.sets, choices.widths, choices.cost.tolist())
+    )
     if cfg.method != "rtn":
         _warn_if_scarce(source.architecture, workload)
     if workload.count:
@@ -86,11 +99,16 @@ def quantize(
         outcome: Any = _fit_model(run, source, job, cfg, started)
         if workload.for_tuning:
             outcome = tune_on(run, outcome, cfg, source, workload.for_tuning)
-    if run.samples is None:  # plain rounding is as quick to redo as to read back; the maps outlive their files
+    # Plain rounding is as quick to redo as to read back; the maps outlive their files.
+    if run.samples is None:
         folders.remove(run.journal.folder)
     if isinstance(params, Params):
         return outcome
-    leaves = with_flipped_kernels(flatten(outcome)) if is_flax_gpt2(flatten(params)) else flatten(outcome)
+    leaves = (
+        with_flipped_kernels(flatten(outcome))
+        if is_flax_gpt2(flatten(params))
+        else flatten(outcome)
+    )
     attach_report(filter(is_quantized, leaves.values()), outcome.report)
     return refill(params, leaves)
 
@@ -98,7 +116,8 @@ def quantize(
 def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) -> Params:
     architecture, journal, grids = source.architecture, run.journal, job.grids
     measured: dict[str, np.ndarray] = {}
-    # The first release fitted tables without data, and the blocks that it has finished are fitted to those.
+    # The first release fitted tables without data, and the blocks that it has finished are fitted
+    # to those.
     if "widths" in job.phases and (job.choices or not journal.blocks or journal.has("widths")):
         weighing = job.phases["widths"].replace(journal=journal, samples=run.samples)
         measured = journal.once(
@@ -112,13 +131,21 @@ def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) 
     for grid in {table.grid for table in tables.values()}:
         run.notify(Note(f"Embedding and head: {grid}"))
     if (result := journal.result()) is None:
-        fitting = run.replace(compute=run.compute.for_fitting(max(grid.bits for grid in in_blocks), architecture.width))
+        fitting = run.replace(
+            compute=run.compute.for_fitting(
+                max(grid.bits for grid in in_blocks), architecture.width
+            )
+        )
         if len(journal.blocks) < len(architecture.blocks):
             fitting.record_compute(is_resumed=bool(journal.blocks))
-        kl = fitting.walk(partial(fit_blocks, source=source, grids=grids, method=job.method, tables=tables))
+        kl = fitting.walk(
+            partial(fit_blocks, source=source, grids=grids, method=job.method, tables=tables)
+        )
         journal.finish(result := {"held_out_kl": kl})
 
-    params = source.with_leaves(journal.finished_leaves(run.offload.host_memory is not None) | tables)
+    params = source.with_leaves(
+        journal.finished_leaves(run.offload.host_memory is not None) | tables
+    )
     if cfg.measures_peaks:
         params = with_activation_scales(run, params, with_cache=bool(cfg.kv_cache_bits))
     packed = list(filter(is_quantized, flatten(params).values()))
@@ -143,8 +170,9 @@ def _warn_if_scarce(architecture: Architecture, workload: Workload) -> None:
     widest = max(architecture.shapes[f"{layer}.kernel"][0] for layer in architecture.layers)
     if tokens < 2 * widest:
         warnings.warn(
-            f"There is too little calibration data: {tokens} tokens, for layers with up to {widest} inputs. "
-            f"The result will be poorer than it could be. Give at least {2 * widest} tokens.",
+            f"There is too little calibration data: {tokens} tokens, for layers with up to "
+            f"{widest} inputs. The result will be poorer than it could be. Give at least "
+            f"{2 * widest} tokens.",
             JaxoffWarning,
             stacklevel=3,
         )

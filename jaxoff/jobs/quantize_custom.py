@@ -1,4 +1,6 @@
-"""`quantize` for a pytree that is none of our families: plain rounding, or the fitting of the stages that it names."""
+"""`quantize` for a pytree that is none of our families: plain rounding, or the fitting of the
+stages that it names.
+"""
 
 import math
 import time
@@ -42,14 +44,22 @@ _MOST_ROWS = 32  # of a batch: a sample of one token may be an image
 def quantize_custom(tree: Any, cfg: Config) -> Any:
     started, state = time.perf_counter(), state_of(tree)
     leaves, kernels = flatten(state), custom_kernels(state, cfg)
-    with jax.set_mesh(None):  # the caller's, in which sharded models are built; the work chooses its own devices
-        fitted, facts = _round_kernels(leaves, kernels) if cfg.method == "rtn" else _fit_stages(state, kernels, cfg)
-    packed = {name: kernels[name].from_matrix(leaf) for name, leaf in fitted.items() if is_quantized(leaf)}
+    # The caller's, in which sharded models are built; the work chooses its own devices.
+    with jax.set_mesh(None):
+        fitted, facts = (
+            _round_kernels(leaves, kernels)
+            if cfg.method == "rtn"
+            else _fit_stages(state, kernels, cfg)
+        )
+    packed = {
+        name: kernels[name].from_matrix(leaf) for name, leaf in fitted.items() if is_quantized(leaf)
+    }
     before = sum(bytes_of(leaf) for leaf in leaves.values() if hasattr(leaf, "dtype"))
     report = Report(
         settings=cfg.settings(),
         bytes_before=before,
-        bytes_after=before + sum(leaf.nbytes - bytes_of(leaves[name]) for name, leaf in packed.items()),
+        bytes_after=before
+        + sum(leaf.nbytes - bytes_of(leaves[name]) for name, leaf in packed.items()),
         bits_per_weight=bits_per_weight(packed.values()),
         held_out_kl=None,
         seconds=time.perf_counter() - started,
@@ -73,9 +83,13 @@ def _round_kernels(leaves: Leaves, kernels: Mapping[str, Kernel]) -> tuple[Leave
     return rounded, {"blocks": (block,), "calibration": None, "versions": library_versions()}
 
 
-def _fit_stages(tree: Any, kernels: Mapping[str, Kernel], cfg: Config) -> tuple[Leaves, dict[str, Any]]:
+def _fit_stages(
+    tree: Any, kernels: Mapping[str, Kernel], cfg: Config
+) -> tuple[Leaves, dict[str, Any]]:
     """The fitted leaves by the user's names, and the report's facts about the run."""
-    architecture = Opaque(cfg.model, tree, {name: kernel.axes.inputs for name, kernel in kernels.items()})
+    architecture = Opaque(
+        cfg.model, tree, {name: kernel.axes.inputs for name, kernel in kernels.items()}
+    )
     own_names, notify = architecture.own_names, cfg.on_event or ignore
     grids = {layer: kernels[own_names[f"{layer}.kernel"]].grid for layer in architecture.layers}
     if not grids:
@@ -90,41 +104,64 @@ def _fit_stages(tree: Any, kernels: Mapping[str, Kernel], cfg: Config) -> tuple[
     fitted = [each for each in stages if each.stage.blueprint.is_block]
     if method.solves:
         solved = {each.stage.own[name] for each in fitted for name in each.solved_kernels()}
-        if unsolved := [own_names[name] for layer in grids if (name := f"{layer}.kernel") not in solved]:
-            notify(Note(f"Not solved, since no plain product or convolution reads them: {', '.join(unsolved)}"))
-    needs = needs_of(stages, math.ceil(len(samples) / method.training.rows), run.parallel, method.solves)
+        if unsolved := [
+            own_names[name] for layer in grids if (name := f"{layer}.kernel") not in solved
+        ]:
+            notify(
+                Note(
+                    "Not solved, since no plain product or convolution reads them: "
+                    f"{', '.join(unsolved)}"
+                )
+            )
+    needs = needs_of(
+        stages, math.ceil(len(samples) / method.training.rows), run.parallel, method.solves
+    )
     training = describe_training(method.training, fitted[0].token_shape[2])
     recipe = [{layer: describe_grid(grid) for layer, grid in grids.items()}, training, cfg.seed]
     identity = [model_digest(source, own_names), code_digest(stages), recipe, samples.fingerprint]
     identity += [method.name] * (method.name == "solve")
     identity += ["positive scales"] * cfg.positive_scales
     workload = Workload(len(samples), 0, samples)
-    with run.place(needs).open_journal(source, identity, workload, blocks=len(architecture.blocks)) as run:
+    with run.place(needs).open_journal(
+        source, identity, workload, blocks=len(architecture.blocks)
+    ) as run:
         run.record_compute(is_resumed=bool(run.journal.blocks))
         run.walk(partial(fit_blocks, source=source, grids=grids, method=method, tables={}))
         finished = run.journal.finished_leaves(run.offload.host_memory is not None)
     folders.remove(run.journal.folder)  # no export will; the maps outlive their files
     shown = {layer: own_names[f"{layer}.kernel"].removesuffix(".kernel") for layer in grids}
-    blocks = (replace(each, layers={shown[x]: own for x, own in each.layers.items()}) for each in run.journal.blocks)
+    blocks = (
+        replace(each, layers={shown[x]: own for x, own in each.layers.items()})
+        for each in run.journal.blocks
+    )
     facts = {"blocks": tuple(blocks), "calibration": samples.fingerprint}
-    facts["versions"] = library_versions() | {"arithmetic": ", then ".join(run.journal.computed_with)}
+    facts["versions"] = library_versions() | {
+        "arithmetic": ", then ".join(run.journal.computed_with)
+    }
     return {own_names[name]: leaf for name, leaf in finished.items()}, facts
 
 
 def _method_for(cfg: Config, source: Params, samples: ArraySamples, notify: Listener) -> Method:
-    """Only the stages know whether they can be solved, and a sample's tokens, which set the size of a batch."""
+    """Only the stages know whether they can be solved, and a sample's tokens, which set the size of
+    a batch.
+    """
     method = Method(cfg.method, cfg.training)
     if not method.solves:
         return method
     stages = trace_stages(source, next(samples.batches(cfg.training.rows)))
     fitted = [each for each in stages if each.stage.blueprint.is_block]
     if opaque := next((each.stage.name for each in fitted if not each.is_differentiable()), None):
-        reason = f"The stage {opaque!r} has no reverse-mode gradient by its inputs, which the solve needs."
+        reason = (
+            f"The stage {opaque!r} has no reverse-mode gradient by its inputs, which the solve "
+            "needs."
+        )
         if cfg.method == "solve":
             raise JaxoffError(f"{reason} Make a stage of its own of the part that has none.")
         notify(Note(f"{reason} Block-AP starts from plain rounding."))
         return Method(cfg.method, replace(cfg.training, init="rtn"))
     if cfg.training.batch_size != "auto":
         return method
-    rows = min(method.batch_size(len(samples), max(each.token_shape[1] for each in fitted)), _MOST_ROWS)
+    rows = min(
+        method.batch_size(len(samples), max(each.token_shape[1] for each in fitted)), _MOST_ROWS
+    )
     return Method(cfg.method, replace(cfg.training, batch_size=rows))

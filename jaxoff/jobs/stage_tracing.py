@@ -1,4 +1,6 @@
-"""What running a user's stages on shapes alone tells: their mistakes, a name for their code, and their needs."""
+"""What running a user's stages on shapes alone tells: their mistakes, a name for their code, and
+their needs.
+"""
 
 import hashlib
 import math
@@ -40,7 +42,9 @@ class TracedStage:
 
     def solved_kernels(self) -> list[str]:
         return [
-            name for group in solvable_groups(self.stage.blueprint, self.weights, self.inputs) for name in group.kernels
+            name
+            for group in solvable_groups(self.stage.blueprint, self.weights, self.inputs)
+            for name in group.kernels
         ]
 
 
@@ -52,7 +56,9 @@ def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:
             traced = run_stage.trace(stage.blueprint, weights, flow)
         except Exception as error:  # it is the user's code
             inputs = jax.tree.map(lambda leaf: leaf.shape, flow["value"])
-            raise JaxoffError(f"The stage {stage.name!r} failed on inputs of shape {inputs}: {error}") from error
+            raise JaxoffError(
+                f"The stage {stage.name!r} failed on inputs of shape {inputs}: {error}"
+            ) from error
         _check_output(stage.name, traced.out_info, stage.blueprint.is_block)
         yield TracedStage(stage, weights, flow, traced)
         flow = traced.out_info
@@ -60,7 +66,9 @@ def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:
 
 def code_digest(stages: list[TracedStage]) -> str:
     """Changed code is another job."""
-    return hashlib.sha256("".join(each.traced.lower().as_text() for each in stages).encode()).hexdigest()
+    return hashlib.sha256(
+        "".join(each.traced.lower().as_text() for each in stages).encode()
+    ).hexdigest()
 
 
 def needs_of(stages: list[TracedStage], batches: int, parallel: Parallel, solves: bool) -> Needs:
@@ -68,11 +76,17 @@ def needs_of(stages: list[TracedStage], batches: int, parallel: Parallel, solves
     weights = [4 * sum(leaf.size for leaf in each.weights.values()) for each in stages]
     kernels = [each.weights[name].shape for each in stages for name in each.stage.blueprint.kernels]
     widest = max((size for shape in kernels for size in shape if size <= MOST_CHANNELS), default=0)
-    # Rough. Training has the weights five times, for the latents, their gradients and moments. The solve has them
-    # twice, beside the annealing of one layer and the square matrices of its inputs and outputs.
+    # Rough. Training has the weights five times, for the latents, their gradients and moments. The
+    # solve has them twice, beside the annealing of one layer and the square matrices of its inputs
+    # and outputs.
     solving = 2 * max(weights) + 4 * (10 * max(map(math.prod, kernels)) + 4 * widest**2)
-    working, activations = max(5 * max(weights), solves * solving) + 32 * flow, STORED_STREAMS * flow * batches
-    needs = Needs(parallel, working, max(weights), len(weights), sum(weights), activations // parallel.data)
+    working, activations = (
+        max(5 * max(weights), solves * solving) + 32 * flow,
+        STORED_STREAMS * flow * batches,
+    )
+    needs = Needs(
+        parallel, working, max(weights), len(weights), sum(weights), activations // parallel.data
+    )
     return replace(needs, disk=sum(weights) // 3)
 
 
@@ -82,6 +96,6 @@ def _check_output(stage: str, flow: Mapping[str, Any], is_fitted: bool) -> None:
     batched = hasattr(first, "dtype") and first.shape[:1] == flow["mask"].shape
     if is_fitted and not (batched and jnp.issubdtype(first.dtype, jnp.floating)):
         raise JaxoffError(
-            f"The stage {stage!r} returns {value}; expected a float array with the batch's leading axis, "
-            "or a tuple that starts with one."
+            f"The stage {stage!r} returns {value}; expected a float array with the batch's "
+            "leading axis, or a tuple that starts with one."
         )

@@ -1,4 +1,6 @@
-"""The tokenizer's share of the host's memory, which the openings of the model's own text can do without."""
+"""The tokenizer's share of the host's memory, which the openings of the model's own text can do
+without.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -16,7 +18,9 @@ _TORCH_BYTES = 400 * 10**6  # transformers imports it with any tokenizer, where 
 
 
 def with_tokenizer(run: Run) -> Run:
-    return run.replace(library_bytes=run.library_bytes + _TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch")))
+    return run.replace(
+        library_bytes=run.library_bytes + _TOKENIZER_BYTES + _TORCH_BYTES * bool(find_spec("torch"))
+    )
 
 
 def place_with_openings(run: Run, workload: Workload, place: Callable[[Run], Placed]) -> Placed:
@@ -30,8 +34,8 @@ def place_with_openings(run: Run, workload: Workload, place: Callable[[Run], Pla
         return place(run)
     placed = place(run.replace(may_load_tokenizer=False))
     warnings.warn(
-        "The host's memory has no room for the tokenizer, so the model's own text starts from random tokens, and has "
-        "little code and few other languages.",
+        "The host's memory has no room for the tokenizer, so the model's own text starts from "
+        "random tokens, and has little code and few other languages.",
         JaxoffWarning,
         stacklevel=1,  # one place, so that a plan and its run warn once
     )

@@ -1,4 +1,6 @@
-"""The backward walk before the fitting, which chooses widths or types, and measures what the tables are fitted to."""
+"""The backward walk before the fitting, which chooses widths or types, and measures what the tables
+are fitted to.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -21,24 +23,42 @@ _TOKENS_PER_CHANNEL, _LEAST_TOKENS = 6, 4096
 _MOST_SAMPLES = 128
 
 
-def solved_tables(architecture: Architecture, grids: Mapping[str, Grid], method: Method) -> dict[str, Grid]:
+def solved_tables(
+    architecture: Architecture, grids: Mapping[str, Grid], method: Method
+) -> dict[str, Grid]:
     """Those that are fitted with data."""
-    return tables_in(architecture, grids) if method.name != "rtn" and architecture.predicts_tokens else {}
+    return (
+        tables_in(architecture, grids)
+        if method.name != "rtn" and architecture.predicts_tokens
+        else {}
+    )
 
 
 def weighed_samples(architecture: Architecture, workload: Workload, choices: Choices | None) -> int:
     if choices and not choices.among_types:
         return min(workload.count, _MOST_SAMPLES)
-    return min(workload.count, -(-max(_TOKENS_PER_CHANNEL * architecture.width, _LEAST_TOKENS) // workload.length))
+    return min(
+        workload.count,
+        -(-max(_TOKENS_PER_CHANNEL * architecture.width, _LEAST_TOKENS) // workload.length),
+    )
 
 
 def weigh(
-    run: Run, params: Params, grids: Mapping[str, Grid], choices: Choices | None, method: Method, workload: Workload
+    run: Run,
+    params: Params,
+    grids: Mapping[str, Grid],
+    choices: Choices | None,
+    method: Method,
+    workload: Workload,
 ) -> dict[str, np.ndarray]:
     """The chosen "columns" of `choices`, and under each of the `solved_tables` its moment."""
     architecture, options = params.architecture, choices.options if choices else {}
-    among_types, solved = choices is not None and choices.among_types, solved_tables(architecture, grids, method)
-    # For a layer, one type is measured. The others differ from it by much the same factors in every layer.
+    among_types, solved = (
+        choices is not None and choices.among_types,
+        solved_tables(architecture, grids, method),
+    )
+    # For a layer, one type is measured. The others differ from it by much the same factors in every
+    # layer.
     estimated = options.keys() & architecture.layers if among_types else ()
     walk = partial(
         measure_harms,
@@ -53,5 +73,7 @@ def weigh(
     if choices is None:
         return moments
     for layer in estimated:
-        harms[layer] = harms[layer] * [RELATIVE_ERRORS[str(ggml_type(grid))] for grid in options[layer]]
+        harms[layer] = harms[layer] * [
+            RELATIVE_ERRORS[str(ggml_type(grid))] for grid in options[layer]
+        ]
     return moments | {"columns": choose_widths(params, choices, harms, method)}

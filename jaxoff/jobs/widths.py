@@ -29,7 +29,9 @@ _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
 
 @dataclass(frozen=True)
 class Choices:
-    """Sets of layers that share a width and a group size, or a GGUF type, and each set's cost at each of those."""
+    """Sets of layers that share a width and a group size, or a GGUF type, and each set's cost at
+    each of those.
+    """
 
     grids: Mapping[str, Grid]  # all that is settled, and the widths of the layers that a rule fixed
     sets: list[list[str]]
@@ -37,7 +39,8 @@ class Choices:
     options: Mapping[str, tuple[Grid, ...]]  # by layer, its grid at each
     cost: np.ndarray  # [sets, widths]
     budget: int
-    code_bits: Limit | None = None  # where `cost` counts the scales too, and the codes have a bound of their own
+    # Where `cost` counts the scales too, and the codes have a bound of their own.
+    code_bits: Limit | None = None
 
     @property
     def among_types(self) -> bool:
@@ -45,7 +48,9 @@ class Choices:
 
     def at(self, columns: Any) -> dict[str, Grid]:
         chosen = zip(self.sets, columns, strict=True)
-        return dict(self.grids) | {layer: self.options[layer][at] for layers, at in chosen for layer in layers}
+        return dict(self.grids) | {
+            layer: self.options[layer][at] for layers, at in chosen for layer in layers
+        }
 
     def provisional(self) -> dict[str, Grid]:
         """An allocation of about the final size, for planning: as even as the budget allows."""
@@ -61,8 +66,13 @@ class Choices:
 def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices:
     """Raises if no allocation is small enough."""
     architecture = params.architecture
-    chosen_format, pinned = choose_format(cfg.format, architecture, grids), pinned_layers(architecture, cfg)
-    settled, sets = _free_sets(architecture, grids, pinned, chosen_format, is_auto=cfg.format == "auto")
+    chosen_format, pinned = (
+        choose_format(cfg.format, architecture, grids),
+        pinned_layers(architecture, cfg),
+    )
+    settled, sets = _free_sets(
+        architecture, grids, pinned, chosen_format, is_auto=cfg.format == "auto"
+    )
     free = {layer for layers in sets for layer in layers}
     symmetric = all(settled[layer].symmetric for layer in free)
     widths = chosen_format.widths if symmetric else chosen_format.asymmetric_widths
@@ -77,48 +87,80 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
         """The bits of its codes, the bits of all else, and the bytes that it adds to the export."""
         kernel = abstract_qarray(shape, grid)
         packs = cfg.max_size is not None and chosen_format.packs(architecture)
-        stored = stored_bytes([chosen_format.write_layer(architecture, "", kernel)]) if packs else kernel.nbytes
+        stored = (
+            stored_bytes([chosen_format.write_layer(architecture, "", kernel)])
+            if packs
+            else kernel.nbytes
+        )
         return kernel.size * grid.bits, 8 * (kernel.nbytes - bytes_of(kernel.codes)), stored
 
     def costs_of(layers: Iterable[str], column: int | None = None) -> np.ndarray:
-        own = {layer: settled[layer] if column is None else options[layer][column] for layer in layers}
-        each = (kernel_cost(architecture.shapes[f"{layer}.kernel"], grid) for layer, grid in own.items())
+        own = {
+            layer: settled[layer] if column is None else options[layer][column] for layer in layers
+        }
+        each = (
+            kernel_cost(architecture.shapes[f"{layer}.kernel"], grid) for layer, grid in own.items()
+        )
         return sum(map(np.array, each), np.zeros(3, int))
 
-    columns, in_blocks = range(len(widths) * len(sizes)), [layer for layer in architecture.layers if layer in settled]
+    columns, in_blocks = (
+        range(len(widths) * len(sizes)),
+        [layer for layer in architecture.layers if layer in settled],
+    )
     costs = np.array([[costs_of(layers, at) for at in columns] for layers in sets])
     fixed_codes, _, fixed_bytes = costs_of(set(in_blocks) - free).tolist()
     if cfg.average_bits is not None:
         per_bit = sum(weight_count(architecture, layer) for layer in in_blocks)
-        cost, total, rest = costs[..., 0], math.floor(cfg.average_bits * per_bit + 1e-6), fixed_codes
+        cost, total, rest = (
+            costs[..., 0],
+            math.floor(cfg.average_bits * per_bit + 1e-6),
+            fixed_codes,
+        )
     else:
         cost, total = costs[..., 2], parse_bytes(cfg.max_size)
         rest = unquantized_bytes(params, settled, cfg) + fixed_bytes
     if (least := rest + int(cost.min(axis=1).sum())) > total:
         if cfg.average_bits is not None:
             raise JaxoffError(
-                f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at least."
+                f"average_bits is {cfg.average_bits}, and the rules need {least / per_bit:.2f} at "
+                "least."
                 if pinned
-                else f"average_bits is {cfg.average_bits}, and this format's least width is {widths[0]}."
+                else (
+                    f"average_bits is {cfg.average_bits}, and this format's least width is "
+                    f"{widths[0]}."
+                )
             )
         raise JaxoffError(
-            f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at {widths[0]} bits."
+            f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even at "
+            f"{widths[0]} bits."
         )
-    choices = Choices(settled, sets, tuple(bits for bits in widths for _ in sizes), options, cost, total - rest)
+    choices = Choices(
+        settled, sets, tuple(bits for bits in widths for _ in sizes), options, cost, total - rest
+    )
     if cfg.average_bits is None or len(sizes) == 1:
         return choices
     # The scales take no more in all than with the group size that "auto" stands for beside `bits`.
     budget = choices.budget + int(costs_of(free)[1])
-    return replace(choices, cost=cost + costs[..., 1], budget=budget, code_bits=Limit(cost, choices.budget))
+    return replace(
+        choices, cost=cost + costs[..., 1], budget=budget, code_bits=Limit(cost, choices.budget)
+    )
 
 
 def _free_sets(
-    architecture: Architecture, grids: Mapping[str, Grid], pinned: set[str], chosen_format: Format, is_auto: bool
+    architecture: Architecture,
+    grids: Mapping[str, Grid],
+    pinned: set[str],
+    chosen_format: Format,
+    is_auto: bool,
 ) -> tuple[dict[str, Grid], list[list[str]]]:
-    """The grids, with a pinned layer's width on those that are fused with it; and the sets that are left to choose."""
+    """The grids, with a pinned layer's width on those that are fused with it; and the sets that are
+    left to choose.
+    """
     fused = [[layer for layer in architecture.layers if layer in grids]]
     if chosen_format.mixes_widths:
-        fused = [[layer for layer in layers if layer in grids] for layers in architecture.layers_by_input]
+        fused = [
+            [layer for layer in layers if layer in grids] for layers in architecture.layers_by_input
+        ]
     if is_auto and chosen_format.packs(architecture):
         # transformers unpacks all routed experts by one scheme.
         fused = [layers for layers in fused if architecture.expert_layers.isdisjoint(layers)]
@@ -129,24 +171,33 @@ def _free_sets(
             others = (layer for layer in layers if layer not in pinned)
             is_integer = fixed[0].kind == "int"
             settled |= {
-                layer: replace(grids[layer], bits=fixed[0].bits) if is_integer else fixed[0] for layer in others
+                layer: replace(grids[layer], bits=fixed[0].bits) if is_integer else fixed[0]
+                for layer in others
             }
         elif layers:
             sets.append(layers)
     if not sets:
-        raise JaxoffError("The rules fix the width of every layer, which leaves nothing to allocate.")
+        raise JaxoffError(
+            "The rules fix the width of every layer, which leaves nothing to allocate."
+        )
     return settled, sets
 
 
-def _options(grid: Grid, rows: int, widths: Iterable[int], sizes: Iterable[int | None]) -> tuple[Grid, ...]:
+def _options(
+    grid: Grid, rows: int, widths: Iterable[int], sizes: Iterable[int | None]
+) -> tuple[Grid, ...]:
     """The grid's own group size stands in for None, and for one that does not divide `rows`."""
     fitting = [size if size and rows % size == 0 else grid.group_size for size in sizes]
-    return tuple(replace(grid, bits=bits, group_size=size) for bits, size in product(widths, fitting))
+    return tuple(
+        replace(grid, bits=bits, group_size=size) for bits, size in product(widths, fitting)
+    )
 
 
 def _leaves_groups_open(cfg: Config, chosen: Format, architecture: Architecture) -> bool:
     is_given = cfg.group_size != "auto" or any("group_size" in action for _, action in cfg.rules)
-    return not (is_given or chosen.group_size) and chosen.mixes_widths and chosen.packs(architecture)
+    return (
+        not (is_given or chosen.group_size) and chosen.mixes_widths and chosen.packs(architecture)
+    )
 
 
 def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
@@ -156,8 +207,8 @@ def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) ->
     if not chosen_format.packs(architecture):
         size = format_bytes(export_bytes(params, grids, cfg.format))
         warnings.warn(
-            f"max_size bounds the packed weights in jaxoff, but {chosen_format.name} does not pack a "
-            f"{architecture.model_type} model: the export will take {size}.",
+            f"max_size bounds the packed weights in jaxoff, but {chosen_format.name} does not "
+            f"pack a {architecture.model_type} model: the export will take {size}.",
             JaxoffWarning,
             stacklevel=4,
         )
@@ -167,13 +218,23 @@ def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) ->
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 
 
-def choose_widths(params: Params, choices: Choices, by_layer: Mapping[str, np.ndarray], method: Method) -> np.ndarray:
-    """The columns of `choices` that do the least harm, one for each of its sets. `by_layer` has their harms."""
+def choose_widths(
+    params: Params, choices: Choices, by_layer: Mapping[str, np.ndarray], method: Method
+) -> np.ndarray:
+    """The columns of `choices` that do the least harm, one for each of its sets.
+
+    `by_layer` has their harms.
+    """
     harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
     if not np.isfinite(harm).all():
-        raise JaxoffError("The model's gradients are not finite, so no widths can be chosen. Pass bits instead.")
+        raise JaxoffError(
+            "The model's gradients are not finite, so no widths can be chosen. Pass bits instead."
+        )
     if method.solves:
-        sizes = [sum(weight_count(params.architecture, layer) for layer in layers) for layers in choices.sets]
+        sizes = [
+            sum(weight_count(params.architecture, layer) for layer in layers)
+            for layers in choices.sets
+        ]
         harm = temper_harms(harm, np.array(sizes))
     return allocate(harm, Limit(choices.cost, choices.budget), *filter(None, [choices.code_bits]))
 

@@ -1,4 +1,6 @@
-"""Which samples a job reads: those from the data, those that the model is to write, and fresh ones to distil on."""
+"""Which samples a job reads: those from the data, those that the model is to write, and fresh ones
+to distil on.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,12 +20,14 @@ from jaxoff.runtime.run import Run
 
 _SPARE = 1 / 8  # so many more samples are written than kept
 _BLENDED_LENGTH = 256  # several such texts are joined to stand beside a longer sample of the data
-_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 128  # of a distillation, in which each step unpacks all the weights
+# Of a distillation, in which each step unpacks all the weights.
+_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 128
 _CALIBRATION, _TUNING = 0, 1  # the two draws
 
 
 def workload_of(run: Run, params: Params, cfg: Config) -> Workload:
-    if isinstance(cfg.data, Workload):  # the command reads the data once, for the plan and for the run
+    # The command reads the data once, for the plan and for the run.
+    if isinstance(cfg.data, Workload):
         return cfg.data
     if not (epochs := _distilling_epochs(params, cfg)):
         return _calibration(run, params, cfg)
@@ -51,20 +55,28 @@ def tuning_workload(run: Run, params: Params, cfg: Config) -> Workload:
 
 
 def _for_tuning(cfg: Config, data: object) -> Config:
-    return replace(cfg, data=data, seq_len=cfg.seq_len if cfg.tuning.seq_len == "auto" else cfg.tuning.seq_len)
+    return replace(
+        cfg, data=data, seq_len=cfg.seq_len if cfg.tuning.seq_len == "auto" else cfg.tuning.seq_len
+    )
 
 
 def _calibration(run: Run, params: Params, cfg: Config) -> Workload:
     only_measures = cfg.method == "rtn" and not (cfg.allocates or cfg.measures_peaks)
     if cfg.data is None:
-        return Workload(0, 0) if only_measures and cfg.column is None else _written(run, params, cfg, _CALIBRATION)
+        return (
+            Workload(0, 0)
+            if only_measures and cfg.column is None
+            else _written(run, params, cfg, _CALIBRATION)
+        )
     given, are_ids = _draw(run, params, cfg)
     share = 0 if only_measures else _own_share(params, cfg, OWN_SHARE * (not are_ids))
     rows = round(share / (1 - share) * given.tokens / given.length)
     return _blend(params, cfg, given, rows, _CALIBRATION)
 
 
-def _distillation(run: Run, params: Params, cfg: Config, calibration: Workload, epochs: int) -> Workload:
+def _distillation(
+    run: Run, params: Params, cfg: Config, calibration: Workload, epochs: int
+) -> Workload:
     """As many samples for each epoch as the blocks had, and as far as possible other ones."""
     if calibration.given is None:
         return _written(run, params, cfg, _TUNING, epochs)
@@ -75,7 +87,8 @@ def _distillation(run: Run, params: Params, cfg: Config, calibration: Workload, 
     wanted = epochs * calibration.count
     pool, _ = _draw(run, params, replace(cfg, samples=wanted + len(calibration.given)))
     if (len(pool), pool.length) == (len(calibration.given), calibration.given.length) and not share:
-        return replace(_of_given(params, calibration.given), passes=epochs)  # in this order, the same are held out
+        # In this order, the same are held out.
+        return replace(_of_given(params, calibration.given), passes=epochs)
     from_data = max(wanted - _own_rows(params, cfg, round(share * wanted), pool.length), 1)
     given = pool[np.argsort(pool.seen_shares(calibration.given), kind="stable")[:from_data]]
     workload = _blend(params, cfg, given, (wanted - len(given)) * bool(share), _TUNING)
@@ -85,7 +98,9 @@ def _distillation(run: Run, params: Params, cfg: Config, calibration: Workload, 
 def _draw(run: Run, params: Params, cfg: Config) -> Selection:
     data, device = Data(cfg.data, cfg.column, cfg.offload.host_memory), not run.compute.on_cpu
     count = EFFORTS[cfg.effort].drawn[device]
-    return select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, DRAWN_LENGTH[device])
+    return select_samples(
+        params, data, cfg.samples, cfg.seq_len, cfg.seed, count, DRAWN_LENGTH[device]
+    )
 
 
 def _of_given(params: Params, given: Samples) -> Workload:
@@ -97,8 +112,8 @@ def _own_share(params: Params, cfg: Config, by_default: float) -> float:
         return by_default * (params.architecture.writes_text and not cfg.is_efficientqat)
     if cfg.own_share and not params.architecture.writes_text:
         raise JaxoffError(
-            f"own_share is {cfg.own_share}, and this {params.architecture.class_name} cannot write text of its own. "
-            "Leave it out."
+            f"own_share is {cfg.own_share}, and this {params.architecture.class_name} cannot "
+            "write text of its own. Leave it out."
         )
     return cfg.own_share
 
@@ -112,7 +127,11 @@ def _written(run: Run, params: Params, cfg: Config, draw: int, times: int = 1) -
             f"This {architecture.class_name} cannot write its own calibration text. "
             'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
         )
-    length = min(WRITTEN_LENGTH[device], architecture.max_positions) if cfg.seq_len == "auto" else cfg.seq_len
+    length = (
+        min(WRITTEN_LENGTH[device], architecture.max_positions)
+        if cfg.seq_len == "auto"
+        else cfg.seq_len
+    )
     check_length(architecture, length, "seq_len")
     count = times * (EFFORTS[cfg.effort].written[device] if cfg.samples == "auto" else cfg.samples)
     return Workload(count, length, own=_own_text(params, count, length, draw))
@@ -130,7 +149,11 @@ def _blend(params: Params, cfg: Config, given: Samples, rows: int, draw: int) ->
 def _own_rows(params: Params, cfg: Config, rows: int, sample_length: int) -> int:
     """Unless it is asked for, a large model's own text must not hold up a job that has data."""
     parts, length = _parts_of(sample_length)
-    return min(rows, affordable_texts(params, length) // parts) if rows and cfg.own_share == "auto" else rows
+    return (
+        min(rows, affordable_texts(params, length) // parts)
+        if rows and cfg.own_share == "auto"
+        else rows
+    )
 
 
 def _parts_of(sample_length: int) -> tuple[int, int]:

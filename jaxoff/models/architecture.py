@@ -28,17 +28,20 @@ from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import is_quantized
 
 HEAD = "lm_head.kernel"
-# Keys that an export rewrites or drops. What they mean for the model shows in its leaves, its class and its stages.
+# Keys that an export rewrites or drops. What they mean for the model shows in its leaves, its class
+# and its stages.
 _REWRITTEN_KEYS = (
-    r"_.*|transformers_.*|(torch_)?dtype|architectures|tie_word_embeddings|scale_decoder_outputs|text_config"
+    r"_.*|transformers_.*|(torch_)?dtype|architectures|tie_word_embeddings"
+    r"|scale_decoder_outputs|text_config"
 )
 
 
 class Architecture(ABC):
-    """A model as a chain of stages, and its table of names. It knows nothing of quantization or files.
+    """A model as a chain of stages, and its table of names. It knows nothing of quantization or
+    files.
 
-    The last stage gives the hidden state that the head, a plain matrix, turns into logits. In a class without such
-    a head, it gives the output itself.
+    The last stage gives the hidden state that the head, a plain matrix, turns into logits. In a
+    class without such a head, it gives the output itself.
     """
 
     model_type: ClassVar[str]
@@ -48,8 +51,10 @@ class Architecture(ABC):
     embedding: ClassVar[str]  # the token table's name
     task: CausalLM = CausalLM()
     other_classes: ClassVar[tuple[classes.ModelClass, ...]] = (classes.BARE, *classes.CLASSIFIERS)
-    defaults: ClassVar[dict[str, Any]] = {}  # what transformers takes for keys that a config leaves out
-    aliases: ClassVar[dict[str, str]] = {}  # other names for keys. In transformers they count for more than the key.
+    # What transformers takes for keys that a config leaves out.
+    defaults: ClassVar[dict[str, Any]] = {}
+    # Other names for keys. In transformers they count for more than the key.
+    aliases: ClassVar[dict[str, str]] = {}
     unsupported_keys: ClassVar[tuple[str, ...]] = ("per_layer_config", "configuration_files")
     extrapolates: ClassVar[bool] = False  # it may be given samples longer than `max_positions`
     norm_offset: ClassVar[float] = 0  # a norm's gains are its `scale` plus this
@@ -57,11 +62,14 @@ class Architecture(ABC):
     stores_transposed: ClassVar[bool] = True  # PyTorch keeps the blocks' kernels as [out, in]
     base_prefix: ClassVar[str] = ""  # checkpoints of the headless model leave it out
     unused_tensors: str  # pattern of the tensors in checkpoints that PyTorch ignores too
-    embedding_copies: ClassVar[tuple[str, ...]] = ()  # other names under which checkpoints repeat the table
-    # Patterns and their replacements, in turn: from other names of tensors to ours, and from ours to a checkpoint's.
+    # Other names under which checkpoints repeat the table.
+    embedding_copies: ClassVar[tuple[str, ...]] = ()
+    # Patterns and their replacements, in turn: from other names of tensors to ours, and from ours
+    # to a checkpoint's.
     read_names: ClassVar[Renames] = ()
     written_names: ClassVar[Renames] = ()
-    start_at_one: ClassVar[str] = ""  # pattern of the leaves that `init` fills with 1, whatever `norm_offset` is
+    # Pattern of the leaves that `init` fills with 1, whatever `norm_offset` is.
+    start_at_one: ClassVar[str] = ""
 
     vocab_size: int
     width: int
@@ -75,11 +83,16 @@ class Architecture(ABC):
     causal: bool = True  # a token sees none of those after it
     model_class: classes.ModelClass | None = None  # None: the language model
     classifier: str | None = None  # the name of its layer
-    multimodal: Multimodal | None = None  # the class that holds this language model beside other towers
-    prompt_stages: tuple[Stage, ...] = ()  # an encoder: they read the prompt once, and their output joins the flow
-    token_stages: tuple[Stage, ...]  # every new token passes these, and their residual stream reaches the head
+    # The class that holds this language model beside other towers.
+    multimodal: Multimodal | None = None
+    # An encoder: they read the prompt once, and their output joins the flow.
+    prompt_stages: tuple[Stage, ...] = ()
+    # Every new token passes these, and their residual stream reaches the head.
+    token_stages: tuple[Stage, ...]
 
-    def __init__(self, config: Mapping[str, Any], own_head: bool, multimodal: Multimodal | None = None) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], own_head: bool, multimodal: Multimodal | None = None
+    ) -> None:
         self.multimodal = multimodal
         aliased = {key: config[alias] for alias, key in self.aliases.items() if alias in config}
         self.text_config = self.config = self.defaults | dict(config) | aliased
@@ -103,11 +116,13 @@ class Architecture(ABC):
 
     @staticmethod
     def sequential(stages: Any) -> Sequential:
-        """A model of your own, for `Config(model=...)`: its stages in order, each a pair of `where` and `what`.
+        """A model of your own, for `Config(model=...)`: its stages in order, each a pair of `where`
+        and `what`.
 
-        `where` is the dotted path of the stage's subtree in your params, or a tuple of any number of them.
-        `what` is a Linen or NNX module, or a function `(*subtrees, x) -> x`. Between stages, `x` is an array
-        with a leading batch axis, or a tuple of such arrays, of which the first is fitted.
+        `where` is the dotted path of the stage's subtree in your params, or a tuple of any number
+        of them. `what` is a Linen or NNX module, or a function `(*subtrees, x) -> x`. Between
+        stages, `x` is an array with a leading batch axis, or a tuple of such arrays, of which the
+        first is fitted.
         """
         return Sequential.of(stages)
 
@@ -138,7 +153,8 @@ class Architecture(ABC):
     def unsupported_class_error(self) -> JaxoffError:
         supported = ", ".join(map(self.name_of, (None, *self.other_classes)))
         return JaxoffError(
-            f"The class {classes.class_name_in(self.config)!r} is not supported. Supported: {supported}."
+            f"The class {classes.class_name_in(self.config)!r} is not supported. Supported: "
+            f"{supported}."
         )
 
     @property
@@ -157,21 +173,27 @@ class Architecture(ABC):
 
     def check_predicts_tokens(self, job: str) -> None:
         if not self.predicts_tokens:
-            raise JaxoffError(f"A {self.class_name} predicts no tokens, and {job} needs a language model's head.")
+            raise JaxoffError(
+                f"A {self.class_name} predicts no tokens, and {job} needs a language model's head."
+            )
 
     def size(self, key: str, default: int | None = None) -> int:
         """A positive integer from the config."""
         value = self.config.get(key)
         value = default if value is None else value
         if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-            raise JaxoffError(f"The model's config has {key}={value!r}; expected a positive integer.")
+            raise JaxoffError(
+                f"The model's config has {key}={value!r}; expected a positive integer."
+            )
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive one from the config."""
         value = default if self.config.get(key) is None else self.config[key]
         if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise JaxoffError(f"The model's config has {key}={value!r}; expected a positive number.")
+            raise JaxoffError(
+                f"The model's config has {key}={value!r}; expected a positive number."
+            )
         return float(value)
 
     @property
@@ -203,7 +225,9 @@ class Architecture(ABC):
             flow = _run_stage(stage.blueprint, stage.weights(leaves), flow)
         if not self.predicts_tokens:
             return self.pool(flow["hidden"], batch["input_ids"])
-        return soft_cap(_run_head(flow["hidden"], self.head_columns(leaves[self.head])), self.logit_cap)
+        return soft_cap(
+            _run_head(flow["hidden"], self.head_columns(leaves[self.head])), self.logit_cap
+        )
 
     def pool(self, per_token: jax.Array, input_ids: Any) -> jax.Array:
         """The output of a class that predicts no tokens, from that of its last stage."""
@@ -237,9 +261,14 @@ class Architecture(ABC):
         }
         # Between walks each expert is split by itself, since it is a leaf of its own.
         axes |= {
-            f"{layer}.kernel": (None, Axis("mlp", self.shapes[f"{layer}.kernel"][1])) for layer in self.expert_layers
+            f"{layer}.kernel": (None, Axis("mlp", self.shapes[f"{layer}.kernel"][1]))
+            for layer in self.expert_layers
         }
-        return axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))} if self.has_own_head else axes
+        return (
+            axes | {HEAD: (None, Axis("vocabulary", self.vocab_size))}
+            if self.has_own_head
+            else axes
+        )
 
     @cached_property
     def layers(self) -> KeysView[str]:
@@ -258,9 +287,20 @@ class Architecture(ABC):
 
     @property
     def layers_by_input(self) -> list[list[str]]:
-        """Those that runtimes fuse: the layers that read the same inputs, and all of a block's routed experts."""
-        posed = ((stage, each) for stage in self.blocks for part in stage.blueprint.sublayers for each in part.problems)
-        fused = [[f"{stage.prefix}.{name}" for name in names] for stage, problems in posed for names in problems.layers]
+        """Those that runtimes fuse: the layers that read the same inputs, and all of a block's
+        routed experts.
+        """
+        posed = (
+            (stage, each)
+            for stage in self.blocks
+            for part in stage.blueprint.sublayers
+            for each in part.problems
+        )
+        fused = [
+            [f"{stage.prefix}.{name}" for name in names]
+            for stage, problems in posed
+            for names in problems.layers
+        ]
         return fused + [stage.expert_layers for stage in self.blocks if stage.stacks]
 
     @property
@@ -277,7 +317,9 @@ class Architecture(ABC):
                 if pair := adapters.get(f"{stage.prefix}.{name}"):
                     factors.update(zip(factor_names(name), pair, strict=True))
                     ranks.append((name, len(pair[1])))
-            return replace(stage, blueprint=replace(stage.blueprint, adapted=tuple(ranks)), constants=factors)
+            return replace(
+                stage, blueprint=replace(stage.blueprint, adapted=tuple(ranks)), constants=factors
+            )
 
         result = copy(self)
         result.prompt_stages = tuple(map(adapt, self.prompt_stages))
@@ -285,11 +327,15 @@ class Architecture(ABC):
         return result
 
     def name_from_tensor(self, name: str) -> str:
-        """What `torch_name` gives, from any name that the tensor has in checkpoints or in memory."""
+        """What `torch_name` gives, from any name that the tensor has in checkpoints
+        or in memory.
+        """
         return rename(name, (*IN_LANGUAGE_MODEL, *self.read_names))
 
     def is_carried(self, name: str) -> bool:
-        """Whether a tensor is another tower's or an extra prediction layer's, which exports only pass on."""
+        """Whether a tensor is another tower's or an extra prediction layer's, which exports only
+        pass on.
+        """
         if self.multimodal:
             return "language_model" not in name.split(".") and not name.startswith("lm_head.")
         return name.startswith(self.carried_prefixes)
@@ -307,7 +353,11 @@ class Architecture(ABC):
         """A bare model is itself what the other classes hold under `base_prefix`."""
         if self.multimodal:
             return re.sub(r"^model\.", "model.language_model.", torch_name)
-        return torch_name.removeprefix(self.base_prefix) if self.model_class is classes.BARE else torch_name
+        return (
+            torch_name.removeprefix(self.base_prefix)
+            if self.model_class is classes.BARE
+            else torch_name
+        )
 
     def name_in_checkpoint(self, torch_name: str) -> str:
         """As the family is published."""
@@ -316,20 +366,34 @@ class Architecture(ABC):
 
     def is_transposed(self, name: str) -> bool:
         """Whether PyTorch holds the transpose of this leaf."""
-        return name in (HEAD, f"{self.classifier}.kernel") or (self.stores_transposed and name.endswith(".kernel"))
+        return name in (HEAD, f"{self.classifier}.kernel") or (
+            self.stores_transposed and name.endswith(".kernel")
+        )
 
     def tying_config(self) -> dict[str, Any]:
-        """Config entries that leave no loader in doubt about the head, whatever the source's config said."""
+        """Config entries that leave no loader in doubt about the head, whatever the source's config
+        said.
+        """
         tying = {"tie_word_embeddings": self.tied}
-        return tying | {"text_config": self.config["text_config"] | tying} if self.multimodal else tying
+        return (
+            tying | {"text_config": self.config["text_config"] | tying}
+            if self.multimodal
+            else tying
+        )
 
     def _identity(self) -> tuple[Any, ...]:
-        """With the whole config, since `jit` hands back the first of two architectures that are equal."""
+        """With the whole config, since `jit` hands back the first of two architectures that are
+        equal.
+        """
         entries = (
             *self.text_config.items(),
             *((f"outer {key}", value) for key, value in self.config.items() if self.multimodal),
         )
-        config = {key: value for key, value in entries if not re.fullmatch(f"(outer )?({_REWRITTEN_KEYS})", key)}
+        config = {
+            key: value
+            for key, value in entries
+            if not re.fullmatch(f"(outer )?({_REWRITTEN_KEYS})", key)
+        }
         # As a file has it: in memory the keys of `id2label` are numbers.
         as_stored = json.dumps(json.loads(json.dumps(config, default=str)), sort_keys=True)
         return as_stored, self.class_name, self.tied, *(stage.blueprint for stage in self.stages)
@@ -353,4 +417,6 @@ def _run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
 
 @jax.jit
 def _run_head(hidden: jax.Array, columns: Any) -> jax.Array:
-    return on_target_platform(lambda compute, x, weight: matmul(x, weight, compute), hidden, columns)
+    return on_target_platform(
+        lambda compute, x, weight: matmul(x, weight, compute), hidden, columns
+    )

@@ -1,4 +1,6 @@
-"""What travels with a model's weights: tokenizer, processor, settings, pooling, code, other towers, licence, origin."""
+"""What travels with a model's weights: tokenizer, processor, settings, pooling, code, other towers,
+licence, origin.
+"""
 
 import hashlib
 import json
@@ -19,7 +21,13 @@ from jaxoff.core.filemap import check_is_not_pointer, is_pointer, read_mapped
 
 GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"  # of sentence-transformers: what follows the model, such as its pooling
-_COMMON_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
+_COMMON_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "tekken.json",
+)
 _RARE_VOCABULARIES = (
     *("tokenizer.[0-9]*.[0-9]*.json", "tokenizer.model.v[0-9]", "vocab.txt"),
     *("sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken"),
@@ -31,24 +39,36 @@ COMMON_TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 TOKENIZER_FILES = (*COMMON_TOKENIZER_FILES, *_RARE_VOCABULARIES)
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Assets:
-    """The files are held as bytes, so that an export copies them exactly, whatever became of their folder."""
+    """The files are held as bytes, so that an export copies them exactly, whatever became of their
+    folder.
+    """
 
     files: Mapping[str, bytes] = field(default_factory=dict)
-    name: str | None = None  # a Hub id, or a folder's last part: it ends up in published model cards
+    # A Hub id, or a folder's last part: it ends up in published model cards.
+    name: str | None = None
     folders: tuple[Path, ...] = ()  # that the model was read from: its own, and then its adapters'
-    licence: Mapping[str, Any] = field(default_factory=dict)  # from the front matter of the source's model card
-    tokenizer_hints: Mapping[str, Any] = field(default_factory=dict)  # the config's entries that choose its class
-    tensors: Mapping[str, Any] = field(default_factory=dict)  # of other towers and extra prediction layers, mapped
+    # From the front matter of the source's model card.
+    licence: Mapping[str, Any] = field(default_factory=dict)
+    # The config's entries that choose its class.
+    tokenizer_hints: Mapping[str, Any] = field(default_factory=dict)
+    # Of other towers and extra prediction layers, mapped.
+    tensors: Mapping[str, Any] = field(default_factory=dict)
 
     def with_tokenizer(self, tokenizer: Any) -> "Assets":
         if not hasattr(tokenizer, "save_pretrained"):
-            raise JaxoffError(f"tokenizer is a {type(tokenizer).__name__}; expected a transformers tokenizer.")
+            raise JaxoffError(
+                f"tokenizer is a {type(tokenizer).__name__}; expected a transformers tokenizer."
+            )
         with _temporary_folder() as folder:
             tokenizer.save_pretrained(folder)
             return self.with_files(read_files(folder, ["**/*"]))
@@ -60,7 +80,10 @@ class Assets:
 
     def without_tokenizer(self) -> "Assets":
         return replace(
-            self, files={name: own for name, own in self.files.items() if not matches(name, TOKENIZER_FILES)}
+            self,
+            files={
+                name: own for name, own in self.files.items() if not matches(name, TOKENIZER_FILES)
+            },
         )
 
     @property
@@ -76,7 +99,9 @@ class Assets:
                 try:
                     json.loads(data)
                 except (ValueError, RecursionError) as error:
-                    raise JaxoffError(f"{holder} cannot be read: it is not valid JSON ({error}).") from error
+                    raise JaxoffError(
+                        f"{holder} cannot be read: it is not valid JSON ({error})."
+                    ) from error
 
     def write(self, folder: Path) -> None:
         for name, data in self.files.items():
@@ -88,8 +113,11 @@ class Assets:
         digest = hashlib.sha256(repr((self.name, sorted(self.licence.items()))).encode())
         for name in sorted(self.files):
             digest.update(name.encode(errors="replace") + self.files[name])
-        for name, tensor in sorted(self.tensors.items()):  # their first rows: reading them whole would take long
-            digest.update(name.encode() + read_mapped(np.atleast_1d(jax.tree.leaves(tensor)[0])[:1]).tobytes())
+        # Their first rows: reading them whole would take long.
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(
+                name.encode() + read_mapped(np.atleast_1d(jax.tree.leaves(tensor)[0])[:1]).tobytes()
+            )
         return digest.hexdigest()
 
     @property
@@ -98,7 +126,9 @@ class Assets:
 
     @property
     def tokenizer_digest(self) -> list[str]:
-        return [hashlib.sha256(data).hexdigest() for _, data in sorted(self.tokenizer_files.items())]
+        return [
+            hashlib.sha256(data).hexdigest() for _, data in sorted(self.tokenizer_files.items())
+        ]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -116,7 +146,9 @@ class Assets:
             try:
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # the tokenizers library raises plain Exception
-                raise JaxoffError(f"The tokenizer of {self.name or 'the model'} cannot be read: {error}") from error
+                raise JaxoffError(
+                    f"The tokenizer of {self.name or 'the model'} cannot be read: {error}"
+                ) from error
 
     @property
     def tokenizer_is_loaded(self) -> bool:
@@ -136,7 +168,9 @@ class Assets:
         try:
             return {**json.loads(self.files.get(GENERATION_CONFIG, b"{}"))}
         except (ValueError, TypeError) as error:
-            raise JaxoffError(f"The {GENERATION_CONFIG} of {self.name} is not a JSON object.") from error
+            raise JaxoffError(
+                f"The {GENERATION_CONFIG} of {self.name} is not a JSON object."
+            ) from error
 
     def generation_setting(self, key: str) -> Any:
         return self.generation_config.get(key)
@@ -153,14 +187,21 @@ def find_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
     try:
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in find_files(folder, patterns)}
+        return {
+            path.relative_to(folder).as_posix(): path.read_bytes()
+            for path in find_files(folder, patterns)
+        }
     except OSError as error:
         raise JaxoffError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
 
 def without_spare_pointers(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Beside a tokenizer.json no other vocabulary is read, and a clone without Git LFS often has only its pointer."""
-    pointers = {name for name, data in files.items() if is_pointer(data) and matches(name, _VOCABULARIES)}
+    """Beside a tokenizer.json no other vocabulary is read, and a clone without Git LFS often has
+    only its pointer.
+    """
+    pointers = {
+        name for name, data in files.items() if is_pointer(data) and matches(name, _VOCABULARIES)
+    }
     is_spare = "tokenizer.json" in files.keys() - pointers
     return {name: data for name, data in files.items() if not (is_spare and name in pointers)}
 
@@ -174,7 +215,10 @@ def _temporary_folder() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
-    except Exception as error:  # where it cannot write, the tokenizers library raises plain Exception
+    # Where it cannot write, the tokenizers library raises plain Exception.
+    except Exception as error:
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
-        raise JaxoffError(f"Writing to the temporary folder failed: {error}. Make room, or set TMPDIR.") from error
+        raise JaxoffError(
+            f"Writing to the temporary folder failed: {error}. Make room, or set TMPDIR."
+        ) from error

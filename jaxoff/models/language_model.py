@@ -58,10 +58,12 @@ def _multiply_by_rows(compute: Compute, inputs: jax.Array, table: Any) -> jax.Ar
 
 
 class LanguageModel(nnx.Module):
-    """Dense or quantized `Params` on the device, under Hugging Face's names: `model.model.layers[0].mlp`.
+    """Dense or quantized `Params` on the device, under Hugging Face's names:
+    `model.model.layers[0].mlp`.
 
-    Its blocks, MLPs and layers can be called, swapped and wrapped, for instance in `nnx.LoRA`. A change that the
-    model could not follow raises an error when it is called. `jaxoff.Params(nnx.state(model), config)` is the way back.
+    Its blocks, MLPs and layers can be called, swapped and wrapped, for instance in `nnx.LoRA`. A
+    change that the model could not follow raises an error when it is called.
+    `jaxoff.Params(nnx.state(model), config)` is the way back.
     """
 
     def __init__(self, params: Params) -> None:
@@ -72,19 +74,29 @@ class LanguageModel(nnx.Module):
             record_layout(self, [_HEAD] if params.architecture.predicts_tokens else [])
 
     def __getattr__(self, name: str) -> Any:
-        """A tied head is made when it is asked for. As an attribute it would rename the table in `nnx.state`."""
-        if name != _HEAD or "architecture" not in vars(self) or not self.architecture.predicts_tokens:
+        """A tied head is made when it is asked for.
+
+        As an attribute it would rename the table in `nnx.state`.
+        """
+        if (
+            name != _HEAD
+            or "architecture" not in vars(self)
+            or not self.architecture.predicts_tokens
+        ):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         path = self.architecture.embedding.removesuffix(".embedding")
         if not isinstance(table := module_at(self, path), nnx.Embed):
             raise JaxoffError(
-                f"The head is tied to {path}, which is now a {type(table).__name__}; expected an nnx.Embed. To keep "
-                "the head on the table as it was, run `model.lm_head = model.lm_head` before the swap."
+                f"The head is tied to {path}, which is now a {type(table).__name__}; expected an "
+                "nnx.Embed. To keep the head on the table as it was, run `model.lm_head = "
+                "model.lm_head` before the swap."
             )
         return TiedHead(table.embedding)
 
     def __deepcopy__(self, memo: Any = None) -> "LanguageModel":
-        """Flax would also copy the architecture, which never changes, and whose cached views cannot be copied."""
+        """Flax would also copy the architecture, which never changes, and whose cached views cannot
+        be copied.
+        """
         graph, state = nnx.split(self)
         return nnx.merge(graph, copy.deepcopy(state))
 
@@ -98,43 +110,72 @@ class LanguageModel(nnx.Module):
     ) -> Any:
         """Logits, as `jaxoff.apply` gives them. Each input is [batch, length].
 
-        With `output_hidden_states`, a named tuple of the logits and the hidden states, under transformers' names.
+        With `output_hidden_states`, a named tuple of the logits and the hidden states, under
+        transformers' names.
         """
         check_layout(self, type(self).__name__)
-        architecture, batch = self.architecture, self._check_inputs(input_ids, attention_mask, decoder_input_ids)
-        flow, mask, encoder_states = architecture.task.first_flow(batch), batch.get("attention_mask"), None
+        architecture, batch = (
+            self.architecture,
+            self._check_inputs(input_ids, attention_mask, decoder_input_ids),
+        )
+        flow, mask, encoder_states = (
+            architecture.task.first_flow(batch),
+            batch.get("attention_mask"),
+            None,
+        )
         if architecture.prompt_stages:
             flow, encoder_states = self._run_stack(architecture.prompt_stages, flow, mask)
-        stages = [stage for stage in architecture.token_stages if stage.name != architecture.classifier]
+        stages = [
+            stage for stage in architecture.token_stages if stage.name != architecture.classifier
+        ]
         flow, states = self._run_stack(stages, flow, None if encoder_states else mask)
         logits = self._run_head(flow["hidden"], batch["input_ids"])
         if not output_hidden_states:
             return logits
-        return Seq2SeqOutput(logits, encoder_states, states) if encoder_states else Output(logits, states)
+        return (
+            Seq2SeqOutput(logits, encoder_states, states)
+            if encoder_states
+            else Output(logits, states)
+        )
 
-    def _check_inputs(self, input_ids: Any, attention_mask: Any, decoder_input_ids: Any) -> dict[str, jax.Array]:
-        given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
+    def _check_inputs(
+        self, input_ids: Any, attention_mask: Any, decoder_input_ids: Any
+    ) -> dict[str, jax.Array]:
+        given = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "decoder_input_ids": decoder_input_ids,
+        }
         batch = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
         for name, value in batch.items():
             if value.ndim != 2:
-                raise JaxoffError(f"{name} has shape {value.shape}; expected [batch, length] for each input.")
+                raise JaxoffError(
+                    f"{name} has shape {value.shape}; expected [batch, length] for each input."
+                )
         if decoder_input_ids is not None and self.architecture.task.continues_prompt:
             raise JaxoffError(f"A {self.architecture.class_name} takes no decoder_input_ids.")
         return batch
 
-    def _run_stack(self, stages: Sequence[Stage], flow: Flow, mask: Any) -> tuple[Flow, tuple[jax.Array, ...]]:
+    def _run_stack(
+        self, stages: Sequence[Stage], flow: Flow, mask: Any
+    ) -> tuple[Flow, tuple[jax.Array, ...]]:
         """Embeddings, blocks and a norm. Also the hidden states."""
-        embeddings, blocks, (norm,) = (list(run) for _, run in groupby(stages, lambda stage: stage.blueprint.is_block))
+        embeddings, blocks, (norm,) = (
+            list(run) for _, run in groupby(stages, lambda stage: stage.blueprint.is_block)
+        )
         for stage in embeddings:
             flow = with_children(stage.blueprint, self._children_of(stage))(flow)
         path, states = blocks[0].prefix.rpartition(".")[0], [flow["hidden"]]
         keywords = {"attention_mask": mask} | _block_keywords(blocks, module_at(self, path), flow)
         for index, block in enumerate(module_at(self, path)):
             states.append(_call_block(block, f"{path}.{index}", states[-1], keywords))
-        # The stage may scale what its norm gives, and transformers' last hidden state comes before that.
+        # The stage may scale what its norm gives, and transformers' last hidden state comes before
+        # that.
         ((name, module),) = self._children_of(norm).items()
         states[-1] = module(states[-1])
-        return with_children(norm.blueprint, {name: lambda x: x})(flow | {"hidden": states[-1]}), tuple(states)
+        return with_children(norm.blueprint, {name: lambda x: x})(
+            flow | {"hidden": states[-1]}
+        ), tuple(states)
 
     def _children_of(self, stage: Stage) -> dict[str, Any]:
         return {child: module_at(self, path) for child, path in child_paths(stage).items()}
@@ -143,7 +184,9 @@ class LanguageModel(nnx.Module):
         architecture = self.architecture
         if architecture.predicts_tokens:
             return soft_cap(self.lm_head(hidden), architecture.logit_cap)
-        per_token = getattr(self, architecture.classifier)(hidden) if architecture.classifier else hidden
+        per_token = (
+            getattr(self, architecture.classifier)(hidden) if architecture.classifier else hidden
+        )
         return architecture.pool(per_token, input_ids)
 
 
@@ -155,29 +198,38 @@ def _block_keywords(stages: Sequence[Stage], blocks: Any, flow: Flow) -> dict[st
     for keyword, attribute in borrowed_children(stages[0]).items():
         if len(found := attributes_named(blocks, attribute)) != 1:
             raise JaxoffError(
-                f"The blocks of {stages[0].prefix.rpartition('.')[0]} hold {len(found)} modules named {attribute}; "
-                "expected one, which all of them read."
+                f"The blocks of {stages[0].prefix.rpartition('.')[0]} hold {len(found)} modules "
+                f"named {attribute}; expected one, which all of them read."
             )
         keywords[keyword] = found[0]
     return keywords
 
 
-def _call_block(block: Callable[..., Any], path: str, hidden: jax.Array, keywords: dict[str, Any]) -> jax.Array:
+def _call_block(
+    block: Callable[..., Any], path: str, hidden: jax.Array, keywords: dict[str, Any]
+) -> jax.Array:
     """A module that holds no block, and so has no use for the keywords, need not take them."""
     if not callable(block):
-        raise JaxoffError(f"{path} is a {type(block).__name__}; expected a module that can be called.")
+        raise JaxoffError(
+            f"{path} is a {type(block).__name__}; expected a module that can be called."
+        )
     try:
         inspect.signature(block).bind(hidden, **keywords)
     except TypeError as error:
         inner = nnx.iter_modules(block) if isinstance(block, nnx.Module) else ()
         if any(isinstance(module, TransformerBlock) for _, module in inner):
             raise JaxoffError(
-                f"{path} is a {type(block).__name__} that holds a block, but does not take {', '.join(keywords)}. "
-                "Give it `__call__(self, hidden_states, **kwargs)`, and pass the kwargs on."
+                f"{path} is a {type(block).__name__} that holds a block, but does not take "
+                f"{', '.join(keywords)}. Give it `__call__(self, hidden_states, **kwargs)`, and "
+                "pass the kwargs on."
             ) from error
         keywords = {}
     output = block(hidden, **keywords)
     if getattr(output, "shape", None) != hidden.shape:
-        found = f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
-        raise JaxoffError(f"{path} returned {found}; expected a hidden state of shape {hidden.shape}.")
+        found = (
+            f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
+        )
+        raise JaxoffError(
+            f"{path} returned {found}; expected a hidden state of shape {hidden.shape}."
+        )
     return output

@@ -1,4 +1,7 @@
-"""Checkpoints in which the language model is one tower among others. Its leaves have the names of a plain one."""
+"""Checkpoints in which the language model is one tower among others.
+
+Its leaves have the names of a plain one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,14 +33,27 @@ class Multimodal:
 
     def text_config(self) -> dict[str, Any]:
         if (name := class_name_in(self.config)) not in ("", self.torch_class):
-            raise JaxoffError(f"The class {name!r} is not supported. Supported: {self.torch_class}.")
+            raise JaxoffError(
+                f"The class {name!r} is not supported. Supported: {self.torch_class}."
+            )
         if not isinstance(given := self.config.get("text_config"), Mapping):
-            raise JaxoffError(f"The model's config has text_config={given!r}; expected the language model's config.")
+            raise JaxoffError(
+                f"The model's config has text_config={given!r}; expected the language model's "
+                "config."
+            )
         tied = self.config.get("tie_word_embeddings", self.tied_by_default)
-        return {"model_type": self.text_type, **given, "tie_word_embeddings": tied, "architectures": None}
+        return {
+            "model_type": self.text_type,
+            **given,
+            "tie_word_embeddings": tied,
+            "architectures": None,
+        }
 
 
 class LanguageModelFirst(Multimodal):
     """Published with the whole of a language model, and its head, under `language_model`."""
 
-    written_names = ((r"^model\.language_model\.", "language_model.model."), (r"^lm_head\.", "language_model.lm_head."))
+    written_names = (
+        (r"^model\.language_model\.", "language_model.model."),
+        (r"^lm_head\.", "language_model.lm_head."),
+    )

@@ -19,12 +19,17 @@ def rename(name: str, renames: Renames) -> str:
 
 
 def flatten(tree: Any) -> Leaves:
-    return {_dotted_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_quantized)}
+    return {
+        _dotted_name(path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_quantized)
+    }
 
 
 def refill(tree: Any, leaves: Mapping[str, Any]) -> Any:
     """A tree of the type and structure of `tree`, holding `leaves`."""
-    return jax.tree.map_with_path(lambda path, _: leaves[_dotted_name(path)], tree, is_leaf=is_quantized)
+    return jax.tree.map_with_path(
+        lambda path, _: leaves[_dotted_name(path)], tree, is_leaf=is_quantized
+    )
 
 
 def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:

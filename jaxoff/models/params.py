@@ -28,8 +28,8 @@ FLOATS = ("float32", "bfloat16", "float16")
 class _Identity:
     """The static part of the pytree.
 
-    `jit` hands back the static part of the first equal tree that it saw. So a model with another name,
-    tokenizer or licence must not compare equal, while a model and its reloaded export should.
+    `jit` hands back the static part of the first equal tree that it saw. So a model with another
+    name, tokenizer or licence must not compare equal, while a model and its reloaded export should.
     """
 
     architecture: Architecture
@@ -39,11 +39,12 @@ class _Identity:
 
 @jax.tree_util.register_pytree_with_keys_class
 class Params(Mapping[str, Any]):
-    """A nested mapping with Hugging Face's module names and Flax's leaves: `kernel` ([in, out]), `bias`,
-    `scale` and `embedding`. Each leaf is a NumPy array, a JAX array or a `QArray`.
+    """A nested mapping with Hugging Face's module names and Flax's leaves: `kernel` ([in, out]),
+    `bias`, `scale` and `embedding`. Each leaf is a NumPy array, a JAX array or a `QArray`.
 
     Args:
-        tree: the weights, as nested dicts or an `nnx.State`. FlaxGPT2's are recognized by their shapes.
+        tree: the weights, as nested dicts or an `nnx.State`. FlaxGPT2's are recognized by their
+            shapes.
         model: the Hugging Face config, as an object or a dict, or an `Architecture`.
         tokenizer: a transformers tokenizer.
     """
@@ -51,7 +52,8 @@ class Params(Mapping[str, Any]):
     architecture: Architecture
     assets: Assets
     report: Report | None  # of the run that made these very weights, so a transformed tree has none
-    after_export: tuple[Callable[[], object], ...] = ()  # they let go of the journals that they came from
+    # They let go of the journals that they came from.
+    after_export: tuple[Callable[[], object], ...] = ()
     _tree: dict[str, Any]
 
     def __init__(self, tree: Any, model: Any, tokenizer: Any = None) -> None:
@@ -84,7 +86,10 @@ class Params(Mapping[str, Any]):
         return assemble(nest(checked_leaves(self) | leaves), self.architecture, self.assets, report)
 
     def with_adapters(self, adapters: Mapping[str, tuple[Any, Any]]) -> "Params":
-        """The same weights, whose layers add A @ B in the walks. For jaxoff's own use: no export holds them."""
+        """The same weights, whose layers add A @ B in the walks.
+
+        For jaxoff's own use: no export holds them.
+        """
         return assemble(self._tree, self.architecture.with_adapters(adapters), self.assets)
 
     def __getitem__(self, key: str) -> Any:
@@ -100,7 +105,8 @@ class Params(Mapping[str, Any]):
         if (facts := self._facts()) is None:
             return f"Params({self._tree!r})"
         grids = Counter(str(leaf.grid) for leaf in flatten(self).values() if is_quantized(leaf))
-        return f"Params({'; '.join([*facts, *(f'{count} layers at {grid}' for grid, count in grids.items())])})"
+        layers = [f"{count} layers at {grid}" for grid, count in grids.items()]
+        return f"Params({'; '.join([*facts, *layers])})"
 
     def _repr_html_(self) -> str | None:
         facts = self._facts()
@@ -114,15 +120,21 @@ class Params(Mapping[str, Any]):
         weights = f"{sum(leaf.size for leaf in leaves):,} weights in {format_bytes(self.nbytes)}"
         return f"{self.architecture.model_type}, {len(self.architecture.blocks)} blocks", weights
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], _Identity]]:
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], _Identity]]:
         keys = tuple(sorted(self._tree))
         identity = _Identity(self.architecture, self.assets.digest, self.assets)
         return [(jax.tree_util.DictKey(key), self._tree[key]) for key in keys], (keys, identity)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[tuple[str, ...], _Identity], children: Iterable[Any]) -> "Params":
+    def tree_unflatten(
+        cls, static: tuple[tuple[str, ...], _Identity], children: Iterable[Any]
+    ) -> "Params":
         keys, identity = static
-        return assemble(dict(zip(keys, children, strict=True)), identity.architecture, identity.assets)
+        return assemble(
+            dict(zip(keys, children, strict=True)), identity.architecture, identity.assets
+        )
 
 
 def config_of(model: Any) -> Mapping[str, Any]:
@@ -132,40 +144,63 @@ def config_of(model: Any) -> Mapping[str, Any]:
     return config
 
 
-def assemble(tree: dict[str, Any], architecture: Architecture, assets: Assets, report: Report | None = None) -> Params:
+def assemble(
+    tree: dict[str, Any], architecture: Architecture, assets: Assets, report: Report | None = None
+) -> Params:
     """`Params` from its parts, unchecked."""
     params = object.__new__(Params)
-    params._tree, params.architecture, params.assets, params.report = tree, architecture, assets, report
+    params._tree, params.architecture, params.assets, params.report = (
+        tree,
+        architecture,
+        assets,
+        report,
+    )
     return params
 
 
 def checked_leaves(params: Params) -> Leaves:
-    """The leaves in order of use, once it is certain that they are just those that the architecture needs."""
+    """The leaves in order of use, once it is certain that they are just those that the architecture
+    needs.
+    """
     if not isinstance(params, Params):
         check_not_torch(params)
         raise JaxoffError(
-            f"params is a {type(params).__name__}; expected Params. "
-            "Get them from jaxoff.load(source), or wrap a tree with jaxoff.Params(tree, model_config)."
+            f"params is a {type(params).__name__}; expected Params. Get them from "
+            "jaxoff.load(source), or wrap a tree with jaxoff.Params(tree, model_config)."
         )
     architecture, leaves = params.architecture, flatten(params)
     check_names(leaves, architecture.shapes, f"The {architecture.model_type} model")
     for name, shape in architecture.shapes.items():
         leaf = leaves[name]
         if tuple(getattr(leaf, "shape", ())) != shape:
-            raise JaxoffError(f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}.")
+            raise JaxoffError(
+                f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}."
+            )
         if is_quantized(leaf):
-            if name.removesuffix(".kernel") not in architecture.layers and name not in architecture.tables:
-                raise JaxoffError(f"{name} is quantized; only linear layers and the token embedding can be.")
+            if (
+                name.removesuffix(".kernel") not in architecture.layers
+                and name not in architecture.tables
+            ):
+                raise JaxoffError(
+                    f"{name} is quantized; only linear layers and the token embedding can be."
+                )
             if leaf.input_axes != ((0,) if name.endswith(".kernel") else (1,)):
-                raise JaxoffError(f"{name} is quantized along its outputs. Quantize with Config(model=...).")
+                raise JaxoffError(
+                    f"{name} is quantized along its outputs. Quantize with Config(model=...)."
+                )
             leaf.check(name)
         elif jnp.dtype(leaf.dtype).name not in FLOATS:
-            raise JaxoffError(f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}.")
+            raise JaxoffError(
+                f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}."
+            )
     for names in (names for stage in architecture.blocks for names in stage.stacks.values()):
         kinds = [getattr(leaves[name], "grid", None) for name in names]
-        if other := next((name for name, kind in zip(names, kinds, strict=True) if kind != kinds[0]), None):
+        if other := next(
+            (name for name, kind in zip(names, kinds, strict=True) if kind != kinds[0]), None
+        ):
             raise JaxoffError(
-                f"{other} is stored otherwise than {names[0]}. A block's experts run together, and must be alike."
+                f"{other} is stored otherwise than {names[0]}. A block's experts run together, "
+                "and must be alike."
             )
     return {name: leaves[name] for name in architecture.shapes}
 
@@ -174,25 +209,31 @@ def check_not_torch(tree: Any) -> None:
     kinds = {kind for leaf in jax.tree.leaves(tree) for kind in type(leaf).__mro__}
     if any(kind.__module__.partition(".")[0] == "torch" for kind in kinds):
         raise JaxoffError(
-            f"params is a {type(tree).__name__} of PyTorch. Convert the model with jaxoff_torch.from_torch(model, "
-            "tokenizer), or open its folder with jaxoff.load(folder)."
+            f"params is a {type(tree).__name__} of PyTorch. Convert the model with "
+            "jaxoff_torch.from_torch(model, tokenizer), or open its folder with "
+            "jaxoff.load(folder)."
         )
 
 
 def check_distinct_names(tree: Any) -> None:
     if len(flatten(tree)) != len(jax.tree.leaves(tree, is_leaf=is_quantized)):
-        raise JaxoffError("Two leaves of the params have the same dotted name. Rename the keys that hold a dot.")
+        raise JaxoffError(
+            "Two leaves of the params have the same dotted name. Rename the keys that hold a dot."
+        )
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> None:
     found, expected = set(found), set(expected)
     problems = [
-        f"{label} {', '.join(sorted(names)[:4])}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        f"{label} {', '.join(sorted(names)[:4])}"
+        + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         for label, names in (("lacks", expected - found), ("has the unexpected", found - expected))
         if names
     ]
     if problems:
-        raise JaxoffError(f"{holder} {', and '.join(problems)}. Its tensors do not match its config.")
+        raise JaxoffError(
+            f"{holder} {', and '.join(problems)}. Its tensors do not match its config."
+        )
 
 
 def grids_of(params: Params) -> dict[str, Grid]:
@@ -207,14 +248,22 @@ def grids_of(params: Params) -> dict[str, Grid]:
 
 def abstract_leaf(name: str, shape: tuple[int, ...], grid: Grid) -> QArray:
     """An embedding's groups run along each token's row."""
-    return abstract_qarray(shape[::-1], grid).T if name.endswith(".embedding") else abstract_qarray(shape, grid)
+    return (
+        abstract_qarray(shape[::-1], grid).T
+        if name.endswith(".embedding")
+        else abstract_qarray(shape, grid)
+    )
 
 
 def with_dense_shapes(params: Params) -> Params:
     """For sizing: the layers that are published in FP8 or the like as they are once decoded."""
     leaves = checked_leaves(params)
     dtype = jnp.dtype(model_dtype(params.architecture, leaves))
-    decoded = {name: jax.ShapeDtypeStruct(leaf.shape, dtype) for name, leaf in leaves.items() if is_published(leaf)}
+    decoded = {
+        name: jax.ShapeDtypeStruct(leaf.shape, dtype)
+        for name, leaf in leaves.items()
+        if is_published(leaf)
+    }
     return params.with_leaves(decoded) if decoded else params
 
 
@@ -225,17 +274,29 @@ def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
 
 
 def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
-    """The leaves, with the shapes and dtypes that the layers will have once they are quantized so."""
+    """The leaves, with the shapes and dtypes that the layers will have once they
+    are quantized so.
+    """
     leaves = checked_leaves(params)
-    names = {layer if layer.endswith(".embedding") else f"{layer}.kernel": grid for layer, grid in grids.items()}
-    return leaves | {name: abstract_leaf(name, leaves[name].shape, grid) for name, grid in names.items()}
+    names = {
+        layer if layer.endswith(".embedding") else f"{layer}.kernel": grid
+        for layer, grid in grids.items()
+    }
+    return leaves | {
+        name: abstract_leaf(name, leaves[name].shape, grid) for name, grid in names.items()
+    }
 
 
 def special_tokens(params: Params, key: str) -> tuple[int, ...]:
-    """The ids under `key`, such as "eos_token_id", in the generation config or else in the model's."""
+    """The ids under `key`, such as "eos_token_id", in the generation config or else
+    in the model's.
+    """
     value = params.assets.generation_setting(key)
     return token_ids_in(
-        params, (params.architecture.text_config | _given(params.config)).get(key) if value is None else value
+        params,
+        (params.architecture.text_config | _given(params.config)).get(key)
+        if value is None
+        else value,
     )
 
 
@@ -246,11 +307,17 @@ def _given(config: Mapping[str, Any]) -> dict[str, Any]:
 def token_ids_in(params: Params, value: Any) -> tuple[int, ...]:
     """Of a config's entry, which may be one id, several or none: those that the model has."""
     ids = value if isinstance(value, list) else [value]
-    return tuple(token for token in ids if isinstance(token, int) and 0 <= token < params.architecture.vocab_size)
+    return tuple(
+        token
+        for token in ids
+        if isinstance(token, int) and 0 <= token < params.architecture.vocab_size
+    )
 
 
 def without_tokenizer(params: Params) -> Params:
-    return assemble(dict(params), params.architecture, params.assets.without_tokenizer(), params.report)
+    return assemble(
+        dict(params), params.architecture, params.assets.without_tokenizer(), params.report
+    )
 
 
 def first_token(params: Params) -> int:
@@ -259,9 +326,17 @@ def first_token(params: Params) -> int:
 
 
 def decoder_start(params: Params) -> int:
-    return (*special_tokens(params, "decoder_start_token_id"), *special_tokens(params, "pad_token_id"), 0)[0]
+    return (
+        *special_tokens(params, "decoder_start_token_id"),
+        *special_tokens(params, "pad_token_id"),
+        0,
+    )[0]
 
 
 def dequantize(params: Tree, dtype: Any = jnp.float32) -> Tree:
     """The same tree, with each `QArray` as an array of `dtype`. Only float32 holds it exactly."""
-    return jax.tree.map(lambda x: x.dequantize().astype(dtype) if is_quantized(x) else x, params, is_leaf=is_quantized)
+    return jax.tree.map(
+        lambda x: x.dequantize().astype(dtype) if is_quantized(x) else x,
+        params,
+        is_leaf=is_quantized,
+    )

@@ -22,7 +22,10 @@ FIRST_EXPERT = "first_expert"  # among a bank's weights. It is traced, so that b
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that is static about a stage. Stages with equal blueprints share their compiled functions."""
+    """All that is static about a stage.
+
+    Stages with equal blueprints share their compiled functions.
+    """
 
     module: Callable[..., nnx.Module]  # called with (spec, rngs)
     spec: Hashable
@@ -60,12 +63,19 @@ class Blueprint:
     def stacked(self) -> tuple[str, ...]:
         """The weights that have a leading axis of experts."""
         experts = self.experts
-        return () if experts is None else tuple(name for name in self.shapes if name.startswith(f"{experts.module}."))
+        return (
+            ()
+            if experts is None
+            else tuple(name for name in self.shapes if name.startswith(f"{experts.module}."))
+        )
 
     @property
     def kernels(self) -> tuple[str, ...]:
         """All that can be quantized."""
-        return tuple(f"{layer}.kernel" for layer in (*self.layers, *(self.experts.layers if self.experts else ())))
+        return tuple(
+            f"{layer}.kernel"
+            for layer in (*self.layers, *(self.experts.layers if self.experts else ()))
+        )
 
     @property
     def attentions(self) -> int:
@@ -101,12 +111,18 @@ def factor_names(layer: str) -> tuple[str, str]:
 
 
 def stack_experts(weights: Mapping[str, Any]) -> Leaves:
-    """A tuple of leaves, one for each expert, becomes one leaf. A `QArray` then has the leading axis on its parts."""
+    """A tuple of leaves, one for each expert, becomes one leaf.
+
+    A `QArray` then has the leading axis on its parts.
+    """
 
     def stack(*parts: Any) -> Any:
         return (np if all(isinstance(part, np.ndarray) for part in parts) else jnp).stack(parts)
 
-    return {name: jax.tree.map(stack, *leaf) if type(leaf) is tuple else leaf for name, leaf in weights.items()}
+    return {
+        name: jax.tree.map(stack, *leaf) if type(leaf) is tuple else leaf
+        for name, leaf in weights.items()
+    }
 
 
 @cache
@@ -124,13 +140,24 @@ def _abstract(module_class: Any, spec: Hashable, adapted: tuple[tuple[str, int],
 @cache
 def _shapes(blueprint: Blueprint) -> dict[str, tuple[int, ...]]:
     sublayers = () if blueprint.part is None else enumerate(blueprint.abstract.sublayers())
-    foreign = tuple(f"{name}." for index, sublayer in sublayers if index != blueprint.part for name in sublayer.parts)
+    foreign = tuple(
+        f"{name}."
+        for index, sublayer in sublayers
+        if index != blueprint.part
+        for name in sublayer.parts
+    )
     leaves = flatten(nnx.state(blueprint.abstract))
-    shapes = {name: leaf.shape for name, leaf in leaves.items() if not f"{name}.".startswith(foreign)}
+    shapes = {
+        name: leaf.shape for name, leaf in leaves.items() if not f"{name}.".startswith(foreign)
+    }
     if blueprint.bank is None or blueprint.experts is None:
         return shapes
     stack = f"{blueprint.experts.module}."
-    return {name: (blueprint.bank, *shape[1:]) for name, shape in shapes.items() if name.startswith(stack)}
+    return {
+        name: (blueprint.bank, *shape[1:])
+        for name, shape in shapes.items()
+        if name.startswith(stack)
+    }
 
 
 @cache
@@ -138,18 +165,27 @@ def _axes(blueprint: Blueprint) -> dict[str, tuple[Axis | None, ...]]:
     axes: dict[str, tuple[Axis | None, ...]] = {}
     if table := getattr(blueprint.module, "token_table", None):
         axes[table] = (Axis("vocabulary", blueprint.shapes[table][0]), None)
-    for name, (rows, columns) in (item for sublayer in blueprint.sublayers for item in sublayer.axes.items()):
-        own = {"kernel": (rows, columns), "bias": (columns,), "lora_a": (rows, None), "lora_b": (None, columns)}
+    for name, (rows, columns) in (
+        item for sublayer in blueprint.sublayers for item in sublayer.axes.items()
+    ):
+        own = {
+            "kernel": (rows, columns),
+            "bias": (columns,),
+            "lora_a": (rows, None),
+            "lora_b": (None, columns),
+        }
         axes |= {f"{name}.{leaf}": pair for leaf, pair in own.items()}
-    return axes | {name: (Axis("experts", blueprint.shapes[name][0]),) for name in blueprint.stacked}
+    return axes | {
+        name: (Axis("experts", blueprint.shapes[name][0]),) for name in blueprint.stacked
+    }
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     """A blueprint, and where in the model's tree its weights are.
 
-    A weight is at `prefix.name`, unless it is `borrowed` from elsewhere in the tree. Fitting leaves borrowed
-    weights alone, since other stages use them too.
+    A weight is at `prefix.name`, unless it is `borrowed` from elsewhere in the tree. Fitting leaves
+    borrowed weights alone, since other stages use them too.
     """
 
     name: str
@@ -168,14 +204,18 @@ class Stage:
     def own(self) -> dict[str, str]:
         """Name in the module -> name in the model, of all but the stacks."""
         others = {*self.borrowed, *self.constants, *self.blueprint.stacked}
-        return {name: f"{self.prefix}.{name}" for name in self.blueprint.shapes if name not in others}
+        return {
+            name: f"{self.prefix}.{name}" for name in self.blueprint.shapes if name not in others
+        }
 
     @cached_property
     def stacks(self) -> dict[str, tuple[str, ...]]:
         """Name in the module -> each expert's name in the model."""
         if (experts := self.blueprint.experts) is None:
             return {}
-        numbers = range(self.first_expert, self.first_expert + (self.blueprint.bank or experts.count))
+        numbers = range(
+            self.first_expert, self.first_expert + (self.blueprint.bank or experts.count)
+        )
         return {
             name: tuple(f"{self.prefix}.{experts.of_expert(name, number)}" for number in numbers)
             for name in self.blueprint.stacked
@@ -183,7 +223,9 @@ class Stage:
 
     @cached_property
     def factors(self) -> dict[str, str]:
-        """Name in the module -> name in the model, of its adapters' A and B, which are among the constants."""
+        """Name in the module -> name in the model, of its adapters' A and B, which are among the
+        constants.
+        """
         names = (name for layer in self.blueprint.layers for name in factor_names(layer))
         return {name: f"{self.prefix}.{name}" for name in names if name in self.constants}
 
@@ -202,7 +244,9 @@ class Stage:
     @property
     def expert_layers(self) -> list[str]:
         stacks = (self.stacks[name] for name in self.blueprint.kernels if name in self.stacks)
-        return [name.removesuffix(".kernel") for expert in zip(*stacks, strict=True) for name in expert]
+        return [
+            name.removesuffix(".kernel") for expert in zip(*stacks, strict=True) for name in expert
+        ]
 
     @property
     def sources(self) -> dict[str, str]:
@@ -216,7 +260,9 @@ class Stage:
     def cut(self) -> list["Stage"]:
         """A whole block as one stage for each sublayer. Any other stage as it is."""
         parts = range(len(self.blueprint.sublayers) if self.blueprint.part is None else 0)
-        return [replace(self, blueprint=replace(self.blueprint, part=part)) for part in parts] or [self]
+        return [replace(self, blueprint=replace(self.blueprint, part=part)) for part in parts] or [
+            self
+        ]
 
     def in_banks(self, size: int) -> list["Stage"]:
         """A block with routed experts is cut, and these become a stage for every `size` of them."""
@@ -225,20 +271,36 @@ class Stage:
             if (experts := part.blueprint.experts) is None:
                 return [part]
             blueprint = replace(part.blueprint, bank=size)
-            return [replace(part, blueprint=blueprint, first_expert=first) for first in range(0, experts.count, size)]
+            return [
+                replace(part, blueprint=blueprint, first_expert=first)
+                for first in range(0, experts.count, size)
+            ]
 
-        return [bank for part in self.cut() for bank in banks(part)] if self.blueprint.experts else [self]
+        return (
+            [bank for part in self.cut() for bank in banks(part)]
+            if self.blueprint.experts
+            else [self]
+        )
 
     def weights(self, leaves: Mapping[str, Any]) -> Leaves:
         """What `blueprint.bind` takes, out of the model's leaves. A stack is still a tuple."""
         weights = {name: leaves[source] for name, source in self.sources.items()}
-        weights |= {name: tuple(leaves[each] for each in names) for name, names in self.stacks.items()}
+        weights |= {
+            name: tuple(leaves[each] for each in names) for name, names in self.stacks.items()
+        }
         if self.blueprint.bank:
             return weights | {FIRST_EXPERT: np.int32(self.first_expert)}
         # Of a block that is cut, the other sublayers' adapters stay behind.
-        foreign = {name for layer, _ in self.blueprint.adapted for name in factor_names(layer)} - self.factors.keys()
-        return weights | {name: value for name, value in self.constants.items() if name not in foreign}
+        foreign = {
+            name for layer, _ in self.blueprint.adapted for name in factor_names(layer)
+        } - self.factors.keys()
+        return weights | {
+            name: value for name, value in self.constants.items() if name not in foreign
+        }
 
     def unstack(self, name: str, stacked: Any) -> Iterator[tuple[str, Any]]:
         """Each expert's name in the model, and its slice of every array of `stacked`."""
-        return ((full, jax.tree.map(itemgetter(at), stacked)) for at, full in enumerate(self.stacks[name]))
+        return (
+            (full, jax.tree.map(itemgetter(at), stacked))
+            for at, full in enumerate(self.stacks[name])
+        )

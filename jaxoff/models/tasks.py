@@ -1,4 +1,6 @@
-"""How a model takes a prompt and a target: as one sequence, or the prompt in an encoder and the target in a decoder."""
+"""How a model takes a prompt and a target: as one sequence, or the prompt in an encoder and the
+target in a decoder.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,8 +28,15 @@ class CausalLM:
 
     def batch_of(self, prompts: Rows, targets: Rows, labels: Rows, start: int) -> Batch:
         """`labels` are the targets, with IGNORED for those that are not to be predicted."""
-        shape = len(prompts), max(len(prompt) + len(target) for prompt, target in zip(prompts, targets, strict=True))
-        ids, mask, padded = np.zeros(shape, np.int32), np.zeros(shape, bool), np.full(shape, IGNORED, np.int32)
+        shape = (
+            len(prompts),
+            max(len(prompt) + len(target) for prompt, target in zip(prompts, targets, strict=True)),
+        )
+        ids, mask, padded = (
+            np.zeros(shape, np.int32),
+            np.zeros(shape, bool),
+            np.full(shape, IGNORED, np.int32),
+        )
         for row, (prompt, target, own) in enumerate(zip(prompts, targets, labels, strict=True)):
             middle, end = len(prompt), len(prompt) + len(target)
             ids[row, :middle], ids[row, middle:end], mask[row, :end], padded[row, middle:end] = (
@@ -40,7 +49,9 @@ class CausalLM:
 
     def complete(self, batch: Batch, start: int, padding: int) -> Batch:
         """With what transformers would derive from the rest."""
-        labels = np.where(batch.get("attention_mask", 1), batch["input_ids"].astype(np.int64), IGNORED)
+        labels = np.where(
+            batch.get("attention_mask", 1), batch["input_ids"].astype(np.int64), IGNORED
+        )
         return {"labels": labels} | batch
 
     def first_flow(self, batch: Mapping[str, Any]) -> Flow:
@@ -51,8 +62,12 @@ class CausalLM:
         lengths = {"lengths": mask.sum(axis=1, dtype=np.int32)} if ends_padded else {}
         return {"tokens": tokens, "positions": positions, "mask": mask} | lengths
 
-    def start_decoding(self, tokens: Any, mask: Any, start: int, encode: Callable[[Flow], Flow]) -> Flow:
-        """The first tokens for the decoder, their mask, and whatever else it needs at every step."""
+    def start_decoding(
+        self, tokens: Any, mask: Any, start: int, encode: Callable[[Flow], Flow]
+    ) -> Flow:
+        """The first tokens for the decoder, their mask, and whatever else it needs
+        at every step.
+        """
         return {"tokens": tokens, "mask": mask}
 
 
@@ -84,9 +99,15 @@ class Seq2SeqLM(CausalLM):
             "decoder_mask": _mask_of(decoder_tokens, batch.get("decoder_attention_mask")),
         }
 
-    def start_decoding(self, tokens: Any, mask: Any, start: int, encode: Callable[[Flow], Flow]) -> Flow:
+    def start_decoding(
+        self, tokens: Any, mask: Any, start: int, encode: Callable[[Flow], Flow]
+    ) -> Flow:
         first = np.full((len(tokens), 1), start, np.int32)
-        encoded = encode(self.first_flow({"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": first}))
+        encoded = encode(
+            self.first_flow(
+                {"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": first}
+            )
+        )
         return encoded | {"tokens": first, "mask": np.ones(first.shape, bool)}
 
 

@@ -29,7 +29,8 @@ def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore)
     check_kind("parallel", given, Parallel, optional=True)
     parallel = given or _parallel_of_weights(params) or _all_devices(params.architecture)
     if parallel.devices > 1 or hosts.is_multiprocess():
-        _ = parallel.mesh, pipeline_ranks(params.architecture, parallel.pipeline)  # they refuse what cannot work
+        # They refuse what cannot work.
+        _ = parallel.mesh, pipeline_ranks(params.architecture, parallel.pipeline)
         for text in _describe_devices(params.architecture, parallel):
             notify(Note(text))
     return parallel
@@ -37,21 +38,36 @@ def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore)
 
 def _parallel_of_weights(params: Any) -> Parallel | None:
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
-    meshes = {each.mesh for each in shardings if isinstance(each, NamedSharding) and each.mesh.axis_names == AXES[1:]}
+    meshes = {
+        each.mesh
+        for each in shardings
+        if isinstance(each, NamedSharding) and each.mesh.axis_names == AXES[1:]
+    }
     if not meshes:
         return None
     last = max(meshes, key=lambda mesh: mesh.local_devices[0].id)
     stages_before = jax.local_devices().index(last.local_devices[0]) // len(last.local_devices)
     parallel = Parallel(**last.shape, pipeline=stages_before + 1)
-    # A caller's own mesh may have the same names, and lie on later devices without being a later stage.
-    return parallel if submeshes_of(parallel)[0].mesh in meshes or len(meshes) > 1 else Parallel(**last.shape)
+    # A caller's own mesh may have the same names, and lie on later devices without being a later
+    # stage.
+    return (
+        parallel
+        if submeshes_of(parallel)[0].mesh in meshes or len(meshes) > 1
+        else Parallel(**last.shape)
+    )
 
 
 def _all_devices(architecture: Architecture) -> Parallel:
     """Layers are split within a host, where the links are fast, as far as every layer divides."""
     if jax.default_device.value is not None and not hosts.is_multiprocess():
         return Parallel()
-    axes = {axis for stage in architecture.blocks for axes in stage.blueprint.axes.values() for axis in axes if axis}
+    axes = {
+        axis
+        for stage in architecture.blocks
+        for axes in stage.blueprint.axes.values()
+        for axis in axes
+        if axis
+    }
     local = jax.local_device_count()
     units = [local, *(axis.units for axis in axes)] if axes else [1]
     tensor = max(size for size in range(1, local + 1) if all(count % size == 0 for count in units))
@@ -66,4 +82,7 @@ def _describe_devices(architecture: Architecture, parallel: Parallel) -> Iterato
     axes = dict.fromkeys(axis for axes in (*tables, *blocks) for axis in axes if axis)
     for axis in axes:
         if shard_count(axis, {"tensor": parallel.tensor}) < parallel.tensor:
-            yield f"Replicated: {axis.units} {_PLURALS[axis.name]} do not divide by tensor={parallel.tensor}"
+            yield (
+                f"Replicated: {axis.units} {_PLURALS[axis.name]} do not divide by "
+                f"tensor={parallel.tensor}"
+            )

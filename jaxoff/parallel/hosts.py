@@ -26,7 +26,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     options: dict[str, Any] = {}
     if coordinator is not None:
         options["cluster_detection_method"] = "deactivate"
-        with suppress(ValueError):  # a name may mean loopback on its own host, so JAX then binds every interface
+        # A name may mean loopback on its own host, so JAX then binds every interface.
+        with suppress(ValueError):
             ipaddress.ip_address(coordinator.rpartition(":")[0].strip("[]"))
             options["coordinator_bind_address"] = coordinator
     # JAX would take SIGTERM as notice of preemption, and carry on.
@@ -64,7 +65,8 @@ def check_same(value: Any, what: str) -> None:
     values = gather_values(value)
     if odd := [index for index, each in enumerate(values) if each != values[0]]:
         raise JaxoffError(
-            f"Process {odd[0]} has another {what} than process 0. Give every process the same, and whole."
+            f"Process {odd[0]} has another {what} than process 0. Give every process the same, "
+            "and whole."
         )
 
 
@@ -75,7 +77,10 @@ def check_same_arrays(tree: Any, what: str) -> None:
 
 
 def fingerprint(tree: Any) -> str:
-    """Of what this process holds whole. Of a large array, such as a mapped weight, it reads only some rows."""
+    """Of what this process holds whole.
+
+    Of a large array, such as a mapped weight, it reads only some rows.
+    """
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if not is_remote(leaf) or leaf.is_fully_replicated:
@@ -90,8 +95,12 @@ def run_on_first(work: Callable[[], object]) -> None:
     run_on_first_with_arrays({}, lambda _: work())
 
 
-def run_on_first_with_arrays(trees: Mapping[str, Any], work: Callable[[Callable[[str], Any]], object]) -> None:
-    """`work` gets a function that gathers one of `trees` by name, for which the other processes stand by."""
+def run_on_first_with_arrays(
+    trees: Mapping[str, Any], work: Callable[[Callable[[str], Any]], object]
+) -> None:
+    """`work` gets a function that gathers one of `trees` by name, for which the other processes
+    stand by.
+    """
     if not is_first():
         while "fetch" in (request := gather_values(None)[0]):
             fetch_whole(trees[request["fetch"]])
@@ -107,7 +116,13 @@ def run_on_first_with_arrays(trees: Mapping[str, Any], work: Callable[[Callable[
     try:
         work(fetch)
     except Exception as error:
-        gather_values({"error": str(error) if isinstance(error, JaxoffError) else f"Process 0 failed: {error!r}"})
+        gather_values(
+            {
+                "error": str(error)
+                if isinstance(error, JaxoffError)
+                else f"Process 0 failed: {error!r}"
+            }
+        )
         raise
     gather_values({"error": None})
 
@@ -118,7 +133,11 @@ def all_failed_with(message: str) -> bool:
 
     key = hashlib.sha256(message.encode()).hexdigest()
     try:
-        asyncio.run(v1.multihost.sync_global_processes(key, operation_id="jaxoff-error", timeout=_SECONDS_FOR_OTHERS))
+        asyncio.run(
+            v1.multihost.sync_global_processes(
+                key, operation_id="jaxoff-error", timeout=_SECONDS_FOR_OTHERS
+            )
+        )
     except (RuntimeError, TimeoutError):
         return False
     return True

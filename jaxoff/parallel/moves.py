@@ -22,16 +22,23 @@ def move_array(array: Any, sharding: Sharding) -> jax.Array:
     if is_remote(array):
         if array.sharding.with_memory_kind(sharding.memory_kind) == sharding:
             return jax.device_put(array, sharding)
-        if _spans_by_process(array.sharding, array.shape) == _spans_by_process(sharding, array.shape):
+        if _spans_by_process(array.sharding, array.shape) == _spans_by_process(
+            sharding, array.shape
+        ):
             return assemble_shards(array.shape, sharding, local_shards(array).__getitem__)
     whole = to_numpy(array) if is_remote(array) else np.asarray(array)
     return assemble_shards(whole.shape, sharding, lambda span: whole[slices_of(span)])
 
 
-def assemble_shards(shape: tuple[int, ...], sharding: Sharding, shard_at: Callable[[Span], Any]) -> jax.Array:
+def assemble_shards(
+    shape: tuple[int, ...], sharding: Sharding, shard_at: Callable[[Span], Any]
+) -> jax.Array:
     """With no word between processes."""
     shards = [
-        jax.device_put(shard_at(_span(index, shape)), SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
+        jax.device_put(
+            shard_at(_span(index, shape)),
+            SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
+        )
         for device, index in sharding.addressable_devices_indices_map(shape).items()
     ]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
@@ -39,7 +46,9 @@ def assemble_shards(shape: tuple[int, ...], sharding: Sharding, shard_at: Callab
 
 def local_spans(shape: tuple[int, ...], sharding: Sharding) -> list[Span]:
     """The parts that this process holds, each once."""
-    return sorted({_span(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()})
+    return sorted(
+        {_span(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
+    )
 
 
 def local_shards(array: jax.Array) -> dict[Span, jax.Array]:
@@ -56,7 +65,10 @@ def is_remote(array: Any) -> bool:
 
 
 def to_numpy(tree: Any) -> Any:
-    """Whole arrays, in every process. Copies, since on CPU a view would keep the device's buffer alive."""
+    """Whole arrays, in every process.
+
+    Copies, since on CPU a view would keep the device's buffer alive.
+    """
     return jax.tree.map(np.array, fetch_whole(tree))
 
 
@@ -79,10 +91,11 @@ def all_gather(array: Any) -> np.ndarray:
 
 @contextmanager
 def ordered_collectives() -> Iterator[None]:
-    """Around collectives that may be on another mesh of the same devices than those before and after them.
+    """Around collectives that may be on another mesh of the same devices than those before and
+    after them.
 
-    XLA's CPU backend has a queue for each device's own programs, and one for those on several local devices.
-    The messages of two queues would cross on the connection that they share.
+    XLA's CPU backend has a queue for each device's own programs, and one for those on several local
+    devices. The messages of two queues would cross on the connection that they share.
     """
     _drain_queues()
     yield
@@ -90,8 +103,15 @@ def ordered_collectives() -> Iterator[None]:
 
 
 def _drain_queues() -> None:
-    """By a last program in each. To wait for arrays would miss the work whose result was dropped, or read in part."""
-    if jax.distributed.is_initialized() and jax.local_device_count() > 1 and jax.local_devices()[0].platform == "cpu":
+    """By a last program in each.
+
+    To wait for arrays would miss the work whose result was dropped, or read in part.
+    """
+    if (
+        jax.distributed.is_initialized()
+        and jax.local_device_count() > 1
+        and jax.local_devices()[0].platform == "cpu"
+    ):
         jax.block_until_ready([_last_program(marker) for marker in _queue_markers()])
 
 
@@ -110,4 +130,7 @@ def _span(index: Any, shape: tuple[int, ...]) -> Span:
 
 
 def _spans_by_process(sharding: Any, shape: tuple[int, ...]) -> set[tuple[int, Span]]:
-    return {(device.process_index, _span(at, shape)) for device, at in sharding.devices_indices_map(shape).items()}
+    return {
+        (device.process_index, _span(at, shape))
+        for device, at in sharding.devices_indices_map(shape).items()
+    }

@@ -25,8 +25,13 @@ def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
     if count == 1:
         return {stage.name: 0 for stage in stages}
     if count > len(blocks):
-        raise JaxoffError(f"pipeline is {count}, and the model has only {len(blocks)} blocks. Use data or tensor.")
-    costs = [sum(map(math.prod, stage.blueprint.shapes.values())) * stage.blueprint.is_block for stage in stages]
+        raise JaxoffError(
+            f"pipeline is {count}, and the model has only {len(blocks)} blocks. Use data or tensor."
+        )
+    costs = [
+        sum(map(math.prod, stage.blueprint.shapes.values())) * stage.blueprint.is_block
+        for stage in stages
+    ]
     costs[-1] += math.prod(architecture.shapes[architecture.head])
     total = [0, *accumulate(costs)]
     # By where they end: the runs so far, as their costs from the greatest down, and their starts.
@@ -42,12 +47,18 @@ def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
             for end in ends
         }
     starts = best[len(stages)][1]
-    return {stage.name: sum(start <= index for start in starts) - 1 for index, stage in enumerate(stages)}
+    return {
+        stage.name: sum(start <= index for start in starts) - 1
+        for index, stage in enumerate(stages)
+    }
 
 
 def submeshes_by_stage(architecture: Architecture, parallel: Parallel) -> dict[str, Submesh]:
     submeshes = submeshes_of(parallel)
-    return {name: submeshes[rank] for name, rank in pipeline_ranks(architecture, parallel.pipeline).items()}
+    return {
+        name: submeshes[rank]
+        for name, rank in pipeline_ranks(architecture, parallel.pipeline).items()
+    }
 
 
 def micro_batches(batch: Mapping[str, Any], parallel: Parallel) -> list[dict[str, Any]]:

@@ -1,4 +1,6 @@
-"""Where a model's leaves lie between walks: each on the first pipeline stage that uses it, split by the table."""
+"""Where a model's leaves lie between walks: each on the first pipeline stage that uses it, split by
+the table.
+"""
 
 import jax
 
@@ -14,10 +16,13 @@ from jaxoff.parallel.submesh import stored_axes
 def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
     """A sharding for each array of `leaves`, which may be abstract."""
     by_stage = submeshes_by_stage(architecture, parallel)
-    submeshes = {name: by_stage[stage.name] for stage in architecture.stages[::-1] for name in stage.leaves}
+    submeshes = {
+        name: by_stage[stage.name] for stage in architecture.stages[::-1] for name in stage.leaves
+    }
 
     def of(name: str) -> object:
-        submesh = submeshes.get(name, by_stage[architecture.stages[-1].name])  # a head of its own is in no stage
+        # A head of its own is in no stage.
+        submesh = submeshes.get(name, by_stage[architecture.stages[-1].name])
         axes = stored_axes(architecture.axes[name], leaves[name])
         return jax.tree.map(lambda part: submesh.weight_sharding(axes, part.shape), leaves[name])
 
@@ -25,7 +30,9 @@ def shardings_of(architecture: Architecture, leaves: Leaves, parallel: Parallel)
 
 
 def distribute_leaves(architecture: Architecture, leaves: Leaves, parallel: Parallel) -> Leaves:
-    """Of a mapped leaf each device reads its own slice, and the file's pages are let go before the next."""
+    """Of a mapped leaf each device reads its own slice, and the file's pages are let go before the
+    next.
+    """
     placed = {}
     for name, shardings in shardings_of(architecture, leaves, parallel).items():
         check_unchanged(leaves[name])

@@ -60,42 +60,64 @@ class Submesh:
         return jax.tree.map(lambda leaf: move_array(leaf, self.sharding(PartitionSpec())), tree)
 
     def batch(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: move_array(x, self.sharding(batch_partition(np.shape(x), self.sizes))), tree)
+        return jax.tree.map(
+            lambda x: move_array(x, self.sharding(batch_partition(np.shape(x), self.sizes))), tree
+        )
 
-    def weight_sharding(self, axes: Sequence[Axis | None], shape: Sequence[int], kind: str = DEVICE) -> Sharding:
+    def weight_sharding(
+        self, axes: Sequence[Axis | None], shape: Sequence[int], kind: str = DEVICE
+    ) -> Sharding:
         return self.sharding(weight_partition(axes, shape, self.sizes), kind)
 
     def weight(self, axes: Sequence[Axis | None], weight: Any, kind: str = DEVICE) -> Any:
         """`weight` is an array, or a tree of arrays with its axes, such as a `QArray`."""
         axes = stored_axes(axes, weight)
-        return jax.tree.map(lambda part: move_array(part, self.weight_sharding(axes, part.shape, kind)), weight)
+        return jax.tree.map(
+            lambda part: move_array(part, self.weight_sharding(axes, part.shape, kind)), weight
+        )
 
     def weights(self, blueprint: Blueprint, weights: Leaves, kind: str = DEVICE) -> Leaves:
-        """A stage's weights, as its module is to be bound to them. `in_model_order` is the way back."""
+        """A stage's weights, as its module is to be bound to them.
+
+        `in_model_order` is the way back.
+        """
         return {
-            name: self.weight(blueprint.axes.get(name, ()), self._regroup(blueprint, name, leaf, back=False), kind)
+            name: self.weight(
+                blueprint.axes.get(name, ()), self._regroup(blueprint, name, leaf, back=False), kind
+            )
             for each in weights.items()
-            for name, leaf in stack_experts(dict([each])).items()  # one stack at a time is held twice
+            # One stack at a time is held twice.
+            for name, leaf in stack_experts(dict([each])).items()
         }
 
     def in_model_order(self, blueprint: Blueprint, name: str, leaf: Any) -> Any:
         return self._regroup(blueprint, name, leaf, back=True)
 
     def interleaving(self, blueprint: Blueprint) -> int:
-        """A fused layer's columns are q, k, v. Each of so many devices needs those of its own heads instead."""
+        """A fused layer's columns are q, k, v.
+
+        Each of so many devices needs those of its own heads instead.
+        """
         fused = (axes[-1] for axes in blueprint.axes.values() if axes[-1] and axes[-1].fused > 1)
         return shard_count(next(fused, None), self.sizes)
 
     def partial_sums(self, shape: tuple[int, ...]) -> jax.Array:
-        """Zeros, [data, *shape], for each data-parallel rank to add to. The tensor axis shares out the rows."""
+        """Zeros, [data, *shape], for each data-parallel rank to add to.
+
+        The tensor axis shares out the rows.
+        """
         partition = PartitionSpec("data", None if shape[0] % self.sizes["tensor"] else "tensor")
         return _zeros((self.sizes["data"], *shape), self.sharding(partition))()
 
     def zeros_by_expert(self, *shape: int) -> jax.Array:
-        return _zeros(shape, self.sharding(PartitionSpec(expert_axes(shape[0], self.sizes) or None)))()
+        return _zeros(
+            shape, self.sharding(PartitionSpec(expert_axes(shape[0], self.sizes) or None))
+        )()
 
     def by_columns(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        """Matrices of one shape, with their columns shared out among as many of the devices as divide them."""
+        """Matrices of one shape, with their columns shared out among as many of the devices as
+        divide them.
+        """
         ways = {("tensor", "data"): self.mesh.size, ("tensor",): self.sizes["tensor"]}
         choices = (names for names, count in ways.items() if matrices[0].shape[1] % count == 0)
         sharding = self.sharding(PartitionSpec(None, next(choices, None)))
@@ -109,7 +131,9 @@ class Submesh:
         if is_published(leaf):  # its columns may share their scales
             leaf = leaf.dequantize()
         split = (shards, axis.fused, -1) if back else (axis.fused, shards, -1)
-        return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *split).swapaxes(-3, -2).reshape(x.shape), leaf)
+        return jax.tree.map(
+            lambda x: x.reshape(*x.shape[:-1], *split).swapaxes(-3, -2).reshape(x.shape), leaf
+        )
 
 
 def stored_axes(axes: Sequence[Axis | None], weight: Any) -> Sequence[Axis | None]:

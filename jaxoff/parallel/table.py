@@ -9,7 +9,13 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxoff.models.parts.sublayer import Axis
 
-MESH_AXES = {"heads": "tensor", "kv_heads": "tensor", "mlp": "tensor", "experts": "tensor", "vocabulary": "tensor"}
+MESH_AXES = {
+    "heads": "tensor",
+    "kv_heads": "tensor",
+    "mlp": "tensor",
+    "experts": "tensor",
+    "vocabulary": "tensor",
+}
 Sizes = Mapping[str, int]  # of the mesh's axes
 
 
@@ -21,7 +27,9 @@ def shard_count(axis: Axis | None, sizes: Sizes) -> int:
     return 1 if axis.units % size else size
 
 
-def weight_partition(axes: Sequence[Axis | None], shape: Sequence[int], sizes: Sizes) -> PartitionSpec:
+def weight_partition(
+    axes: Sequence[Axis | None], shape: Sequence[int], sizes: Sizes
+) -> PartitionSpec:
     """For a weight, or for its codes, scales or zero points, whose fewer rows may not divide."""
     return _partition(
         MESH_AXES[axis.name]
@@ -32,29 +40,44 @@ def weight_partition(axes: Sequence[Axis | None], shape: Sequence[int], sizes: S
 
 
 def batch_partition(shape: Sequence[int], sizes: Sizes) -> PartitionSpec:
-    """By samples, or else by tokens: the batch size is part of the recipe, and must not follow the devices."""
-    dividing = [dimension for dimension, length in enumerate(shape[:2]) if length % sizes["data"] == 0]
+    """By samples, or else by tokens: the batch size is part of the recipe, and must not follow the
+    devices.
+    """
+    dividing = [
+        dimension for dimension, length in enumerate(shape[:2]) if length % sizes["data"] == 0
+    ]
     return _partition([*[None] * dividing[0], "data"] if dividing and sizes["data"] > 1 else [])
 
 
 def split_tokens(tokens: jax.Array, parts: int) -> jax.Array:
-    """[batch, length, ...] -> [parts, tokens, ...], as `batch_partition` has them. Zeros fill the last part."""
+    """[batch, length, ...] -> [parts, tokens, ...], as `batch_partition` has them.
+
+    Zeros fill the last part.
+    """
     rest = tokens.shape[2:]
     tokens = (tokens.swapaxes(0, 1) if len(tokens) % parts else tokens).reshape(-1, *rest)
-    return jnp.pad(tokens, [(0, -len(tokens) % parts), *[(0, 0)] * len(rest)]).reshape(parts, -1, *rest)
+    return jnp.pad(tokens, [(0, -len(tokens) % parts), *[(0, 0)] * len(rest)]).reshape(
+        parts, -1, *rest
+    )
 
 
 def constrain_batch(flow: Any) -> Any:
-    """Under `jit`: the flow as stores hold it, so that each stage's output suits the next one's compilation."""
+    """Under `jit`: the flow as stores hold it, so that each stage's output suits the next one's
+    compilation.
+    """
     mesh = traced_mesh(flow)
     if mesh is None:
         return flow
-    shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, batch_partition(leaf.shape, mesh.shape)), flow)
+    shardings = jax.tree.map(
+        lambda leaf: NamedSharding(mesh, batch_partition(leaf.shape, mesh.shape)), flow
+    )
     return jax.lax.with_sharding_constraint(flow, shardings)
 
 
 def constrain_weights(axes: Mapping[str, Sequence[Axis | None]], tree: Any) -> Any:
-    """Under `jit`: each array that is filed under a weight's name, at any depth, split like that weight."""
+    """Under `jit`: each array that is filed under a weight's name, at any depth, split like that
+    weight.
+    """
     mesh = traced_mesh(tree)
 
     def split(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:

@@ -9,14 +9,20 @@ import numpy as np
 
 
 def _on_dense(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *arguments, **keywords: function(self.__jax_array__(), *arguments, **keywords)
+    return lambda self, *arguments, **keywords: function(
+        self.__jax_array__(), *arguments, **keywords
+    )
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return _on_dense(lambda dense, *arguments, **keywords: getattr(dense, name)(*arguments, **keywords))
+    return _on_dense(
+        lambda dense, *arguments, **keywords: getattr(dense, name)(*arguments, **keywords)
+    )
 
 
-def _operators(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _operators(
+    function: Callable[[Any, Any], Any],
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """With the array on the left, and on the right."""
     return _on_dense(function), _on_dense(lambda dense, other: function(other, dense))
 
@@ -49,5 +55,7 @@ class ArrayLike:
     __lt__, __le__, __gt__, __ge__ = (_method(f"__{name}__") for name in ("lt", "le", "gt", "ge"))
     __eq__, __ne__, __hash__ = _method("__eq__"), _method("__ne__"), object.__hash__
     astype, reshape, ravel, squeeze = map(_method, ("astype", "reshape", "ravel", "squeeze"))
-    transpose, swapaxes, take, flatten, dot = map(_method, ("transpose", "swapaxes", "take", "flatten", "dot"))
+    transpose, swapaxes, take, flatten, dot = map(
+        _method, ("transpose", "swapaxes", "take", "flatten", "dot")
+    )
     sum, mean, std, var, min, max = map(_method, ("sum", "mean", "std", "var", "min", "max"))

@@ -18,7 +18,9 @@ FEW_TOKENS = 2  # up to so many, a packed matrix is multiplied as it is
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Unpacked:
-    """The dense values of a layer whose inputs are rounded: while it is trained, or unpacked for many batches."""
+    """The dense values of a layer whose inputs are rounded: while it is trained, or unpacked for
+    many batches.
+    """
 
     values: jax.Array
     parts: Parts  # what the rounding needs of a packed layer's
@@ -36,10 +38,16 @@ def values_of(weight: Weight) -> jax.Array:
 
 def with_values(like: Any, values: jax.Array) -> Weight:
     """`values` as a weight whose inputs are rounded as those of `like`, a weight or a grid."""
-    grid, parts = (like, {}) if isinstance(like, Grid) else (getattr(like, "grid", None), getattr(like, "parts", {}))
+    grid, parts = (
+        (like, {})
+        if isinstance(like, Grid)
+        else (getattr(like, "grid", None), getattr(like, "parts", {}))
+    )
     if grid is None or not grid.activation_bits:
         return values
-    return Unpacked(values, {name: part for name, part in parts.items() if name == INPUT_SCALE}, grid)
+    return Unpacked(
+        values, {name: part for name, part in parts.items() if name == INPUT_SCALE}, grid
+    )
 
 
 def rounded_inputs(x: jax.Array, weight: Weight) -> jax.Array:
@@ -51,7 +59,8 @@ def rounded_inputs(x: jax.Array, weight: Weight) -> jax.Array:
 def matmul(x: jax.Array, weight: Weight, compute: Compute) -> jax.Array:
     """`x @ weight`, summed in float32."""
     x = rounded_inputs(x, weight)
-    # With two axes of tokens, XLA's CPU backend takes twice as long over the gradient of the matrix.
+    # With two axes of tokens, XLA's CPU backend takes twice as long over the gradient of the
+    # matrix.
     rows = x.reshape(-1, x.shape[-1]) if compute.on_cpu else x
     if isinstance(weight, QArray):
         return packed_product(rows, weight, compute).reshape(*x.shape[:-1], -1)
@@ -65,23 +74,38 @@ def packed_product(x: jax.Array, weight: QArray, compute: Compute) -> jax.Array:
     if not reads_packed(weight, math.prod(x.shape[:-1])):
         x, weight = tie_to_inputs(x, weight)
         return product(x, weight.dequantize(), compute)
-    tokens = (tie_to_inputs(token, weight) for token in x.reshape(-1, x.shape[-1]).astype(jnp.float32))
-    return jnp.stack([weight.grid.multiply(token, own.parts, compute.on_cpu) for token, own in tokens])
+    tokens = (
+        tie_to_inputs(token, weight) for token in x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    )
+    return jnp.stack(
+        [weight.grid.multiply(token, own.parts, compute.on_cpu) for token, own in tokens]
+    )
 
 
 def tie_to_inputs(x: jax.Array, weight: QArray) -> tuple[jax.Array, QArray]:
-    """The unpacking waits for `x`. XLA might otherwise share it among products, or move it out of a loop."""
+    """The unpacking waits for `x`.
+
+    XLA might otherwise share it among products, or move it out of a loop.
+    """
     return jax.lax.optimization_barrier((x, weight))
 
 
 def reads_packed(weight: QArray, tokens: int) -> bool:
     """Whether a product with so many tokens never writes out the dense matrix."""
-    return tokens <= FEW_TOKENS and weight.input_axes == (0,) and weight.grid.multiplies_packed(weight.rows)
+    return (
+        tokens <= FEW_TOKENS
+        and weight.input_axes == (0,)
+        and weight.grid.multiplies_packed(weight.rows)
+    )
 
 
 def gains_by_unpacking(weight: Any, tokens: int, compute: Compute) -> bool:
     """Whether each product with so many tokens would first make a dense copy of the weight."""
-    return not reads_packed(weight, tokens) if isinstance(weight, QArray) else weight.dtype != compute.dtype
+    return (
+        not reads_packed(weight, tokens)
+        if isinstance(weight, QArray)
+        else weight.dtype != compute.dtype
+    )
 
 
 def product(left: jax.Array, right: jax.Array, compute: Compute) -> jax.Array:
@@ -103,10 +127,14 @@ def _product(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _transposed(matrices: jax.Array, compute: Compute) -> jax.Array:
-    """XLA's CPU backend multiplies in bf16 only what is not transposed, so there this makes a copy."""
+    """XLA's CPU backend multiplies in bf16 only what is not transposed, so there
+    this makes a copy.
+    """
     if not compute.on_cpu or compute.dtype == jnp.float32:
         return matrices.mT
-    return jax.lax.optimization_barrier(matrices.mT.astype(compute.dtype).ravel()).reshape(matrices.mT.shape)
+    return jax.lax.optimization_barrier(matrices.mT.astype(compute.dtype).ravel()).reshape(
+        matrices.mT.shape
+    )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -128,4 +156,6 @@ def _bf16_product_back(
     return to_left.astype(left.dtype), to_right.astype(right.dtype)
 
 
-_bf16_product.defvjp(lambda *arguments: (_bf16_product(*arguments), arguments[:2]), _bf16_product_back)
+_bf16_product.defvjp(
+    lambda *arguments: (_bf16_product(*arguments), arguments[:2]), _bf16_product_back
+)

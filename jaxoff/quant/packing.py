@@ -1,8 +1,9 @@
 """Codes of 2 to 8 bits as a dense little-endian bit stream down the first axis, in 32-bit words.
 
 This is the layout of GPTQ's `qweight`, and the transpose of compressed-tensors' `weight_packed`.
-Packing goes through digits of gcd(bits, 32) bits, which never straddle a word, and unpacking through runs of codes that
-fill whole words. So they need only reshapes and shifts, and no indexing that would gather a sharded array.
+Packing goes through digits of gcd(bits, 32) bits, which never straddle a word, and unpacking
+through runs of codes that fill whole words. So they need only reshapes and shifts, and no indexing
+that would gather a sharded array.
 """
 
 import math
@@ -63,13 +64,18 @@ def codes_by_row(words: jax.Array, bits: int, rows: int) -> jax.Array:
     if WORD_BITS % bits == 0:
         return _split(words, WORD_BITS, bits).astype(jnp.int32)
     starts = jnp.arange(rows, dtype=jnp.uint32) * bits
-    first, last = (words.at[bit // WORD_BITS].get(mode="promise_in_bounds") for bit in (starts, starts + bits - 1))
+    first, last = (
+        words.at[bit // WORD_BITS].get(mode="promise_in_bounds")
+        for bit in (starts, starts + bits - 1)
+    )
     shifts = starts[:, None] % WORD_BITS
     return ((first >> shifts | last << (WORD_BITS - shifts)) & (2**bits - 1)).astype(jnp.int32)
 
 
 def sum_rows(terms: jax.Array) -> jax.Array:
-    """In two steps: one sum down whole columns has too few threads for XLA to fuse `codes_by_row` into it."""
+    """In two steps: one sum down whole columns has too few threads for XLA to fuse `codes_by_row`
+    into it.
+    """
     sums = terms.reshape(-1, math.gcd(len(terms), _ROWS_PER_SUM), terms.shape[1]).sum(axis=1)
     return jax.lax.optimization_barrier(sums).sum(axis=0)
 
@@ -88,6 +94,8 @@ def _split(values: jax.Array, value_bits: int, digit_bits: int) -> jax.Array:
 
 def _join(digits: jax.Array, digit_bits: int, value_bits: int) -> jax.Array:
     count = value_bits // digit_bits
-    digits = jnp.pad(digits, ((0, -len(digits) % count), (0, 0))).reshape(-1, count, digits.shape[1])
+    digits = jnp.pad(digits, ((0, -len(digits) % count), (0, 0))).reshape(
+        -1, count, digits.shape[1]
+    )
     shifts = jnp.arange(0, value_bits, digit_bits, dtype=jnp.uint32)[:, None]
     return (digits << shifts).sum(axis=1, dtype=jnp.uint32)

@@ -26,25 +26,30 @@ _COMMON_PARTS = ("codes", "scales", "zero_points")
 _FIRST_KIND = "int"  # stored descriptions name any other
 _STATE_VERSION = 1  # of what `flax.serialization` stores
 _CHILDREN = (*_COMMON_PARTS, "extras")
-UNPACKED = "jaxoff.unpacked:"  # in a jaxpr, the dense weights are named so, and then by their layout
+# In a jaxpr, the dense weights are named so, and then by their layout.
+UNPACKED = "jaxoff.unpacked:"
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, repr=False, eq=False)
 class QArray(ArrayLike, AxisMetadata):
-    """Weights on a grid. On the integer grid they are `(code - zero_point) * scale`. A pytree of NumPy or JAX arrays.
+    """Weights on a grid. On the integer grid they are `(code - zero_point) * scale`. A pytree of
+    NumPy or JAX arrays.
 
-    They are stored as an [in, out] matrix, whatever their `shape`. In a stack of layers, the parts have the stack's
-    axes before those two, so `scan` and `vmap` take it apart. To `jax.numpy` and Flax it is a float32 array.
+    They are stored as an [in, out] matrix, whatever their `shape`. In a stack of layers, the parts
+    have the stack's axes before those two, so `scan` and `vmap` take it apart. To `jax.numpy` and
+    Flax it is a float32 array.
 
     Attributes:
         codes: uint32 [ceil(in * bits / 32), out], a little-endian bit stream down each column.
         scales: [groups, out], in a float dtype. They may be negative.
-        zero_points: uint8 [groups, out], or None on a symmetric grid, whose zero point is 2**(bits - 1).
+        zero_points: uint8 [groups, out], or None on a symmetric grid, whose zero point is 2**(bits
+            - 1).
         group_size: rows that share a scale, or None for one scale per output channel.
         activation_bits: 8 or 4 if the layer's inputs are quantized too.
         input_axes: those of `shape` that make up the matrix's rows.
-        kind, extras: the grid's name, and any further parts that it stores. `dequantize` reads every kind.
+        kind, extras: the grid's name, and any further parts that it stores. `dequantize` reads
+            every kind.
     """
 
     codes: Any
@@ -59,28 +64,62 @@ class QArray(ArrayLike, AxisMetadata):
     extras: Parts = field(default_factory=dict)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        """The static part is one layer's, so that a stack and its slices have the same structure."""
+        """The static part is one layer's, so that a stack and its slices have the
+        same structure.
+        """
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN]
         depth = len(self.stack)
         axes = tuple(axis - depth for axis in self.input_axes)
-        return children, (tuple(self.shape[depth:]), self.bits, self.group_size, self.activation_bits, axes, self.kind)
+        return children, (
+            tuple(self.shape[depth:]),
+            self.bits,
+            self.group_size,
+            self.activation_bits,
+            axes,
+            self.kind,
+        )
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> "QArray":
-        (codes, scales, zero_points, extras), (shape, bits, group_size, activation_bits, axes, kind) = children, static
+        (
+            (codes, scales, zero_points, extras),
+            (shape, bits, group_size, activation_bits, axes, kind),
+        ) = children, static
         stack = _stack_of(codes)
         axes = tuple(axis + len(stack) for axis in axes)
-        return cls(codes, scales, zero_points, stack + shape, bits, group_size, activation_bits, axes, kind, extras)
+        return cls(
+            codes,
+            scales,
+            zero_points,
+            stack + shape,
+            bits,
+            group_size,
+            activation_bits,
+            axes,
+            kind,
+            extras,
+        )
 
     @classmethod
     def from_parts(cls, parts: Parts, shape: Any, **layout: Any) -> "QArray":
         """The inverse of `parts` and `layout`."""
         extras = {name: part for name, part in parts.items() if name not in _COMMON_PARTS}
-        return cls(parts["codes"], parts["scales"], parts.get("zero_points"), tuple(shape), extras=extras, **layout)
+        return cls(
+            parts["codes"],
+            parts["scales"],
+            parts.get("zero_points"),
+            tuple(shape),
+            extras=extras,
+            **layout,
+        )
 
     @classmethod
     def on_grid(cls, parts: Parts, shape: tuple[int, ...], grid: Grid) -> "QArray":
-        layout = {"bits": grid.bits, "group_size": grid.group_size, "activation_bits": grid.activation_bits}
+        layout = {
+            "bits": grid.bits,
+            "group_size": grid.group_size,
+            "activation_bits": grid.activation_bits,
+        }
         return cls.from_parts(parts, shape, kind=grid.kind, **layout)
 
     @property
@@ -129,11 +168,15 @@ class QArray(ArrayLike, AxisMetadata):
         parts = jax.tree.map(side_by_side, self) if depth else self
         return replace(parts, shape=(self.rows, self.size // self.rows), input_axes=(0,))
 
-    def reshape_parts(self, shape: tuple[int, ...], input_axes: tuple[int, ...], depth: int = 0) -> "QArray":
+    def reshape_parts(
+        self, shape: tuple[int, ...], input_axes: tuple[int, ...], depth: int = 0
+    ) -> "QArray":
         """The inverse of `as_matrix`. The first `depth` axes become a stack."""
 
         def stacked(part: Any) -> Any:
-            return part.reshape(len(part), *shape[:depth], -1).transpose(*range(1, depth + 1), 0, depth + 1)
+            return part.reshape(len(part), *shape[:depth], -1).transpose(
+                *range(1, depth + 1), 0, depth + 1
+            )
 
         return replace(jax.tree.map(stacked, self), shape=tuple(shape), input_axes=input_axes)
 
@@ -144,7 +187,9 @@ class QArray(ArrayLike, AxisMetadata):
     @property
     def grid(self) -> Grid:
         scale_dtype = self.scales.dtype.name
-        return GRIDS[self.kind](self.bits, self.group_size, self.symmetric, scale_dtype, self.activation_bits)
+        return GRIDS[self.kind](
+            self.bits, self.group_size, self.symmetric, scale_dtype, self.activation_bits
+        )
 
     @property
     def size(self) -> int:
@@ -161,14 +206,22 @@ class QArray(ArrayLike, AxisMetadata):
             self.kind not in GRIDS
             or self.shape[: len(stack)] != stack
             or not axes <= set(range(len(stack), self.ndim))
-            or not all(hasattr(part, "dtype") for part in (self.codes, self.scales, *jax.tree.leaves(self)))
+            or not all(
+                hasattr(part, "dtype") for part in (self.codes, self.scales, *jax.tree.leaves(self))
+            )
             or not jnp.issubdtype(self.scales.dtype, jnp.floating)
             or (self.rows % (self.group_size or 1) and not is_published(self))
         ):
             return False
-        abstract = abstract_qarray((self.rows, self.size // self.rows // math.prod(stack)), self.grid)
-        actual = {name: (part.shape, part.dtype) for name, part in self.parts.items() if part is not None}
-        return actual == {name: (stack + x.shape, x.dtype) for name, x in abstract.parts.items() if x is not None}
+        abstract = abstract_qarray(
+            (self.rows, self.size // self.rows // math.prod(stack)), self.grid
+        )
+        actual = {
+            name: (part.shape, part.dtype) for name, part in self.parts.items() if part is not None
+        }
+        return actual == {
+            name: (stack + x.shape, x.dtype) for name, x in abstract.parts.items() if x is not None
+        }
 
     def check(self, name: str = "a QArray") -> None:
         if not self.is_well_formed():
@@ -178,9 +231,10 @@ class QArray(ArrayLike, AxisMetadata):
                 if part is not None
             )
             raise JaxoffError(
-                f"The parts of {name} ({parts}) do not fit its grid: {self.kind}, {self.bits} bits, group_size "
-                f"{self.group_size}, for the shape {self.shape}. Did a tree.map cast them, or a scan slice what is no "
-                "stack of layers? To cast a model, dequantize it first."
+                f"The parts of {name} ({parts}) do not fit its grid: {self.kind}, {self.bits} "
+                f"bits, group_size {self.group_size}, for the shape {self.shape}. Did a tree.map "
+                "cast them, or a scan slice what is no stack of layers? To cast a model, "
+                "dequantize it first."
             )
 
     def unpacked(self) -> jax.Array:
@@ -197,7 +251,9 @@ class QArray(ArrayLike, AxisMetadata):
 
     def __jax_array__(self) -> jax.Array:
         """The name lets `keep_packed` find the parts again."""
-        present = [name for name in (*_COMMON_PARTS, *sorted(self.extras)) if self.parts[name] is not None]
+        present = [
+            name for name in (*_COMMON_PARTS, *sorted(self.extras)) if self.parts[name] is not None
+        ]
         layout = self.layout | {"input_axes": self.input_axes, "parts": present}
         return checkpoint_name(self.dequantize(), UNPACKED + json.dumps(layout, default=int))
 
@@ -205,17 +261,32 @@ class QArray(ArrayLike, AxisMetadata):
         """All of it, which is how NNX reads a variable, and one layer of a stack stay packed."""
         if index is ...:
             return self
-        if self.stack and jnp.issubdtype(getattr(index, "dtype", type(index)), jnp.integer) and not np.ndim(index):
-            return jax.tree.map(itemgetter(index) if isinstance(index, int) else lambda x: jnp.asarray(x)[index], self)
+        if (
+            self.stack
+            and jnp.issubdtype(getattr(index, "dtype", type(index)), jnp.integer)
+            and not np.ndim(index)
+        ):
+            return jax.tree.map(
+                itemgetter(index) if isinstance(index, int) else lambda x: jnp.asarray(x)[index],
+                self,
+            )
         return self.__jax_array__()[index]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self))) if self.stack else iter(self.__jax_array__())
 
-    # Linen compares the shape of a parameter's first array with its layer's, unless the parameter unboxes itself.
+    # Linen compares the shape of a parameter's first array with its layer's, unless the parameter
+    # unboxes itself.
     def unbox(self) -> Any:
-        """Dense for a Linen module that is running. Elsewhere `nn.unbox` is meant for other boxes, and leaves it."""
-        return _Unboxed(self) if linen.module._context.module_stack[-1] is None else self.__jax_array__()
+        """Dense for a Linen module that is running.
+
+        Elsewhere `nn.unbox` is meant for other boxes, and leaves it.
+        """
+        return (
+            _Unboxed(self)
+            if linen.module._context.module_stack[-1] is None
+            else self.__jax_array__()
+        )
 
     def replace_boxed(self, val: Any) -> Any:
         return val
@@ -235,7 +306,10 @@ class QArray(ArrayLike, AxisMetadata):
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class _Unboxed:
-    """Flax unboxes a result again, by a `tree.map`. That finds no box in this, and rebuilds it as the `QArray`."""
+    """Flax unboxes a result again, by a `tree.map`.
+
+    That finds no box in this, and rebuilds it as the `QArray`.
+    """
 
     leaf: QArray
 
@@ -259,7 +333,9 @@ def to_matrix(weights: Any, input_axes: tuple[int, ...]) -> Any:
 
 def from_matrix(matrix: Any, shape: tuple[int, ...], input_axes: tuple[int, ...]) -> Any:
     order = _inputs_first(len(shape), input_axes)
-    return matrix.reshape([shape[axis] for axis in order]).transpose([order.index(axis) for axis in range(len(shape))])
+    return matrix.reshape([shape[axis] for axis in order]).transpose(
+        [order.index(axis) for axis in range(len(shape))]
+    )
 
 
 def _inputs_first(rank: int, input_axes: tuple[int, ...]) -> list[int]:
@@ -302,7 +378,11 @@ def split_parts(leaves: Mapping[str, Any], separator: str) -> dict[str, Any]:
     """Arrays alone: each `QArray` gives way to its parts, named after it."""
     arrays: dict[str, Any] = {}
     for name, leaf in leaves.items():
-        own = {name + separator + key: part for key, part in leaf.parts.items()} if is_quantized(leaf) else {name: leaf}
+        own = (
+            {name + separator + key: part for key, part in leaf.parts.items()}
+            if is_quantized(leaf)
+            else {name: leaf}
+        )
         arrays |= {key: array for key, array in own.items() if array is not None}
     return arrays
 
@@ -333,10 +413,13 @@ def _to_state(leaf: QArray) -> dict[str, Any]:
 def _from_state(template: QArray, state: Any) -> QArray:
     header = json.loads(state.get("grid", "[]")) if isinstance(state, dict) else []
     depth = len(template.stack)
-    if len(header) > 4 and tuple(header[2]) != template.input_axes:  # the first release guessed some axes otherwise
+    # The first release guessed some axes otherwise.
+    if len(header) > 4 and tuple(header[2]) != template.input_axes:
         template, depth = replace(template, input_axes=tuple(header[2]), group_size=header[4]), 0
     if json.dumps(header) != _state_header(template):
-        raise ValueError(f"The stored leaf is not a {template!r}. Make the template with the same Config.")
+        raise ValueError(
+            f"The stored leaf is not a {template!r}. Make the template with the same Config."
+        )
     matrix = QArray.from_parts({name: state[name] for name in template.parts}, **template.layout)
     leaf = matrix.reshape_parts(template.shape, template.input_axes, depth)
     leaf.check("the stored leaf")

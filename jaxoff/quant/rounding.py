@@ -19,7 +19,9 @@ def round_to_dtype(value: jax.Array, dtype: DTypeLike) -> jax.Array:
     rounded = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=limits.nmant)
     if limits.nexp < 8:
         spacing = float(limits.smallest_subnormal)
-        rounded = jnp.where(jnp.abs(value) < float(limits.tiny), jnp.round(value / spacing) * spacing, rounded)
+        rounded = jnp.where(
+            jnp.abs(value) < float(limits.tiny), jnp.round(value / spacing) * spacing, rounded
+        )
     return straight_through(value, rounded)
 
 
@@ -38,6 +40,10 @@ def round_in_groups(
     nearest: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """Each run of so many channels, or each token, under a scale that follows from its peak."""
-    groups = jax.lax.stop_gradient(inputs).astype(jnp.float32).reshape(*inputs.shape[:-1], -1, size or inputs.shape[-1])
+    groups = (
+        jax.lax.stop_gradient(inputs)
+        .astype(jnp.float32)
+        .reshape(*inputs.shape[:-1], -1, size or inputs.shape[-1])
+    )
     scale = jnp.maximum(scale_for(jnp.abs(groups).max(axis=-1, keepdims=True)), 2.0**-100)
     return straight_through(inputs, (nearest(groups / scale) * scale).reshape(inputs.shape))

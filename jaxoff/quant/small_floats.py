@@ -21,7 +21,9 @@ def encode_e2m1(points: jax.Array) -> jax.Array:
 
 def decode_e2m1(codes: jax.Array) -> jax.Array:
     low = (codes & 7).astype(jnp.float32)
-    return jnp.where(low < 4, low / 2, jnp.where(low < 7, low - 2, E2M1_MAX)) * jnp.where(codes & 8, -1, 1)
+    return jnp.where(low < 4, low / 2, jnp.where(low < 7, low - 2, E2M1_MAX)) * jnp.where(
+        codes & 8, -1, 1
+    )
 
 
 def round_e4m3(values: jax.Array) -> jax.Array:
@@ -33,10 +35,14 @@ def encode_e4m3(points: jax.Array) -> jax.Array:
 
 
 def decode_e4m3(codes: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e4m3fn).astype(jnp.float32)
+    return jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e4m3fn).astype(
+        jnp.float32
+    )
 
 
 def power_of_two_below(values: jax.Array) -> jax.Array:
     """Of positive values, exactly: the mantissa's bits are cleared."""
-    bits = jax.lax.bitcast_convert_type(jnp.clip(jax.lax.stop_gradient(values), 2.0**-60, 2.0**60), jnp.uint32)
+    bits = jax.lax.bitcast_convert_type(
+        jnp.clip(jax.lax.stop_gradient(values), 2.0**-60, 2.0**60), jnp.uint32
+    )
     return jax.lax.bitcast_convert_type(bits & jnp.uint32(0x7F800000), jnp.float32)

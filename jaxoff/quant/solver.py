@@ -1,10 +1,11 @@
 """Quantize one linear layer from the moments of its inputs.
 
-With inputs X [tokens, in] and wanted outputs Y, the layer's error is ||X W - Y||^2. It depends on the data
-only through H = X^T X and C = X^T Y. The solver seeks the grid points nearest to the least-squares answer.
+With inputs X [tokens, in] and wanted outputs Y, the layer's error is ||X W - Y||^2. It depends on
+the data only through H = X^T X and C = X^T Y. The solver seeks the grid points nearest to the
+least-squares answer.
 
-Where some directions of the output matter more than others, by a matrix G, a change E of the weights costs
-tr(E^T H E G), and the errors of one column make up for those of others.
+Where some directions of the output matter more than others, by a matrix G, a change E of the
+weights costs tr(E^T H E G), and the errors of one column make up for those of others.
 """
 
 from functools import partial
@@ -15,8 +16,8 @@ import jax.numpy as jnp
 from jaxoff.quant.admm import Hessian, anneal
 from jaxoff.quant.grids.base import Grid, Latent
 
-# Few tokens are easy to overfit: hence heavy damping, and only part of the least-squares step. These three are
-# for a scarcity of 1, and follow it.
+# Few tokens are easy to overfit: hence heavy damping, and only part of the least-squares step.
+# These three are for a scarcity of 1, and follow it.
 OWN_DAMPING = 0.05
 MEDIAN_DAMPING = 0.6
 STEP_WITHHELD = 0.1
@@ -32,7 +33,10 @@ def scarcity_of(tokens: int, width: int) -> float:
 
 
 def damping(h: jax.Array, scarcity: float | jax.Array) -> jax.Array:
-    """What is added to H's diagonal, `h`. The floor keeps H invertible when most channels, or all, never fire."""
+    """What is added to H's diagonal, `h`.
+
+    The floor keeps H invertible when most channels, or all, never fire.
+    """
     return scarcity * (OWN_DAMPING * h + MEDIAN_DAMPING * jnp.median(h)) + 1e-6 * h.mean() + 1e-30
 
 
@@ -51,10 +55,14 @@ def output_hessian(sensitivity: jax.Array) -> Hessian:
 
 @jax.jit
 def remaining_share(gram: jax.Array, scarcity: jax.Array) -> jax.Array:
-    """Of plain rounding's output error, about what the solve leaves: what no less important row can make up for."""
+    """Of plain rounding's output error, about what the solve leaves: what no less important row can
+    make up for.
+    """
     h = jnp.diag(gram)
     damped = (gram + jnp.diag(damping(h, scarcity)))[jnp.argsort(h)][:, jnp.argsort(h)]
-    return (jnp.diag(jnp.linalg.cholesky(damped, symmetrize_input=False)) ** 2).sum() / jnp.trace(damped)
+    return (jnp.diag(jnp.linalg.cholesky(damped, symmetrize_input=False)) ** 2).sum() / jnp.trace(
+        damped
+    )
 
 
 @partial(jax.jit, static_argnames=("steps", "grid"))

@@ -1,4 +1,6 @@
-"""LoRA's walks: LoRA-GA's start, and the training, which takes the gradients of A and B and of no kernel."""
+"""LoRA's walks: LoRA-GA's start, and the training, which takes the gradients of A and B and of no
+kernel.
+"""
 
 import math
 import time
@@ -32,7 +34,13 @@ _MOST_SECONDS_UNSAVED = 300
 
 
 def decompose_gradients(
-    run: Run, *, params: Params, batches: Sequence[Batch], layers: Collection[str], rank: int, gamma: float
+    run: Run,
+    *,
+    params: Params,
+    batches: Sequence[Batch],
+    layers: Collection[str],
+    rank: int,
+    gamma: float,
 ) -> Adapters:
     """LoRA-GA's start. Each layer's gradient leaves the device as two factors."""
     adapters = Adapters()
@@ -42,28 +50,50 @@ def decompose_gradients(
         run.notify(Progress("Decomposing gradients", len(adapters), len(layers)))
 
     run.notify(Progress("Decomposing gradients", 0, len(layers)))
-    objective, kernels = Objective(run.head(params), batches), {f"{layer}.kernel" for layer in layers}
-    backward(run.chain(params), run.first_flows(params.architecture, batches), objective, kernels, decompose)
+    objective, kernels = (
+        Objective(run.head(params), batches),
+        {f"{layer}.kernel" for layer in layers},
+    )
+    backward(
+        run.chain(params),
+        run.first_flows(params.architecture, batches),
+        objective,
+        kernels,
+        decompose,
+    )
     return {layer: adapters[layer] for layer in layers}
 
 
-def start_adapters(run: Run, params: Params, layers: Sequence[str], steps: Steps, settings: Finetuning) -> Adapters:
+def start_adapters(
+    run: Run, params: Params, layers: Sequence[str], steps: Steps, settings: Finetuning
+) -> Adapters:
     if not settings.from_gradients:
         shapes = {layer: params.architecture.shapes[f"{layer}.kernel"] for layer in layers}
         return draw_adapters(shapes, settings.rank, run.seed)
 
     def decompose(run: Run) -> dict[str, np.ndarray]:
-        batches, rank, gamma = steps.batches(steps.training[:GRADIENT_SAMPLES]), settings.rank, settings.gamma
-        return _by_name(decompose_gradients(run, params=params, batches=batches, layers=layers, rank=rank, gamma=gamma))
+        batches, rank, gamma = (
+            steps.batches(steps.training[:GRADIENT_SAMPLES]),
+            settings.rank,
+            settings.gamma,
+        )
+        return _by_name(
+            decompose_gradients(
+                run, params=params, batches=batches, layers=layers, rank=rank, gamma=gamma
+            )
+        )
 
-    # An SVD on other hardware may choose other signs, and the trained factors are right only beside their own start.
+    # An SVD on other hardware may choose other signs, and the trained factors are right only beside
+    # their own start.
     return _by_layer(run.journal.once("start", lambda: run.walk(decompose)), layers)
 
 
 def train_adapters(
     run: Run, *, params: Params, start: Adapters, steps: Steps, settings: Finetuning
 ) -> tuple[Adapters, list[float], dict[int, float]]:
-    """The adapters for the unchanged base, each step's loss, and the held-out loss by the steps before it."""
+    """The adapters for the unchanged base, each step's loss, and the held-out loss by the steps
+    before it.
+    """
     factors = Factors(start, settings, host_device())
     walk = _Walk(run, params, run.chain(params.with_adapters(factors.adapters())), run.head(params))
     losses, checks = list[float](), dict[int, float]()
@@ -71,18 +101,33 @@ def train_adapters(
     def check(step: int, since: int) -> None:
         if len(steps.held_out):
             checks[step] = _finite(walk.held_out_loss(steps), step)
-        run.notify(Trained(step, steps.count, float(np.mean(losses[since:])) if step else None, checks.get(step)))
+        run.notify(
+            Trained(
+                step,
+                steps.count,
+                float(np.mean(losses[since:])) if step else None,
+                checks.get(step),
+            )
+        )
 
     if saved := run.journal.latest_state():
         losses, checks = saved[0]["losses"], dict(saved[0]["checks"])
         factors.restore(saved[1])
-        run.notify(Note(f"Resuming: {len(losses)} of {steps.count} steps are finished, in {run.journal.folder}"))
+        run.notify(
+            Note(
+                f"Resuming: {len(losses)} of {steps.count} steps are finished, in "
+                f"{run.journal.folder}"
+            )
+        )
     del saved
     walk.use(factors.adapters(settings.scaling))
     run.notify(Progress("Training", len(losses), steps.count))
     if not losses and len(steps.held_out):
         check(0, 0)
-    between, last_saved = math.ceil(min(steps.per_epoch, steps.count) / _CHECKS_PER_EPOCH), time.monotonic()
+    between, last_saved = (
+        math.ceil(min(steps.per_epoch, steps.count) / _CHECKS_PER_EPOCH),
+        time.monotonic(),
+    )
     for step in range(len(losses), steps.count):
         loss, gradients = walk.loss_and_gradients(steps.batches_at(step))
         losses.append(_finite(loss, step))
@@ -92,7 +137,9 @@ def train_adapters(
         if is_due := len(losses) % between == 0 or len(losses) == steps.count:
             check(step + 1, since=step - step % between)
         if is_due or time.monotonic() - last_saved > _MOST_SECONDS_UNSAVED:
-            run.journal.save_state({"step": step + 1, "losses": losses, "checks": [*checks.items()]}, factors.saved())
+            run.journal.save_state(
+                {"step": step + 1, "losses": losses, "checks": [*checks.items()]}, factors.saved()
+            )
             last_saved = time.monotonic()
         run.notify(Progress("Training", step + 1, steps.count))
     adapters = factors.adapters()
@@ -126,7 +173,10 @@ class _Walk:
         for batches in steps.held_out_batches():
             finals = self.chain.forward(self.run.first_flows(self.params.architecture, batches))
             scores = score(batches, (self.head, finals))
-            total, tokens = total + scores.tokens * math.log(scores.perplexity), tokens + scores.tokens
+            total, tokens = (
+                total + scores.tokens * math.log(scores.perplexity),
+                tokens + scores.tokens,
+            )
         return total / tokens
 
 
@@ -138,7 +188,11 @@ def _finite(value: float, step: int) -> float:
 
 
 def _by_name(adapters: Adapters) -> dict[str, np.ndarray]:
-    return {name: x for layer, pair in adapters.items() for name, x in zip(factor_names(layer), pair, strict=True)}
+    return {
+        name: x
+        for layer, pair in adapters.items()
+        for name, x in zip(factor_names(layer), pair, strict=True)
+    }
 
 
 def _by_layer(factors: dict[str, np.ndarray], layers: Collection[str]) -> Adapters:

@@ -19,10 +19,11 @@ from jaxoff.quant.matmul import values_of, with_values
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Chain, Visit, bind_sharded
 
-# Gets a weight's name, its float32 gradient over all batches while that is on the device, and the weight.
-# A weight that several stages use comes once from each. A token table's comes as `Rows`.
+# Gets a weight's name, its float32 gradient over all batches while that is on the device, and the
+# weight. A weight that several stages use comes once from each. A token table's comes as `Rows`.
 Sink = Callable[[str, Any, Any], None]
-Rows = list[tuple[np.ndarray, np.ndarray]]  # for each batch: token ids, and the gradients of their rows
+# For each batch: token ids, and the gradients of their rows.
+Rows = list[tuple[np.ndarray, np.ndarray]]
 
 
 def backward(
@@ -36,8 +37,10 @@ def backward(
     """
     Args:
         through_head: from the final flows to their cotangents.
-        wanted: the names of weights, or of adapters' factors. A quantized one gets the gradient of its dense matrix.
-        squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher matrix. Not `Rows`.
+        wanted: the names of weights, or of adapters' factors. A quantized one gets the gradient of
+            its dense matrix.
+        squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher
+            matrix. Not `Rows`.
     """
     inputs: list[tuple[Store, Store | None]] = []
     for group in chain.groups():
@@ -53,7 +56,11 @@ def backward(
         return
     for group in chain.groups(backwards=True):
         for run in reversed(_runs(chain, group)):
-            needed = [visit for visit in run if chain.stages.index(visit.stage) >= chain.stages.index(first)]
+            needed = [
+                visit
+                for visit in run
+                if chain.stages.index(visit.stage) >= chain.stages.index(first)
+            ]
             walkers = [_Back(visit, wanted, squared) for visit in needed]
             cotangents = _back_through(walkers, *inputs.pop(), cotangents, chain.overlap)
             for walker in reversed(walkers):
@@ -65,11 +72,17 @@ def backward(
 def _wanted_names(stage: Stage, wanted: Collection[str]) -> tuple[str, ...]:
     """Within the stage's module."""
     leaves = (name for source, name in stage.leaves.items() if source in wanted)
-    return (*dict.fromkeys(leaves), *(name for name, source in stage.factors.items() if source in wanted))
+    return (
+        *dict.fromkeys(leaves),
+        *(name for name, source in stage.factors.items() if source in wanted),
+    )
 
 
 def _runs(chain: Chain, group: list[Visit]) -> list[list[Visit]]:
-    """Stages that a batch passes before the next batch starts. A run's gradients are on the devices together."""
+    """Stages that a batch passes before the next batch starts.
+
+    A run's gradients are on the devices together.
+    """
     return [group] if chain.overlap > 1 else [[visit] for visit in group]
 
 
@@ -78,7 +91,9 @@ def _forward(run: Sequence[Visit], flows: Store, overlap: int) -> tuple[Store | 
     if len(run) == 1:
         return None, flows.map(run[0])
     within, outputs = flows.empty_like(), flows.empty_like()
-    traces = (list(accumulate(run, lambda flow, visit: visit(flow), initial=flow)) for flow in flows)
+    traces = (
+        list(accumulate(run, lambda flow, visit: visit(flow), initial=flow)) for flow in flows
+    )
     for _, *inner, output in dispatch_ahead(traces, overlap):
         within.append(inner)
         outputs.append(output)
@@ -94,14 +109,20 @@ class _Back:
         self._visit, stage = visit, visit.stage
         self._names = _wanted_names(stage, wanted)
         self._wanted = wanted
-        self._table = stage.token_table if visit.table is not None and stage.token_table in self._names else None
+        self._table = (
+            stage.token_table
+            if visit.table is not None and stage.token_table in self._names
+            else None
+        )
         self._squared = tuple(name for name in self._names if squared and name != self._table)
         self._rows, self._total = Rows(), Leaves()
 
     def __call__(self, flow: Flow, cotangent: Flow) -> Flow:
         visit = self._visit
         inputs = (*visit.prepare_inputs(flow), visit.submesh.batch(cotangent))
-        cotangent, self._total = _vjp(visit.blueprint, self._names, self._squared, *inputs, self._total)
+        cotangent, self._total = _vjp(
+            visit.blueprint, self._names, self._squared, *inputs, self._total
+        )
         if self._table is not None:
             self._rows.append(fetch_whole((flow["tokens"], self._total.pop(self._table))))
         return cotangent
@@ -112,7 +133,9 @@ class _Back:
         for name in self._names:
             pair = self._rows if name == self._table else self._total.pop(name), weights.get(name)
             if name not in stage.stacks:
-                sink(sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair))
+                sink(
+                    sources[name], *self._visit.submesh.in_model_order(stage.blueprint, name, pair)
+                )
             for source, own in stage.unstack(name, pair) if name in stage.stacks else ():
                 if source in self._wanted:
                     sink(source, *own)
@@ -128,7 +151,9 @@ def _back_through(
             cotangent = walker(own_input, cotangent)
         return cotangent
 
-    return cotangents.empty_like().fill(dispatch_ahead(map(back, flows, within or repeat([]), cotangents), overlap))
+    return cotangents.empty_like().fill(
+        dispatch_ahead(map(back, flows, within or repeat([]), cotangents), overlap)
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=6)
@@ -147,10 +172,16 @@ def _vjp(
 
     chosen = {name: values_of(weights[name]).astype(jnp.float32) for name in names}
     outputs, pull_back = jax.vjp(stage, chosen, _differentiable(flow))
-    gradients, cotangent = pull_back({name: cotangent.get(name, jnp.zeros_like(out)) for name, out in outputs.items()})
+    gradients, cotangent = pull_back(
+        {name: cotangent.get(name, jnp.zeros_like(out)) for name, out in outputs.items()}
+    )
     gradients = {name: each**2 if name in squared else each for name, each in gradients.items()}
-    return constrain_batch(cotangent), {name: gradient + total.get(name, 0) for name, gradient in gradients.items()}
+    return constrain_batch(cotangent), {
+        name: gradient + total.get(name, 0) for name, gradient in gradients.items()
+    }
 
 
 def _differentiable(flow: Flow) -> Flow:
-    return {name: value for name, value in flow.items() if jnp.issubdtype(value.dtype, jnp.floating)}
+    return {
+        name: value for name, value in flow.items() if jnp.issubdtype(value.dtype, jnp.floating)
+    }

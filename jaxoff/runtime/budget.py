@@ -23,15 +23,20 @@ from jaxoff.runtime.spill import CHUNK_BYTES
 from jaxoff.runtime.tiers import Placement
 
 RUNTIME_BYTES = 900 * 10**6  # Python, JAX, XLA's compiler and Orbax
-_SPILL_BUFFERS = 10 * CHUNK_BYTES  # three stores being read, each a chunk ahead, one being written, and Orbax's copies
-_HEADROOM = 0.9  # of memory that was found rather than given: allocators fragment, and others want some too
+# Three stores being read, each a chunk ahead, one being written, and Orbax's copies.
+_SPILL_BUFFERS = 10 * CHUNK_BYTES
+# Of memory that was found rather than given: allocators fragment, and others want some too.
+_HEADROOM = 0.9
 _DEVICES_PER_HOST = 8  # assumed of a machine that is not at hand
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @dataclass(frozen=True)
 class ExpertNeeds:
-    """Of a block's routed experts, which move and are worked on in banks. Bytes are one device's."""
+    """Of a block's routed experts, which move and are worked on in banks.
+
+    Bytes are one device's.
+    """
 
     count: int
     weights: int  # of each
@@ -41,7 +46,10 @@ class ExpertNeeds:
     traffic: int = 0  # the same, into the stores and out of them
 
     def bank_sizes(self, most: int | str, shards: int) -> list[int]:
-        """From the largest down. Banks are equal, and the devices that share a layer have equal parts of each."""
+        """From the largest down.
+
+        Banks are equal, and the devices that share a layer have equal parts of each.
+        """
         least = 1 if self.count % shards else shards
         most = self.count if isinstance(most, str) else max(most, least)
         return [size for size in range(most, 0, -1) if self.count % size == 0 == size % least]
@@ -49,7 +57,10 @@ class ExpertNeeds:
 
 @dataclass(frozen=True)
 class Needs:
-    """A job's bytes, before anything is placed. Those of weights and activations are one device's."""
+    """A job's bytes, before anything is placed.
+
+    Those of weights and activations are one device's.
+    """
 
     parallel: Parallel
     working: int  # on the device while one block is in work, beside the stream of weights
@@ -57,8 +68,10 @@ class Needs:
     blocks: int
     weights: int  # all that would be placed
     activations: int = 0  # all stores at their fullest
-    overlapping: int = 0  # more on the device where the weights stay there, as for the stages of a pipeline
-    fitting: int = 0  # in place of `working`, at a time when the visiting block's weights have left the device
+    # More on the device where the weights stay there, as for the stages of a pipeline.
+    overlapping: int = 0
+    # In place of `working`, at a time when the visiting block's weights have left the device.
+    fitting: int = 0
     unpacked: int = 0  # dense copies of weights that stay there, which only save time
     host: int = 0  # on the host wherever the rest is
     pinned: int = 0  # the same, in pinned memory
@@ -95,19 +108,28 @@ class Usage:
     pinned: int
 
 
-def usage_of(needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int) -> Usage:
+def usage_of(
+    needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int
+) -> Usage:
     """`devices` are those of one process."""
-    needs, held = needs.in_banks(placement.experts_per_group), dict.fromkeys(("device", "host", "disk"), 0)
+    needs, held = (
+        needs.in_banks(placement.experts_per_group),
+        dict.fromkeys(("device", "host", "disk"), 0),
+    )
     held[placement.activations] += needs.activations
-    held["disk"] *= max(devices // needs.parallel.tensor, 1)  # the devices that share a layer spill one copy
+    # The devices that share a layer spill one copy.
+    held["disk"] *= max(devices // needs.parallel.tensor, 1)
     buffers = min(_SPILL_BUFFERS, 2 * held["disk"])
     if placement.weights != "disk":
         held[placement.weights] += needs.weights
     if placement.weights == "device":
         held["device"] += needs.overlapping + needs.unpacked
     if placement.weights != "device":
-        held["device"] += needs.block * min(placement.blocks_per_group * (1 + placement.prefetch), needs.blocks)
-    held["host"] += needs.pinned + 2 * needs.block  # the block in flight: its file's pages, and its pinned copy
+        held["device"] += needs.block * min(
+            placement.blocks_per_group * (1 + placement.prefetch), needs.blocks
+        )
+    # The block in flight: its file's pages, and its pinned copy.
+    held["host"] += needs.pinned + 2 * needs.block
     working = max(needs.working, needs.fitting - needs.block * (placement.weights != "device"))
     device = working + held["device"]
     retained = working if on_cpu and not returns_memory else 0  # see `return_freed_memory`
@@ -134,11 +156,13 @@ def place(
     found_device, found_host = (math.inf, math.inf) if elsewhere else _found_memory()
     given_device = math.inf if offload.device_memory is None else parse_bytes(offload.device_memory)
     # No budget reaches past the device's pool.
-    device_budget = min(given_device, found_device / (1 if offload.device_memory is None else _HEADROOM))
+    device_budget = min(
+        given_device, found_device / (1 if offload.device_memory is None else _HEADROOM)
+    )
     host_budget = found_host if offload.host_memory is None else parse_bytes(offload.host_memory)
 
-    # A walk that needs each weight once gains nothing by copying them all first: prefetch hides the reads.
-    # But the stages of a pipeline work at the same time only if they all keep their weights.
+    # A walk that needs each weight once gains nothing by copying them all first: prefetch hides the
+    # reads. But the stages of a pipeline work at the same time only if they all keep their weights.
     weight_tiers: tuple[str, ...] = ("device", "disk") if needs.parallel.pipeline > 1 else ("disk",)
     weight_tiers = ("device", "host", "disk") if needs.repeated else weight_tiers
     placements = [
@@ -146,42 +170,67 @@ def place(
         for weights, activations, bank, prefetch in product(
             weight_tiers if offload.weights == "auto" else [offload.weights],
             ("device", "host", "disk") if offload.activations == "auto" else [offload.activations],
-            needs.experts.bank_sizes(offload.experts_per_group, needs.parallel.tensor) if needs.experts else [0],
+            needs.experts.bank_sizes(offload.experts_per_group, needs.parallel.tensor)
+            if needs.experts
+            else [0],
             (True, False) if offload.prefetch == "auto" else [bool(offload.prefetch)],
         )
     ]
     returns_memory = offload.host_memory is not None
-    options = [(placement, usage_of(needs, placement, on_cpu, returns_memory, devices)) for placement in placements]
-    options = [option for option in options if all(getattr(option[1], name) < at for name, at in failed_at.items())]
+    options = [
+        (placement, usage_of(needs, placement, on_cpu, returns_memory, devices))
+        for placement in placements
+    ]
+    options = [
+        option
+        for option in options
+        if all(getattr(option[1], name) < at for name, at in failed_at.items())
+    ]
     pool = _pinned_limit()
     options = [(placement, usage) for placement, usage in options if on_cpu or usage.pinned <= pool]
     if not options:
         raise JaxoffError(
-            f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise {PINNED_LIMIT}."
+            f"The job would pin more than JAX's {format_bytes(pool)}. Use the disk, or raise "
+            f"{PINNED_LIMIT}."
         )
-    within_device = [(placement, usage) for placement, usage in options if usage.device <= device_budget]
+    within_device = [
+        (placement, usage) for placement, usage in options if usage.device <= device_budget
+    ]
     if not within_device:
         least = min(usage.device for _, usage in options)
         raise _refusal("device", least, device_budget, device_budget < given_device)
     for placement, usage in within_device:
         if usage.host <= host_budget:
             return placement, usage
-    raise _refusal("host", min(usage.host for _, usage in within_device), host_budget, offload.host_memory is None)
+    raise _refusal(
+        "host",
+        min(usage.host for _, usage in within_device),
+        host_budget,
+        offload.host_memory is None,
+    )
 
 
 def _refusal(memory: str, least: int, budget: float, found: bool) -> JaxoffError:
     smallest = f"{math.ceil(least / 2**20)}MiB"
-    has = f"only {format_bytes(budget)} is free" if found else f"{memory}_memory is {format_bytes(budget)}"
+    has = (
+        f"only {format_bytes(budget)} is free"
+        if found
+        else f"{memory}_memory is {format_bytes(budget)}"
+    )
     return JaxoffError(
-        f"The job needs {format_bytes(least)} of {memory} memory, and {has}. The smallest budget that works is "
-        f"{smallest} (--{memory}-memory). Shorter samples, smaller batches and tiers left at 'auto' need less."
+        f"The job needs {format_bytes(least)} of {memory} memory, and {has}. The smallest budget "
+        f"that works is {smallest} (--{memory}-memory). Shorter samples, smaller batches and "
+        "tiers left at 'auto' need less."
     )
 
 
 def _found_memory() -> tuple[float, float]:
     """What this process may use in all, on the device and on the host."""
-    host = psutil.virtual_memory().available + min(psutil.Process().memory_info().rss, RUNTIME_BYTES)
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # in a container
+    host = psutil.virtual_memory().available + min(
+        psutil.Process().memory_info().rss, RUNTIME_BYTES
+    )
+    # In a container.
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             host = min(host, int(Path(limit).read_text()))
     stats = working_device().memory_stats() or {}
@@ -192,18 +241,24 @@ def _found_memory() -> tuple[float, float]:
 
 
 def return_freed_memory() -> None:
-    """Have glibc hand large freed blocks back. Otherwise each thread's heap keeps its own peak for good.
+    """Have glibc hand large freed blocks back. Otherwise each thread's heap keeps its own peak for
+    good.
 
-    This is process-wide and costs page faults, so it is done only where the caller set a host budget.
+    This is process-wide and costs page faults, so it is done only where the caller set a host
+    budget.
     """
     _mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def return_freed_chunks() -> None:
-    """The same for spill's chunks alone, which costs little time. Orbax's threads would each keep several."""
+    """The same for spill's chunks alone, which costs little time.
+
+    Orbax's threads would each keep several.
+    """
     _mallopt(_M_ARENA_MAX, 1)
     _mallopt(_M_MMAP_THRESHOLD, CHUNK_BYTES // 2)
-    _mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)  # setting the one above stops glibc from raising this itself
+    # Setting the one above stops glibc from raising this itself.
+    _mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def _mallopt(parameter: int, value: int) -> None:

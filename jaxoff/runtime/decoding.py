@@ -1,4 +1,7 @@
-"""Tokens from a model. With weights and KV cache on the device that is one compiled loop, and else one walk a token."""
+"""Tokens from a model.
+
+With weights and KV cache on the device that is one compiled loop, and else one walk a token.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -26,8 +29,10 @@ from jaxoff.runtime.walk import Chain, Head, Visit, logits_of, run_cached, unpac
 if TYPE_CHECKING:
     from jaxoff.runtime.run import Run
 
-_SLOTS = 32  # a cache has a multiple of so many, so that prompts of similar length share the compiled loop
-LEAST_FOR_LOOP = 48  # tokens. Fewer are written a block at a time, sooner than the loop would compile.
+# A cache has a multiple of so many, so that prompts of similar length share the compiled loop.
+_SLOTS = 32
+# tokens. Fewer are written a block at a time, sooner than the loop would compile.
+LEAST_FOR_LOOP = 48
 TOKENS_PER_CALL = 16  # between two calls the caller hears of the progress, and can interrupt
 
 
@@ -40,7 +45,10 @@ class State(NamedTuple):
 
 
 def place_decoding(run: "Run", params: Params, rows: int, prompt_length: int, length: int) -> "Run":
-    """`length` counts the new tokens too. Weights that each step would unpack are unpacked once, if there is room."""
+    """`length` counts the new tokens too.
+
+    Weights that each step would unpack are unpacked once, if there is room.
+    """
     footprint = run.footprint(params, rows, _slots_for(length))
     run = run.place(needs := footprint.generation(prompt_length))
     if _is_resident(run.placement):
@@ -63,7 +71,8 @@ def decode(
 ) -> np.ndarray:
     """[rows, tokens]: `count` of them, or fewer if every row ends sooner.
 
-    `watch` sees the tokens so far, at least once in `tokens_per_call`. It ends the work by returning True.
+    `watch` sees the tokens so far, at least once in `tokens_per_call`. It ends the work by
+    returning True.
     """
     architecture = params.architecture
     context = architecture.task.start_decoding(
@@ -78,14 +87,22 @@ def decode(
 
     positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)
     free_slots = ((0, 0), (0, _slots_for(mask.shape[1] + count) - mask.shape[1]))
-    first = {"tokens": tokens, "positions": positions, "mask": np.pad(mask, free_slots), "offset": np.int32(0)}
+    first = {
+        "tokens": tokens,
+        "positions": positions,
+        "mask": np.pad(mask, free_slots),
+        "offset": np.int32(0),
+    }
     state = State(first, np.zeros(first["mask"].shape, np.int32), np.int32(0), np.False_)
     if sampling.repetition_penalty is not None:
-        state = state._replace(prompts=np.pad(np.where(mask, tokens, -1), free_slots, constant_values=-1))
+        state = state._replace(
+            prompts=np.pad(np.where(mask, tokens, -1), free_slots, constant_values=-1)
+        )
     caches: Iterable[Cache] = [{} for _ in chain.stages]
     model = None
     while state.count < count and not state.ended:
-        if state.count and _is_resident(run.placement):  # the prompt has a shape of its own, and always walks
+        # The prompt has a shape of its own, and always walks.
+        if state.count and _is_resident(run.placement):
             model = model or Resident.of(chain, head, len(tokens), bool(run.needs.unpacked))
             if count < LEAST_FOR_LOOP:
                 state, caches = model.step(context, sampling, state, list(caches))
@@ -109,7 +126,9 @@ def _slots_for(length: int) -> int:
 
 
 def _is_resident(placement: Placement) -> bool:
-    return placement.weights == placement.activations == "device" and placement.parallel.pipeline == 1
+    return (
+        placement.weights == placement.activations == "device" and placement.parallel.pipeline == 1
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -129,16 +148,28 @@ class Resident:
             return unpack(leaf, head.compute.dtype) if gains else leaf
 
         def weights_of(visit: Visit) -> Leaves:
-            own = {name: for_steps(x, x) if name in visit.blueprint.kernels else x for name, x in visit.weights.items()}
+            own = {
+                name: for_steps(x, x) if name in visit.blueprint.kernels else x
+                for name, x in visit.weights.items()
+            }
             if visit.table is None or (table := visit.stage.token_table) is None:
                 return own
-            return own | read_in(partial(visit.submesh.weights, visit.blueprint), {table: visit.table})
+            return own | read_in(
+                partial(visit.submesh.weights, visit.blueprint), {table: visit.table}
+            )
 
-        blueprints, weights = zip(*((visit.blueprint, weights_of(visit)) for visit in chain), strict=True)
-        pieces = [for_steps(piece, piece.T if isinstance(piece, QArray) else piece) for piece in head.rows()]
+        blueprints, weights = zip(
+            *((visit.blueprint, weights_of(visit)) for visit in chain), strict=True
+        )
+        pieces = [
+            for_steps(piece, piece.T if isinstance(piece, QArray) else piece)
+            for piece in head.rows()
+        ]
         return cls(weights, pieces, blueprints, head.cap)
 
-    def step(self, context: Flow, sampling: Sampling, state: State, caches: list[Cache]) -> tuple[State, list[Cache]]:
+    def step(
+        self, context: Flow, sampling: Sampling, state: State, caches: list[Cache]
+    ) -> tuple[State, list[Cache]]:
         """The blocks are unrolled: a scan would copy each one's weights and cache."""
         flow, updated, compute = context | state.flow, [], self.blueprints[-1].compute
         for blueprint, own, cache in zip(self.blueprints, self.weights, caches, strict=True):
@@ -150,7 +181,12 @@ class Resident:
 
 @partial(jax.jit, donate_argnums=5)
 def decode_tokens(
-    model: Resident, context: Flow, sampling: Sampling, stop: jax.Array, state: State, caches: list[Cache]
+    model: Resident,
+    context: Flow,
+    sampling: Sampling,
+    stop: jax.Array,
+    state: State,
+    caches: list[Cache],
 ) -> tuple[State, list[Cache]]:
     """Until `stop` tokens are written."""
     return jax.lax.while_loop(
@@ -171,4 +207,6 @@ def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
     mask, positions = flow["mask"].at[:, offset].set(True), flow["positions"][:, -1:] + 1
     flow = {"tokens": chosen[:, None], "positions": positions, "mask": mask, "offset": offset}
     ended = jnp.isin(chosen, sampling.endings).all()
-    return State(flow, state.written.at[:, state.count].set(chosen), state.count + 1, ended, state.prompts)
+    return State(
+        flow, state.written.at[:, state.count].set(chosen), state.count + 1, ended, state.prompts
+    )

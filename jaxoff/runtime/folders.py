@@ -1,4 +1,6 @@
-"""Work folders: where they are, who holds them, and removing them without touching anybody else's files."""
+"""Work folders: where they are, who holds them, and removing them without touching anybody else's
+files.
+"""
 
 import os
 import re
@@ -24,8 +26,11 @@ _RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
 _FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
 ENTRY_NAME = re.compile(r"(result|widths|start|(block|samples|state)-\d+)\.(json|safetensors)")
-_FILE_NAME = re.compile(rf"({ENTRY_NAME.pattern}|job\.json|returned\.json|shifted\.safetensors)(\.partial)?")
-# A finished job that was never exported is kept this long, in case its caller died before the export.
+_FILE_NAME = re.compile(
+    rf"({ENTRY_NAME.pattern}|job\.json|returned\.json|shifted\.safetensors)(\.partial)?"
+)
+# A finished job that was never exported is kept this long, in case its caller died before the
+# export.
 KEEP_FINISHED_SECONDS = 7 * 24 * 3600
 
 
@@ -35,13 +40,17 @@ class BusyError(JaxoffError):
 
 @contextmanager
 def hold_folder(folder: Path) -> Iterator[Path]:
-    """The operating system lets go of the lock when its process dies, so a dead job holds nobody up."""
+    """The operating system lets go of the lock when its process dies, so a dead job holds nobody
+    up.
+    """
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / _LOCK, timeout=0))
         except Timeout as error:
-            raise BusyError(f"The same job is running already, in {folder}. Wait for it, or stop it.") from error
+            raise BusyError(
+                f"The same job is running already, in {folder}. Wait for it, or stop it."
+            ) from error
         except OSError as error:
             raise JaxoffError(
                 f"The work folder {folder} cannot be written: {error.strerror}. "
@@ -55,7 +64,8 @@ def hold_job_folder(folder: Path) -> Iterator[None]:
     """Hold a job's folder. It can expire only from the time that the job last ended well."""
     with hold_folder(folder):
         disk.discard_work(folder / _RETURNED)
-        disk.discard_work(folder / SPILL)  # a killed run's, which one that needs no disk would leave
+        # A killed run's, which one that needs no disk would leave.
+        disk.discard_work(folder / SPILL)
         _remove_expired(folder.parent)
         yield
         with suppress(OSError):
@@ -126,11 +136,17 @@ def _ours(root: Path) -> list[Path]:
 
 def _describe(folder: Path) -> tuple[str, str]:
     job = entries_of(folder / JOB_FILE)
-    done = f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks" if job else "scratch"
+    done = (
+        f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks"
+        if job
+        else "scratch"
+    )
     done = "tuning" if job.get("blocks") == 0 else done
     try:
         with hold_folder(folder):
-            state = "finished, not exported" if (folder / _RETURNED).exists() else f"stopped, {done}"
+            state = (
+                "finished, not exported" if (folder / _RETURNED).exists() else f"stopped, {done}"
+            )
     except BusyError:
         state = f"running, {done}"
     return str(job.get("model") or "-"), state
@@ -141,6 +157,7 @@ def check_disk(folder: Path, needed_bytes: int) -> None:
     free = shutil.disk_usage(nearest_existing(folder)).free
     if free + bytes_in(folder) < needed_bytes:
         raise JaxoffError(
-            f"The job needs {format_bytes(needed_bytes)} in {folder.parent}, whose disk has {format_bytes(free)} "
-            "free. Choose another folder with --offload-dir (Offload(dir=...)), or see `jaxoff cache`."
+            f"The job needs {format_bytes(needed_bytes)} in {folder.parent}, whose disk has "
+            f"{format_bytes(free)} free. Choose another folder with --offload-dir "
+            "(Offload(dir=...)), or see `jaxoff cache`."
         )

@@ -1,7 +1,7 @@
 """What each job needs, from shapes alone.
 
-The walks' needs are here, and each algorithm states its own. `benchmarks/memory.py` checks them against
-XLA's own accounting.
+The walks' needs are here, and each algorithm states its own. `benchmarks/memory.py` checks them
+against XLA's own accounting.
 """
 
 import math
@@ -32,7 +32,8 @@ from jaxoff.runtime.walk import HEAD_PIECE
 
 _SMALL_BUFFERS = 1.1  # all that is not counted
 KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
-SMALL_RESULT = 128 * 2**20  # up to this size a result is held in memory, and not mapped from the journal
+# Up to this size a result is held in memory, and not mapped from the journal.
+SMALL_RESULT = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,36 @@ class Footprint:
 
     def forward(self, samples: int, stores: int) -> Needs:
         """A walk that carries `samples` in so many stores, and ends at the head."""
-        working = max(self._operands + self._forward_activations(self.length), self._head(self._tokens(self.length)))
+        working = max(
+            self._operands + self._forward_activations(self.length),
+            self._head(self._tokens(self.length)),
+        )
         return self._needs(working, activations=stores * samples * self._flow)
 
     def logits(self) -> Needs:
-        outputs = self.architecture.vocab_size if self.architecture.predicts_tokens else self.architecture.width
+        outputs = (
+            self.architecture.vocab_size
+            if self.architecture.predicts_tokens
+            else self.architecture.width
+        )
         whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
     def backward(
-        self, samples: int, whole_logits: bool = False, tables_only: bool = False, adapter_rank: int = 0
+        self,
+        samples: int,
+        whole_logits: bool = False,
+        tables_only: bool = False,
+        adapter_rank: int = 0,
     ) -> Needs:
         """A backward walk over `samples` at once, which keeps their inputs to every block.
 
-        For `tables_only`, it takes no gradient of a layer, and keeps no logits. With an `adapter_rank`, it takes
-        those of the layers' adapters in place of their kernels'.
+        For `tables_only`, it takes no gradient of a layer, and keeps no logits. With an
+        `adapter_rank`, it takes those of the layers' adapters in place of their kernels'.
         """
-        self.architecture.check_predicts_tokens("a job with gradients (average_bits, max_size, E2E-QP, LoRA)")
+        self.architecture.check_predicts_tokens(
+            "a job with gradients (average_bits, max_size, E2E-QP, LoRA)"
+        )
         tokens = self._tokens(self.length)
         logits = tokens * self.architecture.vocab_size * FLOAT
         head = self._head(tokens) + (
@@ -73,22 +87,41 @@ class Footprint:
         )
         # The weights for the matmul, a batch's gradients, and their sum.
         trained = 2 * adapter_rank * sum(map(sum, self._kernel_shapes)) or sum(self._kernel_sizes)
-        block = self._operands + 2 * trained * FLOAT * (not tables_only) + self._backward_activations
+        block = (
+            self._operands + 2 * trained * FLOAT * (not tables_only) + self._backward_activations
+        )
         # A block with routed experts is walked in pieces, and the inputs to each are kept.
-        pieces = max(len(each.sublayers) for each in self._blueprints) if self.architecture.experts else 1
-        needs = self._needs(max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow)
+        pieces = (
+            max(len(each.sublayers) for each in self._blueprints)
+            if self.architecture.experts
+            else 1
+        )
+        needs = self._needs(
+            max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow
+        )
         # For an expert: its dense values, a batch's gradients, and their sum.
         gradients, stored = self._expert_size * FLOAT, self._stage_depth * samples * self._flow
         working = gradients if adapter_rank else 3 * gradients
-        needs = self._with_experts(needs, working=working, fixed=4 * self._whole_expert * FLOAT, stored=stored)
-        gradients = gradients * (needs.experts.count if needs.experts and not adapter_rank else 0) + trained * FLOAT
+        needs = self._with_experts(
+            needs, working=working, fixed=4 * self._whole_expert * FLOAT, stored=stored
+        )
+        gradients = (
+            gradients * (needs.experts.count if needs.experts and not adapter_rank else 0)
+            + trained * FLOAT
+        )
         return replace(needs, overlapping=needs.overlapping + self._other_blocks * gradients)
 
     def tuning(self, samples: int, per_step: int) -> Needs:
         needs = self.backward(per_step)
         scales = sum(leaf.scales.size for leaf in self.leaves.values() if is_quantized(leaf))
         state, references = e2e_qp.state_bytes(scales), 2 * samples * self._flow
-        return replace(needs, activations=needs.activations + references, host=3 * state, disk=2 * state, repeated=True)
+        return replace(
+            needs,
+            activations=needs.activations + references,
+            host=3 * state,
+            disk=2 * state,
+            repeated=True,
+        )
 
     def generation(self, prompt_length: int) -> Needs:
         """`length` counts the prompt and the new tokens."""
@@ -104,14 +137,23 @@ class Footprint:
 
     @property
     def unpacked_bytes(self) -> int:
-        """Of dense copies of the matrices that a step of decoding would otherwise copy each time."""
+        """Of dense copies of the matrices that a step of decoding would otherwise
+        copy each time.
+        """
         architecture = self.architecture
-        matrices = {f"{layer}.kernel": self.leaves[f"{layer}.kernel"] for layer in architecture.layers}
+        matrices = {
+            f"{layer}.kernel": self.leaves[f"{layer}.kernel"] for layer in architecture.layers
+        }
         head = self.leaves[architecture.head]
         matrices[architecture.head] = head.T if is_quantized(head) and architecture.tied else head
-        copied = (name for name, leaf in matrices.items() if gains_by_unpacking(leaf, self.rows, self.compute))
+        copied = (
+            name
+            for name, leaf in matrices.items()
+            if gains_by_unpacking(leaf, self.rows, self.compute)
+        )
         sizes = (
-            math.prod(architecture.shapes[name]) // math.prod(map(self._ways, architecture.axes[name]))
+            math.prod(architecture.shapes[name])
+            // math.prod(map(self._ways, architecture.axes[name]))
             for name in copied
         )
         return sum(sizes) * self.compute.dtype.itemsize
@@ -119,9 +161,13 @@ class Footprint:
     def quantization(self, grids: Mapping[str, Grid], method: Method, samples: int) -> Needs:
         shapes = self.architecture.shapes
         grids = {layer: grids[layer] for layer in self.architecture.layers if layer in grids}
-        packed = sum(abstract_qarray(shapes[f"{layer}.kernel"], grid).nbytes for layer, grid in grids.items())
+        packed = sum(
+            abstract_qarray(shapes[f"{layer}.kernel"], grid).nbytes for layer, grid in grids.items()
+        )
         replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in grids)
-        source = sum(bytes_of(self.leaves[name]) for stage in self._blocks for name in _own_leaves(stage))
+        source = sum(
+            bytes_of(self.leaves[name]) for stage in self._blocks for name in _own_leaves(stage)
+        )
         result = source - replaced + packed
         packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)
 
@@ -130,8 +176,13 @@ class Footprint:
             BlockSizes(
                 kernels=self._kernel_sizes,
                 widest=max(map(_widest_moments, self._blueprints)),
-                problems=max(len(problems.layers) for sublayer in block.sublayers for problems in sublayer.problems),
-                sublayers=3 if self.architecture.experts else len(block.sublayers),  # its pieces need as many stores
+                problems=max(
+                    len(problems.layers)
+                    for sublayer in block.sublayers
+                    for problems in sublayer.problems
+                ),
+                # Its pieces need as many stores.
+                sublayers=3 if self.architecture.experts else len(block.sublayers),
                 tensor_shards=self.parallel.tensor,
                 compute=self.compute,
                 packed=packed_block,
@@ -143,10 +194,15 @@ class Footprint:
         inner = self._tokens(self.length) * own.token_bytes // self.rows
         per_sample = own.flows * self._flow + inner
         scoring = bool(samples) * (packed_block + self.forward(0, 0).working)
-        needs = self._needs(max(own.preparing, scoring), (samples - held_out) * per_sample + 4 * held_out * self._flow)
+        needs = self._needs(
+            max(own.preparing, scoring),
+            (samples - held_out) * per_sample + 4 * held_out * self._flow,
+        )
         host = 3 * entry + (result if result <= SMALL_RESULT else 0)
         traffic = len(self._blocks) * samples * (own.moves * self._flow + 2 * inner)
-        needs = replace(needs, fitting=int(_SMALL_BUFFERS * own.fitting), pinned=own.host, traffic=traffic)
+        needs = replace(
+            needs, fitting=int(_SMALL_BUFFERS * own.fitting), pinned=own.host, traffic=traffic
+        )
         needs = replace(needs, host=host, disk=result, last_entry=entry)
         if (spec := self.architecture.experts) is None:
             return needs
@@ -159,13 +215,20 @@ class Footprint:
             spec, self.architecture.width, self.compute, packed, method.solves, method.trains
         )
         moves = method.moves_per_bank * len(self._blocks) * (samples - held_out) * self._flow
-        return self._with_experts(needs, working=each // self._expert_shards, fixed=once, traffic=moves)
+        return self._with_experts(
+            needs, working=each // self._expert_shards, fixed=once, traffic=moves
+        )
 
     def _with_experts(self, needs: Needs, *, working: int, fixed: int, **others: int) -> Needs:
         if needs.experts is None:
             return needs
-        working, fixed = int(_SMALL_BUFFERS * working), needs.experts.fixed + int(_SMALL_BUFFERS * fixed)
-        return replace(needs, experts=replace(needs.experts, working=working, fixed=fixed, **others))
+        working, fixed = (
+            int(_SMALL_BUFFERS * working),
+            needs.experts.fixed + int(_SMALL_BUFFERS * fixed),
+        )
+        return replace(
+            needs, experts=replace(needs.experts, working=working, fixed=fixed, **others)
+        )
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
         head = self._share(self.architecture.head)
@@ -176,27 +239,44 @@ class Footprint:
             held[self._ranks[stage.name]] += size + self._stack_bytes(stage)
         block, working = max(*self._block_bytes, piece), int(_SMALL_BUFFERS * working)
         in_flight = self._other_blocks * self.rows * self._flow
-        needs = Needs(self.parallel, working, block, len(self._blocks), max(held.values()), activations, in_flight)
+        needs = Needs(
+            self.parallel,
+            working,
+            block,
+            len(self._blocks),
+            max(held.values()),
+            activations,
+            in_flight,
+        )
         if (spec := self.architecture.experts) is None:
             return needs
         # One expert is copied out of its stack and unpacked, and the flow is held a few times over.
         fixed = 2 * self._whole_expert * FLOAT + 4 * self.rows * self._flow * self.parallel.data
         weights = max(map(self._stack_bytes, self._blocks)) // spec.count
-        return replace(needs, experts=ExpertNeeds(spec.count, weights, fixed=int(_SMALL_BUFFERS * fixed)))
+        return replace(
+            needs, experts=ExpertNeeds(spec.count, weights, fixed=int(_SMALL_BUFFERS * fixed))
+        )
 
     def _stack_bytes(self, stage: Stage) -> int:
         return (
-            sum(len(names) * bytes_of(self.leaves[names[0]]) for names in stage.stacks.values()) // self._expert_shards
+            sum(len(names) * bytes_of(self.leaves[names[0]]) for names in stage.stacks.values())
+            // self._expert_shards
         )
 
     @property
     def _expert_shards(self) -> int:
-        return self._ways(self.architecture.experts and Axis("experts", self.architecture.experts.count))
+        return self._ways(
+            self.architecture.experts and Axis("experts", self.architecture.experts.count)
+        )
 
     @property
     def _whole_expert(self) -> int:
         """Its weights."""
-        return 3 * self.architecture.width * self.architecture.experts.mlp_width if self.architecture.experts else 0
+        return (
+            3 * self.architecture.width * self.architecture.experts.mlp_width
+            if self.architecture.experts
+            else 0
+        )
 
     @property
     def _expert_size(self) -> int:
@@ -205,12 +285,18 @@ class Footprint:
 
     @property
     def _token_tables(self) -> int:
-        names = {stage.sources[stage.token_table] for stage in self.architecture.stages if stage.token_table}
+        names = {
+            stage.sources[stage.token_table]
+            for stage in self.architecture.stages
+            if stage.token_table
+        }
         return sum(map(self._share, names))
 
     def _share(self, name: str) -> int:
         """One device's bytes of a leaf."""
-        return bytes_of(self.leaves[name]) // math.prod(map(self._ways, self.architecture.axes[name]))
+        return bytes_of(self.leaves[name]) // math.prod(
+            map(self._ways, self.architecture.axes[name])
+        )
 
     def _ways(self, axis: Any) -> int:
         return shard_count(axis, {"tensor": self.parallel.tensor})
@@ -239,13 +325,16 @@ class Footprint:
 
     @cached_property
     def _blocks(self) -> list[Stage]:
-        return [stage for stage in self.stages or self.architecture.stages if stage.blueprint.is_block]
+        return [
+            stage for stage in self.stages or self.architecture.stages if stage.blueprint.is_block
+        ]
 
     @cached_property
     def _largest_block(self) -> Blueprint:
         """Its routed experts do not count."""
         return max(
-            self._blueprints, key=lambda each: sum(math.prod(each.shapes[f"{name}.kernel"]) for name in each.layers)
+            self._blueprints,
+            key=lambda each: sum(math.prod(each.shapes[f"{name}.kernel"]) for name in each.layers),
         )
 
     @cached_property
@@ -257,7 +346,10 @@ class Footprint:
         """On one device."""
         block = self._largest_block
         return [
-            tuple(length // self._ways(axis) for length, axis in zip(block.shapes[name], block.axes[name], strict=True))
+            tuple(
+                length // self._ways(axis)
+                for length, axis in zip(block.shapes[name], block.axes[name], strict=True)
+            )
             for name in (f"{layer}.kernel" for layer in block.layers)
         ]
 
@@ -274,12 +366,16 @@ class Footprint:
         """One sample between two stages. A decoder's holds the encoder's output too."""
         architecture = self.architecture
         per_token = (
-            architecture.width * (2 if architecture.prompt_stages else 1) + architecture.extra_flow_width + 2
+            architecture.width * (2 if architecture.prompt_stages else 1)
+            + architecture.extra_flow_width
+            + 2
         ) * FLOAT
         return self._tokens(self.length) * per_token // self.rows
 
     def _scores(self, queries: int) -> int:
-        """Of one chunk of the queries. cuDNN holds none, but any batch may be padded so that it does not apply."""
+        """Of one chunk of the queries. cuDNN holds none, but any batch may be padded so that it
+        does not apply.
+        """
         heads = self.architecture.heads // self._ways(Axis("heads", self.architecture.heads))
         chunk = min(queries, chunk_length(self.rows * self.architecture.heads * self.length))
         return self._tokens(chunk) * heads * self.length * FLOAT
@@ -287,12 +383,16 @@ class Footprint:
     def _forward_activations(self, queries: int) -> int:
         widest = max(max(shape) for shape in self._kernel_shapes)
         per_token = self._tokens(queries) * FLOAT
-        return 4 * per_token * self.architecture.width + max(2 * self._scores(queries), 2 * per_token * widest)
+        return 4 * per_token * self.architecture.width + max(
+            2 * self._scores(queries), 2 * per_token * widest
+        )
 
     @property
     def _backward_activations(self) -> int:
         per_token = sum(map(sum, self._kernel_shapes)) * FLOAT
-        return self._tokens(self.length) * per_token + (self._largest_block.attentions + 2) * self._scores(self.length)
+        return self._tokens(self.length) * per_token + (
+            self._largest_block.attentions + 2
+        ) * self._scores(self.length)
 
     def _head(self, tokens: int) -> int:
         """A piece of the matrix, and of the logits of a model and its reference."""
@@ -310,5 +410,6 @@ def _widest_moments(blueprint: Blueprint) -> int:
     probed = (name for sublayer in blueprint.sublayers for name in sublayer.probed)
     shapes = blueprint.shapes
     return max(
-        *(shapes[f"{name}.kernel"][0] for name in blueprint.layers), *(shapes[f"{name}.kernel"][1] for name in probed)
+        *(shapes[f"{name}.kernel"][0] for name in blueprint.layers),
+        *(shapes[f"{name}.kernel"][1] for name in probed),
     )

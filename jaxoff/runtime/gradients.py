@@ -21,7 +21,9 @@ from jaxoff.runtime.run import Run
 class GradientWalk:
     """It keeps the weights placed from one batch to the next."""
 
-    def __init__(self, run: Run, params: Params, stages: Sequence[Stage], groups: Any = None) -> None:
+    def __init__(
+        self, run: Run, params: Params, stages: Sequence[Stage], groups: Any = None
+    ) -> None:
         self._architecture, self.placement = params.architecture, run.placement
         self._chain, self._head = run.chain(params, stages, groups), run.head(params)
 
@@ -29,7 +31,9 @@ class GradientWalk:
         self._chain.close()
         self._head.close()
 
-    def __call__(self, batch: Batch, loss: CustomLoss | None, wanted: Sequence[str], run: Run) -> tuple[float, Leaves]:
+    def __call__(
+        self, batch: Batch, loss: CustomLoss | None, wanted: Sequence[str], run: Run
+    ) -> tuple[float, Leaves]:
         architecture, sums = self._architecture, dict[str, np.ndarray]()
 
         def zeros(name: str) -> np.ndarray:
@@ -52,6 +56,8 @@ class GradientWalk:
         arrays = {name: batch[name] for name in COLUMNS if name in batch}
         hosts.check_same_arrays((arrays, wanted), "batch")
         batches = micro_batches(arrays, self.placement.parallel) if loss is None else [batch]
-        objective = Objective(self._head, batches, None, loss, add_to_head if architecture.head in wanted else None)
+        objective = Objective(
+            self._head, batches, None, loss, add_to_head if architecture.head in wanted else None
+        )
         backward(self._chain, run.first_flows(architecture, batches), objective, set(wanted), add)
         return objective.loss, {name: sums[name] for name in wanted}

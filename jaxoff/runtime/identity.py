@@ -19,7 +19,8 @@ from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
-RECIPE_VERSION = 3  # raise it when blocks that were fitted before can no longer stand beside new ones
+# Raise it when blocks that were fitted before can no longer stand beside new ones.
+RECIPE_VERSION = 3
 
 
 class Widths(NamedTuple):
@@ -37,24 +38,39 @@ def job_folder(root: Path, identity: list[Any], widths: Widths | None = None) ->
         identity = [*identity, widths]
     digest = json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]
     hosts.check_same(digest, "model, data or setting")
-    return root / (f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}")
+    return root / (
+        f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}"
+    )
 
 
 def stopped_first_release_jobs(root: Path, model: str | None) -> list[Path]:
     """Its journals do not name their jaxoff."""
-    jobs = ((path.parent, entries_of(path)) for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}")))
+    jobs = (
+        (path.parent, entries_of(path))
+        for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}"))
+    )
     return [folder for folder, job in jobs if job.get("model") == model and "jaxoff" not in job]
 
 
 def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -> str:
-    """One read of the weights serves both to name the job and to refuse a broken model before the work."""
-    config = {key: value for key, value in params.config.items() if not key.startswith(("_", "transformers_"))}
+    """One read of the weights serves both to name the job and to refuse a broken model before the
+    work.
+    """
+    config = {
+        key: value
+        for key, value in params.config.items()
+        if not key.startswith(("_", "transformers_"))
+    }
     digest = hashlib.sha256(json_digest(config).encode())
-    constants = {f"{stage.prefix}:{at}": dict(stage.constants) for at, stage in enumerate(params.architecture.stages)}
+    constants = {
+        f"{stage.prefix}:{at}": dict(stage.constants)
+        for at, stage in enumerate(params.architecture.stages)
+    }
     for name, leaf in (checked_leaves(params) | constants).items():
         for array in map(_as_numpy, jax.tree.leaves(leaf)):
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
-            # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any mesh agrees.
+            # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any
+            # mesh agrees.
             for piece in pieces(array.T if params.architecture.is_transposed(name) else array):
                 if name not in constants:
                     _check_piece((shown_names or {}).get(name, name), _as_numbers(leaf, piece))
@@ -64,9 +80,13 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
 
 def check_finite(*models: Params | None) -> None:
     """For the jobs that need no digest."""
-    for name, leaf in (item for params in models if params is not None for item in checked_leaves(params).items()):
+    for name, leaf in (
+        item for params in models if params is not None for item in checked_leaves(params).items()
+    ):
         for array in (
-            each for each in jax.tree.leaves(leaf) if jnp.issubdtype(each.dtype, jnp.floating) or _is_fp8(leaf)
+            each
+            for each in jax.tree.leaves(leaf)
+            if jnp.issubdtype(each.dtype, jnp.floating) or _is_fp8(leaf)
         ):
             if isinstance(array, jax.Array):
                 array = fetch_whole(_infinity_if_broken(array))
@@ -99,7 +119,10 @@ def _as_numpy(array: Any) -> np.ndarray:
 
 
 def _all_finite(values: np.ndarray) -> bool:
-    """By the exponent's bits, since NumPy's isfinite is slow on narrow floats. FP8 has NaN for infinity."""
+    """By the exponent's bits, since NumPy's isfinite is slow on narrow floats.
+
+    FP8 has NaN for infinity.
+    """
     unsigned = f"u{values.dtype.itemsize}"
     exponent = np.array(np.inf, values.dtype).view(unsigned)
     return bool((values.view(unsigned) & exponent).max() != exponent)

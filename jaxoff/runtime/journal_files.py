@@ -1,4 +1,6 @@
-"""A journal's files: each appears whole or not at all, and every process of a job has the same ones."""
+"""A journal's files: each appears whole or not at all, and every process of a job has the same
+ones.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +25,8 @@ def commit(path: Path, write: Callable[[Path], None]) -> None:
         disk.replace_work_file(path, write)
     except OSError as error:
         raise JaxoffError(
-            f"Writing to {path.parent} failed: {error.strerror}. Finished blocks are kept there: make room, "
-            "and the same command goes on from them."
+            f"Writing to {path.parent} failed: {error.strerror}. Finished blocks are kept there: "
+            "make room, and the same command goes on from them."
         ) from error
 
 
@@ -34,7 +36,9 @@ def digest_of(path: Path) -> str:
 
 
 def adopt(folder: Path) -> None:
-    """A host that had another rank in the last run holds this job's entries under that rank's name."""
+    """A host that had another rank in the last run holds this job's entries under
+    that rank's name.
+    """
     siblings = folder.parent.glob("-".join(folder.name.split("-")[:3]) + "*")
     if not _entries(folder):
         with suppress(OSError):
@@ -43,7 +47,10 @@ def adopt(folder: Path) -> None:
 
 
 def mirror(folder: Path, progress: Sequence[int]) -> None:
-    """Give every process the entries of the one that has come furthest. Hosts need share no disk, and may be new."""
+    """Give every process the entries of the one that has come furthest.
+
+    Hosts need share no disk, and may be new.
+    """
     own = {path.name: [digest_of(path), path.stat().st_size] for path in _entries(folder)}
     progresses, listings = hosts.gather_values(progress), hosts.gather_values(own)
     source = progresses.index(max(progresses))
@@ -51,7 +58,10 @@ def mirror(folder: Path, progress: Sequence[int]) -> None:
         disk.discard_work(folder / name)
     for name, (digest, size) in listings[source].items():
         if any(listing.get(name) != [digest, size] for listing in listings):
-            commit(folder / name, partial(_write, _broadcast(folder / name, size, source == jax.process_index())))
+            commit(
+                folder / name,
+                partial(_write, _broadcast(folder / name, size, source == jax.process_index())),
+            )
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -22,13 +22,15 @@ CustomLoss = Callable[[jax.Array, Any], jax.Array]  # (logits, batch) -> a scala
 
 
 class Objective:
-    """The mean next-token loss over some batches; or the mean KL from a reference; or the caller's own loss.
+    """The mean next-token loss over some batches; or the mean KL from a reference; or the caller's
+    own loss.
 
     Call it with their final flows. `loss` is then the value.
 
     Args:
         reference: its head, and its final flows for these batches.
-        head_sink: gets the first token of each piece of the head, and the gradient of its [tokens, width] rows.
+        head_sink: gets the first token of each piece of the head, and the gradient of its [tokens,
+            width] rows.
         keeps_logits: false to save memory, by making even small ones twice.
     """
 
@@ -44,19 +46,25 @@ class Objective:
         self._most_kept = KEPT_LOGITS_BYTES * keeps_logits
         self._head, self._batches, self._custom, self._head_sink = head, batches, custom, head_sink
         self._reference = None if reference is None else (reference[0], iter(reference[1]))
-        self.tokens = 0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)
+        self.tokens = (
+            0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)
+        )
         if not custom and not self.tokens:
             raise JaxoffError("The batch has no token to predict: every label is -100.")
         self.loss = 0.0
 
     def __call__(self, finals: Store) -> Store:
         pairs = zip(self._batches, finals, strict=True)
-        return finals.empty_like().fill({"hidden": self._back(batch, flow["hidden"])} for batch, flow in pairs)
+        return finals.empty_like().fill(
+            {"hidden": self._back(batch, flow["hidden"])} for batch, flow in pairs
+        )
 
     def _back(self, batch: Batch, hidden: jax.Array) -> jax.Array:
         by_piece = self._custom_cotangents if self._custom else self._cotangents
         total: Any = None
-        for start, cotangent, rows in zip(self._head.starts, by_piece(batch, hidden), self._head.rows(), strict=True):
+        for start, cotangent, rows in zip(
+            self._head.starts, by_piece(batch, hidden), self._head.rows(), strict=True
+        ):
             total = _add_product(total, cotangent, rows, self._head.compute)
             if self._head_sink is not None:
                 self._head_sink(start, _head_gradient(cotangent, hidden, self._head.compute))
@@ -68,25 +76,38 @@ class Objective:
         models = [(self._head, hidden)]
         if self._reference is not None:
             models.append((self._reference[0], next(self._reference[1])["hidden"]))
-        # The softmax needs a first pass over all the pieces. They are made again if they are too large to keep.
+        # The softmax needs a first pass over all the pieces. They are made again if they are too
+        # large to keep.
         keep = labels.size * self._head.starts.stop * 4 * len(models) <= self._most_kept
-        first: list[Iterable[jax.Array]] = [list(head.pieces(x)) if keep else head.pieces(x) for head, x in models]
+        first: list[Iterable[jax.Array]] = [
+            list(head.pieces(x)) if keep else head.pieces(x) for head, x in models
+        ]
         scores = token_scores(labels, starts, *first)
         per_token = fetch_whole(scores.loss if self._reference is None else scores.kl)
         self.loss += float(per_token.sum(dtype=np.float64)) / self.tokens
-        for start, *logits in zip(starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True):
-            yield _through_cap(_softmax_cotangent(labels, start, tokens, scores, *logits), logits[0], self._head.cap)
+        for start, *logits in zip(
+            starts, *(first if keep else (head.pieces(x) for head, x in models)), strict=True
+        ):
+            yield _through_cap(
+                _softmax_cotangent(labels, start, tokens, scores, *logits),
+                logits[0],
+                self._head.cap,
+            )
 
     def _custom_cotangents(self, batch: Batch, hidden: jax.Array) -> Iterator[jax.Array]:
         def scalar(logits: jax.Array) -> jax.Array:
             assert self._custom is not None
             if jnp.ndim(value := self._custom(logits, batch)):
-                raise JaxoffError(f"The loss returned shape {value.shape}; expected a scalar. Take its mean.")
+                raise JaxoffError(
+                    f"The loss returned shape {value.shape}; expected a scalar. Take its mean."
+                )
             return value
 
         loss, cotangent = jax.value_and_grad(scalar)(logits := self._head(hidden))
         self.loss += float(fetch_whole(loss))
-        yield from jnp.split(_through_cap(cotangent, logits, self._head.cap), list(self._head.starts[1:]), axis=-1)
+        yield from jnp.split(
+            _through_cap(cotangent, logits, self._head.cap), list(self._head.starts[1:]), axis=-1
+        )
 
 
 @jax.jit
@@ -112,10 +133,14 @@ def _through_cap(cotangent: jax.Array, logits: jax.Array, cap: float | None) -> 
 
 
 @partial(jax.jit, static_argnums=3)
-def _add_product(total: jax.Array | None, cotangent: jax.Array, rows: Weight, compute: Compute) -> jax.Array:
+def _add_product(
+    total: jax.Array | None, cotangent: jax.Array, rows: Weight, compute: Compute
+) -> jax.Array:
     return matmul(cotangent, rows, compute) + (0 if total is None else total)
 
 
 @partial(jax.jit, static_argnums=2)
 def _head_gradient(cotangent: jax.Array, hidden: jax.Array, compute: Compute) -> jax.Array:
-    return matmul(cotangent.reshape(-1, cotangent.shape[-1]).T, hidden.reshape(-1, hidden.shape[-1]), compute)
+    return matmul(
+        cotangent.reshape(-1, cotangent.shape[-1]).T, hidden.reshape(-1, hidden.shape[-1]), compute
+    )

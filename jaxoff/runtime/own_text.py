@@ -1,4 +1,6 @@
-"""Calibration text that the model writes itself, which is the nearest thing to its training data."""
+"""Calibration text that the model writes itself, which is the nearest thing to its
+training data.
+"""
 
 import math
 import warnings
@@ -41,9 +43,15 @@ class Writing(NamedTuple):
 
 
 def place_writing(run: "Run", params: Params, workload: Workload) -> Writing:
-    """A round is written in parts where that keeps its cache on the device, and saves time. Warns if it takes hours."""
+    """A round is written in parts where that keeps its cache on the device, and saves time.
+
+    Warns if it takes hours.
+    """
     assert workload.own is not None
-    run, own = run.replace(compute=run.compute.for_sampling(params.architecture.width)), workload.own
+    run, own = (
+        run.replace(compute=run.compute.for_sampling(params.architecture.width)),
+        workload.own,
+    )
     per_round, options = _rows_per_round(run, params.architecture, own), list[Writing]()
     for halvings in count():
         rows = -(-per_round // 2**halvings)
@@ -69,11 +77,20 @@ def place_writing(run: "Run", params: Params, workload: Workload) -> Writing:
 
 def _writing(run: "Run", params: Params, own: OwnText, per_round: int, rows: int) -> Writing:
     run = place_decoding(run, params, rows, 1, own.length)
-    tier, steps = run.placement.weights, math.ceil(own.count / per_round) * math.ceil(per_round / rows) * own.length
-    reading = steps * run.needs.weights / BYTES_PER_SECOND["host" if run.compute.on_cpu and tier == "device" else tier]
+    tier, steps = (
+        run.placement.weights,
+        math.ceil(own.count / per_round) * math.ceil(per_round / rows) * own.length,
+    )
+    reading = (
+        steps
+        * run.needs.weights
+        / BYTES_PER_SECOND["host" if run.compute.on_cpu and tier == "device" else tier]
+    )
     # A cache that waits off the device comes and goes for every token.
     moved = 0 if run.placement.activations == "device" else steps * run.needs.activations
-    return Writing(run, per_round, rows, reading, reading + moved / BYTES_PER_SECOND[run.placement.activations])
+    return Writing(
+        run, per_round, rows, reading, reading + moved / BYTES_PER_SECOND[run.placement.activations]
+    )
 
 
 def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | None:
@@ -83,29 +100,44 @@ def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | N
     run, per_round, rows, *_ = place_writing(run, params, workload)
     steps, texts = own.length - 1, list[np.ndarray]()
     writer = own.writer if run.may_load_tokenizer else without_tokenizer(own.writer)
-    openings, parts = draw_openings(writer, own.count, own.length, [run.seed, own.draw]), math.ceil(per_round / rows)
+    openings, parts = (
+        draw_openings(writer, own.count, own.length, [run.seed, own.draw]),
+        math.ceil(per_round / rows),
+    )
 
     def write(index: int, run: "Run") -> dict[str, np.ndarray]:
         def show(part: int, tokens: np.ndarray) -> None:
             rounds = index + math.ceil((own.count - len(texts)) / per_round)
-            run.notify(Progress(_TASK, (index * parts + part) * steps + tokens.shape[1], rounds * parts * steps))
+            run.notify(
+                Progress(
+                    _TASK, (index * parts + part) * steps + tokens.shape[1], rounds * parts * steps
+                )
+            )
 
         show(0, np.zeros((rows, 0)))
         # The last round and its last part are filled up, so that they run the same compiled code.
-        begun, _ = pad_rows([openings[(len(texts) + at) % own.count].tokens for at in range(per_round)], -1)
-        forced = np.pad(begun[:, 1:], ((0, 0), (0, own.length - begun.shape[1])), constant_values=-1)
+        begun, _ = pad_rows(
+            [openings[(len(texts) + at) % own.count].tokens for at in range(per_round)], -1
+        )
+        forced = np.pad(
+            begun[:, 1:], ((0, 0), (0, own.length - begun.shape[1])), constant_values=-1
+        )
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.seed), own.draw), index)
         # Random numbers are drawn for the whole round, so that a text does not depend on its part.
         whole = Sampling(key, np.float32(1), np.zeros(0, np.int32), batch_rows=per_round)
         written = []
         for part, at in enumerate(np.arange(parts * rows).reshape(parts, rows) % per_round):
             sampling = replace(whole, forced=forced[at], first_row=part * rows)
-            written.append(decode(run, params, begun[at, :1].tolist(), steps, sampling, partial(show, part)))
+            written.append(
+                decode(run, params, begun[at, :1].tolist(), steps, sampling, partial(show, part))
+            )
         return {"tokens": np.hstack([begun[:, :1], np.vstack(written)[:per_round]])}
 
     # Rounds that the journal has may be of another width, from other hardware.
     for index in count():
-        texts += list(run.journal.once(f"samples-{index}", partial(run.walk, partial(write, index)))["tokens"])
+        texts += list(
+            run.journal.once(f"samples-{index}", partial(run.walk, partial(write, index)))["tokens"]
+        )
         if len(texts) >= own.count:
             break
     kinds = [opening.kind for opening in openings]
@@ -116,8 +148,15 @@ def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | N
 
 
 def affordable_texts(params: Params, length: int) -> int:
-    """How many are soon written even if the weights wait off the device. The hardware has no say in it."""
-    return _AFFORDABLE_BYTES // (length * params.nbytes) * _most_rows(params.architecture, length, itemsize=2)
+    """How many are soon written even if the weights wait off the device.
+
+    The hardware has no say in it.
+    """
+    return (
+        _AFFORDABLE_BYTES
+        // (length * params.nbytes)
+        * _most_rows(params.architecture, length, itemsize=2)
+    )
 
 
 def _rows_per_round(run: "Run", architecture: Architecture, own: OwnText) -> int:

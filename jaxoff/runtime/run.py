@@ -1,4 +1,6 @@
-"""What every job sets up before its work: devices, precision, a placement within the budget, journal and samples."""
+"""What every job sets up before its work: devices, precision, a placement within the budget,
+journal and samples.
+"""
 
 import gc
 import re
@@ -37,13 +39,15 @@ Result = TypeVar("Result")
 _ATTEMPTS = 4
 _OUT_OF_MEMORY = "The {} memory ran out ({})."
 _REMEDIES = (
-    "Stop other programs that use it, leave the offload settings at 'auto', or use shorter samples (--seq-len) or "
-    "smaller batches (--batch-size). With the same samples and batches, a job goes on from its finished blocks."
+    "Stop other programs that use it, leave the offload settings at 'auto', or use shorter "
+    "samples (--seq-len) or smaller batches (--batch-size). With the same samples and batches, a "
+    "job goes on from its finished blocks."
 )
 _STARTS_AFRESH = (
-    "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. If it was this "
-    "command's, the samples are now read, chosen or written better, or a size now chooses among GGUF's types. "
-    "With data, --own-share 0 may still find it. Stages of your own are now solved first: give Training(init='rtn')."
+    "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. "
+    "If it was this command's, the samples are now read, chosen or written better, or a size now "
+    "chooses among GGUF's types. With data, --own-share 0 may still find it. Stages of your own "
+    "are now solved first: give Training(init='rtn')."
 )
 
 
@@ -79,21 +83,37 @@ class Run:
         self.compute = Compute.for_platform("gpu") if self.elsewhere else here
         if not self.elsewhere:
             announce_device(self.notify)
-        self.parallel = (parallel or Parallel()) if self.elsewhere else parallel_for(params, parallel, self.notify)
+        self.parallel = (
+            (parallel or Parallel())
+            if self.elsewhere
+            else parallel_for(params, parallel, self.notify)
+        )
 
     def replace(self, **changes: Any) -> "Run":
         vars(run := copy(self)).update(changes)
         return run
 
-    def footprint(self, params: Params, rows: int, length: int, stages: Sequence[Stage] | None = None) -> Footprint:
-        return Footprint(params.architecture, checked_leaves(params), rows, length, self.compute, self.parallel, stages)
+    def footprint(
+        self, params: Params, rows: int, length: int, stages: Sequence[Stage] | None = None
+    ) -> Footprint:
+        return Footprint(
+            params.architecture,
+            checked_leaves(params),
+            rows,
+            length,
+            self.compute,
+            self.parallel,
+            stages,
+        )
 
     def place(self, needs: Needs) -> "Run":
         """Raises if the job cannot fit."""
         return self._placed(replace(needs, host=needs.host + self.library_bytes), {})
 
     def _placed(self, needs: Needs, failed_at: Mapping[str, int]) -> "Run":
-        placement, usage = place(needs, self.offload, self.compute.on_cpu, self.elsewhere, failed_at)
+        placement, usage = place(
+            needs, self.offload, self.compute.on_cpu, self.elsewhere, failed_at
+        )
         hosts.check_same(repr(placement), "Parallel or Offload")
         return self.replace(needs=needs, placement=placement, usage=usage)
 
@@ -108,7 +128,8 @@ class Run:
         disk_bytes: int = 0,
         widths: Widths | None = None,
     ) -> Iterator["Run"]:
-        """Find the job's earlier work by `identity`, and then the samples, which `params` may have to write.
+        """Find the job's earlier work by `identity`, and then the samples, which `params` may have
+        to write.
 
         `widths` are those that the job chooses among, if it does.
         """
@@ -122,18 +143,28 @@ class Run:
             journal = Journal(folder, params.assets.name, blocks)
             self.notify(Note(f"Placement: {self.placement}"))
             if journal.blocks:
-                self.notify(Note(f"Resuming: {len(journal.blocks)} blocks are finished already, in {folder}"))
+                self.notify(
+                    Note(
+                        f"Resuming: {len(journal.blocks)} blocks are finished already, in {folder}"
+                    )
+                )
             run = self.replace(journal=journal)
             yield run.replace(samples=with_own_text(run, params, workload))
 
     def record_compute(self, is_resumed: bool) -> None:
         """Say so if the journal's work was done with other arithmetic than the rest will be."""
         now = f"{self.compute.precision} matmuls on {self.compute.platform}"
-        if earlier := [each for each in self.journal.record_compute(now, is_resumed) if each != now]:
-            self.notify(Note(f"The job began with {' and '.join(earlier)}, and goes on with {now}."))
+        if earlier := [
+            each for each in self.journal.record_compute(now, is_resumed) if each != now
+        ]:
+            self.notify(
+                Note(f"The job began with {' and '.join(earlier)}, and goes on with {now}.")
+            )
 
     def walk(self, work: Callable[["Run"], Result]) -> Result:
-        """Call `work` with a store on the placement's tier; and again, with a smaller placement, if memory ran out."""
+        """Call `work` with a store on the placement's tier; and again, with a smaller placement, if
+        memory ran out.
+        """
         run, failed_at = self, dict[str, int]()
         while True:
             try:
@@ -143,17 +174,27 @@ class Run:
                     raise
                 cause = str(error).splitlines()[0]
             gc.collect()  # only now is the error gone, whose frames held the walk's arrays
-            memory = "host" if run.compute.on_cpu else "pinned" if re.search("host|pinned", cause, re.I) else "device"
+            memory = (
+                "host"
+                if run.compute.on_cpu
+                else "pinned"
+                if re.search("host|pinned", cause, re.I)
+                else "device"
+            )
             failed_at[memory] = getattr(run.usage, memory)
             run = run._placed_smaller(failed_at, _OUT_OF_MEMORY.format(memory, cause))
 
     def _placed_smaller(self, failed_at: Mapping[str, int], failure: str) -> "Run":
         if hosts.is_multiprocess():  # the others are in the middle of the walk
-            raise JaxoffError(f"{failure} Give a smaller --device-memory or --host-memory. {_REMEDIES}")
+            raise JaxoffError(
+                f"{failure} Give a smaller --device-memory or --host-memory. {_REMEDIES}"
+            )
         try:
             run = self._placed(replace(self.needs, unpacked=0), failed_at)
         except JaxoffError:
-            raise JaxoffError(f"{failure} No smaller placement is left than {self.placement}. {_REMEDIES}") from None
+            raise JaxoffError(
+                f"{failure} No smaller placement is left than {self.placement}. {_REMEDIES}"
+            ) from None
         if hasattr(run, "journal") and run.placement.activations == "disk":
             folders.check_disk(run.journal.folder, run.usage.disk)
         self.notify(Note(f"{failure} The job goes on with {run.placement}."))
@@ -175,17 +216,28 @@ class Run:
                         return work(self.replace(store=DiskStore(submesh, spill)))
                     except DamagedSpillError as damage:
                         if hosts.is_multiprocess():  # the others are in the middle of the walk
-                            raise JaxoffError(f"{damage} Run the job again; finished blocks are kept.") from damage
+                            raise JaxoffError(
+                                f"{damage} Run the job again; finished blocks are kept."
+                            ) from damage
                         self.notify(Note(f"{damage} They are computed again."))
-        raise JaxoffError(f"Files in {folder} keep being changed or removed. Choose another offload folder.")
+        raise JaxoffError(
+            f"Files in {folder} keep being changed or removed. Choose another offload folder."
+        )
 
     def chain(
-        self, params: Params, stages: Sequence[Stage] | None = None, groups: Any = None, keeps_tables: bool = False
+        self,
+        params: Params,
+        stages: Sequence[Stage] | None = None,
+        groups: Any = None,
+        keeps_tables: bool = False,
     ) -> Chain:
         """By default of all the model's stages, in groups of the placement's size."""
         if self.offload.host_memory is not None:
-            return_freed_memory()  # process-wide, so only now that weights begin to move, and never for a plan
-        groups = groups or groups_of(stages or params.architecture.stages, self.placement.blocks_per_group)
+            # process-wide, so only now that weights begin to move, and never for a plan.
+            return_freed_memory()
+        groups = groups or groups_of(
+            stages or params.architecture.stages, self.placement.blocks_per_group
+        )
         return Chain(params, self.placement, self.compute, groups, keeps_tables)
 
     def head(self, params: Params) -> Head:

@@ -27,7 +27,8 @@ class Evaluation(Summarized):
     Attributes:
         kl: KL(reference || model), in nats per token.
         top1_agreement: the share of tokens where both models rank the same token first.
-        kl_standard_error: over the samples, since the tokens of one are not independent. None for a single sample.
+        kl_standard_error: over the samples, since the tokens of one are not independent. None for a
+            single sample.
     """
 
     tokens: int
@@ -39,7 +40,9 @@ class Evaluation(Summarized):
 
     def summary(self) -> dict[str, str]:
         order = ("perplexity", "reference_perplexity", "kl", "kl_standard_error", "top1_agreement")
-        figures = {name: f"{value:.5g}" for name in order if (value := getattr(self, name)) is not None}
+        figures = {
+            name: f"{value:.5g}" for name in order if (value := getattr(self, name)) is not None
+        }
         return {"tokens": str(self.tokens)} | figures
 
 
@@ -80,43 +83,70 @@ def score(
         logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
         per_token = fetch_whole(token_scores(labels, starts, *logits))
         totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
-        by_sample.append([value.sum(axis=1, dtype=np.float64) for value in (per_token.kl, per_token.counted)])
+        by_sample.append(
+            [value.sum(axis=1, dtype=np.float64) for value in (per_token.kl, per_token.counted)]
+        )
         notify(Progress("Scoring", done, len(finals[0])))
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
         raise JaxoffError("The data has no token to predict.")
     with np.errstate(over="ignore"):
-        perplexity, reference_perplexity = np.exp(np.array([loss, reference_loss]) / tokens).tolist()
+        perplexity, reference_perplexity = np.exp(
+            np.array([loss, reference_loss]) / tokens
+        ).tolist()
     if reference is None:
         return Evaluation(int(tokens), perplexity)
     mean_kl, error = float(np.maximum(kl / tokens, 0)), _standard_error(*np.hstack(by_sample))
-    return Evaluation(int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens), error)
+    return Evaluation(
+        int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens), error
+    )
 
 
 def _standard_error(sums: np.ndarray, counts: np.ndarray) -> float | None:
-    """Of the mean over all tokens, from each sample's sum and count. It is that of a ratio, so lengths may differ."""
+    """Of the mean over all tokens, from each sample's sum and count.
+
+    It is that of a ratio, so lengths may differ.
+    """
     if (samples := np.count_nonzero(counts)) < 2:  # rows that fill up a batch have no tokens
         return None
     residuals = sums - counts * sums.sum() / counts.sum()
     return float(np.sqrt(samples / (samples - 1) * np.square(residuals).sum()) / counts.sum())
 
 
-def token_scores(labels: jax.Array, starts: Iterable[jax.Array], *logits: Iterable[jax.Array]) -> TokenScores:
-    """`logits` are the model's pieces, and perhaps the reference's. `starts` are the pieces' first tokens."""
-    return _combine(labels, [_summarize(labels, start, *piece) for start, *piece in zip(starts, *logits, strict=True)])
+def token_scores(
+    labels: jax.Array, starts: Iterable[jax.Array], *logits: Iterable[jax.Array]
+) -> TokenScores:
+    """`logits` are the model's pieces, and perhaps the reference's.
+
+    `starts` are the pieces' first tokens.
+    """
+    return _combine(
+        labels,
+        [_summarize(labels, start, *piece) for start, *piece in zip(starts, *logits, strict=True)],
+    )
 
 
 @jax.jit
-def _summarize(labels: jax.Array, start: jax.Array, *logits: jax.Array) -> tuple[_Summary, _Summary, jax.Array]:
-    """The model's summary, the reference's, and the mean gap between their logits under the reference."""
+def _summarize(
+    labels: jax.Array, start: jax.Array, *logits: jax.Array
+) -> tuple[_Summary, _Summary, jax.Array]:
+    """The model's summary, the reference's, and the mean gap between their logits under the
+    reference.
+    """
 
     def summary(logits: jax.Array) -> _Summary:
         is_label = start + jnp.arange(logits.shape[-1]) == labels[..., None]
         top, label_logit = logits.max(axis=-1), jnp.where(is_label, logits, 0).sum(axis=-1)
-        return _Summary(jax.nn.logsumexp(logits, axis=-1), top, start + logits.argmax(axis=-1), label_logit)
+        return _Summary(
+            jax.nn.logsumexp(logits, axis=-1), top, start + logits.argmax(axis=-1), label_logit
+        )
 
     model, reference = logits[0], logits[-1]
-    return summary(model), summary(reference), (jax.nn.softmax(reference) * (reference - model)).sum(axis=-1)
+    return (
+        summary(model),
+        summary(reference),
+        (jax.nn.softmax(reference) * (reference - model)).sum(axis=-1),
+    )
 
 
 @jax.jit
@@ -136,5 +166,9 @@ def _combine(labels: jax.Array, parts: list[tuple[_Summary, _Summary, jax.Array]
         gap + (model.log_total - reference.log_total),
         model.top_token == reference.top_token,
     )
-    counted, loss, reference_loss, kl, agreed = (jnp.where(labels != IGNORED, value, 0) for value in per_token)
-    return TokenScores(counted, loss, reference_loss, kl, agreed, model.log_total, reference.log_total)
+    counted, loss, reference_loss, kl, agreed = (
+        jnp.where(labels != IGNORED, value, 0) for value in per_token
+    )
+    return TokenScores(
+        counted, loss, reference_loss, kl, agreed, model.log_total, reference.log_total
+    )

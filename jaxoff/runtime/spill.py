@@ -1,4 +1,6 @@
-"""The disk tier for activations: checksummed chunks, written behind and read ahead through Orbax."""
+"""The disk tier for activations: checksummed chunks, written behind and read ahead
+through Orbax.
+"""
 
 import itertools
 import math
@@ -68,13 +70,17 @@ class DiskStore(Store):
         weakref.finalize(self, _remove, self._chunks).atexit = False
 
     def _keep(self, batch: Any) -> None:
-        layout = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), batch)
+        layout = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), batch
+        )
         size = _stored_bytes(layout)
         if self._filled + size > len(self._buffer):
             self.flush()
             self._buffer = _aligned_buffer(max(size, CHUNK_BYTES))
         self._layouts.append(self._layouts[-1] if self._layouts[-1:] == [layout] else layout)
-        for views, leaf in zip(_views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True):
+        for views, leaf in zip(
+            _views(self._buffer[self._filled :], layout), jax.tree.leaves(batch), strict=True
+        ):
             for span, shard in local_shards(leaf).items():
                 views[span][...] = jax.device_get(shard)
         self._filled += size
@@ -82,7 +88,9 @@ class DiskStore(Store):
     def flush(self) -> None:
         if self._layouts:
             # Orbax refuses an empty array.
-            path, checksum = self._spill.write(self._buffer[: self._filled] if self._filled else _aligned_buffer(1))
+            path, checksum = self._spill.write(
+                self._buffer[: self._filled] if self._filled else _aligned_buffer(1)
+            )
             self._chunks.append(_Chunk(path, self._layouts, checksum))
         self._layouts, self._buffer, self._filled = [], np.empty(0, np.uint8), 0
 
@@ -91,7 +99,10 @@ class DiskStore(Store):
         for layouts, data in prefetch_map(_read, self._chunks, self._spill.prefetch):
             for layout in layouts:
                 pairs = zip(jax.tree.leaves(layout), _views(data, layout), strict=True)
-                leaves = [assemble_shards(leaf.shape, leaf.sharding, views.__getitem__) for leaf, views in pairs]
+                leaves = [
+                    assemble_shards(leaf.shape, leaf.sharding, views.__getitem__)
+                    for leaf, views in pairs
+                ]
                 data = data[_stored_bytes(layout) :]
                 yield jax.tree.unflatten(jax.tree.structure(layout), leaves)
 
@@ -103,11 +114,17 @@ class DiskStore(Store):
 
 
 def _stored_bytes(layout: Any) -> int:
-    return sum(len(local_spans(leaf.shape, leaf.sharding)) * _shard_room(leaf) for leaf in jax.tree.leaves(layout))
+    return sum(
+        len(local_spans(leaf.shape, leaf.sharding)) * _shard_room(leaf)
+        for leaf in jax.tree.leaves(layout)
+    )
 
 
 def _shard_room(leaf: Any) -> int:
-    return -(-math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return (
+        -(-math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize // _ALIGNMENT)
+        * _ALIGNMENT
+    )
 
 
 def _aligned_buffer(size: int) -> np.ndarray:
@@ -120,7 +137,9 @@ def _views(data: np.ndarray, layout: Any) -> Iterator[dict[Span, np.ndarray]]:
     for leaf in jax.tree.leaves(layout):
         shape, views = leaf.sharding.shard_shape(leaf.shape), {}
         for span in local_spans(leaf.shape, leaf.sharding):
-            views[span] = data[: math.prod(shape) * leaf.dtype.itemsize].view(leaf.dtype).reshape(shape)
+            views[span] = (
+                data[: math.prod(shape) * leaf.dtype.itemsize].view(leaf.dtype).reshape(shape)
+            )
             data = data[_shard_room(leaf) :]
         yield views
 
@@ -135,12 +154,14 @@ def _save(path: Path, data: np.ndarray) -> int:
             with orbax_context() as orbax:
                 orbax.save(path, {"data": data})
     except FileNotFoundError as error:
-        raise DamagedSpillError(f"{path.parent} was removed while activations were written to it.") from error
+        raise DamagedSpillError(
+            f"{path.parent} was removed while activations were written to it."
+        ) from error
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
         cause = str(error).rpartition(": ")[2]  # after all the files that it was in the middle of
         raise JaxoffError(
-            f"Writing activations to {path.parent} failed: {cause}. Make room, or choose another offload "
-            "folder. Finished blocks are kept, and the same command goes on from them."
+            f"Writing activations to {path.parent} failed: {cause}. Make room, or choose another "
+            "offload folder. Finished blocks are kept, and the same command goes on from them."
         ) from error
     return xxhash.xxh3_64_intdigest(data.data)
 
@@ -154,7 +175,9 @@ def _read(chunk: _Chunk) -> tuple[list[Any], np.ndarray]:
             with orbax_context() as orbax:
                 data = orbax.load(chunk.path)["data"]
     except Exception as error:  # by the file that is damaged, Orbax raises nearly anything
-        raise DamagedSpillError(f"The spilled activations in {chunk.path} cannot be read.") from error
+        raise DamagedSpillError(
+            f"The spilled activations in {chunk.path} cannot be read."
+        ) from error
     # Orbax loads a flipped byte without complaint.
     if not isinstance(data, np.ndarray) or xxhash.xxh3_64_intdigest(data.data) != checksum:
         raise DamagedSpillError(f"The spilled activations in {chunk.path} have changed on disk.")

@@ -12,8 +12,9 @@ from jaxoff.runtime.tiers import to_device, to_host
 class Store:
     """Written once from start to end, then read in that order any number of times.
 
-    There is no random access, so that `DiskStore` can stand in. Its memory goes when the last reference does.
-    A batch comes back to the devices that it came from, and each process keeps only their shards.
+    There is no random access, so that `DiskStore` can stand in. Its memory goes when the last
+    reference does. A batch comes back to the devices that it came from, and each process keeps only
+    their shards.
     """
 
     def __init__(self, submesh: Submesh, on_device: bool = False) -> None:
@@ -22,10 +23,16 @@ class Store:
 
     def append(self, batch: Any) -> None:
         """Add a pytree of arrays."""
-        self._keep(jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else self.submesh.batch(leaf), batch))
+        self._keep(
+            jax.tree.map(
+                lambda leaf: leaf if isinstance(leaf, jax.Array) else self.submesh.batch(leaf),
+                batch,
+            )
+        )
 
     def _keep(self, batch: Any) -> None:
-        # One batch may be in flight. More would pile up on the device, since dispatch does not wait.
+        # One batch may be in flight. More would pile up on the device, since dispatch does not
+        # wait.
         jax.block_until_ready(self._batches[-1:])
         self._batches.append(to_device(batch) if self._on_device else to_host(batch))
 
@@ -61,7 +68,10 @@ class Store:
 
 
 def first_tokens(flows: Store, count: int) -> Iterator[Any]:
-    """The first batches, up to about so many tokens. Whole runs of 8 samples, so that most batch sizes agree."""
+    """The first batches, up to about so many tokens.
+
+    Whole runs of 8 samples, so that most batch sizes agree.
+    """
     samples = 0
     for flow in flows:
         yield flow
@@ -74,6 +84,7 @@ def first_tokens(flows: Store, count: int) -> Iterator[Any]:
 def fold(step: Callable[..., Any], state: Any, *stores: Iterable[Any]) -> Any:
     """`state = step(state, *batches)` over stores of equal length."""
     for batches in zip(*stores, strict=True):
-        # These batches are already on their way. Waiting here keeps later ones from queuing behind them.
+        # These batches are already on their way. Waiting here keeps later ones from queuing behind
+        # them.
         state = step(jax.block_until_ready(state), *batches)
     return state

@@ -27,20 +27,32 @@ class WeightStream:
     def __init__(self, groups: Sequence[Sequence[WeightSet]], placement: Placement) -> None:
         self._visiting: list[Leaves] = []
         kind = {"device": DEVICE, "host": PINNED}.get(placement.weights)
-        # Laying device arrays out anew may take collectives, which two threads must not issue side by side.
-        shared = placement.parallel.devices > 1 and any(_on_devices(item) for group in groups for item in group)
+        # Laying device arrays out anew may take collectives, which two threads must not issue side
+        # by side.
+        shared = placement.parallel.devices > 1 and any(
+            _on_devices(item) for group in groups for item in group
+        )
         self._prefetch = placement.prefetch and kind != DEVICE and not (shared and kind is None)
         self._fetch = _read if kind is None else lambda item: to_device(item.leaves)
 
         def to_tier(item: WeightSet) -> WeightSet:
-            return item._replace(leaves=read_in(partial(item.place, kind=kind), item.leaves)) if kind else item
+            return (
+                item._replace(leaves=read_in(partial(item.place, kind=kind), item.leaves))
+                if kind
+                else item
+            )
 
         self._groups = [list(map(to_tier, group)) for group in groups]
 
     def visits(self, backwards: bool = False) -> Iterator[list[Leaves]]:
-        """Each group on the device. Its sets are emptied when the next is asked for, so that they leave first."""
+        """Each group on the device.
+
+        Its sets are emptied when the next is asked for, so that they leave first.
+        """
         groups = self._groups[:: -1 if backwards else 1]
-        for visiting in prefetch_map(lambda group: list(map(self._fetch, group)), groups, self._prefetch):
+        for visiting in prefetch_map(
+            lambda group: list(map(self._fetch, group)), groups, self._prefetch
+        ):
             self._visiting = visiting
             yield visiting
             for leaves in visiting:

@@ -1,4 +1,6 @@
-"""The forward walk: a chain of stages, and then the head, with only the part in work on the device."""
+"""The forward walk: a chain of stages, and then the head, with only the part in
+work on the device.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -35,9 +37,14 @@ HEAD_PIECE = 8192  # tokens of the vocabulary
 
 
 def unpack_kernels(blueprint: Blueprint, weights: Leaves) -> Leaves:
-    """Kernels unpacked and cast for the matmul, once for many batches. Dense and packed then compile alike."""
+    """Kernels unpacked and cast for the matmul, once for many batches.
+
+    Dense and packed then compile alike.
+    """
     dtype = blueprint.compute.dtype
-    return weights | {name: unpack(weights[name], dtype) for name in blueprint.kernels if name in weights}
+    return weights | {
+        name: unpack(weights[name], dtype) for name in blueprint.kernels if name in weights
+    }
 
 
 @partial(jax.jit, static_argnums=1)
@@ -49,18 +56,25 @@ def bind_sharded(blueprint: Blueprint, weights: Leaves) -> Any:
     """Under `jit`: the module around its weights."""
     weights = constrain_weights(blueprint.axes, weights)
     mesh = traced_mesh(weights) if blueprint.bank else None
-    return blueprint.bind(weights) if mesh is None or mesh.size == 1 else partial(_run_shared_bank, blueprint, weights)
+    return (
+        blueprint.bind(weights)
+        if mesh is None or mesh.size == 1
+        else partial(_run_shared_bank, blueprint, weights)
+    )
 
 
-def _run_shared_bank(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache | None = None) -> Flow:
+def _run_shared_bank(
+    blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache | None = None
+) -> Flow:
     def added_by(own: Leaves, first: jax.Array, flow: Flow) -> jax.Array:
-        return blueprint.bind(own | {FIRST_EXPERT: first})(flow | {"hidden": jnp.zeros_like(flow["hidden"])})["hidden"][
-            None
-        ]
+        return blueprint.bind(own | {FIRST_EXPERT: first})(
+            flow | {"hidden": jnp.zeros_like(flow["hidden"])}
+        )["hidden"][None]
 
     stacked = {name: weights[name] for name in blueprint.stacked}
     return flow | {
-        "hidden": flow["hidden"] + across_experts(added_by, stacked, weights[FIRST_EXPERT], flow).sum(axis=0)
+        "hidden": flow["hidden"]
+        + across_experts(added_by, stacked, weights[FIRST_EXPERT], flow).sum(axis=0)
     }
 
 
@@ -70,7 +84,9 @@ def run_stage(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Flow:
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3)
-def run_cached(blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
+def run_cached(
+    blueprint: Blueprint, weights: Leaves, flow: Flow, cache: Cache
+) -> tuple[Flow, Cache]:
     cache = dict(cache)
     return constrain_batch(bind_sharded(blueprint, weights)(flow, cache)), cache
 
@@ -83,7 +99,8 @@ class Visit:
     blueprint: Blueprint  # the stage's, as it runs here
     submesh: Submesh
     weights: Leaves
-    table: np.ndarray | QArray | None  # the token table, which stays behind: only the rows in use travel
+    # The token table, which stays behind: only the rows in use travel.
+    table: np.ndarray | QArray | None
 
     def __call__(self, flow: Flow) -> Flow:
         return run_stage(self.blueprint, *self.prepare_inputs(flow))
@@ -92,23 +109,33 @@ class Visit:
         return run_cached(self.blueprint, *self.prepare_inputs(flow), cache)
 
     def prepare_inputs(self, flow: Flow) -> tuple[Leaves, Flow]:
-        """The weights and the flow, which may come from an earlier pipeline stage, as the module takes them."""
+        """The weights and the flow, which may come from an earlier pipeline stage, as the module
+        takes them.
+        """
         flow = self.submesh.batch(flow)
         if self.table is None or self.stage.token_table is None:
             return self.weights, flow
         tokens = fetch_whole(flow["tokens"])
         check_unchanged(self.table)
-        rows = self.table.columns(tokens.ravel()).T if isinstance(self.table, QArray) else self.table[tokens.ravel()]
+        rows = (
+            self.table.columns(tokens.ravel()).T
+            if isinstance(self.table, QArray)
+            else self.table[tokens.ravel()]
+        )
         renumbered = np.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
         release(self.table)
         weights = self.weights | {self.stage.token_table: self.submesh.whole(rows)}
-        return weights, flow | {"tokens": self.submesh.batch(renumbered), "token_ids": flow["tokens"]}
+        return weights, flow | {
+            "tokens": self.submesh.batch(renumbered),
+            "token_ids": flow["tokens"],
+        }
 
 
 class Chain:
     """Groups of stages with their weights.
 
-    A pipeline whose weights all stay on their devices is one group, so that its stages work at the same time.
+    A pipeline whose weights all stay on their devices is one group, so that its stages work at the
+    same time.
     """
 
     def __init__(
@@ -119,10 +146,14 @@ class Chain:
         groups: Sequence[Sequence[Stage]],
         keeps_tables: bool = False,
     ) -> None:
-        """`keeps_tables`: token tables stay on the host whatever the placement, so their gradients come by rows."""
+        """`keeps_tables`: token tables stay on the host whatever the placement, so their gradients
+        come by rows.
+        """
         leaves, parallel = checked_leaves(params), placement.parallel
         hosts.check_same_arrays(leaves, "model")
-        groups = [each for group in groups for each in _in_banks(group, placement.experts_per_group)]
+        groups = [
+            each for group in groups for each in _in_banks(group, placement.experts_per_group)
+        ]
         self.stages = [stage for group in groups for stage in group]
         resident = placement.weights == "device" and parallel.devices > 1
         self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
@@ -130,21 +161,35 @@ class Chain:
         self._submeshes = submeshes_by_stage(params.architecture, parallel)
         self._blueprints = {
             stage: replace(
-                stage.blueprint, compute=compute, interleaved=self._submeshes[stage.name].interleaving(stage.blueprint)
+                stage.blueprint,
+                compute=compute,
+                interleaved=self._submeshes[stage.name].interleaving(stage.blueprint),
             )
             for stage in self.stages
         }
-        self.scales: Mapping[str, Parts] = {}  # by kernel: they take the place of its own, while it is tuned
+        # By kernel: they take the place of its own, while it is tuned.
+        self.scales: Mapping[str, Parts] = {}
         weights = {stage: stage.weights(leaves) for stage in self.stages}
-        # The adapters' A and B stay out of the stream, so that a training can replace them between walks.
-        self.factors = {full: weights[stage].pop(name) for stage in self.stages for name, full in stage.factors.items()}
+        # The adapters' A and B stay out of the stream, so that a training can replace them between
+        # walks.
+        self.factors = {
+            full: weights[stage].pop(name)
+            for stage in self.stages
+            for name, full in stage.factors.items()
+        }
         self._tables = {
             stage: fetch_whole(weights[stage].pop(stage.token_table))
             for stage in self.stages
-            if stage.token_table and (keeps_tables or _stays_behind(weights[stage][stage.token_table], resident))
+            if stage.token_table
+            and (keeps_tables or _stays_behind(weights[stage][stage.token_table], resident))
         }
-        place = {stage: partial(self._submeshes[stage.name].weights, stage.blueprint) for stage in self.stages}
-        sets = [[WeightSet(weights[stage], place[stage]) for stage in group] for group in self._groups]
+        place = {
+            stage: partial(self._submeshes[stage.name].weights, stage.blueprint)
+            for stage in self.stages
+        }
+        sets = [
+            [WeightSet(weights[stage], place[stage]) for stage in group] for group in self._groups
+        ]
         self._stream = WeightStream(sets, placement)
         self.close = self._stream.close
 
@@ -155,13 +200,19 @@ class Chain:
 
     def _visit(self, stage: Stage, weights: Leaves) -> Visit:
         submesh = self._submeshes[stage.name]
-        tuned: Leaves = {name: self.scales[source] for name, source in stage.own.items() if source in self.scales}
+        tuned: Leaves = {
+            name: self.scales[source] for name, source in stage.own.items() if source in self.scales
+        }
         tuned |= {
-            name: tuple(map(self.scales.get, each)) for name, each in stage.stacks.items() if each[0] in self.scales
+            name: tuple(map(self.scales.get, each))
+            for name, each in stage.stacks.items()
+            if each[0] in self.scales
         }
         for name, scales in submesh.weights(stage.blueprint, tuned).items():
             weights[name] = weights[name].with_parts(scales)
-        weights |= submesh.weights(stage.blueprint, {name: self.factors[full] for name, full in stage.factors.items()})
+        weights |= submesh.weights(
+            stage.blueprint, {name: self.factors[full] for name, full in stage.factors.items()}
+        )
         return Visit(stage, self._blueprints[stage], submesh, weights, self._tables.get(stage))
 
     def __iter__(self) -> Iterator[Visit]:
@@ -179,16 +230,23 @@ class Chain:
         notify(Progress(task, done, total))
         for group in self.groups():
             outputs = flows.empty_like()
-            for _ in outputs.keeping(dispatch_ahead(map(partial(through_group, group), flows), self.overlap)):
+            for _ in outputs.keeping(
+                dispatch_ahead(map(partial(through_group, group), flows), self.overlap)
+            ):
                 notify(Progress(task, done := done + len(group), total))
             flows = outputs
         return flows
 
 
 def _in_banks(group: Sequence[Stage], size: int) -> list[Sequence[Stage]]:
-    """Blocks with routed experts are cut. Their pieces move together only if one bank holds all the experts."""
+    """Blocks with routed experts are cut.
+
+    Their pieces move together only if one bank holds all the experts.
+    """
     pieces = [piece for stage in group for piece in stage.in_banks(size)]
-    return [[piece] for piece in pieces] if any(piece.first_expert for piece in pieces) else [pieces]
+    return (
+        [[piece] for piece in pieces] if any(piece.first_expert for piece in pieces) else [pieces]
+    )
 
 
 def _stays_behind(table: Any, resident: bool) -> bool:
@@ -210,15 +268,27 @@ def groups_of(stages: Sequence[Stage], blocks_per_group: int) -> list[Sequence[S
 
 
 class Head:
-    """The matrix that makes the logits, in pieces of the vocabulary: neither it nor they need fit whole."""
+    """The matrix that makes the logits, in pieces of the vocabulary: neither it nor they need fit
+    whole.
+    """
 
     def __init__(self, params: Params, placement: Placement, compute: Compute) -> None:
-        architecture, self.compute, self.cap = params.architecture, compute, params.architecture.logit_cap
-        self.starts, self.submesh = range(0, architecture.vocab_size, HEAD_PIECE), submeshes_of(placement.parallel)[-1]
+        architecture, self.compute, self.cap = (
+            params.architecture,
+            compute,
+            params.architecture.logit_cap,
+        )
+        self.starts, self.submesh = (
+            range(0, architecture.vocab_size, HEAD_PIECE),
+            submeshes_of(placement.parallel)[-1],
+        )
         matrix = checked_leaves(params)[architecture.head]
-        pieces = (architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts)
+        pieces = (
+            architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts
+        )
         place = partial(_by_vocabulary, self.submesh)
-        # A slice of a sharded matrix comes out replicated, so each is split again before the next is made.
+        # A slice of a sharded matrix comes out replicated, so each is split again before the next
+        # is made.
         sharded = not self.submesh.alone and isinstance(jax.tree.leaves(matrix)[0], jax.Array)
         sets = (place({"rows": piece}) if sharded else {"rows": piece} for piece in pieces)
         with ordered_collectives():
@@ -231,14 +301,21 @@ class Head:
 
     def pieces(self, hidden: jax.Array) -> Iterator[jax.Array]:
         """The logits, from the first token of the vocabulary on."""
-        return (jax.block_until_ready(logits_of(hidden, rows, self.compute, self.cap)) for rows in self.rows())
+        return (
+            jax.block_until_ready(logits_of(hidden, rows, self.compute, self.cap))
+            for rows in self.rows()
+        )
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return jnp.concatenate(list(self.pieces(hidden)), axis=-1)
 
 
 def _by_vocabulary(submesh: Submesh, piece: Leaves, kind: str = DEVICE) -> Leaves:
-    return {"rows": submesh.weight([Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind)}
+    return {
+        "rows": submesh.weight(
+            [Axis("vocabulary", piece["rows"].shape[0]), None], piece["rows"], kind
+        )
+    }
 
 
 @partial(jax.jit, static_argnums=(2, 3))

@@ -15,7 +15,15 @@ from jaxoff.runtime.fitting.block import rescale_block
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import run_stage
 from jaxoff_torch import from_torch
-from tests.tiny import FAMILIES, TOKENS, WITH_EXPERTS, WITHOUT_EXPERTS, assert_same_logits, relative_error, tiny_model
+from tests.tiny import (
+    FAMILIES,
+    TOKENS,
+    WITH_EXPERTS,
+    WITHOUT_EXPERTS,
+    assert_same_logits,
+    relative_error,
+    tiny_model,
+)
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
 
@@ -31,7 +39,9 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
     ],
 )
 def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_bits, changed):
-    params = from_torch(tiny_model(family, **overrides).bfloat16() if family != "gpt2" else tiny_model(family))
+    params = from_torch(
+        tiny_model(family, **overrides).bfloat16() if family != "gpt2" else tiny_model(family)
+    )
     stage, random = params.architecture.blocks[0], np.random.default_rng(0)
     hidden = (random.normal(size=(2, 8, 64)) * random.lognormal(size=64)).astype(np.float32)
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
@@ -40,20 +50,37 @@ def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_
         name: IntGrid(8, None, True, activation_bits=activation_bits)
         for name in (f"{layer}.kernel" for layer in stage.blueprint.layers)
     }
-    after = rescale_block(stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow]))
+    after = rescale_block(
+        stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow])
+    )
     assert sum(not np.array_equal(after[name], weights[name]) for name in grids) == changed
-    assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5
+    assert (
+        relative_error(
+            *(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))
+        )
+        < 1e-5
+    )
 
 
 def rescaled_for_mxfp4(change=lambda weights: None):
     params = from_torch(tiny_model("llama"))
-    stage, hidden = params.architecture.blocks[0], np.random.default_rng(0).normal(size=(2, 8, 64)).astype(np.float32)
+    stage, hidden = (
+        params.architecture.blocks[0],
+        np.random.default_rng(0).normal(size=(2, 8, 64)).astype(np.float32),
+    )
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
     weights = {name: np.array(leaf) for name, leaf in stage.weights(flatten(params)).items()}
     change(weights)
     grids = {f"{layer}.kernel": MXFP4.standard() for layer in stage.blueprint.layers}
-    after = rescale_block(stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow]))
-    assert relative_error(*(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))) < 1e-5
+    after = rescale_block(
+        stage.blueprint, weights, grids, Store(submeshes_of(Parallel())[0]).fill([flow])
+    )
+    assert (
+        relative_error(
+            *(run_stage(stage.blueprint, each, flow)["hidden"] for each in (after, weights))
+        )
+        < 1e-5
+    )
     return ({name: np.asarray(each[name]) for name in grids} for each in (weights, after))
 
 
@@ -64,7 +91,9 @@ def on_mxfp4(kernel):
 def test_every_layer_lands_nearer_to_mxfp4s_grid():
     before, after = rescaled_for_mxfp4()
     for name in before:
-        old, new = (np.linalg.norm(on_mxfp4(w) - w) / np.linalg.norm(w) for w in (before[name], after[name]))
+        old, new = (
+            np.linalg.norm(on_mxfp4(w) - w) / np.linalg.norm(w) for w in (before[name], after[name])
+        )
         assert new < 0.97 * old, name
 
 
@@ -88,7 +117,11 @@ def test_every_folding_leaves_a_familys_logits_as_they_are(family):
         weights, sublayers = stage.weights(leaves), stage.blueprint.sublayers
         kernels = (f"{layer}.kernel" for layer in stage.blueprint.layers)
         grids = {name: MXFP4.standard() for name in kernels if len(weights[name]) % 32 == 0}
-        sizes = [np.ones(len(weights[each.readers[0]])) for sublayer in sublayers for each in sublayer.foldings()]
+        sizes = [
+            np.ones(len(weights[each.readers[0]]))
+            for sublayer in sublayers
+            for each in sublayer.foldings()
+        ]
         after = jax.jit(partial(rescale, sublayers, False, grids))(weights, sizes)
         changed |= {
             full: after[own]

@@ -13,7 +13,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The samples are much", "ignore:T
 
 @pytest.fixture
 def task(tmp_path):
-    rows = ({"prompt": f"What is {number} + 11?", "completion": f"{number + 11} it is."} for number in range(10, 42))
+    rows = (
+        {"prompt": f"What is {number} + 11?", "completion": f"{number + 11} it is."}
+        for number in range(10, 42)
+    )
     (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return tmp_path / "task.jsonl"
 
@@ -21,10 +24,17 @@ def task(tmp_path):
 def test_the_defaults_write_an_adapter_that_peft_loads(run, tmp_path, folder_of, task, work_root):
     code, out, err = run("finetune", folder_of("llama"), tmp_path / "out", "--data", task, "--json")
     record = json.loads(out)
-    assert (code, record["base"], len(record["layers"])) == (0, str(folder_of("llama").resolve()), 14)
+    assert (code, record["base"], len(record["layers"])) == (
+        0,
+        str(folder_of("llama").resolve()),
+        14,
+    )
     assert record["held_out_losses"]["4"] < record["held_out_losses"]["0"]
     assert "Step 4 of 4: loss" in err
-    assert_same_logits(jaxoff.load(tmp_path / "out"), peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"))
+    assert_same_logits(
+        jaxoff.load(tmp_path / "out"),
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"),
+    )
     assert not list(work_root.glob("jaxoff-job-*"))
 
 
@@ -32,8 +42,20 @@ def test_the_defaults_write_an_adapter_that_peft_loads(run, tmp_path, folder_of,
 @pytest.mark.exhaustive
 def test_merge_writes_a_model_on_the_bases_grids(run, tmp_path, llama, task):
     base = jaxoff.export(rounded(llama, bits=4), tmp_path / "base")
-    (tmp_path / "lora.toml").write_text('[finetuning]\nlr = 1e-2\ntargets = ["v_proj", "*.mlp.*"]\ninit = "lora_ga"')
-    flags = ["--data", task, "--config", tmp_path / "lora.toml", "--lr", "1e-3", "--epochs", 2, "--merge"]
+    (tmp_path / "lora.toml").write_text(
+        '[finetuning]\nlr = 1e-2\ntargets = ["v_proj", "*.mlp.*"]\ninit = "lora_ga"'
+    )
+    flags = [
+        "--data",
+        task,
+        "--config",
+        tmp_path / "lora.toml",
+        "--lr",
+        "1e-3",
+        "--epochs",
+        2,
+        "--merge",
+    ]
     code, out, _ = run("finetune", base, tmp_path / "out", *flags)
     assert code == 0 and "rank 16 on 8 layers" in out
     before, after = jaxoff.load(base), jaxoff.load(tmp_path / "out")
@@ -50,7 +72,9 @@ def test_merge_writes_a_model_on_the_bases_grids(run, tmp_path, llama, task):
         (["--lr", "fast"], "lr is 'fast'"),
     ],
 )
-def test_mistakes_are_refused_before_the_work(run, tmp_path, folder_of, task, work_root, flags, message):
+def test_mistakes_are_refused_before_the_work(
+    run, tmp_path, folder_of, task, work_root, flags, message
+):
     code, _, err = run("finetune", folder_of("llama"), tmp_path / "out", "--data", task, *flags)
     assert code == 2 and message in err
     assert not work_root.exists() and not (tmp_path / "out").exists()
@@ -66,4 +90,8 @@ def test_two_processes_train_the_adapter_that_one_does(run, tmp_path, folder_of,
     assert (code, other_code) == (0, 0), log + other_log
     alone = json.loads(run("finetune", folder_of("llama"), tmp_path / "b", *flags)[1])
     assert json.loads(out)["held_out_losses"] == pytest.approx(alone["held_out_losses"], rel=1e-4)
-    assert_same_logits(jaxoff.load(tmp_path / "a"), peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "b"), 1e-2)
+    assert_same_logits(
+        jaxoff.load(tmp_path / "a"),
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "b"),
+        1e-2,
+    )

@@ -1,4 +1,7 @@
-"""`--push-to-hub` against a stand-in on loopback. Every test here has it, and can connect to nothing else."""
+"""`--push-to-hub` against a stand-in on loopback.
+
+Every test here has it, and can connect to nothing else.
+"""
 
 import base64
 import json
@@ -29,7 +32,9 @@ class StandIn(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, content = self.route(self.server, self.path.partition("?")[0].strip("/").split("/"), body)
+        status, content = self.route(
+            self.server, self.path.partition("?")[0].strip("/").split("/"), body
+        )
         self.send_response(status)
         if status == 404:
             self.send_header("X-Error-Code", "RepoNotFound")
@@ -47,21 +52,36 @@ class Handler(BaseHTTPRequestHandler):
             return 401, {"error": "Invalid credentials"}
         match path:
             case ["api", "whoami-v2"]:
-                return 200, {"name": "me", "orgs": [{"name": "Lab"}], "auth": {"accessToken": {"role": hub.role}}}
+                return 200, {
+                    "name": "me",
+                    "orgs": [{"name": "Lab"}],
+                    "auth": {"accessToken": {"role": hub.role}},
+                }
             case ["api", "validate-yaml"]:
                 return 200, {}
             case ["api", "repos", "create"]:
                 request = json.loads(body)
-                status = 409 if (name := f"{request['organization']}/{request['name']}") in hub.repos else 200
+                status = (
+                    409
+                    if (name := f"{request['organization']}/{request['name']}") in hub.repos
+                    else 200
+                )
                 hub.repos.setdefault(name, {})
-                hub.private.setdefault(name, request.get("private") or request.get("visibility") == "private")
+                hub.private.setdefault(
+                    name, request.get("private") or request.get("visibility") == "private"
+                )
                 return status, {"url": f"{hub.url}/{name}"}
             case ["api", "models", owner, name, *rest] if f"{owner}/{name}" in hub.repos:
                 return self.route_in_repo(hub, f"{owner}/{name}", rest[:1], body)
             case [_, _, "info", "lfs", "objects", "batch"]:
                 objects = json.loads(body)["objects"]
-                links = ({"actions": {"upload": {"href": f"{hub.url}/blobs/{each['oid']}"}}} for each in objects)
-                return 200, {"objects": [each | link for each, link in zip(objects, links, strict=True)]}
+                links = (
+                    {"actions": {"upload": {"href": f"{hub.url}/blobs/{each['oid']}"}}}
+                    for each in objects
+                )
+                return 200, {
+                    "objects": [each | link for each, link in zip(objects, links, strict=True)]
+                }
         return 404, {"error": "Not found"}
 
     def route_in_repo(self, hub, name, action, body):
@@ -71,7 +91,12 @@ class Handler(BaseHTTPRequestHandler):
         if action == ["preupload"]:
             paths = (each["path"] for each in json.loads(body)["files"])
             modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
-            return 200, {"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in modes]}
+            return 200, {
+                "files": [
+                    {"path": path, "uploadMode": modes[path], "shouldIgnore": False}
+                    for path in modes
+                ]
+            }
         if hub.refuses_commits:
             return 403, {"error": "Storage limit reached"}
         for line in map(json.loads, body.splitlines()):
@@ -99,7 +124,9 @@ def hub(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name, raising=False)
     # The library has read its environment already. Xet is off, since its sockets are not Python's.
     read = {"ENDPOINT": server.url, "HF_TOKEN_PATH": str(home / "token"), "HF_HUB_OFFLINE": False}
-    for name, value in (read | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
+    for name, value in (
+        read | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
+    ).items():
         monkeypatch.setattr(constants, name, value)
     resolve, strays = socket.getaddrinfo, []
 
@@ -117,20 +144,38 @@ def hub(monkeypatch, tmp_path_factory):
 
 
 def files_in(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 @pytest.mark.filterwarnings("ignore::jaxoff.JaxoffWarning")
 def test_only_the_exports_files_go_up_to_a_private_repository(run, hub, tmp_path, folder_of, llama):
     out = tmp_path / "out"
     (out / "data").mkdir(parents=True)
-    mine = ("notes.txt", ".env", "NOTICE-internal.txt", "README.md", "train.py", "data/rows.json", "old.safetensors")
+    mine = (
+        "notes.txt",
+        ".env",
+        "NOTICE-internal.txt",
+        "README.md",
+        "train.py",
+        "data/rows.json",
+        "old.safetensors",
+    )
     for name in mine:
         (out / name).write_text("private")
     job = ("quantize", folder_of("llama"), out, "--method", "rtn", "--overwrite")
     code, printed, log = run(*job, "--push-to-hub", "tiny", "--json", "--quiet")
-    assert (code, json.loads(printed)["url"], hub.private) == (0, f"{hub.url}/me/tiny", {"me/tiny": True}), log
-    assert hub.repos["me/tiny"] == {name: data for name, data in files_in(out).items() if data != b"private"}
+    assert (code, json.loads(printed)["url"], hub.private) == (
+        0,
+        f"{hub.url}/me/tiny",
+        {"me/tiny": True},
+    ), log
+    assert hub.repos["me/tiny"] == {
+        name: data for name, data in files_in(out).items() if data != b"private"
+    }
     assert list(files_in(out).values()).count(b"private") == len(mine)
     assert_same_leaves(jaxoff.load(out), rounded(llama))
 
@@ -152,27 +197,46 @@ def test_what_can_be_checked_is_refused_before_the_model_is_opened(
     monkeypatch.setenv("HF_TOKEN", token)
     hub.role, hub.repos["Lab/taken"] = role, {"model.safetensors": b"old"}
     for command in ("quantize", "export", "tune", "finetune", "lora-ga"):
-        code, printed, log = run(command, tmp_path / "absent", tmp_path / "out", "--push-to-hub", name)
-        assert (code, printed, log.count("\n"), message in log, "hf_" in log) == (2, "", 1, True, False), log
+        code, printed, log = run(
+            command, tmp_path / "absent", tmp_path / "out", "--push-to-hub", name
+        )
+        assert (code, printed, log.count("\n"), message in log, "hf_" in log) == (
+            2,
+            "",
+            1,
+            True,
+            False,
+        ), log
     assert hub.repos == {"Lab/taken": {"model.safetensors": b"old"}}
 
 
 def test_overwrite_removes_the_older_model_and_nothing_else(run, hub, tmp_path, folder_of):
-    older = ("model.safetensors.index.json", "model-00001-of-00002.safetensors", "adapter_config.json", "config.json")
+    older = (
+        "model.safetensors.index.json",
+        "model-00001-of-00002.safetensors",
+        "adapter_config.json",
+        "config.json",
+    )
     others = dict.fromkeys((".gitattributes", "results.json", "small/model.gguf"), b"kept")
     hub.repos["Lab/tiny"] = dict.fromkeys(older, b"old") | others
-    code, printed, _ = run("export", folder_of("llama"), tmp_path, "--push-to-hub", "Lab/tiny", "--overwrite")
+    code, printed, _ = run(
+        "export", folder_of("llama"), tmp_path, "--push-to-hub", "Lab/tiny", "--overwrite"
+    )
     assert (code, printed.splitlines()[-1].split()) == (0, ["pushed", f"{hub.url}/Lab/tiny"])
     assert hub.repos["Lab/tiny"] == files_in(tmp_path) | others
 
 
-def test_a_failed_upload_keeps_the_export_and_its_remedy_works(run, hub, tmp_path, folder_of, llama):
+def test_a_failed_upload_keeps_the_export_and_its_remedy_works(
+    run, hub, tmp_path, folder_of, llama
+):
     from huggingface_hub.cli.hf import app
 
     hub.refuses_commits, out = True, tmp_path / "my model"
     out.mkdir()
     (out / "notes.txt").write_text("private")
-    code, printed, log = run("export", folder_of("llama"), out, "--push-to-hub", "me/tiny", "--overwrite", "--json")
+    code, printed, log = run(
+        "export", folder_of("llama"), out, "--push-to-hub", "me/tiny", "--overwrite", "--json"
+    )
     assert (code, json.loads(printed)["url"], "Storage limit reached" in log) == (2, None, True)
     assert_same_leaves(jaxoff.load(out), llama)
 
@@ -197,7 +261,16 @@ def test_every_file_of_a_format_goes_up(run, hub, tmp_path, folder_of, format):
 @pytest.mark.exhaustive
 def test_lora_ga_goes_up_with_its_base(run, hub, tmp_path, folder_of):
     np.save(tmp_path / "tokens.npy", TOKENS)
-    flags = ("--data", tmp_path / "tokens.npy", "--rank", 2, "--push-to-hub", "me/tiny", "--json", "--quiet")
+    flags = (
+        "--data",
+        tmp_path / "tokens.npy",
+        "--rank",
+        2,
+        "--push-to-hub",
+        "me/tiny",
+        "--json",
+        "--quiet",
+    )
     code, printed, log = run("lora-ga", folder_of("llama"), tmp_path / "out", *flags)
     assert (code, len(json.loads(printed)["layers"]), log) == (0, 14, "")
     assert hub.repos["me/tiny"] == files_in(tmp_path / "out")
@@ -207,9 +280,28 @@ def test_lora_ga_goes_up_with_its_base(run, hub, tmp_path, folder_of):
 @pytest.mark.exhaustive
 def test_finetune_reads_its_table_and_its_adapter_goes_up(run, hub, tmp_path, folder_of):
     np.save(tmp_path / "tokens.npy", TOKENS)
-    (tmp_path / "run.toml").write_text("[finetuning]\nrank = 2\nsteps = 9\ntargets = ['q_proj', 'v_proj']")
-    flags = ("--data", tmp_path / "tokens.npy", "--config", tmp_path / "run.toml", "--steps", 2, "--json", "--quiet")
-    code, printed, log = run("finetune", folder_of("llama"), tmp_path / "out", *flags, "--push-to-hub", "me/tiny")
+    (tmp_path / "run.toml").write_text(
+        "[finetuning]\nrank = 2\nsteps = 9\ntargets = ['q_proj', 'v_proj']"
+    )
+    flags = (
+        "--data",
+        tmp_path / "tokens.npy",
+        "--config",
+        tmp_path / "run.toml",
+        "--steps",
+        2,
+        "--json",
+        "--quiet",
+    )
+    code, printed, log = run(
+        "finetune", folder_of("llama"), tmp_path / "out", *flags, "--push-to-hub", "me/tiny"
+    )
     record = json.loads(printed)
-    assert (code, log, record["rank"], len(record["layers"]), len(record["losses"])) == (0, "", 2, 4, 2)
+    assert (code, log, record["rank"], len(record["layers"]), len(record["losses"])) == (
+        0,
+        "",
+        2,
+        4,
+        2,
+    )
     assert hub.repos["me/tiny"] == files_in(tmp_path / "out")

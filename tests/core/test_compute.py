@@ -1,4 +1,6 @@
-"""The accelerators' kernels are chosen by a value, so they run here too, on whatever device there is."""
+"""The accelerators' kernels are chosen by a value, so they run here too, on whatever device there
+is.
+"""
 
 import json
 from types import SimpleNamespace
@@ -28,7 +30,9 @@ HOPPER = Compute("gpu", "bfloat16", (9, 0))
 
 @pytest.fixture
 def compute_as(monkeypatch):
-    """Returns the calls of cuDNN's attention, for which JAX's own stands in with the same arguments."""
+    """Returns the calls of cuDNN's attention, for which JAX's own stands in with the same
+    arguments.
+    """
     calls, plain = [], jax.nn.dot_product_attention
 
     def stand_in(*arrays, implementation, **options):
@@ -69,7 +73,9 @@ def test_the_card_and_the_callers_wish_decide_the_precision(capability, asked, e
         ("t5", {}, "right", False),
     ],
 )
-def test_the_accelerators_attention_gives_pytorchs_logits(family, overrides, padding, by_cudnn, compute_as):
+def test_the_accelerators_attention_gives_pytorchs_logits(
+    family, overrides, padding, by_cudnn, compute_as
+):
     model, mask = tiny_model(family, **overrides), np.arange(13) < np.array([[13], [6]])
     mask = mask if padding == "right" else mask[:, ::-1].copy()
     inputs, real = (
@@ -84,16 +90,25 @@ def test_the_accelerators_attention_gives_pytorchs_logits(family, overrides, pad
 
 def test_every_walk_in_the_accelerators_bf16(llama, compute_as):
     def results():
-        gradients = jaxoff.loss_and_grads(llama, batch_for("llama"))[1]["model"]["layers"]["0"]["self_attn"]["k_proj"]
+        gradients = jaxoff.loss_and_grads(llama, batch_for("llama"))[1]["model"]["layers"]["0"][
+            "self_attn"
+        ]["k_proj"]
         token = jaxoff.generate(llama, TOKENS[0], max_new_tokens=2).tolist()
-        return jaxoff.apply(llama, **inputs_for("llama")), gradients["kernel"], token, quantized(llama).report
+        return (
+            jaxoff.apply(llama, **inputs_for("llama")),
+            gradients["kernel"],
+            token,
+            quantized(llama).report,
+        )
 
     *exact, exact_tokens, exact_report = results()
     compute_as(HOPPER)
     *coarse, tokens, report = results()
     assert all(1e-4 < relative_error(*pair) < 5e-2 for pair in zip(coarse, exact, strict=True))
     assert tokens == exact_tokens
-    assert report.blocks[-1].loss_after == pytest.approx(exact_report.blocks[-1].loss_after, rel=0.2)
+    assert report.blocks[-1].loss_after == pytest.approx(
+        exact_report.blocks[-1].loss_after, rel=0.2
+    )
 
 
 def test_a_job_moves_to_another_compute_and_its_journal_says_so(llama, compute_as, work_root):

@@ -18,7 +18,9 @@ from tests.tiny import BOS, PAD, TOKENS, VOCABULARY, quantized
 
 def table(delimiter, header="text"):
     file = io.StringIO()
-    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([["id", header], *enumerate(TEXTS)])
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(
+        [["id", header], *enumerate(TEXTS)]
+    )
     return file.getvalue()
 
 
@@ -64,7 +66,14 @@ def test_other_holders_of_text(tmp_path, llama):
     pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "data.parquet")
     (tmp_path / "half.json").write_text(json.dumps(TEXTS[:2]))
     data_set = datasets.Dataset.from_dict({"text": TEXTS})
-    holders = [tmp_path / "data.parquet", iter(TEXTS), {"text": TEXTS}, np.array(TEXTS), data_set, data_set.to_pandas()]
+    holders = [
+        tmp_path / "data.parquet",
+        iter(TEXTS),
+        {"text": TEXTS},
+        np.array(TEXTS),
+        data_set,
+        data_set.to_pandas(),
+    ]
     holders += [torch.utils.data.DataLoader(TEXTS, batch_size=size) for size in (1, 2, 3)]
     for data in (*holders, [str(tmp_path / "half.json"), "", *TEXTS[2:]]):
         assert rows_of(llama, data) == rows_of(llama, TEXTS)
@@ -83,7 +92,9 @@ def test_a_hub_data_set_is_streamed(llama, monkeypatch):
 
 def test_token_ids_stand_as_they_are(tmp_path, llama):
     np.save(tmp_path / "ids.npy", TOKENS.astype(np.uint16))
-    rows = [{"input_ids": [0, *row], "attention_mask": [0] + [1] * len(row)} for row in TOKENS.tolist()]
+    rows = [
+        {"input_ids": [0, *row], "attention_mask": [0] + [1] * len(row)} for row in TOKENS.tolist()
+    ]
     batches = iter(np.split(TOKENS, 4))
     for data in (
         TOKENS,
@@ -105,7 +116,10 @@ def test_token_ids_stand_as_they_are(tmp_path, llama):
 
 def test_labels_say_what_is_predicted(llama, folder_of):
     row = {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}
-    assert (rows_of(llama, [row]), rows_of(llama, [row], column="labels")) == ([[5, 6, 7, 8]], [[7, 8]])
+    assert (rows_of(llama, [row]), rows_of(llama, [row], column="labels")) == (
+        [[5, 6, 7, 8]],
+        [[7, 8]],
+    )
     t5, row = jaxoff.load(folder_of("t5")), row | {"labels": [50, 51, -100]}
     assert (rows_of(t5, [row]), rows_of(t5, [row], column="labels")) == ([[5, 6, 7, 8]], [[50, 51]])
     with pytest.raises(jaxoff.JaxoffError, match="labels must be"):

@@ -15,13 +15,16 @@ from tests.data.samples import TEXTS, rows_of
 from tests.tiny import TOKENS, tiny_model, tiny_tokenizer
 
 TEMPLATE = (
-    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% if brief %}!{% endif %}"
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-    "{% if 'tool_calls' in m %}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endif %}"
-    "{% if m.role == 'judge' %}{{ raise_exception('no such role') }}{% endif %}"
-    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% if brief "
+    "%}!{% endif %}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% if "
+    "'tool_calls' in m %}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor "
+    "%}{% endif %}{% if m.role == 'judge' %}{{ raise_exception('no such role') }}{% "
+    "endif %}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-FUNCTION, CALL = {"name": "f", "parameters": {"type": "object"}}, {"name": "f", "arguments": {"x": 1}}
+FUNCTION, CALL = (
+    {"name": "f", "parameters": {"type": "object"}},
+    {"name": "f", "arguments": {"x": 1}},
+)
 TOOLS, CALL_AS_TEXT = [{"type": "function", "function": FUNCTION}], CALL | {"arguments": '{"x": 1}'}
 
 
@@ -34,7 +37,11 @@ def sharegpt(**values):
 
 
 USER, ANSWER, SYSTEM = chat(user="Hi"), chat(assistant="Yes"), chat(system="Be kind")
-CALLING = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}
+CALLING = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": CALL}],
+}
 WITH_TOOLS = [*USER, CALLING, *chat(tool="2"), *ANSWER], {"tools": TOOLS}
 PLAIN = USER + ANSWER, {}
 ROWS = {
@@ -43,7 +50,10 @@ ROWS = {
         {
             "messages": [
                 *USER,
-                {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": CALL_AS_TEXT}]},
+                {
+                    "role": "assistant",
+                    "tool_calls": [{"id": "1", "type": "function", "function": CALL_AS_TEXT}],
+                },
                 {"role": "tool", "tool_call_id": "1", "content": "2"},
                 ANSWER[0] | {"weight": 1, "tool_calls": None},
             ],
@@ -65,7 +75,11 @@ ROWS = {
         WITH_TOOLS,
     ),
     "openai parts": (
-        {"messages": chat(user=[{"type": "text", "text": "Hi"}], assistant=[{"type": "text", "text": "Yes"}])},
+        {
+            "messages": chat(
+                user=[{"type": "text", "text": "Hi"}], assistant=[{"type": "text", "text": "Yes"}]
+            )
+        },
         PLAIN,
     ),
     "openai developer": ({"messages": chat(developer="Be kind") + USER}, (SYSTEM + USER, {})),
@@ -75,24 +89,39 @@ ROWS = {
     ),
     "trl completion": ({"prompt": USER, "completion": ANSWER, "label": True}, PLAIN),
     "trl prompt": ({"prompt": USER}, (USER, {"add_generation_prompt": True})),
-    "trl preferences": ({"prompt": USER, "chosen": ANSWER, "rejected": chat(assistant="No")}, PLAIN),
+    "trl preferences": (
+        {"prompt": USER, "chosen": ANSWER, "rejected": chat(assistant="No")},
+        PLAIN,
+    ),
     "trl implicit prompt": ({"chosen": USER + ANSWER, "rejected": USER}, PLAIN),
     "trl repeated prompt": ({"prompt": "Hi", "chosen": USER + ANSWER, "rejected": USER}, PLAIN),
     "trl options": (
         {"messages": USER, "chat_template_kwargs": {"brief": True, "chat_template": "own"}},
         (USER, {"brief": True}),
     ),
-    "sharegpt": ({"conversations": sharegpt(human="Hi", gpt="Yes"), "system": "Be kind"}, (SYSTEM + PLAIN[0], {})),
+    "sharegpt": (
+        {"conversations": sharegpt(human="Hi", gpt="Yes"), "system": "Be kind"},
+        (SYSTEM + PLAIN[0], {}),
+    ),
     "sharegpt tools": (
         {
-            "conversations": sharegpt(human="Hi", function_call=json.dumps(CALL), observation="2", gpt="Yes"),
+            "conversations": sharegpt(
+                human="Hi", function_call=json.dumps(CALL), observation="2", gpt="Yes"
+            ),
             "tools": json.dumps([FUNCTION]),
         },
         WITH_TOOLS,
     ),
-    "sharegpt preferences": ({"conversations": sharegpt(human="Hi"), "chosen": sharegpt(gpt="Yes")[0]}, PLAIN),
+    "sharegpt preferences": (
+        {"conversations": sharegpt(human="Hi"), "chosen": sharegpt(gpt="Yes")[0]},
+        PLAIN,
+    ),
     "sharegpt thought": (
-        {"conversations": sharegpt(human="Hi", function_call=f"<think>So</think>\n{json.dumps(CALL)}")},
+        {
+            "conversations": sharegpt(
+                human="Hi", function_call=f"<think>So</think>\n{json.dumps(CALL)}"
+            )
+        },
         ([*USER, CALLING | {"content": "<think>So</think>"}], {}),
     ),
     "orca preferences": (
@@ -109,7 +138,13 @@ ROWS = {
     ),
     "alpaca": ({"instruction": "Hi", "input": "", "output": "Yes"}, PLAIN),
     "alpaca with all": (
-        {"instruction": "Say", "input": "it", "output": "No", "system": "Be kind", "history": [["Hi", "Yes"]]},
+        {
+            "instruction": "Say",
+            "input": "it",
+            "output": "No",
+            "system": "Be kind",
+            "history": [["Hi", "Yes"]],
+        },
         (SYSTEM + PLAIN[0] + chat(user="Say\nit", assistant="No"), {}),
     ),
 }
@@ -139,17 +174,30 @@ def test_each_format_in_each_kind_of_file(tmp_path, model, name):
 
 def test_pairs_of_text(model, folder_of):
     pair = [{"source": "Hi", "target": " you"}]
-    for row in ({"prompt": "Hi", "completion": " you"}, {"prompt": "Hi", "chosen": " you", "rejected": " me"}):
+    for row in (
+        {"prompt": "Hi", "completion": " you"},
+        {"prompt": "Hi", "chosen": " you", "rejected": " me"},
+    ):
         for column in ("input_ids", "labels"):
             assert rows_of(model, [row], column=column) == rows_of(model, pair, column=column)
-    assert rows_of(model, pair, column="labels") == [model.tokenizer.encode(" you", add_special_tokens=False)]
-    assert rows_of(model, [{"prompt": "Hi", "completions": ["a", "b"]}]) == rows_of(model, [("Hi", "a\nb")])
+    assert rows_of(model, pair, column="labels") == [
+        model.tokenizer.encode(" you", add_special_tokens=False)
+    ]
+    assert rows_of(model, [{"prompt": "Hi", "completions": ["a", "b"]}]) == rows_of(
+        model, [("Hi", "a\nb")]
+    )
     t5 = jaxoff.load(folder_of("t5"))  # it has no chat template
-    assert rows_of(t5, [{"instruction": "Say", "input": "it", "output": "No"}]) == [t5.tokenizer.encode("Say\nit")]
+    assert rows_of(t5, [{"instruction": "Say", "input": "it", "output": "No"}]) == [
+        t5.tokenizer.encode("Say\nit")
+    ]
 
 
 def test_a_table_of_mixed_rows(model):
-    rows = [{"text": "plain"}, {"prompt": "Q", "completion": '{"role": "a", "content": "b"}'}, {"messages": USER}]
+    rows = [
+        {"text": "plain"},
+        {"prompt": "Q", "completion": '{"role": "a", "content": "b"}'},
+        {"messages": USER},
+    ]
     expected = rows_of(model, ["plain", tuple(rows[1].values()), USER], seq_len=64)
     for data in (pandas.DataFrame(rows), pandas.DataFrame(rows, index=[3, 4, 5]).to_dict("series")):
         assert rows_of(model, data, seq_len=64) == expected
@@ -177,15 +225,30 @@ def test_column_says_what_to_read(tmp_path, llama, folder_of, run):
     (path := tmp_path / "reviews.csv").write_text("text,source,target\nA long review,imdb,1\n")
     code, _, message = run("plan", folder_of("llama"), "--data", path)
     assert (code, "line 2" in message, "--column text" in message) == (2, True, True)
-    assert json.loads(run("plan", folder_of("llama"), "--data", path, "--column", "text", "--json")[1])["seq_len"] == 14
+    assert (
+        json.loads(
+            run("plan", folder_of("llama"), "--data", path, "--column", "text", "--json")[1]
+        )["seq_len"]
+        == 14
+    )
     assert rows_of(llama, Data(path, "text")) == rows_of(llama, ["A long review"])
     assert rows_of(llama, Data(path, "Source, text")) == rows_of(llama, [("imdb", "A long review")])
-    assert rows_of(llama, [{"text": "ab cd", "source": "ab", "target": "cd"}]) == rows_of(llama, [("ab", "cd")])
+    assert rows_of(llama, [{"text": "ab cd", "source": "ab", "target": "cd"}]) == rows_of(
+        llama, [("ab", "cd")]
+    )
     for data in ({"body": TEXTS}, [{"body": text, "text": "other"} for text in TEXTS]):
         assert rows_of(llama, Data(data, "body")) == rows_of(llama, TEXTS)
     assert rows_of(llama, Data([{"dialog": USER}], "dialog")) == rows_of(llama, [USER])
-    assert jaxoff.evaluate(llama, [{"ids": TOKENS[0]}], column="ids") == jaxoff.evaluate(llama, TOKENS[:1])
-    for data, column in ((TEXTS, "text"), ([{"text": "ab"}], "body"), (path, "body"), (TOKENS, "a"), (path, "a,b,c")):
+    assert jaxoff.evaluate(llama, [{"ids": TOKENS[0]}], column="ids") == jaxoff.evaluate(
+        llama, TOKENS[:1]
+    )
+    for data, column in (
+        (TEXTS, "text"),
+        ([{"text": "ab"}], "body"),
+        (path, "body"),
+        (TOKENS, "a"),
+        (path, "a,b,c"),
+    ):
         with pytest.raises(JaxoffError, match="column"):
             rows_of(llama, Data(data, column))
 
@@ -217,5 +280,8 @@ def test_errors_give_the_line(tmp_path, model, row, message):
 def test_too_little_data_names_one_count(llama):
     with pytest.raises(jaxoff.JaxoffWarning, match="191 tokens.*at least 192 tokens"):
         jaxoff.quantize(
-            llama, jaxoff.Config(method="solve", bits=3, symmetric=False, data=[*TOKENS[:7], TOKENS[7, :23]])
+            llama,
+            jaxoff.Config(
+                method="solve", bits=3, symmetric=False, data=[*TOKENS[:7], TOKENS[7, :23]]
+            ),
         )

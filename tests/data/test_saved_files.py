@@ -24,7 +24,11 @@ TWO = ["One, two", "Three"]
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.tsv", 'id\ttext\n1\t"Open\n2\tshut"\n3\t"So," he said\n', ['"Open', 'shut"', '"So," he said']),
+        (
+            "a.tsv",
+            'id\ttext\n1\t"Open\n2\tshut"\n3\t"So," he said\n',
+            ['"Open', 'shut"', '"So," he said'],
+        ),
         ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
         ("a.csv", 'prompt,completion\nab,"[{""value"": 3}]"\n', [("ab", '[{"value": 3}]')]),
         ("a.tsv", 'id\ttext\n1\t"Two\nlines"\n', ["Two\nlines"]),
@@ -61,14 +65,22 @@ def test_pandas_json(tmp_path, llama, orient):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
+        (
+            "a.txt",
+            "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+            "Git LFS pointer",
+        ),
         ("a.txt", "An even count of bytes\0\n", "has NUL bytes"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\nand\n3\tshut"\n', "line 2, opens a quotation"),
         ("a.csv", "id,text\n1,a\n2,One, two\n", "line 3, has 3 cells"),
         ("a.csv", 'id,text\n1,"Open\n2,b\n', "line 2, is not a row"),
         ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\n3\tshut"\n', "line 2, opens a quotation"),
-        ("a.csv", "id,content,type\n1,A review,text\n2,Other,code\n", "starts with 'id,content,type'"),
+        (
+            "a.csv",
+            "id,content,type\n1,A review,text\n2,Other,code\n",
+            "starts with 'id,content,type'",
+        ),
         ("a.csv", "text,source,target\nBest film on imdb since 2001,imdb,1\n", "--column text"),
         ("a.json", '{"data": [[1.5]], "columns": 5}', "float64 values"),
         ("a.csv", "id,body\n1,a\n", "starts with 'id,body'.*--column"),
@@ -93,9 +105,21 @@ def test_random_texts_in_every_encoding(tmp_path, monkeypatch):
         ["the ", "café ", "“so” ", "£3, ", "{[|#$%]} ", "1234 ", "\n"],
         ["上海", "Привет ", "😀", "Ã©", "\x1b["],
     )
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "utf-16-le", "utf-16-be") * 12:
-        words = western[: 3 if encoding.endswith("e") else None] + others * (encoding[-1] not in "e2")
-        text = "plain " * generator.choice([0, 300]) + "".join(generator.choices(words, k=generator.choice([9, 500])))
+    for encoding in (
+        "utf-8",
+        "utf-8-sig",
+        "utf-16",
+        "utf-32",
+        "cp1252",
+        "utf-16-le",
+        "utf-16-be",
+    ) * 12:
+        words = western[: 3 if encoding.endswith("e") else None] + others * (
+            encoding[-1] not in "e2"
+        )
+        text = "plain " * generator.choice([0, 300]) + "".join(
+            generator.choices(words, k=generator.choice([9, 500]))
+        )
         path.write_bytes(text.encode(encoding))
         assert "".join(text_files.TextFile(path, Limits()).lines()) == text, encoding
 
@@ -117,7 +141,9 @@ def test_damage_after_the_sample_is_named(tmp_path, llama):
         rows_of(llama, tmp_path / "a.txt")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", case("a.csv", in_ci=False), "a.parquet", "a.npy.gz", "a.npy"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.json", case("a.csv", in_ci=False), "a.parquet", "a.npy.gz", "a.npy"]
+)
 def test_what_exceeds_the_budget_is_refused_by_its_limit(tmp_path, llama, monkeypatch, name):
     monkeypatch.setattr("jaxoff.data.limits._LEAST_BUDGET", 0)
     path, text, ids = (
@@ -137,7 +163,9 @@ def test_what_exceeds_the_budget_is_refused_by_its_limit(tmp_path, llama, monkey
             path.write_bytes(gzip.compress((tmp_path / "b.npy").read_bytes())),
         ),
     }[name]()
-    with pytest.raises(JaxoffError, match="(larger than 1.0 MB|more than 250,000 tokens).* host_memory of 32.0 MB"):
+    with pytest.raises(
+        JaxoffError, match="(larger than 1.0 MB|more than 250,000 tokens).* host_memory of 32.0 MB"
+    ):
         jaxoff.plan(llama, jaxoff.Config(data=path, offload=jaxoff.Offload(host_memory="32MB")))
     assert len(rows_of(llama, Data(path, host_memory="200MB"), samples=1)) == 1
 

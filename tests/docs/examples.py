@@ -22,12 +22,21 @@ class Example(NamedTuple):
 
 
 def examples_in(page):
-    fences = (token for token in MarkdownIt().parse(page.read_text(encoding="utf-8")) if token.type == "fence")
-    return [Example(page, fence.map[0] + 1, fence.info.strip() or "sh", fence.content) for fence in fences]
+    fences = (
+        token
+        for token in MarkdownIt().parse(page.read_text(encoding="utf-8"))
+        if token.type == "fence"
+    )
+    return [
+        Example(page, fence.map[0] + 1, fence.info.strip() or "sh", fence.content)
+        for fence in fences
+    ]
 
 
 def file_name_of(example):
-    """Of a file that an example shows: the nearest name on the page that has its language for a suffix."""
+    """Of a file that an example shows: the nearest name on the page that has its language for a
+    suffix.
+    """
     lines = example.page.read_text(encoding="utf-8").splitlines()
     for _, line in sorted(enumerate(lines), key=lambda pair: abs(pair[0] - example.line)):
         if found := re.search(rf"[\w-]+\.{example.language}\b", line):

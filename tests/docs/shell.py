@@ -21,7 +21,8 @@ from tests.docs.examples import ROOT
 
 _COMMANDS = typer.main.get_command(app).commands
 _HERE_DOCUMENT = r"cat [^\n]*<<'?(?P<end>\w+)'?[^\n]*\n(?s:.*?)\n(?P=end)"
-_LOCAL_PROGRAMS = ("cat", "cmp", "jq", "grep", "head", "tee", "echo")  # that bash may run as they are
+# That bash may run as they are.
+_LOCAL_PROGRAMS = ("cat", "cmp", "jq", "grep", "head", "tee", "echo")
 
 
 class Shell:
@@ -60,12 +61,21 @@ class Shell:
         _COMMANDS[name].make_context(name, arguments)
 
     def check_synopsis(self, words):
-        known = {flag for each in _COMMANDS[words[1]].params for flag in (*each.opts, *each.secondary_opts)}
+        known = {
+            flag
+            for each in _COMMANDS[words[1]].params
+            for flag in (*each.opts, *each.secondary_opts)
+        }
         assert set(re.findall(r"--[\w-]+", " ".join(words))) <= known
 
     def check_pip(self, words):
         _, wanted = create_command(words[1]).parse_args(words[2:])
-        extras = {extra for each in wanted for listed in re.findall(r"^\.\[(.*)]", each) for extra in listed.split(",")}
+        extras = {
+            extra
+            for each in wanted
+            for listed in re.findall(r"^\.\[(.*)]", each)
+            for extra in listed.split(",")
+        }
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         assert wanted and extras <= project["optional-dependencies"].keys()
 
@@ -82,7 +92,12 @@ class Shell:
             parse(parser, arguments)
             raise _Parsed
 
-        with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ), chdir(ROOT), pytest.raises(_Parsed):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            mock.patch.dict(os.environ),
+            chdir(ROOT),
+            pytest.raises(_Parsed),
+        ):
             patch.syspath_prepend(ROOT / "benchmarks")
             patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
             runpy.run_path(script, run_name="__main__")
@@ -96,9 +111,17 @@ class _Parsed(Exception):
 NOT_RUN = (
     (r"^pip install ", "it downloads packages, and .ci/run does the same", Shell.check_pip),
     (r"^pytest\b", "it would run this test again", Shell.check_pytest),
-    (r"python benchmarks/", "it takes hours, or needs packages that the tests lack", Shell.check_benchmark),
+    (
+        r"python benchmarks/",
+        "it takes hours, or needs packages that the tests lack",
+        Shell.check_benchmark,
+    ),
     (r"--coordinator |\bsrun ", "it needs a cluster", Shell.check_jaxoff),
-    (r"^jaxoff .*( \[(--|the )|\w\|\w)", "it is a synopsis, with brackets or choices", Shell.check_synopsis),
+    (
+        r"^jaxoff .*( \[(--|the )|\w\|\w)",
+        "it is a synopsis, with brackets or choices",
+        Shell.check_synopsis,
+    ),
 )
 
 
@@ -123,4 +146,6 @@ def _llama_cli(arguments):
     """For one short turn. Where llama.cpp is not installed, the file must at least be there."""
     assert Path(arguments[arguments.index("-m") + 1]).is_file()
     one_turn = ["--offline", "--single-turn", "--prompt", "Hi", "--predict", "1", "--threads", "1"]
-    return _bash(shlex.join(["llama-cli", *arguments, *one_turn])) if shutil.which("llama-cli") else ""
+    return (
+        _bash(shlex.join(["llama-cli", *arguments, *one_turn])) if shutil.which("llama-cli") else ""
+    )

@@ -1,4 +1,7 @@
-"""Tiny models, files and variables for what the examples take as given. Each is made only if a page names it."""
+"""Tiny models, files and variables for what the examples take as given.
+
+Each is made only if a page names it.
+"""
 
 import importlib
 import json
@@ -16,12 +19,17 @@ from tests.formats.test_gguf import LICENCE, VOCABULARY, trained_tokenizer
 from tests.tiny import SQUARE, batch_for, rounded, tiny_model
 
 SAMPLES, LENGTH = 32, 128  # the README's, so that most examples share their compiled code
-_CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ '<s>' if add_generation_prompt }}"
+_CHAT = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ "
+    "'<s>' if add_generation_prompt }}"
+)
 _LINES = [line.strip() for line in LICENCE.read_text().splitlines() if len(line) > 50]
 
 
 def _torch_model(family="llama", **overrides):
-    return tiny_model(family, vocab_size=VOCABULARY, max_position_embeddings=512, **SQUARE | overrides)
+    return tiny_model(
+        family, vocab_size=VOCABULARY, max_position_embeddings=512, **SQUARE | overrides
+    )
 
 
 @cache
@@ -50,7 +58,11 @@ def quantized_model(path):
 
 
 def gguf_file(path):
-    shutil.move(jaxoff.export(rounded(_params(), bits=8, format="gguf"), f"{path}.d", "gguf") / "model.gguf", path)
+    shutil.move(
+        jaxoff.export(rounded(_params(), bits=8, format="gguf"), f"{path}.d", "gguf")
+        / "model.gguf",
+        path,
+    )
 
 
 def adapter(path):
@@ -66,11 +78,15 @@ def text(path):
 
 def chats(path):
     turns = ([("user", line[:25]), ("assistant", line[25:])] for line in _LINES[: 2 * SAMPLES])
-    rows = ({"messages": [{"role": role, "content": content} for role, content in each]} for each in turns)
+    rows = (
+        {"messages": [{"role": role, "content": content} for role, content in each]}
+        for each in turns
+    )
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-# A pattern for a name in an example, and what writes it. A Hub id becomes a folder of that name, which comes first.
+# A pattern for a name in an example, and what writes it. A Hub id becomes a folder of that name,
+# which comes first.
 FILES = {
     r"HuggingFaceTB/SmolLM2-\w+(-Instruct)?|MODEL|BASE|(?<=load\(\")model": model,
     r"WIDE_MODEL": wide_model,
@@ -97,7 +113,8 @@ VARIABLES = {
     "labels": lambda: _BATCH["labels"],
 }
 
-# A pattern, and what takes its place: where an example needs a special MODEL, or leaves a blank for the reader.
+# A pattern, and what takes its place: where an example needs a special MODEL, or leaves a blank for
+# the reader.
 REPLACEMENTS = {
     r"MODEL(?=.* --grid q\d_k)": "WIDE_MODEL",
     r"MODEL(?=.*\.experts\.)": "MODEL_WITH_EXPERTS",
@@ -106,7 +123,10 @@ REPLACEMENTS = {
 
 
 def prepare(code):
-    """The code with its replacements. The files that it names are written into the working directory."""
+    """The code with its replacements.
+
+    The files that it names are written into the working directory.
+    """
     for pattern, replacement in REPLACEMENTS.items():
         code = re.sub(pattern, replacement, code)
     for pattern, write in FILES.items():

@@ -1,6 +1,7 @@
 """Running llama.cpp on a file.
 
-As a program, it prints T5's logits: none of llama.cpp's own programs gives those of an encoder-decoder.
+As a program, it prints T5's logits: none of llama.cpp's own programs gives those of an
+encoder-decoder.
 """
 
 import ctypes
@@ -38,7 +39,17 @@ def tokens_and_last_logits(file, text):
         "--no-warmup",
         "--no-escape",
     ]
-    run("llama-debug", "-m", file, "-p", text, *options, "--save-logits", "--logits-output-dir", file.parent)
+    run(
+        "llama-debug",
+        "-m",
+        file,
+        "-p",
+        text,
+        *options,
+        "--save-logits",
+        "--logits-output-dir",
+        file.parent,
+    )
     stem = file.parent / f"llamacpp-{file.stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
 
@@ -50,7 +61,12 @@ def tokens(file, text):
 
 
 def last_decoder_logits(file, prompt, target, vocab_size):
-    printed = run(sys.executable, __file__, file, *(",".join(map(str, ids)) for ids in (prompt, target, [vocab_size])))
+    printed = run(
+        sys.executable,
+        __file__,
+        file,
+        *(",".join(map(str, ids)) for ids in (prompt, target, [vocab_size])),
+    )
     return np.array(printed.split(), np.float32)
 
 
@@ -73,7 +89,9 @@ def _print_decoder_logits(file, prompt, target, vocab_size):
         return function(*arguments)
 
     call("backend_init", None)
-    model = call("model_load_from_file", Handle, file.encode(), call("model_default_params", Settings))
+    model = call(
+        "model_load_from_file", Handle, file.encode(), call("model_default_params", Settings)
+    )
     context = call("init_from_model", Handle, model, call("context_default_params", Settings))
     call("set_n_threads", None, context, 1, 1)
     for step, listed in (("encode", prompt), ("decode", target)):

@@ -28,7 +28,10 @@ def test_a_global_checkpoint_loads_on_any_mesh_or_none(packed, tmp_path):
     for parallel in (None, Parallel(tensor=4), Parallel(data=2)):
         loaded = jaxoff.load(folder, parallel=parallel)
         assert_same_leaves(loaded, packed)
-        assert (loaded.report, loaded.tokenizer.encode("ab")) == (packed.report, packed.tokenizer.encode("ab"))
+        assert (loaded.report, loaded.tokenizer.encode("ab")) == (
+            packed.report,
+            packed.tokenizer.encode("ab"),
+        )
     stock = orbax.load(folder / "weights")
     np.testing.assert_array_equal(stock["model"]["norm"]["scale"], packed["model"]["norm"]["scale"])
 
@@ -63,7 +66,10 @@ def test_a_folder_of_weights_loses_only_what_a_checkpoint_put_there(tmp_path, ll
 
 
 def flip_a_byte(folder):
-    data = max((path for path in (folder / "weights").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size)
+    data = max(
+        (path for path in (folder / "weights").rglob("*") if path.is_file()),
+        key=lambda p: p.stat().st_size,
+    )
     content = bytearray(data.read_bytes())
     content[len(content) // 2] ^= 1
     data.write_bytes(content)
@@ -74,8 +80,14 @@ def flip_a_byte(folder):
     [
         (flip_a_byte, "has changed since it was saved"),
         (lambda folder: shutil.rmtree(folder / "weights"), "are damaged"),
-        (lambda folder: edit_json(folder / "config.json", num_hidden_layers=3), "lacks model.layers.2"),
-        (lambda folder: edit_json(folder / "config.json", num_hidden_layers=1), "unexpected model.layers.1"),
+        (
+            lambda folder: edit_json(folder / "config.json", num_hidden_layers=3),
+            "lacks model.layers.2",
+        ),
+        (
+            lambda folder: edit_json(folder / "config.json", num_hidden_layers=1),
+            "unexpected model.layers.1",
+        ),
         (
             lambda folder: edit_json(folder / "config.json", vocab_size=100),
             "do not match its config|the config asks for",
@@ -97,4 +109,6 @@ def test_damage_is_named(packed, tmp_path, damage, message):
 def test_version_1_opens(layout):
     fixtures = Path(__file__).parents[1] / "fixtures"
     loaded = jaxoff.load(fixtures / f"checkpoint-v1-{layout}")
-    assert_same_leaves(jax.device_get(loaded), jaxoff.load(fixtures / "export-v1" / "compressed-tensors"))
+    assert_same_leaves(
+        jax.device_get(loaded), jaxoff.load(fixtures / "export-v1" / "compressed-tensors")
+    )

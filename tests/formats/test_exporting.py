@@ -31,7 +31,9 @@ T5_MIXED = [("*.0.*.wo", {"bits": 8, "symmetric": False}), ("*.1.*.o", "skip")]
 
 
 def every_scheme(widths, other_family):
-    """CI packs codes and zero points of every width for llama, and has all combinations at 4 bits."""
+    """CI packs codes and zero points of every width for llama, and has all
+    combinations at 4 bits.
+    """
     cases = product(widths, [True, False], ["llama", other_family])
     return pytest.mark.parametrize(
         ("bits", "symmetric", "family"),
@@ -48,9 +50,12 @@ def export_and_check_reload(params, folder, format, **options):
 
 
 def stock_model(folder, family, **options):
-    model, problems = auto_class(family).from_pretrained(folder, output_loading_info=True, **options)
+    model, problems = auto_class(family).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
     assert not any(problems.values())
-    model.generate(torch.tensor(TOKENS[:1]), max_new_tokens=1)  # first, since a forward pass would unpack it
+    # First, since a forward pass would unpack it.
+    model.generate(torch.tensor(TOKENS[:1]), max_new_tokens=1)
     return model
 
 
@@ -85,7 +90,9 @@ def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_compressed_tensors_with_rules_in_shards(tmp_path, folder_of, family, rules, symmetric):
     params = rounded(jaxoff.load(folder_of(family)), bits=4, rules=rules, symmetric=symmetric)
-    assert_same_leaves(export_and_check_reload(params, tmp_path, "compressed-tensors", shard_bytes=20_000), params)
+    assert_same_leaves(
+        export_and_check_reload(params, tmp_path, "compressed-tensors", shard_bytes=20_000), params
+    )
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_same_logits(params, stock_model(tmp_path, family))
 
@@ -125,7 +132,11 @@ def test_gptq_holds_a_zero_point_of_0_exactly(tmp_path):
     [
         ("gpt2", {"format": "compressed-tensors"}, "random weights"),
         ("t5", {"format": "gptq"}, "this is a t5 model"),
-        ("t5", {"format": "compressed-tensors", "bits": 4, "rules": [("*.wo", {"group_size": 16})]}, "group sizes"),
+        (
+            "t5",
+            {"format": "compressed-tensors", "bits": 4, "rules": [("*.wo", {"group_size": 16})]},
+            "group sizes",
+        ),
         ("llama", {"format": "gptq", "bits": 5}, "5 bits"),
         ("llama", {"format": "gptq", "rules": [("*.down_proj", "skip")]}, "one scheme"),
     ],
@@ -137,7 +148,9 @@ def test_what_a_format_cannot_hold_is_refused_before_the_work_and_at_export(
     with pytest.raises(jaxoff.JaxoffError, match=message):
         quantized(params, **settings, on_event=events.append)
     with pytest.raises(jaxoff.JaxoffError, match=message):
-        jaxoff.export(rounded(params, **settings | {"format": "dense"}), tmp_path / "out", settings["format"])
+        jaxoff.export(
+            rounded(params, **settings | {"format": "dense"}), tmp_path / "out", settings["format"]
+        )
     assert all(str(event).startswith("Device: ") for event in events)
     assert not (tmp_path / "out").exists()
 
@@ -162,7 +175,9 @@ def test_assets_travel_and_the_data_does_not(tmp_path, folder_of):
     report = json.loads((out / "jaxoff.json").read_text())["report"]
     assert set(report["calibration"]) == {"samples", "tokens", "sha256"}
     assert len(report["blocks"]) == 2
-    assert not any(word in path.read_bytes() for path in out.iterdir() for word in (b"secret", b"private"))
+    assert not any(
+        word in path.read_bytes() for path in out.iterdir() for word in (b"secret", b"private")
+    )
 
 
 def contents(folder):
@@ -172,7 +187,8 @@ def contents(folder):
 def test_overwrite_replaces_the_model_and_nothing_else(tmp_path, llama):
     jaxoff.export(llama, tmp_path, shard_bytes=20_000)
     (tmp_path / "notes.txt").write_text("mine")
-    (tmp_path / "adapter_config.json").write_text("{}")  # transformers would apply it to the new model
+    # Transformers would apply it to the new model.
+    (tmp_path / "adapter_config.json").write_text("{}")
     before = contents(tmp_path)
     with pytest.raises(jaxoff.JaxoffError, match="--overwrite"):
         jaxoff.export(rounded(llama), tmp_path)
@@ -191,7 +207,9 @@ def test_overwrite_keeps_files_that_only_share_a_name_with_a_models(tmp_path, ll
     with pytest.warns(jaxoff.JaxoffWarning, match="no part of a model"):
         jaxoff.export(llama, tmp_path, overwrite=True)
     jaxoff.export(rounded(llama), tmp_path, overwrite=True)
-    assert {path.name.removeprefix("kept-1-"): path.read_bytes() for path in tmp_path.glob("kept-*")} == own
+    assert {
+        path.name.removeprefix("kept-1-"): path.read_bytes() for path in tmp_path.glob("kept-*")
+    } == own
     assert_same_leaves(jaxoff.load(tmp_path), rounded(llama))
 
 
@@ -225,7 +243,12 @@ def test_too_little_disk_is_seen_beforehand(tmp_path, llama, monkeypatch):
 def test_exports_of_record_version_1_still_open(format):
     params = jaxoff.load(FIXTURES / "export-v1" / format)
     assert params.report.settings["bits"] == 3
-    assert relative_error(jaxoff.apply(params, [1, 2, 3]), np.load(FIXTURES / "export-v1" / "logits.npy")) < 1e-4
+    assert (
+        relative_error(
+            jaxoff.apply(params, [1, 2, 3]), np.load(FIXTURES / "export-v1" / "logits.npy")
+        )
+        < 1e-4
+    )
 
 
 def test_cast_codes_are_refused(tmp_path, llama):
@@ -235,4 +258,6 @@ def test_cast_codes_are_refused(tmp_path, llama):
 
 def test_a_dequantized_model_forgets_its_quantization_config(tmp_path, llama):
     stale = llama.config | {"quantization_config": {"quant_method": "gptq"}}
-    assert_same_logits(llama, stock_model(jaxoff.export(jaxoff.Params(llama, stale), tmp_path), "llama"))
+    assert_same_logits(
+        llama, stock_model(jaxoff.export(jaxoff.Params(llama, stale), tmp_path), "llama")
+    )

@@ -16,7 +16,15 @@ from safetensors.torch import load_file, save_file
 
 import jaxoff
 from jaxoff import JaxoffError, JaxoffWarning
-from tests.tiny import TOKENS, assert_same_leaves, assert_same_logits, auto_class, edit_json, rounded, tiny_model
+from tests.tiny import (
+    TOKENS,
+    assert_same_leaves,
+    assert_same_logits,
+    auto_class,
+    edit_json,
+    rounded,
+    tiny_model,
+)
 
 
 @pytest.fixture
@@ -92,7 +100,10 @@ def test_tensors_that_transformers_passes_over(copy_of, llama):
 
 
 def test_what_the_folder_says_wrongly_and_transformers_never_needs(tmp_path, copy_of, llama):
-    edit_json((folder := copy_of("llama")) / "config.json", architectures=["LlamaForSequenceClassification"])
+    edit_json(
+        (folder := copy_of("llama")) / "config.json",
+        architectures=["LlamaForSequenceClassification"],
+    )
     (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.warns(JaxoffWarning, match="has no score.*taken for a LlamaForCausalLM"):
         out = jaxoff.export(jaxoff.load(folder), tmp_path / "out")
@@ -110,8 +121,12 @@ def test_an_index_may_name_the_tied_copies(tmp_path, folder_of):
 
 
 def test_plan_goes_by_the_weights_where_the_config_is_wrong(tmp_path, copy_of):
-    edit_json((folder := copy_of("llama")) / "config.json", tie_word_embeddings=True, dtype="bfloat16")
-    stored = (jaxoff.export(rounded(jaxoff.load(folder)), tmp_path / "out") / "model.safetensors").read_bytes()
+    edit_json(
+        (folder := copy_of("llama")) / "config.json", tie_word_embeddings=True, dtype="bfloat16"
+    )
+    stored = (
+        jaxoff.export(rounded(jaxoff.load(folder)), tmp_path / "out") / "model.safetensors"
+    ).read_bytes()
     planned = jaxoff.plan(folder, jaxoff.Config(method="rtn"))
     assert planned.output_bytes == len(stored) - 8 - int.from_bytes(stored[:8], "little")
 
@@ -119,8 +134,16 @@ def test_plan_goes_by_the_weights_where_the_config_is_wrong(tmp_path, copy_of):
 @pytest.mark.parametrize(
     ("family", "file", "options"),
     [
-        ("llama", "tokenizer.model", {"model_type": "bpe", "byte_fallback": True, "vocab_size": 400}),
-        ("t5", "spiece.model", {"vocab_size": 120, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}),
+        (
+            "llama",
+            "tokenizer.model",
+            {"model_type": "bpe", "byte_fallback": True, "vocab_size": 400},
+        ),
+        (
+            "t5",
+            "spiece.model",
+            {"vocab_size": 120, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+        ),
     ],
 )
 def test_a_tokenizer_that_is_only_a_sentencepiece_model(tmp_path, family, file, options):
@@ -133,11 +156,18 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(tmp_path, family, file, 
     name = {"llama": "LlamaTokenizer", "t5": "T5Tokenizer"}[family]
     edit_json(tmp_path / "source" / "config.json", tokenizer_class=name)
     out = jaxoff.export(jaxoff.load(tmp_path / "source"), tmp_path / "out")
-    expected = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()).encode("the Licensor shall")
-    assert jaxoff.load(out).tokenizer.encode("the Licensor shall", add_special_tokens=False) == expected
+    expected = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()).encode(
+        "the Licensor shall"
+    )
+    assert (
+        jaxoff.load(out).tokenizer.encode("the Licensor shall", add_special_tokens=False)
+        == expected
+    )
 
 
-def test_a_cache_that_another_client_filled_is_enough_offline(tmp_path, monkeypatch, folder_of, llama):
+def test_a_cache_that_another_client_filled_is_enough_offline(
+    tmp_path, monkeypatch, folder_of, llama
+):
     """The Hub's client knows the repository's files, and the cache lacks one of them."""
     from huggingface_hub import _snapshot_download, constants
 
@@ -159,8 +189,12 @@ def test_a_cache_that_another_client_filled_is_enough_offline(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("statuses", [(404, 200), (404, 503), (503, 200)])
-def test_a_mirror_that_names_a_commit_which_it_cannot_list(tmp_path, monkeypatch, folder_of, llama, statuses):
-    """`statuses` answer the listings of the commit that it names, and of the one whose files it serves."""
+def test_a_mirror_that_names_a_commit_which_it_cannot_list(
+    tmp_path, monkeypatch, folder_of, llama, statuses
+):
+    """`statuses` answer the listings of the commit that it names, and of the one whose files it
+    serves.
+    """
     from huggingface_hub import _snapshot_download, constants, hf_api
 
     named, served, files = "a" * 40, "b" * 40, folder_of("llama")
@@ -170,7 +204,10 @@ def test_a_mirror_that_names_a_commit_which_it_cannot_list(tmp_path, monkeypatch
         if (status := statuses[revision == served]) != 200:
             response = SimpleNamespace(headers={}, request=None, status_code=status)
             raise huggingface_hub.errors.HfHubHTTPError(str(status), response=response)
-        return [hf_api.RepoFile(path=path.name, size=path.stat().st_size, oid="0") for path in files.iterdir()]
+        return [
+            hf_api.RepoFile(path=path.name, size=path.stat().st_size, oid="0")
+            for path in files.iterdir()
+        ]
 
     def fetch(repo_id, filename, **_):
         snapshot.mkdir(parents=True, exist_ok=True)
@@ -190,17 +227,24 @@ def test_a_mirror_that_names_a_commit_which_it_cannot_list(tmp_path, monkeypatch
 
 
 def test_a_nan_weight_is_refused_by_its_name(tmp_path, copy_of, llama, run):
-    edit_tensors(folder := copy_of("llama"), **{"model.layers.1.input_layernorm.weight": torch.full((64,), np.nan)})
+    edit_tensors(
+        folder := copy_of("llama"),
+        **{"model.layers.1.input_layernorm.weight": torch.full((64,), np.nan)},
+    )
     broken, message = jaxoff.load(folder), "model.layers.1.input_layernorm.scale holds NaN"
     on_device = jaxoff.load(folder, parallel=jaxoff.Parallel())
-    for job in (lambda: jaxoff.evaluate(llama, TOKENS, reference=broken), lambda: jaxoff.generate(on_device, "a")):
+    for job in (
+        lambda: jaxoff.evaluate(llama, TOKENS, reference=broken),
+        lambda: jaxoff.generate(on_device, "a"),
+    ):
         with pytest.raises(JaxoffError, match=message):
             job()
     np.save(tmp_path / "tokens.npy", TOKENS)
     assert run("evaluate", folder, "--data", tmp_path / "tokens.npy", "--json") == (
         2,
         "",
-        f"Device: {jax.devices()[0].device_kind}\nError: {message} or infinity, so the model is broken.\n",
+        f"Device: {jax.devices()[0].device_kind}\nError: {message} or infinity, so the model is "
+        "broken.\n",
     )
 
 

@@ -9,7 +9,16 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import jaxoff
@@ -21,15 +30,29 @@ pytestmark = pytest.mark.filterwarnings("ignore:GGUF stores layers")
 TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
 VOCABULARY = 512
 LICENCE = Path(__file__).parents[2] / "LICENSE"
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not installed")
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-debug"), reason="llama.cpp is not installed"
+)
 
 
 def trained_unigram():
     """As T5's, by SentencePiece itself."""
     with tempfile.TemporaryDirectory() as folder:
-        options = {"vocab_size": 400, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
+        options = {
+            "vocab_size": 400,
+            "pad_id": 0,
+            "eos_id": 1,
+            "unk_id": 2,
+            "bos_id": -1,
+            "minloglevel": 2,
+        }
         sentencepiece.SentencePieceTrainer.train(
             input=LICENCE, model_prefix=f"{folder}/spiece", num_threads=1, **options
         )
@@ -41,11 +64,18 @@ def trained_tokenizer(kind):
     if kind == "unigram":
         return trained_unigram()
     tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-    special, plain_bytes = ["<unk>", "</s>", "<s>"], pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    special, plain_bytes = (
+        ["<unk>", "</s>", "<s>"],
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+    )
     if kind == "sentencepiece":
         tokenizer, alphabet = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>")), []
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+        tokenizer.post_processor = processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 2)]
+        )
         special += [f"<0x{byte:02X}>" for byte in range(256)]
     else:
         tokenizer.decoder = decoders.ByteLevel()
@@ -57,7 +87,10 @@ def trained_tokenizer(kind):
             ),
         }[kind]
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY - 7, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        vocab_size=VOCABULARY - 7,
+        special_tokens=special,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     tokenizer.train_from_iterator(LICENCE.read_text().splitlines(), trainer)
     return transformers.PreTrainedTokenizerFast(
@@ -66,7 +99,9 @@ def trained_tokenizer(kind):
 
 
 def model_of(family="llama", tokenizer="gpt-2", **overrides):
-    return from_torch(tiny_model(family, vocab_size=VOCABULARY, **overrides), trained_tokenizer(tokenizer))
+    return from_torch(
+        tiny_model(family, vocab_size=VOCABULARY, **overrides), trained_tokenizer(tokenizer)
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,28 +116,48 @@ def model_of(family="llama", tokenizer="gpt-2", **overrides):
     ],
 )
 def test_the_grid_is_written_exactly(tmp_path, bits, symmetric, group_size, kind):
-    params = rounded(model_of(), bits=bits, symmetric=symmetric, group_size=group_size, embedding_bits=5, format="gguf")
+    params = rounded(
+        model_of(),
+        bits=bits,
+        symmetric=symmetric,
+        group_size=group_size,
+        embedding_bits=5,
+        format="gguf",
+    )
     tensors = {
-        each.name: each for each in gguf.GGUFReader(jaxoff.export(params, tmp_path, "gguf") / "model.gguf").tensors
+        each.name: each
+        for each in gguf.GGUFReader(jaxoff.export(params, tmp_path, "gguf") / "model.gguf").tensors
     }
     for name, leaf, expected_kind in (
-        ("blk.1.ffn_down.weight", params["model"]["layers"]["1"]["mlp"]["down_proj"]["kernel"].T, kind),
+        (
+            "blk.1.ffn_down.weight",
+            params["model"]["layers"]["1"]["mlp"]["down_proj"]["kernel"].T,
+            kind,
+        ),
         ("token_embd.weight", params["model"]["embed_tokens"]["embedding"], "Q5_0"),
         ("output.weight", params["lm_head"]["kernel"].T, "Q5_0"),
     ):
         assert tensors[name].tensor_type.name == expected_kind
-        np.testing.assert_array_equal(gguf.dequantize(tensors[name].data, tensors[name].tensor_type), leaf.dequantize())
+        np.testing.assert_array_equal(
+            gguf.dequantize(tensors[name].data, tensors[name].tensor_type), leaf.dequantize()
+        )
     assert (tmp_path / "Modelfile").read_text().startswith("FROM ./model.gguf\n")
 
 
 def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
     source = from_torch(
-        tiny_model("llama", vocab_size=VOCABULARY, intermediate_size=128).bfloat16(), trained_tokenizer("gpt-2")
+        tiny_model("llama", vocab_size=VOCABULARY, intermediate_size=128).bfloat16(),
+        trained_tokenizer("gpt-2"),
     )
-    earlier = jaxoff.load(jaxoff.export(rounded(source, bits=3, group_size=64, symmetric=False), tmp_path / "earlier"))
+    earlier = jaxoff.load(
+        jaxoff.export(rounded(source, bits=3, group_size=64, symmetric=False), tmp_path / "earlier")
+    )
     folder = jaxoff.export(earlier, tmp_path / "gguf", "gguf")
     assert_same_logits(
-        earlier, transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="model.gguf", dtype="float32")
+        earlier,
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, gguf_file="model.gguf", dtype="float32"
+        ),
     )
 
 
@@ -111,31 +166,61 @@ def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
 @pytest.mark.parametrize(
     ("family", "tokenizer", "overrides"),
     [
-        ("llama", "llama-bpe", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3}),
+        (
+            "llama",
+            "llama-bpe",
+            {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3},
+        ),
         (
             "llama",
             "gpt-2",
-            {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+            {
+                "attention_bias": True,
+                "mlp_bias": True,
+                "rope_parameters": {"rope_type": "linear", "factor": 2.0},
+            },
         ),
         ("mistral", "sentencepiece", {"head_dim": 32}),
         (
             "qwen2",
             "qwen2",
-            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 16,
+                }
+            },
         ),
         ("qwen3", "qwen2", {"head_dim": 32, "tie_word_embeddings": True}),
     ],
 )
 def test_llama_cpp_gives_the_same_tokens_and_logits(tmp_path, family, tokenizer, overrides):
-    params = rounded(model_of(family, tokenizer, **overrides), bits=4, embedding_bits=8, format="gguf")
+    params = rounded(
+        model_of(family, tokenizer, **overrides), bits=4, embedding_bits=8, format="gguf"
+    )
     file = jaxoff.export(params, tmp_path / "out", "gguf") / "model.gguf"
-    command = ["llama-debug", "-m", file, "-p", TEXT, "-t", "1", "--save-logits", "--logits-output-dir", tmp_path]
+    command = [
+        "llama-debug",
+        "-m",
+        file,
+        "-p",
+        TEXT,
+        "-t",
+        "1",
+        "--save-logits",
+        "--logits-output-dir",
+        tmp_path,
+    ]
     subprocess.run(command, check=True, capture_output=True)
     ids = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32)
     assert ids.tolist() == params.tokenizer.encode(TEXT)
     # It rounds each layer's inputs to 8 bits.
     assert (
-        relative_error(np.fromfile(tmp_path / "llamacpp-model.bin", np.float32), jaxoff.apply(params, ids)[-1]) < 0.04
+        relative_error(
+            np.fromfile(tmp_path / "llamacpp-model.bin", np.float32), jaxoff.apply(params, ids)[-1]
+        )
+        < 0.04
     )
 
 
@@ -148,7 +233,9 @@ def test_llama_cpp_gives_the_same_tokens_and_logits(tmp_path, family, tokenizer,
         ({}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE scaling"),
     ],
 )
-def test_what_llama_cpp_would_get_wrong_is_refused_before_the_work(settings, overrides, message, work_root):
+def test_what_llama_cpp_would_get_wrong_is_refused_before_the_work(
+    settings, overrides, message, work_root
+):
     with pytest.raises(jaxoff.JaxoffError, match=message):
         rounded(model_of(**overrides), format="gguf", **settings)
     assert not work_root.exists()
@@ -161,9 +248,15 @@ def test_other_tokenizers_are_refused(folder_of):
 
 def test_tokens_that_only_the_tokenizers_config_has_and_the_planned_size(tmp_path):
     source = jaxoff.export(model_of(), tmp_path / "source")
-    edit_json(source / "tokenizer_config.json", added_tokens_decoder={"505": {"content": "<think>", "special": False}})
+    edit_json(
+        source / "tokenizer_config.json",
+        added_tokens_decoder={"505": {"content": "<think>", "special": False}},
+    )
     cfg = jaxoff.Config(bits=4, method="rtn", format="gguf")
-    file = jaxoff.export(jaxoff.quantize(jaxoff.load(source), cfg), tmp_path / "out", "gguf") / "model.gguf"
+    file = (
+        jaxoff.export(jaxoff.quantize(jaxoff.load(source), cfg), tmp_path / "out", "gguf")
+        / "model.gguf"
+    )
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.tokens"].contents(505) == "<think>"
     assert jaxoff.plan(source, cfg).output_bytes == pytest.approx(file.stat().st_size, abs=4096)
 
@@ -173,17 +266,23 @@ def as_gguf(params, folder):
 
 
 def appending_eos(tokenizer):
-    template = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", 1)])
+    template = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", 1)]
+    )
     tokenizer.backend_tokenizer.post_processor = template
     return tokenizer
 
 
 def test_the_special_tokens_and_templates_are_those_of_llama_cpps_converter(tmp_path):
     tokenizer = trained_tokenizer("sentencepiece")
-    tokenizer.add_special_tokens({"pad_token": "<pad>", "mask_token": "<mask>", "sep_token": "<sep>"})
+    tokenizer.add_special_tokens(
+        {"pad_token": "<pad>", "mask_token": "<mask>", "sep_token": "<sep>"}
+    )
     tokenizer.add_tokens(["<|turn|>", "▁▁▁▁▁▁▁▁▁▁▁▁▁x"])
     tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
-    source = jaxoff.export(from_torch(tiny_model("llama", vocab_size=VOCABULARY), tokenizer), tmp_path / "source")
+    source = jaxoff.export(
+        from_torch(tiny_model("llama", vocab_size=VOCABULARY), tokenizer), tmp_path / "source"
+    )
     edit_json(source / "generation_config.json", temperature=0.5, top_k=7, eos_token_id=[1, 30, 31])
     fields = gguf.GGUFReader(as_gguf(jaxoff.load(source), tmp_path / "out")).fields
     ours = {key: field.contents() for key, field in fields.items()}
@@ -195,8 +294,15 @@ def test_the_special_tokens_and_templates_are_those_of_llama_cpps_converter(tmp_
     assert {key: ours.get(key) for key in expected} == expected
     assert (ours["tokenizer.ggml.eot_token_id"], ours["tokenizer.ggml.eom_token_id"]) == (30, 31)
     assert (ours["general.sampling.temp"], ours["general.sampling.top_k"]) == (0.5, 7)
-    added = zip(ours["tokenizer.ggml.tokens"][508:510], ours["tokenizer.ggml.token_type"][508:510], strict=True)
-    assert list(added) == [("<|turn|>", gguf.TokenType.CONTROL), (" " * 13 + "x", gguf.TokenType.USER_DEFINED)]
+    added = zip(
+        ours["tokenizer.ggml.tokens"][508:510],
+        ours["tokenizer.ggml.token_type"][508:510],
+        strict=True,
+    )
+    assert list(added) == [
+        ("<|turn|>", gguf.TokenType.CONTROL),
+        (" " * 13 + "x", gguf.TokenType.USER_DEFINED),
+    ]
     assert "library_name: gguf" in (tmp_path / "out" / "README.md").read_text()
 
     edit_json(source / "generation_config.json", eos_token_id=[1, 30, 31, 32])
@@ -217,8 +323,20 @@ def test_llama_cpp_generates_beside_an_appended_eos_and_stops_at_each_stop_token
     def tokens_after_prompt(stops):
         """From its session file, since what it prints is sometimes lost as it ends."""
         file = as_gguf(model_with(stops), folder := tmp_path / str(len(stops)))
-        options = ["-n", "4", "--temp", "0", "-t", "1", "--prompt-cache", folder / "session", "--prompt-cache-all"]
-        subprocess.run(["llama-completion", "-m", file, "-p", TEXT, *options], check=True, capture_output=True)
+        options = [
+            "-n",
+            "4",
+            "--temp",
+            "0",
+            "-t",
+            "1",
+            "--prompt-cache",
+            folder / "session",
+            "--prompt-cache-all",
+        ]
+        subprocess.run(
+            ["llama-completion", "-m", file, "-p", TEXT, *options], check=True, capture_output=True
+        )
         _, _, count, *words = np.fromfile(folder / "session", np.int32, 100).tolist()
         assert words[: len(prompt)] == prompt
         return words[len(prompt) : count]
@@ -237,16 +355,34 @@ def test_llama_cpp_gives_an_embedding_models_vector(tmp_path, is_causal):
     model.save_pretrained(source := tmp_path / "source")
     appending_eos(tokenizer := trained_tokenizer("qwen2")).save_pretrained(source)
     add_pooling(source)
-    command = ["llama-debug", "-m", as_gguf(jaxoff.load(source), tmp_path / "out"), "-p", "the Work", "-t", "1"]
+    command = [
+        "llama-debug",
+        "-m",
+        as_gguf(jaxoff.load(source), tmp_path / "out"),
+        "-p",
+        "the Work",
+        "-t",
+        "1",
+    ]
     subprocess.run(
-        [*command, "--embedding", "--save-logits", "--logits-output-dir", tmp_path], check=True, capture_output=True
+        [*command, "--embedding", "--save-logits", "--logits-output-dir", tmp_path],
+        check=True,
+        capture_output=True,
     )
     expected = model(torch.tensor([tokenizer.encode("the Work")]))[0][0, -1].detach().numpy()
     vector = np.fromfile(tmp_path / "llamacpp-model-embeddings.bin", np.float32)
     assert relative_error(vector, expected / np.linalg.norm(expected)) < 0.05
 
 
-@pytest.mark.parametrize(("settings", "name"), [({"recipe": "Q5_K_S"}, "Q5_K_S"), ({"bits": 5}, "Q5_0")])
+@pytest.mark.parametrize(
+    ("settings", "name"), [({"recipe": "Q5_K_S"}, "Q5_K_S"), ({"bits": 5}, "Q5_0")]
+)
 def test_the_file_type_is_the_recipes_or_the_commonest(tmp_path, settings, name):
-    file = jaxoff.export(rounded(model_of(), format="gguf", **settings), tmp_path, "gguf") / "model.gguf"
-    assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{name}"]
+    file = (
+        jaxoff.export(rounded(model_of(), format="gguf", **settings), tmp_path, "gguf")
+        / "model.gguf"
+    )
+    assert (
+        gguf.GGUFReader(file).fields["general.file_type"].contents()
+        == gguf.LlamaFileType[f"MOSTLY_{name}"]
+    )

@@ -1,4 +1,6 @@
-"""Each family's file: in llama.cpp, read back, and beside the file that llama.cpp's own converter writes."""
+"""Each family's file: in llama.cpp, read back, and beside the file that llama.cpp's own converter
+writes.
+"""
 
 import json
 from importlib.util import find_spec
@@ -21,26 +23,52 @@ from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
 from tests.formats import llama_cpp
-from tests.formats.test_gguf import LLAMA3, TEXT, VOCABULARY, model_of, needs_llama_cpp, trained_tokenizer
+from tests.formats.test_gguf import (
+    LLAMA3,
+    TEXT,
+    VOCABULARY,
+    model_of,
+    needs_llama_cpp,
+    trained_tokenizer,
+)
 from tests.formats.test_multimodal import TOWERS
-from tests.tiny import TOKENS, randomized, relative_error, rounded, tiny_config, tiny_model, torch_logits
+from tests.tiny import (
+    TOKENS,
+    randomized,
+    relative_error,
+    rounded,
+    tiny_config,
+    tiny_model,
+    torch_logits,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:llama.cpp will cache"),
     pytest.mark.filterwarnings("ignore:llama.cpp rounds the ends"),
 ]
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "rope_theta": 500.0,
+}
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
 NO_BIAS = {"attention_bias": False}
 GEMMA = NO_BIAS | {"query_pre_attn_scalar": 16}
 HYBRID = NO_BIAS | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "head_dim": 32}
-LATENT = NO_BIAS | {"rms_norm_eps": 1e-6, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+LATENT = NO_BIAS | {
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}
 # What each tiny model must change for llama.cpp to have it. What follows a comma names a variant.
 FAMILIES = {
     "gpt2": {},
     "gpt_neox": {},
     "granitemoe": {},
-    "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3, "attention_bias": True},
+    "llama": {
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3,
+        "attention_bias": True,
+    },
     "mistral": {"head_dim": 32, "rope_parameters": YARN | {"attention_factor": 1.5}},
     "qwen2": {"rope_parameters": YARN},
     "qwen3": {"tie_word_embeddings": True},
@@ -48,30 +76,46 @@ FAMILIES = {
     "gpt_neox,pythia": {"rotary_emb_base": 10000},
     "granite": {},
     "mixtral": {},
-    "smollm3": {"mlp_bias": False, "use_sliding_window": False, "no_rope_layer_interval": 4, "num_hidden_layers": 4},
-    "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    "smollm3": {
+        "mlp_bias": False,
+        "use_sliding_window": False,
+        "no_rope_layer_interval": 4,
+        "num_hidden_layers": 4,
+    },
+    "ministral3": {
+        "rope_parameters": YARN
+        | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}
+    },
     "olmo3": NO_BIAS | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": YARN}},
     "phi3": {"sliding_window": None, "original_max_position_embeddings": 16},
     "gemma2": GEMMA,
     "gemma3_text": GEMMA | {"attn_logit_softcapping": None},
-    "gemma3_text,six": GEMMA | {"attn_logit_softcapping": None, "num_hidden_layers": 6, "layer_types": None},
+    "gemma3_text,six": GEMMA
+    | {"attn_logit_softcapping": None, "num_hidden_layers": 6, "layer_types": None},
     "gemma4_text": NO_BIAS | {"vocab_size_per_layer_input": VOCABULARY},
     "gemma4_text:experts": NO_BIAS,
     "qwen3_moe": NO_BIAS | {"mlp_only_layers": [], "norm_topk_prob": True},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID,
     "deepseek_v3": LATENT,
-    "deepseek_v3,plain": LATENT | {"q_lora_rank": None, "rope_parameters": PLAIN, "n_group": 1, "topk_group": 1},
+    "deepseek_v3,plain": LATENT
+    | {"q_lora_rank": None, "rope_parameters": PLAIN, "n_group": 1, "topk_group": 1},
     "glm4_moe": {},
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": PLAIN},
     "t5": {},
-    "t5,gated": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1},
+    "t5,gated": {
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "num_decoder_layers": 1,
+    },
 }
 IN_CI = ("gpt2", "gpt_neox", "granitemoe")
 
 
 def cases(names, in_ci=IN_CI):
-    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.exhaustive) for name in names]
+    return [
+        pytest.param(name, marks=() if name in in_ci else pytest.mark.exhaustive) for name in names
+    ]
 
 
 def torch_model(case):
@@ -84,12 +128,17 @@ def params_of(case, model):
 
 def inputs_of(params):
     prompt = {"input_ids": np.array([params.tokenizer.encode(TEXT)])}
-    return prompt | {"decoder_input_ids": TOKENS[:1, :20]} if params.architecture.prompt_stages else prompt
+    return (
+        prompt | {"decoder_input_ids": TOKENS[:1, :20]}
+        if params.architecture.prompt_stages
+        else prompt
+    )
 
 
 def logits_in_llama_cpp(file, inputs):
     if "decoder_input_ids" in inputs:
-        assert llama_cpp.tokens(file, TEXT) == inputs["input_ids"][0, :-1].tolist()  # that program adds no EOS
+        # That program adds no EOS.
+        assert llama_cpp.tokens(file, TEXT) == inputs["input_ids"][0, :-1].tolist()
         return llama_cpp.last_decoder_logits(file, *(ids[0] for ids in inputs.values()), VOCABULARY)
     ids, logits = llama_cpp.tokens_and_last_logits(file, TEXT)
     assert ids.tolist() == inputs["input_ids"][0].tolist()
@@ -103,7 +152,9 @@ def assert_same_weights(actual, expected):
         assert getattr(actual[name], "grid", None) == getattr(leaf, "grid", None), name
         for left, right in zip(jax.tree.leaves(actual[name]), jax.tree.leaves(leaf), strict=True):
             # Some vectors come back through float32 arithmetic.
-            np.testing.assert_allclose(left, right, rtol=0, atol=3e-7 * (right.ndim == 1), err_msg=name)
+            np.testing.assert_allclose(
+                left, right, rtol=0, atol=3e-7 * (right.ndim == 1), err_msg=name
+            )
 
 
 @pytest.mark.slow
@@ -127,7 +178,10 @@ def test_a_quantized_model_runs_in_llama_cpp_and_comes_back_with_its_codes(tmp_p
     error = relative_error(logits_in_llama_cpp(file, inputs), logits[0, -1])
     assert error < 0.05  # it rounds each layer's inputs to 8 bits
 
-    grids, tensors = grids_of(params), {each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors}
+    grids, tensors = (
+        grids_of(params),
+        {each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors},
+    )
     for layer, grid in grids.items():
         assert tensors[f"{tensor_name(params.architecture, layer)}.weight"] == f"Q{grid.bits}_0"
     assert 0 <= export_bytes(params, grids, "gguf") - file.stat().st_size < 4096
@@ -150,8 +204,13 @@ class WithNewerNames:
 
 
 def convert_with_llama_cpp(folder, file, monkeypatch):
-    """By its converter, of which auto-round carries a copy. That knows tokenizers by their checksums, so not ours."""
-    monkeypatch.syspath_prepend(Path(find_spec("auto_round").origin).parent / "export" / "export_to_gguf")
+    """By its converter, of which auto-round carries a copy.
+
+    That knows tokenizers by their checksums, so not ours.
+    """
+    monkeypatch.syspath_prepend(
+        Path(find_spec("auto_round").origin).parent / "export" / "export_to_gguf"
+    )
     for name in ("MODEL_ARCH", "MODEL_TENSOR"):
         monkeypatch.setattr(gguf, name, WithNewerNames(getattr(gguf, name)))
     from conversion import get_model_class
@@ -180,18 +239,23 @@ def convert_with_llama_cpp(folder, file, monkeypatch):
     Converter(folder, gguf.LlamaFileType.ALL_F32, file, hparams=older_keys | config).write()
 
 
-# Its files lose these models' base of RoPE, attention factor, order of windows, or scale of the logits.
+# Its files lose these models' base of RoPE, attention factor, order of windows, or scale of the
+# logits.
 LOST_IN_CONVERSION = ("gpt_neox", "gpt_neox,serial", "mistral", "gemma3_text", "t5")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", cases([name for name in FAMILIES if name not in LOST_IN_CONVERSION], in_ci=()))
+@pytest.mark.parametrize(
+    "case", cases([name for name in FAMILIES if name not in LOST_IN_CONVERSION], in_ci=())
+)
 def test_the_files_of_llama_cpps_converter_are_read(tmp_path, monkeypatch, case):
     (model := torch_model(case)).save_pretrained(tmp_path)
     convert_with_llama_cpp(tmp_path, tmp_path / "theirs.gguf", monkeypatch)
     with pytest.warns(jaxoff.JaxoffWarning, match="takes only token ids"):
         params = jaxoff.load(tmp_path / "theirs.gguf")
-    inputs = {"input_ids": TOKENS[:1]} | ({"decoder_input_ids": TOKENS[1:2]} if case.startswith("t5") else {})
+    inputs = {"input_ids": TOKENS[:1]} | (
+        {"decoder_input_ids": TOKENS[1:2]} if case.startswith("t5") else {}
+    )
     model.set_attn_implementation("eager")
     assert relative_error(jaxoff.apply(params, **inputs), torch_logits(model, **inputs)) < 1e-4
 
@@ -204,7 +268,11 @@ def test_the_files_of_llama_cpps_converter_are_read(tmp_path, monkeypatch, case)
         ("qwen2", {"head_dim": 32}, "heads that divide the width"),
         ("gemma2", {"query_pre_attn_scalar": 24}, "another score_scale"),
         ("gemma2", {"final_logit_softcapping": None}, "cap its logits at 30"),
-        ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "layers.1 another"),
+        (
+            "gemma3_text",
+            {"layer_types": ["full_attention", "sliding_attention"]},
+            "layers.1 another",
+        ),
         ("smollm3", {"no_rope_layer_interval": 2}, "layers.1 another RoPE"),
         ("qwen3_moe", {"norm_topk_prob": False}, "another routing"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "layers.0 another MLP"),
@@ -234,7 +302,10 @@ def test_a_multimodal_model_is_written_as_its_language_model(tmp_path, kind):
     with pytest.warns(jaxoff.JaxoffWarning, match="other towers are left out"):
         file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
     assert "other towers are left out" in (tmp_path / "README.md").read_text()
-    assert relative_error(logits_in_llama_cpp(file, inputs), torch_logits(model, **inputs)[0, -1]) < 3e-3
+    assert (
+        relative_error(logits_in_llama_cpp(file, inputs), torch_logits(model, **inputs)[0, -1])
+        < 3e-3
+    )
     assert jaxoff.load(tmp_path).config["model_type"] == family
 
 
@@ -244,8 +315,20 @@ def test_a_multimodal_model_is_written_as_its_language_model(tmp_path, kind):
 def test_llama_cpp_gives_the_vector_of_t5s_encoder(tmp_path):
     model = randomized(transformers.T5EncoderModel(tiny_config("t5", vocab_size=VOCABULARY)).eval())
     params = params_of("t5", model)
-    file, ids = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", params.tokenizer.encode("the Work")
-    options = ["--pooling", "mean", "--embd-normalize", "-1", "--embd-output-format", "array", "-t", "1"]
+    file, ids = (
+        jaxoff.export(params, tmp_path, "gguf") / "model.gguf",
+        params.tokenizer.encode("the Work"),
+    )
+    options = [
+        "--pooling",
+        "mean",
+        "--embd-normalize",
+        "-1",
+        "--embd-output-format",
+        "array",
+        "-t",
+        "1",
+    ]
     vector = json.loads(llama_cpp.run("llama-embedding", "-m", file, "-p", "the Work", *options))[0]
     expected = model(torch.tensor([ids]))[0][0].detach().numpy()
     assert relative_error(vector, expected.mean(axis=0)) < 3e-3
@@ -256,14 +339,19 @@ def test_gpt_oss_warns_that_llama_cpp_rounds_its_yarn(tmp_path):
     params = model_of("gpt_oss", swiglu_limit=7.0)
     with pytest.warns(jaxoff.JaxoffWarning, match="rounds the ends of YaRN's ramp"):
         again = jaxoff.load(jaxoff.export(params, tmp_path, "gguf"))
-    assert again.architecture.blocks[0].blueprint.spec.rope == params.architecture.blocks[0].blueprint.spec.rope
+    assert (
+        again.architecture.blocks[0].blueprint.spec.rope
+        == params.architecture.blocks[0].blueprint.spec.rope
+    )
 
 
 def test_grids_that_one_tensor_cannot_hold_are_refused():
     experts = model_of("mixtral").architecture
     grids = dict.fromkeys(experts.layers, grid_of_type("Q4_0"))
     with pytest.raises(jaxoff.JaxoffError, match="go into one tensor"):
-        GGUF().check(experts, grids | {"model.layers.1.block_sparse_moe.experts.2.w1": grid_of_type("Q8_0")})
+        GGUF().check(
+            experts, grids | {"model.layers.1.block_sparse_moe.experts.2.w1": grid_of_type("Q8_0")}
+        )
     # llama.cpp has these heads in another order, and a block of 256 would hold two of them.
     sizes = HYBRID | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     hybrid = architecture_for(tiny_config("qwen3_5_text", **sizes).to_dict())

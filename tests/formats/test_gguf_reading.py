@@ -40,12 +40,20 @@ def file(source, tmp_path_factory):
 def rewrite(file, path, changes=None, tensors=None):
     """By the gguf package. None removes a key or a tensor."""
     reader, writer = gguf.GGUFReader(file), gguf.GGUFWriter(path, "llama")
-    entries = {key: each.contents() for key, each in reader.fields.items() if not key.startswith("GGUF.")}
+    entries = {
+        key: each.contents() for key, each in reader.fields.items() if not key.startswith("GGUF.")
+    }
     for key, value in (entries | (changes or {})).items():
-        kind = gguf.GGUFValueType.INT64 if type(value) is int else value is None or gguf.GGUFValueType.get_type(value)
+        kind = (
+            gguf.GGUFValueType.INT64
+            if type(value) is int
+            else value is None or gguf.GGUFValueType.get_type(value)
+        )
         if value is not None:
             writer.kv_data[0][key] = gguf.GGUFValue(value, kind)
-    for name, values in ({each.name: each.data for each in reader.tensors} | (tensors or {})).items():
+    for name, values in (
+        {each.name: each.data for each in reader.tensors} | (tensors or {})
+    ).items():
         if values is not None:
             writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -102,7 +110,9 @@ def test_a_narrow_model_keeps_its_dtype_and_its_planned_size(tmp_path):
     file = jaxoff.export(params, tmp_path, "gguf") / "model.gguf"
     reader = gguf.GGUFReader(file)
     kinds = {each.name: each.tensor_type.name for each in reader.tensors}
-    assert [kinds[f"{name}.weight"] for name in ("token_embd", "position_embd", "blk.0.ffn_up")] == [
+    assert [
+        kinds[f"{name}.weight"] for name in ("token_embd", "position_embd", "blk.0.ffn_up")
+    ] == [
         "BF16",
         "F32",
         "BF16",
@@ -118,10 +128,18 @@ def test_a_narrow_model_keeps_its_dtype_and_its_planned_size(tmp_path):
 @needs_llama_cpp
 @pytest.mark.parametrize(
     "recipe",
-    ["Q3_K_M", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("IQ3_S", "IQ4_XS", "Q2_K", "Q5_K_M"))],
+    [
+        "Q3_K_M",
+        *(
+            pytest.param(each, marks=pytest.mark.exhaustive)
+            for each in ("IQ3_S", "IQ4_XS", "Q2_K", "Q5_K_M")
+        ),
+    ],
 )
 def test_a_split_file_of_llama_quantize_is_read_exactly(tmp_path, recipe):
-    dense = model_of("qwen3", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
+    dense = model_of(
+        "qwen3", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1
+    )
     llama_cpp.run(
         "llama-quantize",
         jaxoff.export(dense, tmp_path / "dense", "gguf") / "model.gguf",
@@ -131,7 +149,10 @@ def test_a_split_file_of_llama_quantize_is_read_exactly(tmp_path, recipe):
     )
     llama_cpp.run("llama-gguf-split", "--split-max-tensors", "6", whole, tmp_path / "split")
     params = jaxoff.load(tmp_path / "split-00002-of-00003.gguf")
-    theirs, block = {each.name: each for each in gguf.GGUFReader(whole).tensors}, params["model"]["layers"]["0"]
+    theirs, block = (
+        {each.name: each for each in gguf.GGUFReader(whole).tensors},
+        params["model"]["layers"]["0"],
+    )
     for name, leaf in (
         ("token_embd", params["model"]["embed_tokens"]["embedding"]),
         ("output", params["lm_head"]["kernel"].T),
@@ -140,9 +161,13 @@ def test_a_split_file_of_llama_quantize_is_read_exactly(tmp_path, recipe):
     ):
         kind, data = theirs[f"{name}.weight"].tensor_type, theirs[f"{name}.weight"].data
         assert isinstance(leaf, jaxoff.QArray) == (kind.name != "IQ3_S")
-        np.testing.assert_allclose(jaxoff.dequantize(leaf), gguf.dequantize(data, kind), rtol=0, atol=1e-7)
+        np.testing.assert_allclose(
+            jaxoff.dequantize(leaf), gguf.dequantize(data, kind), rtol=0, atol=1e-7
+        )
     if recipe != "IQ3_S":
-        ours = gguf.GGUFReader(jaxoff.export(params, tmp_path / "again", "gguf") / "model.gguf").tensors
+        ours = gguf.GGUFReader(
+            jaxoff.export(params, tmp_path / "again", "gguf") / "model.gguf"
+        ).tensors
         assert {each.name: each.data.tobytes() for each in ours} == {
             name: each.data.tobytes() for name, each in theirs.items()
         }
@@ -169,15 +194,29 @@ def test_the_commands_work_on_a_file(source, file, tmp_path):
     assert invoke("generate", quantized, "the Work", "--max-new-tokens", "4") == f"{expected}\n"
 
     def kl_of(model):
-        return json.loads(invoke("evaluate", model, "--data", tokens, "--reference", reference, "--json"))["kl"]
+        return json.loads(
+            invoke("evaluate", model, "--data", tokens, "--reference", reference, "--json")
+        )["kl"]
 
-    invoke("tune", quantized, tmp_path / "tuned", "--reference", reference, "--data", tokens, "--format", "gguf")
+    invoke(
+        "tune",
+        quantized,
+        tmp_path / "tuned",
+        "--reference",
+        reference,
+        "--data",
+        tokens,
+        "--format",
+        "gguf",
+    )
     assert kl_of(file) < 1e-6 < kl_of(tmp_path / "tuned") < kl_of(quantized)
     with pytest.raises(JaxoffError, match="quantized already"):
         invoke("plan", quantized)
 
 
-def test_templates_and_stop_tokens_come_back_and_no_template_runs_outside_the_sandbox(file, tmp_path):
+def test_templates_and_stop_tokens_come_back_and_no_template_runs_outside_the_sandbox(
+    file, tmp_path
+):
     key = "tokenizer.chat_template"
     changes = {
         key: "{{ bos_token }}{{ messages[0].content }}!",
@@ -200,7 +239,10 @@ def test_templates_and_stop_tokens_come_back_and_no_template_runs_outside_the_sa
     [
         {"tokenizer.ggml.pre": "kimi-k2"},
         {"tokenizer.ggml.token_type": [1, 1]},
-        {"tokenizer.ggml.model": "t5", "tokenizer.ggml.precompiled_charsmap": [1024, *[2**20] * 300]},
+        {
+            "tokenizer.ggml.model": "t5",
+            "tokenizer.ggml.precompiled_charsmap": [1024, *[2**20] * 300],
+        },
     ],
 )
 def test_a_model_whose_tokenizer_cannot_be_read_takes_token_ids(source, file, tmp_path, changes):
@@ -243,18 +285,30 @@ DAMAGED = {
     "string": (header(name("a"), struct.pack("<IQ", 8, HUGE), keys=1), "runs past the end"),
     "strings": (header(name("a"), struct.pack("<IIQ", 9, 8, HUGE), keys=1), "announces .* strings"),
     "numbers": (header(name("a"), struct.pack("<IIQ", 9, 6, HUGE), keys=1), "runs past the end"),
-    "nesting": (header(name("a"), struct.pack("<I", 9), struct.pack("<IQ", 9, 1) * 9999, keys=1), "nested arrays"),
+    "nesting": (
+        header(name("a"), struct.pack("<I", 9), struct.pack("<IQ", 9, 1) * 9999, keys=1),
+        "nested arrays",
+    ),
     "escape codes": (header(name("\x1b[2J"), keys=1), r"the name '\\x1b"),
     "key twice": (header((name("a") + struct.pack("<II", 4, 1)) * 2, keys=2), "the key a twice"),
-    "alignment": (header(name("general.alignment"), struct.pack("<II", 4, 0), keys=1), "no power of two"),
+    "alignment": (
+        header(name("general.alignment"), struct.pack("<II", 4, 0), keys=1),
+        "no power of two",
+    ),
     "rank": (header(name("a"), struct.pack("<I", 2**31), tensors=1), "announces .* axes"),
     "type": (header(listing("a", [32], kind=999), ROOM, tensors=1), "the type 999"),
     "size": (header(listing("a", [HUGE, HUGE]), ROOM, tensors=1), "a runs past the end"),
     "no size": (header(listing("a", [HUGE, 0]), ROOM, tensors=1), "has the shape"),
     "part of a block": (header(listing("a", [31], kind=2), ROOM, tensors=1), "Q4_0 cannot have"),
     "offset": (header(listing("a", [8], HUGE), ROOM, tensors=1), "a runs past the end"),
-    "overlap": (header(listing("a", [16]), listing("b", [8], 32), ROOM, tensors=2), "a and b overlap"),
-    "tensor twice": (header(listing("a", [8]), listing("a", [8], 32), ROOM, tensors=2), "a is listed twice"),
+    "overlap": (
+        header(listing("a", [16]), listing("b", [8], 32), ROOM, tensors=2),
+        "a and b overlap",
+    ),
+    "tensor twice": (
+        header(listing("a", [8]), listing("a", [8], 32), ROOM, tensors=2),
+        "a is listed twice",
+    ),
 }
 
 
@@ -272,7 +326,11 @@ def test_a_damaged_header_is_refused(tmp_path, fault):
         ({"llama.block_count": 2**31}, {}, "block_count is 2147483648"),
         ({"llama.block_count": 500}, {}, "cannot be so many blocks"),
         ({"llama.block_count": 1}, {}, "has the unexpected blk.1"),
-        ({"llama.expert_count": 2**20, "llama.expert_used_count": 2}, {}, "so many blocks or experts"),
+        (
+            {"llama.expert_count": 2**20, "llama.expert_used_count": 2},
+            {},
+            "so many blocks or experts",
+        ),
         ({"llama.attention.key_length": 2**24}, {}, "heads have 16777216 channels"),
         ({"llama.attention.head_count": "4"}, {}, "expected an integer"),
         ({"llama.feed_forward_length": 2**24}, {}, "has the shape .* its header asks for"),
@@ -280,13 +338,19 @@ def test_a_damaged_header_is_refused(tmp_path, fault):
         ({"llama.embedding_length": None}, {}, "embedding_length is missing"),
         ({"llama.rope.scaling.attn_factor": 2.0}, {}, "attention factor"),
         ({"tokenizer.ggml.tokens": ["a"]}, {}, "does not have the 512 tokens"),
-        ({}, {"blk.0.ffn_up.scale": np.ones(1, np.float32)}, "has the unexpected blk.0.ffn_up.scale"),
+        (
+            {},
+            {"blk.0.ffn_up.scale": np.ones(1, np.float32)},
+            "has the unexpected blk.0.ffn_up.scale",
+        ),
         ({}, {"output_norm.weight": None}, "lacks output_norm.weight"),
         ({}, {"output_norm.weight": np.ones(64, np.int32)}, "the type I32"),
         ({}, {"rope_freqs.weight": np.zeros(8, np.float32)}, "not 8 positive numbers"),
     ],
 )
-def test_a_header_that_does_not_describe_its_tensors_is_refused(file, tmp_path, changes, tensors, message):
+def test_a_header_that_does_not_describe_its_tensors_is_refused(
+    file, tmp_path, changes, tensors, message
+):
     assert_refused_in_little_memory(rewrite(file, tmp_path / "bad.gguf", changes, tensors), message)
 
 

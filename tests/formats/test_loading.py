@@ -54,13 +54,21 @@ def test_a_missing_shard(sharded):
 def test_a_file_cut_off_anywhere(folder):
     weights = folder / "model.safetensors"
     whole = weights.read_bytes()
-    for length in (0, 5, 100, len(whole) - 1, *np.random.default_rng(0).integers(0, len(whole), 10)):
+    for length in (
+        0,
+        5,
+        100,
+        len(whole) - 1,
+        *np.random.default_rng(0).integers(0, len(whole), 10),
+    ):
         weights.write_bytes(whole[:length])
         assert_refused(folder, "model.safetensors is cut off")
 
 
 def test_a_git_lfs_pointer(folder):
-    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    (folder / "model.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+    )
     assert_refused(folder, "model.safetensors is a Git LFS pointer")
 
 
@@ -103,10 +111,14 @@ def test_a_quantization_config_that_contradicts_the_tensors(tmp_path, llama, for
     assert_refused(tmp_path, "config calls for")
 
 
-@pytest.mark.parametrize(("error", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "spelling")])
+@pytest.mark.parametrize(
+    ("error", "message"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "spelling")]
+)
 def test_hub_errors(monkeypatch, error, message):
     def fail(*_, **__):
-        raise getattr(huggingface_hub.errors, error)("no", response=SimpleNamespace(headers={}, request=None))
+        raise getattr(huggingface_hub.errors, error)(
+            "no", response=SimpleNamespace(headers={}, request=None)
+        )
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     assert_refused("some-owner/some-model", message)

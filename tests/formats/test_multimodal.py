@@ -1,4 +1,6 @@
-"""Checkpoints with more than a language model: other towers, and layers that predict further tokens."""
+"""Checkpoints with more than a language model: other towers, and layers that predict further
+tokens.
+"""
 
 import json
 import shutil
@@ -25,7 +27,12 @@ from tests.tiny import (
 )
 
 AUTO = transformers.AutoModelForImageTextToText
-_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 _PATCHES = {"image_size": 8, "patch_size": 4}
 _QWEN = {
     "vision_config": {
@@ -44,7 +51,12 @@ TOWERS = {
         "gemma4_text",
         {
             "vision_config": _VISION
-            | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "position_embedding_size": 4}
+            | {
+                "num_key_value_heads": 2,
+                "head_dim": 16,
+                "patch_size": 2,
+                "position_embedding_size": 4,
+            }
         },
     ),
     "mistral3": (
@@ -66,7 +78,9 @@ def save_multimodal(folder, kind, text_family=None):
     text_config = tiny_config(text_family or family).to_dict()
     torch.manual_seed(0)
     randomized(
-        AUTO.from_config(transformers.AutoConfig.for_model(kind, text_config=text_config, **settings))
+        AUTO.from_config(
+            transformers.AutoConfig.for_model(kind, text_config=text_config, **settings)
+        )
     ).save_pretrained(folder)
     tiny_tokenizer(family).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_bytes(PROCESSOR)
@@ -74,12 +88,20 @@ def save_multimodal(folder, kind, text_family=None):
 
 
 def add_tensors(folder, tensors):
-    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        load_file(folder / "model.safetensors") | tensors,
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
 
 
 def others_in(folder):
     tensors = load_file(folder / "model.safetensors")
-    return {name: each for name, each in tensors.items() if "language_model" not in name and "lm_head" not in name}
+    return {
+        name: each
+        for name, each in tensors.items()
+        if "language_model" not in name and "lm_head" not in name
+    }
 
 
 @pytest.mark.parametrize("kind", [case(kind, in_ci=kind != "qwen3_5_moe") for kind in TOWERS])
@@ -93,7 +115,10 @@ def test_the_language_model_is_quantized_and_the_rest_is_carried(tmp_path, kind)
 
     result = rounded(params, bits=4, group_size=32)
     out = jaxoff.export(jaxoff.load(jaxoff.save(result, tmp_path / "checkpoint")), tmp_path / "out")
-    assert json.loads((out / "config.json").read_text())["quantization_config"]["format"] == "pack-quantized"
+    assert (
+        json.loads((out / "config.json").read_text())["quantization_config"]["format"]
+        == "pack-quantized"
+    )
     assert len(others_in(source)) > 4
     assert_same_leaves(others_in(out), others_in(source))
     assert (out / "preprocessor_config.json").read_bytes() == PROCESSOR
@@ -124,7 +149,9 @@ def test_an_adapter_on_the_language_model_is_merged(tmp_path):
 
     source = save_multimodal(tmp_path / "source", "gemma3")
     targets = r".*language_model.*\.(q|down)_proj"
-    model = peft.get_peft_model(stock(source, AUTO), peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    model = peft.get_peft_model(
+        stock(source, AUTO), peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
     model.save_pretrained(tmp_path / "adapter")
     merged = jaxoff.load(source, adapter=tmp_path / "adapter")
     assert_same_logits(merged, model, input_ids=TOKENS[:2, :12])

@@ -108,7 +108,13 @@ def test_edited_and_added_companions_are_kept(tmp_path, llama, older, job):
         return getattr(jaxoff, job)(llama, tmp_path, **options)
 
     write()
-    names = ("config.json", "tokenizer_config.json", "chat_template.jinja", "Modelfile", "model.gguf")
+    names = (
+        "config.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "Modelfile",
+        "model.gguf",
+    )
     for name in names:
         (tmp_path / name).write_text(f"my {name}")
     write(overwrite=True)
@@ -134,7 +140,9 @@ def test_nothing_is_removed_or_written_through_a_link(tmp_path, folder_of):
 
 
 @pytest.mark.filterwarnings(KEPT)
-@pytest.mark.parametrize("name", ["export-v1/gguf", "export-v1/gptq", "checkpoint-v1-global", "tree-checkpoint-v1"])
+@pytest.mark.parametrize(
+    "name", ["export-v1/gguf", "export-v1/gptq", "checkpoint-v1-global", "tree-checkpoint-v1"]
+)
 def test_an_earlier_releases_folder_is_replaced_without_a_loss(tmp_path, llama, name):
     out = shutil.copytree(FIXTURES / name, tmp_path / "out")
     before = contents(out)
@@ -147,7 +155,9 @@ def test_an_earlier_releases_folder_is_replaced_without_a_loss(tmp_path, llama, 
         assert before[companion] in after.values()
 
 
-def test_a_failure_while_the_base_is_written_leaves_the_older_adapter(tmp_path, older, newer, monkeypatch):
+def test_a_failure_while_the_base_is_written_leaves_the_older_adapter(
+    tmp_path, older, newer, monkeypatch
+):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -191,7 +201,16 @@ def test_a_failure_at_any_move_loses_nothing(tmp_path, older, newer, monkeypatch
         assert contents(out).keys() == contents(whole).keys()
 
 
-_METHODS = {"unlink", "rmdir", "rmtree", "rename", "write_text", "write_bytes", "tofile", "truncate"}
+_METHODS = {
+    "unlink",
+    "rmdir",
+    "rmtree",
+    "rename",
+    "write_text",
+    "write_bytes",
+    "tofile",
+    "truncate",
+}
 _FUNCTIONS = {
     "os": {"remove", "removedirs", "renames", "replace", "ftruncate", *_METHODS},
     "shutil": {"move", "copy", "copy2", "copyfile", "copytree", *_METHODS},
@@ -225,7 +244,14 @@ def destroying_lines(source):
 
 @pytest.mark.parametrize(
     "source",
-    ["p.unlink()", "p.replace(q)", "os.replace(p, q)", "from shutil import move", "open(p, 'w')", "p.write_text(t)"],
+    [
+        "p.unlink()",
+        "p.replace(q)",
+        "os.replace(p, q)",
+        "from shutil import move",
+        "open(p, 'w')",
+        "p.write_text(t)",
+    ],
 )
 def test_the_search_finds_a_remover(source):
     assert destroying_lines(source)

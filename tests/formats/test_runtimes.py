@@ -27,7 +27,12 @@ from tests.tiny import TOKENS, assert_same_logits, quantized, relative_error, ro
         ("llama", {"bits": 3}, True, "not all by Marlin"),
         ("llama", {"bits": 6, "symmetric": False}, True, "not all by Marlin"),
         ("llama", {"format": "gptq"}, True, None),
-        ("llama", {"format": "gptq", "bits": 3}, False, "--bits 4 or 8, or --format compressed-tensors"),
+        (
+            "llama",
+            {"format": "gptq", "bits": 3},
+            False,
+            "--bits 4 or 8, or --format compressed-tensors",
+        ),
         ("llama", {"format": "gptq", "bits": 4, "symmetric": False}, False, "--symmetric"),
         ("llama", {"format": "dense"}, False, "--format compressed-tensors"),
         ("gpt2", {}, False, "--format gptq"),
@@ -64,11 +69,16 @@ def test_fused_layers_on_different_grids_keep_vllm_out(tmp_path, llama, settings
 
 def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path, llama):
     def scales_of(params):
-        return np.concatenate([leaf.scales.ravel() for leaf in flatten(params).values() if is_quantized(leaf)])
+        return np.concatenate(
+            [leaf.scales.ravel() for leaf in flatten(params).values() if is_quantized(leaf)]
+        )
 
     signed = rounded(llama, bits=4)
     assert (scales_of(signed) < 0).mean() > 0.3
-    assert "--positive-scales" in (jaxoff.export(signed, tmp_path / "signed") / "README.md").read_text()
+    assert (
+        "--positive-scales"
+        in (jaxoff.export(signed, tmp_path / "signed") / "README.md").read_text()
+    )
 
     plain = rounded(llama, bits=4, positive_scales=True)
     fitted = quantized(llama, bits=4, symmetric=True, positive_scales=True)
@@ -82,29 +92,59 @@ def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path, llama)
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
-    "flags", [("--bits", 4), ("--bits", 4, "--rule", "*.down_proj:bits=8"), ("--activation-bits", 8)]
+    "flags",
+    [("--bits", 4), ("--bits", 4, "--rule", "*.down_proj:bits=8"), ("--activation-bits", 8)],
 )
 def test_the_line_that_lora_ga_prints_loads_and_trains(run, tmp_path, folder_of, llama, flags):
     np.save(data := tmp_path / "tokens.npy", TOKENS[:4])
-    job = ("lora-ga", folder_of("llama"), tmp_path / "out", "--data", data, "--rank", 2, "--gamma", 256)
+    job = (
+        "lora-ga",
+        folder_of("llama"),
+        tmp_path / "out",
+        "--data",
+        data,
+        "--rank",
+        2,
+        "--gamma",
+        256,
+    )
     code, printed, _ = run(
-        *job, "--target", "q_proj", "--target", "v_proj", "--quantize-base", "--method", "rtn", *flags
+        *job,
+        "--target",
+        "q_proj",
+        "--target",
+        "v_proj",
+        "--quantize-base",
+        "--method",
+        "rtn",
+        *flags,
     )
     assert code == 0
     model = eval(printed.partition("load it")[2], vars(peft))
     assert relative_error(torch_logits(model, input_ids=TOKENS), jaxoff.apply(llama, TOKENS)) < 0.5
-    optimizer, ids, losses = torch.optim.Adam(model.parameters(), 1e-2), torch.tensor(TOKENS[:4]), []
+    optimizer, ids, losses = (
+        torch.optim.Adam(model.parameters(), 1e-2),
+        torch.tensor(TOKENS[:4]),
+        [],
+    )
     for _ in range(3):
         optimizer.zero_grad()
         losses.append(model(ids, labels=ids).loss)
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0]
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("a") == llama.tokenizer.encode("a")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(
+        "a"
+    ) == llama.tokenizer.encode("a")
 
 
 def test_a_packed_base_that_peft_could_not_wrap_is_refused_before_the_work(llama):
-    cfg, events = Config(bits=4, rules=[("*.down_proj", {"bits": 8})], format="compressed-tensors", data=TOKENS), []
+    cfg, events = (
+        Config(
+            bits=4, rules=[("*.down_proj", {"bits": 8})], format="compressed-tensors", data=TOKENS
+        ),
+        [],
+    )
     with pytest.raises(JaxoffError, match="several grids"):
         jaxoff.lora_ga(llama, cfg, quantize_base=True, on_event=events.append)
     assert all(str(event).startswith("Device: ") for event in events)

@@ -17,14 +17,22 @@ WEIGHTS = np.sin(np.arange(2 * 32 * 4, dtype=np.float32)).reshape(2, 32, 4)
 
 
 def own_tree():
-    tree = {"scan": {"kernel": WEIGHTS, "bias": WEIGHTS[:, 0].astype(jnp.bfloat16)}, "mean": np.float64(0.5)}
+    tree = {
+        "scan": {"kernel": WEIGHTS, "bias": WEIGHTS[:, 0].astype(jnp.bfloat16)},
+        "mean": np.float64(0.5),
+    }
     tree |= {"a: b/ü": [np.arange(3), np.zeros((0, 2), bool), jnp.asarray(WEIGHTS[0]).T]}
-    return jaxoff.quantize(tree, Config(bits=3, symmetric=False, method="rtn")) | {"step": 7, "name": "x"}
+    return jaxoff.quantize(tree, Config(bits=3, symmetric=False, method="rtn")) | {
+        "step": 7,
+        "name": "x",
+    }
 
 
 def assert_same_tree(loaded, tree):
     assert jax.tree.structure(loaded) == jax.tree.structure(tree)
-    jax.tree.map(lambda ours, theirs: np.testing.assert_array_equal(ours, theirs, strict=True), loaded, tree)
+    jax.tree.map(
+        lambda ours, theirs: np.testing.assert_array_equal(ours, theirs, strict=True), loaded, tree
+    )
 
 
 def test_a_tree_comes_back_with_its_report(tmp_path):
@@ -33,9 +41,9 @@ def test_a_tree_comes_back_with_its_report(tmp_path):
     loaded = jaxoff.load(folder, like=tree)
     assert_same_tree(loaded, tree)
     assert flatten(jaxoff.load(folder)).keys() == flatten(tree).keys()
-    assert jaxoff.report(loaded).to_json() == json.loads(json.dumps(jaxoff.report(tree).to_json())) | {
-        "blocks": jaxoff.report(tree).to_json()["blocks"]
-    }
+    assert jaxoff.report(loaded).to_json() == json.loads(
+        json.dumps(jaxoff.report(tree).to_json())
+    ) | {"blocks": jaxoff.report(tree).to_json()["blocks"]}
     assert jaxoff.report(loaded).blocks[0].layers["scan"]["bits"] == 3
     assert jaxoff.report(jax.tree.map(lambda leaf: leaf, tree)) is None
 
@@ -62,7 +70,11 @@ def test_either_kind_of_model_replaces_the_other_only_when_asked(llama, tmp_path
     with pytest.raises(JaxoffError, match="not empty"):
         jaxoff.save(own_tree(), tmp_path)
     jaxoff.save(own_tree(), tmp_path, overwrite=True)
-    assert {path.name for path in tmp_path.iterdir()} == {"jaxoff-tree.json", "jaxoff-tree.safetensors", "notes.txt"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "jaxoff-tree.json",
+        "jaxoff-tree.safetensors",
+        "notes.txt",
+    }
     jaxoff.save(jaxoff.load(tmp_path, like=own_tree()), tmp_path, overwrite=True)
     assert_same_tree(jaxoff.load(tmp_path, like=own_tree()), own_tree())
     assert_same_leaves(jaxoff.load(jaxoff.export(llama, tmp_path, overwrite=True)), llama)
@@ -77,7 +89,10 @@ def test_mistakes_and_damage_are_named(tmp_path, folder_of, run):
         with pytest.raises(JaxoffError, match=message):
             jaxoff.save(tree, tmp_path)
     jaxoff.save(tree := own_tree(), tmp_path)
-    for like, message in ((tree | {"more": 1}, "has the leaf more"), (tree | {"mean": np.zeros(2)}, "has shape")):
+    for like, message in (
+        (tree | {"more": 1}, "has the leaf more"),
+        (tree | {"mean": np.zeros(2)}, "has shape"),
+    ):
         with pytest.raises(JaxoffError, match=message):
             jaxoff.load(tmp_path, like=like)
     with pytest.raises(JaxoffError, match="like is for"):

@@ -55,7 +55,11 @@ def test_weights_come_in_without_a_copy_and_go_out_with_one():
     model = tiny_model("llama").bfloat16()
     params = from_torch(model)
     address = params["model"]["norm"]["scale"].ctypes.data
-    assert address == model.model.norm.weight.data_ptr() != to_torch(params).model.norm.weight.data_ptr()
+    assert (
+        address
+        == model.model.norm.weight.data_ptr()
+        != to_torch(params).model.norm.weight.data_ptr()
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -71,7 +75,9 @@ def test_pytorch_model_bin(tmp_path, folder_of):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert_same_leaves(jaxoff.load(tmp_path), jaxoff.load(folder_of("gpt2")))
 
-    torch.save(model.state_dict() | {"extra": fractions.Fraction(1, 3)}, tmp_path / "pytorch_model.bin")
+    torch.save(
+        model.state_dict() | {"extra": fractions.Fraction(1, 3)}, tmp_path / "pytorch_model.bin"
+    )
     with pytest.raises(jaxoff.JaxoffError, match="never unpickled"):
         jaxoff.load(tmp_path)
 
@@ -90,7 +96,11 @@ def test_modules_without_usable_weights_are_refused():
         (
             "llama",
             "auto",
-            {"bits": 3, "symmetric": False, "rules": [("*.0.*.o_proj", {"bits": 7}), ("*.1.*.up*", "skip")]},
+            {
+                "bits": 3,
+                "symmetric": False,
+                "rules": [("*.0.*.o_proj", {"bits": 7}), ("*.1.*.up*", "skip")],
+            },
         ),
         ("llama", "dense", {"bits": 4, "embedding_bits": 4}),
         ("qwen2", "gptq", {"bits": 2, "symmetric": False}),
@@ -132,5 +142,10 @@ def test_a_config_that_transformers_refuses_is_a_plain_error(tmp_path, llama):
 @pytest.mark.slow
 def test_load_imports_no_jax(tmp_path, llama):
     jaxoff.export(rounded(llama, bits=4), tmp_path)
-    script = "import sys; sys.modules['jax'] = None; import jaxoff_torch; print(jaxoff_torch.load(sys.argv[1]))"
-    assert "PackedLinear" in subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    script = (
+        "import sys; sys.modules['jax'] = None; import jaxoff_torch; "
+        "print(jaxoff_torch.load(sys.argv[1]))"
+    )
+    assert "PackedLinear" in subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path], text=True
+    )

@@ -14,7 +14,9 @@ IDS = torch.tensor(TOKENS[:4])
 
 def wrapped(model, **settings):
     torch.manual_seed(0)
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, **{"target_modules": "all-linear"} | settings))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=4, **{"target_modules": "all-linear"} | settings)
+    )
 
 
 def train(model):
@@ -34,25 +36,38 @@ def export(tmp_path, llama):
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    [("llama", "auto"), *(pytest.param(*each, marks=EXHAUSTIVE) for each in (("gpt2", "gptq"), ("t5", "auto")))],
+    [
+        ("llama", "auto"),
+        *(pytest.param(*each, marks=EXHAUSTIVE) for each in (("gpt2", "gptq"), ("t5", "auto"))),
+    ],
 )
-def test_peft_trains_as_on_the_dense_layers_and_its_adapter_loads_again(tmp_path, folder_of, family, format):
+def test_peft_trains_as_on_the_dense_layers_and_its_adapter_loads_again(
+    tmp_path, folder_of, family, format
+):
     params = rounded(jaxoff.load(folder_of(family)), bits=4, format=format)
     folder = jaxoff.export(params, tmp_path / "base", format)
-    model, dense = wrapped(jaxoff_torch.load(folder)).eval(), wrapped(jaxoff_torch.to_torch(params)).eval()
+    model, dense = (
+        wrapped(jaxoff_torch.load(folder)).eval(),
+        wrapped(jaxoff_torch.to_torch(params)).eval(),
+    )
     losses = train(model)
     assert losses == pytest.approx(train(dense), rel=1e-4)
     assert losses[-1] < losses[0] - 0.004
 
     model.save_pretrained(tmp_path / "adapter")
-    merged = jaxoff.load(tmp_path / "adapter")  # which finds the base by the name in the adapter's config
+    # Which finds the base by the name in the adapter's config.
+    merged = jaxoff.load(tmp_path / "adapter")
     assert_same_logits(merged, model)
-    assert_same_logits(merged, peft.PeftModel.from_pretrained(jaxoff_torch.load(folder), tmp_path / "adapter"))
+    assert_same_logits(
+        merged, peft.PeftModel.from_pretrained(jaxoff_torch.load(folder), tmp_path / "adapter")
+    )
 
 
 def test_the_backward_pass_keeps_no_dense_matrix(export):
     model, kept = wrapped(jaxoff_torch.load(export)), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(sorted(x.shape)) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: kept.append(sorted(x.shape)) or x, lambda x: x
+    ):
         model(input_ids=IDS[:1], labels=IDS[:1])
     assert [4, 96] in kept  # an adapter's factor
     assert [64, 96] not in kept

@@ -34,14 +34,17 @@ def test_w8a8_smooths_outliers_and_transformers_computes_the_same(tmp_path):
     fitted, plain = quantized(params, **W8A8), quantized(params, **W8A8, method="rtn")
     assert fitted.report.held_out_kl < plain.report.held_out_kl / 5
 
-    stock = transformers.AutoModelForCausalLM.from_pretrained(jaxoff.export(plain, tmp_path / "plain"))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        jaxoff.export(plain, tmp_path / "plain")
+    )
     for model in (stock, jaxoff_torch.load(tmp_path / "plain")):
         expected = torch_logits(model, input_ids=TOKENS[:, :1])
         ours, weights_only = (
             np.abs(jaxoff.apply(each, TOKENS[:, :1]) - expected).max(axis=(1, 2))
             for each in (plain, jaxoff.dequantize(plain))
         )
-        # A negative peak lies just between two levels, so the last bit of a float sends some tokens another way.
+        # A negative peak lies just between two levels, so the last bit of a float sends some tokens
+        # another way.
         assert (ours < 1e-4).mean() > 0.25
         assert ours.max() < weights_only.max()
         assert weights_only.min() > 1e-3
@@ -55,15 +58,26 @@ def test_quantized_tables_work_in_every_walk(tmp_path, tied):
     source = from_torch(tiny_model("llama", tie_word_embeddings=tied))
     params = quantized(source, embedding_bits=4, format="dense", method="solve")
     assert params["model"]["embed_tokens"]["embedding"].bits == 4
-    stock = transformers.AutoModelForCausalLM.from_pretrained(jaxoff.export(params, tmp_path / "dense", "dense"))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        jaxoff.export(params, tmp_path / "dense", "dense")
+    )
     assert_same_logits(params, stock)
-    assert_same_logits(jaxoff.load(jaxoff.save(params, tmp_path / "saved"), parallel=Parallel(tensor=2)), stock)
-    assert relative_error(jax.jit(jaxoff.apply)(params, TOKENS[:2, :12]), jaxoff.apply(params, TOKENS[:2, :12])) < 1e-5
+    assert_same_logits(
+        jaxoff.load(jaxoff.save(params, tmp_path / "saved"), parallel=Parallel(tensor=2)), stock
+    )
+    assert (
+        relative_error(
+            jax.jit(jaxoff.apply)(params, TOKENS[:2, :12]), jaxoff.apply(params, TOKENS[:2, :12])
+        )
+        < 1e-5
+    )
     ours, expected = (
         flatten(jaxoff.loss_and_grads(each, {"input_ids": TOKENS[:2, :12]})[1])
         for each in (params, jaxoff.dequantize(params))
     )
-    assert all(relative_error(ours[name], expected[name]) < 1e-5 for name in params.architecture.tables)
+    assert all(
+        relative_error(ours[name], expected[name]) < 1e-5 for name in params.architecture.tables
+    )
 
 
 @pytest.mark.parametrize(

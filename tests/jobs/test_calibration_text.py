@@ -1,4 +1,6 @@
-"""What a job reads: the model's own text, its blend with data, fresh samples to distil on, and `effort`."""
+"""What a job reads: the model's own text, its blend with data, fresh samples to distil on, and
+`effort`.
+"""
 
 import json
 from collections import Counter
@@ -29,7 +31,9 @@ def workload(params, **settings):
 @pytest.fixture
 def samples_read(monkeypatch):
     read = []
-    monkeypatch.setattr(run, "with_own_text", lambda *given: read.append(own_text.with_own_text(*given)) or read[-1])
+    monkeypatch.setattr(
+        run, "with_own_text", lambda *given: read.append(own_text.with_own_text(*given)) or read[-1]
+    )
     return read
 
 
@@ -37,25 +41,39 @@ def samples_read(monkeypatch):
 def test_openings_follow_the_vocabulary_and_the_chat_template():
     params = load_shapes("HuggingFaceTB/SmolLM2-135M-Instruct")
     texts = [params.tokenizer.decode(each.tokens) for each in draw_openings(params, 900, 256, [0])]
-    chat = params.tokenizer.apply_chat_template([{"role": "user", "content": "@"}], tokenize=False).partition("@")[0]
+    chat = params.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "@"}], tokenize=False
+    ).partition("@")[0]
     assert sum(text.startswith(chat) for text in texts) == 300
     counts = Counter(text.removeprefix(chat) for text in texts)
     assert all(counts[phrase] for phrase in CODE)
-    french, thai = (next(each for each in LANGUAGES if each.startswith(start)) for start in ("Le ", "ใน"))
+    french, thai = (
+        next(each for each in LANGUAGES if each.startswith(start)) for start in ("Le ", "ใน")
+    )
     assert counts[french] > 3 * counts[thai]
     assert len(counts) > 300
 
 
 def test_a_template_that_writes_the_date_gives_the_same_job_on_any_day(llama):
-    llama.tokenizer.chat_template = "{{ strftime_now('%Y') }}{% for each in messages %}{{ each.content }}{% endfor %}"
+    llama.tokenizer.chat_template = (
+        "{{ strftime_now('%Y') }}{% for each in messages %}{{ each.content }}{% endfor %}"
+    )
     opening = draw_openings(llama, 2, 24, [0])[1].tokens
-    chat = workload(llama, data=[[{"role": "user", "content": "Hello"}]]).given.columns["input_ids"][0]
+    chat = workload(llama, data=[[{"role": "user", "content": "Hello"}]]).given.columns[
+        "input_ids"
+    ][0]
     assert all("2025" in llama.tokenizer.decode(ids).replace(" ", "") for ids in (opening, chat))
 
 
 def test_the_tokenizer_is_loaded_only_where_the_budget_has_room(llama, work_root):
     def settings(size, **more):
-        return config(data=None, samples=32, seq_len=24, method="solve", offload=Offload(host_memory=size, **more))
+        return config(
+            data=None,
+            samples=32,
+            seq_len=24,
+            method="solve",
+            offload=Offload(host_memory=size, **more),
+        )
 
     def calibration(cfg):
         return jaxoff.quantize(llama, cfg).report.calibration
@@ -71,7 +89,9 @@ def test_the_tokenizer_is_loaded_only_where_the_budget_has_room(llama, work_root
 
 def test_another_chat_template_makes_another_job(llama):
     before = workload(llama).identity
-    llama.assets = llama.assets.with_files({"chat_template.jinja": b"User: {{ messages[0].content }}"})
+    llama.assets = llama.assets.with_files(
+        {"chat_template.jinja": b"User: {{ messages[0].content }}"}
+    )
     assert workload(llama).identity != before
 
 
@@ -115,7 +135,8 @@ def test_a_cache_that_does_not_fit_is_written_in_parts_to_the_same_text(llama):
     parts = placed(device_memory=whole.run.usage.device // 4)
     assert (whole.rows, parts.run.placement.activations) == (72, "device")
     assert parts.rows < 18
-    assert (written(whole) == written(parts)).all(axis=1).mean() > 0.9  # a rare draw may fall on a rounding error
+    # A rare draw may fall on a rounding error.
+    assert (written(whole) == written(parts)).all(axis=1).mean() > 0.9
 
 
 def test_a_blend_keeps_all_of_the_data(llama, samples_read):
@@ -129,7 +150,12 @@ def test_only_text_is_blended_unless_the_share_is_given(llama, folder_of):
         return workload(params, **{"data": TEXTS, "samples": 32, "seq_len": 24} | settings).written
 
     assert (written(), written(own_share=0.5), written(own_share=0)) == (16, 32, 0)
-    assert written(data=TOKENS) == written(method="rtn") == written(training=Config.efficientqat(3).training) == 0
+    assert (
+        written(data=TOKENS)
+        == written(method="rtn")
+        == written(training=Config.efficientqat(3).training)
+        == 0
+    )
     t5 = jaxoff.load(folder_of("t5"))
     assert written(t5) == 0
     with pytest.raises(JaxoffError, match="own_share is 0.5.*cannot write"):
@@ -153,7 +179,9 @@ def test_the_distillation_reads_what_the_blocks_have_not(llama):
     both = workload(llama, data=TEXTS, samples=32, seq_len=24, e2e_epochs=2)
     tuning = both.for_tuning
     assert (len(tuning.given), tuning.written, tuning.passes) == (64, 32, 1)
-    assert not set(map(bytes, tuning.given.columns["input_ids"])) & set(map(bytes, both.given.columns["input_ids"]))
+    assert not set(map(bytes, tuning.given.columns["input_ids"])) & set(
+        map(bytes, both.given.columns["input_ids"])
+    )
     for settings in (
         {"own_share": 0},
         {"tuning": Tuning(loss="next_token")},
@@ -178,7 +206,11 @@ def test_settings_that_are_given_override_the_effort(llama):
     assert chosen(Config(effort="fast", method="block_ap", e2e_epochs=2)) == ("block_ap", 2)
     assert chosen(Config(effort="best", e2e_epochs=0)) == ("block_ap", 0)
     assert chosen(Config.efficientqat(3, effort="fast")) == ("block_ap", 0)
-    assert workload(llama, effort="fast").count < workload(llama).count < workload(llama, effort="best").count
+    assert (
+        workload(llama, effort="fast").count
+        < workload(llama).count
+        < workload(llama, effort="best").count
+    )
     assert workload(llama, effort="best", samples=5).count == 5
 
 

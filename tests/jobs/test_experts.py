@@ -1,4 +1,6 @@
-"""Every job on mixtures of experts, and on the families whose sublayers pose their problems in ways of their own."""
+"""Every job on mixtures of experts, and on the families whose sublayers pose their problems in ways
+of their own.
+"""
 
 import json
 import warnings
@@ -64,9 +66,25 @@ def test_the_solve_and_training_beat_rounding(tmp_path, folder_of, family):
     assert kl_of(trained, params) < 0.85 * kl_of(plain, params)
     assert all(block.loss_after < block.loss_before for block in trained.report.blocks)
     assert_same_logits(trained, stock(jaxoff.export(trained, tmp_path)))
-    kept = ("router", "gate.", "expert_gate", "conv1d", "A_log", "dt_bias", "in_proj_a", "in_proj_b", "sinks")
-    names = [name for name in flatten(params) if any(part in name for part in kept) and "input_gate" not in name]
-    assert_same_leaves(*({name: flatten(each)[name] for name in names} for each in (trained, params)))
+    kept = (
+        "router",
+        "gate.",
+        "expert_gate",
+        "conv1d",
+        "A_log",
+        "dt_bias",
+        "in_proj_a",
+        "in_proj_b",
+        "sinks",
+    )
+    names = [
+        name
+        for name in flatten(params)
+        if any(part in name for part in kept) and "input_gate" not in name
+    ]
+    assert_same_leaves(
+        *({name: flatten(each)[name] for name in names} for each in (trained, params))
+    )
 
 
 @pytest.mark.slow
@@ -75,12 +93,19 @@ def test_the_solve_and_training_beat_rounding(tmp_path, folder_of, family):
 @pytest.mark.parametrize("family", [*WITHOUT_EXPERTS, *WITH_EXPERTS])
 def test_sizes_tuning_and_own_text_on_several_devices(folder_of, family):
     params, parallel = jaxoff.load(folder_of(family)), Parallel(data=2, tensor=2)
-    cfg = Config(average_bits=4, method="solve", e2e_epochs=1, samples=16, seq_len=16, parallel=parallel)
+    cfg = Config(
+        average_bits=4, method="solve", e2e_epochs=1, samples=16, seq_len=16, parallel=parallel
+    )
     with warnings.catch_warnings(action="ignore"):
         result = jaxoff.quantize(params, cfg)
     assert result.report.tuned.loss_after <= result.report.tuned.loss_before
     assert kl_of(result, params) < kl_of(rounded(params, bits=3), params)
-    assert relative_error(jaxoff.apply(result, TOKENS[:2], parallel=parallel), jaxoff.apply(result, TOKENS[:2])) < 1e-4
+    assert (
+        relative_error(
+            jaxoff.apply(result, TOKENS[:2], parallel=parallel), jaxoff.apply(result, TOKENS[:2])
+        )
+        < 1e-4
+    )
 
 
 def test_banks_and_a_crash_change_no_result(mixtral):
@@ -89,12 +114,19 @@ def test_banks_and_a_crash_change_no_result(mixtral):
         jaxoff.quantize(mixtral, config(on_event=crash_after_block(0), **GRID))
     resumed = quantized(mixtral, offload=IN_BANKS, **GRID)
     assert_same_leaves(resumed, whole)
-    assert [block.routing for block in resumed.report.blocks] == [block.routing for block in whole.report.blocks]
+    assert [block.routing for block in resumed.report.blocks] == [
+        block.routing for block in whole.report.blocks
+    ]
 
     batch = batch_for("mixtral")
-    assert_same_leaves(*(jaxoff.loss_and_grads(whole, batch, offload=each)[1] for each in (IN_BANKS, None)))
     assert_same_leaves(
-        *(jaxoff.generate(whole, TOKENS[0, :4], max_new_tokens=4, offload=each) for each in (IN_BANKS, None))
+        *(jaxoff.loss_and_grads(whole, batch, offload=each)[1] for each in (IN_BANKS, None))
+    )
+    assert_same_leaves(
+        *(
+            jaxoff.generate(whole, TOKENS[0, :4], max_new_tokens=4, offload=each)
+            for each in (IN_BANKS, None)
+        )
     )
 
 
@@ -111,11 +143,16 @@ def test_the_report_has_pytorchs_counts_and_rerouting(mixtral, folder_of):
 
     exact, own = (choices(model, order[:6]) for model in models)
     for block, trained, pair in zip(
-        result.report.blocks, choices(models[1], order[6:]), zip(exact, own, strict=True), strict=True
+        result.report.blocks,
+        choices(models[1], order[6:]),
+        zip(exact, own, strict=True),
+        strict=True,
     ):
         assert block.routing["tokens"] == np.bincount(trained.ravel()).tolist()
         assert (
-            0 < block.routing["rerouted"] == pytest.approx((pair[1][:, :, None] != pair[0][:, None]).all(axis=2).mean())
+            0
+            < block.routing["rerouted"]
+            == pytest.approx((pair[1][:, :, None] != pair[0][:, None]).all(axis=2).mean())
         )
     assert len(result.report.plot().axes[2].get_yticks()) == 7
     assert "rerouted" in repr(result.report) and "tokens an expert" in str(result.report.blocks[0])
@@ -123,32 +160,40 @@ def test_the_report_has_pytorchs_counts_and_rerouting(mixtral, folder_of):
 
 def test_an_expert_without_tokens_is_fitted_to_the_layers():
     model = tiny_model("mixtral", num_hidden_layers=1)
-    model.model.embed_tokens.weight.data[:, 8:] *= 0.05  # so that the inputs have directions that matter
+    # So that the inputs have directions that matter.
+    model.model.embed_tokens.weight.data[:, 8:] *= 0.05
     model.model.embed_tokens.weight.data[:, 0] = 0.3
     model.model.layers[0].self_attn.o_proj.weight.data *= 0.01
     model.model.layers[0].mlp.gate.weight.data[3, 0] = -100
     params, inputs = jaxoff_torch.from_torch(model), []
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, given: inputs.append(given[0].numpy()))
+    model.model.layers[0].mlp.register_forward_pre_hook(
+        lambda _, given: inputs.append(given[0].numpy())
+    )
     torch_logits(model, input_ids=TOKENS)
 
     def outputs(tree):
         own = {
             name: layer["kernel"]
-            for name, layer in jaxoff.dequantize(tree)["model"]["layers"]["0"]["block_sparse_moe"]["experts"][
-                "3"
-            ].items()
+            for name, layer in jaxoff.dequantize(tree)["model"]["layers"]["0"]["block_sparse_moe"][
+                "experts"
+            ]["3"].items()
         }
         return jax.nn.silu(inputs[0] @ own["w1"]) * (inputs[0] @ own["w3"]) @ own["w2"]
 
     solved, plain = (quantized(params, method=method, **GRID) for method in ("block_ap", "rtn"))
     assert solved.report.blocks[0].routing["tokens"][3] == 0
-    assert np.linalg.norm(outputs(solved) - outputs(params)) < 0.7 * np.linalg.norm(outputs(plain) - outputs(params))
+    assert np.linalg.norm(outputs(solved) - outputs(params)) < 0.7 * np.linalg.norm(
+        outputs(plain) - outputs(params)
+    )
 
 
 @pytest.mark.cpu_devices
 def test_devices_share_the_experts(mixtral):
     parallel, batch = Parallel(data=2, tensor=2), batch_for("mixtral")
-    alone, shared = (flatten(jaxoff.loss_and_grads(mixtral, batch, parallel=each)[1]) for each in (None, parallel))
+    alone, shared = (
+        flatten(jaxoff.loss_and_grads(mixtral, batch, parallel=each)[1])
+        for each in (None, parallel)
+    )
     assert max(relative_error(shared[name], alone[name]) for name in alone) < 1e-4
     kls = [kl_of(quantized(mixtral, parallel=each, **GRID), mixtral) for each in (None, parallel)]
     assert kls[1] == pytest.approx(kls[0], rel=0.1)
@@ -159,7 +204,11 @@ def test_devices_share_the_experts(mixtral):
 def test_a_size_gives_experts_a_width_of_their_own_and_tuning_moves_their_scales(tmp_path, mixtral):
     result = quantized(mixtral, bits=8, average_bits=3.5, method="solve", **GRID)
     grids = grids_of(result)
-    assert len({grid for layer, grid in grids.items() if ".experts." in layer}) == 1 < len(set(grids.values()))
+    assert (
+        len({grid for layer, grid in grids.items() if ".experts." in layer})
+        == 1
+        < len(set(grids.values()))
+    )
     tuned = jaxoff.tune(result, Config(data=DATA, e2e_epochs=1), reference=mixtral)
     name = "model.layers.0.block_sparse_moe.experts.3.w2.kernel"
     assert (flatten(tuned)[name].scales != flatten(result)[name].scales).any()
@@ -182,18 +231,24 @@ def test_a_size_gives_experts_a_width_of_their_own_and_tuning_moves_their_scales
 def test_rules_for_experts(tmp_path, mixtral, rules, in_transformers):
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = rounded(mixtral, bits=4, group_size=32, rules=rules)
-        auto, packed = (jaxoff.export(result, tmp_path / name, name) for name in ("auto", "compressed-tensors"))
+        auto, packed = (
+            jaxoff.export(result, tmp_path / name, name) for name in ("auto", "compressed-tensors")
+        )
     assert_same_logits(result, stock(auto))
     assert_same_logits(result, jaxoff_torch.load(packed))
     assert_same_leaves(jaxoff.load(packed), result)
-    assert ("quantization_config" in json.loads((auto / "config.json").read_text())) == in_transformers
+    assert (
+        "quantization_config" in json.loads((auto / "config.json").read_text())
+    ) == in_transformers
     assert ("Do not load" in (packed / "README.md").read_text()) != in_transformers
     assert any("Do not load" in str(each.message) for each in caught) != in_transformers
 
 
 def test_a_shared_expert_is_not_taken_for_a_routed_one(tmp_path, folder_of):
     rules = {"*.experts.*": {"bits": 3, "symmetric": True}}
-    result = rounded(jaxoff.load(folder_of("deepseek_v3")), bits=4, group_size=32, symmetric=False, rules=rules)
+    result = rounded(
+        jaxoff.load(folder_of("deepseek_v3")), bits=4, group_size=32, symmetric=False, rules=rules
+    )
     assert_same_logits(result, stock(jaxoff.export(result, tmp_path, "compressed-tensors")))
 
 
@@ -238,13 +293,20 @@ def test_in_bf16(folder_of, family):
 @pytest.mark.cpu_devices
 def test_a_pipeline_of_banks(mixtral):
     batch = batch_for("mixtral")
-    staged = flatten(jaxoff.loss_and_grads(mixtral, batch, parallel=Parallel(pipeline=2), offload=IN_BANKS)[1])
+    staged = flatten(
+        jaxoff.loss_and_grads(mixtral, batch, parallel=Parallel(pipeline=2), offload=IN_BANKS)[1]
+    )
     alone = flatten(jaxoff.loss_and_grads(mixtral, batch)[1])
     assert max(relative_error(staged[name], alone[name]) for name in alone) < 1e-4
 
 
 def test_a_plan_cuts_a_block_that_exceeds_the_card(tmp_path):
-    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128, "num_hidden_layers": 4}
+    sizes = {
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_attention_heads": 128,
+        "num_hidden_layers": 4,
+    }
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "deepseek_v3", "vocab_size": 128, "dtype": "bfloat16"} | sizes)
     )
@@ -261,7 +323,9 @@ def test_a_whole_model_under_jit_and_grad(mixtral):
     assert relative_error(jax.jit(jaxoff.apply)(result, ids), jaxoff.apply(dense, ids)) < 1e-5
 
     def loss(table, tree):
-        return (jaxoff.apply(tree.with_leaves({"model.embed_tokens.embedding": table}), ids) ** 2).mean()
+        return (
+            jaxoff.apply(tree.with_leaves({"model.embed_tokens.embedding": table}), ids) ** 2
+        ).mean()
 
     table = flatten(mixtral)["model.embed_tokens.embedding"]
     assert any(map(is_quantized, flatten(result).values()))
@@ -282,12 +346,22 @@ def test_each_token_reaches_each_of_its_experts_once(seed):
 
     def tiled(weights, rows):
         return add_expert_outputs(
-            lambda w, x, g, _: g[:, None] * (x @ w), 8, np.ones((37, 2), np.float32), weights, rows, gates, None
+            lambda w, x, g, _: g[:, None] * (x @ w),
+            8,
+            np.ones((37, 2), np.float32),
+            weights,
+            rows,
+            gates,
+            None,
         )
 
     def plain(weights, rows):
         return 1 + jax.numpy.einsum("et,ti,eio->to", gates, rows, weights)
 
-    (actual, back), (expected, plain_back) = (jax.vjp(jax.jit(each), weights, rows) for each in (tiled, plain))
-    for left, right in zip((actual, *back(expected)), (expected, *plain_back(expected)), strict=True):
+    (actual, back), (expected, plain_back) = (
+        jax.vjp(jax.jit(each), weights, rows) for each in (tiled, plain)
+    )
+    for left, right in zip(
+        (actual, *back(expected)), (expected, *plain_back(expected)), strict=True
+    ):
         assert relative_error(left, right) < 1e-5

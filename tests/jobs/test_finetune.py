@@ -15,12 +15,27 @@ from jaxoff.core.events import Note, Progress, Trained
 from jaxoff.jobs.finetune import draw_steps
 from jaxoff.runtime import backward
 from jaxoff.runtime.run import Run
-from tests.tiny import EOS, EXHAUSTIVE, TOKENS, Crash, assert_same_logits, auto_class, relative_error, rounded
+from tests.tiny import (
+    EOS,
+    EXHAUSTIVE,
+    TOKENS,
+    Crash,
+    assert_same_logits,
+    auto_class,
+    relative_error,
+    rounded,
+)
 
-pytestmark = [pytest.mark.filterwarnings(f"ignore:{each}") for each in (":UserWarning:peft", "The samples are much")]
+pytestmark = [
+    pytest.mark.filterwarnings(f"ignore:{each}")
+    for each in (":UserWarning:peft", "The samples are much")
+]
 # Counting on from a random token is a task that a tiny model can learn.
 COUNTING = (TOKENS[:, :1] % 16 + np.arange(24)) % 16 + 3
-CFG, SETTINGS = Config(data=COUNTING), Finetuning(rank=4, lr=5e-3, batch_size=6, epochs=2, warmup=0.2)
+CFG, SETTINGS = (
+    Config(data=COUNTING),
+    Finetuning(rank=4, lr=5e-3, batch_size=6, epochs=2, warmup=0.2),
+)
 
 
 @pytest.fixture
@@ -33,9 +48,16 @@ def train_in_peft(model, params, cfg, settings):
     steps, losses = draw_steps(Run(params), params, cfg, settings), []
     trained = [each for each in model.eval().parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, settings.peak_rate, weight_decay=settings.weight_decay)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(settings.warmup * steps.count), steps.count)
+    schedule = transformers.get_linear_schedule_with_warmup(
+        optimizer, int(settings.warmup * steps.count), steps.count
+    )
     for batches in map(steps.batches_at, range(steps.count)):
-        loss = model(**{name: torch.tensor(np.vstack([x[name] for x in batches])).long() for name in batches[0]}).loss
+        loss = model(
+            **{
+                name: torch.tensor(np.vstack([x[name] for x in batches])).long()
+                for name in batches[0]
+            }
+        ).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, settings.clip)
         optimizer.step()
@@ -62,12 +84,24 @@ def named_base(folder):
         "llama",
         *(
             pytest.param(name, marks=EXHAUSTIVE)
-            for name in ("gpt2", "t5", "mixtral", "deepseek_v3", "gemma4_text", "qwen3_5_text", "phi3", "gpt_neox")
+            for name in (
+                "gpt2",
+                "t5",
+                "mixtral",
+                "deepseek_v3",
+                "gemma4_text",
+                "qwen3_5_text",
+                "phi3",
+                "gpt_neox",
+            )
         ),
     ],
 )
 def test_it_follows_peft_on_the_dequantized_base(tmp_path, folder_of, family):
-    params, settings = rounded(jaxoff.load(folder_of(family)), bits=4), replace(SETTINGS, weight_decay=0.5, clip=0.5)
+    params, settings = (
+        rounded(jaxoff.load(folder_of(family)), bits=4),
+        replace(SETTINGS, weight_decay=0.5, clip=0.5),
+    )
     result = jaxoff.finetune(params, CFG, settings)
     start = jaxoff.finetune(params, CFG, replace(settings, lr=0)).save(tmp_path / "start", "dense")
     model = peft.PeftModel.from_pretrained(jaxoff_torch.to_torch(params), start, is_trainable=True)
@@ -76,11 +110,15 @@ def test_it_follows_peft_on_the_dequantized_base(tmp_path, folder_of, family):
     assert_same_logits(jaxoff.load(result.save(tmp_path / "out")), model, 5e-3)
 
 
-def test_from_lora_ga_it_follows_peft_on_the_shifted_base_and_is_right_on_the_original(tmp_path, llama, folder_of):
+def test_from_lora_ga_it_follows_peft_on_the_shifted_base_and_is_right_on_the_original(
+    tmp_path, llama, folder_of
+):
     settings = replace(SETTINGS, init="lora_ga", lr=1e-3, validation=0)
     result = jaxoff.finetune(llama, CFG, settings)
     assert (result.rank, result.held_out_losses) == (8, {})
-    shifted = auto_class("llama").from_pretrained(jaxoff.lora_ga(llama, CFG, rank=4).save(tmp_path / "ga") / "base")
+    shifted = auto_class("llama").from_pretrained(
+        jaxoff.lora_ga(llama, CFG, rank=4).save(tmp_path / "ga") / "base"
+    )
     model = peft.PeftModel.from_pretrained(shifted, tmp_path / "ga", is_trainable=True)
     assert result.losses == pytest.approx(train_in_peft(model, llama, CFG, settings), rel=1e-3)
     assert result.losses[-1] < result.losses[0] - 1
@@ -91,30 +129,44 @@ def test_from_lora_ga_it_follows_peft_on_the_shifted_base_and_is_right_on_the_or
     assert_same_logits(jaxoff.load(folder), peft.AutoPeftModelForCausalLM.from_pretrained(folder))
 
 
-def test_the_held_out_loss_is_that_of_the_saved_adapter_on_samples_that_no_step_reads(tmp_path, base):
+def test_the_held_out_loss_is_that_of_the_saved_adapter_on_samples_that_no_step_reads(
+    tmp_path, base
+):
     cfg, events = Config(data=TOKENS), []
     with pytest.warns(JaxoffWarning, match="held-out loss rose"):
         result = jaxoff.finetune(base, cfg, replace(SETTINGS, lr=0.05), on_event=events.append)
     steps = draw_steps(Run(base), base, cfg, SETTINGS)
-    read = [row for step in range(5, 10) for batch in steps.batches_at(step) for row in batch["input_ids"].tolist()]
+    read = [
+        row
+        for step in range(5, 10)
+        for batch in steps.batches_at(step)
+        for row in batch["input_ids"].tolist()
+    ]
     held_out = steps.held_out.columns["input_ids"]
     assert sorted(read + held_out.tolist()) == sorted(TOKENS.tolist())
     for step, model in ((0, base), (10, jaxoff.load(result.save(tmp_path)))):
         loss = math.log(jaxoff.evaluate(model, held_out).perplexity)
         assert result.held_out_losses[step] == pytest.approx(loss, rel=1e-4)
-    assert {each.step: each.held_out_loss for each in events if isinstance(each, Trained)} == result.held_out_losses
+    assert {
+        each.step: each.held_out_loss for each in events if isinstance(each, Trained)
+    } == result.held_out_losses
     assert [each.done for each in events if isinstance(each, Progress)] == list(range(11))
 
 
 def test_the_adapter_names_a_folder_only_if_that_holds_its_very_base(tmp_path, base):
-    folder = jaxoff.finetune(base, CFG, SETTINGS).save(tmp_path / "in memory")  # `base` still knows the dense folder
+    # `base` still knows the dense folder.
+    folder = jaxoff.finetune(base, CFG, SETTINGS).save(tmp_path / "in memory")
     assert named_base(folder) == str(folder / "base")
     assert_same_logits(jaxoff.load(folder), peft.AutoPeftModelForCausalLM.from_pretrained(folder))
 
-    result = jaxoff.finetune(jaxoff.load(export := jaxoff.export(base, tmp_path / "export")), CFG, SETTINGS)
+    result = jaxoff.finetune(
+        jaxoff.load(export := jaxoff.export(base, tmp_path / "export")), CFG, SETTINGS
+    )
     folder = result.save(tmp_path / "stored")
     assert named_base(folder) == str(export) and not (folder / "base").exists()
-    assert_same_logits(jaxoff.load(folder), peft.PeftModel.from_pretrained(jaxoff_torch.load(export), folder))
+    assert_same_logits(
+        jaxoff.load(folder), peft.PeftModel.from_pretrained(jaxoff_torch.load(export), folder)
+    )
     for taken, message in ((export, "source model's folder"), (folder, "not empty")):
         with pytest.raises(JaxoffError, match=message):
             result.save(taken)
@@ -142,10 +194,18 @@ def test_a_stopped_run_goes_on_to_the_same_result(tmp_path, base, work_root, ini
 def test_offload_changes_nothing_and_no_kernel_gets_a_gradient(tmp_path, base, monkeypatch, tier):
     settings, differentiated, vjp = replace(SETTINGS, epochs=1, steps=2), set(), backward._vjp
     expected = jaxoff.finetune(base, CFG, settings)
-    monkeypatch.setattr(backward, "_vjp", lambda *given: differentiated.update(given[1]) or vjp(*given))
+    monkeypatch.setattr(
+        backward, "_vjp", lambda *given: differentiated.update(given[1]) or vjp(*given)
+    )
     offload, events = Offload(weights="disk", activations=tier, dir=tmp_path), []
-    assert_same_adapters(jaxoff.finetune(base, CFG, settings, offload=offload, on_event=events.append), expected)
-    assert any(f"weights on disk, activations on {tier}" in each.text for each in events if isinstance(each, Note))
+    assert_same_adapters(
+        jaxoff.finetune(base, CFG, settings, offload=offload, on_event=events.append), expected
+    )
+    assert any(
+        f"weights on disk, activations on {tier}" in each.text
+        for each in events
+        if isinstance(each, Note)
+    )
     assert {name.rpartition(".")[2] for name in differentiated} == {"lora_a", "lora_b"}
 
 
@@ -154,26 +214,40 @@ def test_offload_changes_nothing_and_no_kernel_gets_a_gradient(tmp_path, base, m
 @pytest.mark.cpu_devices
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    [("gpt2", Parallel(data=2, tensor=2)), ("llama", Parallel(pipeline=2, tensor=2)), ("mixtral", Parallel(tensor=2))],
+    [
+        ("gpt2", Parallel(data=2, tensor=2)),
+        ("llama", Parallel(pipeline=2, tensor=2)),
+        ("mixtral", Parallel(tensor=2)),
+    ],
 )
 def test_sharding_changes_only_the_order_of_sums(tmp_path, folder_of, family, parallel):
     params = rounded(jaxoff.load(folder_of(family)), bits=4)
-    sharded = jaxoff.finetune(params, CFG, SETTINGS, parallel=parallel, offload=Offload(dir=tmp_path))
+    sharded = jaxoff.finetune(
+        params, CFG, SETTINGS, parallel=parallel, offload=Offload(dir=tmp_path)
+    )
     assert_same_adapters(sharded, jaxoff.finetune(params, CFG, SETTINGS), 1e-4)
 
 
 def predicted_text(params, data, **settings):
     """What the one sample's labels spell, with a _ for each token that is not predicted."""
     steps = draw_steps(Run(params), params, Config(data=data), Finetuning(**settings))
-    return "".join("_" if x == -100 else params.tokenizer.decode([x]) for x in steps.training.columns["labels"][0])
+    return "".join(
+        "_" if x == -100 else params.tokenizer.decode([x])
+        for x in steps.training.columns["labels"][0]
+    )
 
 
-CHAT = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+CHAT = [
+    {"role": role, "content": text}
+    for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)
+]
 
 
 def with_template(params, turn, ending="{% if add_generation_prompt %}A:{% endif %}"):
     tokenizer = params.tokenizer
-    tokenizer.chat_template = f"{{% for m in messages %}}{{{{ m.role[0] | upper }}}}:{turn};{{% endfor %}}{ending}"
+    tokenizer.chat_template = (
+        f"{{% for m in messages %}}{{{{ m.role[0] | upper }}}}:{turn};{{% endfor %}}{ending}"
+    )
     return jaxoff.Params(params, params.config, tokenizer)
 
 
@@ -183,7 +257,9 @@ def test_what_is_predicted(llama):
     params = with_template(llama, "{{ m.content }}")
     assert predicted_text(params, [CHAT]) == "<s>U:a;A:b;U:c;A:d;"
     assert predicted_text(params, [CHAT], answers_only=True) == "_______b;______d;"
-    params = with_template(llama, "{{ m.content }}", "{{ 'A:' if add_generation_prompt else eos_token }}")
+    params = with_template(
+        llama, "{{ m.content }}", "{{ 'A:' if add_generation_prompt else eos_token }}"
+    )
     assert predicted_text(params, [CHAT], answers_only=True) == "_______b;______d;</s>"
 
 

@@ -20,11 +20,20 @@ PROMPTS = [TOKENS[0, :9], TOKENS[1, :4]]
 
 @pytest.mark.parametrize(
     ("penalty", "temperature", "top_k", "top_p"),
-    [(1.3, 0.7, 40, 0.9), (0.8, 2.0, 5000, 0.5), (1.0, 1.0, 1, 1.0), (2.0, 0.3, 500, 0.0), (1.0, 3.0, 900, 0.99)],
+    [
+        (1.3, 0.7, 40, 0.9),
+        (0.8, 2.0, 5000, 0.5),
+        (1.0, 1.0, 1, 1.0),
+        (2.0, 0.3, 500, 0.0),
+        (1.0, 3.0, 900, 0.99),
+    ],
 )
 def test_logits_are_those_of_transformers_processors(penalty, temperature, top_k, top_p):
     rng = np.random.default_rng(0)
-    logits, history = 3 * rng.normal(size=(8, 1000)).astype(np.float32), rng.integers(0, 999, (8, 300))
+    logits, history = (
+        3 * rng.normal(size=(8, 1000)).astype(np.float32),
+        rng.integers(0, 999, (8, 300)),
+    )
     logits[0] -= 50  # all negative
     logits[1, -1] = 9  # the filler -1 must not stand for this token
     processors = [
@@ -33,11 +42,15 @@ def test_logits_are_those_of_transformers_processors(penalty, temperature, top_k
         transformers.TopKLogitsWarper(top_k),
         transformers.TopPLogitsWarper(top_p),
     ]
-    expected = transformers.LogitsProcessorList(processors)(torch.tensor(history), torch.tensor(logits))
+    expected = transformers.LogitsProcessorList(processors)(
+        torch.tensor(history), torch.tensor(logits)
+    )
     numbers = map(np.float32, (top_k, top_p, penalty))
     sampling = Sampling(jax.random.key(0), np.float32(temperature), np.zeros(0), *numbers)
     padded = np.pad(history, ((0, 0), (2, 2)), constant_values=-1)
-    np.testing.assert_allclose(jax.jit(process_logits)(logits, padded, sampling), expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(process_logits)(logits, padded, sampling), expected, rtol=1e-6
+    )
 
 
 def test_a_part_of_a_batch_draws_what_it_draws_in_the_whole():
@@ -47,14 +60,20 @@ def test_a_part_of_a_batch_draws_what_it_draws_in_the_whole():
 
     chances = np.asarray(jax.random.uniform(jax.random.fold_in(jax.random.key(1), 7), (5,)))
     np.testing.assert_array_equal(draw(5), (1024 * chances).astype(int))
-    np.testing.assert_array_equal(draw(3, first_row=3, batch_rows=5), np.asarray(draw(5))[[3, 4, 0]])
+    np.testing.assert_array_equal(
+        draw(3, first_row=3, batch_rows=5), np.asarray(draw(5))[[3, 4, 0]]
+    )
 
 
 @pytest.mark.parametrize(
-    ("family", "count"), [("llama", LEAST_FOR_LOOP + 3), ("t5", 10), pytest.param("gpt2", 10, marks=EXHAUSTIVE)]
+    ("family", "count"),
+    [("llama", LEAST_FOR_LOOP + 3), ("t5", 10), pytest.param("gpt2", 10, marks=EXHAUSTIVE)],
 )
 def test_greedy_with_a_repetition_penalty(folder_of, family, count):
-    params, options = jaxoff.load(folder_of(family)), {"max_new_tokens": count, "repetition_penalty": 1.5}
+    params, options = (
+        jaxoff.load(folder_of(family)),
+        {"max_new_tokens": count, "repetition_penalty": 1.5},
+    )
     written = jaxoff.generate(params, PROMPTS, **options)
     for prompt, row in zip(PROMPTS, written, strict=True):
         expected = tiny_model(family).generate(torch.tensor(prompt[None]), **options)[0].tolist()
@@ -68,11 +87,17 @@ def with_generation_config(folder, tmp_path, **entries):
     return jaxoff.load(folder)
 
 
-@pytest.mark.parametrize("entries", [{"temperature": 0.8, "top_p": 0.6, "repetition_penalty": 1.2}, {}])
+@pytest.mark.parametrize(
+    "entries", [{"temperature": 0.8, "top_p": 0.6, "repetition_penalty": 1.2}, {}]
+)
 def test_the_generation_config_gives_transformers_distribution(folder_of, tmp_path, entries):
-    params = with_generation_config(folder_of("llama"), tmp_path, do_sample=True, max_new_tokens=1, **entries)
+    params = with_generation_config(
+        folder_of("llama"), tmp_path, do_sample=True, max_new_tokens=1, **entries
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    (scores,) = model.generate(torch.tensor([[BOS]]), output_scores=True, return_dict_in_generate=True).scores
+    (scores,) = model.generate(
+        torch.tensor([[BOS]]), output_scores=True, return_dict_in_generate=True
+    ).scores
     expected = scores[0].softmax(-1).numpy()
     drawn = jaxoff.generate(params, np.full((4000, 1), BOS), generation_config=True)
     shares = np.bincount(drawn.ravel(), minlength=VOCABULARY) / 4000
@@ -80,16 +105,31 @@ def test_the_generation_config_gives_transformers_distribution(folder_of, tmp_pa
     assert np.abs(shares - expected).max() < 0.02
 
 
-def test_the_generation_config_counts_only_on_request_and_below_arguments(folder_of, tmp_path, llama):
+def test_the_generation_config_counts_only_on_request_and_below_arguments(
+    folder_of, tmp_path, llama
+):
     greedy = jaxoff.generate(llama, "Hi")
-    params = with_generation_config(folder_of("llama"), tmp_path, do_sample=True, temperature=5, max_new_tokens=3)
+    params = with_generation_config(
+        folder_of("llama"), tmp_path, do_sample=True, temperature=5, max_new_tokens=3
+    )
     assert jaxoff.generate(params, "Hi") == greedy
-    assert jaxoff.generate(params, "Hi", generation_config=True, temperature=0.0, max_new_tokens=32) == greedy
-    params = with_generation_config(folder_of("llama"), tmp_path, temperature=5, stop_strings=greedy[6], num_beams=4)
+    assert (
+        jaxoff.generate(params, "Hi", generation_config=True, temperature=0.0, max_new_tokens=32)
+        == greedy
+    )
+    params = with_generation_config(
+        folder_of("llama"), tmp_path, temperature=5, stop_strings=greedy[6], num_beams=4
+    )
     with pytest.warns(jaxoff.JaxoffWarning, match="sets num_beams, which"):
-        assert jaxoff.generate(params, "Hi", generation_config=True) == greedy.partition(greedy[6])[0]
+        assert (
+            jaxoff.generate(params, "Hi", generation_config=True) == greedy.partition(greedy[6])[0]
+        )
     with pytest.raises(jaxoff.JaxoffError, match="generation config, top_p is 7"):
-        jaxoff.generate(with_generation_config(folder_of("llama"), tmp_path, top_p=7), "Hi", generation_config=True)
+        jaxoff.generate(
+            with_generation_config(folder_of("llama"), tmp_path, top_p=7),
+            "Hi",
+            generation_config=True,
+        )
 
 
 def test_stop_strings_end_each_row_and_the_work(llama):
@@ -97,7 +137,10 @@ def test_stop_strings_end_each_row_and_the_work(llama):
     whole = jaxoff.generate(llama, prompts, **options)
     stop = [whole[0][3:6], whole[1][8:10]]
     expected = [text[: min(text.find(each) for each in stop if each in text)] for text in whole]
-    assert jaxoff.generate(llama, prompts, stop=stop, on_event=(events := []).append, **options) == expected
+    assert (
+        jaxoff.generate(llama, prompts, stop=stop, on_event=(events := []).append, **options)
+        == expected
+    )
     assert events[-1].done < events[-1].total
 
     pieces = []
@@ -106,9 +149,19 @@ def test_stop_strings_end_each_row_and_the_work(llama):
     assert len(pieces) > 2
 
     rows = [llama.tokenizer.encode(text) for text in prompts]
-    for prompt, row in zip(rows, jaxoff.generate(llama, rows, stop=stop, **options).tolist(), strict=True):
-        theirs = tiny_model("llama").generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
-        end = next(n for n in range(len(theirs)) if any(each in llama.tokenizer.decode(theirs[:n]) for each in stop))
+    for prompt, row in zip(
+        rows, jaxoff.generate(llama, rows, stop=stop, **options).tolist(), strict=True
+    ):
+        theirs = (
+            tiny_model("llama")
+            .generate(torch.tensor([prompt]), **options)[0, len(prompt) :]
+            .tolist()
+        )
+        end = next(
+            n
+            for n in range(len(theirs))
+            if any(each in llama.tokenizer.decode(theirs[:n]) for each in stop)
+        )
         assert row == theirs[:end] + theirs[end - 1 : end] * (len(row) - end)
 
 
@@ -117,7 +170,9 @@ def test_a_special_token_may_be_a_stop_string(llama):
     special, tokenizer = llama.tokenizer.convert_ids_to_tokens(ids[4]), tiny_tokenizer("llama")
     tokenizer.add_special_tokens({"additional_special_tokens": [special]})
     params = jaxoff.Params(llama, llama.config, tokenizer)
-    assert jaxoff.generate(params, "Hi", stop=special) == llama.tokenizer.decode(ids[: ids.index(ids[4])])
+    assert jaxoff.generate(params, "Hi", stop=special) == llama.tokenizer.decode(
+        ids[: ids.index(ids[4])]
+    )
 
 
 def stream(tokenizer, text, stop=()):
@@ -174,13 +229,17 @@ def test_top_p_without_a_temperature_warns(llama):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.cpu_devices
-@pytest.mark.parametrize("parallel", [jaxoff.Parallel(data=2, tensor=2), jaxoff.Parallel(pipeline=2)], ids=str)
+@pytest.mark.parametrize(
+    "parallel", [jaxoff.Parallel(data=2, tensor=2), jaxoff.Parallel(pipeline=2)], ids=str
+)
 def test_sampling_is_the_same_offloaded_and_on_a_mesh(llama, parallel):
     options = {"max_new_tokens": LEAST_FOR_LOOP, "temperature": 0.9, "top_k": 20, "top_p": 0.8}
     options |= {"repetition_penalty": 1.3}
     expected = jaxoff.generate(llama, PROMPTS, **options)
     for placement in ({"parallel": parallel}, {"offload": jaxoff.Offload(weights="disk")}):
-        np.testing.assert_array_equal(jaxoff.generate(llama, PROMPTS, **options, **placement), expected)
+        np.testing.assert_array_equal(
+            jaxoff.generate(llama, PROMPTS, **options, **placement), expected
+        )
 
 
 @pytest.mark.slow
@@ -188,12 +247,24 @@ def test_sampling_is_the_same_offloaded_and_on_a_mesh(llama, parallel):
 @pytest.mark.download
 def test_chats_of_a_real_model_against_transformers():
     name = f"{SMOLLM}-Instruct"
-    params, model = jaxoff.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    params, model = (
+        jaxoff.load(name),
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+    )
     tokenizer, options = params.tokenizer, {"max_new_tokens": 24, "repetition_penalty": 1.2}
-    chats = [[{"role": "user", "content": text}] for text in ("Name three fruits.", "What is the capital of France?")]
-    for chat, text in zip(chats, jaxoff.generate(params, chats, stop=", and", **options), strict=True):
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
-        new = model.generate(ids, stop_strings=", and", tokenizer=tokenizer, **options)[0, ids.shape[1] :]
+    chats = [
+        [{"role": "user", "content": text}]
+        for text in ("Name three fruits.", "What is the capital of France?")
+    ]
+    for chat, text in zip(
+        chats, jaxoff.generate(params, chats, stop=", and", **options), strict=True
+    ):
+        ids = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        ).input_ids
+        new = model.generate(ids, stop_strings=", and", tokenizer=tokenizer, **options)[
+            0, ids.shape[1] :
+        ]
         assert text == tokenizer.decode(new, skip_special_tokens=True).partition(", and")[0]
     pieces = stream(tokenizer, "a 🦜 and 鸚鵡")
     assert ("".join(pieces), "" in pieces) == ("a 🦜 and 鸚鵡", True)

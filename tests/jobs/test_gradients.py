@@ -34,8 +34,14 @@ def torch_gradients(model, params, *batches):
         loss = model(**{name: torch.tensor(value) for name, value in batch.items()}).loss
         loss.backward()
     architecture = params.architecture
-    gradients = {name: model.get_parameter(architecture.torch_name(name)).grad for name in architecture.shapes}
-    return loss.item(), {name: grad.T if architecture.is_transposed(name) else grad for name, grad in gradients.items()}
+    gradients = {
+        name: model.get_parameter(architecture.torch_name(name)).grad
+        for name in architecture.shapes
+    }
+    return loss.item(), {
+        name: grad.T if architecture.is_transposed(name) else grad
+        for name, grad in gradients.items()
+    }
 
 
 def assert_close(actual, expected):
@@ -50,7 +56,11 @@ def test_gradients_equal_pytorchs_at_every_split(family):
     model = tiny_model(family)
     params, batch = from_torch(model), batch_for(family)
     expected_loss, expected = torch_gradients(model, params, batch)
-    for offload in (STREAMED, Offload(blocks_per_group=2), Offload(activations="disk", prefetch=False)):
+    for offload in (
+        STREAMED,
+        Offload(blocks_per_group=2),
+        Offload(activations="disk", prefetch=False),
+    ):
         loss, gradients = jaxoff.loss_and_grads(params, batch, offload=offload)
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert jax.tree.structure(gradients) == jax.tree.structure(params)
@@ -65,7 +75,9 @@ def test_a_tied_head_in_several_pieces(monkeypatch, keep_logits):
     monkeypatch.setattr(objectives, "KEPT_LOGITS_BYTES", 2**30 * keep_logits)
     model = tiny_model("llama", vocab_size=9000, tie_word_embeddings=True)
     params, batch = from_torch(model), batch_for("llama", ids=9000 - TOKENS[:2, :12] * 20)
-    assert_close(flatten(jaxoff.loss_and_grads(params, batch)[1]), torch_gradients(model, params, batch)[1])
+    assert_close(
+        flatten(jaxoff.loss_and_grads(params, batch)[1]), torch_gradients(model, params, batch)[1]
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -73,25 +85,44 @@ def test_a_loss_of_ones_own_on_a_quantized_model_equals_jax_grad(folder_of, fami
     def loss(logits, batch):
         return optax.softmax_cross_entropy(logits, batch["soft"]).mean()
 
-    params, inputs = jax.device_put(rounded(jaxoff.load(folder_of(family)), bits=4)), inputs_for(family)
+    params, inputs = (
+        jax.device_put(rounded(jaxoff.load(folder_of(family)), bits=4)),
+        inputs_for(family),
+    )
     batch = inputs | {"soft": jax.nn.softmax(jnp.arange(VOCABULARY) / 30)}
-    expected = jax.jit(jax.grad(lambda params: loss(jaxoff.apply(params, **inputs), batch)))(jaxoff.dequantize(params))
+    expected = jax.jit(jax.grad(lambda params: loss(jaxoff.apply(params, **inputs), batch)))(
+        jaxoff.dequantize(params)
+    )
     assert_close(flatten(jaxoff.loss_and_grads(params, batch, loss=loss)[1]), flatten(expected))
 
 
 def test_a_subset(llama):
     everything = flatten(jaxoff.loss_and_grads(llama, {"input_ids": TOKENS[:2, :12]})[1])
-    some = flatten(jaxoff.loss_and_grads(llama, {"input_ids": TOKENS[:2, :12]}, wrt=["*.1.*.q_proj.*", "lm_head.*"])[1])
+    some = flatten(
+        jaxoff.loss_and_grads(
+            llama, {"input_ids": TOKENS[:2, :12]}, wrt=["*.1.*.q_proj.*", "lm_head.*"]
+        )[1]
+    )
     assert_close(
-        some, {name: everything[name] for name in ("model.layers.1.self_attn.q_proj.kernel", "lm_head.kernel")}
+        some,
+        {
+            name: everything[name]
+            for name in ("model.layers.1.self_attn.q_proj.kernel", "lm_head.kernel")
+        },
     )
 
 
 def test_a_block_that_exceeds_the_budget_is_cut(llama, monkeypatch):
     whole = Run(llama).footprint(llama, 2, 12).backward(2)
     parts, vjp = set(), backward._vjp
-    monkeypatch.setattr(backward, "_vjp", lambda blueprint, *rest: parts.add(blueprint.part) or vjp(blueprint, *rest))
-    jaxoff.loss_and_grads(llama, batch_for("llama"), offload=Offload(device_memory=whole.working + whole.block - 1))
+    monkeypatch.setattr(
+        backward,
+        "_vjp",
+        lambda blueprint, *rest: parts.add(blueprint.part) or vjp(blueprint, *rest),
+    )
+    jaxoff.loss_and_grads(
+        llama, batch_for("llama"), offload=Offload(device_memory=whole.working + whole.block - 1)
+    )
     assert parts == {None, 0, 1}
 
 
@@ -108,14 +139,26 @@ def test_the_context_sums_over_batches(llama, gradient_offload):
 
 def device_matrices():
     """The bytes of weights and gradients on the device: activations have three axes."""
-    arrays = (array for array in jax.live_arrays() if array.sharding.memory_kind == "device" and array.ndim == 2)
-    return sum({array.unsafe_buffer_pointer(): array.nbytes for array in arrays if array.size > 1000}.values())
+    arrays = (
+        array
+        for array in jax.live_arrays()
+        if array.sharding.memory_kind == "device" and array.ndim == 2
+    )
+    return sum(
+        {
+            array.unsafe_buffer_pointer(): array.nbytes for array in arrays if array.size > 1000
+        }.values()
+    )
 
 
-@pytest.mark.parametrize(("origin", "quant", "ratio"), [("bf16", "int8", 2), ("fp16", "nf4", 4), ("fp32", "int4", 8)])
+@pytest.mark.parametrize(
+    ("origin", "quant", "ratio"), [("bf16", "int8", 2), ("fp16", "nf4", 4), ("fp32", "int4", 8)]
+)
 def test_the_device_holds_only_the_quantized_models_share(monkeypatch, origin, quant, ratio):
     params, seen, vjp = from_torch(tiny_model("llama", num_hidden_layers=8)), [], backward._vjp
-    monkeypatch.setattr(backward, "_vjp", lambda *arguments: seen.append(device_matrices()) or vjp(*arguments))
+    monkeypatch.setattr(
+        backward, "_vjp", lambda *arguments: seen.append(device_matrices()) or vjp(*arguments)
+    )
     gc.collect()
     before = device_matrices()
     with OffloadContext(params, {}, True, origin, quant) as context:
@@ -128,7 +171,10 @@ def test_the_device_holds_only_the_quantized_models_share(monkeypatch, origin, q
 def test_an_exception_frees_the_device_and_leaves_the_params(llama, folder_of):
     gc.collect()
     before, named = device_matrices(), {}
-    with pytest.raises(ZeroDivisionError) as caught, OffloadContext(llama, named, loss=lambda *_: 1 / 0) as context:
+    with (
+        pytest.raises(ZeroDivisionError) as caught,
+        OffloadContext(llama, named, loss=lambda *_: 1 / 0) as context,
+    ):
         context.backward(batch_for("llama"))
     assert caught.traceback  # still refers to the frames of the walk
     assert device_matrices() == before
@@ -156,10 +202,15 @@ def test_bad_batches(llama, batch, message):
 
 def test_the_host_budget_counts_the_gradients(llama):
     config = llama.config | {"vocab_size": 2**22}  # two tables of 1 GB
-    leaves = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in architecture_for(config).shapes.items()}
+    leaves = {
+        name: jax.ShapeDtypeStruct(shape, np.float32)
+        for name, shape in architecture_for(config).shapes.items()
+    }
     with pytest.raises(JaxoffError, match="of host memory"):
         jaxoff.loss_and_grads(
-            jaxoff.Params(nest(leaves), config), batch_for("llama"), offload=Offload(host_memory="2GB")
+            jaxoff.Params(nest(leaves), config),
+            batch_for("llama"),
+            offload=Offload(host_memory="2GB"),
         )
 
 
@@ -173,5 +224,7 @@ def test_the_host_budget_counts_the_gradients(llama):
     ],
 )
 def test_a_block_stays_whole_by_any_of_its_names(folder_of, family, names, stages):
-    context = OffloadContext(model=jaxoff.load(folder_of(family)), named_grads={}, no_split_module_classes=names)
+    context = OffloadContext(
+        model=jaxoff.load(folder_of(family)), named_grads={}, no_split_module_classes=names
+    )
     assert len(context._stages) == stages

@@ -29,7 +29,9 @@ def test_apply_works_under_jit_and_vmap(llama):
 def test_a_bad_token_is_never_silently_another(llama):
     with pytest.raises(jaxoff.JaxoffError, match="token id 128"):
         jaxoff.apply(llama, [[1, 128]])
-    for params, bad in itertools.product((llama, rounded(llama, embedding_bits=8, format="dense")), (128, -1)):
+    for params, bad in itertools.product(
+        (llama, rounded(llama, embedding_bits=8, format="dense")), (128, -1)
+    ):
         assert np.isnan(jax.jit(jaxoff.apply)(params, np.array([[1, bad]]))[0, 1]).all()
 
 
@@ -52,8 +54,14 @@ def test_the_pytree_keeps_its_tokenizer_and_ignores_its_report(llama):
 def test_text_chat_and_sampling(llama):
     ids = llama.tokenizer("[user]Hi").input_ids
     expected = llama.tokenizer.decode(jaxoff.generate(llama, ids), skip_special_tokens=True)
-    assert jaxoff.generate(llama, [{"role": "user", "content": "Hi"}]) == jaxoff.generate(llama, "[user]Hi") == expected
-    first, again, other = (jaxoff.generate(llama, "[user]Hi", temperature=1, seed=seed) for seed in (0, 0, 1))
+    assert (
+        jaxoff.generate(llama, [{"role": "user", "content": "Hi"}])
+        == jaxoff.generate(llama, "[user]Hi")
+        == expected
+    )
+    first, again, other = (
+        jaxoff.generate(llama, "[user]Hi", temperature=1, seed=seed) for seed in (0, 0, 1)
+    )
     assert first == again != other
 
 
@@ -63,21 +71,31 @@ def test_the_compiled_loop_samples_and_ends_as_the_offloaded_walk_does(rows):
     params = rounded(from_torch(model), bits=3, group_size=32, embedding_bits=8, format="dense")
 
     def written(params, **options):
-        return jaxoff.generate(params, TOKENS[:rows, :5], max_new_tokens=LEAST_FOR_LOOP, temperature=0.7, **options)
+        return jaxoff.generate(
+            params, TOKENS[:rows, :5], max_new_tokens=LEAST_FOR_LOOP, temperature=0.7, **options
+        )
 
     walked = written(params, offload=jaxoff.Offload(weights="disk"))
     np.testing.assert_array_equal(written(params), walked)
     endings = walked[:, 20].tolist()
     ends = np.isin(walked, endings).argmax(axis=1)
-    expected = [row[np.minimum(np.arange(ends.max() + 1), end)] for row, end in zip(walked, ends, strict=True)]
-    np.testing.assert_array_equal(written(jaxoff.Params(params, params.config | {"eos_token_id": endings})), expected)
+    expected = [
+        row[np.minimum(np.arange(ends.max() + 1), end)]
+        for row, end in zip(walked, ends, strict=True)
+    ]
+    np.testing.assert_array_equal(
+        written(jaxoff.Params(params, params.config | {"eos_token_id": endings})), expected
+    )
 
 
 def test_evaluate_shows_progress_by_the_batch(llama):
     jaxoff.evaluate(llama, np.tile(TOKENS, (3, 1)), on_event=(events := []).append)
-    assert {"Device: " + jax.devices()[0].device_kind, "Evaluating: 1/12", "Evaluating: 12/12", "Scoring: 3/3"} <= {
-        str(event).partition(",")[0] for event in events
-    }
+    assert {
+        "Device: " + jax.devices()[0].device_kind,
+        "Evaluating: 1/12",
+        "Evaluating: 12/12",
+        "Scoring: 3/3",
+    } <= {str(event).partition(",")[0] for event in events}
 
 
 def test_sampling_follows_the_models_distribution(llama):
@@ -98,14 +116,19 @@ def test_evaluate_against_torch_over_several_pieces_of_vocabulary(family):
     inputs = {"input_ids": torch.tensor(halves[0]), "labels": torch.tensor(halves[1])}
     with torch.no_grad():
         ours, theirs = to_torch(params)(**inputs), source(**inputs)
-    q, p = (output.logits[:, : None if family == "t5" else -1].log_softmax(-1) for output in (ours, theirs))
+    q, p = (
+        output.logits[:, : None if family == "t5" else -1].log_softmax(-1)
+        for output in (ours, theirs)
+    )
     assert result.tokens == q[..., 0].numel()
     assert result.perplexity == pytest.approx(ours.loss.exp().item(), rel=1e-4)
     assert result.reference_perplexity == pytest.approx(theirs.loss.exp().item(), rel=1e-4)
     assert result.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-2)
     by_sample = (p.exp() * (p - q)).sum(-1).mean(-1)
     assert result.kl_standard_error == pytest.approx(scipy.stats.sem(by_sample.numpy()), rel=1e-2)
-    assert result.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item())
+    assert result.top1_agreement == pytest.approx(
+        (p.argmax(-1) == q.argmax(-1)).float().mean().item()
+    )
 
 
 def test_evaluate_uses_all_of_a_text_and_ignores_padding(tmp_path, llama):
@@ -118,11 +141,16 @@ def test_evaluate_uses_all_of_a_text_and_ignores_padding(tmp_path, llama):
 
 def test_the_standard_error_weighs_samples_by_their_tokens(llama):
     """For a long run of samples it is what the jackknife gives."""
-    params, lengths = rounded(llama, bits=3, symmetric=False), np.random.default_rng(0).integers(2, 25, len(TOKENS))
+    params, lengths = (
+        rounded(llama, bits=3, symmetric=False),
+        np.random.default_rng(0).integers(2, 25, len(TOKENS)),
+    )
     mask = np.arange(TOKENS.shape[1]) < lengths[:, None]
     result = jaxoff.evaluate(params, {"input_ids": TOKENS, "attention_mask": mask}, reference=llama)
     q, p = (np.asarray(jax.nn.log_softmax(jaxoff.apply(each, TOKENS))) for each in (params, llama))
     sums = ((np.exp(p) * (p - q)).sum(axis=-1)[:, :-1] * mask[:, 1:]).sum(axis=1)
     without_each = (sums.sum() - sums) / ((lengths - 1).sum() - (lengths - 1))
-    assert result.kl_standard_error == pytest.approx(without_each.std() * (len(sums) - 1) ** 0.5, rel=0.03)
+    assert result.kl_standard_error == pytest.approx(
+        without_each.std() * (len(sums) - 1) ** 0.5, rel=0.03
+    )
     assert jaxoff.evaluate(params, TOKENS[:1], reference=llama).kl_standard_error is None

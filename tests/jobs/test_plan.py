@@ -21,13 +21,17 @@ LLAMA_70B = {
 }
 
 
-@pytest.mark.parametrize(("family", "format"), [("llama", "auto"), ("gpt2", "auto"), ("gpt2", "gptq"), ("t5", "auto")])
+@pytest.mark.parametrize(
+    ("family", "format"), [("llama", "auto"), ("gpt2", "auto"), ("gpt2", "gptq"), ("t5", "auto")]
+)
 def test_sizes_from_the_config_alone(tmp_path, folder_of, work_root, family, format):
     shutil.copy(folder_of(family) / "config.json", tmp_path)
     planned = jaxoff.plan(tmp_path, config(format=format))
     assert (planned.samples, planned.seq_len) == (32, 12 if family == "t5" else 24)
     out = jaxoff.export(
-        rounded(jaxoff.load(folder_of(family)), bits=3, symmetric=False, format=format), tmp_path / "out", format
+        rounded(jaxoff.load(folder_of(family)), bits=3, symmetric=False, format=format),
+        tmp_path / "out",
+        format,
     )
     stored = (out / "model.safetensors").read_bytes()
     assert planned.output_bytes == len(stored) - 8 - int.from_bytes(stored[:8], "little")
@@ -35,7 +39,9 @@ def test_sizes_from_the_config_alone(tmp_path, folder_of, work_root, family, for
 
 def test_the_journal_is_as_large_as_planned(llama, work_root):
     jaxoff.quantize(llama, config())
-    assert jaxoff.plan(llama, config()).disk_bytes == pytest.approx(folders.bytes_in(work_root), rel=0.25)
+    assert jaxoff.plan(llama, config()).disk_bytes == pytest.approx(
+        folders.bytes_in(work_root), rel=0.25
+    )
 
 
 def test_a_70b_llama_fits_a_16_gb_card(tmp_path):

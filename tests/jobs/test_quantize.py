@@ -27,11 +27,16 @@ from tests.tiny import (
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
-    monkeypatch.setitem(solve.ANNEALING_STEPS, "solve", solve.ANNEALING_STEPS["block_ap"])  # so that both start alike
+    # So that both start alike.
+    monkeypatch.setitem(solve.ANNEALING_STEPS, "solve", solve.ANNEALING_STEPS["block_ap"])
     params = jaxoff.load(folder_of(family))
     data = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
-    results = [quantized(params, method=method, data=data) for method in ("rtn", "solve", "block_ap")]
-    rtn, solved, block_ap = (jaxoff.evaluate(result, TOKENS, reference=params).kl for result in results)
+    results = [
+        quantized(params, method=method, data=data) for method in ("rtn", "solve", "block_ap")
+    ]
+    rtn, solved, block_ap = (
+        jaxoff.evaluate(result, TOKENS, reference=params).kl for result in results
+    )
     assert max(solved, block_ap) < 0.9 * rtn
     first = [result.report.blocks[0] for result in results]
     assert first[0].loss_before == first[0].loss_after > first[1].loss_after >= first[2].loss_after
@@ -41,12 +46,18 @@ def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
 def test_the_reported_kl_is_that_of_the_packed_model():
     params = from_torch(tiny_model("gpt2").bfloat16())  # scales, norms and biases are all rounded
     result, unseen = quantized(params), held_out_and_unseen(TOKENS)
-    assert result.report.held_out_kl == pytest.approx(jaxoff.evaluate(result, unseen, reference=params).kl, rel=1e-2)
+    assert result.report.held_out_kl == pytest.approx(
+        jaxoff.evaluate(result, unseen, reference=params).kl, rel=1e-2
+    )
 
 
 def test_the_defaults_need_no_data_and_are_seeded(llama, tmp_path):
-    first, again, other = (  # each in a folder of its own, or the second would only read the first's journal
-        jaxoff.quantize(llama, Config(samples=16, seq_len=24, seed=seed, offload=jaxoff.Offload(dir=tmp_path / name)))
+    # Each in a folder of its own, or the second would only read the first's journal.
+    first, again, other = (
+        jaxoff.quantize(
+            llama,
+            Config(samples=16, seq_len=24, seed=seed, offload=jaxoff.Offload(dir=tmp_path / name)),
+        )
         for name, seed in (("first", 0), ("again", 0), ("other", 1))
     )
     assert {str(grid) for grid in grids_of(first).values()} == {"8 bits, symmetric, per channel"}
@@ -65,7 +76,8 @@ def test_the_input_is_left_alone_and_the_result_is_plain(llama):
     result = quantized(params)
     assert_same_leaves(params, llama)
     assert all(
-        isinstance(leaf, np.ndarray) or leaf.sharding.memory_kind == "device" for leaf in jax.tree.leaves(result)
+        isinstance(leaf, np.ndarray) or leaf.sharding.memory_kind == "device"
+        for leaf in jax.tree.leaves(result)
     )
     assert_same_leaves(result["lm_head"], llama["lm_head"])
 
@@ -77,7 +89,9 @@ def test_plain_trees_come_back_as_they_went_in(llama, folder_of):
     assert_same_leaves(jaxoff.Params(plain, llama.config), expected)
 
     state = nnx.State(jax.tree.map(nnx.Param, dict(llama)))
-    result = rounded(state, model=tiny_model("llama").config, tokenizer=folder_of("llama"), data=["some text"])
+    result = rounded(
+        state, model=tiny_model("llama").config, tokenizer=folder_of("llama"), data=["some text"]
+    )
     assert isinstance(result, nnx.State)
     assert_same_leaves(result, expected)
     with pytest.raises(JaxoffError, match=r"Config\(model="):
@@ -86,7 +100,10 @@ def test_plain_trees_come_back_as_they_went_in(llama, folder_of):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padding_changes_no_result(folder_of, family, monkeypatch):
-    params, rows = jaxoff.load(folder_of(family)), [row[: 24 - index % 9] for index, row in enumerate(TOKENS)]
+    params, rows = (
+        jaxoff.load(folder_of(family)),
+        [row[: 24 - index % 9] for index, row in enumerate(TOKENS)],
+    )
     plain = quantized(params, data=rows)
     real = tasks.pad_rows
     monkeypatch.setattr(tasks, "pad_rows", lambda rows, filler=77: real(rows, filler))
@@ -96,11 +113,17 @@ def test_padding_changes_no_result(folder_of, family, monkeypatch):
 def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeypatch):
     grams, real = [], solve_walk.input_hessian
     monkeypatch.setattr(
-        solve_walk, "input_hessian", lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest)
+        solve_walk,
+        "input_hessian",
+        lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest),
     )
-    one, seven = (quantized(llama, method="solve", training=Training(batch_size=size)) for size in (1, 7))
+    one, seven = (
+        quantized(llama, method="solve", training=Training(batch_size=size)) for size in (1, 7)
+    )
     assert relative_error(grams[len(grams) // 2], grams[0]) < 1e-5
-    assert seven.report.blocks[0].loss_before == pytest.approx(one.report.blocks[0].loss_before, rel=1e-4)
+    assert seven.report.blocks[0].loss_before == pytest.approx(
+        one.report.blocks[0].loss_before, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,7 +161,9 @@ def test_bf16_on_request(llama):
     with jax.default_matmul_precision("bfloat16"):
         logits, result = jaxoff.apply(llama, TOKENS[:2, :12]), quantized(llama)
     assert 1e-4 < relative_error(logits, jaxoff.apply(llama, TOKENS[:2, :12])) < 5e-2
-    assert result.report.blocks[-1].loss_after == pytest.approx(quantized(llama).report.blocks[-1].loss_after, rel=0.2)
+    assert result.report.blocks[-1].loss_after == pytest.approx(
+        quantized(llama).report.blocks[-1].loss_after, rel=0.2
+    )
 
 
 def test_rules_apply_in_order_and_a_skipped_layer_stays_exact(llama):
@@ -167,7 +192,10 @@ def test_a_rule_that_splits_fused_layers_gets_a_warning(llama):
         ({"bits": 4.0}, "bits is 4.0"),
         ({"symmetric": "no"}, "symmetric is 'no'"),
         ({"method": "awq"}, "'rtn', 'solve', 'block_ap'"),
-        ({"group_size": 64}, "96 inputs of model.layers.0.mlp.down_proj. Sizes that work for this model: 32, 16"),
+        (
+            {"group_size": 64},
+            "96 inputs of model.layers.0.mlp.down_proj. Sizes that work for this model: 32, 16",
+        ),
         ({"rules": [("*.wq", "skip")]}, "matches no layer"),
         ({"rules": [("*", "skip")]}, "nothing to quantize"),
         ({"rules": [("*", {"width": 4})]}, "not understood"),
@@ -182,7 +210,9 @@ def test_bad_settings(llama, settings, message):
 def test_bad_models(llama):
     with pytest.raises(JaxoffError, match="quantized already"):
         rounded(rounded(llama))
-    llama["model"]["layers"]["1"]["mlp"]["up_proj"]["kernel"] = np.full((64, 96), np.nan, np.float32)
+    llama["model"]["layers"]["1"]["mlp"]["up_proj"]["kernel"] = np.full(
+        (64, 96), np.nan, np.float32
+    )
     with pytest.raises(JaxoffError, match="model.layers.1.mlp.up_proj.kernel holds NaN"):
         rounded(llama)
 

@@ -21,7 +21,9 @@ from jaxoff.models.names import flatten
 from tests.tiny import assert_same_leaves, relative_error
 
 # Correlated channels, as real inputs have. Plain rounding makes no use of that.
-INPUTS = np.random.default_rng(0).standard_normal((164, 6, 4)) @ np.random.default_rng(1).standard_normal((4, 32))
+INPUTS = np.random.default_rng(0).standard_normal((164, 6, 4)) @ np.random.default_rng(
+    1
+).standard_normal((4, 32))
 
 
 class Mixer(nn.Module):
@@ -67,8 +69,12 @@ def test_rounding_needs_nothing_but_the_tree(params):
 def test_block_ap_beats_rounding_and_resumes(params):
     settings = {"bits": 2, "model": Architecture.sequential(STAGES), "data": INPUTS[:100]}
     settings["training"] = jaxoff.Training(batch_size=4, epochs=4, init="rtn")
-    fitted, rounded = (jaxoff.quantize(params, Config(method=method, **settings)) for method in ("block_ap", "rtn"))
-    fitted_error, rounded_error = (jnp.mean((run(each) - run(params)) ** 2) for each in (fitted, rounded))
+    fitted, rounded = (
+        jaxoff.quantize(params, Config(method=method, **settings)) for method in ("block_ap", "rtn")
+    )
+    fitted_error, rounded_error = (
+        jnp.mean((run(each) - run(params)) ** 2) for each in (fitted, rounded)
+    )
     assert fitted_error < 0.7 * rounded_error
 
     def interrupt(event):
@@ -94,17 +100,25 @@ def test_the_solve_halves_the_error_of_training_from_rounding(params):
     settings = {"bits": 2, "model": Architecture.sequential(STAGES), "data": INPUTS[:100]}
     solved, trained = (
         jaxoff.quantize(
-            params, Config(method=method, training=jaxoff.Training(batch_size=4, epochs=4, init="rtn"), **settings)
+            params,
+            Config(
+                method=method,
+                training=jaxoff.Training(batch_size=4, epochs=4, init="rtn"),
+                **settings,
+            ),
         )
         for method in ("solve", "block_ap")
     )
-    solved_error, trained_error = (jnp.mean((run(each) - run(params)) ** 2) for each in (solved, trained))
+    solved_error, trained_error = (
+        jnp.mean((run(each) - run(params)) ** 2) for each in (solved, trained)
+    )
     assert solved_error < 0.5 * trained_error
 
     report = jaxoff.report(solved)
     assert [block.name for block in report.blocks] == ["b0", "b1", "head"]
     assert report.bytes_after == sum(leaf.nbytes for leaf in jax.tree.leaves(solved))
-    # The inputs have four directions, so the solve moves the weights far where that changes no output.
+    # The inputs have four directions, so the solve moves the weights far where that changes no
+    # output.
     query = report.blocks[0].layers["b0.attention.query"]
     assert 0 < query["output_error"] < 0.5 * query["error"]
 
@@ -141,17 +155,37 @@ def test_taps_are_the_inputs_of_products_and_convolutions():
         output, taps = run_tapped(stage.blueprint, weights, {"value": images})
         assert (kernel in taps.inputs) == (name != "grouped")
         for inputs in taps.inputs.get(kernel, ()):
-            assert relative_error((inputs @ weights[kernel]).reshape(output["value"].shape), output["value"]) < 1e-5
+            assert (
+                relative_error(
+                    (inputs @ weights[kernel]).reshape(output["value"].shape), output["value"]
+                )
+                < 1e-5
+            )
 
 
 def test_stages_that_hide_their_layers_or_their_gradients_are_still_fitted():
     random, events = np.random.default_rng(0), []
     shapes = {"first": (32, 32), "scanned": (2, 32, 32), "last": (32, 8)}
-    tree = {name: {"kernel": random.standard_normal(shape, np.float32) / 6} for name, shape in shapes.items()}
+    tree = {
+        name: {"kernel": random.standard_normal(shape, np.float32) / 6}
+        for name, shape in shapes.items()
+    }
     stages = [
         ("first", lambda own, x: (x @ own["kernel"], x.argmax(axis=-1))),
-        ((), lambda pair: (jax.lax.while_loop(lambda y: y.max() > 99, lambda y: y / 2, pair[0]), pair[1])),
-        ("scanned", lambda own, pair: (jax.lax.scan(lambda y, w: (y @ w, None), pair[0], own["kernel"])[0], pair[1])),
+        (
+            (),
+            lambda pair: (
+                jax.lax.while_loop(lambda y: y.max() > 99, lambda y: y / 2, pair[0]),
+                pair[1],
+            ),
+        ),
+        (
+            "scanned",
+            lambda own, pair: (
+                jax.lax.scan(lambda y, w: (y @ w, None), pair[0], own["kernel"])[0],
+                pair[1],
+            ),
+        ),
         ("last", lambda own, pair: pair[0] @ own["kernel"] + pair[1][..., None]),
     ]
 
@@ -160,16 +194,26 @@ def test_stages_that_hide_their_layers_or_their_gradients_are_still_fitted():
             x = function(tree[name], x) if name else function(x)
         return x
 
-    cfg = Config(bits=3, model=Architecture.sequential(stages), data=INPUTS[:64], on_event=events.append)
-    fitted, rounded = (apply(jaxoff.quantize(tree, each)) for each in (cfg, Config(bits=3, method="rtn")))
+    cfg = Config(
+        bits=3, model=Architecture.sequential(stages), data=INPUTS[:64], on_event=events.append
+    )
+    fitted, rounded = (
+        apply(jaxoff.quantize(tree, each)) for each in (cfg, Config(bits=3, method="rtn"))
+    )
     assert jnp.mean((fitted - apply(tree)) ** 2) < 0.3 * jnp.mean((rounded - apply(tree)) ** 2)
-    assert any(str(event).startswith("Not solved") and str(event).endswith(": scanned.kernel") for event in events)
+    assert any(
+        str(event).startswith("Not solved") and str(event).endswith(": scanned.kernel")
+        for event in events
+    )
 
 
 def test_a_stage_with_a_callback_is_trained_from_rounding_on_samples_of_one_number():
     def stage(own, times):
         shape = jax.ShapeDtypeStruct((len(times), 32), jnp.float32)
-        return jax.pure_callback(lambda t: np.outer(t, np.arange(32, dtype=np.float32)), shape, times) @ own.kernel
+        return (
+            jax.pure_callback(lambda t: np.outer(t, np.arange(32, dtype=np.float32)), shape, times)
+            @ own.kernel
+        )
 
     layer, events = namedtuple("Layer", "kernel")(INPUTS[:32, 0].astype(np.float32)), []
     tree = namedtuple("Model", "layer")(layer)
@@ -187,18 +231,22 @@ def test_the_users_optimizer_and_loss_do_the_training():
         """Of each of the two outputs, over that of plain rounding."""
         training = jaxoff.Training(init="rtn", epochs=8, batch_size=4, **training)
         fitted, rounded = (
-            jaxoff.quantize(tree, Config(bits=2, method=method, model=stages, data=INPUTS, training=training))
+            jaxoff.quantize(
+                tree, Config(bits=2, method=method, model=stages, data=INPUTS, training=training)
+            )
             for method in ("block_ap", "rtn")
         )
         json.dumps(jaxoff.report(fitted).to_json())
         first, second = (
-            ((INPUTS @ (np.asarray(x["kernel"]) - tree["kernel"])) ** 2).sum((0, 1)) for x in (fitted, rounded)
+            ((INPUTS @ (np.asarray(x["kernel"]) - tree["kernel"])) ** 2).sum((0, 1))
+            for x in (fitted, rounded)
         )
         return (first / second).tolist()
 
     assert errors(optimizer=optax.sgd(0.0)) == [1, 1]
     first, second = errors(
-        optimizer=optax.adamw(0.01, weight_decay=0), loss=lambda output, target: (output - target)[0] ** 2
+        optimizer=optax.adamw(0.01, weight_decay=0),
+        loss=lambda output, target: (output - target)[0] ** 2,
     )
     assert first < 0.5 and second == 1
 
@@ -208,22 +256,35 @@ def test_another_optimizer_or_loss_is_another_job():
     trainings += [{"loss": partial(optax.huber_loss, delta=delta)} for delta in (1, 1, 2)]
     names = [str(describe_training(jaxoff.Training(**each), 8)) for each in trainings]
     assert [names.index(name) for name in names] == [0, 0, 2, 3, 3, 5]
-    for wrong in ({"optimizer": "adam"}, {"optimizer": optax.sgd(1), "weight_lr": 0.1}, {"loss": "huber"}):
+    for wrong in (
+        {"optimizer": "adam"},
+        {"optimizer": optax.sgd(1), "weight_lr": 0.1},
+        {"loss": "huber"},
+    ):
         with pytest.raises(JaxoffError):
             jaxoff.Training(**wrong)
 
 
 def test_an_nnx_model_with_statistics_and_tuples():
     rngs = nnx.Rngs(0)
-    first = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    first = nnx.Sequential(
+        nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    )
     model = nnx.Sequential(first, nnx.Linear(32, 8, rngs=rngs))
-    stages = [((), lambda pair: pair[0] * pair[1][:, None, None]), ("layers.0", first), ("layers.1", model.layers[1])]
+    stages = [
+        ((), lambda pair: pair[0] * pair[1][:, None, None]),
+        ("layers.0", first),
+        ("layers.1", model.layers[1]),
+    ]
     data = INPUTS[:33], np.ones(33)
     cfg = Config(bits=6, model=Architecture.sequential(stages), data=data)
     result, state = (jaxoff.quantize(each, cfg) for each in (model, nnx.state(model)))
     assert isinstance(state, nnx.State)
     assert_same_leaves(
-        *({name: x for name, x in flatten(each).items() if "rngs" not in name} for each in (result, state))
+        *(
+            {name: x for name, x in flatten(each).items() if "rngs" not in name}
+            for each in (result, state)
+        )
     )
     model.eval()
     result.eval()
@@ -254,12 +315,19 @@ def looping(params, x):
 def test_mistakes_are_named_before_the_work(params, settings, message, work_root):
     settings = {"data": INPUTS} | settings
     with pytest.raises(JaxoffError, match=message):
-        jaxoff.quantize(params, Config(model=Architecture.sequential(settings.pop("stages", STAGES)), **settings))
+        jaxoff.quantize(
+            params,
+            Config(model=Architecture.sequential(settings.pop("stages", STAGES)), **settings),
+        )
     assert not work_root.exists()
 
 
 def test_stacked_layers_and_other_libraries_names():
-    weights = np.random.default_rng(0).standard_normal((3, 32, 16)).astype(np.float32) * [[[1]], [[100]], [[1]]]
+    weights = np.random.default_rng(0).standard_normal((3, 32, 16)).astype(np.float32) * [
+        [[1]],
+        [[100]],
+        [[1]],
+    ]
     weights = weights.astype(jnp.bfloat16)
     tree = {"scan": {"kernel": weights, "bias": np.zeros((3, 16))}, "bare": {"kernel": weights}}
     tree |= {"haiku": {"w": weights[0]}, "equinox": {"weight": weights[0]}}
@@ -273,7 +341,9 @@ def test_stacked_layers_and_other_libraries_names():
 
 def test_flax_serialization_holds_the_result():
     def rounded(value, bits=3):
-        return jaxoff.quantize({"kernel": value * np.eye(2, dtype=np.float32)}, Config(method="rtn", bits=bits))
+        return jaxoff.quantize(
+            {"kernel": value * np.eye(2, dtype=np.float32)}, Config(method="rtn", bits=bits)
+        )
 
     stored = (Path(__file__).parents[1] / "fixtures" / "qarray-v1.msgpack").read_bytes()
     for data in (stored, serialization.to_bytes(rounded(2))):

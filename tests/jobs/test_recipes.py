@@ -20,14 +20,31 @@ from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from tests.formats.test_gguf import model_of
 from tests.formats.test_gguf_families import HYBRID, LATENT
-from tests.tiny import EXHAUSTIVE, TOKENS, Crash, assert_same_leaves, crash_after_block, quantized, rounded
+from tests.tiny import (
+    EXHAUSTIVE,
+    TOKENS,
+    Crash,
+    assert_same_leaves,
+    crash_after_block,
+    quantized,
+    rounded,
+)
 
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "num_key_value_heads": 4}
+WIDE = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_key_value_heads": 4,
+}
 
 
 def types_in(path):
     tensors = gguf.GGUFReader(path).tensors
-    return {each.name.removesuffix(".weight"): each.tensor_type.name for each in tensors if each.tensor_type > 1}
+    return {
+        each.name.removesuffix(".weight"): each.tensor_type.name
+        for each in tensors
+        if each.tensor_type > 1
+    }
 
 
 def size_of(params, folder):
@@ -45,10 +62,14 @@ def kl_of(params, source):
     [
         ("llama", {"num_hidden_layers": 9, "num_key_value_heads": 1, "intermediate_size": 96}),
         ("gpt2", {"n_embd": 256, "n_inner": 256, "n_layer": 3}),
-        pytest.param("llama", {"num_hidden_layers": 17, "tie_word_embeddings": True}, marks=EXHAUSTIVE),
+        pytest.param(
+            "llama", {"num_hidden_layers": 17, "tie_word_embeddings": True}, marks=EXHAUSTIVE
+        ),
         pytest.param("mixtral", {"num_local_experts": 8, "num_hidden_layers": 3}, marks=EXHAUSTIVE),
         pytest.param(
-            "qwen3_5_moe_text", HYBRID | {"moe_intermediate_size": 256, "num_hidden_layers": 2}, marks=EXHAUSTIVE
+            "qwen3_5_moe_text",
+            HYBRID | {"moe_intermediate_size": 256, "num_hidden_layers": 2},
+            marks=EXHAUSTIVE,
         ),
         pytest.param(
             "deepseek_v3",
@@ -62,16 +83,25 @@ def test_every_recipes_budget_is_llama_quantizes_own_mix(tmp_path, family, sizes
     plain = jaxoff.export(source, tmp_path / "plain", "gguf") / "model.gguf"
     for recipe in GGUF_RECIPES:
         subprocess.run(
-            ["llama-quantize", plain, tmp_path / "theirs.gguf", recipe, "1"], check=True, capture_output=True
+            ["llama-quantize", plain, tmp_path / "theirs.gguf", recipe, "1"],
+            check=True,
+            capture_output=True,
         )
         cfg, theirs = Config.from_recipe(recipe, method="rtn"), types_in(tmp_path / "theirs.gguf")
         ours = {
-            tensor_name(source.architecture, layer): ggml_type(grid) for layer, grid in grids_for(source, cfg).items()
+            tensor_name(source.architecture, layer): ggml_type(grid)
+            for layer, grid in grids_for(source, cfg).items()
         }
         for name, kind in ours.items():
-            # Without an importance matrix it widens the first blocks, and IQ4_NL is as large as Q4_0.
-            is_wider = recipe.startswith("IQ") and name.startswith(("blk.0.ffn_down", "blk.1.ffn_down"))
-            assert kind == theirs[name] or is_wider or (kind, theirs[name]) == ("IQ4_NL", "Q4_0"), (recipe, name)
+            # Without an importance matrix it widens the first blocks, and IQ4_NL is as large as
+            # Q4_0.
+            is_wider = recipe.startswith("IQ") and name.startswith(
+                ("blk.0.ffn_down", "blk.1.ffn_down")
+            )
+            assert kind == theirs[name] or is_wider or (kind, theirs[name]) == ("IQ4_NL", "Q4_0"), (
+                recipe,
+                name,
+            )
         assert ours.keys() == theirs.keys() or family not in ("llama", "gpt2")
 
 
@@ -85,9 +115,13 @@ def test_a_recipe_moves_bits_to_where_they_matter_and_a_stopped_one_goes_on(tmp_
         jaxoff.quantize(source, cfg, on_event=crash_after_block(0))
     events = []
     ours = jaxoff.quantize(source, cfg, on_event=events.append)
-    assert not {"Weighing layers", "Fitting the token table"} & {getattr(event, "task", None) for event in events}
+    assert not {"Weighing layers", "Fitting the token table"} & {
+        getattr(event, "task", None) for event in events
+    }
     kinds = {layer.rpartition(".")[2]: grid.kind for layer, grid in grids_of(ours).items()}
-    assert {kinds[f"{letter}_proj"] for letter in "qkvo"} == {"q2_k"} and kinds["down_proj"] > "q3_k"
+    assert {kinds[f"{letter}_proj"] for letter in "qkvo"} == {"q2_k"} and kinds[
+        "down_proj"
+    ] > "q3_k"
     assert 0.95 < size_of(ours, tmp_path / "ours") / size_of(mix, tmp_path / "mix") <= 1
     assert kl_of(ours, source) < 0.5 * kl_of(mix, source)
 
@@ -105,20 +139,34 @@ def test_a_size_chooses_among_the_types_that_fit_the_rows(tmp_path):
     assert 98_000 < size_of(ours, tmp_path) <= 105_000
     types = types_in(tmp_path / "model.gguf")
     assert types.pop("blk.0.ffn_up") == "Q4_1" and {"token_embd", "output"} <= types.keys()
-    assert len(set(types.values())) > 1 and set(types.values()) <= {"IQ4_NL", "Q5_0", "Q5_1", "Q8_0"}
+    assert len(set(types.values())) > 1 and set(types.values()) <= {
+        "IQ4_NL",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+    }
 
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.embedding", "lm_head.kernel"])
 def test_a_table_that_is_fitted_with_data_loses_less(llama, name):
-    # As in real models, a few directions of the residual stream count for much more than the others.
+    # As in real models, a few directions of the residual stream count for much more than the
+    # others.
     mixing = (
-        np.eye(64, dtype=np.float32) + np.outer(*np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)) / 4
+        np.eye(64, dtype=np.float32)
+        + np.outer(*np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)) / 4
     )
-    layers = {key: leaf for key, leaf in flatten(llama).items() if key.endswith(".kernel") and ".layers." in key}
+    layers = {
+        key: leaf
+        for key, leaf in flatten(llama).items()
+        if key.endswith(".kernel") and ".layers." in key
+    }
     writers = ("o_proj.kernel", "down_proj.kernel")
-    source = llama.with_leaves({key: x @ mixing if key.endswith(writers) else mixing @ x for key, x in layers.items()})
+    source = llama.with_leaves(
+        {key: x @ mixing if key.endswith(writers) else mixing @ x for key, x in layers.items()}
+    )
     fitted, plain = (
-        flatten(quantized(source, embedding_bits=3, method=method, format="dense")) for method in ("solve", "rtn")
+        flatten(quantized(source, embedding_bits=3, method=method, format="dense"))
+        for method in ("solve", "rtn")
     )
     assert kl_of(source.with_leaves({name: fitted[name]}), source) < 0.8 * kl_of(
         source.with_leaves({name: plain[name]}), source
@@ -126,22 +174,32 @@ def test_a_table_that_is_fitted_with_data_loses_less(llama, name):
 
 
 @pytest.mark.parametrize(
-    "grid", [name if name == "q2_k" else pytest.param(name, marks=EXHAUSTIVE) for name in GRID_NAMES[1:]]
+    "grid",
+    [name if name == "q2_k" else pytest.param(name, marks=EXHAUSTIVE) for name in GRID_NAMES[1:]],
 )
 def test_every_method_fits_the_grid_and_every_store_holds_it(tmp_path, grid):
     source = model_of(**WIDE)
     plain, fitted = (
-        jaxoff.quantize(source, Config(grid=grid, method=name, data=TOKENS)) for name in ("rtn", "block_ap")
+        jaxoff.quantize(source, Config(grid=grid, method=name, data=TOKENS))
+        for name in ("rtn", "block_ap")
     )
     assert kl_of(fitted, source) < 0.9 * kl_of(plain, source)
-    packed = {name: leaf for name, leaf in flatten(plain).items() if isinstance(leaf, jaxoff.QArray)}
-    stretched = plain.with_leaves({name: unshrink(leaf, np.float32([1.05, 1])) for name, leaf in packed.items()})
+    packed = {
+        name: leaf for name, leaf in flatten(plain).items() if isinstance(leaf, jaxoff.QArray)
+    }
+    stretched = plain.with_leaves(
+        {name: unshrink(leaf, np.float32([1.05, 1])) for name, leaf in packed.items()}
+    )
     stretched.report = plain.report
     tuned = jaxoff.tune(stretched, Config(data=TOKENS), source).report.tuned
     is_coarse = grid in ("nvfp4", "mxfp4")  # their scales are too far apart for these steps
-    assert tuned.loss_after <= tuned.loss_before if is_coarse else tuned.loss_after < tuned.loss_before
+    assert (
+        tuned.loss_after <= tuned.loss_before if is_coarse else tuned.loss_after < tuned.loss_before
+    )
     assert_same_leaves(jaxoff.load(jaxoff.save(fitted, tmp_path / "saved")), fitted)
-    assert_same_leaves(serialization.from_bytes(dict(plain), serialization.to_bytes(dict(fitted))), dict(fitted))
+    assert_same_leaves(
+        serialization.from_bytes(dict(plain), serialization.to_bytes(dict(fitted))), dict(fitted)
+    )
 
 
 @pytest.mark.slow
@@ -159,7 +217,10 @@ def test_every_method_fits_the_grid_and_every_store_holds_it(tmp_path, grid):
 )
 def test_a_mesh_fits_the_grid_as_well_as_one_device(tmp_path, settings):
     source, cfg = model_of(**WIDE), Config(data=TOKENS, **settings)
-    jaxoff.export(alone := jaxoff.quantize(source, cfg), tmp_path / "alone")  # which ends its journal
+    # Which ends its journal.
+    jaxoff.export(alone := jaxoff.quantize(source, cfg), tmp_path / "alone")
     sharded = jaxoff.quantize(source, replace(cfg, parallel=Parallel(data=2, tensor=2)))
     assert kl_of(sharded, source) == pytest.approx(kl_of(alone, source), rel=0.2)
-    assert kl_of(jaxoff.load(jaxoff.export(sharded, tmp_path / "out")), sharded) < 0.1 * kl_of(alone, source)
+    assert kl_of(jaxoff.load(jaxoff.export(sharded, tmp_path / "out")), sharded) < 0.1 * kl_of(
+        alone, source
+    )

@@ -46,12 +46,20 @@ def test_only_the_scales_move_and_kl_falls_on_other_tokens(tmp_path, folder_of, 
         jaxoff.evaluate(tuned, other, reference=reference).kl
         < 0.95 * jaxoff.evaluate(start, other, reference=reference).kl
     )
-    for (path, old), new in zip(jax.tree.leaves_with_path(start), jax.tree.leaves(tuned), strict=True):
+    for (path, old), new in zip(
+        jax.tree.leaves_with_path(start), jax.tree.leaves(tuned), strict=True
+    ):
         assert old.dtype == new.dtype
         assert (old != new).any() == (path[-1] == jax.tree_util.GetAttrKey("scales")), path
     assert tuned.report.tuned.loss_after < tuned.report.tuned.loss_before
-    unseen = TOKENS[np.random.default_rng(0).permutation(32)[:2]] if family == "t5" else held_out_and_unseen(TOKENS)
-    assert tuned.report.held_out_kl == pytest.approx(jaxoff.evaluate(tuned, unseen, reference=reference).kl, rel=1e-4)
+    unseen = (
+        TOKENS[np.random.default_rng(0).permutation(32)[:2]]
+        if family == "t5"
+        else held_out_and_unseen(TOKENS)
+    )
+    assert tuned.report.held_out_kl == pytest.approx(
+        jaxoff.evaluate(tuned, unseen, reference=reference).kl, rel=1e-4
+    )
 
 
 def test_the_scales_gradient_is_autodiffs(llama):
@@ -60,37 +68,62 @@ def test_the_scales_gradient_is_autodiffs(llama):
     kernel = next(iter(kernels_of(rounded(llama, bits=3, symmetric=False)).values()))
     upstream = np.random.default_rng(0).normal(size=kernel.shape).astype(np.float32)
     expected = jax.grad(
-        lambda logs: (upstream * replace(kernel, scales=kernel.scales * jax.numpy.exp(logs)).dequantize()).sum()
+        lambda logs: (
+            upstream * replace(kernel, scales=kernel.scales * jax.numpy.exp(logs)).dequantize()
+        ).sum()
     )
-    assert relative_error(log_scale_gradient(upstream, kernel), expected(np.zeros_like(kernel.scales))) < 1e-5
+    assert (
+        relative_error(log_scale_gradient(upstream, kernel), expected(np.zeros_like(kernel.scales)))
+        < 1e-5
+    )
 
 
 def test_it_never_ends_worse(llama):
     start = rounded(llama, bits=3)
-    assert_same_leaves(jaxoff.tune(start, config(tuning=Tuning(lr=1e3, accumulate=10)), llama), start)
+    assert_same_leaves(
+        jaxoff.tune(start, config(tuning=Tuning(lr=1e3, accumulate=10)), llama), start
+    )
 
 
 def test_next_token_loss_on_pairs_counts_only_the_answers(llama):
     start, pairs = rounded(llama, bits=3), [{"source": "What is the answer? ", "target": "Yes"}] * 8
     tuned = jaxoff.tune(start, config(data=pairs, tuning=Tuning(lr=5e-3, accumulate=2)))
     before = jaxoff.evaluate(start, pairs[:1])
-    assert (before.tokens, tuned.report.tuned.loss, tuned.report.tuned.steps) == (3, "next_token", 4)
-    assert tuned.report.tuned.loss_after < tuned.report.tuned.loss_before == pytest.approx(np.log(before.perplexity))
+    assert (before.tokens, tuned.report.tuned.loss, tuned.report.tuned.steps) == (
+        3,
+        "next_token",
+        4,
+    )
+    assert (
+        tuned.report.tuned.loss_after
+        < tuned.report.tuned.loss_before
+        == pytest.approx(np.log(before.perplexity))
+    )
 
 
 def test_a_rerun_goes_on_from_the_last_check_with_the_same_result(tmp_path, llama, work_root):
     def stop(event):
         if event == Progress("Tuning scales", 11, 20):
-            assert not any(map(folders.remove, work_root.iterdir()))  # the blocks' journal is still held
+            # The blocks' journal is still held.
+            assert not any(map(folders.remove, work_root.iterdir()))
             raise ZeroDivisionError
 
-    cfg, events = config(method="rtn", e2e_epochs=2, own_share=0, tuning=Tuning(lr=5e-3, accumulate=3)), []
+    cfg, events = (
+        config(method="rtn", e2e_epochs=2, own_share=0, tuning=Tuning(lr=5e-3, accumulate=3)),
+        [],
+    )
     with pytest.raises(ZeroDivisionError):
         jaxoff.quantize(llama, cfg, on_event=stop)
-    resumed = jaxoff.quantize(llama, cfg, on_event=events.append, offload=Offload(weights="disk", activations="host"))
+    resumed = jaxoff.quantize(
+        llama, cfg, on_event=events.append, offload=Offload(weights="disk", activations="host")
+    )
     assert "Resuming: 9 of 20 steps" in str(events)
-    assert_same_leaves(resumed, jaxoff.quantize(llama, cfg, offload=Offload(dir=tmp_path / "fresh")))
-    assert jaxoff.load(jaxoff.export(resumed, tmp_path / "out")).report.tuned == resumed.report.tuned
+    assert_same_leaves(
+        resumed, jaxoff.quantize(llama, cfg, offload=Offload(dir=tmp_path / "fresh"))
+    )
+    assert (
+        jaxoff.load(jaxoff.export(resumed, tmp_path / "out")).report.tuned == resumed.report.tuned
+    )
     assert not list(work_root.iterdir())
 
 
@@ -109,7 +142,9 @@ def test_another_model_or_recipe_is_another_job(llama, work_root):
 
 def test_its_own_length_from_a_one_shot_iterable(llama):
     data, tuning = iter(["abcdefghijk" * 23]), Tuning(seq_len=12, accumulate=100)
-    report = quantized(llama, method="rtn", data=data, seq_len=24, e2e_epochs=1, tuning=tuning).report
+    report = quantized(
+        llama, method="rtn", data=data, seq_len=24, e2e_epochs=1, tuning=tuning
+    ).report
     assert (report.calibration["samples"], report.tuned.steps) == (11, 1)
 
 

@@ -34,17 +34,25 @@ UNPACKED_IN_TRANSFORMERS = ("granitemoe", "gemma4_text:experts", "gpt_oss")
 
 
 @pytest.mark.parametrize(
-    "family", [case(each, in_ci=each not in LIKE_ANOTHER) for each in (*WITHOUT_EXPERTS, *WITH_EXPERTS)]
+    "family",
+    [case(each, in_ci=each not in LIKE_ANOTHER) for each in (*WITHOUT_EXPERTS, *WITH_EXPERTS)],
 )
 def test_logits_gradients_and_greedy_continuation_are_pytorchs(folder_of, family):
-    params, model, batch = jaxoff.load(folder_of(family)), stock(folder_of(family)), batch_for(family)
+    params, model, batch = (
+        jaxoff.load(folder_of(family)),
+        stock(folder_of(family)),
+        batch_for(family),
+    )
     assert_same_logits(params, model)
 
     prompts, mask = TOKENS[:2, :6], np.array([[1] * 6, [0, 0, 1, 1, 1, 1]])
     options = {"attention_mask": torch.tensor(mask), "max_new_tokens": 6, "eos_token_id": None}
     expected = model.generate(torch.tensor(prompts), **options)[:, 6:].tolist()
     written = jaxoff.generate(params, [prompts[0], prompts[1, 2:]], max_new_tokens=6)
-    assert all(len(own) and list(own) == row[: len(own)] for own, row in zip(written, expected, strict=True))
+    assert all(
+        len(own) and list(own) == row[: len(own)]
+        for own, row in zip(written, expected, strict=True)
+    )
 
     model(**{name: torch.tensor(value) for name, value in batch.items()}).loss.backward()
     for weight in model.parameters():
@@ -76,14 +84,33 @@ def test_the_export_gives_the_quantized_logits(tmp_path, folder_of, family):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
-        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": False}),
+        (
+            "gemma2",
+            {
+                "attn_logit_softcapping": None,
+                "final_logit_softcapping": None,
+                "attention_bias": True,
+            },
+        ),
+        (
+            "gemma2",
+            {"layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": False},
+        ),
         ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 1, "sliding_window": 5}),
         (
             "qwen3_5_text",
-            {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}},
+            {
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 50.0,
+                    "partial_rotary_factor": 0.5,
+                }
+            },
         ),
-        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
+        (
+            "gpt_neox",
+            {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True},
+        ),
         (
             "qwen3_moe",
             {
@@ -94,7 +121,10 @@ def test_the_export_gives_the_quantized_logits(tmp_path, folder_of, family):
                 "sliding_window": 5,
             },
         ),
-        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}),
+        (
+            "deepseek_v3",
+            {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1},
+        ),
     ],
 )
 def test_other_options(tmp_path, family, overrides):
@@ -115,44 +145,73 @@ _OLDER_ROPE = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_the
         (
             "phi3",
             {
-                "rope_scaling": {"type": "su", "short_factor": [2.0] * 48, "long_factor": [3.0] * 48},
+                "rope_scaling": {
+                    "type": "su",
+                    "short_factor": [2.0] * 48,
+                    "long_factor": [3.0] * 48,
+                },
                 "original_max_position_embeddings": 2048,
             },
         ),
-        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64}),
+        (
+            "gemma4_text",
+            {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64},
+        ),
         ("qwen3_5_text", {"full_attention_interval": 3}),
     ],
 )
 def test_a_config_means_what_transformers_makes_of_it(family, older):
-    """With only the sizes that have no default here, and with the keys that published models have."""
+    """With only the sizes that have no default here, and with the keys that
+    published models have.
+    """
     import transformers
 
     model_type = family.partition(":")[0]
-    full = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(older))).to_json_string(use_diff=False)
+    full = transformers.AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(older))
+    ).to_json_string(use_diff=False)
     full, sizes = (
         json.loads(full),
-        ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"),
+        (
+            "vocab_size",
+            "hidden_size",
+            "intermediate_size",
+            "num_attention_heads",
+            "num_hidden_layers",
+        ),
     )
     given = {key: full[key] for key in ("model_type", *sizes) if key in full} | older
     if family == "ministral3":
         given["rope_parameters"] = full["rope_parameters"]
     ours, theirs = architecture_for(given), architecture_for(full)
-    assert [stage.blueprint for stage in ours.stages] == [stage.blueprint for stage in theirs.stages]
-    assert (ours.tied, ours.logit_cap, ours.max_positions) == (theirs.tied, theirs.logit_cap, theirs.max_positions)
+    assert [stage.blueprint for stage in ours.stages] == [
+        stage.blueprint for stage in theirs.stages
+    ]
+    assert (ours.tied, ours.logit_cap, ours.max_positions) == (
+        theirs.tied,
+        theirs.logit_cap,
+        theirs.max_positions,
+    )
 
 
 def test_linear_attention_over_several_chunks(folder_of):
     family = "qwen3_5_text"
     ids = np.random.default_rng(2).integers(3, 128, (1, 150))
     params, model = jaxoff.load(folder_of(family)), stock(folder_of(family))
-    assert_same_logits(jaxoff.Params(params, params.config | {"max_position_embeddings": 150}), model, input_ids=ids)
+    assert_same_logits(
+        jaxoff.Params(params, params.config | {"max_position_embeddings": 150}),
+        model,
+        input_ids=ids,
+    )
 
 
 @every_family
 def test_a_cut_block_gives_each_weight_to_one_piece(family):
     architecture = architecture_for(tiny_config(family).to_dict())
     for block in (block for block in architecture.blocks if block.stacks):
-        assert sorted(name for piece in block.in_banks(2) for name in piece.leaves) == sorted(block.leaves)
+        assert sorted(name for piece in block.in_banks(2) for name in piece.leaves) == sorted(
+            block.leaves
+        )
     assert bool(architecture.experts) == (family in WITH_EXPERTS)
 
 
@@ -160,8 +219,14 @@ def test_every_class_that_is_named_is_transformers():
     import transformers
 
     for family in FAMILIES.values():
-        names = [family.name_of(each) for each in family.other_classes] if hasattr(family, "name_of") else []
-        assert [name for name in (family.torch_class, *names) if not hasattr(transformers, name)] == []
+        names = (
+            [family.name_of(each) for each in family.other_classes]
+            if hasattr(family, "name_of")
+            else []
+        )
+        assert [
+            name for name in (family.torch_class, *names) if not hasattr(transformers, name)
+        ] == []
 
 
 @pytest.mark.parametrize(
@@ -171,7 +236,11 @@ def test_every_class_that_is_named_is_transformers():
         ("llama", {"model_type": "deepseek_v32"}, "nearest that jaxoff knows is 'deepseek_v3'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
-        ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size in per_layer_config"),
+        (
+            "gemma4_text",
+            {"per_layer_config": {"1": {"intermediate_size": 8}}},
+            "intermediate_size in per_layer_config",
+        ),
         ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
         ("gemma4_text", {"vocab_size_per_layer_input": 64}, "vocab_size_per_layer_input"),
         ("olmo3", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention' in layer_types"),

@@ -1,4 +1,6 @@
-"""What the sublayers ask of the solver, on a stream that has drifted from the full-precision one."""
+"""What the sublayers ask of the solver, on a stream that has drifted from the
+full-precision one.
+"""
 
 import numpy as np
 import pytest
@@ -44,9 +46,12 @@ def test_layers_that_write_their_targets_undo_the_drift(folder_of, family):
     for sublayer in block.sublayers():
         problems, inner, after = sublayer.problems[-1], sublayer.inner(DRIFTED), sublayer(EXACT)
         miss = np.linalg.norm(sublayer(DRIFTED)["hidden"] - after["hidden"])
-        for (name,), terms in zip(problems.layers, problems.pose(DRIFTED, after, inner, EVERY_TOKEN), strict=True):
+        for (name,), terms in zip(
+            problems.layers, problems.pose(DRIFTED, after, inner, EVERY_TOKEN), strict=True
+        ):
             # With 16 tokens and more inputs than that, a kernel can give its target exactly.
             inputs, target = (np.asarray(each, np.float64).reshape(16, -1) for each in terms[:2])
             block.part(name).kernel.set_value(np.linalg.lstsq(inputs, target)[0].astype(np.float32))
         left = np.linalg.norm(sublayer.finish(DRIFTED, inner)["hidden"] - after["hidden"]) / miss
-        assert left < (0.3 if family == "gemma2" else 1e-3)  # no output can change its own size behind a norm
+        # No output can change its own size behind a norm.
+        assert left < (0.3 if family == "gemma2" else 1e-3)

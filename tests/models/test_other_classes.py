@@ -27,8 +27,18 @@ from tests.tiny import (
 POOLING = {
     "modules.json": [
         {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
-        {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
-        {"idx": 2, "name": "2", "path": "2_Normalize", "type": "sentence_transformers.models.Normalize"},
+        {
+            "idx": 1,
+            "name": "1",
+            "path": "1_Pooling",
+            "type": "sentence_transformers.models.Pooling",
+        },
+        {
+            "idx": 2,
+            "name": "2",
+            "path": "2_Normalize",
+            "type": "sentence_transformers.models.Normalize",
+        },
     ],
     "1_Pooling/config.json": {"word_embedding_dimension": 64, "pooling_mode_lasttoken": True},
     "config_sentence_transformers.json": {"prompts": {"query": "Query: "}},
@@ -41,7 +51,9 @@ def saved(folder, family, name, **overrides):
     language_model = tiny_model(family, **overrides)
     model = getattr(transformers, name)(language_model.config).eval()
     holder = model.base_model if hasattr(model, "score") or hasattr(model, "classifier") else model
-    holder.load_state_dict((language_model if family == "t5" else language_model.base_model).state_dict(), strict=False)
+    holder.load_state_dict(
+        (language_model if family == "t5" else language_model.base_model).state_dict(), strict=False
+    )
     model.save_pretrained(folder)
     tiny_tokenizer(family).save_pretrained(folder)
     return model
@@ -80,7 +92,12 @@ def test_outputs_and_exports(tmp_path, family, name, overrides):
     model, inputs = saved(tmp_path / "source", family, name, **overrides), padded_inputs(name)
     params = jaxoff.load(tmp_path / "source")
     assert relative_error(jaxoff.apply(params, **inputs), output_of(model, inputs)) < 1e-4
-    assert relative_error(jaxoff.apply(jaxoff_torch.from_torch(model), **inputs), output_of(model, inputs)) < 1e-4
+    assert (
+        relative_error(
+            jaxoff.apply(jaxoff_torch.from_torch(model), **inputs), output_of(model, inputs)
+        )
+        < 1e-4
+    )
 
     packed = rounded(params, bits=4, rules=MIXED if family in ("mistral", "qwen3") else ())
     out, expected = jaxoff.export(packed, tmp_path / "out"), jaxoff.apply(packed, **inputs)
@@ -93,22 +110,32 @@ def test_outputs_and_exports(tmp_path, family, name, overrides):
     np.testing.assert_allclose(jaxoff.apply(jaxoff.load(out), **inputs), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("family", "name"), [("llama", "LlamaForSequenceClassification"), ("t5", "T5EncoderModel")])
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "LlamaForSequenceClassification"), ("t5", "T5EncoderModel")]
+)
 def test_fitting_beats_rounding_and_what_needs_a_head_is_refused(tmp_path, family, name):
     saved(tmp_path, family, name)
     params = jaxoff.load(tmp_path)
     fitted, plain = quantized(params, method="solve"), rounded(params, bits=3, symmetric=False)
-    errors = [np.std(jaxoff.apply(each, TOKENS) - jaxoff.apply(params, TOKENS)) for each in (fitted, plain)]
+    errors = [
+        np.std(jaxoff.apply(each, TOKENS) - jaxoff.apply(params, TOKENS))
+        for each in (fitted, plain)
+    ]
     assert errors[0] < 0.9 * errors[1]
     assert fitted.report.held_out_kl is None
-    assert relative_error(jax.jit(jaxoff.apply)(params, TOKENS[:2]), jaxoff.apply(params, TOKENS[:2])) < 1e-5
+    assert (
+        relative_error(jax.jit(jaxoff.apply)(params, TOKENS[:2]), jaxoff.apply(params, TOKENS[:2]))
+        < 1e-5
+    )
     events = []
     for job in (
         lambda: jaxoff.evaluate(params, TOKENS),
         lambda: jaxoff.generate(params, "a"),
         lambda: jaxoff.loss_and_grads(params, {"input_ids": TOKENS}),
         lambda: quantized(params, e2e_epochs=1, on_event=events.append),
-        lambda: jaxoff.quantize(params, jaxoff.Config(average_bits=4, data=TOKENS), on_event=events.append),
+        lambda: jaxoff.quantize(
+            params, jaxoff.Config(average_bits=4, data=TOKENS), on_event=events.append
+        ),
     ):
         with pytest.raises(JaxoffError, match=f"A {name} predicts no tokens"):
             job()
@@ -120,15 +147,22 @@ def test_fitting_beats_rounding_and_what_needs_a_head_is_refused(tmp_path, famil
 def test_a_whole_t5_without_a_head(tmp_path):
     model, inputs = saved(tmp_path, "t5", "T5Model"), padded_inputs("T5Model")
     edit_json(tmp_path / "config.json", tie_word_embeddings=False)
-    assert relative_error(jaxoff.apply(jaxoff.load(tmp_path), **inputs), output_of(model, inputs)) < 1e-4
+    assert (
+        relative_error(jaxoff.apply(jaxoff.load(tmp_path), **inputs), output_of(model, inputs))
+        < 1e-4
+    )
 
 
-@pytest.mark.parametrize("named", ["Qwen3Model", "Qwen3ForCausalLM"])  # Qwen3-Embedding's config has the second
+# Qwen3-Embedding's config has the second.
+@pytest.mark.parametrize("named", ["Qwen3Model", "Qwen3ForCausalLM"])
 def test_an_embedding_model_keeps_its_class_and_its_pooling(tmp_path, named):
     saved(tmp_path / "source", "qwen3", "Qwen3Model", tie_word_embeddings=True)
     edit_json(tmp_path / "source" / "config.json", architectures=[named])
     add_pooling(tmp_path / "source")
-    packed, inputs = rounded(jaxoff.load(tmp_path / "source"), bits=4, rules=MIXED), inputs_for("qwen3")
+    packed, inputs = (
+        rounded(jaxoff.load(tmp_path / "source"), bits=4, rules=MIXED),
+        inputs_for("qwen3"),
+    )
     out = jaxoff.export(packed, tmp_path / "out")
     assert json.loads((out / "config.json").read_text())["architectures"] == [named]
     assert {name: json.loads((out / name).read_text()) for name in POOLING} == POOLING
@@ -153,7 +187,8 @@ def test_an_encoder_is_calibrated_on_whole_texts_with_their_eos(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [("t5", "T5ForSequenceClassification"), ("gpt2", "GPT2ForQuestionAnswering")]
+    ("family", "name"),
+    [("t5", "T5ForSequenceClassification"), ("gpt2", "GPT2ForQuestionAnswering")],
 )
 def test_other_classes_are_refused_by_name(tmp_path, family, name):
     getattr(transformers, name)(tiny_model(family).config).save_pretrained(tmp_path)

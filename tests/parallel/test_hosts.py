@@ -1,4 +1,6 @@
-"""Two real processes on 127.0.0.1, with two devices each and no disk in common but the test's folder."""
+"""Two real processes on 127.0.0.1, with two devices each and no disk in common but the test's
+folder.
+"""
 
 import os
 import socket
@@ -12,7 +14,15 @@ import torch
 import transformers
 
 import jaxoff
-from tests.tiny import TOKENS, assert_same_leaves, assert_same_logits, edit_json, quantized, relative_error, save_tiny
+from tests.tiny import (
+    TOKENS,
+    assert_same_leaves,
+    assert_same_logits,
+    edit_json,
+    quantized,
+    relative_error,
+    save_tiny,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_devices]
 
@@ -25,7 +35,8 @@ def start(folder, arguments_of):
         subprocess.Popen(
             [sys.executable, *map(str, arguments_of(address, rank))],
             cwd=folder,
-            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "XDG_CACHE_HOME": str(folder / f"host-{rank}")},
+            env=os.environ
+            | {"JAX_NUM_CPU_DEVICES": "2", "XDG_CACHE_HOME": str(folder / f"host-{rank}")},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -54,7 +65,18 @@ def finish(processes):
 def test_the_command_survives_a_killed_process(tmp_path):
     model = save_tiny(tmp_path / "model", "llama", num_hidden_layers=8)
     np.save(tmp_path / "tokens.npy", TOKENS)
-    job = ("quantize", model, "out", "--bits", 3, "--asymmetric", "--data", "tokens.npy", "--batch-size", 2)
+    job = (
+        "quantize",
+        model,
+        "out",
+        "--bits",
+        3,
+        "--asymmetric",
+        "--data",
+        "tokens.npy",
+        "--batch-size",
+        2,
+    )
     job += ("--offload-activations", "disk")
     first, second = command(tmp_path, *job)
     assert any("model.layers.1: held-out" in line for line in first.stderr)
@@ -73,15 +95,23 @@ def test_the_command_survives_a_killed_process(tmp_path):
     assert not list(tmp_path.glob("host-*/jaxoff/*"))
 
     result = jaxoff.load(tmp_path / "out")
-    assert_same_logits(result, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32))
+    assert_same_logits(
+        result,
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32),
+    )
     alone = quantized(jaxoff.load(model), training=jaxoff.Training(batch_size=2))
-    assert result.report.blocks[0].loss_after == pytest.approx(alone.report.blocks[0].loss_after, rel=0.02)
+    assert result.report.blocks[0].loss_after == pytest.approx(
+        alone.report.blocks[0].loss_after, rel=0.02
+    )
 
 
 def test_a_mistake_is_reported_once(tmp_path):
     edit_json(save_tiny(tmp_path / "model", "llama") / "config.json", num_hidden_layers=3)
     outcomes = finish(command(tmp_path, "generate", "model", "a"))
-    assert [(log.count("lacks model.layers.2"), code) for _, log, code in outcomes] == [(1, 2), (0, 2)]
+    assert [(log.count("lacks model.layers.2"), code) for _, log, code in outcomes] == [
+        (1, 2),
+        (0, 2),
+    ]
 
 
 def test_processes_that_differ_are_refused(folder_of, tmp_path):
@@ -96,7 +126,9 @@ import jax, numpy as np
 from jaxoff import Parallel
 
 address, rank = sys.argv[1], int(sys.argv[2])
-jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+jax.distributed.initialize(
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
 """
 
 OVERTAKING = """
@@ -104,7 +136,8 @@ from jax.sharding import PartitionSpec as P
 from jaxoff.parallel.moves import fetch_whole, move_array
 from jaxoff.parallel.submesh import submeshes_of
 
-(everywhere,), (_, stage) = submeshes_of(Parallel(data=2, tensor=2)), submeshes_of(Parallel(tensor=2, pipeline=2))
+(everywhere,) = submeshes_of(Parallel(data=2, tensor=2))
+_, stage = submeshes_of(Parallel(tensor=2, pipeline=2))
 values = np.arange(256, dtype=np.float32)
 on_stage = move_array(values, stage.sharding(P("tensor")))
 
@@ -114,14 +147,17 @@ def late_gather(steps):
     work = jax.lax.fori_loop(0, steps[0], lambda _, x: jax.numpy.cos(x), np.ones(64, np.float32))
     return jax.lax.all_gather(work, "data")
 
-for steps in (0, 10**6):  # the first round compiles; in the second, process 0 reaches its gather late
+# The first round compiles. In the second, process 0 reaches its gather late.
+for steps in (0, 10**6):
     late_gather(move_array(np.array([steps, 0], np.int32), everywhere.sharding(P("data"))))
     assert (fetch_whole(on_stage) == values).all()
 """
 
 
 def test_a_gather_on_one_stage_does_not_overtake_work_on_all_devices(tmp_path):
-    for _, log, code in finish(start(tmp_path, lambda address, rank: ("-c", JOIN + OVERTAKING, address, rank))):
+    for _, log, code in finish(
+        start(tmp_path, lambda address, rank: ("-c", JOIN + OVERTAKING, address, rank))
+    ):
         assert code == 0, log
 
 
@@ -134,7 +170,8 @@ tokens, mesh = np.load("tokens.npy"), Parallel(tensor=2, pipeline=2)
 assert (mesh.rank("tensor"), mesh.rank("data")) == (rank, 0)
 
 params = jaxoff.load(model, parallel=mesh)
-held = sum(shard.data.nbytes for leaf in jax.tree.leaves(params) for shard in leaf.addressable_shards)
+leaves = jax.tree.leaves(params)
+held = sum(shard.data.nbytes for leaf in leaves for shard in leaf.addressable_shards)
 assert held < 0.6 * params.nbytes
 loss, gradients = jaxoff.loss_and_grads(params, {"input_ids": tokens[:4]})
 jaxoff.export(gradients, "gradients")
@@ -147,10 +184,12 @@ except jaxoff.JaxoffError as error:
 
 sizes, write = [], spill.Spill.write
 spill.Spill.write = lambda self, data: (sizes.append(len(data)), write(self, data))[1]
-jaxoff.evaluate(params, tokens, parallel=Parallel(data=4), offload=jaxoff.Offload(activations="disk"))
+on_disk = jaxoff.Offload(activations="disk")
+jaxoff.evaluate(params, tokens, parallel=Parallel(data=4), offload=on_disk)
 assert 0.5 <= max(sizes) / (tokens.size * 64 * 4) < 0.55
 
-packed = jaxoff.quantize(params, jaxoff.Config(bits=4, method="solve", data=tokens[:8], e2e_epochs=1))
+cfg = jaxoff.Config(bits=4, method="solve", data=tokens[:8], e2e_epochs=1)
+packed = jaxoff.quantize(params, cfg)
 jaxoff.export(packed, "mapped", "gptq")
 sharded = jaxoff.load(jaxoff.save(packed, "first"), parallel=mesh)
 jaxoff.save(sharded, "global")
@@ -162,10 +201,14 @@ jaxoff.export(jaxoff.load(jaxoff.save(sharded, "local", "local")), "from-local",
 def test_gradients_checkpoints_and_exports_with_layers_split_across_processes(folder_of, tmp_path):
     np.save(tmp_path / "tokens.npy", TOKENS)
     model = folder_of("gpt2")
-    for _, log, code in finish(start(tmp_path, lambda address, rank: ("-c", JOIN + SCRIPT, address, rank, model))):
+    for _, log, code in finish(
+        start(tmp_path, lambda address, rank: ("-c", JOIN + SCRIPT, address, rank, model))
+    ):
         assert code == 0, log
     _, expected = jaxoff.loss_and_grads(jaxoff.load(model), {"input_ids": TOKENS[:4]})
-    for ours, theirs in zip(*map(jax.tree.leaves, (jaxoff.load(tmp_path / "gradients"), expected)), strict=True):
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (jaxoff.load(tmp_path / "gradients"), expected)), strict=True
+    ):
         assert relative_error(ours, theirs) < 1e-4
     assert_same_leaves(jaxoff.load(tmp_path / "from-local"), jaxoff.load(tmp_path / "mapped"))
     assert_same_leaves(jaxoff.load(tmp_path / "global"), jaxoff.load(tmp_path / "first"))

@@ -33,7 +33,9 @@ from tests.tiny import (
 )
 
 pytestmark = pytest.mark.cpu_devices
-COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
+COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
 WIDE = {
     "llama": {"hidden_size": 128, "intermediate_size": 192, "num_key_value_heads": 4},
     "gpt2": {"n_embd": 128, "n_inner": 192},
@@ -53,7 +55,9 @@ def greatest_share(tree):
 
 
 def chain_of(params, tier, parallel):
-    return Run(params).replace(placement=Placement(tier, "device", 1, False, parallel)).chain(params)
+    return (
+        Run(params).replace(placement=Placement(tier, "device", 1, False, parallel)).chain(params)
+    )
 
 
 def compiled_blocks(params, parallel, compiler_options=None):
@@ -62,18 +66,25 @@ def compiled_blocks(params, parallel, compiler_options=None):
         if visit.stage.blueprint.is_block:
             yield (
                 visit,
-                run_stage.lower(visit.blueprint, *visit.prepare_inputs(flow)).compile(compiler_options).as_text(),
+                run_stage.lower(visit.blueprint, *visit.prepare_inputs(flow))
+                .compile(compiler_options)
+                .as_text(),
             )
         flow = visit(flow)
 
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_block_has_one_all_reduce_a_sublayer_and_a_quarter_of_its_weights_a_device(family, packed):
+def test_a_block_has_one_all_reduce_a_sublayer_and_a_quarter_of_its_weights_a_device(
+    family, packed
+):
     params = from_torch(tiny_model(family, **WIDE[family]).bfloat16())
-    params = rounded(params, bits=4, group_size=64, symmetric=False) if packed else params  # 2 or 3 groups a row
+    # 2 or 3 groups a row.
+    params = rounded(params, bits=4, group_size=64, symmetric=False) if packed else params
     for visit, program in compiled_blocks(params, Parallel(tensor=4)):
-        assert COLLECTIVE.findall(program) == ["all-reduce"] * (3 if visit.stage.name.startswith("decoder") else 2)
+        assert COLLECTIVE.findall(program) == ["all-reduce"] * (
+            3 if visit.stage.name.startswith("decoder") else 2
+        )
         own = {name: visit.weights[name] for name in visit.stage.own}
         assert greatest_share(own) <= 0.3
 
@@ -108,7 +119,18 @@ def test_a_pipeline_device_holds_only_its_stage(tmp_path):
     for index, layer in params["model"]["layers"].items():
         assert list(bytes_by_device(layer)) == [devices[int(index) // 2]]
     chain = chain_of(jaxoff.load(tmp_path), "device", Parallel(pipeline=4))
-    assert [devices.index(*bytes_by_device(visit.weights)) for visit in chain] == [0, 0, 0, 1, 1, 2, 2, 3, 3, 3]
+    assert [devices.index(*bytes_by_device(visit.weights)) for visit in chain] == [
+        0,
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+        3,
+        3,
+    ]
 
 
 def test_stages_are_balanced_by_cost():
@@ -128,7 +150,9 @@ def test_micro_batches_enter_every_stage_before_the_first_is_waited_for(llama, m
         return vjp(*args)
 
     monkeypatch.setattr(backward, "_vjp", spy)
-    monkeypatch.setattr(jax, "block_until_ready", lambda tree: (log.append("wait") if log else None, wait(tree))[1])
+    monkeypatch.setattr(
+        jax, "block_until_ready", lambda tree: (log.append("wait") if log else None, wait(tree))[1]
+    )
     jaxoff.loss_and_grads(llama, batch_for("llama", rows=4), parallel=Parallel(pipeline=2))
     assert log[:8] == [1, 1, 0, 0] * 2
 
@@ -154,14 +178,21 @@ def test_random_weights_do_not_depend_on_the_mesh(family):
 def test_sizes_and_ranks():
     parallel = Parallel(data=2, tensor=2)
     assert dict(parallel.mesh.shape) == {"pipeline": 1, "data": 2, "tensor": 2}
-    assert [(parallel.size(axis), parallel.rank(axis)) for axis in ("tensor", "pipeline")] == [(2, 0), (1, 0)]
+    assert [(parallel.size(axis), parallel.rank(axis)) for axis in ("tensor", "pipeline")] == [
+        (2, 0),
+        (1, 0),
+    ]
 
 
 def test_the_plan_is_per_device(tmp_path):
     transformers.LlamaConfig(dtype="bfloat16").save_pretrained(tmp_path)  # 7B
 
     def planned(**sizes):
-        cfg = config(data=np.tile(TOKENS, (4, 80)), offload=Offload(activations="device"), parallel=Parallel(**sizes))
+        cfg = config(
+            data=np.tile(TOKENS, (4, 80)),
+            offload=Offload(activations="device"),
+            parallel=Parallel(**sizes),
+        )
         return jaxoff.plan(tmp_path, cfg, accelerator=True)
 
     one, by_tensor, by_data = planned(), planned(tensor=8), planned(data=8)

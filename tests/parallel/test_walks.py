@@ -11,7 +11,16 @@ from jaxoff import JaxoffError, Offload, Parallel, Training
 from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import flatten
 from jaxoff_torch import from_torch
-from tests.tiny import FAMILIES, TOKENS, batch_for, config, quantized, relative_error, rounded, tiny_model
+from tests.tiny import (
+    FAMILIES,
+    TOKENS,
+    batch_for,
+    config,
+    quantized,
+    relative_error,
+    rounded,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.cpu_devices
 MESHES = [
@@ -22,7 +31,8 @@ MESHES = [
     Parallel(data=2, pipeline=2),
     Parallel(tensor=2, pipeline=2),
 ]
-MESHES_IN_CI = {"llama": (3,), "gpt2": (1, 4), "t5": (5,)}  # each pair of axes, and a fused layer split four ways
+# Each pair of axes, and a fused layer split four ways.
+MESHES_IN_CI = {"llama": (3,), "gpt2": (1, 4), "t5": (5,)}
 FOUR_BLOCKS = {"llama": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}, "t5": {}}
 
 
@@ -30,7 +40,9 @@ FOUR_BLOCKS = {"llama": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}, "t5": 
 def deep(tmp_path_factory):
     @cache
     def folder(family):
-        tiny_model(family, **FOUR_BLOCKS[family]).save_pretrained(path := tmp_path_factory.mktemp(family))
+        tiny_model(family, **FOUR_BLOCKS[family]).save_pretrained(
+            path := tmp_path_factory.mktemp(family)
+        )
         return path
 
     return folder
@@ -40,7 +52,9 @@ def results(params, **options):
     family = params.config["model_type"]
     batch = batch_for(family, rows=4)
     decoder_ids = TOKENS[4:8, :7] if family == "t5" else None
-    logits = jaxoff.apply(params, batch["input_ids"], batch["attention_mask"], decoder_ids, **options)
+    logits = jaxoff.apply(
+        params, batch["input_ids"], batch["attention_mask"], decoder_ids, **options
+    )
     loss, gradients = jaxoff.loss_and_grads(params, batch, **options)
     return {"logits": logits, "loss": loss} | flatten(gradients)
 
@@ -54,7 +68,11 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [
-        pytest.param(family, parallel, marks=[pytest.mark.exhaustive] if column not in MESHES_IN_CI[family] else [])
+        pytest.param(
+            family,
+            parallel,
+            marks=[pytest.mark.exhaustive] if column not in MESHES_IN_CI[family] else [],
+        )
         for family in FAMILIES
         for column, parallel in enumerate(MESHES)
     ],
@@ -68,36 +86,55 @@ def test_logits_loss_and_gradients_equal_one_devices(deep, family, parallel):
 
 
 def test_what_does_not_divide_is_replicated_with_a_note(tmp_path):
-    model = tiny_model("llama", vocab_size=257, hidden_size=96, num_attention_heads=6, num_key_value_heads=3)
-    packed, notes = rounded(from_torch(model), bits=4, group_size=32, symmetric=False), []  # 3 groups a row
+    model = tiny_model(
+        "llama", vocab_size=257, hidden_size=96, num_attention_heads=6, num_key_value_heads=3
+    )
+    # 3 groups a row.
+    packed, notes = rounded(from_torch(model), bits=4, group_size=32, symmetric=False), []
     assert_close(results(packed, parallel=Parallel(tensor=2)), results(packed))
-    jaxoff.loss_and_grads(packed, batch_for("llama", 4), parallel=Parallel(tensor=2), on_event=notes.append)
+    jaxoff.loss_and_grads(
+        packed, batch_for("llama", 4), parallel=Parallel(tensor=2), on_event=notes.append
+    )
     assert "Replicated: 3 KV heads" in str(notes)
     assert "Replicated: 257 vocabulary" in str(notes)
     sharded = jaxoff.load(jaxoff.export(packed, tmp_path / "a"), parallel=Parallel(tensor=2))
     weights = "model.safetensors"
-    assert (jaxoff.export(sharded, tmp_path / "b") / weights).read_bytes() == (tmp_path / "a" / weights).read_bytes()
+    assert (jaxoff.export(sharded, tmp_path / "b") / weights).read_bytes() == (
+        tmp_path / "a" / weights
+    ).read_bytes()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "parallel", "batch_size", "tier"),
     [
-        pytest.param("llama", Parallel(data=4), 1, "host", marks=pytest.mark.exhaustive),  # split by tokens
+        # Split by tokens.
+        pytest.param("llama", Parallel(data=4), 1, "host", marks=pytest.mark.exhaustive),
         ("gpt2", Parallel(data=2, tensor=2), 2, "disk"),
-        pytest.param("t5", Parallel(tensor=2, pipeline=2), 1, "device", marks=pytest.mark.exhaustive),
+        pytest.param(
+            "t5", Parallel(tensor=2, pipeline=2), 1, "device", marks=pytest.mark.exhaustive
+        ),
     ],
     ids=str,
 )
-def test_sharded_quantization_reaches_the_one_device_loss(folder_of, family, parallel, batch_size, tier):
-    params, settings = jaxoff.load(folder_of(family)), {"training": Training(batch_size=batch_size, validation=0.25)}
+def test_sharded_quantization_reaches_the_one_device_loss(
+    folder_of, family, parallel, batch_size, tier
+):
+    params, settings = (
+        jaxoff.load(folder_of(family)),
+        {"training": Training(batch_size=batch_size, validation=0.25)},
+    )
     expected = quantized(params, **settings)
     with jax.transfer_guard_host_to_device("disallow"):
-        actual = quantized(params, **settings, parallel=parallel, offload=Offload(weights=tier, activations=tier))
+        actual = quantized(
+            params, **settings, parallel=parallel, offload=Offload(weights=tier, activations=tier)
+        )
     for ours, theirs in zip(actual.report.blocks, expected.report.blocks, strict=True):
         assert ours.loss_after == pytest.approx(theirs.loss_after, rel=0.02)
     # On one device, so that weights which came back in another order would show.
-    ours, theirs = (jaxoff.evaluate(each, TOKENS, reference=params).kl for each in (actual, expected))
+    ours, theirs = (
+        jaxoff.evaluate(each, TOKENS, reference=params).kl for each in (actual, expected)
+    )
     assert ours == pytest.approx(theirs, rel=0.03)
 
 
@@ -109,11 +146,16 @@ def test_tuning_evaluation_generation_and_adapters(folder_of, tmp_path, parallel
     packed = rounded(params, bits=3, group_size=32)
 
     def figures(name, parallel, tier):
-        options = {"parallel": parallel, "offload": Offload(weights=tier, activations=tier, dir=tmp_path / name)}
+        options = {
+            "parallel": parallel,
+            "offload": Offload(weights=tier, activations=tier, dir=tmp_path / name),
+        }
         cfg = config(data=TOKENS[:8], tuning=jaxoff.Tuning(accumulate=2, lr=3e-3))
         tuned = jaxoff.tune(packed, cfg, params, **options)
         assert tuned.report.tuned.loss_after < tuned.report.tuned.loss_before
-        adapters = jaxoff.lora_ga(params, jaxoff.Config(data=TOKENS[:4]), rank=2, **options).adapters
+        adapters = jaxoff.lora_ga(
+            params, jaxoff.Config(data=TOKENS[:4]), rank=2, **options
+        ).adapters
         return {
             "tuned": tuned.report.tuned.loss_after,
             "kl": jaxoff.evaluate(tuned, TOKENS[:5], reference=params, **options).kl,
@@ -140,7 +182,9 @@ def test_a_job_resumes_on_another_device_count(llama):
         resumed = quantized(llama, method="solve", on_event=events.append)
     assert "Devices: 4, as Parallel(data=2, tensor=2)" in str(events)
     assert "Resuming: 1 blocks" in str(events)
-    assert resumed.report.held_out_kl == pytest.approx(quantized(llama, method="solve").report.held_out_kl, rel=0.02)
+    assert resumed.report.held_out_kl == pytest.approx(
+        quantized(llama, method="solve").report.held_out_kl, rel=0.02
+    )
 
 
 @pytest.mark.parametrize(

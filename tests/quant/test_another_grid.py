@@ -1,4 +1,6 @@
-"""A grid of which jaxoff knows nothing passes through every method and store: uneven points, scales in two levels."""
+"""A grid of which jaxoff knows nothing passes through every method and store: uneven points, scales
+in two levels.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,15 @@ from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid, Groups, Latent, expand_groups
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.rounding import straight_through
-from tests.tiny import TOKENS, VOCABULARY, assert_same_leaves, assert_same_logits, config, quantized, rounded
+from tests.tiny import (
+    TOKENS,
+    VOCABULARY,
+    assert_same_leaves,
+    assert_same_logits,
+    config,
+    quantized,
+    rounded,
+)
 
 POINTS = np.array([-4, -2.4, -1.3, -0.4, 0.4, 1.3, 2.4, 4], np.float32)
 SETTINGS = {"bits": 3, "symmetric": True, "format": "dense"}
@@ -40,7 +50,10 @@ class Uneven(Grid):
 
     def project(self, weight, groups, importance):
         points = jnp.asarray(POINTS)[self._codes(Latent.of(weight, groups))]
-        fit, norm = (self.split_groups(importance[:, None] * points * x).sum(axis=1) for x in (weight, points))
+        fit, norm = (
+            self.split_groups(importance[:, None] * points * x).sum(axis=1)
+            for x in (weight, points)
+        )
         scale = self.storable_scale(fit / norm)
         return points * expand_groups(scale, len(weight)), Groups(scale, None)
 
@@ -54,7 +67,11 @@ class Uneven(Grid):
 
     def encode(self, latent):
         unit, multiples = self._two_levels(latent.groups.scale)
-        return {"codes": pack(self._codes(latent), 3), "scales": unit, "multiples": multiples.astype(jnp.uint8)}
+        return {
+            "codes": pack(self._codes(latent), 3),
+            "scales": unit,
+            "multiples": multiples.astype(jnp.uint8),
+        }
 
     def decode(self, parts, rows):
         points = jnp.asarray(POINTS)[unpack(parts["codes"], 3, rows)]
@@ -76,9 +93,11 @@ def _chosen(monkeypatch):
 
 def test_every_method_fits_it_and_every_store_holds_it(tmp_path, llama):
     data = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
-    plain, fitted = rounded(llama, **SETTINGS), quantized(llama, **SETTINGS, data=data)  # read back from the journal
+    # Read back from the journal.
+    plain, fitted = rounded(llama, **SETTINGS), quantized(llama, **SETTINGS, data=data)
     assert (
-        jaxoff.evaluate(fitted, TOKENS, reference=llama).kl < 0.9 * jaxoff.evaluate(plain, TOKENS, reference=llama).kl
+        jaxoff.evaluate(fitted, TOKENS, reference=llama).kl
+        < 0.9 * jaxoff.evaluate(plain, TOKENS, reference=llama).kl
     )
     tuned = jaxoff.tune(plain, config(tuning=jaxoff.Tuning(lr=5e-3)), llama).report.tuned
     assert tuned.loss_after < tuned.loss_before
@@ -86,7 +105,9 @@ def test_every_method_fits_it_and_every_store_holds_it(tmp_path, llama):
     kernel = fitted["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"]
     assert (kernel.kind, kernel.nbytes) == ("uneven", 64 * 96 * 3 // 8 + 96 * 4 + 2 * 96)
     assert_same_leaves(jaxoff.load(jaxoff.save(fitted, tmp_path / "saved")), fitted)
-    assert_same_leaves(serialization.from_bytes(dict(plain), serialization.to_bytes(dict(fitted))), dict(fitted))
+    assert_same_leaves(
+        serialization.from_bytes(dict(plain), serialization.to_bytes(dict(fitted))), dict(fitted)
+    )
     dense = jaxoff.export(fitted, tmp_path / "dense", "dense")
     assert_same_logits(fitted, transformers.AutoModelForCausalLM.from_pretrained(dense))
 

@@ -26,9 +26,15 @@ def rounded(weight, cfg=RTN, name="kernel"):
 
 
 def dense_shapes(function, *arguments):
-    """Of the float matrices that products read, in the program that is left once `jit` has dropped what is unused."""
+    """Of the float matrices that products read, in the program that is left once `jit` has dropped
+    what is unused.
+    """
     dots = re.findall(r"dot_general .*: \((.*)\) ->", jax.jit(function).lower(*arguments).as_text())
-    return {tuple(map(int, shape.split("x"))) for dot in dots for shape in re.findall(r"<([\dx]+)xf32>", dot)}
+    return {
+        tuple(map(int, shape.split("x")))
+        for dot in dots
+        for shape in re.findall(r"<([\dx]+)xf32>", dot)
+    }
 
 
 @pytest.mark.parametrize(
@@ -54,9 +60,17 @@ def test_it_gives_what_its_dense_array_gives(use):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_einsum_over_its_input_axes_reads_the_packed_words(seed):
-    random, sizes = np.random.default_rng(seed), dict(zip("tijkl", (1 + seed % 3, 4, 8, 3, 5), strict=True))
-    x_axes, w_axes, out_axes = ("".join(random.permutation(list(axes))) for axes in ("tij", "ijkl", "tkl"))
-    x, matrix = (random.standard_normal(shape, np.float32) for shape in ([sizes[a] for a in x_axes], (32, 15)))
+    random, sizes = (
+        np.random.default_rng(seed),
+        dict(zip("tijkl", (1 + seed % 3, 4, 8, 3, 5), strict=True)),
+    )
+    x_axes, w_axes, out_axes = (
+        "".join(random.permutation(list(axes))) for axes in ("tij", "ijkl", "tkl")
+    )
+    x, matrix = (
+        random.standard_normal(shape, np.float32)
+        for shape in ([sizes[a] for a in x_axes], (32, 15))
+    )
     cfg = replace(RTN, bits=2 + seed % 7, symmetric=bool(seed % 2))
     input_axes = tuple(map(w_axes.index, "ij"))
     q = rounded(matrix, cfg).reshape_parts(tuple(sizes[a] for a in w_axes), input_axes)
@@ -87,7 +101,9 @@ def test_other_products_and_transforms_stay_right():
             jnp.einsum("li,lio->lo", X[:2], stack),
         )
 
-    for ours, expected in zip(jax.jit(jaxoff.keep_packed(use))(stack, x), use(stack.dequantize(), x), strict=True):
+    for ours, expected in zip(
+        jax.jit(jaxoff.keep_packed(use))(stack, x), use(stack.dequantize(), x), strict=True
+    ):
         assert relative_error(ours, expected) < 1e-5
 
 
@@ -103,19 +119,26 @@ def test_a_stack_can_be_scanned_however_it_was_made(grid):
     )
     for stack in stacks:
         assert (stack.shape, stack.input_axes) == ((3, 64, 64), (1,))
-        assert relative_error(jax.lax.scan(lambda x, w: (x @ w, None), X, stack)[0], expected) < 1e-5
+        assert (
+            relative_error(jax.lax.scan(lambda x, w: (x @ w, None), X, stack)[0], expected) < 1e-5
+        )
         assert [(type(each), each.shape) for each in stack] == [(QArray, (64, 64))] * 3
-    restored = serialization.from_bytes(rounded(0 * weights, cfg), serialization.to_bytes(stacks[1]))
+    restored = serialization.from_bytes(
+        rounded(0 * weights, cfg), serialization.to_bytes(stacks[1])
+    )
     np.testing.assert_array_equal(restored.dequantize(), stacks[0].dequantize())
 
 
 def test_a_leaf_that_the_first_release_stored_along_other_axes_opens():
     weights = RANDOM.standard_normal((2, 32, 8), np.float32)
-    stored = {"out": {"kernel": rounded(weights)}}  # by the name "out", its first two axes are the inputs
+    # By the name "out", its first two axes are the inputs.
+    stored = {"out": {"kernel": rounded(weights)}}
     template = jaxoff.quantize({"out": {"kernel": weights}}, RTN)
     assert template["out"]["kernel"].input_axes != stored["out"]["kernel"].input_axes
     restored = serialization.from_bytes(template, serialization.to_bytes(stored))
-    np.testing.assert_array_equal(restored["out"]["kernel"].dequantize(), stored["out"]["kernel"].dequantize())
+    np.testing.assert_array_equal(
+        restored["out"]["kernel"].dequantize(), stored["out"]["kernel"].dequantize()
+    )
 
 
 def linen_model(use_bias):
@@ -142,7 +165,9 @@ def test_a_model_runs_unchanged_under_jit_grad_and_scan(make):
 
     expected = jax.jit(outputs, static_argnums=0)(apply, dense)
     for function in {apply, packed}:
-        for ours, theirs in zip(jax.jit(outputs, static_argnums=0)(function, qparams), expected, strict=True):
+        for ours, theirs in zip(
+            jax.jit(outputs, static_argnums=0)(function, qparams), expected, strict=True
+        ):
             assert relative_error(ours, theirs) < 1e-4
     assert max(map(np.prod, dense_shapes(apply, dense, TOKENS[:1, :1]))) >= 32 * 32
     assert max(map(np.prod, dense_shapes(packed, qparams, TOKENS[:1, :1]))) < 32 * 32
@@ -152,7 +177,11 @@ def test_a_model_runs_unchanged_under_jit_grad_and_scan(make):
 def test_scanned_layers_are_recognized_with_and_without_biases(use_bias):
     shapes = jax.eval_shape(LinenModel(use_bias=use_bias).init, jax.random.key(0), TOKENS)["params"]
     leaves = flatten(jax.eval_shape(lambda params: jaxoff.quantize(params, RTN), shapes))
-    found = {name: (leaf.stack, leaf.input_axes) for name, leaf in leaves.items() if isinstance(leaf, QArray)}
+    found = {
+        name: (leaf.stack, leaf.input_axes)
+        for name, leaf in leaves.items()
+        if isinstance(leaf, QArray)
+    }
     for name, axes in {
         "attention.key.kernel": (0,),
         "attention.out.kernel": (0, 1),
@@ -165,13 +194,18 @@ def test_scanned_layers_are_recognized_with_and_without_biases(use_bias):
 
 def test_only_what_is_stacked_is_taken_for_a_stack():
     def layouts(**shapes):
-        tree = {name.replace("_", "."): jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        tree = {
+            name.replace("_", "."): jax.ShapeDtypeStruct(shape, jnp.float32)
+            for name, shape in shapes.items()
+        }
         leaves = jax.eval_shape(lambda tree: jaxoff.quantize(tree, RTN), tree).values()
         return {(leaf.stack, leaf.rows) for leaf in leaves if isinstance(leaf, QArray)}
 
     assert layouts(gate_kernel=(256, 2, 64), up_kernel=(256, 2, 64)) == {((), 512)}
     assert layouts(a_kernel=(7, 7, 1, 8), b_kernel=(7, 7, 1, 8)) == {((), 49)}
-    assert layouts(weight=(3, 8, 16), bias=(3, 8)) == layouts(w=(3, 16, 8), b=(3, 8)) == {((3,), 16)}
+    assert (
+        layouts(weight=(3, 8, 16), bias=(3, 8)) == layouts(w=(3, 16, 8), b=(3, 8)) == {((3,), 16)}
+    )
 
 
 def test_unboxing_takes_off_flaxs_boxes_and_leaves_the_weights_packed():
@@ -180,7 +214,9 @@ def test_unboxing_takes_off_flaxs_boxes_and_leaves_the_weights_packed():
     unboxed = nn.unbox(boxed)
     assert type(unboxed["params"]["kernel"]) is QArray
     for params in (boxed, unboxed):
-        np.testing.assert_array_equal(layer.apply(params, X), layer.apply(jaxoff.dequantize(boxed), X))
+        np.testing.assert_array_equal(
+            layer.apply(params, X), layer.apply(jaxoff.dequantize(boxed), X)
+        )
 
 
 def test_what_a_module_shares_stays_shared(tmp_path):
@@ -190,11 +226,15 @@ def test_what_a_module_shares_stays_shared(tmp_path):
             self.w = jnp.asarray(WEIGHT)
 
     model = jaxoff.quantize(Tied(), RTN)
-    assert jaxoff.report(model).bytes_after == sum(each.nbytes for each in jax.tree.leaves(nnx.state(model)))
+    assert jaxoff.report(model).bytes_after == sum(
+        each.nbytes for each in jax.tree.leaves(nnx.state(model))
+    )
     loaded = jaxoff.load(jaxoff.save(model, tmp_path), like=Tied())
     for each in (model, loaded, nnx.jit(lambda model: jaxoff.quantize(model, RTN))(Tied())):
         assert each.first is each.second and isinstance(each.w, QArray)
-        np.testing.assert_allclose(each.second(X) @ each.w, model.first(X) @ model.w.dequantize(), rtol=1e-5)
+        np.testing.assert_allclose(
+            each.second(X) @ each.w, model.first(X) @ model.w.dequantize(), rtol=1e-5
+        )
 
 
 @pytest.mark.cpu_devices
@@ -203,7 +243,10 @@ def test_in_the_callers_mesh():
     expected = jaxoff.dequantize(jaxoff.quantize(layer, RTN))(X[:2])
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
         model = jaxoff.quantize(layer, RTN)
-        for outputs in (model(jax.device_put(X[:2], by_rows)), model(jnp.asarray(X[:2]), out_sharding=by_rows)):
+        for outputs in (
+            model(jax.device_put(X[:2], by_rows)),
+            model(jnp.asarray(X[:2]), out_sharding=by_rows),
+        ):
             assert jax.typeof(outputs).sharding.spec == by_rows
             assert relative_error(outputs, expected) < 1e-5
 
@@ -211,7 +254,9 @@ def test_in_the_callers_mesh():
 def test_a_module_keeps_its_state_and_its_own_dtype():
     def build():
         rngs = nnx.Rngs(0)
-        return nnx.Sequential(nnx.Linear(64, 8, dtype=jnp.bfloat16, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+        return nnx.Sequential(
+            nnx.Linear(64, 8, dtype=jnp.bfloat16, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
+        )
 
     source = build()
     model = jaxoff.quantize(source, RTN)

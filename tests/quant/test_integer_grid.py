@@ -14,7 +14,9 @@ both_symmetries = pytest.mark.parametrize("symmetric", [True, False])
 
 
 @both_symmetries
-@pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, None), (4, 64), (5, 16), (6, 128), (7, 32), (8, None)])
+@pytest.mark.parametrize(
+    ("bits", "group_size"), [(2, 32), (3, None), (4, 64), (5, 16), (6, 128), (7, 32), (8, None)]
+)
 def test_rounding_is_within_half_a_step_and_really_packed(bits, group_size, symmetric):
     grid = IntGrid(bits, group_size, symmetric)
     packed = round_to_nearest(WEIGHT, grid)
@@ -44,8 +46,12 @@ def test_training_sees_exactly_the_packed_weights(symmetric, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_odd_groups_are_as_near_as_the_grid_allows(symmetric, dtype):
     ramp = np.linspace(1, 2, 32)
-    weight = np.stack([0 * ramp, 0 * ramp + 0.3, 0 * ramp - 0.3, ramp, 1e-8 * ramp, 1e-6 * ramp], 1).astype(np.float32)
-    error = np.abs(round_to_nearest(weight, IntGrid(4, 32, symmetric, dtype)).dequantize() - weight).max(axis=0)
+    weight = np.stack(
+        [0 * ramp, 0 * ramp + 0.3, 0 * ramp - 0.3, ramp, 1e-8 * ramp, 1e-6 * ramp], 1
+    ).astype(np.float32)
+    error = np.abs(
+        round_to_nearest(weight, IntGrid(4, 32, symmetric, dtype)).dequantize() - weight
+    ).max(axis=0)
     coarsest = 2.0**-24 if dtype == "float16" else 0  # its smallest scale
     assert error[0] == 0
     assert (error[1:3] <= 0.3 * 2**-8).all()
@@ -55,7 +61,9 @@ def test_odd_groups_are_as_near_as_the_grid_allows(symmetric, dtype):
 def test_the_gradient_is_1_at_the_outer_codes_and_0_beyond_them():
     grid = IntGrid(3, None, True)
     steps = jnp.array([[-4.6], [-4.2], [-4.0], [0.3], [3.0], [3.3], [3.6]])
-    gradient = jax.grad(lambda steps: grid.fake_quant(Latent(steps, Groups(jnp.ones((1, 1)), None))).sum())
+    gradient = jax.grad(
+        lambda steps: grid.fake_quant(Latent(steps, Groups(jnp.ones((1, 1)), None))).sum()
+    )
     assert gradient(steps).ravel().tolist() == [0, 1, 1, 1, 1, 1, 0]
 
 
@@ -65,9 +73,9 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
     grid, rng = IntGrid(3, 8, False), np.random.default_rng(0)
     parts = [rng.normal(0, 4, (16, 5)), rng.uniform(0.5, 2, (2, 5)), rng.uniform(1, 6, (2, 5))]
     cotangent = rng.normal(size=(16, 5))
-    ours = jax.grad(lambda parts: (grid.fake_quant(Latent(parts[0], Groups(*parts[1:]))) * cotangent).sum())(
-        list(map(jnp.float32, parts))
-    )
+    ours = jax.grad(
+        lambda parts: (grid.fake_quant(Latent(parts[0], Groups(*parts[1:]))) * cotangent).sum()
+    )(list(map(jnp.float32, parts)))
 
     theirs = [torch.tensor(part, requires_grad=True) for part in parts]
     steps, zero = (part + (part.round() - part).detach() for part in theirs[::2])
@@ -81,7 +89,10 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
 @both_symmetries
 def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
     """XLA's CPU backend hands only large sums to a library with fusions of its own."""
-    grid, weight = IntGrid(4, 128, symmetric), np.random.default_rng(0).normal(size=(768, 768)).astype(np.float32)
+    grid, weight = (
+        IntGrid(4, 128, symmetric),
+        np.random.default_rng(0).normal(size=(768, 768)).astype(np.float32),
+    )
 
     def error(stretch, weight):
         steps, (scale, zero, _) = plain_latent(weight, grid)
@@ -89,7 +100,9 @@ def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
 
     for function in (error, jax.grad(error)):
         arguments = jnp.full((6, 768), 1.1), weight
-        np.testing.assert_allclose(jax.jit(function)(*arguments), function(*arguments), rtol=1e-3, atol=0.5)
+        np.testing.assert_allclose(
+            jax.jit(function)(*arguments), function(*arguments), rtol=1e-3, atol=0.5
+        )
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])

@@ -10,13 +10,17 @@ from jaxoff.quant.matmul import matmul, with_values
 from jaxoff.quant.qarray import round_to_nearest
 from tests.tiny import relative_error
 
-X, WEIGHT = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((2, 5, 16), (16, 8)))
+X, WEIGHT = (
+    np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((2, 5, 16), (16, 8))
+)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_bf16_has_the_gradients_of_float32(platform):
     def gradients(precision):
-        return jax.grad(lambda *pair: (matmul(*pair, Compute(platform, precision)) ** 2).sum(), (0, 1))(X, WEIGHT)
+        return jax.grad(
+            lambda *pair: (matmul(*pair, Compute(platform, precision)) ** 2).sum(), (0, 1)
+        )(X, WEIGHT)
 
     for coarse, exact in zip(gradients("bfloat16"), gradients("float32"), strict=True):
         assert 0 < relative_error(coarse, exact) < 0.02
@@ -29,7 +33,10 @@ def test_a_quantized_weight_rounds_its_inputs_packed_or_not(platform):
     expected = np.clip(np.round(X / step), -8, 7) * step @ np.asarray(packed.dequantize())
     tie = X.min(axis=-1) == -np.abs(X).max(axis=-1)  # a negative peak lies just between two levels
     for weight in (packed, with_values(packed, packed.dequantize())):
-        assert relative_error(np.asarray(matmul(X, weight, Compute(platform)))[~tie], expected[~tie]) < 1e-5
+        assert (
+            relative_error(np.asarray(matmul(X, weight, Compute(platform)))[~tie], expected[~tie])
+            < 1e-5
+        )
     assert relative_error(X @ np.asarray(packed.dequantize()), expected) > 1e-2
 
 
@@ -50,7 +57,9 @@ def test_a_packed_product_and_its_gradients_are_those_of_the_dense_matrix(platfo
         return result, *pull_back(cotangent)
 
     dense = np.asarray(packed.dequantize(), np.float64)
-    to_scales = (x[0].T @ cotangent[0] * dense).reshape(len(packed.scales), -1, 7).sum(axis=1) / packed.scales
+    to_scales = (x[0].T @ cotangent[0] * dense).reshape(len(packed.scales), -1, 7).sum(
+        axis=1
+    ) / packed.scales
     for actual, expected in zip(
         with_gradients(x, packed.scales), (x @ dense, cotangent @ dense.T, to_scales), strict=True
     ):

@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 
 from jaxoff.core.recipes import GRID_NAMES
-from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, ggml_type, grid_of_type, row_bytes, to_blocks
+from jaxoff.formats.gguf.blocks import (
+    READ_TYPES,
+    from_blocks,
+    ggml_type,
+    grid_of_type,
+    row_bytes,
+    to_blocks,
+)
 from jaxoff.formats.gguf.recipes import RELATIVE_ERRORS
 from jaxoff.quant import small_floats
 from jaxoff.quant.grids import GRIDS
@@ -19,7 +26,10 @@ from jaxoff.quant.qarray import QArray, round_to_nearest
 
 ROWS, ORDINARY = 512, 24
 RNG = np.random.default_rng(0)
-RAMP, SPIKE = np.linspace(1, 2, ROWS), np.where(np.arange(ROWS) == 5, 300, 0.02) * RNG.normal(size=ROWS)
+RAMP, SPIKE = (
+    np.linspace(1, 2, ROWS),
+    np.where(np.arange(ROWS) == 5, 300, 0.02) * RNG.normal(size=ROWS),
+)
 ODD = np.stack([0 * RAMP, 0 * RAMP + 0.3, 0 * RAMP - 0.3, RAMP, -RAMP, 1e-9 * RAMP, SPIKE], axis=1)
 WEIGHT = np.hstack([0.05 * RNG.standard_t(8, (ROWS, ORDINARY)), ODD]).astype(np.float32)
 X = RNG.normal(size=ROWS).astype(np.float32)
@@ -100,16 +110,29 @@ def test_the_gguf_package_reads_our_blocks_and_we_read_any(name):
 
 
 def test_the_types_errors_are_as_the_allocation_takes_them():
-    errors = {name: error_of(fitted(grid_of_type(name))["stored"]).sum() for name in (*RELATIVE_ERRORS, "Q4_0")}
-    assert {name: errors[name] / errors["Q4_0"] for name in RELATIVE_ERRORS} == pytest.approx(RELATIVE_ERRORS, rel=0.1)
+    errors = {
+        name: error_of(fitted(grid_of_type(name))["stored"]).sum()
+        for name in (*RELATIVE_ERRORS, "Q4_0")
+    }
+    assert {name: errors[name] / errors["Q4_0"] for name in RELATIVE_ERRORS} == pytest.approx(
+        RELATIVE_ERRORS, rel=0.1
+    )
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("e2m1", ml_dtypes.float4_e2m1fn), ("e4m3", ml_dtypes.float8_e4m3fn)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("e2m1", ml_dtypes.float4_e2m1fn), ("e4m3", ml_dtypes.float8_e4m3fn)]
+)
 def test_small_floats_are_numpys(name, dtype):
-    nearest, encode, decode = (getattr(small_floats, f"{verb}_{name}") for verb in ("round", "encode", "decode"))
+    nearest, encode, decode = (
+        getattr(small_floats, f"{verb}_{name}") for verb in ("round", "encode", "decode")
+    )
     most = float(ml_dtypes.finfo(dtype).max)
-    values = np.concatenate([np.arange(-32, 33) / 4, RNG.normal(size=999) * np.logspace(-4, 3, 999)]).astype(np.float32)
+    values = np.concatenate(
+        [np.arange(-32, 33) / 4, RNG.normal(size=999) * np.logspace(-4, 3, 999)]
+    ).astype(np.float32)
     expected = values.clip(-most, most).astype(dtype)
     np.testing.assert_array_equal(nearest(values), expected.astype(np.float32))
     np.testing.assert_array_equal(decode(expected.view(np.uint8)), expected.astype(np.float32))
-    np.testing.assert_array_equal(decode(encode(nearest(values)).astype(jnp.uint8)), expected.astype(np.float32))
+    np.testing.assert_array_equal(
+        decode(encode(nearest(values)).astype(jnp.uint8)), expected.astype(np.float32)
+    )

@@ -1,4 +1,6 @@
-"""What a job does about a card: one that JAX cannot use, its pools, its memory running out, and the traffic to it."""
+"""What a job does about a card: one that JAX cannot use, its pools, its memory running out, and the
+traffic to it.
+"""
 
 import os
 
@@ -43,9 +45,17 @@ def test_a_card_that_jax_cannot_use_is_named_with_the_remedy(llama, t4):
 
 @pytest.mark.filterwarnings("ignore:This machine has a card")
 def test_the_command_keeps_the_pools_within_its_budgets(run, folder_of, t4):
-    assert run("plan", folder_of("llama"), "--device-memory", "7.5GiB", "--host-memory", "12GiB")[0] == 0
-    assert (os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"], os.environ[cards.PINNED_LIMIT]) == ("0.5", "9")
-    assert "device_memory is 'lots'" in run("plan", folder_of("llama"), "--device-memory", "lots")[2]
+    assert (
+        run("plan", folder_of("llama"), "--device-memory", "7.5GiB", "--host-memory", "12GiB")[0]
+        == 0
+    )
+    assert (os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"], os.environ[cards.PINNED_LIMIT]) == (
+        "0.5",
+        "9",
+    )
+    assert (
+        "device_memory is 'lots'" in run("plan", folder_of("llama"), "--device-memory", "lots")[2]
+    )
 
 
 @pytest.mark.cpu_devices
@@ -65,7 +75,10 @@ def running_out(monkeypatch, times, message="Out of memory while trying to alloc
     events, step, failures = [], block.train_step, iter(range(times))
 
     def failing_step(*arguments):
-        if any(isinstance(event, BlockFitted) for event in events) and next(failures, None) is not None:
+        if (
+            any(isinstance(event, BlockFitted) for event in events)
+            and next(failures, None) is not None
+        ):
             raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {message}")
         return step(*arguments)
 
@@ -77,10 +90,14 @@ def running_out(monkeypatch, times, message="Out of memory while trying to alloc
 def test_a_job_that_runs_out_of_memory_goes_on_from_its_journal_with_less(llama, monkeypatch):
     expected, events = quantized(llama), running_out(monkeypatch, 1)
     assert_same_leaves(quantized(llama, on_event=events.append), expected)
-    assert "The job goes on with weights on disk, activations on device, 1 block at a time, without prefetch" in str(
-        events
+    assert (
+        "The job goes on with weights on disk, activations on device, 1 block at a time, without "
+        "prefetch" in str(events)
     )
-    assert [event.name for event in events if isinstance(event, BlockFitted)] == ["model.layers.0", "model.layers.1"]
+    assert [event.name for event in events if isinstance(event, BlockFitted)] == [
+        "model.layers.0",
+        "model.layers.1",
+    ]
 
 
 @pytest.mark.usefixtures("small_heap")
@@ -88,7 +105,9 @@ def test_with_no_smaller_placement_it_fails_with_a_remedy_and_keeps_its_blocks(l
     events = running_out(monkeypatch, 100)
     with monkeypatch.context() as patch:
         patch.setattr(Compute, "for_device", lambda _: Compute("gpu"))
-        with pytest.raises(JaxoffError, match=r"device memory ran out .*allocate 1.0GiB.*--seq-len"):
+        with pytest.raises(
+            JaxoffError, match=r"device memory ran out .*allocate 1.0GiB.*--seq-len"
+        ):
             quantized(llama, on_event=events.append)
     assert "goes on with weights on disk, activations on host" in str(events)
     monkeypatch.setattr(block, "train_step", lambda *arguments: arguments[4])
@@ -106,7 +125,10 @@ def test_the_planned_traffic_is_what_the_stores_see(llama, monkeypatch):
     monkeypatch.setattr(Compute, "for_device", lambda _: Compute("gpu"))
     monkeypatch.setattr(Store, "_keep", lambda store, batch: keep(store, counted(batch)))
     monkeypatch.setattr(Store, "__iter__", lambda store: map(counted, read(store)))
-    cfg = config(data=np.random.default_rng(0).integers(3, 128, (256, 24)), training=jaxoff.Training(batch_size=2))
+    cfg = config(
+        data=np.random.default_rng(0).integers(3, 128, (256, 24)),
+        training=jaxoff.Training(batch_size=2),
+    )
     planned = prepare(run_for(llama, cfg), llama, cfg).phases["blocks"].needs.traffic
     jaxoff.quantize(llama, cfg)
     assert sum(moved) == pytest.approx(planned, rel=0.12)

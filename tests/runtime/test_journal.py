@@ -37,7 +37,9 @@ def fit(params, **settings):
     return result, [event.name for event in events if isinstance(event, BlockFitted)]
 
 
-@pytest.mark.parametrize(("family", "last"), [("llama", "model.layers.1"), ("t5", "decoder.block.1")])
+@pytest.mark.parametrize(
+    ("family", "last"), [("llama", "model.layers.1"), ("t5", "decoder.block.1")]
+)
 def test_a_rerun_fits_only_what_is_missing_on_any_tier(folder_of, family, last):
     params = jaxoff.load(folder_of(family))
     expected = quantized(params)
@@ -54,7 +56,8 @@ def test_a_rerun_fits_only_what_is_missing_on_any_tier(folder_of, family, last):
     assert result.report.held_out_kl == expected.report.held_out_kl
 
 
-# The functions through which everything reaches the disk: journal and export files, renames, and spill.
+# The functions through which everything reaches the disk: journal and export files, renames, and
+# spill.
 WRITES = {
     "journal tensors": (journal, "write_tensors"),
     "journal json": (journal, "write_json"),
@@ -62,7 +65,8 @@ WRITES = {
     "export commit": (destination, "replace_model"),
     "spill": (spill, "_save"),
 }
-STOPS = {"journal tensors": [1, 2, 3], "journal json": [1, 2, 3, 4], "spill": [14]}  # which of the calls
+# Which of the calls.
+STOPS = {"journal tensors": [1, 2, 3], "journal json": [1, 2, 3, 4], "spill": [14]}
 
 
 @pytest.mark.parametrize(
@@ -73,13 +77,19 @@ STOPS = {"journal tensors": [1, 2, 3], "journal json": [1, 2, 3, 4], "spill": [1
         for kind in WRITES
     ],
 )
-def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(tmp_path, llama, monkeypatch, work_root, kind, when):
+def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(
+    tmp_path, llama, monkeypatch, work_root, kind, when
+):
     # Self-written text has a journal entry of its own.
     settings = {"data": None, "samples": 32, "seq_len": 24} if kind == "journal tensors" else {}
 
     def job(out, activations="auto"):
-        result = jaxoff.quantize(llama, config(**settings), offload=Offload(activations=activations))
-        return (jaxoff.export(result, tmp_path / out, overwrite=True) / "model.safetensors").read_bytes()
+        result = jaxoff.quantize(
+            llama, config(**settings), offload=Offload(activations=activations)
+        )
+        return (
+            jaxoff.export(result, tmp_path / out, overwrite=True) / "model.safetensors"
+        ).read_bytes()
 
     module, name = WRITES[kind]
     write, calls = getattr(module, name), []
@@ -91,7 +101,9 @@ def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(tmp_path, llama, 
         if when != "before":
             write(path, *arguments)
         if when == "inside":
-            for file in [path] if path.is_file() else (file for file in path.rglob("*") if file.is_file()):
+            for file in (
+                [path] if path.is_file() else (file for file in path.rglob("*") if file.is_file())
+            ):
                 os.truncate(file, file.stat().st_size // 2)
         raise Crash
 
@@ -109,9 +121,21 @@ def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch, run):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")  # as here: the count of threads follows it
     source = save_tiny(tmp_path / "source", "llama", num_hidden_layers=12)
     np.save(tmp_path / "tokens.npy", TOKENS)
-    command = [sys.executable, "-m", "jaxoff", "quantize", source, tmp_path / "out", "--bits", "3", "--asymmetric"]
+    command = [
+        sys.executable,
+        "-m",
+        "jaxoff",
+        "quantize",
+        source,
+        tmp_path / "out",
+        "--bits",
+        "3",
+        "--asymmetric",
+    ]
     command += ["--data", tmp_path / "tokens.npy", "--data-parallel", "1"]
-    with subprocess.Popen([*command, "--offload-activations", "disk"], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*command, "--offload-activations", "disk"], stderr=subprocess.PIPE, text=True
+    ) as process:
         next(line for line in process.stderr if line.startswith("model.layers.2:"))
         assert [folder.state[:7] for folder in folders.work_folders(work_root)] == ["running"]
         process.send_signal(signal.SIGKILL)
@@ -133,7 +157,10 @@ def test_a_full_disk_keeps_the_finished_blocks(llama, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, tensors)
 
-    with monkeypatch.context() as patch, pytest.raises(JaxoffError, match="No space left.*goes on from them"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(JaxoffError, match="No space left.*goes on from them"),
+    ):
         patch.setattr(journal, "write_tensors", filling)
         quantized(llama)
     assert fit(llama)[1] == ["model.layers.1"]
@@ -144,7 +171,11 @@ def test_a_damaged_entry_is_fitted_again_with_all_after_it(llama, work_root, nam
     expected, _ = fit(llama)
     (path,) = work_root.glob(f"*/{name}")
     content = path.read_bytes()
-    path.write_bytes(content.replace(b'"bits": 3', b'"bits": 2') if name.endswith("json") else content[:-1] + b"?")
+    path.write_bytes(
+        content.replace(b'"bits": 3', b'"bits": 2')
+        if name.endswith("json")
+        else content[:-1] + b"?"
+    )
     result, fitted = fit(llama)
     assert len(fitted) == 2
     assert_same_leaves(result, expected)
@@ -169,7 +200,9 @@ def test_only_the_journal_is_needed_on_a_new_host(tmp_path, llama, folder_of, wo
     with pytest.raises(Crash):
         quantized(llama, on_event=crash_after_block(0))
     moved = jaxoff.load(shutil.copytree(folder_of("llama"), tmp_path / "model"))
-    assert fit(moved, offload=Offload(dir=shutil.copytree(work_root, tmp_path / "work")))[1] == ["model.layers.1"]
+    assert fit(moved, offload=Offload(dir=shutil.copytree(work_root, tmp_path / "work")))[1] == [
+        "model.layers.1"
+    ]
 
 
 def test_a_second_job_runs_beside_the_first_but_the_same_job_does_not(llama, work_root):
@@ -187,7 +220,9 @@ def test_a_second_job_runs_beside_the_first_but_the_same_job_does_not(llama, wor
     assert_same_leaves(nested[0], quantized(other_model))
 
 
-def test_the_journal_stays_until_the_export_and_the_result_outlives_it(tmp_path, llama, work_root, monkeypatch):
+def test_the_journal_stays_until_the_export_and_the_result_outlives_it(
+    tmp_path, llama, work_root, monkeypatch
+):
     monkeypatch.setattr("jaxoff.runtime.journal.SMALL_RESULT", 0)
     sizes = []
     for _ in range(3):
@@ -204,7 +239,10 @@ def test_a_host_budget_maps_a_result_that_is_otherwise_read(llama, monkeypatch):
     monkeypatch.setattr("jaxoff.runtime.journal._SMALL_RESULT_IN_BUDGET", 0)
     read, mapped = quantized(llama), quantized(llama, offload=Offload(host_memory="64GB"))
     assert_same_leaves(read, mapped)
-    owners = [each["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes.flags.owndata for each in (read, mapped)]
+    owners = [
+        each["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes.flags.owndata
+        for each in (read, mapped)
+    ]
     assert owners == [True, False]
 
 
@@ -215,7 +253,9 @@ def test_finished_jobs_expire_and_stopped_ones_do_not(llama, work_root):
     for path in work_root.rglob("*"):
         os.utime(path, (0, 0))
     rounded(llama)
-    assert [folder.state for folder in folders.work_folders(work_root)] == ["stopped, 1 of 2 blocks"]
+    assert [folder.state for folder in folders.work_folders(work_root)] == [
+        "stopped, 1 of 2 blocks"
+    ]
 
 
 def test_an_old_job_that_is_run_again_keeps_its_work(llama, work_root):
@@ -241,4 +281,6 @@ def test_a_journal_of_version_1_still_opens(tmp_path):
     assert [block.name for block in opened.blocks] == ["model.layers.0"]
     assert opened.result()["held_out_kl"] > 0
     expected = flatten(jaxoff.load(fixtures / "export-v1" / "compressed-tensors"))
-    assert_same_leaves(opened.block(0), {name: leaf for name, leaf in expected.items() if ".layers." in name})
+    assert_same_leaves(
+        opened.block(0), {name: leaf for name, leaf in expected.items() if ".layers." in name}
+    )

@@ -12,13 +12,27 @@ from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.workloads import workload_of
 from jaxoff.runtime import spill
 from jaxoff_torch import from_torch
-from tests.tiny import TOKENS, Crash, assert_same_leaves, case, config, crash_after_block, quantized, tiny_model
+from tests.tiny import (
+    TOKENS,
+    Crash,
+    assert_same_leaves,
+    case,
+    config,
+    crash_after_block,
+    quantized,
+    tiny_model,
+)
 
 TIERS = ("device", "host", "disk")
 IN_MEMORY = Offload(weights="device", activations="device", prefetch=False)
 # Every pair of tiers, and with each tier every group size and both prefetch settings.
 PLACEMENTS = [
-    Offload(weights=TIERS[w], activations=TIERS[a], blocks_per_group=1 + (w + a) % 3, prefetch=(w + a) % 2 == 0)
+    Offload(
+        weights=TIERS[w],
+        activations=TIERS[a],
+        blocks_per_group=1 + (w + a) % 3,
+        prefetch=(w + a) % 2 == 0,
+    )
     for w, a in itertools.product(range(3), repeat=2)
 ]
 IN_CI = (("device", "host"), ("host", "device"), ("host", "host"), ("disk", "disk"))
@@ -57,15 +71,22 @@ def test_placement_changes_no_result(results, offload):
     assert figures == expected_figures
 
 
-def test_t5_spills_in_several_chunks_to_a_relative_path_with_spaces(folder_of, tmp_path, monkeypatch):
+def test_t5_spills_in_several_chunks_to_a_relative_path_with_spaces(
+    folder_of, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(spill, "CHUNK_BYTES", 120_000)
     t5, seen = jaxoff.load(folder_of("t5")), set()
 
     def look(event):
-        seen.update(path.parent.name for path in tmp_path.glob("my spill/*/spill/*/_CHECKPOINT_METADATA"))
+        seen.update(
+            path.parent.name for path in tmp_path.glob("my spill/*/spill/*/_CHECKPOINT_METADATA")
+        )
 
-    assert_same_leaves(quantized(t5, offload=Offload(activations="disk", dir="my spill"), on_event=look), quantized(t5))
+    assert_same_leaves(
+        quantized(t5, offload=Offload(activations="disk", dir="my spill"), on_event=look),
+        quantized(t5),
+    )
     assert len(seen) > 8
     assert not list((tmp_path / "my spill").iterdir())
 
@@ -76,10 +97,16 @@ def test_damaged_spill_is_computed_again(llama, work_root, damage, small_heap):
 
     def sabotage(event):
         events.append(event)
-        if event in (Progress("Quantizing", 1, 2), Progress("Scoring", 0, 1)) and events.count(event) == 1:
+        if (
+            event in (Progress("Quantizing", 1, 2), Progress("Scoring", 0, 1))
+            and events.count(event) == 1
+        ):
             spill_writes_finished()
             for chunk in work_root.glob("*/spill/*"):
-                data = max((path for path in chunk.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+                data = max(
+                    (path for path in chunk.rglob("*") if path.is_file()),
+                    key=lambda path: path.stat().st_size,
+                )
                 content = bytearray(data.read_bytes())
                 content[len(content) // 2] ^= 1
                 data.unlink()
@@ -104,8 +131,13 @@ def test_damaged_spill_is_computed_again(llama, work_root, damage, small_heap):
 def test_spill_is_removed_as_the_walk_goes_on(deep, work_root):
     chunks = []
     offload = Offload(activations="disk")
-    quantized(deep, offload=offload, on_event=lambda _: chunks.append(len(list(work_root.glob("*/spill/*")))))
-    assert 0 < max(chunks) <= 6  # two streams, training and held out, and the last ones on their way out
+    quantized(
+        deep,
+        offload=offload,
+        on_event=lambda _: chunks.append(len(list(work_root.glob("*/spill/*")))),
+    )
+    # Two streams, training and held out, and the last ones on their way out.
+    assert 0 < max(chunks) <= 6
 
 
 def test_a_killed_run_s_spill_goes_even_if_the_next_needs_no_disk(llama, work_root):
@@ -129,7 +161,10 @@ def test_auto_takes_the_fastest_placement_that_fits(llama):
     small_device = planned(device_memory=roomy.device_bytes - 1)
     small_host = planned(host_memory=roomy.host_bytes // 2 + 500_000_000)
     assert (roomy.placement.activations, roomy.placement.prefetch) == ("device", True)
-    assert (small_device.placement.activations, small_device.placement.prefetch) == ("device", False)
+    assert (small_device.placement.activations, small_device.placement.prefetch) == (
+        "device",
+        False,
+    )
     assert planned(device_memory="100MB").placement.activations == "host"
     assert small_host.placement.activations == "disk"
     assert small_host.disk_bytes > 100 * roomy.disk_bytes
@@ -145,7 +180,9 @@ def test_a_budget_that_cannot_work_names_the_smallest_that_can(llama, memory, wo
     assert (smallest - 1) * 2**20 < getattr(planned, f"{memory}_bytes") <= smallest * 2**20
 
 
-@pytest.mark.parametrize("settings", [{"weights": "ram"}, {"host_memory": "lots"}, {"device_memory": 0}, {"dir": 3}])
+@pytest.mark.parametrize(
+    "settings", [{"weights": "ram"}, {"host_memory": "lots"}, {"device_memory": 0}, {"dir": 3}]
+)
 def test_bad_settings(settings):
     with pytest.raises(JaxoffError, match=f"{next(iter(settings))} is"):
         Offload(**settings)

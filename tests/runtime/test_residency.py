@@ -35,7 +35,9 @@ def peaks(job, depth):
     [
         lambda params, listener: quantized(params, offload=HOST, on_event=listener),
         lambda params, listener: jaxoff.evaluate(params, TOKENS, offload=HOST, on_event=listener),
-        lambda params, listener: jaxoff.generate(params, TOKENS[0], max_new_tokens=3, offload=HOST, on_event=listener),
+        lambda params, listener: jaxoff.generate(
+            params, TOKENS[0], max_new_tokens=3, offload=HOST, on_event=listener
+        ),
     ],
     ids=["quantize", "evaluate", "generate"],
 )
@@ -46,7 +48,8 @@ def test_device_bytes_do_not_grow_with_depth(job, small_heap):
     assert deep_host > shallow_host
 
 
-@pytest.mark.parametrize("family", ["gpt2", case("t5", in_ci=False)])  # a traced index; two stacks and a shared table
+# A traced index; two stacks and a shared table.
+@pytest.mark.parametrize("family", ["gpt2", case("t5", in_ci=False)])
 def test_a_second_block_compiles_nothing(family):
     log = []
 

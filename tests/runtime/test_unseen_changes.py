@@ -34,7 +34,9 @@ from tests.tiny import (
 
 
 def after_first_block(action):
-    return lambda event: action() if isinstance(event, BlockFitted) and event.name.endswith(".0") else None
+    return lambda event: (
+        action() if isinstance(event, BlockFitted) and event.name.endswith(".0") else None
+    )
 
 
 def flip_a_bit(path):
@@ -51,11 +53,19 @@ def flip_a_bit(path):
 @pytest.mark.parametrize("change", ["copied over", "cut short"])
 def test_a_source_that_changes_under_a_run(tmp_path, folder_of, llama, change):
     weights = shutil.copytree(folder_of("llama"), tmp_path / "model") / "model.safetensors"
-    original, other = weights.read_bytes(), save_tiny(tmp_path / "other", "llama", seed=1) / "model.safetensors"
-    action = {"copied over": lambda: shutil.copyfile(other, weights), "cut short": lambda: os.truncate(weights, 100)}
+    original, other = (
+        weights.read_bytes(),
+        save_tiny(tmp_path / "other", "llama", seed=1) / "model.safetensors",
+    )
+    action = {
+        "copied over": lambda: shutil.copyfile(other, weights),
+        "cut short": lambda: os.truncate(weights, 100),
+    }
     params = jaxoff.load(weights.parent)
     with pytest.raises(JaxoffError, match="model.safetensors was changed or cut short"):
-        quantized(params, offload=Offload(prefetch=False), on_event=after_first_block(action[change]))
+        quantized(
+            params, offload=Offload(prefetch=False), on_event=after_first_block(action[change])
+        )
     for job in (
         lambda: jaxoff.export(params, tmp_path / "out"),
         lambda: jaxoff.apply(params, TOKENS),
@@ -67,14 +77,18 @@ def test_a_source_that_changes_under_a_run(tmp_path, folder_of, llama, change):
 
     weights.write_bytes(original)
     events = []
-    assert_same_leaves(quantized(jaxoff.load(weights.parent), on_event=events.append), quantized(llama))
+    assert_same_leaves(
+        quantized(jaxoff.load(weights.parent), on_event=events.append), quantized(llama)
+    )
     assert [event.name for event in events if isinstance(event, BlockFitted)] == ["model.layers.1"]
 
 
 def test_a_source_that_is_replaced_by_a_rename_stays_whole(tmp_path, folder_of, llama):
     weights = shutil.copytree(folder_of("llama"), tmp_path / "model") / "model.safetensors"
     other = save_tiny(tmp_path / "other", "llama", seed=1) / "model.safetensors"
-    result = quantized(jaxoff.load(weights.parent), on_event=after_first_block(lambda: other.replace(weights)))
+    result = quantized(
+        jaxoff.load(weights.parent), on_event=after_first_block(lambda: other.replace(weights))
+    )
     assert_same_leaves(result, quantized(llama))
 
 
@@ -85,7 +99,8 @@ def test_a_bit_that_flips_in_a_finished_block(tmp_path, llama, work_root, monkey
     expected = quantized(llama)
     with pytest.raises(JaxoffError, match="block-00000.safetensors has changed"):
         quantized(llama, on_event=after_first_block(flip))
-    monkeypatch.setattr("jaxoff.runtime.journal.SMALL_RESULT", 0)  # a large result is mapped from the journal
+    # A large result is mapped from the journal.
+    monkeypatch.setattr("jaxoff.runtime.journal.SMALL_RESULT", 0)
     result = jaxoff.quantize(llama, config())
     assert_same_leaves(result, expected)
     flip()
@@ -100,22 +115,35 @@ def test_a_job_that_goes_on_in_another_precision_says_so(llama):
     events, platform = [], jax.default_backend()
     result = quantized(llama, method="rtn", on_event=events.append)
     assert (
-        Note(f"The job began with bfloat16 matmuls on {platform}, and goes on with float32 matmuls on {platform}.")
+        Note(
+            f"The job began with bfloat16 matmuls on {platform}, and goes on with float32 matmuls "
+            f"on {platform}."
+        )
         in events
     )
-    assert result.report.versions["arithmetic"] == f"bfloat16 matmuls on {platform}, then float32 matmuls on {platform}"
-    assert quantized(llama, method="rtn").report.versions["arithmetic"] == f"float32 matmuls on {platform}"
+    assert (
+        result.report.versions["arithmetic"]
+        == f"bfloat16 matmuls on {platform}, then float32 matmuls on {platform}"
+    )
+    assert (
+        quantized(llama, method="rtn").report.versions["arithmetic"]
+        == f"float32 matmuls on {platform}"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:GGUF stores layers")
 def test_two_allocations_have_two_journals(work_root):
-    params = from_torch(tiny_model("llama", vocab_size=VOCABULARY).half(), trained_tokenizer("gpt-2"))
+    params = from_torch(
+        tiny_model("llama", vocab_size=VOCABULARY).half(), trained_tokenizer("gpt-2")
+    )
     settings = {"average_bits": 4.5, "group_size": 32, "method": "rtn", "data": TOKENS[:2]}
 
     def run(format):
         events = []
         result = jaxoff.quantize(params, Config(format=format, **settings), on_event=events.append)
-        return {grid.bits for grid in grids_of(result).values()}, sum(isinstance(each, BlockFitted) for each in events)
+        return {grid.bits for grid in grids_of(result).values()}, sum(
+            isinstance(each, BlockFitted) for each in events
+        )
 
     with pytest.raises(Crash):
         jaxoff.quantize(params, Config(format="gguf", **settings), on_event=crash_after_block(0))
@@ -128,7 +156,10 @@ def test_two_allocations_have_two_journals(work_root):
 def test_jobs_that_differ_in_their_first_token_or_their_scales_have_their_own_journals(
     tmp_path, folder_of, llama, work_root
 ):
-    edit_json(shutil.copytree(folder_of("llama"), tmp_path / "other") / "generation_config.json", bos_token_id=7)
+    edit_json(
+        shutil.copytree(folder_of("llama"), tmp_path / "other") / "generation_config.json",
+        bos_token_id=7,
+    )
     own_text = config(data=None, samples=32, seq_len=24, method="solve")
     results = [jaxoff.quantize(each, own_text) for each in (llama, jaxoff.load(tmp_path / "other"))]
     assert results[0].report.calibration != results[1].report.calibration
@@ -148,9 +179,14 @@ def test_a_job_that_cannot_use_a_released_journal_says_so_and_keeps_it(llama, wo
     assert job.exists()
 
 
-@pytest.mark.parametrize("changes", [{"eos_token_id": 9}, {"max_position_embeddings": 32}, {"id2label": {0: "a"}}])
+@pytest.mark.parametrize(
+    "changes", [{"eos_token_id": 9}, {"max_position_embeddings": 32}, {"id2label": {0: "a"}}]
+)
 def test_two_models_through_one_jit_keep_their_configs(llama, changes):
-    models, through = [jaxoff.Params(llama, llama.config | each) for each in ({}, changes)], jax.jit(lambda tree: tree)
+    models, through = (
+        [jaxoff.Params(llama, llama.config | each) for each in ({}, changes)],
+        jax.jit(lambda tree: tree),
+    )
     assert [through(each).config for each in models] == [each.config for each in models]
 
 
@@ -166,8 +202,21 @@ def test_a_path_is_printed_as_it_is(run, tmp_path, folder_of):
     np.save(tmp_path / "tokens.npy", TOKENS)
     work = tmp_path / ":smile:[red]"
     with pytest.raises(Crash):
-        rounded(jaxoff.load(folder_of("llama")), data=TOKENS, offload=Offload(dir=work), on_event=crash_after_block(0))
-    job = ("quantize", folder_of("llama"), tmp_path / "out", "--method", "rtn", "--data", tmp_path / "tokens.npy")
+        rounded(
+            jaxoff.load(folder_of("llama")),
+            data=TOKENS,
+            offload=Offload(dir=work),
+            on_event=crash_after_block(0),
+        )
+    job = (
+        "quantize",
+        folder_of("llama"),
+        tmp_path / "out",
+        "--method",
+        "rtn",
+        "--data",
+        tmp_path / "tokens.npy",
+    )
     assert f"finished already, in {work}/" in run(*job, "--offload-dir", work)[2]
 
 
@@ -185,13 +234,33 @@ def test_a_disk_that_fills_at_a_spill_and_in_the_compile_cache(tmp_path, folder_
     """A limit on the size of files stands in for the full disk."""
     np.save(tmp_path / "tokens.npy", TOKENS)
     limited = (
-        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500)); runpy.run_module('jaxoff')"
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500)); "
+        "runpy.run_module('jaxoff')"
     )
-    job = ("evaluate", folder_of("llama"), "--data", tmp_path / "tokens.npy", "--offload-activations", "disk")
+    job = (
+        "evaluate",
+        folder_of("llama"),
+        "--data",
+        tmp_path / "tokens.npy",
+        "--offload-activations",
+        "disk",
+    )
     env = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
     env["PYTHONDONTWRITEBYTECODE"] = "1"
-    full = subprocess.run([sys.executable, "-c", limited, *job], capture_output=True, text=True, env=env)
-    lines = [line for line in full.stderr.splitlines() if not line.startswith(("Device: ", "Evaluating"))]
-    assert (full.returncode, len(lines), "Writing activations" in lines[0]) == (2, 1, True), full.stderr
-    after = subprocess.run([sys.executable, "-m", "jaxoff", *job], capture_output=True, text=True, env=env, check=True)
-    assert {line.split(":")[0] for line in after.stderr.splitlines()} == {"Device", "Evaluating", "Scoring"}
+    full = subprocess.run(
+        [sys.executable, "-c", limited, *job], capture_output=True, text=True, env=env
+    )
+    lines = [
+        line for line in full.stderr.splitlines() if not line.startswith(("Device: ", "Evaluating"))
+    ]
+    assert (full.returncode, len(lines), "Writing activations" in lines[0]) == (2, 1, True), (
+        full.stderr
+    )
+    after = subprocess.run(
+        [sys.executable, "-m", "jaxoff", *job], capture_output=True, text=True, env=env, check=True
+    )
+    assert {line.split(":")[0] for line in after.stderr.splitlines()} == {
+        "Device",
+        "Evaluating",
+        "Scoring",
+    }

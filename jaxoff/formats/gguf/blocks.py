@@ -1,7 +1,8 @@
 """The bytes of GGUF's quantized types, written from our codes and read back into the same codes.
 
-One table says where each bit of a block lies, and serves both ways. A layer on the integer grid takes the smallest of
-Q4_0, Q5_0 and Q8_0 that holds its `code - zero_point`, and a larger group repeats its scale.
+One table says where each bit of a block lies, and serves both ways. A layer on the integer grid
+takes the smallest of Q4_0, Q5_0 and Q8_0 that holds its `code - zero_point`, and a larger group
+repeats its scale.
 """
 
 from collections.abc import Iterator
@@ -33,8 +34,12 @@ class Run(NamedTuple):
     shift: int  # within each byte
 
 
-def _planes(part: str, count: int, byte: int, bits: int, stride: int, low_bit: int = 0) -> Iterator[Run]:
-    """`stride` values fill the lowest bits of as many bytes, the next ones the bits above those, and so on."""
+def _planes(
+    part: str, count: int, byte: int, bits: int, stride: int, low_bit: int = 0
+) -> Iterator[Run]:
+    """`stride` values fill the lowest bits of as many bytes, the next ones the bits above those,
+    and so on.
+    """
     for index, first in enumerate(range(0, count, stride)):
         row, place = divmod(index, 8 // bits)
         yield Run(part, first, stride, low_bit, bits, byte + row * stride, place * bits)
@@ -47,7 +52,10 @@ def _half(part: str, byte: int) -> Iterator[Run]:
 
 def _six_bit_pairs(byte: int) -> Iterator[Run]:
     for at, part in enumerate((_SCALE, _OFFSET)):
-        yield from (Run(part, 0, 4, 0, 6, byte + 4 * at, 0), Run(part, 4, 4, 4, 2, byte + 4 * at, 6))
+        yield from (
+            Run(part, 0, 4, 0, 6, byte + 4 * at, 0),
+            Run(part, 4, 4, 4, 2, byte + 4 * at, 6),
+        )
         yield Run(part, 4, 4, 0, 4, byte + 8, 4 * at)
 
 
@@ -65,21 +73,35 @@ _LAYOUTS: dict[str, tuple[Run, ...]] = {
         *_planes(_CODES, 256, 8, 4, 16),
     ),
     "Q2_K": (
-        *(Run(_SCALE, 0, 16, 0, 4, 0, 0), Run(_OFFSET, 0, 16, 0, 4, 0, 4), *_planes(_CODES, 256, 16, 2, 32)),
+        *(
+            Run(_SCALE, 0, 16, 0, 4, 0, 0),
+            Run(_OFFSET, 0, 16, 0, 4, 0, 4),
+            *_planes(_CODES, 256, 16, 2, 32),
+        ),
         *(*_half("scales", 80), *_half("offsets", 82)),
     ),
     "Q3_K": (
         *(*_planes(_CODES, 256, 0, 1, 32, 2), *_planes(_CODES, 256, 32, 2, 32)),
-        *(*_planes(_SCALE, 16, 96, 4, 8), *_planes(_SCALE, 16, 104, 2, 4, 4), *_half("scales", 108)),
+        *(
+            *_planes(_SCALE, 16, 96, 4, 8),
+            *_planes(_SCALE, 16, 104, 2, 4, 4),
+            *_half("scales", 108),
+        ),
     ),
     "Q4_K": (*_UNITS, *_six_bit_pairs(4), *_planes(_CODES, 256, 16, 4, 32)),
-    "Q5_K": (*_UNITS, *_six_bit_pairs(4), *_planes(_CODES, 256, 16, 1, 32, 4), *_planes(_CODES, 256, 48, 4, 32)),
+    "Q5_K": (
+        *_UNITS,
+        *_six_bit_pairs(4),
+        *_planes(_CODES, 256, 16, 1, 32, 4),
+        *_planes(_CODES, 256, 48, 4, 32),
+    ),
     "Q6_K": (
         *(*_planes(_CODES, 256, 0, 4, 64), *_planes(_CODES, 256, 128, 2, 32, 4)),
         *(*_planes(_SCALE, 16, 192, 8, 16), *_half("scales", 208)),
     ),
 }
-# The bytes whose top bit differs from ours: two's complement, and the sign of a minimum where we have an offset.
+# The bytes whose top bit differs from ours: two's complement, and the sign of a minimum where we
+# have an offset.
 _FLIPPED = {"Q8_0": slice(2, 34), "Q6_K": slice(192, 208), "Q4_1": slice(3, 4), "Q5_1": slice(3, 4)}
 READ_TYPES = tuple(_LAYOUTS)
 
@@ -93,7 +115,14 @@ def grid_of_type(name: str) -> Grid:
 def ggml_type(grid: Grid) -> str | None:
     """None if GGUF has no type for it."""
     if grid.kind == IntGrid.kind:
-        return next((name for name, bits in _INTEGER_BITS.items() if bits >= grid.bits + (not grid.symmetric)), None)
+        return next(
+            (
+                name
+                for name, bits in _INTEGER_BITS.items()
+                if bits >= grid.bits + (not grid.symmetric)
+            ),
+            None,
+        )
     return grid.kind.upper() if grid.kind.upper() in _LAYOUTS else None
 
 
@@ -105,10 +134,13 @@ def row_bytes(grid: Grid, rows: int) -> int:
 def to_blocks(layer: str, kernel: QArray) -> np.ndarray:
     """uint8 [out, row bytes]."""
     name, columns = str(ggml_type(kernel.grid)), kernel.codes.shape[1]
-    values = _as_signed_type(layer, kernel, name) if name in _INTEGER_BITS else _unpacked_parts(kernel)
+    values = (
+        _as_signed_type(layer, kernel, name) if name in _INTEGER_BITS else _unpacked_parts(kernel)
+    )
     count = kernel.rows // grid_of_type(name).block_rows
     values = {
-        part: np.ascontiguousarray(each.T).view(np.uint8).reshape(columns, count, -1) for part, each in values.items()
+        part: np.ascontiguousarray(each.T).view(np.uint8).reshape(columns, count, -1)
+        for part, each in values.items()
     }
     blocks = np.zeros((columns, count, _block_bytes(name)), np.uint8)
     for part, first, length, low_bit, bits, byte, shift in _LAYOUTS[name]:
@@ -124,15 +156,25 @@ def from_blocks(name: str, data: np.ndarray) -> QArray:
     grid, layout = grid_of_type(name), _LAYOUTS[name]
     blocks = np.array(data).reshape(len(data), -1, _block_bytes(name))
     blocks[..., _FLIPPED.get(name, slice(0))] ^= 0x80
-    lengths = {run.part: max(each.first + each.length for each in layout if each.part == run.part) for run in layout}
-    values = {part: np.zeros((*blocks.shape[:2], length), np.uint8) for part, length in lengths.items()}
+    lengths = {
+        run.part: max(each.first + each.length for each in layout if each.part == run.part)
+        for run in layout
+    }
+    values = {
+        part: np.zeros((*blocks.shape[:2], length), np.uint8) for part, length in lengths.items()
+    }
     for part, first, length, low_bit, bits, byte, shift in layout:
         values[part][..., first : first + length] |= (
             blocks[..., byte : byte + length] >> shift & 2**bits - 1
         ) << low_bit
-    flat, widths = {part: each.reshape(len(data), -1) for part, each in values.items()}, _packed_widths(grid)
+    flat, widths = (
+        {part: each.reshape(len(data), -1) for part, each in values.items()},
+        _packed_widths(grid),
+    )
     parts = {
-        part: np.array(pack(each.T, widths[part])) if part in widths else each.view(grid.scale_dtype).T
+        part: np.array(pack(each.T, widths[part]))
+        if part in widths
+        else each.view(grid.scale_dtype).T
         for part, each in flat.items()
     }
     return QArray.on_grid(parts, flat[_CODES].shape[::-1], grid)
@@ -150,7 +192,9 @@ def _unpacked_parts(kernel: QArray) -> dict[str, np.ndarray]:
     widths, groups = _packed_widths(kernel.grid), kernel.grid.group_count(kernel.rows)
     return {
         part: np.asarray(
-            unpack(each, widths[part], kernel.rows if part == _CODES else groups) if part in widths else each
+            unpack(each, widths[part], kernel.rows if part == _CODES else groups)
+            if part in widths
+            else each
         )
         for part, each in kernel.parts.items()
         if each is not None
@@ -161,6 +205,14 @@ def _as_signed_type(layer: str, kernel: QArray, name: str) -> dict[str, np.ndarr
     def repeated(per_group: np.ndarray, count: int) -> np.ndarray:
         return np.repeat(np.asarray(per_group), count // len(per_group), axis=0)
 
-    zero = np.uint8(2 ** (kernel.bits - 1)) if kernel.symmetric else repeated(kernel.zero_points, kernel.rows)
-    codes = np.asarray(kernel.unpacked()) - zero + np.uint8(2 ** (_INTEGER_BITS[name] - 1))  # it may wrap on the way
-    return {_CODES: codes, "scales": as_float16(layer, repeated(kernel.scales, kernel.rows // _INTEGER_BLOCK), "gguf")}
+    zero = (
+        np.uint8(2 ** (kernel.bits - 1))
+        if kernel.symmetric
+        else repeated(kernel.zero_points, kernel.rows)
+    )
+    # It may wrap on the way.
+    codes = np.asarray(kernel.unpacked()) - zero + np.uint8(2 ** (_INTEGER_BITS[name] - 1))
+    return {
+        _CODES: codes,
+        "scales": as_float16(layer, repeated(kernel.scales, kernel.rows // _INTEGER_BLOCK), "gguf"),
+    }

@@ -1,7 +1,8 @@
 """Opening a GGUF file, or the parts of a split one. Tensors are mapped, not read.
 
-The library's reader trusts every count, and makes several arrays for each token. So the header is parsed here, and
-each count is checked against the bytes that are left before anything is made of it.
+The library's reader trusts every count, and makes several arrays for each token. So the header is
+parsed here, and each count is checked against the bytes that are left before anything is made of
+it.
 """
 
 import math
@@ -20,9 +21,19 @@ from jaxoff.core.filemap import map_file
 from jaxoff.formats.tensor_files import check_file
 
 GGUF_WEIGHTS = "model.gguf"
-FLOAT_TYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+FLOAT_TYPES = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
 # Each is several times what the largest published model has.
-_MAX_HEADER_BYTES, _MAX_KEYS, _MAX_TENSORS, _MAX_STRINGS, _MAX_PARTS = 64 * 2**20, 4096, 65536, 2**21, 1024
+_MAX_HEADER_BYTES, _MAX_KEYS, _MAX_TENSORS, _MAX_STRINGS, _MAX_PARTS = (
+    64 * 2**20,
+    4096,
+    65536,
+    2**21,
+    1024,
+)
 _MAGIC, _STRING, _ARRAY = b"GGUF", 8, 9
 _NUMBERS = {kind: np.dtype(f"<{code}") for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}
 
@@ -48,7 +59,9 @@ def import_gguf() -> Any:
     try:
         import gguf
     except ImportError as error:
-        raise JaxoffError("The format 'gguf' needs the package of that name. Install jaxoff's `gguf` extra.") from error
+        raise JaxoffError(
+            "The format 'gguf' needs the package of that name. Install jaxoff's `gguf` extra."
+        ) from error
     return gguf
 
 
@@ -62,7 +75,9 @@ def is_gguf(path: Path) -> bool:
 
 
 def part_names(name: str) -> list[str]:
-    """All the files of the model that the file of this name belongs to, as llama-gguf-split calls them."""
+    """All the files of the model that the file of this name belongs to, as llama-gguf-split calls
+    them.
+    """
     match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)
     if not match or not 0 < int(match[2]) <= _MAX_PARTS:
         return [name]
@@ -76,11 +91,19 @@ def open_file(path: Path) -> File:
     if (count := whole.entries.get("split.count", 0)) is not None and (
         type(count) is not int or max(count, 1) != len(paths)
     ):
-        raise JaxoffError(f"{path} is one part of a split file. Keep all parts together, under their own names.")
+        raise JaxoffError(
+            f"{path} is one part of a split file. Keep all parts together, under their own names."
+        )
     for other in paths[1:]:
         tensors = _open_part(other).tensors
-        if not whole.tensors.keys().isdisjoint(tensors) or len(whole.tensors) + len(tensors) > _MAX_TENSORS:
-            raise JaxoffError(f"{other} repeats tensors of the parts before it, or has too many. Download it again.")
+        if (
+            not whole.tensors.keys().isdisjoint(tensors)
+            or len(whole.tensors) + len(tensors) > _MAX_TENSORS
+        ):
+            raise JaxoffError(
+                f"{other} repeats tensors of the parts before it, or has too many. Download it "
+                "again."
+            )
         whole.tensors.update(tensors)
     return whole
 
@@ -95,18 +118,26 @@ def _open_part(path: Path) -> File:
             raise JaxoffError(f"{path} is not a GGUF file: it does not start with those letters.")
         return _parse(data)
     except (_DamageError, OSError) as error:
-        raise JaxoffError(f"{path} is cut off or damaged: {error}. Download or copy it again.") from error
+        raise JaxoffError(
+            f"{path} is cut off or damaged: {error}. Download or copy it again."
+        ) from error
 
 
 class _Cursor:
     def __init__(self, data: np.ndarray) -> None:
-        self._bytes, self.position, self._strings_left = data[:_MAX_HEADER_BYTES].data, 4, _MAX_STRINGS
+        self._bytes, self.position, self._strings_left = (
+            data[:_MAX_HEADER_BYTES].data,
+            4,
+            _MAX_STRINGS,
+        )
 
     def take(self, count: int) -> memoryview:
         start, self.position = self.position, self.position + count
         if self.position > len(self._bytes):
             is_whole = len(self._bytes) < _MAX_HEADER_BYTES
-            raise _DamageError(f"its header runs past {'the end' if is_whole else f'{_MAX_HEADER_BYTES:,} bytes'}")
+            raise _DamageError(
+                f"its header runs past {'the end' if is_whole else f'{_MAX_HEADER_BYTES:,} bytes'}"
+            )
         return self._bytes[start : self.position]
 
     def integer(self, size: int) -> int:
@@ -114,7 +145,9 @@ class _Cursor:
 
     def count(self, size: int, most: int, things: str) -> int:
         if (count := self.integer(size)) > most:
-            raise _DamageError(f"its header announces {count:,} {things}, where {most:,} is the most")
+            raise _DamageError(
+                f"its header announces {count:,} {things}, where {most:,} is the most"
+            )
         return count
 
     def string(self) -> str:
@@ -132,7 +165,8 @@ class _Cursor:
             return self.string()
         if kind != _ARRAY:
             number = self._numbers(kind, 1)[0]
-            return float(str(number)) if number.dtype.kind == "f" else number.item()  # 1e-05 stays 1e-05
+            # 1e-05 stays 1e-05.
+            return float(str(number)) if number.dtype.kind == "f" else number.item()
         if (kind := self.integer(4)) != _STRING:
             return self._numbers(kind, self.integer(8))
         count = self.count(8, self._strings_left, "strings")
@@ -141,7 +175,10 @@ class _Cursor:
 
     def _numbers(self, kind: int, count: int) -> np.ndarray:
         if kind not in _NUMBERS:
-            raise _DamageError(f"its header has {'nested arrays' if kind == _ARRAY else f'a value of the type {kind}'}")
+            raise _DamageError(
+                "its header has "
+                f"{'nested arrays' if kind == _ARRAY else f'a value of the type {kind}'}"
+            )
         return np.frombuffer(self.take(count * _NUMBERS[kind].itemsize), _NUMBERS[kind]).copy()
 
 
@@ -149,7 +186,10 @@ def _parse(data: np.ndarray) -> File:
     cursor, entries = _Cursor(data), dict[str, Any]()
     if (version := cursor.integer(4)) not in (2, 3):
         raise _DamageError(f"its version is {version}, where jaxoff reads 2 and 3, little-endian")
-    tensor_count, key_count = cursor.count(8, _MAX_TENSORS, "tensors"), cursor.count(8, _MAX_KEYS, "keys")
+    tensor_count, key_count = (
+        cursor.count(8, _MAX_TENSORS, "tensors"),
+        cursor.count(8, _MAX_KEYS, "keys"),
+    )
     for _ in range(key_count):
         if (key := cursor.name()) in entries:
             raise _DamageError(f"it has the key {key} twice")
@@ -158,7 +198,10 @@ def _parse(data: np.ndarray) -> File:
     alignment = entries.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise _DamageError("its general.alignment is no power of two")
-    return File(entries, _map_tensors(data[cursor.position + -cursor.position % alignment :], listed, alignment))
+    return File(
+        entries,
+        _map_tensors(data[cursor.position + -cursor.position % alignment :], listed, alignment),
+    )
 
 
 @dataclass(frozen=True)
@@ -176,7 +219,10 @@ def _parse_listing(cursor: _Cursor) -> _Listing:
     number, start, gguf = cursor.integer(4), cursor.integer(8), import_gguf()
     if number not in gguf.GGML_QUANT_SIZES:
         raise _DamageError(f"{name} has the type {number}, which the gguf package does not know")
-    kind, (block, block_bytes) = gguf.GGMLQuantizationType(number).name, gguf.GGML_QUANT_SIZES[number]
+    kind, (block, block_bytes) = (
+        gguf.GGMLQuantizationType(number).name,
+        gguf.GGML_QUANT_SIZES[number],
+    )
     if 0 in shape or shape[-1] % block:
         raise _DamageError(f"{name} has the shape {shape}, which {kind} cannot have")
     return _Listing(name, kind, shape, start, start + math.prod(shape) // block * block_bytes)
@@ -188,8 +234,12 @@ def _map_tensors(data: np.ndarray, listed: list[_Listing], alignment: int) -> di
         if each.stop > len(data):
             raise _DamageError(f"{each.name} runs past the end")
         if each.start % alignment or each.name in tensors:
-            raise _DamageError(f"{each.name} is {'listed twice' if each.name in tensors else 'not aligned'}")
-        tensors[each.name] = Tensor(each.kind, each.shape, data[each.start : each.stop].reshape(*each.shape[:-1], -1))
+            raise _DamageError(
+                f"{each.name} is {'listed twice' if each.name in tensors else 'not aligned'}"
+            )
+        tensors[each.name] = Tensor(
+            each.kind, each.shape, data[each.start : each.stop].reshape(*each.shape[:-1], -1)
+        )
     # Tensors that shared their bytes could make a small file take any amount of memory.
     for first, second in pairwise(sorted(listed, key=lambda each: each.start)):
         if first.stop > second.start:

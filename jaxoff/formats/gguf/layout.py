@@ -1,6 +1,7 @@
 """Which leaves make which tensors, and how their rows move on the way.
 
-Every move works on a matrix with the outputs first, whether a row holds numbers or the bytes of whole blocks.
+Every move works on a matrix with the outputs first, whether a row holds numbers or the bytes of
+whole blocks.
 """
 
 import re
@@ -47,7 +48,9 @@ class Slot:
         change = self.change
         rows = change.to_file(rows) if change.to_file else rows
         rows = rows[change.outputs.order()] if change.outputs else rows
-        return np.split(_reorder_inputs(rows, change.inputs.order()) if change.inputs else rows, len(self.names))
+        return np.split(
+            _reorder_inputs(rows, change.inputs.order()) if change.inputs else rows, len(self.names)
+        )
 
     def from_file(self, parts: list[np.ndarray]) -> np.ndarray:
         """The inverse of `to_file`. It gives a view where nothing moves."""
@@ -68,7 +71,8 @@ def slots_of(architecture: Architecture) -> list[Slot]:
 def block_span(architecture: Architecture, layer: str) -> int:
     """The number of inputs that a type's blocks must divide, for a key of `grids`.
 
-    That is all of them, unless llama.cpp has them in another order: then it is those that move together.
+    That is all of them, unless llama.cpp has them in another order: then it is those that move
+    together.
     """
     return _slot(architecture, (), [leaf_of(layer)]).span
 

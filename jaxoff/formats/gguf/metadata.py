@@ -38,23 +38,32 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self.entries
 
-    def value(self, key: str, expected: str, fits: Callable[[Any], bool], default: Any = _REQUIRED) -> Any:
+    def value(
+        self, key: str, expected: str, fits: Callable[[Any], bool], default: Any = _REQUIRED
+    ) -> Any:
         if key not in self:
             if default is _REQUIRED:
                 raise UnsupportedError(f"{self.prefix}{key} is missing, and llama.cpp needs it")
             return default
         if not fits(value := self.entries[self.prefix + key]):
-            raise UnsupportedError(f"{self.prefix}{key} is {reprlib.repr(value)}; expected {expected}")
+            raise UnsupportedError(
+                f"{self.prefix}{key} is {reprlib.repr(value)}; expected {expected}"
+            )
         return value
 
     def size(self, key: str, default: Any = _REQUIRED, least: int = 1, most: int = MAX_SIZE) -> int:
         expected = f"an integer from {least} to {most}"
-        return self.value(key, expected, lambda value: type(value) is int and least <= value <= most, default)
+        return self.value(
+            key, expected, lambda value: type(value) is int and least <= value <= most, default
+        )
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
         """As in llama.cpp, 0 stands for the default."""
         found = self.value(
-            key, "a positive number", lambda value: type(value) in (int, float) and 0 <= value < math.inf, default
+            key,
+            "a positive number",
+            lambda value: type(value) in (int, float) and 0 <= value < math.inf,
+            default,
         )
         return found if found or default is _REQUIRED else default
 
@@ -69,7 +78,11 @@ class Metadata:
 
     def numbers(self, key: str, count: int, default: Any = _REQUIRED) -> list[Any]:
         def fits(value: Any) -> bool:
-            return isinstance(value, np.ndarray) and value.shape == (count,) and bool(np.isfinite(value).all())
+            return (
+                isinstance(value, np.ndarray)
+                and value.shape == (count,)
+                and bool(np.isfinite(value).all())
+            )
 
         found = self.value(key, f"an array of {count} numbers", fits, default)
         return found if found is default else found.tolist()
@@ -89,7 +102,9 @@ class Metadata:
             return [self.size(key, default)] * self.depth
         sizes = self.numbers(key, self.size("block_count"))[: self.depth]
         if not all(type(size) is int and 0 < size <= MAX_SIZE for size in sizes):
-            raise UnsupportedError(f"{self.prefix}{key} is {reprlib.repr(sizes)}; expected positive integers")
+            raise UnsupportedError(
+                f"{self.prefix}{key} is {reprlib.repr(sizes)}; expected positive integers"
+            )
         return sizes
 
     def has_tensor(self, name: str) -> bool:

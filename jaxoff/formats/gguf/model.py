@@ -1,7 +1,7 @@
 """A model's description, between its config and a GGUF header.
 
-Reading gives the model that llama.cpp would run. So a header is read back before it is written, and a model that then
-computes anything else is refused.
+Reading gives the model that llama.cpp would run. So a header is read back before it is written, and
+a model that then computes anything else is refused.
 """
 
 import reprlib
@@ -24,9 +24,19 @@ from jaxoff.models.parts.rope import Rope
 from jaxoff.models.parts.routing import Routing
 
 # llama.cpp has GELU only by its tanh formula, which is within the rounding of its activations.
-_SAME_ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu", "gelu_fast": "gelu", "gelu_pytorch_tanh": "gelu"}
+_SAME_ACTIVATIONS = {
+    "swish": "silu",
+    "gelu_new": "gelu",
+    "gelu_fast": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+}
 _IN_SHAPES = ("mlp_width", "per_layer_vocab_size")  # they count only where a leaf has them
-_LABELS = {"rope": "RoPE scaling", "window": "sliding window", "routing": "routing of experts", "mix": "activation"}
+_LABELS = {
+    "rope": "RoPE scaling",
+    "window": "sliding window",
+    "routing": "routing of experts",
+    "mix": "activation",
+}
 
 
 def model_entries(architecture: Architecture) -> Entries:
@@ -35,16 +45,24 @@ def model_entries(architecture: Architecture) -> Entries:
         raise UnsupportedError(f"llama.cpp has no {architecture.class_name}")
     family = family_of(architecture)
     if family.own_head not in (None, architecture.has_own_head):
-        raise UnsupportedError(f"llama.cpp's {family.name} has {'a' if family.own_head else 'no'} head of its own")
-    entries = family.describe(architecture) | ({} if architecture.causal else {"attention.causal": False})
-    as_read = {key: np.array(value) if isinstance(value, list) else value for key, value in entries.items()}
+        raise UnsupportedError(
+            f"llama.cpp's {family.name} has {'a' if family.own_head else 'no'} head of its own"
+        )
+    entries = family.describe(architecture) | (
+        {} if architecture.causal else {"attention.causal": False}
+    )
+    as_read = {
+        key: np.array(value) if isinstance(value, list) else value for key, value in entries.items()
+    }
     as_read["vocab_size"] = architecture.vocab_size  # a reader counts the embedding's rows
     names = {name for slot in slots_of(architecture) for name in slot.names}
     config = read_config(family, Metadata(as_read, "", names, family.vectors(architecture)))
     try:
         in_llama_cpp = architecture_for(config)
     except JaxoffError as error:
-        raise UnsupportedError(f"llama.cpp's {family.name} lacks one of its options ({error})") from error
+        raise UnsupportedError(
+            f"llama.cpp's {family.name} lacks one of its options ({error})"
+        ) from error
     _check_same(architecture, in_llama_cpp, family.folded_fields)
     return entries
 
@@ -52,15 +70,21 @@ def model_entries(architecture: Architecture) -> Entries:
 def read_config(family: Family, metadata: Metadata) -> Config:
     config = family.read_config(metadata)
     if metadata.size("expert_group_count", 0, least=0) > 1 and "n_group" not in config:
-        raise UnsupportedError(f"its experts are in groups, which a {config['model_type']} model's are not")
+        raise UnsupportedError(
+            f"its experts are in groups, which a {config['model_type']} model's are not"
+        )
     own_head = metadata.has_tensor(HEAD_TENSOR) if family.own_head is None else family.own_head
     is_bare = not own_head and metadata.size("pooling_type", 0, least=0)
     common = {
-        "architectures": [FAMILIES[config["model_type"]].name_of(classes.BARE if is_bare else None)],
+        "architectures": [
+            FAMILIES[config["model_type"]].name_of(classes.BARE if is_bare else None)
+        ],
         "vocab_size": metadata.size("vocab_size"),
         "tie_word_embeddings": not own_head,
     }
-    return common | ({} if metadata.flag("attention.causal", True) else {"is_causal": False}) | config
+    return (
+        common | ({} if metadata.flag("attention.causal", True) else {"is_causal": False}) | config
+    )
 
 
 def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...]) -> None:
@@ -68,13 +92,23 @@ def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...
         facts = dict(_facts_of(other.blueprint.spec, theirs.max_positions))
         for name, value in _facts_of(own.blueprint.spec, theirs.max_positions):
             if name not in folded and not _are_close(value, facts.get(name)):
-                numbers = "" if name == "rope" else f": {reprlib.repr(facts.get(name))}, and not {reprlib.repr(value)}"
-                raise UnsupportedError(f"llama.cpp would give {own.name} another {_LABELS.get(name, name)}{numbers}")
+                numbers = (
+                    ""
+                    if name == "rope"
+                    else f": {reprlib.repr(facts.get(name))}, and not {reprlib.repr(value)}"
+                )
+                raise UnsupportedError(
+                    f"llama.cpp would give {own.name} another {_LABELS.get(name, name)}{numbers}"
+                )
     if ours.predicts_tokens and not _are_close(ours.logit_cap, theirs.logit_cap):
-        raise UnsupportedError(f"llama.cpp would cap its logits at {theirs.logit_cap}, and not {ours.logit_cap}")
+        raise UnsupportedError(
+            f"llama.cpp would cap its logits at {theirs.logit_cap}, and not {ours.logit_cap}"
+        )
     for leaf in sorted((ours.shapes.keys() | theirs.shapes.keys()) - {HEAD}):
         if ours.shapes.get(leaf) != theirs.shapes.get(leaf):
-            raise UnsupportedError(f"llama.cpp would give {leaf} the shape {theirs.shapes.get(leaf)}")
+            raise UnsupportedError(
+                f"llama.cpp would give {leaf} the shape {theirs.shapes.get(leaf)}"
+            )
 
 
 def _facts_of(spec: Any, context: int) -> Iterator[tuple[str, Any]]:
@@ -95,7 +129,17 @@ def _facts_of(spec: Any, context: int) -> Iterator[tuple[str, Any]]:
             case "rope", Rope():
                 long = value.long_frequencies or value.frequencies
                 switch = value.short_length if long != value.frequencies else 0
-                yield name, (value.frequencies, long, switch, value.amplitude, value.dynamic_factor, value.interleaved)
+                yield (
+                    name,
+                    (
+                        value.frequencies,
+                        long,
+                        switch,
+                        value.amplitude,
+                        value.dynamic_factor,
+                        value.interleaved,
+                    ),
+                )
             case _:
                 yield name, value
 

@@ -22,5 +22,9 @@ def tensor_names(architecture: Architecture, leaf: str) -> tuple[str, ...]:
     prefix, key = family.locate(leaf) or ("", leaf)
     table = family.names if prefix else family.outer_names | {"lm_head": "output"}
     module, _, part = key.rpartition(".")
-    found, suffix = (table[key], "") if key in table else (table[module], ".bias" if part == "bias" else ".weight")
+    found, suffix = (
+        (table[key], "")
+        if key in table
+        else (table[module], ".bias" if part == "bias" else ".weight")
+    )
     return tuple(prefix + name + suffix for name in ((found,) if isinstance(found, str) else found))

@@ -54,7 +54,10 @@ class GGUFModel:
         try:
             return files | tokenizer_files(self._general, self._ids)
         except UnsupportedError as reason:
-            message = f"jaxoff cannot read the tokenizer of {self._path}: {reason}. The model takes only token ids."
+            message = (
+                f"jaxoff cannot read the tokenizer of {self._path}: {reason}. The model takes "
+                "only token ids."
+            )
             warnings.warn(message, JaxoffWarning, stacklevel=1)
             return files
 
@@ -66,27 +69,45 @@ class GGUFModel:
         leaves: Leaves = {}
         with self._refusing():
             for slot in slots:
-                leaves |= _read_slot(architecture, slot, [_checked(slot, name, tensors[name]) for name in slot.names])
+                leaves |= _read_slot(
+                    architecture, slot, [_checked(slot, name, tensors[name]) for name in slot.names]
+                )
         return {name: leaves[name] for name in architecture.shapes}
 
     def _read_config(self) -> Config:
         """It also takes the tensors that are no leaves out of `_tensors`."""
         general, tensors = self._general, self._tensors
         if (name := general.text(ARCHITECTURE)) not in FAMILIES:
-            raise UnsupportedError(f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(sorted(FAMILIES))}")
+            raise UnsupportedError(
+                f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(sorted(FAMILIES))}"
+            )
         if _EMBEDDING not in tensors or len(tensors[_EMBEDDING].shape) != 2:
             raise UnsupportedError(f"it has no matrix {_EMBEDDING}, so it is not a whole model")
         family, vocab_size = FAMILIES[name], tensors[_EMBEDDING].shape[0]
         if len(general.texts("tokenizer.ggml.tokens", [])) not in (0, vocab_size):
-            raise UnsupportedError(f"its tokenizer does not have the {vocab_size} tokens of its embedding")
-        vectors = {each: _dense(tensors.pop(each)) for each in family.rope_tensors if each in tensors}
-        metadata = Metadata({**general.entries, f"{name}.vocab_size": vocab_size}, f"{name}.", tensors, vectors)
-        if metadata.depth > len(tensors) or metadata.depth * metadata.size("expert_count", 0, least=0) > _MAX_EXPERTS:
-            raise UnsupportedError(f"its {len(tensors)} tensors cannot be so many blocks or experts")
+            raise UnsupportedError(
+                f"its tokenizer does not have the {vocab_size} tokens of its embedding"
+            )
+        vectors = {
+            each: _dense(tensors.pop(each)) for each in family.rope_tensors if each in tensors
+        }
+        metadata = Metadata(
+            {**general.entries, f"{name}.vocab_size": vocab_size}, f"{name}.", tensors, vectors
+        )
+        if (
+            metadata.depth > len(tensors)
+            or metadata.depth * metadata.size("expert_count", 0, least=0) > _MAX_EXPERTS
+        ):
+            raise UnsupportedError(
+                f"its {len(tensors)} tensors cannot be so many blocks or experts"
+            )
         unused = (f"blk.{block}." for block in range(metadata.depth, metadata.size("block_count")))
-        # Old T5 checkpoints have a table that nothing reads, and llama.cpp's converter passes it on.
+        # Old T5 checkpoints have a table that nothing reads, and llama.cpp's converter passes it
+        # on.
         skipped = (*unused, "dec.blk.0.cross_attn_rel_b.")
-        self._tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)}
+        self._tensors = {
+            name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)
+        }
         self._ids = special_ids(general, vocab_size)
         named = {f"{key}_token_id": self._ids.get(key) for key in ("bos", "eos", "pad")}
         return read_config(family, metadata) | named
@@ -100,25 +121,38 @@ class GGUFModel:
 
 
 def _in_our_layout(given: dict[str, Tensor]) -> dict[str, Tensor]:
-    """llama.cpp's converter may fuse the experts' gate and up layers, and it splits latent attention's last layer."""
+    """llama.cpp's converter may fuse the experts' gate and up layers, and it splits latent
+    attention's last layer.
+    """
     tensors = dict(given)
     for name, tensor in given.items():
-        if name.endswith(".ffn_gate_up_exps.weight") and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
+        if (
+            name.endswith(".ffn_gate_up_exps.weight")
+            and len(tensor.shape) == 3
+            and tensor.shape[1] % 2 == 0
+        ):
             experts, outputs, inputs = tensors.pop(name).shape
             for part, half in zip(("gate", "up"), np.split(tensor.data, 2, axis=1), strict=True):
                 tensors[name.replace("gate_up", part)] = replace(
                     tensor, shape=(experts, outputs // 2, inputs), data=half
                 )
-        elif name.endswith(".attn_k_b.weight") and (values := given.get(other := name.replace("_k_b", "_v_b"))):
+        elif name.endswith(".attn_k_b.weight") and (
+            values := given.get(other := name.replace("_k_b", "_v_b"))
+        ):
             del tensors[name], tensors[other]
             tensors[name.replace("_k_b", "_kv_b")] = _join_latent(tensor, values)
     return tensors
 
 
 def _join_latent(keys: Tensor, values: Tensor) -> Tensor:
-    """From [heads, latent, channels] and [heads, channels, latent]. Their blocks lie across each other."""
+    """From [heads, latent, channels] and [heads, channels, latent].
+
+    Their blocks lie across each other.
+    """
     if len(keys.shape) != 3 or len(values.shape) != 3 or keys.shape[:2] != values.shape[::2]:
-        raise UnsupportedError(f"its attn_k_b and attn_v_b have the shapes {keys.shape} and {values.shape}")
+        raise UnsupportedError(
+            f"its attn_k_b and attn_v_b have the shapes {keys.shape} and {values.shape}"
+        )
     both = np.concatenate([_dense(keys).swapaxes(1, 2), _dense(values)], axis=1)
     rows = np.ascontiguousarray(both.reshape(-1, both.shape[-1]))
     return Tensor("F32", rows.shape, rows.view(np.uint8))
@@ -128,7 +162,9 @@ def _checked(slot: Slot, name: str, tensor: Tensor) -> Tensor:
     """With the slot's shape. ggml does not count leading axes of 1."""
     shape = slot.tensor_shape
     if (1,) * (4 - len(tensor.shape)) + tensor.shape != (1,) * (4 - len(shape)) + shape:
-        raise UnsupportedError(f"{name} has the shape {tensor.shape}, but its header asks for {shape}")
+        raise UnsupportedError(
+            f"{name} has the shape {tensor.shape}, but its header asks for {shape}"
+        )
     return replace(tensor, shape=shape, data=tensor.data.reshape(*shape[:-1], -1))
 
 
@@ -146,7 +182,9 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
     def read_leaf(parts: list[np.ndarray]) -> Any:
         rows = slot.from_file(parts)
         if keeps_grid:
-            return from_blocks(kind, rows) if first.endswith(".kernel") else from_blocks(kind, rows).T
+            return (
+                from_blocks(kind, rows) if first.endswith(".kernel") else from_blocks(kind, rows).T
+            )
         return rows.T if first.endswith(".kernel") else rows.reshape(architecture.shapes[first])
 
     parts = zip(*arrays, strict=True) if slot.is_stacked else [arrays]
@@ -155,7 +193,8 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
 
 def _can_keep_grid(architecture: Architecture, slot: Slot, kind: str) -> bool:
     may_be_quantized = (
-        slot.leaves[0].removesuffix(".kernel") in architecture.layers or slot.leaves[0] in architecture.tables
+        slot.leaves[0].removesuffix(".kernel") in architecture.layers
+        or slot.leaves[0] in architecture.tables
     )
     return may_be_quantized and slot.span % grid_of_type(kind).block_rows == 0
 

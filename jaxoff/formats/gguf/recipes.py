@@ -1,6 +1,8 @@
-"""The type that llama.cpp gives each tensor under each recipe. A file of that name may be no larger than these make it.
+"""The type that llama.cpp gives each tensor under each recipe. A file of that name may be no larger
+than these make it.
 
-They are those of llama.cpp's build 9222. Where an importance matrix changes a type, the smaller one stands here.
+They are those of llama.cpp's build 9222. Where an importance matrix changes a type, the smaller one
+stands here.
 """
 
 from jaxoff.formats.gguf.blocks import grid_of_type
@@ -9,7 +11,14 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.quant.grids.base import Grid
 
 _TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
-_SHORT_ROWS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_SHORT_ROWS = {
+    "Q2_K": "IQ4_NL",
+    "Q3_K": "IQ4_NL",
+    "IQ4_XS": "IQ4_NL",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+}
 _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 # Each type's squared error on bell-shaped weights, over that of Q4_0.
 RELATIVE_ERRORS = {
@@ -19,14 +28,20 @@ RELATIVE_ERRORS = {
 
 
 def types_to_choose_from(recipe: str | None) -> tuple[str, ...]:
-    """From the smallest on. People take Q4_0 and Q8_0 for their kernels, and some back ends are slow on IQ4_XS."""
+    """From the smallest on.
+
+    People take Q4_0 and Q8_0 for their kernels, and some back ends are slow on IQ4_XS.
+    """
     if recipe in ("Q4_0", "Q8_0"):
         return ()
     return tuple(name for name in _TYPES if name != "IQ4_XS" or recipe in (None, name))
 
 
 def fitting_grid(type_name: str, rows: int) -> Grid | None:
-    """That type, or the one that llama.cpp falls back on for such rows. None if no type fits them."""
+    """That type, or the one that llama.cpp falls back on for such rows.
+
+    None if no type fits them.
+    """
     grids = map(grid_of_type, (type_name, _SHORT_ROWS.get(type_name, type_name)))
     return next((grid for grid in grids if rows % grid.block_rows == 0), None)
 
@@ -39,9 +54,13 @@ def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
     )
     kinds = {name: name.rpartition(".")[2] for name in names.values()}
     values = [name for name, kind in kinds.items() if kind.endswith(_VALUES)]
-    block_of = {layer: index for index, stage in enumerate(architecture.blocks) for layer in stage.layers}
+    block_of = {
+        layer: index for index, stage in enumerate(architecture.blocks) for layer in stage.layers
+    }
     has_eight_experts = architecture.experts is not None and architecture.experts.count == 8
-    sharing = architecture.heads // getattr(architecture.blocks[0].blueprint.spec, "kv_heads", architecture.heads)
+    sharing = architecture.heads // getattr(
+        architecture.blocks[0].blueprint.spec, "kv_heads", architecture.heads
+    )
 
     def raised_type(layer: str) -> str | None:
         kind = kinds[names[layer]]
@@ -53,11 +72,16 @@ def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
             return _down_type(recipe, block_of[layer], len(architecture.blocks))
         if kind == "attn_output" and has_eight_experts:
             return None if recipe in ("Q3_K_L", "Q4_0", "Q6_K", "Q8_0") else "Q5_K"
-        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(recipe) if kind == "attn_output" else None
+        return (
+            {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(recipe)
+            if kind == "attn_output"
+            else None
+        )
 
     head = "Q8_0" if recipe == "Q8_0" else "Q6_K"
     tables = {
-        name.removesuffix(".kernel"): head if name == architecture.head else plain for name in architecture.tables
+        name.removesuffix(".kernel"): head if name == architecture.head else plain
+        for name in architecture.tables
     }
     return {layer: raised_type(layer) or plain for layer in architecture.layers} | tables
 

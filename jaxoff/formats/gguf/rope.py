@@ -1,6 +1,7 @@
 """RoPE, between transformers' `rope_parameters` and GGUF.
 
-GGUF has keys for linear scaling and YaRN. Every other scaling is a tensor, by which each frequency is divided.
+GGUF has keys for linear scaling and YaRN. Every other scaling is a tensor, by which each frequency
+is divided.
 """
 
 import math
@@ -33,9 +34,14 @@ def rope_entries(rope: Rope) -> Entries:
 
 def rope_vectors(rope: Rope) -> dict[str, np.ndarray]:
     if rope.long_frequencies is not None:
-        return {LONG: divisors_of(rope, rope.long_frequencies), SHORT: divisors_of(rope, rope.frequencies)}
+        return {
+            LONG: divisors_of(rope, rope.long_frequencies),
+            SHORT: divisors_of(rope, rope.frequencies),
+        }
     return (
-        {DIVISORS: divisors_of(rope, rope.frequencies)} if rope.settings["kind"] in ("llama3", "proportional") else {}
+        {DIVISORS: divisors_of(rope, rope.frequencies)}
+        if rope.settings["kind"] in ("llama3", "proportional")
+        else {}
     )
 
 
@@ -54,24 +60,47 @@ def rope_parameters(metadata: Metadata, head_dim: int) -> dict[str, Any]:
     plain = plain_rope(metadata.number("rope.freq_base", 1e4))
     if channels != head_dim:  # transformers rounds the product down
         share = channels / head_dim
-        plain["partial_rotary_factor"] = share if int(share * head_dim) == channels else (channels + 0.5) / head_dim
+        plain["partial_rotary_factor"] = (
+            share if int(share * head_dim) == channels else (channels + 0.5) / head_dim
+        )
     kind, amplitude = metadata.text("rope.scaling.type", "linear"), metadata.number(AMPLITUDE, 1.0)
     factor = (
-        1.0 if kind == "none" else metadata.number("rope.scaling.factor", metadata.number("rope.scale_linear", 1.0))
+        1.0
+        if kind == "none"
+        else metadata.number("rope.scaling.factor", metadata.number("rope.scale_linear", 1.0))
     )
     context = metadata.size("context_length", most=2**31)
-    original = {"original_max_position_embeddings": metadata.size(ORIGINAL, 0, least=0, most=2**31) or context}
-    if kind not in ("none", "linear", "yarn", "longrope") or (metadata.vectors and (factor != 1 or kind == "yarn")):
-        raise UnsupportedError(f"its RoPE scaling, {kind!r} with these settings, is not one that transformers has")
-    if any(each.shape != (channels // 2,) or not (each > 0).all() for each in metadata.vectors.values()):
+    original = {
+        "original_max_position_embeddings": metadata.size(ORIGINAL, 0, least=0, most=2**31)
+        or context
+    }
+    if kind not in ("none", "linear", "yarn", "longrope") or (
+        metadata.vectors and (factor != 1 or kind == "yarn")
+    ):
+        raise UnsupportedError(
+            f"its RoPE scaling, {kind!r} with these settings, is not one that transformers has"
+        )
+    if any(
+        each.shape != (channels // 2,) or not (each > 0).all() for each in metadata.vectors.values()
+    ):
         raise UnsupportedError(f"its RoPE's divisors are not {channels // 2} positive numbers")
-    if DIVISORS in metadata.vectors and amplitude == 1 and (named := _named_scaling(plain, metadata.vectors[DIVISORS])):
+    if (
+        DIVISORS in metadata.vectors
+        and amplitude == 1
+        and (named := _named_scaling(plain, metadata.vectors[DIVISORS]))
+    ):
         return named
     if metadata.vectors:
-        short, long = (metadata.vectors.get(DIVISORS, metadata.vectors.get(name)) for name in (SHORT, LONG))
+        short, long = (
+            metadata.vectors.get(DIVISORS, metadata.vectors.get(name)) for name in (SHORT, LONG)
+        )
         if short is None or long is None:
             raise UnsupportedError(f"it has only one of {SHORT} and {LONG}")
-        factors = {"short_factor": short.tolist(), "long_factor": long.tolist(), "attention_factor": amplitude}
+        factors = {
+            "short_factor": short.tolist(),
+            "long_factor": long.tolist(),
+            "attention_factor": amplitude,
+        }
         return plain | original | factors | {"rope_type": "longrope"}
     if kind == "yarn":
         gain = {} if amplitude == 1 else {"attention_factor": amplitude * yarn_gain(factor)}
@@ -86,13 +115,18 @@ def plain_rope(theta: float) -> dict[str, Any]:
 
 def check_no_amplitude(metadata: Metadata) -> None:
     if metadata.number(AMPLITUDE, 1.0) != 1:
-        raise UnsupportedError("llama.cpp and transformers apply the attention factor of its RoPE scaling differently")
+        raise UnsupportedError(
+            "llama.cpp and transformers apply the attention factor of its RoPE scaling differently"
+        )
 
 
 def _named_scaling(plain: dict[str, Any], divisors: np.ndarray) -> dict[str, Any] | None:
     """Llama 3's or Gemma 4's, if it has these divisors."""
     share = float((divisors < _STILL / 2).mean())
-    llama3 = _LLAMA3 | {"factor": round(float(divisors.max()), 4) or 1, "original_max_position_embeddings": 8192}
+    llama3 = _LLAMA3 | {
+        "factor": round(float(divisors.max()), 4) or 1,
+        "original_max_position_embeddings": 8192,
+    }
     proportional = {"rope_type": "proportional", "partial_rotary_factor": share or 1}
     for candidate in (plain, plain | llama3, plain | proportional) if len(plain) == 2 else ():
         rope = rope_from_config({"rope_parameters": candidate}, 2 * len(divisors), 1)

@@ -1,8 +1,11 @@
-"""The ways in which byte-level tokenizers split text before they merge. llama.cpp knows each by a name."""
+"""The ways in which byte-level tokenizers split text before they merge. llama.cpp knows each by a
+name.
+"""
 
 from typing import NamedTuple
 
-WORDS, DIGITS = "words", "digits"  # the steps `ByteLevel` and `Digits`. Any other step is a regular expression
+# The steps `ByteLevel` and `Digits`. Any other step is a regular expression.
+WORDS, DIGITS = "words", "digits"
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -20,8 +23,8 @@ def _cased(digits: str, ending: str) -> str:
 _DEEPSEEK = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"""
-    + _SPACES,
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
 )
 _DEFAULT = (
     r"[\p{P}\$\+<=>\^~\|]+",
@@ -34,13 +37,16 @@ _DEFAULT = (
 class Splitting(NamedTuple):
     names: tuple[str, ...]  # we write the first
     steps: tuple[str, ...]
-    ignores_merges: bool = False  # a piece that is a token stays whole. These also start with a BOS by default
+    # A piece that is a token stays whole. These also start with a BOS by default.
+    ignores_merges: bool = False
 
 
 SPLITTINGS = (
     Splitting(("gpt-2", "phi-2", "olmo", "mpt", "granite-docling"), (WORDS,)),
     Splitting(("smollm", "refact", "starcoder", "command-r"), (DIGITS, WORDS)),
-    Splitting(("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), (_uncased(r"\p{N}{1,3}"),), True),
+    Splitting(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), (_uncased(r"\p{N}{1,3}"),), True
+    ),
     Splitting(("dbrx", "smaug-bpe", "glm4", "chatglm-bpe"), (_uncased(r"\p{N}{1,3}"),)),
     Splitting(("qwen2", "deepseek-r1-qwen"), (_uncased(r"\p{N}"),)),
     Splitting(("qwen35",), (_uncased(r"\p{N}", r"[\p{L}\p{M}]", r"\p{L}\p{M}"),)),

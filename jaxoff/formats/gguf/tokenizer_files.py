@@ -11,7 +11,15 @@ import numpy as np
 
 from jaxoff.formats.gguf.metadata import Metadata, UnsupportedError
 from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
-from jaxoff.formats.gguf.tokenizer import CONTROL, NORMAL, PHI3_NAME, PHI3_UNSTRIPPED, UNKNOWN, UNUSED, USER_DEFINED
+from jaxoff.formats.gguf.tokenizer import (
+    CONTROL,
+    NORMAL,
+    PHI3_NAME,
+    PHI3_UNSTRIPPED,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+)
 from jaxoff.formats.gguf.usage import SAMPLING
 from jaxoff.models.assets import GENERATION_CONFIG
 
@@ -21,33 +29,45 @@ _SPECIAL_KEYS = {
     **{"unk": "unknown", "sep": "seperator", "pad": "padding"},  # as GGUF spells it
 }
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
-_MAX_ADDED, _MAX_MERGES, _MAX_MERGED_LENGTH = 2**16, 2**21, 128  # bounds on what a header can make us derive
+# Bounds on what a header can make us derive.
+_MAX_ADDED, _MAX_MERGES, _MAX_MERGED_LENGTH = 2**16, 2**21, 128
 _ADDED = (UNKNOWN, CONTROL, USER_DEFINED)  # they are found in the text before it is split
 _SPACE = "\u2581"
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
-Definition = dict[str, Any]  # a part of tokenizer.json. "adds" names what llama.cpp puts around a text by default
+# A part of tokenizer.json. "adds" names what llama.cpp puts around a text by default.
+Definition = dict[str, Any]
 
 
 def special_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:
-    """By transformers' short names, such as "bos". llama.cpp too passes over an id that the model lacks."""
+    """By transformers' short names, such as "bos". llama.cpp too passes over an id that the model
+    lacks.
+    """
     defaults = _DEFAULT_IDS.get(metadata.text(f"{_KEY}model", ""), {})
     ids = {
-        name: metadata.size(f"{_KEY}{key}_token_id", defaults.get(name, vocab_size), least=-1, most=2**32)
+        name: metadata.size(
+            f"{_KEY}{key}_token_id", defaults.get(name, vocab_size), least=-1, most=2**32
+        )
         for name, key in _SPECIAL_KEYS.items()
     }
     return {name: token for name, token in ids.items() if 0 <= token < vocab_size}
 
 
 def generation_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]:
-    settings: dict[str, Any] = {f"{name}_token_id": ids[name] for name in ("bos", "pad") if name in ids}
+    settings: dict[str, Any] = {
+        f"{name}_token_id": ids[name] for name in ("bos", "pad") if name in ids
+    }
     if stops := [ids[name] for name in ("eos", "eot", "eom") if name in ids]:
         settings["eos_token_id"] = list(dict.fromkeys(stops))
     given: dict[str, Any] = {
         key: metadata.entries.get(f"general.sampling.{name}") for key, (name, _) in SAMPLING.items()
     }
-    if sampling := {key: value for key, value in given.items() if type(value) in (int, float) and 0 < value < 2**31}:
+    if sampling := {
+        key: value
+        for key, value in given.items()
+        if type(value) in (int, float) and 0 < value < 2**31
+    }:
         settings |= sampling | {"do_sample": True}
     return {GENERATION_CONFIG: json.dumps(settings).encode()}
 
@@ -61,7 +81,9 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
     if sum(each in _ADDED for each in types) > _MAX_ADDED:
         raise UnsupportedError(f"it has more than {_MAX_ADDED:,} special tokens")
     # What only fills up the embedding's rows is no token.
-    count = 1 + max([*ids.values(), *(id for id, each in enumerate(types) if each != UNUSED)], default=-1)
+    count = 1 + max(
+        [*ids.values(), *(id for id, each in enumerate(types) if each != UNUSED)], default=-1
+    )
     definition = _DEFINITIONS[kind](metadata, tokens[:count], ids)
     default_adds = definition.pop("adds")
     adds = [
@@ -74,7 +96,11 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
         "version": "1.0",
         "added_tokens": [
             {"id": id, "content": token, "special": each != USER_DEFINED, "normalized": False}
-            | {"single_word": False, "lstrip": False, "rstrip": strips and token not in PHI3_UNSTRIPPED}
+            | {
+                "single_word": False,
+                "lstrip": False,
+                "rstrip": strips and token not in PHI3_UNSTRIPPED,
+            }
             for id, (token, each) in enumerate(zip(tokens, types, strict=True))
             if each in _ADDED
         ],
@@ -82,7 +108,10 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
     }
     named = {f"{name}_token": tokens[id] for name, id in ids.items() if name not in ("eot", "eom")}
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **named, **_chat_templates(metadata)}
-    return {"tokenizer.json": json.dumps(definition).encode(), "tokenizer_config.json": json.dumps(config).encode()}
+    return {
+        "tokenizer.json": json.dumps(definition).encode(),
+        "tokenizer_config.json": json.dumps(config).encode(),
+    }
 
 
 def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
@@ -98,7 +127,8 @@ def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> D
     ]
     steps.append(_BYTE_LEVEL | {"use_regex": WORDS in splitting.steps})
     return {
-        "model": _bpe(tokens, _listed_merges(metadata, tokens)) | {"ignore_merges": splitting.ignores_merges},
+        "model": _bpe(tokens, _listed_merges(metadata, tokens))
+        | {"ignore_merges": splitting.ignores_merges},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": _BYTE_LEVEL,
         "adds": ["bos"] * splitting.ignores_merges,
@@ -108,14 +138,18 @@ def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> D
 def _sentencepiece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
     """Any two tokens that spell a third are merged, the best score first."""
     scores, known = _scores(metadata), set(tokens)
-    by_score = (token for _, token in sorted(zip(scores, tokens, strict=False), key=lambda pair: -pair[0]))
+    by_score = (
+        token for _, token in sorted(zip(scores, tokens, strict=False), key=lambda pair: -pair[0])
+    )
     cuts = (
         (token[:at], token[at:])
         for token in by_score
         if len(token) <= _MAX_MERGED_LENGTH
         for at in range(1, len(token))
     )
-    merges = list(islice((pair for pair in cuts if pair[0] in known and pair[1] in known), _MAX_MERGES))
+    merges = list(
+        islice((pair for pair in cuts if pair[0] in known and pair[1] in known), _MAX_MERGES)
+    )
     if len(merges) == _MAX_MERGES:
         raise UnsupportedError(f"it has more than {_MAX_MERGES:,} merges")
     return _with_marked_spaces(tokens, merges, ids, metadata.flag(f"{_KEY}add_space_prefix", True))
@@ -125,7 +159,9 @@ def _gemma4(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Defin
     return _with_marked_spaces(tokens, _listed_merges(metadata, tokens), ids, prepends=False)
 
 
-def _with_marked_spaces(tokens: list[str], merges: list[Any], ids: dict[str, int], prepends: bool) -> Definition:
+def _with_marked_spaces(
+    tokens: list[str], merges: list[Any], ids: dict[str, int], prepends: bool
+) -> Definition:
     unknown = {"unk_token": tokens[ids["unk"]], "fuse_unk": True} if "unk" in ids else {}
     unmark = {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
@@ -150,9 +186,16 @@ def _unigram(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Defi
     spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
     trims = metadata.flag(f"{_KEY}remove_extra_whitespaces", False)
     return {
-        "model": {"type": "Unigram", "unk_id": ids["unk"], "vocab": list(zip(tokens, _scores(metadata), strict=False))},
+        "model": {
+            "type": "Unigram",
+            "unk_id": ids["unk"],
+            "vocab": list(zip(tokens, _scores(metadata), strict=False)),
+        },
         "normalizer": _character_table(metadata),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*[{"type": "WhitespaceSplit"}] * trims, spaces]},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [*[{"type": "WhitespaceSplit"}] * trims, spaces],
+        },
         "decoder": spaces,
         "adds": ["eos"],
     }
@@ -169,7 +212,9 @@ def _character_table(metadata: Metadata) -> Definition | None:
 
 
 def _is_sound_table(table: bytes) -> bool:
-    """It has the size of a double-array trie, the trie, and the text into which the leaves point."""
+    """It has the size of a double-array trie, the trie, and the text into which the
+    leaves point.
+    """
     size = int.from_bytes(table[:4], "little")
     text = table[4 + size :]
     if size % 1024 or not size or not text or text.decode(errors="ignore").encode() != text:
@@ -180,11 +225,17 @@ def _is_sound_table(table: bytes) -> bool:
     if children.max() >= len(units):
         return False
     starts = units[children[units[nodes] & 256 > 0]] & 2**31 - 1
-    return bool((starts < len(text)).all() and (np.frombuffer(text, np.uint8)[starts] >> 6 != 2).all())
+    return bool(
+        (starts < len(text)).all() and (np.frombuffer(text, np.uint8)[starts] >> 6 != 2).all()
+    )
 
 
 def _bpe(tokens: list[str], merges: list[Any]) -> Definition:
-    return {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges}
+    return {
+        "type": "BPE",
+        "vocab": {token: id for id, token in enumerate(tokens)},
+        "merges": merges,
+    }
 
 
 def _scores(metadata: Metadata) -> list[float]:
@@ -194,15 +245,23 @@ def _scores(metadata: Metadata) -> list[float]:
 
 def _listed_merges(metadata: Metadata, tokens: list[str]) -> list[tuple[str, str]]:
     """Without those that make no token, which the tokenizers library would refuse."""
-    known, cuts = set(tokens), ((merge, merge.find(" ", 1)) for merge in metadata.texts(f"{_KEY}merges"))
+    known, cuts = (
+        set(tokens),
+        ((merge, merge.find(" ", 1)) for merge in metadata.texts(f"{_KEY}merges")),
+    )
     pairs = ((merge[:at], merge[at + 1 :]) for merge, at in cuts if at > 0)
-    return [(left, right) for left, right in pairs if left in known and right in known and left + right in known]
+    return [
+        (left, right)
+        for left, right in pairs
+        if left in known and right in known and left + right in known
+    ]
 
 
 def _template(added: dict[str, tuple[str, int]]) -> Definition:
     def around(sequence: str) -> list[Definition]:
         before, after = (
-            [{"SpecialToken": {"id": added[name][0], "type_id": 0}}] if name in added else [] for name in ("bos", "eos")
+            [{"SpecialToken": {"id": added[name][0], "type_id": 0}}] if name in added else []
+            for name in ("bos", "eos")
         )
         return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
 
@@ -216,11 +275,18 @@ def _template(added: dict[str, tuple[str, int]]) -> Definition:
 
 
 def _chat_templates(metadata: Metadata) -> dict[str, Any]:
-    """They go where a folder's would, into transformers' sandbox. Saving makes a file of each name."""
+    """They go where a folder's would, into transformers' sandbox.
+
+    Saving makes a file of each name.
+    """
     key = "tokenizer.chat_template"
     names = (name for name in metadata.texts(f"{key}s", []) if re.fullmatch(r"\w+", name, re.ASCII))
     keys = {"default": key} | {name: f"{key}.{name}" for name in names}
-    templates = [{"name": name, "template": metadata.text(own)} for name, own in keys.items() if own in metadata]
+    templates = [
+        {"name": name, "template": metadata.text(own)}
+        for name, own in keys.items()
+        if own in metadata
+    ]
     if [each["name"] for each in templates] == ["default"]:
         return {"chat_template": templates[0]["template"]}
     return {"chat_template": templates} if templates else {}

@@ -1,4 +1,5 @@
-"""How a model is used, in GGUF's terms: special tokens, where it stops, templates, sampling and pooling.
+"""How a model is used, in GGUF's terms: special tokens, where it stops, templates, sampling and
+pooling.
 
 Keys are the names of `GGUFWriter`'s methods, without `add_`.
 """
@@ -28,7 +29,13 @@ SAMPLING = {
     "temperature": ("temp", float),
     "repetition_penalty": ("penalty_repeat", float),
 }
-_POOLINGS = {"mean": "MEAN", "mean_tokens": "MEAN", "cls": "CLS", "cls_token": "CLS", "lasttoken": "LAST"}
+_POOLINGS = {
+    "mean": "MEAN",
+    "mean_tokens": "MEAN",
+    "cls": "CLS",
+    "cls_token": "CLS",
+    "lasttoken": "LAST",
+}
 
 
 def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
@@ -39,17 +46,23 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
             metadata[f"{name}_token_id"] = token
     bare, full = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
     pooling = _pooling(params)
-    # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it refuses to generate.
-    is_encoded = bool(pooling) or not params.architecture.causal or params.architecture.family == "t5"
+    # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it
+    # refuses to generate.
+    is_encoded = (
+        bool(pooling) or not params.architecture.causal or params.architecture.family == "t5"
+    )
     adds = {"bos": full[0] != bare[0], "eos": full[-1] != bare[-1] and is_encoded}
     for name, token in (("bos", full[0]), ("eos", full[-1])):
-        metadata |= {f"add_{name}_token": adds[name]} | ({f"{name}_token_id": token} if adds[name] else {})
+        metadata |= {f"add_{name}_token": adds[name]} | (
+            {f"{name}_token_id": token} if adds[name] else {}
+        )
     others = [token for token in stop_tokens(params) if token != metadata.get("eos_token_id")]
     others.sort(key=lambda token: tokens[token] in _KNOWN_STOPS)
     metadata |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
     if missed := [tokens[token] for token in others[2:] if tokens[token] not in _KNOWN_STOPS]:
         message = (
-            f"GGUF holds three stop tokens. llama.cpp will run past {missed} unless they are given as stop strings."
+            f"GGUF holds three stop tokens. llama.cpp will run past {missed} unless they are "
+            "given as stop strings."
         )
         warnings.warn(message, JaxoffWarning, stacklevel=1)
     return metadata | pooling | _sampling(params) | _templates(params)
@@ -57,9 +70,16 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
 
 def stop_tokens(params: Params) -> list[int]:
     """Trainers often change one of the three places that name them, and not the others."""
-    listed = params.config.get("eos_token_id")  # a single one there may be a mere default, so it only stands in
-    named = (listed if isinstance(listed, list) else None, params.assets.required_tokenizer().eos_token_id)
-    ids = (*special_tokens(params, "eos_token_id"), *(token for each in named for token in token_ids_in(params, each)))
+    # A single one there may be a mere default, so it only stands in.
+    listed = params.config.get("eos_token_id")
+    named = (
+        listed if isinstance(listed, list) else None,
+        params.assets.required_tokenizer().eos_token_id,
+    )
+    ids = (
+        *special_tokens(params, "eos_token_id"),
+        *(token for each in named for token in token_ids_in(params, each)),
+    )
     return list(dict.fromkeys(ids))
 
 
@@ -73,7 +93,11 @@ def _templates(params: Params) -> dict[str, Any]:
 def _sampling(params: Params) -> dict[str, Any]:
     given = {key: params.assets.generation_setting(key) for key in SAMPLING}
     numbers = {key: value for key, value in given.items() if isinstance(value, int | float)}
-    return {f"sampling_{name}": kind(numbers[key]) for key, (name, kind) in SAMPLING.items() if key in numbers}
+    return {
+        f"sampling_{name}": kind(numbers[key])
+        for key, (name, kind) in SAMPLING.items()
+        if key in numbers
+    }
 
 
 def _pooling(params: Params) -> dict[str, Any]:
@@ -85,13 +109,26 @@ def _pooling(params: Params) -> dict[str, Any]:
         for module in json.loads(files.get(MODULES, b"[]")):
             if (kind := module["type"].rpartition(".")[2]) == "Pooling":
                 config = json.loads(files[f"{module['path']}/config.json"])
-                flagged = (key for key, value in config.items() if value and key.startswith("pooling_mode_"))
-                named = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flagged]
+                flagged = (
+                    key
+                    for key, value in config.items()
+                    if value and key.startswith("pooling_mode_")
+                )
+                named = config.get("pooling_mode") or [
+                    key.removeprefix("pooling_mode_") for key in flagged
+                ]
                 modes += [named] if isinstance(named, str) else named
             elif kind not in ("Transformer", "Normalize"):
-                raise JaxoffError(f"The format 'gguf' cannot hold the {kind} module that the model's {MODULES} names.")
+                raise JaxoffError(
+                    f"The format 'gguf' cannot hold the {kind} module that the model's {MODULES} "
+                    "names."
+                )
     except (KeyError, TypeError, AttributeError) as error:
-        raise JaxoffError(f"The model's {MODULES}, or its pooling, is incomplete: {error!r}.") from error
+        raise JaxoffError(
+            f"The model's {MODULES}, or its pooling, is incomplete: {error!r}."
+        ) from error
     if len(modes) > 1 or not set(modes) <= _POOLINGS.keys():
-        raise JaxoffError(f"The format 'gguf' cannot hold the pooling {modes}; expected mean, cls or lasttoken.")
+        raise JaxoffError(
+            f"The format 'gguf' cannot hold the pooling {modes}; expected mean, cls or lasttoken."
+        )
     return {"pooling_type": PoolingType[_POOLINGS[modes[0]]]} if modes else {}

@@ -1,4 +1,7 @@
-"""GGUF, for llama.cpp and Ollama. The blocks are written from our codes: the library would choose new scales."""
+"""GGUF, for llama.cpp and Ollama.
+
+The blocks are written from our codes: the library would choose new scales.
+"""
 
 import json
 import warnings
@@ -62,31 +65,54 @@ class GGUF(Format):
         return False
 
     def extra_bytes(self, params: Params) -> int:
-        """The header, the padding after it and after each tensor, and what float32 adds to narrower leaves."""
+        """The header, the padding after it and after each tensor, and what float32 adds to narrower
+        leaves.
+        """
         architecture, leaves = params.architecture, checked_leaves(params)
         slots, vectors = slots_of(architecture), family_of(architecture).vectors(architecture)
         entries = _start_header(None, params, "F32").kv_data[0]
-        header = 24 + sum(_encoded_bytes(key) + 4 + _encoded_bytes(each.value) for key, each in entries.items())
+        header = 24 + sum(
+            _encoded_bytes(key) + 4 + _encoded_bytes(each.value) for key, each in entries.items()
+        )
         names = (*vectors, *(name for slot in slots for name in slot.names))
         # After its name a tensor has a rank, up to three sizes, a type and an offset.
         listing = sum(_encoded_bytes(name) + 4 + 3 * 8 + 4 + 8 + _ALIGNMENT for name in names)
         widened = (leaves[leaf] for slot in slots if slot.needs_float32 for leaf in slot.leaves)
         added = sum(leaf.size * (4 - leaf.dtype.itemsize) for leaf in widened)
-        return header + _ALIGNMENT + listing + added + sum(vector.nbytes for vector in vectors.values())
+        return (
+            header
+            + _ALIGNMENT
+            + listing
+            + added
+            + sum(vector.nbytes for vector in vectors.values())
+        )
 
-    def write_layer(self, architecture: Architecture, layer: str, kernel: QArray) -> dict[str, LazyTensor]:
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
         matrix = kernel if kernel.input_axes == (0,) else kernel.T
         shape = (matrix.shape[1], row_bytes(matrix.grid, matrix.rows))
         return {"weight": LazyTensor(shape, np.uint8, lambda: to_blocks(layer, matrix))}
 
     def write_files(
-        self, folder: Path, params: Params, modules: Modules, config: dict[str, Any], shard_bytes: int
+        self,
+        folder: Path,
+        params: Params,
+        modules: Modules,
+        config: dict[str, Any],
+        shard_bytes: int,
     ) -> None:
-        tensors = list(_tensors_of(params, {name: each for module in modules for name, each in module.items()}))
+        tensors = list(
+            _tensors_of(params, {name: each for module in modules for name, each in module.items()})
+        )
         writer = _start_header(folder / GGUF_WEIGHTS, params, _file_type(params, tensors))
         for name, kind, tensor in tensors:
             writer.add_tensor_info(
-                name, tensor.shape, tensor.dtype, tensor.nbytes, import_gguf().GGMLQuantizationType[kind]
+                name,
+                tensor.shape,
+                tensor.dtype,
+                tensor.nbytes,
+                import_gguf().GGMLQuantizationType[kind],
             )
         try:
             writer.write_header_to_file()
@@ -98,37 +124,52 @@ class GGUF(Format):
         with (folder / GGUF_WEIGHTS).open("ab") as file:
             for _, _, tensor in tensors:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
-                for piece in (piece for part in tensor.parts or [tensor] for piece in pieces(part.make())):
+                for piece in (
+                    piece for part in tensor.parts or [tensor] for piece in pieces(part.make())
+                ):
                     file.write(piece.view(np.uint8).data)
             file.write(bytes(-file.tell() % _ALIGNMENT))
         disk.create_with(folder / MODELFILE, _modelfile(params).encode())
 
 
 def gguf_caveats(architecture: Architecture) -> list[str]:
-    towers = ["The GGUF file holds only the language model. The other towers are left out, so it takes only text."]
+    towers = [
+        "The GGUF file holds only the language model. The other towers are left out, so it takes "
+        "only text."
+    ]
     return towers * bool(architecture.multimodal) + family_of(architecture).caveats(architecture)
 
 
 def _check_grids(architecture: Architecture, grids: Grids) -> None:
     for layer, grid in grids.items():
         if grid.activation_bits:
-            raise UnsupportedError("llama.cpp quantizes activations in its own way. Leave out activation_bits")
+            raise UnsupportedError(
+                "llama.cpp quantizes activations in its own way. Leave out activation_bits"
+            )
         if grid.kind == IntGrid.kind and grid.bits == 8 and not grid.symmetric:
-            raise UnsupportedError("it has asymmetric 8-bit layers, whose levels take 9 bits. Use a symmetric grid")
+            raise UnsupportedError(
+                "it has asymmetric 8-bit layers, whose levels take 9 bits. Use a symmetric grid"
+            )
         if grid.kind == IntGrid.kind and (grid.group_size or BLOCK) % BLOCK:
-            raise UnsupportedError(f"{layer} has groups of {grid.group_size}, and they must be a multiple of {BLOCK}")
+            raise UnsupportedError(
+                f"{layer} has groups of {grid.group_size}, and they must be a multiple of {BLOCK}"
+            )
         if (kind := ggml_type(grid)) is None:
-            raise UnsupportedError(f"it has no type for the grid {grid.kind!r}. Use the format 'dense'")
+            raise UnsupportedError(
+                f"it has no type for the grid {grid.kind!r}. Use the format 'dense'"
+            )
         if (span := block_span(architecture, layer)) % (block := grid_of_type(kind).block_rows):
             raise UnsupportedError(
-                f"{layer} has runs of {span} inputs, and for {kind} they must be a multiple of {block}"
+                f"{layer} has runs of {span} inputs, and for {kind} they must be a multiple of "
+                f"{block}"
             )
     first_of: dict[str, str] = {}
     for layer in architecture.expert_layers:
         first = first_of.setdefault(tensor_name(architecture, layer), layer)
         if grids.get(layer) != grids.get(first):
             raise UnsupportedError(
-                f"{first} and {layer} go into one tensor, and need one grid. Give them the same rule"
+                f"{first} and {layer} go into one tensor, and need one grid. Give them the same "
+                "rule"
             )
 
 
@@ -142,15 +183,24 @@ def _padding_warnings(grids: Grids) -> list[str]:
     ]
 
 
-def _tensors_of(params: Params, stored: Mapping[str, LazyTensor]) -> Iterator[tuple[str, str, LazyTensor]]:
+def _tensors_of(
+    params: Params, stored: Mapping[str, LazyTensor]
+) -> Iterator[tuple[str, str, LazyTensor]]:
     """Each one's name, type and values. `stored` goes by PyTorch's names."""
     architecture = params.architecture
     kinds = {leaf_of(layer): ggml_type(grid) for layer, grid in grids_of(params).items()}
     for name, vector in family_of(architecture).vectors(architecture).items():
         yield name, "F32", LazyTensor.of(vector)
     for slot in slots_of(architecture):
-        first, sources = slot.leaves[0], [stored[architecture.torch_name(leaf)] for leaf in slot.leaves]
-        if first not in kinds and first.endswith(".kernel") and not architecture.is_transposed(first):
+        first, sources = (
+            slot.leaves[0],
+            [stored[architecture.torch_name(leaf)] for leaf in slot.leaves],
+        )
+        if (
+            first not in kinds
+            and first.endswith(".kernel")
+            and not architecture.is_transposed(first)
+        ):
             sources = [source.transposed() for source in sources]
         dtypes = {np.dtype(source.dtype) for source in sources}
         dtype = np.dtype(np.float32) if slot.needs_float32 or len(dtypes) > 1 else dtypes.pop()
@@ -163,18 +213,24 @@ def _tensors_of(params: Params, stored: Mapping[str, LazyTensor]) -> Iterator[tu
 def _part_of(slot: Slot, source: LazyTensor, index: int) -> LazyTensor:
     outputs, *rest = (source.shape[0], source.shape[-1])[: len(slot.shape)]
     shape = (outputs // len(slot.names), *rest)
-    return LazyTensor(shape, source.dtype, lambda: slot.to_file(source.make().reshape(outputs, *rest))[index])
+    return LazyTensor(
+        shape, source.dtype, lambda: slot.to_file(source.make().reshape(outputs, *rest))[index]
+    )
 
 
 def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> str:
-    """The recipe's name, or else the commonest type of the matrices, with the quantized ones first."""
+    """The recipe's name, or else the commonest type of the matrices, with the
+    quantized ones first.
+    """
     known = {name.removeprefix("MOSTLY_") for name in import_gguf().LlamaFileType.__members__}
     recipe = str(params.report.settings.get("recipe")).upper() if params.report else ""
     counts = Counter(kind for _, kind, tensor in tensors if len(tensor.shape) > 1)
     commonest = max(counts, key=lambda kind: (kind not in FLOAT_TYPES, counts[kind]))
     if commonest in FLOAT_TYPES:  # a recipe's model that was dequantized since
         return commonest
-    return next(name for name in (recipe, commonest, f"{commonest}_M", f"{commonest}_MOE") if name in known)
+    return next(
+        name for name in (recipe, commonest, f"{commonest}_M", f"{commonest}_MOE") if name in known
+    )
 
 
 def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
@@ -187,8 +243,17 @@ def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
     }
     if isinstance(licence := params.assets.licence.get("license"), str):
         general["license"] = licence
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    start = {"decoder_start_token_id": decoder_start(params)} if params.architecture.prompt_stages else {}
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+    }
+    start = (
+        {"decoder_start_token_id": decoder_start(params)}
+        if params.architecture.prompt_stages
+        else {}
+    )
     for key, value in (model_entries(params.architecture) | start).items():
         adders.get(type(value), writer.add_array)(f"{family.name}.{key}", value)
     for method, value in (general | tokenizer_metadata(params)).items():
@@ -208,7 +273,10 @@ def _encoded_bytes(value: Any) -> int:
 def _modelfile(params: Params) -> str:
     """Ollama finds the chat template in the GGUF file."""
     metadata = tokenizer_metadata(params)
-    lines = [f"FROM ./{GGUF_WEIGHTS}", *([] if "chat_template" in metadata else ["TEMPLATE {{ .Prompt }}"])]
+    lines = [
+        f"FROM ./{GGUF_WEIGHTS}",
+        *([] if "chat_template" in metadata else ["TEMPLATE {{ .Prompt }}"]),
+    ]
     stops = (metadata["token_list"][id] for id in stop_tokens(params))
     lines += [f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
     return "\n".join(lines) + "\n"

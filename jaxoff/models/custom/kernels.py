@@ -1,6 +1,8 @@
-"""Which leaves of a user's tree are kernels, and how each is read as a matrix. Only names and shapes can tell.
+"""Which leaves of a user's tree are kernels, and how each is read as a matrix. Only names and
+shapes can tell.
 
-A wrong guess costs accuracy, speed or the means to scan a stack, and never changes what the weights mean.
+A wrong guess costs accuracy, speed or the means to scan a stack, and never changes what the weights
+mean.
 """
 
 import math
@@ -26,7 +28,9 @@ class Axes(NamedTuple):
 
 
 def holds_floats(leaf: Any) -> bool:
-    return np.ndim(leaf) > 0 and hasattr(leaf, "dtype") and leaf.dtype.name in FLOATS and leaf.size > 0
+    return (
+        np.ndim(leaf) > 0 and hasattr(leaf, "dtype") and leaf.dtype.name in FLOATS and leaf.size > 0
+    )
 
 
 def is_kernel(name: str, leaf: Any) -> bool:
@@ -64,8 +68,13 @@ def _layer_axes(layer: str, shape: tuple[int, ...], bias: tuple[int, ...]) -> Ax
             return Axes(tuple(range(1, 1 + inputs)), 1)
     if len(shape) == 3 and layer in (*_TO_HEADS, *_FROM_HEADS):
         return Axes((0,) if layer in _TO_HEADS else (0, 1))
-    # Without a bias a stack looks like a convolution. Scales of its own for each leading index harm neither.
-    return Axes((len(shape) - 2,), len(shape) - 2) if shape[-2] >= _LEAST_ROWS else Axes(tuple(range(len(shape) - 1)))
+    # Without a bias a stack looks like a convolution. Scales of its own for each leading index harm
+    # neither.
+    return (
+        Axes((len(shape) - 2,), len(shape) - 2)
+        if shape[-2] >= _LEAST_ROWS
+        else Axes(tuple(range(len(shape) - 1)))
+    )
 
 
 def _layer_rows(name: str, shape: tuple[int, ...]) -> int:
@@ -74,7 +83,9 @@ def _layer_rows(name: str, shape: tuple[int, ...]) -> int:
 
 
 def _stacked_leaves(shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
-    """Of subtrees that `scan` has stacked: all their kernels, biases and norms have one more axis, of one length."""
+    """Of subtrees that `scan` has stacked: all their kernels, biases and norms have one more axis,
+    of one length.
+    """
     least_rank = {"kernel": 3, "w": 3, "bias": 2, "b": 2, "scale": 2}
     subtrees = defaultdict[tuple[str, ...], list[list[str]]](list)
     for path in (name.split(".") for name in shapes if name.rpartition(".")[2] in least_rank):
@@ -83,13 +94,19 @@ def _stacked_leaves(shapes: Mapping[str, tuple[int, ...]]) -> set[str]:
     stacked = set[str]()
     for paths in (paths for paths in subtrees.values() if len(paths) > 1):
         own = {name: shapes[name] for name in map(".".join, paths)}
-        has_room = all(len(shape) >= least_rank[path[-1]] for path, shape in zip(paths, own.values(), strict=True))
+        has_room = all(
+            len(shape) >= least_rank[path[-1]]
+            for path, shape in zip(paths, own.values(), strict=True)
+        )
         # Attention's projections alone share their first axis anyway: it is their input.
         has_others = any(set(path[-2:]).isdisjoint(_TO_HEADS) for path in paths)
         if not (has_room and has_others and len({shape[0] for shape in own.values()}) == 1):
             continue
-        # Kernels alone may just have the same inputs. Taken for a stack, they would then have tiny groups.
+        # Kernels alone may just have the same inputs. Taken for a stack, they would then have tiny
+        # groups.
         has_vectors = any(least_rank[path[-1]] == 2 for path in paths)
-        if has_vectors or all(_layer_rows(name, shape[1:]) >= _LEAST_ROWS for name, shape in own.items()):
+        if has_vectors or all(
+            _layer_rows(name, shape[1:]) >= _LEAST_ROWS for name, shape in own.items()
+        ):
             stacked |= set(own)
     return stacked

@@ -1,6 +1,7 @@
 """Taking a user's NNX module apart, and putting it together around quantized weights.
 
-NNX's own linear layers have hooks for their product. With those set, a quantized module needs no `keep_packed`.
+NNX's own linear layers have hooks for their product. With those set, a quantized module needs no
+`keep_packed`.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,22 +27,31 @@ class _PackedProduct:
     product: Callable[..., jax.Array]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> jax.Array:
-        inputs = next(each for each in arguments if not isinstance(each, str))  # an einsum's formula comes first
+        # An einsum's formula comes first.
+        inputs = next(each for each in arguments if not isinstance(each, str))
 
         def multiply() -> jax.Array:
-            operands = (each.astype(inputs.dtype) if is_quantized(each) else each for each in arguments)
+            operands = (
+                each.astype(inputs.dtype) if is_quantized(each) else each for each in arguments
+            )
             return self.product(*operands, **keywords)
 
         return keep_packed(multiply)() if any(map(is_quantized, arguments)) else multiply()
 
 
 def _promote_all_but_packed(operands: tuple[Any, ...], **keywords: Any) -> tuple[Any, ...]:
-    stand_ins = tuple(jnp.zeros((), each.dtype) if is_quantized(each) else each for each in operands)
+    stand_ins = tuple(
+        jnp.zeros((), each.dtype) if is_quantized(each) else each for each in operands
+    )
     promoted = promote_dtype(stand_ins, **keywords)
-    return tuple(each if is_quantized(each) else other for each, other in zip(operands, promoted, strict=True))
+    return tuple(
+        each if is_quantized(each) else other
+        for each, other in zip(operands, promoted, strict=True)
+    )
 
 
-# By class: the hook's name, its default, and what that stands for. A subclass may use its kernel in any other way.
+# By class: the hook's name, its default, and what that stands for. A subclass may use its kernel in
+# any other way.
 _HOOKS: dict[type, tuple[str, Any, Callable[..., jax.Array]]] = {
     nnx.Linear: ("dot_general", jax.lax.dot_general, jax.lax.dot_general),
     nnx.LinearGeneral: ("dot_general", None, jax.lax.dot_general),
@@ -50,7 +60,10 @@ _HOOKS: dict[type, tuple[str, Any, Callable[..., jax.Array]]] = {
 
 
 def state_of(tree: Any) -> Any:
-    """A module's state, which has a shared variable once, where its pytree repeats it. Any other tree as it is."""
+    """A module's state, which has a shared variable once, where its pytree repeats it.
+
+    Any other tree as it is.
+    """
     return nnx.state(tree) if _is_module(tree) else tree
 
 
@@ -63,11 +76,20 @@ def rebuild(tree: Any, leaves: Mapping[str, Any]) -> Any:
 def _set_packed_hooks(tree: Tree) -> Tree:
     """In place, in each layer with a quantized kernel whose hooks the user has left alone."""
     modules = [each for each in jax.tree.leaves(tree, is_leaf=_is_module) if _is_module(each)]
-    for layer in (layer for module in modules for _, layer in nnx.iter_modules(module) if type(layer) in _HOOKS):
+    for layer in (
+        layer
+        for module in modules
+        for _, layer in nnx.iter_modules(module)
+        if type(layer) in _HOOKS
+    ):
         hook, default, product = _HOOKS[type(layer)]
         settings = vars(layer)
         is_plain = settings[hook] is default and settings["promote_dtype"] is promote_dtype
-        if is_plain and not settings.get("dot_general_cls") and is_quantized(settings["kernel"].get_value()):
+        if (
+            is_plain
+            and not settings.get("dot_general_cls")
+            and is_quantized(settings["kernel"].get_value())
+        ):
             setattr(layer, hook, _PackedProduct(product))
             layer.promote_dtype = _promote_all_but_packed  # type: ignore[attr-defined]
     return tree

@@ -1,7 +1,9 @@
-"""A user's stages as an `Architecture`. Nothing is known of them but their weights, so they cannot be solved.
+"""A user's stages as an `Architecture`. Nothing is known of them but their weights, so they cannot
+be solved.
 
-Inside a walk their kernels are [in, out] matrices like any others, under names of our own. The flow is
-{"value": what the user's stages pass on, "mask": [batch], false on the rows that fill up a batch}.
+Inside a walk their kernels are [in, out] matrices like any others, under names of our own. The flow
+is {"value": what the user's stages pass on, "mask": [batch], false on the rows that fill up a
+batch}.
 """
 
 from collections import Counter
@@ -61,7 +63,9 @@ class _OpaqueBlueprint(Blueprint):
 
     def bind(self, weights: Mapping[str, Any]) -> Callable[[Flow], Flow]:
         leaves = (
-            from_matrix(values_of(weights[name]), shape, axes).astype(jnp.float32) if axes else weights[name]
+            from_matrix(values_of(weights[name]), shape, axes).astype(jnp.float32)
+            if axes
+            else weights[name]
             for name, _, shape, axes in self.slots
         )
         subtrees = jax.tree.unflatten(self.spec, leaves)
@@ -81,22 +85,40 @@ class Opaque(Architecture):
         self.text_config, self.config, self.tied = {}, {}, True
         self.leaves, self.own_names = Leaves(), dict[str, str]()  # both by our names
         self._tree, self._input_axes = tree, input_axes
-        self._uses = Counter(name for paths, _ in description.stages for name in _leaf_names(tree, paths))
-        self.token_stages = tuple(self._stage(f"stage{at}", *stage) for at, stage in enumerate(description.stages))
+        self._uses = Counter(
+            name for paths, _ in description.stages for name in _leaf_names(tree, paths)
+        )
+        self.token_stages = tuple(
+            self._stage(f"stage{at}", *stage) for at, stage in enumerate(description.stages)
+        )
 
     def _stage(self, prefix: str, paths: tuple[str, ...], function: Any) -> Stage:
-        """What is neither quantized nor trained is a constant of the stage, as is all that stages share."""
+        """What is neither quantized nor trained is a constant of the stage, as is all that stages
+        share.
+        """
         leaves, structure = jax.tree.flatten([_subtree(self._tree, path) for path in paths])
         slots, constants = [], {}
-        for index, (own_name, leaf) in enumerate(zip(_leaf_names(self._tree, paths), leaves, strict=True)):
-            kind, leaf = own_name.rpartition(".")[2], leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
+        for index, (own_name, leaf) in enumerate(
+            zip(_leaf_names(self._tree, paths), leaves, strict=True)
+        ):
+            kind, leaf = (
+                own_name.rpartition(".")[2],
+                leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf),
+            )
             axes = self._input_axes.get(own_name) if self._uses[own_name] == 1 else None
-            fitted = axes or (kind in ("scale", "bias") and self._uses[own_name] == 1 and leaf.dtype.name in FLOATS)
+            fitted = axes or (
+                kind in ("scale", "bias")
+                and self._uses[own_name] == 1
+                and leaf.dtype.name in FLOATS
+            )
             name = f"{index}.{'kernel' if axes else kind if fitted else 'constant'}"
             value = to_matrix(leaf, axes) if axes else leaf
             slots.append(_Slot(name, value.shape, leaf.shape, axes))
             if fitted:
-                self.leaves[f"{prefix}.{name}"], self.own_names[f"{prefix}.{name}"] = value, own_name
+                self.leaves[f"{prefix}.{name}"], self.own_names[f"{prefix}.{name}"] = (
+                    value,
+                    own_name,
+                )
             else:
                 constants[name] = value
         blueprint = _OpaqueBlueprint(function, structure, slots=tuple(slots))
@@ -115,22 +137,33 @@ def as_tokens(flow: Flow) -> Flow:
     if "value" not in flow:
         return flow
     value = flow["value"][0] if isinstance(flow["value"], tuple) else flow["value"]
-    hidden = value.astype(jnp.float32).reshape(len(value), -1, value.shape[-1] if value.ndim > 1 else 1)
+    hidden = value.astype(jnp.float32).reshape(
+        len(value), -1, value.shape[-1] if value.ndim > 1 else 1
+    )
     return {"hidden": hidden, "mask": jnp.broadcast_to(flow["mask"][:, None], hidden.shape[:2])}
 
 
 def _leaf_names(tree: Any, paths: tuple[str, ...]) -> list[str]:
-    return [".".join(filter(None, (path, name))) for path in paths for name in flatten(_subtree(tree, path))]
+    return [
+        ".".join(filter(None, (path, name)))
+        for path in paths
+        for name in flatten(_subtree(tree, path))
+    ]
 
 
 def _subtree(tree: Any, path: str) -> Any:
     for key in filter(None, path.split(".")):
         tree = tree._asdict() if key in getattr(tree, "_fields", ()) else tree
-        pairs = tree.items() if isinstance(tree, Mapping) else enumerate(tree if isinstance(tree, list | tuple) else ())
+        pairs = (
+            tree.items()
+            if isinstance(tree, Mapping)
+            else enumerate(tree if isinstance(tree, list | tuple) else ())
+        )
         children = {str(name): child for name, child in pairs}
         if key not in children:
             raise JaxoffError(
-                f"A stage's path is {path!r}, but where {key!r} should be, the params have {list(children)}."
+                f"A stage's path is {path!r}, but where {key!r} should be, the params have "
+                f"{list(children)}."
             )
         tree = children[key]
     return tree

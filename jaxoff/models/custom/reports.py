@@ -1,4 +1,7 @@
-"""A tree's report. A user's own dict or module has no place for one, so it goes with the tree's `QArray`s."""
+"""A tree's report.
+
+A user's own dict or module has no place for one, so it goes with the tree's `QArray`s.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,5 +25,7 @@ def report(params: Any) -> Report | None:
     """
     if isinstance(params, Params):
         return params.report
-    first, *others = [vars(leaf).get("_report") for leaf in flatten(params).values() if is_quantized(leaf)] or [None]
+    first, *others = [
+        vars(leaf).get("_report") for leaf in flatten(params).values() if is_quantized(leaf)
+    ] or [None]
     return first if all(other is first for other in others) else None

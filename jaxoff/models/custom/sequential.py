@@ -15,15 +15,25 @@ class Sequential:
 
     @classmethod
     def of(cls, stages: Any) -> "Sequential":
-        pairs = list(stages.items() if isinstance(stages, Mapping) else stages) if isinstance(stages, Iterable) else []
+        pairs = (
+            list(stages.items() if isinstance(stages, Mapping) else stages)
+            if isinstance(stages, Iterable)
+            else []
+        )
         checked = []
         for pair in pairs or [stages]:
-            where, what = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+            where, what = (
+                pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+            )
             paths = (where,) if isinstance(where, str) else where
-            if not isinstance(paths, tuple) or not all(isinstance(path, str) for path in paths) or not callable(what):
+            if (
+                not isinstance(paths, tuple)
+                or not all(isinstance(path, str) for path in paths)
+                or not callable(what)
+            ):
                 raise JaxoffError(
-                    f"The stage {pair!r} is not understood. Expected a path in the params, and a module or a "
-                    "function (subtree, x), such as ('block_0', Block())."
+                    f"The stage {pair!r} is not understood. Expected a path in the params, and a "
+                    "module or a function (subtree, x), such as ('block_0', Block())."
                 )
             checked.append((paths, _as_function(what)))
         return cls(tuple(checked))

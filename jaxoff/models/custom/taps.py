@@ -1,4 +1,6 @@
-"""Runs a user's stage, and taps the inputs and outputs of its linear layers and convolutions on the way."""
+"""Runs a user's stage, and taps the inputs and outputs of its linear layers and convolutions on the
+way.
+"""
 
 import math
 from collections import defaultdict
@@ -17,18 +19,23 @@ from jaxoff.models.stage import Blueprint
 from jaxoff.quant.matmul import values_of
 from jaxoff.quant.products import Interpreter, Matrix, Product, Value, bind, find_product
 
-Uses = dict[str, list[jax.Array]]  # by kernel, in order of first use: an array [..., channels] for each use
+# By kernel, in order of first use: an array [..., channels] for each use.
+Uses = dict[str, list[jax.Array]]
 
 
 @dataclass
 class Taps(Interpreter):
-    """A kernel is not tapped inside a loop or a branch, nor where something else than its product reads it."""
+    """A kernel is not tapped inside a loop or a branch, nor where something else than its product
+    reads it.
+    """
 
     followed_calls = ("jit", "checkpoint", "remat2")
 
-    offsets: Mapping[str, Sequence[jax.Array]]  # that are added to some layers' outputs, to differentiate by them
+    # That are added to some layers' outputs, to differentiate by them.
+    offsets: Mapping[str, Sequence[jax.Array]]
     inputs: Uses = field(default_factory=lambda: defaultdict(list))
-    sources: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # equal where the inputs are
+    # Equal where the inputs are.
+    sources: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     _operands: list[Any] = field(default_factory=list)  # kept, so that their ids stay theirs
 
     def run_equation(self, equation: Any, operands: Sequence[Value]) -> list[Value]:
@@ -48,14 +55,19 @@ class Taps(Interpreter):
 
 
 def run_tapped(
-    blueprint: Blueprint, weights: Leaves, flow: Flow, offsets: Mapping[str, Sequence[jax.Array]] | None = None
+    blueprint: Blueprint,
+    weights: Leaves,
+    flow: Flow,
+    offsets: Mapping[str, Sequence[jax.Array]] | None = None,
 ) -> tuple[Flow, Taps]:
     """The stage's output, and its taps."""
 
     def run(*kernels: jax.Array) -> Flow:
         return blueprint.bind(weights | dict(zip(blueprint.kernels, kernels, strict=True)))(flow)
 
-    kernels = [Value(values_of(weights[name]), Matrix.of(name, 2, (0,))) for name in blueprint.kernels]
+    kernels = [
+        Value(values_of(weights[name]), Matrix.of(name, 2, (0,))) for name in blueprint.kernels
+    ]
     jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*(each.array for each in kernels))
     outputs = (taps := Taps(offsets or {})).run(jaxpr, kernels)
     return jax.tree.unflatten(jax.tree.structure(shapes), [each.array for each in outputs]), taps
@@ -85,7 +97,9 @@ def as_rows(uses: Sequence[jax.Array]) -> jax.Array:
 
 
 def _find_convolution(equation: Any, operands: Sequence[Value]) -> Product | None:
-    """Its inputs are the patches, which the same convolution gives with the identity for its matrix."""
+    """Its inputs are the patches, which the same convolution gives with the identity for its
+    matrix.
+    """
     if equation.primitive.name != "conv_general_dilated" or (matrix := operands[1].matrix) is None:
         return None
     params, kernel = equation.params, operands[1].array
@@ -95,7 +109,13 @@ def _find_convolution(equation: Any, operands: Sequence[Value]) -> Product | Non
         return None
     order = [*matrix.rows, *(axis for axis in matrix.columns if axis != out), out]
     sizes = [kernel.shape[axis] for axis in order[:-1]]
-    identity = jnp.eye(math.prod(sizes), dtype=kernel.dtype).reshape(*sizes, -1).transpose(np.argsort(order).tolist())
+    identity = (
+        jnp.eye(math.prod(sizes), dtype=kernel.dtype)
+        .reshape(*sizes, -1)
+        .transpose(np.argsort(order).tolist())
+    )
     (patches,) = bind(equation, [operands[0], Value(identity)])
     inputs = jnp.moveaxis(patches.array, channels, -1)
-    return Product(matrix, kernel.dtype, inputs, lambda outputs: jnp.moveaxis(outputs, -1, channels))
+    return Product(
+        matrix, kernel.dtype, inputs, lambda outputs: jnp.moveaxis(outputs, -1, channels)
+    )

@@ -19,12 +19,17 @@ def _descendants(kind: type[Block]) -> Iterator[type[Block]]:
 
 # Each name by which users know a block, and our class for it.
 BLOCK_CLASSES = {
-    name: block.__name__ for block in _descendants(Block) for name in (block.__name__, *vars(block).get("aliases", ()))
+    name: block.__name__
+    for block in _descendants(Block)
+    for name in (block.__name__, *vars(block).get("aliases", ()))
 }
 
 
 def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Architecture:
-    """`own_head`: the weights hold a head of their own. That counts for more than the config's tying."""
+    """`own_head`: the weights hold a head of their own.
+
+    That counts for more than the config's tying.
+    """
     try:
         if not issubclass(family := _family_of(config), Multimodal):
             return family(config, own_head)
@@ -40,8 +45,13 @@ def _family_of(config: Mapping[str, Any]) -> Any:
     model_type = config.get("model_type")
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
-    nearest = get_close_matches(model_type, FAMILIES, n=1, cutoff=0) if isinstance(model_type, str) else []
+    nearest = (
+        get_close_matches(model_type, FAMILIES, n=1, cutoff=0)
+        if isinstance(model_type, str)
+        else []
+    )
     hint = f" By its name, the nearest that jaxoff knows is {nearest[0]!r}." if nearest else ""
     raise JaxoffError(
-        f"The model_type {model_type!r} is not supported.{hint} Supported: {', '.join(sorted(FAMILIES))}."
+        f"The model_type {model_type!r} is not supported.{hint} Supported: "
+        f"{', '.join(sorted(FAMILIES))}."
     )

@@ -1,4 +1,5 @@
-"""DeepSeek-V3: latent attention, and after a few dense blocks, routed experts in groups beside a shared one.
+"""DeepSeek-V3: latent attention, and after a few dense blocks, routed experts in groups beside a
+shared one.
 
 GLM-4.5 has the same experts behind ordinary attention.
 """
@@ -30,14 +31,23 @@ class _GroupedExperts(Llama):
             groups=self.size("n_group"),
             kept_groups=self.size("topk_group"),
         )
-        width, mix = self.size("moe_intermediate_size"), Gating(self.config.get("hidden_act", "silu"))
+        width, mix = (
+            self.size("moe_intermediate_size"),
+            Gating(self.config.get("hidden_act", "silu")),
+        )
         shared_width = width * self.size("n_shared_experts", 1)
-        return {"experts": ExpertsSpec(routing, width, mix, shared="mlp.shared_experts", shared_width=shared_width)}
+        return {
+            "experts": ExpertsSpec(
+                routing, width, mix, shared="mlp.shared_experts", shared_width=shared_width
+            )
+        }
 
     @property
     def carried_prefixes(self) -> tuple[str, ...]:
         """The layers that predict further tokens follow the last block."""
-        extra = self.text_config.get("num_nextn_predict_layers", self.text_config.get("num_mtp_layers", 1))
+        extra = self.text_config.get(
+            "num_nextn_predict_layers", self.text_config.get("num_mtp_layers", 1)
+        )
         return tuple(f"model.layers.{len(self.blocks) + index}." for index in range(extra or 0))
 
 
@@ -66,7 +76,10 @@ class DeepseekV3(_GroupedExperts):
 
     def _options(self) -> dict[str, Any]:
         if self.size("num_key_value_heads", self.heads) != self.heads:
-            raise JaxoffError("The model's config has fewer num_key_value_heads than heads; latent attention has none.")
+            raise JaxoffError(
+                "The model's config has fewer num_key_value_heads than heads; latent attention "
+                "has none."
+            )
         turned, plain = self.size("qk_rope_head_dim", 64), self.size("qk_nope_head_dim", 128)
         rope, gain = rope_settings(self.config, self.max_positions), 1.0
         if rope["kind"] != "default" and rope.get("mscale_all_dim"):
@@ -81,7 +94,9 @@ class DeepseekV3(_GroupedExperts):
         }
 
     def _rope(self, head_dim: int) -> Rope:
-        return replace(super()._rope(head_dim), interleaved=bool(self.config.get("rope_interleave", True)))
+        return replace(
+            super()._rope(head_dim), interleaved=bool(self.config.get("rope_interleave", True))
+        )
 
 
 class Glm4Moe(_GroupedExperts):
@@ -103,4 +118,7 @@ class Glm4Moe(_GroupedExperts):
     }
 
     def _options(self) -> dict[str, Any]:
-        return {"qkv_bias": bool(self.config.get("attention_bias")), "qk_norm": bool(self.config.get("use_qk_norm"))}
+        return {
+            "qkv_bias": bool(self.config.get("attention_bias")),
+            "qk_norm": bool(self.config.get("use_qk_norm")),
+        }

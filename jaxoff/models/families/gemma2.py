@@ -1,4 +1,6 @@
-"""Gemma 2: norms before and after each sublayer, soft caps on scores and logits, and a window in every other block."""
+"""Gemma 2: norms before and after each sublayer, soft caps on scores and logits, and a window in
+every other block.
+"""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -16,7 +18,11 @@ class Gemma2DecoderLayer(Block):
     aliases = ("Gemma3DecoderLayer",)
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.self_attn, self.mlp = spec, RotaryAttention(spec, rngs), MLP(spec.mlp(), rngs)
+        self.spec, self.self_attn, self.mlp = (
+            spec,
+            RotaryAttention(spec, rngs),
+            MLP(spec.mlp(), rngs),
+        )
         self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
 

@@ -1,4 +1,6 @@
-"""Gemma 3: Gemma 2 with norms on queries and keys, five windows to a full layer, and a RoPE for each kind."""
+"""Gemma 3: Gemma 2 with norms on queries and keys, five windows to a full layer, and a RoPE for
+each kind.
+"""
 
 from typing import Any, ClassVar
 
@@ -36,13 +38,20 @@ class Gemma3Text(Gemma2):
             self.logit_cap = None
 
     def _options(self) -> dict[str, Any]:
-        return super()._options() | {"qk_norm": True, "score_cap": None}  # transformers passes over the config's
+        # Transformers passes over the config's.
+        return super()._options() | {"qk_norm": True, "score_cap": None}
 
     def _block_options(self, block: int) -> dict[str, Any]:
-        return {} if self._slides(block) else {"rope": self._rope(self.size("head_dim"), "full_attention")}
+        return (
+            {}
+            if self._slides(block)
+            else {"rope": self._rope(self.size("head_dim"), "full_attention")}
+        )
 
     def _rope(self, head_dim: int, kind: str = "sliding_attention") -> Rope:
-        key, theta = ("rope_theta", 1e6) if kind == "full_attention" else ("rope_local_base_freq", 1e4)
+        key, theta = (
+            ("rope_theta", 1e6) if kind == "full_attention" else ("rope_local_base_freq", 1e4)
+        )
         config = config_by_layer_type(self.config, kind, self.config.get(key, theta))
         return rope_from_config(config, head_dim, self.max_positions)
 
@@ -50,7 +59,9 @@ class Gemma3Text(Gemma2):
         return self._window_if(self._slides(block))
 
     def _slides(self, block: int) -> bool:
-        return not self._is_full_attention(block, (block + 1) % self.size("sliding_window_pattern", 6) == 0)
+        return not self._is_full_attention(
+            block, (block + 1) % self.size("sliding_window_pattern", 6) == 0
+        )
 
 
 class Gemma3(LanguageModelFirst):

@@ -1,4 +1,7 @@
-"""Gemma 4: Gemma 3 with wider heads in its full layers. Its blocks' options are in `parts/gemma4_block.py`."""
+"""Gemma 4: Gemma 3 with wider heads in its full layers.
+
+Its blocks' options are in `parts/gemma4_block.py`.
+"""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -18,7 +21,11 @@ from jaxoff.models.stage import Blueprint, Stage
 
 _ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    "full_attention": {
+        "rope_type": "proportional",
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e6,
+    },
 }
 
 
@@ -45,29 +52,43 @@ class Gemma4Text(Llama):
 
     def _describe(self) -> None:
         if self.config.get("use_bidirectional_attention") not in (None, "vision"):
-            raise JaxoffError("The model's config sets use_bidirectional_attention for text, which is not supported.")
+            raise JaxoffError(
+                "The model's config sets use_bidirectional_attention for text, which is not "
+                "supported."
+            )
         depth = self.size("num_hidden_layers")
         self._kinds = [
-            "full_attention" if self._is_full_attention(at, at % 6 == 5) or at == depth - 1 else "sliding_attention"
+            "full_attention"
+            if self._is_full_attention(at, at % 6 == 5) or at == depth - 1
+            else "sliding_attention"
             for at in range(depth)
         ]
         self._first_reusing = depth - (self.config.get("num_kv_shared_layers") or 0)
         if set(self._kinds[: max(self._first_reusing, 0)]) != set(self._kinds):
-            raise JaxoffError("The model's config has a num_kv_shared_layers that leaves a kind of layer no keys.")
+            raise JaxoffError(
+                "The model's config has a num_kv_shared_layers that leaves a kind of layer no keys."
+            )
         super()._describe()
         self.logit_cap = float(self.config.get("final_logit_softcapping") or 0) or None
         shared = 4 * self.kv_width * (self._first_reusing < depth)
         self.extra_flow_width = (
-            2 * self.extra_flow_width + depth * (self.config["hidden_size_per_layer_input"] or 0) + shared
+            2 * self.extra_flow_width
+            + depth * (self.config["hidden_size_per_layer_input"] or 0)
+            + shared
         )
         # Checkpoints may keep the layers that a block which reuses keys never runs.
         blocks = "|".join(map(str, range(self._first_reusing, depth)))
         self.unused_tensors += rf"|.*\blayers\.({blocks})\.self_attn\.[kv]_(proj|norm)\..*"
 
     def _options(self) -> dict[str, Any]:
-        per_layer = self.config["hidden_size_per_layer_input"] and self.size("hidden_size_per_layer_input")
+        per_layer = self.config["hidden_size_per_layer_input"] and self.size(
+            "hidden_size_per_layer_input"
+        )
         if per_layer and self.size("vocab_size_per_layer_input") < self.vocab_size:
-            raise JaxoffError("The model's config has a vocab_size_per_layer_input that leaves some tokens no row.")
+            raise JaxoffError(
+                "The model's config has a vocab_size_per_layer_input that leaves some tokens no "
+                "row."
+            )
         options = self._attention_biases() | {
             "activation": self.config["hidden_activation"],
             "score_scale": 1,
@@ -83,16 +104,23 @@ class Gemma4Text(Llama):
             Gating(self.config["hidden_activation"]),
         )
         width = self.size("moe_intermediate_size")
-        experts = ExpertsSpec(routing, width, mix, "experts", "router", stream="stream", loads_apart=False)
+        experts = ExpertsSpec(
+            routing, width, mix, "experts", "router", stream="stream", loads_apart=False
+        )
         return options | {"experts": experts}
 
     def _block_options(self, block: int) -> dict[str, Any]:
-        kind, later, reuses = self._kinds[block], self._kinds[block + 1 :], block >= self._first_reusing
+        kind, later, reuses = (
+            self._kinds[block],
+            self._kinds[block + 1 :],
+            block >= self._first_reusing,
+        )
         is_last_own = not reuses and kind not in self._kinds[block + 1 : self._first_reusing]
         sizes = self._head_sizes(block)
         return sizes | {
             "rope": self._rope(sizes.get("head_dim", self.size("head_dim")), kind),
-            "keys_are_values": bool(self.config.get("attention_k_eq_v")) and kind == "full_attention",
+            "keys_are_values": bool(self.config.get("attention_k_eq_v"))
+            and kind == "full_attention",
             "shares_as": kind if is_last_own and kind in later else None,
             "reuses": kind if reuses else None,
             "mlp_width": self.size("intermediate_size")
@@ -102,21 +130,33 @@ class Gemma4Text(Llama):
     def _head_sizes(self, block: int) -> dict[str, Any]:
         config, fields = self.config, {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
         if "per_layer_config" in config:
-            own = {int(at): each for at, each in (config["per_layer_config"] or {}).items()}.get(block, {})
+            own = {int(at): each for at, each in (config["per_layer_config"] or {}).items()}.get(
+                block, {}
+            )
         elif self._kinds[block] == "full_attention":
-            kv_heads = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+            kv_heads = (
+                config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+            )
             own = {"head_dim": self.size("global_head_dim", 512)} | (
                 {"num_key_value_heads": kv_heads} if kv_heads else {}
             )
         else:
             own = {}
         if others := own.keys() - fields.keys():
-            raise JaxoffError(f"The model's config sets {min(others)} in per_layer_config, which is not supported.")
+            raise JaxoffError(
+                f"The model's config sets {min(others)} in per_layer_config, which is not "
+                "supported."
+            )
         return {fields[key]: int(value) for key, value in own.items()}
 
     def _rope(self, head_dim: int, kind: str | None = None) -> Rope:
-        kind, given = kind or self._kinds[0], {"rope_parameters": self.config.get("rope_parameters") or _ROPES}
-        return rope_from_config(config_by_layer_type(given, kind, 1e4), head_dim, self.max_positions)
+        kind, given = (
+            kind or self._kinds[0],
+            {"rope_parameters": self.config.get("rope_parameters") or _ROPES},
+        )
+        return rope_from_config(
+            config_by_layer_type(given, kind, 1e4), head_dim, self.max_positions
+        )
 
     def _window(self, block: int) -> int | None:
         return self._window_if(self._kinds[block] == "sliding_attention")
@@ -128,7 +168,10 @@ class Gemma4Text(Llama):
         return (
             replace(first, blueprint=Blueprint(EmbeddingKeepingTokens, spec)),
             Stage("model.embed_tokens_per_layer", Blueprint(PerLayerEmbedding, spec), "model"),
-            *(replace(stage, constants={"index": np.array(at, np.int32)}) for at, stage in enumerate(blocks)),
+            *(
+                replace(stage, constants={"index": np.array(at, np.int32)})
+                for at, stage in enumerate(blocks)
+            ),
             last,
         )
 

@@ -48,7 +48,9 @@ class GPT2Spec:
     causal: bool
 
     def mlp(self) -> MLPSpec:
-        return MLPSpec(self.width, self.mlp_width, activation(self.activation), ("c_fc",), "c_proj", bias=True)
+        return MLPSpec(
+            self.width, self.mlp_width, activation(self.activation), ("c_fc",), "c_proj", bias=True
+        )
 
 
 class GPT2Embedding(nnx.Module):
@@ -77,7 +79,14 @@ class GPT2Block(Block):
     def sublayers(self) -> tuple[Sublayer, ...]:
         heads = Axis("heads", self.spec.width // self.spec.head_dim)
         return (
-            Residual(self, "ln_1", {"attn.c_attn": heads._replace(fused=3)}, self._attend, "attn.c_proj", heads),
+            Residual(
+                self,
+                "ln_1",
+                {"attn.c_attn": heads._replace(fused=3)},
+                self._attend,
+                "attn.c_proj",
+                heads,
+            ),
             self.spec.mlp().sublayer(self, "ln_2"),
         )
 
@@ -115,7 +124,9 @@ class GPT2(Architecture):
     def _describe(self) -> None:
         self.width, heads = self.size("n_embd"), self.size("n_head")
         if self.width % heads:
-            raise JaxoffError(f"The model's config has n_embd={self.width}, no multiple of n_head={heads}.")
+            raise JaxoffError(
+                f"The model's config has n_embd={self.width}, no multiple of n_head={heads}."
+            )
         self.max_positions = self.position_limit = self.size("n_positions", 1024)
         spec = GPT2Spec(
             vocab_size=self.vocab_size,
@@ -134,7 +145,12 @@ class GPT2(Architecture):
         self.token_stages = (
             Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer"),
             *(
-                Stage(name, Blueprint(GPT2Block, spec), name, constants={"index": np.array(index, np.int32)})
+                Stage(
+                    name,
+                    Blueprint(GPT2Block, spec),
+                    name,
+                    constants={"index": np.array(index, np.int32)},
+                )
                 for index, name in enumerate(names)
             ),
             Stage("transformer.ln_f", Blueprint(GPT2FinalNorm, spec), "transformer"),
@@ -152,4 +168,7 @@ def is_flax_gpt2(leaves: Leaves) -> bool:
 
 def with_flipped_kernels(leaves: Leaves) -> Leaves:
     """From FlaxGPT2's leaves to ours, or back."""
-    return {name: leaf.T if fnmatchcase(name, "transformer.h.*.kernel") else leaf for name, leaf in leaves.items()}
+    return {
+        name: leaf.T if fnmatchcase(name, "transformer.h.*.kernel") else leaf
+        for name, leaf in leaves.items()
+    }

@@ -1,4 +1,6 @@
-"""GPT-NeoX and Pythia: layer norms, RoPE on a part of each head, and an MLP that runs beside the attention."""
+"""GPT-NeoX and Pythia: layer norms, RoPE on a part of each head, and an MLP that runs beside the
+attention.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +15,16 @@ from jaxoff.core.model_classes import TOKEN_CLASSIFIER
 from jaxoff.models.families.llama import Llama
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
-from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, activation, layer_norm, replace_tokens
+from jaxoff.models.parts.layers import (
+    Cache,
+    Embed,
+    Flow,
+    Group,
+    Linear,
+    activation,
+    layer_norm,
+    replace_tokens,
+)
 from jaxoff.models.parts.mlp import MLP, MLPSpec
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.rope import Rope, rope_from_config
@@ -27,7 +38,9 @@ class NeoXSpec(DecoderSpec):
 
     def mlp(self) -> MLPSpec:
         mix = activation(self.activation)
-        return MLPSpec(self.width, self.mlp_width, mix, ("dense_h_to_4h",), "dense_4h_to_h", bias=True)
+        return MLPSpec(
+            self.width, self.mlp_width, mix, ("dense_h_to_4h",), "dense_4h_to_h", bias=True
+        )
 
 
 class NeoXEmbedding(nnx.Module):
@@ -57,22 +70,37 @@ class GPTNeoXLayer(Block):
     def __init__(self, spec: NeoXSpec, rngs: nnx.Rngs) -> None:
         self.spec, width = spec, spec.width
         in_attention = partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
-        self.input_layernorm, self.post_attention_layernorm = (layer_norm(width, spec.epsilon, rngs) for _ in range(2))
-        self.attention = Group(query_key_value=in_attention(width, 3 * width), dense=in_attention(width, width))
+        self.input_layernorm, self.post_attention_layernorm = (
+            layer_norm(width, spec.epsilon, rngs) for _ in range(2)
+        )
+        self.attention = Group(
+            query_key_value=in_attention(width, 3 * width), dense=in_attention(width, width)
+        )
         self.mlp = MLP(spec.mlp(), rngs)
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         heads = Axis("heads", self.spec.heads)
         kind = _KeepingInput if self.spec.parallel else Residual
         attention = kind(
-            self, "input_layernorm", {"attention.query_key_value": heads}, self._attend, "attention.dense", heads
+            self,
+            "input_layernorm",
+            {"attention.query_key_value": heads},
+            self._attend,
+            "attention.dense",
+            heads,
         )
-        beside = partial(Residual, reads="block_input", drops=("block_input",)) if self.spec.parallel else Residual
+        beside = (
+            partial(Residual, reads="block_input", drops=("block_input",))
+            if self.spec.parallel
+            else Residual
+        )
         return attention, self.spec.mlp().sublayer(self, "post_attention_layernorm", beside)
 
     def _attend(self, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
         spec, (q, k, v) = self.spec, jnp.split(split_heads(qkv, 3 * self.spec.head_dim), 3, axis=-1)
-        return spec.attention(self.compute)(flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v)
+        return spec.attention(self.compute)(
+            flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v
+        )
 
 
 class GPTNeoX(Llama):
@@ -83,12 +111,17 @@ class GPTNeoX(Llama):
     unused_tensors = r".*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"
     read_names, written_names = ((r"^embed_out\.", "lm_head."),), ((r"^lm_head\.", "embed_out."),)
     spec_class = NeoXSpec
-    defaults: ClassVar = {"hidden_act": "gelu", "attention_bias": True, "use_parallel_residual": True}
+    defaults: ClassVar = {
+        "hidden_act": "gelu",
+        "attention_bias": True,
+        "use_parallel_residual": True,
+    }
 
     def _options(self) -> dict[str, Any]:
         if self.width % self.heads:
             raise JaxoffError(
-                f"The model's config has hidden_size={self.width}, no multiple of its {self.heads} heads."
+                f"The model's config has hidden_size={self.width}, no multiple of its "
+                f"{self.heads} heads."
             )
         return self._attention_biases() | {
             "head_dim": self.width // self.heads,
@@ -98,7 +131,10 @@ class GPTNeoX(Llama):
         }
 
     def _rope(self, head_dim: int) -> Rope:
-        own_names = {"rope_theta": ("rotary_emb_base", 1e4), "partial_rotary_factor": ("rotary_pct", 0.25)}
+        own_names = {
+            "rope_theta": ("rotary_emb_base", 1e4),
+            "partial_rotary_factor": ("rotary_pct", 0.25),
+        }
         config = self.config | {key: self.config.get(*own) for key, own in own_names.items()}
         return rope_from_config(config, head_dim, self.max_positions, partial=True)
 

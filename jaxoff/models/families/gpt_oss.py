@@ -1,4 +1,6 @@
-"""gpt-oss: attention with sinks and a window in every other block, and experts with biases and a clamped gate."""
+"""gpt-oss: attention with sinks and a window in every other block, and experts with biases and a
+clamped gate.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -15,7 +17,12 @@ from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.rope import Rope, rope_from_config
 from jaxoff.models.parts.routing import Routing
 
-_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,10 @@ class ClampedGating:
     limit: float
 
     def __call__(self, both: jax.Array) -> jax.Array:
-        gate, up = jnp.minimum(both[..., ::2], self.limit), jnp.clip(both[..., 1::2], -self.limit, self.limit)
+        gate, up = (
+            jnp.minimum(both[..., ::2], self.limit),
+            jnp.clip(both[..., 1::2], -self.limit, self.limit),
+        )
         return (up + 1) * gate * jax.nn.sigmoid(self.alpha * gate)
 
 
@@ -60,7 +70,9 @@ class GptOss(Llama):
 
     def _options(self) -> dict[str, Any]:
         experts = ExpertsSpec(
-            Routing(self.size("num_local_experts", 128), self.size("num_experts_per_tok", 4), bias=True),
+            Routing(
+                self.size("num_local_experts", 128), self.size("num_experts_per_tok", 4), bias=True
+            ),
             self.size("intermediate_size"),
             ClampedGating(self.number("swiglu_alpha", 1.702), self.number("swiglu_limit", 7)),
             router="mlp.router",

@@ -1,4 +1,6 @@
-"""Granite: Llama with multipliers on the embedding, the scores, the branches and the logits; and perhaps experts."""
+"""Granite: Llama with multipliers on the embedding, the scores, the branches and the logits; and
+perhaps experts.
+"""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,6 @@
-"""Llama: RMS norms, rotary grouped-query attention and a gated MLP. Mistral and Qwen are options of it."""
+"""Llama: RMS norms, rotary grouped-query attention and a gated MLP. Mistral and Qwen are options of
+it.
+"""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -21,12 +23,26 @@ class LlamaDecoderLayer(Block):
 
     aliases: ClassVar[tuple[str, ...]] = tuple(
         f"{name}DecoderLayer"
-        for name in ("Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite", "GraniteMoe", "Mixtral", "Qwen3Moe", "Glm4Moe")
+        for name in (
+            "Mistral",
+            "Qwen2",
+            "Qwen3",
+            "SmolLM3",
+            "Granite",
+            "GraniteMoe",
+            "Mixtral",
+            "Qwen3Moe",
+            "Glm4Moe",
+        )
     )
     attention_class: ClassVar[Any] = RotaryAttention
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.input_layernorm, self.post_attention_layernorm = spec, spec.norm(), spec.norm()
+        self.spec, self.input_layernorm, self.post_attention_layernorm = (
+            spec,
+            spec.norm(),
+            spec.norm(),
+        )
         self.attention_name, attention = self._attention(spec, rngs)
         self.add(self.attention_name, attention)
         if spec.experts:
@@ -38,7 +54,10 @@ class LlamaDecoderLayer(Block):
         return "self_attn", self.attention_class(spec, rngs)
 
     def sublayers(self) -> tuple[Sublayer, ...]:
-        attention, norm = self.part(self.attention_name).sublayer(self, "input_layernorm"), "post_attention_layernorm"
+        attention, norm = (
+            self.part(self.attention_name).sublayer(self, "input_layernorm"),
+            "post_attention_layernorm",
+        )
         if self.spec.experts:
             return attention, *expert_sublayers(self, norm, self.spec, self.spec.experts)
         return attention, self.spec.mlp().sublayer(self, norm)
@@ -78,9 +97,15 @@ class Llama(Architecture):
         }
         spec = self.spec_class(**common | options)
         depth = self.size("num_hidden_layers")
-        specs = [replace(spec, window=self._window(index), **self._block_options(index)) for index in range(depth)]
+        specs = [
+            replace(spec, window=self._window(index), **self._block_options(index))
+            for index in range(depth)
+        ]
         if uneven := [each.kv_heads for each in specs if self.heads % each.kv_heads]:
-            raise JaxoffError(f"The model's config has {self.heads} heads, no multiple of its {uneven[0]} KV heads.")
+            raise JaxoffError(
+                f"The model's config has {self.heads} heads, no multiple of its {uneven[0]} KV "
+                "heads."
+            )
         self.kv_width = max(each.kv_heads * each.head_dim for each in specs)
         routed = (self.width + 2 * each.experts.routing.per_token for each in specs if each.experts)
         self.extra_flow_width = max(routed, default=0)
@@ -114,25 +139,39 @@ class Llama(Architecture):
         return dict.fromkeys(("qkv_bias", "output_bias"), bool(self.config.get("attention_bias")))
 
     def _window_if(self, slides: Any) -> int | None:
-        return self.size("sliding_window") if slides and self.config.get("sliding_window") is not None else None
+        return (
+            self.size("sliding_window")
+            if slides and self.config.get("sliding_window") is not None
+            else None
+        )
 
-    def _is_full_attention(self, block: int, by_default: bool, other: str = "sliding_attention") -> bool:
+    def _is_full_attention(
+        self, block: int, by_default: bool, other: str = "sliding_attention"
+    ) -> bool:
         """`by_default` holds where the config has no `layer_types`."""
         if not (kinds := self.config.get("layer_types")):
             return by_default
         if kinds[block] not in ("full_attention", other):
-            raise JaxoffError(f"The model's config has {kinds[block]!r} in layer_types, which is not supported.")
+            raise JaxoffError(
+                f"The model's config has {kinds[block]!r} in layer_types, which is not supported."
+            )
         return kinds[block] == "full_attention"
 
 
 class Mistral(Llama):
     model_type = "mistral"
     torch_class = "MistralForCausalLM"
-    defaults: ClassVar = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+    defaults: ClassVar = {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
 
     def _options(self) -> dict[str, Any]:
         if self.config.get("layer_types"):  # transformers makes another model of it, Ministral
-            raise JaxoffError("The model's config gives a mistral model layer_types, which is not supported.")
+            raise JaxoffError(
+                "The model's config gives a mistral model layer_types, which is not supported."
+            )
         return {}
 
     def _window(self, block: int) -> int | None:
@@ -147,7 +186,11 @@ class Mistral3(LanguageModelFirst):
 class Qwen2(Llama):
     model_type = "qwen2"
     torch_class = "Qwen2ForCausalLM"
-    defaults: ClassVar = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
+    defaults: ClassVar = {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+    }
 
     def _options(self) -> dict[str, Any]:
         return {"qkv_bias": True}
@@ -155,7 +198,9 @@ class Qwen2(Llama):
     def _window(self, block: int) -> int | None:
         if not self.config.get("use_sliding_window"):
             return None
-        return self._window_if(not self._is_full_attention(block, block < self.config.get("max_window_layers", 28)))
+        return self._window_if(
+            not self._is_full_attention(block, block < self.config.get("max_window_layers", 28))
+        )
 
 
 class Qwen3(Qwen2):

@@ -45,5 +45,7 @@ class Ministral3(Mistral):
 
     def _options(self) -> dict[str, Any]:
         if "llama_4_scaling_beta" not in (rope := rope_settings(self.config, self.max_positions)):
-            raise JaxoffError("The model's config lacks the llama_4_scaling_beta of its rope_parameters.")
+            raise JaxoffError(
+                "The model's config lacks the llama_4_scaling_beta of its rope_parameters."
+            )
         return {"growth": float(rope["llama_4_scaling_beta"]), "period": int(rope["original"])}

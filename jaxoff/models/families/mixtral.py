@@ -12,7 +12,11 @@ class Mixtral(Mistral):
     torch_class = "MixtralForCausalLM"
     aliases: ClassVar = {"num_experts": "num_local_experts"}
     read_names = ((r"\.mlp\.", ".block_sparse_moe."),)
-    defaults: ClassVar = Mistral.defaults | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    defaults: ClassVar = Mistral.defaults | {
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    }
 
     def _options(self) -> dict[str, Any]:
         experts = ExpertsSpec(

@@ -1,4 +1,6 @@
-"""Olmo 3: norms after each sublayer and none before, norms over all of q and of k, and mostly windows."""
+"""Olmo 3: norms after each sublayer and none before, norms over all of q and of k, and mostly
+windows.
+"""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -22,7 +24,10 @@ _THETA = 5e5
 class AttentionNormedWhole(RotaryAttention):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         super().__init__(spec, rngs)
-        self.q_norm, self.k_norm = spec.norm(spec.heads * spec.head_dim), spec.norm(spec.kv_heads * spec.head_dim)
+        self.q_norm, self.k_norm = (
+            spec.norm(spec.heads * spec.head_dim),
+            spec.norm(spec.kv_heads * spec.head_dim),
+        )
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         return super()._mix(compute, flow, cache, self.q_norm(qkv[0]), self.k_norm(qkv[1]), qkv[2])
@@ -30,13 +35,21 @@ class AttentionNormedWhole(RotaryAttention):
 
 class Olmo3DecoderLayer(Block):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.self_attn, self.mlp = spec, AttentionNormedWhole(spec, rngs), MLP(spec.mlp(), rngs)
+        self.spec, self.self_attn, self.mlp = (
+            spec,
+            AttentionNormedWhole(spec, rngs),
+            MLP(spec.mlp(), rngs),
+        )
         self.post_attention_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         return (
-            self.self_attn.sublayer(self, None, partial(PostNormResidual, post_norm="post_attention_layernorm")),
-            self.spec.mlp().sublayer(self, None, partial(PostNormResidual, post_norm="post_feedforward_layernorm")),
+            self.self_attn.sublayer(
+                self, None, partial(PostNormResidual, post_norm="post_attention_layernorm")
+            ),
+            self.spec.mlp().sublayer(
+                self, None, partial(PostNormResidual, post_norm="post_feedforward_layernorm")
+            ),
         )
 
 
@@ -57,7 +70,9 @@ class Olmo3(Llama):
     def _rope(self, head_dim: int, kind: str = "sliding_attention") -> Rope:
         # In transformers the config's own rope_theta reaches only the full layers.
         theta = self.config.get("rope_theta", _THETA) if kind == "full_attention" else _THETA
-        return rope_from_config(config_by_layer_type(self.config, kind, theta), head_dim, self.max_positions)
+        return rope_from_config(
+            config_by_layer_type(self.config, kind, theta), head_dim, self.max_positions
+        )
 
     def _window(self, block: int) -> int | None:
         return self._window_if(self._slides(block))

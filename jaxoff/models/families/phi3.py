@@ -33,12 +33,19 @@ class FusedAttention(nnx.Module):
         self.o_proj = linear(spec.heads * spec.head_dim, spec.width)
 
     def sublayer(self, block: Block, norm: str) -> Residual:
-        inputs, mix = {"self_attn.qkv_proj": Axis("kv_heads", self.spec.kv_heads)}, partial(self._mix, block.compute)
-        return Residual(block, norm, inputs, mix, "self_attn.o_proj", Axis("heads", self.spec.heads))
+        inputs, mix = (
+            {"self_attn.qkv_proj": Axis("kv_heads", self.spec.kv_heads)},
+            partial(self._mix, block.compute),
+        )
+        return Residual(
+            block, norm, inputs, mix, "self_attn.o_proj", Axis("heads", self.spec.heads)
+        )
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
         spec = self.spec
-        q, k, v = jnp.split(split_heads(qkv, spec.head_dim), [spec.heads, spec.heads + spec.kv_heads], axis=2)
+        q, k, v = jnp.split(
+            split_heads(qkv, spec.head_dim), [spec.heads, spec.heads + spec.kv_heads], axis=2
+        )
         return spec.attention(compute)(flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v)
 
 
@@ -61,7 +68,8 @@ class Phi3(Llama):
 
     def _rope(self, head_dim: int) -> Rope:
         config: Mapping[str, Any] = self.config
-        if (settings := rope_settings(config, self.max_positions))["kind"] in ("su", "yarn"):  # its earlier names
+        # Its earlier names.
+        if (settings := rope_settings(config, self.max_positions))["kind"] in ("su", "yarn"):
             config = self.config | {"rope_scaling": settings | {"rope_type": "longrope"}}
         return rope_from_config(config, head_dim, self.max_positions, partial=True)
 

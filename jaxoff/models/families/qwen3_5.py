@@ -1,4 +1,6 @@
-"""Qwen3.5: three blocks of linear attention to one of gated full attention, with an MLP or with experts."""
+"""Qwen3.5: three blocks of linear attention to one of gated full attention, with an MLP or with
+experts.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -30,7 +32,9 @@ class GatedAttention(RotaryAttention):
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         super().__init__(spec, rngs)
-        self.q_proj = Linear(spec.width, 2 * spec.heads * spec.head_dim, use_bias=spec.qkv_bias, rngs=rngs)
+        self.q_proj = Linear(
+            spec.width, 2 * spec.heads * spec.head_dim, use_bias=spec.qkv_bias, rngs=rngs
+        )
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, gate = jnp.split(split_heads(qkv[0], 2 * self.spec.head_dim), 2, axis=-1)
@@ -43,7 +47,11 @@ class Qwen3_5DecoderLayer(LlamaDecoderLayer):
     attention_class = GatedAttention
 
     def _attention(self, spec: HybridSpec, rngs: nnx.Rngs) -> tuple[str, nnx.Module]:
-        return ("linear_attn", GatedDeltaNet(spec, spec.delta, rngs)) if spec.delta else super()._attention(spec, rngs)
+        return (
+            ("linear_attn", GatedDeltaNet(spec, spec.delta, rngs))
+            if spec.delta
+            else super()._attention(spec, rngs)
+        )
 
 
 class Qwen3_5Text(Llama):
@@ -64,7 +72,9 @@ class Qwen3_5Text(Llama):
 
     def _options(self) -> dict[str, Any]:
         if not self.causal:
-            raise JaxoffError("The model's config sets is_causal to false, which linear attention cannot be.")
+            raise JaxoffError(
+                "The model's config sets is_causal to false, which linear attention cannot be."
+            )
         return self._attention_biases() | {"qk_norm": True}
 
     def _block_options(self, block: int) -> dict[str, Any]:
@@ -80,7 +90,10 @@ class Qwen3_5Text(Llama):
             taps=self.size("linear_conv_kernel_dim", 4),
         )
         if delta.value_heads % delta.key_heads:
-            raise JaxoffError("The model's config has linear_num_value_heads that are no multiple of its key heads.")
+            raise JaxoffError(
+                "The model's config has linear_num_value_heads that are no multiple of its key "
+                "heads."
+            )
         self.state_size = delta.state_size
         return {"delta": delta}
 

@@ -23,11 +23,17 @@ class Qwen3Moe(Llama):
         return self._attention_biases() | {"qk_norm": True}
 
     def _block_options(self, block: int) -> dict[str, Any]:
-        is_dense = block in (self.config.get("mlp_only_layers") or ()) or self.config.get("num_experts") == 0
+        is_dense = (
+            block in (self.config.get("mlp_only_layers") or ())
+            or self.config.get("num_experts") == 0
+        )
         if is_dense or (block + 1) % self.size("decoder_sparse_step", 1):
             return {}
         counts = self.size("num_experts", 128), self.size("num_experts_per_tok", 8)
-        routing, mix = Routing(*counts, bool(self.config.get("norm_topk_prob"))), Gating(self.config["hidden_act"])
+        routing, mix = (
+            Routing(*counts, bool(self.config.get("norm_topk_prob"))),
+            Gating(self.config["hidden_act"]),
+        )
         return {"experts": ExpertsSpec(routing, self.size("moe_intermediate_size", 768), mix)}
 
     def _window(self, block: int) -> int | None:

@@ -10,7 +10,11 @@ class SmolLM3(Llama):
     model_type = family = "smollm3"
     torch_class = "SmolLM3ForCausalLM"
     tied_by_default = True
-    defaults: ClassVar = {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6}
+    defaults: ClassVar = {
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "rope_theta": 2e6,
+    }
 
     def _block_options(self, block: int) -> dict[str, Any]:
         return {} if self._has_rope(block) else {"rope": Rope(frequencies=())}

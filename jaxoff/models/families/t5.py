@@ -1,4 +1,6 @@
-"""T5, v1.0 and v1.1 (Flan): an encoder and a decoder, each with one table of relative position biases."""
+"""T5, v1.0 and v1.1 (Flan): an encoder and a decoder, each with one table of relative position
+biases.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -15,7 +17,16 @@ from jaxoff.core.model_classes import BARE, ENCODER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.parts.attention import Attention, split_heads
 from jaxoff.models.parts.experts import Gating
-from jaxoff.models.parts.layers import Cache, Embed, Flow, Group, Linear, RMSNorm, activation, replace_tokens
+from jaxoff.models.parts.layers import (
+    Cache,
+    Embed,
+    Flow,
+    Group,
+    Linear,
+    RMSNorm,
+    activation,
+    replace_tokens,
+)
 from jaxoff.models.parts.mlp import MLP, MLPSpec
 from jaxoff.models.parts.residual import CrossAttention, Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
@@ -41,7 +52,9 @@ class T5Spec:
 
     def mlp(self) -> MLPSpec:
         if self.gated:
-            return MLPSpec(self.width, self.mlp_width, Gating(self.activation), ("wi_0", "wi_1"), "wo")
+            return MLPSpec(
+                self.width, self.mlp_width, Gating(self.activation), ("wi_0", "wi_1"), "wo"
+            )
         return MLPSpec(self.width, self.mlp_width, activation(self.activation), ("wi",), "wo")
 
 
@@ -63,13 +76,18 @@ class T5Block(Block):
         inner = spec.heads * spec.head_dim
 
         def attention() -> Group:
-            return Group(**{name: linear(spec.width, inner) for name in "qkv"}, o=linear(inner, spec.width))
+            return Group(
+                **{name: linear(spec.width, inner) for name in "qkv"}, o=linear(inner, spec.width)
+            )
 
         parts: dict[str, nnx.Module] = {"SelfAttention": attention()}
         if spec.is_decoder:
             parts["EncDecAttention"] = attention()
         parts["DenseReluDense"] = MLP(spec.mlp(), rngs)
-        layers = (Group(layer_norm=RMSNorm(spec.width, spec.epsilon), **{name: part}) for name, part in parts.items())
+        layers = (
+            Group(layer_norm=RMSNorm(spec.width, spec.epsilon), **{name: part})
+            for name, part in parts.items()
+        )
         self.layer = Group(**{str(index): layer for index, layer in enumerate(layers)})
 
     @property
@@ -79,14 +97,22 @@ class T5Block(Block):
     def sublayers(self) -> tuple[Sublayer, ...]:
         q, k, v, o = (f"layer.0.SelfAttention.{name}" for name in "qkvo")
         heads = Axis("heads", self.spec.heads)
-        sublayers = [Residual(self, "layer.0.layer_norm", dict.fromkeys((q, k, v), heads), self._attend, o, heads)]
+        sublayers = [
+            Residual(
+                self, "layer.0.layer_norm", dict.fromkeys((q, k, v), heads), self._attend, o, heads
+            )
+        ]
         if self.spec.is_decoder:
             q, k, v, o = (f"layer.1.EncDecAttention.{name}" for name in "qkvo")
             mix = self._attend_to_memory
-            cross = CrossAttention(self, "layer.1.layer_norm", {q: heads}, mix, o, heads, memory_inputs=(k, v))
+            cross = CrossAttention(
+                self, "layer.1.layer_norm", {q: heads}, mix, o, heads, memory_inputs=(k, v)
+            )
             sublayers.append(cross)
         last = f"layer.{len(sublayers)}"
-        return *sublayers, self.spec.mlp().sublayer(self, f"{last}.layer_norm", name=f"{last}.DenseReluDense")
+        return *sublayers, self.spec.mlp().sublayer(
+            self, f"{last}.layer_norm", name=f"{last}.DenseReluDense"
+        )
 
     def _attend(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
@@ -95,7 +121,9 @@ class T5Block(Block):
 
     def _attend_to_memory(self, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
-        return Attention(self.compute, 1.0, causal=False)({"mask": flow["memory_mask"]}, None, q, k, v)
+        return Attention(self.compute, 1.0, causal=False)(
+            {"mask": flow["memory_mask"]}, None, q, k, v
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -112,9 +140,12 @@ def _buckets(distances: jax.Array, spec: T5Spec) -> jax.Array:
     """Near keys get a bucket each, and far ones share buckets that widen logarithmically."""
     count = spec.buckets if spec.is_decoder else spec.buckets // 2
     exact = count // 2
-    # A table made on the host, in PyTorch's float32: an accelerator's log could tip a distance over an edge.
+    # A table made on the host, in PyTorch's float32: an accelerator's log could tip a distance over
+    # an edge.
     near = np.arange(spec.max_distance + 1)
-    growth = np.log(np.maximum(near, 1).astype(np.float32) / exact) / math.log(spec.max_distance / exact)
+    growth = np.log(np.maximum(near, 1).astype(np.float32) / exact) / math.log(
+        spec.max_distance / exact
+    )
     far = np.minimum(exact + (growth * (count - exact)).astype(np.int32), count - 1)
     table = jnp.asarray(np.where(near < exact, near, far))
     if spec.is_decoder:
@@ -123,7 +154,10 @@ def _buckets(distances: jax.Array, spec: T5Spec) -> jax.Array:
 
 
 class T5FinalNorm(nnx.Module):
-    """Ends a stack. Where a decoder follows, it also turns the flow over to the decoder's tokens."""
+    """Ends a stack.
+
+    Where a decoder follows, it also turns the flow over to the decoder's tokens.
+    """
 
     def __init__(self, spec: T5Spec, rngs: nnx.Rngs) -> None:
         self.spec = spec
@@ -149,18 +183,27 @@ class T5(Architecture):
     }
     extrapolates = True  # its positions are relative, and its config gives no true limit
     embedding = "shared.embedding"
-    unused_tensors = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+    unused_tensors = (
+        r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+    )
     embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
     def _describe(self) -> None:
-        if self.config.get("is_causal") is not None:  # transformers applies it to some of the masks, by its kernel
-            raise JaxoffError("The model's config sets is_causal, which is not supported for a t5 model.")
+        # Transformers applies it to some of the masks, by its kernel.
+        if self.config.get("is_causal") is not None:
+            raise JaxoffError(
+                "The model's config sets is_causal, which is not supported for a t5 model."
+            )
         self.width = self.size("d_model")
         self.max_positions = self.size("n_positions", 512)
         projection = self.config.get("feed_forward_proj", "relu")
-        default_activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+        default_activation = (
+            "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+        )
         # transformers 4 scaled the output exactly when the head was tied; 5 writes the choice down.
-        self._scaled = self.config.get("scale_decoder_outputs", self.config.get("tie_word_embeddings") is not False)
+        self._scaled = self.config.get(
+            "scale_decoder_outputs", self.config.get("tie_word_embeddings") is not False
+        )
         spec = T5Spec(
             vocab_size=self.vocab_size,
             width=self.width,
@@ -177,11 +220,16 @@ class T5(Architecture):
         self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
         depth = self.size("num_layers")
         if self.model_class is ENCODER:
-            self.task, self.token_stages = CausalLM(), self._stack("encoder", replace(spec, is_last=True), depth)
+            self.task, self.token_stages = (
+                CausalLM(),
+                self._stack("encoder", replace(spec, is_last=True), depth),
+            )
             return
         self.task, self.prompt_stages = Seq2SeqLM(), self._stack("encoder", spec, depth)
         decoder_depth = self.size("num_decoder_layers", depth)
-        self.token_stages = self._stack("decoder", replace(spec, is_decoder=True, is_last=True), decoder_depth)
+        self.token_stages = self._stack(
+            "decoder", replace(spec, is_decoder=True, is_last=True), decoder_depth
+        )
 
     def _stack(self, stack: str, spec: T5Spec, depth: int) -> tuple[Stage, ...]:
         # Checkpoints file the stack's table under its first block, but every block reads it.
@@ -190,7 +238,10 @@ class T5(Architecture):
         names = (f"{stack}.block.{index}" for index in range(depth))
         return (
             Stage(f"{stack}.embed_tokens", Blueprint(T5Embedding, spec), stack, {shared: shared}),
-            *(Stage(name, Blueprint(T5Block, spec), name, {"position_bias.embedding": table}) for name in names),
+            *(
+                Stage(name, Blueprint(T5Block, spec), name, {"position_bias.embedding": table})
+                for name in names
+            ),
             Stage(f"{stack}.final_layer_norm", Blueprint(T5FinalNorm, spec), stack),
         )
 
@@ -199,5 +250,8 @@ class T5(Architecture):
 
     @property
     def implies_own_head(self) -> bool:
-        """transformers 5 calls every T5 tied. Those that do not scale their output have a head of their own."""
+        """transformers 5 calls every T5 tied.
+
+        Those that do not scale their output have a head of their own.
+        """
         return self.model_class is None and self.config.get("scale_decoder_outputs") is False

@@ -26,13 +26,23 @@ def add_modules(root: nnx.Module, architecture: Architecture, leaves: Leaves) ->
     for stage in architecture.stages:
         if stage.name != architecture.classifier:
             _add_stage(root, stage, architecture.width)
-    for name, kind in ((HEAD.removesuffix(".kernel"), Linear), (architecture.classifier, ExactLinear)):
+    for name, kind in (
+        (HEAD.removesuffix(".kernel"), Linear),
+        (architecture.classifier, ExactLinear),
+    ):
         if (kernel := leaves.get(f"{name}.kernel")) is not None:
             _put(root, str(name), _abstract_linear(kind, kernel.shape, f"{name}.bias" in leaves))
     for name, leaf in leaves.items():
-        _put(root, name, (Quantized if is_quantized(leaf) else nnx.Param)(jax.tree.map(jnp.asarray, leaf)))
+        _put(
+            root,
+            name,
+            (Quantized if is_quantized(leaf) else nnx.Param)(jax.tree.map(jnp.asarray, leaf)),
+        )
     # A stack of blocks may change its length.
-    free = {id(root), *(id(module_at(root, block.prefix.rpartition(".")[0])) for block in architecture.blocks)}
+    free = {
+        id(root),
+        *(id(module_at(root, block.prefix.rpartition(".")[0])) for block in architecture.blocks),
+    }
     for module in [module for _, module in nnx.iter_modules(root) if id(module) not in free]:
         record_layout(module, ("lora_a", "lora_b") if isinstance(module, Linear) else ())
 
@@ -53,7 +63,11 @@ def _add_stage(root: nnx.Module, stage: Stage, width: int) -> None:
     for child, path in sorted(child_paths(stage).items(), key=lambda item: item[1].count(".")):
         value = getattr(module, child)
         is_numbered = isinstance(value, Group) and hasattr(value, "0")
-        _put(root, path, ModuleList(each for _, each in nnx.iter_children(value)) if is_numbered else value)
+        _put(
+            root,
+            path,
+            ModuleList(each for _, each in nnx.iter_children(value)) if is_numbered else value,
+        )
     for name, value in stage.constants.items():
         if value.ndim:  # a frozen adapter's factor
             _put(root, f"{stage.prefix}.{name}", Constant(jnp.asarray(value)))

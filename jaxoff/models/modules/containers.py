@@ -22,7 +22,9 @@ class ModuleList(nnx.Module, MutableSequence[Any]):
             setattr(self, str(index), module)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([vars(self)[key] for key in takewhile(vars(self).__contains__, map(str, count()))])
+        return iter(
+            [vars(self)[key] for key in takewhile(vars(self).__contains__, map(str, count()))]
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -50,6 +52,9 @@ def module_at(root: Any, path: str) -> Any:
 
 
 def attributes_named(root: Any, name: str) -> list[Any]:
-    """Of `root` and the modules below it, each once. It finds a part wherever wrapping has moved it."""
+    """Of `root` and the modules below it, each once.
+
+    It finds a part wherever wrapping has moved it.
+    """
     found = (vars(module)[name] for _, module in nnx.iter_modules(root) if name in vars(module))
     return list({id(each): each for each in found}.values())

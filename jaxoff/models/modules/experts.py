@@ -1,4 +1,6 @@
-"""Routed experts as a module each, so that they have the names of `Params`, and can be swapped one by one."""
+"""Routed experts as a module each, so that they have the names of `Params`, and can be swapped one
+by one.
+"""
 
 from functools import partial
 from typing import Any
@@ -29,14 +31,24 @@ class Expert(nnx.Module):
         return getattr(self, self.spec.writer)(inner)
 
 
-def run_experts(spec: ExpertsSpec, experts: Any, inputs: jax.Array, chosen: jax.Array, gates: jax.Array) -> jax.Array:
+def run_experts(
+    spec: ExpertsSpec, experts: Any, inputs: jax.Array, chosen: jax.Array, gates: jax.Array
+) -> jax.Array:
     """The gated sum of each token's experts. `chosen` and `gates` are [..., per_token].
 
-    Experts that are as they were built run as one stack, each on its own tokens. Any other is called on all tokens.
+    Experts that are as they were built run as one stack, each on its own tokens. Any other is
+    called on all tokens.
     """
     if len(experts) != spec.count:
-        raise JaxoffError(f"{spec.module} has {len(experts)} experts; expected the {spec.count} that its router knows.")
-    plain = {number: weights for number, expert in enumerate(experts) if (weights := _plain_weights(spec, expert))}
+        raise JaxoffError(
+            f"{spec.module} has {len(experts)} experts; expected the {spec.count} that its router "
+            "knows."
+        )
+    plain = {
+        number: weights
+        for number, expert in enumerate(experts)
+        if (weights := _plain_weights(spec, expert))
+    }
     kinds = {number: _kind_of(weights) for number, weights in plain.items()}
     usual = max(kinds.values(), key=list(kinds.values()).count, default=None)
     stacked = [number for number, kind in kinds.items() if kind == usual]
@@ -44,11 +56,20 @@ def run_experts(spec: ExpertsSpec, experts: Any, inputs: jax.Array, chosen: jax.
     if stacked:
         places = np.full(spec.count, -1)
         places[stacked] = np.arange(len(stacked))
-        flow = {"hidden": total, "normed": inputs, "chosen": jnp.asarray(places)[chosen], "gates": gates}
-        total = _run_stack(spec, {name: tuple(plain[n][name] for n in stacked) for name in plain[stacked[0]]}, flow)
+        flow = {
+            "hidden": total,
+            "normed": inputs,
+            "chosen": jnp.asarray(places)[chosen],
+            "gates": gates,
+        }
+        total = _run_stack(
+            spec, {name: tuple(plain[n][name] for n in stacked) for name in plain[stacked[0]]}, flow
+        )
     for number, expert in enumerate(experts):
         if number not in stacked:
-            total += jnp.where(chosen == number, gates, 0).sum(axis=-1, keepdims=True) * expert(inputs)
+            total += jnp.where(chosen == number, gates, 0).sum(axis=-1, keepdims=True) * expert(
+                inputs
+            )
     return total
 
 
@@ -59,7 +80,11 @@ def _plain_weights(spec: ExpertsSpec, expert: Any) -> dict[str, Any] | None:
     weights = {}
     for name in spec.layers:
         layer = getattr(expert, name.rpartition(".")[2])
-        if type(layer) is not Linear or hasattr(layer, "lora_a") or (layer.bias is not None) != spec.bias:
+        if (
+            type(layer) is not Linear
+            or hasattr(layer, "lora_a")
+            or (layer.bias is not None) != spec.bias
+        ):
             return None
         weights[f"{name}.kernel"] = layer.kernel.get_value()
         weights |= {} if layer.bias is None else {f"{name}.bias": layer.bias.get_value()}
@@ -81,14 +106,19 @@ class SparseMLP(Group):
     """A router, the routed experts, and perhaps a shared one: [..., width] -> [..., width]."""
 
     def __init__(self, spec: ExpertsSpec, multiplier: float) -> None:
-        """`multiplier` is the block's, of what this adds to the stream. The routing's factor includes it."""
+        """`multiplier` is the block's, of what this adds to the stream.
+
+        The routing's factor includes it.
+        """
         self.spec, self.multiplier = spec, multiplier
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         check_layout(self)
         spec, router = self.spec, self._child(self.spec.router)
         chosen, gates = spec.routing.choose(router(inputs), self._correction(router))
-        outputs = run_experts(spec, self._child(spec.module), inputs, chosen, gates / self.multiplier)
+        outputs = run_experts(
+            spec, self._child(spec.module), inputs, chosen, gates / self.multiplier
+        )
         if spec.shared is None:
             return outputs
         gate = jax.nn.sigmoid(self._child(spec.shared_gate)(inputs)) if spec.shared_gate else 1
@@ -102,8 +132,9 @@ class SparseMLP(Group):
             return 0
         if len(found := attributes_named(router, "e_score_correction_bias")) != 1:
             raise JaxoffError(
-                f"{self.spec.router} holds {len(found)} variables named e_score_correction_bias; expected the one "
-                "that corrects its choices. Wrap the router, or give its replacement that variable."
+                f"{self.spec.router} holds {len(found)} variables named e_score_correction_bias; "
+                "expected the one that corrects its choices. Wrap the router, or give its "
+                "replacement that variable."
             )
         return found[0][...]
 

@@ -1,4 +1,7 @@
-"""Attention over split heads, in memory that is linear in the length. A kernel is one case in `Attention.__call__`."""
+"""Attention over split heads, in memory that is linear in the length.
+
+A kernel is one case in `Attention.__call__`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +20,10 @@ _WIDEST_CUDNN_HEAD = 128  # before Hopper
 
 
 def chunk_length(scores_per_query: int) -> int:
-    """The queries whose scores are made together: a power of two. The argument counts all samples and heads."""
+    """The queries whose scores are made together: a power of two.
+
+    The argument counts all samples and heads.
+    """
     return max(2 ** (_SCORES_AT_ONCE // max(scores_per_query, 1)).bit_length() // 2, _LEAST_CHUNK)
 
 
@@ -32,16 +38,29 @@ class Attention:
     scale: float
     causal: bool
     cap: float | None = None  # a soft one, on the scores
-    window: int | None = None  # keys that a causal query sees, its own among them; or else those on each side of it
+    # Keys that a causal query sees, its own among them; or else those on each side of it.
+    window: int | None = None
     bias: Callable[[jax.Array], jax.Array] | None = (
         None  # [queries, keys, heads], from each key's slot less the query's
     )
     sinks: jax.Array | None = None  # [heads]: the score of one more key, whose value is 0
 
-    def __call__(self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        """Each is [batch, length, heads, channels], and the heads come back merged. `flow` has the keys' mask."""
+    def __call__(
+        self, flow: Flow, cache: Cache | None, q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> jax.Array:
+        """Each is [batch, length, heads, channels], and the heads come back merged.
+
+        `flow` has the keys' mask.
+        """
         if self.compute == DEFERRED:
-            return run_deferred(_attend, self, {key: flow[key] for key in ("mask", "lengths") if key in flow}, q, k, v)
+            return run_deferred(
+                _attend,
+                self,
+                {key: flow[key] for key in ("mask", "lengths") if key in flow},
+                q,
+                k,
+                v,
+            )
         if cache is None and q.shape[-1] == v.shape[-1] and self._suits_cudnn(flow, q):
             return self._by_cudnn(flow, q, k, v)
         # Heads first, as the products take them, so that a cache is never transposed.
@@ -51,14 +70,29 @@ class Attention:
         for name, new, axis in (("keys", k, 3), ("values", v, 2)):
             shape = (*new.shape[:axis], flow["mask"].shape[1], *new.shape[axis + 1 :])
             old = cache.get(name, jnp.zeros(shape, self.compute.cache_dtype))
-            cache[name] = jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), flow["offset"], axis)
+            cache[name] = jax.lax.dynamic_update_slice_in_dim(
+                old, new.astype(old.dtype), flow["offset"], axis
+            )
         return self._in_chunks(q, cache["keys"], cache["values"], flow["mask"], flow["offset"])
 
     def _suits_cudnn(self, flow: Flow, q: jax.Array) -> bool:
-        """It knows padding only at the end of a row, and cannot share a row's tokens among devices."""
-        plain = self.cap is None and self.bias is None and self.sinks is None and (self.causal or self.window is None)
+        """It knows padding only at the end of a row, and cannot share a row's
+        tokens among devices.
+        """
+        plain = (
+            self.cap is None
+            and self.bias is None
+            and self.sinks is None
+            and (self.causal or self.window is None)
+        )
         fits = q.shape[-1] % 8 == 0 and q.shape[-1] <= _WIDEST_CUDNN_HEAD and q.shape[1] > 1
-        return self.compute.has_cudnn and plain and fits and "lengths" in flow and jax.typeof(q).sharding.mesh.size <= 1
+        return (
+            self.compute.has_cudnn
+            and plain
+            and fits
+            and "lengths" in flow
+            and jax.typeof(q).sharding.mesh.size <= 1
+        )
 
     def _by_cudnn(self, flow: Flow, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         """A causal query that is no padding sees none, and so needs no lengths."""
@@ -69,13 +103,18 @@ class Attention:
             scale=self.scale,
             is_causal=self.causal,
             key_value_seq_lengths=None if self.causal else jnp.maximum(flow["lengths"], 1),
-            local_window_size=(self.window - 1, 0) if self.window and self.window < q.shape[1] else None,
+            local_window_size=(self.window - 1, 0)
+            if self.window and self.window < q.shape[1]
+            else None,
             implementation="cudnn",
         )
         return mixed.reshape(*q.shape[:2], -1).astype(jnp.float32)
 
     def _in_runs(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
-        """A causal run of queries is given only the keys that it can see. Each run is compiled by itself."""
+        """A causal run of queries is given only the keys that it can see.
+
+        Each run is compiled by itself.
+        """
         length = q.shape[1]
         runs = min(length // _LEAST_RUN, _MOST_RUNS)
         if runs < 2 or not self.causal:
@@ -83,21 +122,30 @@ class Attention:
 
         def run(start: int, stop: int) -> jax.Array:
             keys = slice(max(start - self.window, 0) if self.window else 0, stop)
-            return self._in_chunks(q[:, start:stop], k[..., keys], v[:, :, keys], mask[:, keys], start - keys.start)
+            return self._in_chunks(
+                q[:, start:stop], k[..., keys], v[:, :, keys], mask[:, keys], start - keys.start
+            )
 
-        return jnp.concatenate([run(length * at // runs, length * (at + 1) // runs) for at in range(runs)], axis=1)
+        return jnp.concatenate(
+            [run(length * at // runs, length * (at + 1) // runs) for at in range(runs)], axis=1
+        )
 
     def _in_chunks(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, first: jax.Array | int
     ) -> jax.Array:
-        """`first` is the first query's slot among the keys. The backward pass makes a chunk's scores again."""
+        """`first` is the first query's slot among the keys.
+
+        The backward pass makes a chunk's scores again.
+        """
         batch, queries, heads, _ = q.shape
         size = chunk_length(batch * heads * mask.shape[1])
         if queries <= size:
             return self._by_matmuls(q, k, v, mask, first)
         padded = jnp.pad(q, ((0, 0), (0, -queries % size), (0, 0), (0, 0)))
         chunks = padded.reshape(batch, -1, size, *q.shape[2:]).swapaxes(0, 1)
-        attend = jax.checkpoint(lambda chunk: self._by_matmuls(chunk[0], k, v, mask, chunk[1]), prevent_cse=False)
+        attend = jax.checkpoint(
+            lambda chunk: self._by_matmuls(chunk[0], k, v, mask, chunk[1]), prevent_cse=False
+        )
         mixed = jax.lax.map(attend, (chunks, first + size * jnp.arange(len(chunks))))
         return mixed.swapaxes(0, 1).reshape(batch, padded.shape[1], -1)[:, :queries]
 
@@ -119,7 +167,9 @@ class Attention:
         if self.sinks is not None:
             top = jnp.maximum(top, jax.lax.stop_gradient(self.sinks[:, None, None]))
         odds = jnp.exp(scores - top)
-        mixed = product(odds.reshape(batch, kv_heads, -1, keys), v, compute).reshape(batch, heads, queries, -1)
+        mixed = product(odds.reshape(batch, kv_heads, -1, keys), v, compute).reshape(
+            batch, heads, queries, -1
+        )
         total = odds.sum(axis=-1, keepdims=True)
         if self.sinks is not None:
             total += jnp.exp(self.sinks[:, None, None] - top)
@@ -127,7 +177,11 @@ class Attention:
 
     def _is_visible(self, distances: jax.Array) -> jax.Array | bool:
         if self.causal:
-            return distances <= 0 if self.window is None else (distances <= 0) & (distances > -self.window)
+            return (
+                distances <= 0
+                if self.window is None
+                else (distances <= 0) & (distances > -self.window)
+            )
         return True if self.window is None else jnp.abs(distances) <= self.window
 
 

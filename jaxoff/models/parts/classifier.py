@@ -21,7 +21,12 @@ class Classifier(nnx.Linear):
 
 
 def at_last_token(per_token: jax.Array, input_ids: Any, pad_token_id: int | None) -> jax.Array:
-    """[batch, length, labels] -> [batch, labels]. As in transformers, padding is known by its id, not by the mask."""
+    """[batch, length, labels] -> [batch, labels].
+
+    As in transformers, padding is known by its id, not by the mask.
+    """
     is_real = True if pad_token_id is None else jnp.asarray(input_ids) != pad_token_id
-    last = jnp.where(is_real, jnp.arange(input_ids.shape[1]), jnp.zeros(input_ids.shape, int)).max(axis=1)
+    last = jnp.where(is_real, jnp.arange(input_ids.shape[1]), jnp.zeros(input_ids.shape, int)).max(
+        axis=1
+    )
     return jnp.take_along_axis(per_token, last[:, None, None], axis=1)[:, 0]

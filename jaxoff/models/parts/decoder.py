@@ -47,20 +47,31 @@ class DecoderSpec:
 
     def mlp(self) -> MLPSpec:
         mix = Gating(self.activation)
-        return MLPSpec(self.width, self.mlp_width, mix, bias=self.mlp_bias, multiplier=self.residual_multiplier)
+        return MLPSpec(
+            self.width, self.mlp_width, mix, bias=self.mlp_bias, multiplier=self.residual_multiplier
+        )
 
     def rotate(self, flow: Flow, heads: jax.Array) -> jax.Array:
         return self.rope.rotate(heads, flow["positions"], flow["mask"].sum(axis=1))
 
     def attention(self, compute: Compute) -> Attention:
-        return Attention(compute, self.score_scale or self.head_dim**-0.5, self.causal, self.score_cap, self.window)
+        return Attention(
+            compute,
+            self.score_scale or self.head_dim**-0.5,
+            self.causal,
+            self.score_cap,
+            self.window,
+        )
 
 
 class TokenEmbedding(nnx.Module):
     token_table = "embed_tokens.embedding"
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.embed_tokens, self.factor = Embed(spec.vocab_size, spec.width, rngs=rngs), spec.embedding_scale
+        self.embed_tokens, self.factor = (
+            Embed(spec.vocab_size, spec.width, rngs=rngs),
+            spec.embedding_scale,
+        )
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         return replace_tokens(flow, self.embed_tokens(flow["tokens"]) * self.factor)
@@ -80,24 +91,38 @@ class RotaryAttention(nnx.Module):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         self.spec, linear = spec, partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
         self.q_proj = linear(spec.width, spec.heads * spec.head_dim)
-        self.k_proj, self.v_proj = (linear(spec.width, spec.kv_heads * spec.head_dim) for _ in range(2))
+        self.k_proj, self.v_proj = (
+            linear(spec.width, spec.kv_heads * spec.head_dim) for _ in range(2)
+        )
         self.o_proj = linear(spec.heads * spec.head_dim, spec.width, use_bias=spec.output_bias)
         if spec.qk_norm:
             self.q_norm, self.k_norm = spec.norm(spec.head_dim), spec.norm(spec.head_dim)
 
-    def sublayer(self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual) -> Residual:
+    def sublayer(
+        self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual
+    ) -> Residual:
         q, k, v, o = (f"self_attn.{letter}_proj" for letter in "qkvo")
         heads, kv_heads = Axis("heads", self.spec.heads), Axis("kv_heads", self.spec.kv_heads)
         inputs, mix = {q: heads, k: kv_heads, v: kv_heads}, partial(self._mix, block.compute)
         return kind(
-            block, norm, inputs, mix, o, heads, v, multiplier=self.spec.residual_multiplier, others=("self_attn",)
+            block,
+            norm,
+            inputs,
+            mix,
+            o,
+            heads,
+            v,
+            multiplier=self.spec.residual_multiplier,
+            others=("self_attn",),
         )
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
         if self.spec.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        return self._attention(compute)(flow, cache, self.spec.rotate(flow, q), self.spec.rotate(flow, k), v)
+        return self._attention(compute)(
+            flow, cache, self.spec.rotate(flow, q), self.spec.rotate(flow, k), v
+        )
 
     def _attention(self, compute: Compute) -> Attention:
         return self.spec.attention(compute)

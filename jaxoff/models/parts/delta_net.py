@@ -1,4 +1,5 @@
-"""Linear attention by the gated delta rule (Yang, Kautz and Hatamizadeh, 2025), as a block's `linear_attn`.
+"""Linear attention by the gated delta rule (Yang, Kautz and Hatamizadeh, 2025), as a block's
+`linear_attn`.
 
 Each head keeps a matrix S, [key, value]. With a decay a and a rate b from each token,
 
@@ -45,13 +46,26 @@ class GatedDeltaNet(nnx.Module):
     """The convolution, and all that gives the decay and the rate, keep their precision."""
 
     def __init__(self, spec: DecoderSpec, delta: DeltaSpec, rngs: nnx.Rngs) -> None:
-        self.delta, self.act_fn, values = delta, activation(spec.activation), delta.value_heads * delta.value_dim
-        linear, exact = partial(Linear, use_bias=False, rngs=rngs), partial(ExactLinear, use_bias=False, rngs=rngs)
-        self.in_proj_qkv, self.in_proj_z = linear(spec.width, delta.channels), linear(spec.width, values)
+        self.delta, self.act_fn, values = (
+            delta,
+            activation(spec.activation),
+            delta.value_heads * delta.value_dim,
+        )
+        linear, exact = (
+            partial(Linear, use_bias=False, rngs=rngs),
+            partial(ExactLinear, use_bias=False, rngs=rngs),
+        )
+        self.in_proj_qkv, self.in_proj_z = (
+            linear(spec.width, delta.channels),
+            linear(spec.width, values),
+        )
         self.in_proj_a, self.in_proj_b = (exact(spec.width, delta.value_heads) for _ in range(2))
         self.A_log, self.dt_bias = (nnx.Param(jnp.zeros(delta.value_heads)) for _ in range(2))
         self.conv1d = Group(weight=nnx.Param(jnp.zeros((delta.channels, 1, delta.taps))))
-        self.norm, self.out_proj = RMSNorm(delta.value_dim, spec.epsilon), linear(values, spec.width)
+        self.norm, self.out_proj = (
+            RMSNorm(delta.value_dim, spec.epsilon),
+            linear(values, spec.width),
+        )
 
     def sublayer(self, block: Block, norm: str) -> Residual:
         qkv, z, out = (f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj"))
@@ -59,24 +73,44 @@ class GatedDeltaNet(nnx.Module):
         inputs = {qkv: Axis("kv_heads", self.delta.key_heads), z: heads}
         return _Unfolded(block, norm, inputs, mix, out, heads, others=("linear_attn",))
 
-    def _mix(self, norm: RMSNorm, flow: Flow, cache: Cache | None, qkv: jax.Array, z: jax.Array) -> jax.Array:
+    def _mix(
+        self, norm: RMSNorm, flow: Flow, cache: Cache | None, qkv: jax.Array, z: jax.Array
+    ) -> jax.Array:
         delta, kept, (batch, length) = self.delta, {} if cache is None else cache, qkv.shape[:2]
-        is_real = jax.lax.dynamic_slice_in_dim(flow["mask"], flow.get("offset", 0), length, axis=1)[..., None]
+        is_real = jax.lax.dynamic_slice_in_dim(flow["mask"], flow.get("offset", 0), length, axis=1)[
+            ..., None
+        ]
         normed, keys = is_real * norm(flow["hidden"]), delta.key_heads * delta.key_dim
-        q, k, v = jnp.split(self.act_fn(self._convolve(is_real * qkv, kept)), [keys, 2 * keys], axis=-1)
-        q, k = (_unit(split_heads(x, delta.key_dim)).repeat(delta.value_heads // delta.key_heads, 2) for x in (q, k))
-        log_decay = -jnp.exp(jnp.float32(self.A_log[...])) * jax.nn.softplus(self.in_proj_a(normed) + self.dt_bias[...])
+        q, k, v = jnp.split(
+            self.act_fn(self._convolve(is_real * qkv, kept)), [keys, 2 * keys], axis=-1
+        )
+        q, k = (
+            _unit(split_heads(x, delta.key_dim)).repeat(delta.value_heads // delta.key_heads, 2)
+            for x in (q, k)
+        )
+        log_decay = -jnp.exp(jnp.float32(self.A_log[...])) * jax.nn.softplus(
+            self.in_proj_a(normed) + self.dt_bias[...]
+        )
         rate, v = jax.nn.sigmoid(self.in_proj_b(normed)), split_heads(v, delta.value_dim)
-        state = kept.get("state", jnp.zeros((batch, delta.value_heads, delta.key_dim, delta.value_dim)))
-        kept["state"], outputs = delta_rule(state, q * delta.key_dim**-0.5, k, v, log_decay[..., None], rate[..., None])
+        state = kept.get(
+            "state", jnp.zeros((batch, delta.value_heads, delta.key_dim, delta.value_dim))
+        )
+        kept["state"], outputs = delta_rule(
+            state, q * delta.key_dim**-0.5, k, v, log_decay[..., None], rate[..., None]
+        )
         return self.norm(outputs).reshape(z.shape) * jax.nn.silu(z)
 
     def _convolve(self, x: jax.Array, kept: Cache) -> jax.Array:
-        """Each channel by itself, over its token and those before it. One more is kept, so that there always is one."""
+        """Each channel by itself, over its token and those before it.
+
+        One more is kept, so that there always is one.
+        """
         taps, length = self.delta.taps, x.shape[1]
         joined = jnp.concat([kept.get("recent", jnp.zeros((len(x), taps, x.shape[2]))), x], axis=1)
         kept["recent"], weight = joined[:, -taps:], self.conv1d.weight[...]  # type: ignore[attr-defined]
-        return jnp.asarray(sum(joined[:, 1 + tap :][:, :length] * weight[:, 0, tap] for tap in range(taps)))
+        return jnp.asarray(
+            sum(joined[:, 1 + tap :][:, :length] * weight[:, 0, tap] for tap in range(taps))
+        )
 
 
 class _Unfolded(Residual):
@@ -89,28 +123,44 @@ def _unit(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
-@partial(jax.jit, inline=True)  # outside a caller's `jit`, the scan would be compiled again for each call
+# Outside a caller's `jit`, the scan would be compiled again for each call.
+@partial(jax.jit, inline=True)
 def delta_rule(state: jax.Array, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The last state, and the outputs. `tokens` are q, k, v, log(a) and b, each [batch, length, heads, any]."""
+    """The last state, and the outputs.
+
+    `tokens` are q, k, v, log(a) and b, each [batch, length, heads, any].
+    """
     batch, length, heads, _ = tokens[0].shape
     size = min(length, _CHUNK)
 
     def in_chunks(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, ((0, 0), (0, -length % size), (0, 0), (0, 0)))  # such a token leaves the state as it is
+        # Such a token leaves the state as it is.
+        x = jnp.pad(x, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
         return x.reshape(batch, -1, size, heads, x.shape[-1]).transpose(1, 0, 3, 2, 4)
 
-    state, outputs = jax.lax.scan(jax.checkpoint(_through_chunk, prevent_cse=False), state, [*map(in_chunks, tokens)])
-    return state, outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, outputs.shape[-1])[:, :length]
+    state, outputs = jax.lax.scan(
+        jax.checkpoint(_through_chunk, prevent_cse=False), state, [*map(in_chunks, tokens)]
+    )
+    return state, outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, outputs.shape[-1])[
+        :, :length
+    ]
 
 
 def _through_chunk(state: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Each u depends on those before it in the chunk, which makes a triangular system of them all."""
+    """Each u depends on those before it in the chunk, which makes a triangular
+    system of them all.
+    """
     q, k, v, log_decay, rate = chunk  # [batch, heads, tokens, any]
     so_far, size = jnp.cumsum(log_decay, axis=2), q.shape[2]
-    between = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), so_far - so_far.mT, -jnp.inf))  # the decay from j to i
+    # The decay from j to i.
+    between = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), so_far - so_far.mT, -jnp.inf))
     updates = rate * (v - exact_matmul(k * jnp.exp(so_far), state))
     if size > 1:
-        updates = solve_triangular(rate * between * exact_matmul(k, k.mT), updates, lower=True, unit_diagonal=True)
-    outputs = exact_matmul(q * jnp.exp(so_far), state) + exact_matmul(between * exact_matmul(q, k.mT), updates)
+        updates = solve_triangular(
+            rate * between * exact_matmul(k, k.mT), updates, lower=True, unit_diagonal=True
+        )
+    outputs = exact_matmul(q * jnp.exp(so_far), state) + exact_matmul(
+        between * exact_matmul(q, k.mT), updates
+    )
     last = so_far[:, :, -1:]
     return jnp.exp(last) * state + exact_matmul((k * jnp.exp(last - so_far)).mT, updates), outputs

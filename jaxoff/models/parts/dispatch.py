@@ -1,7 +1,9 @@
-"""Sending tokens to their experts: each expert's tokens are sorted out, and pass it in tiles of one size.
+"""Sending tokens to their experts: each expert's tokens are sorted out, and pass it in tiles of one
+size.
 
-The loop runs once for each tile that holds a token, so its cost follows the active weights. `jax.lax.ragged_dot` has
-the same meaning, but on a CPU it multiplies every token by every expert, and it takes no packed weights.
+The loop runs once for each tile that holds a token, so its cost follows the active weights.
+`jax.lax.ragged_dot` has the same meaning, but on a CPU it multiplies every token by every expert,
+and it takes no packed weights.
 """
 
 from collections.abc import Callable
@@ -22,7 +24,9 @@ class Tile(NamedTuple):
 
     def of_expert(self, stacked: Any) -> Any:
         """From arrays with a leading axis of experts."""
-        return jax.tree.map(lambda each: jax.lax.dynamic_index_in_dim(each, self.expert, keepdims=False), stacked)
+        return jax.tree.map(
+            lambda each: jax.lax.dynamic_index_in_dim(each, self.expert, keepdims=False), stacked
+        )
 
     def of_tokens(self, rows: Any) -> Any:
         """From arrays with a leading axis of tokens. Zeros fill up the tile."""
@@ -30,7 +34,9 @@ class Tile(NamedTuple):
 
     def update_expert(self, stacked: Any, own: Any) -> Any:
         return jax.tree.map(
-            lambda each, new: jax.lax.dynamic_update_index_in_dim(each, new, self.expert, 0), stacked, own
+            lambda each, new: jax.lax.dynamic_update_index_in_dim(each, new, self.expert, 0),
+            stacked,
+            own,
         )
 
     def add_to_tokens(self, total: jax.Array, rows: jax.Array) -> jax.Array:
@@ -38,11 +44,18 @@ class Tile(NamedTuple):
 
 
 def tile_size(tokens: int, active_share: float) -> int:
-    return min(_TILE_STEP * (int(_SPARE * tokens * active_share) // _TILE_STEP + 1), _LARGEST_TILE, tokens)
+    return min(
+        _TILE_STEP * (int(_SPARE * tokens * active_share) // _TILE_STEP + 1), _LARGEST_TILE, tokens
+    )
 
 
-def fold_tiles(step: Callable[[State, Tile], State], state: State, sent: jax.Array, size: int) -> State:
-    """`sent` is [experts, tokens], and true where the expert gets the token. The experts come in order."""
+def fold_tiles(
+    step: Callable[[State, Tile], State], state: State, sent: jax.Array, size: int
+) -> State:
+    """`sent` is [experts, tokens], and true where the expert gets the token.
+
+    The experts come in order.
+    """
     ranks = jnp.cumsum(sent, axis=1, dtype=jnp.int32)  # a counting sort
     tiles = -(-ranks[:, -1] // size)
     ends = jnp.cumsum(tiles)
@@ -65,9 +78,11 @@ def add_expert_outputs(
     gates: jax.Array,
     fixed: Any,
 ) -> jax.Array:
-    """Adds `function(an expert's weights, its tokens' rows, their gates, fixed)` to those rows of `total`.
+    """Adds `function(an expert's weights, its tokens' rows, their gates, fixed)` to those rows of
+    `total`.
 
-    `gates` is [experts, tokens], and 0 where the expert does not get the token. `fixed` gets no gradient.
+    `gates` is [experts, tokens], and 0 where the expert does not get the token. `fixed` gets no
+    gradient.
     """
 
     def step(total: jax.Array, tile: Tile) -> jax.Array:
@@ -76,12 +91,19 @@ def add_expert_outputs(
     return fold_tiles(step, total, gates != 0, size)
 
 
-def _operands_of(tile: Tile, stacked: Any, rows: Any, gates: jax.Array) -> tuple[Any, Any, jax.Array]:
+def _operands_of(
+    tile: Tile, stacked: Any, rows: Any, gates: jax.Array
+) -> tuple[Any, Any, jax.Array]:
     return tile.of_expert(stacked), tile.of_tokens(rows), tile.of_tokens(tile.of_expert(gates))
 
 
-def _pull_back(function: Callable[..., jax.Array], size: int, kept: Any, cotangent: jax.Array) -> Any:
-    """JAX cannot reverse a loop of unknown length. This one runs each tile again, and so keeps no activations."""
+def _pull_back(
+    function: Callable[..., jax.Array], size: int, kept: Any, cotangent: jax.Array
+) -> Any:
+    """JAX cannot reverse a loop of unknown length.
+
+    This one runs each tile again, and so keeps no activations.
+    """
     operands, fixed = kept[:3], kept[3]
 
     def zeros(leaf: jax.Array) -> jax.Array | None:
@@ -93,17 +115,30 @@ def _pull_back(function: Callable[..., jax.Array], size: int, kept: Any, cotange
         own, rows, gates = pull_back(tile.of_tokens(cotangent))
         own = _map_floats(jnp.add, tile.of_expert(to_stacked), own)
         to_gates = to_gates.at[tile.expert, tile.tokens].add(gates, mode="drop")
-        return tile.update_expert(to_stacked, own), _map_floats(tile.add_to_tokens, to_rows, rows), to_gates
+        return (
+            tile.update_expert(to_stacked, own),
+            _map_floats(tile.add_to_tokens, to_rows, rows),
+            to_gates,
+        )
 
     sums = fold_tiles(step, jax.tree.map(zeros, operands), operands[2] != 0, size)
-    return cotangent, *_map_floats(lambda total, operand: total.astype(operand.dtype), sums, operands), None
+    return (
+        cotangent,
+        *_map_floats(lambda total, operand: total.astype(operand.dtype), sums, operands),
+        None,
+    )
 
 
 def _map_floats(function: Callable[..., jax.Array], sums: Any, other: Any) -> Any:
     """`sums` has None for integers, such as packed codes."""
     return jax.tree.map(
-        lambda total, leaf: None if total is None else function(total, leaf), sums, other, is_leaf=lambda x: x is None
+        lambda total, leaf: None if total is None else function(total, leaf),
+        sums,
+        other,
+        is_leaf=lambda x: x is None,
     )
 
 
-add_expert_outputs.defvjp(lambda *arguments: (add_expert_outputs(*arguments), arguments[3:]), _pull_back)
+add_expert_outputs.defvjp(
+    lambda *arguments: (add_expert_outputs(*arguments), arguments[3:]), _pull_back
+)

@@ -1,7 +1,9 @@
-"""Routed experts: each token passes a few of many MLPs of one shape, whose outputs its router weighs.
+"""Routed experts: each token passes a few of many MLPs of one shape, whose outputs its router
+weighs.
 
-In `Params` each expert has leaves of its own, `experts.N.layer.kernel`. A module holds them stacked, as
-`experts.layer.kernel`, and it may hold only a bank of them: a run of consecutive experts.
+In `Params` each expert has leaves of its own, `experts.N.layer.kernel`. A module holds them
+stacked, as `experts.layer.kernel`, and it may hold only a bank of them: a run of consecutive
+experts.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +22,8 @@ from jaxoff.models.parts.routing import Routing
 from jaxoff.models.parts.sublayer import Sublayer
 from jaxoff.quant.matmul import matmul
 
-# What a router adds to the flow: the experts' inputs, and [batch, length, per_token] each token's experts and gates.
+# What a router adds to the flow: the experts' inputs, and [batch, length, per_token] each token's
+# experts and gates.
 ROUTED = ("normed", "chosen", "gates")
 
 
@@ -50,9 +53,12 @@ class ExpertsSpec:
     shared: str | None = None  # an MLP that every token passes
     shared_width: int = 0
     shared_gate: str | None = None  # a sigmoid gate on it
-    stream: str = "hidden"  # the entry of the flow that holds the residual stream, while the experts add to "hidden"
-    loads_apart: bool = True  # transformers reads checkpoints with a tensor for each expert, and so packed ones
-    stacks_kernels: bool = False  # a checkpoint's stack is [experts, in, out], and not [experts, out, in]
+    # The entry of the flow that holds the residual stream, while the experts add to "hidden".
+    stream: str = "hidden"
+    # Transformers reads checkpoints with a tensor for each expert, and so packed ones.
+    loads_apart: bool = True
+    # A checkpoint's stack is [experts, in, out], and not [experts, out, in].
+    stacks_kernels: bool = False
 
     @property
     def count(self) -> int:
@@ -73,7 +79,10 @@ class ExpertsSpec:
 
     @property
     def holder(self) -> str:
-        """The module that holds the router and the experts. It is empty if the block itself does."""
+        """The module that holds the router and the experts.
+
+        It is empty if the block itself does.
+        """
         return self.module.rpartition(".")[0]
 
     def layer_shapes(self, width: int) -> dict[str, tuple[int, int]]:
@@ -84,7 +93,12 @@ class ExpertsSpec:
     def stack(self, width: int) -> nnx.Module:
         def layer(rows: int, columns: int) -> Group:
             shapes = {"kernel": (rows, columns)} | ({"bias": (columns,)} if self.bias else {})
-            return Group(**{name: nnx.Param(jnp.zeros((self.count, *shape))) for name, shape in shapes.items()})
+            return Group(
+                **{
+                    name: nnx.Param(jnp.zeros((self.count, *shape)))
+                    for name, shape in shapes.items()
+                }
+            )
 
         return Group(**{name: layer(*shape) for name, shape in self.layer_shapes(width).items()})
 
@@ -95,14 +109,28 @@ class ExpertsSpec:
     def output(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
         return _linear(compute, weights, self.layers[-1], self.inner(compute, weights, inputs))
 
-    def add_outputs(self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow) -> jax.Array:
-        """The flow's hidden state, with what a bank adds to it. `first` is the number of the bank's first expert."""
-        total, inputs = (flow[name].reshape(-1, flow[name].shape[-1]) for name in ("hidden", "normed"))
-        gates, size = gates_by_expert(flow, first, bank_size(stacked)), tile_size(len(inputs), self.active_share)
-        total = add_expert_outputs(partial(self._gated_output, compute), size, total, stacked, inputs, gates, None)
+    def add_outputs(
+        self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow
+    ) -> jax.Array:
+        """The flow's hidden state, with what a bank adds to it.
+
+        `first` is the number of the bank's first expert.
+        """
+        total, inputs = (
+            flow[name].reshape(-1, flow[name].shape[-1]) for name in ("hidden", "normed")
+        )
+        gates, size = (
+            gates_by_expert(flow, first, bank_size(stacked)),
+            tile_size(len(inputs), self.active_share),
+        )
+        total = add_expert_outputs(
+            partial(self._gated_output, compute), size, total, stacked, inputs, gates, None
+        )
         return total.reshape(flow["hidden"].shape)
 
-    def inner_peaks(self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow) -> jax.Array:
+    def inner_peaks(
+        self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow
+    ) -> jax.Array:
         """[experts of the bank]: the largest inner channel of each, over its own tokens."""
         inputs = flow["normed"].reshape(-1, flow["normed"].shape[-1])
         gates = gates_by_expert(flow, first, bank_size(stacked)) * flow["mask"].ravel()
@@ -115,11 +143,15 @@ class ExpertsSpec:
         start = jnp.zeros_like(gates[:, 0])
         return fold_tiles(add, start, gates != 0, tile_size(len(inputs), self.active_share))
 
-    def _gated_output(self, compute: Compute, weights: Any, inputs: jax.Array, gates: jax.Array, _: None) -> jax.Array:
+    def _gated_output(
+        self, compute: Compute, weights: Any, inputs: jax.Array, gates: jax.Array, _: None
+    ) -> jax.Array:
         return gates[:, None] * self.output(compute, weights, inputs)
 
 
-def _linear(compute: Compute, weights: Mapping[str, Any], layer: str, inputs: jax.Array) -> jax.Array:
+def _linear(
+    compute: Compute, weights: Mapping[str, Any], layer: str, inputs: jax.Array
+) -> jax.Array:
     return matmul(inputs, weights[f"{layer}.kernel"], compute) + weights.get(f"{layer}.bias", 0)
 
 
@@ -146,8 +178,12 @@ class RoutedExperts(Sublayer):
 
     def finish(self, flow: Flow, inner: None) -> Flow:
         if self.block.calls_modules:
-            return flow | {"hidden": flow["hidden"] + self.block.run_experts(*(flow[name] for name in ROUTED))}
+            return flow | {
+                "hidden": flow["hidden"] + self.block.run_experts(*(flow[name] for name in ROUTED))
+            }
         leaves = ("kernel", "bias") if self.spec.bias else ("kernel",)
         names = (f"{layer}.{leaf}" for layer in self.spec.layers for leaf in leaves)
         stacked = {name: self.block.part(name).get_value() for name in names}
-        return flow | {"hidden": self.spec.add_outputs(self.block.compute, stacked, self.first, flow)}
+        return flow | {
+            "hidden": self.spec.add_outputs(self.block.compute, stacked, self.first, flow)
+        }

@@ -1,4 +1,7 @@
-"""Layers that the families share. Activations are float32, whatever dtype the weights are stored in."""
+"""Layers that the families share.
+
+Activations are float32, whatever dtype the weights are stored in.
+"""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -14,24 +17,22 @@ from jaxoff.models.parts.layout import check_layout
 from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
 from jaxoff.quant.qarray import QArray
 
-# What passes from stage to stage:
-#   tokens     [batch, length]         until they are embedded
-#   hidden     [batch, length, width]
-#   positions  [batch, length]
-#   mask       [batch, keys]           false on padding; keys == length unless there is a cache
-#   lengths    [batch]                 only where the padding is known to be at the rows' ends
-#   offset     []                      with a cache: the slot of the first new token
-#   memory, memory_mask                the encoder's output, in a decoder that has one
-#   decoder_tokens, decoder_mask       carried through an encoder
-#   token_ids  [batch, length]         where `tokens` are renumbered for a part of the table: as they were
-# A family may add its own, such as a router's choices, and should drop them after their last use.
+# What passes from stage to stage: tokens     [batch, length]         until they are embedded hidden
+# [batch, length, width] positions  [batch, length] mask       [batch, keys]           false on
+# padding; keys == length unless there is a cache lengths    [batch]                 only where the
+# padding is known to be at the rows' ends offset     []                      with a cache: the slot
+# of the first new token memory, memory_mask                the encoder's output, in a decoder that
+# has one decoder_tokens, decoder_mask       carried through an encoder token_ids  [batch, length]
+# where `tokens` are renumbered for a part of the table: as they were A family may add its own, such
+# as a router's choices, and should drop them after their last use.
 Flow = dict[str, Any]
 
-# One block's keys and values, or its recurrent state. It fills an empty one, and updates it in place in one trace.
+# One block's keys and values, or its recurrent state. It fills an empty one, and updates it in
+# place in one trace.
 Cache = dict[str, jax.Array]
 
-# Outside the walks, each product asks for the platform by itself. Asking once for a whole block would put the block
-# inside a `jax.lax.switch`, where a user's module could not update its state.
+# Outside the walks, each product asks for the platform by itself. Asking once for a whole block
+# would put the block inside a `jax.lax.switch`, where a user's module could not update its state.
 DEFERRED = Compute("deferred")
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -49,7 +50,9 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def activation(name: str) -> Callable[[jax.Array], jax.Array]:
     if name not in _ACTIVATIONS:
-        raise JaxoffError(f"The activation {name!r} is not supported. Supported: {', '.join(_ACTIVATIONS)}.")
+        raise JaxoffError(
+            f"The activation {name!r} is not supported. Supported: {', '.join(_ACTIVATIONS)}."
+        )
     return _ACTIVATIONS[name]
 
 
@@ -59,12 +62,19 @@ def soft_cap(values: jax.Array, cap: float | None) -> jax.Array:
 
 @partial(jax.jit, static_argnums=0)
 def run_deferred(function: Callable[..., Any], *arrays: Any) -> Any:
-    """`function(compute, *arrays)`, for the platform that is compiled for. Equal layers share one trace."""
+    """`function(compute, *arrays)`, for the platform that is compiled for.
+
+    Equal layers share one trace.
+    """
     return on_target_platform(function, *arrays)
 
 
 def _multiply(compute: Compute, inputs: jax.Array, weight: Weight) -> jax.Array:
-    return run_deferred(_multiply, inputs, weight) if compute == DEFERRED else matmul(inputs, weight, compute)
+    return (
+        run_deferred(_multiply, inputs, weight)
+        if compute == DEFERRED
+        else matmul(inputs, weight, compute)
+    )
 
 
 def call_linear(layer: Any, inputs: jax.Array, compute: Compute) -> jax.Array:
@@ -85,21 +95,32 @@ class Linear(nnx.Linear):
     @property
     def weight(self) -> Weight:
         kernel = self.kernel.get_value()
-        return add_adapter(kernel, self.lora_a[...], self.lora_b[...]) if hasattr(self, "lora_a") else kernel
+        return (
+            add_adapter(kernel, self.lora_a[...], self.lora_b[...])
+            if hasattr(self, "lora_a")
+            else kernel
+        )
 
     def __call__(self, inputs: jax.Array, compute: Compute = DEFERRED) -> jax.Array:
         check_layout(self)
         outputs = _multiply(compute, inputs, self.kernel.get_value())
         if hasattr(self, "lora_a"):
-            outputs += _multiply(compute, _multiply(compute, inputs, self.lora_a[...]), self.lora_b[...])
+            outputs += _multiply(
+                compute, _multiply(compute, inputs, self.lora_a[...]), self.lora_b[...]
+            )
         return outputs if self.bias is None else outputs + self.bias[...]
 
 
 class ExactLinear(nnx.Linear):
-    """A small layer on which much depends, such as a router. It is never quantized, and computes in float32."""
+    """A small layer on which much depends, such as a router.
+
+    It is never quantized, and computes in float32.
+    """
 
     def __init__(self, rows: int, columns: int, *, use_bias: bool, rngs: nnx.Rngs) -> None:
-        super().__init__(rows, columns, use_bias=use_bias, dtype=jnp.float32, precision="highest", rngs=rngs)
+        super().__init__(
+            rows, columns, use_bias=use_bias, dtype=jnp.float32, precision="highest", rngs=rngs
+        )
 
 
 def layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -140,14 +161,28 @@ class Embed(nnx.Embed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         # Under `jit` nobody can check the ids: a bad one gives NaN, and not some other token's row.
         table = self.embedding.get_value()
-        if isinstance(table, QArray) and table.input_axes == (1,):  # only the rows in use are unpacked
-            rows = jax.tree.map(jnp.asarray, table).columns(inputs.ravel()).dequantize().T.reshape(*inputs.shape, -1)
+        # Only the rows in use are unpacked.
+        if isinstance(table, QArray) and table.input_axes == (1,):
+            rows = (
+                jax.tree.map(jnp.asarray, table)
+                .columns(inputs.ravel())
+                .dequantize()
+                .T.reshape(*inputs.shape, -1)
+            )
             return jnp.where(((inputs >= 0) & (inputs < table.shape[0]))[..., None], rows, jnp.nan)
-        return values_of(table).at[inputs].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+        return (
+            values_of(table)
+            .at[inputs]
+            .get(mode="fill", wrap_negative_indices=False)
+            .astype(jnp.float32)
+        )
 
 
 class Constant(nnx.Variable):
-    """A value that differs from block to block but is no weight. It is traced, so blocks compile once."""
+    """A value that differs from block to block but is no weight.
+
+    It is traced, so blocks compile once.
+    """
 
 
 def replace_tokens(flow: Flow, hidden: jax.Array) -> Flow:

@@ -13,12 +13,16 @@ _LAYOUT = "_layout"
 
 @dataclass(frozen=True, repr=False)
 class _Layout:
-    """A module's attributes as they were built. It is static, so it passes through NNX's transforms."""
+    """A module's attributes as they were built.
+
+    It is static, so it passes through NNX's transforms.
+    """
 
     names: frozenset[str]
     variables: tuple[str, ...]
     called: tuple[str, ...]  # children that anything callable may replace
-    opened: tuple[tuple[str, type], ...]  # children that are not called: their parent reaches into them
+    # Children that are not called: their parent reaches into them.
+    opened: tuple[tuple[str, type], ...]
     optional: frozenset[str]  # attributes that are read if all of them are attached
 
     def __repr__(self) -> str:
@@ -26,10 +30,14 @@ class _Layout:
 
 
 def record_layout(module: nnx.Module, optional: Sequence[str] = ()) -> None:
-    children = {name: child for name, child in sorted(vars(module).items()) if isinstance(child, nnx.Module)}
+    children = {
+        name: child for name, child in sorted(vars(module).items()) if isinstance(child, nnx.Module)
+    }
     layout = _Layout(
         names=frozenset(vars(module)),
-        variables=tuple(sorted(name for name, value in vars(module).items() if isinstance(value, nnx.Variable))),
+        variables=tuple(
+            sorted(name for name, value in vars(module).items() if isinstance(value, nnx.Variable))
+        ),
         called=tuple(name for name, child in children.items() if callable(child)),
         opened=tuple(
             (name, Sequence if isinstance(child, Sequence) else type(child))
@@ -42,7 +50,10 @@ def record_layout(module: nnx.Module, optional: Sequence[str] = ()) -> None:
 
 
 def check_layout(module: Any, path: str = "") -> None:
-    """Of `module` and all below it. Without a `path`, a module that has no record, as in a walk, is passed by."""
+    """Of `module` and all below it.
+
+    Without a `path`, a module that has no record, as in a walk, is passed by.
+    """
     attributes = vars(module)
     if (layout := attributes.get(_LAYOUT)) is None and not path:
         return
@@ -50,23 +61,41 @@ def check_layout(module: Any, path: str = "") -> None:
     if layout is not None:
         _check_level(layout, attributes, path)
     for name, child in attributes.items():
-        # What a user's module holds is checked when it is called. That module may hold its own parent.
-        if isinstance(child, nnx.Module) and (_LAYOUT in vars(child) or isinstance(child, Sequence)):
+        # What a user's module holds is checked when it is called. That module may hold its own
+        # parent.
+        if isinstance(child, nnx.Module) and (
+            _LAYOUT in vars(child) or isinstance(child, Sequence)
+        ):
             check_layout(child, f"{path}.{name}")
 
 
 def _check_level(layout: _Layout, attributes: dict[str, Any], path: str) -> None:
     known = layout.names | layout.optional if layout.optional <= attributes.keys() else layout.names
     for name in sorted(attributes.keys() - known):
-        if not name.startswith(("__", "_pytree__")) and (callable(attributes[name]) or nnx.is_data(attributes[name])):
+        if not name.startswith(("__", "_pytree__")) and (
+            callable(attributes[name]) or nnx.is_data(attributes[name])
+        ):
             raise JaxoffError(
-                f"{path}.{name} was attached, but nothing would use it. Put a module in the place of a layer, as in "
-                "`mlp.up_proj = nnx.LoRA(..., base_module=mlp.up_proj)`, or keep it in a module of your own."
+                f"{path}.{name} was attached, but nothing would use it. Put a module in the place "
+                "of a layer, as in `mlp.up_proj = nnx.LoRA(..., base_module=mlp.up_proj)`, or "
+                "keep it in a module of your own."
             )
-    wrong = [(name, "an nnx.Variable") for name in layout.variables if not _holds(attributes, name, nnx.Variable)]
-    wrong += [(name, "a module that can be called") for name in layout.called if not callable(attributes.get(name))]
+    wrong = [
+        (name, "an nnx.Variable")
+        for name in layout.variables
+        if not _holds(attributes, name, nnx.Variable)
+    ]
     wrong += [
-        (name, f"a {kind.__name__}: the model uses its layers one by one. Swap or wrap those, or a whole block")
+        (name, "a module that can be called")
+        for name in layout.called
+        if not callable(attributes.get(name))
+    ]
+    wrong += [
+        (
+            name,
+            f"a {kind.__name__}: the model uses its layers one by one. Swap or wrap those, or a "
+            "whole block",
+        )
         for name, kind in layout.opened
         if not _holds(attributes, name, kind) or callable(attributes[name])
     ]

@@ -18,7 +18,8 @@ from jaxoff.models.parts.sublayer import Axis, Block
 class MLPSpec:
     width: int
     mlp_width: int
-    mix: Callable[..., jax.Array]  # from the projections to the inner channels: an activation, or a `Gating`
+    # From the projections to the inner channels: an activation, or a `Gating`.
+    mix: Callable[..., jax.Array]
     readers: tuple[str, ...] = ("gate_proj", "up_proj")
     writer: str = "down_proj"
     bias: bool = False
@@ -26,7 +27,11 @@ class MLPSpec:
     multiplier: float = 1  # of what it adds to the stream
 
     def sublayer(
-        self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual, name: str = "mlp"
+        self,
+        block: Block,
+        norm: str | None,
+        kind: Callable[..., Residual] = Residual,
+        name: str = "mlp",
     ) -> Residual:
         """For the MLP that `block` holds as `name`."""
         if block.calls_modules:
@@ -34,16 +39,32 @@ class MLPSpec:
         axis = Axis("mlp", self.mlp_width)
         inputs = {f"{name}.{reader}": axis._replace(fused=self.fused) for reader in self.readers}
         up = f"{name}.{self.readers[1]}" if len(self.readers) > 1 else None
-        return kind(block, norm, inputs, self._mix, f"{name}.{self.writer}", axis, up, multiplier=self.multiplier)
+        return kind(
+            block,
+            norm,
+            inputs,
+            self._mix,
+            f"{name}.{self.writer}",
+            axis,
+            up,
+            multiplier=self.multiplier,
+        )
 
     def _mix(self, flow: Flow, cache: Cache | None, *projections: jax.Array) -> jax.Array:
         return self.mix(*projections)
 
 
 def whole_module_sublayer(
-    block: Block, norm: str | None, name: str, multiplier: float, kind: Callable[..., Residual] = Residual
+    block: Block,
+    norm: str | None,
+    name: str,
+    multiplier: float,
+    kind: Callable[..., Residual] = Residual,
 ) -> Residual:
-    """`hidden + module(norm(hidden))`, whatever the module is. It stands where the output layer would."""
+    """`hidden + module(norm(hidden))`, whatever the module is.
+
+    It stands where the output layer would.
+    """
 
     def normalize(flow: Flow, cache: Cache | None) -> jax.Array:
         return sublayer.normalize(flow)
@@ -60,8 +81,15 @@ class MLP(nnx.Module):
         setattr(self, spec.writer, linear(spec.mlp_width, spec.width))
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        """[..., width] -> [..., width]. A walk runs the layers one by one instead, through `MLPSpec.sublayer`."""
+        """[..., width] -> [..., width].
+
+        A walk runs the layers one by one instead, through `MLPSpec.sublayer`.
+        """
         check_layout(self)
         projections = (getattr(self, reader)(inputs) for reader in self.spec.readers)
-        parts = (part for projection in projections for part in jnp.split(projection, self.spec.fused, axis=-1))
+        parts = (
+            part
+            for projection in projections
+            for part in jnp.split(projection, self.spec.fused, axis=-1)
+        )
         return getattr(self, self.spec.writer)(self.spec.mix(*parts))

@@ -8,12 +8,16 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.sublayer import Terms
 
-_RIDGE = 0.01  # of the mean squared gain. A channel that the norm mutes cannot make up for anything.
+# Of the mean squared gain. A channel that the norm mutes cannot make up for anything.
+_RIDGE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
 class PostNormResidual(Residual):
-    """`hidden + post_norm(output(...))`. To first order, an output's error is multiplied by gains / size."""
+    """`hidden + post_norm(output(...))`.
+
+    To first order, an output's error is multiplied by gains / size.
+    """
 
     post_norm: str
 
@@ -32,10 +36,17 @@ class PostNormResidual(Residual):
     def _branch(self, inner: jax.Array) -> jax.Array:
         return self.block.part(self.post_norm)(super()._branch(inner))
 
-    def _pose_output(self, flow: Flow, after: Flow, inner: jax.Array, token_weights: jax.Array) -> list[Terms]:
-        """What the stream would miss is carried back through the norm, and added to the layer's present output."""
+    def _pose_output(
+        self, flow: Flow, after: Flow, inner: jax.Array, token_weights: jax.Array
+    ) -> list[Terms]:
+        """What the stream would miss is carried back through the norm, and added to the layer's
+        present output.
+        """
         norm, outputs = self.block.part(self.post_norm), super()._branch(inner)
-        miss, inverse_size = after["hidden"] - flow["hidden"] - norm(outputs), norm.inverse_size(outputs)
+        miss, inverse_size = (
+            after["hidden"] - flow["hidden"] - norm(outputs),
+            norm.inverse_size(outputs),
+        )
         inverse_gains = norm.gains / (norm.gains**2 + _RIDGE * (norm.gains**2).mean() + 1e-30)
         target = self._without_bias(outputs + miss * inverse_gains / inverse_size)
         return [Terms(inner, target, token_weights * inverse_size[..., 0] ** 2)]

@@ -17,14 +17,17 @@ class Residual(Sublayer):
     mix: Callable[..., jax.Array]  # (flow, cache, *projections), with nothing in it to quantize
     output: str
     inner_axis: Axis  # of the output layer's rows
-    value_layer: str | None = None  # an input layer whose channels reach the output layer linearly, each by itself
+    # An input layer whose channels reach the output layer linearly, each by itself.
+    value_layer: str | None = None
     _: KW_ONLY
     multiplier: float = 1  # of what it adds to the stream
     reads: str = "hidden"  # another entry of the flow, if it runs beside the sublayer before it
     drops: tuple[str, ...] = ()  # entries of the flow that nothing needs after it
 
     def normalize(self, flow: Flow) -> jax.Array:
-        return flow[self.reads] if self.norm is None else self.block.part(self.norm)(flow[self.reads])
+        return (
+            flow[self.reads] if self.norm is None else self.block.part(self.norm)(flow[self.reads])
+        )
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -32,17 +35,24 @@ class Residual(Sublayer):
 
     @property
     def problems(self) -> tuple[Problems, ...]:
-        return Problems((tuple(self.inputs),), self._pose_inputs), Problems(((self.output,),), self._pose_output, True)
+        return Problems((tuple(self.inputs),), self._pose_inputs), Problems(
+            ((self.output,),), self._pose_output, True
+        )
 
     @property
     def axes(self) -> dict[str, tuple[Axis | None, Axis | None]]:
-        return {**{name: (None, axis) for name, axis in self.inputs.items()}, self.output: (self.inner_axis, None)}
+        return {
+            **{name: (None, axis) for name, axis in self.inputs.items()},
+            self.output: (self.inner_axis, None),
+        }
 
     def inner(self, flow: Flow, cache: Cache | None = None) -> jax.Array:
         return self._mix(flow, self._project(flow, cache), cache)
 
     def finish(self, flow: Flow, inner: jax.Array) -> Flow:
-        return without(flow, self.drops) | {"hidden": flow["hidden"] + self.multiplier * self._branch(inner)}
+        return without(flow, self.drops) | {
+            "hidden": flow["hidden"] + self.multiplier * self._branch(inner)
+        }
 
     @property
     def linear_writer(self) -> str | None:
@@ -53,19 +63,30 @@ class Residual(Sublayer):
         """An MLP's matrices would be nearly diagonal, and large."""
         return self._projected if self.attends else ()
 
-    def probe(self, flow: Flow) -> tuple[Callable[[dict[str, jax.Array]], jax.Array], dict[str, jax.Array]]:
+    def probe(
+        self, flow: Flow
+    ) -> tuple[Callable[[dict[str, jax.Array]], jax.Array], dict[str, jax.Array]]:
         return lambda projections: self._branch(self._mix(flow, projections)), self._project(flow)
 
     def foldings(self) -> tuple[Folding, ...]:
         foldings = []
         if self.norm is not None:
-            norm, kernels = (f"{self.norm}.scale", f"{self.norm}.bias"), tuple(f"{name}.kernel" for name in self.inputs)
+            norm, kernels = (
+                (f"{self.norm}.scale", f"{self.norm}.bias"),
+                tuple(f"{name}.kernel" for name in self.inputs),
+            )
             offset = getattr(self.block.part(self.norm), "offset", 0)
-            foldings.append(Folding(norm, kernels, offset=offset, balances=not self.attends))  # it harms q and k
+            # It harms q and k.
+            foldings.append(Folding(norm, kernels, offset=offset, balances=not self.attends))
         if self.value_layer is not None and (axis := self.inputs[self.value_layer]):
             values = f"{self.value_layer}.bias", f"{self.value_layer}.kernel"
             foldings.append(
-                Folding(values, (f"{self.output}.kernel",), axis.units, self.inner_axis.units // axis.units)
+                Folding(
+                    values,
+                    (f"{self.output}.kernel",),
+                    axis.units,
+                    self.inner_axis.units // axis.units,
+                )
             )
         return tuple(foldings)
 
@@ -81,26 +102,45 @@ class Residual(Sublayer):
         normed = self.normalize(flow)
         return {name: self.block.linear(name, normed) for name in self.inputs}
 
-    def _mix(self, flow: Flow, projections: Mapping[str, jax.Array], cache: Cache | None = None) -> jax.Array:
+    def _mix(
+        self, flow: Flow, projections: Mapping[str, jax.Array], cache: Cache | None = None
+    ) -> jax.Array:
         parts = []
         for name in self._projected:
             projection, axis = projections[name], self.axes[name][1]
             tokens, fused = projection.shape[:-1], axis.fused if axis else 1
-            runs = projection.reshape(*tokens, self.block.interleaved if fused > 1 else 1, fused, -1)
-            parts += [runs[..., index, :].reshape(*tokens, -1) for index in range(fused)] if fused > 1 else [projection]
+            runs = projection.reshape(
+                *tokens, self.block.interleaved if fused > 1 else 1, fused, -1
+            )
+            parts += (
+                [runs[..., index, :].reshape(*tokens, -1) for index in range(fused)]
+                if fused > 1
+                else [projection]
+            )
         return self.mix(flow, cache, *parts)
 
     def _branch(self, inner: jax.Array) -> jax.Array:
         return self.block.linear(self.output, inner)
 
     def _pose_inputs(self, flow: Flow, before: Flow) -> list[Terms]:
-        # After a norm all tokens are of one size, so they count alike. Every query reads the first one's key.
+        # After a norm all tokens are of one size, so they count alike. Every query reads the first
+        # one's key.
         inputs = self.normalize(flow)
         return [Terms(inputs, self.normalize(before) - inputs, flow["mask"])]
 
-    def _pose_output(self, flow: Flow, after: Flow, inner: jax.Array, token_weights: jax.Array) -> list[Terms]:
-        """It aims at the full-precision stream after the sublayer, and so also repairs the quantized one's drift."""
-        return [Terms(inner, self._without_bias((after["hidden"] - flow["hidden"]) / self.multiplier), token_weights)]
+    def _pose_output(
+        self, flow: Flow, after: Flow, inner: jax.Array, token_weights: jax.Array
+    ) -> list[Terms]:
+        """It aims at the full-precision stream after the sublayer, and so also repairs the
+        quantized one's drift.
+        """
+        return [
+            Terms(
+                inner,
+                self._without_bias((after["hidden"] - flow["hidden"]) / self.multiplier),
+                token_weights,
+            )
+        ]
 
     def _without_bias(self, outputs: jax.Array) -> jax.Array:
         bias = self.block.part(self.output).bias
@@ -109,7 +149,9 @@ class Residual(Sublayer):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossAttention(Residual):
-    """Keys and values come from an encoder's output, which is normed already, and are made once for a cache."""
+    """Keys and values come from an encoder's output, which is normed already, and are made once for
+    a cache.
+    """
 
     memory_inputs: tuple[str, ...]
 
@@ -129,7 +171,9 @@ class CrossAttention(Residual):
     def _project(self, flow: Flow, cache: Cache | None = None) -> dict[str, jax.Array]:
         kept: dict[str, Any] = {} if cache is None else cache
         for name in (name for name in self.memory_inputs if name not in kept):
-            kept[name] = self.block.linear(name, flow["memory"]).astype(self.block.compute.cache_dtype)
+            kept[name] = self.block.linear(name, flow["memory"]).astype(
+                self.block.compute.cache_dtype
+            )
         return super()._project(flow) | {name: kept[name] for name in self.memory_inputs}
 
     def _pose_memory(self, flow: Flow, before: Flow) -> list[Terms]:

@@ -20,8 +20,10 @@ class Rope:
     short_length: int = 0
     long_frequencies: tuple[float, ...] | None = None
     dynamic_factor: float | None = None
-    interleaved: bool = False  # the channels that turn together are neighbours, and not half a head apart
-    settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # that it was made from
+    # The channels that turn together are neighbours, and not half a head apart.
+    interleaved: bool = False
+    # That it was made from.
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def rotate(self, x: jax.Array, positions: jax.Array, length: jax.Array) -> jax.Array:
         """x: [batch, length, heads, head_dim]. `length` is each sequence's so far, [batch].
@@ -30,15 +32,25 @@ class Rope:
         """
         angles = (positions[:, :, None] * self._frequencies(length[:, None, None]))[:, :, None]
         # As one table behind a barrier, or XLA would compute them again for each head.
-        cos, sin = jax.lax.optimization_barrier(self.amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+        cos, sin = jax.lax.optimization_barrier(
+            self.amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        )
         turned, rest = jnp.split(x, [2 * len(self.frequencies)], axis=-1)
-        first, second = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else jnp.split(turned, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+        first, second = (
+            (turned[..., ::2], turned[..., 1::2])
+            if self.interleaved
+            else jnp.split(turned, 2, axis=-1)
+        )
+        return jnp.concatenate(
+            [first * cos - second * sin, second * cos + first * sin, rest], axis=-1
+        )
 
     def _frequencies(self, length: jax.Array) -> jax.Array:
         frequencies = jnp.array(self.frequencies, jnp.float32)
         if self.long_frequencies is not None:
-            return jnp.where(length > self.short_length, jnp.array(self.long_frequencies), frequencies)
+            return jnp.where(
+                length > self.short_length, jnp.array(self.long_frequencies), frequencies
+            )
         if self.dynamic_factor is not None:
             growth = 1 + self.dynamic_factor * (jnp.maximum(length / self.short_length, 1) - 1)
             return frequencies / growth ** jnp.linspace(0, 1, len(frequencies))
@@ -55,21 +67,30 @@ def rope_settings(config: Mapping[str, Any], max_positions: int) -> dict[str, An
     return settings | {"kind": settings.get("rope_type", settings.get("type", "default"))}
 
 
-def rope_from_config(config: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False) -> Rope:
+def rope_from_config(
+    config: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False
+) -> Rope:
     """`partial`: the family can turn only a part of each head, in transformers too."""
     settings = rope_settings(config, max_positions)
     kind = settings["kind"]
     if kind not in _SCALINGS:
-        raise JaxoffError(f"The RoPE type {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}.")
+        raise JaxoffError(
+            f"The RoPE type {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}."
+        )
     share = settings.setdefault("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
     if not 0 < share <= 1 or (share != 1 and not partial and kind != "proportional"):
-        raise JaxoffError(f"The model's config sets partial_rotary_factor to {share}, which this family cannot take.")
+        raise JaxoffError(
+            f"The model's config sets partial_rotary_factor to {share}, which this family cannot "
+            "take."
+        )
     channels = head_dim if kind == "proportional" else int(head_dim * share)
     plain = float(settings["rope_theta"]) ** -(np.arange(0, channels, 2) / channels)
     try:
         return replace(_SCALINGS[kind](plain, settings), settings=settings)
     except KeyError as missing:
-        raise JaxoffError(f"The model's config has RoPE type {kind!r} but lacks its {missing}.") from None
+        raise JaxoffError(
+            f"The model's config has RoPE type {kind!r} but lacks its {missing}."
+        ) from None
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
@@ -91,18 +112,25 @@ def _yarn(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
 
     def pair_with(turns: float) -> float:
         """The index of the pair that turns so often over the original context."""
-        return len(plain) * math.log(settings["original"] / (2 * math.pi * turns), settings["rope_theta"])
+        return len(plain) * math.log(
+            settings["original"] / (2 * math.pi * turns), settings["rope_theta"]
+        )
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = pair_with(settings.get("beta_fast") or 32), pair_with(settings.get("beta_slow") or 1)
+    first, last = (
+        pair_with(settings.get("beta_fast") or 32),
+        pair_with(settings.get("beta_slow") or 1),
+    )
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain)) - first) / (last - first or 1e-3), 0, 1)
     own, overall = settings.get("mscale"), settings.get("mscale_all_dim")
-    amplitude = settings.get("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
+    amplitude = settings.get(
+        "attention_factor", gain(own) / gain(overall) if own and overall else gain(1)
+    )
     return Rope(_floats(plain * (1 - stretched + stretched / factor)), amplitude)
 
 
@@ -122,8 +150,13 @@ def _proportional(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
     return Rope(_floats(plain * turns / settings.get("factor", 1)))
 
 
-def config_by_layer_type(config: Mapping[str, Any], layer_type: str, theta: float) -> dict[str, Any]:
-    """For a family with a RoPE for each type of layer. The older `rope_scaling` is for full attention alone."""
+def config_by_layer_type(
+    config: Mapping[str, Any], layer_type: str, theta: float
+) -> dict[str, Any]:
+    """For a family with a RoPE for each type of layer.
+
+    The older `rope_scaling` is for full attention alone.
+    """
     own = (config.get("rope_parameters") or {}).get(layer_type) or {}
     scaling = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
     return {"rope_theta": theta, "rope_parameters": own | scaling}

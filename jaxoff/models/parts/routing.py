@@ -17,21 +17,30 @@ class Routing:
     normalized: bool = True  # a token's gates sum to 1, before the factor
     factor: float = 1
     bias: bool = False
-    # As in DeepSeek-V3: sigmoid scores, a correction that counts only for the choice, and a choice among groups first.
+    # As in DeepSeek-V3: sigmoid scores, a correction that counts only for the choice, and a choice
+    # among groups first.
     groups: int | None = None
     kept_groups: int = 1
 
     def __post_init__(self) -> None:
         groups, reachable = self.groups or 1, self.experts // (self.groups or 1) * self.kept_groups
-        if self.experts % groups or self.kept_groups > groups or (groups > 1 and self.experts < 2 * groups):
+        if (
+            self.experts % groups
+            or self.kept_groups > groups
+            or (groups > 1 and self.experts < 2 * groups)
+        ):
             raise JaxoffError(
-                f"The model's config keeps {self.kept_groups} of {groups} groups of its {self.experts} experts; "
-                "expected equal groups of at least two."
+                f"The model's config keeps {self.kept_groups} of {groups} groups of its "
+                f"{self.experts} experts; expected equal groups of at least two."
             )
         if self.per_token > reachable:
-            raise JaxoffError(f"The model's config gives a token {self.per_token} experts, of only {reachable}.")
+            raise JaxoffError(
+                f"The model's config gives a token {self.per_token} experts, of only {reachable}."
+            )
 
-    def choose(self, logits: jax.Array, correction: jax.Array | float = 0) -> tuple[jax.Array, jax.Array]:
+    def choose(
+        self, logits: jax.Array, correction: jax.Array | float = 0
+    ) -> tuple[jax.Array, jax.Array]:
         """From [..., experts]: each token's experts and their gates, both [..., per_token]."""
         if self.groups is None:
             scores, chosen = jax.nn.softmax(logits), jax.lax.top_k(logits, self.per_token)[1]
@@ -39,7 +48,9 @@ class Routing:
             scores = jax.nn.sigmoid(logits)
             chosen = jax.lax.top_k(self._within_best_groups(scores + correction), self.per_token)[1]
         gates = jnp.take_along_axis(scores, chosen, axis=-1)
-        return chosen, self.factor * (gates / (gates.sum(axis=-1, keepdims=True) + 1e-20) if self.normalized else gates)
+        return chosen, self.factor * (
+            gates / (gates.sum(axis=-1, keepdims=True) + 1e-20) if self.normalized else gates
+        )
 
     def _within_best_groups(self, scores: jax.Array) -> jax.Array:
         """A group is as good as its two best experts."""
@@ -59,4 +70,6 @@ class Router(ExactLinear):
             self.e_score_correction_bias = nnx.Param(jnp.zeros(routing.experts))
 
     def choose(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.routing.choose(self(inputs), self.e_score_correction_bias[...] if self.routing.groups else 0)
+        return self.routing.choose(
+            self(inputs), self.e_score_correction_bias[...] if self.routing.groups else 0
+        )

@@ -1,4 +1,6 @@
-"""A mixture of experts in place of a block's MLP: a router, the routed experts, and perhaps a shared one."""
+"""A mixture of experts in place of a block's MLP: a router, the routed experts, and perhaps a
+shared one.
+"""
 
 from dataclasses import replace
 
@@ -26,20 +28,28 @@ def _shared_mlp(spec: DecoderSpec, experts: ExpertsSpec) -> MLPSpec:
     return replace(spec.mlp(), mlp_width=experts.shared_width)
 
 
-def expert_sublayers(block: Block, norm: str, spec: DecoderSpec, experts: ExpertsSpec) -> tuple[Sublayer, ...]:
-    """The shared expert comes last, since it sees every token and so can make up for the others' errors."""
+def expert_sublayers(
+    block: Block, norm: str, spec: DecoderSpec, experts: ExpertsSpec
+) -> tuple[Sublayer, ...]:
+    """The shared expert comes last, since it sees every token and so can make up for the others'
+    errors.
+    """
     if block.calls_modules:
         return (whole_module_sublayer(block, norm, experts.holder, spec.residual_multiplier),)
 
     def route(flow: Flow) -> Flow:
         normed = block.part(norm)(flow["hidden"])
-        return flow | dict(zip(ROUTED, (normed, *block.part(experts.router).choose(normed)), strict=True))
+        return flow | dict(
+            zip(ROUTED, (normed, *block.part(experts.router).choose(normed)), strict=True)
+        )
 
     routed = Step(block, route, others=(norm, experts.router)), RoutedExperts(block, experts)
     if experts.shared is None:
         return *routed, Step(block, lambda flow: without(flow, ROUTED))
     shared = replace(
-        _shared_mlp(spec, experts).sublayer(block, None, name=experts.shared), reads="normed", drops=ROUTED
+        _shared_mlp(spec, experts).sublayer(block, None, name=experts.shared),
+        reads="normed",
+        drops=ROUTED,
     )
     if (gate := experts.shared_gate) is None:
         return *routed, shared

@@ -1,4 +1,5 @@
-"""A block is a short sequence of sublayers. Each runs itself, and poses its linear layers as problems to solve.
+"""A block is a short sequence of sublayers. Each runs itself, and poses its linear layers as
+problems to solve.
 
 That is all that the algorithms know of a block. Layers go by their dotted names within it.
 """
@@ -28,16 +29,18 @@ class Terms(NamedTuple):
     """One batch of a layer problem."""
 
     inputs: jax.Array  # [batch, length, in], from the quantized stream
-    target: jax.Array  # what the layer should write; or if it only reads, full precision's inputs less these
+    # What the layer should write; or if it only reads, full precision's inputs less these.
+    target: jax.Array
     token_weights: jax.Array  # [batch, length]
 
 
 class Problems(NamedTuple):
     """Layer problems that are posed together, since none depends on the answer to another.
 
-    `pose(flow, before)` gets a batch of the quantized stream and of the full-precision one, before the sublayer.
-    For layers that write the sublayer's output it is `pose(flow, after, inner, token_weights)`, with the
-    full-precision stream after the sublayer, and how much each token's error counts there.
+    `pose(flow, before)` gets a batch of the quantized stream and of the full-precision one, before
+    the sublayer. For layers that write the sublayer's output it is `pose(flow, after, inner,
+    token_weights)`, with the full-precision stream after the sublayer, and how much each token's
+    error counts there.
     """
 
     layers: tuple[tuple[str, ...], ...]  # for each problem, the layers that read its inputs
@@ -46,9 +49,12 @@ class Problems(NamedTuple):
 
 
 class Folding(NamedTuple):
-    """Channels that may be divided by any factors where they are made, if their readers' rows are multiplied."""
+    """Channels that may be divided by any factors where they are made, if their readers' rows are
+    multiplied.
+    """
 
-    makers: tuple[str, ...]  # weights, whose last axis runs over the channels. The first is a vector, or absent.
+    # Weights, whose last axis runs over the channels. The first is a vector, or absent.
+    makers: tuple[str, ...]
     readers: tuple[str, ...]  # kernels
     units: int = 1  # of the channels, such as heads
     sharing: int = 1  # so many runs of a reader's rows read each unit
@@ -59,7 +65,8 @@ class Folding(NamedTuple):
 @dataclass(frozen=True)
 class Sublayer(ABC):
     block: "Block"
-    others: tuple[str, ...] = field(default=(), kw_only=True)  # modules and weights of its own, beside its layers
+    # Modules and weights of its own, beside its layers.
+    others: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def problems(self) -> tuple[Problems, ...]:
@@ -87,7 +94,9 @@ class Sublayer(ABC):
 
     @property
     def layers(self) -> tuple[str, ...]:
-        return tuple(layer for problems in self.problems for layers in problems.layers for layer in layers)
+        return tuple(
+            layer for problems in self.problems for layers in problems.layers for layer in layers
+        )
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -96,7 +105,9 @@ class Sublayer(ABC):
 
     @property
     def linear_writer(self) -> str | None:
-        """The layer to whose kernel all that the sublayer adds to the stream is proportional, if there is one."""
+        """The layer to whose kernel all that the sublayer adds to the stream is proportional, if
+        there is one.
+        """
         return None
 
     @property
@@ -108,12 +119,18 @@ class Sublayer(ABC):
         """The layers for which it pays to measure which directions of their outputs matter."""
         return ()
 
-    def probe(self, flow: Flow) -> tuple[Callable[[dict[str, jax.Array]], jax.Array], dict[str, jax.Array]]:
-        """What the sublayer adds to the stream, as a function of those layers' outputs; and these."""
+    def probe(
+        self, flow: Flow
+    ) -> tuple[Callable[[dict[str, jax.Array]], jax.Array], dict[str, jax.Array]]:
+        """What the sublayer adds to the stream, as a function of those layers'
+        outputs; and these.
+        """
         raise NotImplementedError
 
     def output_directions(self, sensitivity: jax.Array) -> jax.Array:
-        """For the layers that write, from the residual stream's [width, width] matrix of directions that matter."""
+        """For the layers that write, from the residual stream's [width, width] matrix of directions
+        that matter.
+        """
         return sensitivity
 
     def foldings(self) -> tuple[Folding, ...]:
@@ -135,19 +152,26 @@ class Step(Sublayer):
 
 
 class Block(nnx.Module):
-    aliases: ClassVar[tuple[str, ...]] = ()  # other names of its class, in transformers and in LoRA-GA
+    # Other names of its class, in transformers and in LoRA-GA.
+    aliases: ClassVar[tuple[str, ...]] = ()
     compute = Compute()  # `Blueprint.bind` sets these two
-    interleaved = 1  # a fused layer's columns come in so many runs, each with its share of every projection
-    run_experts: Callable[..., jax.Array]  # in a `LanguageModel`: (inputs, chosen, gates) -> what the experts add
+    # A fused layer's columns come in so many runs, each with its share of every projection.
+    interleaved = 1
+    # In a `LanguageModel`: (inputs, chosen, gates) -> what the experts add.
+    run_experts: Callable[..., jax.Array]
 
     @property
     def calls_modules(self) -> bool:
-        """Whether it runs for a `LanguageModel`, where a user's module may stand for an MLP or a layer."""
+        """Whether it runs for a `LanguageModel`, where a user's module may stand for an MLP or a
+        layer.
+        """
         return self.compute == DEFERRED
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """The entries of the flow that it reads, beside the hidden state, the mask and the positions."""
+        """The entries of the flow that it reads, beside the hidden state, the mask and the
+        positions.
+        """
         return ()
 
     def sublayers(self) -> tuple[Sublayer, ...]:

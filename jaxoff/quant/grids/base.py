@@ -1,6 +1,8 @@
-"""A grid says which numbers a weight may take. The algorithms and the byte counts know grids only by this interface.
+"""A grid says which numbers a weight may take. The algorithms and the byte counts know grids only
+by this interface.
 
-Weights are float32 [in, out]. A group is a run of rows in one column, which share a scale and a zero point.
+Weights are float32 [in, out]. A group is a run of rows in one column, which share a scale and a
+zero point.
 """
 
 from abc import ABC, abstractmethod
@@ -13,17 +15,22 @@ import jax.numpy as jnp
 
 from jaxoff.quant.rounding import round_to_dtype, round_tokens, straight_through
 
-# The arrays that are stored, each [any, out]: "codes", "scales", "zero_points" unless symmetric, and a grid's own.
+# The arrays that are stored, each [any, out]: "codes", "scales", "zero_points" unless symmetric,
+# and a grid's own.
 Parts = dict[str, Any]
-INPUT_SCALE = "input_scale"  # the part, if a grid has one, that is set from the peak of the layer's inputs
+# The part, if a grid has one, that is set from the peak of the layer's inputs.
+INPUT_SCALE = "input_scale"
 
 
 class Groups(NamedTuple):
-    """What a grid fits to each group, in float32. It may store them otherwise, such as in two levels."""
+    """What a grid fits to each group, in float32. It may store them otherwise, such as in two
+    levels.
+    """
 
     scale: jax.Array  # [groups, out]
     zero: jax.Array | None  # [groups, out], in units of the scale; None on a symmetric grid
-    shared: Any = None  # the upper level, if there are two: arrays [any, out], which training leaves as they are
+    # The upper level, if there are two: arrays [any, out], which training leaves as they are.
+    shared: Any = None
 
 
 class Latent(NamedTuple):
@@ -82,15 +89,22 @@ class Grid(Encoding):
 
     @abstractmethod
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
-        """The groups with the least squared rounding error, with rows weighted by `importance`, [in]."""
+        """The groups with the least squared rounding error, with rows weighted by `importance`,
+        [in].
+        """
 
     def search_roughly(self, weight: jax.Array, importance: jax.Array) -> Groups:
         """The annealing's start, which it refits at every step."""
         return self.search(weight, importance)
 
     @abstractmethod
-    def project(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> tuple[jax.Array, Groups]:
-        """Choose the nearest codes, and refit the groups to them. Returns the weights that result, and the groups."""
+    def project(
+        self, weight: jax.Array, groups: Groups, importance: jax.Array
+    ) -> tuple[jax.Array, Groups]:
+        """Choose the nearest codes, and refit the groups to them.
+
+        Returns the weights that result, and the groups.
+        """
 
     @abstractmethod
     def fake_quant(self, latent: Latent) -> jax.Array:
@@ -111,17 +125,27 @@ class Grid(Encoding):
 
     def multiply_scales(self, parts: Parts, ratios: jax.Array) -> Parts:
         """Those parts times `ratios`, as nearly as can be stored."""
-        products = {name: parts[name].astype(jnp.float32) * ratios for name in self.proportional_parts}
+        products = {
+            name: parts[name].astype(jnp.float32) * ratios for name in self.proportional_parts
+        }
         # A checkpoint of another tool may have scales of 0.
-        stored = {name: jnp.where(each == 0, 0, self.storable_scale(each)) for name, each in products.items()}
+        stored = {
+            name: jnp.where(each == 0, 0, self.storable_scale(each))
+            for name, each in products.items()
+        }
         return {name: each.astype(parts[name].dtype) for name, each in stored.items()}
 
     def fuse(self, layers: Sequence[Parts]) -> list[Parts]:
-        """The NumPy parts of layers that runtimes join into one, with whatever they must then have in common."""
+        """The NumPy parts of layers that runtimes join into one, with whatever they must then have
+        in common.
+        """
         return list(layers)
 
     def covering(self, scale: jax.Array) -> jax.Array:
-        """Subnormal scales are far apart. Rounding one down would clip the group, so it is nudged to round up."""
+        """Subnormal scales are far apart.
+
+        Rounding one down would clip the group, so it is nudged to round up.
+        """
         limits = jnp.finfo(self.scale_dtype)
         nudge = jnp.where(scale < 0, -0.5, 0.5) * float(limits.smallest_subnormal)
         return jnp.where(jnp.abs(scale) < float(limits.tiny), scale + nudge, scale)
@@ -131,16 +155,22 @@ class Grid(Encoding):
         return self.storable_scale(scale)
 
     def storable_scale(self, scale: jax.Array) -> jax.Array:
-        """The nearest finite, non-zero value that can be stored, as float32, with a gradient of 1."""
+        """The nearest finite, non-zero value that can be stored, as float32, with a
+        gradient of 1.
+        """
         limits = jnp.finfo(self.scale_dtype)
         # XLA flushes float32's subnormals to zero. Those of float16 are ordinary float32 numbers.
         smallest = max(float(limits.smallest_subnormal), 2.0**-100)
         size = jnp.clip(jax.lax.stop_gradient(jnp.abs(scale)), smallest, float(limits.max))
-        return straight_through(scale, round_to_dtype(jnp.where(scale < 0, -size, size), self.scale_dtype))
+        return straight_through(
+            scale, round_to_dtype(jnp.where(scale < 0, -size, size), self.scale_dtype)
+        )
 
     @property
     def fineness(self) -> float:
-        """Training shrinks relative changes by this, since on a finer grid they are worth more steps."""
+        """Training shrinks relative changes by this, since on a finer grid they are worth more
+        steps.
+        """
         return min(1.0, 8 / 2**self.bits)
 
     @property
@@ -158,7 +188,10 @@ class Grid(Encoding):
     def __str__(self) -> str:
         grouping = f"groups of {self.group_size}" if self.group_size else "per channel"
         activations = f", {self.activation_bits}-bit activations" if self.activation_bits else ""
-        return f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, {grouping}{activations}"
+        return (
+            f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, "
+            f"{grouping}{activations}"
+        )
 
 
 def expand_groups(per_group: jax.Array, rows: int) -> jax.Array:

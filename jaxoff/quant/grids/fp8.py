@@ -1,7 +1,8 @@
 """E4M3 under a scale for each output channel, or for each block of 128 x 128 weights.
 
-A float's precision does not depend on its scale. So all the blocks of the same 128 inputs get one, which then holds
-however the outputs are split or reordered among devices. It is kept for every column, as other grids' scales are.
+A float's precision does not depend on its scale. So all the blocks of the same 128 inputs get one,
+which then holds however the outputs are split or reordered among devices. It is kept for every
+column, as other grids' scales are.
 """
 
 from typing import Any
@@ -33,13 +34,17 @@ class FP8(PointGrid):
 
     def round_scale(self, scale: jax.Array, shared: Any) -> jax.Array:
         if self.group_size:
-            scale = straight_through(scale, jnp.broadcast_to(scale.max(axis=1, keepdims=True), scale.shape))
+            scale = straight_through(
+                scale, jnp.broadcast_to(scale.max(axis=1, keepdims=True), scale.shape)
+            )
         return super().round_scale(scale, shared)
 
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
         return self.cover(weight) if self.group_size else super().search(weight, importance)
 
-    def project(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> tuple[jax.Array, Groups]:
+    def project(
+        self, weight: jax.Array, groups: Groups, importance: jax.Array
+    ) -> tuple[jax.Array, Groups]:
         if not self.group_size:
             return super().project(weight, groups, importance)
         scale = groups.scale[:, None]
@@ -47,7 +52,9 @@ class FP8(PointGrid):
 
     def multiply_scales(self, parts: Parts, ratios: jax.Array) -> Parts:
         ratios = jnp.broadcast_to(ratios, parts["scales"].shape)
-        return super().multiply_scales(parts, ratios.mean(axis=-1, keepdims=True) if self.group_size else ratios)
+        return super().multiply_scales(
+            parts, ratios.mean(axis=-1, keepdims=True) if self.group_size else ratios
+        )
 
     def round_inputs(self, x: jax.Array, parts: Parts) -> jax.Array:
         """Each token by itself, and beside blocks each 128 of its channels."""

@@ -5,7 +5,13 @@ import jax
 from jaxoff.quant.grids.base import Parts
 from jaxoff.quant.grids.points import PointGrid
 from jaxoff.quant.rounding import round_in_groups, straight_through
-from jaxoff.quant.small_floats import E2M1_MAX, decode_e2m1, encode_e2m1, power_of_two_below, round_e2m1
+from jaxoff.quant.small_floats import (
+    E2M1_MAX,
+    decode_e2m1,
+    encode_e2m1,
+    power_of_two_below,
+    round_e2m1,
+)
 
 
 class E2M1Grid(PointGrid):

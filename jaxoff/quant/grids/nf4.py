@@ -1,4 +1,6 @@
-"""QLoRA's NormalFloat (Dettmers et al., 2023): quantiles of a normal distribution, as bitsandbytes has them."""
+"""QLoRA's NormalFloat (Dettmers et al., 2023): quantiles of a normal distribution, as bitsandbytes
+has them.
+"""
 
 from jaxoff.quant.grids.points import TableGrid
 

@@ -1,7 +1,9 @@
-"""NVIDIA's NVFP4: E2M1 under an E4M3 scale for each 16 weights, and those under one scale for the layer.
+"""NVIDIA's NVFP4: E2M1 under an E4M3 scale for each 16 weights, and those under one scale for the
+layer.
 
-The layer's scale is a power of two here, so that bfloat16, into which transformers unpacks, holds every weight.
-Rounded inputs have the same two levels. The layer's scale for them is measured last, and is 0 until then.
+The layer's scale is a power of two here, so that bfloat16, into which transformers unpacks, holds
+every weight. Rounded inputs have the same two levels. The layer's scale for them is measured last,
+and is 0 until then.
 """
 
 from collections.abc import Sequence
@@ -36,7 +38,10 @@ class NVFP4(E2M1Grid):
         return super().line_shapes(rows, columns) | dict.fromkeys(names, per_layer)
 
     def encode_line(self, line: Line) -> Parts:
-        parts = {"scales": (line.scale * line.shared).astype(self.scale_dtype), LAYER_SCALE: line.shared}
+        parts = {
+            "scales": (line.scale * line.shared).astype(self.scale_dtype),
+            LAYER_SCALE: line.shared,
+        }
         return parts | ({INPUT_SCALE: jnp.zeros_like(line.shared)} if self.activation_bits else {})
 
     def decode_line(self, parts: Parts, rows: int) -> Line:
@@ -44,17 +49,28 @@ class NVFP4(E2M1Grid):
 
     def round_inputs(self, x: jax.Array, parts: Parts) -> jax.Array:
         measured = parts[INPUT_SCALE][0, 0] if INPUT_SCALE in parts else 0
-        shared = jnp.where(measured > 0, measured, layer_scale_for(jnp.abs(x).max(axis=-1)[..., None, None]))
+        shared = jnp.where(
+            measured > 0, measured, layer_scale_for(jnp.abs(x).max(axis=-1)[..., None, None])
+        )
         return round_in_groups(
-            x, self.group_size, lambda peak: round_e4m3(peak / E2M1_MAX * shared) / shared, round_e2m1
+            x,
+            self.group_size,
+            lambda peak: round_e4m3(peak / E2M1_MAX * shared) / shared,
+            round_e2m1,
         )
 
     def fuse(self, layers: Sequence[Parts]) -> list[Parts]:
         """Only a group below 1/7000 of the largest weight can lose bits of its scale."""
         least = min(parts[LAYER_SCALE].min() for parts in layers)
-        shifted = (parts["scales"].astype(np.float32) * (least / parts[LAYER_SCALE]) for parts in layers)
+        shifted = (
+            parts["scales"].astype(np.float32) * (least / parts[LAYER_SCALE]) for parts in layers
+        )
         return [
-            parts | {"scales": scales.astype(self.scale_dtype), LAYER_SCALE: np.full_like(parts[LAYER_SCALE], least)}
+            parts
+            | {
+                "scales": scales.astype(self.scale_dtype),
+                LAYER_SCALE: np.full_like(parts[LAYER_SCALE], least),
+            }
             for parts, scales in zip(layers, shifted, strict=True)
         ]
 

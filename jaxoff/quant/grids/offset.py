@@ -1,4 +1,6 @@
-"""llama.cpp's Q4_1 and Q5_1: a float16 offset for each group, where the integer grid has a whole zero point."""
+"""llama.cpp's Q4_1 and Q5_1: a float16 offset for each group, where the integer grid has a whole
+zero point.
+"""
 
 from jaxoff.quant.grids.points import PointGrid
 

@@ -1,7 +1,8 @@
-"""What the named grids share: `weight = scale * point - offset`, where a code picks one of a fixed set of points.
+"""What the named grids share: `weight = scale * point - offset`, where a code picks one of a fixed
+set of points.
 
-A grid says what its points are, and how a group's scale and offset are stored. The fitting is all here, and it only
-ever settles on values that can be stored.
+A grid says what its points are, and how a group's scale and offset are stored. The fitting is all
+here, and it only ever settles on values that can be stored.
 """
 
 from abc import abstractmethod
@@ -11,7 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.quant.grids.base import Grid, Groups, Latent, Parts, expand_groups
-from jaxoff.quant.packing import codes_by_row, codes_by_run, pack, packed_rows, run_length, sum_rows, unpack
+from jaxoff.quant.packing import (
+    codes_by_row,
+    codes_by_run,
+    pack,
+    packed_rows,
+    run_length,
+    sum_rows,
+    unpack,
+)
 from jaxoff.quant.rounding import straight_through
 
 
@@ -24,18 +33,25 @@ class Line(NamedTuple):
 
     @property
     def groups(self) -> Groups:
-        return Groups(self.scale, None if self.offset is None else self.offset / self.scale, self.shared)
+        return Groups(
+            self.scale, None if self.offset is None else self.offset / self.scale, self.shared
+        )
 
     def weights(self, points: jax.Array) -> jax.Array:
         """Here and below, weights and points are [groups, group size, out]."""
         return points * self.scale[:, None] - (0 if self.offset is None else self.offset[:, None])
 
     def steps(self, weights: jax.Array) -> jax.Array:
-        return (weights if self.offset is None else weights + self.offset[:, None]) / self.scale[:, None]
+        return (weights if self.offset is None else weights + self.offset[:, None]) / self.scale[
+            :, None
+        ]
 
 
 class Sums(NamedTuple):
-    """Over each group, weighted by importance. A miss is a weight less what its point now stands for."""
+    """Over each group, weighted by importance.
+
+    A miss is a weight less what its point now stands for.
+    """
 
     total: jax.Array  # of the importance
     point: jax.Array
@@ -45,33 +61,49 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, points: jax.Array, misses: jax.Array, importance: jax.Array) -> "Sums":
-        return cls(*((importance * each).sum(axis=1) for each in (1, points, points**2, misses, misses * points)))
+        return cls(
+            *(
+                (importance * each).sum(axis=1)
+                for each in (1, points, points**2, misses, misses * points)
+            )
+        )
 
     def after(self, old: Line, new: Line) -> "Sums":
         """Of the same points under another line."""
         stretch, shift = new.scale - old.scale, 0 if old.offset is None else new.offset - old.offset
         miss = self.miss - stretch * self.point + shift * self.total
-        return self._replace(miss=miss, overlap=self.overlap - stretch * self.square + shift * self.point)
+        return self._replace(
+            miss=miss, overlap=self.overlap - stretch * self.square + shift * self.point
+        )
 
     def best_change(self, with_offset: bool) -> tuple[jax.Array, Any]:
-        """Of the scale and the offset, by least squares. Where the two cannot be told apart, the scale stays."""
+        """Of the scale and the offset, by least squares.
+
+        Where the two cannot be told apart, the scale stays.
+        """
         if not with_offset:
             return self.overlap / (self.square + 1e-30), None
         mean = self.point / (self.total + 1e-30)
         spread = self.square - mean * self.point
-        stretch = jnp.where(spread > 1e-4 * self.square, (self.overlap - mean * self.miss) / (spread + 1e-30), 0)
+        stretch = jnp.where(
+            spread > 1e-4 * self.square, (self.overlap - mean * self.miss) / (spread + 1e-30), 0
+        )
         return stretch, stretch * mean - self.miss / (self.total + 1e-30)
 
 
 class PointGrid(Grid):
-    """By default the points are consecutive integers, and each group has a float scale and perhaps a float offset."""
+    """By default the points are consecutive integers, and each group has a float scale and perhaps
+    a float offset.
+    """
 
-    standard_fields: ClassVar[tuple[int, int | None, bool, str | None]]  # bits, group size, symmetric, scale dtype
+    # Bits, group size, symmetric, scale dtype.
+    standard_fields: ClassVar[tuple[int, int | None, bool, str | None]]
     other_group_sizes: ClassVar[tuple[int, ...]] = ()
     is_signed: ClassVar[bool] = False  # a scale may be negative, which mirrors the points
     # The spans that a search tries, over the one that covers a group. A negative one is mirrored.
     ratios: ClassVar[tuple[float, ...]] = tuple(1.06 - 0.04 * step for step in range(10))
-    neighbours: ClassVar[tuple[float, ...]] = ()  # where scales are coarse: moves, for `nudge`, that a search tries
+    # Where scales are coarse: moves, for `nudge`, that a search tries.
+    neighbours: ClassVar[tuple[float, ...]] = ()
 
     @classmethod
     def standard(cls, model_dtype: str = "float32") -> Self:
@@ -111,11 +143,16 @@ class PointGrid(Grid):
         return line.scale * move
 
     def line_shapes(self, rows: int, columns: int) -> Parts:
-        per_group = jax.ShapeDtypeStruct((self.group_count(rows), columns), jnp.dtype(self.scale_dtype))
+        per_group = jax.ShapeDtypeStruct(
+            (self.group_count(rows), columns), jnp.dtype(self.scale_dtype)
+        )
         return dict.fromkeys(self.proportional_parts, per_group)
 
     def encode_line(self, line: Line) -> Parts:
-        return {name: each.astype(self.scale_dtype) for name, each in zip(self.proportional_parts, line, strict=False)}
+        return {
+            name: each.astype(self.scale_dtype)
+            for name, each in zip(self.proportional_parts, line, strict=False)
+        }
 
     def decode_line(self, parts: Parts, rows: int) -> Line:
         offset = None if self.symmetric else parts["offsets"].astype(jnp.float32)
@@ -134,7 +171,10 @@ class PointGrid(Grid):
         return self._round_covering(line._replace(shared=self.choose_shared(line))).groups
 
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
-        """First with any scales, among spans that clip more and more. Then among those nearby that can be stored."""
+        """First with any scales, among spans that clip more and more.
+
+        Then among those nearby that can be stored.
+        """
         weights, importance = self.split_groups(weight), self.split_groups(importance[:, None])
         low, high = self._extremes(weights)
 
@@ -150,16 +190,22 @@ class PointGrid(Grid):
 
         line = _least(free, jnp.array(self.ratios, jnp.float32))
         line = self._round_covering(line._replace(shared=self.choose_shared(line)))
-        return self._refit(weights, self._best_neighbour(weights, line, importance), importance)[1].groups
+        return self._refit(weights, self._best_neighbour(weights, line, importance), importance)[
+            1
+        ].groups
 
-    def project(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> tuple[jax.Array, Groups]:
+    def project(
+        self, weight: jax.Array, groups: Groups, importance: jax.Array
+    ) -> tuple[jax.Array, Groups]:
         weights, importance = self.split_groups(weight), self.split_groups(importance[:, None])
         points, line = self._refit(weights, self._line_of(groups), importance)
         return line.weights(points).reshape(weight.shape), line.groups
 
     def fake_quant(self, latent: Latent) -> jax.Array:
         line, steps = self._shifted_steps(latent)
-        is_clipped = (steps < self.span[0] - self.spacing / 2) | (steps > self.span[1] + self.spacing / 2)
+        is_clipped = (steps < self.span[0] - self.spacing / 2) | (
+            steps > self.span[1] + self.spacing / 2
+        )
         points = straight_through(jnp.where(is_clipped, 0, steps), self.nearest_point(steps))
         return line.weights(points).reshape(latent.steps.shape)
 
@@ -171,33 +217,61 @@ class PointGrid(Grid):
     def decode(self, parts: Parts, rows: int) -> jax.Array:
         points = self.point_of(unpack(parts["codes"], self.bits, rows))
         scale, offset, _ = self.decode_line(parts, rows)
-        return points * expand_groups(scale, rows) - (0 if offset is None else expand_groups(offset, rows))
+        return points * expand_groups(scale, rows) - (
+            0 if offset is None else expand_groups(offset, rows)
+        )
 
     def multiplies_packed(self, rows: int) -> bool:
         return rows % run_length(self.bits) == 0
 
     def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
         """In the forms of `IntGrid.multiply`. Offsets need only each group's sum of `x`."""
-        (scale, offset, _), rows, run = self.decode_line(parts, len(x)), len(x), run_length(self.bits)
-        shift = 0 if offset is None else (x.reshape(len(offset), -1).sum(axis=1, keepdims=True) * offset).sum(axis=0)
+        (scale, offset, _), rows, run = (
+            self.decode_line(parts, len(x)),
+            len(x),
+            run_length(self.bits),
+        )
+        shift = (
+            0
+            if offset is None
+            else (x.reshape(len(offset), -1).sum(axis=1, keepdims=True) * offset).sum(axis=0)
+        )
         if not on_cpu:
             points = self.point_of(codes_by_row(parts["codes"], self.bits, rows))
             return sum_rows(x[:, None] * points * expand_groups(scale, rows)) - shift
         piece = min(run, self.group_size or rows)  # of a run of codes, under one scale
-        x, scale = x.reshape(-1, run, 1), expand_groups(scale, rows // piece).reshape(rows // run, run // piece, -1)
-        terms = [x[:, at] * self.point_of(code) for at, code in enumerate(codes_by_run(parts["codes"], self.bits))]
-        pieces = (sum(terms[start : start + piece]) * scale[:, start // piece] for start in range(0, run, piece))
+        x, scale = (
+            x.reshape(-1, run, 1),
+            expand_groups(scale, rows // piece).reshape(rows // run, run // piece, -1),
+        )
+        terms = [
+            x[:, at] * self.point_of(code)
+            for at, code in enumerate(codes_by_run(parts["codes"], self.bits))
+        ]
+        pieces = (
+            sum(terms[start : start + piece]) * scale[:, start // piece]
+            for start in range(0, run, piece)
+        )
         return jnp.ones(len(x)) @ sum(pieces) - shift
 
     def __str__(self) -> str:
-        grouping = f", groups of {self.group_size}" if self.group_size != self.standard_fields[1] else ""
-        return self.kind + grouping + (f", {self.activation_bits}-bit activations" if self.activation_bits else "")
+        grouping = (
+            f", groups of {self.group_size}" if self.group_size != self.standard_fields[1] else ""
+        )
+        return (
+            self.kind
+            + grouping
+            + (f", {self.activation_bits}-bit activations" if self.activation_bits else "")
+        )
 
     def _extremes(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.minimum(weights.min(axis=1), 0), jnp.maximum(weights.max(axis=1), 0)
 
     def _spanning(self, low: jax.Array, high: jax.Array) -> Line:
-        """The finest line that covers [low, high]. A signed scale turns the lowest point to the larger extreme."""
+        """The finest line that covers [low, high].
+
+        A signed scale turns the lowest point to the larger extreme.
+        """
         lowest, highest = self.span
         if not self.symmetric:
             return Line((high - low) / highest + 1e-30, -low)
@@ -208,24 +282,42 @@ class PointGrid(Grid):
         return Line(jnp.where(high > -low, -step, step), None)
 
     def _round_covering(self, line: Line) -> Line:
-        scale = self.round_scale(line.scale if line.shared is not None else self.covering(line.scale), line.shared)
-        return Line(scale, None if line.offset is None else self.round_offset(line.offset, line.shared), line.shared)
+        scale = self.round_scale(
+            line.scale if line.shared is not None else self.covering(line.scale), line.shared
+        )
+        return Line(
+            scale,
+            None if line.offset is None else self.round_offset(line.offset, line.shared),
+            line.shared,
+        )
 
     def _line_of(self, groups: Groups) -> Line:
         scale = self.round_scale(groups.scale, groups.shared)
-        offset = None if groups.zero is None else self.round_offset(groups.zero * scale, groups.shared)
-        # Without the barrier, XLA would round a group's scale and offset again for each of its weights.
+        offset = (
+            None if groups.zero is None else self.round_offset(groups.zero * scale, groups.shared)
+        )
+        # Without the barrier, XLA would round a group's scale and offset again for each of its
+        # weights.
         return jax.lax.optimization_barrier(Line(scale, offset, groups.shared))
 
     def _shifted_steps(self, latent: Latent) -> tuple[Line, jax.Array]:
         line, steps = self._line_of(latent.groups), self.split_groups(latent.steps)
         return line, steps if line.offset is None else steps + (line.offset / line.scale)[:, None]
 
-    def _refit(self, weights: jax.Array, line: Line, importance: jax.Array) -> tuple[jax.Array, Line]:
-        """The nearest points, and the best line for them. The offset makes up for the rounding of the scale."""
+    def _refit(
+        self, weights: jax.Array, line: Line, importance: jax.Array
+    ) -> tuple[jax.Array, Line]:
+        """The nearest points, and the best line for them.
+
+        The offset makes up for the rounding of the scale.
+        """
         points = self.nearest_point(line.steps(weights))
         sums = Sums.of(points, weights - line.weights(points), importance)
-        new = line._replace(scale=self.round_scale(line.scale + sums.best_change(not self.symmetric)[0], line.shared))
+        new = line._replace(
+            scale=self.round_scale(
+                line.scale + sums.best_change(not self.symmetric)[0], line.shared
+            )
+        )
         if line.offset is not None:
             offset = line.offset - sums.after(line, new).miss / (sums.total + 1e-30)
             new = new._replace(offset=self.round_offset(offset, line.shared))
@@ -235,10 +327,16 @@ class PointGrid(Grid):
         def stored(move: jax.Array) -> tuple[jax.Array, Line]:
             scale = self.round_scale(self.nudge(line, move), line.shared)
             # The middle of the span stays where it is.
-            centred = None if line.offset is None else line.offset + (scale - line.scale) * self.span[1] / 2
+            centred = (
+                None
+                if line.offset is None
+                else line.offset + (scale - line.scale) * self.span[1] / 2
+            )
             near = Line(scale, None if centred is None else self.round_offset(centred, line.shared))
             near = jax.lax.optimization_barrier(near)
-            return (importance * (weights - near.weights(self.nearest_point(near.steps(weights)))) ** 2).sum(1), near
+            return (
+                importance * (weights - near.weights(self.nearest_point(near.steps(weights)))) ** 2
+            ).sum(1), near
 
         return (
             _least(stored, jnp.array(self.neighbours, jnp.float32))._replace(shared=line.shared)
@@ -288,5 +386,8 @@ def _least(candidate: Any, choices: jax.Array) -> Line:
         return jax.tree.map(lambda old, own: jnp.where(new[0] < best[0], own, old), best, new), None
 
     shapes = jax.eval_shape(candidate, choices[0])
-    start = jnp.full(shapes[0].shape, jnp.inf), jax.tree.map(lambda each: jnp.ones(each.shape), shapes[1])
+    start = (
+        jnp.full(shapes[0].shape, jnp.inf),
+        jax.tree.map(lambda each: jnp.ones(each.shape), shapes[1]),
+    )
     return jax.lax.scan(keep_better, start, choices)[0][1]

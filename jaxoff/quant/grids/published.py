@@ -1,4 +1,6 @@
-"""Encodings in which models are published. jaxoff reads them, as the full precision of a model, and fits none."""
+"""Encodings in which models are published. jaxoff reads them, as the full precision of a model, and
+fits none.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +27,11 @@ class PublishedEncoding(Encoding):
 
     def decode(self, parts: Parts, rows: int) -> jax.Array:
         values = self.values(unpack(parts["codes"], self.bits, rows))
-        scales = parts["scales"].astype(jnp.float32).repeat(self.columns_per_scale, 1)[:, : values.shape[1]]
+        scales = (
+            parts["scales"]
+            .astype(jnp.float32)
+            .repeat(self.columns_per_scale, 1)[:, : values.shape[1]]
+        )
         return values * scales.repeat(self.group_size or rows, 0)[:rows]
 
     def __str__(self) -> str:

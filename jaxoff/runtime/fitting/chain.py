@@ -31,7 +31,9 @@ from jaxoff.runtime.tiers import read_in
 from jaxoff.runtime.walk import Visit, unpack
 
 
-def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: Method, tables: Leaves) -> float | None:
+def fit_blocks(
+    run: Run, *, source: Params, grids: Mapping[str, Grid], method: Method, tables: Leaves
+) -> float | None:
     """Add the blocks that the journal lacks, after replaying those that it has.
 
     Returns the KL on the held-out tokens, where there are any that the fitting has not seen.
@@ -39,21 +41,33 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
     `tables` are the embedding and the head, if they are quantized.
     """
     architecture, journal, samples = source.architecture, run.journal, run.samples
-    train_samples, held_samples = run.split_samples(method.training.validation) if samples else (None, None)
-    rows = method.batch_size(len(samples), samples.length) if samples and method.solves else method.training.rows
+    train_samples, held_samples = (
+        run.split_samples(method.training.validation) if samples else (None, None)
+    )
+    rows = (
+        method.batch_size(len(samples), samples.length)
+        if samples and method.solves
+        else method.training.rows
+    )
 
     def streams_of(samples: Samples | None) -> Streams:
         flows = run.first_flows(architecture, samples.batches(rows) if samples else ())
         return Streams(flows, flows)
 
-    train, held_out = streams_of(None if method.name == "rtn" else train_samples), streams_of(held_samples)
+    train, held_out = (
+        streams_of(None if method.name == "rtn" else train_samples),
+        streams_of(held_samples),
+    )
     scarcity, sensitivity = _data_statistics(source, train_samples, run.store.submesh)
     blocks, replayed = architecture.blocks, len(journal.blocks)
     if method.solves and not architecture.tables:  # a user's own stages
         sensitivities = measure_sensitivities(run, source, train.reference)
     else:
-        sensitivities = dict.fromkeys(architecture.token_stages, sensitivity)  # only theirs reach the head
-    run.notify(Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks)))
+        # Only theirs reach the head.
+        sensitivities = dict.fromkeys(architecture.token_stages, sensitivity)
+    run.notify(
+        Progress("Replaying", 0, replayed) if replayed else Progress("Quantizing", 0, len(blocks))
+    )
     indices = {_key_of(stage): index for index, stage in enumerate(blocks)}
     for key, visits in groupby(_decoded_visits(run, source), lambda visit: _key_of(visit.stage)):
         if (index := indices.get(key)) is None:
@@ -63,29 +77,43 @@ def fit_blocks(run: Run, *, source: Params, grids: Mapping[str, Grid], method: M
             table = tables.get(visit.stage.sources.get(visit.stage.token_table or "", ""))
             packed = visit if table is None else replace(visit, table=table)
             for streams in (train, held_out):
-                streams.reference, streams.quantized = streams.reference.map(visit), streams.quantized.map(packed)
+                streams.reference, streams.quantized = (
+                    streams.reference.map(visit),
+                    streams.quantized.map(packed),
+                )
         elif index < replayed:
             _replay(visits, journal.block(index), train, held_out)
             run.notify(Progress("Replaying", index + 1, replayed))
         else:
             directions = run.store.submesh.whole(sensitivities.get(blocks[index]))
             own_method = method.after([block.training_gain for block in journal.blocks])
-            journal.add_block(*PiecewiseFit(grids, own_method, scarcity, directions, train, held_out).fit(visits))
+            journal.add_block(
+                *PiecewiseFit(grids, own_method, scarcity, directions, train, held_out).fit(visits)
+            )
             run.notify(journal.blocks[-1])
             run.notify(Progress("Quantizing", index + 1, len(blocks)))
 
-    if not (held_samples and train_samples and architecture.tables and architecture.predicts_tokens):
+    if not (
+        held_samples and train_samples and architecture.tables and architecture.predicts_tokens
+    ):
         return None
     # Plain rounding is fitted to no sample, so any will do.
-    if (unseen := held_samples.unseen_in(train_samples) or (held_samples if method.name == "rtn" else None)) is None:
+    if (
+        unseen := held_samples.unseen_in(train_samples)
+        or (held_samples if method.name == "rtn" else None)
+    ) is None:
         return None
     head = run.head(source)
     packed_head = run.head(source.with_leaves(tables)) if tables else head
-    return score(unseen.batches(rows), (packed_head, held_out.quantized), (head, held_out.reference)).kl
+    return score(
+        unseen.batches(rows), (packed_head, held_out.quantized), (head, held_out.reference)
+    ).kl
 
 
 def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) -> tuple[Any, Any]:
-    """How scarce the tokens are, and the head's sensitivity to the residual stream, where it is to be trusted."""
+    """How scarce the tokens are, and the head's sensitivity to the residual stream, where it is to
+    be trusted.
+    """
     architecture, leaves = source.architecture, checked_leaves(source)
     if samples is None or not architecture.tables:
         return submesh.whole(np.float32(1)), None
@@ -97,8 +125,12 @@ def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) 
     check_unchanged(head)
     columns = head[tokens].T if architecture.tied else head[:, tokens]
     release(head)
-    scale = next(leaves[name] for name in architecture.stages[-1].own.values() if name.endswith(".scale"))
-    gains = fetch_whole(read_mapped(scale)).astype(np.float32) + np.float32(architecture.norm_offset)
+    scale = next(
+        leaves[name] for name in architecture.stages[-1].own.values() if name.endswith(".scale")
+    )
+    gains = fetch_whole(read_mapped(scale)).astype(np.float32) + np.float32(
+        architecture.norm_offset
+    )
     sensitivity, trusted = head_sensitivity(*submesh.whole((columns, gains)))
     return scarcity, sensitivity if fetch_whole(trusted) else None
 
@@ -109,18 +141,27 @@ def _key_of(stage: Stage) -> tuple[str, str]:
 
 
 def _decoded_visits(run: Run, source: Params) -> Iterator[Visit]:
-    """Weights that are published in FP8 or the like travel so, and take the model's dtype on the device."""
+    """Weights that are published in FP8 or the like travel so, and take the model's dtype on the
+    device.
+    """
     leaves = flatten(source)
     for visit in run.chain(source):
         for name in [name for name, leaf in visit.weights.items() if is_published(leaf)]:
-            visit.weights[name] = unpack(visit.weights[name], model_dtype(source.architecture, leaves))
+            visit.weights[name] = unpack(
+                visit.weights[name], model_dtype(source.architecture, leaves)
+            )
         yield visit
 
 
 def _replay(visits: Iterable[Visit], finished: Leaves, *all_streams: Streams) -> None:
     for visit in visits:
         own = {name: finished[full] for name, full in visit.stage.own.items()}
-        own |= {name: tuple(finished[full] for full in names) for name, names in visit.stage.stacks.items()}
+        own |= {
+            name: tuple(finished[full] for full in names)
+            for name, names in visit.stage.stacks.items()
+        }
         advance_streams(
-            visit, visit.weights | read_in(partial(visit.submesh.weights, visit.blueprint), own), *all_streams
+            visit,
+            visit.weights | read_in(partial(visit.submesh.weights, visit.blueprint), own),
+            *all_streams,
         )

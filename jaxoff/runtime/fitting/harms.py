@@ -43,11 +43,21 @@ def measure_harms(
     method: Method,
     most_samples: int,
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """By layer or table, the harm of each of its options; and the moments of `tables`. From the training samples."""
+    """By layer or table, the harm of each of its options; and the moments of `tables`.
+
+    From the training samples.
+    """
     architecture, (train, _) = params.architecture, run.split_samples(method.training.validation)
     rows, moments = method.training.rows, TableMoments(architecture, tables)
-    batches, size = list(islice(train.batches(rows), -(-most_samples // rows))), batches_at_once(rows, train.length)
-    harms = {layer: np.zeros(len(grids)) for layer, grids in options.items() if layer in architecture.layers}
+    batches, size = (
+        list(islice(train.batches(rows), -(-most_samples // rows))),
+        batches_at_once(rows, train.length),
+    )
+    harms = {
+        layer: np.zeros(len(grids))
+        for layer, grids in options.items()
+        if layer in architecture.layers
+    }
     wanted = {f"{layer}.kernel" for layer in harms} | ({architecture.embedding} & set(tables))
     chain, head = run.chain(params, keeps_tables=bool(tables)), run.head(params)
     starts, done = range(0, len(batches), size), count(1)
@@ -56,8 +66,11 @@ def measure_harms(
         if name == architecture.embedding:
             return moments.add_gradients(name, fisher, tokens)
         layer = name.removesuffix(".kernel")
-        own = fetch_whole(estimate_harms(fisher, values_of(weight), options[layer], method.solves)).astype(np.float64)
-        harms[layer] += tokens**2 * own  # the loss was a mean over these batches' tokens, and its gradients are squared
+        own = fetch_whole(
+            estimate_harms(fisher, values_of(weight), options[layer], method.solves)
+        ).astype(np.float64)
+        # The loss was a mean over these batches' tokens, and its gradients are squared.
+        harms[layer] += tokens**2 * own
         run.notify(Progress("Weighing layers", next(done), len(starts) * len(harms)))
 
     def through_head(objective: Objective, finals: Store) -> Store:
@@ -67,29 +80,55 @@ def measure_harms(
 
     run.notify(Progress("Weighing layers", 0, len(starts) * len(harms) or 1))
     for part in (batches[start : start + size] for start in starts):
-        objective, flows = Objective(head, part, keeps_logits=bool(harms)), run.first_flows(architecture, part)
-        backward(chain, flows, partial(through_head, objective), wanted, partial(add, objective.tokens), squared=True)
+        objective, flows = (
+            Objective(head, part, keeps_logits=bool(harms)),
+            run.first_flows(architecture, part),
+        )
+        backward(
+            chain,
+            flows,
+            partial(through_head, objective),
+            wanted,
+            partial(add, objective.tokens),
+            squared=True,
+        )
     if not harms:
         run.notify(Progress("Weighing layers", 1, 1))
     elif method.solves:
-        _discount_by_solve(run, chain, run.first_flows(architecture, batches[:size]), harms, architecture.width)
-    means, labels = moments.means(), np.concatenate([next_tokens(batch).ravel() for batch in batches])
+        _discount_by_solve(
+            run, chain, run.first_flows(architecture, batches[:size]), harms, architecture.width
+        )
+    means, labels = (
+        moments.means(),
+        np.concatenate([next_tokens(batch).ravel() for batch in batches]),
+    )
     for name, layer in ((name, name.removesuffix(".kernel")) for name in means):
         if layer in options:
-            harms[layer] = moments.harms(params, name, options[layer], labels[labels != IGNORED], method.solves)
+            harms[layer] = moments.harms(
+                params, name, options[layer], labels[labels != IGNORED], method.solves
+            )
     return harms, means
 
 
-def _discount_by_solve(run: Run, chain: Chain, flows: Store, harms: dict[str, np.ndarray], width: int) -> None:
-    """The solve helps some layers many times more than others, which changes where bits are best spent."""
+def _discount_by_solve(
+    run: Run, chain: Chain, flows: Store, harms: dict[str, np.ndarray], width: int
+) -> None:
+    """The solve helps some layers many times more than others, which changes where bits are best
+    spent.
+    """
     assert run.samples is not None
     scarcity = scarcity_of(run.samples.tokens, width)
     for index, visit in enumerate(chain):
         run.notify(Progress("Weighing the solve", index, len(chain.stages)))
-        if visit.blueprint.bank:  # the whole layer's inputs stand for each expert's, at all of its layers
+        # The whole layer's inputs stand for each expert's, at all of its layers.
+        if visit.blueprint.bank:
             if not visit.stage.first_expert:
                 experts_share = remaining_share_of_experts(visit.blueprint, flows, scarcity)
-            harms |= {layer: harms[layer] * experts_share for layer in visit.stage.expert_layers if layer in harms}
+            harms |= {
+                layer: harms[layer] * experts_share
+                for layer in visit.stage.expert_layers
+                if layer in harms
+            }
         if not visit.blueprint.layers:
             flows = flows.map(visit)
             continue

@@ -1,4 +1,6 @@
-"""Fitting a block from its visits: one, or if it has routed experts, one for each sublayer and each bank of them."""
+"""Fitting a block from its visits: one, or if it has routed experts, one for each sublayer and each
+bank of them.
+"""
 
 import math
 import time
@@ -41,7 +43,8 @@ class PiecewiseFit:
     held_out: Streams
     _finished: Leaves = field(default_factory=dict)  # on the host
     _errors: Errors = field(default_factory=dict)
-    _trainings: list[tuple[float, float]] = field(default_factory=list)  # held-out losses, before and after
+    # held-out losses, before and after.
+    _trainings: list[tuple[float, float]] = field(default_factory=list)
 
     def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
         started, plain, experts, routing = time.perf_counter(), self.held_out.quantized, None, None
@@ -51,8 +54,13 @@ class PiecewiseFit:
             if blueprint.part is None:
                 losses = self._fit_layers(visit, grids)[1]
             elif blueprint.bank and blueprint.experts:
-                experts = experts or ExpertsFit(blueprint, self.method, self.sensitivity, self.train, self.held_out)
-                plain, routing = self._fit_bank(visit, grids, experts, plain), routing or experts.routing()
+                experts = experts or ExpertsFit(
+                    blueprint, self.method, self.sensitivity, self.train, self.held_out
+                )
+                plain, routing = (
+                    self._fit_bank(visit, grids, experts, plain),
+                    routing or experts.routing(),
+                )
                 if len(experts.kept) == blueprint.experts.count:
                     self._trainings.append((math.fsum(experts.untrained), math.fsum(experts.kept)))
             else:
@@ -61,23 +69,40 @@ class PiecewiseFit:
         if blueprint.part is not None and len(plain):
             kind, outputs = self.method.training.loss, (plain, self.held_out.quantized)
             before, after = (
-                held_out_loss(kind, blueprint.compute, self.sensitivity, each, self.held_out.reference)
+                held_out_loss(
+                    kind, blueprint.compute, self.sensitivity, each, self.held_out.reference
+                )
                 for each in outputs
             )
             losses = Losses(plain=before, kept=after)
         if losses.kept is not None and not math.isfinite(losses.kept):
-            raise JaxoffError(f"The activations of {visit.stage.name} are not finite, so the model itself is broken.")
+            raise JaxoffError(
+                f"The activations of {visit.stage.name} are not finite, so the model itself is "
+                "broken."
+            )
         layers = ((_layer_of(name), error) for name, error in self._errors.items())
         figures = {layer: {"bits": self.grids[layer].bits} | error for layer, error in layers}
-        gain = max((1 - after / before for before, after in self._trainings if before), default=None)
+        gain = max(
+            (1 - after / before for before, after in self._trainings if before), default=None
+        )
         return self._finished, BlockFitted(
-            visit.stage.name, losses.plain, losses.kept, time.perf_counter() - started, figures, routing, gain
+            visit.stage.name,
+            losses.plain,
+            losses.kept,
+            time.perf_counter() - started,
+            figures,
+            routing,
+            gain,
         )
 
     def _grids_of(self, visit: Visit) -> dict[str, Grid]:
         """By kernel. All the experts of a stack have one."""
         names = visit.stage.own | {name: each[0] for name, each in visit.stage.stacks.items()}
-        return {name: self.grids[layer] for name, full in names.items() if (layer := _layer_of(full)) in self.grids}
+        return {
+            name: self.grids[layer]
+            for name, full in names.items()
+            if (layer := _layer_of(full)) in self.grids
+        }
 
     def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> tuple[Leaves, Losses]:
         best, losses = BlockFit(visit, grids, self.method, self.scarcity, self.sensitivity).fit(
@@ -85,12 +110,18 @@ class PiecewiseFit:
         )
         self._keep(visit, best.weights)
         self._trainings += [(losses.untrained, best.loss)] if losses.untrained else []
-        self._errors |= {visit.stage.own[name]: best.errors[name] for name in visit.blueprint.kernels if name in grids}
+        self._errors |= {
+            visit.stage.own[name]: best.errors[name]
+            for name in visit.blueprint.kernels
+            if name in grids
+        }
         return best.weights, losses
 
     def _fit_sublayer(self, visit: Visit, grids: Mapping[str, Grid], plain: Store) -> Store:
         """Returns `plain`, the held-out stream through the plainly rounded block, one step on."""
-        rounded = visit.weights | {name: round_to_nearest(visit.weights[name], grid) for name, grid in grids.items()}
+        rounded = visit.weights | {
+            name: round_to_nearest(visit.weights[name], grid) for name, grid in grids.items()
+        }
         plain = advance(visit.blueprint, rounded, plain)
         del rounded
         if grids:
@@ -106,9 +137,16 @@ class PiecewiseFit:
         blueprint, writer = visit.blueprint, visit.blueprint.sublayers[0].linear_writer
         if self.method.name == "rtn" or not is_quantized(packed.get(name := f"{writer}.kernel")):
             return
-        streams = held_out.reference, self.held_out.reference, held_out.quantized, self.held_out.quantized
+        streams = (
+            held_out.reference,
+            self.held_out.reference,
+            held_out.quantized,
+            self.held_out.quantized,
+        )
         sums = fold(
-            partial(_add_overlaps, self.method.training.loss), visit.submesh.whole(np.zeros(2, np.float32)), *streams
+            partial(_add_overlaps, self.method.training.loss),
+            visit.submesh.whole(np.zeros(2, np.float32)),
+            *streams,
         )
         packed = packed | {name: unshrink(packed[name], sums)}
         self._keep(visit, packed)
@@ -116,21 +154,31 @@ class PiecewiseFit:
             after.quantized = before.quantized  # the outputs of before leave first
             after.quantized = advance(blueprint, packed, before.quantized)
 
-    def _fit_bank(self, visit: Visit, grids: Mapping[str, Grid], experts: ExpertsFit, plain: Store) -> Store:
+    def _fit_bank(
+        self, visit: Visit, grids: Mapping[str, Grid], experts: ExpertsFit, plain: Store
+    ) -> Store:
         weights, rounded = visit.weights, round_bank(grids, visit.weights)
-        plain, packed = advance(visit.blueprint, weights | rounded, plain), experts.fit(weights, grids, rounded)
+        plain, packed = (
+            advance(visit.blueprint, weights | rounded, plain),
+            experts.fit(weights, grids, rounded),
+        )
         del rounded
         self._keep(visit, weights | packed)
         errors = experts.layer_errors(weights, packed) if grids else {}
         for name in grids:
-            self._errors |= {full: jax.tree.map(float, own) for full, own in visit.stage.unstack(name, errors[name])}
+            self._errors |= {
+                full: jax.tree.map(float, own)
+                for full, own in visit.stage.unstack(name, errors[name])
+            }
         advance_streams(visit, weights | packed, self.train, self.held_out)
         return plain
 
     def _keep(self, visit: Visit, weights: Mapping[str, Any]) -> None:
         stage = visit.stage
         for name, full in stage.own.items():
-            self._finished[full] = visit.submesh.in_model_order(stage.blueprint, name, to_numpy(weights[name]))
+            self._finished[full] = visit.submesh.in_model_order(
+                stage.blueprint, name, to_numpy(weights[name])
+            )
         for name in stage.stacks:
             self._finished |= stage.unstack(name, to_numpy(weights[name]))
         for names in _read_together(stage):
@@ -145,7 +193,12 @@ def _read_together(stage: Stage) -> list[tuple[str, ...]]:
     blueprint = stage.blueprint
     if blueprint.bank:
         return list(zip(*(stage.stacks[name] for name in blueprint.kernels[:-1]), strict=True))
-    posed = (layers for sublayer in blueprint.sublayers for each in sublayer.problems for layers in each.layers)
+    posed = (
+        layers
+        for sublayer in blueprint.sublayers
+        for each in sublayer.problems
+        for layers in each.layers
+    )
     return [tuple(stage.own[f"{layer}.kernel"] for layer in layers) for layers in posed]
 
 
@@ -159,7 +212,10 @@ def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None
 def _add_overlaps(loss: Loss, sums: jax.Array, *flows: Flow) -> jax.Array:
     exact_before, exact_after, before, after = (flow["hidden"] for flow in flows)
     return sums + overlaps(
-        exact_after - exact_before, exact_before - before, after - before, token_weights(flows[1], loss)
+        exact_after - exact_before,
+        exact_before - before,
+        after - before,
+        token_weights(flows[1], loss),
     )
 
 

@@ -1,4 +1,6 @@
-"""E2E-QP's walks: forward and back through the quantized model, with held-out samples choosing the result."""
+"""E2E-QP's walks: forward and back through the quantized model, with held-out samples choosing the
+result.
+"""
 
 import math
 from dataclasses import replace
@@ -36,13 +38,18 @@ def train_scales(
     epochs: int,
     fitted: Samples | None,
 ) -> tuple[dict[str, Parts], Tuned, float | None]:
-    """The best scales by kernel, the figures, and the KL on held-out tokens that no training has seen.
+    """The best scales by kernel, the figures, and the KL on held-out tokens that no training has
+    seen.
 
-    `fitted` are the samples that the blocks were trained on, if known. Without a teacher the loss is the next token's,
-    and there is no KL.
+    `fitted` are the samples that the blocks were trained on, if known. Without a teacher the loss
+    is the next token's, and there is no KL.
     """
     leaves, architecture = checked_leaves(params), params.architecture
-    kernels = {name: leaf for name, leaf in leaves.items() if is_quantized(leaf) and name not in architecture.tables}
+    kernels = {
+        name: leaf
+        for name, leaf in leaves.items()
+        if is_quantized(leaf) and name not in architecture.tables
+    }
     train_samples, held_samples = run.split_samples(training.validation)
     train, held_out = (list(part.batches(training.rows)) for part in (train_samples, held_samples))
     per_epoch = math.ceil(len(train) / tuning.accumulate)
@@ -53,26 +60,42 @@ def train_scales(
         if teacher is None:
             return None
         chain = run.replace(placement=replace(run.placement, weights="disk")).chain(teacher)
-        return teacher_head, chain.forward(run.first_flows(architecture, batches), "Running the reference", run.notify)
+        return teacher_head, chain.forward(
+            run.first_flows(architecture, batches), "Running the reference", run.notify
+        )
 
     train_targets, held_targets = run_teacher(train), run_teacher(held_out)
     chain, head = run.chain(params), run.head(params)
     first = {
-        name: ({part: fetch_whole(kernel.parts[part]) for part in kernel.grid.proportional_parts}, kernel.grid)
+        name: (
+            {part: fetch_whole(kernel.parts[part]) for part in kernel.grid.proportional_parts},
+            kernel.grid,
+        )
         for name, kernel in kernels.items()
     }
-    scales = Scales(first, tuning, steps, host_device())  # at 70B its state is gigabytes, and its arithmetic slight
+    # At 70B its state is gigabytes, and its arithmetic slight.
+    scales = Scales(first, tuning, steps, host_device())
 
     def held_out_loss(batches: Any = held_out) -> float:
-        scores = score(batches, (head, chain.forward(run.first_flows(architecture, held_out))), held_targets)
+        scores = score(
+            batches, (head, chain.forward(run.first_flows(architecture, held_out))), held_targets
+        )
         return math.log(scores.perplexity) if scores.kl is None else scores.kl
 
     if saved := run.journal.latest_state():
         progress, (best, *state) = saved
         scales.restore(state)
-        run.notify(Note(f"Resuming: {progress['step']} of {steps} steps are finished already, in {run.journal.folder}"))
+        run.notify(
+            Note(
+                f"Resuming: {progress['step']} of {steps} steps are finished already, in "
+                f"{run.journal.folder}"
+            )
+        )
     else:
-        best, progress = scales.logs, {"step": 0} | dict.fromkeys(("loss_before", "loss_after"), held_out_loss())
+        best, progress = (
+            scales.logs,
+            {"step": 0} | dict.fromkeys(("loss_before", "loss_after"), held_out_loss()),
+        )
 
     targets: Any = None
     gradients: dict[str, np.ndarray] = {}
@@ -85,11 +108,16 @@ def train_scales(
         start = step % per_epoch * tuning.accumulate
         if train_targets is not None and (targets is None or start == 0):
             targets = islice(train_targets[1], start, None)
-        batches, chain.scales = train[start : start + tuning.accumulate], scales.scales_at(scales.logs)
+        batches, chain.scales = (
+            train[start : start + tuning.accumulate],
+            scales.scales_at(scales.logs),
+        )
         objective = Objective(head, batches, train_targets and (train_targets[0], targets))
         backward(chain, run.first_flows(architecture, batches), objective, kernels, keep)
         scales.step(gradients)
-        if (step + 1) % min(math.ceil(per_epoch / CHECKS_PER_EPOCH), _MOST_STEPS_UNSAVED) == 0 or step + 1 == steps:
+        if (step + 1) % min(
+            math.ceil(per_epoch / CHECKS_PER_EPOCH), _MOST_STEPS_UNSAVED
+        ) == 0 or step + 1 == steps:
             chain.scales, progress["step"] = scales.scales_at(scales.logs), step + 1
             if (loss := held_out_loss()) < progress["loss_after"]:
                 best, progress["loss_after"] = scales.logs, loss

@@ -1,4 +1,6 @@
-"""Feeds the solve: one pass over the stored streams for each batch of layer problems that a sublayer poses."""
+"""Feeds the solve: one pass over the stored streams for each batch of layer problems that a
+sublayer poses.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +41,8 @@ class Trace(NamedTuple):
     """The full-precision stream through one block."""
 
     flows: list[Store]  # before each sublayer, and after the last
-    importance: Store  # how much each token's error counts: one number a token, so it never goes to disk
+    # How much each token's error counts: one number a token, so it never goes to disk.
+    importance: Store
 
 
 def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> Trace:
@@ -48,7 +51,11 @@ def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> Trac
     def through(index: int, flow: Flow) -> Flow:
         # In two steps, which the solve compiles anyway.
         return _finish(
-            blueprint, index, weights, flow, _inner(blueprint, index, blueprint.compute.dtype, weights, flow)
+            blueprint,
+            index,
+            weights,
+            flow,
+            _inner(blueprint, index, blueprint.compute.dtype, weights, flow),
         )
 
     for index in range(len(blueprint.sublayers)):
@@ -69,27 +76,45 @@ def solve_block(
     steps: int,
     is_last: bool,
 ) -> tuple[dict[str, Latent], Leaves, Store | None]:
-    """The latents of the kernels that `grids` names, on the host; the weights with those packed; and their outputs.
+    """The latents of the kernels that `grids` names, on the host; the weights with those packed;
+    and their outputs.
 
     If no training follows, it `is_last`, and gives the outputs. Otherwise it gives the latents.
 
-    Those kernels may wait on the host. `inputs` is the quantized stream, and `trace` the full-precision one.
+    Those kernels may wait on the host. `inputs` is the quantized stream, and `trace` the
+    full-precision one.
     """
-    submesh, dtype, latents, packed = inputs.submesh, blueprint.compute.dtype, dict[str, Latent](), dict(weights)
+    submesh, dtype, latents, packed = (
+        inputs.submesh,
+        blueprint.compute.dtype,
+        dict[str, Latent](),
+        dict(weights),
+    )
     current = unpack_kernels(blueprint, to_device(weights))
-    # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them itself.
+    # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them
+    # itself.
     inner_dtype = jnp.float32 if any(grid.activation_bits for grid in grids.values()) else dtype
 
-    def solve(layers: Sequence[str], all_moments: list[Moments], writes: bool, directions: Leaves) -> None:
-        moments, names = all_moments.pop(0), [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids]
+    def solve(
+        layers: Sequence[str], all_moments: list[Moments], writes: bool, directions: Leaves
+    ) -> None:
+        moments, names = (
+            all_moments.pop(0),
+            [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids],
+        )
         own = weights | to_device({name: weights[name] for name in names})
-        residuals = {name: residual_of(moments, blueprint.adapted_kernel(own, name), writes) for name in names}
+        residuals = {
+            name: residual_of(moments, blueprint.adapted_kernel(own, name), writes)
+            for name in names
+        }
         gram = moments.gram
         del moments  # the inversion is the peak of a wide layer's memory
         reading = input_hessian(gram, scarcity).astype(dtype)
         for name in names:
             writing = output_hessian(directions[name]).astype(dtype) if name in directions else None
-            weight, residual = submesh.by_columns((own[name].astype(jnp.float32), residuals.pop(name)))
+            weight, residual = submesh.by_columns(
+                (own[name].astype(jnp.float32), residuals.pop(name))
+            )
             latent = solve_layer(weight, residual, reading, writing, scarcity, steps, grids[name])
             del weight, residual
             latent = submesh.weight(blueprint.axes[name], latent)
@@ -98,7 +123,8 @@ def solve_block(
             del latent
             current.update(unpack_kernels(blueprint, {name: packed[name]}))
 
-    flows: Iterable[Flow] = inputs  # the same; a sublayer's are made and stored by the first pass that reads them
+    # The same; a sublayer's are made and stored by the first pass that reads them.
+    flows: Iterable[Flow] = inputs
     for index, sublayer in enumerate(blueprint.sublayers):
         before, after = trace.flows[index : index + 2]
         directions, inner = _probe(blueprint, index, current, before), inputs.empty_like()
@@ -112,8 +138,13 @@ def solve_block(
                 kept = inner if keeps_inner(blueprint.compute) else None
                 batches = _writing_batches(flows, after, trace.importance, make_inner, kept)
                 if sensitivity is not None:
-                    directions = dict.fromkeys(kernels, _output_directions(blueprint, index, current, sensitivity))
-            all_moments, flows = _measure(blueprint, (index, number), current, submesh, batches), inputs
+                    directions = dict.fromkeys(
+                        kernels, _output_directions(blueprint, index, current, sensitivity)
+                    )
+            all_moments, flows = (
+                _measure(blueprint, (index, number), current, submesh, batches),
+                inputs,
+            )
             del batches
             for layers in problems.layers:
                 solve(layers, all_moments, problems.writes, directions)
@@ -126,14 +157,22 @@ def solve_block(
     return latents, packed, inputs if is_last else None
 
 
-def _with_inner(flows: Iterable[Flow], make_inner: Callable[[Flow], Any]) -> Iterator[tuple[Flow, Any]]:
+def _with_inner(
+    flows: Iterable[Flow], make_inner: Callable[[Flow], Any]
+) -> Iterator[tuple[Flow, Any]]:
     return ((flow, make_inner(flow)) for flow in flows)
 
 
 def _writing_batches(
-    flows: Iterable[Flow], after: Store, importance: Store, make_inner: Callable[[Flow], Any], kept: Store | None
+    flows: Iterable[Flow],
+    after: Store,
+    importance: Store,
+    make_inner: Callable[[Flow], Any],
+    kept: Store | None,
 ) -> Iterator[tuple[Any, ...]]:
-    for (flow, inner), target, weights in zip(_with_inner(flows, make_inner), after, importance, strict=True):
+    for (flow, inner), target, weights in zip(
+        _with_inner(flows, make_inner), after, importance, strict=True
+    ):
         if kept is not None:
             kept.append(inner)
         yield flow, target, inner, weights
@@ -151,45 +190,76 @@ def remaining_shares(
             batches = writing if problems.writes else ((flow, flow) for flow in flows)
             all_moments = _measure(blueprint, (index, number), weights, submesh, batches)
             for layers, moments in zip(problems.layers, all_moments, strict=True):
-                share = float(fetch_whole(remaining_share(moments.gram, submesh.whole(np.float32(scarcity)))))
+                share = float(
+                    fetch_whole(remaining_share(moments.gram, submesh.whole(np.float32(scarcity))))
+                )
                 yield from ((layer, share) for layer in layers)
 
 
 def _measure(
-    blueprint: Blueprint, at: tuple[int, int], weights: Leaves, submesh: Submesh, batches: Iterable[tuple[Any, ...]]
+    blueprint: Blueprint,
+    at: tuple[int, int],
+    weights: Leaves,
+    submesh: Submesh,
+    batches: Iterable[tuple[Any, ...]],
 ) -> list[Moments]:
-    """`at` counts the sublayer, and its batch of problems. `batches` are the arguments of their `pose`."""
+    """`at` counts the sublayer, and its batch of problems.
+
+    `batches` are the arguments of their `pose`.
+    """
     problems = blueprint.sublayers[at[0]].problems[at[1]]
     shapes = (blueprint.shapes[f"{layers[0]}.kernel"] for layers in problems.layers)
     start = [
-        Moments(submesh.partial_sums((rows, rows)), submesh.partial_sums((rows, columns if problems.writes else rows)))
+        Moments(
+            submesh.partial_sums((rows, rows)),
+            submesh.partial_sums((rows, columns if problems.writes else rows)),
+        )
         for rows, columns in shapes
     ]
-    return list(map(finish_moments, fold(partial(_accumulate, blueprint, at, weights), start, batches)))
+    return list(
+        map(finish_moments, fold(partial(_accumulate, blueprint, at, weights), start, batches))
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def _accumulate(blueprint: Blueprint, at: tuple[int, int], weights: Leaves, totals: list[Moments], batch: Any) -> Any:
+def _accumulate(
+    blueprint: Blueprint, at: tuple[int, int], weights: Leaves, totals: list[Moments], batch: Any
+) -> Any:
     posed = bind_sharded(blueprint, weights).sublayers()[at[0]].problems[at[1]].pose(*batch)
     posed = jax.tree.map(partial(split_tokens, parts=len(totals[0].gram)), posed)
-    return [add_moments(total, terms, blueprint.compute) for total, terms in zip(totals, posed, strict=True)]
+    return [
+        add_moments(total, terms, blueprint.compute)
+        for total, terms in zip(totals, posed, strict=True)
+    ]
 
 
 def _probe(blueprint: Blueprint, index: int, weights: Leaves, flows: Store) -> Leaves:
     """By kernel, the matrix of the directions of its output that matter to the sublayer."""
-    shapes = {f"{name}.kernel": blueprint.shapes[f"{name}.kernel"] for name in blueprint.sublayers[index].probed}
+    shapes = {
+        f"{name}.kernel": blueprint.shapes[f"{name}.kernel"]
+        for name in blueprint.sublayers[index].probed
+    }
     if not shapes:
         return {}
-    start = {name: flows.submesh.partial_sums((columns, columns)) for name, (_, columns) in shapes.items()}
+    start = {
+        name: flows.submesh.partial_sums((columns, columns))
+        for name, (_, columns) in shapes.items()
+    }
     some = first_tokens(flows, PROBING_TOKENS * next(iter(shapes.values()))[0])
-    total, _ = fold(partial(_add_probes, blueprint, index, weights), (start, flows.submesh.whole(np.int32(0))), some)
+    total, _ = fold(
+        partial(_add_probes, blueprint, index, weights),
+        (start, flows.submesh.whole(np.int32(0))),
+        some,
+    )
     return _sum_parts(total)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def _add_probes(blueprint: Blueprint, index: int, weights: Leaves, state: Any, flow: Flow) -> Any:
     total, seen = state
-    for layer, gradient in probe_gradients(bind_sharded(blueprint, weights).sublayers()[index], flow, seen).items():
+    for layer, gradient in probe_gradients(
+        bind_sharded(blueprint, weights).sublayers()[index], flow, seen
+    ).items():
         gradient = split_tokens(gradient, len(total[f"{layer}.kernel"]))
         total[f"{layer}.kernel"] += transposed_product(gradient, gradient, blueprint.compute)
     return total, seen + jnp.int32(len(flow["mask"]))
@@ -202,7 +272,9 @@ def _sum_parts(tree: Any) -> Any:
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _inner(blueprint: Blueprint, index: int, dtype: Any, weights: Leaves, flow: Flow) -> Any:
-    return jax.tree.map(lambda x: x.astype(dtype), bind_sharded(blueprint, weights).sublayers()[index].inner(flow))
+    return jax.tree.map(
+        lambda x: x.astype(dtype), bind_sharded(blueprint, weights).sublayers()[index].inner(flow)
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -211,5 +283,7 @@ def _finish(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, inner
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _output_directions(blueprint: Blueprint, index: int, weights: Leaves, sensitivity: jax.Array) -> jax.Array:
+def _output_directions(
+    blueprint: Blueprint, index: int, weights: Leaves, sensitivity: jax.Array
+) -> jax.Array:
     return blueprint.bind(weights).sublayers()[index].output_directions(sensitivity)

@@ -1,8 +1,10 @@
-"""Quantizing the token embedding and the head. They come before the blocks, which then make up for the embedding.
+"""Quantizing the token embedding and the head. They come before the blocks, which then make up for
+the embedding.
 
-An error e in a token's entry adds about e^T M e / 2 to the loss each time that the token occurs. For the embedding,
-M is the mean of g g^T over the gradients of its rows. For the head it is that of h h^T over the last hidden states,
-times how unsure the model is. A tied table has their sum. The layer solver fits each, with M as the inputs' Hessian.
+An error e in a token's entry adds about e^T M e / 2 to the loss each time that the token occurs.
+For the embedding, M is the mean of g g^T over the gradients of its rows. For the head it is that of
+h h^T over the last hidden states, times how unsure the model is. A tied table has their sum. The
+layer solver fits each, with M as the inputs' Hessian.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,48 +59,72 @@ class TableMoments:
             for size, noise in self._input_noise.items():
                 blocks = states.reshape(len(states), -1, size)
                 step = np.abs(blocks).max(axis=-1, keepdims=True) / 127 + 1e-30
-                noise += _UNSURENESS * ((np.round(blocks / step) * step - blocks) ** 2).sum(axis=0).ravel()
+                noise += (
+                    _UNSURENESS
+                    * ((np.round(blocks / step) * step - blocks) ** 2).sum(axis=0).ravel()
+                )
 
     def add_gradients(self, table: str, rows: Rows, tokens: int) -> None:
         """They are of a mean over so many tokens."""
         for _, gradients in rows:
             gradients = gradients.reshape(-1, gradients.shape[-1]) * np.float32(tokens)
             if (energy := (gradients**2).sum(axis=1, keepdims=True)).any():
-                gradients *= np.sqrt(np.minimum(_MOST_GRADIENT * np.median(energy[energy > 0]) / (energy + 1e-30), 1))
+                gradients *= np.sqrt(
+                    np.minimum(_MOST_GRADIENT * np.median(energy[energy > 0]) / (energy + 1e-30), 1)
+                )
                 self._sums[table] += gradients.T @ gradients
 
     def means(self) -> dict[str, np.ndarray]:
         return {name: total / max(self._tokens, 1) for name, total in self._sums.items()}
 
-    def harms(self, params: Params, name: str, grids: Sequence[Grid], tokens: np.ndarray, solves: bool) -> np.ndarray:
-        """Of each of GGUF's grids, as `measure_harms` has them for a layer, by fitting some of the tokens' entries.
+    def harms(
+        self, params: Params, name: str, grids: Sequence[Grid], tokens: np.ndarray, solves: bool
+    ) -> np.ndarray:
+        """Of each of GGUF's grids, as `measure_harms` has them for a layer, by fitting some of the
+        tokens' entries.
 
-        llama.cpp rounds the head's inputs in blocks as long as the grid's. Where the last hidden state has a few huge
-        channels, as GPT-2's has, long blocks lose far more by that than any grid does by its weights.
+        llama.cpp rounds the head's inputs in blocks as long as the grid's. Where the last hidden
+        state has a few huge channels, as GPT-2's has, long blocks lose far more by that than any
+        grid does by its weights.
         """
         matrix, moment = _matrix_of(params, name), self.means()[name]
-        drawn = _read_columns(matrix, np.resize(tokens[:: -(-len(tokens) // _TRIED_TOKENS)], _TRIED_TOKENS))
+        drawn = _read_columns(
+            matrix, np.resize(tokens[:: -(-len(tokens) // _TRIED_TOKENS)], _TRIED_TOKENS)
+        )
         drawn = drawn - _common_part(params, name) if solves else drawn
         inputs, harms = _hessian_of(moment) if solves else None, dict[Grid, float]()
         for grid in dict.fromkeys(grids):
             errors = np.asarray(_fit_piece(to_device(drawn), inputs, grid).dequantize()) - drawn
             harms[grid] = len(tokens) * (errors * (moment @ errors)).sum(axis=0).mean()
-            harms[grid] += self._input_noise[grid.block_rows] @ drawn.var(axis=1) if name == self._head else 0
+            harms[grid] += (
+                self._input_noise[grid.block_rows] @ drawn.var(axis=1) if name == self._head else 0
+            )
         return np.array([harms[grid] for grid in grids])
 
 
 def tables_in(architecture: Architecture, grids: Mapping[str, Grid]) -> dict[str, Grid]:
     """By leaf name."""
-    return {name: grid for name in architecture.tables if (grid := grids.get(name.removesuffix(".kernel")))}
+    return {
+        name: grid
+        for name in architecture.tables
+        if (grid := grids.get(name.removesuffix(".kernel")))
+    }
 
 
-def fit_tables(run: Run, params: Params, grids: Mapping[str, Grid], moments: Mapping[str, np.ndarray]) -> Leaves:
-    """Those that `grids` names, by leaf name, on the host. One without `moments` is only clipped and rounded."""
+def fit_tables(
+    run: Run, params: Params, grids: Mapping[str, Grid], moments: Mapping[str, np.ndarray]
+) -> Leaves:
+    """Those that `grids` names, by leaf name, on the host.
+
+    One without `moments` is only clipped and rounded.
+    """
     tables = Leaves()
     for name, grid in tables_in(params.architecture, grids).items():
         fit = partial(_fit_in_pieces, run, params, name, grid, moments.get(name))
         parts = run.journal.once(f"table-{len(tables)}", fit) if name in moments else fit()
-        table = QArray.on_grid(parts, (params.architecture.width, params.architecture.vocab_size), grid)
+        table = QArray.on_grid(
+            parts, (params.architecture.width, params.architecture.vocab_size), grid
+        )
         tables[name] = table if name.endswith(".kernel") else table.T
     return tables
 
@@ -117,7 +143,10 @@ def _read_columns(matrix: np.ndarray, chosen: Any) -> np.ndarray:
 
 
 def _common_part(params: Params, name: str) -> np.ndarray | float:
-    """What all the tokens of a head share shifts every logit alike, and need not be stored. Pythia's is 90% that."""
+    """What all the tokens of a head share shifts every logit alike, and need not be stored.
+
+    Pythia's is 90% that.
+    """
     if not name.endswith(".kernel") or params.architecture.logit_cap:
         return 0
     matrix = _matrix_of(params, name)
@@ -127,15 +156,20 @@ def _common_part(params: Params, name: str) -> np.ndarray | float:
 
 
 def _hessian_of(moment: np.ndarray) -> Hessian:
-    return input_hessian(to_device(moment.copy()), to_device(_SCARCITY))  # which uses its argument up
+    # Which uses its argument up.
+    return input_hessian(to_device(moment.copy()), to_device(_SCARCITY))
 
 
-def _fit_in_pieces(run: Run, params: Params, name: str, grid: Grid, moment: np.ndarray | None) -> dict[str, np.ndarray]:
+def _fit_in_pieces(
+    run: Run, params: Params, name: str, grid: Grid, moment: np.ndarray | None
+) -> dict[str, np.ndarray]:
     matrix, architecture = _matrix_of(params, name), params.architecture
     (width, vocabulary), packed = matrix.shape, list[QArray]()
     # No larger than a layer, for whose solve there is room.
     size = min(
-        HEAD_PIECE, vocabulary, max(np.prod(architecture.shapes[f"{x}.kernel"]) for x in architecture.layers) // width
+        HEAD_PIECE,
+        vocabulary,
+        max(np.prod(architecture.shapes[f"{x}.kernel"]) for x in architecture.layers) // width,
     )
     dtype = run.compute.for_fitting(grid.bits, width).dtype
     inputs = None if moment is None else _hessian_of(moment).astype(dtype)
@@ -144,7 +178,9 @@ def _fit_in_pieces(run: Run, params: Params, name: str, grid: Grid, moment: np.n
         run.notify(Progress("Fitting the token table", start, vocabulary))
         first = min(start, vocabulary - size)  # the last piece overlaps, so that all have one shape
         piece = to_numpy(
-            _fit_piece(to_device(_read_columns(matrix, slice(first, first + size)) - common), inputs, grid)
+            _fit_piece(
+                to_device(_read_columns(matrix, slice(first, first + size)) - common), inputs, grid
+            )
         )
         packed.append(replace(piece.columns(slice(start - first, None)), shape=matrix.shape))
     run.notify(Progress("Fitting the token table", vocabulary, vocabulary))
@@ -156,5 +192,7 @@ def _fit_in_pieces(run: Run, params: Params, name: str, grid: Grid, moment: np.n
 def _fit_piece(weight: jax.Array, inputs: Hessian | None, grid: Grid) -> QArray:
     if inputs is None:
         return pack_latent(Latent.of(weight, grid.search(weight, jnp.ones(len(weight)))), grid)
-    latent = solve_layer(weight, jnp.zeros_like(weight), inputs, None, _SCARCITY, _ANNEALING_STEPS, grid)
+    latent = solve_layer(
+        weight, jnp.zeros_like(weight), inputs, None, _SCARCITY, _ANNEALING_STEPS, grid
+    )
     return pack_latent(latent, grid)

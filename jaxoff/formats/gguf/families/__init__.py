@@ -12,4 +12,6 @@ def family_of(architecture: Architecture) -> Family:
     for family in FAMILIES.values():
         if family.holds(architecture):
             return family
-    raise UnsupportedError(f"jaxoff knows no architecture of llama.cpp for a {architecture.model_type} model")
+    raise UnsupportedError(
+        f"jaxoff knows no architecture of llama.cpp for a {architecture.model_type} model"
+    )

@@ -7,7 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxoff.formats.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError, one_or_each
+from jaxoff.formats.gguf.metadata import (
+    MAX_HEAD_DIM,
+    Entries,
+    Metadata,
+    UnsupportedError,
+    one_or_each,
+)
 from jaxoff.formats.gguf.rope import rope_entries, rope_parameters, rope_vectors
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.parts.rope import Rope
@@ -18,7 +24,9 @@ WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
 class Swap(NamedTuple):
-    """An order: after the first `start` items, the rest take `shape`, and its two middle axes change places."""
+    """An order: after the first `start` items, the rest take `shape`, and its two middle axes
+    change places.
+    """
 
     shape: tuple[int, int, int, int]
     start: int = 0
@@ -42,18 +50,21 @@ class Change:
 class Family:
     """`describe` and `read_config` are each other's inverse.
 
-    `read_config` must give the model that llama.cpp runs. Then `describe` need check nothing: a model that does not
-    come back as it went in is refused.
+    `read_config` must give the model that llama.cpp runs. Then `describe` need check nothing: a
+    model that does not come back as it went in is refused.
     """
 
     name: ClassVar[str]  # llama.cpp's
     model_types: ClassVar[tuple[str, ...]]  # ours. A file is read as the first
-    pairs_neighbours: ClassVar[bool] = False  # in RoPE, where transformers pairs the two halves of a head
+    # In RoPE, where transformers pairs the two halves of a head.
+    pairs_neighbours: ClassVar[bool] = False
     rope_tensors: ClassVar[tuple[str, ...]] = ()  # that llama.cpp reads
     own_head: ClassVar[bool | None] = None  # None: llama.cpp takes either
     has_head_dim: ClassVar[bool] = True  # otherwise the heads divide the width among them
-    window_period: ClassVar[int | None] = None  # the last block of so many has no window. None: no block has one
-    folded_fields: ClassVar[tuple[str, ...]] = ()  # of the spec, which a `Change` puts into the weights
+    # The last block of so many has no window. None: no block has one.
+    window_period: ClassVar[int | None] = None
+    # Of the spec, which a `Change` puts into the weights.
+    folded_fields: ClassVar[tuple[str, ...]] = ()
     # By a module's name in a block, or a leaf's. Several names share the outputs equally.
     names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "input_layernorm": "attn_norm",
@@ -65,22 +76,31 @@ class Family:
         **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
         **{f"experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
     }
-    outer_names: ClassVar[dict[str, str]] = {"model.embed_tokens": "token_embd", "model.norm": "output_norm"}
+    outer_names: ClassVar[dict[str, str]] = {
+        "model.embed_tokens": "token_embd",
+        "model.norm": "output_norm",
+    }
 
     def holds(self, architecture: Architecture) -> bool:
         return architecture.model_type in self.model_types
 
     def locate(self, leaf: str) -> tuple[str, str] | None:
-        """For a leaf in a block: what its tensor's name starts with, and its key in `names`, with its last part."""
+        """For a leaf in a block: what its tensor's name starts with, and its key in `names`, with
+        its last part.
+        """
         match = re.fullmatch(r"\w+\.(?:layers|h)\.(\d+)\.(.*)", leaf)
         return match and (f"blk.{match[1]}.", re.sub(r".*\bexperts\.\d+\.", "experts.", match[2]))
 
     def change(self, architecture: Architecture, leaf: str) -> Change:
         if self.pairs_neighbours and (match := re.search(r"\.([qk])_proj\.", leaf)):
             spec = spec_of(architecture)
-            return Change(Swap((spec.heads if match[1] == "q" else spec.kv_heads, 2, spec.head_dim // 2, 1)))
+            return Change(
+                Swap((spec.heads if match[1] == "q" else spec.kv_heads, 2, spec.head_dim // 2, 1))
+            )
         if (offset := architecture.norm_offset) and leaf.endswith(".scale"):
-            return Change(to_file=lambda gains: gains + offset, from_file=lambda gains: gains - offset)
+            return Change(
+                to_file=lambda gains: gains + offset, from_file=lambda gains: gains - offset
+            )
         return Change()
 
     def rope(self, architecture: Architecture) -> Rope:
@@ -112,11 +132,19 @@ class Family:
             "attention.layer_norm_rms_epsilon": spec.epsilon,
         }
         if self.has_head_dim:
-            entries |= {"attention.key_length": spec.head_dim, "attention.value_length": spec.head_dim}
+            entries |= {
+                "attention.key_length": spec.head_dim,
+                "attention.value_length": spec.head_dim,
+            }
         elif spec.heads * spec.head_dim != spec.width:
-            raise UnsupportedError(f"llama.cpp's {self.name} needs heads that divide the width among them")
+            raise UnsupportedError(
+                f"llama.cpp's {self.name} needs heads that divide the width among them"
+            )
         if experts := architecture.experts:
-            entries |= {"expert_count": experts.count, "expert_used_count": experts.routing.per_token}
+            entries |= {
+                "expert_count": experts.count,
+                "expert_used_count": experts.routing.per_token,
+            }
             entries["expert_feed_forward_length"] = experts.mlp_width
         windowed = self._describe_windows(architecture) if self.window_period else {}
         return entries | windowed | rope_entries(self.rope(architecture))
@@ -130,10 +158,15 @@ class Family:
         return pattern | {WINDOW: max(filter(None, windows), default=architecture.max_positions)}
 
     def read_config(self, metadata: Metadata) -> Config:
-        width, heads = metadata.size("embedding_length"), self.uniform_size(metadata, "attention.head_count")
+        width, heads = (
+            metadata.size("embedding_length"),
+            self.uniform_size(metadata, "attention.head_count"),
+        )
         head_dim = self.read_head_dim(metadata, width // heads)
         if not 0 < head_dim <= MAX_HEAD_DIM:
-            raise UnsupportedError(f"its heads have {head_dim} channels; expected 1 to {MAX_HEAD_DIM}")
+            raise UnsupportedError(
+                f"its heads have {head_dim} channels; expected 1 to {MAX_HEAD_DIM}"
+            )
         config = {
             "model_type": self.model_types[0],
             "max_position_embeddings": metadata.size("context_length", most=2**31),
@@ -147,7 +180,10 @@ class Family:
         }
         if self.window_period:
             config["sliding_window"] = metadata.size(WINDOW, 0, least=0, most=2**31) or None
-            kinds = ("sliding_attention" if each else "full_attention" for each in self.read_sliding(metadata))
+            kinds = (
+                "sliding_attention" if each else "full_attention"
+                for each in self.read_sliding(metadata)
+            )
             config["layer_types"] = list(kinds)
         return config | self.read_epsilon(metadata)
 
@@ -196,10 +232,16 @@ def period_of(is_full: list[bool]) -> int:
 
 
 def read_experts(metadata: Metadata, count_key: str) -> Config:
-    return {count_key: metadata.size("expert_count"), "num_experts_per_tok": metadata.size("expert_used_count")}
+    return {
+        count_key: metadata.size("expert_count"),
+        "num_experts_per_tok": metadata.size("expert_used_count"),
+    }
 
 
 def check_one_rope(metadata: Metadata) -> None:
     """For a family whose windows have the RoPE of its other blocks."""
-    if metadata.number("rope.freq_base_swa", None) not in (None, metadata.number("rope.freq_base", 1e4)):
+    if metadata.number("rope.freq_base_swa", None) not in (
+        None,
+        metadata.number("rope.freq_base", 1e4),
+    ):
         raise UnsupportedError("its windows have a RoPE of their own")

@@ -15,19 +15,27 @@ class _GroupedExperts(Family):
     default_gating: ClassVar[int] = _SIGMOID
     names: ClassVar = Family.names | {
         "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
-        **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+        **{
+            f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp"
+            for part in ("gate", "up", "down")
+        },
     }
 
     def describe(self, architecture: Architecture) -> Entries:
         if (experts := architecture.experts) is None:
             raise UnsupportedError("none of its blocks has experts")
         routing = experts.routing
-        groups = {"expert_group_count": routing.groups, "expert_group_used_count": routing.kept_groups}
+        groups = {
+            "expert_group_count": routing.groups,
+            "expert_group_used_count": routing.kept_groups,
+        }
         return (
             super().describe(architecture)
             | (groups if routing.groups != routing.kept_groups else {})
             | {
-                "leading_dense_block_count": sum(spec.experts is None for spec in specs_of(architecture)),
+                "leading_dense_block_count": sum(
+                    spec.experts is None for spec in specs_of(architecture)
+                ),
                 "expert_shared_count": experts.shared_width // experts.mlp_width,
                 "expert_weights_scale": routing.factor,
                 "expert_weights_norm": routing.normalized,
@@ -55,7 +63,9 @@ class _GroupedExperts(Family):
 
 
 class DeepSeek(_GroupedExperts):
-    """`kv_b_proj` is written whole. llama.cpp's newer layout transposes its keys' half, which would lose the grid."""
+    """`kv_b_proj` is written whole. llama.cpp's newer layout transposes its keys' half, which would
+    lose the grid.
+    """
 
     name, model_types = "deepseek2", ("deepseek_v3",)
     default_gating = _SOFTMAX
@@ -66,12 +76,17 @@ class DeepSeek(_GroupedExperts):
     }
 
     def caveats(self, architecture: Architecture) -> list[str]:
-        return ["llama.cpp will cache this model's whole keys and values, which take far more room than its latents."]
+        return [
+            "llama.cpp will cache this model's whole keys and values, which take far more room "
+            "than its latents."
+        ]
 
     def describe(self, architecture: Architecture) -> Entries:
         spec = spec_of(architecture)
         if spec.epsilon > 1e-5:
-            raise UnsupportedError("llama.cpp would give its latents' norms the rms_norm_eps of the others")
+            raise UnsupportedError(
+                "llama.cpp would give its latents' norms the rms_norm_eps of the others"
+            )
         entries = super().describe(architecture) | {
             "attention.key_length": spec.plain_dim + spec.head_dim,
             "attention.value_length": spec.value_dim,
@@ -90,21 +105,31 @@ class DeepSeek(_GroupedExperts):
 
     def read_config(self, metadata: Metadata) -> Config:
         check_no_amplitude(metadata)
-        config, weight = super().read_config(metadata), round(10 * metadata.number(_LOG_MULTIPLIER, 0), 6)
+        config, weight = (
+            super().read_config(metadata),
+            round(10 * metadata.number(_LOG_MULTIPLIER, 0), 6),
+        )
         if (rope := config["rope_parameters"])["rope_type"] == "yarn" and weight:
             rope |= {"mscale": weight, "mscale_all_dim": weight}
         elif rope["rope_type"] != "default":
-            raise UnsupportedError("under its RoPE scaling llama.cpp and transformers scale the scores differently")
+            raise UnsupportedError(
+                "under its RoPE scaling llama.cpp and transformers scale the scores differently"
+            )
         if metadata.number("attention.temperature_scale", 0):
             raise UnsupportedError("its queries grow with their position, unlike DeepSeek-V3's")
         suffix = "_mla" * ("attention.key_length_mla" in metadata)
-        keys = metadata.size(f"attention.key_length{suffix}", least=config["head_dim"] + 1, most=MAX_HEAD_DIM)
-        is_lite = metadata.depth in (26, 27)  # llama.cpp knows by the depth that the queries have no latent
+        keys = metadata.size(
+            f"attention.key_length{suffix}", least=config["head_dim"] + 1, most=MAX_HEAD_DIM
+        )
+        # llama.cpp knows by the depth that the queries have no latent.
+        is_lite = metadata.depth in (26, 27)
         return config | {
             "qk_rope_head_dim": config["head_dim"],
             "qk_nope_head_dim": keys - config["head_dim"],
             "v_head_dim": metadata.size(f"attention.value_length{suffix}", most=MAX_HEAD_DIM),
-            "q_lora_rank": None if is_lite else metadata.size("attention.q_lora_rank", 0, least=0) or None,
+            "q_lora_rank": None
+            if is_lite
+            else metadata.size("attention.q_lora_rank", 0, least=0) or None,
             "kv_lora_rank": metadata.size("attention.kv_lora_rank"),
         }
 

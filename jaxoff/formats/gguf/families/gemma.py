@@ -4,12 +4,24 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxoff.formats.gguf.families.base import PATTERN, WINDOW, Config, Family, check_one_rope, spec_of, specs_of
+from jaxoff.formats.gguf.families.base import (
+    PATTERN,
+    WINDOW,
+    Config,
+    Family,
+    check_one_rope,
+    spec_of,
+    specs_of,
+)
 from jaxoff.formats.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.formats.gguf.rope import DIVISORS, check_no_amplitude, divisors_of, plain_rope
 from jaxoff.models.architecture import Architecture
 
-_WINDOW_THETA, _LOGIT_CAP, _SCORE_CAP = "rope.freq_base_swa", "final_logit_softcapping", "attn_logit_softcapping"
+_WINDOW_THETA, _LOGIT_CAP, _SCORE_CAP = (
+    "rope.freq_base_swa",
+    "final_logit_softcapping",
+    "attn_logit_softcapping",
+)
 
 
 class _Gemma(Family):
@@ -42,7 +54,12 @@ def _describe_window_rope(architecture: Architecture) -> Entries:
 def _read_both_ropes(metadata: Metadata, config: Config) -> Config:
     check_no_amplitude(metadata)
     sliding = plain_rope(metadata.number(_WINDOW_THETA, 1e4))
-    return {"rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": sliding}}
+    return {
+        "rope_parameters": {
+            "full_attention": config["rope_parameters"],
+            "sliding_attention": sliding,
+        }
+    }
 
 
 class Gemma2(_Gemma):
@@ -57,7 +74,10 @@ class Gemma2(_Gemma):
         check_one_rope(metadata)
         metadata.size(WINDOW, most=2**31)  # without it llama.cpp would take a window of its own
         config = super().read_config(metadata)
-        caps = {_SCORE_CAP: metadata.number(_SCORE_CAP, 50.0), _LOGIT_CAP: metadata.number(_LOGIT_CAP, 30.0)}
+        caps = {
+            _SCORE_CAP: metadata.number(_SCORE_CAP, 50.0),
+            _LOGIT_CAP: metadata.number(_LOGIT_CAP, 30.0),
+        }
         return config | caps | _read_score_scale(config, 46)
 
 
@@ -102,7 +122,11 @@ class Gemma4(_Gemma):
     def describe(self, architecture: Architecture) -> Entries:
         specs = specs_of(architecture)
         sliding = next((spec for spec in specs if spec.window), specs[-1])
-        keys = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+        keys = (
+            "attention.key_length_swa",
+            "attention.value_length_swa",
+            "rope.dimension_count_swa",
+        )
         entries = super().describe(architecture) | _describe_window_rope(architecture)
         return (
             entries
@@ -124,8 +148,12 @@ class Gemma4(_Gemma):
         config, sliding = super().read_config(metadata), self.read_sliding(metadata)
         shared = metadata.size("attention.shared_kv_layers", 0, least=0, most=len(sliding) - 1)
         own = sliding[: len(sliding) - shared]
-        if sliding[-1] or (shared and (own[-1] or (any(sliding[-shared:]) and own[-2:] != [True, False]))):
-            raise UnsupportedError("llama.cpp and transformers would give its last blocks other keys, or other windows")
+        if sliding[-1] or (
+            shared and (own[-1] or (any(sliding[-shared:]) and own[-2:] != [True, False]))
+        ):
+            raise UnsupportedError(
+                "llama.cpp and transformers would give its last blocks other keys, or other windows"
+            )
         if config["rope_parameters"]["rope_type"] in ("linear", "yarn"):
             raise UnsupportedError("llama.cpp would apply its RoPE scaling twice")
         head_dim = metadata.size("attention.key_length_swa", most=MAX_HEAD_DIM)
@@ -136,10 +164,14 @@ class Gemma4(_Gemma):
             "head_dim": head_dim,
             "global_head_dim": config["head_dim"],
             "num_global_key_value_heads": kv_heads[-1],
-            "attention_k_eq_v": not metadata.has_tensor(f"blk.{sliding.index(False)}.attn_v.weight"),
+            "attention_k_eq_v": not metadata.has_tensor(
+                f"blk.{sliding.index(False)}.attn_v.weight"
+            ),
             "num_kv_shared_layers": shared,
             "use_double_wide_mlp": len(set(metadata.sizes_by_block("feed_forward_length"))) > 1,
-            "hidden_size_per_layer_input": metadata.size("embedding_length_per_layer_input", least=0),
+            "hidden_size_per_layer_input": metadata.size(
+                "embedding_length_per_layer_input", least=0
+            ),
             "vocab_size_per_layer_input": metadata.size("vocab_size"),
             _LOGIT_CAP: metadata.number(_LOGIT_CAP, None),
         }

@@ -2,7 +2,15 @@
 
 from typing import ClassVar
 
-from jaxoff.formats.gguf.families.base import Change, Config, Family, Swap, check_one_rope, read_experts, spec_of
+from jaxoff.formats.gguf.families.base import (
+    Change,
+    Config,
+    Family,
+    Swap,
+    check_one_rope,
+    read_experts,
+    spec_of,
+)
 from jaxoff.formats.gguf.metadata import Entries, Metadata
 from jaxoff.models.architecture import Architecture
 
@@ -57,15 +65,24 @@ class GPTNeoX(Family):
         "mlp.dense_h_to_4h": "ffn_up",
         "mlp.dense_4h_to_h": "ffn_down",
     }
-    outer_names: ClassVar = {"gpt_neox.embed_in": "token_embd", "gpt_neox.final_layer_norm": "output_norm"}
+    outer_names: ClassVar = {
+        "gpt_neox.embed_in": "token_embd",
+        "gpt_neox.final_layer_norm": "output_norm",
+    }
 
     def change(self, architecture: Architecture, leaf: str) -> Change:
-        """llama.cpp has all queries, then all keys and then all values, where transformers goes head by head."""
+        """llama.cpp has all queries, then all keys and then all values, where transformers goes
+        head by head.
+        """
         spec = spec_of(architecture)
-        return Change(Swap((1, spec.heads, 3, spec.head_dim)) if ".query_key_value." in leaf else None)
+        return Change(
+            Swap((1, spec.heads, 3, spec.head_dim)) if ".query_key_value." in leaf else None
+        )
 
     def describe(self, architecture: Architecture) -> Entries:
-        entries = super().describe(architecture) | {"use_parallel_residual": spec_of(architecture).parallel}
+        entries = super().describe(architecture) | {
+            "use_parallel_residual": spec_of(architecture).parallel
+        }
         entries[_EPSILON] = entries.pop("attention.layer_norm_rms_epsilon")
         del entries["attention.head_count_kv"]
         return entries
@@ -91,19 +108,22 @@ class GptOss(Family):
 
     def change(self, architecture: Architecture, leaf: str) -> Change:
         """In transformers the gate's and the up projection's channels take turns."""
-        return Change(Swap((1, spec_of(architecture).mlp_width, 2, 1)) if ".gate_up_proj." in leaf else None)
+        return Change(
+            Swap((1, spec_of(architecture).mlp_width, 2, 1)) if ".gate_up_proj." in leaf else None
+        )
 
     def caveats(self, architecture: Architecture) -> list[str]:
         if self.rope(architecture).settings["kind"] != "yarn":
             return []
         return [
-            "llama.cpp rounds the ends of YaRN's ramp, which gpt-oss does not. As in every GGUF file of this family, "
-            "some of its RoPE's frequencies will differ from the source's."
+            "llama.cpp rounds the ends of YaRN's ramp, which gpt-oss does not. As in every GGUF "
+            "file of this family, some of its RoPE's frequencies will differ from the source's."
         ]
 
     def read_config(self, metadata: Metadata) -> Config:
         check_one_rope(metadata)
         config = super().read_config(metadata) | read_experts(metadata, "num_local_experts")
         if config["rope_parameters"]["rope_type"] == "yarn":
-            config["rope_parameters"]["truncate"] = False  # as the family was trained; see `caveats`
+            # As the family was trained; see `caveats`.
+            config["rope_parameters"]["truncate"] = False
         return config | {"intermediate_size": metadata.size("expert_feed_forward_length")}

@@ -27,7 +27,10 @@ class Llama(Family):
 
     def describe(self, architecture: Architecture) -> Entries:
         """With the keys of llama.cpp's converter and no more, so that the header is no larger."""
-        entries, spec = super().describe(architecture) | {"vocab_size": architecture.vocab_size}, spec_of(architecture)
+        entries, spec = (
+            super().describe(architecture) | {"vocab_size": architecture.vocab_size},
+            spec_of(architecture),
+        )
         if spec.heads * spec.head_dim == spec.width:
             del entries["attention.key_length"], entries["attention.value_length"]
         return entries
@@ -56,7 +59,9 @@ class Ministral3(Family):
         given = {key: spec.rope.settings.get(key) for key in ("beta_fast", "beta_slow")}
         betas = {f"rope.scaling.yarn_{key}": float(value) for key, value in given.items() if value}
         return (
-            super().describe(architecture) | betas | {"attention.temperature_scale": spec.growth, ORIGINAL: spec.period}
+            super().describe(architecture)
+            | betas
+            | {"attention.temperature_scale": spec.growth, ORIGINAL: spec.period}
         )
 
     def read_config(self, metadata: Metadata) -> Config:
@@ -68,9 +73,17 @@ class Ministral3(Family):
             if weight := metadata.number("rope.scaling.yarn_log_multiplier", 0):
                 amplitude = rope.get("attention_factor", yarn_gain(rope["factor"]))
                 rope["attention_factor"] = amplitude / yarn_gain(rope["factor"], weight)
-        original = metadata.size(ORIGINAL, 0, least=0, most=2**31) or config["max_position_embeddings"]
-        rope["original_max_position_embeddings"], growth = original, metadata.number("attention.temperature_scale", 0.0)
-        return config | {"rope_parameters": rope | {"llama_4_scaling_beta": growth}, "sliding_window": None}
+        original = (
+            metadata.size(ORIGINAL, 0, least=0, most=2**31) or config["max_position_embeddings"]
+        )
+        rope["original_max_position_embeddings"], growth = (
+            original,
+            metadata.number("attention.temperature_scale", 0.0),
+        )
+        return config | {
+            "rope_parameters": rope | {"llama_4_scaling_beta": growth},
+            "sliding_window": None,
+        }
 
 
 class Granite(Family):
@@ -118,14 +131,20 @@ class Olmo3(Family):
         config = super().read_config(metadata)
         full = config["rope_parameters"]
         return config | {
-            "rope_parameters": {"full_attention": full, "sliding_attention": plain_rope(full["rope_theta"])}
+            "rope_parameters": {
+                "full_attention": full,
+                "sliding_attention": plain_rope(full["rope_theta"]),
+            }
         }
 
 
 class Phi3(Family):
     name, model_types = "phi3", ("phi3",)
     has_head_dim, rope_tensors = False, (LONG, SHORT)
-    names: ClassVar = Family.names | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+    names: ClassVar = Family.names | {
+        "self_attn.qkv_proj": "attn_qkv",
+        "mlp.gate_up_proj": "ffn_up",
+    }
 
     def read_config(self, metadata: Metadata) -> Config:
         config, key = super().read_config(metadata), "original_max_position_embeddings"

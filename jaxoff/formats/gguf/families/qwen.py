@@ -5,7 +5,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxoff.formats.gguf.families.base import Change, Config, Family, Swap, period_of, read_experts, specs_of
+from jaxoff.formats.gguf.families.base import (
+    Change,
+    Config,
+    Family,
+    Swap,
+    period_of,
+    read_experts,
+    specs_of,
+)
 from jaxoff.formats.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata
 from jaxoff.models.architecture import Architecture
 
@@ -48,7 +56,9 @@ class Qwen35(Family):
     }
 
     def change(self, architecture: Architecture, leaf: str) -> Change:
-        """llama.cpp deals the value heads out to the key heads in turn, where transformers gives each a run."""
+        """llama.cpp deals the value heads out to the key heads in turn, where transformers gives
+        each a run.
+        """
         if not (match := re.search(r"\.linear_attn\.(\w+)", leaf)):
             return super().change(architecture, leaf)
         delta = _delta_of(architecture)
@@ -61,14 +71,19 @@ class Qwen35(Family):
             "conv1d": Change(after_keys),
             "in_proj_z": Change(values),
             "out_proj": Change(inputs=heads if 1 < delta.key_heads < delta.value_heads else None),
-            "A_log": Change(heads, to_file=lambda logs: -np.exp(logs), from_file=lambda rates: np.log(-rates)),
+            "A_log": Change(
+                heads, to_file=lambda logs: -np.exp(logs), from_file=lambda rates: np.log(-rates)
+            ),
         }.get(match[1], Change(heads))
 
     def describe(self, architecture: Architecture) -> Entries:
         pairs = len(self.rope(architecture).frequencies)
         entries = super().describe(architecture) | {
-            "full_attention_interval": period_of([spec.delta is None for spec in specs_of(architecture)]),
-            # Pairs of channels for time, height and width, which take turns. In text all three are the position.
+            "full_attention_interval": period_of(
+                [spec.delta is None for spec in specs_of(architecture)]
+            ),
+            # Pairs of channels for time, height and width, which take turns. In text all three are
+            # the position.
             "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
         }
         if (delta := _delta_of(architecture)) is None:
@@ -82,10 +97,16 @@ class Qwen35(Family):
         }
 
     def read_config(self, metadata: Metadata) -> Config:
-        config, head_dim = super().read_config(metadata), metadata.size("ssm.state_size", most=MAX_HEAD_DIM)
+        config, head_dim = (
+            super().read_config(metadata),
+            metadata.size("ssm.state_size", most=MAX_HEAD_DIM),
+        )
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         period = metadata.size("full_attention_interval", 4)
-        kinds = ("linear_attention" if (block + 1) % period else "full_attention" for block in range(metadata.depth))
+        kinds = (
+            "linear_attention" if (block + 1) % period else "full_attention"
+            for block in range(metadata.depth)
+        )
         return config | {
             "layer_types": list(kinds),
             "linear_conv_kernel_dim": metadata.size("ssm.conv_kernel"),
@@ -100,7 +121,9 @@ class Qwen35Moe(Qwen35):
     name, model_types = "qwen35moe", ("qwen3_5_moe_text",)
     names: ClassVar = Qwen35.names | {
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-        **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+        **{
+            f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")
+        },
     }
 
     def describe(self, architecture: Architecture) -> Entries:
@@ -108,7 +131,9 @@ class Qwen35Moe(Qwen35):
         return entries | {"expert_shared_feed_forward_length": entries["feed_forward_length"]}
 
     def read_mlp_width(self, metadata: Metadata) -> int:
-        return metadata.size("expert_shared_feed_forward_length", 0) or super().read_mlp_width(metadata)
+        return metadata.size("expert_shared_feed_forward_length", 0) or super().read_mlp_width(
+            metadata
+        )
 
     def read_config(self, metadata: Metadata) -> Config:
         config = super().read_config(metadata) | _read_experts(metadata)

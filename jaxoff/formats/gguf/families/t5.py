@@ -31,13 +31,19 @@ class T5(Family):
     }
 
     def holds(self, architecture: Architecture) -> bool:
-        return super().holds(architecture) and (architecture.model_class is ENCODER) == (self.name == "t5encoder")
+        return super().holds(architecture) and (architecture.model_class is ENCODER) == (
+            self.name == "t5encoder"
+        )
 
     def locate(self, leaf: str) -> tuple[str, str] | None:
         if not (match := re.fullmatch(r"(enc|dec)oder\.block\.(\d+)\.layer\.(\d)\.(.*)", leaf)):
             return None
         sublayers = ["SelfAttention", *["EncDecAttention"] * (match[1] == "dec"), "DenseReluDense"]
-        key = f"{sublayers[int(match[3])]}.{match[4]}" if match[4].startswith("layer_norm.") else match[4]
+        key = (
+            f"{sublayers[int(match[3])]}.{match[4]}"
+            if match[4].startswith("layer_norm.")
+            else match[4]
+        )
         return f"{match[1]}.blk.{match[2]}.", key
 
     def change(self, architecture: Architecture, leaf: str) -> Change:
@@ -48,7 +54,10 @@ class T5(Family):
         return Change(to_file=lambda gains: gains * factor, from_file=lambda gains: gains / factor)
 
     def describe(self, architecture: Architecture) -> Entries:
-        spec, decoder_depth = spec_of(architecture), sum(each.is_decoder for each in specs_of(architecture))
+        spec, decoder_depth = (
+            spec_of(architecture),
+            sum(each.is_decoder for each in specs_of(architecture)),
+        )
         return ({"decoder_block_count": decoder_depth} if decoder_depth else {}) | {
             "context_length": architecture.max_positions,
             "embedding_length": spec.width,
@@ -62,19 +71,28 @@ class T5(Family):
         }
 
     def read_config(self, metadata: Metadata) -> Config:
-        width, heads = metadata.size("embedding_length"), self.uniform_size(metadata, "attention.head_count")
+        width, heads = (
+            metadata.size("embedding_length"),
+            self.uniform_size(metadata, "attention.head_count"),
+        )
         return {
             "model_type": "t5",
             "n_positions": metadata.size("context_length"),
             "d_model": width,
             "num_layers": metadata.depth,
-            "num_decoder_layers": metadata.size("decoder_block_count", metadata.depth, most=MAX_BLOCKS),
+            "num_decoder_layers": metadata.size(
+                "decoder_block_count", metadata.depth, most=MAX_BLOCKS
+            ),
             "d_ff": self.read_mlp_width(metadata),
             "num_heads": heads,
             "d_kv": self.read_head_dim(metadata, width // heads),
             "layer_norm_epsilon": metadata.number("attention.layer_norm_rms_epsilon"),
-            "relative_attention_num_buckets": metadata.size("attention.relative_buckets_count", least=4, most=128),
-            "feed_forward_proj": "gated-gelu" if metadata.has_tensor("enc.blk.0.ffn_gate.weight") else "relu",
+            "relative_attention_num_buckets": metadata.size(
+                "attention.relative_buckets_count", least=4, most=128
+            ),
+            "feed_forward_proj": "gated-gelu"
+            if metadata.has_tensor("enc.blk.0.ffn_gate.weight")
+            else "relu",
             "scale_decoder_outputs": False,
             "decoder_start_token_id": metadata.size("decoder_start_token_id", 0, least=0),
         }
@@ -88,4 +106,7 @@ class T5Encoder(T5):
         return super().describe(architecture) | {"attention.causal": False}
 
     def read_config(self, metadata: Metadata) -> Config:
-        return super().read_config(metadata) | {"architectures": ["T5EncoderModel"], "is_causal": None}
+        return super().read_config(metadata) | {
+            "architectures": ["T5EncoderModel"],
+            "is_causal": None,
+        }
