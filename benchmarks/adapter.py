@@ -35,7 +35,8 @@ RULES = " ".join(
 
 def chats(count: int, seed: int) -> list[list[dict[str, str]]]:
     """A seed of 0 gives even counts and any other odd ones, so that the tests' orders are new."""
-    generator, result = random.Random(seed), []
+    generator = random.Random(seed)
+    result = []
     for _ in range(count):
         order = {
             "item": generator.choice(ITEMS),
@@ -66,7 +67,8 @@ def fine_tune(folder: Path, tokenizer: transformers.PreTrainedTokenizerBase, ste
         base,
         peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear"),
     )
-    optimizer, rows = torch.optim.AdamW(model.parameters(), 5e-4), chats(steps, 0)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
+    rows = chats(steps, 0)
     for ids, start in (encode(tokenizer, chat) for chat in rows):
         logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - start).logits
         torch.nn.functional.cross_entropy(logits[0], ids[0, start:]).backward()
@@ -97,7 +99,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--tests", type=int, default=40)
     args = parser.parse_args()
-    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(MODEL), args.folder
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    folder = args.folder
     if not (folder / "train.jsonl").exists():
         fine_tune(folder, tokenizer, args.steps)
     for name, flags in (
@@ -105,10 +108,8 @@ def main() -> None:
         ("default", ["--data", folder / "train.jsonl"]),
     ):
         if not (folder / name).exists():
-            started, command = (
-                time.perf_counter(),
-                ["quantize", folder / "adapter", folder / name, "--bits", "4", *flags],
-            )
+            started = time.perf_counter()
+            command = ["quantize", folder / "adapter", folder / name, "--bits", "4", *flags]
             subprocess.run([sys.executable, "-m", "jaxoff", *command], check=True)
             print(f"{name}: {time.perf_counter() - started:.0f} s")
 

@@ -16,7 +16,9 @@ from trial import trial
 import jaxoff
 from jaxoff.jobs import widths
 
-SAMPLES, SCORED, GROUP = 64, 16, 64
+SAMPLES = 64
+SCORED = 16
+GROUP = 64
 
 
 def main() -> None:
@@ -26,7 +28,8 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=3)
     args = parser.parse_args()
 
-    tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    params = jaxoff.load(args.model)
     data = windows(tokenizer, args.folder / "calibration.txt", SAMPLES)
     texts = {
         kind: windows(tokenizer, args.folder / "report" / f"{kind}.txt", SCORED) for kind in KINDS
@@ -43,7 +46,8 @@ def main() -> None:
         ):
             figures = {"case": name, **trial(params, data, texts, **grid)}
         if allocate.called:
-            harm, options = allocate.call_args.args[0], choices.call_args.args[3].values()
+            harm = allocate.call_args.args[0]
+            options = choices.call_args.args[3].values()
             columns = [
                 {(grid.bits, grid.group_size) for grid in column}
                 for column in zip(*options, strict=True)

@@ -53,7 +53,8 @@ RUNS = {
 
 def peer_python(environment: Path) -> Path:
     """llm-compressor pins a transformers of its own."""
-    python, ready = environment / "bin" / "python", environment / "ready"
+    python = environment / "bin" / "python"
+    ready = environment / "ready"
     if not ready.exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         same_torch = f"torch=={torch.__version__.partition('+')[0]}"
@@ -76,7 +77,8 @@ def applies(run: str, target: int | str) -> bool:
 def command_for(
     run: str, target: int | str, args: argparse.Namespace, scratch: Path, llama: LlamaCpp
 ) -> list[Any]:
-    tool, out = run.split()[0], scratch / "out"
+    tool = run.split()[0]
+    out = scratch / "out"
     if tool == "llama.cpp":
         out.mkdir()
         return llama.quantize_command(target, out / "model.gguf")

@@ -61,7 +61,8 @@ class Block:
 
     def __init__(self, config: dict[str, Any], card: AbsentCard) -> None:
         self.blueprint = replace(architecture_for(config).blocks[0].blueprint, compute=card.compute)
-        self.width, self.compute = config["hidden_size"], card.compute
+        self.width = config["hidden_size"]
+        self.compute = card.compute
         self.weights = {
             name: Shape(shape, jnp.bfloat16) for name, shape in self.blueprint.shapes.items()
         }
@@ -128,14 +129,10 @@ def lowered_loop(card: AbsentCard, packed: Block, token: dict[str, Any], cache: 
         {name: Shape(shape, card.compute.dtype) for name, shape in each.shapes.items()}
         for each in (first, last)
     )
-    blueprints, head = (
-        (first, packed.blueprint, packed.blueprint, last),
-        Shape((8192, packed.width), card.compute.dtype),
-    )
-    model, count = (
-        Resident((table, packed.packed, packed.packed, norm), [head], blueprints, None),
-        token["offset"],
-    )
+    blueprints = (first, packed.blueprint, packed.blueprint, last)
+    head = Shape((8192, packed.width), card.compute.dtype)
+    model = Resident((table, packed.packed, packed.packed, norm), [head], blueprints, None)
+    count = token["offset"]
     flow = {name: token[name] for name in ("positions", "mask", "offset")} | {
         "tokens": token["positions"]
     }
@@ -145,12 +142,11 @@ def lowered_loop(card: AbsentCard, packed: Block, token: dict[str, Any], cache: 
 
 
 def wanted_figures(card: AbsentCard) -> Iterator[Figure]:
-    compute, block_7b = card.compute, Block(LLAMA_2_7B, card)
-    blueprint, flow, attention = (
-        block_7b.blueprint,
-        block_7b.flow,
-        Attention(card.compute, 128**-0.5, causal=True),
-    )
+    compute = card.compute
+    block_7b = Block(LLAMA_2_7B, card)
+    blueprint = block_7b.blueprint
+    flow = block_7b.flow
+    attention = Attention(card.compute, 128**-0.5, causal=True)
 
     gradient = jax.jit(jax.grad(lambda qkv, flow: attention(flow, None, *qkv).sum()))
     lowered = card.lower(gradient, [Shape((1, 2048, 32, 128), compute.dtype)] * 3, flow(2048))
@@ -201,7 +197,8 @@ def own_model_figures(card: AbsentCard) -> Iterator[Figure]:
     """One token through models 2,048 wide, whose smallest matrix has 16.8 MB in float32. Half of
     that is the bound.
     """
-    token, linen = Shape((1, 1), jnp.int32), LinenModel(2048, vocabulary=32000)
+    token = Shape((1, 1), jnp.int32)
+    linen = LinenModel(2048, vocabulary=32000)
     models = {
         "Linen, 4 bits": (
             jaxoff.keep_packed(linen.apply),
@@ -233,17 +230,16 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
         planned = jaxoff.plan(folder, cfg, accelerator=True).device_bytes / MB
     yield Figure("the plan, MB", planned, 16_000)
 
-    block_70b, dtype = Block(LLAMA_2_70B, card), card.compute.dtype
-    blueprint, weights, flow = block_70b.blueprint, block_70b.weights, block_70b.flow(2048)
+    block_70b = Block(LLAMA_2_70B, card)
+    dtype = card.compute.dtype
+    blueprint = block_70b.blueprint
+    weights = block_70b.weights
+    flow = block_70b.flow(2048)
     rows, columns = down = blueprint.shapes["mlp.down_proj.kernel"]
-    inner, moments = (
-        Shape((1, 2048, rows), dtype),
-        Moments(floats((1, rows, rows)), floats((1, *down))),
-    )
-    batch, hessians = (
-        (flow, flow, inner, floats((1, 2048))),
-        [Hessian(floats((n,)), Shape((n, n), dtype)) for n in down],
-    )
+    inner = Shape((1, 2048, rows), dtype)
+    moments = Moments(floats((1, rows, rows)), floats((1, *down)))
+    batch = (flow, flow, inner, floats((1, 2048)))
+    hessians = [Hessian(floats((n,)), Shape((n, n), dtype)) for n in down]
     _, recipe, anchors, *_ = training = block_70b.training(2048)
     # Beside the solve's steps, the device holds the block for the matmuls, and the packed one.
     packed = sum(map(bytes_of, block_70b.packed.values()))

@@ -23,7 +23,8 @@ from jaxoff.runtime.fitting import block, experts
 from jaxoff.runtime.tiers import Placement
 from jaxoff.runtime.walk import run_stage
 
-GRID, LENGTH = IntGrid(4, 128, True, "bfloat16"), 2048
+GRID = IntGrid(4, 128, True, "bfloat16")
+LENGTH = 2048
 floats = partial(Shape, dtype=jnp.float32)
 
 
@@ -35,7 +36,9 @@ def expert_steps(
     card: AbsentCard, config: dict[str, Any], placement: Placement
 ) -> dict[str, tuple[Any, ...]]:
     """By label: the bytes that the device holds beside the step, the step, and its arguments."""
-    count, width, number = placement.experts_per_group, config["hidden_size"], Shape((), jnp.int32)
+    count = placement.experts_per_group
+    width = config["hidden_size"]
+    number = Shape((), jnp.int32)
     pieces = architecture_for(config).blocks[-1].in_banks(count)
     attention, router, bank = (
         replace(piece.blueprint, compute=card.compute) for piece in pieces[:3]
@@ -51,7 +54,8 @@ def expert_steps(
     }
     flows = [jax.eval_shape(partial(run_stage, router), routing, before)] * 2
 
-    problems, inner = ExpertProblems(bank.experts, card.compute, "relative"), bank.experts.mlp_width
+    problems = ExpertProblems(bank.experts, card.compute, "relative")
+    inner = bank.experts.mlp_width
     grids = tuple((name, GRID) for name in bank.kernels)
     packed, start = (
         jax.eval_shape(partial(experts.map_kernels, each, grids), weights)
@@ -59,22 +63,19 @@ def expert_steps(
     )
     reading = Moments(*[floats((count, width, width))] * 2)
     writing = Moments(floats((count, inner, inner)), floats((count, inner, width)))
-    prior, sensitivity = Moments(*[floats((width, width))] * 2), floats((width, width))
+    prior = Moments(*[floats((width, width))] * 2)
+    sensitivity = floats((width, width))
     directions = Hessian(floats((width,)), Shape((width, width), card.compute.dtype))
-    recipe, anchors = (
-        block_ap.Recipe(grids, (), jaxoff.Training(), 100, card.compute),
-        block_ap.anchors_of({}, start),
-    )
+    recipe = block_ap.Recipe(grids, (), jaxoff.Training(), 100, card.compute)
+    anchors = block_ap.anchors_of({}, start)
     state = jax.eval_shape(partial(experts._first_state, recipe), anchors, start)
 
     # The next bank, the best candidate and plain rounding's, and what all banks share.
     held = size_of((weights,) * placement.prefetch) + size_of((packed, packed, prior, directions))
     solved = size_of([(start[name], packed[name]) for name in bank.kernels[:-1]])
-    solve, own, scarcity = (
-        (experts.solve_bank, problems, 20, True),
-        size_of(weights),
-        floats((count,)),
-    )
+    solve = (experts.solve_bank, problems, 20, True)
+    own = size_of(weights)
+    scarcity = floats((count,))
     latents = {
         name: jax.eval_shape(partial(plain_latent, grid=GRID), first[name])
         for name in attention.kernels

@@ -20,7 +20,8 @@ sys.exit(code)
 def costs_of(
     command: Sequence[Any], environment: Mapping[str, str] | None = None
 ) -> dict[str, float]:
-    launch, started = [sys.executable, "-c", LAUNCHER, *map(str, command)], time.perf_counter()
+    launch = [sys.executable, "-c", LAUNCHER, *map(str, command)]
+    started = time.perf_counter()
     outcome = subprocess.run(
         launch, capture_output=True, text=True, errors="replace", env=environment, check=False
     )

@@ -22,7 +22,8 @@ import jaxoff
 
 LONG = 120
 PROMPT = [504, 3575, 282, 4649]
-ROWS, LENGTH = 64, 256
+ROWS = 64
+LENGTH = 256
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -80,7 +81,8 @@ def one_row(model: str) -> dict[str, Any]:
 
 def many_rows(model: str) -> dict[str, Any]:
     """Seconds, with compiling."""
-    params, written = without_endings(jaxoff.load(model)), []
+    params = without_endings(jaxoff.load(model))
+    written = []
     starts = np.zeros((ROWS, 1), int)
     writing = seconds(
         lambda: written.append(

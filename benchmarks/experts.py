@@ -16,7 +16,10 @@ from jaxoff.models.names import flatten
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime.walk import run_stage
 
-TOKENS, WIDTH, INNER, ROUNDS = 4096, 1024, 512, 7
+TOKENS = 4096
+WIDTH = 1024
+INNER = 512
+ROUNDS = 7
 
 
 def layer_of(experts: int) -> Callable[[], Any]:
@@ -30,10 +33,8 @@ def layer_of(experts: int) -> Callable[[], Any]:
     params = jaxoff.init(
         {"model_type": "mixtral", "vocab_size": 8, "num_local_experts": experts} | sizes
     )
-    submesh, pieces = (
-        submeshes_of(jaxoff.Parallel())[0],
-        params.architecture.blocks[0].in_banks(experts)[1:],
-    )
+    submesh = submeshes_of(jaxoff.Parallel())[0]
+    pieces = params.architecture.blocks[0].in_banks(experts)[1:]
     steps = [
         partial(
             run_stage,

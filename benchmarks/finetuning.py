@@ -49,11 +49,10 @@ def curve(work: Path, base: Path, text: Path) -> Iterator[dict[str, Any]]:
 
     import jaxoff_torch
 
-    params, cfg = jaxoff.load(base), task(text, work)
-    ours, steps = (
-        jaxoff.finetune(params, cfg, SETTINGS),
-        draw_steps(Run(params), params, cfg, SETTINGS),
-    )
+    params = jaxoff.load(base)
+    cfg = task(text, work)
+    ours = jaxoff.finetune(params, cfg, SETTINGS)
+    steps = draw_steps(Run(params), params, cfg, SETTINGS)
     untrained = jaxoff.finetune(params, cfg, replace(SETTINGS, lr=0, steps=1, validation=0))
     start = untrained.save(work / "start", overwrite=True)
     model = peft.PeftModel.from_pretrained(
@@ -150,10 +149,8 @@ def merge(work: Path, base: Path, text: Path, test: Path) -> Iterator[dict[str, 
     result = jaxoff.finetune(
         params, task(text, work), SETTINGS, on_event=partial(print, file=sys.stderr)
     )
-    adapted, started = (
-        jaxoff.load(result.save(work / "adapter", overwrite=True)),
-        time.process_time(),
-    )
+    adapted = jaxoff.load(result.save(work / "adapter", overwrite=True))
+    started = time.process_time()
     merged = jaxoff.load(jaxoff.export(result.merge(), work / "merged", overwrite=True))
     yield {"merging_cpu_seconds": round(time.process_time() - started)}
     rounded = jaxoff.quantize(

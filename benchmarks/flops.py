@@ -18,11 +18,13 @@ from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.plan import flops, matmul_rate
 from jaxoff.jobs.prepare import prepare
 
-LENGTH, RATE_SECONDS = 256, 2
+LENGTH = 256
+RATE_SECONDS = 2
 
 
 def best_matmul_rate(compute: Compute) -> float:
-    deadline, rates = time.perf_counter() + RATE_SECONDS, [matmul_rate(compute)]
+    deadline = time.perf_counter() + RATE_SECONDS
+    rates = [matmul_rate(compute)]
     while time.perf_counter() < deadline:
         rates.append(matmul_rate(compute))
     return max(rates)
@@ -34,7 +36,8 @@ def main() -> None:
     for result in json.loads(parser.parse_args().results.read_text()):
         method = result["run"].removeprefix("jaxoff ")
         if method in ("solve", "block_ap"):
-            params, tokens = load_shapes(result["model"]), np.ones((result["samples"], LENGTH), int)
+            params = load_shapes(result["model"])
+            tokens = np.ones((result["samples"], LENGTH), int)
             cfg = jaxoff.Config(
                 bits=result["bits"], method=method, data=tokens, samples=len(tokens)
             )

@@ -39,7 +39,8 @@ class Size(NamedTuple):
     peer_steps: int
 
 
-FULL, SMALL = Size(4096, 11008, 3, 128, 2048, 200), Size(128, 256, 2, 8, 32, 2)
+FULL = Size(4096, 11008, 3, 128, 2048, 200)
+SMALL = Size(128, 256, 2, 8, 32, 2)
 GRID = {"bits": 4, "group_size": 128}
 Figures = dict[str, Any]
 
@@ -63,7 +64,8 @@ def quantizing(model: Path, size: Size) -> Figures:
     """The default method. The first block's time includes compiling."""
     params = jaxoff.load(model)
     cfg = jaxoff.Config(**GRID, data=tokens_of(size), offload=jaxoff.Offload(dir=model.parent))
-    run, planned = run_for(params, cfg), jaxoff.plan(params, cfg)
+    run = run_for(params, cfg)
+    planned = jaxoff.plan(params, cfg)
     report = jaxoff.quantize(params, cfg).report
     rate = (
         flops(params.architecture, prepare(run, params, cfg))
@@ -92,7 +94,9 @@ def decoding(model: Path, size: Size) -> Figures:
     packed = jaxoff.quantize(
         dense, jaxoff.Config(**GRID, method="rtn", offload=jaxoff.Offload(dir=model.parent))
     )
-    prompt, marks, rates = tokens_of(size)[0, :8], [], {}
+    prompt = tokens_of(size)[0, :8]
+    marks = []
+    rates = {}
 
     def mark(event: Any) -> None:
         if isinstance(event, Progress):
@@ -123,7 +127,8 @@ def peer(model: Path, size: Size) -> Figures:
     from auto_round import AutoRound
     from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
-    on_card, dense = torch.cuda.is_available(), AutoModelForCausalLM.from_pretrained(model)
+    on_card = torch.cuda.is_available()
+    dense = AutoModelForCausalLM.from_pretrained(model)
     if not on_card and size is FULL:
         return {"skipped": "this PyTorch cannot use the card"}
     data = {
@@ -141,10 +146,8 @@ def peer(model: Path, size: Size) -> Figures:
         iters=size.peer_steps,
         device_map=0 if on_card else "cpu",
     ).quantize()
-    seconds, peak = (
-        time.perf_counter() - started,
-        torch.cuda.max_memory_allocated() if on_card else None,
-    )
+    seconds = time.perf_counter() - started
+    peak = torch.cuda.max_memory_allocated() if on_card else None
     return {
         "seconds": seconds,
         "seconds_per_block": seconds / size.blocks,
@@ -162,10 +165,8 @@ PARTS = {
 
 def in_own_process(part: str, model: Path, flags: list[str]) -> Figures:
     """So that each has the whole card, and its own peak."""
-    command, limit = (
-        [sys.executable, __file__, "--part", part, "--model", str(model), *flags],
-        PARTS[part][1],
-    )
+    command = [sys.executable, __file__, "--part", part, "--model", str(model), *flags]
+    limit = PARTS[part][1]
     try:
         outcome = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, check=False)
     except subprocess.TimeoutExpired:
@@ -183,7 +184,8 @@ def main() -> None:
     parser.add_argument("--part", choices=PARTS, help="only this one, with no time limit")
     parser.add_argument("--model", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    size, failed = SMALL if args.small else FULL, False
+    size = SMALL if args.small else FULL
+    failed = False
     with tempfile.TemporaryDirectory() as folder:
         config = llama_config(size.width, size.mlp_width, size.blocks) | {
             "max_position_embeddings": 4096

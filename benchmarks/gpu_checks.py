@@ -42,11 +42,10 @@ def distance(fused: Any, plain: Any, inputs: list[np.ndarray], cotangent: np.nda
 
 
 def attention_errors(compute: Compute, length: int) -> Errors:
-    lengths, window = np.array([length, length // 2 + 1], np.int32), length // 4
-    mask, qkv = (
-        np.arange(length) < lengths[:, None],
-        [normal(2, length, heads, 128) for heads in (8, 2, 2)],
-    )
+    lengths = np.array([length, length // 2 + 1], np.int32)
+    window = length // 4
+    mask = np.arange(length) < lengths[:, None]
+    qkv = [normal(2, length, heads, 128) for heads in (8, 2, 2)]
     real = mask[..., None]  # a query that is padding may get anything
     kinds = {"causal": (True, None), "window": (True, window), "both ways": (False, None)}
     kernels = {"chunks": {"mask": mask}} | (
@@ -83,10 +82,8 @@ def attention_errors(compute: Compute, length: int) -> Errors:
 def matmul_errors(compute: Compute, width: int) -> Errors:
     for bits, tokens in ((3, 1), (4, 2), (8, 1), (4, 64)):
         packed = round_to_nearest(normal(width, width), IntGrid(bits, 128, bits == 8, "bfloat16"))
-        fused, plain = (
-            partial(matmul, weight=packed, compute=compute),
-            packed.dequantize().__rmatmul__,
-        )
+        fused = partial(matmul, weight=packed, compute=compute)
+        plain = packed.dequantize().__rmatmul__
         yield (
             f"matmul, {bits} bits, {tokens} x",
             distance(fused, plain, [normal(tokens, width)], normal(tokens, width)),

@@ -23,7 +23,8 @@ MODEL = "distilbert/distilgpt2"
 
 def speed() -> dict[str, float]:
     params = jaxoff.load(MODEL)
-    resident, ids = jax.device_put(params), np.random.default_rng(0).integers(0, 50000, (4, 256))
+    resident = jax.device_put(params)
+    ids = np.random.default_rng(0).integers(0, 50000, (4, 256))
 
     @jax.jit
     @jax.grad
@@ -55,7 +56,8 @@ def lora(data: Path, steps: int = 30) -> dict[str, float]:
     params = jaxoff.load(MODEL)
     ids = np.array(params.tokenizer(data.read_text(encoding="utf-8"), verbose=False).input_ids)
     windows = np.random.default_rng(0).permutation(ids[: len(ids) // 64 * 64].reshape(-1, 64))
-    held_out, train = torch.tensor(windows[:32]), windows[32 : 32 + 2 * steps]
+    held_out = torch.tensor(windows[:32])
+    train = windows[32 : 32 + 2 * steps]
 
     def fine_tuned(model: Any) -> float:
         optimizer = torch.optim.AdamW(

@@ -74,7 +74,8 @@ class LlamaCpp:
         return {"perplexity": perplexity, "damage": damage, "kl": kl, "kl_error": error}
 
     def _read(self, program: str, model: Path, text: str, *flags: Any) -> str:
-        windows, path = self.tokens[text], self.folder / f"{text}.txt"
+        windows = self.tokens[text]
+        path = self.folder / f"{text}.txt"
         path.write_text(self.tokenizer.decode(windows.ravel()), encoding="utf-8")
         length = windows.shape[1]
         command = [

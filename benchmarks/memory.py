@@ -98,7 +98,8 @@ def device_peak() -> Iterator[list[int]]:
 
     So at each large step: live arrays, plus XLA's outputs and scratch.
     """
-    peak, extra = [0], {}
+    peak = [0]
+    extra = {}
     steps = [(block, name) for name in ("train_step", "_first_state", "run_stage")]
     steps += [
         (solve, name)
@@ -138,7 +139,8 @@ def device_peak() -> Iterator[list[int]]:
 
 @contextmanager
 def disk_peak(folder: Path) -> Iterator[list[int]]:
-    peak, stop = [0], threading.Event()
+    peak = [0]
+    stop = threading.Event()
 
     def watch() -> None:
         while not stop.wait(0.03):
@@ -169,10 +171,8 @@ def plan(folder: Path) -> Iterator[dict[str, Any]]:
         "t5": (t5 | {"num_layers": 2}, np.float32, 8, 256),
     }
     for name, (config, dtype, samples, length) in shapes.items():
-        model, tokens = (
-            write_random_model(folder / name, config, dtype),
-            random_tokens(folder, samples, length),
-        )
+        model = write_random_model(folder / name, config, dtype)
+        tokens = random_tokens(folder, samples, length)
         work = folder / f"{name} work"
         cfg = jaxoff.Config(
             bits=4, data=tokens, offload=jaxoff.Offload(activations="disk", dir=work)
@@ -201,10 +201,8 @@ def banks(folder: Path) -> Iterator[dict[str, Any]]:
         "moe_intermediate_size": 128,
     }
     config = QWEN3_235B | sizes | {"vocab_size": 8000, "head_dim": 64, "num_experts": 256}
-    model, tokens = (
-        write_random_model(folder / "experts", config, ml_dtypes.bfloat16),
-        random_tokens(folder, 16, 64),
-    )
+    model = write_random_model(folder / "experts", config, ml_dtypes.bfloat16)
+    tokens = random_tokens(folder, 16, 64)
     offload = jaxoff.Offload(device_memory="40MB", host_memory=BUDGET, dir=folder / "work")
     planned = jaxoff.plan(model, cfg := jaxoff.Config(bits=4, data=tokens, offload=offload))
     params = jaxoff.load(model)

@@ -56,7 +56,8 @@ class NNXBlock(nnx.Module):
 class NNXModel(nnx.Module):
     def __init__(self, width: int = 32, vocabulary: int = VOCABULARY) -> None:
         rngs = nnx.Rngs(0)
-        self.embed, self.first = nnx.Embed(vocabulary, width, rngs=rngs), NNXBlock(width, rngs)
+        self.embed = nnx.Embed(vocabulary, width, rngs=rngs)
+        self.first = NNXBlock(width, rngs)
         self.blocks = nnx.vmap(lambda key: NNXBlock(width, nnx.Rngs(key)))(
             jax.random.split(rngs(), 3)
         )

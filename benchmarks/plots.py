@@ -16,7 +16,8 @@ Results = list[dict[str, Any]]
 def plot_times(results: Results, path: Path) -> None:
     runs = _runs_of(results)
     widths = sorted({result["target"] for result in results}, reverse=True)
-    figure, handles = Figure(figsize=(3 + 4 * len(widths), 4.4), layout="constrained"), {}
+    figure = Figure(figsize=(3 + 4 * len(widths), 4.4), layout="constrained")
+    handles = {}
     for axes, bits in zip(figure.subplots(1, len(widths), squeeze=False)[0], widths, strict=True):
         for result in (result for result in results if result["target"] == bits):
             point = result["cpu_seconds"], result["mean"]["kl"]
@@ -33,7 +34,8 @@ def plot_sizes(results: Results, path: Path) -> None:
     """A column for each model, and a row for each text."""
     runs = _runs_of(results)
     models = list(dict.fromkeys(result["model"] for result in results))
-    figure, handles = Figure(figsize=(1 + 3.2 * len(models), 5.6), layout="constrained"), {}
+    figure = Figure(figsize=(1 + 3.2 * len(models), 5.6), layout="constrained")
+    handles = {}
     for row, (text, title) in zip(
         figure.subplots(2, len(models), squeeze=False), _TEXTS.items(), strict=True
     ):

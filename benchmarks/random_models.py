@@ -65,7 +65,8 @@ def llama_config(width: int, mlp_width: int, blocks: int) -> dict[str, Any]:
 def write_random_model(folder: Path, config: dict[str, Any], dtype: Any) -> Path:
     if folder.exists():
         return folder
-    architecture, generator = architecture_for(config), np.random.default_rng(0)
+    architecture = architecture_for(config)
+    generator = np.random.default_rng(0)
 
     def values(name: str, shape: tuple[int, ...]) -> np.ndarray:
         noise = 0.07 * (generator.random(shape, np.float32) - 0.5)

@@ -54,7 +54,9 @@ class Scorer:
     def __init__(
         self, source: str, tokenizer: Any, tokens: Mapping[str, np.ndarray], folder: Path
     ) -> None:
-        self._reference, self._tokenizer, path = open_model(source), tokenizer, folder / "states.pt"
+        self._reference = open_model(source)
+        self._tokenizer = tokenizer
+        path = folder / "states.pt"
         if not path.exists():
             rows = {kind: [(row, 1) for row in torch.tensor(tokens[kind])] for kind in KINDS}
             rows |= {"chats": self._write_chats(tokens)} if tokenizer.chat_template else {}
@@ -71,14 +73,13 @@ class Scorer:
 
     @torch.no_grad()
     def __call__(self, model: Any) -> dict[str, Any]:
-        scores, hits = {}, []
+        scores = {}
+        hits = []
         for kind, rows in self._rows.items():
             figures = []
             for row, first, states in rows:
-                ours, theirs = (
-                    _predictions(model, _states(model, row, first)),
-                    _predictions(self._reference, states),
-                )
+                ours = _predictions(model, _states(model, row, first))
+                theirs = _predictions(self._reference, states)
                 losses = [
                     torch.nn.functional.nll_loss(each, row[first:]) for each in (ours, theirs)
                 ]
@@ -94,10 +95,8 @@ class Scorer:
                     else ()
                 )
                 hits += [right[word].all(dim=0).tolist() for word in words]
-            (loss, reference_loss, kl), error = (
-                np.mean(figures, axis=0),
-                np.std(figures, axis=0, ddof=1)[2],
-            )
+            loss, reference_loss, kl = np.mean(figures, axis=0)
+            error = np.std(figures, axis=0, ddof=1)[2]
             scores[kind] = {"perplexity": math.exp(loss), "damage": loss - reference_loss, "kl": kl}
             scores[kind]["kl_error"] = error / math.sqrt(len(rows))
         accuracy, reference_accuracy = np.mean(hits, axis=0)
@@ -108,18 +107,14 @@ class Scorer:
     @torch.no_grad()
     def _write_chats(self, tokens: Mapping[str, np.ndarray]) -> list[tuple[torch.Tensor, int]]:
         """Questions on passages of the four texts. Only the reference's answers count."""
-        tokenizer, passages = (
-            self._tokenizer,
-            np.vstack([tokens[kind][:: len(KINDS), :_PASSAGE] for kind in KINDS]),
-        )
+        tokenizer = self._tokenizer
+        passages = np.vstack([tokens[kind][:: len(KINDS), :_PASSAGE] for kind in KINDS])
         questions = (
             f"{tokenizer.decode(row)}\n\n{_REQUESTS[at % len(_REQUESTS)]}"
             for at, row in enumerate(passages)
         )
-        chats, tokenizer.padding_side = (
-            [[{"role": "user", "content": question}] for question in questions],
-            "left",
-        )
+        chats = [[{"role": "user", "content": question}] for question in questions]
+        tokenizer.padding_side = "left"
         prompts = tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
@@ -139,7 +134,8 @@ class Scorer:
 
 def last_words(pieces: Sequence[str]) -> list[slice]:
     """The tokens of each word that stands before a sentence's full stop."""
-    words, start = [], None
+    words = []
+    start = None
     for at, piece in enumerate(pieces[:-1]):
         if start is not None and piece.strip() == "." and pieces[at + 1][:1].isspace():
             words.append(slice(start, at))

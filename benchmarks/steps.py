@@ -41,7 +41,8 @@ def main() -> None:
     parser.add_argument("--without", nargs="+", choices=LEFT_OUT, default=list(LEFT_OUT))
     args = parser.parse_args()
 
-    tokenizer, params = AutoTokenizer.from_pretrained(args.model), jaxoff.load(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    params = jaxoff.load(args.model)
     interleaved = windows(tokenizer, args.folder / "calibration.txt", 2 * SAMPLES - 1)
     texts = {
         kind: windows(tokenizer, args.folder / "choice" / f"{kind}.txt", SAMPLES // 2)

@@ -103,7 +103,8 @@ def _refuse_to_save(folder: Path, *_: Any, **__: Any) -> None:
 
 
 def _read_tensors(folder: Path) -> Tensors:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if not single.is_file() and not index.is_file():
         raise JaxoffError(f"{folder} has no {single.name}. Write one with `jaxoff export`.")
     files = (
@@ -158,10 +159,8 @@ def _unstack_experts(model: Any, packed: Iterable[str]) -> None:
     """Where experts are packed, give each one layers of its own, which are yet to be replaced."""
     found = (match for name in packed if (match := re.fullmatch(r"(.*\.experts)\.0\.(\w+)", name)))
     for module, has_short_names in {match[1]: match[2].startswith("w") for match in found}.items():
-        stacks, names = (
-            model.get_submodule(module),
-            ("w1", "w3", "w2") if has_short_names else ("gate_proj", "up_proj", "down_proj"),
-        )
+        stacks = model.get_submodule(module)
+        names = ("w1", "w3", "w2") if has_short_names else ("gate_proj", "up_proj", "down_proj")
         count, width, inner = stacks.down_proj.shape
         shapes = dict(zip(names, [(width, inner), (width, inner), (inner, width)], strict=True))
         linear = partial(torch.nn.Linear, bias=False, device="meta")
@@ -183,7 +182,8 @@ def _compressed_tensors(
             "The export has float weights or a kv_cache_scheme. Open it with transformers."
         )
     bits, _, symmetric, activation_bits = integer_settings(group)
-    scales, middle = parts.pop("weight_scale"), 2 ** (bits - 1)
+    scales = parts.pop("weight_scale")
+    middle = 2 ** (bits - 1)
     if "weight_packed" in parts:
         codes = parts.pop("weight_packed")
         zero = None if symmetric else unpack(parts.pop("weight_zero_point").T, bits, len(scales)).T
@@ -191,17 +191,16 @@ def _compressed_tensors(
         levels = parts.pop("weight").short() + middle
         if levels.min() < 0 or levels.max() >= 2**bits:
             raise ValueError(f"the weights of {name} need more than {bits} bits")
-        codes, zero = (
-            pack(levels, bits),
-            None if symmetric else parts.pop("weight_zero_point").short() + middle,
-        )
+        codes = pack(levels, bits)
+        zero = None if symmetric else parts.pop("weight_zero_point").short() + middle
     if unexpected := parts.keys() - {"weight_shape"}:
         raise ValueError(f"{name} has the unexpected {sorted(unexpected)}")
     return PackedLinear(rows, bits, codes, scales, zero, activation_bits)
 
 
 def _gptq(config: Mapping[str, Any], name: str, rows: int, parts: Tensors) -> PackedLinear:
-    bits, scales = config["bits"], parts["scales"]
+    bits = config["bits"]
+    scales = parts["scales"]
     if "g_idx" in parts and (parts["g_idx"] != torch.arange(rows) // (rows // len(scales))).any():
         raise JaxoffError(f"{name} has reordered groups (desc_act), which are not supported.")
     offset = {"gptq": 1, "gptq_v2": 0}[
@@ -219,7 +218,8 @@ def _fill(model: Any, tensors: Tensors, dtype: torch.dtype) -> None:
     Tied ones are stored once, under their first name.
     """
     first_names = {id(weight): name for name, weight in model.named_parameters()}
-    buffers, in_memory = dict(model.named_buffers()), names_in_memory(model, tensors)
+    buffers = dict(model.named_buffers())
+    in_memory = names_in_memory(model, tensors)
     weights = {
         name: tensors[key] if name in buffers else torch.nn.Parameter(tensors[key].to(dtype))
         for key, name in in_memory.items()

@@ -73,7 +73,8 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
             `torch.float32` holds them exactly.
         device: as for `load`.
     """
-    leaves, architecture = checked_leaves(params), params.architecture
+    leaves = checked_leaves(params)
+    architecture = params.architecture
     model_class = getattr(transformers, architecture.class_name)
     try:
         config = model_class.config_class.from_dict(stored_config(architecture, leaves))

@@ -77,8 +77,10 @@ class PackedLinear(torch.nn.Linear):
         activation_bits: int | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)  # Linear's own would make a dense weight
-        self.in_features, self.out_features = in_features, len(codes)
-        self.bits, self.activation_bits = bits, activation_bits
+        self.in_features = in_features
+        self.out_features = len(codes)
+        self.bits = bits
+        self.activation_bits = activation_bits
         self.register_buffer("codes", codes.contiguous())
         self.register_buffer("scales", scales.contiguous())
         self.register_buffer(
@@ -106,7 +108,8 @@ class PackedLinear(torch.nn.Linear):
         zero = 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
         weight = ((codes - zero) * self.scales[..., None].float()).flatten(1).to(inputs.dtype)
         if self.activation_bits:
-            middle, exact = 2 ** (self.activation_bits - 1), inputs.float()
+            middle = 2 ** (self.activation_bits - 1)
+            exact = inputs.float()
             scale = (exact.abs().amax(-1, keepdim=True) / (middle - 0.5)).clamp(min=2.0**-100)
             rounded = ((exact / scale).round().clamp(-middle, middle - 1) * scale).to(inputs.dtype)
             inputs = rounded.detach() + (inputs - inputs.detach())
@@ -132,10 +135,8 @@ class PackedExperts(torch.nn.ModuleList):
         """`inputs` is [tokens, width], and the others are [tokens, experts a token]."""
         total = torch.zeros_like(inputs)
         for number in chosen.unique().tolist():
-            (tokens, places), (gate, up, down) = (
-                torch.where(chosen == number),
-                self[number].children(),
-            )
+            tokens, places = torch.where(chosen == number)
+            gate, up, down = self[number].children()
             outputs = (
                 down(self.act_fn(gate(inputs[tokens])) * up(inputs[tokens]))
                 * gates[tokens, places, None]

@@ -65,7 +65,8 @@ def allocate(harm: np.ndarray, *limits: Limit) -> np.ndarray:
     constraints = [LinearConstraint(kron(eye(rows), np.ones((1, columns))), 1, 1)]
     for cost, budget in limits:
         # Small integers and harms near 1 keep the solver's tolerances from mattering.
-        extra, room = cost - cost.min(axis=1, keepdims=True), budget - int(cost.min(axis=1).sum())
+        extra = cost - cost.min(axis=1, keepdims=True)
+        room = budget - int(cost.min(axis=1).sum())
         unit = max(int(np.gcd.reduce(extra, axis=None)), 1)
         constraints.append(LinearConstraint((extra // unit).reshape(1, -1), 0, room // unit))
     objective = (harm / (np.median(harm) or harm.max() or 1)).ravel()

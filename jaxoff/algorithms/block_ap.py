@@ -89,10 +89,8 @@ def anchors_of(weights: Leaves, start: Mapping[str, Latent]) -> Leaves:
 
 def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) -> State:
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
-    kernels, scales = (
-        {name: start[name].steps for name in start},
-        {name: start[name].groups.scale for name in start},
-    )
+    kernels = {name: start[name].steps for name in start}
+    scales = {name: start[name].groups.scale for name in start}
     if recipe.raw:
         kernels = {
             name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()
@@ -170,15 +168,19 @@ def _decode(
     """The layers and the vectors that `variables` stand for, at the precision that they will be
     stored in.
     """
-    weight, quant = variables["weight"], variables["quant"]
+    weight = variables["weight"]
+    quant = variables["quant"]
     latents = {}
     for name, grid in recipe.grids:
-        kernel, scale, zero = weight["kernels"][name], quant["scales"][name], quant["zeros"][name]
+        kernel = weight["kernels"][name]
+        scale = quant["scales"][name]
+        zero = quant["zeros"][name]
         first = anchors[name]
         if recipe.raw:
             steps = kernel / expand_groups(grid.round_scale(scale, first.shared), len(kernel))
         else:
-            steps, scale = kernel * grid.spacing, first.scale * jnp.exp(scale * grid.fineness)
+            steps = kernel * grid.spacing
+            scale = first.scale * jnp.exp(scale * grid.fineness)
         latents[name] = Latent(steps, Groups(scale, zero, first.shared))
     vectors = {}
     for name, vector in weight["vectors"].items():

@@ -37,7 +37,9 @@ class Scales:
         self, first: Mapping[str, tuple[Parts, Grid]], tuning: Tuning, steps: int, device: Any
     ) -> None:
         """`first` has each layer's `proportional_parts` and grid."""
-        self._first, self._device, self._settings = first, device, (tuning.lr, tuning.clip, steps)
+        self._first = first
+        self._device = device
+        self._settings = (tuning.lr, tuning.clip, steps)
         self._ends = np.cumsum([parts["scales"].size for parts, _ in first.values()])
         logs = jax.device_put(np.zeros(self._ends[-1], np.float32), device)
         with jax.default_device(device):

@@ -60,16 +60,15 @@ class ExpertProblems:
 
     def add_layer_inputs(self, total: Moments, flow: Flow, exact: Flow) -> Moments:
         """The sum of all experts' moments, for the layers that read."""
-        rows, weights = (
-            self._rows(flow, exact),
-            (flow["mask"] * (flow["gates"] ** 2).sum(axis=-1)).ravel(),
-        )
+        rows = self._rows(flow, exact)
+        weights = (flow["mask"] * (flow["gates"] ** 2).sum(axis=-1)).ravel()
         return _add_terms(
             total, Terms(rows.inputs, rows.exact_inputs - rows.inputs, weights), self.compute
         )
 
     def add_inputs(self, totals: Moments, first: Any, flow: Flow, exact: Flow) -> Moments:
-        rows, gates = self._rows(flow, exact), self._gates(flow, first, totals)
+        rows = self._rows(flow, exact)
+        gates = self._gates(flow, first, totals)
 
         def add(totals: Moments, tile: Tile) -> Moments:
             own, gate = tile.of_tokens((rows, tile.of_expert(gates)))
@@ -93,11 +92,9 @@ class ExpertProblems:
         Experts share no inner channels. So some tokens are lent to all, and `lent`, [tokens], is
         how much each counts.
         """
-        (totals, *weights), rows, gates = (
-            stacked,
-            self._rows(flow, exact),
-            self._gates(flow, first, stacked),
-        )
+        totals, *weights = stacked
+        rows = self._rows(flow, exact)
+        gates = self._gates(flow, first, stacked)
         lent *= (flow["mask"] * (flow["gates"] ** 2).mean(axis=-1)).ravel()
 
         def add(totals: Moments, tile: Tile) -> Moments:
@@ -123,11 +120,9 @@ class ExpertProblems:
         exact: Flow,
         sensitivity: Any,
     ) -> jax.Array:
-        (totals, *weights), rows, gates = (
-            stacked,
-            self._rows(flow, exact),
-            self._gates(flow, first, stacked),
-        )
+        totals, *weights = stacked
+        rows = self._rows(flow, exact)
+        gates = self._gates(flow, first, stacked)
 
         def add(totals: jax.Array, tile: Tile) -> jax.Array:
             own, gate = tile.of_tokens((rows, tile.of_expert(gates)))
@@ -140,17 +135,13 @@ class ExpertProblems:
         self, stacked: tuple[jax.Array, Leaves, Leaves], first: Any, flow: Flow, exact: Flow
     ) -> jax.Array:
         """[experts, 2], for `unshrink`."""
-        (totals, *weights), rows, gates = (
-            stacked,
-            self._rows(flow, exact),
-            self._gates(flow, first, stacked),
-        )
+        totals, *weights = stacked
+        rows = self._rows(flow, exact)
+        gates = self._gates(flow, first, stacked)
 
         def add(totals: jax.Array, tile: Tile) -> jax.Array:
-            (current, original), (own, gate) = (
-                tile.of_expert(weights),
-                tile.of_tokens((rows, tile.of_expert(gates))),
-            )
+            current, original = tile.of_expert(weights)
+            own, gate = tile.of_tokens((rows, tile.of_expert(gates)))
             bias = original.get(f"{self.spec.layers[-1]}.bias", 0)
             wanted = self.spec.output(self.compute, original, own.exact_inputs) - bias
             present = self.spec.output(self.compute, current, own.inputs) - bias
@@ -198,12 +189,11 @@ class ExpertProblems:
         """One step of Block-AP. `stacked` has its state, its anchors, and the weights at full
         precision.
         """
-        (state, anchors, original), rows, gates = (
-            stacked,
-            self._rows(flow, exact),
-            self._gates(flow, first, stacked),
-        )
-        size, total = self._tile_size(flow), jnp.zeros((gates.shape[1], 1))
+        state, anchors, original = stacked
+        rows = self._rows(flow, exact)
+        gates = self._gates(flow, first, stacked)
+        size = self._tile_size(flow)
+        total = jnp.zeros((gates.shape[1], 1))
 
         def loss(variables: block_ap.Variables) -> jax.Array:
             weights = (
@@ -221,10 +211,8 @@ class ExpertProblems:
         """[tokens, 1], of one expert."""
         current, original = weights
         target = jax.lax.stop_gradient(self._target(original, rows, gate))
-        output, counts = (
-            self.spec.output(self.compute, current, rows.inputs),
-            rows.weights * gate**2,
-        )
+        output = self.spec.output(self.compute, current, rows.inputs)
+        counts = rows.weights * gate**2
         return (
             counts * token_errors(output, target, counts, self.loss, sensitivity, self.compute)
         )[:, None]
@@ -276,7 +264,8 @@ def solve_expert(
     moments = finish_moments(
         jax.tree.map(lambda *parts: jnp.stack(parts), moments, *filter(None, [prior]))
     )
-    inputs, latents = input_hessian(moments.gram, scarcity).astype(compute.dtype), {}
+    inputs = input_hessian(moments.gram, scarcity).astype(compute.dtype)
+    latents = {}
     for name, grid in grids.items():
         residual = residual_of(moments, weights[name], prior is None)
         latents[name] = solve_layer(
@@ -289,7 +278,9 @@ def add_routing(
     sums: tuple[jax.Array, jax.Array], flow: Flow, exact: Flow
 ) -> tuple[jax.Array, jax.Array]:
     """Each expert's tokens, and the choices that the full-precision router does not make."""
-    (counts, rerouted), chosen, is_real = sums, flow["chosen"][..., None], flow["mask"][..., None]
+    counts, rerouted = sums
+    chosen = flow["chosen"][..., None]
+    is_real = flow["mask"][..., None]
     differs = (chosen != exact["chosen"][..., None, :]).all(axis=-1)
     taken = (chosen == jnp.arange(len(counts))) & is_real[..., None]
     return counts + taken.sum(axis=(0, 1, 2)), rerouted + (differs & is_real).sum()
@@ -303,11 +294,10 @@ def device_bytes(
 
     `packed` is the size of one quantized expert.
     """
-    largest, widest = (
-        2 * width * spec.mlp_width // len(spec.readers) * FLOAT,
-        max(width, spec.mlp_width),
-    )
-    weights, moments = 3 * width * spec.mlp_width, widest * (widest + width) * FLOAT
+    largest = 2 * width * spec.mlp_width // len(spec.readers) * FLOAT
+    widest = max(width, spec.mlp_width)
+    weights = 3 * width * spec.mlp_width
+    moments = widest * (widest + width) * FLOAT
     solving = moments + trains * weights * FLOAT
     # Latent weights, Adam's two moments, the fake-quantized weights and their gradients.
     most = max(solves * solving, trains * 5 * weights * FLOAT)

@@ -56,33 +56,36 @@ class Factors:
     """All the layers' A and B as one vector, with its optimizer."""
 
     def __init__(self, start: Adapters, settings: Finetuning, device: Any) -> None:
-        self._settings, self._device = settings, device
+        self._settings = settings
+        self._device = device
         self._shapes = {layer: (a.shape, b.shape) for layer, (a, b) in start.items()}
         self._start = start if settings.from_gradients else None
-        values, optimizer = (
-            jax.device_put(_join(start), device),
-            _optimizer(settings.clip, settings.weight_decay),
-        )
+        values = jax.device_put(_join(start), device)
+        optimizer = _optimizer(settings.clip, settings.weight_decay)
         with jax.default_device(device):
             self._state = jax.device_put((values, optimizer.init(values)), device)
 
     def adapters(self, scaling: float = 1) -> Adapters:
         """Those that go on the unchanged base, with `scaling` in B."""
-        values, end, adapters = np.array(self._state[0]), 0, Adapters()
+        values = np.array(self._state[0])
+        end = 0
+        adapters = Adapters()
         for layer, shapes in self._shapes.items():
             a, b = (
                 values[end : (end := end + math.prod(shape))].reshape(shape) for shape in shapes
             )
             if self._start is not None:
                 a0, b0 = self._start[layer]
-                a, b = np.hstack([a - a0, a0]), np.vstack([b, b - b0])
+                a = np.hstack([a - a0, a0])
+                b = np.vstack([b, b - b0])
             b *= np.float32(scaling)
             adapters[layer] = a, b
         return adapters
 
     def step(self, gradients: Adapters, rate: float) -> None:
         """`gradients` are those of `adapters(settings.scaling)`."""
-        settings, rank = self._settings, self._settings.rank
+        settings = self._settings
+        rank = self._settings.rank
 
         def of_trained(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return a[:, :rank], np.float32(settings.scaling) * b.reshape(-1, rank, b.shape[1]).sum(

@@ -39,7 +39,8 @@ def error_sums(
     output: Flow, target: Flow, kind: Loss, sensitivity: Any, compute: Compute
 ) -> tuple[jax.Array, ...]:
     """The weighted loss over the real tokens, and their count."""
-    output, target = as_tokens(output), as_tokens(target)
+    output = as_tokens(output)
+    target = as_tokens(target)
     per_token = token_errors(
         output["hidden"], target["hidden"], target["mask"], kind, sensitivity, compute
     )

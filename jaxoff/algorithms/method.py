@@ -10,9 +10,12 @@ from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.config import Training
 from jaxoff.models.stage import Blueprint
 
-_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 16
+_TOKENS_PER_STEP = 1024
+_LEAST_STEPS = 16
 _LEAST_GAIN = 0.005  # of a block's held-out loss, for which its training is worth the time
-_PATIENCE, _PAUSE = 2, 4  # blocks
+# Blocks.
+_PATIENCE = 2
+_PAUSE = 4
 
 
 class BlockNeeds(NamedTuple):
@@ -61,10 +64,8 @@ class Method:
         return max(min(_TOKENS_PER_STEP // length, samples // _LEAST_STEPS), 1)
 
     def needs(self, sizes: BlockSizes) -> BlockNeeds:
-        weights, training_moves = (
-            sum(sizes.kernels),
-            2 * block_ap.epochs_of(self.training) * self.trains,
-        )
+        weights = sum(sizes.kernels)
+        training_moves = 2 * block_ap.epochs_of(self.training) * self.trains
         rounding = sizes.packed + 2 * max(sizes.kernels) * FLOAT
         fitting = max(
             self.solves * solve.device_bytes(sizes), self.trains * block_ap.device_bytes(sizes)

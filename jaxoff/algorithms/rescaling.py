@@ -17,10 +17,14 @@ from jaxoff.quant.rounding import round_to_dtype
 from jaxoff.quant.solver import damping
 
 BALANCING_TOKENS = 2048  # enough for a size of each channel
-_BALANCE, _MOST_FACTOR = 1 / 8, 3
+_BALANCE = 1 / 8
+_MOST_FACTOR = 3
 # More than half, since only the weights' error can be made up for.
-_MIGRATION, _MOST_SMOOTHING = 0.7, 32
-_ALIGNMENTS, _MOST_ALIGNING = 65, 2**0.5  # one octave, after which a float's points repeat
+_MIGRATION = 0.7
+_MOST_SMOOTHING = 32
+# One octave, after which a float's points repeat.
+_ALIGNMENTS = 65
+_MOST_ALIGNING = 2**0.5
 _GROWTH_CREDIT = 1.5  # it would be 2, but a row that grows can coarsen its groups' scales
 Sizes = list[jax.Array]  # for each folding, by channel: its peak if smoothing, or else its energy
 
@@ -127,7 +131,8 @@ def _aligning_factor(folding: Folding, grids: Mapping[str, Grid], weights: Leave
 
     def errors(name: str) -> jax.Array:
         """[moves, units, channels a unit], over the layer's own size."""
-        grid, kernel = grids[name], weights[name].astype(jnp.float32)
+        grid = grids[name]
+        kernel = weights[name].astype(jnp.float32)
         groups = grid.cover(kernel)
 
         def error(move: jax.Array) -> jax.Array:

@@ -24,7 +24,8 @@ from jaxoff.quant.solver import exact_matmul
 ANNEALING_STEPS = {"solve": 9, "block_ap": 20}  # by method
 PROBING_TOKENS = 10  # for each channel of the block
 _MOST_GRADIENT = 4  # a token's squared gradient counts up to so many times the sample's mean
-_STRIP, _MOST_STRIPS = 384, 4
+_STRIP = 384
+_MOST_STRIPS = 4
 
 
 class Moments(NamedTuple):
@@ -43,8 +44,10 @@ def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
     # With the root on both sides, H is the Gram matrix of what was multiplied, whatever the matmul
     # rounds to.
     root = jnp.sqrt(terms.token_weights.astype(jnp.float32))[..., None]
-    x, y = terms.inputs * root, terms.target * root
-    gram, width = total.gram, x.shape[-1]
+    x = terms.inputs * root
+    y = terms.target * root
+    gram = total.gram
+    width = x.shape[-1]
     # Strips of rows, each from the diagonal on. Devices that share out the rows would have to
     # exchange them.
     strips = (
@@ -126,7 +129,8 @@ def device_bytes(sizes: BlockSizes) -> int:
     """The layers for the matmul, the packed ones, and the worst of the three steps
     for one layer.
     """
-    largest, gram = max(sizes.kernels) * FLOAT, sizes.widest**2 * FLOAT
+    largest = max(sizes.kernels) * FLOAT
+    gram = sizes.widest**2 * FLOAT
     solved = sum(sizes.kernels) * sizes.operand_bytes + sizes.packed
     measuring = 2 * gram // sizes.tensor_shards + 2 * largest + sizes.forward
     inverting = 2 * gram + 3 * largest

@@ -17,7 +17,9 @@ def cache(
     """List the work folders of jobs that are running, or stopped, or were never exported."""
     from jaxoff.runtime import folders
 
-    root, records, lines = work_root(cfg.offload.dir), [], []
+    root = work_root(cfg.offload.dir)
+    records = []
+    lines = []
     for folder in folders.work_folders(root):
         state = "removed" if clean and folders.remove(folder.path) else folder.state
         records.append(

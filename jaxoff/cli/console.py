@@ -50,7 +50,8 @@ class _Lines:
 
     def _time_left(self, event: Progress) -> str:
         """From the pace since the first step ended, because that step also compiles."""
-        marks, now = self._marks.setdefault(event.task, []), time.monotonic()
+        marks = self._marks.setdefault(event.task, [])
+        now = time.monotonic()
         if event.done == 0:
             marks.clear()
         if len(marks) < 2 and event.done not in (done for _, done in marks):

@@ -60,7 +60,8 @@ def evaluate(
     if len(models) == 1:
         output.print_result(figures[0][0], text_table(figures[0][1]))
         return
-    records, columns = [], []
+    records = []
+    columns = []
     for (name, params), (record, rows) in zip(models, figures, strict=True):
         records.append(
             {"model": name, "bytes": params.nbytes}

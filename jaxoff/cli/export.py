@@ -46,7 +46,8 @@ def write_model(
 
     format_name = meant_format(format_name, params)
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
-    grids, report = grids_of(params), params.report
+    grids = grids_of(params)
+    report = params.report
     chosen = choose_format(format_name, params.architecture, grids).name
     weights = (
         path

@@ -154,7 +154,8 @@ def _flags_of(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             flag = each.metadata.get(
                 "flag", settings.flag_pattern.format(each.name.replace("_", "-"))
             )
-            path, panel = prefix + each.name, each.metadata.get("panel", settings.panel)
+            path = prefix + each.name
+            panel = each.metadata.get("panel", settings.panel)
             repeated = (
                 path == "data"
                 or isinstance(each.default, tuple)
@@ -166,11 +167,13 @@ def _flags_of(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _flag_for(each: Field[Any], flag: str, panel: str | None, repeated: bool) -> Any:
     """One that is not given is None, so that the value of a recipe or a file stands."""
     types, words = kinds_of(each)
-    words, shown = list(filter(None, words)), each.default not in (None, ()) and str(each.default)
+    words = list(filter(None, words))
+    shown = each.default not in (None, ()) and str(each.default)
     kind: Any = list[str] if repeated else types[0] if types[0] in (bool, int, float) else str
     more = {}
     if kind in (int, float) and words:
-        kind, more = str, {"metavar": "|".join(["N", *words]), "parser": parse_word}
+        kind = str
+        more = {"metavar": "|".join(["N", *words]), "parser": parse_word}
     return Annotated[
         kind | None, option(each.metadata["text"], flag, panel=panel, show_default=shown, **more)
     ]

@@ -67,7 +67,8 @@ def check_repo(name: str | None, overwrite: bool) -> Repo | None:
         raise JaxoffError(
             "--push-to-hub needs a token that may write. Run `hf auth login`, or set HF_TOKEN."
         )
-    api, remedy = HfApi(), "Check the connection and the token, or leave out --push-to-hub."
+    api = HfApi()
+    remedy = "Check the connection and the token, or leave out --push-to-hub."
     with _explain_failure("The Hub did not confirm the token", remedy):
         account = api.whoami()
     name = name if "/" in name else f"{account['name']}/{name}"

@@ -32,7 +32,8 @@ def plot_report(params: "jaxoff.Params", path: Path | None) -> None:
 def _describe(params: "jaxoff.Params") -> dict[str, Any]:
     from jaxoff.models.params import checked_leaves, grids_of
 
-    leaves, grids = checked_leaves(params), grids_of(params)
+    leaves = checked_leaves(params)
+    grids = grids_of(params)
     layers = {
         layer: {
             "grid": grid.kind,
@@ -55,7 +56,8 @@ def _describe(params: "jaxoff.Params") -> dict[str, Any]:
 def _describe_in_lines(params: "jaxoff.Params") -> list[str]:
     from jaxoff.models.params import checked_leaves
 
-    facts, rows = _describe(params), leaf_rows(checked_leaves(params))
+    facts = _describe(params)
+    rows = leaf_rows(checked_leaves(params))
     size = f"{facts['weights']:,} weights in {format_bytes(facts['bytes'])}"
     width = max(len(name) for name, *_ in rows)
     lines = [f"{facts['model_type']}, {facts['blocks']} blocks, {size}", ""]

@@ -65,7 +65,8 @@ def _keep_compiled_code() -> None:
 
 
 def _shorten_warnings() -> None:
-    in_full, shown = warnings.formatwarning, set[str]()
+    in_full = warnings.formatwarning
+    shown = set[str]()
 
     def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
         if category is not JaxoffWarning:

@@ -54,7 +54,8 @@ def quantize(
         check_can_draw(plot)
     repo = check_repo(push_to_hub, overwrite)
     shapes = as_params(load_shapes(model, revision, adapter), cfg)
-    given, root = cfg, work_root(cfg.offload.dir)
+    given = cfg
+    root = work_root(cfg.offload.dir)
     cfg = replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg))
 
     def checked_plan(params: "jaxoff.Params") -> Any:
@@ -65,7 +66,8 @@ def quantize(
         check_out(out, given, params, overwrite, planned.output_bytes + journal_bytes)
         return planned
 
-    planned, params = checked_plan(shapes), load_model(model, cfg, revision, adapter)
+    planned = checked_plan(shapes)
+    params = load_model(model, cfg, revision, adapter)
     # Its config was not all true.
     if (params.architecture, params.nbytes) != (shapes.architecture, shapes.nbytes):
         planned = checked_plan(params)

@@ -57,10 +57,8 @@ def tune(
         check_integer("--e2e-epochs", e2e_epochs, 1)
         cfg = replace(cfg, e2e_epochs=e2e_epochs)
     repo = check_repo(push_to_hub, overwrite)
-    params, teacher = (
-        load_model(model, cfg, revision),
-        load_model(reference, cfg) if reference else None,
-    )
+    params = load_model(model, cfg, revision)
+    teacher = load_model(reference, cfg) if reference else None
     check_out(out, cfg, teacher or params, overwrite, 0)
     run_on_first(lambda: checked_export(params, out, meant_format(cfg.format, params), overwrite))
     with output.show_events() as listener:

@@ -22,7 +22,8 @@ def build_settings(values: Mapping[str, Any], further: Mapping[str, Any]) -> dic
         else:
             plain[name] = _parse_setting(name, value)
     built = {name: settings(**tables.pop(name, {})) for name, settings in further.items()}
-    recipe, bits = plain.pop("recipe", None), {"bits": plain["bits"]} if "bits" in plain else {}
+    recipe = plain.pop("recipe", None)
+    bits = {"bits": plain["bits"]} if "bits" in plain else {}
     base = Config() if recipe is None else Config.from_recipe(recipe, **bits)
     plain |= {
         name: replace(getattr(base, name) or Parallel(), **changes)

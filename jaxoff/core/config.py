@@ -99,7 +99,8 @@ class Tuning(Settings):
     The next-token loss leaves out the prompts of pairs.
     """
 
-    panel, flag_pattern = "E2E-QP", "--e2e-{}"
+    panel = "E2E-QP"
+    flag_pattern = "--e2e-{}"
 
     loss: str = setting(
         "auto", "auto: kl if there is a reference.", choices=("auto", "kl", "next_token")

@@ -48,7 +48,8 @@ class BlockFitted:
     def __str__(self) -> str:
         if self.loss_before is None or self.loss_after is None:
             return f"{self.name}: rounded"
-        losses, routing = f"held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e}", ""
+        losses = f"held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e}"
+        routing = ""
         if self.routing:
             tokens = self.routing["tokens"]
             routing = (

@@ -55,14 +55,13 @@ def map_file(path: Path, sha256: str | None = None) -> np.ndarray:
 
 
 def map_open_file(file: IO[bytes], name: str, sha256: str | None = None) -> np.ndarray:
-    stamp, mapping = _stamp_of(file.fileno()), _FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    stamp = _stamp_of(file.fileno())
+    mapping = _FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
     data = np.frombuffer(mapping, np.uint8)
-    mapping.name, mapping.stamp, mapping.address, mapping.sha256 = (
-        name,
-        stamp,
-        data.ctypes.data,
-        sha256,
-    )
+    mapping.name = name
+    mapping.stamp = stamp
+    mapping.address = data.ctypes.data
+    mapping.sha256 = sha256
     mapping.descriptor = os.dup(file.fileno())
     weakref.finalize(mapping, os.close, mapping.descriptor)
     return data
@@ -128,9 +127,11 @@ def _read(leaf: Any) -> Any:
     mapping.check_stamp()
     copy = np.empty_like(leaf)
     if leaf.flags.forc:  # one run of the file, which is read without touching the map
-        rest, offset = copy.ravel("K").view(np.uint8), leaf.ctypes.data - mapping.address
+        rest = copy.ravel("K").view(np.uint8)
+        offset = leaf.ctypes.data - mapping.address
         while rest.size and (count := os.preadv(mapping.descriptor, [rest], offset)):
-            rest, offset = rest[count:], offset + count
+            rest = rest[count:]
+            offset = offset + count
     else:
         copy[...] = leaf
     release(leaf)

@@ -20,7 +20,8 @@ class Parallel(Settings):
     It changes only the order of float sums. `Parallel()` is one device.
     """
 
-    panel, flag_pattern = "Devices", "--{}-parallel"
+    panel = "Devices"
+    flag_pattern = "--{}-parallel"
 
     data: int = setting(
         1, "Devices that share each batch, by samples or else by runs of tokens.", 1

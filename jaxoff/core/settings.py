@@ -60,12 +60,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         for each in fields(self):  # type: ignore[arg-type]
-            name, value, (types, words), facts = (
-                each.name,
-                getattr(self, each.name),
-                kinds_of(each),
-                each.metadata,
-            )
+            name = each.name
+            value = getattr(self, each.name)
+            types, words = kinds_of(each)
+            facts = each.metadata
             if "choices" in facts or bool in types:
                 check_choice(name, value, facts.get("choices") or [True, False, *words])
             elif int in types and str in types:

@@ -26,7 +26,8 @@ class TrainingEncoder(Encoder):
         self._answers_only = answers_only
 
     def _answer(self, text: str) -> list[int]:
-        ids, end = self.plain(text), self.tokenizer.eos_token_id
+        ids = self.plain(text)
+        end = self.tokenizer.eos_token_id
         return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
     def _chat_example(self, chat: Chat, seq_len: int) -> Example:
@@ -53,7 +54,8 @@ class TrainingEncoder(Encoder):
             raise JaxoffError(
                 f"{chat.where} has no assistant's turn, and answers_only predicts nothing else."
             )
-        text, marks = self.render(chat), np.zeros(len(ids), bool)
+        text = self.render(chat)
+        marks = np.zeros(len(ids), bool)
         for turn in turns:
             before = replace(chat, messages=chat.messages[:turn], awaits_answer=False)
             prompt = self.render(before, opens_answer=True)

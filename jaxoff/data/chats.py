@@ -36,7 +36,8 @@ def chat_from(
     plain: Pair | None = None,
 ) -> Chat | None:
     """`row` holds what goes with the messages, by lower-case names. None if there is no message."""
-    turns, size = list[Mapping[str, Any]](), 0
+    turns = list[Mapping[str, Any]]()
+    size = 0
     for message in message_list(messages, where):
         turns.append(_message(message, where))
         if (size := size + len(str(turns[-1]["content"]))) > MOST_CHARACTERS:
@@ -135,7 +136,8 @@ def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     # for a value.
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message:
-        role, content = message.pop("from"), message.pop("value", "")
+        role = message.pop("from")
+        content = message.pop("value", "")
         if role == "function_call":
             thought, end, call = (
                 content.rpartition("</think>") if isinstance(content, str) else ("", "", content)

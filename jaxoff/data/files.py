@@ -17,7 +17,8 @@ from jaxoff.data.rows import Columns, record_from
 from jaxoff.data.tables import read_table
 from jaxoff.data.text_files import TextFile, open_bytes
 
-_TEXT_SUFFIXES, _TABLE_SUFFIXES = (".txt", ".text", ".md", ".raw"), (".csv", ".tsv")
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
+_TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".npy")
 _READ_SIZE = 2**16
@@ -81,14 +82,17 @@ def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record]:
 def _running_text(file: TextFile) -> Iterator[Text]:
     """One document without its blank lines, in parts that end with a line where there is one."""
     lines: list[str] = []
-    size, continues = 0, False
+    size = 0
+    continues = False
     for line in file.parts(_READ_SIZE):
         if line.strip():
             lines.append(line)
             size += len(line)
         if size >= _READ_SIZE:
             yield Text("".join(lines), continues)
-            lines, size, continues = [], 0, True
+            lines = []
+            size = 0
+            continues = True
     if lines:
         yield Text("".join(lines).removesuffix("\n"), continues)
 

@@ -79,10 +79,8 @@ def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
             f"The batch is a {type(given).__name__} without input_ids; expected a dict that has "
             "them."
         )
-    architecture, batch = (
-        params.architecture,
-        {key: value for key, value in given.items() if value is not None},
-    )
+    architecture = params.architecture
+    batch = {key: value for key, value in given.items() if value is not None}
     if unsupported := sorted(batch.keys() & {"position_ids", "token_type_ids", "inputs_embeds"}):
         raise JaxoffError(
             f"The batch has {unsupported[0]}, which jaxoff would not apply. Leave it out."
@@ -97,7 +95,8 @@ def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
         batch = architecture.task.complete(batch, decoder_start(params), padding)
         if "labels" not in batch:
             raise JaxoffError(f"A batch for a {architecture.model_type} model needs labels.")
-        labels, shape = batch["labels"], batch[architecture.task.predicting].shape
+        labels = batch["labels"]
+        shape = batch[architecture.task.predicting].shape
         if labels.shape != shape or labels.dtype.kind not in "iu":
             found = f"{labels.dtype}{list(labels.shape)}"
             raise JaxoffError(f"labels is {found}; expected integers of shape {list(shape)}.")

@@ -42,13 +42,17 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
                     f"{file.path}, line {number}, is not valid JSON: {error}."
                 ) from error
         return
-    parts, size = [], 0
+    parts = []
+    size = 0
     for part in file.parts(_PART):
         file.limits.check_document(
             size := size + len(part), str(file.path), "Save it as JSON Lines, a row on each."
         )
         parts.append(part)
-    text, end, start, number = "".join(parts), 0, 0, 1
+    text = "".join(parts)
+    end = 0
+    start = 0
+    number = 1
     del parts
     while (at := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         start, number = at, number + text.count("\n", start, at)

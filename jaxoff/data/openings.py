@@ -45,19 +45,16 @@ def draw_openings(params: Params, count: int, length: int, seed: Sequence[int]) 
 
     With a chat template, every third begins a user's turn.
     """
-    generator, first, vocabulary = (
-        np.random.default_rng(seed),
-        first_token(params),
-        params.architecture.vocab_size,
-    )
+    generator = np.random.default_rng(seed)
+    first = first_token(params)
+    vocabulary = params.architecture.vocab_size
     phrases: dict[str, Iterator[list[int]]] = {}
-    start, chat = [first], []
+    start = [first]
+    chat = []
     if encoder := _encoder_of(params):
-        vocabulary, start, chat = (
-            min(vocabulary, len(encoder.tokenizer)),
-            encoder.prompt(""),
-            _user_turn(encoder),
-        )
+        vocabulary = min(vocabulary, len(encoder.tokenizer))
+        start = encoder.prompt("")
+        chat = _user_turn(encoder)
         for kind, texts in (("prose", PROSE), ("code", CODE), ("language", LANGUAGES)):
             if known := _known_phrases(encoder, texts, vocabulary):
                 phrases[kind] = (
@@ -91,7 +88,9 @@ def keep_most_varied(rows: np.ndarray, kinds: Sequence[str], count: int) -> np.n
 
     One that loops adds next to none.
     """
-    distinct, seen, kept = [np.unique(row) for row in rows], np.zeros(rows.max() + 1), list[int]()
+    distinct = [np.unique(row) for row in rows]
+    seen = np.zeros(rows.max() + 1)
+    kept = list[int]()
     left = {kind: [at for at, own in enumerate(kinds) if own == kind] for kind in Counter(kinds)}
     for kind in kinds[:count]:
         kept.append(max(left[kind], key=lambda at: ((1 + seen[distinct[at]]) ** -0.5).sum()))
@@ -125,7 +124,8 @@ def _user_turn(encoder: Encoder) -> list[int]:
 
 
 def _known_phrases(encoder: Encoder, texts: Sequence[str], vocabulary: int) -> dict[str, list[int]]:
-    spelt, unknown = {text: encoder.plain(text) for text in texts}, encoder.tokenizer.unk_token_id
+    spelt = {text: encoder.plain(text) for text in texts}
+    unknown = encoder.tokenizer.unk_token_id
     return {
         text: ids
         for text, ids in spelt.items()
@@ -145,10 +145,8 @@ def _by_fluency(
 
     Those come more often.
     """
-    rows, bytes_per_token = (
-        list(phrases.values()),
-        [len(text.encode()) / len(ids) for text, ids in phrases.items()],
-    )
+    rows = list(phrases.values())
+    bytes_per_token = [len(text.encode()) / len(ids) for text, ids in phrases.items()]
     intervals = 1 / (np.clip(bytes_per_token, 1.1, 4) - 1) ** 3
     due = intervals * generator.random(len(rows))
     while True:

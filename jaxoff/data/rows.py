@@ -118,7 +118,8 @@ def _from_chosen(row: Mapping[str, Any], columns: Columns, where: str) -> Record
         raise JaxoffError(f"{where} has no column {lacking[0]!r}. Its columns are {list(row)[:8]}.")
     if len(columns) == 2:
         return _exchange(row, *columns, where)
-    (name,), value = columns, row[columns[0]]
+    (name,) = columns
+    value = row[columns[0]]
     if name == "input_ids":
         return _tokens(row, where)
     if holds_messages(value):
@@ -195,7 +196,8 @@ def _is_made_of(text: str, parts: list[str]) -> bool:
 
 def _conversation(row: Mapping[str, Any], name: str, where: str) -> Record | None:
     """LLaMA-Factory keeps a preferred last answer beside it."""
-    messages, chosen = message_list(row[name], where), row.get("chosen")
+    messages = message_list(row[name], where)
+    chosen = row.get("chosen")
     if isinstance(chosen, Cell) and chosen.startswith("{"):
         chosen = parse_cell(chosen, where)
     last = message_list(chosen, where) if holds_messages(chosen) else []

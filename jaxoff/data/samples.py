@@ -22,10 +22,8 @@ class Samples:
 
     @classmethod
     def of(cls, examples: Sequence[Example], params: Params) -> "Samples":
-        prompts, targets = (
-            [example.prompt for example in examples],
-            [example.target for example in examples],
-        )
+        prompts = [example.prompt for example in examples]
+        targets = [example.target for example in examples]
         labels = [
             example.target if example.labels is None else example.labels for example in examples
         ]

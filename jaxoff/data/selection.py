@@ -48,8 +48,10 @@ def select_samples(
     check_length(params.architecture, length, "seq_len")
     records = read_records(data, length, count and count * _ITEMS_PER_SAMPLE)
     first = list(islice(records, 1))
-    records, encoder = chain(first, records), encoder or Encoder(params)
-    are_ids, cut_ids = bool(first) and isinstance(first[0], Tokens), seq_len != "auto"
+    records = chain(first, records)
+    encoder = encoder or Encoder(params)
+    are_ids = bool(first) and isinstance(first[0], Tokens)
+    cut_ids = seq_len != "auto"
 
     def examples_of(records: Iterable[Record], most: int | None = None) -> list[Example]:
         every = (
@@ -57,7 +59,8 @@ def select_samples(
             for each in encoder.examples(records, length, cut_ids)
             if each.is_of_use or each.whole
         )
-        examples, longest = [], 0
+        examples = []
+        longest = 0
         for example in islice(every, most):
             examples.append(example)
             longest = max(longest, example.size)

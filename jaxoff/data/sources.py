@@ -52,7 +52,8 @@ def read_records(given: Data, seq_len: int, stream_limit: int | None) -> Iterato
         seq_len: the length into which a flat array of token ids is cut.
         stream_limit: how many items to take from a source that may be endless.
     """
-    data, columns = given.content, given.columns
+    data = given.content
+    columns = given.columns
     if isinstance(data, str) and (hub := _as_hub_data_set(data)):
         data = _stream_from_hub(hub["name"], hub["config"] or None, hub["split"] or "train")
     elif isinstance(data, str | os.PathLike):

@@ -31,7 +31,8 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str
     separator = found.separator
     quoted = separator not in ("\t", _NO_SEPARATOR) or _is_quoted(file, found)
     rows = (row for row in _parse(file, found, quoted) if any(map(str.strip, row[1])))
-    (_, header), short = next(rows), list[int]()
+    _, header = next(rows)
+    short = list[int]()
     names = [normal_name(name) for name in header]
     if repeated := [name for name in columns or LEADING_COLUMNS if names.count(name) > 1]:
         raise JaxoffError(f"{file.path} has two columns named {repeated[0]!r}. Rename one.")
@@ -98,7 +99,8 @@ def _is_like(above: str, line: str, separator: str, is_spaced: bool) -> bool:
 def _parse(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the line that it starts on."""
     start, separator, is_spaced = header
-    number, size = start + 1, 0
+    number = start + 1
+    size = 0
 
     def lines() -> Iterator[str]:
         nonlocal size
@@ -115,7 +117,8 @@ def _parse(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int,
     try:
         for cells in reader:
             yield number, cells
-            number, size = start + reader.line_num + 1, 0
+            number = start + reader.line_num + 1
+            size = 0
     except csv.Error as error:
         raise _QuotingError(
             f"{file.path}, line {number}, is not a row of the table: {error}."
@@ -131,7 +134,8 @@ def _is_quoted(file: TextFile, header: _Header) -> bool:
 
     A cell that starts with a quotation mark would then swallow the rows after it.
     """
-    separator, doubtful = header.separator, None
+    separator = header.separator
+    doubtful = None
     try:
         rows = _parse(file, header, quoted=True)
         width = len(next(rows)[1])

@@ -101,7 +101,8 @@ class Encoder:
     @cached_property
     def _specials(self) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before a text and after it: perhaps a BOS, perhaps an EOS."""
-        bare, full = self.plain("a"), self.tokenizer("a")["input_ids"]
+        bare = self.plain("a")
+        full = self.tokenizer("a")["input_ids"]
         start = next((at for at in range(len(full)) if full[at : at + len(bare)] == bare), 0)
         return full[:start], full[start + len(bare) :]
 
@@ -228,10 +229,12 @@ class Encoder:
 
     def _pair(self, source: str, target: str, seq_len: int) -> Example:
         if self._prompt_apart:
-            prompt, answer = self.prompt(source), self.prompt(target)[:seq_len]
+            prompt = self.prompt(source)
+            answer = self.prompt(target)[:seq_len]
             return cut_from(Example(prompt[:seq_len], answer), Example(prompt, answer), seq_len)
         joined = source[-1:].isspace() or target[:1].isspace() or not source
-        prompt, answer = self.prompt(source), self._answer(target if joined else f" {target}")
+        prompt = self.prompt(source)
+        answer = self._answer(target if joined else f" {target}")
         start = prompt[: max(seq_len - len(answer), seq_len // 2)]
         return cut_from(
             Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len
@@ -243,7 +246,8 @@ class Encoder:
         return ids
 
     def _labelled_example(self, record: Tokens, limit: int) -> Example:
-        ids, labels = self._real_ids(record), token_ids(record.labels, record.where)
+        ids = self._real_ids(record)
+        labels = token_ids(record.labels, record.where)
         check_token_ids(
             labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'"
         )

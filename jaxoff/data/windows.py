@@ -56,7 +56,9 @@ def choose_windows(
     hashes, counts = np.unique(
         np.concatenate([np.unique(context_hashes(ids)) for ids in compared]), return_counts=True
     )
-    shared, generator, chosen = hashes[counts > 1], np.random.default_rng(seed), list(examples)
+    shared = hashes[counts > 1]
+    generator = np.random.default_rng(seed)
+    chosen = list(examples)
     for index in cut:
         whole = wholes[index]
         ids = _read_ids(whole, prompt_apart)

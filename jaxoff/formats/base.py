@@ -106,7 +106,8 @@ class StoredLayer:
     """One layer's tensors in a checkpoint. What nobody takes is later reported as unexpected."""
 
     def __init__(self, tensors: dict[str, np.ndarray], name: str, shape: tuple[int, ...]) -> None:
-        self._tensors, self.name = tensors, name
+        self._tensors = tensors
+        self.name = name
         self.rows, self.columns = shape
 
     def __contains__(self, part: str) -> bool:

@@ -40,7 +40,8 @@ class BitsAndBytes(Format):
             )
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
-        architecture, grids = params.architecture, grids_of(params)
+        architecture = params.architecture
+        grids = grids_of(params)
         linear = (
             name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel")
         )
@@ -85,7 +86,8 @@ class BitsAndBytes(Format):
     def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> QArray | None:
         if _STATE not in stored:
             return None
-        rows, columns = stored.rows, stored.columns
+        rows = stored.rows
+        columns = stored.columns
         try:
             size = json.loads(stored.take(_STATE, stored.shape_of(_STATE), "uint8").tobytes())[
                 "blocksize"

@@ -253,7 +253,8 @@ def _read_global(
     folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]
 ) -> Leaves:
     def target(name: str) -> Any:
-        shape, dtype = wanted[name].shape, wanted[name].dtype
+        shape = wanted[name].shape
+        dtype = wanted[name].dtype
         if shardings is None:
             # Asks for a NumPy array, and takes no memory.
             return np.broadcast_to(np.zeros((), dtype), shape)
@@ -273,12 +274,11 @@ def _read_global(
 
 
 def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[str, int]) -> Leaves:
-    shards, arrays = verify_checksums(folder, map_tensors(folder / _SHARDS), checksums), {}
+    shards = verify_checksums(folder, map_tensors(folder / _SHARDS), checksums)
+    arrays = {}
     for name, whole in wanted.items():
-        spans, shape = (
-            local_spans(whole.shape, shardings[name]),
-            shardings[name].shard_shape(whole.shape),
-        )
+        spans = local_spans(whole.shape, shardings[name])
+        shape = shardings[name].shard_shape(whole.shape)
         own = {span: shards.get(f"{name}.{index}") for index, span in enumerate(spans)}
         if any(
             shard is None or (shard.shape, shard.dtype) != (shape, whole.dtype)
@@ -295,7 +295,8 @@ def _read_local(folder: Path, wanted: Leaves, shardings: Any, checksums: dict[st
 
 
 def _same_devices(folder: Path, saved: Mapping[str, Any], asked: Parallel | None) -> Parallel:
-    parallel, here = Parallel(**saved["parallel"]), (jax.process_count(), jax.process_index())
+    parallel = Parallel(**saved["parallel"])
+    here = (jax.process_count(), jax.process_index())
     if (
         asked not in (None, parallel)
         or here != (saved["processes"], saved["process"])

@@ -41,11 +41,10 @@ def float_schemes(grid: Grid) -> dict[str, Any]:
 
 
 def write_floats(layer: str, kernel: QArray) -> dict[str, LazyTensor]:
-    (rows, columns), is_fp8 = kernel.shape, kernel.kind == FP8.kind
-    step, code_dtype = (
-        BLOCK if is_fp8 and kernel.group_size else 1,
-        ml_dtypes.float8_e4m3fn if is_fp8 else np.uint8,
-    )
+    rows, columns = kernel.shape
+    is_fp8 = kernel.kind == FP8.kind
+    step = BLOCK if is_fp8 and kernel.group_size else 1
+    code_dtype = ml_dtypes.float8_e4m3fn if is_fp8 else np.uint8
     scale_dtype = np.uint8 if kernel.kind == MXFP4.kind else kernel.scales.dtype
 
     def codes() -> np.ndarray:
@@ -76,9 +75,12 @@ def write_floats(layer: str, kernel: QArray) -> dict[str, LazyTensor]:
 
 
 def read_floats(group: Mapping[str, Any], stored: StoredLayer) -> QArray:
-    grid, rows, columns = _grid_in(group, stored), stored.rows, stored.columns
+    grid = _grid_in(group, stored)
+    rows = stored.rows
+    columns = stored.columns
     if grid.kind == FP8.kind:
-        step, codes = grid.group_size or 1, stored.take("weight", (columns, rows), "float8_e4m3fn")
+        step = grid.group_size or 1
+        codes = stored.take("weight", (columns, rows), "float8_e4m3fn")
         scales = stored.take("weight_scale", (-(-columns // step), grid.group_count(rows)), *FLOATS)
         scales = read_mapped(scales).repeat(step, axis=0)[:columns]
     else:

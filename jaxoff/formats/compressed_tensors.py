@@ -72,7 +72,8 @@ class CompressedTensors(Format):
             )
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
-        architecture, grids = params.architecture, grids_of(params)
+        architecture = params.architecture
+        grids = grids_of(params)
         layers_by_kind: dict[tuple[Grid, bool], list[str]] = {}
         # Routed experts come first, since transformers takes the first group that speaks of experts
         # for theirs. Then a grid with groups: it can unpack a layer that has none, but not the
@@ -82,7 +83,8 @@ class CompressedTensors(Format):
             grids.items(), key=lambda item: (item[0] not in routed, item[1].group_size is None)
         ):
             layers_by_kind.setdefault((grid, layer in routed), []).append(layer)
-        scales, carried = cache_scales_in(params.assets.tensors), len(params.assets.tensors)
+        scales = cache_scales_in(params.assets.tensors)
+        carried = len(params.assets.tensors)
         is_uniform = len(layers_by_kind) == 1 and not (
             routed or carried > len(scales) or architecture.multimodal
         )
@@ -152,7 +154,9 @@ class CompressedTensors(Format):
     ) -> dict[str, LazyTensor]:
         if kernel.kind in LAYOUTS:
             return write_floats(layer, kernel)
-        (rows, columns), bits, zero = kernel.shape, kernel.bits, kernel.zero_points
+        rows, columns = kernel.shape
+        bits = kernel.bits
+        zero = kernel.zero_points
         groups = kernel.grid.group_count(rows)
         tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
         if not self.packs(architecture) or kernel.activation_bits:
@@ -181,8 +185,11 @@ class CompressedTensors(Format):
             return read_floats(group, stored)
         *settings, activation_bits = integer_settings(group)
         grid = stored.grid(*settings)
-        rows, columns, bits = stored.rows, stored.columns, grid.bits
-        groups, zero = grid.group_count(rows), None
+        rows = stored.rows
+        columns = stored.columns
+        bits = grid.bits
+        groups = grid.group_count(rows)
+        zero = None
         if "weight_packed" in stored:
             stored.take("weight_shape", (2,), "int64", "int32")
             codes = (
@@ -217,7 +224,8 @@ def _targets(params: Params, layers: list[str]) -> list[str]:
     one.
     """
     architecture = params.architecture
-    prefix, any_prefix = architecture.base_prefix, f"({re.escape(architecture.base_prefix)})?"
+    prefix = architecture.base_prefix
+    any_prefix = f"({re.escape(architecture.base_prefix)})?"
     if architecture.multimodal:
         any_prefix += rf"(language_model\.{any_prefix})?"
     elif not (

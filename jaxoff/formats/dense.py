@@ -53,7 +53,8 @@ def without_repeats(
     """A checkpoint's tensors under their full names, without buffers and without copies of tied
     weights.
     """
-    prefix, head = architecture.base_prefix, architecture.torch_name(HEAD)
+    prefix = architecture.base_prefix
+    head = architecture.torch_name(HEAD)
     bare = not any(name.startswith(prefix) for name in tensors)
     used = (name for name in tensors if not re.fullmatch(architecture.unused_tensors, name))
     outside = (head, f"{architecture.classifier}.")
@@ -93,7 +94,8 @@ def without_foreign(
     def top_module(name: str) -> str:
         return name.removeprefix(architecture.base_prefix).partition(".")[0]
 
-    own, found = set(map(top_module, architecture.shapes)), set(map(top_module, tensors))
+    own = set(map(top_module, architecture.shapes))
+    found = set(map(top_module, tensors))
     if not (foreign := sorted(found - own)) or own - found:
         return dict(tensors)
     # They may be its whole purpose.

@@ -101,7 +101,8 @@ def stage_files(folder: Path) -> Iterator[Path]:
     An earlier model there is untouched until the new one is all on disk, and is put back if
     the change fails.
     """
-    existed, staging = folder.exists(), staging_of(folder)
+    existed = folder.exists()
+    staging = staging_of(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK, timeout=0):

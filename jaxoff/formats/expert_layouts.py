@@ -20,16 +20,15 @@ def split_experts(
     """With views of each expert's part in place of the stacks."""
     if (spec := architecture.experts) is None:
         return dict(tensors)
-    pattern, split = re.compile(rf"(.*\.{re.escape(spec.module)})\.(gate_up|down)_proj(_\w+)?"), {}
+    pattern = re.compile(rf"(.*\.{re.escape(spec.module)})\.(gate_up|down)_proj(_\w+)?")
+    split = {}
     for name, tensor in tensors.items():
         if not (match := pattern.fullmatch(name)):
             split[name] = tensor
             continue
-        module, layers, suffix = (
-            match[1],
-            spec.readers if match[2] == "gate_up" else (spec.writer,),
-            match[3] or "",
-        )
+        module = match[1]
+        layers = spec.readers if match[2] == "gate_up" else (spec.writer,)
+        suffix = match[3] or ""
         if tensor.shape[:1] != (spec.count,):
             raise JaxoffError(
                 f"{name} has shape {tensor.shape}, but the config asks for {spec.count} experts."
@@ -51,10 +50,8 @@ def join_experts(architecture: Architecture, modules: Modules) -> Modules:
     if (spec := architecture.experts) is None:
         return modules
     stacks: dict[str, list[LazyTensor]] = {}
-    pattern, others = (
-        re.compile(rf"(.*\.{re.escape(spec.module)})\.\d+\.(\w+)\.(weight|bias)"),
-        Modules(),
-    )
+    pattern = re.compile(rf"(.*\.{re.escape(spec.module)})\.\d+\.(\w+)\.(weight|bias)")
+    others = Modules()
     order = {layer: at for at, layer in enumerate(architecture.expert_layers)}
     for module in sorted(
         modules, key=lambda module: order.get(next(iter(module)).rpartition(".")[0], -1)

@@ -97,7 +97,9 @@ def write_export(
 
 
 def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -> Format:
-    leaves, architecture, grids = checked_leaves(params), params.architecture, grids_of(params)
+    leaves = checked_leaves(params)
+    architecture = params.architecture
+    grids = grids_of(params)
     chosen = choose_format(format, architecture, grids)
     if not grids and not isinstance(chosen, Dense | GGUF):
         raise JaxoffError(

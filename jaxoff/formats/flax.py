@@ -41,10 +41,8 @@ class Flax(Dense):
         config: dict[str, Any],
         shard_bytes: int,
     ) -> None:
-        architecture, tensors = (
-            params.architecture,
-            {name: lazy for module in modules for name, lazy in module.items()},
-        )
+        architecture = params.architecture
+        tensors = {name: lazy for module in modules for name, lazy in module.items()}
         values = {
             name: np.asarray(tensors[architecture.torch_name(name)].make())
             for name in architecture.shapes

@@ -50,7 +50,8 @@ class GPTQ(Format):
     def write_layer(
         self, architecture: Architecture, layer: str, kernel: QArray
     ) -> dict[str, LazyTensor]:
-        (rows, columns), grid = kernel.shape, cast(IntGrid, kernel.grid)
+        rows, columns = kernel.shape
+        grid = cast(IntGrid, kernel.grid)
         groups = grid.group_count(rows)
 
         def zero_points() -> np.ndarray:
@@ -59,7 +60,8 @@ class GPTQ(Format):
             return np.asarray(kernel.zero_points)
 
         def qweight() -> np.ndarray:
-            words, mirrored = kernel.codes, zero_points() == 0
+            words = kernel.codes
+            mirrored = zero_points() == 0
             if mirrored.any():
                 codes = kernel.unpacked()
                 codes = jnp.where(
@@ -93,7 +95,9 @@ class GPTQ(Format):
             )
         group_size = None if config["group_size"] == -1 else config["group_size"]
         grid = stored.grid(config["bits"], group_size, config.get("sym", True))
-        rows, columns, bits = stored.rows, stored.columns, grid.bits
+        rows = stored.rows
+        columns = stored.columns
+        bits = grid.bits
         groups = grid.group_count(rows)
         if (
             "g_idx" in stored

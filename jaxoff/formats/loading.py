@@ -143,7 +143,8 @@ def load_shapes(
     found, adapters = _find(source, revision, adapter)
     if found.gguf and found.gguf.is_quantized and not adapters:
         raise JaxoffError(QUANTIZED_ALREADY)
-    config, assets = found.config(), _assets(found, adapters, None)
+    config = found.config()
+    assets = _assets(found, adapters, None)
     # Merging makes a quantized base dense.
     is_merged = adapters and _stored_format(config)
     shapes = shapes_of(_without_quantization(config) if is_merged else config)
@@ -184,7 +185,8 @@ def _assets(model: Source, adapters: list[Source], origin: str | None) -> Assets
             for name, data in own.files.items()
             if name not in assets.files or not matches(name, LICENCE_FILES)
         }
-        folders, licence = assets.folders + own.folders, assets.licence or own.licence
+        folders = assets.folders + own.folders
+        licence = assets.licence or own.licence
         assets = replace(assets.with_files(files), name=own.name, folders=folders, licence=licence)
     return assets
 
@@ -239,7 +241,8 @@ def params_from_tensors(
         plain_config["architectures"] = [architecture.torch_class]
         architecture = architecture_for(plain_config)
     tensors, carried = _sort_tensors(architecture, config.get("quantization_config"), tensors)
-    tensors, assets = without_repeats(architecture, tensors), replace(assets, tensors=carried)
+    tensors = without_repeats(architecture, tensors)
+    assets = replace(assets, tensors=carried)
     architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
     tensors = without_foreign(architecture, tensors, holder)
 

@@ -67,7 +67,8 @@ class _Merged:
         )
         first = 0
         for piece in pieces(start):
-            values, rows = piece.astype(np.float32), range(first, first := first + len(piece))
+            values = piece.astype(np.float32)
+            rows = range(first, first := first + len(piece))
             for index in filter(rows.__contains__, self.new_rows):
                 values[index - rows.start] = self.new_rows[index]
             if left is not None:
@@ -118,9 +119,12 @@ def merge_adapter(params: Params, adapter: Adapter, scratch: Path | None) -> Par
 
 def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Merged]]:
     """The model that results, and how to make each leaf that is not the base's own."""
-    base, leaves = params.architecture, checked_leaves(params)
-    config, dtype = _config_with_class(base, adapter), np.dtype(model_dtype(base, leaves))
-    architecture, table = architecture_for(config), base.embedding
+    base = params.architecture
+    leaves = checked_leaves(params)
+    config = _config_with_class(base, adapter)
+    dtype = np.dtype(model_dtype(base, leaves))
+    architecture = architecture_for(config)
+    table = base.embedding
     modules, parts = _parts_by_leaf(architecture, adapter)
     starts = {name: _flipped(name, leaf) for name, leaf in leaves.items()}
     _warn_of_missing(architecture, adapter, parts)
@@ -170,7 +174,8 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
 
 def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
     """An adapter on a language model may make a classifier of it, or an embedding model."""
-    config, task = base.config | base.tying_config(), adapter.config.get("task_type")
+    config = base.config | base.tying_config()
+    task = adapter.config.get("task_type")
     # Where there is no task, PEFT writes down the class that it wrapped.
     wanted = classes.class_in(
         {"architectures": [(adapter.config.get("auto_mapping") or {}).get("base_model_class")]}
@@ -234,10 +239,12 @@ def _parts_by_leaf(
     }
     known |= {architecture.torch_name(HEAD): HEAD} if architecture.predicts_tokens else {}
     known |= dict.fromkeys(architecture.embedding_copies, architecture.embedding)
-    modules, parts = dict[str, str](), dict[str, dict[str, Any]]()
+    modules = dict[str, str]()
+    parts = dict[str, dict[str, Any]]()
     for name, tensor in adapter.parts.items():
         ending = next((ending for ending in _ROLES if name.endswith(f".{ending}")), "weight")
-        module, (part, role) = name.removesuffix(f".{ending}"), _ROLES[ending]
+        module = name.removesuffix(f".{ending}")
+        part, role = _ROLES[ending]
         stored = architecture.name_from_tensor(f"{module}.{part}")
         if (leaf := known.get(stored) or known.get(architecture.base_prefix + stored)) is None:
             raise JaxoffError(
@@ -269,7 +276,8 @@ def _parts_by_leaf(
 def _with_update(
     merged: _Merged, parts: Mapping[str, np.ndarray], adapter: Adapter, module: str
 ) -> _Merged:
-    shape, roles = merged.start.shape, parts.keys() - {"whole", "tokens"}
+    shape = merged.start.shape
+    roles = parts.keys() - {"whole", "tokens"}
     if "tokens" in parts:
         indices = [range(shape[0])[index] for index in adapter.token_indices(module)]
         merged = replace(
@@ -283,9 +291,11 @@ def _with_update(
         raise JaxoffError(
             f"{adapter.name} has weights for {module}, which its config does not target."
         )
-    rank, merged = adapter.rank(module), replace(merged, scaling=float(adapter.scaling(module)))
+    rank = adapter.rank(module)
+    merged = replace(merged, scaling=float(adapter.scaling(module)))
     if roles == {"shift"}:
-        expected, merged = {"shift": shape}, replace(merged, left=parts["shift"])
+        expected = {"shift": shape}
+        merged = replace(merged, left=parts["shift"])
     elif "table_a" in roles:
         if adapter.config.get("use_dora"):
             raise JaxoffError(

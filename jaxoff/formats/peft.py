@@ -162,7 +162,8 @@ class Adapter:
         return self._setting(module, "r", "rank_pattern")
 
     def scaling(self, module: str) -> float:
-        rank, alpha = self.rank(module), self._setting(module, "lora_alpha", "alpha_pattern")
+        rank = self.rank(module)
+        alpha = self._setting(module, "lora_alpha", "alpha_pattern")
         return self.scalings.get(
             module, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         )
@@ -179,7 +180,8 @@ class Adapter:
 
         If the config names none, it chooses by the family.
         """
-        targets, blocks = self.config.get("target_modules"), self.config.get("layers_to_transform")
+        targets = self.config.get("target_modules")
+        blocks = self.config.get("layers_to_transform")
         if _names(self.config.get("exclude_modules") or [], module):
             return False
         if blocks not in (None, []) and module not in (targets or ()):

@@ -99,7 +99,8 @@ def _fp8(name: str, codes: np.ndarray, scales: np.ndarray, block: Any) -> QArray
         raise JaxoffError(
             f"{name} is FP8{list(codes.shape)} with {scales.dtype} scales, which is not supported."
         )
-    (columns, rows), words = codes.shape, np.ascontiguousarray(codes).view(np.uint32).T
+    columns, rows = codes.shape
+    words = np.ascontiguousarray(codes).view(np.uint32).T
     if scales.size == 1 or scales.shape in ((columns,), (columns, 1)):
         by_channel = np.broadcast_to(read_mapped(scales).reshape(1, -1), (1, columns)).copy()
         return QArray(words, by_channel, None, (rows, columns), 8, None, kind=FP8.kind)
@@ -128,10 +129,8 @@ def _mxfp4(name: str, blocks: np.ndarray, exponents: np.ndarray) -> QArray:
             f"{name} has blocks {list(blocks.shape)} and scales {list(exponents.shape)}, which is "
             "not MXFP4."
         )
-    words, scales = (
-        blocks.reshape(len(blocks), -1).view(np.uint32).T,
-        exponents.view(ml_dtypes.float8_e8m0fnu).T,
-    )
+    words = blocks.reshape(len(blocks), -1).view(np.uint32).T
+    scales = exponents.view(ml_dtypes.float8_e8m0fnu).T
     return QArray(
         words, scales, None, (len(scales) * _MX_BLOCK, len(blocks)), 4, _MX_BLOCK, kind=MXFP4.kind
     )

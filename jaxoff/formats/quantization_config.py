@@ -42,7 +42,8 @@ def group_of(config: Mapping[str, Any], layer: str) -> Mapping[str, Any]:
 
 def integer_settings(group: Mapping[str, Any]) -> tuple[Any, Any, Any, int | None]:
     """The bits, group size and symmetry as the config has them, and the activations' bits."""
-    weights, inputs = group["weights"], group.get("input_activations")
+    weights = group["weights"]
+    inputs = group.get("input_activations")
     others = {
         "float weights (FP8 or FP4)": weights.get("type", "int") != "int",
         "input_activations of another kind": inputs

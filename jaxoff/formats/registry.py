@@ -19,7 +19,8 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
 
 ALL_FORMATS: tuple[type[Format], ...] = (Dense, CompressedTensors, GPTQ, BitsAndBytes, GGUF, Flax)
-DENSE, COMPRESSED_TENSORS = Dense(), CompressedTensors()
+DENSE = Dense()
+COMPRESSED_TENSORS = CompressedTensors()
 PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
 READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a config's quant_method
 
@@ -61,10 +62,8 @@ def choose_format(
     check_choice("format", name, ["auto", *formats])
     if name != "auto":
         return formats[name]
-    kinds, chosen = (
-        {grid.kind for grid in grids.values()} if grids else set(kinds),
-        COMPRESSED_TENSORS,
-    )
+    kinds = {grid.kind for grid in grids.values()} if grids else set(kinds)
+    chosen = COMPRESSED_TENSORS
     if kinds <= {"int"}:
         packs = grids is None or (grids and not transformers_obstacle(architecture, grids))
         return chosen if packs and chosen.holds(architecture) else DENSE

@@ -61,7 +61,8 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
 
     `fetch` gives a leaf by name.
     """
-    architecture, grids = params.architecture, grids_of(params)
+    architecture = params.architecture
+    grids = grids_of(params)
     if isinstance(chosen, GGUF):
         return gguf_caveats(architecture)
     if chosen.name not in PACKED_FORMATS or architecture.family == "t5":

@@ -33,19 +33,16 @@ from jaxoff.formats.tensor_files import (
 )
 from jaxoff.models.assets import LICENCE_FILES, Assets, read_files, without_spare_pointers
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
-CHECKPOINT, CHECKPOINT_WEIGHTS, CHECKPOINT_CARRIED = (
-    "checkpoint.json",
-    "weights",
-    "carried.safetensors",
-)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PICKLE = "adapter_model.bin"
+CHECKPOINT = "checkpoint.json"
+CHECKPOINT_WEIGHTS = "weights"
+CHECKPOINT_CARRIED = "carried.safetensors"
 BASE_FOLDER = "base"  # The subfolder for a base that is written with its adapter.
 # A checkpoint of a user's own model.
-TREE, TREE_WEIGHTS = "jaxoff-tree.json", "jaxoff-tree.safetensors"
+TREE = "jaxoff-tree.json"
+TREE_WEIGHTS = "jaxoff-tree.safetensors"
 _GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)")
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
@@ -148,7 +145,8 @@ class Source:
         """The whole model that transformers would open for this source, and the adapters that go on
         it, in order.
         """
-        model, adapters = self, list[Source]()
+        model = self
+        adapters = list[Source]()
         while (
             model.gguf_name is None
             and (model.folder / ADAPTER_CONFIG).is_file()

@@ -35,7 +35,9 @@ def save_tree(tree: Any, folder: Path, overwrite: bool) -> None:
     check_distinct_names(tree)
     # A module's state has what is shared once. It also splits a `QArray` that is in no variable
     # into its parts.
-    once, entries, arrays = flatten(state_of(tree)), {}, Leaves()
+    once = flatten(state_of(tree))
+    entries = {}
+    arrays = Leaves()
     leaves = {
         name: leaf
         for name, leaf in flatten(tree).items()

@@ -38,15 +38,11 @@ def check_cache_scales(architecture: Architecture, grids: Grids, cfg: Config) ->
 
 
 def with_activation_scales(run: Run, params: Params, with_cache: bool) -> Params:
-    walk, name = (
-        partial(measure_peaks, params=params, with_cache=with_cache),
-        "cache-peaks" if with_cache else "peaks",
-    )
-    peaks, architecture, leaves = (
-        run.journal.once(name, lambda: run.walk(walk)),
-        params.architecture,
-        flatten(params),
-    )
+    walk = partial(measure_peaks, params=params, with_cache=with_cache)
+    name = "cache-peaks" if with_cache else "peaks"
+    peaks = run.journal.once(name, lambda: run.walk(walk))
+    architecture = params.architecture
+    leaves = flatten(params)
     if broken := [name for name, peak in peaks.items() if not np.isfinite(peak).all()]:
         raise JaxoffError(
             f"The activations of {broken[0]} are not finite, so the model itself is broken."
@@ -60,7 +56,8 @@ def with_activation_scales(run: Run, params: Params, with_cache: bool) -> Params
                     leaves[full].parts[INPUT_SCALE].shape, np.asarray(scale), np.float32
                 )
                 changed[full] = leaves[full].with_parts({INPUT_SCALE: scales})
-    params, dtype = params.with_leaves(changed), model_dtype(architecture, leaves)
+    params = params.with_leaves(changed)
+    dtype = model_dtype(architecture, leaves)
     cache = {
         architecture.name_in_checkpoint(f"{block}.{name}"): np.maximum(
             peaks[f"{block}.{kind}"] / E4M3_MAX, 2.0**-14

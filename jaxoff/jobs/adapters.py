@@ -62,7 +62,8 @@ def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]
     """
     if name in ("gguf", "flax"):
         raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
-    chosen, kinds = choose_format(name, architecture, grids or None), set(grids.values())
+    chosen = choose_format(name, architecture, grids or None)
+    kinds = set(grids.values())
     if chosen.name == "gguf":
         return "dense"
     if chosen is not COMPRESSED_TENSORS or not chosen.packs(architecture):

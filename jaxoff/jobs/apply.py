@@ -31,7 +31,8 @@ def apply(
     Called directly, it brings one block at a time to the device. Under `jit`, `vmap` or `grad` it
     is one ordinary JAX function, and the whole model has to fit.
     """
-    leaves, architecture = checked_leaves(params), params.architecture
+    leaves = checked_leaves(params)
+    architecture = params.architecture
     given = {
         "input_ids": input_ids,
         "attention_mask": attention_mask,
@@ -49,7 +50,8 @@ def apply(
     if any(map(is_traced, jax.tree.leaves((leaves, batch, to_device(0))))):
         logits = architecture.logits(leaves, batch)
     else:
-        rows, length = len(flow["tokens"]), max(value.shape[-1] for value in batch.values())
+        rows = len(flow["tokens"])
+        length = max(value.shape[-1] for value in batch.values())
         run = Run(params, offload, parallel)
         run = run.place(run.footprint(params, rows, length).logits())
         hosts.check_same_arrays(batch, "batch")

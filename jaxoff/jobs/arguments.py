@@ -76,7 +76,8 @@ def match_globs(names: Collection[str], globs: str | Sequence[str], argument: st
 def check_comparable(params: Params, reference: Params) -> None:
     checked_leaves(reference)
     reference.architecture.check_predicts_tokens("a reference")
-    ours, theirs = params.architecture, reference.architecture
+    ours = params.architecture
+    theirs = reference.architecture
     if ours.vocab_size != theirs.vocab_size or type(ours.task) is not type(theirs.task):
         raise JaxoffError(
             f"The model ({ours.model_type}, {ours.vocab_size} tokens) and the reference "

@@ -19,7 +19,8 @@ def check_same_tokens(
 
     Raise if their ids are other text to the second.
     """
-    (name, params), (other_name, other) = first, second
+    name, params = first
+    other_name, other = second
     if type(params.architecture.task) is not type(other.architecture.task):
         raise JaxoffError(
             f"Of {name} and {other_name} only one has an encoder, so they predict different tokens."
@@ -45,7 +46,9 @@ def _check_tokenizers(
     """Their files differ, as those of a GGUF file and of its source do, so their behaviour is
     compared.
     """
-    names, ours, theirs = f"{first[0]} and {second[0]}", first[1].tokenizer, second[1].tokenizer
+    names = f"{first[0]} and {second[0]}"
+    ours = first[1].tokenizer
+    theirs = second[1].tokenizer
     # Chat models rename the tokens that their base keeps in reserve.
     renamed = ours.added_tokens_decoder.keys() & theirs.added_tokens_decoder.keys()
     known = min(len(ours), len(theirs))

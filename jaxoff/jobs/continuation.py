@@ -19,12 +19,10 @@ class Continuation:
     def __init__(
         self, tokenizer: Any, prompt: Sequence[int], endings: Sequence[int], stop: Sequence[str]
     ) -> None:
-        self._tokenizer, self._prompt, self._endings, self._stop = (
-            tokenizer,
-            list(prompt),
-            endings,
-            stop,
-        )
+        self._tokenizer = tokenizer
+        self._prompt = list(prompt)
+        self._endings = endings
+        self._stop = stop
         self._prompt_text = tokenizer.decode(self._prompt, skip_special_tokens=True)
         self._shown = 0  # characters
         # In tokens, with the one that ends the text, once that is found.

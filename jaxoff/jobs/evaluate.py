@@ -89,10 +89,8 @@ def evaluate_models(
         params.architecture.check_predicts_tokens("evaluate")
         if reference is not None:
             check_comparable(params, reference)
-    first, everyone = (
-        models[0][1],
-        [*models, *([] if reference is None else [("the reference", reference)])],
-    )
+    first = models[0][1]
+    everyone = [*models, *([] if reference is None else [("the reference", reference)])]
     run = Run(first, offload, parallel, on_event)
     length = min(DEFAULT_LENGTH, *(params.architecture.max_positions for _, params in models))
     chosen, _ = select_samples(

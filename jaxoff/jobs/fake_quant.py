@@ -97,14 +97,14 @@ def _map_kernels(function: Callable[[jax.Array, Kernel], Any], params: Tree, cfg
             "and rules."
         )
     if is_custom_model(params, cfg):
-        leaves, kernels, is_flipped = flatten(params), custom_kernels(params, cfg), False
+        leaves = flatten(params)
+        kernels = custom_kernels(params, cfg)
+        is_flipped = False
     else:
         source = as_params(params, cfg)
-        leaves, kernels, is_flipped = (
-            flatten(source),
-            family_kernels(source, cfg),
-            is_flax_gpt2(flatten(params)),
-        )
+        leaves = flatten(source)
+        kernels = family_kernels(source, cfg)
+        is_flipped = is_flax_gpt2(flatten(params))
     leaves |= {
         name: function(jnp.asarray(leaves[name], jnp.float32), kernel)
         for name, kernel in kernels.items()

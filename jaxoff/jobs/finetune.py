@@ -41,7 +41,8 @@ from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.run import Run
 
 _LENGTH = 1024  # tokens of a sample, unless `seq_len` says otherwise
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 16, 256
+_HELD_OUT_SHARE = 1 / 16
+_MOST_HELD_OUT = 256
 _TORCH_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # PEFT could open no other base
 _BATCH_TOKENS = 1024, 4096  # that pass a block at once: on a CPU, and on an accelerator
 
@@ -78,10 +79,8 @@ class Finetuned(Summarized):
         Where none is known, as for a model that was quantized in memory, the base goes into the
         subfolder `base`, in `format`.
         """
-        folder, adapter = (
-            as_folder(path),
-            Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha),
-        )
+        folder = as_folder(path)
+        adapter = Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
         if stored := hosts.gather_values(_find_stored(self.base, self._base_digest))[0]:
             hosts.run_on_first(
                 partial(check_destination, folder, self.base.assets.folders, overwrite, 0)
@@ -140,7 +139,8 @@ def finetune(
         cfg: its `data`, `column`, `samples` (by default all), `seq_len` (1024) and `seed`.
     """
     check_kind("settings", settings, Finetuning, optional=True)
-    base, settings = as_params(params, cfg), settings or Finetuning()
+    base = as_params(params, cfg)
+    settings = settings or Finetuning()
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     layers = _checked_layers(base, cfg, settings)
     run = run_for(base, cfg)
@@ -149,7 +149,8 @@ def finetune(
         library_bytes=run.library_bytes + steps.training.nbytes + steps.held_out.nbytes
     )
     unplaced = with_tokenizer(run) if base.assets.tokenizer_is_loaded else run
-    run, digest = _place(unplaced, base, layers, steps, settings), model_digest(base)
+    run = _place(unplaced, base, layers, steps, settings)
+    digest = model_digest(base)
     samples = [each.fingerprint for each in (steps.training, steps.held_out)]
     identity = ["finetune", digest, layers, asdict(settings), cfg.seed, samples]
     held_out = f"{len(steps.held_out)} more are held out"
@@ -172,10 +173,8 @@ def finetune(
             JaxoffWarning,
             stacklevel=2,
         )
-    rank, forget = (
-        settings.rank * (1 + settings.from_gradients),
-        partial(folders.remove, run.journal.folder),
-    )
+    rank = settings.rank * (1 + settings.from_gradients)
+    forget = partial(folders.remove, run.journal.folder)
     alpha = rank * settings.scaling if settings.from_gradients else settings.alpha
     return Finetuned(base, adapters, rank, alpha, losses, checks, unplaced, steps, digest, forget)
 
@@ -207,10 +206,8 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
 
 
 def draw_steps(run: Run, base: Params, cfg: Config, settings: Finetuning) -> Steps:
-    data, encoder = (
-        Data(cfg.data, cfg.column, cfg.offload.host_memory),
-        TrainingEncoder(base, settings.answers_only),
-    )
+    data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
+    encoder = TrainingEncoder(base, settings.answers_only)
     samples, _ = select_samples(
         base, data, cfg.samples, cfg.seq_len, cfg.seed, None, _LENGTH, encoder
     )
@@ -218,10 +215,8 @@ def draw_steps(run: Run, base: Params, cfg: Config, settings: Finetuning) -> Ste
     training, held_out = samples.split(
         share if settings.validation == "auto" else settings.validation, cfg.seed
     )
-    held_out, size = (
-        held_out[: len(samples) - len(training)],
-        min(settings.batch_size, len(training)),
-    )
+    held_out = held_out[: len(samples) - len(training)]
+    size = min(settings.batch_size, len(training))
     count = settings.steps or settings.epochs * math.ceil(len(training) / size)
     return Steps(training, held_out, size, _rows_at_once(run, size, samples), count, cfg.seed)
 

@@ -36,7 +36,8 @@ class _DefaultNumber(float):
     """The same for a float."""
 
 
-_MAX_NEW_TOKENS, _GREEDY = _DefaultCount(32), _DefaultNumber(0)
+_MAX_NEW_TOKENS = _DefaultCount(32)
+_GREEDY = _DefaultNumber(0)
 
 
 def generate(
@@ -93,13 +94,12 @@ def generate(
         )
         warnings.warn(message, JaxoffWarning, stacklevel=2)
     rows, is_text, is_batch = _read_prompts(prompt, params)
-    count, sampling = (
-        settings.max_new_tokens or int(_MAX_NEW_TOKENS),
-        _make_sampling(params, settings, seed),
-    )
+    count = settings.max_new_tokens or int(_MAX_NEW_TOKENS)
+    sampling = _make_sampling(params, settings, seed)
     texts = []
     if is_text or settings.stop or on_text:
-        tokenizer, endings = params.assets.required_tokenizer(), sampling.endings.tolist()
+        tokenizer = params.assets.required_tokenizer()
+        endings = sampling.endings.tolist()
         contexts = rows if params.architecture.task.continues_prompt else [[]] * len(rows)
         texts = [
             Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts
@@ -177,7 +177,8 @@ def _read_prompts(prompt: Any, params: Params) -> tuple[list[Any], bool, bool]:
         raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
     is_batch = not _is_text(prompt) and (_is_text(prompt[0]) or np.ndim(prompt[0]) > 0)
     prompts = list(prompt) if is_batch else [prompt]
-    is_text, encoder = _is_text(prompts[0]), Encoder(params)
+    is_text = _is_text(prompts[0])
+    encoder = Encoder(params)
 
     def encode(each: Any) -> Any:
         if isinstance(each, str) and is_text:

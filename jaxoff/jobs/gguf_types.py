@@ -26,10 +26,12 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
 
     None if they stay. Raises if nothing fits.
     """
-    architecture, types = params.architecture, types_to_choose_from(cfg.recipe)
+    architecture = params.architecture
+    types = types_to_choose_from(cfg.recipe)
     if cfg.recipe and (not types or cfg.method == "rtn" or not architecture.predicts_tokens):
         return None
-    pinned, by_tensor = pinned_layers(architecture, cfg), dict[str, list[str]]()
+    pinned = pinned_layers(architecture, cfg)
+    by_tensor = dict[str, list[str]]()
     for layer in (layer for layer in grids if layer not in pinned):
         by_tensor.setdefault(tensor_name(architecture, layer), []).append(layer)
     if not (sets := list(by_tensor.values())):
@@ -48,7 +50,8 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
     cost = np.array([[cost_of(layers, grid) for grid in options[layers[0]]] for layers in sets])
     budget = sum(cost_of(layers, grids[layers[0]]) for layers in sets)
     if cfg.max_size is not None:
-        total, rest = parse_bytes(cfg.max_size), export_bytes(params, grids, "gguf") - budget
+        total = parse_bytes(cfg.max_size)
+        rest = export_bytes(params, grids, "gguf") - budget
         if (least := rest + int(cost.min(axis=1).sum())) > total:
             raise JaxoffError(
                 f"max_size is {format_bytes(total)}, and the model needs {least:,} bytes even in "

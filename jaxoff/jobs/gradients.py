@@ -53,10 +53,8 @@ def loss_and_grads(
     """
     leaves = checked_leaves(params)
     wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
-    checked, stages = (
-        checked_batch(params, batch, needs_labels=loss is None),
-        params.architecture.stages,
-    )
+    checked = checked_batch(params, batch, needs_labels=loss is None)
+    stages = params.architecture.stages
     run = Run(params, offload, parallel, on_event)
     try:
         run = run.place(_needs(run, params, checked, loss, stages, wanted))
@@ -111,8 +109,11 @@ class OffloadContext:
             raise JaxoffError(
                 f"named_grads is a {type(named_grads).__name__}; expected a dict to fill."
             )
-        leaves, self._run = checked_leaves(params), Run(params, offload, parallel, on_event)
-        self._params, self._named_grads, self._loss = params, named_grads, loss
+        leaves = checked_leaves(params)
+        self._run = Run(params, offload, parallel, on_event)
+        self._params = params
+        self._named_grads = named_grads
+        self._loss = loss
         self._wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
         self._on_device = not enable_gradient_offload
         whole = _blocks_to_keep_whole(no_split_module_classes)
@@ -137,7 +138,8 @@ class OffloadContext:
     def __exit__(self, *_: object) -> None:
         if self._walker is not None:
             self._walker.close()  # a traceback may still refer to it
-        self._entered, self._walker = False, None
+        self._entered = False
+        self._walker = None
 
     def backward(self, batch: Mapping[str, Any]) -> float:
         """Add this batch's gradients, and return its loss. A batch that fails adds nothing."""
@@ -196,10 +198,8 @@ def _needs(
     stages: Sequence[Stage],
     wanted: Sequence[str],
 ) -> Needs:
-    rows, length = (
-        len(batch["input_ids"]),
-        max(batch[name].shape[1] for name in batch if name.endswith("input_ids")),
-    )
+    rows = len(batch["input_ids"])
+    length = max(batch[name].shape[1] for name in batch if name.endswith("input_ids"))
     footprint = run.footprint(params, rows, length, stages)
     host = 4 * sum(footprint.leaves[name].size for name in wanted)
     return replace(footprint.backward(rows, whole_logits=loss is not None), host=host)
@@ -222,7 +222,8 @@ def _within_share(
         )
         for stage in blocks
     }
-    share, largest = sum(sizes.values()) / ratio, max(sizes.values())
+    share = sum(sizes.values()) / ratio
+    largest = max(sizes.values())
     if largest > share:
         warnings.warn(
             f"One block takes {format_bytes(largest)}, more than the quantized model's "

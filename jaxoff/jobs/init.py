@@ -34,10 +34,13 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
     check_seed(seed)
     check_kind("parallel", parallel, Parallel, optional=True)
     shapes = _shapes_from(model_config)
-    architecture, abstract = shapes.architecture, checked_leaves(shapes)
-    leaves, constants = {}, {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
+    architecture = shapes.architecture
+    abstract = checked_leaves(shapes)
+    leaves = {}
+    constants = {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
     for name, sharding in shardings_of(architecture, abstract, parallel or Parallel()).items():
-        shape, kind = abstract[name].shape, name.rpartition(".")[2]
+        shape = abstract[name].shape
+        kind = name.rpartition(".")[2]
         deviation = (
             architecture.text_config.get("initializer_range")
             or shape[0 if kind == "kernel" else -1] ** -0.5

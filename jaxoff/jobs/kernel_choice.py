@@ -45,7 +45,8 @@ def is_custom_model(params: Any, cfg: Config) -> bool:
 
 def family_kernels(params: Params, cfg: Config) -> dict[str, Kernel]:
     """By leaf name."""
-    architecture, kernels = params.architecture, {}
+    architecture = params.architecture
+    kernels = {}
     for layer, grid in grids_for(params, cfg).items():
         is_embedding = layer == architecture.embedding
         name, axes = (layer, Axes((1,))) if is_embedding else (f"{layer}.kernel", Axes((0,)))

@@ -154,7 +154,8 @@ def resolve_group_sizes(
         if wish["group_size"] == "auto" and wish["bits"] < 8
     }
     auto_size = next(iter(divisors(AUTO_GROUP_SIZES, automatic)), None)
-    grids, kind = dict[str, Grid](), PositiveIntGrid if positive_scales else IntGrid
+    grids = dict[str, Grid]()
+    kind = PositiveIntGrid if positive_scales else IntGrid
     for layer, wish in wishes.items():
         if layer not in integers:
             grids[layer] = _named_grid(layer, wish, rows[layer], scale_dtype)
@@ -248,7 +249,8 @@ def apply_rules(
     }
     default = integer if cfg.grid == "int" else integer | {"grid": cfg.grid, "bits": cfg.given_bits}
     wishes = {layer: dict(default) for layer in (*layers, *others)}
-    unclaimed, names = dict.fromkeys(wishes), list(layers or others)
+    unclaimed = dict.fromkeys(wishes)
+    names = list(layers or others)
     for pattern, action in cfg.rules:
         matched = [
             layer

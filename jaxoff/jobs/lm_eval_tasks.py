@@ -61,7 +61,8 @@ def task_scores(
 def _in_pytorch(params: Params) -> Any:
     import jaxoff_torch
 
-    folder, grids = next(iter(params.assets.folders), None), grids_of(params).values()
+    folder = next(iter(params.assets.folders), None)
+    grids = grids_of(params).values()
     is_export = (
         folder is not None
         and any(folder.glob("model*.safetensors"))

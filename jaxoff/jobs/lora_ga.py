@@ -91,7 +91,8 @@ def lora_ga(
     """
     source = as_params(params, cfg)
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
-    leaves, architecture = checked_leaves(source), source.architecture
+    leaves = checked_leaves(source)
+    architecture = source.architecture
     base_format(cfg.format, architecture, {})
     layers = target_layers(architecture, targets)
     check_integer(

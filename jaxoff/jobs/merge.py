@@ -37,13 +37,20 @@ from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import Evaluation, score
 
-_SOLVED_SAMPLES, _SOLVED_TOKENS = 64, 2**13  # at least so many of both, where the data has them
-_DISTILLED_SAMPLES, _DISTILLED_TOKENS = 256, 2**15
-_STEPS, _MOST_PASSES, _TOKENS_PER_STEP = 128, 4, 1024  # of a distillation
+# At least so many of both, where the data has them.
+_SOLVED_SAMPLES = 64
+_SOLVED_TOKENS = 2**13
+_DISTILLED_SAMPLES = 256
+_DISTILLED_TOKENS = 2**15
+# Of a distillation.
+_STEPS = 128
+_MOST_PASSES = 4
+_TOKENS_PER_STEP = 1024
 _RATE_FROM_BASE = 4e-3  # its scales must carry the whole update, and not only mend a rounding
 # Shares of the base's distance from the adapted model: one that is not worth a distillation, and
 # about what one leaves if it starts from the base's codes.
-_NEGLIGIBLE, _LEFT_BY_SCALES = 0.01, 0.125
+_NEGLIGIBLE = 0.01
+_LEFT_BY_SCALES = 0.125
 _STAND_INS = 16  # training samples that are scored where none is held out
 
 
@@ -63,7 +70,8 @@ def fit_back(run: Run, base: Params, adapted: Params, merged: Params, steps: Ste
         return scores.kl + abs(math.log(scores.perplexity / scores.reference_perplexity))
 
     # Layers that the base leaves dense take their update exactly.
-    leaves, sums = checked_leaves(base), checked_leaves(merged)
+    leaves = checked_leaves(base)
+    sums = checked_leaves(merged)
     kept = base.with_leaves(
         {name: sums[name] for name, leaf in leaves.items() if not is_quantized(leaf)}
     )
@@ -110,11 +118,9 @@ def _score(run: Run, params: Params, reference: Params, samples: Samples, rows: 
 
 def _solve(run: Run, base: Params, merged: Params, samples: Samples) -> Params:
     """The embedding and the head have no adapter, and stay as the base has them."""
-    architecture, leaves, method = (
-        base.architecture,
-        checked_leaves(base),
-        Method("solve", Training()),
-    )
+    architecture = base.architecture
+    leaves = checked_leaves(base)
+    method = Method("solve", Training())
     grids = {
         layer: _grid_to_fit(leaves[f"{layer}.kernel"])
         for layer in grids_of(base)

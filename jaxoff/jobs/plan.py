@@ -119,7 +119,8 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     jobs = _jobs_by_effort(run, params, cfg)
     job = jobs[cfg.effort]
     chosen = choose_format(cfg.format, params.architecture, job.grids)
-    workload, peaks = job.workload, job.peaks
+    workload = job.workload
+    peaks = job.peaks
     rate = (
         _ASSUMED_ACCELERATOR_FLOPS
         if run.elsewhere
@@ -176,7 +177,8 @@ def flops(architecture: Architecture, job: Job) -> float:
 
     Every block is taken to see samples of the full length.
     """
-    workload, blocks = job.workload, [stage.blueprint for stage in architecture.blocks]
+    workload = job.workload
+    blocks = [stage.blueprint for stage in architecture.blocks]
 
     def forward(samples: int, length: int) -> int:
         head = architecture.width * architecture.vocab_size
@@ -204,10 +206,8 @@ def flops(architecture: Architecture, job: Job) -> float:
 def matmul_rate(compute: Compute) -> float:
     """FLOP/s of this device, measured in a fraction of a second."""
     size = 1024 if compute.on_cpu else 4096
-    matrix, multiply = (
-        to_device(jnp.ones((size, size), compute.dtype)),
-        jax.jit(partial(matmul, compute=compute)),
-    )
+    matrix = to_device(jnp.ones((size, size), compute.dtype))
+    multiply = jax.jit(partial(matmul, compute=compute))
     seconds = []
     for _ in range(4):
         started = time.perf_counter()

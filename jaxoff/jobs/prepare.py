@@ -37,10 +37,8 @@ class Job:
 
     @property
     def peaks(self) -> dict[str, int]:
-        usages, journal = (
-            {name: run.usage for name, run in self.phases.items()},
-            self.phases["blocks"].needs.disk,
-        )
+        usages = {name: run.usage for name, run in self.phases.items()}
+        journal = self.phases["blocks"].needs.disk
         return {
             "device": max(usage.device for usage in usages.values()),
             "host": max(usage.host for usage in usages.values()),
@@ -53,7 +51,8 @@ class Job:
 
 def prepare(run: Run, params: Params, cfg: Config) -> Job:
     """Raises whatever can be known to fail."""
-    grids, workload = grids_for(params, cfg), workload_of(run, params, cfg)
+    grids = grids_for(params, cfg)
+    workload = workload_of(run, params, cfg)
     if sets_gguf_types(cfg):
         choices = type_choices(params, grids, cfg)
     else:
@@ -67,7 +66,8 @@ def prepare(run: Run, params: Params, cfg: Config) -> Job:
         warnings.warn(message, JaxoffWarning, stacklevel=1)
     check_cache_scales(params.architecture, grids, cfg)
     warn_of_format(cfg.format, params.architecture, grids)
-    method, parallel = Method(cfg.chosen_method, cfg.training), run.parallel.without_pipeline()
+    method = Method(cfg.chosen_method, cfg.training)
+    parallel = run.parallel.without_pipeline()
     if (
         method.batch_size(workload.count, workload.length) % parallel.data
         and workload.length % parallel.data
@@ -93,23 +93,20 @@ def _placed_job(
     method: Method,
     run: Run,
 ) -> Job:
-    rows, count, length = (
-        method.batch_size(workload.count, workload.length),
-        workload.count,
-        workload.length,
-    )
+    rows = method.batch_size(workload.count, workload.length)
+    count = workload.count
+    length = workload.length
     footprint = replace(
         run.footprint(with_dense_shapes(params), rows, length),
         parallel=run.parallel.without_pipeline(),
     )
-    phases, writing_seconds = (
-        {"blocks": run.place(footprint.quantization(grids, method, count))},
-        0.0,
-    )
+    phases = {"blocks": run.place(footprint.quantization(grids, method, count))}
+    writing_seconds = 0.0
     if workload.own:
         phases["writing"], *_, writing_seconds = place_writing(run, params, workload)
     if choices or solved_tables(params.architecture, grids, method):
-        rows, weighed = cfg.training.rows, weighed_samples(params.architecture, workload, choices)
+        rows = cfg.training.rows
+        weighed = weighed_samples(params.architecture, workload, choices)
         at_once = min(weighed, batches_at_once(rows, length) * rows)
         needs = replace(footprint, rows=rows).backward(at_once, tables_only=choices is None)
         # Of each layer's inputs, as in the solve.

@@ -69,12 +69,10 @@ def quantize(
         return quantize_custom(params, cfg)
     source = as_params(params, cfg)
     job = prepare(run_for(source, cfg), source, cfg)
-    run, choices, workload, blocks = (
-        job.phases["blocks"],
-        job.choices,
-        job.workload,
-        len(source.architecture.blocks),
-    )
+    run = job.phases["blocks"]
+    choices = job.choices
+    workload = job.workload
+    blocks = len(source.architecture.blocks)
     described = {layer: describe_grid(grid) for layer, grid in job.grids.items()}
     grids = [described, choices and [choices.sets, choices.budget]]
     training = describe_training(cfg.training, source.architecture.width)
@@ -114,7 +112,9 @@ def quantize(
 
 
 def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) -> Params:
-    architecture, journal, grids = source.architecture, run.journal, job.grids
+    architecture = source.architecture
+    journal = run.journal
+    grids = job.grids
     measured: dict[str, np.ndarray] = {}
     # The first release fitted tables without data, and the blocks that it has finished are fitted
     # to those.

@@ -42,8 +42,10 @@ _MOST_ROWS = 32  # of a batch: a sample of one token may be an image
 
 
 def quantize_custom(tree: Any, cfg: Config) -> Any:
-    started, state = time.perf_counter(), state_of(tree)
-    leaves, kernels = flatten(state), custom_kernels(state, cfg)
+    started = time.perf_counter()
+    state = state_of(tree)
+    leaves = flatten(state)
+    kernels = custom_kernels(state, cfg)
     # The caller's, in which sharded models are built; the work chooses its own devices.
     with jax.set_mesh(None):
         fitted, facts = (
@@ -71,13 +73,16 @@ def quantize_custom(tree: Any, cfg: Config) -> Any:
 
 def _round_kernels(leaves: Leaves, kernels: Mapping[str, Kernel]) -> tuple[Leaves, dict[str, Any]]:
     """As matrices, and the report's facts about the run."""
-    started, rounded, figures = time.perf_counter(), Leaves(), {}
+    started = time.perf_counter()
+    rounded = Leaves()
+    figures = {}
     for name, kernel in kernels.items():
         matrix = read_in(to_device, to_matrix(fetch_whole(leaves[name]), kernel.axes.inputs))
         if not jnp.isfinite(matrix).all():
             raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken.")
         packed = round_to_nearest(matrix, kernel.grid)
-        rounded[name], error = to_numpy(packed), float(relative_distance(packed, matrix))
+        rounded[name] = to_numpy(packed)
+        error = float(relative_distance(packed, matrix))
         figures[name.removesuffix(".kernel")] = {"bits": kernel.grid.bits, "error": error}
     block = BlockFitted("all layers", None, None, time.perf_counter() - started, figures)
     return rounded, {"blocks": (block,), "calibration": None, "versions": library_versions()}
@@ -90,7 +95,8 @@ def _fit_stages(
     architecture = Opaque(
         cfg.model, tree, {name: kernel.axes.inputs for name, kernel in kernels.items()}
     )
-    own_names, notify = architecture.own_names, cfg.on_event or ignore
+    own_names = architecture.own_names
+    notify = cfg.on_event or ignore
     grids = {layer: kernels[own_names[f"{layer}.kernel"]].grid for layer in architecture.layers}
     if not grids:
         raise JaxoffError("No stage has a kernel of its own, which leaves nothing to quantize.")

@@ -80,10 +80,8 @@ def needs_of(stages: list[TracedStage], batches: int, parallel: Parallel, solves
     # solve has them twice, beside the annealing of one layer and the square matrices of its inputs
     # and outputs.
     solving = 2 * max(weights) + 4 * (10 * max(map(math.prod, kernels)) + 4 * widest**2)
-    working, activations = (
-        max(5 * max(weights), solves * solving) + 32 * flow,
-        STORED_STREAMS * flow * batches,
-    )
+    working = max(5 * max(weights), solves * solving) + 32 * flow
+    activations = STORED_STREAMS * flow * batches
     needs = Needs(
         parallel, working, max(weights), len(weights), sum(weights), activations // parallel.data
     )

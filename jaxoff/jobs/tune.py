@@ -82,8 +82,10 @@ def tune_on(
 ) -> Params:
     # Within `quantize`.
     fitted = run.split_samples(cfg.training.validation)[0] if run.samples else None
-    started, run = time.perf_counter(), place_tuning(run, params, cfg, workload)
-    teacher, epochs = None if cfg.tuning.loss == "next_token" else reference, workload.passes
+    started = time.perf_counter()
+    run = place_tuning(run, params, cfg, workload)
+    teacher = None if cfg.tuning.loss == "next_token" else reference
+    epochs = workload.passes
     models = [model_digest(model) for model in (params, reference) if model is not None]
     training = replace(cfg.training, batch_size=workload.rows)
     # Adam's steps are as noisy over a larger batch if its rate grows by the root.
@@ -98,7 +100,8 @@ def tune_on(
         scales, figures, kl = run.walk(partial(train, epochs=epochs, fitted=fitted))
     run.notify(figures)
 
-    leaves, report = checked_leaves(params), params.report
+    leaves = checked_leaves(params)
+    report = params.report
     if report is not None:
         kl = (
             report.held_out_kl

@@ -19,7 +19,8 @@ from jaxoff.runtime.fitting.harms import measure_harms
 from jaxoff.runtime.fitting.tables import tables_in
 from jaxoff.runtime.run import Run
 
-_TOKENS_PER_CHANNEL, _LEAST_TOKENS = 6, 4096
+_TOKENS_PER_CHANNEL = 6
+_LEAST_TOKENS = 4096
 _MOST_SAMPLES = 128
 
 
@@ -52,11 +53,10 @@ def weigh(
     workload: Workload,
 ) -> dict[str, np.ndarray]:
     """The chosen "columns" of `choices`, and under each of the `solved_tables` its moment."""
-    architecture, options = params.architecture, choices.options if choices else {}
-    among_types, solved = (
-        choices is not None and choices.among_types,
-        solved_tables(architecture, grids, method),
-    )
+    architecture = params.architecture
+    options = choices.options if choices else {}
+    among_types = choices is not None and choices.among_types
+    solved = solved_tables(architecture, grids, method)
     # For a layer, one type is measured. The others differ from it by much the same factors in every
     # layer.
     estimated = options.keys() & architecture.layers if among_types else ()

@@ -54,10 +54,12 @@ class Choices:
 
     def provisional(self) -> dict[str, Grid]:
         """An allocation of about the final size, for planning: as even as the budget allows."""
-        columns, room = np.zeros(len(self.sets), int), self.budget - self.cost[:, 0].sum()
+        columns = np.zeros(len(self.sets), int)
+        room = self.budget - self.cost[:, 0].sum()
         for steps in np.diff(np.maximum.accumulate(self.cost, axis=1)).T:
             widened = np.cumsum(steps) <= room
-            columns, room = columns + widened, room - steps[widened].sum()
+            columns = columns + widened
+            room = room - steps[widened].sum()
             if not widened.all():
                 break
         return self.at(columns)
@@ -66,10 +68,8 @@ class Choices:
 def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices:
     """Raises if no allocation is small enough."""
     architecture = params.architecture
-    chosen_format, pinned = (
-        choose_format(cfg.format, architecture, grids),
-        pinned_layers(architecture, cfg),
-    )
+    chosen_format = choose_format(cfg.format, architecture, grids)
+    pinned = pinned_layers(architecture, cfg)
     settled, sets = _free_sets(
         architecture, grids, pinned, chosen_format, is_auto=cfg.format == "auto"
     )
@@ -103,21 +103,18 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
         )
         return sum(map(np.array, each), np.zeros(3, int))
 
-    columns, in_blocks = (
-        range(len(widths) * len(sizes)),
-        [layer for layer in architecture.layers if layer in settled],
-    )
+    columns = range(len(widths) * len(sizes))
+    in_blocks = [layer for layer in architecture.layers if layer in settled]
     costs = np.array([[costs_of(layers, at) for at in columns] for layers in sets])
     fixed_codes, _, fixed_bytes = costs_of(set(in_blocks) - free).tolist()
     if cfg.average_bits is not None:
         per_bit = sum(weight_count(architecture, layer) for layer in in_blocks)
-        cost, total, rest = (
-            costs[..., 0],
-            math.floor(cfg.average_bits * per_bit + 1e-6),
-            fixed_codes,
-        )
+        cost = costs[..., 0]
+        total = math.floor(cfg.average_bits * per_bit + 1e-6)
+        rest = fixed_codes
     else:
-        cost, total = costs[..., 2], parse_bytes(cfg.max_size)
+        cost = costs[..., 2]
+        total = parse_bytes(cfg.max_size)
         rest = unquantized_bytes(params, settled, cfg) + fixed_bytes
     if (least := rest + int(cost.min(axis=1).sum())) > total:
         if cfg.average_bits is not None:
@@ -165,7 +162,8 @@ def _free_sets(
         # transformers unpacks all routed experts by one scheme.
         fused = [layers for layers in fused if architecture.expert_layers.isdisjoint(layers)]
         fused.append([layer for layer in architecture.expert_layers if layer in grids])
-    settled, sets = dict(grids), []
+    settled = dict(grids)
+    sets = []
     for layers in fused:
         if fixed := [grids[layer] for layer in layers if layer in pinned]:
             others = (layer for layer in layers if layer not in pinned)
@@ -202,7 +200,8 @@ def _leaves_groups_open(cfg: Config, chosen: Format, architecture: Architecture)
 
 def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) -> int:
     """All of the weight files but the quantized layers' tensors."""
-    architecture, leaves = params.architecture, abstract_leaves(params, grids)
+    architecture = params.architecture
+    leaves = abstract_leaves(params, grids)
     chosen_format = choose_format(cfg.format, architecture, grids)
     if not chosen_format.packs(architecture):
         size = format_bytes(export_bytes(params, grids, cfg.format))

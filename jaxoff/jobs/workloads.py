@@ -21,8 +21,11 @@ from jaxoff.runtime.run import Run
 _SPARE = 1 / 8  # so many more samples are written than kept
 _BLENDED_LENGTH = 256  # several such texts are joined to stand beside a longer sample of the data
 # Of a distillation, in which each step unpacks all the weights.
-_TOKENS_PER_STEP, _LEAST_STEPS = 1024, 128
-_CALIBRATION, _TUNING = 0, 1  # the two draws
+_TOKENS_PER_STEP = 1024
+_LEAST_STEPS = 128
+# The two draws.
+_CALIBRATION = 0
+_TUNING = 1
 
 
 def workload_of(run: Run, params: Params, cfg: Config) -> Workload:
@@ -96,7 +99,8 @@ def _distillation(
 
 
 def _draw(run: Run, params: Params, cfg: Config) -> Selection:
-    data, device = Data(cfg.data, cfg.column, cfg.offload.host_memory), not run.compute.on_cpu
+    data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
+    device = not run.compute.on_cpu
     count = EFFORTS[cfg.effort].drawn[device]
     return select_samples(
         params, data, cfg.samples, cfg.seq_len, cfg.seed, count, DRAWN_LENGTH[device]
@@ -119,7 +123,8 @@ def _own_share(params: Params, cfg: Config, by_default: float) -> float:
 
 
 def _written(run: Run, params: Params, cfg: Config, draw: int, times: int = 1) -> Workload:
-    architecture, device = params.architecture, not run.compute.on_cpu
+    architecture = params.architecture
+    device = not run.compute.on_cpu
     if cfg.column is not None:
         raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
     if not architecture.writes_text:

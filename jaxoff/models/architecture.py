@@ -312,7 +312,8 @@ class Architecture(ABC):
         """A copy whose layers add A @ B to their kernels. `adapters` go by layer name."""
 
         def adapt(stage: Stage) -> Stage:
-            ranks, factors = [], dict(stage.constants)
+            ranks = []
+            factors = dict(stage.constants)
             for name in stage.blueprint.layers:
                 if pair := adapters.get(f"{stage.prefix}.{name}"):
                     factors.update(zip(factor_names(name), pair, strict=True))

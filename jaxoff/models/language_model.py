@@ -114,15 +114,11 @@ class LanguageModel(nnx.Module):
         transformers' names.
         """
         check_layout(self, type(self).__name__)
-        architecture, batch = (
-            self.architecture,
-            self._check_inputs(input_ids, attention_mask, decoder_input_ids),
-        )
-        flow, mask, encoder_states = (
-            architecture.task.first_flow(batch),
-            batch.get("attention_mask"),
-            None,
-        )
+        architecture = self.architecture
+        batch = self._check_inputs(input_ids, attention_mask, decoder_input_ids)
+        flow = architecture.task.first_flow(batch)
+        mask = batch.get("attention_mask")
+        encoder_states = None
         if architecture.prompt_stages:
             flow, encoder_states = self._run_stack(architecture.prompt_stages, flow, mask)
         stages = [
@@ -165,7 +161,8 @@ class LanguageModel(nnx.Module):
         )
         for stage in embeddings:
             flow = with_children(stage.blueprint, self._children_of(stage))(flow)
-        path, states = blocks[0].prefix.rpartition(".")[0], [flow["hidden"]]
+        path = blocks[0].prefix.rpartition(".")[0]
+        states = [flow["hidden"]]
         keywords = {"attention_mask": mask} | _block_keywords(blocks, module_at(self, path), flow)
         for index, block in enumerate(module_at(self, path)):
             states.append(_call_block(block, f"{path}.{index}", states[-1], keywords))

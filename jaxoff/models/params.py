@@ -63,7 +63,9 @@ class Params(Mapping[str, Any]):
             model = architecture_for(config_of(model), own_head=HEAD in leaves)
         if is_flax_gpt2(leaves):
             leaves = with_flipped_kernels(leaves)
-        self._tree, self.architecture, self.report = nest(leaves), model, None
+        self._tree = nest(leaves)
+        self.architecture = model
+        self.report = None
         self.assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
         checked_leaves(self)
 
@@ -149,12 +151,10 @@ def assemble(
 ) -> Params:
     """`Params` from its parts, unchecked."""
     params = object.__new__(Params)
-    params._tree, params.architecture, params.assets, params.report = (
-        tree,
-        architecture,
-        assets,
-        report,
-    )
+    params._tree = tree
+    params.architecture = architecture
+    params.assets = assets
+    params.report = report
     return params
 
 
@@ -168,7 +168,8 @@ def checked_leaves(params: Params) -> Leaves:
             f"params is a {type(params).__name__}; expected Params. Get them from "
             "jaxoff.load(source), or wrap a tree with jaxoff.Params(tree, model_config)."
         )
-    architecture, leaves = params.architecture, flatten(params)
+    architecture = params.architecture
+    leaves = flatten(params)
     check_names(leaves, architecture.shapes, f"The {architecture.model_type} model")
     for name, shape in architecture.shapes.items():
         leaf = leaves[name]
@@ -223,7 +224,8 @@ def check_distinct_names(tree: Any) -> None:
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], holder: str) -> None:
-    found, expected = set(found), set(expected)
+    found = set(found)
+    expected = set(expected)
     problems = [
         f"{label} {', '.join(sorted(names)[:4])}"
         + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -94,7 +94,8 @@ class Blueprint:
         """The module around `weights`, which go by their names within it."""
         graph, state = nnx.split(self.abstract)
         module = nnx.merge(graph, refill(state, flatten(state) | stack_experts(weights)))
-        module.compute, module.interleaved = self.compute, self.interleaved
+        module.compute = self.compute
+        module.interleaved = self.interleaved
         if self.part is None:
             return module
         sublayer = module.sublayers()[self.part]

@@ -32,19 +32,16 @@ class CausalLM:
             len(prompts),
             max(len(prompt) + len(target) for prompt, target in zip(prompts, targets, strict=True)),
         )
-        ids, mask, padded = (
-            np.zeros(shape, np.int32),
-            np.zeros(shape, bool),
-            np.full(shape, IGNORED, np.int32),
-        )
+        ids = np.zeros(shape, np.int32)
+        mask = np.zeros(shape, bool)
+        padded = np.full(shape, IGNORED, np.int32)
         for row, (prompt, target, own) in enumerate(zip(prompts, targets, labels, strict=True)):
-            middle, end = len(prompt), len(prompt) + len(target)
-            ids[row, :middle], ids[row, middle:end], mask[row, :end], padded[row, middle:end] = (
-                prompt,
-                target,
-                True,
-                own,
-            )
+            middle = len(prompt)
+            end = len(prompt) + len(target)
+            ids[row, :middle] = prompt
+            ids[row, middle:end] = target
+            mask[row, :end] = True
+            padded[row, middle:end] = own
         return {"input_ids": ids, "attention_mask": mask, "labels": padded}
 
     def complete(self, batch: Batch, start: int, padding: int) -> Batch:
@@ -89,7 +86,8 @@ class Seq2SeqLM(CausalLM):
         return batch | {"decoder_input_ids": np.where(shifted == IGNORED, padding, shifted)}
 
     def first_flow(self, batch: Mapping[str, Any]) -> Flow:
-        tokens, decoder_tokens = batch["input_ids"], batch.get("decoder_input_ids")
+        tokens = batch["input_ids"]
+        decoder_tokens = batch.get("decoder_input_ids")
         if decoder_tokens is None:
             raise JaxoffError("The model has an encoder and a decoder: pass decoder_input_ids too.")
         return {

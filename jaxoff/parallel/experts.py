@@ -35,7 +35,8 @@ def across_experts(function: Callable[..., Any], stacked: Any, first: Any, *shar
             own, first + bank_size(own) * (jax.lax.axis_index(axes) if axes else 0), *shared
         )
 
-    split, whole = PartitionSpec(axes or None), PartitionSpec()
+    split = PartitionSpec(axes or None)
+    whole = PartitionSpec()
     mapped = jax.shard_map(
         on_device, mesh=mesh, in_specs=(split, whole, whole), out_specs=split, check_vma=False
     )

@@ -21,7 +21,8 @@ Item = TypeVar("Item")
 
 def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
     """By stage name: contiguous runs whose greatest cost, in multiplications a token, is least."""
-    stages, blocks = architecture.stages, architecture.blocks
+    stages = architecture.stages
+    blocks = architecture.blocks
     if count == 1:
         return {stage.name: 0 for stage in stages}
     if count > len(blocks):

@@ -19,7 +19,8 @@ from jaxoff.parallel.moves import move_array
 from jaxoff.parallel.table import Sizes, batch_partition, shard_count, weight_partition
 from jaxoff.quant.qarray import is_published, is_quantized
 
-DEVICE, PINNED = "device", "pinned_host"
+DEVICE = "device"
+PINNED = "pinned_host"
 
 
 def working_device() -> Any:

@@ -21,13 +21,15 @@ from jax.typing import DTypeLike
 
 from jaxoff.quant.grids.base import Grid, Groups, Latent
 
-FIRST_PENALTY, LAST_PENALTY = 0.5, 0.9
+FIRST_PENALTY = 0.5
+LAST_PENALTY = 0.9
 _RESOLVENT_PENALTY = 0.5
 # Two resolvents shrink the step too much. It would diverge if this times _RESOLVENT_PENALTY^2 / rho
 # passed 2.
 _TWO_SIDED_RELAXATION = 3.6
 _MOST_PROLONGING = 12
-_MOST_SWEEPS, _LEAST_SWEEP = 16, 192
+_MOST_SWEEPS = 16
+_LEAST_SWEEP = 192
 
 
 class Hessian(NamedTuple):
@@ -100,7 +102,8 @@ def anneal(
     iterations = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(
         jnp.int32
     )
-    dtype, importance = inputs.resolvent.dtype, inputs.root**2
+    dtype = inputs.resolvent.dtype
+    importance = inputs.root**2
     # In which each weight's curvature is 1.
     unit = inputs.root[:, None] * (1 if outputs is None else outputs.root)
 
@@ -121,19 +124,15 @@ def anneal(
         )
 
     linear_term = times(inputs.resolvent, residual / inputs.root[:, None] ** 2 * unit)
-    start, linear_term = (
-        weight + linear_term / _RESOLVENT_PENALTY / unit,
-        times_output_hessian(linear_term),
-    )
+    start = weight + linear_term / _RESOLVENT_PENALTY / unit
+    linear_term = times_output_hessian(linear_term)
 
     def iterate(index: jax.Array, state: tuple[jax.Array, Groups]) -> tuple[jax.Array, Groups]:
         v, groups = state
         z, groups = grid.project(v, groups, importance)
         penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** (index / (iterations - 1))
-        dual, error = (
-            (v - z) * unit,
-            times_output_hessian((z - weight) * unit) * (_RESOLVENT_PENALTY / penalty),
-        )
+        dual = (v - z) * unit
+        error = times_output_hessian((z - weight) * unit) * (_RESOLVENT_PENALTY / penalty)
         change = (
             times(inputs.resolvent, times_output_resolvent(dual) - error)
             + error

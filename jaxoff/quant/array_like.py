@@ -51,9 +51,13 @@ class ArrayLike:
     __mul__, __rmul__ = _operators(operator.mul)
     __truediv__, __rtruediv__ = _operators(operator.truediv)
     __matmul__, __rmatmul__ = _operators(operator.matmul)
-    __pow__, __neg__, __abs__ = _on_dense(operator.pow), _on_dense(operator.neg), _on_dense(abs)
+    __pow__ = _on_dense(operator.pow)
+    __neg__ = _on_dense(operator.neg)
+    __abs__ = _on_dense(abs)
     __lt__, __le__, __gt__, __ge__ = (_method(f"__{name}__") for name in ("lt", "le", "gt", "ge"))
-    __eq__, __ne__, __hash__ = _method("__eq__"), _method("__ne__"), object.__hash__
+    __eq__ = _method("__eq__")
+    __ne__ = _method("__ne__")
+    __hash__ = object.__hash__
     astype, reshape, ravel, squeeze = map(_method, ("astype", "reshape", "ravel", "squeeze"))
     transpose, swapaxes, take, flatten, dot = map(
         _method, ("transpose", "swapaxes", "take", "flatten", "dot")

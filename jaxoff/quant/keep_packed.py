@@ -61,7 +61,8 @@ class _Rewriter(Interpreter):
         self._call_operands: dict[Any, list[Any]] = {}  # by a call's first result
 
     def run_equation(self, equation: Any, operands: Sequence[Value]) -> list[Value]:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         if name == "name" and params["name"].startswith(UNPACKED):
             matrix = _packed_matrix(params["name"], self._call_operands.get(equation.invars[0], []))
             return [Value(operands[0].array, matrix)]
@@ -98,7 +99,8 @@ def _names_shardings(equation: Any) -> bool:
 def _packed_matrix(name: str, arrays: list[Any]) -> Matrix | None:
     """From the operands of `dequantize`. None where `vmap` or `grad` has changed that call."""
     layout = json.loads(name.removeprefix(UNPACKED))
-    part_names, input_axes = layout.pop("parts"), tuple(layout.pop("input_axes"))
+    part_names = layout.pop("parts")
+    input_axes = tuple(layout.pop("input_axes"))
     if len(arrays) != len(part_names):
         return None
     weights = QArray.from_parts(

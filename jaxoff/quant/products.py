@@ -60,7 +60,8 @@ class Interpreter(ABC):
 
     def run(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         """`jaxpr` may be closed."""
-        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        constants = getattr(jaxpr, "consts", ())
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(
             zip(
                 (*jaxpr.constvars, *jaxpr.invars), (*map(Value, constants), *arguments), strict=True
@@ -101,7 +102,9 @@ def bind(equation: Any, operands: Sequence[Value]) -> list[Value]:
 def _follow_matrix(equation: Any, matrix: Matrix | None) -> Matrix | None:
     if matrix is None:
         return None
-    name, before, after = equation.primitive.name, equation.invars[0].aval, equation.outvars[0].aval
+    name = equation.primitive.name
+    before = equation.invars[0].aval
+    after = equation.outvars[0].aval
     if name in _KEEPING_VALUES and after.dtype.name in _CASTS:
         return matrix
     if name == "transpose":
@@ -118,7 +121,8 @@ def _reshape_matrix(
     matrix: Matrix, before: tuple[int, ...], after: tuple[int, ...]
 ) -> Matrix | None:
     """None if an axis comes to hold both rows and columns."""
-    (first, second), axes = sorted((matrix.rows, matrix.columns)), tuple(range(len(after)))
+    first, second = sorted((matrix.rows, matrix.columns))
+    axes = tuple(range(len(after)))
     size = math.prod(before[axis] for axis in first)
     count = next((count for count in axes[1:] if math.prod(after[:count]) == size), None)
     if count is None or first + second != tuple(range(len(before))):
@@ -138,7 +142,8 @@ def find_product(equation: Any, operands: Sequence[Value]) -> Product | None:
         return None
     contracted, (batch, _) = equation.params["dimension_numbers"]
     side = int(operands[1].matrix is not None)
-    (weights, matrix), x = operands[side], jnp.asarray(operands[1 - side].array)
+    weights, matrix = operands[side]
+    x = jnp.asarray(operands[1 - side].array)
     if matrix is None or batch or set(contracted[side]) != set(matrix.rows) or not x.size:
         return None
     summed = [contracted[1 - side][list(contracted[side]).index(axis)] for axis in matrix.rows]
@@ -147,10 +152,8 @@ def find_product(equation: Any, operands: Sequence[Value]) -> Product | None:
 
     def arrange(outputs: jax.Array) -> jax.Array:
         outputs = outputs.reshape((*tokens, *(weights.shape[axis] for axis in matrix.columns)))
-        token_axes, column_axes = (
-            range(len(free)),
-            (len(free) + np.argsort(matrix.columns)).tolist(),
-        )
+        token_axes = range(len(free))
+        column_axes = (len(free) + np.argsort(matrix.columns)).tolist()
         return outputs.transpose(
             (*token_axes, *column_axes) if side else (*column_axes, *token_axes)
         )

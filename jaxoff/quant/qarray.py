@@ -81,10 +81,8 @@ class QArray(ArrayLike, AxisMetadata):
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> "QArray":
-        (
-            (codes, scales, zero_points, extras),
-            (shape, bits, group_size, activation_bits, axes, kind),
-        ) = children, static
+        codes, scales, zero_points, extras = children
+        shape, bits, group_size, activation_bits, axes, kind = static
         stack = _stack_of(codes)
         axes = tuple(axis + len(stack) for axis in axes)
         return cls(
@@ -201,7 +199,8 @@ class QArray(ArrayLike, AxisMetadata):
 
     def is_well_formed(self) -> bool:
         """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
-        stack, axes = self.stack, set(self.input_axes)
+        stack = self.stack
+        axes = set(self.input_axes)
         if (
             self.kind not in GRIDS
             or self.shape[: len(stack)] != stack
@@ -415,7 +414,8 @@ def _from_state(template: QArray, state: Any) -> QArray:
     depth = len(template.stack)
     # The first release guessed some axes otherwise.
     if len(header) > 4 and tuple(header[2]) != template.input_axes:
-        template, depth = replace(template, input_axes=tuple(header[2]), group_size=header[4]), 0
+        template = replace(template, input_axes=tuple(header[2]), group_size=header[4])
+        depth = 0
     if json.dumps(header) != _state_header(template):
         raise ValueError(
             f"The stored leaf is not a {template!r}. Make the template with the same Config."

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from jaxoff.quant.rounding import round_to_dtype
 
-E2M1_MAX, E4M3_MAX = 6.0, 448.0
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
 
 
 def round_e2m1(values: jax.Array) -> jax.Array:

@@ -50,10 +50,8 @@ def decompose_gradients(
         run.notify(Progress("Decomposing gradients", len(adapters), len(layers)))
 
     run.notify(Progress("Decomposing gradients", 0, len(layers)))
-    objective, kernels = (
-        Objective(run.head(params), batches),
-        {f"{layer}.kernel" for layer in layers},
-    )
+    objective = Objective(run.head(params), batches)
+    kernels = {f"{layer}.kernel" for layer in layers}
     backward(
         run.chain(params),
         run.first_flows(params.architecture, batches),
@@ -72,11 +70,9 @@ def start_adapters(
         return draw_adapters(shapes, settings.rank, run.seed)
 
     def decompose(run: Run) -> dict[str, np.ndarray]:
-        batches, rank, gamma = (
-            steps.batches(steps.training[:GRADIENT_SAMPLES]),
-            settings.rank,
-            settings.gamma,
-        )
+        batches = steps.batches(steps.training[:GRADIENT_SAMPLES])
+        rank = settings.rank
+        gamma = settings.gamma
         return _by_name(
             decompose_gradients(
                 run, params=params, batches=batches, layers=layers, rank=rank, gamma=gamma
@@ -96,7 +92,8 @@ def train_adapters(
     """
     factors = Factors(start, settings, host_device())
     walk = _Walk(run, params, run.chain(params.with_adapters(factors.adapters())), run.head(params))
-    losses, checks = list[float](), dict[int, float]()
+    losses = list[float]()
+    checks = dict[int, float]()
 
     def check(step: int, since: int) -> None:
         if len(steps.held_out):
@@ -111,7 +108,8 @@ def train_adapters(
         )
 
     if saved := run.journal.latest_state():
-        losses, checks = saved[0]["losses"], dict(saved[0]["checks"])
+        losses = saved[0]["losses"]
+        checks = dict(saved[0]["checks"])
         factors.restore(saved[1])
         run.notify(
             Note(
@@ -124,10 +122,8 @@ def train_adapters(
     run.notify(Progress("Training", len(losses), steps.count))
     if not losses and len(steps.held_out):
         check(0, 0)
-    between, last_saved = (
-        math.ceil(min(steps.per_epoch, steps.count) / _CHECKS_PER_EPOCH),
-        time.monotonic(),
-    )
+    between = math.ceil(min(steps.per_epoch, steps.count) / _CHECKS_PER_EPOCH)
+    last_saved = time.monotonic()
     for step in range(len(losses), steps.count):
         loss, gradients = walk.loss_and_gradients(steps.batches_at(step))
         losses.append(_finite(loss, step))
@@ -158,7 +154,8 @@ class _Walk:
         self.chain.factors = _by_name(adapters)
 
     def loss_and_gradients(self, batches: Sequence[Batch]) -> tuple[float, dict[str, np.ndarray]]:
-        objective, gradients = Objective(self.head, batches), dict[str, np.ndarray]()
+        objective = Objective(self.head, batches)
+        gradients = dict[str, np.ndarray]()
 
         def keep(name: str, gradient: jax.Array, factor: Any) -> None:
             gradients[name] = fetch_whole(gradient)
@@ -169,14 +166,13 @@ class _Walk:
 
     def held_out_loss(self, steps: Steps) -> float:
         """A step's worth of samples at a time, which is what the placement has room for."""
-        total, tokens = 0.0, 0
+        total = 0.0
+        tokens = 0
         for batches in steps.held_out_batches():
             finals = self.chain.forward(self.run.first_flows(self.params.architecture, batches))
             scores = score(batches, (self.head, finals))
-            total, tokens = (
-                total + scores.tokens * math.log(scores.perplexity),
-                tokens + scores.tokens,
-            )
+            total = total + scores.tokens * math.log(scores.perplexity)
+            tokens = tokens + scores.tokens
         return total / tokens
 
 

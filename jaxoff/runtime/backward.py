@@ -90,7 +90,8 @@ def _forward(run: Sequence[Visit], flows: Store, overlap: int) -> tuple[Store | 
     """Each batch's inputs to the later stages of the run, if it has any, and the run's outputs."""
     if len(run) == 1:
         return None, flows.map(run[0])
-    within, outputs = flows.empty_like(), flows.empty_like()
+    within = flows.empty_like()
+    outputs = flows.empty_like()
     traces = (
         list(accumulate(run, lambda flow, visit: visit(flow), initial=flow)) for flow in flows
     )
@@ -106,7 +107,8 @@ class _Back:
     """One stage's VJP, and the sum of its weights' gradients."""
 
     def __init__(self, visit: Visit, wanted: Collection[str], squared: bool) -> None:
-        self._visit, stage = visit, visit.stage
+        self._visit = visit
+        stage = visit.stage
         self._names = _wanted_names(stage, wanted)
         self._wanted = wanted
         self._table = (
@@ -115,7 +117,8 @@ class _Back:
             else None
         )
         self._squared = tuple(name for name in self._names if squared and name != self._table)
-        self._rows, self._total = Rows(), Leaves()
+        self._rows = Rows()
+        self._total = Leaves()
 
     def __call__(self, flow: Flow, cotangent: Flow) -> Flow:
         visit = self._visit
@@ -128,7 +131,8 @@ class _Back:
         return cotangent
 
     def deliver(self, sink: Sink) -> None:
-        stage, weights = self._visit.stage, self._visit.weights
+        stage = self._visit.stage
+        weights = self._visit.weights
         sources = stage.sources | stage.factors
         for name in self._names:
             pair = self._rows if name == self._table else self._total.pop(name), weights.get(name)

@@ -28,7 +28,9 @@ _SPILL_BUFFERS = 10 * CHUNK_BYTES
 # Of memory that was found rather than given: allocators fragment, and others want some too.
 _HEADROOM = 0.9
 _DEVICES_PER_HOST = 8  # assumed of a machine that is not at hand
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class Needs:
         """With the routed experts counted in."""
         if (experts := self.experts) is None:
             return self
-        banks, bank = experts.count // size, size * experts.weights
+        banks = experts.count // size
+        bank = size * experts.weights
         block = self.block + bank if banks == 1 else max(self.block, bank)
         return replace(
             self,
@@ -112,10 +115,8 @@ def usage_of(
     needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int
 ) -> Usage:
     """`devices` are those of one process."""
-    needs, held = (
-        needs.in_banks(placement.experts_per_group),
-        dict.fromkeys(("device", "host", "disk"), 0),
-    )
+    needs = needs.in_banks(placement.experts_per_group)
+    held = dict.fromkeys(("device", "host", "disk"), 0)
     held[placement.activations] += needs.activations
     # The devices that share a layer spill one copy.
     held["disk"] *= max(devices // needs.parallel.tensor, 1)

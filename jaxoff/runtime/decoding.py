@@ -80,10 +80,12 @@ def decode(
         decoder_start(params),
         lambda flow: run.chain(params, architecture.prompt_stages)(flow)[0],
     )
-    tokens, mask = context.pop("tokens"), context.pop("mask")
+    tokens = context.pop("tokens")
+    mask = context.pop("mask")
     # The last token that is written is never read.
     check_fits(architecture, mask.shape[1] + count - 1, "The prompt with max_new_tokens")
-    chain, head = run.chain(params, architecture.token_stages), run.head(params)
+    chain = run.chain(params, architecture.token_stages)
+    head = run.head(params)
 
     positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)
     free_slots = ((0, 0), (0, _slots_for(mask.shape[1] + count) - mask.shape[1]))
@@ -110,11 +112,13 @@ def decode(
                 stop = np.int32(min(state.count + tokens_per_call, count))
                 state, caches = decode_tokens(model, context, sampling, stop, state, list(caches))
         else:
-            flow, updated = context | state.flow, run.store.empty_like()
+            flow = context | state.flow
+            updated = run.store.empty_like()
             for visit, old in zip(chain, caches, strict=True):
                 flow, cache = jax.block_until_ready(visit.run_with_cache(flow, old))
                 updated.append(cache)
-            state, caches = _advance(state, head(flow["hidden"][:, -1]), sampling), updated
+            state = _advance(state, head(flow["hidden"][:, -1]), sampling)
+            caches = updated
         state = fetch_whole(state)
         if watch(state.written[:, : state.count]):
             break
@@ -171,7 +175,9 @@ class Resident:
         self, context: Flow, sampling: Sampling, state: State, caches: list[Cache]
     ) -> tuple[State, list[Cache]]:
         """The blocks are unrolled: a scan would copy each one's weights and cache."""
-        flow, updated, compute = context | state.flow, [], self.blueprints[-1].compute
+        flow = context | state.flow
+        updated = []
+        compute = self.blueprints[-1].compute
         for blueprint, own, cache in zip(self.blueprints, self.weights, caches, strict=True):
             flow, cache = run_cached(blueprint, own, flow, cache)
             updated.append(cache)
@@ -198,13 +204,15 @@ def decode_tokens(
 
 @jax.jit
 def _advance(state: State, logits: jax.Array, sampling: Sampling) -> State:
-    flow, last = state.flow, state.flow["tokens"][:, -1]
+    flow = state.flow
+    last = state.flow["tokens"][:, -1]
     history = jnp.where(jnp.arange(state.written.shape[1]) < state.count, state.written, -1)
     history = history if state.prompts is None else jnp.hstack([state.prompts, history])
     chosen = choose_tokens(logits, history, state.count, sampling)
     chosen = jnp.where(jnp.isin(last, sampling.endings) & (state.count > 0), last, chosen)
     offset = flow["offset"] + flow["tokens"].shape[1]
-    mask, positions = flow["mask"].at[:, offset].set(True), flow["positions"][:, -1:] + 1
+    mask = flow["mask"].at[:, offset].set(True)
+    positions = flow["positions"][:, -1:] + 1
     flow = {"tokens": chosen[:, None], "positions": positions, "mask": mask, "offset": offset}
     ended = jnp.isin(chosen, sampling.endings).all()
     return State(

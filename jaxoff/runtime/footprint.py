@@ -100,7 +100,8 @@ class Footprint:
             max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow
         )
         # For an expert: its dense values, a batch's gradients, and their sum.
-        gradients, stored = self._expert_size * FLOAT, self._stage_depth * samples * self._flow
+        gradients = self._expert_size * FLOAT
+        stored = self._stage_depth * samples * self._flow
         working = gradients if adapter_rank else 3 * gradients
         needs = self._with_experts(
             needs, working=working, fixed=4 * self._whole_expert * FLOAT, stored=stored
@@ -114,7 +115,8 @@ class Footprint:
     def tuning(self, samples: int, per_step: int) -> Needs:
         needs = self.backward(per_step)
         scales = sum(leaf.scales.size for leaf in self.leaves.values() if is_quantized(leaf))
-        state, references = e2e_qp.state_bytes(scales), 2 * samples * self._flow
+        state = e2e_qp.state_bytes(scales)
+        references = 2 * samples * self._flow
         return replace(
             needs,
             activations=needs.activations + references,
@@ -169,7 +171,8 @@ class Footprint:
             bytes_of(self.leaves[name]) for stage in self._blocks for name in _own_leaves(stage)
         )
         result = source - replaced + packed
-        packed_block, entry = result * max(self._block_bytes) // source, result // len(self._blocks)
+        packed_block = result * max(self._block_bytes) // source
+        entry = result // len(self._blocks)
 
         block = self._largest_block
         own = method.needs(
@@ -222,10 +225,8 @@ class Footprint:
     def _with_experts(self, needs: Needs, *, working: int, fixed: int, **others: int) -> Needs:
         if needs.experts is None:
             return needs
-        working, fixed = (
-            int(_SMALL_BUFFERS * working),
-            needs.experts.fixed + int(_SMALL_BUFFERS * fixed),
-        )
+        working = int(_SMALL_BUFFERS * working)
+        fixed = needs.experts.fixed + int(_SMALL_BUFFERS * fixed)
         return replace(
             needs, experts=replace(needs.experts, working=working, fixed=fixed, **others)
         )
@@ -237,7 +238,8 @@ class Footprint:
         held[self.parallel.pipeline - 1] += head
         for stage, size in zip(self._blocks, self._block_bytes, strict=True):
             held[self._ranks[stage.name]] += size + self._stack_bytes(stage)
-        block, working = max(*self._block_bytes, piece), int(_SMALL_BUFFERS * working)
+        block = max(*self._block_bytes, piece)
+        working = int(_SMALL_BUFFERS * working)
         in_flight = self._other_blocks * self.rows * self._flow
         needs = Needs(
             self.parallel,

@@ -24,8 +24,10 @@ class GradientWalk:
     def __init__(
         self, run: Run, params: Params, stages: Sequence[Stage], groups: Any = None
     ) -> None:
-        self._architecture, self.placement = params.architecture, run.placement
-        self._chain, self._head = run.chain(params, stages, groups), run.head(params)
+        self._architecture = params.architecture
+        self.placement = run.placement
+        self._chain = run.chain(params, stages, groups)
+        self._head = run.head(params)
 
     def close(self) -> None:
         self._chain.close()
@@ -34,7 +36,8 @@ class GradientWalk:
     def __call__(
         self, batch: Batch, loss: CustomLoss | None, wanted: Sequence[str], run: Run
     ) -> tuple[float, Leaves]:
-        architecture, sums = self._architecture, dict[str, np.ndarray]()
+        architecture = self._architecture
+        sums = dict[str, np.ndarray]()
 
         def zeros(name: str) -> np.ndarray:
             return sums.setdefault(name, np.zeros(architecture.shapes[name], np.float32))

@@ -170,7 +170,8 @@ class Journal:
         )
 
     def _whole_entry(self, name: str) -> dict[str, Any] | None:
-        entry, tensors = self._checked_json(f"{name}.json"), self.folder / f"{name}.safetensors"
+        entry = self._checked_json(f"{name}.json")
+        tensors = self.folder / f"{name}.safetensors"
         return (
             entry if entry and tensors.is_file() and entry["sha256"] == digest_of(tensors) else None
         )

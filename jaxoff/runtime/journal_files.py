@@ -52,7 +52,8 @@ def mirror(folder: Path, progress: Sequence[int]) -> None:
     Hosts need share no disk, and may be new.
     """
     own = {path.name: [digest_of(path), path.stat().st_size] for path in _entries(folder)}
-    progresses, listings = hosts.gather_values(progress), hosts.gather_values(own)
+    progresses = hosts.gather_values(progress)
+    listings = hosts.gather_values(own)
     source = progresses.index(max(progresses))
     for name in own.keys() - listings[source].keys():
         disk.discard_work(folder / name)
@@ -70,7 +71,8 @@ def _entries(folder: Path) -> list[Path]:
 
 def _broadcast(path: Path, size: int, is_source: bool) -> Iterator[np.ndarray]:
     for start in range(0, size, _PIECE_BYTES):
-        piece, count = np.zeros(_PIECE_BYTES, np.uint8), min(_PIECE_BYTES, size - start)
+        piece = np.zeros(_PIECE_BYTES, np.uint8)
+        count = min(_PIECE_BYTES, size - start)
         if is_source:
             piece[:count] = np.fromfile(path, np.uint8, count, offset=start)
         yield multihost_utils.broadcast_one_to_all(piece, is_source)[:count]

@@ -44,7 +44,10 @@ class Objective:
         keeps_logits: bool = True,
     ) -> None:
         self._most_kept = KEPT_LOGITS_BYTES * keeps_logits
-        self._head, self._batches, self._custom, self._head_sink = head, batches, custom, head_sink
+        self._head = head
+        self._batches = batches
+        self._custom = custom
+        self._head_sink = head_sink
         self._reference = None if reference is None else (reference[0], iter(reference[1]))
         self.tokens = (
             0 if custom else sum(int((next_tokens(batch) != IGNORED).sum()) for batch in batches)

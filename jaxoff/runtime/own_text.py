@@ -48,11 +48,10 @@ def place_writing(run: "Run", params: Params, workload: Workload) -> Writing:
     Warns if it takes hours.
     """
     assert workload.own is not None
-    run, own = (
-        run.replace(compute=run.compute.for_sampling(params.architecture.width)),
-        workload.own,
-    )
-    per_round, options = _rows_per_round(run, params.architecture, own), list[Writing]()
+    run = run.replace(compute=run.compute.for_sampling(params.architecture.width))
+    own = workload.own
+    per_round = _rows_per_round(run, params.architecture, own)
+    options = list[Writing]()
     for halvings in count():
         rows = -(-per_round // 2**halvings)
         try:
@@ -77,10 +76,8 @@ def place_writing(run: "Run", params: Params, workload: Workload) -> Writing:
 
 def _writing(run: "Run", params: Params, own: OwnText, per_round: int, rows: int) -> Writing:
     run = place_decoding(run, params, rows, 1, own.length)
-    tier, steps = (
-        run.placement.weights,
-        math.ceil(own.count / per_round) * math.ceil(per_round / rows) * own.length,
-    )
+    tier = run.placement.weights
+    steps = math.ceil(own.count / per_round) * math.ceil(per_round / rows) * own.length
     reading = (
         steps
         * run.needs.weights
@@ -98,12 +95,11 @@ def with_own_text(run: "Run", params: Params, workload: Workload) -> Samples | N
     if (own := workload.own) is None:
         return workload.given
     run, per_round, rows, *_ = place_writing(run, params, workload)
-    steps, texts = own.length - 1, list[np.ndarray]()
+    steps = own.length - 1
+    texts = list[np.ndarray]()
     writer = own.writer if run.may_load_tokenizer else without_tokenizer(own.writer)
-    openings, parts = (
-        draw_openings(writer, own.count, own.length, [run.seed, own.draw]),
-        math.ceil(per_round / rows),
-    )
+    openings = draw_openings(writer, own.count, own.length, [run.seed, own.draw])
+    parts = math.ceil(per_round / rows)
 
     def write(index: int, run: "Run") -> dict[str, np.ndarray]:
         def show(part: int, tokens: np.ndarray) -> None:

@@ -77,8 +77,11 @@ class Run:
         on_accelerator: bool = False,
     ) -> None:
         check_kind("offload", offload, Offload, optional=True)
-        self.offload, self.notify, self.seed = offload or Offload(), on_event or ignore, seed
-        self.root, here = work_root(self.offload.dir), Compute.for_device(working_device())
+        self.offload = offload or Offload()
+        self.notify = on_event or ignore
+        self.seed = seed
+        self.root = work_root(self.offload.dir)
+        here = Compute.for_device(working_device())
         self.elsewhere = on_accelerator and here.on_cpu
         self.compute = Compute.for_platform("gpu") if self.elsewhere else here
         if not self.elsewhere:
@@ -165,7 +168,8 @@ class Run:
         """Call `work` with a store on the placement's tier; and again, with a smaller placement, if
         memory ran out.
         """
-        run, failed_at = self, dict[str, int]()
+        run = self
+        failed_at = dict[str, int]()
         while True:
             try:
                 return run._walk_on_tier(work)
@@ -202,7 +206,8 @@ class Run:
 
     def _walk_on_tier(self, work: Callable[["Run"], Result]) -> Result:
         """It starts again if spill got damaged."""
-        submesh, tier = submeshes_of(self.placement.parallel)[0], self.placement.activations
+        submesh = submeshes_of(self.placement.parallel)[0]
+        tier = self.placement.activations
         journal = getattr(self, "journal", None)
         if tier != "disk":
             return work(self.replace(store=Store(submesh, on_device=tier == "device")))

@@ -83,10 +83,8 @@ def _keep_largest(logits: jax.Array, weights: Any, total: Any) -> jax.Array:
     The threshold is found bit by bit, since 32 sums over the vocabulary take less time than sorting
     it.
     """
-    bits, sign = (
-        jax.lax.bitcast_convert_type(logits.astype(jnp.float32), jnp.uint32),
-        np.uint32(2**31),
-    )
+    bits = jax.lax.bitcast_convert_type(logits.astype(jnp.float32), jnp.uint32)
+    sign = np.uint32(2**31)
     ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # integers in the order of the floats
 
     def try_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:

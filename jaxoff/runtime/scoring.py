@@ -76,7 +76,9 @@ def score(
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
     starts = heads[0].submesh.whole(list(heads[0].starts))
-    totals, by_sample = np.zeros(5), []  # in float64, over millions of tokens
+    # In float64, over millions of tokens.
+    totals = np.zeros(5)
+    by_sample = []
     notify(Progress("Scoring", 0, len(finals[0])))
     for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
         labels = heads[0].submesh.batch(next_tokens(batch))
@@ -96,7 +98,8 @@ def score(
         ).tolist()
     if reference is None:
         return Evaluation(int(tokens), perplexity)
-    mean_kl, error = float(np.maximum(kl / tokens, 0)), _standard_error(*np.hstack(by_sample))
+    mean_kl = float(np.maximum(kl / tokens, 0))
+    error = _standard_error(*np.hstack(by_sample))
     return Evaluation(
         int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens), error
     )
@@ -136,12 +139,14 @@ def _summarize(
 
     def summary(logits: jax.Array) -> _Summary:
         is_label = start + jnp.arange(logits.shape[-1]) == labels[..., None]
-        top, label_logit = logits.max(axis=-1), jnp.where(is_label, logits, 0).sum(axis=-1)
+        top = logits.max(axis=-1)
+        label_logit = jnp.where(is_label, logits, 0).sum(axis=-1)
         return _Summary(
             jax.nn.logsumexp(logits, axis=-1), top, start + logits.argmax(axis=-1), label_logit
         )
 
-    model, reference = logits[0], logits[-1]
+    model = logits[0]
+    reference = logits[-1]
     return (
         summary(model),
         summary(reference),
@@ -157,7 +162,8 @@ def _combine(labels: jax.Array, parts: list[tuple[_Summary, _Summary, jax.Array]
         return _Summary(log_total, parts.top.max(axis=0), top_token, parts.label_logit.sum(axis=0))
 
     model_parts, reference_parts, gaps = jax.tree.map(lambda *pieces: jnp.stack(pieces), *parts)
-    model, reference = whole(model_parts), whole(reference_parts)
+    model = whole(model_parts)
+    reference = whole(reference_parts)
     gap = (jax.nn.softmax(reference_parts.log_total, axis=0) * gaps).sum(axis=0)
     per_token = (
         1,

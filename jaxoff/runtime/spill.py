@@ -42,7 +42,9 @@ class Spill:
     """A scratch folder, and the one thread that writes to it."""
 
     def __init__(self, folder: Path, prefetch: bool) -> None:
-        self.folder, self.prefetch = folder.absolute(), prefetch  # Orbax refuses relative paths
+        # Orbax refuses relative paths.
+        self.folder = folder.absolute()
+        self.prefetch = prefetch
         self._numbers = itertools.count()
         self._writer = ThreadPoolExecutor(1, "jaxoff-spill")
         self._last_write: Future[int] | None = None
@@ -66,7 +68,8 @@ class DiskStore(Store):
         self._spill = spill
         self._chunks: list[_Chunk] = []
         self._layouts: list[Any] = []
-        self._buffer, self._filled = np.empty(0, np.uint8), 0
+        self._buffer = np.empty(0, np.uint8)
+        self._filled = 0
         weakref.finalize(self, _remove, self._chunks).atexit = False
 
     def _keep(self, batch: Any) -> None:
@@ -92,7 +95,9 @@ class DiskStore(Store):
                 self._buffer[: self._filled] if self._filled else _aligned_buffer(1)
             )
             self._chunks.append(_Chunk(path, self._layouts, checksum))
-        self._layouts, self._buffer, self._filled = [], np.empty(0, np.uint8), 0
+        self._layouts = []
+        self._buffer = np.empty(0, np.uint8)
+        self._filled = 0
 
     def __iter__(self) -> Iterator[Any]:
         self.flush()
@@ -135,7 +140,8 @@ def _aligned_buffer(size: int) -> np.ndarray:
 def _views(data: np.ndarray, layout: Any) -> Iterator[dict[Span, np.ndarray]]:
     """This process's shards of a batch's leaves, one after the other from the start of `data`."""
     for leaf in jax.tree.leaves(layout):
-        shape, views = leaf.sharding.shard_shape(leaf.shape), {}
+        shape = leaf.sharding.shard_shape(leaf.shape)
+        views = {}
         for span in local_spans(leaf.shape, leaf.sharding):
             views[span] = (
                 data[: math.prod(shape) * leaf.dtype.itemsize].view(leaf.dtype).reshape(shape)

@@ -19,7 +19,8 @@ class Store:
 
     def __init__(self, submesh: Submesh, on_device: bool = False) -> None:
         self.submesh = submesh  # where a walk starts
-        self._on_device, self._batches = on_device, list[Any]()
+        self._on_device = on_device
+        self._batches = list[Any]()
 
     def append(self, batch: Any) -> None:
         """Add a pytree of arrays."""

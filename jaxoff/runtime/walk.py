@@ -149,7 +149,8 @@ class Chain:
         """`keeps_tables`: token tables stay on the host whatever the placement, so their gradients
         come by rows.
         """
-        leaves, parallel = checked_leaves(params), placement.parallel
+        leaves = checked_leaves(params)
+        parallel = placement.parallel
         hosts.check_same_arrays(leaves, "model")
         groups = [
             each for group in groups for each in _in_banks(group, placement.experts_per_group)
@@ -226,7 +227,8 @@ class Chain:
 
     def forward(self, flows: Store, task: str = "", notify: Listener = ignore) -> Store:
         """Every batch passes a group of stages before the next group comes to the device."""
-        done, total = 0, len(self.stages) * len(flows)
+        done = 0
+        total = len(self.stages) * len(flows)
         notify(Progress(task, done, total))
         for group in self.groups():
             outputs = flows.empty_like()
@@ -262,7 +264,8 @@ def groups_of(stages: Sequence[Stage], blocks_per_group: int) -> list[Sequence[S
     """Runs of consecutive blocks. Each other stage is a group of its own."""
     groups: list[Sequence[Stage]] = []
     for is_block, same_kind in groupby(stages, lambda stage: stage.blueprint.is_block):
-        run, size = list(same_kind), blocks_per_group if is_block else 1
+        run = list(same_kind)
+        size = blocks_per_group if is_block else 1
         groups += (run[start : start + size] for start in range(0, len(run), size))
     return groups
 
@@ -273,15 +276,11 @@ class Head:
     """
 
     def __init__(self, params: Params, placement: Placement, compute: Compute) -> None:
-        architecture, self.compute, self.cap = (
-            params.architecture,
-            compute,
-            params.architecture.logit_cap,
-        )
-        self.starts, self.submesh = (
-            range(0, architecture.vocab_size, HEAD_PIECE),
-            submeshes_of(placement.parallel)[-1],
-        )
+        architecture = params.architecture
+        self.compute = compute
+        self.cap = params.architecture.logit_cap
+        self.starts = range(0, architecture.vocab_size, HEAD_PIECE)
+        self.submesh = submeshes_of(placement.parallel)[-1]
         matrix = checked_leaves(params)[architecture.head]
         pieces = (
             architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts

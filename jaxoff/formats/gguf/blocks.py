@@ -17,7 +17,9 @@ from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.packing import pack, unpack
 from jaxoff.quant.qarray import QArray
 
-_CODES, _SCALE, _OFFSET = "codes", "scale_multiples", "offset_multiples"
+_CODES = "codes"
+_SCALE = "scale_multiples"
+_OFFSET = "offset_multiples"
 _INTEGER_BITS = {"Q4_0": 4, "Q5_0": 5, "Q8_0": 8}
 _INTEGER_BLOCK = 32
 
@@ -133,7 +135,8 @@ def row_bytes(grid: Grid, rows: int) -> int:
 
 def to_blocks(layer: str, kernel: QArray) -> np.ndarray:
     """uint8 [out, row bytes]."""
-    name, columns = str(ggml_type(kernel.grid)), kernel.codes.shape[1]
+    name = str(ggml_type(kernel.grid))
+    columns = kernel.codes.shape[1]
     values = (
         _as_signed_type(layer, kernel, name) if name in _INTEGER_BITS else _unpacked_parts(kernel)
     )
@@ -153,7 +156,8 @@ def to_blocks(layer: str, kernel: QArray) -> np.ndarray:
 
 def from_blocks(name: str, data: np.ndarray) -> QArray:
     """The inverse, for any of `READ_TYPES`. The result is [in, out]."""
-    grid, layout = grid_of_type(name), _LAYOUTS[name]
+    grid = grid_of_type(name)
+    layout = _LAYOUTS[name]
     blocks = np.array(data).reshape(len(data), -1, _block_bytes(name))
     blocks[..., _FLIPPED.get(name, slice(0))] ^= 0x80
     lengths = {
@@ -167,10 +171,8 @@ def from_blocks(name: str, data: np.ndarray) -> QArray:
         values[part][..., first : first + length] |= (
             blocks[..., byte : byte + length] >> shift & 2**bits - 1
         ) << low_bit
-    flat, widths = (
-        {part: each.reshape(len(data), -1) for part, each in values.items()},
-        _packed_widths(grid),
-    )
+    flat = {part: each.reshape(len(data), -1) for part, each in values.items()}
+    widths = _packed_widths(grid)
     parts = {
         part: np.array(pack(each.T, widths[part]))
         if part in widths
@@ -189,7 +191,8 @@ def _packed_widths(grid: Grid) -> dict[str, int]:
 
 
 def _unpacked_parts(kernel: QArray) -> dict[str, np.ndarray]:
-    widths, groups = _packed_widths(kernel.grid), kernel.grid.group_count(kernel.rows)
+    widths = _packed_widths(kernel.grid)
+    groups = kernel.grid.group_count(kernel.rows)
     return {
         part: np.asarray(
             unpack(each, widths[part], kernel.rows if part == _CODES else groups)

@@ -27,14 +27,14 @@ FLOAT_TYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
 # Each is several times what the largest published model has.
-_MAX_HEADER_BYTES, _MAX_KEYS, _MAX_TENSORS, _MAX_STRINGS, _MAX_PARTS = (
-    64 * 2**20,
-    4096,
-    65536,
-    2**21,
-    1024,
-)
-_MAGIC, _STRING, _ARRAY = b"GGUF", 8, 9
+_MAX_HEADER_BYTES = 64 * 2**20
+_MAX_KEYS = 4096
+_MAX_TENSORS = 65536
+_MAX_STRINGS = 2**21
+_MAX_PARTS = 1024
+_MAGIC = b"GGUF"
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = {kind: np.dtype(f"<{code}") for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}
 
 
@@ -125,14 +125,13 @@ def _open_part(path: Path) -> File:
 
 class _Cursor:
     def __init__(self, data: np.ndarray) -> None:
-        self._bytes, self.position, self._strings_left = (
-            data[:_MAX_HEADER_BYTES].data,
-            4,
-            _MAX_STRINGS,
-        )
+        self._bytes = data[:_MAX_HEADER_BYTES].data
+        self.position = 4
+        self._strings_left = _MAX_STRINGS
 
     def take(self, count: int) -> memoryview:
-        start, self.position = self.position, self.position + count
+        start = self.position
+        self.position = self.position + count
         if self.position > len(self._bytes):
             is_whole = len(self._bytes) < _MAX_HEADER_BYTES
             raise _DamageError(
@@ -183,13 +182,12 @@ class _Cursor:
 
 
 def _parse(data: np.ndarray) -> File:
-    cursor, entries = _Cursor(data), dict[str, Any]()
+    cursor = _Cursor(data)
+    entries = dict[str, Any]()
     if (version := cursor.integer(4)) not in (2, 3):
         raise _DamageError(f"its version is {version}, where jaxoff reads 2 and 3, little-endian")
-    tensor_count, key_count = (
-        cursor.count(8, _MAX_TENSORS, "tensors"),
-        cursor.count(8, _MAX_KEYS, "keys"),
-    )
+    tensor_count = cursor.count(8, _MAX_TENSORS, "tensors")
+    key_count = cursor.count(8, _MAX_KEYS, "keys")
     for _ in range(key_count):
         if (key := cursor.name()) in entries:
             raise _DamageError(f"it has the key {key} twice")
@@ -214,15 +212,16 @@ class _Listing:
 
 
 def _parse_listing(cursor: _Cursor) -> _Listing:
-    name, rank = cursor.name(), cursor.count(4, 4, "axes of a tensor")
+    name = cursor.name()
+    rank = cursor.count(4, 4, "axes of a tensor")
     shape = struct.unpack(f"<{rank}Q", cursor.take(8 * rank))[::-1] or (1,)
-    number, start, gguf = cursor.integer(4), cursor.integer(8), import_gguf()
+    number = cursor.integer(4)
+    start = cursor.integer(8)
+    gguf = import_gguf()
     if number not in gguf.GGML_QUANT_SIZES:
         raise _DamageError(f"{name} has the type {number}, which the gguf package does not know")
-    kind, (block, block_bytes) = (
-        gguf.GGMLQuantizationType(number).name,
-        gguf.GGML_QUANT_SIZES[number],
-    )
+    kind = gguf.GGMLQuantizationType(number).name
+    block, block_bytes = gguf.GGML_QUANT_SIZES[number]
     if 0 in shape or shape[-1] % block:
         raise _DamageError(f"{name} has the shape {shape}, which {kind} cannot have")
     return _Listing(name, kind, shape, start, start + math.prod(shape) // block * block_bytes)

@@ -54,7 +54,8 @@ class Slot:
 
     def from_file(self, parts: list[np.ndarray]) -> np.ndarray:
         """The inverse of `to_file`. It gives a view where nothing moves."""
-        change, rows = self.change, parts[0] if len(parts) == 1 else np.concatenate(parts)
+        change = self.change
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         rows = _reorder_inputs(rows, np.argsort(change.inputs.order())) if change.inputs else rows
         rows = rows[np.argsort(change.outputs.order())] if change.outputs else rows
         return change.from_file(rows) if change.from_file else rows

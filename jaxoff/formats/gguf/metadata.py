@@ -13,7 +13,9 @@ from jaxoff.core.errors import JaxoffError
 Entries = dict[str, Any]  # by key, without the architecture's name in front
 ARCHITECTURE = "general.architecture"
 # A header could otherwise make us build a model of any size before its tensors are looked at.
-MAX_SIZE, MAX_BLOCKS, MAX_HEAD_DIM = 2**24, 512, 4096
+MAX_SIZE = 2**24
+MAX_BLOCKS = 512
+MAX_HEAD_DIM = 4096
 _REQUIRED: Any = object()
 
 

@@ -147,7 +147,8 @@ def _facts_of(spec: Any, context: int) -> Iterator[tuple[str, Any]]:
 def _are_close(left: Any, right: Any) -> bool:
     """The file has its numbers in float32."""
     if is_dataclass(left) and type(left) is type(right):
-        left, right = tuple(vars(left).values()), tuple(vars(right).values())
+        left = tuple(vars(left).values())
+        right = tuple(vars(right).values())
     if isinstance(left, tuple) and isinstance(right, tuple):
         return len(left) == len(right) and all(map(_are_close, left, right))
     if isinstance(left, float) and isinstance(right, int | float):

@@ -33,7 +33,8 @@ class GGUFModel:
 
     def __init__(self, path: Path) -> None:
         file = open_file(path)
-        self._path, self._tensors = path, file.tensors
+        self._path = path
+        self._tensors = file.tensors
         self._general = Metadata(file.entries, "", file.tensors, {})
         with self._refusing():
             self.config = self._read_config()
@@ -62,7 +63,8 @@ class GGUFModel:
             return files
 
     def leaves(self) -> Leaves:
-        architecture, slots = self.architecture, slots_of(self.architecture)
+        architecture = self.architecture
+        slots = slots_of(self.architecture)
         with self._refusing():
             tensors = _in_our_layout(self._tensors)
         check_names(tensors, (name for slot in slots for name in slot.names), str(self._path))
@@ -76,14 +78,16 @@ class GGUFModel:
 
     def _read_config(self) -> Config:
         """It also takes the tensors that are no leaves out of `_tensors`."""
-        general, tensors = self._general, self._tensors
+        general = self._general
+        tensors = self._tensors
         if (name := general.text(ARCHITECTURE)) not in FAMILIES:
             raise UnsupportedError(
                 f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(sorted(FAMILIES))}"
             )
         if _EMBEDDING not in tensors or len(tensors[_EMBEDDING].shape) != 2:
             raise UnsupportedError(f"it has no matrix {_EMBEDDING}, so it is not a whole model")
-        family, vocab_size = FAMILIES[name], tensors[_EMBEDDING].shape[0]
+        family = FAMILIES[name]
+        vocab_size = tensors[_EMBEDDING].shape[0]
         if len(general.texts("tokenizer.ggml.tokens", [])) not in (0, vocab_size):
             raise UnsupportedError(
                 f"its tokenizer does not have the {vocab_size} tokens of its embedding"
@@ -169,7 +173,8 @@ def _checked(slot: Slot, name: str, tensor: Tensor) -> Tensor:
 
 
 def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) -> Leaves:
-    kind, first = tensors[0].kind, slot.leaves[0]
+    kind = tensors[0].kind
+    first = slot.leaves[0]
     is_alike = all(tensor.kind == kind for tensor in tensors)
     keeps_grid = is_alike and kind in READ_TYPES and _can_keep_grid(architecture, slot, kind)
     if keeps_grid:

@@ -48,10 +48,8 @@ def fitting_grid(type_name: str, rows: int) -> Grid | None:
 
 def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
     """By layer and by table, before `fitting_grid`."""
-    plain, names = (
-        recipe[:4] if "_K" in recipe else recipe,
-        {each: tensor_name(architecture, each) for each in architecture.layers},
-    )
+    plain = recipe[:4] if "_K" in recipe else recipe
+    names = {each: tensor_name(architecture, each) for each in architecture.layers}
     kinds = {name: name.rpartition(".")[2] for name in names.values()}
     values = [name for name, kind in kinds.items() if kind.endswith(_VALUES)]
     block_of = {

@@ -12,14 +12,18 @@ import numpy as np
 from jaxoff.formats.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.parts.rope import Rope, rope_from_config
 
-DIVISORS, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
-ORIGINAL, AMPLITUDE = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
+DIVISORS = "rope_freqs.weight"
+SHORT = "rope_factors_short.weight"
+LONG = "rope_factors_long.weight"
+ORIGINAL = "rope.scaling.original_context_length"
+AMPLITUDE = "rope.scaling.attn_factor"
 _STILL = 1e30  # the divisor of a pair of channels that does not turn
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def rope_entries(rope: Rope) -> Entries:
-    settings, kind = rope.settings, rope.settings["kind"]
+    settings = rope.settings
+    kind = rope.settings["kind"]
     entries: Entries = {"rope.dimension_count": 2 * len(rope.frequencies)}
     entries["rope.freq_base"] = float(settings["rope_theta"])
     if kind not in ("linear", "yarn", "longrope"):
@@ -63,7 +67,8 @@ def rope_parameters(metadata: Metadata, head_dim: int) -> dict[str, Any]:
         plain["partial_rotary_factor"] = (
             share if int(share * head_dim) == channels else (channels + 0.5) / head_dim
         )
-    kind, amplitude = metadata.text("rope.scaling.type", "linear"), metadata.number(AMPLITUDE, 1.0)
+    kind = metadata.text("rope.scaling.type", "linear")
+    amplitude = metadata.number(AMPLITUDE, 1.0)
     factor = (
         1.0
         if kind == "none"

@@ -5,10 +5,13 @@ name.
 from typing import NamedTuple
 
 # The steps `ByteLevel` and `Digits`. Any other step is a regular expression.
-WORDS, DIGITS = "words", "digits"
+WORDS = "words"
+DIGITS = "digits"
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def _uncased(digits: str, letter: str = r"\p{L}", letters: str = r"\p{L}") -> str:

@@ -28,7 +28,8 @@ _PRINTED = re.compile(
 )
 # In a model whose name matches, llama.cpp drops the spaces after added tokens, and aborts unless it
 # finds these.
-PHI3_NAME, PHI3_UNSTRIPPED = re.compile("(?i)(phi)-?(3)"), ("<unk>", "<s>", "<|endoftext|>")
+PHI3_NAME = re.compile("(?i)(phi)-?(3)")
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def tokenizer_metadata(params: Params) -> dict[str, Any]:
@@ -42,10 +43,8 @@ def tokenizer_metadata(params: Params) -> dict[str, Any]:
 
 def _model_name(params: Params, vocabulary: dict[str, Any]) -> str:
     """It is the tokenizer's business, since llama.cpp tokenizes by it."""
-    name, added = (
-        params.assets.name or params.architecture.model_type,
-        params.tokenizer.added_tokens_decoder.values(),
-    )
+    name = params.assets.name or params.architecture.model_type
+    added = params.tokenizer.added_tokens_decoder.values()
     if any(token.rstrip for token in added) and {"</s>", *PHI3_UNSTRIPPED} <= set(
         vocabulary["token_list"]
     ):
@@ -68,10 +67,8 @@ def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
         entries = {id: (token, NORMAL) for id, (token, _) in enumerate(model["vocab"])}
         unknown = entries.get(model.get("unk_id"), [None])[0]
     elif "merges" in model:
-        entries, unknown = (
-            {id: (token, NORMAL) for token, id in model["vocab"].items()},
-            model.get("unk_token"),
-        )
+        entries = {id: (token, NORMAL) for token, id in model["vocab"].items()}
+        unknown = model.get("unk_token")
     else:
         raise JaxoffError(
             "The format 'gguf' needs a BPE tokenizer or a Unigram, and this one is "

@@ -30,7 +30,9 @@ _SPECIAL_KEYS = {
 }
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
 # Bounds on what a header can make us derive.
-_MAX_ADDED, _MAX_MERGES, _MAX_MERGED_LENGTH = 2**16, 2**21, 128
+_MAX_ADDED = 2**16
+_MAX_MERGES = 2**21
+_MAX_MERGED_LENGTH = 128
 _ADDED = (UNKNOWN, CONTROL, USER_DEFINED)  # they are found in the text before it is split
 _SPACE = "\u2581"
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
@@ -137,7 +139,8 @@ def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> D
 
 def _sentencepiece(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
     """Any two tokens that spell a third are merged, the best score first."""
-    scores, known = _scores(metadata), set(tokens)
+    scores = _scores(metadata)
+    known = set(tokens)
     by_score = (
         token for _, token in sorted(zip(scores, tokens, strict=False), key=lambda pair: -pair[0])
     )
@@ -245,10 +248,8 @@ def _scores(metadata: Metadata) -> list[float]:
 
 def _listed_merges(metadata: Metadata, tokens: list[str]) -> list[tuple[str, str]]:
     """Without those that make no token, which the tokenizers library would refuse."""
-    known, cuts = (
-        set(tokens),
-        ((merge, merge.find(" ", 1)) for merge in metadata.texts(f"{_KEY}merges")),
-    )
+    known = set(tokens)
+    cuts = ((merge, merge.find(" ", 1)) for merge in metadata.texts(f"{_KEY}merges"))
     pairs = ((merge[:at], merge[at + 1 :]) for merge, at in cuts if at > 0)
     return [
         (left, right)

@@ -39,12 +39,14 @@ _POOLINGS = {
 
 
 def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
-    tokenizer, metadata = params.assets.required_tokenizer(), dict[str, Any]()
+    tokenizer = params.assets.required_tokenizer()
+    metadata = dict[str, Any]()
     for name in ("bos", "eos", "unk", "sep", "pad", "mask"):
         own = getattr(tokenizer, f"{name}_token_id")
         for token in special_tokens(params, f"{name}_token_id")[:1] if own is None else [own]:
             metadata[f"{name}_token_id"] = token
-    bare, full = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
+    bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+    full = tokenizer("a")["input_ids"]
     pooling = _pooling(params)
     # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it
     # refuses to generate.
@@ -104,7 +106,8 @@ def _pooling(params: Params) -> dict[str, Any]:
     """llama.cpp normalizes an embedding by itself."""
     from gguf import PoolingType
 
-    files, modes = params.assets.files, list[str]()
+    files = params.assets.files
+    modes = list[str]()
     try:
         for module in json.loads(files.get(MODULES, b"[]")):
             if (kind := module["type"].rpartition(".")[2]) == "Pooling":

@@ -42,7 +42,8 @@ class GGUF(Format):
     weight_files = (GGUF_WEIGHTS,)
     editable_files = (MODELFILE,)
     scale_dtype = "float16"
-    widths, asymmetric_widths = (4, 5, 8), (3, 4, 7)
+    widths = (4, 5, 8)
+    asymmetric_widths = (3, 4, 7)
     group_size = BLOCK
     holds_tables = True
     grid_kinds = None
@@ -68,8 +69,10 @@ class GGUF(Format):
         """The header, the padding after it and after each tensor, and what float32 adds to narrower
         leaves.
         """
-        architecture, leaves = params.architecture, checked_leaves(params)
-        slots, vectors = slots_of(architecture), family_of(architecture).vectors(architecture)
+        architecture = params.architecture
+        leaves = checked_leaves(params)
+        slots = slots_of(architecture)
+        vectors = family_of(architecture).vectors(architecture)
         entries = _start_header(None, params, "F32").kv_data[0]
         header = 24 + sum(
             _encoded_bytes(key) + 4 + _encoded_bytes(each.value) for key, each in entries.items()
@@ -192,10 +195,8 @@ def _tensors_of(
     for name, vector in family_of(architecture).vectors(architecture).items():
         yield name, "F32", LazyTensor.of(vector)
     for slot in slots_of(architecture):
-        first, sources = (
-            slot.leaves[0],
-            [stored[architecture.torch_name(leaf)] for leaf in slot.leaves],
-        )
+        first = slot.leaves[0]
+        sources = [stored[architecture.torch_name(leaf)] for leaf in slot.leaves]
         if (
             first not in kinds
             and first.endswith(".kernel")
@@ -235,7 +236,8 @@ def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> st
 
 def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
     """The library's writer, with all the keys and no tensors yet."""
-    gguf, family = import_gguf(), family_of(params.architecture)
+    gguf = import_gguf()
+    family = family_of(params.architecture)
     writer = gguf.GGUFWriter(path, family.name)
     general = {
         "quantization_version": gguf.GGML_QUANT_VERSION,

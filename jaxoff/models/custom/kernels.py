@@ -40,7 +40,8 @@ def is_kernel(name: str, leaf: Any) -> bool:
 def guess_axes(leaves: Leaves) -> dict[str, Axes]:
     """Of every leaf that holds floats."""
     shapes = {name: leaf.shape for name, leaf in leaves.items() if holds_floats(leaf)}
-    stacked, found = _stacked_leaves(shapes), {}
+    stacked = _stacked_leaves(shapes)
+    found = {}
     for name, shape in shapes.items():
         layer, dot, kind = name.rpartition(".")
         fused = leaves.get(name.partition("transformer.h.")[0] + FLAX_GPT2_MARK)

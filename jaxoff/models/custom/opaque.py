@@ -82,9 +82,14 @@ class Opaque(Architecture):
     task = _Values()
 
     def __init__(self, description: Sequential, tree: Any, input_axes: InputAxes) -> None:
-        self.text_config, self.config, self.tied = {}, {}, True
-        self.leaves, self.own_names = Leaves(), dict[str, str]()  # both by our names
-        self._tree, self._input_axes = tree, input_axes
+        self.text_config = {}
+        self.config = {}
+        self.tied = True
+        # Both by our names.
+        self.leaves = Leaves()
+        self.own_names = dict[str, str]()
+        self._tree = tree
+        self._input_axes = input_axes
         self._uses = Counter(
             name for paths, _ in description.stages for name in _leaf_names(tree, paths)
         )
@@ -97,14 +102,13 @@ class Opaque(Architecture):
         share.
         """
         leaves, structure = jax.tree.flatten([_subtree(self._tree, path) for path in paths])
-        slots, constants = [], {}
+        slots = []
+        constants = {}
         for index, (own_name, leaf) in enumerate(
             zip(_leaf_names(self._tree, paths), leaves, strict=True)
         ):
-            kind, leaf = (
-                own_name.rpartition(".")[2],
-                leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf),
-            )
+            kind = own_name.rpartition(".")[2]
+            leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
             axes = self._input_axes.get(own_name) if self._uses[own_name] == 1 else None
             fitted = axes or (
                 kind in ("scale", "bias")
@@ -115,10 +119,8 @@ class Opaque(Architecture):
             value = to_matrix(leaf, axes) if axes else leaf
             slots.append(_Slot(name, value.shape, leaf.shape, axes))
             if fitted:
-                self.leaves[f"{prefix}.{name}"], self.own_names[f"{prefix}.{name}"] = (
-                    value,
-                    own_name,
-                )
+                self.leaves[f"{prefix}.{name}"] = value
+                self.own_names[f"{prefix}.{name}"] = own_name
             else:
                 constants[name] = value
         blueprint = _OpaqueBlueprint(function, structure, slots=tuple(slots))

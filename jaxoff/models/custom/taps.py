@@ -102,8 +102,10 @@ def _find_convolution(equation: Any, operands: Sequence[Value]) -> Product | Non
     """
     if equation.primitive.name != "conv_general_dilated" or (matrix := operands[1].matrix) is None:
         return None
-    params, kernel = equation.params, operands[1].array
-    out, channels = params["dimension_numbers"].rhs_spec[0], params["dimension_numbers"].out_spec[1]
+    params = equation.params
+    kernel = operands[1].array
+    out = params["dimension_numbers"].rhs_spec[0]
+    channels = params["dimension_numbers"].out_spec[1]
     is_grouped = params["feature_group_count"] * params["batch_group_count"] > 1
     if is_grouped or [axis for axis in matrix.columns if kernel.shape[axis] > 1] != [out]:
         return None

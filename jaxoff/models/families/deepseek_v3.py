@@ -31,10 +31,8 @@ class _GroupedExperts(Llama):
             groups=self.size("n_group"),
             kept_groups=self.size("topk_group"),
         )
-        width, mix = (
-            self.size("moe_intermediate_size"),
-            Gating(self.config.get("hidden_act", "silu")),
-        )
+        width = self.size("moe_intermediate_size")
+        mix = Gating(self.config.get("hidden_act", "silu"))
         shared_width = width * self.size("n_shared_experts", 1)
         return {
             "experts": ExpertsSpec(
@@ -58,7 +56,8 @@ class DeepseekV3DecoderLayer(LlamaDecoderLayer):
 class DeepseekV3(_GroupedExperts):
     model_type = family = "deepseek_v3"
     torch_class = "DeepseekV3ForCausalLM"
-    block_class, spec_class = DeepseekV3DecoderLayer, LatentSpec
+    block_class = DeepseekV3DecoderLayer
+    spec_class = LatentSpec
     defaults: ClassVar = {
         "max_position_embeddings": 4096,
         "q_lora_rank": 1536,
@@ -80,8 +79,10 @@ class DeepseekV3(_GroupedExperts):
                 "The model's config has fewer num_key_value_heads than heads; latent attention "
                 "has none."
             )
-        turned, plain = self.size("qk_rope_head_dim", 64), self.size("qk_nope_head_dim", 128)
-        rope, gain = rope_settings(self.config, self.max_positions), 1.0
+        turned = self.size("qk_rope_head_dim", 64)
+        plain = self.size("qk_nope_head_dim", 128)
+        rope = rope_settings(self.config, self.max_positions)
+        gain = 1.0
         if rope["kind"] != "default" and rope.get("mscale_all_dim"):
             gain += 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))
         return self._attention_biases() | {

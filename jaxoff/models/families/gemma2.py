@@ -18,13 +18,13 @@ class Gemma2DecoderLayer(Block):
     aliases = ("Gemma3DecoderLayer",)
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.self_attn, self.mlp = (
-            spec,
-            RotaryAttention(spec, rngs),
-            MLP(spec.mlp(), rngs),
-        )
-        self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
+        self.spec = spec
+        self.self_attn = RotaryAttention(spec, rngs)
+        self.mlp = MLP(spec.mlp(), rngs)
+        self.input_layernorm = spec.norm()
+        self.post_attention_layernorm = spec.norm()
+        self.pre_feedforward_layernorm = spec.norm()
+        self.post_feedforward_layernorm = spec.norm()
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         attention = partial(PostNormResidual, post_norm="post_attention_layernorm")

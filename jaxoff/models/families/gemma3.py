@@ -11,7 +11,8 @@ from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_confi
 
 
 class Gemma3Text(Gemma2):
-    model_type, family = "gemma3_text", "gemma3"
+    model_type = "gemma3_text"
+    family = "gemma3"
     torch_class = "Gemma3ForCausalLM"
     class_stem = "Gemma3Text"
     other_classes = (BARE, SEQUENCE_CLASSIFIER)
@@ -65,5 +66,6 @@ class Gemma3Text(Gemma2):
 
 
 class Gemma3(LanguageModelFirst):
-    model_type, text_type = "gemma3", "gemma3_text"
+    model_type = "gemma3"
+    text_type = "gemma3_text"
     torch_class = "Gemma3ForConditionalGeneration"

@@ -30,11 +30,13 @@ _ROPES = {
 
 
 class Gemma4Text(Llama):
-    model_type, family = "gemma4_text", "gemma4"
+    model_type = "gemma4_text"
+    family = "gemma4"
     torch_class = "Gemma4ForCausalLM"
     class_stem = "Gemma4Text"
     other_classes = (BARE,)
-    block_class, spec_class = Gemma4TextDecoderLayer, Gemma4Spec
+    block_class = Gemma4TextDecoderLayer
+    spec_class = Gemma4Spec
     tied_by_default = True
     unsupported_keys = ("configuration_files",)
     start_at_one = r".*\.(layer_scalar|per_expert_scale)"
@@ -99,10 +101,8 @@ class Gemma4Text(Llama):
         }
         if not self.config.get("enable_moe_block"):
             return options
-        routing, mix = (
-            Routing(self.size("num_experts"), self.size("top_k_experts")),
-            Gating(self.config["hidden_activation"]),
-        )
+        routing = Routing(self.size("num_experts"), self.size("top_k_experts"))
+        mix = Gating(self.config["hidden_activation"])
         width = self.size("moe_intermediate_size")
         experts = ExpertsSpec(
             routing, width, mix, "experts", "router", stream="stream", loads_apart=False
@@ -110,11 +110,9 @@ class Gemma4Text(Llama):
         return options | {"experts": experts}
 
     def _block_options(self, block: int) -> dict[str, Any]:
-        kind, later, reuses = (
-            self._kinds[block],
-            self._kinds[block + 1 :],
-            block >= self._first_reusing,
-        )
+        kind = self._kinds[block]
+        later = self._kinds[block + 1 :]
+        reuses = block >= self._first_reusing
         is_last_own = not reuses and kind not in self._kinds[block + 1 : self._first_reusing]
         sizes = self._head_sizes(block)
         return sizes | {
@@ -128,7 +126,8 @@ class Gemma4Text(Llama):
         }
 
     def _head_sizes(self, block: int) -> dict[str, Any]:
-        config, fields = self.config, {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
+        config = self.config
+        fields = {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
         if "per_layer_config" in config:
             own = {int(at): each for at, each in (config["per_layer_config"] or {}).items()}.get(
                 block, {}
@@ -150,10 +149,8 @@ class Gemma4Text(Llama):
         return {fields[key]: int(value) for key, value in own.items()}
 
     def _rope(self, head_dim: int, kind: str | None = None) -> Rope:
-        kind, given = (
-            kind or self._kinds[0],
-            {"rope_parameters": self.config.get("rope_parameters") or _ROPES},
-        )
+        kind = kind or self._kinds[0]
+        given = {"rope_parameters": self.config.get("rope_parameters") or _ROPES}
         return rope_from_config(
             config_by_layer_type(given, kind, 1e4), head_dim, self.max_positions
         )
@@ -177,5 +174,6 @@ class Gemma4Text(Llama):
 
 
 class Gemma4(Multimodal):
-    model_type, text_type = "gemma4", "gemma4_text"
+    model_type = "gemma4"
+    text_type = "gemma4_text"
     torch_class = "Gemma4ForConditionalGeneration"

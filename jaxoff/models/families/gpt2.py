@@ -71,7 +71,8 @@ class GPT2Block(Block):
         self.spec = spec
         self.index = Constant(jnp.zeros((), jnp.int32))
         self.ln_1 = layer_norm(spec.width, spec.epsilon, rngs)
-        linear, width = partial(Linear, rngs=rngs), spec.width
+        linear = partial(Linear, rngs=rngs)
+        width = spec.width
         self.attn = Group(c_attn=linear(width, 3 * width), c_proj=linear(width, width))
         self.ln_2 = layer_norm(spec.width, spec.epsilon, rngs)
         self.mlp = MLP(spec.mlp(), rngs)
@@ -140,7 +141,8 @@ class GPT2(Architecture):
             epsilon=float(self.config.get("layer_norm_epsilon", 1e-5)),
             causal=self.causal,
         )
-        self.heads, self.kv_width = heads, self.width
+        self.heads = heads
+        self.kv_width = self.width
         names = (f"transformer.h.{index}" for index in range(self.size("n_layer")))
         self.token_stages = (
             Stage("transformer.wte", Blueprint(GPT2Embedding, spec), "transformer"),

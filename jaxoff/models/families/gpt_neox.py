@@ -68,7 +68,8 @@ class _KeepingInput(Residual):
 
 class GPTNeoXLayer(Block):
     def __init__(self, spec: NeoXSpec, rngs: nnx.Rngs) -> None:
-        self.spec, width = spec, spec.width
+        self.spec = spec
+        width = spec.width
         in_attention = partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
         self.input_layernorm, self.post_attention_layernorm = (
             layer_norm(width, spec.epsilon, rngs) for _ in range(2)
@@ -97,7 +98,8 @@ class GPTNeoXLayer(Block):
         return attention, self.spec.mlp().sublayer(self, "post_attention_layernorm", beside)
 
     def _attend(self, flow: Flow, cache: Cache | None, qkv: jax.Array) -> jax.Array:
-        spec, (q, k, v) = self.spec, jnp.split(split_heads(qkv, 3 * self.spec.head_dim), 3, axis=-1)
+        spec = self.spec
+        q, k, v = jnp.split(split_heads(qkv, 3 * self.spec.head_dim), 3, axis=-1)
         return spec.attention(self.compute)(
             flow, cache, spec.rotate(flow, q), spec.rotate(flow, k), v
         )
@@ -109,7 +111,8 @@ class GPTNeoX(Llama):
     embedding = "gpt_neox.embed_in.embedding"
     base_prefix = "gpt_neox."
     unused_tensors = r".*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"
-    read_names, written_names = ((r"^embed_out\.", "lm_head."),), ((r"^lm_head\.", "embed_out."),)
+    read_names = ((r"^embed_out\.", "lm_head."),)
+    written_names = ((r"^lm_head\.", "embed_out."),)
     spec_class = NeoXSpec
     defaults: ClassVar = {
         "hidden_act": "gelu",

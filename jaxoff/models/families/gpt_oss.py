@@ -33,10 +33,8 @@ class ClampedGating:
     limit: float
 
     def __call__(self, both: jax.Array) -> jax.Array:
-        gate, up = (
-            jnp.minimum(both[..., ::2], self.limit),
-            jnp.clip(both[..., 1::2], -self.limit, self.limit),
-        )
+        gate = jnp.minimum(both[..., ::2], self.limit)
+        up = jnp.clip(both[..., 1::2], -self.limit, self.limit)
         return (up + 1) * gate * jax.nn.sigmoid(self.alpha * gate)
 
 

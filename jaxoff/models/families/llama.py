@@ -38,11 +38,9 @@ class LlamaDecoderLayer(Block):
     attention_class: ClassVar[Any] = RotaryAttention
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.input_layernorm, self.post_attention_layernorm = (
-            spec,
-            spec.norm(),
-            spec.norm(),
-        )
+        self.spec = spec
+        self.input_layernorm = spec.norm()
+        self.post_attention_layernorm = spec.norm()
         self.attention_name, attention = self._attention(spec, rngs)
         self.add(self.attention_name, attention)
         if spec.experts:
@@ -54,10 +52,8 @@ class LlamaDecoderLayer(Block):
         return "self_attn", self.attention_class(spec, rngs)
 
     def sublayers(self) -> tuple[Sublayer, ...]:
-        attention, norm = (
-            self.part(self.attention_name).sublayer(self, "input_layernorm"),
-            "post_attention_layernorm",
-        )
+        attention = self.part(self.attention_name).sublayer(self, "input_layernorm")
+        norm = "post_attention_layernorm"
         if self.spec.experts:
             return attention, *expert_sublayers(self, norm, self.spec, self.spec.experts)
         return attention, self.spec.mlp().sublayer(self, norm)
@@ -179,7 +175,8 @@ class Mistral(Llama):
 
 
 class Mistral3(LanguageModelFirst):
-    model_type, text_type = "mistral3", "mistral"
+    model_type = "mistral3"
+    text_type = "mistral"
     torch_class = "Mistral3ForConditionalGeneration"
 
 

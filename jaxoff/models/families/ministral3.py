@@ -35,7 +35,8 @@ class Ministral3DecoderLayer(LlamaDecoderLayer):
 class Ministral3(Mistral):
     model_type = family = "ministral3"
     torch_class = "Ministral3ForCausalLM"
-    block_class, spec_class = Ministral3DecoderLayer, Ministral3Spec
+    block_class = Ministral3DecoderLayer
+    spec_class = Ministral3Spec
     defaults: ClassVar = {
         "num_key_value_heads": 8,
         "head_dim": 128,

@@ -24,10 +24,8 @@ _THETA = 5e5
 class AttentionNormedWhole(RotaryAttention):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
         super().__init__(spec, rngs)
-        self.q_norm, self.k_norm = (
-            spec.norm(spec.heads * spec.head_dim),
-            spec.norm(spec.kv_heads * spec.head_dim),
-        )
+        self.q_norm = spec.norm(spec.heads * spec.head_dim)
+        self.k_norm = spec.norm(spec.kv_heads * spec.head_dim)
 
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         return super()._mix(compute, flow, cache, self.q_norm(qkv[0]), self.k_norm(qkv[1]), qkv[2])
@@ -35,12 +33,11 @@ class AttentionNormedWhole(RotaryAttention):
 
 class Olmo3DecoderLayer(Block):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, self.self_attn, self.mlp = (
-            spec,
-            AttentionNormedWhole(spec, rngs),
-            MLP(spec.mlp(), rngs),
-        )
-        self.post_attention_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
+        self.spec = spec
+        self.self_attn = AttentionNormedWhole(spec, rngs)
+        self.mlp = MLP(spec.mlp(), rngs)
+        self.post_attention_layernorm = spec.norm()
+        self.post_feedforward_layernorm = spec.norm()
 
     def sublayers(self) -> tuple[Sublayer, ...]:
         return (

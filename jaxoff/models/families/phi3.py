@@ -28,15 +28,14 @@ class Phi3Spec(DecoderSpec):
 
 class FusedAttention(nnx.Module):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, linear = spec, partial(Linear, use_bias=False, rngs=rngs)
+        self.spec = spec
+        linear = partial(Linear, use_bias=False, rngs=rngs)
         self.qkv_proj = linear(spec.width, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
         self.o_proj = linear(spec.heads * spec.head_dim, spec.width)
 
     def sublayer(self, block: Block, norm: str) -> Residual:
-        inputs, mix = (
-            {"self_attn.qkv_proj": Axis("kv_heads", self.spec.kv_heads)},
-            partial(self._mix, block.compute),
-        )
+        inputs = {"self_attn.qkv_proj": Axis("kv_heads", self.spec.kv_heads)}
+        mix = partial(self._mix, block.compute)
         return Residual(
             block, norm, inputs, mix, "self_attn.o_proj", Axis("heads", self.spec.heads)
         )
@@ -56,7 +55,8 @@ class Phi3DecoderLayer(LlamaDecoderLayer):
 class Phi3(Llama):
     model_type = family = "phi3"
     torch_class = "Phi3ForCausalLM"
-    block_class, spec_class = Phi3DecoderLayer, Phi3Spec
+    block_class = Phi3DecoderLayer
+    spec_class = Phi3Spec
     defaults: ClassVar = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

@@ -55,11 +55,13 @@ class Qwen3_5DecoderLayer(LlamaDecoderLayer):
 
 
 class Qwen3_5Text(Llama):
-    model_type, family = "qwen3_5_text", "qwen3_5"
+    model_type = "qwen3_5_text"
+    family = "qwen3_5"
     torch_class = "Qwen3_5ForCausalLM"
     class_stem = "Qwen3_5Text"
     other_classes = (BARE, SEQUENCE_CLASSIFIER)
-    block_class, spec_class = Qwen3_5DecoderLayer, HybridSpec
+    block_class = Qwen3_5DecoderLayer
+    spec_class = HybridSpec
     partial_rope = True  # for text, the three axes of its multimodal RoPE have one position
     norm_offset = 1
     start_at_one = r".*\.linear_attn\.norm\.scale"
@@ -103,7 +105,8 @@ class Qwen3_5Text(Llama):
 
 
 class Qwen3_5MoeText(Qwen3_5Text):
-    model_type, family = "qwen3_5_moe_text", "qwen3_5_moe"
+    model_type = "qwen3_5_moe_text"
+    family = "qwen3_5_moe"
     torch_class = "Qwen3_5MoeForCausalLM"
     class_stem = "Qwen3_5MoeText"
     other_classes = (BARE,)  # type: ignore[assignment]
@@ -122,11 +125,13 @@ class Qwen3_5MoeText(Qwen3_5Text):
 
 
 class Qwen3_5(Multimodal):
-    model_type, text_type = "qwen3_5", "qwen3_5_text"
+    model_type = "qwen3_5"
+    text_type = "qwen3_5_text"
     torch_class = "Qwen3_5ForConditionalGeneration"
     tied_by_default = False
 
 
 class Qwen3_5Moe(Qwen3_5):
-    model_type, text_type = "qwen3_5_moe", "qwen3_5_moe_text"
+    model_type = "qwen3_5_moe"
+    text_type = "qwen3_5_moe_text"
     torch_class = "Qwen3_5MoeForConditionalGeneration"

@@ -30,10 +30,8 @@ class Qwen3Moe(Llama):
         if is_dense or (block + 1) % self.size("decoder_sparse_step", 1):
             return {}
         counts = self.size("num_experts", 128), self.size("num_experts_per_tok", 8)
-        routing, mix = (
-            Routing(*counts, bool(self.config.get("norm_topk_prob"))),
-            Gating(self.config["hidden_act"]),
-        )
+        routing = Routing(*counts, bool(self.config.get("norm_topk_prob")))
+        mix = Gating(self.config["hidden_act"])
         return {"experts": ExpertsSpec(routing, self.size("moe_intermediate_size", 768), mix)}
 
     def _window(self, block: int) -> int | None:

@@ -217,7 +217,8 @@ class T5(Architecture):
             epsilon=float(self.config.get("layer_norm_epsilon", 1e-6)),
             output_scale=self.width**-0.5 if self._scaled and self.predicts_tokens else 1.0,
         )
-        self.heads, self.kv_width = spec.heads, spec.heads * spec.head_dim
+        self.heads = spec.heads
+        self.kv_width = spec.heads * spec.head_dim
         depth = self.size("num_layers")
         if self.model_class is ENCODER:
             self.task, self.token_stages = (

@@ -63,7 +63,8 @@ class TransformerBlock(nnx.Module):
     """Its children have Hugging Face's names. Its formula is that of the family's `Block`."""
 
     def __init__(self, stage: Stage) -> None:
-        self._blueprint, self._borrowed = stage.blueprint, tuple(borrowed_children(stage).items())
+        self._blueprint = stage.blueprint
+        self._borrowed = tuple(borrowed_children(stage).items())
         self._children = tuple(
             child for child in child_paths(stage) if child not in dict(self._borrowed)
         )
@@ -89,7 +90,8 @@ class TransformerBlock(nnx.Module):
         children |= {
             name: self._borrow(name, held, others.pop(name, None)) for name, held in self._borrowed
         }
-        block, shared = with_children(self._blueprint, children), others.pop(SHARED, {})
+        block = with_children(self._blueprint, children)
+        shared = others.pop(SHARED, {})
         if experts := self._blueprint.experts:
             vars(block)["run_experts"] = lambda *routed: run_experts(
                 experts, block.part(experts.module), *routed

@@ -49,7 +49,8 @@ def add_modules(root: nnx.Module, architecture: Architecture, leaves: Leaves) ->
 
 def _add_stage(root: nnx.Module, stage: Stage, width: int) -> None:
     """With shapes for weights."""
-    module, experts = nnx.clone(stage.blueprint.abstract), stage.blueprint.experts
+    module = nnx.clone(stage.blueprint.abstract)
+    experts = stage.blueprint.experts
     if stage.blueprint.is_block:
         _put(root, stage.prefix, TransformerBlock(stage))
     if experts:

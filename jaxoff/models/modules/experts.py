@@ -110,11 +110,13 @@ class SparseMLP(Group):
 
         The routing's factor includes it.
         """
-        self.spec, self.multiplier = spec, multiplier
+        self.spec = spec
+        self.multiplier = multiplier
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         check_layout(self)
-        spec, router = self.spec, self._child(self.spec.router)
+        spec = self.spec
+        router = self._child(self.spec.router)
         chosen, gates = spec.routing.choose(router(inputs), self._correction(router))
         outputs = run_experts(
             spec, self._child(spec.module), inputs, chosen, gates / self.multiplier

@@ -14,8 +14,10 @@ from jaxoff.core.compute import Compute
 from jaxoff.models.parts.layers import DEFERRED, Cache, Flow, run_deferred, soft_cap
 from jaxoff.quant.matmul import product
 
-_LEAST_RUN, _MOST_RUNS = 128, 4
-_SCORES_AT_ONCE, _LEAST_CHUNK = 2**23, 16
+_LEAST_RUN = 128
+_MOST_RUNS = 4
+_SCORES_AT_ONCE = 2**23
+_LEAST_CHUNK = 16
 _WIDEST_CUDNN_HEAD = 128  # before Hopper
 
 
@@ -64,7 +66,8 @@ class Attention:
         if cache is None and q.shape[-1] == v.shape[-1] and self._suits_cudnn(flow, q):
             return self._by_cudnn(flow, q, k, v)
         # Heads first, as the products take them, so that a cache is never transposed.
-        k, v = k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+        k = k.transpose(0, 2, 3, 1)
+        v = v.swapaxes(1, 2)
         if cache is None:
             return self._in_runs(q, k, v, flow["mask"])
         for name, new, axis in (("keys", k, 3), ("values", v, 2)):
@@ -153,7 +156,8 @@ class Attention:
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, first: jax.Array | int
     ) -> jax.Array:
         """`k` is [batch, kv_heads, head_dim, keys], and `v` [batch, kv_heads, keys, head_dim]."""
-        (batch, queries, heads, head_dim), (kv_heads, keys) = q.shape, v.shape[1:3]
+        batch, queries, heads, head_dim = q.shape
+        kv_heads, keys = v.shape[1:3]
         # A CPU gains nothing from bf16 in products this thin.
         compute = Compute() if self.compute.on_cpu else self.compute
         q = (q * self.scale).swapaxes(1, 2)

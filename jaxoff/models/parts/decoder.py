@@ -68,10 +68,8 @@ class TokenEmbedding(nnx.Module):
     token_table = "embed_tokens.embedding"
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.embed_tokens, self.factor = (
-            Embed(spec.vocab_size, spec.width, rngs=rngs),
-            spec.embedding_scale,
-        )
+        self.embed_tokens = Embed(spec.vocab_size, spec.width, rngs=rngs)
+        self.factor = spec.embedding_scale
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         return replace_tokens(flow, self.embed_tokens(flow["tokens"]) * self.factor)
@@ -79,7 +77,8 @@ class TokenEmbedding(nnx.Module):
 
 class FinalNorm(nnx.Module):
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.norm, self.factor = spec.norm(), spec.output_scale
+        self.norm = spec.norm()
+        self.factor = spec.output_scale
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
         return flow | {"hidden": self.norm(flow["hidden"]) * self.factor}
@@ -89,21 +88,25 @@ class RotaryAttention(nnx.Module):
     """Grouped-query attention, as a block's `self_attn`."""
 
     def __init__(self, spec: DecoderSpec, rngs: nnx.Rngs) -> None:
-        self.spec, linear = spec, partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
+        self.spec = spec
+        linear = partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
         self.q_proj = linear(spec.width, spec.heads * spec.head_dim)
         self.k_proj, self.v_proj = (
             linear(spec.width, spec.kv_heads * spec.head_dim) for _ in range(2)
         )
         self.o_proj = linear(spec.heads * spec.head_dim, spec.width, use_bias=spec.output_bias)
         if spec.qk_norm:
-            self.q_norm, self.k_norm = spec.norm(spec.head_dim), spec.norm(spec.head_dim)
+            self.q_norm = spec.norm(spec.head_dim)
+            self.k_norm = spec.norm(spec.head_dim)
 
     def sublayer(
         self, block: Block, norm: str | None, kind: Callable[..., Residual] = Residual
     ) -> Residual:
         q, k, v, o = (f"self_attn.{letter}_proj" for letter in "qkvo")
-        heads, kv_heads = Axis("heads", self.spec.heads), Axis("kv_heads", self.spec.kv_heads)
-        inputs, mix = {q: heads, k: kv_heads, v: kv_heads}, partial(self._mix, block.compute)
+        heads = Axis("heads", self.spec.heads)
+        kv_heads = Axis("kv_heads", self.spec.kv_heads)
+        inputs = {q: heads, k: kv_heads, v: kv_heads}
+        mix = partial(self._mix, block.compute)
         return kind(
             block,
             norm,
@@ -119,7 +122,8 @@ class RotaryAttention(nnx.Module):
     def _mix(self, compute: Compute, flow: Flow, cache: Cache | None, *qkv: jax.Array) -> jax.Array:
         q, k, v = (split_heads(x, self.spec.head_dim) for x in qkv)
         if self.spec.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q = self.q_norm(q)
+            k = self.k_norm(k)
         return self._attention(compute)(
             flow, cache, self.spec.rotate(flow, q), self.spec.rotate(flow, k), v
         )

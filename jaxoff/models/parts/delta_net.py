@@ -46,41 +46,37 @@ class GatedDeltaNet(nnx.Module):
     """The convolution, and all that gives the decay and the rate, keep their precision."""
 
     def __init__(self, spec: DecoderSpec, delta: DeltaSpec, rngs: nnx.Rngs) -> None:
-        self.delta, self.act_fn, values = (
-            delta,
-            activation(spec.activation),
-            delta.value_heads * delta.value_dim,
-        )
-        linear, exact = (
-            partial(Linear, use_bias=False, rngs=rngs),
-            partial(ExactLinear, use_bias=False, rngs=rngs),
-        )
-        self.in_proj_qkv, self.in_proj_z = (
-            linear(spec.width, delta.channels),
-            linear(spec.width, values),
-        )
+        self.delta = delta
+        self.act_fn = activation(spec.activation)
+        values = delta.value_heads * delta.value_dim
+        linear = partial(Linear, use_bias=False, rngs=rngs)
+        exact = partial(ExactLinear, use_bias=False, rngs=rngs)
+        self.in_proj_qkv = linear(spec.width, delta.channels)
+        self.in_proj_z = linear(spec.width, values)
         self.in_proj_a, self.in_proj_b = (exact(spec.width, delta.value_heads) for _ in range(2))
         self.A_log, self.dt_bias = (nnx.Param(jnp.zeros(delta.value_heads)) for _ in range(2))
         self.conv1d = Group(weight=nnx.Param(jnp.zeros((delta.channels, 1, delta.taps))))
-        self.norm, self.out_proj = (
-            RMSNorm(delta.value_dim, spec.epsilon),
-            linear(values, spec.width),
-        )
+        self.norm = RMSNorm(delta.value_dim, spec.epsilon)
+        self.out_proj = linear(values, spec.width)
 
     def sublayer(self, block: Block, norm: str) -> Residual:
         qkv, z, out = (f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj"))
-        heads, mix = Axis("heads", self.delta.value_heads), partial(self._mix, block.part(norm))
+        heads = Axis("heads", self.delta.value_heads)
+        mix = partial(self._mix, block.part(norm))
         inputs = {qkv: Axis("kv_heads", self.delta.key_heads), z: heads}
         return _Unfolded(block, norm, inputs, mix, out, heads, others=("linear_attn",))
 
     def _mix(
         self, norm: RMSNorm, flow: Flow, cache: Cache | None, qkv: jax.Array, z: jax.Array
     ) -> jax.Array:
-        delta, kept, (batch, length) = self.delta, {} if cache is None else cache, qkv.shape[:2]
+        delta = self.delta
+        kept = {} if cache is None else cache
+        batch, length = qkv.shape[:2]
         is_real = jax.lax.dynamic_slice_in_dim(flow["mask"], flow.get("offset", 0), length, axis=1)[
             ..., None
         ]
-        normed, keys = is_real * norm(flow["hidden"]), delta.key_heads * delta.key_dim
+        normed = is_real * norm(flow["hidden"])
+        keys = delta.key_heads * delta.key_dim
         q, k, v = jnp.split(
             self.act_fn(self._convolve(is_real * qkv, kept)), [keys, 2 * keys], axis=-1
         )
@@ -91,7 +87,8 @@ class GatedDeltaNet(nnx.Module):
         log_decay = -jnp.exp(jnp.float32(self.A_log[...])) * jax.nn.softplus(
             self.in_proj_a(normed) + self.dt_bias[...]
         )
-        rate, v = jax.nn.sigmoid(self.in_proj_b(normed)), split_heads(v, delta.value_dim)
+        rate = jax.nn.sigmoid(self.in_proj_b(normed))
+        v = split_heads(v, delta.value_dim)
         state = kept.get(
             "state", jnp.zeros((batch, delta.value_heads, delta.key_dim, delta.value_dim))
         )
@@ -105,9 +102,12 @@ class GatedDeltaNet(nnx.Module):
 
         One more is kept, so that there always is one.
         """
-        taps, length = self.delta.taps, x.shape[1]
+        taps = self.delta.taps
+        length = x.shape[1]
         joined = jnp.concat([kept.get("recent", jnp.zeros((len(x), taps, x.shape[2]))), x], axis=1)
-        kept["recent"], weight = joined[:, -taps:], self.conv1d.weight[...]  # type: ignore[attr-defined]
+        # Type: ignore[attr-defined].
+        kept["recent"] = joined[:, -taps:]
+        weight = self.conv1d.weight[...]
         return jnp.asarray(
             sum(joined[:, 1 + tap :][:, :length] * weight[:, 0, tap] for tap in range(taps))
         )
@@ -151,7 +151,8 @@ def _through_chunk(state: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array,
     system of them all.
     """
     q, k, v, log_decay, rate = chunk  # [batch, heads, tokens, any]
-    so_far, size = jnp.cumsum(log_decay, axis=2), q.shape[2]
+    so_far = jnp.cumsum(log_decay, axis=2)
+    size = q.shape[2]
     # The decay from j to i.
     between = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), so_far - so_far.mT, -jnp.inf))
     updates = rate * (v - exact_matmul(k * jnp.exp(so_far), state))

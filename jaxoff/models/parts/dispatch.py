@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 
 State = TypeVar("State")
-_LARGEST_TILE, _TILE_STEP = 256, 16
+_LARGEST_TILE = 256
+_TILE_STEP = 16
 _SPARE = 1.2  # of an even share of the tokens, so that most experts need one tile
 
 
@@ -104,7 +105,8 @@ def _pull_back(
 
     This one runs each tile again, and so keeps no activations.
     """
-    operands, fixed = kept[:3], kept[3]
+    operands = kept[:3]
+    fixed = kept[3]
 
     def zeros(leaf: jax.Array) -> jax.Array | None:
         return jnp.zeros(leaf.shape) if jnp.issubdtype(leaf.dtype, jnp.floating) else None

@@ -119,10 +119,8 @@ class ExpertsSpec:
         total, inputs = (
             flow[name].reshape(-1, flow[name].shape[-1]) for name in ("hidden", "normed")
         )
-        gates, size = (
-            gates_by_expert(flow, first, bank_size(stacked)),
-            tile_size(len(inputs), self.active_share),
-        )
+        gates = gates_by_expert(flow, first, bank_size(stacked))
+        size = tile_size(len(inputs), self.active_share)
         total = add_expert_outputs(
             partial(self._gated_output, compute), size, total, stacked, inputs, gates, None
         )

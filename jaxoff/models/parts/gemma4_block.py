@@ -37,28 +37,24 @@ class Gemma4Spec(PerLayerSpec):
 
 class Gemma4Attention(nnx.Module):
     def __init__(self, spec: Gemma4Spec, rngs: nnx.Rngs) -> None:
-        self.spec, linear = spec, partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
-        self.q_proj, self.q_norm = (
-            linear(spec.width, spec.heads * spec.head_dim),
-            spec.norm(spec.head_dim),
-        )
+        self.spec = spec
+        linear = partial(Linear, use_bias=spec.qkv_bias, rngs=rngs)
+        self.q_proj = linear(spec.width, spec.heads * spec.head_dim)
+        self.q_norm = spec.norm(spec.head_dim)
         self.o_proj = linear(spec.heads * spec.head_dim, spec.width)
         if not spec.reuses:
-            self.k_proj, self.k_norm = (
-                linear(spec.width, spec.kv_heads * spec.head_dim),
-                spec.norm(spec.head_dim),
-            )
+            self.k_proj = linear(spec.width, spec.kv_heads * spec.head_dim)
+            self.k_norm = spec.norm(spec.head_dim)
         if not spec.reuses and not spec.keys_are_values:
             self.v_proj = linear(spec.width, spec.kv_heads * spec.head_dim)
 
     def sublayer(self, block: Block, norm: str, post_norm: str) -> Sublayer:
-        heads, kv_heads = Axis("heads", self.spec.heads), Axis("kv_heads", self.spec.kv_heads)
+        heads = Axis("heads", self.spec.heads)
+        kv_heads = Axis("kv_heads", self.spec.kv_heads)
         axes = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
         inputs = {f"self_attn.{name}": axis for name, axis in axes.items() if hasattr(self, name)}
-        kind, mix = (
-            _Sharing if self.spec.shares_as else PostNormResidual,
-            partial(self._mix, block.compute),
-        )
+        kind = _Sharing if self.spec.shares_as else PostNormResidual
+        mix = partial(self._mix, block.compute)
         return kind(
             block,
             norm,
@@ -92,7 +88,8 @@ class Gemma4Attention(nnx.Module):
 
 class _Sharing(PostNormResidual):
     def finish(self, flow: Flow, inner: jax.Array) -> Flow:
-        attention, (_, *kv) = self.block.part("self_attn"), self._project(flow).values()
+        attention = self.block.part("self_attn")
+        _, *kv = self._project(flow).values()
         return super().finish(flow, inner) | {
             attention.spec.shares_as: attention.keys_and_values(flow, *kv)
         }
@@ -100,12 +97,11 @@ class _Sharing(PostNormResidual):
 
 class Gemma4Router(nnx.Module):
     def __init__(self, spec: Gemma4Spec, experts: ExpertsSpec, rngs: nnx.Rngs) -> None:
-        self.routing, self.epsilon = experts.routing, spec.epsilon
+        self.routing = experts.routing
+        self.epsilon = spec.epsilon
         self.proj = ExactLinear(spec.width, experts.count, use_bias=False, rngs=rngs)
-        self.scale, self.per_expert_scale = (
-            nnx.Param(jnp.ones(spec.width)),
-            nnx.Param(jnp.ones(experts.count)),
-        )
+        self.scale = nnx.Param(jnp.ones(spec.width))
+        self.per_expert_scale = nnx.Param(jnp.ones(experts.count))
 
     def choose(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
         normed = (
@@ -117,25 +113,23 @@ class Gemma4Router(nnx.Module):
 
 class Gemma4TextDecoderLayer(Block):
     def __init__(self, spec: Gemma4Spec, rngs: nnx.Rngs) -> None:
-        self.spec, self.layer_scalar = spec, nnx.Param(jnp.ones(1))
-        self.self_attn, self.mlp = Gemma4Attention(spec, rngs), MLP(spec.mlp(), rngs)
-        self.input_layernorm, self.post_attention_layernorm = spec.norm(), spec.norm()
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = spec.norm(), spec.norm()
+        self.spec = spec
+        self.layer_scalar = nnx.Param(jnp.ones(1))
+        self.self_attn = Gemma4Attention(spec, rngs)
+        self.mlp = MLP(spec.mlp(), rngs)
+        self.input_layernorm = spec.norm()
+        self.post_attention_layernorm = spec.norm()
+        self.pre_feedforward_layernorm = spec.norm()
+        self.post_feedforward_layernorm = spec.norm()
         if spec.experts:
-            self.router, self.experts = (
-                Gemma4Router(spec, spec.experts, rngs),
-                spec.experts.stack(spec.width),
-            )
+            self.router = Gemma4Router(spec, spec.experts, rngs)
+            self.experts = spec.experts.stack(spec.width)
             self.pre_feedforward_layernorm_2 = spec.norm()
-            self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = (
-                spec.norm(),
-                spec.norm(),
-            )
+            self.post_feedforward_layernorm_1 = spec.norm()
+            self.post_feedforward_layernorm_2 = spec.norm()
         if spec.per_layer_width:
-            self.index, self.post_per_layer_input_norm = (
-                Constant(jnp.zeros((), jnp.int32)),
-                spec.norm(),
-            )
+            self.index = Constant(jnp.zeros((), jnp.int32))
+            self.post_per_layer_input_norm = spec.norm()
             self.per_layer_input_gate = Linear(
                 spec.width, spec.per_layer_width, use_bias=False, rngs=rngs
             )
@@ -204,7 +198,8 @@ class Gemma4TextDecoderLayer(Block):
             )
 
         axis = Axis("mlp", self.spec.per_layer_width)
-        inputs, output = {"per_layer_input_gate": axis}, "per_layer_projection"
+        inputs = {"per_layer_input_gate": axis}
+        output = "per_layer_projection"
         return (
             PostNormResidual(
                 self, None, inputs, mix, output, axis, post_norm="post_per_layer_input_norm"

@@ -36,17 +36,16 @@ class LatentSpec(DecoderSpec):
 
 class LatentAttention(nnx.Module):
     def __init__(self, spec: LatentSpec, rngs: nnx.Rngs) -> None:
-        self.spec, queries = spec, spec.heads * (spec.plain_dim + spec.head_dim)
+        self.spec = spec
+        queries = spec.heads * (spec.plain_dim + spec.head_dim)
         plain, outer = (
             partial(Linear, use_bias=bias, rngs=rngs) for bias in (False, spec.qkv_bias)
         )
         if spec.q_rank is None:
             self.q_proj = plain(spec.width, queries)
         else:
-            self.q_a_proj, self.q_b_proj = (
-                outer(spec.width, spec.q_rank),
-                plain(spec.q_rank, queries),
-            )
+            self.q_a_proj = outer(spec.width, spec.q_rank)
+            self.q_b_proj = plain(spec.q_rank, queries)
             self.q_a_layernorm = RMSNorm(spec.q_rank, _LATENT_EPSILON)
         self.kv_a_proj_with_mqa = outer(spec.width, spec.kv_rank + spec.head_dim)
         self.kv_a_layernorm = RMSNorm(spec.kv_rank, _LATENT_EPSILON)
@@ -70,13 +69,15 @@ class LatentAttention(nnx.Module):
     def _mix(
         self, compute: Compute, flow: Flow, cache: Cache | None, q: jax.Array, kv: jax.Array
     ) -> jax.Array:
-        spec, latents = self.spec, self.latents(q, kv)
+        spec = self.spec
+        latents = self.latents(q, kv)
         q = call_linear(self.q_b_proj, latents[_Q_B], compute) if spec.q_rank else q
         q = split_heads(q, spec.plain_dim + spec.head_dim)
         turned_q, turned_k = (
             spec.rotate(flow, x[..., -spec.head_dim :]) for x in (q, kv[:, :, None])
         )
-        q, attend = q[..., : spec.plain_dim], partial(spec.attention(compute), flow, cache)
+        q = q[..., : spec.plain_dim]
+        attend = partial(spec.attention(compute), flow, cache)
         if cache is None:
             widened = call_linear(self.kv_b_proj, latents[_KV_B], compute)
             k, v = jnp.split(widened.reshape(*q.shape[:3], -1), [spec.plain_dim], -1)

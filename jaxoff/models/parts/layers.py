@@ -136,7 +136,9 @@ class RMSNorm(nnx.Module):
     """Its gains are stored less `offset`."""
 
     def __init__(self, width: int, epsilon: float, offset: float = 0) -> None:
-        self.scale, self.epsilon, self.offset = nnx.Param(jnp.ones(width)), epsilon, offset
+        self.scale = nnx.Param(jnp.ones(width))
+        self.epsilon = epsilon
+        self.offset = offset
 
     @property
     def gains(self) -> jax.Array:

@@ -75,7 +75,8 @@ def whole_module_sublayer(
 
 class MLP(nnx.Module):
     def __init__(self, spec: MLPSpec, rngs: nnx.Rngs) -> None:
-        self.spec, linear = spec, partial(Linear, use_bias=spec.bias, rngs=rngs)
+        self.spec = spec
+        linear = partial(Linear, use_bias=spec.bias, rngs=rngs)
         for reader in spec.readers:
             setattr(self, reader, linear(spec.width, spec.fused * spec.mlp_width))
         setattr(self, spec.writer, linear(spec.mlp_width, spec.width))

@@ -27,7 +27,8 @@ class PerLayerEmbedding(nnx.Module):
     token_table = "embed_tokens_per_layer.embedding"
 
     def __init__(self, spec: PerLayerSpec, rngs: nnx.Rngs) -> None:
-        self.spec, columns = spec, spec.depth * spec.per_layer_width
+        self.spec = spec
+        columns = spec.depth * spec.per_layer_width
         self.embed_tokens_per_layer = Embed(spec.per_layer_vocab_size, columns, rngs=rngs)
         self.per_layer_model_projection = ExactLinear(
             spec.width, columns, use_bias=False, rngs=rngs
@@ -35,7 +36,8 @@ class PerLayerEmbedding(nnx.Module):
         self.per_layer_projection_norm = spec.norm(spec.per_layer_width)
 
     def __call__(self, flow: Flow, cache: Cache | None = None) -> Flow:
-        spec, hidden = self.spec, flow["hidden"]
+        spec = self.spec
+        hidden = flow["hidden"]
         shape = (*hidden.shape[:2], spec.depth, spec.per_layer_width)
         looked_up = (
             self.embed_tokens_per_layer(flow["tokens"]).reshape(shape) * spec.per_layer_width**0.5

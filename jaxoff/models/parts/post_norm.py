@@ -42,11 +42,10 @@ class PostNormResidual(Residual):
         """What the stream would miss is carried back through the norm, and added to the layer's
         present output.
         """
-        norm, outputs = self.block.part(self.post_norm), super()._branch(inner)
-        miss, inverse_size = (
-            after["hidden"] - flow["hidden"] - norm(outputs),
-            norm.inverse_size(outputs),
-        )
+        norm = self.block.part(self.post_norm)
+        outputs = super()._branch(inner)
+        miss = after["hidden"] - flow["hidden"] - norm(outputs)
+        inverse_size = norm.inverse_size(outputs)
         inverse_gains = norm.gains / (norm.gains**2 + _RIDGE * (norm.gains**2).mean() + 1e-30)
         target = self._without_bias(outputs + miss * inverse_gains / inverse_size)
         return [Terms(inner, target, token_weights * inverse_size[..., 0] ** 2)]

@@ -71,10 +71,8 @@ class Residual(Sublayer):
     def foldings(self) -> tuple[Folding, ...]:
         foldings = []
         if self.norm is not None:
-            norm, kernels = (
-                (f"{self.norm}.scale", f"{self.norm}.bias"),
-                tuple(f"{name}.kernel" for name in self.inputs),
-            )
+            norm = (f"{self.norm}.scale", f"{self.norm}.bias")
+            kernels = tuple(f"{name}.kernel" for name in self.inputs)
             offset = getattr(self.block.part(self.norm), "offset", 0)
             # It harms q and k.
             foldings.append(Folding(norm, kernels, offset=offset, balances=not self.attends))
@@ -107,8 +105,10 @@ class Residual(Sublayer):
     ) -> jax.Array:
         parts = []
         for name in self._projected:
-            projection, axis = projections[name], self.axes[name][1]
-            tokens, fused = projection.shape[:-1], axis.fused if axis else 1
+            projection = projections[name]
+            axis = self.axes[name][1]
+            tokens = projection.shape[:-1]
+            fused = axis.fused if axis else 1
             runs = projection.reshape(
                 *tokens, self.block.interleaved if fused > 1 else 1, fused, -1
             )

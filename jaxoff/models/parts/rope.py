@@ -119,15 +119,16 @@ def _yarn(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = (
-        pair_with(settings.get("beta_fast") or 32),
-        pair_with(settings.get("beta_slow") or 1),
-    )
+    first = pair_with(settings.get("beta_fast") or 32)
+    last = pair_with(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain)) - first) / (last - first or 1e-3), 0, 1)
-    own, overall = settings.get("mscale"), settings.get("mscale_all_dim")
+    own = settings.get("mscale")
+    overall = settings.get("mscale_all_dim")
     amplitude = settings.get(
         "attention_factor", gain(own) / gain(overall) if own and overall else gain(1)
     )

@@ -23,7 +23,8 @@ class Routing:
     kept_groups: int = 1
 
     def __post_init__(self) -> None:
-        groups, reachable = self.groups or 1, self.experts // (self.groups or 1) * self.kept_groups
+        groups = self.groups or 1
+        reachable = self.experts // (self.groups or 1) * self.kept_groups
         if (
             self.experts % groups
             or self.kept_groups > groups
@@ -43,7 +44,8 @@ class Routing:
     ) -> tuple[jax.Array, jax.Array]:
         """From [..., experts]: each token's experts and their gates, both [..., per_token]."""
         if self.groups is None:
-            scores, chosen = jax.nn.softmax(logits), jax.lax.top_k(logits, self.per_token)[1]
+            scores = jax.nn.softmax(logits)
+            chosen = jax.lax.top_k(logits, self.per_token)[1]
         else:
             scores = jax.nn.sigmoid(logits)
             chosen = jax.lax.top_k(self._within_best_groups(scores + correction), self.per_token)[1]

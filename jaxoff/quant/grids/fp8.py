@@ -19,8 +19,13 @@ BLOCK = 128
 
 
 class FP8(PointGrid):
-    kind, standard_fields, other_group_sizes, input_bits = "fp8", (8, None, True, None), (BLOCK,), 8
-    span, spacing, fineness = (-E4M3_MAX, E4M3_MAX), 8, 1 / 8
+    kind = "fp8"
+    standard_fields = (8, None, True, None)
+    other_group_sizes = (BLOCK,)
+    input_bits = 8
+    span = (-E4M3_MAX, E4M3_MAX)
+    spacing = 8
+    fineness = 1 / 8
     ratios = (1, 1.2, 1.45, 1.7)
 
     def nearest_point(self, steps: jax.Array) -> jax.Array:

@@ -22,7 +22,8 @@ _CLIP_RATIOS = tuple(1 - 0.04 * step for step in range(11))
 
 
 class IntGrid(Grid):
-    kind, input_bits = "int", 8
+    kind = "int"
+    input_bits = 8
 
     @property
     def top_code(self) -> int:
@@ -58,8 +59,10 @@ class IntGrid(Grid):
         self, weight: jax.Array, importance: jax.Array, ratios: tuple[float, ...]
     ) -> Groups:
         """Among ranges that clip more and more of each group's weights."""
-        weights, importance = self.split_groups(weight), self.split_groups(importance[:, None])
-        low, high = weights.min(axis=1), weights.max(axis=1)
+        weights = self.split_groups(weight)
+        importance = self.split_groups(importance[:, None])
+        low = weights.min(axis=1)
+        high = weights.max(axis=1)
 
         def candidate(choice: jax.Array) -> tuple[jax.Array, Groups]:
             ratio, shift = choice
@@ -86,11 +89,9 @@ class IntGrid(Grid):
         self, weight: jax.Array, groups: Groups, importance: jax.Array
     ) -> tuple[jax.Array, Groups]:
         """The scales are refitted by least squares, and the whole zero points stay."""
-        weights, importance, scale = (
-            self.split_groups(weight),
-            self.split_groups(importance[:, None]),
-            groups.scale,
-        )
+        weights = self.split_groups(weight)
+        importance = self.split_groups(importance[:, None])
+        scale = groups.scale
         levels = self._nearest_level(weights / scale[:, None], groups.zero)
         overlap = (importance * levels * (weights - levels * scale[:, None])).sum(axis=1)
         scale = self.storable_scale(
@@ -136,7 +137,8 @@ class IntGrid(Grid):
             return sum_rows(
                 x[:, None] * (codes_by_row(parts["codes"], self.bits, count) - zero) * scale
             )
-        x, codes = x.reshape(count, -1, 1), codes_by_run(parts["codes"], self.bits)
+        x = x.reshape(count, -1, 1)
+        codes = codes_by_run(parts["codes"], self.bits)
         return jnp.ones(count) @ (
             sum(x[:, at] * (code - zero) for at, code in enumerate(codes)) * scale
         )
@@ -145,13 +147,15 @@ class IntGrid(Grid):
         """The finest grid that covers [low, high] and holds 0. Its zero point is
         not yet rounded.
         """
-        low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+        low = jnp.minimum(low, 0)
+        high = jnp.maximum(high, 0)
         if not self.symmetric:
             scale = self.storable_scale(self.covering((high - low) / self.top_code))
             return Groups(scale, -low / scale)
         # There is one more code below the zero point than above it. The scale's sign turns that
         # longer side towards the larger extreme, so that no code goes unused.
-        larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
+        larger = jnp.maximum(high, -low)
+        smaller = jnp.minimum(high, -low)
         step = self.covering(
             jnp.maximum(larger / self.middle_code, smaller / (self.middle_code - 0.5))
         )

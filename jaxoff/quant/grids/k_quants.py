@@ -4,24 +4,36 @@ from jaxoff.quant.grids.two_level import TwoLevelGrid
 
 
 class Q2K(TwoLevelGrid):
-    kind, standard_fields, multiple_bits = "q2_k", (2, 16, False, "float16"), 4
+    kind = "q2_k"
+    standard_fields = (2, 16, False, "float16")
+    multiple_bits = 4
     ratios = tuple(1 - 0.06 * step for step in range(9))
 
 
 class Q3K(TwoLevelGrid):
-    kind, standard_fields, multiple_bits, is_signed = "q3_k", (3, 16, True, "float16"), 6, True
+    kind = "q3_k"
+    standard_fields = (3, 16, True, "float16")
+    multiple_bits = 6
+    is_signed = True
 
 
 class Q4K(TwoLevelGrid):
-    kind, standard_fields, multiple_bits = "q4_k", (4, 32, False, "float16"), 6
+    kind = "q4_k"
+    standard_fields = (4, 32, False, "float16")
+    multiple_bits = 6
     ratios = tuple(1.04 - 0.025 * step for step in range(10))
 
 
 class Q5K(TwoLevelGrid):
-    kind, standard_fields, multiple_bits = "q5_k", (5, 32, False, "float16"), 6
+    kind = "q5_k"
+    standard_fields = (5, 32, False, "float16")
+    multiple_bits = 6
     ratios = tuple(1.04 - 0.015 * step for step in range(10))
 
 
 class Q6K(TwoLevelGrid):
-    kind, standard_fields, multiple_bits, is_signed = "q6_k", (6, 16, True, "float16"), 8, True
+    kind = "q6_k"
+    standard_fields = (6, 16, True, "float16")
+    multiple_bits = 8
+    is_signed = True
     ratios = tuple(1.1 - 0.015 * step for step in range(10))

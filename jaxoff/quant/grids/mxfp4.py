@@ -15,7 +15,8 @@ from jaxoff.quant.small_floats import (
 
 
 class E2M1Grid(PointGrid):
-    span, input_bits = (-E2M1_MAX, E2M1_MAX), 4
+    span = (-E2M1_MAX, E2M1_MAX)
+    input_bits = 4
 
     def nearest_point(self, steps: jax.Array) -> jax.Array:
         return round_e2m1(steps)
@@ -28,8 +29,10 @@ class E2M1Grid(PointGrid):
 
 
 class MXFP4(E2M1Grid):
-    kind, standard_fields = "mxfp4", (4, 32, True, "float8_e8m0fnu")
-    ratios, neighbours = (1,), (1, 0.5, 0.25)
+    kind = "mxfp4"
+    standard_fields = (4, 32, True, "float8_e8m0fnu")
+    ratios = (1,)
+    neighbours = (1, 0.5, 0.25)
     has_coarse_scales = True
 
     def storable_scale(self, scale: jax.Array) -> jax.Array:

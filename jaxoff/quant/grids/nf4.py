@@ -6,7 +6,9 @@ from jaxoff.quant.grids.points import TableGrid
 
 
 class NF4(TableGrid):
-    kind, standard_fields, spacing = "nf4", (4, 64, True, "float32"), 1 / 8
+    kind = "nf4"
+    standard_fields = (4, 64, True, "float32")
+    spacing = 1 / 8
     other_group_sizes = (128, 256)
     table = (
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),

@@ -22,9 +22,11 @@ LAYER_SCALE = "layer_scale"  # it divides, and is kept for every column, [1, out
 
 
 class NVFP4(E2M1Grid):
-    kind, standard_fields = "nvfp4", (4, 16, True, "float8_e4m3fn")
+    kind = "nvfp4"
+    standard_fields = (4, 16, True, "float8_e4m3fn")
     # At 1.5 a group's peak lands on 4, and not on 6, which has no point near it.
-    ratios, neighbours = (0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.65), (1, 0.91, 1.1)
+    ratios = (0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.65)
+    neighbours = (1, 0.91, 1.1)
 
     def choose_shared(self, line: Line) -> jax.Array:
         return jnp.full_like(line.scale[:1], layer_scale_for(line.scale.max() * E2M1_MAX))

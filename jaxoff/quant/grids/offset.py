@@ -6,10 +6,12 @@ from jaxoff.quant.grids.points import PointGrid
 
 
 class Q41(PointGrid):
-    kind, standard_fields = "q4_1", (4, 32, False, "float16")
+    kind = "q4_1"
+    standard_fields = (4, 32, False, "float16")
     ratios = tuple(1.04 - 0.025 * step for step in range(10))
 
 
 class Q51(PointGrid):
-    kind, standard_fields = "q5_1", (5, 32, False, "float16")
+    kind = "q5_1"
+    standard_fields = (5, 32, False, "float16")
     ratios = tuple(1.04 - 0.015 * step for step in range(10))

@@ -70,7 +70,8 @@ class Sums(NamedTuple):
 
     def after(self, old: Line, new: Line) -> "Sums":
         """Of the same points under another line."""
-        stretch, shift = new.scale - old.scale, 0 if old.offset is None else new.offset - old.offset
+        stretch = new.scale - old.scale
+        shift = 0 if old.offset is None else new.offset - old.offset
         miss = self.miss - stretch * self.point + shift * self.total
         return self._replace(
             miss=miss, overlap=self.overlap - stretch * self.square + shift * self.point
@@ -175,7 +176,8 @@ class PointGrid(Grid):
 
         Then among those nearby that can be stored.
         """
-        weights, importance = self.split_groups(weight), self.split_groups(importance[:, None])
+        weights = self.split_groups(weight)
+        importance = self.split_groups(importance[:, None])
         low, high = self._extremes(weights)
 
         def free(ratio: jax.Array) -> tuple[jax.Array, Line]:
@@ -197,7 +199,8 @@ class PointGrid(Grid):
     def project(
         self, weight: jax.Array, groups: Groups, importance: jax.Array
     ) -> tuple[jax.Array, Groups]:
-        weights, importance = self.split_groups(weight), self.split_groups(importance[:, None])
+        weights = self.split_groups(weight)
+        importance = self.split_groups(importance[:, None])
         points, line = self._refit(weights, self._line_of(groups), importance)
         return line.weights(points).reshape(weight.shape), line.groups
 
@@ -226,11 +229,9 @@ class PointGrid(Grid):
 
     def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
         """In the forms of `IntGrid.multiply`. Offsets need only each group's sum of `x`."""
-        (scale, offset, _), rows, run = (
-            self.decode_line(parts, len(x)),
-            len(x),
-            run_length(self.bits),
-        )
+        scale, offset, _ = self.decode_line(parts, len(x))
+        rows = len(x)
+        run = run_length(self.bits)
         shift = (
             0
             if offset is None
@@ -240,10 +241,8 @@ class PointGrid(Grid):
             points = self.point_of(codes_by_row(parts["codes"], self.bits, rows))
             return sum_rows(x[:, None] * points * expand_groups(scale, rows)) - shift
         piece = min(run, self.group_size or rows)  # of a run of codes, under one scale
-        x, scale = (
-            x.reshape(-1, run, 1),
-            expand_groups(scale, rows // piece).reshape(rows // run, run // piece, -1),
-        )
+        x = x.reshape(-1, run, 1)
+        scale = expand_groups(scale, rows // piece).reshape(rows // run, run // piece, -1)
         terms = [
             x[:, at] * self.point_of(code)
             for at, code in enumerate(codes_by_run(parts["codes"], self.bits))
@@ -277,7 +276,8 @@ class PointGrid(Grid):
             return Line((high - low) / highest + 1e-30, -low)
         if not self.is_signed:
             return Line(jnp.maximum(low / lowest, high / highest) + 1e-30, None)
-        larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
+        larger = jnp.maximum(high, -low)
+        smaller = jnp.minimum(high, -low)
         step = jnp.maximum(larger / -lowest, smaller / (highest + self.spacing / 2)) + 1e-30
         return Line(jnp.where(high > -low, -step, step), None)
 
@@ -301,7 +301,8 @@ class PointGrid(Grid):
         return jax.lax.optimization_barrier(Line(scale, offset, groups.shared))
 
     def _shifted_steps(self, latent: Latent) -> tuple[Line, jax.Array]:
-        line, steps = self._line_of(latent.groups), self.split_groups(latent.steps)
+        line = self._line_of(latent.groups)
+        steps = self.split_groups(latent.steps)
         return line, steps if line.offset is None else steps + (line.offset / line.scale)[:, None]
 
     def _refit(

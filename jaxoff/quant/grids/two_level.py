@@ -41,7 +41,8 @@ class TwoLevelGrid(PointGrid):
 
     def choose_shared(self, line: Line) -> Line:
         def unit_of(values: jax.Array) -> jax.Array:
-            low, high = self._by_block(values).min(axis=1), self._by_block(values).max(axis=1)
+            low = self._by_block(values).min(axis=1)
+            high = self._by_block(values).max(axis=1)
             if self.symmetric:
                 return self.storable_scale(
                     self.covering(jnp.where(high > -low, high, low) / self.least_multiple)
@@ -66,7 +67,8 @@ class TwoLevelGrid(PointGrid):
 
     def refit_shared(self, line: Line, sums: Sums) -> Line:
         """The same least squares as for a group, with each group's terms times its multiples."""
-        units, by_scale = line.shared, self._multiples(line.scale, line.shared.scale)
+        units = line.shared
+        by_scale = self._multiples(line.scale, line.shared.scale)
         by_offset = (
             0 * by_scale if line.offset is None else self._multiples(line.offset, units.offset)
         )
@@ -112,7 +114,8 @@ class TwoLevelGrid(PointGrid):
         }
 
     def decode_line(self, parts: Parts, rows: int) -> Line:
-        units, groups = super().decode_line(parts, rows), self.group_count(rows)
+        units = super().decode_line(parts, rows)
+        groups = self.group_count(rows)
 
         def values(name: str, unit: jax.Array) -> jax.Array:
             multiples = (

@@ -70,11 +70,9 @@ class BlockFit:
 
     def fit(self, train: Streams, held_out: Streams) -> tuple[Candidate, Losses]:
         """The best candidate. All the streams advance past the block."""
-        blueprint, weights, training = (
-            self.visit.blueprint,
-            self.visit.weights,
-            self.method.training,
-        )
+        blueprint = self.visit.blueprint
+        weights = self.visit.weights
+        training = self.method.training
         rounded = {name: round_to_nearest(weights[name], grid) for name, grid in self.grids.items()}
         best = self._candidate(held_out.quantized, weights | rounded, weights)
         del rounded
@@ -91,13 +89,16 @@ class BlockFit:
             return candidate._replace(weights=waiting, loss=loss), outputs
 
         best, held_outputs = score(best)
-        plain_loss, untrained_loss, stale_epochs = best.loss, None, 0
+        plain_loss = best.loss
+        untrained_loss = None
+        stale_epochs = 0
         for candidate, outputs in map(score, self._candidates(train, held_out.quantized)):
             if candidate.trained and untrained_loss is None:
                 untrained_loss = best.loss
             stale_epochs = 0 if candidate.loss < best.loss else stale_epochs + candidate.trained
             if candidate.loss < best.loss:
-                best, held_outputs = candidate, outputs
+                best = candidate
+                held_outputs = outputs
             if (
                 not math.isfinite(candidate.loss) and candidate.trained
             ) or 0 < training.early_stop <= stale_epochs:
@@ -121,13 +122,12 @@ class BlockFit:
         """Advances the full-precision stream on the way, and then takes the visit's weights off the
         device.
         """
-        blueprint, weights, grids, method = (
-            self.visit.blueprint,
-            self.visit.weights,
-            self.grids,
-            self.method,
-        )
-        inputs, solves = train.reference, method.solves and grids
+        blueprint = self.visit.blueprint
+        weights = self.visit.weights
+        grids = self.grids
+        method = self.method
+        inputs = train.reference
+        solves = method.solves and grids
         trace = (
             trace_sublayers(blueprint, weights, inputs) if solves and blueprint.sublayers else None
         )
@@ -140,7 +140,8 @@ class BlockFit:
         weights = weights | to_host({name: weights[name] for name in grids})
         self.visit.weights.clear()
         if trace:
-            steps, is_last = ANNEALING_STEPS[method.name], not method.trains
+            steps = ANNEALING_STEPS[method.name]
+            is_last = not method.trains
             solve = partial(
                 solve_block,
                 blueprint,
@@ -179,7 +180,8 @@ class BlockFit:
 
         `start` is used up, so that its memory serves the training.
         """
-        blueprint, training = self.visit.blueprint, self.method.training
+        blueprint = self.visit.blueprint
+        training = self.method.training
         vectors = tuple(name for name in self.visit.stage.own if name.endswith((".scale", ".bias")))
         recipe = Recipe(
             tuple(self.grids.items()), vectors, training, len(train.quantized), blueprint.compute

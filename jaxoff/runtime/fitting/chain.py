@@ -40,7 +40,9 @@ def fit_blocks(
 
     `tables` are the embedding and the head, if they are quantized.
     """
-    architecture, journal, samples = source.architecture, run.journal, run.samples
+    architecture = source.architecture
+    journal = run.journal
+    samples = run.samples
     train_samples, held_samples = (
         run.split_samples(method.training.validation) if samples else (None, None)
     )
@@ -54,12 +56,11 @@ def fit_blocks(
         flows = run.first_flows(architecture, samples.batches(rows) if samples else ())
         return Streams(flows, flows)
 
-    train, held_out = (
-        streams_of(None if method.name == "rtn" else train_samples),
-        streams_of(held_samples),
-    )
+    train = streams_of(None if method.name == "rtn" else train_samples)
+    held_out = streams_of(held_samples)
     scarcity, sensitivity = _data_statistics(source, train_samples, run.store.submesh)
-    blocks, replayed = architecture.blocks, len(journal.blocks)
+    blocks = architecture.blocks
+    replayed = len(journal.blocks)
     if method.solves and not architecture.tables:  # a user's own stages
         sensitivities = measure_sensitivities(run, source, train.reference)
     else:
@@ -114,13 +115,15 @@ def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) 
     """How scarce the tokens are, and the head's sensitivity to the residual stream, where it is to
     be trusted.
     """
-    architecture, leaves = source.architecture, checked_leaves(source)
+    architecture = source.architecture
+    leaves = checked_leaves(source)
     if samples is None or not architecture.tables:
         return submesh.whole(np.float32(1)), None
     scarcity = submesh.whole(np.float32(scarcity_of(samples.tokens, architecture.width)))
     if not architecture.predicts_tokens:
         return scarcity, None
-    head, labels = fetch_whole(leaves[architecture.head]), samples.columns["labels"]
+    head = fetch_whole(leaves[architecture.head])
+    labels = samples.columns["labels"]
     tokens = draw_tokens(labels[labels != IGNORED])
     check_unchanged(head)
     columns = head[tokens].T if architecture.tied else head[:, tokens]

@@ -51,20 +51,21 @@ class ExpertsFit:
         held_out: Streams,
     ) -> None:
         assert blueprint.experts is not None
-        self._blueprint, self._spec, self._method = blueprint, blueprint.experts, method
+        self._blueprint = blueprint
+        self._spec = blueprint.experts
+        self._method = method
         self._problems = ExpertProblems(self._spec, blueprint.compute, method.training.loss)
         self._sensitivity = sensitivity if self._spec.stream == "hidden" else None
         self._train, self._held_out = (
             (each.quantized, each.reference) for each in (train, held_out)
         )
-        self._submesh, self._width = (
-            train.reference.submesh,
-            blueprint.shapes[blueprint.kernels[0]][1],
-        )
+        self._submesh = train.reference.submesh
+        self._width = blueprint.shapes[blueprint.kernels[0]][1]
         self._counts = self._routing(self._train)[0]
         self._tokens = int(self._counts.sum()) // self._spec.routing.per_token
         # Each expert's held-out loss, if it was trained.
-        self.untrained, self.kept = list[float](), list[float]()
+        self.untrained = list[float]()
+        self.kept = list[float]()
 
     def routing(self) -> dict[str, Any] | None:
         """As in `BlockFitted`."""
@@ -83,11 +84,10 @@ class ExpertsFit:
         """
         if self._method.name == "rtn" or not grids:
             return rounded
-        first, original = (
-            weights[FIRST_EXPERT],
-            {name: weights[name] for name in self._blueprint.stacked},
-        )
-        best, least = rounded, self._losses(original, rounded, first)
+        first = weights[FIRST_EXPERT]
+        original = {name: weights[name] for name in self._blueprint.stacked}
+        best = rounded
+        least = self._losses(original, rounded, first)
         for candidate, trained in self._candidates(original, first, tuple(grids.items())):
             if trained and len(self.untrained) == len(self.kept):
                 self.untrained += fetch_whole(least).tolist()
@@ -143,22 +143,16 @@ class ExpertsFit:
         self, original: Leaves, first: Any, grids: Grids
     ) -> tuple[Leaves, dict[str, Latent]]:
         """The packed kernels, and their latents if training follows."""
-        count, width, inner, start = (
-            bank_size(original),
-            self._width,
-            self._spec.mlp_width,
-            int(fetch_whole(first)),
-        )
+        count = bank_size(original)
+        width = self._width
+        inner = self._spec.mlp_width
+        start = int(fetch_whole(first))
         scarcity = [scarcity_of(tokens, width) for tokens in self._counts[start : start + count]]
-        zeros, packed, latents = (
-            partial(self._submesh.zeros_by_expert, count),
-            Leaves(),
-            dict[str, Latent](),
-        )
-        stacked, writer = (
-            (original, self._submesh.whole(np.array(scarcity, np.float32))),
-            self._blueprint.kernels[-1],
-        )
+        zeros = partial(self._submesh.zeros_by_expert, count)
+        packed = Leaves()
+        latents = dict[str, Latent]()
+        stacked = (original, self._submesh.whole(np.array(scarcity, np.float32)))
+        writer = self._blueprint.kernels[-1]
         solve = partial(
             solve_bank, self._problems, ANNEALING_STEPS[self._method.name], self._method.trains
         )
@@ -177,13 +171,15 @@ class ExpertsFit:
             more_packed, more_latents = solve(
                 writers, (moments, *stacked), None, self._output_directions
             )
-            packed, latents = packed | more_packed, latents | more_latents
+            packed = packed | more_packed
+            latents = latents | more_latents
         return packed, latents
 
     def _add_outputs(
         self, weights: Any, first: Any, state: tuple[Moments, int], flow: Flow, exact: Flow
     ) -> Any:
-        (moments, seen), inner = state, self._spec.mlp_width
+        moments, seen = state
+        inner = self._spec.mlp_width
         # Odd, so that the lent tokens come from all positions of the samples.
         stride = self._tokens // (LENT_TOKENS * inner) | 1
         is_lent = (seen + np.arange(flow["mask"].size)) % stride == stride // 2

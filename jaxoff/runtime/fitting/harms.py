@@ -47,20 +47,22 @@ def measure_harms(
 
     From the training samples.
     """
-    architecture, (train, _) = params.architecture, run.split_samples(method.training.validation)
-    rows, moments = method.training.rows, TableMoments(architecture, tables)
-    batches, size = (
-        list(islice(train.batches(rows), -(-most_samples // rows))),
-        batches_at_once(rows, train.length),
-    )
+    architecture = params.architecture
+    train, _ = run.split_samples(method.training.validation)
+    rows = method.training.rows
+    moments = TableMoments(architecture, tables)
+    batches = list(islice(train.batches(rows), -(-most_samples // rows)))
+    size = batches_at_once(rows, train.length)
     harms = {
         layer: np.zeros(len(grids))
         for layer, grids in options.items()
         if layer in architecture.layers
     }
     wanted = {f"{layer}.kernel" for layer in harms} | ({architecture.embedding} & set(tables))
-    chain, head = run.chain(params, keeps_tables=bool(tables)), run.head(params)
-    starts, done = range(0, len(batches), size), count(1)
+    chain = run.chain(params, keeps_tables=bool(tables))
+    head = run.head(params)
+    starts = range(0, len(batches), size)
+    done = count(1)
 
     def add(tokens: int, name: str, fisher: Any, weight: jax.Array) -> None:
         if name == architecture.embedding:
@@ -80,10 +82,8 @@ def measure_harms(
 
     run.notify(Progress("Weighing layers", 0, len(starts) * len(harms) or 1))
     for part in (batches[start : start + size] for start in starts):
-        objective, flows = (
-            Objective(head, part, keeps_logits=bool(harms)),
-            run.first_flows(architecture, part),
-        )
+        objective = Objective(head, part, keeps_logits=bool(harms))
+        flows = run.first_flows(architecture, part)
         backward(
             chain,
             flows,
@@ -98,10 +98,8 @@ def measure_harms(
         _discount_by_solve(
             run, chain, run.first_flows(architecture, batches[:size]), harms, architecture.width
         )
-    means, labels = (
-        moments.means(),
-        np.concatenate([next_tokens(batch).ravel() for batch in batches]),
-    )
+    means = moments.means()
+    labels = np.concatenate([next_tokens(batch).ravel() for batch in batches])
     for name, layer in ((name, name.removesuffix(".kernel")) for name in means):
         if layer in options:
             harms[layer] = moments.harms(

@@ -27,7 +27,8 @@ def layer_errors(
 
     The `exact` kernels, which the packed ones stand for, may be on the host.
     """
-    flow, errors = next(iter(flows), None), Errors()
+    flow = next(iter(flows), None)
+    errors = Errors()
     inputs = (
         {}
         if flow is None or not names

@@ -28,7 +28,8 @@ def measure_peaks(run: Run, *, params: Params, with_cache: bool) -> dict[str, np
     `with_cache` adds each block's "keys" and "values".
     """
     assert run.samples is not None
-    flows, chain = run.first_flows(params.architecture, run.samples.batches(1)), run.chain(params)
+    flows = run.first_flows(params.architecture, run.samples.batches(1))
+    chain = run.chain(params)
     peaks: dict[str, np.ndarray] = {}
     for index, visit in enumerate(chain):
         run.notify(Progress("Measuring activations", index, len(chain.stages)))
@@ -58,7 +59,8 @@ def _add_peaks(
 
 
 def _peaks(blueprint: Blueprint, with_cache: bool, weights: Leaves, flow: Flow) -> Leaves:
-    peaks, cache = Leaves(), Cache()
+    peaks = Leaves()
+    cache = Cache()
     for sublayer in bind_sharded(blueprint, weights).sublayers():
         inner = sublayer.inner(flow)
         if with_cache:

@@ -47,27 +47,30 @@ class PiecewiseFit:
     _trainings: list[tuple[float, float]] = field(default_factory=list)
 
     def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
-        started, plain, experts, routing = time.perf_counter(), self.held_out.quantized, None, None
+        started = time.perf_counter()
+        plain = self.held_out.quantized
+        experts = None
+        routing = None
         losses = Losses()
         for visit in visits:
-            blueprint, grids = visit.blueprint, self._grids_of(visit)
+            blueprint = visit.blueprint
+            grids = self._grids_of(visit)
             if blueprint.part is None:
                 losses = self._fit_layers(visit, grids)[1]
             elif blueprint.bank and blueprint.experts:
                 experts = experts or ExpertsFit(
                     blueprint, self.method, self.sensitivity, self.train, self.held_out
                 )
-                plain, routing = (
-                    self._fit_bank(visit, grids, experts, plain),
-                    routing or experts.routing(),
-                )
+                plain = self._fit_bank(visit, grids, experts, plain)
+                routing = routing or experts.routing()
                 if len(experts.kept) == blueprint.experts.count:
                     self._trainings.append((math.fsum(experts.untrained), math.fsum(experts.kept)))
             else:
                 experts = None  # it holds the streams of before
                 plain = self._fit_sublayer(visit, grids, plain)
         if blueprint.part is not None and len(plain):
-            kind, outputs = self.method.training.loss, (plain, self.held_out.quantized)
+            kind = self.method.training.loss
+            outputs = (plain, self.held_out.quantized)
             before, after = (
                 held_out_loss(
                     kind, blueprint.compute, self.sensitivity, each, self.held_out.reference
@@ -134,7 +137,8 @@ class PiecewiseFit:
 
     def _unshrink(self, visit: Visit, packed: Leaves, train: Streams, held_out: Streams) -> None:
         """`train` and `held_out` are the streams before the sublayer, which then pass it again."""
-        blueprint, writer = visit.blueprint, visit.blueprint.sublayers[0].linear_writer
+        blueprint = visit.blueprint
+        writer = visit.blueprint.sublayers[0].linear_writer
         if self.method.name == "rtn" or not is_quantized(packed.get(name := f"{writer}.kernel")):
             return
         streams = (
@@ -157,11 +161,10 @@ class PiecewiseFit:
     def _fit_bank(
         self, visit: Visit, grids: Mapping[str, Grid], experts: ExpertsFit, plain: Store
     ) -> Store:
-        weights, rounded = visit.weights, round_bank(grids, visit.weights)
-        plain, packed = (
-            advance(visit.blueprint, weights | rounded, plain),
-            experts.fit(weights, grids, rounded),
-        )
+        weights = visit.weights
+        rounded = round_bank(grids, visit.weights)
+        plain = advance(visit.blueprint, weights | rounded, plain)
+        packed = experts.fit(weights, grids, rounded)
         del rounded
         self._keep(visit, weights | packed)
         errors = experts.layer_errors(weights, packed) if grids else {}

@@ -44,7 +44,8 @@ def train_scales(
     `fitted` are the samples that the blocks were trained on, if known. Without a teacher the loss
     is the next token's, and there is no KL.
     """
-    leaves, architecture = checked_leaves(params), params.architecture
+    leaves = checked_leaves(params)
+    architecture = params.architecture
     kernels = {
         name: leaf
         for name, leaf in leaves.items()
@@ -53,7 +54,8 @@ def train_scales(
     train_samples, held_samples = run.split_samples(training.validation)
     train, held_out = (list(part.batches(training.rows)) for part in (train_samples, held_samples))
     per_epoch = math.ceil(len(train) / tuning.accumulate)
-    steps, teacher_head = per_epoch * epochs, None if teacher is None else run.head(teacher)
+    steps = per_epoch * epochs
+    teacher_head = None if teacher is None else run.head(teacher)
 
     def run_teacher(batches: Any) -> Any:
         """Its head and final flows. It walks once, so its weights stay where they are."""
@@ -64,8 +66,10 @@ def train_scales(
             run.first_flows(architecture, batches), "Running the reference", run.notify
         )
 
-    train_targets, held_targets = run_teacher(train), run_teacher(held_out)
-    chain, head = run.chain(params), run.head(params)
+    train_targets = run_teacher(train)
+    held_targets = run_teacher(held_out)
+    chain = run.chain(params)
+    head = run.head(params)
     first = {
         name: (
             {part: fetch_whole(kernel.parts[part]) for part in kernel.grid.proportional_parts},
@@ -92,10 +96,8 @@ def train_scales(
             )
         )
     else:
-        best, progress = (
-            scales.logs,
-            {"step": 0} | dict.fromkeys(("loss_before", "loss_after"), held_out_loss()),
-        )
+        best = scales.logs
+        progress = {"step": 0} | dict.fromkeys(("loss_before", "loss_after"), held_out_loss())
 
     targets: Any = None
     gradients: dict[str, np.ndarray] = {}
@@ -108,19 +110,19 @@ def train_scales(
         start = step % per_epoch * tuning.accumulate
         if train_targets is not None and (targets is None or start == 0):
             targets = islice(train_targets[1], start, None)
-        batches, chain.scales = (
-            train[start : start + tuning.accumulate],
-            scales.scales_at(scales.logs),
-        )
+        batches = train[start : start + tuning.accumulate]
+        chain.scales = scales.scales_at(scales.logs)
         objective = Objective(head, batches, train_targets and (train_targets[0], targets))
         backward(chain, run.first_flows(architecture, batches), objective, kernels, keep)
         scales.step(gradients)
         if (step + 1) % min(
             math.ceil(per_epoch / CHECKS_PER_EPOCH), _MOST_STEPS_UNSAVED
         ) == 0 or step + 1 == steps:
-            chain.scales, progress["step"] = scales.scales_at(scales.logs), step + 1
+            chain.scales = scales.scales_at(scales.logs)
+            progress["step"] = step + 1
             if (loss := held_out_loss()) < progress["loss_after"]:
-                best, progress["loss_after"] = scales.logs, loss
+                best = scales.logs
+                progress["loss_after"] = loss
             run.journal.save_state(progress, [best, *jax.device_get(jax.tree.leaves(scales.state))])
     run.notify(Progress("Tuning scales", steps, steps))
     kind = "next_token" if teacher is None else "kl"

@@ -46,7 +46,9 @@ class Trace(NamedTuple):
 
 
 def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> Trace:
-    weights, stores, batches = unpack_kernels(blueprint, weights), [flows], iter(flows)
+    weights = unpack_kernels(blueprint, weights)
+    stores = [flows]
+    batches = iter(flows)
 
     def through(index: int, flow: Flow) -> Flow:
         # In two steps, which the solve compiles anyway.
@@ -84,12 +86,10 @@ def solve_block(
     Those kernels may wait on the host. `inputs` is the quantized stream, and `trace` the
     full-precision one.
     """
-    submesh, dtype, latents, packed = (
-        inputs.submesh,
-        blueprint.compute.dtype,
-        dict[str, Latent](),
-        dict(weights),
-    )
+    submesh = inputs.submesh
+    dtype = blueprint.compute.dtype
+    latents = dict[str, Latent]()
+    packed = dict(weights)
     current = unpack_kernels(blueprint, to_device(weights))
     # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them
     # itself.
@@ -98,10 +98,8 @@ def solve_block(
     def solve(
         layers: Sequence[str], all_moments: list[Moments], writes: bool, directions: Leaves
     ) -> None:
-        moments, names = (
-            all_moments.pop(0),
-            [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids],
-        )
+        moments = all_moments.pop(0)
+        names = [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids]
         own = weights | to_device({name: weights[name] for name in names})
         residuals = {
             name: residual_of(moments, blueprint.adapted_kernel(own, name), writes)
@@ -127,7 +125,8 @@ def solve_block(
     flows: Iterable[Flow] = inputs
     for index, sublayer in enumerate(blueprint.sublayers):
         before, after = trace.flows[index : index + 2]
-        directions, inner = _probe(blueprint, index, current, before), inputs.empty_like()
+        directions = _probe(blueprint, index, current, before)
+        inner = inputs.empty_like()
         make_inner = partial(_inner, blueprint, index, inner_dtype, current)
         for number, problems in enumerate(sublayer.problems):
             kernels = [f"{name}.kernel" for names in problems.layers for name in names]
@@ -141,10 +140,8 @@ def solve_block(
                     directions = dict.fromkeys(
                         kernels, _output_directions(blueprint, index, current, sensitivity)
                     )
-            all_moments, flows = (
-                _measure(blueprint, (index, number), current, submesh, batches),
-                inputs,
-            )
+            all_moments = _measure(blueprint, (index, number), current, submesh, batches)
+            flows = inputs
             del batches
             for layers in problems.layers:
                 solve(layers, all_moments, problems.writes, directions)
@@ -182,7 +179,8 @@ def remaining_shares(
     blueprint: Blueprint, weights: Leaves, trace: Trace, scarcity: float
 ) -> Iterator[tuple[str, float]]:
     """For each layer, the share of plain rounding's error that the solve is expected to leave."""
-    submesh, weights = trace.importance.submesh, unpack_kernels(blueprint, weights)
+    submesh = trace.importance.submesh
+    weights = unpack_kernels(blueprint, weights)
     for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace.flows, strict=False)):
         make_inner = partial(_inner, blueprint, index, blueprint.compute.dtype, weights)
         for number, problems in enumerate(sublayer.problems):

@@ -34,12 +34,11 @@ def measure_sensitivities(run: Run, source: Params, flows: Store) -> dict[Stage,
     A stage has none if no gradient reaches it. Cotangents are flows that hold zeros in place of
     what is no float.
     """
-    architecture, found = source.architecture, {}
+    architecture = source.architecture
+    found = {}
     stages = architecture.stages[: architecture.stages.index(architecture.blocks[-1]) + 1]
-    chain, batches = (
-        run.chain(source, stages),
-        max(STORED_STREAMS * len(flows) // (len(stages) + 3), 1),
-    )
+    chain = run.chain(source, stages)
+    batches = max(STORED_STREAMS * len(flows) // (len(stages) + 3), 1)
     inputs = [flows.empty_like().fill(islice(flows, batches))]
     for visit in chain:
         inputs.append(inputs[-1].map(visit))

@@ -36,7 +36,8 @@ _UNSURENESS = 0.7  # the mean of 1 - p over the tokens that follow, in ordinary 
 _MOST_GRADIENT = 16  # a token's squared gradient counts up to so many times its sample's median
 _SCARCITY = np.float32(0.3)
 _ANNEALING_STEPS = 3  # a table's channels are much correlated, which multiplies this
-_TRIED_TOKENS, _AVERAGED_TOKENS = 512, 4096
+_TRIED_TOKENS = 512
+_AVERAGED_TOKENS = 4096
 _LEAST_COMMON_SHARE = 0.25  # of the head's energy, from which on its mean is taken out
 _INPUT_BLOCKS = (32, 256)  # of channels, which llama.cpp rounds to 8 bits under one scale
 
@@ -45,7 +46,8 @@ class TableMoments:
     """Sums M over a backward walk, for the tables with these leaf names."""
 
     def __init__(self, architecture: Architecture, names: Iterable[str]) -> None:
-        self._head, width = architecture.head, architecture.width
+        self._head = architecture.head
+        width = architecture.width
         self._sums = {name: np.zeros((width, width), np.float32) for name in names}
         self._tokens = 0
         self._input_noise = {size: np.zeros(width) for size in _INPUT_BLOCKS if width % size == 0}
@@ -87,12 +89,14 @@ class TableMoments:
         state has a few huge channels, as GPT-2's has, long blocks lose far more by that than any
         grid does by its weights.
         """
-        matrix, moment = _matrix_of(params, name), self.means()[name]
+        matrix = _matrix_of(params, name)
+        moment = self.means()[name]
         drawn = _read_columns(
             matrix, np.resize(tokens[:: -(-len(tokens) // _TRIED_TOKENS)], _TRIED_TOKENS)
         )
         drawn = drawn - _common_part(params, name) if solves else drawn
-        inputs, harms = _hessian_of(moment) if solves else None, dict[Grid, float]()
+        inputs = _hessian_of(moment) if solves else None
+        harms = dict[Grid, float]()
         for grid in dict.fromkeys(grids):
             errors = np.asarray(_fit_piece(to_device(drawn), inputs, grid).dequantize()) - drawn
             harms[grid] = len(tokens) * (errors * (moment @ errors)).sum(axis=0).mean()
@@ -163,8 +167,10 @@ def _hessian_of(moment: np.ndarray) -> Hessian:
 def _fit_in_pieces(
     run: Run, params: Params, name: str, grid: Grid, moment: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    matrix, architecture = _matrix_of(params, name), params.architecture
-    (width, vocabulary), packed = matrix.shape, list[QArray]()
+    matrix = _matrix_of(params, name)
+    architecture = params.architecture
+    width, vocabulary = matrix.shape
+    packed = list[QArray]()
     # No larger than a layer, for whose solve there is room.
     size = min(
         HEAD_PIECE,

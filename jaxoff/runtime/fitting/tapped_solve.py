@@ -58,25 +58,29 @@ def solve_tapped(
 
     `inputs` is the quantized stream before the stage, and `reference` the full-precision one.
     """
-    whole, first, exact = inputs.submesh.whole, next(iter(inputs)), to_device(weights)
+    whole = inputs.submesh.whole
+    first = next(iter(inputs))
+    exact = to_device(weights)
     exact |= {name: exact[name].astype(jnp.float32) for name in grids}
-    current, latents, packed = dict(exact), dict[str, Latent](), dict(weights)
-    groups, root = (
-        solvable_groups(blueprint, exact, first),
-        None if sensitivity is None else _root_of(sensitivity),
-    )
+    current = dict(exact)
+    latents = dict[str, Latent]()
+    packed = dict(weights)
+    groups = solvable_groups(blueprint, exact, first)
+    root = None if sensitivity is None else _root_of(sensitivity)
 
     def zeros(*shape: int) -> jax.Array:
         return whole(np.zeros(shape, np.float32))
 
     def keep(name: str, latent: Latent) -> None:
-        packed[name], latents[name] = pack_latent(latent, grids[name]), to_host(latent)
+        packed[name] = pack_latent(latent, grids[name])
+        latents[name] = to_host(latent)
         current[name] = packed[name].dequantize()
 
     for name in (name for name in grids if not any(name in group.kernels for group in groups)):
         keep(name, plain_latent(exact[name], grids[name]))
     for group in groups:
-        (rows, columns), names = blueprint.shapes[group.kernels[0]], group.kernels
+        rows, columns = blueprint.shapes[group.kernels[0]]
+        names = group.kernels
         writes = (
             group is groups[-1]
             and len(names) == 1
@@ -130,7 +134,8 @@ def _writes(blueprint: Blueprint, names: tuple[str], weights: Leaves, flow: Flow
     """Whether the layer's output is added to the stage's as it is, as by a residual connection."""
     output, pull_back = _linearize(blueprint, names, weights, flow)
     signs = random_signs(output.shape, jnp.uint32(0))
-    gradient, signs = as_rows(pull_back(signs)[0][names[0]]), as_rows([signs])
+    gradient = as_rows(pull_back(signs)[0][names[0]])
+    signs = as_rows([signs])
     return jnp.array(gradient.shape == signs.shape and (gradient == signs).all())
 
 
@@ -148,7 +153,8 @@ def _measure(
     """Adds a batch to the moments of the kernel's inputs, and to the directions that matter of the
     group's outputs.
     """
-    (current, exact), (moments, directions, seen) = weights, state
+    current, exact = weights
+    moments, directions, seen = state
     inputs = as_rows(run_tapped(blueprint, current, flow)[1].inputs[name])
     exact_output, exact_taps = run_tapped(blueprint, exact, exact_flow)
     output, pull_back = _linearize(blueprint, directions, current, flow)

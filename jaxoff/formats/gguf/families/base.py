@@ -20,7 +20,8 @@ from jaxoff.models.parts.rope import Rope
 
 Config = dict[str, Any]  # as in config.json
 HEAD_TENSOR = "output.weight"
-WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+WINDOW = "attention.sliding_window"
+PATTERN = "attention.sliding_window_pattern"
 
 
 class Swap(NamedTuple):
@@ -119,7 +120,8 @@ class Family:
         return []
 
     def describe(self, architecture: Architecture) -> Entries:
-        specs, spec = specs_of(architecture), spec_of(architecture)
+        specs = specs_of(architecture)
+        spec = spec_of(architecture)
         # Within one window none is needed.
         windows = [] if self.window_period else [each.window for each in specs if each.window]
         entries = {
@@ -158,10 +160,8 @@ class Family:
         return pattern | {WINDOW: max(filter(None, windows), default=architecture.max_positions)}
 
     def read_config(self, metadata: Metadata) -> Config:
-        width, heads = (
-            metadata.size("embedding_length"),
-            self.uniform_size(metadata, "attention.head_count"),
-        )
+        width = metadata.size("embedding_length")
+        heads = self.uniform_size(metadata, "attention.head_count")
         head_dim = self.read_head_dim(metadata, width // heads)
         if not 0 < head_dim <= MAX_HEAD_DIM:
             raise UnsupportedError(

@@ -7,7 +7,8 @@ from jaxoff.formats.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, Unsupp
 from jaxoff.formats.gguf.rope import AMPLITUDE, check_no_amplitude
 from jaxoff.models.architecture import Architecture
 
-_SOFTMAX, _SIGMOID = 1, 2
+_SOFTMAX = 1
+_SIGMOID = 2
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 
 
@@ -67,7 +68,8 @@ class DeepSeek(_GroupedExperts):
     lose the grid.
     """
 
-    name, model_types = "deepseek2", ("deepseek_v3",)
+    name = "deepseek2"
+    model_types = ("deepseek_v3",)
     default_gating = _SOFTMAX
     names: ClassVar = _GroupedExperts.names | {
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
@@ -105,10 +107,8 @@ class DeepSeek(_GroupedExperts):
 
     def read_config(self, metadata: Metadata) -> Config:
         check_no_amplitude(metadata)
-        config, weight = (
-            super().read_config(metadata),
-            round(10 * metadata.number(_LOG_MULTIPLIER, 0), 6),
-        )
+        config = super().read_config(metadata)
+        weight = round(10 * metadata.number(_LOG_MULTIPLIER, 0), 6)
         if (rope := config["rope_parameters"])["rope_type"] == "yarn" and weight:
             rope |= {"mscale": weight, "mscale_all_dim": weight}
         elif rope["rope_type"] != "default":
@@ -135,7 +135,8 @@ class DeepSeek(_GroupedExperts):
 
 
 class Glm4Moe(_GroupedExperts):
-    name, model_types = "glm4moe", ("glm4_moe",)
+    name = "glm4moe"
+    model_types = ("glm4_moe",)
     names: ClassVar = _GroupedExperts.names | {"post_attention_layernorm": "post_attention_norm"}
 
     def read_config(self, metadata: Metadata) -> Config:

@@ -17,11 +17,9 @@ from jaxoff.formats.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, Unsupp
 from jaxoff.formats.gguf.rope import DIVISORS, check_no_amplitude, divisors_of, plain_rope
 from jaxoff.models.architecture import Architecture
 
-_WINDOW_THETA, _LOGIT_CAP, _SCORE_CAP = (
-    "rope.freq_base_swa",
-    "final_logit_softcapping",
-    "attn_logit_softcapping",
-)
+_WINDOW_THETA = "rope.freq_base_swa"
+_LOGIT_CAP = "final_logit_softcapping"
+_SCORE_CAP = "attn_logit_softcapping"
 
 
 class _Gemma(Family):
@@ -63,8 +61,10 @@ def _read_both_ropes(metadata: Metadata, config: Config) -> Config:
 
 
 class Gemma2(_Gemma):
-    name, model_types = "gemma2", ("gemma2",)
-    own_head, window_period = False, 2
+    name = "gemma2"
+    model_types = ("gemma2",)
+    own_head = False
+    window_period = 2
 
     def describe(self, architecture: Architecture) -> Entries:
         cap = spec_of(architecture).score_cap
@@ -82,7 +82,8 @@ class Gemma2(_Gemma):
 
 
 class Gemma3(_Gemma):
-    name, model_types = "gemma3", ("gemma3_text",)
+    name = "gemma3"
+    model_types = ("gemma3_text",)
     window_period = 6
 
     def describe(self, architecture: Architecture) -> Entries:
@@ -94,8 +95,10 @@ class Gemma3(_Gemma):
 
 
 class Gemma4(_Gemma):
-    name, model_types = "gemma4", ("gemma4_text",)
-    window_period, rope_tensors = 6, (DIVISORS,)
+    name = "gemma4"
+    model_types = ("gemma4_text",)
+    window_period = 6
+    rope_tensors = (DIVISORS,)
     names: ClassVar = _Gemma.names | {
         "layer_scalar": "layer_output_scale.weight",
         "router.proj": "ffn_gate_inp",
@@ -145,7 +148,8 @@ class Gemma4(_Gemma):
         return metadata.sizes_by_block("attention.head_count_kv", heads)[0]
 
     def read_config(self, metadata: Metadata) -> Config:
-        config, sliding = super().read_config(metadata), self.read_sliding(metadata)
+        config = super().read_config(metadata)
+        sliding = self.read_sliding(metadata)
         shared = metadata.size("attention.shared_kv_layers", 0, least=0, most=len(sliding) - 1)
         own = sliding[: len(sliding) - shared]
         if sliding[-1] or (

@@ -18,7 +18,8 @@ _EPSILON = "attention.layer_norm_epsilon"
 
 
 class GPT2(Family):
-    name, model_types = "gpt2", ("gpt2",)
+    name = "gpt2"
+    model_types = ("gpt2",)
     names: ClassVar = {
         "ln_1": "attn_norm",
         "attn.c_attn": "attn_qkv",
@@ -57,8 +58,10 @@ class GPT2(Family):
 
 
 class GPTNeoX(Family):
-    name, model_types = "gptneox", ("gpt_neox",)
-    own_head, has_head_dim = True, False
+    name = "gptneox"
+    model_types = ("gpt_neox",)
+    own_head = True
+    has_head_dim = False
     names: ClassVar = Family.names | {
         "attention.query_key_value": "attn_qkv",
         "attention.dense": "attn_output",
@@ -97,8 +100,10 @@ class GPTNeoX(Family):
 
 
 class GptOss(Family):
-    name, model_types = "gpt-oss", ("gpt_oss",)
-    own_head, window_period = True, 2
+    name = "gpt-oss"
+    model_types = ("gpt_oss",)
+    own_head = True
+    window_period = 2
     names: ClassVar = Family.names | {
         "post_attention_layernorm": "post_attention_norm",
         "self_attn.sinks": "attn_sinks.weight",

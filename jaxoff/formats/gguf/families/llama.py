@@ -16,8 +16,10 @@ def _read_biases(metadata: Metadata) -> Config:
 
 
 class Llama(Family):
-    name, model_types = "llama", ("llama", "mistral", "mixtral")
-    pairs_neighbours, rope_tensors = True, _ALL_SCALINGS
+    name = "llama"
+    model_types = ("llama", "mistral", "mixtral")
+    pairs_neighbours = True
+    rope_tensors = _ALL_SCALINGS
     names: ClassVar = Family.names | {
         "block_sparse_moe.gate": "ffn_gate_inp",
         "experts.w1": "ffn_gate_exps",
@@ -27,10 +29,8 @@ class Llama(Family):
 
     def describe(self, architecture: Architecture) -> Entries:
         """With the keys of llama.cpp's converter and no more, so that the header is no larger."""
-        entries, spec = (
-            super().describe(architecture) | {"vocab_size": architecture.vocab_size},
-            spec_of(architecture),
-        )
+        entries = super().describe(architecture) | {"vocab_size": architecture.vocab_size}
+        spec = spec_of(architecture)
         if spec.heads * spec.head_dim == spec.width:
             del entries["attention.key_length"], entries["attention.value_length"]
         return entries
@@ -43,7 +43,8 @@ class Llama(Family):
 
 
 class SmolLM3(Family):
-    name, model_types = "smollm3", ("smollm3",)
+    name = "smollm3"
+    model_types = ("smollm3",)
     pairs_neighbours = True
 
     def read_config(self, metadata: Metadata) -> Config:
@@ -51,8 +52,10 @@ class SmolLM3(Family):
 
 
 class Ministral3(Family):
-    name, model_types = "mistral3", ("ministral3",)
-    pairs_neighbours, rope_tensors = True, _ALL_SCALINGS
+    name = "mistral3"
+    model_types = ("ministral3",)
+    pairs_neighbours = True
+    rope_tensors = _ALL_SCALINGS
 
     def describe(self, architecture: Architecture) -> Entries:
         spec = spec_of(architecture)
@@ -76,10 +79,8 @@ class Ministral3(Family):
         original = (
             metadata.size(ORIGINAL, 0, least=0, most=2**31) or config["max_position_embeddings"]
         )
-        rope["original_max_position_embeddings"], growth = (
-            original,
-            metadata.number("attention.temperature_scale", 0.0),
-        )
+        rope["original_max_position_embeddings"] = original
+        growth = metadata.number("attention.temperature_scale", 0.0)
         return config | {
             "rope_parameters": rope | {"llama_4_scaling_beta": growth},
             "sliding_window": None,
@@ -87,8 +88,10 @@ class Ministral3(Family):
 
 
 class Granite(Family):
-    name, model_types = "granite", ("granite",)
-    pairs_neighbours, rope_tensors = True, _ALL_SCALINGS
+    name = "granite"
+    model_types = ("granite",)
+    pairs_neighbours = True
+    rope_tensors = _ALL_SCALINGS
     names: ClassVar = Family.names | {"block_sparse_moe.router": "ffn_gate_inp"}
 
     def describe(self, architecture: Architecture) -> Entries:
@@ -116,12 +119,16 @@ class Granite(Family):
 
 
 class GraniteMoe(Granite):
-    name, model_types = "granitemoe", ("granitemoe",)
+    name = "granitemoe"
+    model_types = ("granitemoe",)
 
 
 class Olmo3(Family):
-    name, model_types = "olmo2", ("olmo3",)
-    own_head, has_head_dim, window_period = True, False, 4
+    name = "olmo2"
+    model_types = ("olmo3",)
+    own_head = True
+    has_head_dim = False
+    window_period = 4
     names: ClassVar = Family.names | {
         "post_attention_layernorm": "post_attention_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
@@ -139,13 +146,16 @@ class Olmo3(Family):
 
 
 class Phi3(Family):
-    name, model_types = "phi3", ("phi3",)
-    has_head_dim, rope_tensors = False, (LONG, SHORT)
+    name = "phi3"
+    model_types = ("phi3",)
+    has_head_dim = False
+    rope_tensors = (LONG, SHORT)
     names: ClassVar = Family.names | {
         "self_attn.qkv_proj": "attn_qkv",
         "mlp.gate_up_proj": "ffn_up",
     }
 
     def read_config(self, metadata: Metadata) -> Config:
-        config, key = super().read_config(metadata), "original_max_position_embeddings"
+        config = super().read_config(metadata)
+        key = "original_max_position_embeddings"
         return config | {key: config["rope_parameters"].get(key, config["max_position_embeddings"])}

@@ -19,12 +19,14 @@ from jaxoff.models.architecture import Architecture
 
 
 class Qwen2(Family):
-    name, model_types = "qwen2", ("qwen2",)
+    name = "qwen2"
+    model_types = ("qwen2",)
     has_head_dim = False
 
 
 class Qwen3(Family):
-    name, model_types = "qwen3", ("qwen3",)
+    name = "qwen3"
+    model_types = ("qwen3",)
 
 
 def _read_experts(metadata: Metadata) -> Config:
@@ -34,14 +36,16 @@ def _read_experts(metadata: Metadata) -> Config:
 
 
 class Qwen3Moe(Family):
-    name, model_types = "qwen3moe", ("qwen3_moe",)
+    name = "qwen3moe"
+    model_types = ("qwen3_moe",)
 
     def read_config(self, metadata: Metadata) -> Config:
         return super().read_config(metadata) | _read_experts(metadata) | {"norm_topk_prob": True}
 
 
 class Qwen35(Family):
-    name, model_types = "qwen35", ("qwen3_5_text",)
+    name = "qwen35"
+    model_types = ("qwen3_5_text",)
     names: ClassVar = Family.names | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",
@@ -97,10 +101,8 @@ class Qwen35(Family):
         }
 
     def read_config(self, metadata: Metadata) -> Config:
-        config, head_dim = (
-            super().read_config(metadata),
-            metadata.size("ssm.state_size", most=MAX_HEAD_DIM),
-        )
+        config = super().read_config(metadata)
+        head_dim = metadata.size("ssm.state_size", most=MAX_HEAD_DIM)
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         period = metadata.size("full_attention_interval", 4)
         kinds = (
@@ -118,7 +120,8 @@ class Qwen35(Family):
 
 
 class Qwen35Moe(Qwen35):
-    name, model_types = "qwen35moe", ("qwen3_5_moe_text",)
+    name = "qwen35moe"
+    model_types = ("qwen3_5_moe_text",)
     names: ClassVar = Qwen35.names | {
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
         **{

@@ -10,7 +10,8 @@ from jaxoff.models.architecture import Architecture
 
 
 class T5(Family):
-    name, model_types = "t5", ("t5",)
+    name = "t5"
+    model_types = ("t5",)
     folded_fields = ("output_scale",)
     names: ClassVar = {
         "SelfAttention.layer_norm": "attn_norm",
@@ -54,10 +55,8 @@ class T5(Family):
         return Change(to_file=lambda gains: gains * factor, from_file=lambda gains: gains / factor)
 
     def describe(self, architecture: Architecture) -> Entries:
-        spec, decoder_depth = (
-            spec_of(architecture),
-            sum(each.is_decoder for each in specs_of(architecture)),
-        )
+        spec = spec_of(architecture)
+        decoder_depth = sum(each.is_decoder for each in specs_of(architecture))
         return ({"decoder_block_count": decoder_depth} if decoder_depth else {}) | {
             "context_length": architecture.max_positions,
             "embedding_length": spec.width,
@@ -71,10 +70,8 @@ class T5(Family):
         }
 
     def read_config(self, metadata: Metadata) -> Config:
-        width, heads = (
-            metadata.size("embedding_length"),
-            self.uniform_size(metadata, "attention.head_count"),
-        )
+        width = metadata.size("embedding_length")
+        heads = self.uniform_size(metadata, "attention.head_count")
         return {
             "model_type": "t5",
             "n_positions": metadata.size("context_length"),
