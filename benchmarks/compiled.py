@@ -35,7 +35,7 @@ from jaxoff.algorithms.solve import Moments, finish_moments
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.json_files import write_json
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import flatten
+from jaxoff.models.names import flatten, is_embedding_name, is_kernel_name
 from jaxoff.models.parts.attention import Attention
 from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
@@ -66,9 +66,7 @@ class Block:
         self.weights = {
             name: Shape(shape, jnp.bfloat16) for name, shape in self.blueprint.shapes.items()
         }
-        self.kernels = {
-            name: leaf for name, leaf in self.weights.items() if name.endswith(".kernel")
-        }
+        self.kernels = {name: leaf for name, leaf in self.weights.items() if is_kernel_name(name)}
         self.packed = self.weights | {
             name: abstract_qarray(leaf.shape, GRID) for name, leaf in self.kernels.items()
         }
@@ -208,7 +206,7 @@ def own_model_figures(card: AbsentCard) -> Iterator[Figure]:
         "NNX, 3 bits": (NNXModel.__call__, nnx.eval_shape(lambda: NNXModel(2048, 32000)), 3),
     }
     for label, (apply, params, bits) in models.items():
-        rules = {name: {"bits": bits} for name in flatten(params) if name.endswith(".embedding")}
+        rules = {name: {"bits": bits} for name in flatten(params) if is_embedding_name(name)}
         packed = jax.eval_shape(
             partial(jaxoff.quantize, cfg=jaxoff.Config(bits=bits, method="rtn", rules=rules)),
             params,

@@ -11,6 +11,7 @@ import numpy as np
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
 from jaxoff.models.families import architecture_for
+from jaxoff.models.names import is_scale_name
 
 _LLAMA_2 = {
     "model_type": "llama",
@@ -70,7 +71,7 @@ def write_random_model(folder: Path, config: dict[str, Any], dtype: Any) -> Path
 
     def values(name: str, shape: tuple[int, ...]) -> np.ndarray:
         noise = 0.07 * (generator.random(shape, np.float32) - 0.5)
-        return (noise + name.endswith(".scale")).astype(dtype)
+        return (noise + is_scale_name(name)).astype(dtype)
 
     modules = []
     for name, shape in architecture.shapes.items():

@@ -24,7 +24,7 @@ from jaxoff.algorithms.solve import Moments, add_moments, finish_moments, residu
 from jaxoff.algorithms.unshrinking import overlaps
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, bias_of, kernel_of
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.experts import ExpertsSpec, bank_size, gates_by_expert
 from jaxoff.models.parts.layers import Flow
@@ -102,7 +102,7 @@ class ExpertProblems:
             own, gate, extra = tile.of_tokens((rows, tile.of_expert(gates), lent))
             counts = gate**2 + extra
             target = self._target(original, own, gate**3 / (counts + 1e-30))
-            target -= original.get(f"{self.spec.layers[-1]}.bias", 0)
+            target -= original.get(bias_of(self.spec.layers[-1]), 0)
             terms = Terms(
                 self.spec.inner(self.compute, current, own.inputs), target, own.weights * counts
             )
@@ -142,7 +142,7 @@ class ExpertProblems:
         def add(totals: jax.Array, tile: Tile) -> jax.Array:
             current, original = tile.of_expert(weights)
             own, gate = tile.of_tokens((rows, tile.of_expert(gates)))
-            bias = original.get(f"{self.spec.layers[-1]}.bias", 0)
+            bias = original.get(bias_of(self.spec.layers[-1]), 0)
             wanted = self.spec.output(self.compute, original, own.exact_inputs) - bias
             present = self.spec.output(self.compute, current, own.inputs) - bias
             return totals.at[tile.expert].add(
@@ -166,7 +166,7 @@ class ExpertProblems:
         def measure(expert: tuple[Leaves, Leaves, jax.Array]) -> dict[str, jax.Array]:
             packed, original, gate = expert
             own = {
-                f"{self.spec.layers[-1]}.kernel": self.spec.inner(
+                kernel_of(self.spec.layers[-1]): self.spec.inner(
                     self.compute, original | packed, inputs
                 )
             }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxoff.algorithms import block_ap, solve
 from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.config import Training
+from jaxoff.models.names import kernel_of
 from jaxoff.models.stage import Blueprint
 
 _TOKENS_PER_STEP = 1024
@@ -115,7 +116,7 @@ class Method:
 
 def forward_multiply_adds(blueprint: Blueprint, length: int) -> int:
     """For one token of a sample of that length."""
-    shapes = [blueprint.shapes[f"{name}.kernel"] for name in blueprint.layers]
+    shapes = [blueprint.shapes[kernel_of(name)] for name in blueprint.layers]
     stacks = (math.prod(blueprint.shapes[name]) for name in blueprint.stacked)
     active = int(sum(stacks) * blueprint.experts.active_share) if blueprint.experts else 0
     return active + sum(map(math.prod, shapes)) + blueprint.attentions * 2 * length * shapes[0][0]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, is_kernel_name
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Folding, Sublayer
 from jaxoff.quant.grids.base import Grid, Latent
@@ -81,7 +81,7 @@ def rescale(
 def _is_quantized(folding: Folding, grids: Mapping[str, Grid]) -> bool:
     """A skipped layer stays as it is."""
     return all(
-        name in grids for name in (*folding.makers, *folding.readers) if name.endswith(".kernel")
+        name in grids for name in (*folding.makers, *folding.readers) if is_kernel_name(name)
     )
 
 
@@ -97,9 +97,7 @@ def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
     def multiply(name: str, factor: jax.Array, offset: float = 0) -> None:
         if name in weights:
             product = (weights[name].astype(jnp.float32) + offset) * factor - offset
-            weights[name] = (
-                product if name.endswith(".kernel") else product.astype(weights[name].dtype)
-            )
+            weights[name] = product if is_kernel_name(name) else product.astype(weights[name].dtype)
 
     factor = _storable_factor(
         weights.get(folding.makers[0]), factor.ravel(), folding.offset

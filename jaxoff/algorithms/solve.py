@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.compute import Compute
+from jaxoff.models.names import kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Sublayer, Terms
 from jaxoff.models.stage import Blueprint
@@ -147,10 +148,10 @@ def multiply_adds(blueprint: Blueprint, tokens: int, steps: int) -> int:
         for layers, writes in (
             (layers, each.writes) for each in sublayer.problems for layers in each.layers
         ):
-            rows, columns = blueprint.shapes[f"{layers[0]}.kernel"]
+            rows, columns = blueprint.shapes[kernel_of(layers[0])]
             total += tokens * rows * (rows + (columns if writes else rows)) + writes * 2 * rows**3
             for name in layers:
-                columns = blueprint.shapes[f"{name}.kernel"][1]
+                columns = blueprint.shapes[kernel_of(name)][1]
                 total += (
                     steps
                     * rows
@@ -158,7 +159,7 @@ def multiply_adds(blueprint: Blueprint, tokens: int, steps: int) -> int:
                     * (2 * (rows + 2 * columns) if writes or sublayer.probed else rows)
                 )
     if experts := blueprint.experts:
-        count, width, _ = blueprint.shapes[f"{experts.layers[0]}.kernel"]
+        count, width, _ = blueprint.shapes[kernel_of(experts.layers[0])]
         inner = experts.mlp_width
         total += tokens * experts.routing.per_token * (2 * width**2 + inner * (inner + width))
         total += count * (2 * width**3 + steps * width * inner * (6 * width + 2 * inner))

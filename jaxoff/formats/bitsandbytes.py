@@ -16,7 +16,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Format, Grids, StoredLayer
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import flatten
+from jaxoff.models.names import flatten, is_kernel_name, layer_of
 from jaxoff.models.params import Params, grids_of, model_dtype
 from jaxoff.quant.grids.nf4 import NF4
 from jaxoff.quant.qarray import QArray
@@ -42,9 +42,7 @@ class BitsAndBytes(Format):
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture = params.architecture
         grids = grids_of(params)
-        linear = (
-            name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel")
-        )
+        linear = (layer_of(name) for name in architecture.shapes if is_kernel_name(name))
         dense = dict.fromkeys(["lm_head", *(layer for layer in linear if layer not in grids)])
         names = (
             rename(f"{layer}.weight")

@@ -22,6 +22,7 @@ from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, group_of, inte
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.assets import MODULES
+from jaxoff.models.names import is_kernel_name, layer_of
 from jaxoff.models.params import FLOATS, Params, grids_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.grids.integer import IntGrid
@@ -94,9 +95,7 @@ class CompressedTensors(Format):
             for index, ((grid, _), layers) in enumerate(layers_by_kind.items())
         }
         layouts = {group["format"] for group in groups.values()}
-        linear = (
-            name.removesuffix(".kernel") for name in architecture.shapes if name.endswith(".kernel")
-        )
+        linear = (layer_of(name) for name in architecture.shapes if is_kernel_name(name))
         dense = [
             layer
             for layer in linear

@@ -15,6 +15,7 @@ from jaxoff.core.model_classes import class_name_in
 from jaxoff.formats.base import Format
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.names import kernel_of
 from jaxoff.quant.qarray import QArray
 
 
@@ -34,7 +35,7 @@ class Dense(Format):
     ) -> dict[str, LazyTensor]:
         # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's
         # dtype.
-        transposed = kernel.input_axes == (0,) and architecture.is_transposed(f"{layer}.kernel")
+        transposed = kernel.input_axes == (0,) and architecture.is_transposed(kernel_of(layer))
 
         def weight() -> np.ndarray:
             values = kernel.dequantize()

@@ -16,7 +16,7 @@ from jaxoff.formats.dense import Dense
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import Modules, check_file
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import flatten, nest
+from jaxoff.models.names import flatten, is_kernel_name, nest
 from jaxoff.models.params import Params
 
 FLAX_WEIGHTS = "flax_model.msgpack"
@@ -49,7 +49,7 @@ class Flax(Dense):
         }
         tree = nest(
             {
-                architecture.name_in_class(name): value.T if name.endswith(".kernel") else value
+                architecture.name_in_class(name): value.T if is_kernel_name(name) else value
                 for name, value in values.items()
             }
         )
@@ -71,6 +71,6 @@ def read_msgpack(path: Path) -> dict[str, np.ndarray]:
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves.values()):
         raise JaxoffError(f"{path} is not a Flax model: expected nested dicts of arrays.")
     return {
-        Architecture.torch_name(name): x.T if name.endswith(".kernel") else x
+        Architecture.torch_name(name): x.T if is_kernel_name(name) else x
         for name, x in leaves.items()
     }

@@ -15,6 +15,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.base import Format, Grids, StoredLayer, as_float16
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import kernel_of
 from jaxoff.models.params import FLOATS, Params, grids_of
 from jaxoff.quant.grids.base import expand_groups
 from jaxoff.quant.grids.integer import IntGrid
@@ -144,7 +145,7 @@ def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
                 f"it has {grid.bits} bits, and GPTQ runtimes read "
                 f"{', '.join(map(str, GPTQ.widths))}"
             )
-        shape = architecture.shapes[f"{layer}.kernel"]
+        shape = architecture.shapes[kernel_of(layer)]
         if any(size % WORD_BITS for size in shape):
             return f"{layer} is {shape[0]} x {shape[1]}, and both must be multiples of {WORD_BITS}"
     return None

@@ -33,7 +33,7 @@ from jaxoff.formats.tree_checkpoint import load_tree
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.assets import LICENCE_FILES, Assets, matches
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import Leaves, nest
+from jaxoff.models.names import Leaves, kernel_of, layer_of, nest
 from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 from jaxoff.parallel.pipeline import submeshes_by_stage
 from jaxoff.parallel.resting import distribute_leaves
@@ -248,7 +248,7 @@ def params_from_tensors(
 
     leaves: Leaves = {}
     for layer in architecture.layers:
-        stored = StoredLayer(tensors, layer, architecture.shapes[f"{layer}.kernel"])
+        stored = StoredLayer(tensors, layer, architecture.shapes[kernel_of(layer)])
         try:
             kernel = stored_format.read_layer(config.get("quantization_config") or {}, stored)
         except (KeyError, TypeError, AttributeError, re.error) as error:
@@ -256,7 +256,7 @@ def params_from_tensors(
                 f"The quantization_config of {holder} is incomplete or damaged: {error!r}."
             ) from error
         if kernel is not None:
-            leaves[f"{layer}.kernel"] = kernel
+            leaves[kernel_of(layer)] = kernel
 
     ordinary = {
         architecture.torch_name(name): name for name in architecture.shapes if name not in leaves
@@ -266,7 +266,7 @@ def params_from_tensors(
         leaves[name] = (
             tensors[stored_name].T if architecture.is_transposed(name) else tensors[stored_name]
         )
-        if is_published(leaves[name]) and name.removesuffix(".kernel") not in architecture.layers:
+        if is_published(leaves[name]) and layer_of(name) not in architecture.layers:
             leaves[name] = np.array(read_mapped(leaves[name]).dequantize())
     params = assemble(
         nest({name: leaves[name] for name in architecture.shapes}), architecture, assets

@@ -25,7 +25,7 @@ from jaxoff.formats.dense import are_equal
 from jaxoff.formats.peft import Adapter
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import nest
+from jaxoff.models.names import is_kernel_name, kernel_of, layer_of, nest
 from jaxoff.models.params import Params, assemble, checked_leaves, model_dtype
 from jaxoff.quant.qarray import is_quantized
 
@@ -149,7 +149,7 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
     def merged(name: str) -> _Merged:
         own = parts.get(name, {})
         # In 16 bits a block's kernel would lose much of a small update, which the solver can keep.
-        is_layer = name.removesuffix(".kernel") in architecture.layers
+        is_layer = layer_of(name) in architecture.layers
         start = _Merged(
             own["whole"] if "whole" in own else starts[name],
             np.dtype(np.float32) if is_layer else dtype,
@@ -194,7 +194,7 @@ def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
     saved = adapter.parts.get(f"{architecture.classifier}.weight")
     if (
         saved is not None
-        and len(saved) != architecture.shapes[f"{architecture.classifier}.kernel"][1]
+        and len(saved) != architecture.shapes[kernel_of(architecture.classifier)][1]
     ):
         config = {
             key: value
@@ -220,7 +220,7 @@ def _warn_of_missing(
         return
     prefix = architecture.base_prefix * _is_bare(architecture, adapter)
     layers = (layer for layer in architecture.layers if layer not in architecture.expert_layers)
-    plain = (layer.removeprefix(prefix) for layer in layers if f"{layer}.kernel" not in parts)
+    plain = (layer.removeprefix(prefix) for layer in layers if kernel_of(layer) not in parts)
     if missing := list(filter(adapter.targets, plain)):
         warnings.warn(
             f"{adapter.name} has no weights for {len(missing)} layers that it targets, such as "
@@ -260,9 +260,7 @@ def _parts_by_leaf(
                 f"{adapter.name} adapts {module}, and a model with separate tables is not "
                 "supported."
             )
-        is_conv = (
-            role == "whole" and leaf.endswith(".kernel") and not architecture.is_transposed(leaf)
-        )
+        is_conv = role == "whole" and is_kernel_name(leaf) and not architecture.is_transposed(leaf)
         modules[leaf] = module
         parts.setdefault(leaf, {})[role] = tensor.T if is_conv else tensor
     if not parts:
@@ -341,7 +339,7 @@ def _are_same(table: _Merged, head: _Merged) -> bool:
 
 def _flipped(name: str, leaf: Any) -> Any:
     """Between a leaf and a weight with a row for each output."""
-    if not name.endswith(".kernel"):
+    if not is_kernel_name(name):
         return leaf
     return (
         jax.ShapeDtypeStruct(leaf.shape[::-1], leaf.dtype)

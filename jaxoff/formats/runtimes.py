@@ -15,6 +15,7 @@ from jaxoff.formats.gguf.writer import GGUF, gguf_caveats
 from jaxoff.formats.gptq import GPTQ, GPTQ_FAMILIES
 from jaxoff.formats.registry import COMPRESSED_TENSORS, PACKED_FORMATS, format_warning
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
 
@@ -83,7 +84,7 @@ def _vllm_caveats(
         ]
     exposed = (layer for layer, grid in grids.items() if _has_signed_int8_path(grid))
     if any(
-        (np.float32(read_mapped(fetch(f"{layer}.kernel").scales)) < 0).any() for layer in exposed
+        (np.float32(read_mapped(fetch(kernel_of(layer)).scales)) < 0).any() for layer in exposed
     ):
         return [f"Some scales of this model are negative. In vLLM {_NEGATIVE_SCALES}."]
     return []

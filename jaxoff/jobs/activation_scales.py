@@ -13,7 +13,7 @@ from jaxoff.formats.base import Grids
 from jaxoff.formats.cache_scales import TENSORS, cached_blocks
 from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.names import Leaves, flatten, layer_of
 from jaxoff.models.params import Params, model_dtype
 from jaxoff.quant.grids.base import INPUT_SCALE
 from jaxoff.quant.grids.nvfp4 import layer_scale_for
@@ -51,7 +51,7 @@ def with_activation_scales(run: Run, params: Params, with_cache: bool) -> Params
     for stage in architecture.blocks:
         for full, own in stage.leaves.items():
             if INPUT_SCALE in getattr(leaves[full], "parts", ()):
-                scale = layer_scale_for(peaks[f"{stage.prefix}.{own.removesuffix('.kernel')}"])
+                scale = layer_scale_for(peaks[f"{stage.prefix}.{layer_of(own)}"])
                 scales = np.full(
                     leaves[full].parts[INPUT_SCALE].shape, np.asarray(scale), np.float32
                 )

@@ -33,6 +33,7 @@ from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.merge import fit_back
 from jaxoff.jobs.tokenizer_room import with_tokenizer
 from jaxoff.models.assets import find_files
+from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.runtime import folders
@@ -200,7 +201,7 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
             "rank",
             settings.rank,
             1,
-            min(min(architecture.shapes[f"{x}.kernel"]) for x in layers) // 2,
+            min(min(architecture.shapes[kernel_of(x)]) for x in layers) // 2,
         )
     return layers
 
@@ -241,7 +242,7 @@ def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Fi
     else:
         needs = footprint.backward(steps.size, adapter_rank=settings.rank)
     state = host_bytes(
-        {layer: base.architecture.shapes[f"{layer}.kernel"] for layer in layers}, settings
+        {layer: base.architecture.shapes[kernel_of(layer)] for layer in layers}, settings
     )
     return run.place(replace(needs, host=state, disk=state, repeated=True))
 

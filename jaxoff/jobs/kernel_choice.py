@@ -9,7 +9,7 @@ from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.jobs.layer_grids import apply_rules, grids_for, resolve_group_sizes
 from jaxoff.models.custom.kernels import Axes, guess_axes, is_kernel
 from jaxoff.models.custom.sequential import Sequential
-from jaxoff.models.names import flatten
+from jaxoff.models.names import flatten, kernel_of, layer_of
 from jaxoff.models.params import Params, check_distinct_names, check_not_torch
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized
@@ -49,7 +49,7 @@ def family_kernels(params: Params, cfg: Config) -> dict[str, Kernel]:
     kernels = {}
     for layer, grid in grids_for(params, cfg).items():
         is_embedding = layer == architecture.embedding
-        name, axes = (layer, Axes((1,))) if is_embedding else (f"{layer}.kernel", Axes((0,)))
+        name, axes = (layer, Axes((1,))) if is_embedding else (kernel_of(layer), Axes((0,)))
         kernels[name] = Kernel(grid, architecture.shapes[name], axes, name in architecture.tables)
     return kernels
 
@@ -72,9 +72,7 @@ def custom_kernels(tree: Any, cfg: Config) -> dict[str, Kernel]:
         raise JaxoffError(
             f"A rule names {unfit[0]}, which is no array of floats and so cannot be quantized."
         )
-    names = {
-        name.removesuffix(".kernel"): name for name, leaf in leaves.items() if is_kernel(name, leaf)
-    }
+    names = {layer_of(name): name for name, leaf in leaves.items() if is_kernel(name, leaf)}
     if not names and not named:
         raise JaxoffError(
             "The params have no leaf to quantize: a float array of two or more axes, named "

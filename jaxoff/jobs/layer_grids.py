@@ -12,6 +12,7 @@ from jaxoff.formats.gguf.recipes import fitting_grid, llama_cpp_types
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.registry import checked_format, choose_format
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import is_kernel_name, kernel_of, layer_of
 from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid
@@ -44,7 +45,7 @@ def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
     by_type = _gguf_mix(architecture, wishes, cfg) if sets_gguf_types(cfg) else {}
     own = {layer: wish for layer, wish in wishes.items() if layer not in by_type}
     found = resolve_group_sizes(own, rows, scale_dtype, cfg.positive_scales) | by_type
-    tables = (table.removesuffix(".kernel") for table in architecture.tables)
+    tables = (layer_of(table) for table in architecture.tables)
     grids = {layer: grid for layer in (*architecture.layers, *tables) if (grid := found.get(layer))}
     if cfg.activation_bits:
         grids |= _with_activations(
@@ -67,7 +68,7 @@ def _family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
                 f"The rule for {name} is {action!r}. A token table takes bits, and perhaps a "
                 "group_size."
             )
-        is_layer = name.removesuffix(".kernel") in architecture.layers
+        is_layer = layer_of(name) in architecture.layers
         if name in architecture.shapes and not (is_layer or name in ruled):
             raise JaxoffError(
                 f"A rule names {name}. Runtimes take only linear layers and token tables quantized."
@@ -85,13 +86,13 @@ def _family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
     }
     wish["group_size"] = cfg.group_size if cfg.grid == "int" else "auto"
     tables = (table for table in architecture.tables if cfg.embedding_bits or table in ruled)
-    return wishes | {table.removesuffix(".kernel"): wish | ruled.get(table, {}) for table in tables}
+    return wishes | {layer_of(table): wish | ruled.get(table, {}) for table in tables}
 
 
 def input_count(architecture: Architecture, layer: str) -> int:
     """Of a layer or a table."""
     return (
-        architecture.shapes[f"{layer}.kernel"][0]
+        architecture.shapes[kernel_of(layer)][0]
         if layer in architecture.layers
         else architecture.width
     )
@@ -127,9 +128,9 @@ def _check_experts_are_alike(architecture: Architecture, wishes: Mapping[str, Wi
         names
         for stage in architecture.blocks
         for name, names in stage.stacks.items()
-        if name.endswith(".kernel")
+        if is_kernel_name(name)
     ):
-        first, *others = (name.removesuffix(".kernel") for name in names)
+        first, *others = (layer_of(name) for name in names)
         if other := next(
             (layer for layer in others if wishes.get(layer) != wishes.get(first)), None
         ):
@@ -255,7 +256,7 @@ def apply_rules(
         matched = [
             layer
             for layer in unclaimed
-            if pattern in (layer, f"{layer}.kernel")
+            if pattern in (layer, kernel_of(layer))
             or (layer not in others and fnmatchcase(layer, pattern))
         ]
         if not matched:

@@ -26,7 +26,7 @@ from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import prepare
 from jaxoff.jobs.quantize import quantize
 from jaxoff.jobs.workloads import workload_of
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
@@ -96,7 +96,7 @@ def lora_ga(
     base_format(cfg.format, architecture, {})
     layers = target_layers(architecture, targets)
     check_integer(
-        "rank", rank, 1, min(min(architecture.shapes[f"{layer}.kernel"]) for layer in layers) // 2
+        "rank", rank, 1, min(min(architecture.shapes[kernel_of(layer)]) for layer in layers) // 2
     )
     for name, value in (("alpha", alpha), ("gamma", gamma)):
         check_number(name, value)
@@ -121,9 +121,7 @@ def lora_ga(
             f"{given} is given, but the base stays dense. Add --quantize-base (quantize_base=True)."
         )
     needs = run.footprint(source, cfg.training.rows, workload.length).backward(workload.count)
-    run = run.place(
-        replace(needs, disk=4 * sum(leaves[f"{layer}.kernel"].size for layer in layers))
-    )
+    run = run.place(replace(needs, disk=4 * sum(leaves[kernel_of(layer)].size for layer in layers)))
     folders.check_disk(run.root / "new", run.usage.disk)
     # The digest also refuses NaN.
     hosts.check_same([model_digest(source), workload.identity], "model or data")
@@ -156,14 +154,12 @@ def _shifted_kernels(leaves: Leaves, scaled: dict[str, Any], root: Path) -> Leav
 
     def make(layer: str) -> jax.Array:
         return shift_base(
-            values_of(read_in(to_device, fetch_whole(leaves[f"{layer}.kernel"]))),
+            values_of(read_in(to_device, fetch_whole(leaves[kernel_of(layer)]))),
             *to_device(scaled[layer]),
         )
 
     lazy = {
-        f"{name}.kernel": LazyTensor(
-            leaves[f"{name}.kernel"].shape, np.float32, partial(make, name)
-        )
+        kernel_of(name): LazyTensor(leaves[kernel_of(name)].shape, np.float32, partial(make, name))
         for name in scaled
     }
     with folders.scratch(root) as folder:

@@ -25,6 +25,7 @@ from jaxoff.data.steps import Steps
 from jaxoff.formats.cache_scales import cache_scales_in
 from jaxoff.jobs.activation_scales import with_activation_scales
 from jaxoff.jobs.tune import tune_on
+from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.models.tasks import IGNORED
 from jaxoff.parallel.moves import fetch_whole
@@ -122,7 +123,7 @@ def _solve(run: Run, base: Params, merged: Params, samples: Samples) -> Params:
     leaves = checked_leaves(base)
     method = Method("solve", Training())
     grids = {
-        layer: _grid_to_fit(leaves[f"{layer}.kernel"])
+        layer: _grid_to_fit(leaves[kernel_of(layer)])
         for layer in grids_of(base)
         if layer in architecture.layers
     }
@@ -145,7 +146,7 @@ def _solve(run: Run, base: Params, merged: Params, samples: Samples) -> Params:
         # The solve rescales channels, so the scales that were measured on the base's activations no
         # longer hold.
         has_cache = bool(cache_scales_in(base.assets.tensors))
-        if has_cache or any(INPUT_SCALE in leaves[f"{layer}.kernel"].parts for layer in grids):
+        if has_cache or any(INPUT_SCALE in leaves[kernel_of(layer)].parts for layer in grids):
             solved = with_activation_scales(run, solved, has_cache)
     solved.after_export = (partial(folders.remove, run.journal.folder),)
     return solved

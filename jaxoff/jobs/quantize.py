@@ -31,7 +31,7 @@ from jaxoff.jobs.weighing import weigh
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
-from jaxoff.models.names import flatten, refill
+from jaxoff.models.names import flatten, kernel_of, refill
 from jaxoff.models.params import Params
 from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
@@ -167,7 +167,7 @@ def _fit_model(run: Run, source: Params, job: Job, cfg: Config, started: float) 
 
 def _warn_if_scarce(architecture: Architecture, workload: Workload) -> None:
     tokens = workload.tokens
-    widest = max(architecture.shapes[f"{layer}.kernel"][0] for layer in architecture.layers)
+    widest = max(architecture.shapes[kernel_of(layer)][0] for layer in architecture.layers)
     if tokens < 2 * widest:
         warnings.warn(
             f"There is too little calibration data: {tokens} tokens, for layers with up to "

@@ -29,7 +29,7 @@ from jaxoff.models.assets import Assets
 from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.custom.opaque import Opaque
 from jaxoff.models.custom.reports import attach_report
-from jaxoff.models.names import Leaves, flatten, nest
+from jaxoff.models.names import Leaves, flatten, kernel_of, layer_of, nest
 from jaxoff.models.params import Params, assemble
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
@@ -83,7 +83,7 @@ def _round_kernels(leaves: Leaves, kernels: Mapping[str, Kernel]) -> tuple[Leave
         packed = round_to_nearest(matrix, kernel.grid)
         rounded[name] = to_numpy(packed)
         error = float(relative_distance(packed, matrix))
-        figures[name.removesuffix(".kernel")] = {"bits": kernel.grid.bits, "error": error}
+        figures[layer_of(name)] = {"bits": kernel.grid.bits, "error": error}
     block = BlockFitted("all layers", None, None, time.perf_counter() - started, figures)
     return rounded, {"blocks": (block,), "calibration": None, "versions": library_versions()}
 
@@ -97,7 +97,7 @@ def _fit_stages(
     )
     own_names = architecture.own_names
     notify = cfg.on_event or ignore
-    grids = {layer: kernels[own_names[f"{layer}.kernel"]].grid for layer in architecture.layers}
+    grids = {layer: kernels[own_names[kernel_of(layer)]].grid for layer in architecture.layers}
     if not grids:
         raise JaxoffError("No stage has a kernel of its own, which leaves nothing to quantize.")
     if left := [name for name in kernels if name not in own_names.values()]:
@@ -111,7 +111,7 @@ def _fit_stages(
     if method.solves:
         solved = {each.stage.own[name] for each in fitted for name in each.solved_kernels()}
         if unsolved := [
-            own_names[name] for layer in grids if (name := f"{layer}.kernel") not in solved
+            own_names[name] for layer in grids if (name := kernel_of(layer)) not in solved
         ]:
             notify(
                 Note(
@@ -135,7 +135,7 @@ def _fit_stages(
         run.walk(partial(fit_blocks, source=source, grids=grids, method=method, tables={}))
         finished = run.journal.finished_leaves(run.offload.host_memory is not None)
     folders.remove(run.journal.folder)  # no export will; the maps outlive their files
-    shown = {layer: own_names[f"{layer}.kernel"].removesuffix(".kernel") for layer in grids}
+    shown = {layer: own_names[kernel_of(layer)].removesuffix(".kernel") for layer in grids}
     blocks = (
         replace(each, layers={shown[x]: own for x, own in each.layers.items()})
         for each in run.journal.blocks

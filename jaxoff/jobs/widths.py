@@ -20,6 +20,7 @@ from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
 from jaxoff.jobs.layer_grids import AUTO_GROUP_SIZES, input_count, pinned_layers
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, abstract_leaves
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
@@ -99,7 +100,7 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
             layer: settled[layer] if column is None else options[layer][column] for layer in layers
         }
         each = (
-            kernel_cost(architecture.shapes[f"{layer}.kernel"], grid) for layer, grid in own.items()
+            kernel_cost(architecture.shapes[kernel_of(layer)], grid) for layer, grid in own.items()
         )
         return sum(map(np.array, each), np.zeros(3, int))
 
@@ -211,7 +212,7 @@ def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) ->
             JaxoffWarning,
             stacklevel=4,
         )
-    quantized = {f"{layer}.kernel" for layer in grids} - set(architecture.tables)
+    quantized = {kernel_of(layer) for layer in grids} - set(architecture.tables)
     others = {name: leaf for name, leaf in leaves.items() if name not in quantized}
     headers = _HEADER_BYTES * (len(others) + 4 * len(grids)) + chosen_format.extra_bytes(params)
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
@@ -240,4 +241,4 @@ def choose_widths(
 
 def weight_count(architecture: Architecture, layer: str) -> int:
     """Of a layer or a table."""
-    return math.prod(architecture.shapes.get(layer) or architecture.shapes[f"{layer}.kernel"])
+    return math.prod(architecture.shapes.get(layer) or architecture.shapes[kernel_of(layer)])

@@ -17,7 +17,7 @@ from jaxoff.core.compute import Compute, on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.multimodal import IN_LANGUAGE_MODEL, Multimodal
-from jaxoff.models.names import Leaves, Renames, rename
+from jaxoff.models.names import Leaves, Renames, is_kernel_name, kernel_of, rename
 from jaxoff.models.parts.classifier import Classifier, at_last_token
 from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.layers import Flow, soft_cap
@@ -261,7 +261,7 @@ class Architecture(ABC):
         }
         # Between walks each expert is split by itself, since it is a leaf of its own.
         axes |= {
-            f"{layer}.kernel": (None, Axis("mlp", self.shapes[f"{layer}.kernel"][1]))
+            kernel_of(layer): (None, Axis("mlp", self.shapes[kernel_of(layer)][1]))
             for layer in self.expert_layers
         }
         return (
@@ -367,8 +367,8 @@ class Architecture(ABC):
 
     def is_transposed(self, name: str) -> bool:
         """Whether PyTorch holds the transpose of this leaf."""
-        return name in (HEAD, f"{self.classifier}.kernel") or (
-            self.stores_transposed and name.endswith(".kernel")
+        return name in (HEAD, kernel_of(self.classifier)) or (
+            self.stores_transposed and is_kernel_name(name)
         )
 
     def tying_config(self) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Between nested trees and flat tables keyed by dotted name, such as `model.norm.scale`."""
+"""The names of leaves, and the way between nested trees and flat tables keyed by dotted name.
+
+A layer is a module such as `model.layers.0.mlp.up_proj`, and its leaves have Flax's names under it.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +13,44 @@ from jaxoff.quant.qarray import is_quantized
 
 Leaves = dict[str, Any]  # dotted name -> NumPy array, JAX array or QArray
 Renames = tuple[tuple[str, str], ...]  # patterns, each with its replacement
+
+
+def kernel_of(layer: str) -> str:
+    return f"{layer}.kernel"
+
+
+def bias_of(layer: str) -> str:
+    return f"{layer}.bias"
+
+
+def scale_of(norm: str) -> str:
+    return f"{norm}.scale"
+
+
+def layer_of(name: str) -> str:
+    """The layer whose kernel this is. An embedding goes by its leaf's name among the layers."""
+    return name.removesuffix(".kernel")
+
+
+def matrix_of(layer: str) -> str:
+    """The leaf that is quantized of a layer or an embedding. It undoes `layer_of`."""
+    return layer if is_embedding_name(layer) else kernel_of(layer)
+
+
+def is_kernel_name(name: str) -> bool:
+    return name.endswith(".kernel")
+
+
+def is_embedding_name(name: str) -> bool:
+    return name.endswith(".embedding")
+
+
+def is_scale_name(name: str) -> bool:
+    return name.endswith(".scale")
+
+
+def is_bias_name(name: str) -> bool:
+    return name.endswith(".bias")
 
 
 def rename(name: str, renames: Renames) -> str:

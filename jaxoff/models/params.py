@@ -16,7 +16,15 @@ from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.assets import Assets
 from jaxoff.models.families import architecture_for
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
-from jaxoff.models.names import Leaves, flatten, nest
+from jaxoff.models.names import (
+    Leaves,
+    flatten,
+    is_embedding_name,
+    is_kernel_name,
+    layer_of,
+    matrix_of,
+    nest,
+)
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, abstract_qarray, is_published, is_quantized
 
@@ -178,14 +186,11 @@ def checked_leaves(params: Params) -> Leaves:
                 f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}."
             )
         if is_quantized(leaf):
-            if (
-                name.removesuffix(".kernel") not in architecture.layers
-                and name not in architecture.tables
-            ):
+            if layer_of(name) not in architecture.layers and name not in architecture.tables:
                 raise JaxoffError(
                     f"{name} is quantized; only linear layers and the token embedding can be."
                 )
-            if leaf.input_axes != ((0,) if name.endswith(".kernel") else (1,)):
+            if leaf.input_axes != ((0,) if is_kernel_name(name) else (1,)):
                 raise JaxoffError(
                     f"{name} is quantized along its outputs. Quantize with Config(model=...)."
                 )
@@ -242,7 +247,7 @@ def grids_of(params: Params) -> dict[str, Grid]:
     """Of the quantized layers, by name, in order of use. An embedding goes by its leaf's name."""
     leaves = checked_leaves(params)
     return {
-        name.removesuffix(".kernel"): leaf.grid
+        layer_of(name): leaf.grid
         for name, leaf in leaves.items()
         if is_quantized(leaf) and not is_published(leaf)
     }
@@ -252,7 +257,7 @@ def abstract_leaf(name: str, shape: tuple[int, ...], grid: Grid) -> QArray:
     """An embedding's groups run along each token's row."""
     return (
         abstract_qarray(shape[::-1], grid).T
-        if name.endswith(".embedding")
+        if is_embedding_name(name)
         else abstract_qarray(shape, grid)
     )
 
@@ -280,10 +285,7 @@ def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
     are quantized so.
     """
     leaves = checked_leaves(params)
-    names = {
-        layer if layer.endswith(".embedding") else f"{layer}.kernel": grid
-        for layer, grid in grids.items()
-    }
+    names = {matrix_of(layer): grid for layer, grid in grids.items()}
     return leaves | {
         name: abstract_leaf(name, leaves[name].shape, grid) for name, grid in names.items()
     }

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.names import Leaves, flatten, refill
+from jaxoff.models.names import Leaves, flatten, kernel_of, layer_of, refill
 from jaxoff.models.parts.experts import ExpertsSpec, RoutedExperts
 from jaxoff.models.parts.layers import Constant, add_adapter
 from jaxoff.models.parts.sublayer import Axis, Block, Sublayer
@@ -73,7 +73,7 @@ class Blueprint:
     def kernels(self) -> tuple[str, ...]:
         """All that can be quantized."""
         return tuple(
-            f"{layer}.kernel"
+            kernel_of(layer)
             for layer in (*self.layers, *(self.experts.layers if self.experts else ()))
         )
 
@@ -102,7 +102,7 @@ class Blueprint:
         return sublayer if self.bank is None else replace(sublayer, first=weights[FIRST_EXPERT])
 
     def adapted_kernel(self, weights: Mapping[str, Any], name: str) -> Any:
-        a, b = map(weights.get, factor_names(name.removesuffix(".kernel")))
+        a, b = map(weights.get, factor_names(layer_of(name)))
         return weights[name] if a is None or b is None else add_adapter(weights[name], a, b)
 
 
@@ -245,9 +245,7 @@ class Stage:
     @property
     def expert_layers(self) -> list[str]:
         stacks = (self.stacks[name] for name in self.blueprint.kernels if name in self.stacks)
-        return [
-            name.removesuffix(".kernel") for expert in zip(*stacks, strict=True) for name in expert
-        ]
+        return [layer_of(name) for expert in zip(*stacks, strict=True) for name in expert]
 
     @property
     def sources(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note, Progress, Trained
 from jaxoff.core.finetuning import Finetuning
 from jaxoff.data.steps import Steps
+from jaxoff.models.names import kernel_of, layer_of
 from jaxoff.models.params import Params
 from jaxoff.models.stage import factor_names
 from jaxoff.models.tasks import Batch
@@ -46,12 +47,12 @@ def decompose_gradients(
     adapters = Adapters()
 
     def decompose(name: str, gradient: jax.Array, weight: Any) -> None:
-        adapters[name.removesuffix(".kernel")] = to_numpy(adapter_from(gradient, rank, gamma))
+        adapters[layer_of(name)] = to_numpy(adapter_from(gradient, rank, gamma))
         run.notify(Progress("Decomposing gradients", len(adapters), len(layers)))
 
     run.notify(Progress("Decomposing gradients", 0, len(layers)))
     objective = Objective(run.head(params), batches)
-    kernels = {f"{layer}.kernel" for layer in layers}
+    kernels = {kernel_of(layer) for layer in layers}
     backward(
         run.chain(params),
         run.first_flows(params.architecture, batches),
@@ -66,7 +67,7 @@ def start_adapters(
     run: Run, params: Params, layers: Sequence[str], steps: Steps, settings: Finetuning
 ) -> Adapters:
     if not settings.from_gradients:
-        shapes = {layer: params.architecture.shapes[f"{layer}.kernel"] for layer in layers}
+        shapes = {layer: params.architecture.shapes[kernel_of(layer)] for layer in layers}
         return draw_adapters(shapes, settings.rank, run.seed)
 
     def decompose(run: Run) -> dict[str, np.ndarray]:

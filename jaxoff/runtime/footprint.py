@@ -18,7 +18,7 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.attention import chunk_length
 from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
@@ -144,7 +144,7 @@ class Footprint:
         """
         architecture = self.architecture
         matrices = {
-            f"{layer}.kernel": self.leaves[f"{layer}.kernel"] for layer in architecture.layers
+            kernel_of(layer): self.leaves[kernel_of(layer)] for layer in architecture.layers
         }
         head = self.leaves[architecture.head]
         matrices[architecture.head] = head.T if is_quantized(head) and architecture.tied else head
@@ -164,9 +164,9 @@ class Footprint:
         shapes = self.architecture.shapes
         grids = {layer: grids[layer] for layer in self.architecture.layers if layer in grids}
         packed = sum(
-            abstract_qarray(shapes[f"{layer}.kernel"], grid).nbytes for layer, grid in grids.items()
+            abstract_qarray(shapes[kernel_of(layer)], grid).nbytes for layer, grid in grids.items()
         )
-        replaced = sum(bytes_of(self.leaves[f"{layer}.kernel"]) for layer in grids)
+        replaced = sum(bytes_of(self.leaves[kernel_of(layer)]) for layer in grids)
         source = sum(
             bytes_of(self.leaves[name]) for stage in self._blocks for name in _own_leaves(stage)
         )
@@ -210,7 +210,7 @@ class Footprint:
         if (spec := self.architecture.experts) is None:
             return needs
         sizes = (
-            abstract_qarray(shapes[f"{layer}.kernel"], grids[layer]).nbytes
+            abstract_qarray(shapes[kernel_of(layer)], grids[layer]).nbytes
             for layer in grids.keys() & self.architecture.expert_layers
         )
         packed = sum(sizes) // (len(self.architecture.expert_layers) // len(spec.layers))
@@ -336,7 +336,7 @@ class Footprint:
         """Its routed experts do not count."""
         return max(
             self._blueprints,
-            key=lambda each: sum(math.prod(each.shapes[f"{name}.kernel"]) for name in each.layers),
+            key=lambda each: sum(math.prod(each.shapes[kernel_of(name)]) for name in each.layers),
         )
 
     @cached_property
@@ -352,7 +352,7 @@ class Footprint:
                 length // self._ways(axis)
                 for length, axis in zip(block.shapes[name], block.axes[name], strict=True)
             )
-            for name in (f"{layer}.kernel" for layer in block.layers)
+            for name in (kernel_of(layer) for layer in block.layers)
         ]
 
     @property
@@ -412,6 +412,6 @@ def _widest_moments(blueprint: Blueprint) -> int:
     probed = (name for sublayer in blueprint.sublayers for name in sublayer.probed)
     shapes = blueprint.shapes
     return max(
-        *(shapes[f"{name}.kernel"][0] for name in blueprint.layers),
-        *(shapes[f"{name}.kernel"][1] for name in probed),
+        *(shapes[kernel_of(name)][0] for name in blueprint.layers),
+        *(shapes[kernel_of(name)][1] for name in probed),
     )

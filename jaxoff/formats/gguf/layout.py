@@ -13,6 +13,7 @@ from jaxoff.formats.gguf.families import family_of
 from jaxoff.formats.gguf.families.base import Change
 from jaxoff.formats.gguf.names import leaf_of, tensor_names
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import is_kernel_name
 
 # Beside vectors: those that llama.cpp's converter never narrows.
 _FLOAT32 = re.compile(r".*\b(position_embd|ffn_gate_inp|ffn_gate_inp_shexp|ssm_conv1d)\.weight")
@@ -91,7 +92,7 @@ def _slot(architecture: Architecture, names: tuple[str, ...], leaves: list[str])
 
 def _outputs_first(leaf: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """A convolution loses its middle axis of 1."""
-    return shape[::-1] if leaf.endswith(".kernel") else (shape[0], shape[-1])[: len(shape)]
+    return shape[::-1] if is_kernel_name(leaf) else (shape[0], shape[-1])[: len(shape)]
 
 
 def _reorder_inputs(rows: np.ndarray, order: np.ndarray) -> np.ndarray:

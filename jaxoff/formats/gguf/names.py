@@ -2,6 +2,7 @@
 
 from jaxoff.formats.gguf.families import family_of
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import matrix_of
 
 
 def tensor_name(architecture: Architecture, layer: str) -> str:
@@ -13,7 +14,7 @@ def tensor_name(architecture: Architecture, layer: str) -> str:
 
 
 def leaf_of(layer: str) -> str:
-    return layer if layer.endswith(".embedding") else f"{layer}.kernel"
+    return matrix_of(layer)
 
 
 def tensor_names(architecture: Architecture, leaf: str) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from jaxoff.formats.gguf.model import read_config
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, is_kernel_name, layer_of
 from jaxoff.models.params import check_names
 
 _EMBEDDING = "token_embd.weight"
@@ -187,10 +187,8 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
     def read_leaf(parts: list[np.ndarray]) -> Any:
         rows = slot.from_file(parts)
         if keeps_grid:
-            return (
-                from_blocks(kind, rows) if first.endswith(".kernel") else from_blocks(kind, rows).T
-            )
-        return rows.T if first.endswith(".kernel") else rows.reshape(architecture.shapes[first])
+            return from_blocks(kind, rows) if is_kernel_name(first) else from_blocks(kind, rows).T
+        return rows.T if is_kernel_name(first) else rows.reshape(architecture.shapes[first])
 
     parts = zip(*arrays, strict=True) if slot.is_stacked else [arrays]
     return {leaf: read_leaf(list(own)) for leaf, own in zip(slot.leaves, parts, strict=True)}
@@ -198,8 +196,7 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
 
 def _can_keep_grid(architecture: Architecture, slot: Slot, kind: str) -> bool:
     may_be_quantized = (
-        slot.leaves[0].removesuffix(".kernel") in architecture.layers
-        or slot.leaves[0] in architecture.tables
+        layer_of(slot.leaves[0]) in architecture.layers or slot.leaves[0] in architecture.tables
     )
     return may_be_quantized and slot.span % grid_of_type(kind).block_rows == 0
 

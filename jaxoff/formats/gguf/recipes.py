@@ -8,6 +8,7 @@ stands here.
 from jaxoff.formats.gguf.blocks import grid_of_type
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import layer_of
 from jaxoff.quant.grids.base import Grid
 
 _TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
@@ -78,8 +79,7 @@ def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
 
     head = "Q8_0" if recipe == "Q8_0" else "Q6_K"
     tables = {
-        name.removesuffix(".kernel"): head if name == architecture.head else plain
-        for name in architecture.tables
+        layer_of(name): head if name == architecture.head else plain for name in architecture.tables
     }
     return {layer: raised_type(layer) or plain for layer in architecture.layers} | tables
 

@@ -27,6 +27,7 @@ from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.usage import stop_tokens
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import is_kernel_name
 from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import QArray
@@ -197,11 +198,7 @@ def _tensors_of(
     for slot in slots_of(architecture):
         first = slot.leaves[0]
         sources = [stored[architecture.torch_name(leaf)] for leaf in slot.leaves]
-        if (
-            first not in kinds
-            and first.endswith(".kernel")
-            and not architecture.is_transposed(first)
-        ):
+        if first not in kinds and is_kernel_name(first) and not architecture.is_transposed(first):
             sources = [source.transposed() for source in sources]
         dtypes = {np.dtype(source.dtype) for source in sources}
         dtype = np.dtype(np.float32) if slot.needs_float32 or len(dtypes) > 1 else dtypes.pop()

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.custom.sequential import Sequential
-from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.names import Leaves, flatten, layer_of
 from jaxoff.models.params import FLOATS
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
@@ -51,7 +51,7 @@ class _OpaqueBlueprint(Blueprint):
 
     @property
     def layers(self) -> tuple[str, ...]:
-        return tuple(slot.name.removesuffix(".kernel") for slot in self.slots if slot.input_axes)
+        return tuple(layer_of(slot.name) for slot in self.slots if slot.input_axes)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -11,7 +11,7 @@ from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.modules.block import TransformerBlock, child_paths
 from jaxoff.models.modules.containers import ModuleList, module_at
 from jaxoff.models.modules.experts import SparseMLP, list_experts
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, bias_of, kernel_of, layer_of
 from jaxoff.models.parts.layers import Constant, ExactLinear, Group, Linear
 from jaxoff.models.parts.layout import record_layout
 from jaxoff.models.stage import Stage
@@ -27,11 +27,11 @@ def add_modules(root: nnx.Module, architecture: Architecture, leaves: Leaves) ->
         if stage.name != architecture.classifier:
             _add_stage(root, stage, architecture.width)
     for name, kind in (
-        (HEAD.removesuffix(".kernel"), Linear),
+        (layer_of(HEAD), Linear),
         (architecture.classifier, ExactLinear),
     ):
-        if (kernel := leaves.get(f"{name}.kernel")) is not None:
-            _put(root, str(name), _abstract_linear(kind, kernel.shape, f"{name}.bias" in leaves))
+        if (kernel := leaves.get(kernel_of(name))) is not None:
+            _put(root, str(name), _abstract_linear(kind, kernel.shape, bias_of(name) in leaves))
     for name, leaf in leaves.items():
         _put(
             root,

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxoff.core.compute import on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.modules.containers import ModuleList, attributes_named
+from jaxoff.models.names import bias_of, kernel_of
 from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.layers import Flow, Group, Linear
 from jaxoff.models.parts.layout import check_layout
@@ -86,8 +87,8 @@ def _plain_weights(spec: ExpertsSpec, expert: Any) -> dict[str, Any] | None:
             or (layer.bias is not None) != spec.bias
         ):
             return None
-        weights[f"{name}.kernel"] = layer.kernel.get_value()
-        weights |= {} if layer.bias is None else {f"{name}.bias": layer.bias.get_value()}
+        weights[kernel_of(name)] = layer.kernel.get_value()
+        weights |= {} if layer.bias is None else {bias_of(name): layer.bias.get_value()}
     return weights
 
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.core.compute import Compute
+from jaxoff.models.names import bias_of, kernel_of
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.layers import Flow, Group, activation
 from jaxoff.models.parts.routing import Routing
@@ -150,7 +151,7 @@ class ExpertsSpec:
 def _linear(
     compute: Compute, weights: Mapping[str, Any], layer: str, inputs: jax.Array
 ) -> jax.Array:
-    return matmul(inputs, weights[f"{layer}.kernel"], compute) + weights.get(f"{layer}.bias", 0)
+    return matmul(inputs, weights[kernel_of(layer)], compute) + weights.get(bias_of(layer), 0)
 
 
 def bank_size(stacked: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxoff.models.names import bias_of, kernel_of, scale_of
 from jaxoff.models.parts.layers import Cache, Flow, without
 from jaxoff.models.parts.sublayer import Axis, Folding, Problems, Sublayer, Terms
 
@@ -71,17 +72,17 @@ class Residual(Sublayer):
     def foldings(self) -> tuple[Folding, ...]:
         foldings = []
         if self.norm is not None:
-            norm = (f"{self.norm}.scale", f"{self.norm}.bias")
-            kernels = tuple(f"{name}.kernel" for name in self.inputs)
+            norm = (scale_of(self.norm), bias_of(self.norm))
+            kernels = tuple(kernel_of(name) for name in self.inputs)
             offset = getattr(self.block.part(self.norm), "offset", 0)
             # It harms q and k.
             foldings.append(Folding(norm, kernels, offset=offset, balances=not self.attends))
         if self.value_layer is not None and (axis := self.inputs[self.value_layer]):
-            values = f"{self.value_layer}.bias", f"{self.value_layer}.kernel"
+            values = bias_of(self.value_layer), kernel_of(self.value_layer)
             foldings.append(
                 Folding(
                     values,
-                    (f"{self.output}.kernel",),
+                    (kernel_of(self.output),),
                     axis.units,
                     self.inner_axis.units // axis.units,
                 )

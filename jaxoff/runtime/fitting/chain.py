@@ -13,7 +13,7 @@ from jaxoff.algorithms.method import Method
 from jaxoff.core.events import Progress
 from jaxoff.core.filemap import check_unchanged, read_mapped, release
 from jaxoff.data.samples import Samples
-from jaxoff.models.names import Leaves, flatten
+from jaxoff.models.names import Leaves, flatten, is_scale_name
 from jaxoff.models.params import Params, checked_leaves, model_dtype
 from jaxoff.models.stage import Stage
 from jaxoff.models.tasks import IGNORED
@@ -129,7 +129,7 @@ def _data_statistics(source: Params, samples: Samples | None, submesh: Submesh) 
     columns = head[tokens].T if architecture.tied else head[:, tokens]
     release(head)
     scale = next(
-        leaves[name] for name in architecture.stages[-1].own.values() if name.endswith(".scale")
+        leaves[name] for name in architecture.stages[-1].own.values() if is_scale_name(name)
     )
     gains = fetch_whole(read_mapped(scale)).astype(np.float32) + np.float32(
         architecture.norm_offset

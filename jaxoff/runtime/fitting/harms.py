@@ -11,6 +11,7 @@ import numpy as np
 from jaxoff.algorithms.allocation import estimate_harms
 from jaxoff.algorithms.method import Method
 from jaxoff.core.events import Progress
+from jaxoff.models.names import kernel_of, layer_of
 from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, next_tokens
 from jaxoff.parallel.moves import fetch_whole
@@ -58,7 +59,7 @@ def measure_harms(
         for layer, grids in options.items()
         if layer in architecture.layers
     }
-    wanted = {f"{layer}.kernel" for layer in harms} | ({architecture.embedding} & set(tables))
+    wanted = {kernel_of(layer) for layer in harms} | ({architecture.embedding} & set(tables))
     chain = run.chain(params, keeps_tables=bool(tables))
     head = run.head(params)
     starts = range(0, len(batches), size)
@@ -67,7 +68,7 @@ def measure_harms(
     def add(tokens: int, name: str, fisher: Any, weight: jax.Array) -> None:
         if name == architecture.embedding:
             return moments.add_gradients(name, fisher, tokens)
-        layer = name.removesuffix(".kernel")
+        layer = layer_of(name)
         own = fetch_whole(
             estimate_harms(fisher, values_of(weight), options[layer], method.solves)
         ).astype(np.float64)
@@ -100,7 +101,7 @@ def measure_harms(
         )
     means = moments.means()
     labels = np.concatenate([next_tokens(batch).ravel() for batch in batches])
-    for name, layer in ((name, name.removesuffix(".kernel")) for name in means):
+    for name, layer in ((name, layer_of(name)) for name in means):
         if layer in options:
             harms[layer] = moments.harms(
                 params, name, options[layer], labels[labels != IGNORED], method.solves

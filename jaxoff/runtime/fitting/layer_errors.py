@@ -7,7 +7,7 @@ import jax
 
 from jaxoff.algorithms.loss import output_distance, relative_distance
 from jaxoff.models.custom.taps import as_rows, run_tapped
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.moves import fetch_whole
@@ -69,6 +69,6 @@ def _layer_inputs(blueprint: Blueprint, weights: Leaves, flow: Flow) -> dict[str
             )
             for layers, terms in zip(problems.layers, posed, strict=True):
                 inputs = as_rows([terms.inputs * (terms.token_weights != 0)[..., None]])
-                found |= {f"{layer}.kernel": inputs for layer in layers}
+                found |= {kernel_of(layer): inputs for layer in layers}
         flow = after
     return found

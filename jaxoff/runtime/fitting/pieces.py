@@ -18,7 +18,7 @@ from jaxoff.algorithms.unshrinking import overlaps, unshrink
 from jaxoff.core.config import Loss
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, kernel_of, layer_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Stage
 from jaxoff.parallel.moves import to_numpy
@@ -139,7 +139,7 @@ class PiecewiseFit:
         """`train` and `held_out` are the streams before the sublayer, which then pass it again."""
         blueprint = visit.blueprint
         writer = visit.blueprint.sublayers[0].linear_writer
-        if self.method.name == "rtn" or not is_quantized(packed.get(name := f"{writer}.kernel")):
+        if self.method.name == "rtn" or not is_quantized(packed.get(name := kernel_of(writer))):
             return
         streams = (
             held_out.reference,
@@ -202,7 +202,7 @@ def _read_together(stage: Stage) -> list[tuple[str, ...]]:
         for each in sublayer.problems
         for layers in each.layers
     )
-    return [tuple(stage.own[f"{layer}.kernel"] for layer in layers) for layers in posed]
+    return [tuple(stage.own[kernel_of(layer)] for layer in layers) for layers in posed]
 
 
 def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None:
@@ -223,4 +223,4 @@ def _add_overlaps(loss: Loss, sums: jax.Array, *flows: Flow) -> jax.Array:
 
 
 def _layer_of(leaf: str) -> str:
-    return leaf.removesuffix(".kernel")
+    return layer_of(leaf)

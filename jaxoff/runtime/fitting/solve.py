@@ -22,7 +22,7 @@ from jaxoff.algorithms.solve import (
     probe_gradients,
     residual_of,
 )
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.moves import fetch_whole
@@ -99,7 +99,7 @@ def solve_block(
         layers: Sequence[str], all_moments: list[Moments], writes: bool, directions: Leaves
     ) -> None:
         moments = all_moments.pop(0)
-        names = [f"{layer}.kernel" for layer in layers if f"{layer}.kernel" in grids]
+        names = [kernel_of(layer) for layer in layers if kernel_of(layer) in grids]
         own = weights | to_device({name: weights[name] for name in names})
         residuals = {
             name: residual_of(moments, blueprint.adapted_kernel(own, name), writes)
@@ -129,7 +129,7 @@ def solve_block(
         inner = inputs.empty_like()
         make_inner = partial(_inner, blueprint, index, inner_dtype, current)
         for number, problems in enumerate(sublayer.problems):
-            kernels = [f"{name}.kernel" for names in problems.layers for name in names]
+            kernels = [kernel_of(name) for names in problems.layers for name in names]
             if grids.keys().isdisjoint(kernels):
                 continue
             batches: Iterable[tuple[Any, ...]] = zip(flows, before, strict=True)
@@ -206,7 +206,7 @@ def _measure(
     `batches` are the arguments of their `pose`.
     """
     problems = blueprint.sublayers[at[0]].problems[at[1]]
-    shapes = (blueprint.shapes[f"{layers[0]}.kernel"] for layers in problems.layers)
+    shapes = (blueprint.shapes[kernel_of(layers[0])] for layers in problems.layers)
     start = [
         Moments(
             submesh.partial_sums((rows, rows)),
@@ -234,7 +234,7 @@ def _accumulate(
 def _probe(blueprint: Blueprint, index: int, weights: Leaves, flows: Store) -> Leaves:
     """By kernel, the matrix of the directions of its output that matter to the sublayer."""
     shapes = {
-        f"{name}.kernel": blueprint.shapes[f"{name}.kernel"]
+        kernel_of(name): blueprint.shapes[kernel_of(name)]
         for name in blueprint.sublayers[index].probed
     }
     if not shapes:
@@ -258,8 +258,8 @@ def _add_probes(blueprint: Blueprint, index: int, weights: Leaves, state: Any, f
     for layer, gradient in probe_gradients(
         bind_sharded(blueprint, weights).sublayers()[index], flow, seen
     ).items():
-        gradient = split_tokens(gradient, len(total[f"{layer}.kernel"]))
-        total[f"{layer}.kernel"] += transposed_product(gradient, gradient, blueprint.compute)
+        gradient = split_tokens(gradient, len(total[kernel_of(layer)]))
+        total[kernel_of(layer)] += transposed_product(gradient, gradient, blueprint.compute)
     return total, seen + jnp.int32(len(flow["mask"]))
 
 

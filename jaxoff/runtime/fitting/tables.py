@@ -19,7 +19,7 @@ import numpy as np
 from jaxoff.core.events import Progress
 from jaxoff.core.filemap import check_unchanged, release
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import Leaves
+from jaxoff.models.names import Leaves, is_kernel_name, kernel_of, layer_of
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.admm import Hessian
@@ -108,11 +108,7 @@ class TableMoments:
 
 def tables_in(architecture: Architecture, grids: Mapping[str, Grid]) -> dict[str, Grid]:
     """By leaf name."""
-    return {
-        name: grid
-        for name in architecture.tables
-        if (grid := grids.get(name.removesuffix(".kernel")))
-    }
+    return {name: grid for name in architecture.tables if (grid := grids.get(layer_of(name)))}
 
 
 def fit_tables(
@@ -129,14 +125,14 @@ def fit_tables(
         table = QArray.on_grid(
             parts, (params.architecture.width, params.architecture.vocab_size), grid
         )
-        tables[name] = table if name.endswith(".kernel") else table.T
+        tables[name] = table if is_kernel_name(name) else table.T
     return tables
 
 
 def _matrix_of(params: Params, name: str) -> np.ndarray:
     """[width, vocabulary], which need not fit the device."""
     table = fetch_whole(checked_leaves(params)[name])
-    return table if name.endswith(".kernel") else table.T
+    return table if is_kernel_name(name) else table.T
 
 
 def _read_columns(matrix: np.ndarray, chosen: Any) -> np.ndarray:
@@ -151,7 +147,7 @@ def _common_part(params: Params, name: str) -> np.ndarray | float:
 
     Pythia's is 90% that.
     """
-    if not name.endswith(".kernel") or params.architecture.logit_cap:
+    if not is_kernel_name(name) or params.architecture.logit_cap:
         return 0
     matrix = _matrix_of(params, name)
     some = _read_columns(matrix, slice(None, None, -(-matrix.shape[1] // _AVERAGED_TOKENS)))
@@ -175,7 +171,7 @@ def _fit_in_pieces(
     size = min(
         HEAD_PIECE,
         vocabulary,
-        max(np.prod(architecture.shapes[f"{x}.kernel"]) for x in architecture.layers) // width,
+        max(np.prod(architecture.shapes[kernel_of(x)]) for x in architecture.layers) // width,
     )
     dtype = run.compute.for_fitting(grid.bits, width).dtype
     inputs = None if moment is None else _hessian_of(moment).astype(dtype)

@@ -16,6 +16,7 @@ from jaxoff.formats.gguf.metadata import (
 )
 from jaxoff.formats.gguf.rope import rope_entries, rope_parameters, rope_vectors
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import is_scale_name
 from jaxoff.models.parts.rope import Rope
 
 Config = dict[str, Any]  # as in config.json
@@ -98,7 +99,7 @@ class Family:
             return Change(
                 Swap((spec.heads if match[1] == "q" else spec.kv_heads, 2, spec.head_dim // 2, 1))
             )
-        if (offset := architecture.norm_offset) and leaf.endswith(".scale"):
+        if (offset := architecture.norm_offset) and is_scale_name(leaf):
             return Change(
                 to_file=lambda gains: gains + offset, from_file=lambda gains: gains - offset
             )
