@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from trial import trial
 
 import jaxoff
-from jaxoff.jobs import widths
+from jaxoff.planning import widths
 
 SAMPLES = 64
 SCORED = 16

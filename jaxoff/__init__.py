@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from jaxoff.models.architecture import Architecture as Architecture
     from jaxoff.models.custom.reports import report as report
     from jaxoff.models.params import Params as Params, dequantize as dequantize
-    from jaxoff.quant.keep_packed import keep_packed as keep_packed
     from jaxoff.quant.qarray import QArray as QArray
+    from jaxoff.tracing.keep_packed import keep_packed as keep_packed
 
 __version__ = "0.1.0"
 
@@ -59,7 +59,7 @@ _HOMES = {
     "finetune": "jobs.finetune",
     "load": "formats.loading",
     "fake_quant": "jobs.fake_quant",
-    "keep_packed": "quant.keep_packed",
+    "keep_packed": "tracing.keep_packed",
     "report": "models.custom.reports",
     "save": "formats.checkpoint",
 }

@@ -16,7 +16,7 @@ import huggingface_hub.constants
 import pytest
 
 from jaxoff.core.effort import EFFORTS
-from jaxoff.jobs import workloads
+from jaxoff.planning import workloads
 from tests.docs import stand_ins
 from tests.docs.examples import PAGES, examples_in, file_name_of
 from tests.docs.shell import NOT_RUN, Shell, commands_in

@@ -45,7 +45,7 @@ def quantize(
     from jaxoff.formats.destination import same_disk
     from jaxoff.formats.loading import load_shapes
     from jaxoff.jobs.arguments import as_params, run_for
-    from jaxoff.jobs.workloads import workload_of
+    from jaxoff.planning.workloads import workload_of
     from jaxoff.runtime.budget import return_freed_chunks
     from jaxoff.runtime.folders import bytes_in
 

@@ -15,10 +15,10 @@ from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.jobs.arguments import as_params
-from jaxoff.jobs.kernel_choice import Kernel, custom_kernels, family_kernels, is_custom_model
 from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, refill
+from jaxoff.planning.kernel_choice import Kernel, custom_kernels, family_kernels, is_custom_model
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.qarray import (
     QArray,

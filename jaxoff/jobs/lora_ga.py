@@ -25,11 +25,11 @@ from jaxoff.jobs.adapters import GRID_FIELDS, base_format, save_with_base, targe
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.prepare import prepare
 from jaxoff.jobs.quantize import quantize
-from jaxoff.jobs.workloads import workload_of
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
+from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.matmul import values_of
 from jaxoff.runtime import folders
 from jaxoff.runtime.adapters import decompose_gradients

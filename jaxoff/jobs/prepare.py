@@ -12,14 +12,14 @@ from jaxoff.data.samples import Workload
 from jaxoff.formats.registry import warn_of_format
 from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.activation_scales import check_cache_scales
-from jaxoff.jobs.gguf_types import type_choices
-from jaxoff.jobs.layer_grids import grids_for, sets_gguf_types
 from jaxoff.jobs.tokenizer_room import place_with_openings, with_tokenizer
 from jaxoff.jobs.tune import place_tuning
 from jaxoff.jobs.weighing import solved_tables, weighed_samples
-from jaxoff.jobs.widths import Choices, choices_for
-from jaxoff.jobs.workloads import workload_of
 from jaxoff.models.params import Params, abstract_leaves, with_dense_shapes
+from jaxoff.planning.layer_grids import grids_for, sets_gguf_types
+from jaxoff.planning.types import type_choices
+from jaxoff.planning.widths import Choices, choices_for
+from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import batches_at_once
 from jaxoff.runtime.own_text import place_writing

@@ -22,7 +22,6 @@ from jaxoff.data.samples import Workload
 from jaxoff.jobs.activation_scales import with_activation_scales
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.fake_quant import quantize_traced
-from jaxoff.jobs.kernel_choice import is_custom_model
 from jaxoff.jobs.own_training import describe_training
 from jaxoff.jobs.prepare import Job, prepare
 from jaxoff.jobs.quantize_custom import quantize_custom
@@ -33,6 +32,7 @@ from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, kernel_of, refill
 from jaxoff.models.params import Params
+from jaxoff.planning.kernel_choice import is_custom_model
 from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.fitting.chain import fit_blocks

@@ -22,7 +22,6 @@ from jaxoff.core.sizes import bytes_of
 from jaxoff.data.arrays import ArraySamples
 from jaxoff.data.samples import Workload
 from jaxoff.jobs.arguments import run_for
-from jaxoff.jobs.kernel_choice import Kernel, custom_kernels
 from jaxoff.jobs.own_training import describe_training
 from jaxoff.jobs.stage_tracing import code_digest, needs_of, trace_stages
 from jaxoff.models.assets import Assets
@@ -32,6 +31,7 @@ from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.names import Leaves, flatten, kernel_of, layer_of, nest
 from jaxoff.models.params import Params, assemble
 from jaxoff.parallel.moves import fetch_whole, to_numpy
+from jaxoff.planning.kernel_choice import Kernel, custom_kernels
 from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
 from jaxoff.runtime import folders
 from jaxoff.runtime.fitting.chain import fit_blocks

@@ -11,9 +11,9 @@ from jaxoff.algorithms.method import Method
 from jaxoff.data.samples import Workload
 from jaxoff.formats.gguf.blocks import ggml_type, grid_of_type
 from jaxoff.formats.gguf.recipes import RELATIVE_ERRORS
-from jaxoff.jobs.widths import Choices, choose_widths
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
+from jaxoff.planning.widths import Choices, choose_widths
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import measure_harms
 from jaxoff.runtime.fitting.tables import tables_in

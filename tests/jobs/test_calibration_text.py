@@ -15,7 +15,7 @@ from jaxoff.data.openings import draw_openings, keep_most_varied
 from jaxoff.data.phrases import CODE, LANGUAGES
 from jaxoff.formats.loading import load_shapes
 from jaxoff.jobs.arguments import run_for
-from jaxoff.jobs.workloads import tuning_workload, workload_of
+from jaxoff.planning.workloads import tuning_workload, workload_of
 from jaxoff.runtime import own_text, run
 from tests.jobs.test_plan import LLAMA_70B
 from tests.tiny import TOKENS, VOCABULARY, config, quantized

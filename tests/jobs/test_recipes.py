@@ -15,9 +15,9 @@ from jaxoff.algorithms.unshrinking import unshrink
 from jaxoff.core.recipes import GGUF_RECIPES, GRID_NAMES
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.names import tensor_name
-from jaxoff.jobs.layer_grids import grids_for
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
+from jaxoff.planning.layer_grids import grids_for
 from tests.formats.test_gguf import model_of
 from tests.formats.test_gguf_families import HYBRID, LATENT
 from tests.tiny import (

@@ -11,7 +11,7 @@ from flax import serialization
 
 import jaxoff
 from jaxoff import JaxoffError
-from jaxoff.jobs import layer_grids
+from jaxoff.planning import layer_grids
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid, Groups, Latent, expand_groups
 from jaxoff.quant.packing import pack, packed_rows, unpack

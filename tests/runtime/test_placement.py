@@ -9,7 +9,7 @@ import jaxoff
 from jaxoff import JaxoffError, Offload
 from jaxoff.core.events import Note, Progress
 from jaxoff.jobs.arguments import run_for
-from jaxoff.jobs.workloads import workload_of
+from jaxoff.planning.workloads import workload_of
 from jaxoff.runtime import spill
 from jaxoff_torch import from_torch
 from tests.tiny import (

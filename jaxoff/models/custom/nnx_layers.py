@@ -14,8 +14,8 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jaxoff.models.names import refill
-from jaxoff.quant.keep_packed import keep_packed
 from jaxoff.quant.qarray import is_quantized
+from jaxoff.tracing.keep_packed import keep_packed
 
 Tree = TypeVar("Tree")
 

@@ -17,7 +17,7 @@ from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.quant.matmul import values_of
-from jaxoff.quant.products import Interpreter, Matrix, Product, Value, bind, find_product
+from jaxoff.tracing.products import Interpreter, Matrix, Product, Value, bind, find_product
 
 # By kernel, in order of first use: an array [..., channels] for each use.
 Uses = dict[str, list[jax.Array]]

@@ -18,10 +18,10 @@ from jaxoff.core.sizes import bytes_of, format_bytes, parse_bytes
 from jaxoff.formats.base import Format
 from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
-from jaxoff.jobs.layer_grids import AUTO_GROUP_SIZES, input_count, pinned_layers
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, abstract_leaves
+from jaxoff.planning.layer_grids import AUTO_GROUP_SIZES, input_count, pinned_layers
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
 

@@ -16,8 +16,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxoff.core.compute import on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.quant.matmul import packed_product, reads_packed, tie_to_inputs
-from jaxoff.quant.products import Interpreter, Matrix, Value, bind, find_product
 from jaxoff.quant.qarray import UNPACKED, QArray
+from jaxoff.tracing.products import Interpreter, Matrix, Value, bind, find_product
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

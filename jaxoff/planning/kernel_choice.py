@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.loading import QUANTIZED_ALREADY
-from jaxoff.jobs.layer_grids import apply_rules, grids_for, resolve_group_sizes
 from jaxoff.models.custom.kernels import Axes, guess_axes, is_kernel
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import flatten, kernel_of, layer_of
 from jaxoff.models.params import Params, check_distinct_names, check_not_torch
+from jaxoff.planning.layer_grids import apply_rules, grids_for, resolve_group_sizes
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized
 

@@ -13,9 +13,9 @@ from jaxoff.formats.gguf.blocks import row_bytes
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.formats.gguf.recipes import fitting_grid, types_to_choose_from
-from jaxoff.jobs.layer_grids import input_count, pinned_layers
-from jaxoff.jobs.widths import Choices, weight_count
 from jaxoff.models.params import Params
+from jaxoff.planning.layer_grids import input_count, pinned_layers
+from jaxoff.planning.widths import Choices, weight_count
 from jaxoff.quant.grids.base import Grid
 
 _ALIGNMENT = 32  # of each tensor in the file
