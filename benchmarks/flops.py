@@ -42,7 +42,9 @@ def main() -> None:
                 bits=result["bits"], method=method, data=tokens, samples=len(tokens)
             )
             run = run_for(params, cfg)
-            rate = best_matmul_rate(run.compute.for_fitting(cfg.bits, params.architecture.width))
+            rate = best_matmul_rate(
+                run.compute.for_fitting(cfg.chosen_bits, params.architecture.width)
+            )
             needed = flops(params.architecture, prepare(run, params, cfg))
             row = {name: result[name] for name in ("model", "samples", "bits", "run")}
             print(

@@ -1,7 +1,6 @@
 """The settings of a run. Whatever can be checked without the model is checked on construction."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.effort import EFFORTS
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.recipes import EFFICIENTQAT, GGUF_RECIPES, GRID_NAMES, RECIPES
@@ -18,14 +17,8 @@ from jaxoff.core.settings import Auto, Settings, setting
 SKIP = "skip"
 Loss = str | Callable[[Any, Any], Any]
 _TIERS = ("auto", "device", "host", "disk")
-
-
-class _UnsetNumber(int):
-    """A default, as distinct from the same number given."""
-
-
-class _UnsetName(str):
-    """And from the same name."""
+# What "auto" stands for where no other setting has a say.
+_USUAL = {"bits": 8, "method": "block_ap", "e2e_epochs": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +152,7 @@ class Config(Settings):
         "int", "The numbers that a weight may take.", choices=GRID_NAMES, panel="Grid"
     )
     recipe: str | None = setting(None, "One of llama.cpp's, as `from_recipe` sets it.", flag=None)
-    bits: int = setting(_UnsetNumber(8), "2 to 8, on the grid int.", 2, 8, panel="Grid")
+    bits: int | Auto = setting("auto", "2 to 8, on the grid int. auto: 8.", 2, 8, panel="Grid")
     average_bits: float | None = setting(
         None, "Choose each layer's width, for this mean.", panel="Grid"
     )
@@ -208,13 +201,13 @@ class Config(Settings):
         choices=(*EFFORTS,),
     )
     method: str = setting(
-        _UnsetName("block_ap"),
-        "rtn needs no data. block_ap solves, then trains.",
-        choices=("rtn", "solve", "block_ap"),
+        "auto",
+        "rtn needs no data. block_ap solves, then trains. auto: the effort's.",
+        choices=("auto", "rtn", "solve", "block_ap"),
     )
-    e2e_epochs: int = setting(
-        _UnsetNumber(0),
-        "Of distilling the whole model on fresh samples, after the blocks.",
+    e2e_epochs: int | Auto = setting(
+        "auto",
+        "Of distilling the whole model on fresh samples, after the blocks. auto: the effort's.",
         panel="E2E-QP",
     )
     format: str = setting(
@@ -266,19 +259,12 @@ class Config(Settings):
             raise JaxoffError(
                 f"average_bits is {self.average_bits}; expected a number from 2 to 8."
             )
-        if (self.bits != 8) + (self.average_bits is not None) + (self.max_size is not None) > 1:
+        sizes = (self.given_bits, self.average_bits, self.max_size)
+        if sum(size is not None for size in sizes) > 1:
             raise JaxoffError(
                 "bits, average_bits and max_size each set the size. Give one of them."
             )
         self._check_grid()
-        if self.allocates and self.given_bits:
-            holding = "max_size" if self.average_bits is None else "average_bits"
-            warnings.warn(
-                f"bits=8 and {holding} are both given. {holding} holds.",
-                JaxoffWarning,
-                stacklevel=3,
-            )
-            object.__setattr__(self, "bits", Config.bits)
         if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
             raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
         if self.on_event is not None and not callable(self.on_event):
@@ -327,7 +313,7 @@ class Config(Settings):
         return cls(**RECIPES[name] | changes)
 
     @classmethod
-    def efficientqat(cls, bits: int, group_size: Any = "auto", **settings: Any) -> "Config":
+    def efficientqat(cls, bits: int | Auto, group_size: Any = "auto", **settings: Any) -> "Config":
         """Block-AP as published in EfficientQAT (Chen et al., 2024).
 
         `settings` are further fields.
@@ -347,13 +333,17 @@ class Config(Settings):
 
     @property
     def chosen_method(self) -> str:
-        is_open = isinstance(self.method, _UnsetName) and not self.is_efficientqat
-        return EFFORTS[self.effort].method if is_open else str(self.method)
+        if self.method != "auto":
+            return self.method
+        return "block_ap" if self.is_efficientqat else EFFORTS[self.effort].method
 
     @property
     def chosen_epochs(self) -> int:
-        is_open = isinstance(self.e2e_epochs, _UnsetNumber)
-        return EFFORTS[self.effort].e2e_epochs if is_open else self.e2e_epochs
+        return EFFORTS[self.effort].e2e_epochs if self.e2e_epochs == "auto" else self.e2e_epochs
+
+    @property
+    def chosen_bits(self) -> int:
+        return 8 if self.bits == "auto" else self.bits
 
     @property
     def allocates(self) -> bool:
@@ -366,11 +356,20 @@ class Config(Settings):
 
     @property
     def given_bits(self) -> int | None:
-        return None if isinstance(self.bits, _UnsetNumber) else self.bits
+        return None if self.bits == "auto" else self.bits
+
+    @property
+    def given_epochs(self) -> int:
+        """Those of E2E-QP that are asked for by number, and not by an effort."""
+        return 0 if self.e2e_epochs == "auto" else self.e2e_epochs
 
     def first_given(self, *names: str) -> str | None:
-        """Of these fields, the first that differs from its default."""
-        return next((name for name in names if getattr(self, name) != getattr(Config, name)), None)
+        """Of these fields, the first that asks for something else than its default."""
+        for name in names:
+            default = getattr(Config, name)
+            if getattr(self, name) not in (default, _USUAL.get(name, default)):
+                return name
+        return None
 
     def override(self, **keywords: Any) -> "Config":
         """With a function's keywords, where they are given, in place of the fields."""
@@ -387,7 +386,7 @@ class Config(Settings):
         )
         plain = {name: getattr(self, name) for name in names}
         nested = {"training": self.training.settings(), "tuning": asdict(self.tuning)}
-        bits = None if self.allocates or self.recipe or self.grid != "int" else int(self.bits)
+        bits = None if self.allocates or self.recipe or self.grid != "int" else self.chosen_bits
         chosen = {"method": self.chosen_method, "e2e_epochs": self.chosen_epochs}
         return plain | nested | chosen | {"bits": bits, "rules": list(map(list, self.rules))}
 

@@ -25,27 +25,15 @@ from jaxoff.runtime.identity import check_finite
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.sampling import Sampling
 
-
-class _DefaultCount(int):
-    """A default, as distinct from the same number given, which a generation config does not
-    replace.
-    """
-
-
-class _DefaultNumber(float):
-    """The same for a float."""
-
-
-_MAX_NEW_TOKENS = _DefaultCount(32)
-_GREEDY = _DefaultNumber(0)
+_MAX_NEW_TOKENS = 32
 
 
 def generate(
     params: Params,
     prompt: Any,
     *,
-    max_new_tokens: int = _MAX_NEW_TOKENS,
-    temperature: float = _GREEDY,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     repetition_penalty: float | None = None,
@@ -62,7 +50,8 @@ def generate(
     Args:
         prompt: a string, or a list of chat messages, gives a string. A list of those gives a list.
             Token ids give token ids; in a batch, rows that end early repeat their last token.
-        temperature: 0 is greedy.
+        max_new_tokens: by default, 32.
+        temperature: 0 is greedy, and the default.
         top_k: sample among the so many likeliest tokens. 0 is all.
         top_p: sample among the fewest tokens that together have this probability.
         repetition_penalty: above 1, tokens that the prompt or the new text has get less likely.
@@ -74,8 +63,8 @@ def generate(
             of a piece a row.
     """
     settings = Generation(
-        max_new_tokens=None if max_new_tokens is _MAX_NEW_TOKENS else max_new_tokens,
-        temperature=None if temperature is _GREEDY else temperature,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         repetition_penalty=repetition_penalty,
@@ -94,7 +83,7 @@ def generate(
         )
         warnings.warn(message, JaxoffWarning, stacklevel=2)
     rows, is_text, is_batch = _read_prompts(prompt, params)
-    count = settings.max_new_tokens or int(_MAX_NEW_TOKENS)
+    count = settings.max_new_tokens or _MAX_NEW_TOKENS
     sampling = _make_sampling(params, settings, seed)
     texts = []
     if is_text or settings.stop or on_text:

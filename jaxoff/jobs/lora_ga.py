@@ -107,7 +107,7 @@ def lora_ga(
             "LoRA-GA needs the full-precision model, and a sample of the task's data (--data)."
         )
     run = run_for(source, cfg)
-    if cfg.e2e_epochs:
+    if cfg.given_epochs:
         raise JaxoffError(
             "e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end."
         )

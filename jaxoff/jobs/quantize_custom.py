@@ -151,7 +151,7 @@ def _method_for(cfg: Config, source: Params, samples: ArraySamples, notify: List
     """Only the stages know whether they can be solved, and a sample's tokens, which set the size of
     a batch.
     """
-    method = Method(cfg.method, cfg.training)
+    method = Method(cfg.chosen_method, cfg.training)
     if not method.solves:
         return method
     stages = trace_stages(source, next(samples.batches(cfg.training.rows)))
@@ -164,10 +164,10 @@ def _method_for(cfg: Config, source: Params, samples: ArraySamples, notify: List
         if cfg.method == "solve":
             raise JaxoffError(f"{reason} Make a stage of its own of the part that has none.")
         notify(Note(f"{reason} Block-AP starts from plain rounding."))
-        return Method(cfg.method, replace(cfg.training, init="rtn"))
+        return Method(cfg.chosen_method, replace(cfg.training, init="rtn"))
     if cfg.training.batch_size != "auto":
         return method
     rows = min(
         method.batch_size(len(samples), max(each.token_shape[1] for each in fitted)), _MOST_ROWS
     )
-    return Method(cfg.method, replace(cfg.training, batch_size=rows))
+    return Method(cfg.chosen_method, replace(cfg.training, batch_size=rows))

@@ -241,7 +241,7 @@ def apply_rules(
 ) -> dict[str, Wish]:
     """`others` are leaves that a rule names in full, and that no glob matches."""
     # Where widths are yet to be allocated, 4 stands in, so that every layer gets groups.
-    bits = 4 if cfg.allocates or cfg.recipe else int(cfg.bits)
+    bits = 4 if cfg.allocates or cfg.recipe else cfg.chosen_bits
     integer = {
         "grid": "int",
         "bits": bits,

@@ -44,7 +44,7 @@ def workload_of(run: Run, params: Params, cfg: Config) -> Workload:
 
 def _distilling_epochs(params: Params, cfg: Config) -> int:
     """An effort asks for none where there is no distribution of tokens to follow."""
-    return cfg.chosen_epochs if params.architecture.predicts_tokens else int(cfg.e2e_epochs)
+    return cfg.chosen_epochs if params.architecture.predicts_tokens else cfg.given_epochs
 
 
 def tuning_workload(run: Run, params: Params, cfg: Config) -> Workload:
@@ -54,7 +54,7 @@ def tuning_workload(run: Run, params: Params, cfg: Config) -> Workload:
         workload = _written(run, params, cfg, _TUNING)
     else:
         workload = _of_given(params, _draw(run, params, cfg).samples)
-    return replace(workload, passes=cfg.e2e_epochs or 1, rows=cfg.training.rows)
+    return replace(workload, passes=cfg.given_epochs or 1, rows=cfg.training.rows)
 
 
 def _for_tuning(cfg: Config, data: object) -> Config:

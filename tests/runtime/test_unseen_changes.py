@@ -7,14 +7,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 import jaxoff
-from jaxoff import Config, JaxoffError, JaxoffWarning, Offload
+from jaxoff import Config, JaxoffError, Offload
 from jaxoff.core.events import BlockFitted, Note
 from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
@@ -190,11 +190,10 @@ def test_two_models_through_one_jit_keep_their_configs(llama, changes):
     assert [through(each).config for each in models] == [each.config for each in models]
 
 
-def test_bits_beside_a_size_warns_once(llama):
-    with pytest.warns(JaxoffWarning, match="average_bits holds"):
-        cfg = Config(bits=8, average_bits=3)
-    with warnings.catch_warnings(action="error"):
-        assert cfg.override(seed=1) == Config(average_bits=3, seed=1)
+def test_any_given_width_is_refused_beside_a_size():
+    with pytest.raises(JaxoffError, match="Give one of them"):
+        Config(bits=8, average_bits=3)
+    assert replace(Config(), average_bits=3) == Config(average_bits=3)
     assert json.dumps(Config().settings()["bits"]) == "8"
 
 
