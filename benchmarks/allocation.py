@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from trial import trial
 
 import jaxoff
+from jaxoff.fitting import choices as choosing
 from jaxoff.planning import widths
 
 SAMPLES = 64
@@ -41,19 +42,19 @@ def main() -> None:
     }
     for name, grid in cases.items():
         with (
-            patch.object(widths, "allocate", wraps=widths.allocate) as allocate,
+            patch.object(choosing, "allocate", wraps=choosing.allocate) as allocate,
             patch.object(widths, "Choices", wraps=widths.Choices) as choices,
         ):
             figures = {"case": name, **trial(params, data, texts, **grid)}
         if allocate.called:
             harm = allocate.call_args.args[0]
-            options = choices.call_args.args[3].values()
+            options = choices.call_args.args[4].values()
             columns = [
                 {(grid.bits, grid.group_size) for grid in column}
                 for column in zip(*options, strict=True)
             ]
             uniform = columns.index({(args.bits, GROUP)})
-            chosen = harm[np.arange(len(harm)), widths.allocate(*allocate.call_args.args)]
+            chosen = harm[np.arange(len(harm)), choosing.allocate(*allocate.call_args.args)]
             figures["estimated harm over one grid's"] = chosen.sum() / harm[:, uniform].sum()
         print(json.dumps(figures), flush=True)
 

@@ -9,6 +9,7 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Note
 from jaxoff.data.samples import Workload
+from jaxoff.fitting.choices import Choices
 from jaxoff.formats.registry import warn_of_format
 from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.activation_scales import check_cache_scales
@@ -18,7 +19,7 @@ from jaxoff.jobs.weighing import solved_tables, weighed_samples
 from jaxoff.models.params import Params, abstract_leaves, with_dense_shapes
 from jaxoff.planning.layer_grids import grids_for, sets_gguf_types
 from jaxoff.planning.types import type_choices
-from jaxoff.planning.widths import Choices, choices_for
+from jaxoff.planning.widths import choices_for
 from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import batches_at_once

@@ -83,7 +83,7 @@ def quantize(
     ]
     identity += ["positive scales"] * cfg.positive_scales
     widths = (
-        None if choices is None else Widths(choices.sets, choices.widths, choices.cost.tolist())
+        None if choices is None else Widths(choices.sets, choices.labels, choices.cost.tolist())
     )
     if cfg.method != "rtn":
         _warn_if_scarce(source.architecture, workload)

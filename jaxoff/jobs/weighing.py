@@ -9,11 +9,9 @@ import numpy as np
 
 from jaxoff.algorithms.method import Method
 from jaxoff.data.samples import Workload
-from jaxoff.formats.gguf.blocks import ggml_type, grid_of_type
-from jaxoff.formats.gguf.recipes import RELATIVE_ERRORS
+from jaxoff.fitting.choices import Choices
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
-from jaxoff.planning.widths import Choices, choose_widths
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.fitting.harms import measure_harms
 from jaxoff.runtime.fitting.tables import tables_in
@@ -36,7 +34,7 @@ def solved_tables(
 
 
 def weighed_samples(architecture: Architecture, workload: Workload, choices: Choices | None) -> int:
-    if choices and not choices.among_types:
+    if choices and not choices.proxy:
         return min(workload.count, _MOST_SAMPLES)
     return min(
         workload.count,
@@ -55,16 +53,14 @@ def weigh(
     """The chosen "columns" of `choices`, and under each of the `solved_tables` its moment."""
     architecture = params.architecture
     options = choices.options if choices else {}
-    among_types = choices is not None and choices.among_types
+    proxy = choices.proxy if choices else None
     solved = solved_tables(architecture, grids, method)
-    # For a layer, one type is measured. The others differ from it by much the same factors in every
-    # layer.
-    estimated = options.keys() & architecture.layers if among_types else ()
+    estimated = dict.fromkeys(proxy.ratios, (proxy.grid,)) if proxy else {}
     walk = partial(
         measure_harms,
         params=params,
-        options=dict(options) | dict.fromkeys(estimated, (grid_of_type("Q4_0"),)),
-        tables=tables_in(architecture, grids) if among_types else solved,
+        options=dict(options) | estimated,
+        tables=tables_in(architecture, grids) if proxy else solved,
         method=method,
         most_samples=weighed_samples(architecture, workload, choices),
     )
@@ -72,8 +68,6 @@ def weigh(
     moments = {name: moments[name] for name in solved if np.isfinite(moments[name]).all()}
     if choices is None:
         return moments
-    for layer in estimated:
-        harms[layer] = harms[layer] * [
-            RELATIVE_ERRORS[str(ggml_type(grid))] for grid in options[layer]
-        ]
-    return moments | {"columns": choose_widths(params, choices, harms, method)}
+    if proxy:
+        harms |= {layer: harms[layer] * ratios for layer, ratios in proxy.ratios.items()}
+    return moments | {"columns": choices.least_harmful(harms, method.solves)}

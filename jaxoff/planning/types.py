@@ -8,14 +8,15 @@ import numpy as np
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import format_bytes, parse_bytes
+from jaxoff.fitting.choices import Choices, Proxy
 from jaxoff.formats.exporting import export_bytes
-from jaxoff.formats.gguf.blocks import row_bytes
+from jaxoff.formats.gguf.blocks import ggml_type, grid_of_type, row_bytes
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.names import tensor_name
-from jaxoff.formats.gguf.recipes import fitting_grid, types_to_choose_from
+from jaxoff.formats.gguf.recipes import RELATIVE_ERRORS, fitting_grid, types_to_choose_from
 from jaxoff.models.params import Params
 from jaxoff.planning.layer_grids import input_count, pinned_layers
-from jaxoff.planning.widths import Choices, weight_count
+from jaxoff.planning.widths import set_sizes, weight_count
 from jaxoff.quant.grids.base import Grid
 
 _ALIGNMENT = 32  # of each tensor in the file
@@ -58,4 +59,13 @@ def type_choices(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choi
                 "GGUF's smallest types."
             )
         budget = total - rest
-    return Choices(grids, sets, types, options, cost, budget)
+    ratios = {
+        layer: [RELATIVE_ERRORS[str(ggml_type(grid))] for grid in options[layer]]
+        for layer in options
+        if layer in architecture.layers
+    }
+    proxy = Proxy(grid_of_type("Q4_0"), ratios)
+    sizes = set_sizes(architecture, sets)
+    return Choices(
+        grids, sets, sizes, types, options, cost, budget, proxy=proxy, rounds_head_inputs=True
+    )

@@ -3,18 +3,17 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import product
-from typing import Any
 
 import numpy as np
 
-from jaxoff.algorithms.allocation import Limit, allocate, temper_harms
-from jaxoff.algorithms.method import Method
+from jaxoff.algorithms.allocation import Limit
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.sizes import bytes_of, format_bytes, parse_bytes
+from jaxoff.fitting.choices import Choices
 from jaxoff.formats.base import Format
 from jaxoff.formats.exporting import export_bytes, stored_bytes, stored_modules
 from jaxoff.formats.registry import choose_format
@@ -26,44 +25,6 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
 
 _HEADER_BYTES = 200  # for each tensor, in the shard and in the index
-
-
-@dataclass(frozen=True)
-class Choices:
-    """Sets of layers that share a width and a group size, or a GGUF type, and each set's cost at
-    each of those.
-    """
-
-    grids: Mapping[str, Grid]  # all that is settled, and the widths of the layers that a rule fixed
-    sets: list[list[str]]
-    widths: tuple[Any, ...]  # of each column: its bits, or its type's name
-    options: Mapping[str, tuple[Grid, ...]]  # by layer, its grid at each
-    cost: np.ndarray  # [sets, widths]
-    budget: int
-    # Where `cost` counts the scales too, and the codes have a bound of their own.
-    code_bits: Limit | None = None
-
-    @property
-    def among_types(self) -> bool:
-        return isinstance(self.widths[0], str)
-
-    def at(self, columns: Any) -> dict[str, Grid]:
-        chosen = zip(self.sets, columns, strict=True)
-        return dict(self.grids) | {
-            layer: self.options[layer][at] for layers, at in chosen for layer in layers
-        }
-
-    def provisional(self) -> dict[str, Grid]:
-        """An allocation of about the final size, for planning: as even as the budget allows."""
-        columns = np.zeros(len(self.sets), int)
-        room = self.budget - self.cost[:, 0].sum()
-        for steps in np.diff(np.maximum.accumulate(self.cost, axis=1)).T:
-            widened = np.cumsum(steps) <= room
-            columns = columns + widened
-            room = room - steps[widened].sum()
-            if not widened.all():
-                break
-        return self.at(columns)
 
 
 def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choices:
@@ -133,7 +94,13 @@ def choices_for(params: Params, grids: Mapping[str, Grid], cfg: Config) -> Choic
             f"{widths[0]} bits."
         )
     choices = Choices(
-        settled, sets, tuple(bits for bits in widths for _ in sizes), options, cost, total - rest
+        settled,
+        sets,
+        set_sizes(architecture, sets),
+        tuple(bits for bits in widths for _ in sizes),
+        options,
+        cost,
+        total - rest,
     )
     if cfg.average_bits is None or len(sizes) == 1:
         return choices
@@ -218,25 +185,8 @@ def unquantized_bytes(params: Params, grids: Mapping[str, Grid], cfg: Config) ->
     return stored_bytes(stored_modules(architecture, others, chosen_format)) + headers
 
 
-def choose_widths(
-    params: Params, choices: Choices, by_layer: Mapping[str, np.ndarray], method: Method
-) -> np.ndarray:
-    """The columns of `choices` that do the least harm, one for each of its sets.
-
-    `by_layer` has their harms.
-    """
-    harm = np.array([sum(by_layer[layer] for layer in layers) for layers in choices.sets])
-    if not np.isfinite(harm).all():
-        raise JaxoffError(
-            "The model's gradients are not finite, so no widths can be chosen. Pass bits instead."
-        )
-    if method.solves:
-        sizes = [
-            sum(weight_count(params.architecture, layer) for layer in layers)
-            for layers in choices.sets
-        ]
-        harm = temper_harms(harm, np.array(sizes))
-    return allocate(harm, Limit(choices.cost, choices.budget), *filter(None, [choices.code_bits]))
+def set_sizes(architecture: Architecture, sets: Iterable[Iterable[str]]) -> list[int]:
+    return [sum(weight_count(architecture, layer) for layer in layers) for layers in sets]
 
 
 def weight_count(architecture: Architecture, layer: str) -> int:
