@@ -51,9 +51,9 @@ def leaf_rows(leaves: Mapping[str, Any]) -> list[tuple[str, str, str]]:
             kind = pattern.rpartition(".")[0], " x ".join(map(str, leaf.shape)), storage
             blocks_by_kind.setdefault(kind, []).extend([int(block[1])] if block else [])
     return [
-        (pattern.format(_spans(blocks)), *rest)
-        for (pattern, *rest), blocks in blocks_by_kind.items()
-    ]  # type: ignore[misc]
+        (pattern.format(_spans(blocks)), shape, storage)
+        for (pattern, shape, storage), blocks in blocks_by_kind.items()
+    ]
 
 
 def _spans(numbers: list[int]) -> str:

@@ -193,7 +193,8 @@ def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
     architecture = architecture_for(config)
     saved = adapter.parts.get(f"{architecture.classifier}.weight")
     if (
-        saved is not None
+        architecture.classifier
+        and saved is not None
         and len(saved) != architecture.shapes[kernel_of(architecture.classifier)][1]
     ):
         config = {

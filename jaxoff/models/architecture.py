@@ -367,9 +367,9 @@ class Architecture(ABC):
 
     def is_transposed(self, name: str) -> bool:
         """Whether PyTorch holds the transpose of this leaf."""
-        return name in (HEAD, kernel_of(self.classifier)) or (
-            self.stores_transposed and is_kernel_name(name)
-        )
+        if name == HEAD or (self.classifier and name == kernel_of(self.classifier)):
+            return True
+        return self.stores_transposed and is_kernel_name(name)
 
     def tying_config(self) -> dict[str, Any]:
         """Config entries that leave no loader in doubt about the head, whatever the source's config

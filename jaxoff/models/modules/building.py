@@ -30,8 +30,8 @@ def add_modules(root: nnx.Module, architecture: Architecture, leaves: Leaves) ->
         (layer_of(HEAD), Linear),
         (architecture.classifier, ExactLinear),
     ):
-        if (kernel := leaves.get(kernel_of(name))) is not None:
-            _put(root, str(name), _abstract_linear(kind, kernel.shape, bias_of(name) in leaves))
+        if name and (kernel := leaves.get(kernel_of(name))) is not None:
+            _put(root, name, _abstract_linear(kind, kernel.shape, bias_of(name) in leaves))
     for name, leaf in leaves.items():
         _put(
             root,

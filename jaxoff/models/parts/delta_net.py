@@ -105,9 +105,8 @@ class GatedDeltaNet(nnx.Module):
         taps = self.delta.taps
         length = x.shape[1]
         joined = jnp.concat([kept.get("recent", jnp.zeros((len(x), taps, x.shape[2]))), x], axis=1)
-        # Type: ignore[attr-defined].
         kept["recent"] = joined[:, -taps:]
-        weight = self.conv1d.weight[...]
+        weight = self.conv1d.weight[...]  # type: ignore[attr-defined]
         return jnp.asarray(
             sum(joined[:, 1 + tap :][:, :length] * weight[:, 0, tap] for tap in range(taps))
         )

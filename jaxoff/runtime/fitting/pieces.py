@@ -139,7 +139,11 @@ class PiecewiseFit:
         """`train` and `held_out` are the streams before the sublayer, which then pass it again."""
         blueprint = visit.blueprint
         writer = visit.blueprint.sublayers[0].linear_writer
-        if self.method.name == "rtn" or not is_quantized(packed.get(name := kernel_of(writer))):
+        if (
+            self.method.name == "rtn"
+            or not writer
+            or not is_quantized(packed.get(name := kernel_of(writer)))
+        ):
             return
         streams = (
             held_out.reference,
