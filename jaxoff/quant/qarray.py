@@ -5,26 +5,24 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
-from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, serialization
-from flax.core.meta import AxisMetadata
+from flax import serialization
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.quant.array_like import ArrayLike
+from jaxoff.quant.flax_state import from_state, to_state
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid, Latent, Parts
 from jaxoff.quant.grids.published import PublishedEncoding
 from jaxoff.quant.packing import unpack
+from jaxoff.quant.unboxing import SelfUnboxing
 
 _COMMON_PARTS = ("codes", "scales", "zero_points")
-_FIRST_KIND = "int"  # stored descriptions name any other
-_STATE_VERSION = 1  # of what `flax.serialization` stores
+_DEFAULT_KIND = "int"  # Stored descriptions leave this kind out.
 _CHILDREN = (*_COMMON_PARTS, "extras")
 # In a jaxpr, the dense weights are named so, and then by their layout.
 UNPACKED = "jaxoff.unpacked:"
@@ -32,7 +30,7 @@ UNPACKED = "jaxoff.unpacked:"
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, repr=False, eq=False)
-class QArray(ArrayLike, AxisMetadata):
+class QArray(SelfUnboxing):
     """Weights on a grid. On the integer grid they are `(code - zero_point) * scale`. A pytree of
     NumPy or JAX arrays.
 
@@ -60,24 +58,16 @@ class QArray(ArrayLike, AxisMetadata):
     group_size: int | None
     activation_bits: int | None = None
     input_axes: tuple[int, ...] = (0,)
-    kind: str = _FIRST_KIND
+    kind: str = _DEFAULT_KIND
     extras: Parts = field(default_factory=dict)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        """The static part is one layer's, so that a stack and its slices have the
-        same structure.
-        """
+        """The static part is one layer's, so a stack and its slices have the same structure."""
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _CHILDREN]
         depth = len(self.stack)
         axes = tuple(axis - depth for axis in self.input_axes)
-        return children, (
-            tuple(self.shape[depth:]),
-            self.bits,
-            self.group_size,
-            self.activation_bits,
-            axes,
-            self.kind,
-        )
+        shape = tuple(self.shape[depth:])
+        return children, (shape, self.bits, self.group_size, self.activation_bits, axes, self.kind)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> "QArray":
@@ -148,11 +138,11 @@ class QArray(ArrayLike, AxisMetadata):
         return replace(self, shape=self.shape[::-1], input_axes=(1 - self.input_axes[0],))
 
     def with_parts(self, parts: Parts) -> "QArray":
-        """With these in place of some of its own."""
+        """A copy with `parts` in place of its own parts of those names."""
         return self.from_parts(self.parts | parts, input_axes=self.input_axes, **self.layout)
 
     def columns(self, chosen: Any) -> "QArray":
-        """[in, chosen], of a matrix. `chosen` is a slice or indices."""
+        """Some columns of a matrix, as [in, chosen]. `chosen` is a slice or indices."""
         part = jax.tree.map(lambda array: array[:, chosen], self)
         return replace(part, shape=(self.rows, part.codes.shape[1]), input_axes=(0,))
 
@@ -172,9 +162,8 @@ class QArray(ArrayLike, AxisMetadata):
         """The inverse of `as_matrix`. The first `depth` axes become a stack."""
 
         def stacked(part: Any) -> Any:
-            return part.reshape(len(part), *shape[:depth], -1).transpose(
-                *range(1, depth + 1), 0, depth + 1
-            )
+            by_layer = part.reshape(len(part), *shape[:depth], -1)
+            return by_layer.transpose(*range(1, depth + 1), 0, depth + 1)
 
         return replace(jax.tree.map(stacked, self), shape=tuple(shape), input_axes=input_axes)
 
@@ -200,34 +189,27 @@ class QArray(ArrayLike, AxisMetadata):
     def is_well_formed(self) -> bool:
         """A `tree.map` meant for weights, such as a cast, also reaches the codes."""
         stack = self.stack
-        axes = set(self.input_axes)
-        if (
-            self.kind not in GRIDS
-            or self.shape[: len(stack)] != stack
-            or not axes <= set(range(len(stack), self.ndim))
-            or not all(
-                hasattr(part, "dtype") for part in (self.codes, self.scales, *jax.tree.leaves(self))
-            )
-            or not jnp.issubdtype(self.scales.dtype, jnp.floating)
-            or (self.rows % (self.group_size or 1) and not is_published(self))
-        ):
+        if self.kind not in GRIDS or self.shape[: len(stack)] != stack:
             return False
-        abstract = abstract_qarray(
-            (self.rows, self.size // self.rows // math.prod(stack)), self.grid
-        )
-        actual = {
-            name: (part.shape, part.dtype) for name, part in self.parts.items() if part is not None
-        }
-        return actual == {
-            name: (stack + x.shape, x.dtype) for name, x in abstract.parts.items() if x is not None
-        }
+        if not set(self.input_axes) <= set(range(len(stack), self.ndim)):
+            return False
+        arrays = (self.codes, self.scales, *jax.tree.leaves(self))
+        if not all(hasattr(array, "dtype") for array in arrays):
+            return False
+        if not jnp.issubdtype(self.scales.dtype, jnp.floating):
+            return False
+        if self.rows % (self.group_size or 1) and not is_published(self):
+            return False
+        columns = self.size // self.rows // math.prod(stack)
+        expected = _present(abstract_qarray((self.rows, columns), self.grid).parts)
+        found = {name: (part.shape, part.dtype) for name, part in _present(self.parts).items()}
+        return found == {name: (stack + part.shape, part.dtype) for name, part in expected.items()}
 
     def check(self, name: str = "a QArray") -> None:
         if not self.is_well_formed():
             parts = ", ".join(
                 f"{key} {getattr(part, 'dtype', type(part).__name__)}{list(np.shape(part))}"
-                for key, part in self.parts.items()
-                if part is not None
+                for key, part in _present(self.parts).items()
             )
             raise JaxoffError(
                 f"The parts of {name} ({parts}) do not fit its grid: {self.kind}, {self.bits} "
@@ -260,69 +242,39 @@ class QArray(ArrayLike, AxisMetadata):
         """All of it, which is how NNX reads a variable, and one layer of a stack stay packed."""
         if index is ...:
             return self
-        if (
-            self.stack
-            and jnp.issubdtype(getattr(index, "dtype", type(index)), jnp.integer)
-            and not np.ndim(index)
-        ):
-            return jax.tree.map(
-                itemgetter(index) if isinstance(index, int) else lambda x: jnp.asarray(x)[index],
-                self,
-            )
-        return self.__jax_array__()[index]
+        if not self.stack or not _is_one_integer(index):
+            return self.__jax_array__()[index]
+        if isinstance(index, int):
+            return jax.tree.map(lambda part: part[index], self)
+        # A NumPy array cannot be indexed by a traced one.
+        return jax.tree.map(lambda part: jnp.asarray(part)[index], self)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self))) if self.stack else iter(self.__jax_array__())
-
-    # Linen compares the shape of a parameter's first array with its layer's, unless the parameter
-    # unboxes itself.
-    def unbox(self) -> Any:
-        """Dense for a Linen module that is running.
-
-        Elsewhere `nn.unbox` is meant for other boxes, and leaves it.
-        """
-        return (
-            _Unboxed(self)
-            if linen.module._context.module_stack[-1] is None
-            else self.__jax_array__()
-        )
-
-    def replace_boxed(self, val: Any) -> Any:
-        return val
-
-    def add_axis(self, index: int, params: Any) -> "QArray":
-        return self
-
-    remove_axis = add_axis
+        if self.stack:
+            return (self[index] for index in range(len(self)))
+        return iter(self.__jax_array__())
 
     def __repr__(self) -> str:
-        if self.kind != _FIRST_KIND:
+        if self.kind != _DEFAULT_KIND:
             return f"QArray(shape={self.shape}, grid={str(self.grid)!r})"
         grouping = f"group_size={self.group_size}, symmetric={self.symmetric}"
         return f"QArray(shape={self.shape}, bits={self.bits}, {grouping})"
 
 
-@jax.tree_util.register_pytree_node_class
-@dataclass(frozen=True)
-class _Unboxed:
-    """Flax unboxes a result again, by a `tree.map`.
-
-    That finds no box in this, and rebuilds it as the `QArray`.
-    """
-
-    leaf: QArray
-
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        return jax.tree.flatten(self.leaf)
-
-    @classmethod
-    def tree_unflatten(cls, structure: Any, parts: Iterable[Any]) -> QArray:
-        return jax.tree.unflatten(structure, parts)
+serialization.register_serialization_state(QArray, to_state, from_state)
 
 
 def _stack_of(codes: Any) -> tuple[int, ...]:
-    """Empty too for what is no array, such as a sharding."""
+    """The axes before a matrix's two. What is no array, such as a sharding, has none."""
     return tuple(getattr(codes, "shape", ())[:-2])
+
+
+def _present(parts: Parts) -> Parts:
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _is_one_integer(index: Any) -> bool:
+    return jnp.issubdtype(getattr(index, "dtype", type(index)), jnp.integer) and not np.ndim(index)
 
 
 def to_matrix(weights: Any, input_axes: tuple[int, ...]) -> Any:
@@ -332,9 +284,8 @@ def to_matrix(weights: Any, input_axes: tuple[int, ...]) -> Any:
 
 def from_matrix(matrix: Any, shape: tuple[int, ...], input_axes: tuple[int, ...]) -> Any:
     order = _inputs_first(len(shape), input_axes)
-    return matrix.reshape([shape[axis] for axis in order]).transpose(
-        [order.index(axis) for axis in range(len(shape))]
-    )
+    inputs_first = matrix.reshape([shape[axis] for axis in order])
+    return inputs_first.transpose([order.index(axis) for axis in range(len(shape))])
 
 
 def _inputs_first(rank: int, input_axes: tuple[int, ...]) -> list[int]:
@@ -377,53 +328,23 @@ def split_parts(leaves: Mapping[str, Any], separator: str) -> dict[str, Any]:
     """Arrays alone: each `QArray` gives way to its parts, named after it."""
     arrays: dict[str, Any] = {}
     for name, leaf in leaves.items():
-        own = (
-            {name + separator + key: part for key, part in leaf.parts.items()}
-            if is_quantized(leaf)
-            else {name: leaf}
-        )
-        arrays |= {key: array for key, array in own.items() if array is not None}
+        if is_quantized(leaf):
+            arrays |= {name + separator + key: part for key, part in _present(leaf.parts).items()}
+        elif leaf is not None:
+            arrays[name] = leaf
     return arrays
 
 
 def describe_grid(grid: Grid) -> dict[str, Any]:
-    """As JSON values, which name journals and stand in checkpoints."""
+    """The grid as JSON values, which name journals and stand in checkpoints."""
     return asdict(grid) | _kind_entry(grid)
 
 
-def grid_from_description(kind: str = _FIRST_KIND, **fields: Any) -> Grid:
+def grid_from_description(kind: str = _DEFAULT_KIND, **fields: Any) -> Grid:
     return GRIDS[kind](**fields)
 
 
 def _kind_entry(holder: Grid | QArray) -> dict[str, str]:
-    return {} if holder.kind == _FIRST_KIND else {"kind": holder.kind}
-
-
-def _state_header(leaf: QArray) -> str:
-    shape, *rest = leaf.layout.values()
-    return json.dumps([_STATE_VERSION, shape, leaf.input_axes, *rest])
-
-
-def _to_state(leaf: QArray) -> dict[str, Any]:
-    leaf.check()
-    return leaf.as_matrix().parts | {"grid": _state_header(leaf)}
-
-
-def _from_state(template: QArray, state: Any) -> QArray:
-    header = json.loads(state.get("grid", "[]")) if isinstance(state, dict) else []
-    depth = len(template.stack)
-    # The first release guessed some axes otherwise.
-    if len(header) > 4 and tuple(header[2]) != template.input_axes:
-        template = replace(template, input_axes=tuple(header[2]), group_size=header[4])
-        depth = 0
-    if json.dumps(header) != _state_header(template):
-        raise ValueError(
-            f"The stored leaf is not a {template!r}. Make the template with the same Config."
-        )
-    matrix = QArray.from_parts({name: state[name] for name in template.parts}, **template.layout)
-    leaf = matrix.reshape_parts(template.shape, template.input_axes, depth)
-    leaf.check("the stored leaf")
-    return leaf
-
-
-serialization.register_serialization_state(QArray, _to_state, _from_state)
+    if holder.kind == _DEFAULT_KIND:
+        return {}
+    return {"kind": holder.kind}
