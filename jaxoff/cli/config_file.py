@@ -15,67 +15,42 @@ from jaxoff.core.config import Config
 from jaxoff.core.effort import EFFORTS
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.json_files import read_json
+from jaxoff.formats.upgrades import JsonObject, upgrade_settings
 
-_SIZES = {"bits", "average_bits", "max_size"}  # only one of them may be given
-_IN_EVERY_REPORT = {
-    "bits",
-    "group_size",
-    "symmetric",
-    "method",
-    "format",
-    "samples",
-    "seq_len",
-    "seed",
-    "rules",
-} | {
-    f"training.{name}"
-    for name in ("epochs", "batch_size", "validation", "early_stop", "init", "loss", "units")
-}
+Settings = dict[str, Any]  # Values by their paths.
+
+_SIZES = {"bits", "average_bits", "max_size"}  # Only one of them may be given.
 
 
-def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """By their paths, which must be among `known`. A null is a setting that is not given."""
+def read_settings(path: Path, known: Collection[str]) -> Settings:
+    """A file's settings, whose paths must be among `known`. A null counts as not given."""
     tables = {name.partition(".")[0] for name in known if "." in name}
     values = _flatten_tables(_find_settings(_parse_file(path), path), tables)
     if not values:
         raise JaxoffError(f"{path} holds no settings. To use the defaults, leave out --config.")
-    if values.keys() >= _IN_EVERY_REPORT:
-        # The first release added no text of the model's own to the data.
-        values.setdefault("own_share", 0)
-    for name in (name for name in values if name not in known):
+    values = upgrade_settings(values)
+    for name, value in values.items():
+        if name in known:
+            continue
         if name in tables:
-            raise JaxoffError(
-                f"{name} in {path} is {values[name]!r}; expected a table of settings."
-            )
-        last = name.rpartition(".")[2].replace("-", "_")
-        near = [each for each in known if each.rpartition(".")[2] == last] or get_close_matches(
-            name.lower(), known, 1
-        )
-        hint = (
-            f"Did you mean {' or '.join(near)}?"
-            if near
-            else "A file holds only the fields of jaxoff's settings."
-        )
-        raise JaxoffError(f"{path} has the unknown setting {name!r}. {hint}")
+            raise JaxoffError(f"{name} in {path} is {value!r}; expected a table of settings.")
+        raise JaxoffError(f"{path} has the unknown setting {name!r}. {_hint_for(name, known)}")
     return {name: value for name, value in values.items() if value is not None}
 
 
-def override_settings(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag replaces the file's setting of its name, and those that would undo or
-    contradict it.
-    """
-    dropped = set(_SIZES) if flags.keys() & _SIZES or flags.get("grid", "int") != "int" else set()
-    if "recipe" in flags:
-        recipe = Config.from_recipe(flags["recipe"])
-        ours, plain = (_flatten_tables(asdict(each), {"training"}) for each in (recipe, Config()))
-        dropped |= {name for name in ours if ours[name] != plain[name]}
-        dropped |= set() if recipe.is_efficientqat else {"grid", *_SIZES}
-    # A report spells out what its effort chose. Left open, these follow another --effort.
-    if effort := EFFORTS.get(str(stored.get("effort"))):
-        dropped |= {"e2e_epochs"} if stored.get("e2e_epochs") == effort.e2e_epochs else set()
-        dropped |= (
-            {"method"} if stored.get("method") == effort.method and "effort" in flags else set()
-        )
+def _hint_for(unknown: str, known: Collection[str]) -> str:
+    last = unknown.rpartition(".")[2].replace("-", "_")
+    near = [name for name in known if name.rpartition(".")[2] == last]
+    if not near:
+        near = get_close_matches(unknown.lower(), known, 1)
+    if near:
+        return f"Did you mean {' or '.join(near)}?"
+    return "A file holds only the fields of jaxoff's settings."
+
+
+def override_settings(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
+    """A flag replaces the file's setting of its name, and those that would contradict it."""
+    dropped = _contradicted_by(flags) | _chosen_by_effort(stored, flags)
     values = {name: value for name, value in stored.items() if name not in dropped} | dict(flags)
     for name, value in values.items():
         if name.endswith((".optimizer", ".loss")) and value == "custom":
@@ -86,7 +61,34 @@ def override_settings(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> di
     return values
 
 
-def _parse_file(path: Path) -> dict[str, Any]:
+def _contradicted_by(flags: Mapping[str, Any]) -> set[str]:
+    names: set[str] = set()
+    if flags.keys() & _SIZES or flags.get("grid", "int") != "int":
+        names |= _SIZES
+    if "recipe" in flags:
+        recipe = Config.from_recipe(flags["recipe"])
+        of_recipe = _flatten_tables(asdict(recipe), {"training"})
+        defaults = _flatten_tables(asdict(Config()), {"training"})
+        names |= {name for name in of_recipe if of_recipe[name] != defaults[name]}
+        if not recipe.is_efficientqat:
+            names |= {"grid", *_SIZES}
+    return names
+
+
+def _chosen_by_effort(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> set[str]:
+    """A report spells out what its effort chose. Left open, these follow another --effort."""
+    names: set[str] = set()
+    effort = EFFORTS.get(str(stored.get("effort")))
+    if effort is None:
+        return names
+    if stored.get("e2e_epochs") == effort.e2e_epochs:
+        names.add("e2e_epochs")
+    if stored.get("method") == effort.method and "effort" in flags:
+        names.add("method")
+    return names
+
+
+def _parse_file(path: Path) -> JsonObject:
     if path.suffix.lower() == ".json":
         return read_json(path)
     if path.suffix.lower() != ".toml":
@@ -101,7 +103,7 @@ def _parse_file(path: Path) -> dict[str, Any]:
         raise JaxoffError(f"{path} is not valid TOML in UTF-8: {error}.") from error
 
 
-def _find_settings(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def _find_settings(content: JsonObject, path: Path) -> JsonObject:
     """`jaxoff.json` and the output of `--json` hold a report, and a report holds settings."""
     report = content.get("report", content)
     if not isinstance(report, dict):
@@ -120,13 +122,11 @@ def _find_settings(content: dict[str, Any], path: Path) -> dict[str, Any]:
     return settings
 
 
-def _flatten_tables(settings: Mapping[str, Any], tables: Collection[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
+def _flatten_tables(settings: JsonObject, tables: Collection[str]) -> Settings:
+    values = Settings()
     for name, value in settings.items():
-        is_table = name in tables and isinstance(value, dict | None)
-        values |= (
-            {f"{name}.{key}": each for key, each in (value or {}).items()}
-            if is_table
-            else {name: value}
-        )
+        if name not in tables or not isinstance(value, dict | None):
+            values[name] = value
+        elif value is not None:
+            values |= {f"{name}.{key}": entry for key, entry in value.items()}
     return values

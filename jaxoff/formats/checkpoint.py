@@ -26,7 +26,7 @@ from jaxoff.formats.carried import carried_bytes, carried_modules
 from jaxoff.formats.checksums import checksum, verify_checksums
 from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
 from jaxoff.formats.exporting import stored_config
-from jaxoff.formats.json_files import read_versioned, write_json
+from jaxoff.formats.json_files import write_json
 from jaxoff.formats.orbax_context import orbax_context
 from jaxoff.formats.record import write_record
 from jaxoff.formats.source import (
@@ -39,6 +39,7 @@ from jaxoff.formats.source import (
 )
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.formats.tree_checkpoint import save_tree
+from jaxoff.formats.upgrades import CHECKPOINT_FORMAT, JsonObject
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import Leaves, flatten, nest
@@ -62,7 +63,6 @@ from jaxoff.quant.qarray import (
     split_parts,
 )
 
-CHECKPOINT_VERSION = 1
 _SHARDS = f"{CHECKPOINT_WEIGHTS}/shards.safetensors"
 _local_saves = itertools.count()
 _CHUNK_BYTES = 8 * 2**20  # so that a device can read its slice without the rest
@@ -102,9 +102,9 @@ def save(
         _save_global(params, folder, _arrays(leaves), overwrite)
     else:
         _save_local(params, folder, parallel_for(params, parallel), overwrite)
-    # Else another process may have failed: journals stay.
-    whole = layout == "global" or not hosts.is_multiprocess()
-    for action in params.after_export if whole else ():
+        if hosts.is_multiprocess():
+            return folder  # Another process may have failed, so the journals stay.
+    for action in params.after_export:
         action()
     return folder
 
@@ -112,20 +112,13 @@ def save(
 def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) -> None:
     checksums = {name: checksum(array) for name, array in arrays.items()}
     with ExitStack() as stack:
-        staging = _stage_checkpoint(params, folder, arrays, overwrite, checksums=checksums)
+        staging = _stage_checkpoint(params, folder, arrays, overwrite, {"checksums": checksums})
         hosts.run_on_first(lambda: stack.enter_context(staging))
         if not all(hosts.gather_values((staging_of(folder) / CHECKPOINT).exists())):
             raise JaxoffError(
                 f'Not every host sees {folder}. Choose a shared folder, or layout="local".'
             )
-        # Orbax takes a NumPy array from the first process, and refuses a device array that only one
-        # of several has.
-        tree = nest(
-            {
-                name: fetch_whole(array) if _is_private(array) else array
-                for name, array in arrays.items()
-            }
-        )
+        tree = nest({name: _for_orbax(array) for name, array in arrays.items()})
         try:
             with orbax_context(_CHUNK_BYTES) as orbax:
                 orbax.save(staging_of(folder) / CHECKPOINT_WEIGHTS, tree)
@@ -143,11 +136,10 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
         )
     leaves = checked_leaves(params)
     shardings = _arrays(shardings_of(params.architecture, leaves, parallel))
-    shards = {
-        f"{name}.{index}": shard
-        for name, array in _arrays(leaves).items()
-        for index, shard in enumerate(_own_shards(array, shardings[name]))
-    }
+    shards = Leaves()
+    for name, array in _arrays(leaves).items():
+        for index, shard in enumerate(_own_shards(array, shardings[name])):
+            shards[f"{name}.{index}"] = shard
     checksums = {name: checksum(shard) for name, shard in shards.items()}
     local = {
         "parallel": asdict(parallel),
@@ -157,31 +149,22 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
     # The processes cannot agree on a name for this save. They do share its number, and whatever is
     # not sharded.
     local["save"] = [number, hosts.fingerprint(leaves)]
-    with _stage_checkpoint(
-        params, own_part(folder), shards, overwrite, checksums=checksums, local=local
-    ) as staging:
+    facts = {"checksums": checksums, "local": local}
+    with _stage_checkpoint(params, own_part(folder), shards, overwrite, facts) as staging:
         (staging / CHECKPOINT_WEIGHTS).mkdir()
-        write_tensors(
-            staging / _SHARDS, {name: LazyTensor.of(shard) for name, shard in shards.items()}
-        )
+        tensors = {name: LazyTensor.of(shard) for name, shard in shards.items()}
+        write_tensors(staging / _SHARDS, tensors)
 
 
 @contextmanager
 def _stage_checkpoint(
-    params: Params, folder: Path, arrays: Leaves, overwrite: bool, **facts: Any
+    params: Params, folder: Path, arrays: Leaves, overwrite: bool, facts: JsonObject
 ) -> Iterator[Path]:
-    """With all the files but the weights."""
+    """Yields a folder with all the files but the weights. `facts` go into the manifest."""
     leaves = checked_leaves(params)
-    kinds = {
-        name: describe_grid(leaf.grid) if is_quantized(leaf) else leaf.dtype.name
-        for name, leaf in leaves.items()
-    }
-    check_destination(
-        folder,
-        params.assets.folders,
-        overwrite,
-        sum(map(bytes_of, arrays.values())) + carried_bytes(params),
-    )
+    manifest = {"leaves": {name: _describe(leaf) for name, leaf in leaves.items()}} | facts
+    size = sum(map(bytes_of, arrays.values())) + carried_bytes(params)
+    check_destination(folder, params.assets.folders, overwrite, size)
     if any((folder / CHECKPOINT_WEIGHTS).glob("*")) and not holds_checkpoint(folder):
         raise JaxoffError(
             f"{folder / CHECKPOINT_WEIGHTS} is no part of a checkpoint of jaxoff. Choose another "
@@ -192,26 +175,29 @@ def _stage_checkpoint(
     with stage_files(folder) as staging:
         params.assets.write(staging)
         write_record(staging, params, "checkpoint")
-        if carried := {
-            name: tensor
-            for module in carried_modules(params, with_cache_scales=True)
-            for name, tensor in module.items()
-        }:
-            write_tensors(staging / CHECKPOINT_CARRIED, carried)
-            facts["carried"] = {
-                name: checksum(each)
-                for name, each in map_tensors(staging / CHECKPOINT_CARRIED).items()
-            }
-        write_json(staging / CHECKPOINT, {"version": CHECKPOINT_VERSION, "leaves": kinds} | facts)
+        if carried := _write_carried(params, staging / CHECKPOINT_CARRIED):
+            manifest["carried"] = carried
+        CHECKPOINT_FORMAT.write(staging / CHECKPOINT, manifest)
         write_json(staging / CONFIG, stored_config(params.architecture, leaves))
         yield staging
         verify_contents(leaves)
 
 
+def _write_carried(params: Params, path: Path) -> dict[str, int]:
+    """Write the tensors that the model carries and does not run. Returns their checksums."""
+    tensors: dict[str, LazyTensor] = {}
+    for module in carried_modules(params, with_cache_scales=True):
+        tensors |= module
+    if not tensors:
+        return {}
+    write_tensors(path, tensors)
+    return {name: checksum(tensor) for name, tensor in map_tensors(path).items()}
+
+
 def read_checkpoint(
     folder: Path, config: Mapping[str, Any], parallel: Parallel | None
 ) -> tuple[Architecture, Leaves]:
-    manifest = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION)
+    manifest = CHECKPOINT_FORMAT.read(folder / CHECKPOINT)
     try:
         architecture = architecture_for(config, own_head=HEAD in manifest["leaves"])
         check_names(manifest["leaves"], architecture.shapes, str(folder))
@@ -220,19 +206,19 @@ def read_checkpoint(
             name: _abstract(name, shape, kinds[name]) for name, shape in architecture.shapes.items()
         }
         checksums = dict(manifest["checksums"])
-        parallel = (
-            _same_devices(folder, manifest["local"], parallel) if "local" in manifest else parallel
-        )
+        if "local" in manifest:
+            parallel = _same_devices(folder, manifest["local"], parallel)
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise JaxoffError(f"{folder / CHECKPOINT} is damaged: {error!r}.") from error
 
     wanted = _arrays(abstract)
-    shardings = (
-        None if parallel is None else _arrays(shardings_of(architecture, abstract, parallel))
-    )
-    arrays = (_read_local if "local" in manifest else _read_global)(
-        folder, wanted, shardings, checksums
-    )
+    shardings = None
+    if parallel is not None:
+        shardings = _arrays(shardings_of(architecture, abstract, parallel))
+    if "local" in manifest:
+        arrays = _read_local(folder, wanted, shardings, checksums)
+    else:
+        arrays = _read_global(folder, wanted, shardings, checksums)
     for name, leaf in abstract.items():
         if is_quantized(leaf):
             parts = {key: arrays.get(f"{name}.{key}") for key in leaf.parts}
@@ -241,12 +227,10 @@ def read_checkpoint(
 
 
 def read_carried(folder: Path) -> Leaves:
-    checksums = read_versioned(folder / CHECKPOINT, CHECKPOINT_VERSION).get("carried")
-    return (
-        verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums)
-        if checksums
-        else {}
-    )
+    checksums = CHECKPOINT_FORMAT.read(folder / CHECKPOINT).get("carried")
+    if not checksums:
+        return {}
+    return verify_checksums(folder, map_tensors(folder / CHECKPOINT_CARRIED), checksums)
 
 
 def _read_global(
@@ -305,8 +289,7 @@ def _same_devices(folder: Path, saved: Mapping[str, Any], asked: Parallel | None
         raise JaxoffError(
             f"{folder.parent} is a local checkpoint of {saved['processes']} process(es) with "
             f"{parallel}. It loads only that way, each process from its own part. Load it so, and "
-            "save it again "
-            'with layout="global".'
+            'save it again with layout="global".'
         )
     if any(each != saved.get("save") for each in hosts.gather_values(saved.get("save"))):
         raise JaxoffError(
@@ -320,17 +303,32 @@ def _own_shards(array: Any, sharding: Any) -> list[Any]:
     spans = local_spans(array.shape, sharding)
     if isinstance(array, np.ndarray):
         return [array[slices_of(span)] for span in spans]
-    return list(map(local_shards(move_array(array, sharding)).__getitem__, spans))
+    shards = local_shards(move_array(array, sharding))
+    return [shards[span] for span in spans]
 
 
-def _abstract(name: str, shape: tuple[int, ...], stored: Any) -> Any:
+def _describe(leaf: Any) -> JsonObject | str:
+    """A leaf's entry in the manifest: its grid, or its dtype."""
+    if is_quantized(leaf):
+        return describe_grid(leaf.grid)
+    return leaf.dtype.name
+
+
+def _abstract(name: str, shape: tuple[int, ...], stored: JsonObject | str) -> Any:
+    """The inverse of `_describe`: a leaf of shapes and dtypes."""
     if isinstance(stored, str):
         return jax.ShapeDtypeStruct(shape, jnp.dtype(stored))
     return abstract_leaf(name, shape, grid_from_description(**stored))
 
 
-def _is_private(array: Any) -> bool:
-    return hosts.is_multiprocess() and isinstance(array, jax.Array) and array.is_fully_addressable
+def _for_orbax(array: Any) -> Any:
+    """Orbax refuses a device array that only one of several processes has.
+
+    It takes a NumPy array from the first process.
+    """
+    if hosts.is_multiprocess() and isinstance(array, jax.Array) and array.is_fully_addressable:
+        return fetch_whole(array)
+    return array
 
 
 def _arrays(tree: Any) -> Leaves:

@@ -8,46 +8,43 @@ from pathlib import Path
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
-from jaxoff.formats.json_files import entries_of, read_json, read_versioned, write_json
+from jaxoff.formats.json_files import entries_of, read_json, write_json
+from jaxoff.formats.upgrades import RECORD_FORMAT
 from jaxoff.models.assets import LICENCE_FILES
 from jaxoff.models.params import Params
 
 RECORD = "jaxoff.json"
-RECORD_VERSION = 1
 CARD = "README.md"
 DOCUMENTS = (CARD, *LICENCE_FILES)
 
 
 def write_record(folder: Path, params: Params, format_name: str) -> None:
     """Start the record. It gets its `Inventory` once all the files are written."""
-    report = None if params.report is None else params.report.to_json()
-    record = {
-        "version": RECORD_VERSION,
-        "format": format_name,
-        "source": params.assets.name,
-        "report": report,
-    }
-    write_json(folder / RECORD, record)
+    _write(folder, format_name, params.assets.name, params.report)
 
 
 def write_adapter_record(folder: Path) -> None:
-    write_json(
-        folder / RECORD,
-        {"version": RECORD_VERSION, "format": "peft", "source": None, "report": None},
-    )
+    _write(folder, "peft", source=None, report=None)
+
+
+def _write(folder: Path, format_name: str, source: str | None, report: Report | None) -> None:
+    record = {"format": format_name, "source": source, "report": report and report.to_json()}
+    RECORD_FORMAT.write(folder / RECORD, record)
 
 
 def read_record(folder: Path) -> tuple[str | None, Report | None]:
     """The name of the model that the export was made from, and the report.
 
-    Nones if it is not an export.
+    Both are None if the folder is not an export.
     """
     path = folder / RECORD
     if not path.is_file():
         return None, None
-    record = read_versioned(path, RECORD_VERSION)
+    record = RECORD_FORMAT.read(path)
     try:
-        report = None if record["report"] is None else Report.from_json(record["report"])
+        report = None
+        if record["report"] is not None:
+            report = Report.from_json(record["report"])
         return record["source"] and str(record["source"]), report
     except (KeyError, TypeError) as error:
         raise JaxoffError(
@@ -60,7 +57,7 @@ class Inventory:
     """The part of a record that tells the files that jaxoff wrote from a user's own."""
 
     files: Mapping[str, str]  # The SHA-256 of each file but the weights, by its name.
-    weights: Sequence[str] | None  # It is None in earlier releases, whose `files` are not all.
+    weights: Sequence[str] | None  # It is None if the record does not list all that was written.
     base: Mapping[str, str]  # The SHA-256 of each file of a base that came with an adapter.
 
     @classmethod
@@ -69,10 +66,11 @@ class Inventory:
         record = entries_of(folder / RECORD)
         if not {"version", "format", "report"} <= record.keys():
             return None
+        record = RECORD_FORMAT.upgrade(record)
         weights = None
-        if isinstance(record.get("weights"), list):
+        if isinstance(record["weights"], list):
             weights = [str(name) for name in record["weights"]]
-        return cls(_as_digests(record.get("files")), weights, _as_digests(record.get("base")))
+        return cls(_as_digests(record["files"]), weights, _as_digests(record.get("base")))
 
     def add_to_record(self, staging: Path) -> None:
         record = read_json(staging / RECORD) | {"files": self.files, "weights": self.weights}

@@ -21,6 +21,7 @@ from jaxoff.formats.record import (
     unchanged_files,
 )
 from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER, holds_checkpoint
+from jaxoff.formats.upgrades import is_unrecorded_base
 
 
 def take_inventory(staging: Path) -> None:
@@ -49,9 +50,7 @@ def paths_at_risk(folder: Path) -> list[Path]:
 
 
 def owned_paths(folder: Path) -> list[Path]:
-    """The model in a folder that the user named, less all that somebody may have
-    edited or added.
-    """
+    """The model in a folder that the user named, less all that may have been edited or added."""
     inventory = Inventory.read(folder)
     weights = _weights(folder)
     if inventory is not None:
@@ -120,8 +119,9 @@ def _sort_out_base(folder: Path) -> tuple[list[Path], list[Path]]:
         return [], []
     if base.is_dir() and not base.is_symlink():
         inventory = Inventory.read(folder)
-        if inventory is None and _is_base_of_adapter(base):
-            return [base], []  # Earlier releases kept no record of it, so it is kept whole.
+        is_lone_export = inventory is None and Inventory.read(base) is not None
+        if is_lone_export and is_unrecorded_base(base, folder / ADAPTER_CONFIG):
+            return [base], []  # No checksums show that it is unchanged, so it is kept whole.
         owned = []
         if inventory is not None:
             owned = unchanged_files(base, inventory.base)
@@ -133,12 +133,6 @@ def _sort_out_base(folder: Path) -> tuple[list[Path], list[Path]]:
         f"The adapter's base would go into {base}, but jaxoff did not write what is there for "
         "this adapter, or it has changed since. Move it, or choose another folder."
     )
-
-
-def _is_base_of_adapter(base: Path) -> bool:
-    """Whether it is an export that the adapter beside it names, perhaps from before a move."""
-    named = entries_of(base.parent / ADAPTER_CONFIG).get("base_model_name_or_path")
-    return Path(str(named)).name == base.name and Inventory.read(base) is not None
 
 
 def _arrival_order(name: Path) -> tuple[int, Path]:

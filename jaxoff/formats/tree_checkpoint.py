@@ -1,6 +1,4 @@
-"""Checkpoints of any other tree than `Params`: one safetensors file, and a manifest
-of its leaves.
-"""
+"""Checkpoints of any other tree than `Params`: a safetensors file, and a manifest of its leaves."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,9 +14,9 @@ from jaxoff.core.report import Report
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.checksums import checksum, verify_checksums
 from jaxoff.formats.destination import check_destination, stage_files
-from jaxoff.formats.json_files import read_versioned, write_json
 from jaxoff.formats.source import TREE, TREE_WEIGHTS
 from jaxoff.formats.tensor_files import LazyTensor, can_store, map_tensors, write_tensors
+from jaxoff.formats.upgrades import TREE_FORMAT, JsonObject
 from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.custom.reports import attach_report, report
 from jaxoff.models.names import Leaves, flatten, nest
@@ -27,8 +25,6 @@ from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import QArray, is_quantized
 
-TREE_VERSION = 1
-
 
 def save_tree(tree: Any, folder: Path, overwrite: bool) -> None:
     check_not_torch(tree)
@@ -36,8 +32,6 @@ def save_tree(tree: Any, folder: Path, overwrite: bool) -> None:
     # A module's state has what is shared once. It also splits a `QArray` that is in no variable
     # into its parts.
     once = flatten(state_of(tree))
-    entries = {}
-    arrays = Leaves()
     leaves = {
         name: leaf
         for name, leaf in flatten(tree).items()
@@ -49,14 +43,19 @@ def save_tree(tree: Any, folder: Path, overwrite: bool) -> None:
             "dict."
         )
     check_unchanged(leaves)
+    entries = {}
+    arrays = Leaves()
     for name, leaf in leaves.items():
         entries[name], parts = _describe_leaf(name, leaf)
-        arrays |= {
-            f"{name}:{key}": fetch_whole(part) for key, part in parts.items() if part is not None
-        }
+        for key, part in parts.items():
+            if part is not None:
+                arrays[f"{name}:{key}"] = fetch_whole(part)
     figures = report(tree)
-    manifest = {"version": TREE_VERSION, "leaves": entries, "report": figures and figures.to_json()}
-    manifest["checksums"] = {name: checksum(np.atleast_1d(array)) for name, array in arrays.items()}
+    manifest = {
+        "leaves": entries,
+        "report": figures and figures.to_json(),
+        "checksums": {name: checksum(np.atleast_1d(array)) for name, array in arrays.items()},
+    }
 
     def write() -> None:
         check_destination(folder, (), overwrite, sum(map(bytes_of, arrays.values())))
@@ -65,13 +64,13 @@ def save_tree(tree: Any, folder: Path, overwrite: bool) -> None:
                 staging / TREE_WEIGHTS,
                 {name: LazyTensor.of(array) for name, array in arrays.items()},
             )
-            write_json(staging / TREE, manifest)
+            TREE_FORMAT.write(staging / TREE, manifest)
 
     hosts.run_on_first(write)
 
 
-def _describe_leaf(name: str, leaf: Any) -> tuple[dict[str, Any], Mapping[str, Any]]:
-    """Its entry in the manifest, and its arrays."""
+def _describe_leaf(name: str, leaf: Any) -> tuple[JsonObject, Mapping[str, Any]]:
+    """The leaf's entry in the manifest, and its arrays."""
     if is_quantized(leaf):
         leaf.check(name)
         return {"layout": leaf.layout | {"input_axes": leaf.input_axes}}, leaf.parts
@@ -80,74 +79,76 @@ def _describe_leaf(name: str, leaf: Any) -> tuple[dict[str, Any], Mapping[str, A
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return {"key": str(jax.random.key_impl(leaf))}, {"array": jax.random.key_data(leaf)}
     if isinstance(leaf, jax.Array | np.ndarray | np.generic) and can_store(leaf.dtype):
-        return {}, {"array": leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)}
-    kind = getattr(leaf, "dtype", None)
+        if not isinstance(leaf, jax.Array):
+            leaf = np.asarray(leaf)
+        return {}, {"array": leaf}
+    kind = type(leaf).__name__
+    if dtype := getattr(leaf, "dtype", None):
+        kind += f" of {dtype}"
     raise JaxoffError(
-        f"{name} is a {type(leaf).__name__}{f' of {kind}' if kind else ''}, which cannot be saved. "
+        f"{name} is a {kind}, which cannot be saved. "
         "Leaves must be QArrays, arrays of real numbers, random keys, numbers or strings."
     )
 
 
 def load_tree(folder: Path, like: Any) -> Any:
-    """As nested dicts, or in the structure of `like`.
+    """The stored tree, as nested dicts or in the structure of `like`.
 
     The arrays are read, so the folder may then be overwritten.
     """
-    manifest = read_versioned(folder / TREE, TREE_VERSION)
-    stored = {
-        name: np.array(read_mapped(array))
-        for name, array in map_tensors(folder / TREE_WEIGHTS).items()
-    }
+    manifest = TREE_FORMAT.read(folder / TREE)
+    mapped = map_tensors(folder / TREE_WEIGHTS)
+    stored = {name: np.array(read_mapped(array)) for name, array in mapped.items()}
     try:
-        check_names(stored, manifest["checksums"], str(folder / TREE_WEIGHTS))
-        verify_checksums(
-            folder,
-            {name: np.atleast_1d(array) for name, array in stored.items()},
-            manifest["checksums"],
-        )
-        parts: dict[str, Leaves] = {name: {} for name in manifest["leaves"]}
-        for (name, _, key), array in (
-            (each.rpartition(":"), array) for each, array in stored.items()
-        ):
-            parts[name][key] = array
-        leaves = {
-            name: _rebuild_leaf(name, entry, parts[name])
-            for name, entry in manifest["leaves"].items()
-        }
-        if manifest["report"] is not None:
-            attach_report(
-                filter(is_quantized, leaves.values()), Report.from_json(manifest["report"])
-            )
+        leaves = _rebuild_leaves(folder, manifest, stored)
     except (AttributeError, KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise JaxoffError(f"{folder / TREE} is damaged: {error!r}.") from error
     if like is None:
         return nest(leaves)
-    wanted = flatten(state_of(like))
-    if odd := min(leaves.keys() ^ wanted.keys(), default=None):
-        raise JaxoffError(
-            f"Only {'`like`' if odd in wanted else folder} has the leaf {odd}. Pass the same model."
-        )
-    for name, leaf in wanted.items():
-        if np.shape(leaves[name]) != np.shape(leaf):
-            raise JaxoffError(
-                f"{name} has shape {np.shape(leaves[name])} in {folder}, and {np.shape(leaf)} in "
-                "`like`."
-            )
-        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and isinstance(
-            leaves[name], np.ndarray
-        ):
-            # A NumPy array cannot be indexed by a traced one.
-            leaves[name] = jnp.asarray(leaves[name])
-    return rebuild(like, leaves)
+    return rebuild(like, _matched(folder, leaves, flatten(state_of(like))))
 
 
-def _rebuild_leaf(name: str, entry: Mapping[str, Any], parts: Leaves) -> Any:
+def _rebuild_leaves(folder: Path, manifest: JsonObject, stored: Leaves) -> Leaves:
+    check_names(stored, manifest["checksums"], str(folder / TREE_WEIGHTS))
+    as_summed = {name: np.atleast_1d(array) for name, array in stored.items()}
+    verify_checksums(folder, as_summed, manifest["checksums"])
+    entries = manifest["leaves"]
+    parts: dict[str, Leaves] = {name: {} for name in entries}
+    for stored_name, array in stored.items():
+        name, _, key = stored_name.rpartition(":")
+        parts[name][key] = array
+    leaves = {name: _rebuild_leaf(name, entry, parts[name]) for name, entry in entries.items()}
+    if manifest["report"] is not None:
+        attach_report(filter(is_quantized, leaves.values()), Report.from_json(manifest["report"]))
+    return leaves
+
+
+def _rebuild_leaf(name: str, entry: JsonObject, parts: Leaves) -> Any:
     if "layout" in entry:
-        leaf = QArray.from_parts(
-            parts, **entry["layout"] | {"input_axes": tuple(entry["layout"]["input_axes"])}
-        )
+        layout = entry["layout"] | {"input_axes": tuple(entry["layout"]["input_axes"])}
+        leaf = QArray.from_parts(parts, **layout)
         leaf.check(name)
         return leaf
     if "key" in entry:
         return jax.random.wrap_key_data(parts["array"], impl=entry["key"])
-    return entry["value"] if "value" in entry else parts["array"]
+    if "value" in entry:
+        return entry["value"]
+    return parts["array"]
+
+
+def _matched(folder: Path, leaves: Leaves, wanted: Leaves) -> Leaves:
+    """The stored leaves, which must have the names and the shapes of the wanted ones."""
+    if odd := min(leaves.keys() ^ wanted.keys(), default=None):
+        holder = "`like`" if odd in wanted else folder
+        raise JaxoffError(f"Only {holder} has the leaf {odd}. Pass the same model.")
+    matched = Leaves()
+    for name, like in wanted.items():
+        leaf = leaves[name]
+        if np.shape(leaf) != np.shape(like):
+            raise JaxoffError(
+                f"{name} has shape {np.shape(leaf)} in {folder}, and {np.shape(like)} in `like`."
+            )
+        if isinstance(like, jax.Array | jax.ShapeDtypeStruct) and isinstance(leaf, np.ndarray):
+            leaf = jnp.asarray(leaf)  # A NumPy array cannot be indexed by a traced one.
+        matched[name] = leaf
+    return matched

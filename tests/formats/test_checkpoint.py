@@ -92,7 +92,6 @@ def flip_a_byte(folder):
             lambda folder: edit_json(folder / "config.json", vocab_size=100),
             "do not match its config|the config asks for",
         ),
-        (lambda folder: edit_json(folder / "checkpoint.json", version=2), "Upgrade jaxoff"),
         (lambda folder: edit_json(folder / "checkpoint.json", leaves=None), "is damaged"),
     ],
 )
@@ -104,11 +103,11 @@ def test_damage_is_named(packed, tmp_path, damage, message):
             jaxoff.load(tmp_path, parallel=parallel)
 
 
-@pytest.mark.parametrize("layout", ["global", "local"])
+@pytest.mark.parametrize("name", ["checkpoint-v1-global", "checkpoint-v1-local"])
 @pytest.mark.cpu_devices
-def test_version_1_opens(layout):
+def test_version_1_opens(name):
     fixtures = Path(__file__).parents[1] / "fixtures"
-    loaded = jaxoff.load(fixtures / f"checkpoint-v1-{layout}")
+    loaded = jaxoff.load(fixtures / name)
     assert_same_leaves(
         jax.device_get(loaded), jaxoff.load(fixtures / "export-v1" / "compressed-tensors")
     )

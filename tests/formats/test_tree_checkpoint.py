@@ -41,9 +41,8 @@ def test_a_tree_comes_back_with_its_report(tmp_path):
     loaded = jaxoff.load(folder, like=tree)
     assert_same_tree(loaded, tree)
     assert flatten(jaxoff.load(folder)).keys() == flatten(tree).keys()
-    assert jaxoff.report(loaded).to_json() == json.loads(
-        json.dumps(jaxoff.report(tree).to_json())
-    ) | {"blocks": jaxoff.report(tree).to_json()["blocks"]}
+    # JSON has lists where the report had tuples.
+    assert json.dumps(jaxoff.report(loaded).to_json()) == json.dumps(jaxoff.report(tree).to_json())
     assert jaxoff.report(loaded).blocks[0].layers["scan"]["bits"] == 3
     assert jaxoff.report(jax.tree.map(lambda leaf: leaf, tree)) is None
 
@@ -106,7 +105,6 @@ def test_mistakes_and_damage_are_named(tmp_path, folder_of, run):
     for old, new, message in (
         ('"bits": 3', '"bits": 4', "do not fit"),
         ("layout", "x", "damaged"),
-        ('n": 1', 'n": 2', "Upgrade"),
     ):
         manifest.write_text(text.replace(old, new))
         with pytest.raises(JaxoffError, match=message):

@@ -1,0 +1,87 @@
+"""The versions of jaxoff's own files, and all that earlier releases stored otherwise.
+
+The rest of the package knows only what this release writes. To change a stored format, add a
+fixture of the present one to `tests/fixtures/`, and bring the old content up to date here. Raise
+the version if an earlier release would misread the new content.
+
+One upgrade lives elsewhere. Flax reads a serialized `QArray` without this layer, so
+`quant/flax_state.py` has its version and its upgrade.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxoff.formats.json_files import entries_of, read_versioned, write_json
+
+JsonObject = dict[str, Any]
+
+# Every release has put these into a report's settings. A file that a user wrote has fewer.
+_IN_EVERY_REPORT = {
+    "bits",
+    "group_size",
+    "symmetric",
+    "method",
+    "format",
+    "samples",
+    "seq_len",
+    "seed",
+    "rules",
+    "training.epochs",
+    "training.batch_size",
+    "training.validation",
+    "training.early_stop",
+    "training.init",
+    "training.loss",
+    "training.units",
+}
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    """A JSON file that says which version it has."""
+
+    version: int
+    upgrade: Callable[[JsonObject], JsonObject] = dict
+
+    def read(self, path: Path) -> JsonObject:
+        """The content as this release would have written it. A newer version is refused."""
+        return self.upgrade(read_versioned(path, self.version))
+
+    def write(self, path: Path, content: JsonObject) -> None:
+        write_json(path, {"version": self.version} | content)
+
+
+def upgrade_record(record: JsonObject) -> JsonObject:
+    """A record used to have no inventory, or the checksums of only some of its files.
+
+    Its `weights` are then None, which says that the inventory is not whole.
+    """
+    return {"files": {}, "weights": None} | record
+
+
+def upgrade_settings(settings: Mapping[str, Any]) -> JsonObject:
+    """Add to a report's settings what its release did before there was a setting for it.
+
+    The settings go by their paths, such as `training.epochs`. Those of a user's file stay as
+    they are.
+    """
+    if not settings.keys() >= _IN_EVERY_REPORT:
+        return dict(settings)
+    # The first release added no text of the model's own to the data.
+    return {"own_share": 0} | dict(settings)
+
+
+def is_unrecorded_base(base: Path, adapter_config: Path) -> bool:
+    """Whether the adapter beside the export `base` names it, perhaps from before a move.
+
+    An adapter used to keep no record of the base that it wrote, so this is all that shows it.
+    """
+    named = entries_of(adapter_config).get("base_model_name_or_path")
+    return Path(str(named)).name == base.name
+
+
+RECORD_FORMAT = StoredFormat(1, upgrade_record)  # of jaxoff.json
+CHECKPOINT_FORMAT = StoredFormat(1)  # of checkpoint.json
+TREE_FORMAT = StoredFormat(1)  # of jaxoff-tree.json
