@@ -40,7 +40,6 @@ def write_model(
     Returns what there is to say of that: a record for `--json`, and the rows of a table.
     """
     from jaxoff.formats.card import loading_line
-    from jaxoff.formats.gptq import GPTQ_FAMILIES
     from jaxoff.formats.registry import choose_format, meant_format
     from jaxoff.models.params import grids_of
 
@@ -57,11 +56,7 @@ def write_model(
     size = sum(path.stat().st_size for path in weights)
     rows = {} if report is None else report.summary()
     rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
-    if (
-        grids
-        and (format_name, chosen) == ("auto", "dense")
-        and params.architecture.family in GPTQ_FAMILIES
-    ):
+    if grids and (format_name, chosen) == ("auto", "dense") and params.architecture.loaders.gptq:
         rows["note"] = (
             "transformers alone loads this family only dense. For a small file, use --format gptq."
         )

@@ -33,7 +33,8 @@ class BitsAndBytes(Format):
         return _KIND.items() <= config.items()
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
-        if architecture.experts or architecture.multimodal or architecture.family == "t5":
+        loaders = architecture.loaders
+        if architecture.experts or architecture.multimodal or loaders.reads_weights_itself:
             raise JaxoffError(
                 f"transformers would not load all the layers of a {architecture.model_type} model "
                 "from the format 'bitsandbytes'. Use the format 'dense'."

@@ -29,12 +29,6 @@ from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.packing import pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
-_UNPACKED = ("t5",)  # transformers' T5 reads `wo.weight` itself, which a packed layer does not have
-_REFUSALS = {
-    "gpt2": ("transformers would load random weights without an error", "'gptq' or 'dense'"),
-    "gpt_oss": ("no loader is known to read its experts so", "'dense'"),
-}
-
 
 class CompressedTensors(Format):
     name = "compressed-tensors"
@@ -42,14 +36,16 @@ class CompressedTensors(Format):
     holds_cache_scales = True
 
     def holds(self, architecture: Architecture) -> bool:
-        return architecture.family not in _REFUSALS
+        return architecture.loaders.compressed_tensors_fault is None
 
     def packs(self, architecture: Architecture) -> bool:
-        return architecture.family not in _UNPACKED
+        return not architecture.loaders.reads_weights_itself
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
-        if not self.holds(architecture):
-            reason, others = _REFUSALS[architecture.family]
+        if reason := architecture.loaders.compressed_tensors_fault:
+            others = "'dense'"
+            if architecture.loaders.gptq:
+                others = "'gptq' or 'dense'"
             raise JaxoffError(
                 f"compressed-tensors cannot hold a {architecture.model_type} model: {reason}. Use "
                 f"the format {others}."

@@ -27,7 +27,7 @@ class Flax(Dense):
     weight_files = (FLAX_WEIGHTS,)
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
-        if architecture.family != "gpt2":
+        if not architecture.loaders.flax:
             raise JaxoffError(
                 f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model."
             )

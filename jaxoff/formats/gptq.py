@@ -22,8 +22,6 @@ from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.packing import WORD_BITS, pack, packed_rows, unpack
 from jaxoff.quant.qarray import QArray
 
-GPTQ_FAMILIES = ("llama", "gpt2")
-
 
 class GPTQ(Format):
     name = "gptq"
@@ -128,7 +126,7 @@ class GPTQ(Format):
 
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    if architecture.family not in GPTQ_FAMILIES:
+    if not architecture.loaders.gptq:
         return (
             f"it is for Llama, its relatives and GPT-2, and this is a {architecture.model_type} "
             "model"

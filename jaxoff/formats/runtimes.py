@@ -12,7 +12,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import read_mapped
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.gguf.writer import GGUF, gguf_caveats
-from jaxoff.formats.gptq import GPTQ, GPTQ_FAMILIES
+from jaxoff.formats.gptq import GPTQ
 from jaxoff.formats.registry import COMPRESSED_TENSORS, PACKED_FORMATS, format_warning
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import kernel_of
@@ -66,7 +66,7 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
     grids = grids_of(params)
     if isinstance(chosen, GGUF):
         return gguf_caveats(architecture)
-    if chosen.name not in PACKED_FORMATS or architecture.family == "t5":
+    if chosen.name not in PACKED_FORMATS or not architecture.loaders.vllm:
         return []
     return [
         *filter(None, [format_warning(chosen.name, architecture, grids)]),
@@ -103,8 +103,8 @@ def split_fusion(architecture: Architecture, grids: Grids) -> list[str]:
 
 
 def _vllm_obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | None:
-    if architecture.family == "t5" or not (
-        COMPRESSED_TENSORS.holds(architecture) or architecture.family in GPTQ_FAMILIES
+    if not architecture.loaders.vllm or not (
+        COMPRESSED_TENSORS.holds(architecture) or architecture.loaders.gptq
     ):
         return f"jaxoff writes no packed {architecture.model_type} model that it reads"
     if architecture.model_class or not architecture.causal:

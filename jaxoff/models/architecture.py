@@ -16,6 +16,7 @@ from jaxoff.core import model_classes as classes
 from jaxoff.core.compute import Compute, on_target_platform
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.custom.sequential import Sequential
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.multimodal import IN_LANGUAGE_MODEL, Multimodal
 from jaxoff.models.names import Leaves, Renames, is_kernel_name, kernel_of, rename
 from jaxoff.models.parts.classifier import Classifier, at_last_token
@@ -45,7 +46,7 @@ class Architecture(ABC):
     """
 
     model_type: ClassVar[str]
-    family: ClassVar[str]  # relatives share their names and their formats
+    loaders: ClassVar[Loaders]
     torch_class: ClassVar[str]  # the language model's
     class_stem: ClassVar[str] = ""  # of the other classes' names, where it is not that one's
     embedding: ClassVar[str]  # the token table's name
@@ -89,6 +90,10 @@ class Architecture(ABC):
     prompt_stages: tuple[Stage, ...] = ()
     # Every new token passes these, and their residual stream reaches the head.
     token_stages: tuple[Stage, ...]
+
+    def __init_subclass__(cls) -> None:
+        # What a loader does with one family says nothing of a family that is built on it.
+        cls.loaders = vars(cls).get("loaders", Loaders())
 
     def __init__(
         self, config: Mapping[str, Any], own_head: bool, multimodal: Multimodal | None = None

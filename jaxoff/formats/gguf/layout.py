@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxoff.formats.gguf.families import family_of
-from jaxoff.formats.gguf.families.base import Change
-from jaxoff.formats.gguf.names import leaf_of, tensor_names
+from jaxoff.formats.gguf.descriptions import description_of
+from jaxoff.formats.gguf.names import tensor_names
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import is_kernel_name
+from jaxoff.models.gguf.description import Change
+from jaxoff.models.names import is_kernel_name, matrix_of
 
 # Beside vectors: those that llama.cpp's converter never narrows.
 _FLOAT32 = re.compile(r".*\b(position_embd|ffn_gate_inp|ffn_gate_inp_shexp|ssm_conv1d)\.weight")
@@ -76,7 +76,7 @@ def block_span(architecture: Architecture, layer: str) -> int:
     That is all of them, unless llama.cpp has them in another order: then it is those that move
     together.
     """
-    return _slot(architecture, (), [leaf_of(layer)]).span
+    return _slot(architecture, (), [matrix_of(layer)]).span
 
 
 def _slot(architecture: Architecture, names: tuple[str, ...], leaves: list[str]) -> Slot:
@@ -86,7 +86,7 @@ def _slot(architecture: Architecture, names: tuple[str, ...], leaves: list[str])
         tuple(leaves),
         is_stacked=first.rpartition(".")[0] in architecture.expert_layers,
         shape=_outputs_first(first, architecture.shapes[first]),
-        change=family_of(architecture).change(architecture, first),
+        change=description_of(architecture).change(architecture, first),
     )
 
 

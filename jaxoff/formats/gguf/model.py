@@ -13,12 +13,12 @@ import numpy as np
 
 from jaxoff.core import model_classes as classes
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.gguf.families import family_of
-from jaxoff.formats.gguf.families.base import HEAD_TENSOR, Config, Family
+from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.layout import slots_of
-from jaxoff.formats.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.architecture import HEAD, Architecture
 from jaxoff.models.families import FAMILIES, architecture_for
+from jaxoff.models.gguf.description import HEAD_TENSOR, GGUFDescription, ModelConfig
+from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.parts.experts import Gating
 from jaxoff.models.parts.rope import Rope
 from jaxoff.models.parts.routing import Routing
@@ -43,48 +43,52 @@ def model_entries(architecture: Architecture) -> Entries:
     """Raises for a model that llama.cpp would compute otherwise."""
     if architecture.classifier:
         raise UnsupportedError(f"llama.cpp has no {architecture.class_name}")
-    family = family_of(architecture)
-    if family.own_head not in (None, architecture.has_own_head):
-        raise UnsupportedError(
-            f"llama.cpp's {family.name} has {'a' if family.own_head else 'no'} head of its own"
-        )
-    entries = family.describe(architecture) | (
-        {} if architecture.causal else {"attention.causal": False}
-    )
+    description = description_of(architecture)
+    if description.own_head and not architecture.has_own_head:
+        raise UnsupportedError(f"llama.cpp's {description.name} has a head of its own")
+    if description.own_head is False and architecture.has_own_head:
+        raise UnsupportedError(f"llama.cpp's {description.name} has no head of its own")
+    entries = description.describe(architecture)
+    if not architecture.causal:
+        entries["attention.causal"] = False
     as_read = {
         key: np.array(value) if isinstance(value, list) else value for key, value in entries.items()
     }
     as_read["vocab_size"] = architecture.vocab_size  # a reader counts the embedding's rows
     names = {name for slot in slots_of(architecture) for name in slot.names}
-    config = read_config(family, Metadata(as_read, "", names, family.vectors(architecture)))
+    config = read_config(
+        description, Metadata(as_read, "", names, description.vectors(architecture))
+    )
     try:
         in_llama_cpp = architecture_for(config)
     except JaxoffError as error:
         raise UnsupportedError(
-            f"llama.cpp's {family.name} lacks one of its options ({error})"
+            f"llama.cpp's {description.name} lacks one of its options ({error})"
         ) from error
-    _check_same(architecture, in_llama_cpp, family.folded_fields)
+    _check_same(architecture, in_llama_cpp, description.folded_fields)
     return entries
 
 
-def read_config(family: Family, metadata: Metadata) -> Config:
-    config = family.read_config(metadata)
+def read_config(description: GGUFDescription, metadata: Metadata) -> ModelConfig:
+    config = description.read_config(metadata)
     if metadata.size("expert_group_count", 0, least=0) > 1 and "n_group" not in config:
         raise UnsupportedError(
             f"its experts are in groups, which a {config['model_type']} model's are not"
         )
-    own_head = metadata.has_tensor(HEAD_TENSOR) if family.own_head is None else family.own_head
-    is_bare = not own_head and metadata.size("pooling_type", 0, least=0)
+    own_head = description.own_head
+    if own_head is None:
+        own_head = metadata.has_tensor(HEAD_TENSOR)
+    model_class = None
+    if not own_head and metadata.size("pooling_type", 0, least=0):
+        model_class = classes.BARE
     common = {
-        "architectures": [
-            FAMILIES[config["model_type"]].name_of(classes.BARE if is_bare else None)
-        ],
+        "architectures": [FAMILIES[config["model_type"]].name_of(model_class)],
         "vocab_size": metadata.size("vocab_size"),
         "tie_word_embeddings": not own_head,
     }
-    return (
-        common | ({} if metadata.flag("attention.causal", True) else {"is_causal": False}) | config
-    )
+    if not metadata.flag("attention.causal", True):
+        common["is_causal"] = False
+    return common | config
 
 
 def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...]) -> None:

@@ -12,15 +12,15 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
 from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, grid_of_type
-from jaxoff.formats.gguf.families import FAMILIES
-from jaxoff.formats.gguf.families.base import Config
+from jaxoff.formats.gguf.descriptions import READ_NAMES, description_in
 from jaxoff.formats.gguf.header import FLOAT_TYPES, Tensor, import_gguf, open_file
 from jaxoff.formats.gguf.layout import Slot, slots_of
-from jaxoff.formats.gguf.metadata import ARCHITECTURE, Metadata, UnsupportedError
 from jaxoff.formats.gguf.model import read_config
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families import architecture_for
+from jaxoff.models.gguf.description import ModelConfig
+from jaxoff.models.gguf.metadata import ARCHITECTURE, Metadata, UnsupportedError
 from jaxoff.models.names import Leaves, is_kernel_name, layer_of
 from jaxoff.models.params import check_names
 
@@ -76,24 +76,24 @@ class GGUFModel:
                 )
         return {name: leaves[name] for name in architecture.shapes}
 
-    def _read_config(self) -> Config:
+    def _read_config(self) -> ModelConfig:
         """It also takes the tensors that are no leaves out of `_tensors`."""
         general = self._general
         tensors = self._tensors
-        if (name := general.text(ARCHITECTURE)) not in FAMILIES:
+        if (name := general.text(ARCHITECTURE)) not in READ_NAMES:
             raise UnsupportedError(
-                f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(sorted(FAMILIES))}"
+                f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(READ_NAMES)}"
             )
         if _EMBEDDING not in tensors or len(tensors[_EMBEDDING].shape) != 2:
             raise UnsupportedError(f"it has no matrix {_EMBEDDING}, so it is not a whole model")
-        family = FAMILIES[name]
+        description = description_in(name, replace(general, prefix=f"{name}."))
         vocab_size = tensors[_EMBEDDING].shape[0]
         if len(general.texts("tokenizer.ggml.tokens", [])) not in (0, vocab_size):
             raise UnsupportedError(
                 f"its tokenizer does not have the {vocab_size} tokens of its embedding"
             )
         vectors = {
-            each: _dense(tensors.pop(each)) for each in family.rope_tensors if each in tensors
+            each: _dense(tensors.pop(each)) for each in description.rope_tensors if each in tensors
         }
         metadata = Metadata(
             {**general.entries, f"{name}.vocab_size": vocab_size}, f"{name}.", tensors, vectors
@@ -114,7 +114,7 @@ class GGUFModel:
         }
         self._ids = special_ids(general, vocab_size)
         named = {f"{key}_token_id": self._ids.get(key) for key in ("bos", "eos", "pad")}
-        return read_config(family, metadata) | named
+        return read_config(description, metadata) | named
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.formats.gguf.metadata import Metadata, UnsupportedError
 from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
 from jaxoff.formats.gguf.tokenizer import (
     CONTROL,
@@ -22,6 +21,7 @@ from jaxoff.formats.gguf.tokenizer import (
 )
 from jaxoff.formats.gguf.usage import SAMPLING
 from jaxoff.models.assets import GENERATION_CONFIG
+from jaxoff.models.gguf.metadata import Metadata, UnsupportedError
 
 _KEY = "tokenizer.ggml."
 _SPECIAL_KEYS = {

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params, special_tokens, token_ids_in
 
@@ -50,9 +51,9 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
     pooling = _pooling(params)
     # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it
     # refuses to generate.
-    is_encoded = (
-        bool(pooling) or not params.architecture.causal or params.architecture.family == "t5"
-    )
+    architecture = params.architecture
+    has_encoder = description_of(architecture).encodes_prompt
+    is_encoded = bool(pooling) or not architecture.causal or has_encoder
     adds = {"bos": full[0] != bare[0], "eos": full[-1] != bare[-1] and is_encoded}
     for name, token in (("bos", full[0]), ("eos", full[-1])):
         metadata |= {f"add_{name}_token": adds[name]} | (

@@ -17,17 +17,17 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.gguf.blocks import ggml_type, grid_of_type, row_bytes, to_blocks
-from jaxoff.formats.gguf.families import family_of
+from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.header import FLOAT_TYPES, GGUF_WEIGHTS, import_gguf
 from jaxoff.formats.gguf.layout import Slot, block_span, slots_of
-from jaxoff.formats.gguf.metadata import UnsupportedError
 from jaxoff.formats.gguf.model import model_entries
-from jaxoff.formats.gguf.names import leaf_of, tensor_name
+from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.usage import stop_tokens
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import is_kernel_name
+from jaxoff.models.gguf.metadata import UnsupportedError
+from jaxoff.models.names import is_kernel_name, matrix_of
 from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import QArray
@@ -73,7 +73,7 @@ class GGUF(Format):
         architecture = params.architecture
         leaves = checked_leaves(params)
         slots = slots_of(architecture)
-        vectors = family_of(architecture).vectors(architecture)
+        vectors = description_of(architecture).vectors(architecture)
         entries = _start_header(None, params, "F32").kv_data[0]
         header = 24 + sum(
             _encoded_bytes(key) + 4 + _encoded_bytes(each.value) for key, each in entries.items()
@@ -137,11 +137,13 @@ class GGUF(Format):
 
 
 def gguf_caveats(architecture: Architecture) -> list[str]:
-    towers = [
-        "The GGUF file holds only the language model. The other towers are left out, so it takes "
-        "only text."
-    ]
-    return towers * bool(architecture.multimodal) + family_of(architecture).caveats(architecture)
+    caveats = []
+    if architecture.multimodal:
+        caveats.append(
+            "The GGUF file holds only the language model. The other towers are left out, so it "
+            "takes only text."
+        )
+    return caveats + description_of(architecture).caveats(architecture)
 
 
 def _check_grids(architecture: Architecture, grids: Grids) -> None:
@@ -192,8 +194,8 @@ def _tensors_of(
 ) -> Iterator[tuple[str, str, LazyTensor]]:
     """Each one's name, type and values. `stored` goes by PyTorch's names."""
     architecture = params.architecture
-    kinds = {leaf_of(layer): ggml_type(grid) for layer, grid in grids_of(params).items()}
-    for name, vector in family_of(architecture).vectors(architecture).items():
+    kinds = {matrix_of(layer): ggml_type(grid) for layer, grid in grids_of(params).items()}
+    for name, vector in description_of(architecture).vectors(architecture).items():
         yield name, "F32", LazyTensor.of(vector)
     for slot in slots_of(architecture):
         first = slot.leaves[0]
@@ -234,8 +236,8 @@ def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> st
 def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
     """The library's writer, with all the keys and no tensors yet."""
     gguf = import_gguf()
-    family = family_of(params.architecture)
-    writer = gguf.GGUFWriter(path, family.name)
+    description = description_of(params.architecture)
+    writer = gguf.GGUFWriter(path, description.name)
     general = {
         "quantization_version": gguf.GGML_QUANT_VERSION,
         "file_type": gguf.LlamaFileType["ALL_F32" if file_type == "F32" else f"MOSTLY_{file_type}"],
@@ -254,7 +256,7 @@ def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
         else {}
     )
     for key, value in (model_entries(params.architecture) | start).items():
-        adders.get(type(value), writer.add_array)(f"{family.name}.{key}", value)
+        adders.get(type(value), writer.add_array)(f"{description.name}.{key}", value)
     for method, value in (general | tokenizer_metadata(params)).items():
         getattr(writer, f"add_{method}")(value)
     return writer

@@ -1,11 +1,13 @@
-"""A file for each family. A class that sets `model_type` is found here by that alone."""
+"""A file for each family, with all that jaxoff knows of it: its blocks, its config, its loaders
+and its names in each format. A class that sets `model_type` is found here by that alone.
+"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.plugins import classes_in
+from jaxoff.core.plugins import classes_in, descendants
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.sublayer import Block
@@ -13,14 +15,10 @@ from jaxoff.models.parts.sublayer import Block
 FAMILIES = classes_in(__name__, "model_type")
 
 
-def _descendants(kind: type[Block]) -> Iterator[type[Block]]:
-    return (each for child in kind.__subclasses__() for each in (child, *_descendants(child)))
-
-
 # Each name by which users know a block, and our class for it.
 BLOCK_CLASSES = {
     name: block.__name__
-    for block in _descendants(Block)
+    for block in descendants(Block)
     for name in (block.__name__, *vars(block).get("aliases", ()))
 }
 

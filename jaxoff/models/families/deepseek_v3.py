@@ -10,11 +10,27 @@ from typing import Any, ClassVar
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
+from jaxoff.models.gguf.description import (
+    GGUFDescription,
+    ModelConfig,
+    read_experts,
+    spec_of,
+    specs_of,
+)
+from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
+from jaxoff.models.gguf.rope import AMPLITUDE, check_no_amplitude
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.latent_attention import LatentAttention, LatentSpec
 from jaxoff.models.parts.rope import Rope, rope_settings
 from jaxoff.models.parts.routing import Routing
+
+# These are llama.cpp's numbers for a router's function.
+_SOFTMAX = 1
+_SIGMOID = 2
+_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+_DEPTHS_WITHOUT_QUERY_LATENT = (26, 27)  # llama.cpp knows the Lite models by their depth alone.
 
 
 class _GroupedExperts(Llama):
@@ -54,7 +70,7 @@ class DeepseekV3DecoderLayer(LlamaDecoderLayer):
 
 
 class DeepseekV3(_GroupedExperts):
-    model_type = family = "deepseek_v3"
+    model_type = "deepseek_v3"
     torch_class = "DeepseekV3ForCausalLM"
     block_class = DeepseekV3DecoderLayer
     spec_class = LatentSpec
@@ -101,7 +117,7 @@ class DeepseekV3(_GroupedExperts):
 
 
 class Glm4Moe(_GroupedExperts):
-    model_type = family = "glm4_moe"
+    model_type = "glm4_moe"
     torch_class = "Glm4MoeForCausalLM"
     other_classes = (BARE,)
     partial_rope = True
@@ -122,4 +138,140 @@ class Glm4Moe(_GroupedExperts):
         return {
             "qkv_bias": bool(self.config.get("attention_bias")),
             "qk_norm": bool(self.config.get("use_qk_norm")),
+        }
+
+
+class _GroupedExpertsInGGUF(GGUFDescription):
+    default_gating: ClassVar[int] = _SIGMOID
+    names: ClassVar = GGUFDescription.names | {
+        "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+        "mlp.shared_experts.gate_proj": "ffn_gate_shexp",
+        "mlp.shared_experts.up_proj": "ffn_up_shexp",
+        "mlp.shared_experts.down_proj": "ffn_down_shexp",
+    }
+
+    def describe(self, architecture: Architecture) -> Entries:
+        experts = architecture.experts
+        if experts is None:
+            raise UnsupportedError("none of its blocks has experts")
+        routing = experts.routing
+        entries = super().describe(architecture)
+        if routing.groups != routing.kept_groups:
+            entries["expert_group_count"] = routing.groups
+            entries["expert_group_used_count"] = routing.kept_groups
+        dense_blocks = [spec for spec in specs_of(architecture) if spec.experts is None]
+        return entries | {
+            "leading_dense_block_count": len(dense_blocks),
+            "expert_shared_count": experts.shared_width // experts.mlp_width,
+            "expert_weights_scale": routing.factor,
+            "expert_weights_norm": routing.normalized,
+            "expert_gating_func": _SIGMOID,
+        }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        gating = metadata.size("expert_gating_func", 0, least=0) or self.default_gating
+        if gating != _SIGMOID:
+            raise UnsupportedError("its routers have no sigmoid, unlike DeepSeek-V3's")
+        config = super().read_config(metadata) | read_experts(metadata, "n_routed_experts")
+        return config | {
+            "first_k_dense_replace": metadata.size("leading_dense_block_count", 0, least=0),
+            "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+            "n_shared_experts": metadata.size("expert_shared_count"),
+            "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+            "norm_topk_prob": metadata.flag("expert_weights_norm", False),
+            "n_group": metadata.size("expert_group_count", 1, least=0) or 1,
+            "topk_group": metadata.size("expert_group_used_count", 1, least=0) or 1,
+            "num_nextn_predict_layers": 0,
+        }
+
+
+class DeepseekV3InGGUF(_GroupedExpertsInGGUF):
+    """`kv_b_proj` is written whole.
+
+    llama.cpp's newer layout transposes its keys' half, which would lose the grid.
+    """
+
+    name = "deepseek2"
+    model_types = ("deepseek_v3",)
+    default_gating = _SOFTMAX
+    names: ClassVar = _GroupedExpertsInGGUF.names | {
+        "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+        **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q_a", "q_b", "kv_b")},
+        **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in ("q_a", "kv_a")},
+    }
+
+    def caveats(self, architecture: Architecture) -> list[str]:
+        return [
+            "llama.cpp will cache this model's whole keys and values, which take far more room "
+            "than its latents."
+        ]
+
+    def describe(self, architecture: Architecture) -> Entries:
+        spec = spec_of(architecture)
+        if spec.epsilon > 1e-5:
+            raise UnsupportedError(
+                "llama.cpp would give its latents' norms the rms_norm_eps of the others"
+            )
+        entries = super().describe(architecture) | {
+            "attention.key_length": spec.plain_dim + spec.head_dim,
+            "attention.value_length": spec.value_dim,
+            "attention.q_lora_rank": spec.q_rank or 0,
+            "attention.kv_lora_rank": spec.kv_rank,
+        }
+        entries.pop(AMPLITUDE, None)
+        if weight := spec.rope.settings.get("mscale_all_dim"):
+            entries[_LOG_MULTIPLIER] = 0.1 * weight
+        return entries
+
+    def read_head_dim(self, metadata: Metadata, default: int) -> int:
+        return metadata.size("rope.dimension_count")
+
+    def read_kv_heads(self, metadata: Metadata, heads: int) -> int:
+        return heads
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        check_no_amplitude(metadata)
+        config = super().read_config(metadata)
+        rope = config["rope_parameters"]
+        weight = round(10 * metadata.number(_LOG_MULTIPLIER, 0), 6)
+        if rope["rope_type"] == "yarn" and weight:
+            rope |= {"mscale": weight, "mscale_all_dim": weight}
+        elif rope["rope_type"] != "default":
+            raise UnsupportedError(
+                "under its RoPE scaling llama.cpp and transformers scale the scores differently"
+            )
+        if metadata.number("attention.temperature_scale", 0):
+            raise UnsupportedError("its queries grow with their position, unlike DeepSeek-V3's")
+        suffix = ""
+        if "attention.key_length_mla" in metadata:
+            suffix = "_mla"
+        rope_dim = config["head_dim"]
+        keys = metadata.size(f"attention.key_length{suffix}", least=rope_dim + 1, most=MAX_HEAD_DIM)
+        query_rank = None
+        if metadata.depth not in _DEPTHS_WITHOUT_QUERY_LATENT:
+            query_rank = metadata.size("attention.q_lora_rank", 0, least=0) or None
+        return config | {
+            "qk_rope_head_dim": rope_dim,
+            "qk_nope_head_dim": keys - rope_dim,
+            "v_head_dim": metadata.size(f"attention.value_length{suffix}", most=MAX_HEAD_DIM),
+            "q_lora_rank": query_rank,
+            "kv_lora_rank": metadata.size("attention.kv_lora_rank"),
+        }
+
+
+class Glm4MoeInGGUF(_GroupedExpertsInGGUF):
+    name = "glm4moe"
+    model_types = ("glm4_moe",)
+    names: ClassVar = _GroupedExpertsInGGUF.names | {
+        "post_attention_layernorm": "post_attention_norm"
+    }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        if "rope.dimension_sections" in metadata:
+            raise UnsupportedError("its RoPE has sections for images, unlike GLM-4.5's")
+        config = super().read_config(metadata)
+        config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+        return config | {
+            "attention_bias": metadata.has_tensor("blk.0.attn_q.bias"),
+            "use_qk_norm": metadata.has_tensor("blk.0.attn_q_norm.weight"),
         }

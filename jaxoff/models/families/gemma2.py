@@ -7,11 +7,24 @@ from typing import Any, ClassVar
 
 from flax import nnx
 
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import (
+    WINDOW,
+    GGUFDescription,
+    ModelConfig,
+    check_one_rope,
+    spec_of,
+)
+from jaxoff.models.gguf.metadata import Entries, Metadata
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.post_norm import PostNormResidual
 from jaxoff.models.parts.sublayer import Block, Sublayer
+
+# A config and a GGUF header have the same names for these.
+LOGIT_CAP = "final_logit_softcapping"
+_SCORE_CAP = "attn_logit_softcapping"
 
 
 class Gemma2DecoderLayer(Block):
@@ -36,7 +49,7 @@ class Gemma2DecoderLayer(Block):
 
 
 class Gemma2(Llama):
-    model_type = family = "gemma2"
+    model_type = "gemma2"
     torch_class = "Gemma2ForCausalLM"
     block_class = Gemma2DecoderLayer
     tied_by_default = True
@@ -70,3 +83,50 @@ class Gemma2(Llama):
 
     def _window(self, block: int) -> int | None:
         return self._window_if(not self._is_full_attention(block, block % 2 == 1))
+
+
+class GemmaInGGUF(GGUFDescription):
+    """What the files of all generations share."""
+
+    names: ClassVar = GGUFDescription.names | {
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
+
+    def describe(self, architecture: Architecture) -> Entries:
+        entries = super().describe(architecture)
+        if architecture.logit_cap:
+            entries[LOGIT_CAP] = architecture.logit_cap
+        return entries
+
+    @staticmethod
+    def read_score_scale(config: ModelConfig, depth_of_27b: int) -> ModelConfig:
+        """No key has the scale. llama.cpp knows the one model that differs by its depth."""
+        scalar = config["head_dim"]
+        if config["num_hidden_layers"] == depth_of_27b:
+            scalar = config["hidden_size"] // config["num_attention_heads"]
+        return {"query_pre_attn_scalar": scalar}
+
+
+class Gemma2InGGUF(GemmaInGGUF):
+    name = "gemma2"
+    model_types = ("gemma2",)
+    own_head = False
+    window_period = 2
+
+    def describe(self, architecture: Architecture) -> Entries:
+        entries = super().describe(architecture)
+        if cap := spec_of(architecture).score_cap:
+            entries[_SCORE_CAP] = cap
+        return entries
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        check_one_rope(metadata)
+        # This raises if the key is missing, where llama.cpp would take a window of its own.
+        metadata.size(WINDOW, most=2**31)
+        config = super().read_config(metadata) | {
+            _SCORE_CAP: metadata.number(_SCORE_CAP, 50.0),
+            LOGIT_CAP: metadata.number(LOGIT_CAP, 30.0),
+        }
+        return config | self.read_score_scale(config, depth_of_27b=46)

@@ -5,14 +5,19 @@ each kind.
 from typing import Any, ClassVar
 
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
-from jaxoff.models.families.gemma2 import Gemma2
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.families.gemma2 import LOGIT_CAP, Gemma2, GemmaInGGUF
+from jaxoff.models.gguf.description import ModelConfig, specs_of
+from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.rope import check_no_amplitude, plain_rope
 from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
+
+_WINDOW_THETA = "rope.freq_base_swa"
 
 
 class Gemma3Text(Gemma2):
     model_type = "gemma3_text"
-    family = "gemma3"
     torch_class = "Gemma3ForCausalLM"
     class_stem = "Gemma3Text"
     other_classes = (BARE, SEQUENCE_CLASSIFIER)
@@ -69,3 +74,33 @@ class Gemma3(LanguageModelFirst):
     model_type = "gemma3"
     text_type = "gemma3_text"
     torch_class = "Gemma3ForConditionalGeneration"
+
+
+class GemmaWithTwoRopesInGGUF(GemmaInGGUF):
+    """From Gemma 3 on, the blocks with a window have a plain RoPE of their own."""
+
+    window_period = 6
+
+    def describe(self, architecture: Architecture) -> Entries:
+        entries = super().describe(architecture)
+        ropes = [spec.rope for spec in specs_of(architecture) if spec.window]
+        if ropes:
+            entries[_WINDOW_THETA] = float(ropes[0].settings["rope_theta"])
+        return entries
+
+    @staticmethod
+    def read_both_ropes(metadata: Metadata, config: ModelConfig) -> ModelConfig:
+        check_no_amplitude(metadata)
+        full = config["rope_parameters"]
+        sliding = plain_rope(metadata.number(_WINDOW_THETA, 1e4))
+        return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+class Gemma3InGGUF(GemmaWithTwoRopesInGGUF):
+    name = "gemma3"
+    model_types = ("gemma3_text",)
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata) | {LOGIT_CAP: metadata.number(LOGIT_CAP, None)}
+        config |= self.read_both_ropes(metadata, config)
+        return config | self.read_score_scale(config, depth_of_27b=62)

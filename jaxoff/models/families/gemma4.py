@@ -10,7 +10,19 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.families.gemma2 import LOGIT_CAP
+from jaxoff.models.families.gemma3 import GemmaWithTwoRopesInGGUF
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import (
+    PATTERN,
+    GGUFDescription,
+    ModelConfig,
+    has_experts,
+    specs_of,
+)
+from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
+from jaxoff.models.gguf.rope import DIVISORS, divisors_of
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.gemma4_block import Gemma4Spec, Gemma4TextDecoderLayer
@@ -31,7 +43,6 @@ _ROPES = {
 
 class Gemma4Text(Llama):
     model_type = "gemma4_text"
-    family = "gemma4"
     torch_class = "Gemma4ForCausalLM"
     class_stem = "Gemma4Text"
     other_classes = (BARE,)
@@ -177,3 +188,103 @@ class Gemma4(Multimodal):
     model_type = "gemma4"
     text_type = "gemma4_text"
     torch_class = "Gemma4ForConditionalGeneration"
+
+
+class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
+    name = "gemma4"
+    model_types = ("gemma4_text",)
+    rope_tensors = (DIVISORS,)
+    names: ClassVar = GemmaWithTwoRopesInGGUF.names | {
+        "layer_scalar": "layer_output_scale.weight",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+    }
+    outer_names: ClassVar = GGUFDescription.outer_names | {
+        "model.embed_tokens_per_layer": "per_layer_token_embd",
+        "model.per_layer_model_projection": "per_layer_model_proj",
+        "model.per_layer_projection_norm": "per_layer_proj_norm",
+    }
+
+    def vectors(self, architecture: Architecture) -> dict[str, np.ndarray]:
+        """llama.cpp needs the divisors even where they are all 1."""
+        rope = self.rope(architecture)
+        return {DIVISORS: divisors_of(rope, rope.frequencies)}
+
+    def describe(self, architecture: Architecture) -> Entries:
+        specs = specs_of(architecture)
+        sliding = next((spec for spec in specs if spec.window), specs[-1])
+        sharing = [spec for spec in specs if spec.reuses is not None]
+        return super().describe(architecture) | {
+            "attention.key_length_swa": sliding.head_dim,
+            "attention.value_length_swa": sliding.head_dim,
+            "rope.dimension_count_swa": sliding.head_dim,
+            PATTERN: [spec.window is not None for spec in specs],
+            "attention.shared_kv_layers": len(sharing),
+            "embedding_length_per_layer_input": sliding.per_layer_width,
+        }
+
+    def read_mlp_width(self, metadata: Metadata) -> int:
+        return metadata.sizes_by_block("feed_forward_length")[0]
+
+    def read_kv_heads(self, metadata: Metadata, heads: int) -> int:
+        return metadata.sizes_by_block("attention.head_count_kv", heads)[0]
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        sliding = self.read_sliding(metadata)
+        shared = metadata.size("attention.shared_kv_layers", 0, least=0, most=len(sliding) - 1)
+        if not _shares_keys_as_llama_cpp(sliding, shared):
+            raise UnsupportedError(
+                "llama.cpp and transformers would give its last blocks other keys, or other windows"
+            )
+        if config["rope_parameters"]["rope_type"] in ("linear", "yarn"):
+            raise UnsupportedError("llama.cpp would apply its RoPE scaling twice")
+        head_dim = metadata.size("attention.key_length_swa", most=MAX_HEAD_DIM)
+        if metadata.size("rope.dimension_count_swa", config["head_dim"]) != head_dim:
+            raise UnsupportedError("the RoPE of its windows turns only a part of each head")
+        kv_heads = metadata.sizes_by_block("attention.head_count_kv", config["num_attention_heads"])
+        first_full = sliding.index(False)
+        config |= self.read_both_ropes(metadata, config) | {
+            "head_dim": head_dim,
+            "global_head_dim": config["head_dim"],
+            "num_global_key_value_heads": kv_heads[-1],
+            "attention_k_eq_v": not metadata.has_tensor(f"blk.{first_full}.attn_v.weight"),
+            "num_kv_shared_layers": shared,
+            "use_double_wide_mlp": len(set(metadata.sizes_by_block("feed_forward_length"))) > 1,
+            "hidden_size_per_layer_input": metadata.size(
+                "embedding_length_per_layer_input", least=0
+            ),
+            "vocab_size_per_layer_input": metadata.size("vocab_size"),
+            LOGIT_CAP: metadata.number(LOGIT_CAP, None),
+        }
+        if not has_experts(metadata):
+            return config
+        return config | {
+            "enable_moe_block": True,
+            "num_experts": metadata.size("expert_count"),
+            "top_k_experts": metadata.size("expert_used_count"),
+            "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        }
+
+
+def _shares_keys_as_llama_cpp(sliding: list[bool], shared: int) -> bool:
+    """Whether both programs give the last `shared` blocks the same keys and the same windows.
+
+    transformers gives the last block no window. llama.cpp takes the keys for full attention from
+    the last block that has its own, and those for a window from the block before that.
+    """
+    if sliding[-1]:
+        return False
+    if not shared:
+        return True
+    own = sliding[:-shared]
+    if any(sliding[-shared:]):
+        return own[-2:] == [True, False]
+    return not own[-1]

@@ -13,6 +13,13 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import TOKEN_CLASSIFIER
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.gguf.description import (
+    GGUFDescription,
+    ModelConfig,
+    spec_of,
+)
+from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.attention import Attention, split_heads
 from jaxoff.models.parts.layers import (
@@ -108,8 +115,13 @@ class GPT2FinalNorm(nnx.Module):
 
 
 class GPT2(Architecture):
-    model_type = family = "gpt2"
+    model_type = "gpt2"
     torch_class = "GPT2LMHeadModel"
+    loaders = Loaders(
+        gptq=True,
+        flax=True,
+        compressed_tensors_fault="transformers would load random weights without an error",
+    )
     embedding = "transformer.wte.embedding"
     stores_transposed = False
     base_prefix = "transformer."
@@ -174,3 +186,43 @@ def with_flipped_kernels(leaves: Leaves) -> Leaves:
         name: leaf.T if fnmatchcase(name, "transformer.h.*.kernel") else leaf
         for name, leaf in leaves.items()
     }
+
+
+class GPT2InGGUF(GGUFDescription):
+    name = "gpt2"
+    model_types = ("gpt2",)
+    names: ClassVar = {
+        "ln_1": "attn_norm",
+        "attn.c_attn": "attn_qkv",
+        "attn.c_proj": "attn_output",
+        "ln_2": "ffn_norm",
+        "mlp.c_fc": "ffn_up",
+        "mlp.c_proj": "ffn_down",
+    }
+    outer_names: ClassVar = {
+        "transformer.wte": "token_embd",
+        "transformer.wpe": "position_embd",
+        "transformer.ln_f": "output_norm",
+    }
+
+    def describe(self, architecture: Architecture) -> Entries:
+        spec = spec_of(architecture)
+        return {
+            "context_length": spec.positions,
+            "embedding_length": spec.width,
+            "block_count": len(architecture.blocks),
+            "feed_forward_length": spec.mlp_width,
+            "attention.head_count": architecture.heads,
+            "attention.layer_norm_epsilon": spec.epsilon,
+        }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        return {
+            "model_type": "gpt2",
+            "n_positions": metadata.size("context_length"),
+            "n_embd": metadata.size("embedding_length"),
+            "n_layer": metadata.depth,
+            "n_inner": self.read_mlp_width(metadata),
+            "n_head": self.uniform_size(metadata, "attention.head_count"),
+            "layer_norm_epsilon": metadata.number("attention.layer_norm_epsilon"),
+        }

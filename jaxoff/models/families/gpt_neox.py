@@ -12,7 +12,10 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import TOKEN_CLASSIFIER
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import Change, GGUFDescription, ModelConfig, Swap, spec_of
+from jaxoff.models.gguf.metadata import Entries, Metadata
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import (
@@ -106,7 +109,7 @@ class GPTNeoXLayer(Block):
 
 
 class GPTNeoX(Llama):
-    model_type = family = "gpt_neox"
+    model_type = "gpt_neox"
     torch_class = "GPTNeoXForCausalLM"
     embedding = "gpt_neox.embed_in.embedding"
     base_prefix = "gpt_neox."
@@ -152,3 +155,42 @@ class GPTNeoX(Llama):
 
     def _classifier_layer(self) -> tuple[str, bool]:
         return ("classifier", True) if self.model_class is TOKEN_CLASSIFIER else ("score", False)
+
+
+class GPTNeoXInGGUF(GGUFDescription):
+    name = "gptneox"
+    model_types = ("gpt_neox",)
+    own_head = True
+    has_head_dim = False
+    names: ClassVar = GGUFDescription.names | {
+        "attention.query_key_value": "attn_qkv",
+        "attention.dense": "attn_output",
+        "mlp.dense_h_to_4h": "ffn_up",
+        "mlp.dense_4h_to_h": "ffn_down",
+    }
+    outer_names: ClassVar = {
+        "gpt_neox.embed_in": "token_embd",
+        "gpt_neox.final_layer_norm": "output_norm",
+    }
+
+    def change(self, architecture: Architecture, leaf: str) -> Change:
+        """llama.cpp has all queries, all keys and all values, where transformers goes by head."""
+        if ".query_key_value." not in leaf:
+            return Change()
+        spec = spec_of(architecture)
+        return Change(Swap((1, spec.heads, 3, spec.head_dim)))
+
+    def describe(self, architecture: Architecture) -> Entries:
+        entries = super().describe(architecture)
+        entries["use_parallel_residual"] = spec_of(architecture).parallel
+        entries["attention.layer_norm_epsilon"] = entries.pop("attention.layer_norm_rms_epsilon")
+        del entries["attention.head_count_kv"]
+        return entries
+
+    def read_epsilon(self, metadata: Metadata) -> ModelConfig:
+        return {"layer_norm_eps": metadata.number("attention.layer_norm_epsilon")}
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+        return config | {"use_parallel_residual": metadata.flag("use_parallel_residual")}

@@ -10,7 +10,19 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.core.compute import Compute
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
+from jaxoff.models.gguf.description import (
+    Change,
+    GGUFDescription,
+    ModelConfig,
+    Swap,
+    check_one_rope,
+    read_experts,
+    spec_of,
+)
+from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.attention import Attention
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.experts import ExpertsSpec
@@ -52,8 +64,9 @@ class GptOssDecoderLayer(LlamaDecoderLayer):
 
 
 class GptOss(Llama):
-    model_type = family = "gpt_oss"
+    model_type = "gpt_oss"
     torch_class = "GptOssForCausalLM"
+    loaders = Loaders(compressed_tensors_fault="no loader is known to read its experts so")
     block_class = GptOssDecoderLayer
     aliases: ClassVar = {"num_experts": "num_local_experts"}
     defaults: ClassVar = {
@@ -87,3 +100,38 @@ class GptOss(Llama):
 
     def _window(self, block: int) -> int | None:
         return self._window_if(not self._is_full_attention(block, block % 2 == 1))
+
+
+class GptOssInGGUF(GGUFDescription):
+    name = "gpt-oss"
+    model_types = ("gpt_oss",)
+    own_head = True
+    window_period = 2
+    names: ClassVar = GGUFDescription.names | {
+        "post_attention_layernorm": "post_attention_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.router": "ffn_gate_inp",
+        "experts.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"),
+    }
+
+    def change(self, architecture: Architecture, leaf: str) -> Change:
+        """In transformers the gate's and the up projection's channels take turns."""
+        if ".gate_up_proj." not in leaf:
+            return Change()
+        return Change(Swap((1, spec_of(architecture).mlp_width, 2, 1)))
+
+    def caveats(self, architecture: Architecture) -> list[str]:
+        if self.rope(architecture).settings["kind"] != "yarn":
+            return []
+        return [
+            "llama.cpp rounds the ends of YaRN's ramp, which gpt-oss does not. As in every GGUF "
+            "file of this family, some of its RoPE's frequencies will differ from the source's."
+        ]
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        check_one_rope(metadata)
+        config = super().read_config(metadata) | read_experts(metadata, "num_local_experts")
+        if config["rope_parameters"]["rope_type"] == "yarn":
+            # The family was trained so, though llama.cpp runs it otherwise, as `caveats` says.
+            config["rope_parameters"]["truncate"] = False
+        return config | {"intermediate_size": metadata.size("expert_feed_forward_length")}

@@ -5,13 +5,24 @@ perhaps experts.
 from typing import Any, ClassVar
 
 from jaxoff.core.model_classes import BARE
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import (
+    GGUFDescription,
+    ModelConfig,
+    has_experts,
+    read_biases,
+    read_experts,
+    spec_of,
+)
+from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
+from jaxoff.models.gguf.rope import ALL_SCALINGS
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
 
 class Granite(Llama):
-    model_type = family = "granite"
+    model_type = "granite"
     torch_class = "GraniteForCausalLM"
     other_classes = (BARE,)
 
@@ -25,7 +36,7 @@ class Granite(Llama):
 
 
 class GraniteMoe(Granite):
-    model_type = family = "granitemoe"
+    model_type = "granitemoe"
     torch_class = "GraniteMoeForCausalLM"
     read_names = (
         (r"\.input_linear\.weight", ".experts.gate_up_proj"),
@@ -51,3 +62,38 @@ class GraniteMoe(Granite):
             loads_apart=False,
         )
         return options | {"experts": experts}
+
+
+class GraniteInGGUF(GGUFDescription):
+    name = "granite"
+    model_types = ("granite",)
+    pairs_neighbours = True
+    rope_tensors = ALL_SCALINGS
+    names: ClassVar = GGUFDescription.names | {"block_sparse_moe.router": "ffn_gate_inp"}
+
+    def describe(self, architecture: Architecture) -> Entries:
+        spec = spec_of(architecture)
+        return super().describe(architecture) | {
+            "attention.scale": spec.score_scale,
+            "embedding_scale": spec.embedding_scale,
+            "residual_scale": spec.residual_multiplier,
+            "logit_scale": 1 / spec.output_scale,
+        }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        if not metadata.flag("rope.scaling.finetuned", True):
+            raise UnsupportedError("it is a Granite without RoPE")
+        config = super().read_config(metadata) | read_biases(metadata)
+        if has_experts(metadata):
+            config |= read_experts(metadata, "num_local_experts") | {"model_type": "granitemoe"}
+        return config | {
+            "attention_multiplier": metadata.number("attention.scale", config["head_dim"] ** -0.5),
+            "embedding_multiplier": metadata.number("embedding_scale", 1.0),
+            "residual_multiplier": metadata.number("residual_scale", 1.0),
+            "logits_scaling": metadata.number("logit_scale"),
+        }
+
+
+class GraniteMoeInGGUF(GraniteInGGUF):
+    name = "granitemoe"
+    model_types = ("granitemoe",)

@@ -9,6 +9,15 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.gguf.description import (
+    GGUFDescription,
+    ModelConfig,
+    read_biases,
+    spec_of,
+)
+from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.rope import ALL_SCALINGS
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.decoder import DecoderSpec, FinalNorm, RotaryAttention, TokenEmbedding
 from jaxoff.models.parts.mlp import MLP
@@ -62,8 +71,9 @@ class LlamaDecoderLayer(Block):
 class Llama(Architecture):
     """Also the base of the families whose configs have its keys."""
 
-    model_type = family = "llama"
+    model_type = "llama"
     torch_class = "LlamaForCausalLM"
+    loaders = Loaders(gptq=True)
     embedding = "model.embed_tokens.embedding"
     tied_by_default = False
     base_prefix = "model."
@@ -157,6 +167,7 @@ class Llama(Architecture):
 class Mistral(Llama):
     model_type = "mistral"
     torch_class = "MistralForCausalLM"
+    loaders = Loaders(gptq=True)
     defaults: ClassVar = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
@@ -183,6 +194,7 @@ class Mistral3(LanguageModelFirst):
 class Qwen2(Llama):
     model_type = "qwen2"
     torch_class = "Qwen2ForCausalLM"
+    loaders = Loaders(gptq=True)
     defaults: ClassVar = {
         "num_key_value_heads": 32,
         "max_position_embeddings": 32768,
@@ -203,7 +215,41 @@ class Qwen2(Llama):
 class Qwen3(Qwen2):
     model_type = "qwen3"
     torch_class = "Qwen3ForCausalLM"
+    loaders = Loaders(gptq=True)
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
 
     def _options(self) -> dict[str, Any]:
         return self._attention_biases() | {"qk_norm": True}
+
+
+class LlamaInGGUF(GGUFDescription):
+    name = "llama"
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral")
+    pairs_neighbours = True
+    rope_tensors = ALL_SCALINGS
+
+    def describe(self, architecture: Architecture) -> Entries:
+        """It has the keys of llama.cpp's converter and no more, so that the header is no larger."""
+        entries = super().describe(architecture) | {"vocab_size": architecture.vocab_size}
+        spec = spec_of(architecture)
+        if spec.heads * spec.head_dim == spec.width:
+            del entries["attention.key_length"]
+            del entries["attention.value_length"]
+        return entries
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        return super().read_config(metadata) | self.read_options(metadata)
+
+    def read_options(self, metadata: Metadata) -> ModelConfig:
+        return read_biases(metadata)
+
+
+class Qwen2InGGUF(GGUFDescription):
+    name = "qwen2"
+    model_types = ("qwen2",)
+    has_head_dim = False
+
+
+class Qwen3InGGUF(GGUFDescription):
+    name = "qwen3"
+    model_types = ("qwen3",)

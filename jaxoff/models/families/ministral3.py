@@ -8,7 +8,11 @@ import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import LlamaDecoderLayer, Mistral
+from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, spec_of
+from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.rope import ALL_SCALINGS, ORIGINAL, yarn_gain
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.layers import Cache, Flow
 from jaxoff.models.parts.rope import rope_settings
@@ -33,7 +37,7 @@ class Ministral3DecoderLayer(LlamaDecoderLayer):
 
 
 class Ministral3(Mistral):
-    model_type = family = "ministral3"
+    model_type = "ministral3"
     torch_class = "Ministral3ForCausalLM"
     block_class = Ministral3DecoderLayer
     spec_class = Ministral3Spec
@@ -50,3 +54,32 @@ class Ministral3(Mistral):
                 "The model's config lacks the llama_4_scaling_beta of its rope_parameters."
             )
         return {"growth": float(rope["llama_4_scaling_beta"]), "period": int(rope["original"])}
+
+
+class Ministral3InGGUF(GGUFDescription):
+    name = "mistral3"
+    model_types = ("ministral3",)
+    pairs_neighbours = True
+    rope_tensors = ALL_SCALINGS
+
+    def describe(self, architecture: Architecture) -> Entries:
+        spec = spec_of(architecture)
+        entries = super().describe(architecture)
+        for key in ("beta_fast", "beta_slow"):
+            if beta := spec.rope.settings.get(key):
+                entries[f"rope.scaling.yarn_{key}"] = float(beta)
+        return entries | {"attention.temperature_scale": spec.growth, ORIGINAL: spec.period}
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        rope = config["rope_parameters"]
+        if rope["rope_type"] == "yarn":
+            rope["beta_fast"] = metadata.number("rope.scaling.yarn_beta_fast", 32.0)
+            rope["beta_slow"] = metadata.number("rope.scaling.yarn_beta_slow", 1.0)
+            if weight := metadata.number("rope.scaling.yarn_log_multiplier", 0):
+                amplitude = rope.get("attention_factor", yarn_gain(rope["factor"]))
+                rope["attention_factor"] = amplitude / yarn_gain(rope["factor"], weight)
+        original = metadata.size(ORIGINAL, 0, least=0, most=2**31)
+        rope["original_max_position_embeddings"] = original or config["max_position_embeddings"]
+        rope["llama_4_scaling_beta"] = metadata.number("attention.temperature_scale", 0.0)
+        return config | {"sliding_window": None}

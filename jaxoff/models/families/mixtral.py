@@ -2,13 +2,15 @@
 
 from typing import Any, ClassVar
 
-from jaxoff.models.families.llama import Mistral
+from jaxoff.models.families.llama import LlamaInGGUF, Mistral
+from jaxoff.models.gguf.description import ModelConfig, has_experts, read_experts
+from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
 
 class Mixtral(Mistral):
-    model_type = family = "mixtral"
+    model_type = "mixtral"
     torch_class = "MixtralForCausalLM"
     aliases: ClassVar = {"num_experts": "num_local_experts"}
     read_names = ((r"\.mlp\.", ".block_sparse_moe."),)
@@ -29,3 +31,22 @@ class Mixtral(Mistral):
             writer="w2",
         )
         return {"experts": experts}
+
+
+class MixtralInGGUF(LlamaInGGUF):
+    """To llama.cpp it is a Llama with experts."""
+
+    name = "llama"
+    model_types = ("mixtral",)
+    names: ClassVar = LlamaInGGUF.names | {
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "experts.w1": "ffn_gate_exps",
+        "experts.w2": "ffn_down_exps",
+        "experts.w3": "ffn_up_exps",
+    }
+
+    def reads(self, metadata: Metadata) -> bool:
+        return has_experts(metadata)
+
+    def read_options(self, metadata: Metadata) -> ModelConfig:
+        return read_experts(metadata, "num_local_experts")

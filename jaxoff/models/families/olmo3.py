@@ -11,6 +11,9 @@ from flax import nnx
 from jaxoff.core.compute import Compute
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
+from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.gguf.rope import plain_rope
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.layers import Cache, Flow
 from jaxoff.models.parts.mlp import MLP
@@ -51,7 +54,7 @@ class Olmo3DecoderLayer(Block):
 
 
 class Olmo3(Llama):
-    model_type = family = "olmo3"
+    model_type = "olmo3"
     torch_class = "Olmo3ForCausalLM"
     other_classes = (BARE, SEQUENCE_CLASSIFIER)
     block_class = Olmo3DecoderLayer
@@ -76,3 +79,21 @@ class Olmo3(Llama):
 
     def _slides(self, block: int) -> bool:
         return not self._is_full_attention(block, block % 4 == 3)
+
+
+class Olmo3InGGUF(GGUFDescription):
+    name = "olmo2"
+    model_types = ("olmo3",)
+    own_head = True
+    has_head_dim = False
+    window_period = 4
+    names: ClassVar = GGUFDescription.names | {
+        "post_attention_layernorm": "post_attention_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        full = config["rope_parameters"]
+        sliding = plain_rope(full["rope_theta"])
+        return config | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}

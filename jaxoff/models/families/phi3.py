@@ -11,6 +11,9 @@ from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
+from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
+from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.gguf.rope import LONG, SHORT
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import Cache, Flow, Linear
@@ -53,7 +56,7 @@ class Phi3DecoderLayer(LlamaDecoderLayer):
 
 
 class Phi3(Llama):
-    model_type = family = "phi3"
+    model_type = "phi3"
     torch_class = "Phi3ForCausalLM"
     block_class = Phi3DecoderLayer
     spec_class = Phi3Spec
@@ -75,3 +78,19 @@ class Phi3(Llama):
 
     def _window(self, block: int) -> int | None:
         return self._window_if(True)
+
+
+class Phi3InGGUF(GGUFDescription):
+    name = "phi3"
+    model_types = ("phi3",)
+    has_head_dim = False
+    rope_tensors = (LONG, SHORT)
+    names: ClassVar = GGUFDescription.names | {
+        "self_attn.qkv_proj": "attn_qkv",
+        "mlp.gate_up_proj": "ffn_up",
+    }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        key = "original_max_position_embeddings"
+        return config | {key: config["rope_parameters"].get(key, config["max_position_embeddings"])}

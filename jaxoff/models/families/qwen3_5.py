@@ -2,17 +2,30 @@
 experts.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
+from jaxoff.models.gguf.description import (
+    Change,
+    GGUFDescription,
+    ModelConfig,
+    Swap,
+    period_of,
+    read_experts,
+    specs_of,
+)
+from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
@@ -56,7 +69,6 @@ class Qwen3_5DecoderLayer(LlamaDecoderLayer):
 
 class Qwen3_5Text(Llama):
     model_type = "qwen3_5_text"
-    family = "qwen3_5"
     torch_class = "Qwen3_5ForCausalLM"
     class_stem = "Qwen3_5Text"
     other_classes = (BARE, SEQUENCE_CLASSIFIER)
@@ -106,7 +118,6 @@ class Qwen3_5Text(Llama):
 
 class Qwen3_5MoeText(Qwen3_5Text):
     model_type = "qwen3_5_moe_text"
-    family = "qwen3_5_moe"
     torch_class = "Qwen3_5MoeForCausalLM"
     class_stem = "Qwen3_5MoeText"
     other_classes = (BARE,)  # type: ignore[assignment]
@@ -135,3 +146,117 @@ class Qwen3_5Moe(Qwen3_5):
     model_type = "qwen3_5_moe"
     text_type = "qwen3_5_moe_text"
     torch_class = "Qwen3_5MoeForConditionalGeneration"
+
+
+class Qwen3_5InGGUF(GGUFDescription):
+    name = "qwen35"
+    model_types = ("qwen3_5_text",)
+    names: ClassVar = GGUFDescription.names | {
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+    }
+
+    def change(self, architecture: Architecture, leaf: str) -> Change:
+        """llama.cpp deals the value heads out to the key heads in turn.
+
+        transformers gives each key head a run of them.
+        """
+        module = re.search(r"\.linear_attn\.(\w+)", leaf)
+        if module is None:
+            return super().change(architecture, leaf)
+        delta = _delta_of(architecture)
+        heads = Swap((1, delta.key_heads, delta.value_heads // delta.key_heads, 1))
+        values = Swap((*heads.shape[:3], delta.value_dim))
+        match module[1]:
+            case "in_proj_qkv" | "conv1d":
+                return Change(values._replace(start=2 * delta.key_heads * delta.key_dim))
+            case "in_proj_z":
+                return Change(values)
+            case "out_proj" if 1 < delta.key_heads < delta.value_heads:
+                return Change(inputs=heads)
+            case "out_proj" | "norm":
+                return Change()
+            case "A_log":
+                return Change(
+                    heads,
+                    to_file=lambda logs: -np.exp(logs),
+                    from_file=lambda rates: np.log(-rates),
+                )
+            case _:
+                return Change(heads)
+
+    def describe(self, architecture: Architecture) -> Entries:
+        pairs = len(self.rope(architecture).frequencies)
+        is_full = [spec.delta is None for spec in specs_of(architecture)]
+        entries = super().describe(architecture) | {
+            "full_attention_interval": period_of(is_full),
+            # The pairs of channels for time, height and width take turns. In text all three are
+            # the position.
+            "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+        }
+        delta = _delta_of(architecture)
+        if delta is None:
+            return entries
+        return entries | {
+            "ssm.conv_kernel": delta.taps,
+            "ssm.state_size": delta.key_dim,
+            "ssm.group_count": delta.key_heads,
+            "ssm.time_step_rank": delta.value_heads,
+            "ssm.inner_size": delta.value_heads * delta.value_dim,
+        }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        head_dim = metadata.size("ssm.state_size", most=MAX_HEAD_DIM)
+        config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+        period = metadata.size("full_attention_interval", 4)
+        kinds = ["linear_attention"] * metadata.depth
+        for block in range(period - 1, metadata.depth, period):
+            kinds[block] = "full_attention"
+        return config | {
+            "layer_types": kinds,
+            "linear_conv_kernel_dim": metadata.size("ssm.conv_kernel"),
+            "linear_key_head_dim": head_dim,
+            "linear_value_head_dim": head_dim,
+            "linear_num_key_heads": metadata.size("ssm.group_count"),
+            "linear_num_value_heads": metadata.size("ssm.time_step_rank"),
+        }
+
+
+class Qwen3_5MoeInGGUF(Qwen3_5InGGUF):
+    name = "qwen35moe"
+    model_types = ("qwen3_5_moe_text",)
+    names: ClassVar = Qwen3_5InGGUF.names | {
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+        "mlp.shared_expert.up_proj": "ffn_up_shexp",
+        "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    }
+
+    def describe(self, architecture: Architecture) -> Entries:
+        entries = super().describe(architecture)
+        return entries | {"expert_shared_feed_forward_length": entries["feed_forward_length"]}
+
+    def read_mlp_width(self, metadata: Metadata) -> int:
+        shared_width = metadata.size("expert_shared_feed_forward_length", 0)
+        return shared_width or super().read_mlp_width(metadata)
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata) | read_experts(metadata, "num_experts")
+        config["moe_intermediate_size"] = metadata.size("expert_feed_forward_length")
+        config["shared_expert_intermediate_size"] = config.pop("intermediate_size")
+        return config
+
+
+def _delta_of(architecture: Architecture) -> Any:
+    """The spec of the linear attention, or None if no stage has one."""
+    specs = (getattr(stage.blueprint.spec, "delta", None) for stage in architecture.token_stages)
+    return next(filter(None, specs), None)

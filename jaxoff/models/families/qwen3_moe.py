@@ -3,12 +3,14 @@
 from typing import Any, ClassVar
 
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, read_experts
+from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
 
 class Qwen3Moe(Llama):
-    model_type = family = "qwen3_moe"
+    model_type = "qwen3_moe"
     torch_class = "Qwen3MoeForCausalLM"
     aliases: ClassVar = {"num_local_experts": "num_experts"}
     defaults: ClassVar = {
@@ -36,3 +38,15 @@ class Qwen3Moe(Llama):
 
     def _window(self, block: int) -> int | None:
         return self._window_if(self.config.get("use_sliding_window"))
+
+
+class Qwen3MoeInGGUF(GGUFDescription):
+    name = "qwen3moe"
+    model_types = ("qwen3_moe",)
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata) | read_experts(metadata, "num_experts")
+        return config | {
+            "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+            "norm_topk_prob": True,
+        }

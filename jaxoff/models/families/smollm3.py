@@ -3,11 +3,13 @@
 from typing import Any, ClassVar
 
 from jaxoff.models.families.llama import Llama
+from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
+from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.parts.rope import Rope
 
 
 class SmolLM3(Llama):
-    model_type = family = "smollm3"
+    model_type = "smollm3"
     torch_class = "SmolLM3ForCausalLM"
     tied_by_default = True
     defaults: ClassVar = {
@@ -26,3 +28,12 @@ class SmolLM3(Llama):
     def _has_rope(self, block: int) -> bool:
         flags = self.config.get("no_rope_layers")  # despite its name, 1 is for a block that has it
         return bool(flags[block] if flags else (block + 1) % self.size("no_rope_layer_interval", 4))
+
+
+class SmolLM3InGGUF(GGUFDescription):
+    name = "smollm3"
+    model_types = ("smollm3",)
+    pairs_neighbours = True
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        return super().read_config(metadata) | {"no_rope_layer_interval": 4}

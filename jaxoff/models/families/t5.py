@@ -3,6 +3,7 @@ biases.
 """
 
 import math
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -15,6 +16,9 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, ENCODER
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.gguf.description import Change, GGUFDescription, ModelConfig, spec_of, specs_of
+from jaxoff.models.gguf.metadata import MAX_BLOCKS, Entries, Metadata
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.attention import Attention, split_heads
 from jaxoff.models.parts.experts import Gating
 from jaxoff.models.parts.layers import (
@@ -172,8 +176,9 @@ class T5FinalNorm(nnx.Module):
 
 
 class T5(Architecture):
-    model_type = family = "t5"
+    model_type = "t5"
     torch_class = "T5ForConditionalGeneration"
+    loaders = Loaders(vllm=False, reads_weights_itself=True)
     other_classes = (BARE, ENCODER)
     aliases: ClassVar = {
         "hidden_size": "d_model",
@@ -256,3 +261,107 @@ class T5(Architecture):
         Those that do not scale their output have a head of their own.
         """
         return self.model_class is None and self.config.get("scale_decoder_outputs") is False
+
+
+class T5InGGUF(GGUFDescription):
+    name = "t5"
+    model_types = ("t5",)
+    folded_fields = ("output_scale",)
+    encodes_prompt = True
+    names: ClassVar = {
+        "SelfAttention.layer_norm": "attn_norm",
+        "SelfAttention.relative_attention_bias": "attn_rel_b",
+        "EncDecAttention.layer_norm": "cross_attn_norm",
+        "DenseReluDense.layer_norm": "ffn_norm",
+        "DenseReluDense.wi": "ffn_up",
+        "DenseReluDense.wi_0": "ffn_gate",
+        "DenseReluDense.wi_1": "ffn_up",
+        "DenseReluDense.wo": "ffn_down",
+        **{f"SelfAttention.{part}": f"attn_{part}" for part in "qkvo"},
+        **{f"EncDecAttention.{part}": f"cross_attn_{part}" for part in "qkvo"},
+    }
+    outer_names: ClassVar = {
+        "shared": "token_embd",
+        "encoder.final_layer_norm": "enc.output_norm",
+        "decoder.final_layer_norm": "dec.output_norm",
+    }
+    _sublayers: ClassVar = {
+        "enc": ("SelfAttention", "DenseReluDense"),
+        "dec": ("SelfAttention", "EncDecAttention", "DenseReluDense"),
+    }
+
+    def locate(self, leaf: str) -> tuple[str, str] | None:
+        match = re.fullmatch(r"(enc|dec)oder\.block\.(\d+)\.layer\.(\d)\.(.*)", leaf)
+        if match is None:
+            return None
+        side, block, sublayer, key = match.groups()
+        # Every sublayer's norm has one name, so the sublayer's own tells them apart.
+        if key.startswith("layer_norm."):
+            key = f"{self._sublayers[side][int(sublayer)]}.{key}"
+        return f"{side}.blk.{block}.", key
+
+    def change(self, architecture: Architecture, leaf: str) -> Change:
+        """llama.cpp does not scale the output before a tied head, so the last norm does that."""
+        if leaf != "decoder.final_layer_norm.scale":
+            return Change()
+        factor = spec_of(architecture).output_scale
+        return Change(to_file=lambda gains: gains * factor, from_file=lambda gains: gains / factor)
+
+    def describe(self, architecture: Architecture) -> Entries:
+        spec = spec_of(architecture)
+        decoder_depth = len([each for each in specs_of(architecture) if each.is_decoder])
+        entries: Entries = {}
+        if decoder_depth:
+            entries["decoder_block_count"] = decoder_depth
+        return entries | {
+            "context_length": architecture.max_positions,
+            "embedding_length": spec.width,
+            "block_count": len(architecture.blocks) - decoder_depth,
+            "feed_forward_length": spec.mlp_width,
+            "attention.head_count": spec.heads,
+            "attention.key_length": spec.head_dim,
+            "attention.value_length": spec.head_dim,
+            "attention.layer_norm_rms_epsilon": spec.epsilon,
+            "attention.relative_buckets_count": spec.buckets,
+        }
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        width = metadata.size("embedding_length")
+        heads = self.uniform_size(metadata, "attention.head_count")
+        projection = "relu"
+        if metadata.has_tensor("enc.blk.0.ffn_gate.weight"):
+            projection = "gated-gelu"
+        return {
+            "model_type": "t5",
+            "n_positions": metadata.size("context_length"),
+            "d_model": width,
+            "num_layers": metadata.depth,
+            "num_decoder_layers": metadata.size(
+                "decoder_block_count", metadata.depth, most=MAX_BLOCKS
+            ),
+            "d_ff": self.read_mlp_width(metadata),
+            "num_heads": heads,
+            "d_kv": self.read_head_dim(metadata, width // heads),
+            "layer_norm_epsilon": metadata.number("attention.layer_norm_rms_epsilon"),
+            "relative_attention_num_buckets": metadata.size(
+                "attention.relative_buckets_count", least=4, most=128
+            ),
+            "feed_forward_proj": projection,
+            "scale_decoder_outputs": False,
+            "decoder_start_token_id": metadata.size("decoder_start_token_id", 0, least=0),
+        }
+
+
+class T5EncoderInGGUF(T5InGGUF):
+    name = "t5encoder"
+
+    def holds(self, architecture: Architecture) -> bool:
+        return super().holds(architecture) and architecture.model_class is ENCODER
+
+    def describe(self, architecture: Architecture) -> Entries:
+        """Without this key, llama-embedding would hide the later tokens from each one."""
+        return super().describe(architecture) | {"attention.causal": False}
+
+    def read_config(self, metadata: Metadata) -> ModelConfig:
+        config = super().read_config(metadata)
+        return config | {"architectures": ["T5EncoderModel"], "is_causal": None}

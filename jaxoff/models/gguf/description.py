@@ -1,4 +1,4 @@
-"""What a family says of its file. The defaults are Llama's."""
+"""What a family says of its GGUF file. The defaults are Llama's."""
 
 import re
 from collections.abc import Callable
@@ -7,27 +7,28 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxoff.formats.gguf.metadata import (
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.gguf.metadata import (
     MAX_HEAD_DIM,
     Entries,
     Metadata,
     UnsupportedError,
     one_or_each,
 )
-from jaxoff.formats.gguf.rope import rope_entries, rope_parameters, rope_vectors
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.gguf.rope import rope_entries, rope_parameters, rope_vectors
 from jaxoff.models.names import is_scale_name
 from jaxoff.models.parts.rope import Rope
 
-Config = dict[str, Any]  # as in config.json
+ModelConfig = dict[str, Any]  # The entries of a config.json.
 HEAD_TENSOR = "output.weight"
 WINDOW = "attention.sliding_window"
 PATTERN = "attention.sliding_window_pattern"
 
 
 class Swap(NamedTuple):
-    """An order: after the first `start` items, the rest take `shape`, and its two middle axes
-    change places.
+    """An order of items.
+
+    After the first `start` items, the rest take `shape`, whose two middle axes change places.
     """
 
     shape: tuple[int, int, int, int]
@@ -41,33 +42,53 @@ class Swap(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """How a tensor differs from its leaf, once both have their outputs first."""
+    """How a tensor differs from its leaf, once both have their outputs first.
+
+    Attributes:
+        outputs: the order of the outputs.
+        inputs: the order of the inputs, which move as whole heads.
+        to_file: a function of a vector's values.
+        from_file: the inverse of `to_file`.
+    """
 
     outputs: Swap | None = None
-    inputs: Swap | None = None  # of whole heads
-    to_file: Callable[[np.ndarray], np.ndarray] | None = None  # on a vector's values
+    inputs: Swap | None = None
+    to_file: Callable[[np.ndarray], np.ndarray] | None = None
     from_file: Callable[[np.ndarray], np.ndarray] | None = None
 
 
-class Family:
-    """`describe` and `read_config` are each other's inverse.
+class GGUFDescription:
+    """A family as llama.cpp has it. A subclass that sets `name` is found by that alone.
 
-    `read_config` must give the model that llama.cpp runs. Then `describe` need check nothing: a
-    model that does not come back as it went in is refused.
+    `describe` and `read_config` are each other's inverse. `read_config` must give the model that
+    llama.cpp runs. Then `describe` need check nothing: a model that does not come back as it went
+    in is refused.
+
+    Attributes:
+        name: the architecture's name in llama.cpp.
+        model_types: those that are written so. A file is read as the first of them.
+        pairs_neighbours: llama.cpp's RoPE pairs neighbouring channels, where transformers pairs
+            the two halves of a head.
+        rope_tensors: the tensors of RoPE's divisors that llama.cpp reads.
+        own_head: whether llama.cpp gives it a head beside the embedding. None if it takes either.
+        has_head_dim: a key gives a head's width. Otherwise the heads divide the model's width.
+        window_period: the last block of so many has no window. None if no block has one.
+        folded_fields: the fields of the spec that a `Change` puts into the weights.
+        encodes_prompt: an encoder reads the prompt, which therefore keeps its closing EOS.
+        names: the tensor's name for each module or leaf of a block. Several names share the
+            outputs equally.
+        outer_names: the tensor's name for each module outside the blocks.
     """
 
-    name: ClassVar[str]  # llama.cpp's
-    model_types: ClassVar[tuple[str, ...]]  # ours. A file is read as the first
-    # In RoPE, where transformers pairs the two halves of a head.
+    name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
     pairs_neighbours: ClassVar[bool] = False
-    rope_tensors: ClassVar[tuple[str, ...]] = ()  # that llama.cpp reads
-    own_head: ClassVar[bool | None] = None  # None: llama.cpp takes either
-    has_head_dim: ClassVar[bool] = True  # otherwise the heads divide the width among them
-    # The last block of so many has no window. None: no block has one.
+    rope_tensors: ClassVar[tuple[str, ...]] = ()
+    own_head: ClassVar[bool | None] = None
+    has_head_dim: ClassVar[bool] = True
     window_period: ClassVar[int | None] = None
-    # Of the spec, which a `Change` puts into the weights.
     folded_fields: ClassVar[tuple[str, ...]] = ()
-    # By a module's name in a block, or a leaf's. Several names share the outputs equally.
+    encodes_prompt: ClassVar[bool] = False
     names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "input_layernorm": "attn_norm",
         "post_attention_layernorm": "ffn_norm",
@@ -86,27 +107,37 @@ class Family:
     def holds(self, architecture: Architecture) -> bool:
         return architecture.model_type in self.model_types
 
+    def reads(self, metadata: Metadata) -> bool:
+        """Whether a file with its `name` is of this family.
+
+        Where several families have one name, a subclass is asked before its base.
+        """
+        return True
+
     def locate(self, leaf: str) -> tuple[str, str] | None:
-        """For a leaf in a block: what its tensor's name starts with, and its key in `names`, with
-        its last part.
+        """The start of a leaf's tensor's name, and the leaf's name within its block.
+
+        Returns None for a leaf outside the blocks.
         """
         match = re.fullmatch(r"\w+\.(?:layers|h)\.(\d+)\.(.*)", leaf)
-        return match and (f"blk.{match[1]}.", re.sub(r".*\bexperts\.\d+\.", "experts.", match[2]))
+        if match is None:
+            return None
+        return f"blk.{match[1]}.", re.sub(r".*\bexperts\.\d+\.", "experts.", match[2])
 
     def change(self, architecture: Architecture, leaf: str) -> Change:
         if self.pairs_neighbours and (match := re.search(r"\.([qk])_proj\.", leaf)):
             spec = spec_of(architecture)
-            return Change(
-                Swap((spec.heads if match[1] == "q" else spec.kv_heads, 2, spec.head_dim // 2, 1))
-            )
-        if (offset := architecture.norm_offset) and is_scale_name(leaf):
+            heads = {"q": spec.heads, "k": spec.kv_heads}[match[1]]
+            return Change(Swap((heads, 2, spec.head_dim // 2, 1)))
+        offset = architecture.norm_offset
+        if offset and is_scale_name(leaf):
             return Change(
                 to_file=lambda gains: gains + offset, from_file=lambda gains: gains - offset
             )
         return Change()
 
     def rope(self, architecture: Architecture) -> Rope:
-        """That of the blocks without a window, if there are any."""
+        """The RoPE of the blocks without a window, if there are any."""
         specs = [spec for spec in specs_of(architecture) if spec.rope.frequencies]
         if not specs:
             raise UnsupportedError("none of its blocks has RoPE")
@@ -114,7 +145,9 @@ class Family:
 
     def vectors(self, architecture: Architecture) -> dict[str, np.ndarray]:
         """The tensors that are no leaves."""
-        vectors = rope_vectors(self.rope(architecture)) if self.rope_tensors else {}
+        if not self.rope_tensors:
+            return {}
+        vectors = rope_vectors(self.rope(architecture))
         return {name: vector for name, vector in vectors.items() if name in self.rope_tensors}
 
     def caveats(self, architecture: Architecture) -> list[str]:
@@ -123,10 +156,12 @@ class Family:
     def describe(self, architecture: Architecture) -> Entries:
         specs = specs_of(architecture)
         spec = spec_of(architecture)
-        # Within one window none is needed.
-        windows = [] if self.window_period else [each.window for each in specs if each.window]
+        context = architecture.max_positions
+        if not self.window_period:
+            # llama.cpp gives this family no window, and a context within one needs none.
+            context = min([context, *(each.window for each in specs if each.window)])
         entries = {
-            "context_length": min([architecture.max_positions, *windows]),
+            "context_length": context,
             "embedding_length": spec.width,
             "block_count": len(specs),
             "feed_forward_length": one_or_each([each.mlp_width for each in specs]),
@@ -135,32 +170,32 @@ class Family:
             "attention.layer_norm_rms_epsilon": spec.epsilon,
         }
         if self.has_head_dim:
-            entries |= {
-                "attention.key_length": spec.head_dim,
-                "attention.value_length": spec.head_dim,
-            }
+            entries["attention.key_length"] = spec.head_dim
+            entries["attention.value_length"] = spec.head_dim
         elif spec.heads * spec.head_dim != spec.width:
             raise UnsupportedError(
                 f"llama.cpp's {self.name} needs heads that divide the width among them"
             )
         if experts := architecture.experts:
-            entries |= {
-                "expert_count": experts.count,
-                "expert_used_count": experts.routing.per_token,
-            }
+            entries["expert_count"] = experts.count
+            entries["expert_used_count"] = experts.routing.per_token
             entries["expert_feed_forward_length"] = experts.mlp_width
-        windowed = self._describe_windows(architecture) if self.window_period else {}
-        return entries | windowed | rope_entries(self.rope(architecture))
+        if self.window_period:
+            entries |= self._describe_windows(architecture)
+        return entries | rope_entries(self.rope(architecture))
 
     def _describe_windows(self, architecture: Architecture) -> Entries:
         windows = [spec.window for spec in specs_of(architecture)]
         if any(windows) and not architecture.causal:
             raise UnsupportedError("llama.cpp's windows are for causal attention")
+        entries: Entries = {}
         period = period_of([window is None for window in windows])
-        pattern = {} if period == self.window_period else {PATTERN: period}
-        return pattern | {WINDOW: max(filter(None, windows), default=architecture.max_positions)}
+        if period != self.window_period:
+            entries[PATTERN] = period
+        entries[WINDOW] = max(filter(None, windows), default=architecture.max_positions)
+        return entries
 
-    def read_config(self, metadata: Metadata) -> Config:
+    def read_config(self, metadata: Metadata) -> ModelConfig:
         width = metadata.size("embedding_length")
         heads = self.uniform_size(metadata, "attention.head_count")
         head_dim = self.read_head_dim(metadata, width // heads)
@@ -181,24 +216,27 @@ class Family:
         }
         if self.window_period:
             config["sliding_window"] = metadata.size(WINDOW, 0, least=0, most=2**31) or None
-            kinds = (
-                "sliding_attention" if each else "full_attention"
-                for each in self.read_sliding(metadata)
-            )
-            config["layer_types"] = list(kinds)
+            config["layer_types"] = [
+                "sliding_attention" if slides else "full_attention"
+                for slides in self.read_sliding(metadata)
+            ]
         return config | self.read_epsilon(metadata)
 
     def read_head_dim(self, metadata: Metadata, default: int) -> int:
-        return metadata.size("attention.key_length", default) if self.has_head_dim else default
+        if not self.has_head_dim:
+            return default
+        return metadata.size("attention.key_length", default)
 
     def read_mlp_width(self, metadata: Metadata) -> int:
         return self.uniform_size(metadata, "feed_forward_length")
 
     def read_kv_heads(self, metadata: Metadata, heads: int) -> int:
         key = "attention.head_count_kv"
-        return self.uniform_size(metadata, key) if key in metadata else heads
+        if key not in metadata:
+            return heads
+        return self.uniform_size(metadata, key)
 
-    def read_epsilon(self, metadata: Metadata) -> Config:
+    def read_epsilon(self, metadata: Metadata) -> ModelConfig:
         return {"rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon")}
 
     def read_sliding(self, metadata: Metadata) -> list[bool]:
@@ -223,8 +261,8 @@ def specs_of(architecture: Architecture) -> list[Any]:
 
 
 def spec_of(architecture: Architecture) -> Any:
-    """The last block's, for what all blocks share."""
-    return architecture.token_stages[-2 - bool(architecture.classifier)].blueprint.spec
+    """The last block's spec, for what all blocks share."""
+    return architecture.blocks[-1].blueprint.spec
 
 
 def period_of(is_full: list[bool]) -> int:
@@ -232,17 +270,26 @@ def period_of(is_full: list[bool]) -> int:
     return [*is_full, True].index(True) + 1
 
 
-def read_experts(metadata: Metadata, count_key: str) -> Config:
+def has_experts(metadata: Metadata) -> bool:
+    return metadata.size("expert_count", 0, least=0) > 0
+
+
+def read_experts(metadata: Metadata, count_key: str) -> ModelConfig:
     return {
         count_key: metadata.size("expert_count"),
         "num_experts_per_tok": metadata.size("expert_used_count"),
     }
 
 
+def read_biases(metadata: Metadata) -> ModelConfig:
+    return {
+        "attention_bias": metadata.has_tensor("blk.0.attn_q.bias"),
+        "mlp_bias": metadata.has_tensor("blk.0.ffn_up.bias"),
+    }
+
+
 def check_one_rope(metadata: Metadata) -> None:
-    """For a family whose windows have the RoPE of its other blocks."""
-    if metadata.number("rope.freq_base_swa", None) not in (
-        None,
-        metadata.number("rope.freq_base", 1e4),
-    ):
+    """Raises unless the blocks with a window have the RoPE of the others."""
+    in_windows = metadata.number("rope.freq_base_swa", None)
+    if in_windows not in (None, metadata.number("rope.freq_base", 1e4)):
         raise UnsupportedError("its windows have a RoPE of their own")

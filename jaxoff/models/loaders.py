@@ -1,0 +1,23 @@
+"""What the loaders of other programs make of a family. Formats go by this, and not by its name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Loaders:
+    """The defaults are those of an ordinary decoder in transformers and vLLM.
+
+    Attributes:
+        gptq: GPTQ's runtimes are known to compute it rightly.
+        flax: transformers 4 has a Flax class with the same names for its leaves.
+        vllm: vLLM has the family.
+        reads_weights_itself: its code in transformers reads the `weight` of a linear layer, which
+            a packed layer does not have.
+        compressed_tensors_fault: why no loader gives the model from that format, as a clause.
+    """
+
+    gptq: bool = False
+    flax: bool = False
+    vllm: bool = True
+    reads_weights_itself: bool = False
+    compressed_tensors_fault: str | None = None
