@@ -39,34 +39,31 @@ def write_model(
 
     Returns what there is to say of that: a record for `--json`, and the rows of a table.
     """
-    from jaxoff.formats.card import loading_line
-    from jaxoff.formats.registry import choose_format, meant_format
+    from jaxoff.formats.registry import DENSE, FORMATS, choose_format, meant_format
     from jaxoff.models.params import grids_of
 
     format_name = meant_format(format_name, params)
     folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
     grids = grids_of(params)
     report = params.report
-    chosen = choose_format(format_name, params.architecture, grids).name
-    weights = (
-        path
-        for path in folder.glob("*model*.*")
-        if path.suffix in (".safetensors", ".gguf", ".msgpack")
-    )
-    size = sum(path.stat().st_size for path in weights)
+    chosen = choose_format(format_name, params.architecture, grids)
+    files = [path for pattern in chosen.weight_files for path in folder.glob(pattern)]
+    # An index of shards holds no weights.
+    size = sum(path.stat().st_size for path in files if path.suffix != ".json")
     rows = {} if report is None else report.summary()
-    rows["wrote"] = f"{out} ({chosen}, {format_bytes(size)})"
-    if grids and (format_name, chosen) == ("auto", "dense") and params.architecture.loaders.gptq:
-        rows["note"] = (
-            "transformers alone loads this family only dense. For a small file, use --format gptq."
-        )
+    rows["wrote"] = f"{out} ({chosen.name}, {format_bytes(size)})"
+    if grids and format_name == "auto" and chosen is DENSE:
+        advice = [each.instead_of_dense(params.architecture) for each in FORMATS.values()]
+        if any(advice):
+            rows["note"] = " ".join(filter(None, advice))
+    rows["load it"] = chosen.loading_line(params, str(out))
     record = {
         "path": str(out),
-        "format": chosen,
+        "format": chosen.name,
         "bytes": size,
         "report": report and report.to_json(),
     }
-    return record, rows | {"load it": loading_line(params, chosen, str(out))}
+    return record, rows
 
 
 def push_and_print(

@@ -11,7 +11,7 @@ from jaxoff.core.effort import EFFORTS
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
-from jaxoff.core.recipes import EFFICIENTQAT, GGUF_RECIPES, GRID_NAMES, RECIPES
+from jaxoff.core.recipes import EFFICIENTQAT, FORMAT_NAMES, GRID_NAMES, MIX_FORMATS, RECIPES
 from jaxoff.core.settings import Auto, Settings, setting
 
 SKIP = "skip"
@@ -106,7 +106,11 @@ class Tuning(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Offload(Settings):
-    """Where things wait while the device works on something else. It never changes a result.
+    """Where things wait while the device works on something else.
+
+    From the same samples, every placement gives the same weights. But where memory is short, the
+    model may write other text: it decodes by other steps, which round differently, and without
+    room for the tokenizer its calibration text starts from random tokens.
 
     "auto" is the fastest tier that fits, and "host" is pinned. Weights on "disk" stay mapped from
     their own files.
@@ -213,7 +217,7 @@ class Config(Settings):
     format: str = setting(
         "auto",
         "The export, which is checked before the work. auto: the smallest that transformers loads.",
-        choices=("auto", "dense", "compressed-tensors", "gptq", "gguf", "bitsandbytes", "flax"),
+        choices=("auto", *FORMAT_NAMES),
     )
     data: Any = setting(
         None,
@@ -282,7 +286,7 @@ class Config(Settings):
             )
         if self.recipe is None:
             return
-        check_choice("recipe", self.recipe, GGUF_RECIPES)
+        check_choice("recipe", self.recipe, MIX_FORMATS)
         own = (
             "grid",
             "bits",

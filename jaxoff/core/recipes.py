@@ -1,17 +1,34 @@
-"""The names by which people ask for a grid or a whole model, and the settings that a recipe stands
-for.
+"""The names by which people ask for a grid, a format or a whole model.
+
+They are here, apart from what they name, so that the command checks and lists them without JAX.
 """
 
+from pathlib import Path
 from typing import Any
 
-GRID_NAMES = (
-    *("int", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "q4_1", "q5_1"),
-    *("fp8", "nvfp4", "mxfp4", "nf4"),
+from jaxoff.core.plugins import names_in
+
+_KINDS = names_in(Path(__file__).parents[1] / "quant" / "grids", "kind")
+# The encodings of published models can only be read. `register_grid` appends to this list.
+GRID_NAMES = [
+    "int",
+    *(kind for kind in _KINDS if kind != "int" and not kind.startswith("published_")),
+]
+# Each is a module or a package of `jaxoff.formats`. "auto" asks them in this order.
+FORMAT_NAMES = (
+    "dense",
+    "compressed-tensors",
+    "gptq",
+    "gguf",
+    "bitsandbytes",
+    "flax",
 )
 GGUF_RECIPES = (
     *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M"),
     *("Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"),
 )
+# A mix is a recipe under which a format gives each layer its grid. This has each mix's format.
+MIX_FORMATS = dict.fromkeys(GGUF_RECIPES, "gguf")
 _SERVER_RECIPES: dict[str, dict[str, Any]] = {
     "W4A16": {"bits": 4},
     "W8A16": {},
@@ -23,9 +40,9 @@ _SERVER_RECIPES: dict[str, dict[str, Any]] = {
     "MXFP4A16": {"grid": "mxfp4"},
     "MXFP4": {"grid": "mxfp4", "activation_bits": 4},
 }
+# The fields of `Config` that each recipe stands for.
 RECIPES: dict[str, dict[str, Any]] = {
-    name: {"recipe": name, "format": "gguf"} for name in GGUF_RECIPES
-} | {
-    name: settings | {"format": "compressed-tensors"} for name, settings in _SERVER_RECIPES.items()
+    **{name: {"recipe": name, "format": format} for name, format in MIX_FORMATS.items()},
+    **{name: fields | {"format": "compressed-tensors"} for name, fields in _SERVER_RECIPES.items()},
 }
 EFFICIENTQAT = "EFFICIENTQAT"

@@ -1,16 +1,20 @@
-"""What every checkpoint format provides."""
+"""What a format says of itself. Planning, jobs and the command ask this, and name no format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.carried import carried_bytes, carried_modules
 from jaxoff.formats.json_files import write_json
+from jaxoff.formats.menus import Menu, Widths
+from jaxoff.formats.single_file import SingleFile
 from jaxoff.formats.tensor_files import INDEX, SINGLE, LazyTensor, Modules, write_shards
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.grids.integer import IntGrid
@@ -20,36 +24,145 @@ Grids = Mapping[str, Grid]  # by layer name; a layer that is absent stays dense
 
 
 class Format:
-    """A format differs from an ordinary checkpoint only in its quantized layers and
-    their config.
+    """The defaults are those of a folder for transformers, with packed layers of the integer grid.
+
+    Attributes:
+        weight_files: patterns of the names of its files of weights.
+        editable_files: files beside the weights that it writes for the user to edit.
+        single_file: its reader, if a model is one file that needs no folder.
+        read_as: how messages describe the checkpoints that `read_layer` reads. None if no
+            `quantization_config` names the format.
+        grid_kinds: the grids that it holds. None stands for all.
+        keeps_codes: it stores the codes, and not only the weights that they stand for.
+        holds_dense_models: it takes a model that has no quantized layer.
+        holds_tables: it takes a quantized embedding or head.
+        holds_activations: it tells a runtime how to round a layer's inputs.
+        holds_cache_scales: it gives a server the scales of its KV cache.
+        scale_dtype: of the integer grid. None stands for the model's own.
+        widths: those of the symmetric integer grid that waste no bits in it.
+        asymmetric_widths: those of the asymmetric one.
+        mixes_widths: its layers may differ in width.
+        group_size: one that takes no more room than any larger one.
+        own_runtime: a runtime that reads no other format, and of which every plan speaks.
+        in_vllm: vLLM runs it packed.
+        vllm_widths: if there are any, vLLM takes only symmetric grids of these widths.
+        in_peft: PEFT can load a base model from it.
     """
 
     name: ClassVar[str]
     weight_files: ClassVar[tuple[str, ...]] = (SINGLE, INDEX, "model-*-of-*.safetensors")
-    editable_files: ClassVar[tuple[str, ...]] = ()  # It writes these beside the weights.
-    scale_dtype: ClassVar[str | None] = None  # None: the model's own
+    editable_files: ClassVar[tuple[str, ...]] = ()
+    single_file: ClassVar[type[SingleFile] | None] = None
+    read_as: ClassVar[str | None] = None
+
+    grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)
+    keeps_codes: ClassVar[bool] = True
+    holds_dense_models: ClassVar[bool] = False
+    holds_tables: ClassVar[bool] = False
+    holds_activations: ClassVar[bool] = False
+    holds_cache_scales: ClassVar[bool] = False
+
+    scale_dtype: ClassVar[str | None] = None
     widths: ClassVar[tuple[int, ...]] = tuple(range(2, 9))
     asymmetric_widths: ClassVar[tuple[int, ...]] = widths
     mixes_widths: ClassVar[bool] = True
-    group_size: ClassVar[int | None] = None  # one that costs nothing more than any larger
-    holds_tables: ClassVar[bool] = False  # a quantized embedding or head
-    holds_cache_scales: ClassVar[bool] = False
-    grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)  # None: any
+    group_size: ClassVar[int | None] = None
+
+    own_runtime: ClassVar[str | None] = None
+    in_vllm: ClassVar[bool] = False
+    vllm_widths: ClassVar[tuple[int, ...]] = ()
+    in_peft: ClassVar[bool] = True
+
+    # What it holds.
+
+    def holds(self, architecture: Architecture) -> bool:
+        """Whether it holds this family on some grid."""
+        return True
+
+    def foreign_kinds(self, kinds: Set[str]) -> set[str]:
+        """Those of these kinds of grid that it does not hold."""
+        if self.grid_kinds is None:
+            return set()
+        return set(kinds) - set(self.grid_kinds)
+
+    def check(self, architecture: Architecture, grids: Grids) -> None:
+        """Raises unless the format holds these layers in a way that loaders read rightly."""
+
+    def passes_check(self, architecture: Architecture, grids: Grids) -> bool:
+        try:
+            self.check(architecture, grids)
+        except JaxoffError:
+            return False
+        return True
 
     def check_model(self, params: Params, grids: Grids) -> None:
-        if self.grid_kinds and (
-            others := {grid.kind for grid in grids.values()} - set(self.grid_kinds)
-        ):
-            raise JaxoffError(
-                f"The format {self.name!r} cannot hold the grid {min(others)!r}. Use the format "
-                "'auto'."
-            )
-        if not self.holds_tables and not grids.keys() <= params.architecture.layers:
-            raise JaxoffError(
-                f"The format {self.name!r} cannot hold a quantized embedding or head. "
-                "Use the format 'gguf' or 'dense', or leave out embedding_bits."
-            )
+        """The check before a job or an export, which may look at the tokenizer too, and warn."""
         self.check(params.architecture, grids)
+
+    # Its grids for each layer, and what they cost.
+
+    def mix(self, architecture: Architecture, cfg: Config) -> dict[str, Grid | None] | None:
+        """The grid of every layer and table, if `cfg` leaves them to the format, as a recipe may.
+
+        A layer that none of its grids fits has None, and stays dense.
+        """
+
+    def menu(self, architecture: Architecture, cfg: Config) -> Menu | None:
+        """What the layers may choose among, if `cfg` leaves them a choice."""
+        if cfg.allocates:
+            return Widths(self, architecture, cfg)
+        return None
+
+    def packs(self, architecture: Architecture) -> bool:
+        """Whether fewer bits make a smaller file."""
+        return self.keeps_codes
+
+    def extra_bytes(self, params: Params) -> int:
+        """A bound on what the weight files hold beside the leaves' tensors and their names."""
+        return carried_bytes(params)
+
+    # Its place under the format "auto".
+
+    def is_default_for(self, architecture: Architecture, kinds: Set[str], grids: Grids) -> bool:
+        """Whether "auto" takes it for these kinds of grid. `grids` is empty until they exist."""
+        return False
+
+    def why_passed_over(self, architecture: Architecture, grids: Grids) -> str | None:
+        """A warning, where a user would expect "auto" to take it, and "auto" does not."""
+
+    def instead_of_dense(self, architecture: Architecture) -> str | None:
+        """Advice for a user whose export "auto" has left dense, if this format would be smaller."""
+
+    # Who reads it.
+
+    def runtimes(self, grids: Grids) -> tuple[str, ...]:
+        """The runtimes beside vLLM that compute with its weights still packed."""
+        return ()
+
+    def caveats(self, architecture: Architecture) -> list[str]:
+        """Where its runtimes compute something else than the source does."""
+        return []
+
+    def loading_fault(self, architecture: Architecture, grids: Grids) -> str | None:
+        """A warning, if a loader would open the export and not give its weights."""
+
+    def peft_obstacle(self, architecture: Architecture, grids: Grids) -> str | None:
+        """Why PEFT cannot train on such a base, with the remedy."""
+        if self.in_peft:
+            return None
+        return f"PEFT cannot load a base in the format {self.name!r}. Use the format 'auto'."
+
+    def loading_line(self, params: Params, location: str) -> str:
+        """The code or the command that opens an export."""
+        if MODULES in params.assets.files:
+            return f"SentenceTransformer({location!r})"
+        return f"AutoModel{params.architecture.auto_suffix}.from_pretrained({location!r})"
+
+    def card_entries(self) -> dict[str, Any]:
+        """Entries of the model card's front matter, in place of the usual ones."""
+        return {}
+
+    # Writing and reading.
 
     def write_files(
         self,
@@ -65,22 +178,12 @@ class Format:
         write_shards(folder, (*own, *carried_modules(params, self.holds_cache_scales)), shard_bytes)
         write_json(folder / "config.json", config)
 
-    def extra_bytes(self, params: Params) -> int:
-        """A bound on what the weight files hold beside the leaves' tensors and their names."""
-        return carried_bytes(params)
-
     def stacks_dense_experts(self, architecture: Architecture) -> bool:
-        """Beside packed layers, transformers would take a tensor for each expert to
-        be packed too.
+        """Whether experts that stay dense are written as one tensor for each block.
+
+        Beside packed layers, transformers would take a tensor for each expert to be packed too.
         """
         return True
-
-    def packs(self, architecture: Architecture) -> bool:
-        """Whether fewer bits make a smaller file."""
-        return True
-
-    def check(self, architecture: Architecture, grids: Grids) -> None:
-        """Raise unless the format holds these layers in a way that loaders read rightly."""
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any] | None:
         """The entry of that name in `config.json`, if the format has one.
@@ -95,11 +198,18 @@ class Format:
         raise NotImplementedError
 
     def reads(self, config: Mapping[str, Any]) -> bool:
-        """A checkpoint whose `quantization_config` names this format."""
-        return True
+        """Whether it reads a checkpoint with this `quantization_config`, which names it."""
+        return self.read_as is not None
 
     def read_layer(self, config: Mapping[str, Any], stored: "StoredLayer") -> QArray | None:
         """Take a quantized layer's tensors out of `stored`. None if the layer is dense."""
+
+
+def own_runtimes(grids: Grids) -> tuple[str, ...]:
+    """The runtimes that come with jaxoff, for a format that both of them read."""
+    if all(grid.kind == IntGrid.kind for grid in grids.values()):
+        return ("jaxoff", "jaxoff_torch")
+    return ("jaxoff",)
 
 
 class StoredLayer:

@@ -6,7 +6,7 @@ high half.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -27,18 +27,28 @@ _KIND = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_doubl
 
 class BitsAndBytes(Format):
     name = "bitsandbytes"
+    read_as = "bitsandbytes (only NF4, without double quantization)"
     grid_kinds = (NF4.kind,)
 
     def reads(self, config: Mapping[str, Any]) -> bool:
         return _KIND.items() <= config.items()
 
-    def check(self, architecture: Architecture, grids: Grids) -> None:
+    def holds(self, architecture: Architecture) -> bool:
         loaders = architecture.loaders
-        if architecture.experts or architecture.multimodal or loaders.reads_weights_itself:
+        return not (architecture.experts or architecture.multimodal or loaders.reads_weights_itself)
+
+    def check(self, architecture: Architecture, grids: Grids) -> None:
+        if not self.holds(architecture):
             raise JaxoffError(
                 f"transformers would not load all the layers of a {architecture.model_type} model "
                 "from the format 'bitsandbytes'. Use the format 'dense'."
             )
+
+    def is_default_for(self, architecture: Architecture, kinds: Set[str], grids: Grids) -> bool:
+        return kinds == {NF4.kind} and self.holds(architecture)
+
+    def runtimes(self, grids: Grids) -> tuple[str, ...]:
+        return ("jaxoff", "bitsandbytes")
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture = params.architecture

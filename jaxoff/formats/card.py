@@ -1,7 +1,6 @@
 """Model cards: the licence in a source's, and the one that an export gets."""
 
 import re
-import shlex
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffWarning
+from jaxoff.formats.base import Format
 from jaxoff.formats.record import CARD, RECORD
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params, grids_of
@@ -41,49 +41,24 @@ def read_licence(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def loading_line(params: Params, format_name: str, location: str) -> str:
-    pools = MODULES in params.assets.files
-    if format_name == "gguf":
-        return f"llama-{'embedding' if pools else 'cli'} -m {shlex.quote(f'{location}/model.gguf')}"
-    if format_name == "flax":
-        return (
-            f"Flax{params.architecture.class_name}.from_pretrained({location!r})  # transformers 4"
-        )
-    if pools and format_name != "gptq":
-        return f"SentenceTransformer({location!r})"
-    # transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU.
-    extra = ", quantization_config=AutoRoundConfig()" if format_name == "gptq" else ""
-    asymmetric = format_name == "gptq" and not all(
-        grid.symmetric for grid in grids_of(params).values()
-    )
-    call = f"AutoModel{params.architecture.auto_suffix}.from_pretrained({location!r}{extra})"
-    return call + asymmetric * "  # asymmetric GPTQ needs a GPU kernel"
-
-
 def write_card(
-    folder: Path, params: Params, format_name: str, title: str, caveats: list[str]
+    folder: Path, params: Params, chosen: Format, title: str, caveats: list[str]
 ) -> None:
     from huggingface_hub import ModelCardData
 
     source = params.assets.name
-    weights_only = format_name in ("dense", "flax")
-    stored = (
-        replace(each, activation_bits=None) if weights_only else each
-        for each in grids_of(params).values()
-    )
-    facts = {"format": format_name} | {
-        f"{count} layers": grid for grid, count in Counter(map(str, stored)).items()
-    }
+    grids = list(grids_of(params).values())
+    if not chosen.holds_activations:
+        grids = [replace(grid, activation_bits=None) for grid in grids]
+    facts = {"format": chosen.name}
+    for grid, count in Counter(map(str, grids)).items():
+        facts[f"{count} layers"] = grid
     if params.report is not None:
         facts |= {"method": params.report.settings["method"]} | params.report.summary()
     library = "sentence-transformers" if MODULES in params.assets.files else "transformers"
-    front_matter: dict[str, Any] = {
-        "library_name": library,
-        "tags": ["jaxoff"],
-        **params.assets.licence,
-    }
-    if format_name == "gguf":
-        front_matter |= {"library_name": "gguf", "tags": ["jaxoff", "gguf", "llama.cpp"]}
+    front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"]}
+    front_matter |= params.assets.licence
+    front_matter |= chosen.card_entries()
     if source and HUB_ID.fullmatch(source):
         front_matter |= {"base_model": source, "base_model_relation": "quantized"}
     paragraphs = [
@@ -97,7 +72,7 @@ def write_card(
                 *(f"| {label} | {_as_markdown(value)} |" for label, value in facts.items()),
             ]
         ),
-        f"```\n{loading_line(params, format_name, _on_one_line(title))}\n```",
+        f"```\n{chosen.loading_line(params, _on_one_line(title))}\n```",
         *caveats,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]

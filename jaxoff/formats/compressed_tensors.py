@@ -6,7 +6,7 @@ unsigned; those of `int-quantized` are int8, lower by 2**(bits - 1).
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import release
 from jaxoff.core.model_classes import BARE
-from jaxoff.formats.base import Format, Grids, StoredLayer
+from jaxoff.formats.base import Format, Grids, StoredLayer, own_runtimes
 from jaxoff.formats.cache_scales import SCHEME, cache_scales_in
 from jaxoff.formats.compressed_floats import LAYOUTS, float_schemes, read_floats, write_floats
+from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, group_of, integer_settings
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
@@ -32,8 +33,11 @@ from jaxoff.quant.qarray import QArray
 
 class CompressedTensors(Format):
     name = "compressed-tensors"
+    read_as = name
     grid_kinds = (IntGrid.kind, *LAYOUTS)
+    holds_activations = True
     holds_cache_scales = True
+    in_vllm = True
 
     def holds(self, architecture: Architecture) -> bool:
         return architecture.loaders.compressed_tensors_fault is None
@@ -67,6 +71,52 @@ class CompressedTensors(Format):
                 f"transformers cannot load a {architecture.model_type} model with the group sizes "
                 f"{sizes} as compressed-tensors. Use one group size, or the format 'dense'."
             )
+
+    def is_default_for(self, architecture: Architecture, kinds: Set[str], grids: Grids) -> bool:
+        if self.foreign_kinds(kinds) or transformers_obstacle(architecture, grids):
+            return False
+        if kinds <= {IntGrid.kind}:
+            # Any other fault of an integer grid has a remedy, which `check` then tells the user.
+            return self.holds(architecture)
+        return self.passes_check(architecture, grids)
+
+    def why_passed_over(self, architecture: Architecture, grids: Grids) -> str | None:
+        reason = self._experts_obstacle(architecture, grids)
+        if reason is None:
+            return None
+        message = f"The export is dense, for transformers: {reason}."
+        if self.holds(architecture):
+            message += f" For a small file that vLLM and jaxoff read, use --format {self.name}."
+        return message
+
+    def loading_fault(self, architecture: Architecture, grids: Grids) -> str | None:
+        reason = self._experts_obstacle(architecture, grids)
+        if reason is None:
+            return None
+        return (
+            f"Do not load this model with transformers, which would not give its weights: {reason}."
+        )
+
+    def _experts_obstacle(self, architecture: Architecture, grids: Grids) -> str | None:
+        if self.foreign_kinds({grid.kind for grid in grids.values()}):
+            return None
+        return transformers_obstacle(architecture, grids)
+
+    def runtimes(self, grids: Grids) -> tuple[str, ...]:
+        return own_runtimes(grids)
+
+    def peft_obstacle(self, architecture: Architecture, grids: Grids) -> str | None:
+        """PEFT needs weights that are unpacked as they load, which takes one plain grid."""
+        distinct = set(grids.values())
+        is_plain = len(distinct) <= 1 and not any(grid.activation_bits for grid in distinct)
+        unpacks = is_plain and not transformers_obstacle(architecture, grids)
+        if unpacks or not self.packs(architecture):
+            return None
+        return (
+            f"PEFT cannot train on a base in the format {self.name!r} that has several grids, "
+            "quantized activations or experts that transformers cannot unpack. Use the format "
+            "'auto', which stores it dense."
+        )
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture = params.architecture

@@ -21,11 +21,10 @@ from jaxoff.quant.qarray import QArray
 
 class Dense(Format):
     name = "dense"
-    holds_tables = True
     grid_kinds = None
-
-    def packs(self, architecture: Architecture) -> bool:
-        return False
+    keeps_codes = False
+    holds_dense_models = True
+    holds_tables = True
 
     def stacks_dense_experts(self, architecture: Architecture) -> bool:
         return architecture.experts is not None and not architecture.experts.loads_apart

@@ -13,10 +13,8 @@ from jaxoff.core.filemap import check_unchanged, verify_contents
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.card import write_card
 from jaxoff.formats.carried import as_ordinary
-from jaxoff.formats.dense import Dense
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.expert_layouts import join_experts
-from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.formats.record import write_record
 from jaxoff.formats.registry import checked_format, choose_format, meant_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
@@ -91,7 +89,7 @@ def write_export(
     modules = stored_modules(params.architecture, leaves, chosen, fetch)
     chosen.write_files(staging, params, modules, config, shard_bytes)
     params.assets.write(staging)
-    write_card(staging, params, chosen.name, title, card_caveats(params, chosen, fetch))
+    write_card(staging, params, chosen, title, card_caveats(params, chosen, fetch))
     write_record(staging, params, chosen.name)
     verify_contents((leaves, dict(params.assets.tensors)))
 
@@ -101,7 +99,7 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
     architecture = params.architecture
     grids = grids_of(params)
     chosen = choose_format(format, architecture, grids)
-    if not grids and not isinstance(chosen, Dense | GGUF):
+    if not grids and not chosen.holds_dense_models:
         raise JaxoffError(
             f"The format {format!r} needs quantized layers, and this model is dense. A dense "
             f"export keeps no codes: quantize with the format {format!r}."

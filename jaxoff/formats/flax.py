@@ -25,13 +25,21 @@ FLAX_WEIGHTS = "flax_model.msgpack"
 class Flax(Dense):
     name = "flax"
     weight_files = (FLAX_WEIGHTS,)
+    in_peft = False
+
+    def holds(self, architecture: Architecture) -> bool:
+        return architecture.loaders.flax
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
-        if not architecture.loaders.flax:
+        if not self.holds(architecture):
             raise JaxoffError(
                 f"The format 'flax' is FlaxGPT2's, and this is a {architecture.model_type} model."
             )
         architecture.check_predicts_tokens("the format 'flax'")
+
+    def loading_line(self, params: Params, location: str) -> str:
+        model_class = f"Flax{params.architecture.class_name}"
+        return f"{model_class}.from_pretrained({location!r})  # transformers 4"
 
     def write_files(
         self,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.base import Format, Grids, StoredLayer, as_float16
+from jaxoff.formats.base import Format, Grids, StoredLayer, as_float16, own_runtimes
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import kernel_of
@@ -25,15 +25,41 @@ from jaxoff.quant.qarray import QArray
 
 class GPTQ(Format):
     name = "gptq"
+    read_as = name
     scale_dtype = "float16"
     widths = asymmetric_widths = (2, 3, 4, 8)
     mixes_widths = False
+    in_vllm = True
+    vllm_widths = (4, 8)
+
+    def holds(self, architecture: Architecture) -> bool:
+        return architecture.loaders.gptq
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if reason := _obstacle(architecture, grids):
             raise JaxoffError(
                 f"The format 'gptq' cannot hold this model: {reason}. Use the format 'auto'."
             )
+
+    def instead_of_dense(self, architecture: Architecture) -> str | None:
+        if not self.holds(architecture):
+            return None
+        return (
+            "transformers alone loads this family only dense. For a small file, use --format gptq."
+        )
+
+    def runtimes(self, grids: Grids) -> tuple[str, ...]:
+        if _are_symmetric(grids):
+            return (*own_runtimes(grids), "auto-round")
+        return own_runtimes(grids)
+
+    def loading_line(self, params: Params, location: str) -> str:
+        """transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU."""
+        arguments = f"{location!r}, quantization_config=AutoRoundConfig()"
+        line = f"AutoModel{params.architecture.auto_suffix}.from_pretrained({arguments})"
+        if not _are_symmetric(grids_of(params)):
+            line += "  # asymmetric GPTQ needs a GPU kernel"
+        return line
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         grid = next(iter(grids_of(params).values()))
@@ -147,6 +173,10 @@ def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
         if any(size % WORD_BITS for size in shape):
             return f"{layer} is {shape[0]} x {shape[1]}, and both must be multiples of {WORD_BITS}"
     return None
+
+
+def _are_symmetric(grids: Grids) -> bool:
+    return all(grid.symmetric for grid in grids.values())
 
 
 def _group_of_row(rows: int, groups: int) -> np.ndarray:

@@ -27,7 +27,7 @@ from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.published import METHODS, is_published_config, wrap_published
 from jaxoff.formats.record import read_record
-from jaxoff.formats.registry import DENSE, READ_FORMATS
+from jaxoff.formats.registry import DENSE, FORMATS
 from jaxoff.formats.source import ADAPTER_CONFIG, TREE, Source, holds_checkpoint
 from jaxoff.formats.tree_checkpoint import load_tree
 from jaxoff.models.architecture import HEAD, Architecture
@@ -42,7 +42,7 @@ from jaxoff.quant.qarray import is_published
 QUANTIZED_ALREADY = "This model is quantized already. Start from the full-precision model."
 
 
-Location = str | os.PathLike[str]  # a folder, a GGUF file, or a Hub id
+Location = str | os.PathLike[str]  # It is a folder, a model's single file, or a Hub id.
 Tree = TypeVar("Tree")
 
 
@@ -108,9 +108,9 @@ def load_with_scratch(
     _warn_of_own_code(architecture)
     origin, report = read_record(found.folder) if found.owns_folder else (None, None)
     assets = _assets(found, adapter_sources, origin)
-    is_checkpoint = not found.gguf and holds_checkpoint(found.folder)
-    if found.gguf:
-        params = assemble(nest(found.gguf.leaves()), architecture, assets)
+    is_checkpoint = not found.single_file and holds_checkpoint(found.folder)
+    if found.single_file:
+        params = assemble(nest(found.single_file.leaves()), architecture, assets)
     elif is_checkpoint:
         architecture, leaves = read_checkpoint(found.folder, config, None if adapters else parallel)
         params = assemble(
@@ -141,15 +141,15 @@ def load_shapes(
     and the head.
     """
     found, adapters = _find(source, revision, adapter)
-    if found.gguf and found.gguf.is_quantized and not adapters:
+    if found.single_file and found.single_file.is_quantized and not adapters:
         raise JaxoffError(QUANTIZED_ALREADY)
     config = found.config()
     assets = _assets(found, adapters, None)
     # Merging makes a quantized base dense.
     is_merged = adapters and _stored_format(config)
     shapes = shapes_of(_without_quantization(config) if is_merged else config)
-    if found.gguf:
-        shapes = assemble(nest(found.gguf.leaves()), shapes.architecture, assets)
+    if found.single_file:
+        shapes = assemble(nest(found.single_file.leaves()), shapes.architecture, assets)
     else:
         with suppress(JaxoffError):  # `load` says what is wrong with them
             tensors = found.tensors(tied_names(shapes.architecture), at_once=True)
@@ -313,15 +313,11 @@ def _stored_format(config: Mapping[str, Any]) -> Format:
     if not quantization or is_published_config(quantization):
         return DENSE
     method = quantization.get("quant_method") if isinstance(quantization, Mapping) else quantization
-    if (
-        not isinstance(method, str)
-        or method not in READ_FORMATS
-        or not READ_FORMATS[method].reads(quantization)
-    ):
-        raise JaxoffError(
-            f"The model is quantized with {method!r}; jaxoff reads "
-            f"{', '.join([*METHODS, *READ_FORMATS])}, the last only as NF4 without double "
-            "quantization. Start from the full-precision model. An adapter goes on it by "
-            "--adapter (adapter=)."
-        )
-    return READ_FORMATS[method]
+    stored = FORMATS.get(str(method))
+    if stored and stored.reads(quantization):
+        return stored
+    known = [*METHODS, *(each.read_as for each in FORMATS.values() if each.read_as)]
+    raise JaxoffError(
+        f"The model is quantized with {method!r}; jaxoff reads {', '.join(known)}. Start from the "
+        "full-precision model. An adapter goes on it by --adapter (adapter=)."
+    )

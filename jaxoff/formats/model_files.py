@@ -2,7 +2,7 @@
 
 from jaxoff.formats.companions import COMMON_FILES, CONFIG
 from jaxoff.formats.record import RECORD
-from jaxoff.formats.registry import ALL_FORMATS
+from jaxoff.formats.registry import FORMATS
 from jaxoff.formats.source import (
     ADAPTER_CONFIG,
     ADAPTER_PICKLE,
@@ -24,7 +24,7 @@ _WEIGHTS_OF_OTHER_PROGRAMS = (
     "consolidated-*-of-*.safetensors",
 )
 WEIGHTS = (
-    *dict.fromkeys(name for each in ALL_FORMATS for name in each.weight_files),
+    *dict.fromkeys(name for each in FORMATS.values() for name in each.weight_files),
     *_WEIGHTS_OF_OTHER_PROGRAMS,
     ADAPTER_WEIGHTS,
     ADAPTER_PICKLE,
@@ -35,7 +35,7 @@ WEIGHTS = (
 ENTRY_POINTS = (CONFIG, ADAPTER_CONFIG, TREE)
 CONFIGS = (CONFIG, ADAPTER_CONFIG, "quantize_config.json", "quantization_config.json")
 # A format writes these for the user to edit, so only a checksum shows that one may be removed.
-EDITABLE = tuple(name for each in ALL_FORMATS for name in each.editable_files)
+EDITABLE = tuple(name for each in FORMATS.values() for name in each.editable_files)
 # Beside a model, files of these names are its own unless a record says otherwise.
 MODEL_FILES = (*WEIGHTS, *CONFIGS, *COMMON_FILES, RECORD)
 # Other programs use these names too, so they count only in a checkpoint of jaxoff.

@@ -1,107 +1,100 @@
-"""The formats by name, and what "auto" means."""
+"""The formats by name, and what "auto" means.
+
+A format is a module or a package here that is named as it is, and a line in `FORMAT_NAMES`.
+"""
 
 import warnings
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.plugins import classes_of
+from jaxoff.core.recipes import FORMAT_NAMES, MIX_FORMATS
 from jaxoff.formats.base import Format, Grids
-from jaxoff.formats.bitsandbytes import BitsAndBytes
-from jaxoff.formats.compressed_tensors import CompressedTensors
-from jaxoff.formats.dense import Dense
-from jaxoff.formats.flax import Flax
-from jaxoff.formats.gguf.blocks import READ_TYPES
-from jaxoff.formats.gguf.writer import GGUF
-from jaxoff.formats.gptq import GPTQ
-from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, grids_of
 
-ALL_FORMATS: tuple[type[Format], ...] = (Dense, CompressedTensors, GPTQ, BitsAndBytes, GGUF, Flax)
-DENSE = Dense()
-COMPRESSED_TENSORS = CompressedTensors()
-PACKED_FORMATS: dict[str, Format] = {packed.name: packed for packed in (COMPRESSED_TENSORS, GPTQ())}
-READ_FORMATS = PACKED_FORMATS | {BitsAndBytes.name: BitsAndBytes()}  # by a config's quant_method
+
+def _load_format(name: str) -> Format:
+    module = f"{__package__}.{name.replace('-', '_')}"
+    return classes_of(module, "name")[name]()
+
+
+FORMATS = {name: _load_format(name) for name in FORMAT_NAMES}
+DENSE = FORMATS["dense"]
 
 
 def meant_format(name: str, params: Params) -> str:
-    """A recipe of llama.cpp's means GGUF, also where its types are integer grids that other formats
-    hold.
-    """
+    """A mix means the format that it is of, also where other formats hold its grids."""
     # `grids_of` comes first, since it refuses anything but `Params`.
-    has_recipe = (
-        grids_of(params) and params.report is not None and params.report.settings.get("recipe")
-    )
-    return GGUF.name if name == "auto" and has_recipe else name
-
-
-def checked_format(name: str, params: Params, grids: Grids) -> Format:
-    chosen = choose_format(name, params.architecture, grids)
-    if (name, chosen) == ("auto", DENSE) and any(grid.activation_bits for grid in grids.values()):
-        other = ", or 'compressed-tensors' for vLLM" * COMPRESSED_TENSORS.holds(params.architecture)
-        raise JaxoffError(
-            f"No format holds a {params.architecture.model_type} model's quantized activations "
-            "for transformers. Leave out activation_bits, or use the format 'dense' for the "
-            f"weights alone{other}."
-        )
-    params.assets.check()
-    chosen.check_model(params, grids)
-    return chosen
+    if grids_of(params) and name == "auto" and params.report is not None:
+        return MIX_FORMATS.get(str(params.report.settings.get("recipe")), name)
+    return name
 
 
 def choose_format(
     name: str, architecture: Architecture, grids: Grids | None = None, kinds: Collection[str] = ()
 ) -> Format:
-    """ "auto" is the smallest format that stock transformers loads rightly, or for llama.cpp's
-    grids GGUF.
+    """For "auto" it is the first format that suits the grids, and otherwise "dense".
 
-    Without `grids` it hopes for the best, for grids of those `kinds`.
+    Before there are `grids`, it goes by their `kinds`, and hopes for the best.
     """
-    formats = {DENSE.name: DENSE} | READ_FORMATS | {GGUF.name: GGUF(), Flax.name: Flax()}
-    check_choice("format", name, ["auto", *formats])
+    check_choice("format", name, ["auto", *FORMATS])
     if name != "auto":
-        return formats[name]
-    kinds = {grid.kind for grid in grids.values()} if grids else set(kinds)
-    chosen = COMPRESSED_TENSORS
-    if kinds <= {"int"}:
-        packs = grids is None or (grids and not transformers_obstacle(architecture, grids))
-        return chosen if packs and chosen.holds(architecture) else DENSE
-    with suppress(JaxoffError):
-        if kinds <= set(chosen.grid_kinds) and not transformers_obstacle(architecture, grids or {}):
-            chosen.check(architecture, grids or {})
-            return chosen
-        if kinds == {"nf4"} or kinds <= {"int", *map(str.lower, READ_TYPES)} - {"mxfp4"}:
-            (other := formats[BitsAndBytes.name if "nf4" in kinds else GGUF.name]).check(
-                architecture, grids or {}
-            )
-            return other
+        return FORMATS[name]
+    if grids is not None:
+        if not grids:
+            return DENSE
+        kinds = {grid.kind for grid in grids.values()}
+    for each in FORMATS.values():
+        if each.is_default_for(architecture, set(kinds), grids or {}):
+            return each
     return DENSE
 
 
-def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
-    if message := format_warning(name, architecture, grids):
-        # One place, so that a job and its export warn once.
-        warnings.warn(message, JaxoffWarning, stacklevel=1)
-
-
-def format_warning(name: str, architecture: Architecture, grids: Grids) -> str | None:
-    """Where transformers cannot load the packed experts: what is done instead, or what to beware
-    of.
-    """
-    is_its_kind = all(grid.kind in COMPRESSED_TENSORS.grid_kinds for grid in grids.values())
-    if (
-        name not in ("auto", COMPRESSED_TENSORS.name)
-        or not is_its_kind
-        or not (reason := transformers_obstacle(architecture, grids))
-    ):
-        return None
-    if name != "auto":
-        return (
-            f"Do not load this model with transformers, which would not give its weights: {reason}."
+def checked_format(name: str, params: Params, grids: Grids) -> Format:
+    """The chosen format. Raises unless it holds the model on these grids."""
+    architecture = params.architecture
+    chosen = choose_format(name, architecture, grids)
+    if name == "auto" and chosen is DENSE and any(grid.activation_bits for grid in grids.values()):
+        remedy = "use the format 'dense' for the weights alone"
+        if served := [each for each in formats_for(architecture) if each.holds_activations]:
+            remedy += f", or {listed_formats(served)} for vLLM"
+        raise JaxoffError(
+            f"No format holds a {architecture.model_type} model's quantized activations for "
+            f"transformers. Leave out activation_bits, or {remedy}."
         )
-    other = " For a small file that vLLM and jaxoff read, use --format compressed-tensors."
-    return (
-        "The export is dense, for transformers: "
-        f"{reason}.{other * COMPRESSED_TENSORS.holds(architecture)}"
-    )
+    params.assets.check()
+    if others := chosen.foreign_kinds({grid.kind for grid in grids.values()}):
+        raise JaxoffError(
+            f"The format {chosen.name!r} cannot hold the grid {min(others)!r}. Use the format "
+            "'auto'."
+        )
+    if not chosen.holds_tables and not grids.keys() <= architecture.layers:
+        holders = [each for each in formats_for(architecture) if each.holds_tables]
+        raise JaxoffError(
+            f"The format {chosen.name!r} cannot hold a quantized embedding or head. Use the "
+            f"format {listed_formats(holders)}, or leave out embedding_bits."
+        )
+    chosen.check_model(params, grids)
+    return chosen
+
+
+def formats_for(architecture: Architecture) -> list[Format]:
+    """The formats that hold this family on some grid."""
+    return [each for each in FORMATS.values() if each.holds(architecture)]
+
+
+def listed_formats(formats: Iterable[Format]) -> str:
+    return " or ".join(repr(each.name) for each in formats)
+
+
+def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
+    """Says what to beware of in a named format, or why "auto" has passed one over."""
+    if name == "auto":
+        messages = [each.why_passed_over(architecture, grids) for each in FORMATS.values()]
+    else:
+        messages = [FORMATS[name].loading_fault(architecture, grids)]
+    for message in filter(None, messages):
+        # All come from this line, so that a job and its export warn once.
+        warnings.warn(message, JaxoffWarning, stacklevel=1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,10 +19,10 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.card import read_licence
 from jaxoff.formats.companions import CONFIG, FIXED_FILES, companion_patterns
 from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
-from jaxoff.formats.gguf.header import GGUF_WEIGHTS, is_gguf, part_names
-from jaxoff.formats.gguf.reader import GGUFModel
 from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.record import CARD, DOCUMENTS, RECORD
+from jaxoff.formats.registry import FORMATS
+from jaxoff.formats.single_file import SingleFile
 from jaxoff.formats.tensor_files import (
     INDEX,
     SINGLE,
@@ -43,9 +43,18 @@ BASE_FOLDER = "base"  # The subfolder for a base that is written with its adapte
 # A checkpoint of a user's own model.
 TREE = "jaxoff-tree.json"
 TREE_WEIGHTS = "jaxoff-tree.safetensors"
-_GGUF_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)")
+# The readers of models that are one file, by the name of their format.
+_FILE_READERS = {name: each.single_file for name, each in FORMATS.items() if each.single_file}
+_FILE_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)")
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
+
+
+class ModelFile(NamedTuple):
+    """A file in a folder that is a whole model, or its first part."""
+
+    name: str
+    reader: type[SingleFile]
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Source:
 
     folder: Path
     hub_id: str | None
-    gguf_name: str | None = None  # of the file in the folder, if that is the model
+    file: ModelFile | None = None  # It is None where the folder itself is the model.
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Source":
@@ -78,15 +87,19 @@ class Source:
                     "like=model)."
                 )
             if path.is_dir():
-                return cls(folder := _model_folder(path), None, _gguf_in(folder))
-            if not is_gguf(path):
-                raise JaxoffError(
-                    f"{source} is a file; expected the model's folder, with its {CONFIG}, or a "
-                    "GGUF file."
-                )
-            return cls(path.parent, None, path.name)
-        if str(source).endswith(".gguf"):
-            return cls._find_gguf_on_hub(source, revision)
+                folder = _model_folder(path)
+                return cls(folder, None, _model_file_in(folder))
+            for reader in _FILE_READERS.values():
+                if reader.is_one(path):
+                    return cls(path.parent, None, ModelFile(path.name, reader))
+            labels = " or ".join(reader.label for reader in _FILE_READERS.values())
+            raise JaxoffError(
+                f"{source} is a file; expected the model's folder, with its {CONFIG}, or a "
+                f"{labels} file."
+            )
+        for reader in _FILE_READERS.values():
+            if str(source).endswith(reader.suffix):
+                return cls._find_file_on_hub(source, revision, reader)
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
             raise JaxoffError(
                 f"There is no folder {str(source)!r}. Expected a model's folder, or a Hub id."
@@ -98,48 +111,43 @@ class Source:
         ]:
             _download(source, folder.name, named)  # a snapshot is named by its commit
             patterns += named
-        is_export = (
-            not (folder / CONFIG).is_file() and entries_of(folder / RECORD).get("format") == "gguf"
-        )
-        return cls(folder, source, GGUF_WEIGHTS if is_export else None)
+        if (folder / CONFIG).is_file():
+            return cls(folder, source)
+        return cls(folder, source, _exported_file(folder))
 
     @classmethod
-    def _find_gguf_on_hub(cls, source: str | os.PathLike[str], revision: str | None) -> "Source":
-        match = _GGUF_ON_HUB.fullmatch(source) if isinstance(source, str) else None
+    def _find_file_on_hub(
+        cls, source: str | os.PathLike[str], revision: str | None, reader: type[SingleFile]
+    ) -> "Source":
+        match = _FILE_ON_HUB.fullmatch(source) if isinstance(source, str) else None
         if not match or Path(source).parent.is_dir():
             raise JaxoffError(
                 f"There is no file {str(source)!r}. One on the Hub is given as "
-                "OWNER/REPOSITORY/FILE.gguf."
+                f"OWNER/REPOSITORY/FILE{reader.suffix}."
             )
-        return cls(_download(match[1], revision, [CARD]), match[1], match[2])
+        hub_id, name = match.groups()
+        return cls(_download(hub_id, revision, [CARD]), hub_id, ModelFile(name, reader))
 
     @cached_property
-    def gguf(self) -> GGUFModel | None:
-        """On the Hub this downloads the weights, since the header is in their file."""
-        if self.gguf_name is None:
+    def single_file(self) -> SingleFile | None:
+        """The opened `file`. On the Hub this downloads the weights, which come with the header."""
+        if self.file is None:
             return None
+        name, reader = self.file
         if self.hub_id:
-            _download(
-                self.hub_id,
-                self.folder.name,
-                list(map(glob.escape, part_names(self.gguf_name))),
-                may_lack=False,
-            )
-            if not (self.folder / self.gguf_name).is_file():
-                raise JaxoffError(f"{self.hub_id} has no file {self.gguf_name} on the Hub.")
-        return GGUFModel(self.folder / self.gguf_name)
+            patterns = [glob.escape(part) for part in reader.part_names(name)]
+            _download(self.hub_id, self.folder.name, patterns, may_lack=False)
+            if not (self.folder / name).is_file():
+                raise JaxoffError(f"{self.hub_id} has no file {name} on the Hub.")
+        return reader(self.folder / name)
 
     @property
     def owns_folder(self) -> bool:
-        """A GGUF file stands alone, unless it is that of an export.
+        """A model's single file stands alone, unless it is that of an export.
 
         What lies beside it may be any other model's.
         """
-        is_export = (
-            self.gguf_name == GGUF_WEIGHTS
-            and entries_of(self.folder / RECORD).get("format") == "gguf"
-        )
-        return self.gguf_name is None or is_export
+        return self.file is None or self.file == _exported_file(self.folder)
 
     def with_bases(self) -> tuple["Source", list["Source"]]:
         """The whole model that transformers would open for this source, and the adapters that go on
@@ -148,7 +156,7 @@ class Source:
         model = self
         adapters = list[Source]()
         while (
-            model.gguf_name is None
+            model.file is None
             and (model.folder / ADAPTER_CONFIG).is_file()
             and model not in adapters
         ):
@@ -172,9 +180,11 @@ class Source:
 
     @property
     def name(self) -> str:
-        return self.hub_id or (
-            self.folder.resolve().name if self.owns_folder else Path(str(self.gguf_name)).stem
-        )
+        if self.hub_id:
+            return self.hub_id
+        if self.file and not self.owns_folder:
+            return Path(self.file.name).stem
+        return self.folder.resolve().name
 
     @property
     def location(self) -> str:
@@ -182,17 +192,22 @@ class Source:
         return self.hub_id or str(self.folder)
 
     def config(self) -> dict[str, Any]:
-        if self.gguf:
-            return self.gguf.config
-        if not (self.folder / CONFIG).is_file():
-            hint = f" A GGUF file in it is given as {self.hub_id}/FILE.gguf." * bool(self.hub_id)
-            raise JaxoffError(f"{self.location} has no {CONFIG}, so it is not a whole model.{hint}")
-        return read_json(self.folder / CONFIG)
+        if self.single_file:
+            return self.single_file.config
+        if (self.folder / CONFIG).is_file():
+            return read_json(self.folder / CONFIG)
+        message = f"{self.location} has no {CONFIG}, so it is not a whole model."
+        if self.hub_id:
+            for reader in _FILE_READERS.values():
+                example = f"{self.hub_id}/FILE{reader.suffix}"
+                message += f" A {reader.label} file in it is given as {example}."
+        raise JaxoffError(message)
 
     def assets(self) -> Assets:
-        if self.gguf and not self.owns_folder:
-            return Assets(self.gguf.files(), self.name, (self.folder.resolve(),), self.gguf.licence)
-        config = self.config() if self.gguf or (self.folder / CONFIG).is_file() else {}
+        opened = self.single_file
+        if opened and not self.owns_folder:
+            return Assets(opened.files(), self.name, (self.folder.resolve(),), opened.licence)
+        config = self.config() if opened or (self.folder / CONFIG).is_file() else {}
         hints = {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
         files = without_spare_pointers(
             read_files(self.folder, (*companion_patterns(self.folder), *LICENCE_FILES))
@@ -265,21 +280,30 @@ def _model_folder(folder: Path) -> Path:
     return next((part for part in parts if part == own_part(folder)), parts[0] if parts else folder)
 
 
-def _gguf_in(folder: Path) -> str | None:
-    """The one GGUF model of a folder that has no other.
-
-    A file named mmproj is only a vision tower.
-    """
+def _model_file_in(folder: Path) -> ModelFile | None:
+    """The one model that is a single file, in a folder that is no model itself."""
     if (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists():
         return None
-    names = sorted(
-        {part_names(path.name)[0] for path in folder.glob("*.gguf") if "mmproj" not in path.name}
-    )
-    if len(names) > 1 and GGUF_WEIGHTS not in names:
-        raise JaxoffError(
-            f"{folder} has several GGUF models: {', '.join(names)}. Give the path of one."
-        )
-    return GGUF_WEIGHTS if GGUF_WEIGHTS in names else next(iter(names), None)
+    for reader in _FILE_READERS.values():
+        names = reader.models_in(folder)
+        if reader.exported_name in names:
+            return ModelFile(reader.exported_name, reader)
+        if len(names) > 1:
+            raise JaxoffError(
+                f"{folder} has several {reader.label} models: {', '.join(names)}. Give the path "
+                "of one."
+            )
+        if names:
+            return ModelFile(names[0], reader)
+    return None
+
+
+def _exported_file(folder: Path) -> ModelFile | None:
+    """The model's file, if the folder's record shows an export in a format of single files."""
+    reader = _FILE_READERS.get(str(entries_of(folder / RECORD).get("format")))
+    if reader is None:
+        return None
+    return ModelFile(reader.exported_name, reader)
 
 
 def _download(

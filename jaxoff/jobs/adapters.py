@@ -10,9 +10,8 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.destination import check_destination, stage_files
 from jaxoff.formats.exporting import Fetch, checked_export, run_export, write_export
-from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.formats.peft import Adapter
-from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format, warn_of_format
+from jaxoff.formats.registry import DENSE, choose_format, warn_of_format
 from jaxoff.formats.replacing import check_base
 from jaxoff.formats.source import BASE_FOLDER
 from jaxoff.jobs.arguments import match_globs
@@ -57,27 +56,10 @@ def save_with_base(
 
 
 def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:
-    """One in which PEFT finds the layers' weights. transformers unpacks them as it loads only from
-    one plain grid.
-    """
-    if name in ("gguf", "flax"):
-        raise JaxoffError(f"PEFT cannot load a base in the format {name!r}. Use the format 'auto'.")
-    chosen = choose_format(name, architecture, grids or None)
-    kinds = set(grids.values())
-    if chosen.name == "gguf":
-        return "dense"
-    if chosen is not COMPRESSED_TENSORS or not chosen.packs(architecture):
-        return name
-    if (
-        len(kinds) <= 1
-        and not any(grid.activation_bits for grid in kinds)
-        and not transformers_obstacle(architecture, grids)
-    ):
+    """The name of a format in which PEFT finds the layers' weights. "auto" falls back on dense."""
+    obstacle = choose_format(name, architecture, grids or None).peft_obstacle(architecture, grids)
+    if obstacle is None:
         return name
     if name != "auto":
-        raise JaxoffError(
-            f"PEFT cannot train on a base in the format {name!r} that has several grids, "
-            "quantized activations or experts that transformers cannot unpack. Use the format "
-            "'auto', which stores it dense."
-        )
-    return "dense"
+        raise JaxoffError(obstacle)
+    return DENSE.name

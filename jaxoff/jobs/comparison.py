@@ -43,9 +43,7 @@ def check_same_tokens(
 def _check_tokenizers(
     samples: Samples, ids: np.ndarray, first: tuple[str, Params], second: tuple[str, Params]
 ) -> None:
-    """Their files differ, as those of a GGUF file and of its source do, so their behaviour is
-    compared.
-    """
+    """Their files differ, as they do after a conversion, so their behaviour is compared."""
     names = f"{first[0]} and {second[0]}"
     ours = first[1].tokenizer
     theirs = second[1].tokenizer

@@ -8,23 +8,25 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.models.custom.kernels import Axes, guess_axes, is_kernel
 from jaxoff.models.custom.sequential import Sequential
-from jaxoff.models.names import flatten, kernel_of, layer_of
+from jaxoff.models.names import flatten, layer_of, matrix_of
 from jaxoff.models.params import Params, check_distinct_names, check_not_torch
-from jaxoff.planning.layer_grids import apply_rules, grids_for, resolve_group_sizes
+from jaxoff.planning.layer_grids import draft_grids, make_grids
+from jaxoff.planning.wishes import apply_rules
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized
 
 _FOR_FAMILIES = (
-    *(
-        "recipe",
-        "kv_cache_bits",
-        "average_bits",
-        "max_size",
-        "activation_bits",
-        "embedding_bits",
-        "effort",
-    ),
-    *("e2e_epochs", "format", "seq_len", "column"),
+    "recipe",
+    "kv_cache_bits",
+    "average_bits",
+    "max_size",
+    "activation_bits",
+    "embedding_bits",
+    "effort",
+    "e2e_epochs",
+    "format",
+    "seq_len",
+    "column",
 )
 
 
@@ -47,9 +49,11 @@ def family_kernels(params: Params, cfg: Config) -> dict[str, Kernel]:
     """By leaf name."""
     architecture = params.architecture
     kernels = {}
-    for layer, grid in grids_for(params, cfg).items():
-        is_embedding = layer == architecture.embedding
-        name, axes = (layer, Axes((1,))) if is_embedding else (kernel_of(layer), Axes((0,)))
+    for layer, grid in draft_grids(params, cfg).grids.items():
+        name = matrix_of(layer)
+        axes = Axes((0,))
+        if name == architecture.embedding:
+            axes = Axes((1,))
         kernels[name] = Kernel(grid, architecture.shapes[name], axes, name in architecture.tables)
     return kernels
 
@@ -61,7 +65,10 @@ def custom_kernels(tree: Any, cfg: Config) -> dict[str, Kernel]:
     """
     check_not_torch(tree)
     leaves = flatten(tree)
-    if given := cfg.first_given(*_FOR_FAMILIES) or "own_share" * (cfg.own_share not in ("auto", 0)):
+    given = cfg.first_given(*_FOR_FAMILIES)
+    if given is None and cfg.own_share not in ("auto", 0):
+        given = "own_share"
+    if given:
         raise JaxoffError(f"{given} is given, and applies only to the built-in model families.")
     if any(map(is_quantized, leaves.values())):
         raise JaxoffError(QUANTIZED_ALREADY)
@@ -79,14 +86,12 @@ def custom_kernels(tree: Any, cfg: Config) -> dict[str, Kernel]:
             '"kernel", "w" or "weight". '
             "A rule that names a leaf in full selects any other."
         )
+    others = [name for name in named if name not in names.values()]
     kernels = {}
-    for layer, wish in apply_rules(
-        names, cfg, [name for name in named if name not in names.values()]
-    ).items():
-        leaf = leaves[name := names.get(layer, layer)]
+    for layer, wish in apply_rules(names, cfg, others).items():
+        name = names.get(layer, layer)
+        leaf = leaves[name]
         rows = math.prod(leaf.shape[axis] for axis in axes[name].inputs)
-        grid = resolve_group_sizes(
-            {layer: wish}, {layer: rows}, leaf.dtype.name, cfg.positive_scales
-        )[layer]
-        kernels[name] = Kernel(grid, leaf.shape, axes[name])
+        grids = make_grids({layer: wish}, {layer: rows}, leaf.dtype.name, cfg.positive_scales)
+        kernels[name] = Kernel(grids[layer], leaf.shape, axes[name])
     return kernels

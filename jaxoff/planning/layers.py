@@ -8,12 +8,12 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.fitting.choices import Choices
 from jaxoff.formats.base import Format
 from jaxoff.formats.cache_scales import cached_blocks
-from jaxoff.formats.registry import choose_format, warn_of_format
-from jaxoff.formats.runtimes import split_fusion
+from jaxoff.formats.registry import FORMATS, choose_format, listed_formats, warn_of_format
+from jaxoff.formats.vllm import split_fusion
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
-from jaxoff.planning.layer_grids import grids_for, sets_gguf_types
-from jaxoff.planning.types import type_choices
-from jaxoff.planning.widths import choices_for
+from jaxoff.planning.layer_grids import draft_grids
+from jaxoff.planning.sizing import choices_for
 from jaxoff.quant.grids.base import Grid
 
 
@@ -36,15 +36,13 @@ class LayerGrids:
 def choose_layers(params: Params, cfg: Config) -> LayerGrids:
     """Raises whatever can be known to fail about the grids and the format."""
     architecture = params.architecture
-    grids = grids_for(params, cfg)
+    draft = draft_grids(params, cfg)
+    grids = draft.grids
     choices = None
-    if sets_gguf_types(cfg):
-        choices = type_choices(params, grids, cfg)
-    elif cfg.allocates:
-        choices = choices_for(params, grids, cfg)
-    if choices is not None:
+    if menu := draft.format.menu(architecture, cfg):
+        choices = choices_for(params, draft, menu, cfg)
         grids = choices.provisional()
-    if not sets_gguf_types(cfg) and (split := split_fusion(architecture, grids)):
+    if not draft.is_mix and (split := split_fusion(architecture, grids)):
         warnings.warn(
             f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs "
             "one.",
@@ -52,15 +50,20 @@ def choose_layers(params: Params, cfg: Config) -> LayerGrids:
             stacklevel=1,
         )
     chosen = choose_format(cfg.format, architecture, grids)
-    if cfg.kv_cache_bits and not cached_blocks(architecture):
+    if cfg.kv_cache_bits:
+        _check_cache_scales(architecture, chosen)
+    warn_of_format(cfg.format, architecture, grids)
+    return LayerGrids(grids, choices, chosen)
+
+
+def _check_cache_scales(architecture: Architecture, chosen: Format) -> None:
+    if not cached_blocks(architecture):
         raise JaxoffError(
             f"No runtime takes scales for a {architecture.class_name}'s cache. Leave out "
             "kv_cache_bits."
         )
-    if cfg.kv_cache_bits and not chosen.holds_cache_scales:
+    if not chosen.holds_cache_scales:
+        holders = listed_formats(each for each in FORMATS.values() if each.holds_cache_scales)
         raise JaxoffError(
-            "kv_cache_bits needs the format 'compressed-tensors', and the format is "
-            f"{chosen.name!r}."
+            f"kv_cache_bits needs the format {holders}, and the format is {chosen.name!r}."
         )
-    warn_of_format(cfg.format, architecture, grids)
-    return LayerGrids(grids, choices, chosen)

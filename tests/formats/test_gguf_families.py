@@ -15,9 +15,9 @@ import transformers
 
 import jaxoff
 from jaxoff.formats.exporting import export_bytes
+from jaxoff.formats.gguf import GGUF
 from jaxoff.formats.gguf.blocks import grid_of_type
 from jaxoff.formats.gguf.names import tensor_name
-from jaxoff.formats.gguf.writer import GGUF
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of

@@ -17,7 +17,7 @@ from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
-from jaxoff.planning.layer_grids import grids_for
+from jaxoff.planning.layer_grids import draft_grids
 from tests.formats.test_gguf import model_of
 from tests.formats.test_gguf_families import HYBRID, LATENT
 from tests.tiny import (
@@ -90,7 +90,7 @@ def test_every_recipes_budget_is_llama_quantizes_own_mix(tmp_path, family, sizes
         cfg, theirs = Config.from_recipe(recipe, method="rtn"), types_in(tmp_path / "theirs.gguf")
         ours = {
             tensor_name(source.architecture, layer): ggml_type(grid)
-            for layer, grid in grids_for(source, cfg).items()
+            for layer, grid in draft_grids(source, cfg).grids.items()
         }
         for name, kind in ours.items():
             # Without an importance matrix it widens the first blocks, and IQ4_NL is as large as

@@ -21,7 +21,7 @@ _CODES = "codes"
 _SCALE = "scale_multiples"
 _OFFSET = "offset_multiples"
 _INTEGER_BITS = {"Q4_0": 4, "Q5_0": 5, "Q8_0": 8}
-_INTEGER_BLOCK = 32
+INTEGER_BLOCK = 32  # The types that hold the integer grid have blocks of so many weights.
 
 
 class Run(NamedTuple):
@@ -110,7 +110,7 @@ READ_TYPES = tuple(_LAYOUTS)
 
 def grid_of_type(name: str) -> Grid:
     if name in _INTEGER_BITS:
-        return IntGrid(_INTEGER_BITS[name], _INTEGER_BLOCK, True, "float16")
+        return IntGrid(_INTEGER_BITS[name], INTEGER_BLOCK, True, "float16")
     return GRIDS[name.lower()].standard()  # type: ignore[attr-defined]
 
 
@@ -217,5 +217,5 @@ def _as_signed_type(layer: str, kernel: QArray, name: str) -> dict[str, np.ndarr
     codes = np.asarray(kernel.unpacked()) - zero + np.uint8(2 ** (_INTEGER_BITS[name] - 1))
     return {
         _CODES: codes,
-        "scales": as_float16(layer, repeated(kernel.scales, kernel.rows // _INTEGER_BLOCK), "gguf"),
+        "scales": as_float16(layer, repeated(kernel.scales, kernel.rows // INTEGER_BLOCK), "gguf"),
     }

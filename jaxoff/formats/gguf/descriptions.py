@@ -11,6 +11,10 @@ _DESCRIPTIONS = [kind() for kind in descendants(GGUFDescription) if "name" in va
 READ_NAMES = sorted({description.name for description in _DESCRIPTIONS})
 
 
+def is_described(architecture: Architecture) -> bool:
+    return any(description.holds(architecture) for description in _DESCRIPTIONS)
+
+
 def description_of(architecture: Architecture) -> GGUFDescription:
     for description in reversed(_DESCRIPTIONS):
         if description.holds(architecture):

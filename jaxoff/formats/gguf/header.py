@@ -21,6 +21,7 @@ from jaxoff.core.filemap import map_file
 from jaxoff.formats.tensor_files import check_file
 
 GGUF_WEIGHTS = "model.gguf"
+ALIGNMENT = 32  # Tensors start at multiples of this, unless the header gives another.
 FLOAT_TYPES = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
@@ -193,7 +194,7 @@ def _parse(data: np.ndarray) -> File:
             raise _DamageError(f"it has the key {key} twice")
         entries[key] = cursor.value()
     listed = [_parse_listing(cursor) for _ in range(tensor_count)]
-    alignment = entries.get("general.alignment", 32)
+    alignment = entries.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise _DamageError("its general.alignment is no power of two")
     return File(

@@ -13,10 +13,19 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
 from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, grid_of_type
 from jaxoff.formats.gguf.descriptions import READ_NAMES, description_in
-from jaxoff.formats.gguf.header import FLOAT_TYPES, Tensor, import_gguf, open_file
+from jaxoff.formats.gguf.header import (
+    FLOAT_TYPES,
+    GGUF_WEIGHTS,
+    Tensor,
+    import_gguf,
+    is_gguf,
+    open_file,
+    part_names,
+)
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import read_config
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
+from jaxoff.formats.single_file import SingleFile
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families import architecture_for
 from jaxoff.models.gguf.description import ModelConfig
@@ -28,8 +37,12 @@ _EMBEDDING = "token_embd.weight"
 _MAX_EXPERTS = 2**16  # in all blocks together. Each has leaves of its own
 
 
-class GGUFModel:
-    """Opening it reads only the header."""
+class GGUFModel(SingleFile):
+    label = "GGUF"
+    suffix = ".gguf"
+    exported_name = GGUF_WEIGHTS
+    is_one = staticmethod(is_gguf)
+    part_names = staticmethod(part_names)
 
     def __init__(self, path: Path) -> None:
         file = open_file(path)
@@ -39,6 +52,12 @@ class GGUFModel:
         with self._refusing():
             self.config = self._read_config()
             self.architecture = architecture_for(self.config)
+
+    @staticmethod
+    def models_in(folder: Path) -> list[str]:
+        """A file named mmproj is only a vision tower."""
+        names = (path.name for path in folder.glob("*.gguf") if "mmproj" not in path.name)
+        return sorted({part_names(name)[0] for name in names})
 
     @property
     def is_quantized(self) -> bool:
@@ -50,7 +69,6 @@ class GGUFModel:
         return {"license": name} if isinstance(name, str) else {}
 
     def files(self) -> dict[str, bytes]:
-        """Those that a folder would have: the tokenizer's, and the generation config."""
         files = generation_files(self._general, self._ids)
         try:
             return files | tokenizer_files(self._general, self._ids)

@@ -1,0 +1,202 @@
+"""What GGUF can hold."""
+
+import shlex
+import warnings
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.formats.base import Format, Grids
+from jaxoff.formats.gguf.blocks import (
+    INTEGER_BLOCK,
+    READ_TYPES,
+    ggml_type,
+    grid_of_type,
+    row_bytes,
+    to_blocks,
+)
+from jaxoff.formats.gguf.descriptions import description_of, is_described
+from jaxoff.formats.gguf.header import GGUF_WEIGHTS, import_gguf
+from jaxoff.formats.gguf.layout import block_span
+from jaxoff.formats.gguf.menu import Types
+from jaxoff.formats.gguf.model import model_entries
+from jaxoff.formats.gguf.names import tensor_name
+from jaxoff.formats.gguf.reader import GGUFModel
+from jaxoff.formats.gguf.recipes import fitting_grid, llama_cpp_types, types_to_choose_from
+from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
+from jaxoff.formats.gguf.writer import MODELFILE, overhead_bytes, write_gguf
+from jaxoff.formats.menus import Menu
+from jaxoff.formats.tensor_files import LazyTensor, Modules
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.assets import MODULES
+from jaxoff.models.gguf.metadata import UnsupportedError
+from jaxoff.models.params import Params
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.qarray import QArray
+
+# No other format packs these grids. It leaves MXFP4 to the formats that transformers loads.
+_OWN_KINDS = {name.lower() for name in READ_TYPES} - {"mxfp4"}
+_STAND_IN_RECIPE = "Q4_K_S"  # A size starts from this mix, until its types are chosen.
+
+
+class GGUF(Format):
+    name = "gguf"
+    weight_files = (GGUF_WEIGHTS,)
+    editable_files = (MODELFILE,)
+    single_file = GGUFModel
+    grid_kinds = None  # `check` says which have no type.
+    holds_tables = True
+    holds_dense_models = True
+    scale_dtype = "float16"
+    widths = (4, 5, 8)
+    asymmetric_widths = (3, 4, 7)
+    group_size = INTEGER_BLOCK
+    own_runtime = "llama.cpp"
+    in_peft = False
+
+    def holds(self, architecture: Architecture) -> bool:
+        return is_described(architecture)
+
+    def check_model(self, params: Params, grids: Grids) -> None:
+        import_gguf()
+        super().check_model(params, grids)
+        tokenizer_metadata(params)
+        for message in (*self.caveats(params.architecture), *_padding_warnings(grids)[:1]):
+            warnings.warn(message, JaxoffWarning, stacklevel=1)
+
+    def check(self, architecture: Architecture, grids: Grids) -> None:
+        try:
+            model_entries(architecture)
+            for layer, grid in grids.items():
+                _check_grid(architecture, layer, grid)
+            _check_experts(architecture, grids)
+        except UnsupportedError as reason:
+            raise JaxoffError(f"The format 'gguf' cannot hold this model: {reason}.") from None
+
+    def is_default_for(self, architecture: Architecture, kinds: Set[str], grids: Grids) -> bool:
+        others = kinds - {IntGrid.kind}
+        return bool(others) and others <= _OWN_KINDS and self.passes_check(architecture, grids)
+
+    def mix(self, architecture: Architecture, cfg: Config) -> dict[str, Grid | None] | None:
+        if not _chooses_types(cfg):
+            return None
+        self.check(architecture, {})
+        types = llama_cpp_types(architecture, cfg.recipe or _STAND_IN_RECIPE)
+        return {
+            layer: fitting_grid(type_name, block_span(architecture, layer))
+            for layer, type_name in types.items()
+        }
+
+    def menu(self, architecture: Architecture, cfg: Config) -> Menu | None:
+        if not _chooses_types(cfg):
+            return super().menu(architecture, cfg)
+        types = types_to_choose_from(cfg.recipe)
+        measures_harms = cfg.method != "rtn" and architecture.predicts_tokens
+        if cfg.recipe and not (types and measures_harms):
+            return None
+        return Types(architecture, types)
+
+    def extra_bytes(self, params: Params) -> int:
+        return overhead_bytes(params)
+
+    def runtimes(self, grids: Grids) -> tuple[str, ...]:
+        return ("llama.cpp", "Ollama")
+
+    def caveats(self, architecture: Architecture) -> list[str]:
+        caveats = []
+        if architecture.multimodal:
+            caveats.append(
+                "The GGUF file holds only the language model. The other towers are left out, so "
+                "it takes only text."
+            )
+        return caveats + description_of(architecture).caveats(architecture)
+
+    def loading_line(self, params: Params, location: str) -> str:
+        file = shlex.quote(f"{location}/{GGUF_WEIGHTS}")
+        if MODULES in params.assets.files:
+            return f"llama-embedding -m {file}"
+        return f"llama-cli -m {file}"
+
+    def card_entries(self) -> dict[str, Any]:
+        return {"library_name": "gguf", "tags": ["jaxoff", "gguf", "llama.cpp"]}
+
+    def stacks_dense_experts(self, architecture: Architecture) -> bool:
+        return False
+
+    def write_layer(
+        self, architecture: Architecture, layer: str, kernel: QArray
+    ) -> dict[str, LazyTensor]:
+        matrix = kernel if kernel.input_axes == (0,) else kernel.T
+        shape = (matrix.shape[1], row_bytes(matrix.grid, matrix.rows))
+        return {"weight": LazyTensor(shape, np.uint8, lambda: to_blocks(layer, matrix))}
+
+    def write_files(
+        self,
+        folder: Path,
+        params: Params,
+        modules: Modules,
+        config: dict[str, Any],
+        shard_bytes: int,
+    ) -> None:
+        write_gguf(folder, params, modules)
+
+
+def _chooses_types(cfg: Config) -> bool:
+    """Whether a recipe or a size sets GGUF's types, rather than widths of the integer grid."""
+    if cfg.recipe:
+        return True
+    integer_settings = ("group_size", "symmetric", "positive_scales", "activation_bits")
+    is_sized = cfg.format == GGUF.name and cfg.max_size is not None
+    return is_sized and not cfg.first_given(*integer_settings)
+
+
+def _check_grid(architecture: Architecture, layer: str, grid: Grid) -> None:
+    if grid.activation_bits:
+        raise UnsupportedError(
+            "llama.cpp quantizes activations in its own way. Leave out activation_bits"
+        )
+    if grid.kind == IntGrid.kind and grid.bits == 8 and not grid.symmetric:
+        raise UnsupportedError(
+            "it has asymmetric 8-bit layers, whose levels take 9 bits. Use a symmetric grid"
+        )
+    if grid.kind == IntGrid.kind and grid.group_size and grid.group_size % INTEGER_BLOCK:
+        raise UnsupportedError(
+            f"{layer} has groups of {grid.group_size}, and they must be a multiple of "
+            f"{INTEGER_BLOCK}"
+        )
+    kind = ggml_type(grid)
+    if kind is None:
+        raise UnsupportedError(f"it has no type for the grid {grid.kind!r}. Use the format 'dense'")
+    span = block_span(architecture, layer)
+    block = grid_of_type(kind).block_rows
+    if span % block:
+        raise UnsupportedError(
+            f"{layer} has runs of {span} inputs, and for {kind} they must be a multiple of {block}"
+        )
+
+
+def _check_experts(architecture: Architecture, grids: Grids) -> None:
+    first_of: dict[str, str] = {}
+    for layer in architecture.expert_layers:
+        first = first_of.setdefault(tensor_name(architecture, layer), layer)
+        if grids.get(layer) != grids.get(first):
+            raise UnsupportedError(
+                f"{first} and {layer} go into one tensor, and need one grid. Give them the same "
+                "rule"
+            )
+
+
+def _padding_warnings(grids: Grids) -> list[str]:
+    messages = []
+    for grid in dict.fromkeys(grids.values()):
+        bits = grid_of_type(str(ggml_type(grid))).bits
+        if bits > grid.bits:
+            messages.append(
+                f"GGUF stores layers of {grid} in {bits} bits. Symmetric 4, 5 and 8 waste none."
+            )
+    return messages

@@ -1,0 +1,120 @@
+"""What vLLM makes of an export. It is a runtime of several formats, each of which says `in_vllm`.
+
+All of this comes from the source of its version 0.33, and was not run.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxoff.core.filemap import read_mapped
+from jaxoff.formats.base import Format, Grids
+from jaxoff.formats.registry import FORMATS, formats_for
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import kernel_of
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.integer import IntGrid
+
+_MARLIN_GROUP_SIZES = (None, 32, 64, 128)
+_NEGATIVE_SCALES = (
+    "with VLLM_MARLIN_INPUT_DTYPE=int8, negative scales give garbage without an error. For that "
+    "setting, quantize with --positive-scales"
+)
+
+
+def obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | None:
+    """Why vLLM does not run the export packed, and the remedy if there is one."""
+    served = [each for each in formats_for(architecture) if each.in_vllm]
+    if not architecture.loaders.vllm or not served:
+        return f"jaxoff writes no packed {architecture.model_type} model that it reads"
+    if architecture.model_class or not architecture.causal:
+        return "only for causal language models is it known to read these exports"
+    unread = {grid.kind for grid in grids.values()}
+    for each in FORMATS.values():
+        if each.in_vllm:
+            unread = each.foreign_kinds(unread)
+    if unread:
+        return (
+            f"jaxoff writes no file for it with the grid {min(unread)}. Use a recipe such as "
+            "W4A16 or NVFP4A16"
+        )
+    if not chosen.in_vllm:
+        remedy = f"it needs --format {served[0].name}"
+        if served[0].vllm_widths:
+            remedy += f", with symmetric {_widths_of(served[0])} bits"
+        return remedy
+    if split := split_fusion(architecture, grids):
+        return f"it fuses {_listed(split)}, and needs one grid for them. Give them the same --rule"
+    if chosen.vllm_widths and not all(
+        grid.symmetric and grid.bits in chosen.vllm_widths for grid in grids.values()
+    ):
+        widths = _widths_of(chosen)
+        others = "".join(f", or --format {each.name}" for each in served if not each.vllm_widths)
+        return (
+            f"it reads {chosen.name} only at symmetric {widths} bits. Use --symmetric with --bits "
+            f"{widths}{others}"
+        )
+    return None
+
+
+def note(
+    architecture: Architecture, grids: Grids, chosen: Format, positive_scales: bool
+) -> str | None:
+    """What a plan says of vLLM, if anything."""
+    if reason := obstacle(architecture, grids, chosen):
+        return f"no: {reason}"
+    if any(map(_is_slow, grids.values())):
+        return (
+            "not all by Marlin, its fast kernel. For that, use --bits 4 or 8 with the default grid"
+        )
+    if not positive_scales and any(map(_has_signed_int8_path, grids.values())):
+        return _NEGATIVE_SCALES
+    return None
+
+
+def caveats(architecture: Architecture, grids: Grids, fetch: Callable[[str], Any]) -> list[str]:
+    """What a model card says of vLLM. `fetch` gives a leaf by name."""
+    if split := split_fusion(architecture, grids):
+        return [
+            f"Do not serve this model with vLLM: it fuses {_listed(split)}, whose grids differ "
+            "here."
+        ]
+    for layer, grid in grids.items():
+        if _has_signed_int8_path(grid):
+            scales = np.float32(read_mapped(fetch(kernel_of(layer)).scales))
+            if (scales < 0).any():
+                return [f"Some scales of this model are negative. In vLLM {_NEGATIVE_SCALES}."]
+    return []
+
+
+def split_fusion(architecture: Architecture, grids: Grids) -> list[str]:
+    """The first layers that vLLM would fuse into one, and that are not all on one grid."""
+    for layers in architecture.layers_by_input:
+        if len({grids.get(layer) for layer in layers}) > 1:
+            return layers
+    return []
+
+
+def _is_slow(grid: Grid) -> bool:
+    """Whether it is an integer grid of weights alone that Marlin does not take."""
+    if grid.kind != IntGrid.kind or grid.activation_bits:
+        return False
+    has_width = grid.bits == 4 or (grid.bits == 8 and grid.symmetric)
+    return not has_width or grid.group_size not in _MARLIN_GROUP_SIZES
+
+
+def _has_signed_int8_path(grid: Grid) -> bool:
+    """Marlin rounds activations to int8 only beside 4-bit weights.
+
+    Of those, only the symmetric grid has scales with a sign.
+    """
+    return grid.kind == IntGrid.kind and grid.bits == 4 and grid.symmetric
+
+
+def _widths_of(served: Format) -> str:
+    return " or ".join(map(str, served.vllm_widths))
+
+
+def _listed(layers: list[str]) -> str:
+    return ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))

@@ -1,0 +1,17 @@
+"""The sizes of what can be quantized. `layer` names a block's layer or a token table."""
+
+import math
+
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import kernel_of, matrix_of
+
+
+def input_count(architecture: Architecture, layer: str) -> int:
+    """A table's inputs are the channels of one token's entry."""
+    if layer in architecture.layers:
+        return architecture.shapes[kernel_of(layer)][0]
+    return architecture.width
+
+
+def weight_count(architecture: Architecture, layer: str) -> int:
+    return math.prod(architecture.shapes[matrix_of(layer)])
