@@ -22,6 +22,11 @@ def packed_rows(rows: int, bits: int) -> int:
     return math.ceil(rows * bits / WORD_BITS)
 
 
+def packed_shape(rows: int, columns: int, bits: int) -> jax.ShapeDtypeStruct:
+    """The shape and the dtype of what `pack` returns."""
+    return jax.ShapeDtypeStruct((packed_rows(rows, bits), columns), jnp.uint32)
+
+
 @partial(jax.jit, static_argnames="bits")
 def pack(codes: ArrayLike, bits: int) -> jax.Array:
     """[rows, columns] integers below 2**bits -> uint32 [ceil(rows * bits / 32), columns]."""

@@ -8,7 +8,7 @@ zero point.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,13 +58,13 @@ class Encoding(ABC):
 
     @abstractmethod
     def part_shapes(self, rows: int, columns: int) -> Parts:
-        """Their shapes and dtypes."""
+        """The shapes and dtypes of the parts of a matrix."""
 
     @abstractmethod
     def decode(self, parts: Parts, rows: int) -> jax.Array: ...
 
     def round_inputs(self, x: jax.Array, parts: Parts) -> jax.Array:
-        """To `activation_bits`, as its runtimes do. `parts` has INPUT_SCALE, once that is known."""
+        """Round to `activation_bits` as its runtimes do. `parts` has INPUT_SCALE, once known."""
         return round_tokens(x, self.activation_bits or 8)
 
     def multiplies_packed(self, rows: int) -> bool:
@@ -77,11 +77,20 @@ class Encoding(ABC):
 
 
 class Grid(Encoding):
-    """And to fit them."""
+    """What it takes to fit weights, as well as to read them."""
 
-    spacing: ClassVar[float] = 1  # of its points, about, over the scale
-    input_bits: ClassVar[int | None] = None  # to which its runtimes can round a layer's inputs
-    has_coarse_scales: ClassVar[bool] = False  # too far apart to be fitted to a group's weights
+    # A named grid's bits, group size, symmetry and scale dtype. A dtype of None is the model's.
+    standard_fields: ClassVar[tuple[int, int | None, bool, str | None]]
+    other_group_sizes: ClassVar[tuple[int, ...]] = ()
+    spacing: ClassVar[float] = 1  # About how far apart its points are, in units of the scale.
+    input_bits: ClassVar[int | None] = None  # Its runtimes can round a layer's inputs to these.
+    # Whether the scales are too far apart to be fitted to a group's weights.
+    has_coarse_scales: ClassVar[bool] = False
+
+    @classmethod
+    def standard(cls, model_dtype: str = "float32") -> Self:
+        bits, group_size, symmetric, scale_dtype = cls.standard_fields
+        return cls(bits, group_size, symmetric, scale_dtype or model_dtype)
 
     @abstractmethod
     def cover(self, weight: jax.Array) -> Groups:
@@ -114,7 +123,7 @@ class Grid(Encoding):
     def encode(self, latent: Latent) -> Parts: ...
 
     def log_scale_gradient(self, parts: Parts, gradient: jax.Array) -> jax.Array:
-        """Of the ratios of `multiply_scales`, from that of the decoded weights."""
+        """The gradient of the log of `multiply_scales`'s ratios, from that of the weights."""
         products = gradient * self.decode(parts, len(gradient))
         return products.reshape(len(parts["scales"]), -1, gradient.shape[1]).sum(axis=1)
 
@@ -124,7 +133,7 @@ class Grid(Encoding):
         return ("scales",)
 
     def multiply_scales(self, parts: Parts, ratios: jax.Array) -> Parts:
-        """Those parts times `ratios`, as nearly as can be stored."""
+        """The proportional parts times `ratios`, as nearly as can be stored."""
         products = {
             name: parts[name].astype(jnp.float32) * ratios for name in self.proportional_parts
         }
@@ -155,9 +164,7 @@ class Grid(Encoding):
         return self.storable_scale(scale)
 
     def storable_scale(self, scale: jax.Array) -> jax.Array:
-        """The nearest finite, non-zero value that can be stored, as float32, with a
-        gradient of 1.
-        """
+        """The nearest finite, non-zero value that can be stored, with a gradient of 1."""
         limits = jnp.finfo(self.scale_dtype)
         # XLA flushes float32's subnormals to zero. Those of float16 are ordinary float32 numbers.
         smallest = max(float(limits.smallest_subnormal), 2.0**-100)
@@ -186,12 +193,16 @@ class Grid(Encoding):
         return weight.reshape(self.group_count(len(weight)), -1, weight.shape[1])
 
     def __str__(self) -> str:
+        words = self.description()
+        if self.activation_bits:
+            words.append(f"{self.activation_bits}-bit activations")
+        return ", ".join(words)
+
+    def description(self) -> list[str]:
+        """The phrases that name the grid in messages."""
+        symmetry = "symmetric" if self.symmetric else "asymmetric"
         grouping = f"groups of {self.group_size}" if self.group_size else "per channel"
-        activations = f", {self.activation_bits}-bit activations" if self.activation_bits else ""
-        return (
-            f"{self.bits} bits, {'symmetric' if self.symmetric else 'asymmetric'}, "
-            f"{grouping}{activations}"
-        )
+        return [f"{self.bits} bits", symmetry, grouping]
 
 
 def expand_groups(per_group: jax.Array, rows: int) -> jax.Array:

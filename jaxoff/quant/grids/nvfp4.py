@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.quant.grids.base import INPUT_SCALE, Parts
+from jaxoff.quant.grids.lines import Line
 from jaxoff.quant.grids.mxfp4 import E2M1Grid
-from jaxoff.quant.grids.points import Line
 from jaxoff.quant.rounding import round_in_groups, straight_through
 from jaxoff.quant.small_floats import E2M1_MAX, E4M3_MAX, power_of_two_below, round_e2m1, round_e4m3
 

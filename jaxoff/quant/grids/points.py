@@ -6,116 +6,33 @@ here, and it only ever settles on values that can be stored.
 """
 
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.grids.base import Grid, Groups, Latent, Parts, expand_groups
-from jaxoff.quant.packing import (
-    codes_by_row,
-    codes_by_run,
-    pack,
-    packed_rows,
-    run_length,
-    sum_rows,
-    unpack,
+from jaxoff.quant.grids.base import Groups, Latent, Parts
+from jaxoff.quant.grids.lines import (
+    TINY,
+    Line,
+    Sums,
+    extremes,
+    including_zero,
+    least_error,
+    squared_error,
 )
+from jaxoff.quant.grids.scalar import ScalarGrid
 from jaxoff.quant.rounding import straight_through
 
 
-class Line(NamedTuple):
-    """Each group's map from points to weights. The arrays are float32 [groups, out]."""
+class PointGrid(ScalarGrid):
+    """By default each group has a float scale, and a float offset unless it is symmetric."""
 
-    scale: jax.Array
-    offset: Any  # None on a symmetric grid
-    shared: Any = None  # as in `Groups`
-
-    @property
-    def groups(self) -> Groups:
-        return Groups(
-            self.scale, None if self.offset is None else self.offset / self.scale, self.shared
-        )
-
-    def weights(self, points: jax.Array) -> jax.Array:
-        """Here and below, weights and points are [groups, group size, out]."""
-        return points * self.scale[:, None] - (0 if self.offset is None else self.offset[:, None])
-
-    def steps(self, weights: jax.Array) -> jax.Array:
-        return (weights if self.offset is None else weights + self.offset[:, None]) / self.scale[
-            :, None
-        ]
-
-
-class Sums(NamedTuple):
-    """Over each group, weighted by importance.
-
-    A miss is a weight less what its point now stands for.
-    """
-
-    total: jax.Array  # of the importance
-    point: jax.Array
-    square: jax.Array  # of the point
-    miss: jax.Array
-    overlap: jax.Array  # of the miss and the point
-
-    @classmethod
-    def of(cls, points: jax.Array, misses: jax.Array, importance: jax.Array) -> "Sums":
-        return cls(
-            *(
-                (importance * each).sum(axis=1)
-                for each in (1, points, points**2, misses, misses * points)
-            )
-        )
-
-    def after(self, old: Line, new: Line) -> "Sums":
-        """Of the same points under another line."""
-        stretch = new.scale - old.scale
-        shift = 0 if old.offset is None else new.offset - old.offset
-        miss = self.miss - stretch * self.point + shift * self.total
-        return self._replace(
-            miss=miss, overlap=self.overlap - stretch * self.square + shift * self.point
-        )
-
-    def best_change(self, with_offset: bool) -> tuple[jax.Array, Any]:
-        """Of the scale and the offset, by least squares.
-
-        Where the two cannot be told apart, the scale stays.
-        """
-        if not with_offset:
-            return self.overlap / (self.square + 1e-30), None
-        mean = self.point / (self.total + 1e-30)
-        spread = self.square - mean * self.point
-        stretch = jnp.where(
-            spread > 1e-4 * self.square, (self.overlap - mean * self.miss) / (spread + 1e-30), 0
-        )
-        return stretch, stretch * mean - self.miss / (self.total + 1e-30)
-
-
-class PointGrid(Grid):
-    """By default the points are consecutive integers, and each group has a float scale and perhaps
-    a float offset.
-    """
-
-    # Bits, group size, symmetric, scale dtype.
-    standard_fields: ClassVar[tuple[int, int | None, bool, str | None]]
-    other_group_sizes: ClassVar[tuple[int, ...]] = ()
-    is_signed: ClassVar[bool] = False  # a scale may be negative, which mirrors the points
     # The spans that a search tries, over the one that covers a group. A negative one is mirrored.
     ratios: ClassVar[tuple[float, ...]] = tuple(1.06 - 0.04 * step for step in range(10))
-    # Where scales are coarse: moves, for `nudge`, that a search tries.
+    # Where scales are coarse, a search also tries these moves of `nudge`.
     neighbours: ClassVar[tuple[float, ...]] = ()
-
-    @classmethod
-    def standard(cls, model_dtype: str = "float32") -> Self:
-        bits, group_size, symmetric, scale_dtype = cls.standard_fields
-        return cls(bits, group_size, symmetric, scale_dtype or model_dtype)
-
-    @property
-    def span(self) -> tuple[float, float]:
-        """The lowest point and the highest."""
-        lowest = -(2 ** (self.bits - 1)) if self.symmetric else 0
-        return lowest, lowest + 2**self.bits - 1
 
     def nearest_point(self, steps: jax.Array) -> jax.Array:
         return jnp.clip(jnp.round(steps), *self.span)
@@ -131,7 +48,9 @@ class PointGrid(Grid):
         return None
 
     def round_scale(self, scale: jax.Array, shared: Any) -> jax.Array:
-        return self.storable_scale(scale if self.is_signed else jnp.maximum(scale, 0))
+        if not self.is_signed:
+            scale = jnp.maximum(scale, 0)
+        return self.storable_scale(scale)
 
     def round_offset(self, offset: jax.Array, shared: Any) -> jax.Array:
         return self.storable_scale(offset)
@@ -143,58 +62,34 @@ class PointGrid(Grid):
         """A scale near the line's, for one of `neighbours`."""
         return line.scale * move
 
-    def line_shapes(self, rows: int, columns: int) -> Parts:
-        per_group = jax.ShapeDtypeStruct(
-            (self.group_count(rows), columns), jnp.dtype(self.scale_dtype)
-        )
-        return dict.fromkeys(self.proportional_parts, per_group)
-
     def encode_line(self, line: Line) -> Parts:
-        return {
-            name: each.astype(self.scale_dtype)
-            for name, each in zip(self.proportional_parts, line, strict=False)
-        }
-
-    def decode_line(self, parts: Parts, rows: int) -> Line:
-        offset = None if self.symmetric else parts["offsets"].astype(jnp.float32)
-        return Line(parts["scales"].astype(jnp.float32), offset)
+        parts = {"scales": line.scale.astype(self.scale_dtype)}
+        if line.offset is not None:
+            parts["offsets"] = line.offset.astype(self.scale_dtype)
+        return parts
 
     @property
     def proportional_parts(self) -> tuple[str, ...]:
-        return ("scales",) if self.symmetric else ("scales", "offsets")
-
-    def part_shapes(self, rows: int, columns: int) -> Parts:
-        codes = jax.ShapeDtypeStruct((packed_rows(rows, self.bits), columns), jnp.uint32)
-        return {"codes": codes} | self.line_shapes(rows, columns)
+        if self.symmetric:
+            return ("scales",)
+        return ("scales", "offsets")
 
     def cover(self, weight: jax.Array) -> Groups:
-        line = self._spanning(*self._extremes(self.split_groups(weight)))
-        return self._round_covering(line._replace(shared=self.choose_shared(line))).groups
+        line = self._spanning(*including_zero(*extremes(self.split_groups(weight))))
+        return self._round_covering(line).groups
 
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
-        """First with any scales, among spans that clip more and more.
+        """It first tries any scales, among spans that clip more and more.
 
-        Then among those nearby that can be stored.
+        Then it tries those nearby that can be stored.
         """
         weights = self.split_groups(weight)
         importance = self.split_groups(importance[:, None])
-        low, high = self._extremes(weights)
-
-        def free(ratio: jax.Array) -> tuple[jax.Array, Line]:
-            line = self._spanning(low * abs(ratio), high * abs(ratio))
-            line = line._replace(scale=line.scale * jnp.sign(ratio))
-            points = self.nearest_point(line.steps(weights))
-            sums = Sums.of(points, misses := weights - line.weights(points), importance)
-            stretch, shift = sums.best_change(not self.symmetric)
-            gain = stretch * sums.overlap - (0 if shift is None else shift * sums.miss)
-            best = Line(line.scale + stretch, None if shift is None else line.offset + shift)
-            return (importance * misses**2).sum(axis=1) - gain, best
-
-        line = _least(free, jnp.array(self.ratios, jnp.float32))
-        line = self._round_covering(line._replace(shared=self.choose_shared(line)))
-        return self._refit(weights, self._best_neighbour(weights, line, importance), importance)[
-            1
-        ].groups
+        line = self._round_covering(self._best_span(weights, importance))
+        if self.neighbours:
+            line = self._best_neighbour(weights, line, importance)
+        _, line = self._refit(weights, line, importance)
+        return line.groups
 
     def project(
         self, weight: jax.Array, groups: Groups, importance: jax.Array
@@ -206,104 +101,64 @@ class PointGrid(Grid):
 
     def fake_quant(self, latent: Latent) -> jax.Array:
         line, steps = self._shifted_steps(latent)
-        is_clipped = (steps < self.span[0] - self.spacing / 2) | (
-            steps > self.span[1] + self.spacing / 2
-        )
+        lowest, highest = self.span
+        margin = self.spacing / 2
+        is_clipped = (steps < lowest - margin) | (steps > highest + margin)
         points = straight_through(jnp.where(is_clipped, 0, steps), self.nearest_point(steps))
         return line.weights(points).reshape(latent.steps.shape)
 
-    def encode(self, latent: Latent) -> Parts:
+    def round_latent(self, latent: Latent) -> tuple[jax.Array, Parts]:
         line, steps = self._shifted_steps(latent)
         codes = self.code_of(self.nearest_point(steps)).reshape(latent.steps.shape)
-        return {"codes": pack(codes, self.bits)} | self.encode_line(line)
+        return codes, self.encode_line(line)
 
-    def decode(self, parts: Parts, rows: int) -> jax.Array:
-        points = self.point_of(unpack(parts["codes"], self.bits, rows))
-        scale, offset, _ = self.decode_line(parts, rows)
-        return points * expand_groups(scale, rows) - (
-            0 if offset is None else expand_groups(offset, rows)
-        )
+    def point_decoder(self, parts: Parts, rows: int) -> Callable[[jax.Array], jax.Array]:
+        return self.point_of
 
-    def multiplies_packed(self, rows: int) -> bool:
-        return rows % run_length(self.bits) == 0
-
-    def multiply(self, x: jax.Array, parts: Parts, on_cpu: bool) -> jax.Array:
-        """In the forms of `IntGrid.multiply`. Offsets need only each group's sum of `x`."""
-        scale, offset, _ = self.decode_line(parts, len(x))
-        rows = len(x)
-        run = run_length(self.bits)
-        shift = (
-            0
-            if offset is None
-            else (x.reshape(len(offset), -1).sum(axis=1, keepdims=True) * offset).sum(axis=0)
-        )
-        if not on_cpu:
-            points = self.point_of(codes_by_row(parts["codes"], self.bits, rows))
-            return sum_rows(x[:, None] * points * expand_groups(scale, rows)) - shift
-        piece = min(run, self.group_size or rows)  # of a run of codes, under one scale
-        x = x.reshape(-1, run, 1)
-        scale = expand_groups(scale, rows // piece).reshape(rows // run, run // piece, -1)
-        terms = [
-            x[:, at] * self.point_of(code)
-            for at, code in enumerate(codes_by_run(parts["codes"], self.bits))
-        ]
-        pieces = (
-            sum(terms[start : start + piece]) * scale[:, start // piece]
-            for start in range(0, run, piece)
-        )
-        return jnp.ones(len(x)) @ sum(pieces) - shift
-
-    def __str__(self) -> str:
-        grouping = (
-            f", groups of {self.group_size}" if self.group_size != self.standard_fields[1] else ""
-        )
-        return (
-            self.kind
-            + grouping
-            + (f", {self.activation_bits}-bit activations" if self.activation_bits else "")
-        )
-
-    def _extremes(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.minimum(weights.min(axis=1), 0), jnp.maximum(weights.max(axis=1), 0)
+    def description(self) -> list[str]:
+        if self.group_size == self.standard().group_size:
+            return [self.kind]
+        return [self.kind, f"groups of {self.group_size}"]
 
     def _spanning(self, low: jax.Array, high: jax.Array) -> Line:
-        """The finest line that covers [low, high].
-
-        A signed scale turns the lowest point to the larger extreme.
-        """
-        lowest, highest = self.span
-        if not self.symmetric:
-            return Line((high - low) / highest + 1e-30, -low)
-        if not self.is_signed:
-            return Line(jnp.maximum(low / lowest, high / highest) + 1e-30, None)
-        larger = jnp.maximum(high, -low)
-        smaller = jnp.minimum(high, -low)
-        step = jnp.maximum(larger / -lowest, smaller / (highest + self.spacing / 2)) + 1e-30
-        return Line(jnp.where(high > -low, -step, step), None)
+        """The finest line that covers [low, high]."""
+        scale = self.signed_scale(self.finest_step(low, high) + TINY, low, high)
+        if self.symmetric:
+            return Line(scale, None)
+        return Line(scale, -low)
 
     def _round_covering(self, line: Line) -> Line:
-        scale = self.round_scale(
-            line.scale if line.shared is not None else self.covering(line.scale), line.shared
-        )
-        return Line(
-            scale,
-            None if line.offset is None else self.round_offset(line.offset, line.shared),
-            line.shared,
-        )
+        """A line that can be stored and still covers its group, with its upper level."""
+        shared = self.choose_shared(line)
+        scale = line.scale
+        if shared is None:
+            scale = self.covering(scale)
+        rounded = Line(self.round_scale(scale, shared), None, shared)
+        if line.offset is None:
+            return rounded
+        return rounded._replace(offset=self.round_offset(line.offset, shared))
 
     def _line_of(self, groups: Groups) -> Line:
         scale = self.round_scale(groups.scale, groups.shared)
-        offset = (
-            None if groups.zero is None else self.round_offset(groups.zero * scale, groups.shared)
-        )
+        offset = None
+        if groups.zero is not None:
+            offset = self.round_offset(groups.zero * scale, groups.shared)
         # Without the barrier, XLA would round a group's scale and offset again for each of its
         # weights.
         return jax.lax.optimization_barrier(Line(scale, offset, groups.shared))
 
     def _shifted_steps(self, latent: Latent) -> tuple[Line, jax.Array]:
+        """The stored line, and the steps measured from its point 0 and split into groups."""
         line = self._line_of(latent.groups)
         steps = self.split_groups(latent.steps)
-        return line, steps if line.offset is None else steps + (line.offset / line.scale)[:, None]
+        if line.offset is not None:
+            steps += (line.offset / line.scale)[:, None]
+        return line, steps
+
+    def _nearest(self, weights: jax.Array, line: Line) -> tuple[jax.Array, jax.Array]:
+        """The nearest points under `line`, and by how much they miss the weights."""
+        points = self.nearest_point(line.steps(weights))
+        return points, weights - line.weights(points)
 
     def _refit(
         self, weights: jax.Array, line: Line, importance: jax.Array
@@ -312,38 +167,46 @@ class PointGrid(Grid):
 
         The offset makes up for the rounding of the scale.
         """
-        points = self.nearest_point(line.steps(weights))
-        sums = Sums.of(points, weights - line.weights(points), importance)
-        new = line._replace(
-            scale=self.round_scale(
-                line.scale + sums.best_change(not self.symmetric)[0], line.shared
-            )
-        )
+        points, misses = self._nearest(weights, line)
+        sums = Sums.of(points, misses, importance)
+        stretch, _ = sums.best_change(with_offset=not self.symmetric)
+        new = line._replace(scale=self.round_scale(line.scale + stretch, line.shared))
         if line.offset is not None:
-            offset = line.offset - sums.after(line, new).miss / (sums.total + 1e-30)
+            offset = line.offset - sums.after(line, new).miss / (sums.total + TINY)
             new = new._replace(offset=self.round_offset(offset, line.shared))
         return points, jax.lax.optimization_barrier(self.refit_shared(new, sums.after(line, new)))
 
-    def _best_neighbour(self, weights: jax.Array, line: Line, importance: jax.Array) -> Line:
-        def stored(move: jax.Array) -> tuple[jax.Array, Line]:
-            scale = self.round_scale(self.nudge(line, move), line.shared)
-            # The middle of the span stays where it is.
-            centred = (
-                None
-                if line.offset is None
-                else line.offset + (scale - line.scale) * self.span[1] / 2
-            )
-            near = Line(scale, None if centred is None else self.round_offset(centred, line.shared))
-            near = jax.lax.optimization_barrier(near)
-            return (
-                importance * (weights - near.weights(self.nearest_point(near.steps(weights)))) ** 2
-            ).sum(1), near
+    def _best_span(self, weights: jax.Array, importance: jax.Array) -> Line:
+        low, high = including_zero(*extremes(weights))
 
-        return (
-            _least(stored, jnp.array(self.neighbours, jnp.float32))._replace(shared=line.shared)
-            if self.neighbours
-            else line
-        )
+        def candidate(ratio: jax.Array) -> tuple[jax.Array, Line]:
+            line = self._spanning(low * abs(ratio), high * abs(ratio))
+            line = line._replace(scale=line.scale * jnp.sign(ratio))
+            points, misses = self._nearest(weights, line)
+            sums = Sums.of(points, misses, importance)
+            stretch, shift = sums.best_change(with_offset=not self.symmetric)
+            gain = stretch * sums.overlap
+            best = line._replace(scale=line.scale + stretch)
+            if shift is not None:
+                gain -= shift * sums.miss
+                best = best._replace(offset=line.offset + shift)
+            return squared_error(misses, importance) - gain, best
+
+        return least_error(candidate, self.ratios)
+
+    def _best_neighbour(self, weights: jax.Array, line: Line, importance: jax.Array) -> Line:
+        def candidate(move: jax.Array) -> tuple[jax.Array, Line]:
+            scale = self.round_scale(self.nudge(line, move), line.shared)
+            offset = None
+            if line.offset is not None:
+                # The middle of the span stays where it is.
+                centred = line.offset + (scale - line.scale) * self.span[1] / 2
+                offset = self.round_offset(centred, line.shared)
+            near = jax.lax.optimization_barrier(Line(scale, offset))
+            _, misses = self._nearest(weights, near)
+            return squared_error(misses, importance), near
+
+        return least_error(candidate, self.neighbours)._replace(shared=line.shared)
 
 
 class TableGrid(PointGrid):
@@ -352,7 +215,7 @@ class TableGrid(PointGrid):
     @property
     @abstractmethod
     def table(self) -> tuple[float, ...]:
-        """By code, in rising order."""
+        """The point of each code, in rising order."""
 
     @property
     def span(self) -> tuple[float, float]:
@@ -372,23 +235,8 @@ class TableGrid(PointGrid):
 
 
 def look_up(table: tuple[float, ...], codes: jax.Array) -> jax.Array:
-    """By selects, which fuse into a vectorized loop where a gather would not."""
+    """`table[codes]` by selects, which fuse into a vectorized loop where a gather would not."""
     if len(table) == 1:
         return jnp.full(codes.shape, table[0], jnp.float32)
     half = len(table) // 2
     return jnp.where(codes & half, look_up(table[half:], codes), look_up(table[:half], codes))
-
-
-def _least(candidate: Any, choices: jax.Array) -> Line:
-    """For each group, the line with the least error. Only the best so far is kept."""
-
-    def keep_better(best: tuple[jax.Array, Line], choice: jax.Array) -> tuple[Any, None]:
-        new = candidate(choice)
-        return jax.tree.map(lambda old, own: jnp.where(new[0] < best[0], own, old), best, new), None
-
-    shapes = jax.eval_shape(candidate, choices[0])
-    start = (
-        jnp.full(shapes[0].shape, jnp.inf),
-        jax.tree.map(lambda each: jnp.ones(each.shape), shapes[1]),
-    )
-    return jax.lax.scan(keep_better, start, choices)[0][1]

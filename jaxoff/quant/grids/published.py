@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.quant.grids.base import Encoding, Parts
-from jaxoff.quant.packing import packed_rows, unpack
+from jaxoff.quant.packing import packed_shape, unpack
 from jaxoff.quant.small_floats import decode_e2m1, decode_e4m3
 
 
@@ -22,7 +22,7 @@ class PublishedEncoding(Encoding):
 
     def part_shapes(self, rows: int, columns: int) -> Parts:
         scales = -(-rows // (self.group_size or rows)), -(-columns // self.columns_per_scale)
-        codes = jax.ShapeDtypeStruct((packed_rows(rows, self.bits), columns), jnp.uint32)
+        codes = packed_shape(rows, columns, self.bits)
         return {"codes": codes, "scales": jax.ShapeDtypeStruct(scales, jnp.dtype(self.scale_dtype))}
 
     def decode(self, parts: Parts, rows: int) -> jax.Array:
