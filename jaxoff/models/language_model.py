@@ -21,10 +21,10 @@ from jaxoff.models.modules.block import (
     with_children,
 )
 from jaxoff.models.modules.building import add_modules
-from jaxoff.models.modules.containers import attributes_named, module_at
+from jaxoff.models.modules.containers import module_at
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.parts.layers import Flow, run_deferred, soft_cap
-from jaxoff.models.parts.layout import check_layout, record_layout
+from jaxoff.models.parts.layout import attributes_named, check_layout, record_layout
 from jaxoff.models.stage import Stage
 from jaxoff.quant.matmul import matmul
 
@@ -118,21 +118,20 @@ class LanguageModel(nnx.Module):
         batch = self._check_inputs(input_ids, attention_mask, decoder_input_ids)
         flow = architecture.task.first_flow(batch)
         mask = batch.get("attention_mask")
-        encoder_states = None
+        encoder_states: tuple[jax.Array, ...] = ()
         if architecture.prompt_stages:
             flow, encoder_states = self._run_stack(architecture.prompt_stages, flow, mask)
+            mask = None  # It is the encoder's, and reaches the decoder beside its memory.
         stages = [
             stage for stage in architecture.token_stages if stage.name != architecture.classifier
         ]
-        flow, states = self._run_stack(stages, flow, None if encoder_states else mask)
+        flow, states = self._run_stack(stages, flow, mask)
         logits = self._run_head(flow["hidden"], batch["input_ids"])
         if not output_hidden_states:
             return logits
-        return (
-            Seq2SeqOutput(logits, encoder_states, states)
-            if encoder_states
-            else Output(logits, states)
-        )
+        if encoder_states:
+            return Seq2SeqOutput(logits, encoder_states, states)
+        return Output(logits, states)
 
     def _check_inputs(
         self, input_ids: Any, attention_mask: Any, decoder_input_ids: Any
@@ -155,7 +154,7 @@ class LanguageModel(nnx.Module):
     def _run_stack(
         self, stages: Sequence[Stage], flow: Flow, mask: Any
     ) -> tuple[Flow, tuple[jax.Array, ...]]:
-        """Embeddings, blocks and a norm. Also the hidden states."""
+        """Run embeddings, blocks and a norm. Returns the flow and the hidden states."""
         embeddings, blocks, (norm,) = (
             list(run) for _, run in groupby(stages, lambda stage: stage.blueprint.is_block)
         )
@@ -170,9 +169,8 @@ class LanguageModel(nnx.Module):
         # that.
         ((name, module),) = self._children_of(norm).items()
         states[-1] = module(states[-1])
-        return with_children(norm.blueprint, {name: lambda x: x})(
-            flow | {"hidden": states[-1]}
-        ), tuple(states)
+        after_norm = with_children(norm.blueprint, {name: lambda x: x})
+        return after_norm(flow | {"hidden": states[-1]}), tuple(states)
 
     def _children_of(self, stage: Stage) -> dict[str, Any]:
         return {child: module_at(self, path) for child, path in child_paths(stage).items()}
@@ -181,17 +179,17 @@ class LanguageModel(nnx.Module):
         architecture = self.architecture
         if architecture.predicts_tokens:
             return soft_cap(self.lm_head(hidden), architecture.logit_cap)
-        per_token = (
-            getattr(self, architecture.classifier)(hidden) if architecture.classifier else hidden
-        )
-        return architecture.pool(per_token, input_ids)
+        if architecture.classifier:
+            hidden = getattr(self, architecture.classifier)(hidden)
+        return architecture.pool(hidden, input_ids)
 
 
 def _block_keywords(stages: Sequence[Stage], blocks: Any, flow: Flow) -> dict[str, Any]:
     """What the family's blocks take beside the hidden state and the mask."""
     needs = {entry for stage in stages for entry in stage.blueprint.abstract.needs}
     keywords = {keyword: flow[entry] for entry, keyword in KEYWORDS.items() if entry in needs}
-    keywords |= {SHARED: {}} if needs - KEYWORDS.keys() else {}
+    if needs - KEYWORDS.keys():
+        keywords[SHARED] = {}
     for keyword, attribute in borrowed_children(stages[0]).items():
         if len(found := attributes_named(blocks, attribute)) != 1:
             raise JaxoffError(
@@ -223,9 +221,9 @@ def _call_block(
         keywords = {}
     output = block(hidden, **keywords)
     if getattr(output, "shape", None) != hidden.shape:
-        found = (
-            f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
-        )
+        found = f"a {type(output).__name__}"
+        if hasattr(output, "shape"):
+            found = f"shape {output.shape}"
         raise JaxoffError(
             f"{path} returned {found}; expected a hidden state of shape {hidden.shape}."
         )

@@ -1,7 +1,6 @@
 """A block that is called as in transformers, on a hidden state."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.models.modules.containers import attributes_named
-from jaxoff.models.modules.experts import run_experts
 from jaxoff.models.parts.layers import DEFERRED, Flow
-from jaxoff.models.parts.layout import check_layout
+from jaxoff.models.parts.layout import attributes_named, check_layout
 from jaxoff.models.stage import Blueprint, Stage
 
 # The keyword by which a block takes an entry of the flow. Entries that pass between blocks are in
@@ -42,21 +39,16 @@ def child_paths(stage: Stage) -> dict[str, str]:
     for name in stage.blueprint.shapes:
         if name not in stage.constants:
             child = name.partition(".")[0]
-            paths[child] = stage.borrowed.get(name, f"{stage.prefix}.{name}").removesuffix(
-                name.removeprefix(child)
-            )
+            path = stage.borrowed.get(name, f"{stage.prefix}.{name}")
+            paths[child] = path.removesuffix(name.removeprefix(child))
     return paths
 
 
 def borrowed_children(stage: Stage) -> dict[str, str]:
-    """Each module that all blocks of a stack share -> the attribute under which one of them holds
-    it.
-    """
+    """Each module that all blocks of a stack share -> the attribute under which one holds it."""
     paths = child_paths(stage)
-    return {
-        child: paths[child].rpartition(".")[2]
-        for child in (name.partition(".")[0] for name in stage.borrowed)
-    }
+    children = (name.partition(".")[0] for name in stage.borrowed)
+    return {child: paths[child].rpartition(".")[2] for child in children}
 
 
 class TransformerBlock(nnx.Module):
@@ -87,26 +79,22 @@ class TransformerBlock(nnx.Module):
         check_layout(self)
         children = {name: getattr(self, name) for name in self._children}
         children |= {name: np.array(value, np.int32) for name, value in self._constants}
-        children |= {
-            name: self._borrow(name, held, others.pop(name, None)) for name, held in self._borrowed
-        }
+        for keyword, attribute in self._borrowed:
+            children[keyword] = others.pop(keyword, None)
+            if children[keyword] is None:
+                children[keyword] = self._own_table(keyword, attribute)
         block = with_children(self._blueprint, children)
         shared = others.pop(SHARED, {})
-        if experts := self._blueprint.experts:
-            vars(block)["run_experts"] = lambda *routed: run_experts(
-                experts, block.part(experts.module), *routed
-            )
-        flow = _first_flow(
-            jnp.asarray(hidden_states, jnp.float32), attention_mask, position_ids, block.spec.width
-        )
+        hidden = jnp.asarray(hidden_states, jnp.float32)
+        flow = _first_flow(hidden, attention_mask, position_ids, block.spec.width)
         flow |= _take_needs(block.needs, others, shared)
         result = block(flow)
         shared.update({name: value for name, value in result.items() if name not in flow})
         return result["hidden"]
 
-    def _borrow(self, keyword: str, attribute: str, given: Any) -> Any:
-        for table in [given] if given is not None else attributes_named(self, attribute):
-            return table
+    def _own_table(self, keyword: str, attribute: str) -> nnx.Module:
+        if tables := attributes_named(self, attribute):
+            return tables[0]
         raise JaxoffError(
             f"This block reads the {attribute} of the first one. Pass that module as {keyword}=."
         )
@@ -117,17 +105,27 @@ def _first_flow(hidden: jax.Array, mask: Any, positions: Any, width: int) -> Flo
         raise JaxoffError(
             f"hidden_states has shape {hidden.shape}; expected [batch, length, {width}]."
         )
-    batch, length = shape = hidden.shape[:2]
-    per_token = partial(_per_token, shape=shape)
-    flow = {"hidden": hidden, "mask": per_token("attention_mask", mask, np.ones(shape, bool)) != 0}
-    flow["positions"] = per_token(
-        "position_ids", positions, np.arange(length, dtype=np.int32)[None]
-    )
-    return flow | ({"lengths": np.full(batch, length, np.int32)} if mask is None else {})
+    batch, length, _ = hidden.shape
+    if positions is None:
+        positions = np.arange(length, dtype=np.int32)[None]
+    flow: Flow = {
+        "hidden": hidden,
+        "mask": _as_mask("attention_mask", mask, (batch, length)),
+        "positions": _per_token("position_ids", positions, (batch, length)),
+    }
+    if mask is None:
+        flow["lengths"] = np.full(batch, length, np.int32)
+    return flow
 
 
-def _per_token(name: str, given: Any, default: Any, shape: tuple[int, ...]) -> jax.Array:
-    value = jnp.asarray(default if given is None else given)
+def _as_mask(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
+    if given is None:
+        return jnp.ones(shape, bool)
+    return _per_token(name, given, shape) != 0
+
+
+def _per_token(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
+    value = jnp.asarray(given)
     if value.shape not in (shape, (1, shape[1])):
         raise JaxoffError(
             f"{name} has shape {value.shape}; expected [batch, length], which is {shape}."
@@ -141,18 +139,18 @@ def _take_needs(
     """The entries of the flow that the block reads beside the usual ones."""
     if unused := others.keys() - {KEYWORDS.get(entry) for entry in needs}:
         raise JaxoffError(f"This block takes no {min(unused)}.")
-    flow = {
-        entry: others.get(KEYWORDS[entry]) if entry in KEYWORDS else shared.get(entry)
-        for entry in needs
-    }
-    for entry in (entry for entry in needs if flow[entry] is None and entry != "memory_mask"):
-        source = KEYWORDS.get(entry, f"{SHARED}[{entry!r}], which an earlier block leaves there")
-        raise JaxoffError(f"This block needs {source}.")
+    flow = Flow()
+    for entry in needs:
+        if entry in KEYWORDS:
+            source = KEYWORDS[entry]
+            flow[entry] = others.get(source)
+        else:
+            source = f"{SHARED}[{entry!r}], which an earlier block leaves there"
+            flow[entry] = shared.get(entry)
+        if flow[entry] is None and entry != "memory_mask":
+            raise JaxoffError(f"This block needs {source}.")
     if "memory" in flow:
-        flow["memory"] = memory = jnp.asarray(flow["memory"], jnp.float32)
-        shape = memory.shape[:2]
-        flow["memory_mask"] = (
-            _per_token(KEYWORDS["memory_mask"], flow["memory_mask"], np.ones(shape, bool), shape)
-            != 0
-        )
+        flow["memory"] = jnp.asarray(flow["memory"], jnp.float32)
+        shape = flow["memory"].shape[:2]
+        flow["memory_mask"] = _as_mask(KEYWORDS["memory_mask"], flow["memory_mask"], shape)
     return flow

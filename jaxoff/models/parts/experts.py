@@ -19,13 +19,17 @@ from jaxoff.core.compute import Compute
 from jaxoff.models.names import bias_of, kernel_of
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.layers import Flow, Group, activation
-from jaxoff.models.parts.routing import Routing
+from jaxoff.models.parts.listed_experts import add_listed_outputs
+from jaxoff.models.parts.routing import Routing, by_token, gates_by_expert
 from jaxoff.models.parts.sublayer import Sublayer
 from jaxoff.quant.matmul import matmul
 
 # What a router adds to the flow: the experts' inputs, and [batch, length, per_token] each token's
 # experts and gates.
 ROUTED = ("normed", "chosen", "gates")
+
+# It applies the layer of an expert that has this name, such as "up_proj", to inputs.
+ApplyLayer = Callable[[str, jax.Array], jax.Array]
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class ExpertsSpec:
 
     @property
     def layers(self) -> tuple[str, ...]:
-        """Of the stack."""
+        """The names of the stack's layers."""
         return tuple(f"{self.module}.{name}" for name in (*self.readers, self.writer))
 
     @property
@@ -75,7 +79,7 @@ class ExpertsSpec:
         return self.routing.per_token / self.count
 
     def of_expert(self, name: str, expert: int) -> str:
-        """From a name in the stack."""
+        """One expert's name for what has `name` in the stack."""
         return f"{self.module}.{expert}{name.removeprefix(self.module)}"
 
     @property
@@ -87,28 +91,31 @@ class ExpertsSpec:
         return self.module.rpartition(".")[0]
 
     def layer_shapes(self, width: int) -> dict[str, tuple[int, int]]:
-        """Of one expert's kernels."""
+        """The shapes of one expert's kernels."""
         readers = dict.fromkeys(self.readers, (width, 2 * self.mlp_width // len(self.readers)))
         return readers | {self.writer: (self.mlp_width, width)}
 
     def stack(self, width: int) -> nnx.Module:
         def layer(rows: int, columns: int) -> Group:
-            shapes = {"kernel": (rows, columns)} | ({"bias": (columns,)} if self.bias else {})
-            return Group(
-                **{
-                    name: nnx.Param(jnp.zeros((self.count, *shape)))
-                    for name, shape in shapes.items()
-                }
-            )
+            kernel = nnx.Param(jnp.zeros((self.count, rows, columns)))
+            if self.bias:
+                return Group(kernel=kernel, bias=nnx.Param(jnp.zeros((self.count, columns))))
+            return Group(kernel=kernel)
 
         return Group(**{name: layer(*shape) for name, shape in self.layer_shapes(width).items()})
 
+    def inner_by(self, apply: ApplyLayer, inputs: jax.Array) -> jax.Array:
+        return self.mix(*(apply(reader, inputs) for reader in self.readers))
+
+    def output_by(self, apply: ApplyLayer, inputs: jax.Array) -> jax.Array:
+        return apply(self.writer, self.inner_by(apply, inputs))
+
     def inner(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
         """`weights` are one expert's, under the stack's names."""
-        return self.mix(*(_linear(compute, weights, layer, inputs) for layer in self.layers[:-1]))
+        return self.inner_by(partial(self._apply, compute, weights), inputs)
 
     def output(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
-        return _linear(compute, weights, self.layers[-1], self.inner(compute, weights, inputs))
+        return self.output_by(partial(self._apply, compute, weights), inputs)
 
     def add_outputs(
         self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow
@@ -117,9 +124,8 @@ class ExpertsSpec:
 
         `first` is the number of the bank's first expert.
         """
-        total, inputs = (
-            flow[name].reshape(-1, flow[name].shape[-1]) for name in ("hidden", "normed")
-        )
+        total = by_token(flow["hidden"])
+        inputs = by_token(flow["normed"])
         gates = gates_by_expert(flow, first, bank_size(stacked))
         size = tile_size(len(inputs), self.active_share)
         total = add_expert_outputs(
@@ -130,8 +136,8 @@ class ExpertsSpec:
     def inner_peaks(
         self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow
     ) -> jax.Array:
-        """[experts of the bank]: the largest inner channel of each, over its own tokens."""
-        inputs = flow["normed"].reshape(-1, flow["normed"].shape[-1])
+        """The largest inner channel of each expert of a bank, over its own tokens."""
+        inputs = by_token(flow["normed"])
         gates = gates_by_expert(flow, first, bank_size(stacked)) * flow["mask"].ravel()
 
         def add(peaks: jax.Array, tile: Tile) -> jax.Array:
@@ -147,26 +153,20 @@ class ExpertsSpec:
     ) -> jax.Array:
         return gates[:, None] * self.output(compute, weights, inputs)
 
-
-def _linear(
-    compute: Compute, weights: Mapping[str, Any], layer: str, inputs: jax.Array
-) -> jax.Array:
-    return matmul(inputs, weights[kernel_of(layer)], compute) + weights.get(bias_of(layer), 0)
+    def _apply(
+        self, compute: Compute, weights: Mapping[str, Any], name: str, inputs: jax.Array
+    ) -> jax.Array:
+        layer = f"{self.module}.{name}"
+        return matmul(inputs, weights[kernel_of(layer)], compute) + weights.get(bias_of(layer), 0)
 
 
 def bank_size(stacked: Any) -> int:
     return len(jax.tree.leaves(stacked)[0])
 
 
-def gates_by_expert(flow: Flow, first: Any, count: int) -> jax.Array:
-    """[count, tokens]: 0 where the token does not go to the expert."""
-    chosen, gates = (flow[name].reshape(-1, flow[name].shape[-1]) for name in ("chosen", "gates"))
-    return jnp.where(chosen == (first + jnp.arange(count))[:, None, None], gates, 0).sum(axis=-1)
-
-
 @dataclass(frozen=True)
 class RoutedExperts(Sublayer):
-    """It follows a router. Its layers are fitted expert by expert, in `algorithms/experts.py`."""
+    """It follows a router. Its layers are fitted expert by expert."""
 
     spec: ExpertsSpec
     first: Any = 0  # `Blueprint.bind` sets it, for a bank
@@ -176,13 +176,12 @@ class RoutedExperts(Sublayer):
         return (self.spec.module,)
 
     def finish(self, flow: Flow, inner: None) -> Flow:
-        if self.block.calls_modules:
-            return flow | {
-                "hidden": flow["hidden"] + self.block.run_experts(*(flow[name] for name in ROUTED))
-            }
-        leaves = ("kernel", "bias") if self.spec.bias else ("kernel",)
-        names = (f"{layer}.{leaf}" for layer in self.spec.layers for leaf in leaves)
-        stacked = {name: self.block.part(name).get_value() for name in names}
-        return flow | {
-            "hidden": self.spec.add_outputs(self.block.compute, stacked, self.first, flow)
-        }
+        spec = self.spec
+        block = self.block
+        if block.calls_modules:
+            return flow | {"hidden": add_listed_outputs(spec, block.part(spec.module), flow)}
+        names = [kernel_of(layer) for layer in spec.layers]
+        if spec.bias:
+            names += [bias_of(layer) for layer in spec.layers]
+        stacked = {name: block.part(name).get_value() for name in names}
+        return flow | {"hidden": spec.add_outputs(block.compute, stacked, self.first, flow)}

@@ -17,14 +17,18 @@ from jaxoff.models.parts.layout import check_layout
 from jaxoff.quant.matmul import Weight, matmul, values_of, with_values
 from jaxoff.quant.qarray import QArray
 
-# What passes from stage to stage: tokens     [batch, length]         until they are embedded hidden
-# [batch, length, width] positions  [batch, length] mask       [batch, keys]           false on
-# padding; keys == length unless there is a cache lengths    [batch]                 only where the
-# padding is known to be at the rows' ends offset     []                      with a cache: the slot
-# of the first new token memory, memory_mask                the encoder's output, in a decoder that
-# has one decoder_tokens, decoder_mask       carried through an encoder token_ids  [batch, length]
-# where `tokens` are renumbered for a part of the table: as they were A family may add its own, such
-# as a router's choices, and should drop them after their last use.
+# What passes from stage to stage. A family may add its own entries, such as a router's choices,
+# and should drop them after their last use.
+#
+#   tokens     [batch, length]          until they are embedded
+#   hidden     [batch, length, width]
+#   positions  [batch, length]
+#   mask       [batch, keys]            false on padding; keys == length unless there is a cache
+#   lengths    [batch]                  only where the padding is known to be at the rows' ends
+#   offset     []                       with a cache: the slot of the first new token
+#   token_ids  [batch, length]          the first ids, where `tokens` index a part of the table
+#   memory, memory_mask                 the encoder's output, in a decoder that has one
+#   decoder_tokens, decoder_mask        carried through an encoder
 Flow = dict[str, Any]
 
 # One block's keys and values, or its recurrent state. It fills an empty one, and updates it in

@@ -106,3 +106,12 @@ def _check_level(layout: _Layout, attributes: dict[str, Any], path: str) -> None
 
 def _holds(attributes: dict[str, Any], name: str, kind: type) -> bool:
     return isinstance(attributes.get(name), kind)
+
+
+def attributes_named(root: Any, name: str) -> list[Any]:
+    """The attributes of that name in `root` and the modules below it, each once.
+
+    It finds a part wherever wrapping has moved it.
+    """
+    found = (vars(module)[name] for _, module in nnx.iter_modules(root) if name in vars(module))
+    return list({id(each): each for each in found}.values())

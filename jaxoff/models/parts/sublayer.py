@@ -157,8 +157,6 @@ class Block(nnx.Module):
     compute = Compute()  # `Blueprint.bind` sets these two
     # A fused layer's columns come in so many runs, each with its share of every projection.
     interleaved = 1
-    # In a `LanguageModel`: (inputs, chosen, gates) -> what the experts add.
-    run_experts: Callable[..., jax.Array]
 
     @property
     def calls_modules(self) -> bool:
