@@ -77,7 +77,8 @@ def test_the_command_survives_a_killed_process(tmp_path):
         "--batch-size",
         2,
     )
-    job += ("--offload-activations", "disk")
+    # From plain rounding, since the order of sums can send the solve to other codes.
+    job += ("--offload-activations", "disk", "--init", "rtn")
     first, second = command(tmp_path, *job)
     assert any("model.layers.1: held-out" in line for line in first.stderr)
     second.kill()
@@ -99,7 +100,7 @@ def test_the_command_survives_a_killed_process(tmp_path):
         result,
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32),
     )
-    alone = quantized(jaxoff.load(model), training=jaxoff.Training(batch_size=2))
+    alone = quantized(jaxoff.load(model), training=jaxoff.Training(batch_size=2, init="rtn"))
     assert result.report.blocks[0].loss_after == pytest.approx(
         alone.report.blocks[0].loss_after, rel=0.02
     )
@@ -190,6 +191,7 @@ assert 0.5 <= max(sizes) / (tokens.size * 64 * 4) < 0.55
 
 cfg = jaxoff.Config(bits=4, method="solve", data=tokens[:8], e2e_epochs=1)
 packed = jaxoff.quantize(params, cfg)
+assert packed.report.blocks[0].loss_after < 0.8 * packed.report.blocks[0].loss_before
 jaxoff.export(packed, "mapped", "gptq")
 sharded = jaxoff.load(jaxoff.save(packed, "first"), parallel=mesh)
 jaxoff.save(sharded, "global")

@@ -11,11 +11,13 @@ from jaxoff import JaxoffError, Offload, Parallel, Training
 from jaxoff.core.events import BlockFitted
 from jaxoff.models.names import flatten
 from jaxoff_torch import from_torch
+from tests.parallel.replay import Replay
 from tests.tiny import (
-    FAMILIES,
     TOKENS,
     batch_for,
+    case,
     config,
+    inputs_for,
     quantized,
     relative_error,
     rounded,
@@ -23,16 +25,6 @@ from tests.tiny import (
 )
 
 pytestmark = pytest.mark.cpu_devices
-MESHES = [
-    Parallel(data=4),
-    Parallel(tensor=4),
-    Parallel(pipeline=4),
-    Parallel(data=2, tensor=2),
-    Parallel(data=2, pipeline=2),
-    Parallel(tensor=2, pipeline=2),
-]
-# Each pair of axes, and a fused layer split four ways.
-MESHES_IN_CI = {"llama": (3,), "gpt2": (1, 4), "t5": (5,)}
 FOUR_BLOCKS = {"llama": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}, "t5": {}}
 
 
@@ -68,13 +60,16 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize(
     ("family", "parallel"),
     [
-        pytest.param(
-            family,
-            parallel,
-            marks=[pytest.mark.exhaustive] if column not in MESHES_IN_CI[family] else [],
-        )
-        for family in FAMILIES
-        for column, parallel in enumerate(MESHES)
+        # Each pair of axes, and a fused layer split four ways.
+        ("llama", Parallel(data=2, tensor=2)),
+        ("gpt2", Parallel(tensor=4)),
+        ("gpt2", Parallel(data=2, pipeline=2)),
+        ("t5", Parallel(tensor=2, pipeline=2)),
+        # More devices than key heads, and a stage for each block.
+        case("llama", Parallel(tensor=4), in_ci=False),
+        case("llama", Parallel(pipeline=4), in_ci=False),
+        case("t5", Parallel(pipeline=4), in_ci=False),
+        case("t5", Parallel(data=4), in_ci=False),
     ],
     ids=str,
 )
@@ -104,38 +99,57 @@ def test_what_does_not_divide_is_replicated_with_a_note(tmp_path):
     ).read_bytes()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
+each_mesh = pytest.mark.parametrize(
     ("family", "parallel", "batch_size", "tier"),
     [
-        # Split by tokens.
-        pytest.param("llama", Parallel(data=4), 1, "host", marks=pytest.mark.exhaustive),
+        case("llama", Parallel(data=4), 1, "host", in_ci=False),  # split by tokens
         ("gpt2", Parallel(data=2, tensor=2), 2, "disk"),
-        pytest.param(
-            "t5", Parallel(tensor=2, pipeline=2), 1, "device", marks=pytest.mark.exhaustive
-        ),
+        case("t5", Parallel(tensor=2, pipeline=2), 1, "device", in_ci=False),
     ],
     ids=str,
 )
-def test_sharded_quantization_reaches_the_one_device_loss(
+
+
+def quantized_on(parallel, tier, params, **settings):
+    offload = Offload(weights=tier, activations=tier)
+    with jax.transfer_guard_host_to_device("disallow"):
+        return quantized(params, parallel=parallel, offload=offload, **settings)
+
+
+@pytest.mark.slow
+@each_mesh
+def test_a_sharded_solve_is_posed_the_problems_of_one_device(
     folder_of, family, parallel, batch_size, tier
 ):
-    params, settings = (
-        jaxoff.load(folder_of(family)),
-        {"training": Training(batch_size=batch_size, validation=0.25)},
-    )
-    expected = quantized(params, **settings)
-    with jax.transfer_guard_host_to_device("disallow"):
-        actual = quantized(
-            params, **settings, parallel=parallel, offload=Offload(weights=tier, activations=tier)
-        )
+    params = jaxoff.load(folder_of(family))
+    settings = {"method": "solve", "training": Training(batch_size=batch_size, validation=0.25)}
+    replay = Replay()
+    with replay.recording():
+        expected = quantized(params, **settings)
+    with replay.checking():
+        actual = quantized_on(parallel, tier, params, **settings)
+    assert len(replay.flipped) == len(replay.layers)
     for ours, theirs in zip(actual.report.blocks, expected.report.blocks, strict=True):
-        assert ours.loss_after == pytest.approx(theirs.loss_after, rel=0.02)
+        assert ours.loss_before == pytest.approx(theirs.loss_before, rel=1e-4)
+        assert ours.loss_after == pytest.approx(theirs.loss_after, rel=1e-4)
     # On one device, so that weights which came back in another order would show.
-    ours, theirs = (
-        jaxoff.evaluate(each, TOKENS, reference=params).kl for each in (actual, expected)
-    )
-    assert ours == pytest.approx(theirs, rel=0.03)
+    inputs = inputs_for(family)
+    assert relative_error(jaxoff.apply(actual, **inputs), jaxoff.apply(expected, **inputs)) < 1e-4
+
+
+@pytest.mark.slow
+@each_mesh
+def test_sharded_training_reaches_the_loss_of_one_device(
+    folder_of, family, parallel, batch_size, tier
+):
+    """Only the scales and no codes move, so the loss is smooth in the order of sums."""
+    params = jaxoff.load(folder_of(family))
+    training = Training(init="rtn", weight_lr=0, batch_size=batch_size, validation=0.25)
+    expected = quantized(params, symmetric=True, training=training)
+    actual = quantized_on(parallel, tier, params, symmetric=True, training=training)
+    for ours, theirs in zip(actual.report.blocks, expected.report.blocks, strict=True):
+        assert theirs.loss_after < 0.99 * theirs.loss_before
+        assert ours.loss_after == pytest.approx(theirs.loss_after, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -175,16 +189,17 @@ def test_a_job_resumes_on_another_device_count(llama):
         if isinstance(event, BlockFitted):
             raise KeyboardInterrupt
 
+    replay = Replay()
+    with replay.recording():
+        expected = quantized(llama, method="solve")
     with pytest.raises(KeyboardInterrupt):
         quantized(llama, method="solve", on_event=interrupt)
     events = []
-    with jax.default_device(None):
+    with jax.default_device(None), replay.checking():
         resumed = quantized(llama, method="solve", on_event=events.append)
     assert "Devices: 4, as Parallel(data=2, tensor=2)" in str(events)
     assert "Resuming: 1 blocks" in str(events)
-    assert resumed.report.held_out_kl == pytest.approx(
-        quantized(llama, method="solve").report.held_out_kl, rel=0.02
-    )
+    assert resumed.report.held_out_kl == pytest.approx(expected.report.held_out_kl, rel=1e-4)
 
 
 @pytest.mark.parametrize(
