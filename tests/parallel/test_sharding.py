@@ -10,13 +10,13 @@ import transformers
 
 import jaxoff
 from jaxoff import Offload, Parallel
+from jaxoff.core.compute import Compute
 from jaxoff.models.names import flatten
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.runtime import backward
 from jaxoff.runtime.fitting import block
-from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import Placement
-from jaxoff.runtime.walk import run_stage
+from jaxoff.runtime.walk import Chain, groups_of, run_stage
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -55,9 +55,8 @@ def greatest_share(tree):
 
 
 def chain_of(params, tier, parallel):
-    return (
-        Run(params).replace(placement=Placement(tier, "device", 1, False, parallel)).chain(params)
-    )
+    placement = Placement(tier, "device", 1, False, parallel)
+    return Chain(params, placement, Compute(), groups_of(params.architecture.stages, 1))
 
 
 def compiled_blocks(params, parallel, compiler_options=None):
