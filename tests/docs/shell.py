@@ -145,7 +145,9 @@ def _bash(command, stdin=""):
 def _llama_cli(arguments):
     """For one short turn. Where llama.cpp is not installed, the file must at least be there."""
     assert Path(arguments[arguments.index("-m") + 1]).is_file()
+    if not shutil.which("llama-cli"):
+        return ""
     one_turn = ["--offline", "--single-turn", "--prompt", "Hi", "--predict", "1", "--threads", "1"]
-    return (
-        _bash(shlex.join(["llama-cli", *arguments, *one_turn])) if shutil.which("llama-cli") else ""
-    )
+    # A random model may write a byte that is no UTF-8, at which llama-cli aborts.
+    one_letter = ["--seed", "0", "--grammar", "root ::= [a-z]"]
+    return _bash(shlex.join(["llama-cli", *arguments, *one_turn, *one_letter]))
