@@ -82,14 +82,13 @@ def test_flags_override_a_file(settings_from, tokens):
 
 def test_a_flag_also_replaces_what_would_contradict_or_undo_it(settings_from):
     report = jaxoff.Config(bits=4, seed=7).settings()
-    assert settings_from(report, "--average-bits", 3.5) == jaxoff.Config(average_bits=3.5, seed=7)
+    for flags, expected in (
+        (("--average-bits", 3.5), jaxoff.Config(average_bits=3.5, seed=7)),
+        (("--recipe", "Q4_K_M"), jaxoff.Config.from_recipe("Q4_K_M", seed=7)),
+        (("--recipe", "efficientqat"), jaxoff.Config.efficientqat(4, seed=7)),
+    ):
+        assert settings_from(report, *flags).settings() == expected.settings()
     assert settings_from(report, "--grid", "nf4").given_bits is None
-    assert settings_from(report, "--recipe", "Q4_K_M") == jaxoff.Config.from_recipe(
-        "Q4_K_M", seed=7
-    )
-    assert settings_from(report, "--recipe", "efficientqat") == jaxoff.Config.efficientqat(
-        4, seed=7
-    )
     assert settings_from(report, "--effort", "best").chosen_epochs == 1
     assert settings_from(report, "--effort", "fast").chosen_method == "solve"
     assert settings_from({"method": "block_ap"}, "--effort", "fast").chosen_method == "block_ap"
