@@ -14,9 +14,41 @@ os.environ.setdefault(
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny models take longer to compile than to run
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # no test reads the source lines of a program
 os.environ["OMP_NUM_THREADS"] = "1"  # for torch, beside the other test process
 # The test processes and their children share one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Tracing makes millions of objects that JAX's caches keep. At the usual thresholds, looking for
+# garbage among them takes a tenth of the time.
+gc.set_threshold(50_000, 20, 100)
+
+TURNS = 8
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--turn",
+        type=int,
+        help=f"Of the exhaustive tests, keep one in {TURNS}. Any {TURNS} turns in a row cover all.",
+    )
+
+
+def pytest_report_header(config):
+    turn = config.getoption("turn")
+    if turn is not None:
+        return f"exhaustive tests: one in {TURNS}, by --turn {turn % TURNS}"
+
+
+@pytest.hookimpl(tryfirst=True)  # so that -k and -m do not change whose turn it is
+def pytest_collection_modifyitems(config, items):
+    """Neighbours cost about the same, so dealing them out gives turns of about one length."""
+    turn = config.getoption("turn")
+    if turn is None:
+        return
+    exhaustive = [item for item in items if item.get_closest_marker("exhaustive")]
+    waiting = set(exhaustive) - set(exhaustive[turn % TURNS :: TURNS])
+    config.hook.pytest_deselected(items=list(waiting))
+    items[:] = [item for item in items if item not in waiting]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,17 +91,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _optimized_for_real_sizes(request):
-    """Users run with XLA's optimizations on, and at real sizes those choose other kernels."""
+    """Users run with XLA's optimizations on, and at real sizes those choose other kernels.
+
+    No other test has these sizes, so JAX's caches hold nothing for them, and may stay.
+    """
     import jax
 
     optimize = any(map(request.node.get_closest_marker, ("download", "optimized")))
-    if optimize:
-        jax.config.update("jax_disable_most_optimizations", False)
-        jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", not optimize)
     yield
-    if optimize:
-        jax.config.update("jax_disable_most_optimizations", True)
-        jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def _bound_executables(most_maps):
