@@ -15,14 +15,19 @@ from tests.tiny import assert_same_leaves, edit_json, rounded, tiny_model
 MESH = Parallel(tensor=2, pipeline=2)
 
 
-@pytest.fixture
-def packed(llama):
-    return rounded(llama, bits=3, group_size=32, symmetric=False)
+@pytest.fixture(scope="module")
+def packed(folder_of):
+    return rounded(jaxoff.load(folder_of("llama")), bits=3, group_size=32, symmetric=False)
+
+
+@pytest.fixture(scope="module")
+def saved(packed, tmp_path_factory):
+    return jaxoff.save(packed, tmp_path_factory.mktemp("saved"))
 
 
 @pytest.mark.cpu_devices
-def test_a_global_checkpoint_loads_on_any_mesh_or_none(packed, tmp_path):
-    sharded = jaxoff.load(jaxoff.save(packed, tmp_path / "first"), parallel=MESH)
+def test_a_global_checkpoint_loads_on_any_mesh_or_none(packed, saved, tmp_path):
+    sharded = jaxoff.load(saved, parallel=MESH)
     assert len(sharded["model"]["embed_tokens"]["embedding"].devices()) == 2
     folder = jaxoff.save(sharded, tmp_path / "second one")
     for parallel in (None, Parallel(tensor=4), Parallel(data=2)):
@@ -96,8 +101,8 @@ def flip_a_byte(folder):
     ],
 )
 @pytest.mark.cpu_devices
-def test_damage_is_named(packed, tmp_path, damage, message):
-    damage(jaxoff.save(packed, tmp_path))
+def test_damage_is_named(saved, tmp_path, damage, message):
+    damage(shutil.copytree(saved, tmp_path, dirs_exist_ok=True))
     for parallel in (None, Parallel(tensor=2)):
         with pytest.raises(JaxoffError, match=message):
             jaxoff.load(tmp_path, parallel=parallel)

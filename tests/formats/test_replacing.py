@@ -3,6 +3,7 @@
 import ast
 import errno
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from jaxoff import JaxoffError, JaxoffWarning
 from jaxoff.core import disk
 from jaxoff.formats import exporting
 from jaxoff.jobs.lora_ga import LoraGA
-from tests.tiny import Crash, assert_same_leaves, edit_json, rounded
+from tests.tiny import Crash, assert_same_leaves, case, edit_json, rounded
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 KEPT = "ignore:.*no part of a model"
@@ -145,13 +146,15 @@ def test_nothing_is_removed_or_written_through_a_link(tmp_path, folder_of):
 )
 def test_an_earlier_releases_folder_is_replaced_without_a_loss(tmp_path, llama, name):
     out = shutil.copytree(FIXTURES / name, tmp_path / "out")
+    (out / "chat_template.jinja").write_text("my template")
     before = contents(out)
     jaxoff.export(llama, out, overwrite=True)
     assert_same_leaves(jaxoff.load(out), llama)
     after = contents(out)
     fresh = contents(jaxoff.export(llama, tmp_path / "fresh"))
     assert {name for name in after if not name.startswith("kept-")} == fresh.keys()
-    for companion in before.keys() & {"Modelfile", "README.md", "tokenizer_config.json"}:
+    editable = {"chat_template.jinja", "Modelfile", "README.md", "tokenizer_config.json"}
+    for companion in before.keys() & editable:
         assert before[companion] in after.values()
 
 
@@ -171,7 +174,9 @@ def test_a_failure_while_the_base_is_written_leaves_the_older_adapter(
 
 @pytest.mark.filterwarnings(KEPT)
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_failure_at_any_move_loses_nothing(tmp_path, older, newer, monkeypatch, killed):
+@pytest.mark.parametrize("first", [1, case(2, in_ci=False), case(3, in_ci=False)])
+def test_a_failure_at_any_move_loses_nothing(tmp_path, older, newer, monkeypatch, killed, first):
+    """A case stops at every third move, and at the last."""
     (older.save(tmp_path / "older") / "base" / "README.md").write_text("my card")
     before = contents(tmp_path / "older")
     move = Path.replace
@@ -184,9 +189,11 @@ def test_a_failure_at_any_move_loses_nothing(tmp_path, older, newer, monkeypatch
         return move(path, target)
 
     monkeypatch.setattr(Path, "replace", stopping)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # It is slow, and only a power cut needs it.
     stop_at = 0
     whole = newer.save(shutil.copytree(tmp_path / "older", tmp_path / "whole"), overwrite=True)
-    for step in range(1, len(calls) + 1):
+    assert len(calls) > len(before)  # Each old file leaves by a move, and each new one arrives.
+    for step in sorted({*range(first, len(calls), 3), len(calls)}):
         out = shutil.copytree(tmp_path / "older", tmp_path / str(step))
         calls.clear()
         stop_at = step

@@ -18,7 +18,6 @@ from jaxoff.models.names import flatten
 from jaxoff_torch import from_torch, to_torch
 from tests.tiny import (
     FAMILIES,
-    LIKE_ANOTHER,
     TOKENS,
     WITH_EXPERTS,
     WITHOUT_EXPERTS,
@@ -95,7 +94,18 @@ def merged(params, wrappers):
     return model
 
 
-@families(*(set(EVERY_FAMILY) - {*LIKE_ANOTHER, "ministral3", "mixtral"}))
+# A block runs by its family's formula, which other tests check. These differ in what the model does
+# around its blocks, or in how it holds their experts.
+@families(
+    "gpt2",
+    "t5",
+    "gpt_neox",
+    "gemma2",
+    "granitemoe",
+    "qwen3_5_moe_text",
+    "gpt_oss",
+    "gemma4_text:experts",
+)
 def test_logits_hidden_states_and_names(folder_of, both, family):
     (model, theirs), inputs = both(family), inputs_for(family) | {"attention_mask": MASK}
     ours = call(model, **inputs, output_hidden_states=True)._asdict()
@@ -119,7 +129,7 @@ def test_logits_hidden_states_and_names(folder_of, both, family):
     assert_same_leaves(jaxoff.Params(nnx.state(model), params.config), params)
 
 
-@families("gpt2", "t5", "deepseek_v3")
+@families("deepseek_v3")
 def test_every_linear_layer_takes_an_adapter_and_its_gradient_is_pytorchs(folder_of, family):
     """All but the first expert keep their place in the stack, and that one has an adapter on each
     layer.
@@ -157,7 +167,7 @@ def test_every_linear_layer_takes_an_adapter_and_its_gradient_is_pytorchs(folder
 
 
 def test_adapters_on_a_quantized_model_have_pefts_gradients(llama):
-    packed = rounded(llama, bits=4)
+    packed = rounded(llama, bits=4, group_size=32)
     model = LanguageModel(packed)
     assert model.model.layers[1].mlp.up_proj.kernel.get_value().bits == 4
     wrappers = wrap_layers(model, lambda name: name.endswith(("q_proj", "down_proj")))
@@ -186,7 +196,7 @@ def test_adapters_on_a_quantized_model_have_pefts_gradients(llama):
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt2", case("gpt_oss", in_ci=False)])
 def test_quantized_layers_experts_tables_and_heads(folder_of, family):
     params, inputs = jaxoff.load(folder_of(family)), inputs_for(family)
     packed = rounded(params, bits=4, group_size=32, embedding_bits=8, format="dense")

@@ -13,7 +13,7 @@ import jaxoff
 from benchmarks.own_models import LinenModel, NNXModel
 from jaxoff import Config, JaxoffError, QArray
 from jaxoff.models.names import flatten
-from tests.tiny import relative_error
+from tests.tiny import case, relative_error
 
 RTN = Config(bits=4, method="rtn")
 RANDOM = np.random.default_rng(0)
@@ -58,7 +58,8 @@ def test_it_gives_what_its_dense_array_gives(use):
     assert (q.dtype, q.ndim, q.size) == (np.float32, 2, WEIGHT.size)
 
 
-@pytest.mark.parametrize("seed", range(8))
+# Seeds 0 and 2 have the weights on the right, and 4 has them on the left. Only 2 has many tokens.
+@pytest.mark.parametrize("seed", [case(seed, in_ci=seed in (0, 2, 4)) for seed in range(8)])
 def test_any_einsum_over_its_input_axes_reads_the_packed_words(seed):
     random, sizes = (
         np.random.default_rng(seed),
@@ -101,9 +102,8 @@ def test_other_products_and_transforms_stay_right():
             jnp.einsum("li,lio->lo", X[:2], stack),
         )
 
-    for ours, expected in zip(
-        jax.jit(jaxoff.keep_packed(use))(stack, x), use(stack.dequantize(), x), strict=True
-    ):
+    results = jax.jit(jaxoff.keep_packed(use))(stack, x)
+    for ours, expected in zip(results, jax.jit(use)(stack.dequantize(), x), strict=True):
         assert relative_error(ours, expected) < 1e-5
 
 
@@ -141,9 +141,15 @@ def test_a_leaf_that_the_first_release_stored_along_other_axes_opens():
     )
 
 
-def linen_model(use_bias):
-    model = LinenModel(use_bias=use_bias)
-    params = jax.jit(model.init)(jax.random.key(0), TOKENS)
+def randomized(shapes):
+    """Flax's initializers take longer to compile than the models do."""
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda leaf: jnp.float32(random.normal(0, 0.2, leaf.shape)), shapes)
+
+
+def linen_model():
+    model = LinenModel()
+    params = randomized(jax.eval_shape(model.init, jax.random.key(0), TOKENS))
     cfg = replace(RTN, rules=[("params.embed.embedding", {"bits": 8})])
     return model.apply, jaxoff.keep_packed(model.apply), jaxoff.quantize(params, cfg)
 
@@ -151,10 +157,10 @@ def linen_model(use_bias):
 def nnx_model():
     """Its layers are NNX's own, so it needs no `keep_packed`."""
     apply = jax.jit(NNXModel.__call__)
-    return apply, apply, jaxoff.quantize(jax.jit(NNXModel)(), RTN)
+    return apply, apply, jaxoff.quantize(randomized(jax.eval_shape(NNXModel)), RTN)
 
 
-@pytest.mark.parametrize("make", [lambda: linen_model(False), nnx_model], ids=["linen", "nnx"])
+@pytest.mark.parametrize("make", [linen_model, nnx_model], ids=["linen", "nnx"])
 def test_a_model_runs_unchanged_under_jit_grad_and_scan(make):
     apply, packed, qparams = make()
     dense = jaxoff.dequantize(qparams)

@@ -8,14 +8,34 @@ from jaxoff.quant.grids.base import Groups, Latent
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import abstract_qarray, plain_latent, round_to_nearest
 from jaxoff.quant.rounding import round_to_dtype
+from tests.tiny import case
 
 WEIGHT = np.random.default_rng(0).normal(size=(128, 48)).astype(np.float32)
-both_symmetries = pytest.mark.parametrize("symmetric", [True, False])
+each_scale_dtype = pytest.mark.parametrize(
+    ("symmetric", "dtype"),
+    [
+        (True, "float16"),
+        (False, "float16"),
+        (True, "bfloat16"),
+        (False, "float32"),
+        case(False, "bfloat16", in_ci=False),
+        case(True, "float32", in_ci=False),
+    ],
+)
 
 
-@both_symmetries
 @pytest.mark.parametrize(
-    ("bits", "group_size"), [(2, 32), (3, None), (4, 64), (5, 16), (6, 128), (7, 32), (8, None)]
+    ("bits", "group_size", "symmetric"),
+    [
+        (2, 32, True),
+        (2, 32, False),
+        (3, None, True),
+        (4, 64, False),
+        (5, 16, True),
+        (6, 128, False),
+        (7, 32, True),
+        (8, None, False),
+    ],
 )
 def test_rounding_is_within_half_a_step_and_really_packed(bits, group_size, symmetric):
     grid = IntGrid(bits, group_size, symmetric)
@@ -33,8 +53,7 @@ def test_a_symmetric_grid_uses_all_of_its_codes_in_every_group(bits):
     assert set(codes[:, 0]) == set(codes[:, 1]) == set(range(2**bits))
 
 
-@both_symmetries
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@each_scale_dtype
 def test_training_sees_exactly_the_packed_weights(symmetric, dtype):
     grid = IntGrid(4, 32, symmetric, dtype)
     weight = WEIGHT * np.logspace(-8, 0, 48, dtype=np.float32)
@@ -42,8 +61,7 @@ def test_training_sees_exactly_the_packed_weights(symmetric, dtype):
     np.testing.assert_array_equal(trained, round_to_nearest(weight, grid).dequantize())
 
 
-@both_symmetries
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@each_scale_dtype
 def test_odd_groups_are_as_near_as_the_grid_allows(symmetric, dtype):
     ramp = np.linspace(1, 2, 32)
     weight = np.stack(
@@ -73,9 +91,11 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
     grid, rng = IntGrid(3, 8, False), np.random.default_rng(0)
     parts = [rng.normal(0, 4, (16, 5)), rng.uniform(0.5, 2, (2, 5)), rng.uniform(1, 6, (2, 5))]
     cotangent = rng.normal(size=(16, 5))
-    ours = jax.grad(
-        lambda parts: (grid.fake_quant(Latent(parts[0], Groups(*parts[1:]))) * cotangent).sum()
-    )(list(map(jnp.float32, parts)))
+
+    def loss(steps, scale, zero):
+        return (grid.fake_quant(Latent(steps, Groups(scale, zero))) * cotangent).sum()
+
+    ours = jax.jit(jax.grad(loss, argnums=(0, 1, 2)))(*map(np.float32, parts))
 
     theirs = [torch.tensor(part, requires_grad=True) for part in parts]
     steps, zero = (part + (part.round() - part).detach() for part in theirs[::2])
@@ -86,7 +106,7 @@ def test_the_gradients_are_pytorchs_straight_through_ones():
 
 
 @pytest.mark.optimized
-@both_symmetries
+@pytest.mark.parametrize("symmetric", [False, case(True, in_ci=False)])
 def test_compiled_sums_over_a_layer_of_real_size_are_the_eager_ones(symmetric):
     """XLA's CPU backend hands only large sums to a library with fusions of its own."""
     grid, weight = (

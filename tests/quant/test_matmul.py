@@ -6,9 +6,9 @@ import pytest
 
 from jaxoff.core.compute import Compute
 from jaxoff.quant.grids.integer import IntGrid
-from jaxoff.quant.matmul import matmul, with_values
+from jaxoff.quant.matmul import matmul, reads_packed, with_values
 from jaxoff.quant.qarray import round_to_nearest
-from tests.tiny import relative_error
+from tests.tiny import case, relative_error
 
 X, WEIGHT = (
     np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((2, 5, 16), (16, 8))
@@ -40,12 +40,29 @@ def test_a_quantized_weight_rounds_its_inputs_packed_or_not(platform):
     assert relative_error(X @ np.asarray(packed.dequantize()), expected) > 1e-2
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("bits", range(2, 9))
-def test_a_packed_product_and_its_gradients_are_those_of_the_dense_matrix(platform, bits):
-    random = np.random.default_rng(bits)
-    grid, tokens = IntGrid(bits, (32, None, 48)[bits % 3], bits % 2 == 0), (1, 2, 2, 5)[bits % 4]
+@pytest.mark.parametrize(
+    ("platform", "grid", "tokens", "is_packed"),
+    [
+        ("cpu", IntGrid(4, None, True), 2, True),
+        ("cpu", IntGrid(6, 48, False), 1, True),  # Codes straddle words.
+        ("gpu", IntGrid(2, 48, False), 2, True),
+        ("gpu", IntGrid(3, 32, True), 1, True),
+        ("cpu", IntGrid(5, 48, False), 2, False),  # A run of codes straddles groups.
+        ("gpu", IntGrid(8, 32, True), 5, False),
+        *(
+            case(platform, IntGrid(bits, 32, bits % 2 == 0), 2, True, in_ci=False)
+            for platform in ("cpu", "gpu")
+            for bits in range(2, 9)
+        ),
+    ],
+    ids=str,
+)
+def test_a_packed_product_and_its_gradients_are_those_of_the_dense_matrix(
+    platform, grid, tokens, is_packed
+):
+    random = np.random.default_rng(grid.bits)
     packed = round_to_nearest(random.normal(size=(96, 7)).astype("f"), grid)
+    assert reads_packed(packed, tokens) == is_packed
     x, cotangent = (random.normal(size=(1, tokens, width)).astype("f") for width in (96, 7))
 
     @jax.jit

@@ -23,6 +23,7 @@ from jaxoff.quant import small_floats
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Latent
 from jaxoff.quant.qarray import QArray, round_to_nearest
+from tests.tiny import case
 
 ROWS, ORDINARY = 512, 24
 RNG = np.random.default_rng(0)
@@ -42,7 +43,7 @@ every_grid = pytest.mark.parametrize("grid", NAMED.values(), ids=NAMED)
 def fitted(grid):
     """One compilation for all the tests of a grid."""
 
-    def fit(weight, x):
+    def fit(weight):
         importance = jnp.ones(ROWS)
         projected, groups = grid.project(weight, grid.search(weight, importance), importance)
         latent = Latent.of(projected, groups)
@@ -54,10 +55,9 @@ def fitted(grid):
             "stored": grid.decode(parts, ROWS),
             "plain": round_to_nearest(weight, grid).dequantize(),
             "doubled": grid.decode(parts | grid.multiply_scales(parts, jnp.float32(2)), ROWS),
-            "products": [grid.multiply(x, parts, on_cpu) for on_cpu in (True, False)],
         }
 
-    return jax.device_get(jax.jit(fit)(WEIGHT, X))
+    return jax.device_get(jax.jit(fit)(WEIGHT))
 
 
 def error_of(values, columns=slice(ORDINARY)):
@@ -75,17 +75,32 @@ def test_what_is_fitted_and_trained_is_what_is_stored(grid):
 @every_grid
 def test_a_search_beats_plain_rounding_and_odd_columns_survive_both(grid):
     result = fitted(grid)
-    assert error_of(result["stored"]).sum() <= error_of(result["plain"]).sum()
+    if grid == NAMED["fp8 in blocks"]:  # A block has one scale, so there is nothing to search.
+        np.testing.assert_array_equal(result["stored"], result["plain"])
+    else:
+        assert error_of(result["stored"]).sum() < 0.98 * error_of(result["plain"]).sum()
     for values in (result["stored"], result["plain"]):
         assert (error_of(values, slice(ORDINARY, None)) <= 0.15 * (ODD**2).sum(axis=0) + 1e-7).all()
 
 
 @every_grid
-def test_packed_products_and_tuned_scales_follow_the_weights(grid):
+def test_tuned_scales_multiply_the_weights(grid):
     result = fitted(grid)
-    for product in result["products"]:
-        np.testing.assert_allclose(product, X @ result["stored"], rtol=1e-4, atol=1e-4)
     np.testing.assert_array_equal(result["doubled"], 2 * result["stored"])
+
+
+# One function multiplies them all. These have offsets, groups shorter than a run of codes, a table
+# of points, and a scale for each channel.
+@pytest.mark.parametrize(
+    "name", [case(name, in_ci=name in ("q4_k", "q3_k", "nf4", "fp8")) for name in NAMED]
+)
+def test_a_packed_product_is_that_of_the_weights(name):
+    grid = NAMED[name]
+    result = fitted(grid)
+    multiply = jax.jit(grid.multiply, static_argnums=2)
+    for on_cpu in (True, False):
+        product = multiply(X, result["parts"], on_cpu)
+        np.testing.assert_allclose(product, X @ result["stored"], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", READ_TYPES)
@@ -124,7 +139,7 @@ def test_the_types_errors_are_as_the_allocation_takes_them():
 )
 def test_small_floats_are_numpys(name, dtype):
     nearest, encode, decode = (
-        getattr(small_floats, f"{verb}_{name}") for verb in ("round", "encode", "decode")
+        jax.jit(getattr(small_floats, f"{verb}_{name}")) for verb in ("round", "encode", "decode")
     )
     most = float(ml_dtypes.finfo(dtype).max)
     values = np.concatenate(
