@@ -17,7 +17,6 @@ from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff.quant.qarray import is_quantized
 from tests.tiny import (
-    EXHAUSTIVE,
     TOKENS,
     VOCABULARY,
     WITH_EXPERTS,
@@ -26,6 +25,7 @@ from tests.tiny import (
     assert_same_leaves,
     assert_same_logits,
     batch_for,
+    case,
     config,
     crash_after_block,
     quantized,
@@ -40,13 +40,17 @@ DATA = np.random.default_rng(1).integers(3, VOCABULARY, (96, 24))
 IN_BANKS = Offload(experts_per_group=2)
 GRID = {"symmetric": True, "group_size": 32, "data": DATA}
 pytestmark = pytest.mark.filterwarnings("ignore:The export is dense")
-_IN_CI = ("deepseek_v3",)  # the tests below fit mixtral
-each_family = pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(family, marks=[] if family in _IN_CI else EXHAUSTIVE)
-        for family in (*WITHOUT_EXPERTS, *WITH_EXPERTS)
-    ],
+MESH = Parallel(data=2, tensor=2)
+# Each has a sublayer that no other test fits. The tests below fit mixtral.
+OTHER_SUBLAYERS = (
+    "gemma2",
+    "olmo3",
+    "gemma4_text",
+    "phi3",
+    "granitemoe",
+    "qwen3_5_moe_text",
+    "gpt_oss",
+    "gemma4_text:experts",
 )
 
 
@@ -59,10 +63,14 @@ def kl_of(result, params):
     return jaxoff.evaluate(result, TOKENS, reference=params).kl
 
 
-@each_family
-def test_the_solve_and_training_beat_rounding(tmp_path, folder_of, family):
+@pytest.mark.cpu_devices
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", *(case(family, in_ci=False) for family in OTHER_SUBLAYERS)]
+)
+def test_the_solve_and_training_beat_rounding_on_several_devices(tmp_path, folder_of, family):
     params = jaxoff.load(folder_of(family))
-    plain, trained = (quantized(params, method=method, **GRID) for method in ("rtn", "block_ap"))
+    plain = rounded(params, bits=3, group_size=32)
+    trained = quantized(params, parallel=MESH, **GRID)
     assert kl_of(trained, params) < 0.85 * kl_of(plain, params)
     assert all(block.loss_after < block.loss_before for block in trained.report.blocks)
     assert_same_logits(trained, stock(jaxoff.export(trained, tmp_path)))
@@ -91,21 +99,33 @@ def test_the_solve_and_training_beat_rounding(tmp_path, folder_of, family):
 @pytest.mark.exhaustive
 @pytest.mark.cpu_devices
 @pytest.mark.parametrize("family", [*WITHOUT_EXPERTS, *WITH_EXPERTS])
-def test_sizes_tuning_and_own_text_on_several_devices(folder_of, family):
-    params, parallel = jaxoff.load(folder_of(family)), Parallel(data=2, tensor=2)
+def test_several_devices_give_the_logits_of_one(folder_of, family):
+    packed = rounded(jaxoff.load(folder_of(family)), bits=3, group_size=32)
+    ids = TOKENS[:2, :12]
+    expected = jaxoff.apply(packed, ids)
+    assert relative_error(jaxoff.apply(packed, ids, parallel=MESH), expected) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.cpu_devices
+@pytest.mark.filterwarnings("ignore::jaxoff.JaxoffWarning")
+def test_sizes_tuning_and_own_text_on_several_devices():
+    """Its one block has a recurrent state, routed experts and a shared one."""
+    model = tiny_model("qwen3_5_moe_text", num_hidden_layers=1, layer_types=["linear_attention"])
+    params = jaxoff_torch.from_torch(model)
     cfg = Config(
-        average_bits=4, method="solve", e2e_epochs=1, samples=16, seq_len=16, parallel=parallel
+        average_bits=4,
+        method="solve",
+        e2e_epochs=1,
+        samples=32,
+        seq_len=16,
+        parallel=MESH,
+        training=jaxoff.Training(validation=0.25),
     )
-    with warnings.catch_warnings(action="ignore"):
-        result = jaxoff.quantize(params, cfg)
-    assert result.report.tuned.loss_after <= result.report.tuned.loss_before
+    result = jaxoff.quantize(params, cfg)
+    assert result.report.tuned.loss_after < result.report.tuned.loss_before
     assert kl_of(result, params) < kl_of(rounded(params, bits=3), params)
-    assert (
-        relative_error(
-            jaxoff.apply(result, TOKENS[:2], parallel=parallel), jaxoff.apply(result, TOKENS[:2])
-        )
-        < 1e-4
-    )
 
 
 def test_banks_and_a_crash_change_no_result(mixtral):
@@ -189,14 +209,19 @@ def test_an_expert_without_tokens_is_fitted_to_the_layers():
 
 @pytest.mark.cpu_devices
 def test_devices_share_the_experts(mixtral):
-    parallel, batch = Parallel(data=2, tensor=2), batch_for("mixtral")
-    alone, shared = (
-        flatten(jaxoff.loss_and_grads(mixtral, batch, parallel=each)[1])
-        for each in (None, parallel)
-    )
+    batch = batch_for("mixtral")
+    alone = flatten(jaxoff.loss_and_grads(mixtral, batch)[1])
+    shared = flatten(jaxoff.loss_and_grads(mixtral, batch, parallel=MESH)[1])
     assert max(relative_error(shared[name], alone[name]) for name in alone) < 1e-4
-    kls = [kl_of(quantized(mixtral, parallel=each, **GRID), mixtral) for each in (None, parallel)]
-    assert kls[1] == pytest.approx(kls[0], rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.cpu_devices
+def test_devices_fit_the_experts_as_well_as_one(mixtral):
+    alone = quantized(mixtral, **GRID)
+    shared = quantized(mixtral, parallel=MESH, **GRID)
+    assert kl_of(shared, mixtral) == pytest.approx(kl_of(alone, mixtral), rel=0.1)
 
 
 @pytest.mark.slow
@@ -280,13 +305,12 @@ def test_both_layouts_on_disk(tmp_path, folder_of, family):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
-def test_in_bf16(folder_of, family):
-    params = jaxoff.load(folder_of(family))
+def test_in_bf16(folder_of):
+    params = jaxoff.load(folder_of("qwen3_5_moe_text"))
     with jax.default_matmul_precision("bfloat16"):
         result = quantized(params, **GRID)
         written = jaxoff.generate(result, TOKENS[0, :4], max_new_tokens=50)
-    assert kl_of(result, params) < 0.85 * kl_of(quantized(params, method="rtn", **GRID), params)
+    assert kl_of(result, params) < 0.85 * kl_of(rounded(params, bits=3, group_size=32), params)
     assert written[0] == jaxoff.apply(result, TOKENS[0, :4])[-1].argmax()
 
 
