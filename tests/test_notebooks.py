@@ -1,5 +1,6 @@
 """Each notebook's first cell holds its sizes, which are made small here."""
 
+import gc
 from pathlib import Path
 
 import gguf
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.slow
 def executed(name, sizes, folder, check="pass"):
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    cells[0].source = sizes
+    # The kernel looks for garbage as seldom as the tests do.
+    cells[0].source = f"import gc\ngc.set_threshold{gc.get_threshold()}\n{sizes}"
     notebook.cells.append(nbformat.v4.new_code_cell(check))
     nbclient.execute(notebook, cwd=folder, timeout=300, coalesce_streams=True)
     return cells

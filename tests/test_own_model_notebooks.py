@@ -5,6 +5,7 @@ from tests.test_notebooks import executed
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive  # test_quantize_custom.py shows the same on a smaller model
 def test_the_solve_beats_training_alone_on_the_vision_transformer(tmp_path):
     check = (
         "assert errors['block_ap'] < 0.5 * errors['training alone'] < 0.4 * errors['rtn'], errors"
