@@ -126,9 +126,9 @@ def _check_group_size(layer: str, size: int, rows: Mapping[str, int]) -> None:
 
 def _named_grid(layer: str, wish: Wish, rows: int, model_dtype: str) -> Grid:
     """A named grid has its own width and symmetry, and a few group sizes at most."""
-    grid = GRIDS[wish.grid].standard(model_dtype)  # type: ignore[attr-defined]
+    grid = GRIDS[wish.grid].standard(model_dtype)
     defaults = Wish(wish.grid)
-    allowed = {
+    allowed: dict[str, list[object]] = {
         "bits": [grid.bits],
         "group_size": [grid.group_size or "channel", *grid.other_group_sizes],
         "symmetric": [grid.symmetric],

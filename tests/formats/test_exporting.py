@@ -27,17 +27,18 @@ from tests.tiny import (
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MIXED = [("*.0.*o*", {"bits": 8, "group_size": "channel", "symmetric": False}), ("*.1.*o*", "skip")]
+# One model packs codes and zero points of each width. Its down_proj keeps 4 bits.
+EVERY_WIDTH = [
+    (f"*.{layer}_proj", {"bits": bits})
+    for layer, bits in {"q": 2, "k": 3, "v": 5, "o": 6, "gate": 7, "up": 8}.items()
+]
 T5_MIXED = [("*.0.*.wo", {"bits": 8, "symmetric": False}), ("*.1.*.o", "skip")]
 
 
-def every_scheme(widths, other_family):
-    """CI packs codes and zero points of every width for llama, and has all
-    combinations at 4 bits.
-    """
+def every_scheme(widths, other_family, in_ci):
     cases = product(widths, [True, False], ["llama", other_family])
     return pytest.mark.parametrize(
-        ("bits", "symmetric", "family"),
-        [case(*each, in_ci=each[0] == 4 or each[1:] == (False, "llama")) for each in cases],
+        ("bits", "symmetric", "family"), [case(*each, in_ci=each in in_ci) for each in cases]
     )
 
 
@@ -59,8 +60,13 @@ def stock_model(folder, family, **options):
     return model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        case(family, dtype, in_ci=(dtype is torch.bfloat16) == (family == "llama"))
+        for family, dtype in product(FAMILIES, [torch.float32, torch.bfloat16])
+    ],
+)
 def test_dense(tmp_path, family, dtype):
     tiny_model(family).to(dtype).save_pretrained(tmp_path / "source")
     params = rounded(jaxoff.load(tmp_path / "source"), bits=4)
@@ -69,7 +75,7 @@ def test_dense(tmp_path, family, dtype):
     assert stock_model(tmp_path / "out", family).dtype == dtype
 
 
-@every_scheme(range(2, 9), "t5")
+@every_scheme(range(2, 9), "t5", in_ci=list(product([4], [True, False], ["llama", "t5"])))
 def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
     params = rounded(jaxoff.load(folder_of(family)), bits=bits, symmetric=symmetric)
     assert_same_leaves(export_and_check_reload(params, tmp_path, "auto"), params)
@@ -78,16 +84,21 @@ def test_compressed_tensors(tmp_path, folder_of, family, bits, symmetric):
 
 @pytest.mark.filterwarnings("ignore:The rules give")
 @pytest.mark.parametrize(
-    ("family", "rules"),
+    ("family", "rules", "symmetric"),
     [
-        ("llama", MIXED),
-        ("llama", [("*.down_proj", {"bits": 3})]),
-        ("llama", [("*.down_proj", {"bits": 6})]),
-        ("t5", T5_MIXED),
-        ("t5", [("*.q", {"bits": 8}), ("*.wo", {"bits": 3})]),
+        ("llama", EVERY_WIDTH, False),
+        ("llama", MIXED, True),
+        case("llama", MIXED, False, in_ci=False),
+        case("llama", [("*.down_proj", {"bits": 3})], True, in_ci=False),
+        case("llama", [("*.down_proj", {"bits": 3})], False, in_ci=False),
+        case("llama", [("*.down_proj", {"bits": 6})], True, in_ci=False),
+        case("llama", [("*.down_proj", {"bits": 6})], False, in_ci=False),
+        case("t5", T5_MIXED, True, in_ci=False),
+        ("t5", T5_MIXED, False),
+        ("t5", [("*.q", {"bits": 8}), ("*.wo", {"bits": 3})], True),
+        case("t5", [("*.q", {"bits": 8}), ("*.wo", {"bits": 3})], False, in_ci=False),
     ],
 )
-@pytest.mark.parametrize("symmetric", [True, False])
 def test_compressed_tensors_with_rules_in_shards(tmp_path, folder_of, family, rules, symmetric):
     params = rounded(jaxoff.load(folder_of(family)), bits=4, rules=rules, symmetric=symmetric)
     assert_same_leaves(
@@ -105,7 +116,10 @@ def read_by_auto_round(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-@every_scheme([2, 3, 4, 8], "gpt2")
+# The next test has 2 bits.
+@every_scheme(
+    [2, 3, 4, 8], "gpt2", in_ci=[(3, False, "llama"), (4, True, "gpt2"), (8, True, "llama")]
+)
 def test_gptq(tmp_path, folder_of, family, bits, symmetric):
     params = rounded(jaxoff.load(folder_of(family)), bits=bits, symmetric=symmetric, format="gptq")
     export_and_check_reload(params, tmp_path, "gptq")

@@ -22,9 +22,18 @@ from tokenizers import (
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import jaxoff
+from jaxoff.models.names import flatten, is_kernel_name
 from jaxoff_torch import from_torch
 from tests.models.test_other_classes import add_pooling
-from tests.tiny import assert_same_logits, edit_json, relative_error, rounded, tiny_model
+from tests.tiny import (
+    SQUARE,
+    assert_same_logits,
+    case,
+    edit_json,
+    relative_error,
+    rounded,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:GGUF stores layers")
 TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
@@ -104,43 +113,36 @@ def model_of(family="llama", tokenizer="gpt-2", **overrides):
     )
 
 
-@pytest.mark.parametrize(
-    ("bits", "symmetric", "group_size", "kind"),
-    [
-        (2, False, 32, "Q4_0"),
-        (4, True, "channel", "Q4_0"),
-        (4, False, 32, "Q5_0"),
-        (5, True, 32, "Q5_0"),
-        (7, False, 32, "Q8_0"),
-        (8, True, "auto", "Q8_0"),
-    ],
-)
-def test_the_grid_is_written_exactly(tmp_path, bits, symmetric, group_size, kind):
-    params = rounded(
-        model_of(),
-        bits=bits,
-        symmetric=symmetric,
-        group_size=group_size,
-        embedding_bits=5,
-        format="gguf",
-    )
-    tensors = {
-        each.name: each
-        for each in gguf.GGUFReader(jaxoff.export(params, tmp_path, "gguf") / "model.gguf").tensors
-    }
-    for name, leaf, expected_kind in (
-        (
-            "blk.1.ffn_down.weight",
-            params["model"]["layers"]["1"]["mlp"]["down_proj"]["kernel"].T,
-            kind,
-        ),
-        ("token_embd.weight", params["model"]["embed_tokens"]["embedding"], "Q5_0"),
-        ("output.weight", params["lm_head"]["kernel"].T, "Q5_0"),
-    ):
-        assert tensors[name].tensor_type.name == expected_kind
-        np.testing.assert_array_equal(
-            gguf.dequantize(tensors[name].data, tensors[name].tensor_type), leaf.dequantize()
-        )
+def test_each_grid_is_written_exactly(tmp_path):
+    schemes = [
+        ("gate", 2, False, 32, "Q4_0"),
+        ("up", 4, True, "channel", "Q4_0"),
+        ("down", 4, False, 32, "Q5_0"),
+        ("gate", 5, True, 32, "Q5_0"),
+        ("up", 7, False, 32, "Q8_0"),
+        ("down", 8, True, "auto", "Q8_0"),
+    ]
+    rules = []
+    expected = {"token_embd.weight": ("model.embed_tokens.embedding", "Q5_0")}
+    for index, (part, bits, symmetric, group_size, kind) in enumerate(schemes):
+        block = index // 3
+        layer = f"model.layers.{block}.mlp.{part}_proj"
+        rules.append((layer, {"bits": bits, "symmetric": symmetric, "group_size": group_size}))
+        expected[f"blk.{block}.ffn_{part}.weight"] = (f"{layer}.kernel", kind)
+    # A table may have any of GGUF's types too.
+    rules += [("lm_head.kernel", {"grid": "q4_1"}), ("*", "skip")]
+    expected["output.weight"] = ("lm_head.kernel", "Q4_1")
+    with pytest.warns(jaxoff.JaxoffWarning, match="vLLM fuses them"):
+        params = rounded(model_of(), rules=rules, embedding_bits=5, format="gguf")
+    file = jaxoff.export(params, tmp_path, "gguf") / "model.gguf"
+    tensors = {each.name: each for each in gguf.GGUFReader(file).tensors}
+    for name, (leaf, kind) in expected.items():
+        weights = flatten(params)[leaf].dequantize()
+        if is_kernel_name(leaf):
+            weights = weights.T
+        assert tensors[name].tensor_type.name == kind
+        written = gguf.dequantize(tensors[name].data, tensors[name].tensor_type)
+        np.testing.assert_array_equal(written, weights)
     assert (tmp_path / "Modelfile").read_text().startswith("FROM ./model.gguf\n")
 
 
@@ -171,7 +173,7 @@ def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
             "llama-bpe",
             {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3},
         ),
-        (
+        case(
             "llama",
             "gpt-2",
             {
@@ -179,9 +181,10 @@ def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
                 "mlp_bias": True,
                 "rope_parameters": {"rope_type": "linear", "factor": 2.0},
             },
+            in_ci=False,
         ),
-        ("mistral", "sentencepiece", {"head_dim": 32}),
-        (
+        case("mistral", "sentencepiece", {"head_dim": 32}, in_ci=False),
+        case(
             "qwen2",
             "qwen2",
             {
@@ -191,8 +194,9 @@ def test_an_earlier_export_converts_and_transformers_reads_it(tmp_path):
                     "original_max_position_embeddings": 16,
                 }
             },
+            in_ci=False,
         ),
-        ("qwen3", "qwen2", {"head_dim": 32, "tie_word_embeddings": True}),
+        case("qwen3", "qwen2", {"head_dim": 32, "tie_word_embeddings": True}, in_ci=False),
     ],
 )
 def test_llama_cpp_gives_the_same_tokens_and_logits(tmp_path, family, tokenizer, overrides):
@@ -233,12 +237,11 @@ def test_llama_cpp_gives_the_same_tokens_and_logits(tmp_path, family, tokenizer,
         ({}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE scaling"),
     ],
 )
-def test_what_llama_cpp_would_get_wrong_is_refused_before_the_work(
-    settings, overrides, message, work_root
-):
+def test_what_llama_cpp_would_get_wrong_is_refused_before_the_work(settings, overrides, message):
+    events = []
     with pytest.raises(jaxoff.JaxoffError, match=message):
-        rounded(model_of(**overrides), format="gguf", **settings)
-    assert not work_root.exists()
+        rounded(model_of(**overrides), format="gguf", on_event=events.append, **settings)
+    assert [event for event in events if not str(event).startswith("Device: ")] == []
 
 
 def test_other_tokenizers_are_refused(folder_of):
@@ -379,7 +382,7 @@ def test_llama_cpp_gives_an_embedding_models_vector(tmp_path, is_causal):
 )
 def test_the_file_type_is_the_recipes_or_the_commonest(tmp_path, settings, name):
     file = (
-        jaxoff.export(rounded(model_of(), format="gguf", **settings), tmp_path, "gguf")
+        jaxoff.export(rounded(model_of(**SQUARE), format="gguf", **settings), tmp_path, "gguf")
         / "model.gguf"
     )
     assert (

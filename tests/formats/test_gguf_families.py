@@ -3,6 +3,7 @@ writes.
 """
 
 import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,11 +15,13 @@ import torch
 import transformers
 
 import jaxoff
+from jaxoff.core.plugins import descendants
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.gguf import GGUF
 from jaxoff.formats.gguf.blocks import grid_of_type
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.models.families import architecture_for
+from jaxoff.models.gguf.description import GGUFDescription
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
@@ -69,6 +72,7 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3,
         "attention_bias": True,
     },
+    "llama,linear": {"mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "mistral": {"head_dim": 32, "rope_parameters": YARN | {"attention_factor": 1.5}},
     "qwen2": {"rope_parameters": YARN},
     "qwen3": {"tie_word_embeddings": True},
@@ -109,13 +113,20 @@ FAMILIES = {
         "num_decoder_layers": 1,
     },
 }
-IN_CI = ("gpt2", "gpt_neox", "granitemoe")
 
 
-def cases(names, in_ci=IN_CI):
+def cases(names, in_ci):
     return [
         pytest.param(name, marks=() if name in in_ci else pytest.mark.exhaustive) for name in names
     ]
+
+
+def test_every_family_is_tried():
+    described = {
+        name for kind in descendants(GGUFDescription) for name in vars(kind).get("model_types", ())
+    }
+    tried = {re.split("[,:]", case)[0] for case in FAMILIES}
+    assert tried == described
 
 
 def torch_model(case):
@@ -159,7 +170,7 @@ def assert_same_weights(actual, expected):
 
 @pytest.mark.slow
 @needs_llama_cpp
-@pytest.mark.parametrize("case", cases(FAMILIES))
+@pytest.mark.parametrize("case", FAMILIES)
 def test_llama_cpp_gives_transformers_logits_for_a_model_that_is_not_quantized(tmp_path, case):
     params = params_of(case, model := torch_model(case))
     file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)

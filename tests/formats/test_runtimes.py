@@ -13,7 +13,17 @@ import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning
 from jaxoff.models.names import flatten
 from jaxoff.quant.qarray import is_quantized
-from tests.tiny import TOKENS, assert_same_logits, quantized, relative_error, rounded, torch_logits
+from tests.tiny import (
+    EXHAUSTIVE,
+    SQUARE,
+    TOKENS,
+    assert_same_logits,
+    quantized,
+    relative_error,
+    rounded,
+    save_tiny,
+    torch_logits,
+)
 
 
 @pytest.mark.parametrize(
@@ -67,12 +77,13 @@ def test_fused_layers_on_different_grids_keep_vllm_out(tmp_path, llama, settings
         assert "Do not serve this model with vLLM" in (out / "README.md").read_text()
 
 
-def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path, llama):
+def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path):
     def scales_of(params):
         return np.concatenate(
             [leaf.scales.ravel() for leaf in flatten(params).values() if is_quantized(leaf)]
         )
 
+    llama = jaxoff.load(save_tiny(tmp_path / "source", "llama", **SQUARE))
     signed = rounded(llama, bits=4)
     assert (scales_of(signed) < 0).mean() > 0.3
     assert (
@@ -93,7 +104,11 @@ def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path, llama)
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     "flags",
-    [("--bits", 4), ("--bits", 4, "--rule", "*.down_proj:bits=8"), ("--activation-bits", 8)],
+    [
+        ("--bits", 4),
+        ("--bits", 4, "--rule", "*.down_proj:bits=8"),
+        pytest.param(("--activation-bits", 8), marks=EXHAUSTIVE),
+    ],
 )
 def test_the_line_that_lora_ga_prints_loads_and_trains(run, tmp_path, folder_of, llama, flags):
     np.save(data := tmp_path / "tokens.npy", TOKENS[:4])
@@ -138,13 +153,12 @@ def test_the_line_that_lora_ga_prints_loads_and_trains(run, tmp_path, folder_of,
     ) == llama.tokenizer.encode("a")
 
 
-def test_a_packed_base_that_peft_could_not_wrap_is_refused_before_the_work(llama):
-    cfg, events = (
-        Config(
-            bits=4, rules=[("*.down_proj", {"bits": 8})], format="compressed-tensors", data=TOKENS
-        ),
-        [],
-    )
-    with pytest.raises(JaxoffError, match="several grids"):
+@pytest.mark.parametrize(
+    "settings", [{"bits": 4, "rules": [("*.down_proj", {"bits": 8})]}, {"activation_bits": 8}]
+)
+def test_a_packed_base_that_peft_could_not_wrap_is_refused_before_the_work(llama, settings):
+    cfg = Config(format="compressed-tensors", data=TOKENS, **settings)
+    events = []
+    with pytest.raises(JaxoffError, match="several grids, quantized activations"):
         jaxoff.lora_ga(llama, cfg, quantize_base=True, on_event=events.append)
     assert all(str(event).startswith("Device: ") for event in events)

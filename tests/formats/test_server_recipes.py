@@ -107,14 +107,10 @@ def test_nvfp4s_static_scales_cover_pytorchs_activations_and_fused_layers_share_
     ):
         for part in ("weight_global_scale", "input_global_scale"):
             assert len({tensors[f"{layer}.{part}"].item() for layer in fused}) == 1
-    for name in louder:
-        assert (
-            relative_error(
-                flatten(ours)[name.replace("k_", "q_")].dequantize(),
-                flatten(source)[name.replace("k_", "q_")],
-            )
-            < 0.17
-        )
+    # A quiet layer must survive the scale of the loud one that it is fused with.
+    for quiet in ("self_attn.q_proj", "mlp.gate_proj"):
+        name = f"model.layers.0.{quiet}.kernel"
+        assert relative_error(flatten(ours)[name].dequantize(), flatten(source)[name]) < 0.17
 
     model, peaks = stock(jaxoff.export(ours, tmp_path / "dense", "dense")), {}
     for name, layer in model.model.layers[0].named_modules():
@@ -198,9 +194,9 @@ def test_experts_on_float_grids_are_read_back(tmp_path, folder_of, recipe):
 def test_experts_on_float_grids_are_packed_only_where_transformers_reads_them_rightly(
     tmp_path, settings, is_packed
 ):
-    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128) | {
-        "head_dim": 32
-    }
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
+    sizes |= {"head_dim": 32, "num_key_value_heads": 4}
+    sizes |= {"num_hidden_layers": 1, "mlp_only_layers": []}
     source = jaxoff.load(save_tiny(tmp_path / "source", "qwen3_moe", **sizes))
     ours = jaxoff.quantize(source, Config(method="rtn", **settings))
     folder = jaxoff.export(ours, tmp_path / "out")

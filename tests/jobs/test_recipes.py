@@ -11,7 +11,6 @@ from flax import serialization
 
 import jaxoff
 from jaxoff import Config, JaxoffError, Parallel
-from jaxoff.algorithms.unshrinking import unshrink
 from jaxoff.core.recipes import GGUF_RECIPES, GRID_NAMES
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.names import tensor_name
@@ -22,6 +21,7 @@ from tests.formats.test_gguf import model_of
 from tests.formats.test_gguf_families import HYBRID, LATENT
 from tests.tiny import (
     EXHAUSTIVE,
+    SQUARE,
     TOKENS,
     Crash,
     assert_same_leaves,
@@ -52,7 +52,8 @@ def size_of(params, folder):
 
 
 def kl_of(params, source):
-    return jaxoff.evaluate(params, TOKENS, reference=source).kl
+    """Dense weights give the same, and all grids then share one compiled model."""
+    return jaxoff.evaluate(jaxoff.dequantize(params), TOKENS, reference=source).kl
 
 
 @pytest.mark.filterwarnings("ignore:llama.cpp will cache")
@@ -111,13 +112,22 @@ def test_a_recipe_moves_bits_to_where_they_matter_and_a_stopped_one_goes_on(tmp_
     source = source.with_leaves({faint: np.asarray(flatten(source)[faint]) / 1000})
     mix = jaxoff.quantize(source, Config.from_recipe("q3_k_s", method="rtn"))
     cfg = Config.from_recipe("q3_k_s", method="solve", data=TOKENS)
+    early_tasks = {"Weighing layers", "Fitting the token table"}
+    tasks = set()
+
+    def listen(event):
+        tasks.add(getattr(event, "task", None))
+
+    def listen_and_crash(event):
+        listen(event)
+        crash_after_block(0)(event)
+
     with pytest.raises(Crash):
-        jaxoff.quantize(source, cfg, on_event=crash_after_block(0))
-    events = []
-    ours = jaxoff.quantize(source, cfg, on_event=events.append)
-    assert not {"Weighing layers", "Fitting the token table"} & {
-        getattr(event, "task", None) for event in events
-    }
+        jaxoff.quantize(source, cfg, on_event=listen_and_crash)
+    assert early_tasks <= tasks
+    tasks.clear()
+    ours = jaxoff.quantize(source, cfg, on_event=listen)
+    assert early_tasks.isdisjoint(tasks)
     kinds = {layer.rpartition(".")[2]: grid.kind for layer, grid in grids_of(ours).items()}
     assert {kinds[f"{letter}_proj"] for letter in "qkvo"} == {"q2_k"} and kinds[
         "down_proj"
@@ -132,11 +142,12 @@ def test_a_recipe_of_integer_grids_is_exported_as_gguf_too(tmp_path):
 
 
 def test_a_size_chooses_among_the_types_that_fit_the_rows(tmp_path):
-    source, rules = model_of(), [("*.0.mlp.up_proj", {"grid": "q4_1"})]
+    source = model_of(**SQUARE)
+    rules = [("*.0.mlp.up_proj", {"grid": "q4_1"})]
     with pytest.raises(JaxoffError, match="even in GGUF's smallest types"):
         jaxoff.plan(source, Config(max_size="50kB", format="gguf"))
-    ours = rounded(source, max_size="105kB", format="gguf", rules=rules, data=TOKENS)
-    assert 98_000 < size_of(ours, tmp_path) <= 105_000
+    ours = rounded(source, max_size="83kB", format="gguf", rules=rules, data=TOKENS)
+    assert 77_500 < size_of(ours, tmp_path) <= 83_000
     types = types_in(tmp_path / "model.gguf")
     assert types.pop("blk.0.ffn_up") == "Q4_1" and {"token_embd", "output"} <= types.keys()
     assert len(set(types.values())) > 1 and set(types.values()) <= {
@@ -147,8 +158,7 @@ def test_a_size_chooses_among_the_types_that_fit_the_rows(tmp_path):
     }
 
 
-@pytest.mark.parametrize("name", ["model.embed_tokens.embedding", "lm_head.kernel"])
-def test_a_table_that_is_fitted_with_data_loses_less(llama, name):
+def test_a_table_that_is_fitted_with_data_loses_less(llama):
     # As in real models, a few directions of the residual stream count for much more than the
     # others.
     mixing = (
@@ -164,13 +174,16 @@ def test_a_table_that_is_fitted_with_data_loses_less(llama, name):
     source = llama.with_leaves(
         {key: x @ mixing if key.endswith(writers) else mixing @ x for key, x in layers.items()}
     )
+    rules = [("*.1.*.o_proj", {"bits": 3}), ("*", "skip")]  # The blocks are not compared.
     fitted, plain = (
-        flatten(quantized(source, embedding_bits=3, method=method, format="dense"))
+        flatten(quantized(source, embedding_bits=3, method=method, format="dense", rules=rules))
         for method in ("solve", "rtn")
     )
-    assert kl_of(source.with_leaves({name: fitted[name]}), source) < 0.8 * kl_of(
-        source.with_leaves({name: plain[name]}), source
-    )
+    for name in ("model.embed_tokens.embedding", "lm_head.kernel"):
+        fitted_kl, plain_kl = (
+            kl_of(source.with_leaves({name: each[name]}), source) for each in (fitted, plain)
+        )
+        assert fitted_kl < 0.8 * plain_kl, name
 
 
 @pytest.mark.parametrize(
@@ -184,18 +197,15 @@ def test_every_method_fits_the_grid_and_every_store_holds_it(tmp_path, grid):
         for name in ("rtn", "block_ap")
     )
     assert kl_of(fitted, source) < 0.9 * kl_of(plain, source)
-    packed = {
-        name: leaf for name, leaf in flatten(plain).items() if isinstance(leaf, jaxoff.QArray)
-    }
-    stretched = plain.with_leaves(
-        {name: unshrink(leaf, np.float32([1.05, 1])) for name, leaf in packed.items()}
-    )
-    stretched.report = plain.report
-    tuned = jaxoff.tune(stretched, Config(data=TOKENS), source).report.tuned
-    is_coarse = grid in ("nvfp4", "mxfp4")  # their scales are too far apart for these steps
-    assert (
-        tuned.loss_after <= tuned.loss_before if is_coarse else tuned.loss_after < tuned.loss_before
-    )
+    # A few outputs are made four times too large, which every grid can store and tuning must undo.
+    name = "model.layers.0.mlp.down_proj.kernel"
+    kernel = flatten(plain)[name]
+    ratios = np.ones(256, np.float32)
+    ratios[:8] = 4
+    kernel = kernel.with_parts(kernel.grid.multiply_scales(kernel.parts, ratios))
+    stretched = source.with_leaves({name: kernel})
+    tuned = jaxoff.tune(stretched, Config(data=TOKENS, tuning=jaxoff.Tuning(lr=0.1)), source)
+    assert kl_of(tuned, source) < 0.7 * kl_of(stretched, source)
     assert_same_leaves(jaxoff.load(jaxoff.save(fitted, tmp_path / "saved")), fitted)
     assert_same_leaves(
         serialization.from_bytes(dict(plain), serialization.to_bytes(dict(fitted))), dict(fitted)

@@ -12,10 +12,10 @@ import torch
 import jaxoff
 import jaxoff_torch
 from jaxoff import JaxoffError
+from jaxoff.formats.registry import formats_for
 from jaxoff.models.families import FAMILIES, architecture_for
 from jaxoff.models.names import flatten
 from tests.tiny import (
-    LIKE_ANOTHER,
     TOKENS,
     WITH_EXPERTS,
     WITHOUT_EXPERTS,
@@ -31,28 +31,46 @@ from tests.tiny import (
 
 every_family = pytest.mark.parametrize("family", [*WITHOUT_EXPERTS, *WITH_EXPERTS])
 UNPACKED_IN_TRANSFORMERS = ("granitemoe", "gemma4_text:experts", "gpt_oss")
-
-
-@pytest.mark.parametrize(
-    "family",
-    [case(each, in_ci=each not in LIKE_ANOTHER) for each in (*WITHOUT_EXPERTS, *WITH_EXPERTS)],
+# Each has a cache, a window or a use of positions that no other has.
+DECODED_IN_CI = (
+    "gemma2",
+    "gemma4_text",
+    "phi3",
+    "gpt_neox",
+    "ministral3",
+    "deepseek_v3",
+    "qwen3_5_moe_text",
+    "gpt_oss",
 )
-def test_logits_gradients_and_greedy_continuation_are_pytorchs(folder_of, family):
-    params, model, batch = (
-        jaxoff.load(folder_of(family)),
-        stock(folder_of(family)),
-        batch_for(family),
-    )
-    assert_same_logits(params, model)
+# Gradients come from the forward pass, which the test of exports checks for every family. These
+# add what the backward walk must carry: entries of the flow, a recurrence and routed experts.
+DIFFERENTIATED_IN_CI = ("gemma4_text", "gpt_neox", "qwen3_5_moe_text")
 
-    prompts, mask = TOKENS[:2, :6], np.array([[1] * 6, [0, 0, 1, 1, 1, 1]])
-    options = {"attention_mask": torch.tensor(mask), "max_new_tokens": 6, "eos_token_id": None}
-    expected = model.generate(torch.tensor(prompts), **options)[:, 6:].tolist()
+
+def every_family_with(in_ci):
+    families = (*WITHOUT_EXPERTS, *WITH_EXPERTS)
+    return pytest.mark.parametrize("family", [case(each, in_ci=each in in_ci) for each in families])
+
+
+@every_family_with(DECODED_IN_CI)
+def test_the_greedy_continuation_is_pytorchs(folder_of, family):
+    params = jaxoff.load(folder_of(family))
+    prompts = TOKENS[:2, :6]
+    mask = torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
+    options = {"attention_mask": mask, "max_new_tokens": 6, "eos_token_id": None}
+    expected = stock(folder_of(family)).generate(torch.tensor(prompts), **options)[:, 6:].tolist()
     written = jaxoff.generate(params, [prompts[0], prompts[1, 2:]], max_new_tokens=6)
-    assert all(
-        len(own) and list(own) == row[: len(own)]
-        for own, row in zip(written, expected, strict=True)
-    )
+    for own, row in zip(written, expected, strict=True):
+        assert len(own) > 0
+        assert list(own) == row[: len(own)]
+
+
+@every_family_with(DIFFERENTIATED_IN_CI)
+def test_logits_and_gradients_are_pytorchs(folder_of, family):
+    params = jaxoff.load(folder_of(family))
+    model = stock(folder_of(family))
+    batch = batch_for(family)
+    assert_same_logits(params, model)
 
     model(**{name: torch.tensor(value) for name, value in batch.items()}).loss.backward()
     for weight in model.parameters():
@@ -262,11 +280,30 @@ def test_the_formats_of_other_families_refuse_them(folder_of, family, format):
         rounded(jaxoff.load(folder_of(family)), format=format)
 
 
-def test_only_the_models_and_the_formats_name_a_family():
+def test_no_code_outside_the_families_goes_by_their_names():
     root = Path(jaxoff.__file__).parent
+    names = "|".join(FAMILIES)
     naming = {
+        path.relative_to(root).parent.as_posix()
+        for path in root.rglob("*.py")
+        if re.search(rf'(model_type|name)s? (=|==|!=|in|not in) \(?"({names})"', path.read_text())
+    }
+    assert naming == {"models/families"}
+    mentioning = {
         path.relative_to(root).parts[0]
         for path in root.rglob("*.py")
         if re.search(r"(?i)gemma|mixtral|qwen3_|deepseek|granite|\bt5", path.read_text())
     }
-    assert naming == {"models", "formats"}
+    assert mentioning <= {"models", "formats"}
+
+
+def test_a_family_inherits_neither_the_loaders_nor_the_gguf_file_of_its_base():
+    class Relative(FAMILIES["llama"]):
+        model_type = "relative"
+
+    relative = Relative(tiny_config("llama").to_dict(), own_head=False)
+    assert [each.name for each in formats_for(relative)] == [
+        "dense",
+        "compressed-tensors",
+        "bitsandbytes",
+    ]

@@ -111,7 +111,7 @@ READ_TYPES = tuple(_LAYOUTS)
 def grid_of_type(name: str) -> Grid:
     if name in _INTEGER_BITS:
         return IntGrid(_INTEGER_BITS[name], INTEGER_BLOCK, True, "float16")
-    return GRIDS[name.lower()].standard()  # type: ignore[attr-defined]
+    return GRIDS[name.lower()].standard()
 
 
 def ggml_type(grid: Grid) -> str | None:
