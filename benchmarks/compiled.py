@@ -30,9 +30,10 @@ from own_models import LinenModel, NNXModel
 from random_models import DEEPSEEK_V3, LLAMA_2_7B, LLAMA_2_70B, QWEN3_235B
 
 import jaxoff
-from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.solve import Moments, finish_moments
 from jaxoff.core.sizes import bytes_of
+from jaxoff.fitting import block_ap, stage as block
+from jaxoff.fitting.problems import sublayers as solve
+from jaxoff.fitting.problems.moments import Moments, finish_moments
 from jaxoff.formats.json_files import write_json
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten, is_embedding_name, is_kernel_name
@@ -42,7 +43,6 @@ from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import abstract_qarray, plain_latent
 from jaxoff.quant.solver import input_hessian, solve_layer
 from jaxoff.runtime.decoding import Resident, Sampling, State, decode_tokens
-from jaxoff.runtime.fitting import block, solve
 from jaxoff.runtime.walk import run_cached, run_stage
 
 GRID = IntGrid(4, 128, False, "bfloat16")

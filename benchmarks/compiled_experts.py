@@ -10,16 +10,15 @@ from absent_cards import AbsentCard
 from jax import ShapeDtypeStruct as Shape
 
 import jaxoff
-from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.experts import ExpertProblems
-from jaxoff.algorithms.solve import Moments
 from jaxoff.core.sizes import bytes_of
+from jaxoff.fitting import bank as experts, block_ap, stage as block
+from jaxoff.fitting.problems.expert_terms import ExpertProblems
+from jaxoff.fitting.problems.moments import Moments
 from jaxoff.models.families import architecture_for
 from jaxoff.models.stage import FIRST_EXPERT
 from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import plain_latent, round_to_nearest
-from jaxoff.runtime.fitting import block, experts
 from jaxoff.runtime.tiers import Placement
 from jaxoff.runtime.walk import run_stage
 

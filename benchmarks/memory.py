@@ -27,10 +27,10 @@ from costs import costs_of
 from random_models import QWEN3_235B, llama_config, write_random_model
 
 import jaxoff
-from jaxoff.algorithms import block_ap
+from jaxoff.fitting import bank as experts, block_ap, stage as block
+from jaxoff.fitting.problems import sublayers as solve
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
-from jaxoff.runtime.fitting import block, experts, solve
 
 BUDGET = "1.5GB"
 

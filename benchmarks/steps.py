@@ -16,9 +16,10 @@ from transformers import AutoTokenizer
 from trial import trial
 
 import jaxoff
-from jaxoff.algorithms.solve import ANNEALING_STEPS
+from jaxoff.fitting import chain, stage as block
+from jaxoff.fitting.problems import sublayers as solve
+from jaxoff.fitting.problems.moments import ANNEALING_STEPS
 from jaxoff.quant import solver
-from jaxoff.runtime.fitting import block, chain, solve
 
 SAMPLES = 64
 LEFT_OUT = {

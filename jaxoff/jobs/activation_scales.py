@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.fitting.peaks import measure_peaks
 from jaxoff.formats.base import Grids
 from jaxoff.formats.cache_scales import TENSORS, cached_blocks
 from jaxoff.formats.registry import COMPRESSED_TENSORS, choose_format
@@ -18,7 +19,6 @@ from jaxoff.models.params import Params, model_dtype
 from jaxoff.quant.grids.base import INPUT_SCALE
 from jaxoff.quant.grids.nvfp4 import layer_scale_for
 from jaxoff.quant.small_floats import E4M3_MAX
-from jaxoff.runtime.fitting.peaks import measure_peaks
 from jaxoff.runtime.run import Run
 
 

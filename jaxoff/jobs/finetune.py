@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoff.algorithms.lora import Adapters, host_bytes
 from jaxoff.core.checks import check_integer, check_kind
 from jaxoff.core.config import Config, Offload, Training
 from jaxoff.core.display import Summarized
@@ -24,6 +23,8 @@ from jaxoff.data.samples import Samples, Workload
 from jaxoff.data.selection import select_samples
 from jaxoff.data.sources import Data
 from jaxoff.data.steps import Steps
+from jaxoff.fitting.training.adapters import GRADIENT_SAMPLES, start_adapters, train_adapters
+from jaxoff.fitting.training.lora import Adapters, host_bytes
 from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.loading import load
 from jaxoff.formats.merging import merge_adapter
@@ -37,7 +38,6 @@ from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.runtime import folders
-from jaxoff.runtime.adapters import GRADIENT_SAMPLES, start_adapters, train_adapters
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.run import Run
 

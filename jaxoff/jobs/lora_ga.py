@@ -11,13 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.lora_ga import shift_base
 from jaxoff.core import disk
 from jaxoff.core.checks import check_integer, check_number
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
+from jaxoff.fitting.training.adapters import decompose_gradients
+from jaxoff.fitting.training.lora_ga import shift_base
 from jaxoff.formats.destination import as_folder
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
@@ -32,7 +33,6 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.matmul import values_of
 from jaxoff.runtime import folders
-from jaxoff.runtime.adapters import decompose_gradients
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.tiers import read_in, to_device
 

@@ -16,12 +16,13 @@ from functools import partial
 
 import numpy as np
 
-from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config, Training, Tuning
 from jaxoff.core.events import Note
 from jaxoff.core.filemap import read_mapped
 from jaxoff.data.samples import Samples, Workload
 from jaxoff.data.steps import Steps
+from jaxoff.fitting.chain import fit_blocks
+from jaxoff.fitting.method import Method
 from jaxoff.formats.cache_scales import cache_scales_in
 from jaxoff.jobs.activation_scales import with_activation_scales
 from jaxoff.jobs.tune import tune_on
@@ -33,7 +34,6 @@ from jaxoff.quant.grids.base import INPUT_SCALE, Grid
 from jaxoff.quant.grids.integer import IntGrid, PositiveIntGrid
 from jaxoff.quant.qarray import QArray, describe_grid, is_quantized
 from jaxoff.runtime import folders
-from jaxoff.runtime.fitting.chain import fit_blocks
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import Evaluation, score

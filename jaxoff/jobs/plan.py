@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxoff.algorithms.method import forward_multiply_adds
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Config
 from jaxoff.core.display import Summarized
@@ -23,6 +22,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import format_bytes, format_seconds
 from jaxoff.data.samples import Workload
+from jaxoff.fitting.method import forward_multiply_adds
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import load_shapes
 from jaxoff.formats.registry import choose_format

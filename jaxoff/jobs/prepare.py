@@ -4,12 +4,14 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 
-from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.core.events import Note
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.choices import Choices
+from jaxoff.fitting.harms import batches_at_once
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.own_text import place_writing
 from jaxoff.formats.registry import warn_of_format
 from jaxoff.formats.runtimes import split_fusion
 from jaxoff.jobs.activation_scales import check_cache_scales
@@ -22,8 +24,6 @@ from jaxoff.planning.types import type_choices
 from jaxoff.planning.widths import choices_for
 from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.grids.base import Grid
-from jaxoff.runtime.fitting.harms import batches_at_once
-from jaxoff.runtime.own_text import place_writing
 from jaxoff.runtime.run import Run
 
 

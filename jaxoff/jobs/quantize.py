@@ -19,6 +19,8 @@ from jaxoff.core.parallel import Parallel
 from jaxoff.core.report import Report, bits_per_weight, library_versions
 from jaxoff.data.inputs import is_traced
 from jaxoff.data.samples import Workload
+from jaxoff.fitting.chain import fit_blocks
+from jaxoff.fitting.problems.tables import fit_tables
 from jaxoff.jobs.activation_scales import with_activation_scales
 from jaxoff.jobs.arguments import as_params, run_for
 from jaxoff.jobs.fake_quant import quantize_traced
@@ -35,8 +37,6 @@ from jaxoff.models.params import Params
 from jaxoff.planning.kernel_choice import is_custom_model
 from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
-from jaxoff.runtime.fitting.chain import fit_blocks
-from jaxoff.runtime.fitting.tables import fit_tables
 from jaxoff.runtime.identity import Widths, model_digest
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import to_device

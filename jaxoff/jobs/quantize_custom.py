@@ -12,8 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxoff.algorithms.loss import relative_distance
-from jaxoff.algorithms.method import Method
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted, Listener, Note, ignore
@@ -21,6 +19,9 @@ from jaxoff.core.report import Report, bits_per_weight, library_versions
 from jaxoff.core.sizes import bytes_of
 from jaxoff.data.arrays import ArraySamples
 from jaxoff.data.samples import Workload
+from jaxoff.fitting.chain import fit_blocks
+from jaxoff.fitting.loss import relative_distance
+from jaxoff.fitting.method import Method
 from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.own_training import describe_training
 from jaxoff.jobs.stage_tracing import code_digest, needs_of, trace_stages
@@ -34,7 +35,6 @@ from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.planning.kernel_choice import Kernel, custom_kernels
 from jaxoff.quant.qarray import describe_grid, is_quantized, round_to_nearest, to_matrix
 from jaxoff.runtime import folders
-from jaxoff.runtime.fitting.chain import fit_blocks
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.tiers import read_in, to_device
 

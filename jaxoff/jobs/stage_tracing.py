@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
+from jaxoff.fitting.problems.stage_sensitivity import STORED_STREAMS, is_differentiable
+from jaxoff.fitting.problems.traced import MOST_CHANNELS, solvable_groups
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.names import Leaves, flatten
 from jaxoff.models.params import Params
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Stage
 from jaxoff.runtime.budget import Needs
-from jaxoff.runtime.fitting.stage_sensitivity import STORED_STREAMS, is_differentiable
-from jaxoff.runtime.fitting.tapped_solve import MOST_CHANNELS, solvable_groups
 from jaxoff.runtime.walk import run_stage
 
 

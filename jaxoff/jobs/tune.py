@@ -9,14 +9,14 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.samples import Workload
+from jaxoff.fitting.own_text import place_writing
+from jaxoff.fitting.training.tuning import train_scales
 from jaxoff.jobs.arguments import as_params, check_comparable, run_for
 from jaxoff.jobs.tokenizer_room import place_with_openings
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.planning.workloads import tuning_workload
 from jaxoff.runtime import folders
-from jaxoff.runtime.fitting.scales import train_scales
 from jaxoff.runtime.identity import model_digest
-from jaxoff.runtime.own_text import place_writing
 from jaxoff.runtime.run import Run
 
 

@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from jaxoff.algorithms.method import Method
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.choices import Choices
+from jaxoff.fitting.harms import measure_harms
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.tables import tables_in
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
 from jaxoff.quant.grids.base import Grid
-from jaxoff.runtime.fitting.harms import measure_harms
-from jaxoff.runtime.fitting.tables import tables_in
 from jaxoff.runtime.run import Run
 
 _TOKENS_PER_CHANNEL = 6

@@ -14,8 +14,8 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.selection import Selection, check_length, select_samples
 from jaxoff.data.sources import Data
+from jaxoff.fitting.own_text import affordable_texts
 from jaxoff.models.params import Params
-from jaxoff.runtime.own_text import affordable_texts
 from jaxoff.runtime.run import Run
 
 _SPARE = 1 / 8  # so many more samples are written than kept

@@ -21,9 +21,9 @@ from jaxoff.formats.json_files import entries_of, json_digest, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models.names import Leaves
 from jaxoff.parallel import hosts
+from jaxoff.planning.footprint import SMALL_RESULT
 from jaxoff.quant.qarray import QArray, is_quantized, split_parts
 from jaxoff.runtime.folders import JOB_FILE
-from jaxoff.runtime.footprint import SMALL_RESULT
 from jaxoff.runtime.journal_files import adopt, commit, digest_of, mirror
 
 JOURNAL_VERSION = 1

@@ -17,19 +17,19 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Note, ignore
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.samples import Samples, Workload
+from jaxoff.fitting.own_text import with_own_text
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.stage import Stage
 from jaxoff.parallel import hosts
 from jaxoff.parallel.choice import parallel_for
 from jaxoff.parallel.submesh import submeshes_of, working_device
+from jaxoff.planning.footprint import Footprint
 from jaxoff.runtime import folders
 from jaxoff.runtime.budget import Needs, Usage, place, return_freed_memory
 from jaxoff.runtime.device import announce_device
-from jaxoff.runtime.footprint import Footprint
 from jaxoff.runtime.identity import Widths, job_folder, stopped_first_release_jobs
 from jaxoff.runtime.journal import Journal
-from jaxoff.runtime.own_text import with_own_text
 from jaxoff.runtime.spill import DamagedSpillError, DiskStore, Spill
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import Placement

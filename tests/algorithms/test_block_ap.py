@@ -6,10 +6,10 @@ import pytest
 
 import jaxoff
 from jaxoff import Training
-from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.method import Method
-from jaxoff.algorithms.solve import ANNEALING_STEPS
 from jaxoff.core.compute import Compute
+from jaxoff.fitting import block_ap
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.moments import ANNEALING_STEPS
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import plain_latent

@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxoff.algorithms.head_sensitivity import head_sensitivity
+from jaxoff.fitting.problems.head_sensitivity import head_sensitivity
 
 COLUMNS = np.random.default_rng(0).normal(size=(16, 500)).astype(np.float32)
 SCALE = np.linspace(1, 2, 16, dtype=np.float32)

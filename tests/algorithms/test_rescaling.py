@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from jaxoff import Parallel
-from jaxoff.algorithms.rescaling import rescale
+from jaxoff.fitting.rescaling import rescale
+from jaxoff.fitting.stage import rescale_block
 from jaxoff.models.names import flatten
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.grids.mxfp4 import MXFP4
 from jaxoff.quant.qarray import round_to_nearest
-from jaxoff.runtime.fitting.block import rescale_block
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import run_stage
 from jaxoff_torch import from_torch

@@ -8,7 +8,7 @@ import pytest
 
 import jaxoff
 from jaxoff import JaxoffWarning, Training
-from jaxoff.runtime.fitting import scales
+from jaxoff.fitting.training import tuning as scales
 from tests.data.samples import rows_of
 from tests.tiny import BOS, TOKENS, held_out_and_unseen, quantized
 

@@ -13,10 +13,11 @@ import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Tuning
 from jaxoff.data.openings import draw_openings, keep_most_varied
 from jaxoff.data.phrases import CODE, LANGUAGES
+from jaxoff.fitting import own_text
 from jaxoff.formats.loading import load_shapes
 from jaxoff.jobs.arguments import run_for
 from jaxoff.planning.workloads import tuning_workload, workload_of
-from jaxoff.runtime import own_text, run
+from jaxoff.runtime import run
 from tests.jobs.test_plan import LLAMA_70B
 from tests.tiny import TOKENS, VOCABULARY, config, quantized
 

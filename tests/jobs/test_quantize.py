@@ -5,11 +5,10 @@ from flax import nnx
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, QArray, Training
-from jaxoff.algorithms import solve
-from jaxoff.algorithms.method import Method
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems import moments as solve, sublayers as solve_walk
 from jaxoff.models import tasks
 from jaxoff.models.params import grids_of
-from jaxoff.runtime.fitting import solve as solve_walk
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,

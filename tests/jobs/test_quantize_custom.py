@@ -16,8 +16,8 @@ from jaxoff.core.events import BlockFitted
 from jaxoff.jobs.own_training import describe_training
 from jaxoff.models.custom.kernels import guess_axes
 from jaxoff.models.custom.opaque import Opaque
-from jaxoff.models.custom.taps import run_tapped
 from jaxoff.models.names import flatten
+from jaxoff.tracing.taps import run_tapped
 from tests.tiny import assert_same_leaves, relative_error
 
 # Correlated channels, as real inputs have. Plain rounding makes no use of that.

@@ -4,8 +4,8 @@ import pytest
 
 import jaxoff
 from jaxoff import JaxoffError, Offload, Tuning
-from jaxoff.algorithms.e2e_qp import log_scale_gradient
 from jaxoff.core.events import Progress
+from jaxoff.fitting.training.scales import log_scale_gradient
 from jaxoff.models.names import flatten
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders

@@ -6,9 +6,9 @@ import pytest
 import jaxoff
 from jaxoff import Config, JaxoffError
 from jaxoff.algorithms.allocation import Limit, allocate
+from jaxoff.fitting.harms import measure_harms
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
-from jaxoff.runtime.fitting.harms import measure_harms
 from tests.tiny import TOKENS, VOCABULARY, assert_same_logits, auto_class, rounded
 
 

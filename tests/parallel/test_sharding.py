@@ -11,10 +11,10 @@ import transformers
 import jaxoff
 from jaxoff import Offload, Parallel
 from jaxoff.core.compute import Compute
+from jaxoff.fitting import stage
 from jaxoff.models.names import flatten
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.runtime import backward
-from jaxoff.runtime.fitting import block
 from jaxoff.runtime.tiers import Placement
 from jaxoff.runtime.walk import Chain, groups_of, run_stage
 from jaxoff_torch import from_torch
@@ -98,13 +98,13 @@ def test_xla_fuses_the_norms(llama):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_block_ap_shards_its_variables_and_moments(monkeypatch):
-    shares, step = [], block.train_step
+    shares, step = [], stage.train_step
 
     def spy(*args):
         shares.append(greatest_share(args[4]))
         return step(*args)
 
-    monkeypatch.setattr(block, "train_step", spy)
+    monkeypatch.setattr(stage, "train_step", spy)
     params = from_torch(tiny_model("llama", num_hidden_layers=1, **WIDE["llama"]))
     quantized(params, data=TOKENS[:8], parallel=Parallel(tensor=4))
     assert len(shares) == 7

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxoff.algorithms.solve import Moments, add_moments, finish_moments
 from jaxoff.core.compute import Compute
+from jaxoff.fitting.problems.moments import Moments, add_moments, finish_moments
 from jaxoff.models.parts.sublayer import Terms
 from jaxoff.quant.admm import invert
 from jaxoff.quant.grids.base import expand_groups

@@ -13,9 +13,9 @@ from jaxoff import JaxoffError, JaxoffWarning, Offload
 from jaxoff.core import cards
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import BlockFitted
+from jaxoff.fitting import stage as block
 from jaxoff.jobs.arguments import run_for
 from jaxoff.jobs.prepare import prepare
-from jaxoff.runtime.fitting import block
 from jaxoff.runtime.store import Store
 from tests.tiny import TOKENS, assert_same_leaves, config, quantized
 

@@ -17,18 +17,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.loss import output_distance, token_errors, token_weights
-from jaxoff.algorithms.sizes import FLOAT
-from jaxoff.algorithms.solve import Moments, add_moments, finish_moments, residual_of
 from jaxoff.algorithms.unshrinking import overlaps
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
+from jaxoff.fitting import block_ap
+from jaxoff.fitting.loss import output_distance, token_errors, token_weights
+from jaxoff.fitting.problems.moments import Moments, add_moments, finish_moments, residual_of
 from jaxoff.models.names import Leaves, bias_of, kernel_of
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.experts import ExpertsSpec, bank_size, gates_by_expert
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Terms
+from jaxoff.planning.block_needs import FLOAT
 from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.solver import input_hessian, solve_layer

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.e2e_qp import Scales, log_scale_gradient
 from jaxoff.core.config import Training, Tuning
 from jaxoff.core.events import Note, Progress, Tuned
 from jaxoff.data.samples import Samples
+from jaxoff.fitting.training.scales import Scales, log_scale_gradient
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.submesh import host_device

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoff.algorithms.loss import error_sums
-from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Training
+from jaxoff.fitting.loss import error_sums
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
+from jaxoff.planning.block_needs import FLOAT, BlockSizes
 from jaxoff.quant.grids.base import Grid, Groups, Latent, expand_groups
 from jaxoff.quant.matmul import with_values
 from jaxoff.quant.qarray import pack_latent

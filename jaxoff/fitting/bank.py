@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.algorithms import block_ap
-from jaxoff.algorithms.block_ap import Recipe
-from jaxoff.algorithms.experts import (
+from jaxoff.algorithms.unshrinking import unshrink
+from jaxoff.fitting import block_ap
+from jaxoff.fitting.block_ap import Recipe
+from jaxoff.fitting.loss import relative_distance
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.expert_terms import (
     LENT_TOKENS,
     PRIOR_TOKENS,
     ExpertProblems,
     add_routing,
     solve_expert,
 )
-from jaxoff.algorithms.loss import relative_distance
-from jaxoff.algorithms.method import Method
-from jaxoff.algorithms.solve import ANNEALING_STEPS, Moments
-from jaxoff.algorithms.unshrinking import unshrink
+from jaxoff.fitting.problems.moments import ANNEALING_STEPS, Moments
+from jaxoff.fitting.stage import Streams
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.experts import bank_size
 from jaxoff.models.parts.layers import Flow
@@ -32,7 +33,6 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.qarray import pack_latent, plain_latent, round_to_nearest
 from jaxoff.quant.solver import output_hessian, remaining_share, scarcity_of
-from jaxoff.runtime.fitting.block import Streams
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import unpack_kernels
 

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.algorithms.head_sensitivity import draw_tokens, head_sensitivity
-from jaxoff.algorithms.method import Method
 from jaxoff.core.events import Progress
 from jaxoff.core.filemap import check_unchanged, read_mapped, release
 from jaxoff.data.samples import Samples
+from jaxoff.fitting.block import PiecewiseFit, advance_streams
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.head_sensitivity import draw_tokens, head_sensitivity
+from jaxoff.fitting.problems.stage_sensitivity import measure_sensitivities
+from jaxoff.fitting.stage import Streams
 from jaxoff.models.names import Leaves, flatten, is_scale_name
 from jaxoff.models.params import Params, checked_leaves, model_dtype
 from jaxoff.models.stage import Stage
@@ -22,9 +25,6 @@ from jaxoff.parallel.submesh import Submesh
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import is_published
 from jaxoff.quant.solver import scarcity_of
-from jaxoff.runtime.fitting.block import Streams
-from jaxoff.runtime.fitting.pieces import PiecewiseFit, advance_streams
-from jaxoff.runtime.fitting.stage_sensitivity import measure_sensitivities
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.scoring import score
 from jaxoff.runtime.tiers import read_in

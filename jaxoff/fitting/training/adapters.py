@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.lora import Adapters, Factors, draw_adapters, rate_at
-from jaxoff.algorithms.lora_ga import adapter_from
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note, Progress, Trained
 from jaxoff.core.finetuning import Finetuning
 from jaxoff.data.steps import Steps
+from jaxoff.fitting.training.lora import Adapters, Factors, draw_adapters, rate_at
+from jaxoff.fitting.training.lora_ga import adapter_from
 from jaxoff.models.names import kernel_of, layer_of
 from jaxoff.models.params import Params
 from jaxoff.models.stage import factor_names

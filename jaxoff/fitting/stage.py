@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxoff.algorithms import block_ap, rescaling
-from jaxoff.algorithms.block_ap import Recipe
-from jaxoff.algorithms.loss import error_sums
-from jaxoff.algorithms.method import Method
-from jaxoff.algorithms.solve import ANNEALING_STEPS
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
+from jaxoff.fitting import block_ap, rescaling
+from jaxoff.fitting.block_ap import Recipe
+from jaxoff.fitting.layer_errors import Errors, layer_errors
+from jaxoff.fitting.loss import error_sums
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.moments import ANNEALING_STEPS
+from jaxoff.fitting.problems.sublayers import solve_block, trace_sublayers
+from jaxoff.fitting.problems.traced import solve_tapped
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
@@ -25,9 +28,6 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.table import constrain_weights
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.qarray import plain_latent, round_to_nearest
-from jaxoff.runtime.fitting.layer_errors import Errors, layer_errors
-from jaxoff.runtime.fitting.solve import solve_block, trace_sublayers
-from jaxoff.runtime.fitting.tapped_solve import solve_tapped
 from jaxoff.runtime.store import Store, first_tokens, fold
 from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import Visit, bind_sharded, run_stage, unpack_kernels

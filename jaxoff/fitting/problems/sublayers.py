@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.algorithms.loss import token_weights
-from jaxoff.algorithms.solve import (
+from jaxoff.fitting.loss import token_weights
+from jaxoff.fitting.problems.moments import (
     PROBING_TOKENS,
     Moments,
     add_moments,

@@ -12,9 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.algorithms.solve import Moments, add_moments, finish_moments, random_signs, residual_of
+from jaxoff.fitting.problems.moments import (
+    Moments,
+    add_moments,
+    finish_moments,
+    random_signs,
+    residual_of,
+)
 from jaxoff.models.custom.opaque import as_tokens
-from jaxoff.models.custom.taps import LayerGroup, as_rows, find_groups, run_tapped
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Terms
@@ -31,6 +36,7 @@ from jaxoff.quant.solver import (
 )
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.tiers import to_device, to_host
+from jaxoff.tracing.taps import LayerGroup, as_rows, find_groups, run_tapped
 
 MOST_CHANNELS = 16384  # of which a square matrix is made
 _ANNEALING_STEPS = 32

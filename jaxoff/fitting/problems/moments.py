@@ -13,12 +13,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.compute import Compute
 from jaxoff.models.names import kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Sublayer, Terms
 from jaxoff.models.stage import Blueprint
+from jaxoff.planning.block_needs import FLOAT, BlockSizes
 from jaxoff.quant.matmul import transposed_product
 from jaxoff.quant.solver import exact_matmul
 

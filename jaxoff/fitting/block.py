@@ -12,21 +12,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.loss import token_weights
-from jaxoff.algorithms.method import Method
 from jaxoff.algorithms.unshrinking import overlaps, unshrink
 from jaxoff.core.config import Loss
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
+from jaxoff.fitting.bank import ExpertsFit, round_bank
+from jaxoff.fitting.layer_errors import Errors
+from jaxoff.fitting.loss import token_weights
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.stage import BlockFit, Losses, Streams, advance, held_out_loss
 from jaxoff.models.names import Leaves, kernel_of, layer_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Stage
 from jaxoff.parallel.moves import to_numpy
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, is_quantized, round_to_nearest
-from jaxoff.runtime.fitting.block import BlockFit, Losses, Streams, advance, held_out_loss
-from jaxoff.runtime.fitting.experts import ExpertsFit, round_bank
-from jaxoff.runtime.fitting.layer_errors import Errors
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import Visit
 

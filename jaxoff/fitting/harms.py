@@ -9,8 +9,11 @@ import jax
 import numpy as np
 
 from jaxoff.algorithms.allocation import estimate_harms
-from jaxoff.algorithms.method import Method
 from jaxoff.core.events import Progress
+from jaxoff.fitting.bank import remaining_share_of_experts
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.sublayers import remaining_shares, trace_sublayers
+from jaxoff.fitting.problems.tables import TableMoments
 from jaxoff.models.names import kernel_of, layer_of
 from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, next_tokens
@@ -19,9 +22,6 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.matmul import values_of
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.backward import backward
-from jaxoff.runtime.fitting.experts import remaining_share_of_experts
-from jaxoff.runtime.fitting.solve import remaining_shares, trace_sublayers
-from jaxoff.runtime.fitting.tables import TableMoments
 from jaxoff.runtime.objectives import Objective
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.store import Store

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jaxoff.algorithms import block_ap, solve
-from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.config import Training
+from jaxoff.fitting import block_ap
+from jaxoff.fitting.problems import moments as solve
 from jaxoff.models.names import kernel_of
 from jaxoff.models.stage import Blueprint
+from jaxoff.planning.block_needs import FLOAT, BlockSizes
 
 _TOKENS_PER_STEP = 1024
 _LEAST_STEPS = 16

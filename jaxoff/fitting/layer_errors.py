@@ -5,8 +5,7 @@ from functools import partial
 
 import jax
 
-from jaxoff.algorithms.loss import output_distance, relative_distance
-from jaxoff.models.custom.taps import as_rows, run_tapped
+from jaxoff.fitting.loss import output_distance, relative_distance
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
@@ -15,6 +14,7 @@ from jaxoff.quant.qarray import QArray
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import bind_sharded, unpack_kernels
+from jaxoff.tracing.taps import as_rows, run_tapped
 
 # By kernel: its "error", and where there is data its "output_error".
 Errors = dict[str, dict[str, float]]

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.algorithms.solve import random_signs
+from jaxoff.fitting.problems.moments import random_signs
+from jaxoff.fitting.problems.traced import MOST_CHANNELS
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params
@@ -19,7 +20,6 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.solver import exact_matmul
-from jaxoff.runtime.fitting.tapped_solve import MOST_CHANNELS
 from jaxoff.runtime.run import Run
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import bind_sharded

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from jaxoff.algorithms import e2e_qp, experts
-from jaxoff.algorithms.method import Method
-from jaxoff.algorithms.sizes import FLOAT, BlockSizes
 from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems import expert_terms as experts
+from jaxoff.fitting.training import scales as e2e_qp
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.attention import chunk_length
@@ -24,6 +24,7 @@ from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.table import shard_count
+from jaxoff.planning.block_needs import FLOAT, BlockSizes
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.matmul import gains_by_unpacking
 from jaxoff.quant.qarray import abstract_qarray, is_quantized

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxoff.algorithms.block_ap import FINAL_RATE
 from jaxoff.core.config import Tuning
+from jaxoff.fitting.block_ap import FINAL_RATE
 from jaxoff.quant.grids.base import Grid, Parts
 from jaxoff.quant.qarray import QArray
 
