@@ -15,7 +15,7 @@ from trial import trial
 
 import jaxoff
 from jaxoff.fitting import choices as choosing
-from jaxoff.planning import widths
+from jaxoff.planning import sizing
 
 SAMPLES = 64
 SCORED = 16
@@ -43,12 +43,12 @@ def main() -> None:
     for name, grid in cases.items():
         with (
             patch.object(choosing, "allocate", wraps=choosing.allocate) as allocate,
-            patch.object(widths, "Choices", wraps=widths.Choices) as choices,
+            patch.object(sizing, "Choices", wraps=sizing.Choices) as choices,
         ):
             figures = {"case": name, **trial(params, data, texts, **grid)}
         if allocate.called:
             harm = allocate.call_args.args[0]
-            options = choices.call_args.args[4].values()
+            options = choices.call_args.kwargs["options"].values()
             columns = [
                 {(grid.bits, grid.group_size) for grid in column}
                 for column in zip(*options, strict=True)

@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absent_cards import CARDS, AbsentCard
-from compiled_experts import expert_steps
+from compiled_experts import TRAINING, expert_steps
 from flax import nnx
 from jax import ShapeDtypeStruct as Shape
 from own_models import LinenModel, NNXModel
@@ -31,8 +31,8 @@ from random_models import DEEPSEEK_V3, LLAMA_2_7B, LLAMA_2_70B, QWEN3_235B
 
 import jaxoff
 from jaxoff.core.sizes import bytes_of
-from jaxoff.fitting import block_ap, stage as block
-from jaxoff.fitting.problems import sublayers as solve
+from jaxoff.fitting import block_ap, stage
+from jaxoff.fitting.problems import sublayers
 from jaxoff.fitting.problems.moments import Moments, finish_moments
 from jaxoff.formats.json_files import write_json
 from jaxoff.models.families import architecture_for
@@ -88,7 +88,7 @@ class Block:
         start = self.latents
         vectors = tuple(name for name in self.weights if name not in start)
         recipe = block_ap.Recipe(
-            tuple((name, GRID) for name in start), vectors, jaxoff.Training(), 100, self.compute
+            tuple((name, GRID) for name in start), vectors, TRAINING, "relative", 100, self.compute
         )
         anchors = block_ap.anchors_of(self.weights, start)
         state = jax.eval_shape(partial(block_ap.first_state, recipe), anchors, start)
@@ -177,7 +177,7 @@ def wanted_figures(card: AbsentCard) -> Iterator[Figure]:
         10,
     )
 
-    lowered = card.lower(block.train_step, *block_7b.training(2048))
+    lowered = card.lower(stage.train_step, *block_7b.training(2048))
     yield Figure("Block-AP's step, 2,048 tokens, MB", scratch_of(lowered), 3000)
     dtypes = re.findall(
         r"dot_general .*: \(\S+x(\w+)>, \S+x(\w+)>\) -> \S+x(\w+)>", lowered.as_text()
@@ -243,19 +243,20 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
     packed = sum(map(bytes_of, block_70b.packed.values()))
     both = packed + sum(map(bytes_of, weights.values()))
     steps = {
-        "attention": (packed, solve._inner, blueprint, 0, dtype, weights, flow),
+        "attention": (packed, sublayers.inner_of, blueprint, 0, dtype, weights, flow),
         "the widest moments": (
             packed,
-            solve._accumulate,
+            sublayers.add_posed,
             blueprint,
-            (1, 1),
+            1,
+            1,
             weights,
             [moments],
-            batch,
+            *batch,
         ),
         "finishing them": (both, finish_moments, moments),
         "their inverse": (
-            both + 2 * 4 * rows * columns,
+            both + 2 * 4 * rows * columns + bytes_of(hessians[1].resolvent),
             input_hessian,
             floats((rows, rows)),
             floats(()),
@@ -270,8 +271,8 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
             7,
             GRID,
         ),
-        "Block-AP's start": (0, block._first_state, blueprint, recipe, anchors, block_70b.latents),
-        "Block-AP's step": (0, block.train_step, *training),
+        "Block-AP's start": (0, stage.first_state, blueprint, recipe, anchors, block_70b.latents),
+        "Block-AP's step": (0, stage.train_step, *training),
     }
     for label, (beside, *call) in steps.items():
         yield Figure(f"{label}, MB", (beside + bytes_in_all(card.lower(*call))) / MB, planned)

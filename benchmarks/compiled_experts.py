@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from absent_cards import AbsentCard
 from jax import ShapeDtypeStruct as Shape
 
-import jaxoff
 from jaxoff.core.sizes import bytes_of
-from jaxoff.fitting import bank as experts, block_ap, stage as block
-from jaxoff.fitting.problems.expert_terms import ExpertProblems
+from jaxoff.fitting import bank as banks, block_ap, stage
+from jaxoff.fitting.method import BlockTraining
+from jaxoff.fitting.problems import experts
+from jaxoff.fitting.problems.expert_terms import ExpertTerms, Versions
 from jaxoff.fitting.problems.moments import Moments
+from jaxoff.fitting.solve import solve_experts
 from jaxoff.models.families import architecture_for
 from jaxoff.models.stage import FIRST_EXPERT
 from jaxoff.quant.admm import Hessian
@@ -24,6 +26,7 @@ from jaxoff.runtime.walk import run_stage
 
 GRID = IntGrid(4, 128, True, "bfloat16")
 LENGTH = 2048
+TRAINING = BlockTraining(epochs=1, weight_lr=4e-3, quant_lr=2e-3)
 floats = partial(Shape, dtype=jnp.float32)
 
 
@@ -53,41 +56,45 @@ def expert_steps(
     }
     flows = [jax.eval_shape(partial(run_stage, router), routing, before)] * 2
 
-    problems = ExpertProblems(bank.experts, card.compute, "relative")
+    terms = ExpertTerms(bank.experts, card.compute, "relative")
     inner = bank.experts.mlp_width
     grids = tuple((name, GRID) for name in bank.kernels)
     packed, start = (
-        jax.eval_shape(partial(experts.map_kernels, each, grids), weights)
+        jax.eval_shape(partial(banks.map_kernels, each, grids), weights)
         for each in (round_to_nearest, plain_latent)
     )
-    reading = Moments(*[floats((count, width, width))] * 2)
-    writing = Moments(floats((count, inner, inner)), floats((count, inner, width)))
-    prior = Moments(*[floats((width, width))] * 2)
+    reading = Moments(*[floats((count, 1, width, width))] * 2)
+    writing = Moments(floats((count, 1, inner, inner)), floats((count, 1, inner, width)))
+    prior = Moments(*[floats((1, width, width))] * 2)
     sensitivity = floats((width, width))
     directions = Hessian(floats((width,)), Shape((width, width), card.compute.dtype))
-    recipe = block_ap.Recipe(grids, (), jaxoff.Training(), 100, card.compute)
+    recipe = block_ap.Recipe(grids, (), TRAINING, "relative", 100, card.compute)
     anchors = block_ap.anchors_of({}, start)
-    state = jax.eval_shape(partial(experts._first_state, recipe), anchors, start)
+    state = jax.eval_shape(partial(banks.first_state, recipe), anchors, start)
 
     # The next bank, the best candidate and plain rounding's, and what all banks share.
     held = size_of((weights,) * placement.prefetch) + size_of((packed, packed, prior, directions))
     solved = size_of([(start[name], packed[name]) for name in bank.kernels[:-1]])
-    solve = (experts.solve_bank, problems, 20, True)
     own = size_of(weights)
     scarcity = floats((count,))
+
+    def solving(grids: Any, sums: Moments, writes: bool) -> tuple[Any, ...]:
+        stacks = {name: weights[name] for name, _ in grids}
+        return solve_experts, grids, 20, card.compute.dtype, writes, True, (stacks, sums, scarcity)
+
     latents = {
         name: jax.eval_shape(partial(plain_latent, grid=GRID), first[name])
         for name in attention.kernels
     }
     trunk = block_ap.Recipe(
-        tuple((name, GRID) for name in latents), (), jaxoff.Training(), 100, card.compute
+        tuple((name, GRID) for name in latents), (), TRAINING, "relative", 100, card.compute
     )
     trunk_anchors = block_ap.anchors_of(first, latents)
     trunk_state = jax.eval_shape(partial(block_ap.first_state, trunk), trunk_anchors, latents)
     return {
         "attention's Block-AP": (
             0,
-            block.train_step,
+            stage.train_step,
             attention,
             trunk,
             trunk_anchors,
@@ -103,20 +110,18 @@ def expert_steps(
             weights | {FIRST_EXPERT: number},
             flows[0],
         ),
-        "its inputs' moments": (held + own, experts.add_inputs, problems, number, reading, *flows),
+        "its inputs' moments": (held + own, experts.add_inputs, terms, number, reading, *flows),
         "solving gate and up": (
             held + own,
-            *solve,
-            grids[:-1],
-            (reading, weights, scarcity),
+            *solving(grids[:-1], reading, writes=False),
             prior,
-            None,
+            {},
         ),
         "its inner moments": (
             held + solved,
             experts.add_outputs,
-            problems,
-            (weights, weights),
+            terms,
+            Versions(weights, weights),
             number,
             writing,
             *flows,
@@ -124,19 +129,18 @@ def expert_steps(
         ),
         "solving down": (
             held + own + solved,
-            *solve,
-            grids[-1:],
-            (writing, weights, scarcity),
+            *solving(grids[-1:], writing, writes=True),
             None,
-            directions,
+            {bank.kernels[-1]: directions},
         ),
-        "Block-AP's start": (held + own, experts._first_state, recipe, anchors, start),
+        "Block-AP's start": (held + own, banks.first_state, recipe, anchors, start),
         "Block-AP's step": (
             held,
-            experts.train_step,
-            problems,
+            banks.train_step,
+            terms,
             recipe,
-            (anchors, weights),
+            anchors,
+            weights,
             number,
             sensitivity,
             state,

@@ -30,7 +30,7 @@ from random_models import llama_config, write_random_model
 import jaxoff
 from jaxoff.core.sizes import parse_bytes
 from jaxoff.jobs.finetune import draw_steps
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.machine import Machine
 
 BUDGET = "1.5GB"
 SETTINGS = jaxoff.Finetuning(batch_size=4, lr=5e-4, validation=32 / 432)  # 100 steps
@@ -52,7 +52,7 @@ def curve(work: Path, base: Path, text: Path) -> Iterator[dict[str, Any]]:
     params = jaxoff.load(base)
     cfg = task(text, work)
     ours = jaxoff.finetune(params, cfg, SETTINGS)
-    steps = draw_steps(Run(params), params, cfg, SETTINGS)
+    steps = draw_steps(Machine.of(params), params, cfg, SETTINGS)
     untrained = jaxoff.finetune(params, cfg, replace(SETTINGS, lr=0, steps=1, validation=0))
     start = untrained.save(work / "start", overwrite=True)
     model = peft.PeftModel.from_pretrained(

@@ -14,9 +14,9 @@ import numpy as np
 import jaxoff
 from jaxoff.core.compute import Compute
 from jaxoff.formats.loading import load_shapes
-from jaxoff.jobs.arguments import run_for
-from jaxoff.jobs.plan import flops, matmul_rate
-from jaxoff.jobs.prepare import prepare
+from jaxoff.planning.durations import flops, matmul_rate
+from jaxoff.planning.resolve import resolve
+from jaxoff.runtime.machine import Machine
 
 LENGTH = 256
 RATE_SECONDS = 2
@@ -41,11 +41,11 @@ def main() -> None:
             cfg = jaxoff.Config(
                 bits=result["bits"], method=method, data=tokens, samples=len(tokens)
             )
-            run = run_for(params, cfg)
+            machine = Machine.of(params)
             rate = best_matmul_rate(
-                run.compute.for_fitting(cfg.chosen_bits, params.architecture.width)
+                machine.compute.for_fitting(cfg.chosen_bits, params.architecture.width)
             )
-            needed = flops(params.architecture, prepare(run, params, cfg))
+            needed = flops(params.architecture, resolve(machine, params, cfg))
             row = {name: result[name] for name in ("model", "samples", "bits", "run")}
             print(
                 json.dumps(

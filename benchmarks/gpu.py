@@ -25,9 +25,9 @@ from random_models import llama_config, write_random_model
 import jaxoff
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import Progress
-from jaxoff.jobs.arguments import run_for
-from jaxoff.jobs.plan import flops, matmul_rate
-from jaxoff.jobs.prepare import prepare
+from jaxoff.planning.durations import flops, matmul_rate
+from jaxoff.planning.resolve import resolve
+from jaxoff.runtime.machine import Machine
 
 
 class Size(NamedTuple):
@@ -64,11 +64,11 @@ def quantizing(model: Path, size: Size) -> Figures:
     """The default method. The first block's time includes compiling."""
     params = jaxoff.load(model)
     cfg = jaxoff.Config(**GRID, data=tokens_of(size), offload=jaxoff.Offload(dir=model.parent))
-    run = run_for(params, cfg)
+    machine = Machine.of(params)
     planned = jaxoff.plan(params, cfg)
     report = jaxoff.quantize(params, cfg).report
     rate = (
-        flops(params.architecture, prepare(run, params, cfg))
+        flops(params.architecture, resolve(machine, params, cfg))
         / size.blocks
         / report.blocks[-1].seconds
     )
@@ -76,7 +76,7 @@ def quantizing(model: Path, size: Size) -> Figures:
         "placement": str(planned.placement),
         "seconds": report.seconds,
         "block_seconds": [block.seconds for block in report.blocks],
-        "share_of_matmul_peak": rate / matmul_rate(run.compute),
+        "share_of_matmul_peak": rate / matmul_rate(machine.compute),
         "loss_over_plain_rounding": [
             block.loss_after / block.loss_before for block in report.blocks
         ],

@@ -27,8 +27,8 @@ from costs import costs_of
 from random_models import QWEN3_235B, llama_config, write_random_model
 
 import jaxoff
-from jaxoff.fitting import bank as experts, block_ap, stage as block
-from jaxoff.fitting.problems import sublayers as solve
+from jaxoff.fitting import bank, block_ap, held_out, solve, stage, streams
+from jaxoff.fitting.problems import experts, probes, sublayers
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
 
@@ -100,22 +100,24 @@ def device_peak() -> Iterator[list[int]]:
     """
     peak = [0]
     extra = {}
-    steps = [(block, name) for name in ("train_step", "_first_state", "run_stage")]
-    steps += [
-        (solve, name)
-        for name in ("input_hessian", "solve_layer", "_inner", "_finish", "_accumulate")
-    ]
-    steps += [(solve, "_add_probes"), (block_ap, "pack_block"), (scoring, "_summarize")]
-    steps += [
-        (experts, name)
-        for name in ("add_inputs", "add_outputs", "solve_bank", "train_step", "_first_state")
-    ]
-    steps += [
-        (experts, name) for name in ("_add_losses", "_pack_trained", "_keep_better", "map_kernels")
-    ]
+    names = {
+        stage: ("train_step", "first_state"),
+        streams: ("run_stage",),
+        solve: ("input_hessian", "solve_layer", "solve_experts"),
+        sublayers: ("inner_of", "_finish", "add_posed"),
+        probes: ("add_probes",),
+        block_ap: ("pack_block",),
+        scoring: ("_summarize",),
+        experts: ("add_inputs", "add_outputs"),
+        bank: ("train_step", "first_state", "_add_losses", "_pack_trained", "map_kernels"),
+        held_out: ("_select_experts",),
+    }
+    steps = [(module, name) for module in names for name in names[module]]
 
     def watched(step: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+                return step(*arguments)  # it is part of a bank's step
             key = (step, str(jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), arguments)))
             if key not in extra:
                 needs = step.lower(*arguments).compile().memory_analysis()

@@ -16,22 +16,22 @@ from transformers import AutoTokenizer
 from trial import trial
 
 import jaxoff
-from jaxoff.fitting import chain, stage as block
-from jaxoff.fitting.problems import sublayers as solve
-from jaxoff.fitting.problems.moments import ANNEALING_STEPS
+from jaxoff.fitting import solve
+from jaxoff.fitting.problems import sublayers
+from jaxoff.planning.method import ANNEALING_STEPS
 from jaxoff.quant import solver
 
 SAMPLES = 64
 LEFT_OUT = {
     "nothing": nullcontext(),
     "annealing": patch.dict(ANNEALING_STEPS, solve=0),
-    "rescaling": patch.object(block, "rescale_block", lambda blueprint, weights, *_: weights),
+    "rescaling": patch.object(sublayers, "rescale_block", lambda blueprint, weights, *_: weights),
     "least squares": patch.object(
-        solve, "residual_of", lambda moments, weight, _: jnp.zeros(weight.shape)
+        solve, "residual_of", lambda gram, cross, weight, _: jnp.zeros(weight.shape)
     ),
     "heavy damping": patch.multiple(solver, OWN_DAMPING=0.01, MEDIAN_DAMPING=0.01),
-    "attention's directions": patch.object(solve, "_probe", lambda *_: {}),
-    "the head's directions": patch.object(chain, "head_sensitivity", lambda *_: (None, False)),
+    "attention's directions": patch.object(sublayers, "probe_directions", lambda *_: {}),
+    "the head's directions": patch.object(sublayers, "measure_head_sensitivity", lambda *_: None),
 }
 
 

@@ -1,17 +1,10 @@
 """Grids for a size: each layer's harm on each grid, and the exact choice among them."""
 
-from dataclasses import replace
-from functools import cache, partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import eye, kron
-
-from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import plain_latent
 
 _TRUST = 0.7  # the power to which estimated sensitivities are raised
 _GAP = 1e-3  # under two limits, it can take very long to prove an allocation the best
@@ -20,30 +13,6 @@ _GAP = 1e-3  # under two limits, it can take very long to prove an allocation th
 class Limit(NamedTuple):
     cost: np.ndarray  # integers, [rows, columns]
     budget: int
-
-
-@partial(jax.jit, static_argnums=(2, 3))
-def estimate_harms(
-    fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...], solves: bool
-) -> jax.Array:
-    """To second order, what rounding to each grid adds to the loss, up to a common factor."""
-
-    @cache
-    def harm(grid: Grid) -> jax.Array:
-        return (fisher * (grid.fake_quant(plain_latent(weight, grid)) - weight) ** 2).sum()
-
-    def harm_by_parts(grid: Grid) -> jax.Array:
-        """A group size has much the same effect at each width.
-
-        The solve clips outliers, which halves it.
-        """
-        first = grids[0]
-        if grid.group_size == first.group_size or grid.kind != "int":
-            return harm(grid)
-        ratio = harm(replace(grid, bits=4)) / (harm(replace(first, bits=4)) + 1e-37)
-        return harm(replace(grid, group_size=first.group_size)) * ratio ** (0.5 if solves else 1)
-
-    return jnp.stack(list(map(harm_by_parts, grids)))
 
 
 def temper_harms(harm: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -44,7 +44,9 @@ def quantize(
     """
     from jaxoff.formats.destination import same_disk
     from jaxoff.formats.loading import load_shapes
-    from jaxoff.jobs.arguments import as_params, run_for
+    from jaxoff.jobs.arguments import as_params, machine_for
+    from jaxoff.jobs.plan import plan_job
+    from jaxoff.jobs.quantize import quantize_family
     from jaxoff.planning.workloads import workload_of
     from jaxoff.runtime.budget import return_freed_chunks
     from jaxoff.runtime.folders import bytes_in
@@ -54,20 +56,19 @@ def quantize(
         check_can_draw(plot)
     repo = check_repo(push_to_hub, overwrite)
     shapes = as_params(load_shapes(model, revision, adapter), cfg)
-    given = cfg
     root = work_root(cfg.offload.dir)
-    cfg = replace(cfg, data=workload_of(run_for(shapes, cfg), shapes, cfg))
+    workload = workload_of(machine_for(shapes, cfg), shapes, cfg)  # the data is read once
 
     def checked_plan(params: "jaxoff.Params") -> Any:
-        planned = jaxoff.plan(params, cfg)
+        planned = plan_job(machine_for(params, cfg), params, cfg, workload)
         journal_bytes = (
             max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
         )
-        check_out(out, given, params, overwrite, planned.output_bytes + journal_bytes)
+        check_out(out, cfg, params, overwrite, planned.output_bytes + journal_bytes)
         return planned
 
     planned = checked_plan(shapes)
-    params = load_model(model, cfg, revision, adapter)
+    params = as_params(load_model(model, cfg, revision, adapter), cfg)
     # Its config was not all true.
     if (params.architecture, params.nbytes) != (shapes.architecture, shapes.nbytes):
         planned = checked_plan(params)
@@ -77,7 +78,7 @@ def quantize(
         for folder in params.assets.folders[1:]:
             listener(Note(f"Adapter: {folder}, merged into {params.assets.folders[0]}"))
         listener(Note(f"Plan: {planned.in_brief()}"))
-        quantized = jaxoff.quantize(params, cfg, on_event=listener)
+        quantized = quantize_family(params, replace(cfg, on_event=listener), workload)
     record, rows = write_model(quantized, out, cfg.format, overwrite)
     try:
         push_and_print(output, record, rows, repo, out)

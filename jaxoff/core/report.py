@@ -18,6 +18,8 @@ from jaxoff.core.sizes import format_bytes, format_seconds
 class Report(Summarized):
     """
     Attributes:
+        settings: as the user gave them.
+        spec: what those stood for in this run, with no "auto" left.
         versions: of the libraries, and under "arithmetic" the matmuls' precision and platform.
         calibration: counts of samples and tokens, and a hash. Never the data, since people publish
             this.
@@ -38,6 +40,7 @@ class Report(Summarized):
     seconds: float
     tuned: Tuned | None = None
     memory: dict[str, int] = field(default_factory=dict)
+    spec: dict[str, Any] = field(default_factory=dict)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure of each block's loss, each layer's error and width, and memory by

@@ -129,6 +129,19 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class Split:
+    """A job's samples, and the two parts that `Samples.split` makes of them."""
+
+    whole: Samples
+    training: Samples
+    held_out: Samples
+
+    @classmethod
+    def of(cls, samples: Samples, validation: float, seed: int) -> "Split":
+        return cls(samples, *samples.split(validation, seed))
+
+
+@dataclass(frozen=True)
 class OwnText:
     """What the model is yet to write: `count` texts, of which the most varied are kept."""
 

@@ -23,6 +23,9 @@ class Steps:
     rows: int  # of each of a step's batches
     count: int
     seed: int
+    # Each epoch reads the samples as they are, at their whole length. A teacher's outputs, which
+    # are made once and stored, need that.
+    in_order: bool = False
 
     @property
     def per_epoch(self) -> int:
@@ -30,20 +33,24 @@ class Steps:
 
     def batches_at(self, step: int) -> list[Batch]:
         epoch, place = divmod(step, self.per_epoch)
-        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.training))
+        order = np.arange(len(self.training))
+        if not self.in_order:
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.training))
         return self.batches(self.training[order[place * self.size : (place + 1) * self.size]])
 
     def held_out_batches(self) -> Iterator[list[Batch]]:
-        return (
-            self.batches(self.held_out[at : at + self.size])
-            for at in range(0, len(self.held_out), self.size)
-        )
+        """A step's worth at a time, unless there is room for all beside a teacher's outputs."""
+        size = len(self.held_out) if self.in_order else self.size
+        for start in range(0, len(self.held_out), size):
+            yield self.batches(self.held_out[start : start + size])
 
     def batches(self, samples: Samples) -> list[Batch]:
         """Without most of the padding that longer samples elsewhere call for.
 
         Few lengths mean few compilations.
         """
+        if self.in_order:
+            return list(samples.batches(self.rows))
         masks = (
             column for name, column in samples.columns.items() if name.endswith("attention_mask")
         )

@@ -1,11 +1,12 @@
-"""Fitting a block from its visits: one, or if it has routed experts, one for each sublayer and each
-bank of them.
+"""Fitting one block, and its entry for the journal.
+
+A block is one stage. One with routed experts is cut into a stage for each sublayer and each bank.
 """
 
 import math
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,212 +20,184 @@ from jaxoff.core.events import BlockFitted
 from jaxoff.fitting.bank import ExpertsFit, round_bank
 from jaxoff.fitting.layer_errors import Errors
 from jaxoff.fitting.loss import token_weights
-from jaxoff.fitting.method import Method
-from jaxoff.fitting.stage import BlockFit, Losses, Streams, advance, held_out_loss
+from jaxoff.fitting.stage import FittedStage, Fitting, Losses, StageFit, round_kernels
+from jaxoff.fitting.streams import Streams, advance
 from jaxoff.models.names import Leaves, kernel_of, layer_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Stage
 from jaxoff.parallel.moves import to_numpy
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import QArray, is_quantized, round_to_nearest
-from jaxoff.runtime.store import Store, fold
+from jaxoff.quant.qarray import is_quantized
+from jaxoff.runtime.store import fold
 from jaxoff.runtime.walk import Visit
 
 
-@dataclass
-class PiecewiseFit:
-    """The streams advance past the block."""
+class BlockFit:
+    """For one block. `grids` go by the layer's name in the model."""
 
-    grids: Mapping[str, Grid]  # by layer
-    method: Method
-    scarcity: jax.Array
-    sensitivity: jax.Array | None
-    train: Streams
-    held_out: Streams
-    _finished: Leaves = field(default_factory=dict)  # on the host
-    _errors: Errors = field(default_factory=dict)
-    # held-out losses, before and after.
-    _trainings: list[tuple[float, float]] = field(default_factory=list)
+    def __init__(self, fitting: Fitting, grids: Mapping[str, Grid]) -> None:
+        self._fitting = fitting
+        self._grids = grids
+        self._finished = Leaves()  # on the host
+        self._errors = Errors()
+        self._gains: list[float] = []  # of each training, as a share of its held-out loss
+        # Of a block that is cut: the held-out samples through its plainly rounded stages.
+        self._plain = fitting.held_out.quantized
+        self._experts: ExpertsFit | None = None
+        self._routing: dict[str, Any] | None = None
 
     def fit(self, visits: Iterable[Visit]) -> tuple[Leaves, BlockFitted]:
+        """The block's leaves and figures. The streams move on past it."""
         started = time.perf_counter()
-        plain = self.held_out.quantized
-        experts = None
-        routing = None
         losses = Losses()
         for visit in visits:
-            blueprint = visit.blueprint
-            grids = self._grids_of(visit)
-            if blueprint.part is None:
-                losses = self._fit_layers(visit, grids)[1]
-            elif blueprint.bank and blueprint.experts:
-                experts = experts or ExpertsFit(
-                    blueprint, self.method, self.sensitivity, self.train, self.held_out
-                )
-                plain = self._fit_bank(visit, grids, experts, plain)
-                routing = routing or experts.routing()
-                if len(experts.kept) == blueprint.experts.count:
-                    self._trainings.append((math.fsum(experts.untrained), math.fsum(experts.kept)))
+            if visit.blueprint.part is None:
+                losses = self._fit_layers(visit).losses
+            elif visit.blueprint.bank:
+                self._fit_bank(visit)
             else:
-                experts = None  # it holds the streams of before
-                plain = self._fit_sublayer(visit, grids, plain)
-        if blueprint.part is not None and len(plain):
-            kind = self.method.training.loss
-            outputs = (plain, self.held_out.quantized)
-            before, after = (
-                held_out_loss(
-                    kind, blueprint.compute, self.sensitivity, each, self.held_out.reference
-                )
-                for each in outputs
-            )
-            losses = Losses(plain=before, kept=after)
+                self._fit_sublayer(visit)
+        if visit.blueprint.part is not None and len(self._plain):
+            loss_of = partial(self._fitting.held_out_loss, visit.blueprint)
+            losses = Losses(loss_of(self._plain), kept=loss_of(self._fitting.held_out.quantized))
         if losses.kept is not None and not math.isfinite(losses.kept):
             raise JaxoffError(
                 f"The activations of {visit.stage.name} are not finite, so the model itself is "
                 "broken."
             )
-        layers = ((_layer_of(name), error) for name, error in self._errors.items())
-        figures = {layer: {"bits": self.grids[layer].bits} | error for layer, error in layers}
-        gain = max(
-            (1 - after / before for before, after in self._trainings if before), default=None
-        )
+        layers = {}
+        for name, errors in self._errors.items():
+            layers[layer_of(name)] = {"bits": self._grids[layer_of(name)].bits} | errors
         return self._finished, BlockFitted(
-            visit.stage.name,
-            losses.plain,
-            losses.kept,
-            time.perf_counter() - started,
-            figures,
-            routing,
-            gain,
+            name=visit.stage.name,
+            loss_before=losses.plain,
+            loss_after=losses.kept,
+            seconds=time.perf_counter() - started,
+            layers=layers,
+            routing=self._routing,
+            training_gain=max(self._gains, default=None),
         )
 
     def _grids_of(self, visit: Visit) -> dict[str, Grid]:
-        """By kernel. All the experts of a stack have one."""
-        names = visit.stage.own | {name: each[0] for name, each in visit.stage.stacks.items()}
-        return {
-            name: self.grids[layer]
-            for name, full in names.items()
-            if (layer := _layer_of(full)) in self.grids
-        }
+        """By the kernel's name within the stage. All the experts of a stack have one grid."""
+        stage = visit.stage
+        names = stage.own | {name: experts[0] for name, experts in stage.stacks.items()}
+        layers = {name: layer_of(full) for name, full in names.items()}
+        return {name: self._grids[layer] for name, layer in layers.items() if layer in self._grids}
 
-    def _fit_layers(self, visit: Visit, grids: Mapping[str, Grid]) -> tuple[Leaves, Losses]:
-        best, losses = BlockFit(visit, grids, self.method, self.scarcity, self.sensitivity).fit(
-            self.train, self.held_out
-        )
-        self._keep(visit, best.weights)
-        self._trainings += [(losses.untrained, best.loss)] if losses.untrained else []
-        self._errors |= {
-            visit.stage.own[name]: best.errors[name]
-            for name in visit.blueprint.kernels
-            if name in grids
-        }
-        return best.weights, losses
+    def _fit_layers(self, visit: Visit) -> FittedStage:
+        fitted = StageFit(self._fitting, visit, self._grids_of(visit)).fit()
+        self._keep(visit, fitted.weights)
+        self._note_training(fitted.losses.untrained, fitted.losses.kept)
+        for name in visit.blueprint.kernels:
+            if name in fitted.errors:
+                self._errors[visit.stage.own[name]] = fitted.errors[name]
+        return fitted
 
-    def _fit_sublayer(self, visit: Visit, grids: Mapping[str, Grid], plain: Store) -> Store:
-        """Returns `plain`, the held-out stream through the plainly rounded block, one step on."""
-        rounded = visit.weights | {
-            name: round_to_nearest(visit.weights[name], grid) for name, grid in grids.items()
-        }
-        plain = advance(visit.blueprint, rounded, plain)
-        del rounded
-        if grids:
-            before = replace(self.train), replace(self.held_out)
-            self._unshrink(visit, self._fit_layers(visit, grids)[0], *before)
-        else:
+    def _fit_sublayer(self, visit: Visit) -> None:
+        self._experts = None  # it holds the streams as they were behind the router
+        grids = self._grids_of(visit)
+        self._plain = advance(visit.blueprint, round_kernels(visit.weights, grids), self._plain)
+        if not grids:
             self._keep(visit, visit.weights)
-            advance_streams(visit, visit.weights, self.train, self.held_out)
-        return plain
+            self._pass_stage(visit, visit.weights)
+            return
+        train = replace(self._fitting.train)
+        held_out = replace(self._fitting.held_out)
+        packed = self._fit_layers(visit).weights
+        if not self._fitting.method.only_rounds:
+            self._unshrink(visit, packed, train, held_out)
 
     def _unshrink(self, visit: Visit, packed: Leaves, train: Streams, held_out: Streams) -> None:
         """`train` and `held_out` are the streams before the sublayer, which then pass it again."""
-        blueprint = visit.blueprint
+        fitting = self._fitting
         writer = visit.blueprint.sublayers[0].linear_writer
-        if (
-            self.method.name == "rtn"
-            or not writer
-            or not is_quantized(packed.get(name := kernel_of(writer)))
-        ):
+        if writer is None or not is_quantized(packed.get(kernel_of(writer))):
             return
-        streams = (
-            held_out.reference,
-            self.held_out.reference,
-            held_out.quantized,
-            self.held_out.quantized,
-        )
         sums = fold(
-            partial(_add_overlaps, self.method.training.loss),
+            partial(_add_overlaps, fitting.method.loss),
             visit.submesh.whole(np.zeros(2, np.float32)),
-            *streams,
+            held_out.reference,
+            fitting.held_out.reference,
+            held_out.quantized,
+            fitting.held_out.quantized,
         )
-        packed = packed | {name: unshrink(packed[name], sums)}
+        packed = packed | {kernel_of(writer): unshrink(packed[kernel_of(writer)], sums)}
         self._keep(visit, packed)
-        for after, before in ((self.train, train), (self.held_out, held_out)):
-            after.quantized = before.quantized  # the outputs of before leave first
-            after.quantized = advance(blueprint, packed, before.quantized)
+        for after, before in ((fitting.train, train), (fitting.held_out, held_out)):
+            after.quantized = before.quantized  # the outputs that are replaced leave first
+            after.quantized = advance(visit.blueprint, packed, before.quantized)
 
-    def _fit_bank(
-        self, visit: Visit, grids: Mapping[str, Grid], experts: ExpertsFit, plain: Store
-    ) -> Store:
+    def _fit_bank(self, visit: Visit) -> None:
+        if self._experts is None:
+            self._experts = ExpertsFit(self._fitting, visit.blueprint)
+            self._routing = self._experts.routing()
+        experts = self._experts
         weights = visit.weights
-        rounded = round_bank(grids, visit.weights)
-        plain = advance(visit.blueprint, weights | rounded, plain)
+        grids = self._grids_of(visit)
+        rounded = round_bank(weights, grids)
+        self._plain = advance(visit.blueprint, weights | rounded, self._plain)
         packed = experts.fit(weights, grids, rounded)
         del rounded
         self._keep(visit, weights | packed)
-        errors = experts.layer_errors(weights, packed) if grids else {}
-        for name in grids:
-            self._errors |= {
-                full: jax.tree.map(float, own)
-                for full, own in visit.stage.unstack(name, errors[name])
-            }
-        advance_streams(visit, weights | packed, self.train, self.held_out)
-        return plain
+        if grids:
+            errors = experts.layer_errors(weights, packed)
+            for name in grids:
+                for full, own in visit.stage.unstack(name, errors[name]):
+                    self._errors[full] = jax.tree.map(float, own)
+        self._pass_stage(visit, weights | packed)
+        assert visit.blueprint.experts is not None
+        if len(experts.kept_losses) == visit.blueprint.experts.count:
+            self._note_training(math.fsum(experts.untrained_losses), math.fsum(experts.kept_losses))
 
-    def _keep(self, visit: Visit, weights: Mapping[str, Any]) -> None:
+    def _pass_stage(self, visit: Visit, packed: Leaves) -> None:
+        self._fitting.train.pass_stage(visit, packed)
+        self._fitting.held_out.pass_stage(visit, packed)
+
+    def _note_training(self, before: float | None, after: float | None) -> None:
+        if before and after is not None:
+            self._gains.append(1 - after / before)
+
+    def _keep(self, visit: Visit, weights: Leaves) -> None:
         stage = visit.stage
         for name, full in stage.own.items():
-            self._finished[full] = visit.submesh.in_model_order(
-                stage.blueprint, name, to_numpy(weights[name])
-            )
+            leaf = to_numpy(weights[name])
+            self._finished[full] = visit.submesh.in_model_order(stage.blueprint, name, leaf)
         for name in stage.stacks:
-            self._finished |= stage.unstack(name, to_numpy(weights[name]))
+            self._finished.update(stage.unstack(name, to_numpy(weights[name])))
         for names in _read_together(stage):
-            kernels = [self._finished[name] for name in names if is_quantized(self._finished[name])]
-            if len(kernels) == len(names) > 1 and len({kernel.grid for kernel in kernels}) == 1:
-                fused = kernels[0].grid.fuse([kernel.parts for kernel in kernels])
-                self._finished |= zip(names, map(QArray.with_parts, kernels, fused), strict=True)
+            self._fuse(names)
+
+    def _fuse(self, names: tuple[str, ...]) -> None:
+        """Give kernels that runtimes join into one whatever their grid then needs them to share."""
+        kernels = [self._finished[name] for name in names]
+        if len(kernels) == 1 or not all(map(is_quantized, kernels)):
+            return
+        grid = kernels[0].grid
+        if all(kernel.grid == grid for kernel in kernels):
+            fused = grid.fuse([kernel.parts for kernel in kernels])
+            for name, kernel, parts in zip(names, kernels, fused, strict=True):
+                self._finished[name] = kernel.with_parts(parts)
 
 
 def _read_together(stage: Stage) -> list[tuple[str, ...]]:
-    """The kernels that runtimes join into one."""
+    """The kernels that read each input, by their names in the model."""
     blueprint = stage.blueprint
     if blueprint.bank:
         return list(zip(*(stage.stacks[name] for name in blueprint.kernels[:-1]), strict=True))
-    posed = (
-        layers
+    return [
+        tuple(stage.own[kernel_of(layer)] for layer in layers)
         for sublayer in blueprint.sublayers
-        for each in sublayer.problems
-        for layers in each.layers
-    )
-    return [tuple(stage.own[kernel_of(layer)] for layer in layers) for layers in posed]
-
-
-def advance_streams(visit: Visit, packed: Leaves, *all_streams: Streams) -> None:
-    for streams in all_streams:
-        streams.reference = advance(visit.blueprint, visit.weights, streams.reference)
-        streams.quantized = advance(visit.blueprint, packed, streams.quantized)
+        for problems in sublayer.problems
+        for layers in problems.layers
+    ]
 
 
 @partial(jax.jit, static_argnums=0)
-def _add_overlaps(loss: Loss, sums: jax.Array, *flows: Flow) -> jax.Array:
-    exact_before, exact_after, before, after = (flow["hidden"] for flow in flows)
-    return sums + overlaps(
-        exact_after - exact_before,
-        exact_before - before,
-        after - before,
-        token_weights(flows[1], loss),
-    )
-
-
-def _layer_of(leaf: str) -> str:
-    return layer_of(leaf)
+def _add_overlaps(
+    loss: Loss, sums: jax.Array, exact_before: Flow, exact_after: Flow, before: Flow, after: Flow
+) -> jax.Array:
+    exact_branch = exact_after["hidden"] - exact_before["hidden"]
+    drift = exact_before["hidden"] - before["hidden"]
+    branch = after["hidden"] - before["hidden"]
+    return sums + overlaps(exact_branch, drift, branch, token_weights(exact_after, loss))

@@ -1,46 +1,30 @@
-"""Block-AP (EfficientQAT, Chen et al., 2024): train all of one block's parameters through
-fake-quant.
-"""
+"""Block-AP (EfficientQAT, Chen et al., 2024): train all of a block's weights through fake-quant."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxoff.core.compute import Compute
-from jaxoff.core.config import Training
-from jaxoff.fitting.loss import error_sums
+from jaxoff.core.config import Loss
+from jaxoff.fitting.loss import Sensitivity, error_sums
+from jaxoff.fitting.method import BlockTraining
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.layers import Flow
-from jaxoff.planning.block_needs import FLOAT, BlockSizes
 from jaxoff.quant.grids.base import Grid, Groups, Latent, expand_groups
 from jaxoff.quant.matmul import with_values
 from jaxoff.quant.qarray import pack_latent
 from jaxoff.quant.rounding import round_to_dtype
 
-FINAL_RATE = 1 / 20
-# (weight_lr, quant_lr) by (units, init). After the solve there is little left to gain, and much to
-# lose.
-DEFAULT_RATES = {
-    ("grid", "solve"): (4e-3, 2e-3),
-    ("grid", "rtn"): (5e-3, 5e-3),
-    ("raw", "solve"): (1e-5, 1e-4),
-    ("raw", "rtn"): (1e-5, 1e-4),
-}
-DEFAULT_EPOCHS = {"solve": 1, "rtn": 2}
+FINAL_RATE = 1 / 20  # of the peak, at the end of the cosine
 
-# What Adam moves, by rate: {"weight": {"kernels", "vectors"}, "quant": {"scales", "zeros"}}, each
-# by name.
+# What Adam moves, by its rate and then by the weight's name. A user's own optimizer sees this tree:
+# {"weight": {"kernels", "vectors"}, "quant": {"scales", "zeros"}}.
 Variables = dict[str, dict[str, Leaves]]
-State = tuple[Variables, Any]  # with Adam's moments
-
-
-def epochs_of(training: Training) -> int:
-    return DEFAULT_EPOCHS[training.init] if training.epochs == "auto" else training.epochs
+State = tuple[Variables, optax.OptState]
 
 
 @dataclass(frozen=True)
@@ -52,38 +36,27 @@ class Recipe:
 
     grids: tuple[tuple[str, Grid], ...]
     vectors: tuple[str, ...]  # the norms and biases
-    training: Training
+    training: BlockTraining
+    loss: Loss
     batches: int
     compute: Compute
-
-    @property
-    def raw(self) -> bool:
-        return self.training.units == "raw"
 
     def optimizer(self) -> optax.GradientTransformation:
         if self.training.optimizer is not None:
             return self.training.optimizer
 
-        def adam(given: Any, default: float) -> optax.GradientTransformation:
-            peak = default if given == "auto" else given
-            schedule = optax.cosine_decay_schedule(
-                peak, epochs_of(self.training) * self.batches, FINAL_RATE
-            )
+        def adam(peak: float) -> optax.GradientTransformation:
+            steps = self.training.epochs * self.batches
+            schedule = optax.cosine_decay_schedule(peak, steps, FINAL_RATE)
             # At 8 bits a gradient per grid step is near 1e-11, which the usual epsilon would drown.
-            return optax.adam(schedule, eps=1e-8 if self.raw else 1e-16)
+            return optax.adam(schedule, eps=1e-8 if self.training.raw_units else 1e-16)
 
-        weight_lr, quant_lr = DEFAULT_RATES[self.training.units, self.training.init]
-        adams = {
-            "weight": adam(self.training.weight_lr, weight_lr),
-            "quant": adam(self.training.quant_lr, quant_lr),
-        }
+        adams = {"weight": adam(self.training.weight_lr), "quant": adam(self.training.quant_lr)}
         return optax.partition(adams, {"weight": "weight", "quant": "quant"})
 
 
 def anchors_of(weights: Leaves, start: Mapping[str, Latent]) -> Leaves:
-    """What stays fixed: the weights that are not quantized, and under each kernel's name its first
-    groups.
-    """
+    """What stays fixed: the weights that are not quantized, and each kernel's first groups."""
     return weights | {name: latent.groups._replace(zero=None) for name, latent in start.items()}
 
 
@@ -91,7 +64,7 @@ def first_state(recipe: Recipe, anchors: Leaves, start: Mapping[str, Latent]) ->
     vectors = {name: anchors[name].astype(jnp.float32) for name in recipe.vectors}
     kernels = {name: start[name].steps for name in start}
     scales = {name: start[name].groups.scale for name in start}
-    if recipe.raw:
+    if recipe.training.raw_units:
         kernels = {
             name: steps * expand_groups(scales[name], len(steps)) for name, steps in kernels.items()
         }
@@ -112,25 +85,24 @@ def step(
     state: State,
     forward: Callable[[Leaves], Flow],
     target: Flow,
-    sensitivity: Any,
+    sensitivity: Sensitivity,
 ) -> State:
     """`forward` gives the block's output on one batch, for any weights."""
 
     def loss(variables: Variables) -> jax.Array:
         output = forward(weights_at(recipe, anchors, variables))
-        error, count = error_sums(output, target, recipe.training.loss, sensitivity, recipe.compute)
-        return error / count
+        sums = error_sums(output, target, recipe.loss, sensitivity, recipe.compute)
+        return sums.error / sums.tokens
 
     return update(recipe, state, jax.grad(loss)(state[0]))
 
 
 def weights_at(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
     latents, vectors = _decode(recipe, anchors, variables)
-    return (
-        anchors
-        | vectors
-        | {name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids}
-    )
+    kernels = {
+        name: with_values(grid, grid.fake_quant(latents[name])) for name, grid in recipe.grids
+    }
+    return anchors | vectors | kernels
 
 
 def update(recipe: Recipe, state: State, gradients: Variables) -> State:
@@ -143,31 +115,14 @@ def update(recipe: Recipe, state: State, gradients: Variables) -> State:
 def pack_block(recipe: Recipe, anchors: Leaves, variables: Variables) -> Leaves:
     latents, vectors = _decode(recipe, anchors, variables)
     kernels = {name: pack_latent(latents[name], grid) for name, grid in recipe.grids}
-    return (
-        anchors
-        | kernels
-        | {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
-    )
-
-
-def device_bytes(sizes: BlockSizes) -> int:
-    """Latent weights and Adam's two moments; beside them at first the start, and then a step's
-    needs.
-
-    Those are the fake-quantized weights and the activations. Only a CPU also holds all the
-    gradients at once.
-    """
-    weights = sum(sizes.kernels)
-    step = weights * (sizes.operand_bytes + sizes.compute.on_cpu * FLOAT) + sizes.backward
-    return 3 * weights * FLOAT + max(weights * FLOAT, step)
+    vectors = {name: vector.astype(anchors[name].dtype) for name, vector in vectors.items()}
+    return anchors | kernels | vectors
 
 
 def _decode(
     recipe: Recipe, anchors: Leaves, variables: Variables
 ) -> tuple[dict[str, Latent], Leaves]:
-    """The layers and the vectors that `variables` stand for, at the precision that they will be
-    stored in.
-    """
+    """The layers and vectors that `variables` stand for, at the precision that is stored."""
     weight = variables["weight"]
     quant = variables["quant"]
     latents = {}
@@ -176,7 +131,7 @@ def _decode(
         scale = quant["scales"][name]
         zero = quant["zeros"][name]
         first = anchors[name]
-        if recipe.raw:
+        if recipe.training.raw_units:
             steps = kernel / expand_groups(grid.round_scale(scale, first.shared), len(kernel))
         else:
             steps = kernel * grid.spacing
@@ -184,7 +139,7 @@ def _decode(
         latents[name] = Latent(steps, Groups(scale, zero, first.shared))
     vectors = {}
     for name, vector in weight["vectors"].items():
-        if not recipe.raw:
+        if not recipe.training.raw_units:
             size = jnp.abs(anchors[name].astype(jnp.float32))
             unit = min(grid.fineness for _, grid in recipe.grids) * (size + size.mean() + 1e-3) / 2
             vector = anchors[name] + vector * unit

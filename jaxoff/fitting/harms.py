@@ -1,138 +1,238 @@
-"""The walks that measure what each layer would lose on each of several grids."""
+"""The backward walk before the fitting.
 
-from collections.abc import Collection, Mapping
-from functools import partial
-from itertools import count, islice
-from typing import Any
+It measures what each layer would lose on each grid that a size lets it choose, and the moments to
+which the token tables are fitted.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import islice
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.algorithms.allocation import estimate_harms
 from jaxoff.core.events import Progress
-from jaxoff.fitting.bank import remaining_share_of_experts
-from jaxoff.fitting.method import Method
-from jaxoff.fitting.problems.sublayers import remaining_shares, trace_sublayers
-from jaxoff.fitting.problems.tables import TableMoments
+from jaxoff.data.samples import Split
+from jaxoff.fitting.choices import Choices
+from jaxoff.fitting.problems.experts import RoutedLayer
+from jaxoff.fitting.problems.moments import Moments, finish_moments
+from jaxoff.fitting.problems.sublayers import exact_moments, trace_sublayers
+from jaxoff.fitting.problems.tables import UNSURENESS, TableMoments
+from jaxoff.fitting.streams import Streams
+from jaxoff.fitting.tables import table_harms
 from jaxoff.models.names import kernel_of, layer_of
 from jaxoff.models.params import Params
-from jaxoff.models.tasks import IGNORED, next_tokens
+from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.matmul import values_of
-from jaxoff.quant.solver import scarcity_of
-from jaxoff.runtime.backward import backward
+from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.matmul import Weight, values_of
+from jaxoff.quant.qarray import plain_latent
+from jaxoff.quant.solver import remaining_share, scarcity_of
+from jaxoff.runtime.backward import Rows, backward
 from jaxoff.runtime.objectives import Objective
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Chain
 
+COLUMNS = "columns"  # among what `weigh` returns
 _TOKENS_AT_ONCE = 2**14
 
+Harms = dict[str, np.ndarray]  # by layer or table: the harm of each of its options
 
-def batches_at_once(rows: int, length: int) -> int:
-    """A walk keeps its batches' inputs to every block, so a large calibration set takes several."""
-    return max(_TOKENS_AT_ONCE // (rows * length), 1)
+
+@dataclass(frozen=True)
+class Weighing:
+    """What the backward walk measures.
+
+    Attributes:
+        choices: the grids among which the layers choose, if they do.
+        solved_tables: the leaf names of the tables that are fitted with data.
+        samples: the most training samples that it reads.
+        rows: the samples of a batch.
+        solves: the layers will be solved, which leaves less of their harm.
+    """
+
+    choices: Choices | None
+    solved_tables: tuple[str, ...]
+    samples: int
+    rows: int
+    solves: bool
+
+    def batches_at_once(self, length: int) -> int:
+        """A walk keeps its batches' inputs to every block, so many samples take several."""
+        return max(_TOKENS_AT_ONCE // (self.rows * length), 1)
+
+
+def weigh(params: Params, weighing: Weighing, samples: Split, walk: Walk) -> dict[str, np.ndarray]:
+    """The moment of each solved table under its name, and the chosen `COLUMNS` of the choices."""
+    harms, moments = measure_harms(params, weighing, samples, walk)
+    found = {x: moments[x] for x in weighing.solved_tables if np.isfinite(moments[x]).all()}
+    if weighing.choices is not None:
+        found[COLUMNS] = weighing.choices.least_harmful(harms, weighing.solves)
+    return found
 
 
 def measure_harms(
-    run: Run,
-    *,
-    params: Params,
-    options: Mapping[str, tuple[Grid, ...]],
-    tables: Collection[str],
-    method: Method,
-    most_samples: int,
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """By layer or table, the harm of each of its options; and the moments of `tables`.
+    params: Params, weighing: Weighing, samples: Split, walk: Walk
+) -> tuple[Harms, dict[str, np.ndarray]]:
+    """The harms, and the tables' moments."""
+    count = math.ceil(weighing.samples / weighing.rows)
+    batches = list(islice(samples.training.batches(weighing.rows), count))
+    size = weighing.batches_at_once(samples.training.length)
+    parts = [batches[start : start + size] for start in range(0, len(batches), size)]
+    meter = _Meter(params, weighing, walk)
+    meter.walk_back(parts)
+    harms = meter.harms
+    if harms and weighing.solves:
+        scarcity = scarcity_of(samples.whole.tokens, params.architecture.width)
+        flows = walk.first_flows(params.architecture, parts[0])
+        _discount_by_solve(walk, meter.chain, flows, harms, scarcity)
+    moments = meter.table_moments.means()
+    choices = weighing.choices
+    if choices is None:
+        return harms, moments
+    if choices.proxy is not None:
+        harms |= {layer: harms[layer] * ratios for layer, ratios in choices.proxy.ratios.items()}
+    labels = np.concatenate([next_tokens(batch).ravel() for batch in batches])
+    labels = labels[labels != IGNORED]
+    for name, moment in moments.items():
+        if grids := choices.options.get(layer_of(name)):
+            noise = meter.input_noise if name == params.architecture.head else {}
+            harms[layer_of(name)] = table_harms(
+                params, name, grids, moment, labels, weighing.solves, noise
+            )
+    return harms, moments
 
-    From the training samples.
-    """
-    architecture = params.architecture
-    train, _ = run.split_samples(method.training.validation)
-    rows = method.training.rows
-    moments = TableMoments(architecture, tables)
-    batches = list(islice(train.batches(rows), -(-most_samples // rows)))
-    size = batches_at_once(rows, train.length)
-    harms = {
-        layer: np.zeros(len(grids))
-        for layer, grids in options.items()
-        if layer in architecture.layers
-    }
-    wanted = {kernel_of(layer) for layer in harms} | ({architecture.embedding} & set(tables))
-    chain = run.chain(params, keeps_tables=bool(tables))
-    head = run.head(params)
-    starts = range(0, len(batches), size)
-    done = count(1)
 
-    def add(tokens: int, name: str, fisher: Any, weight: jax.Array) -> None:
-        if name == architecture.embedding:
-            return moments.add_gradients(name, fisher, tokens)
-        layer = layer_of(name)
-        own = fetch_whole(
-            estimate_harms(fisher, values_of(weight), options[layer], method.solves)
-        ).astype(np.float64)
-        # The loss was a mean over these batches' tokens, and its gradients are squared.
-        harms[layer] += tokens**2 * own
-        run.notify(Progress("Weighing layers", next(done), len(starts) * len(harms)))
+class _Meter:
+    """Sums what the backward walks hand over."""
 
-    def through_head(objective: Objective, finals: Store) -> Store:
-        if tables:
-            moments.add_final_states(finals)
+    def __init__(self, params: Params, weighing: Weighing, walk: Walk) -> None:
+        architecture = params.architecture
+        choices = weighing.choices
+        options = choices.options if choices else {}
+        self._architecture = architecture
+        self._walk = walk
+        self._solves = weighing.solves
+        self._grids = {layer: options[layer] for layer in options if layer in architecture.layers}
+        if choices and choices.proxy:
+            self._grids = dict.fromkeys(self._grids, (choices.proxy.grid,))
+        self._tables = [
+            name
+            for name in architecture.tables
+            if name in weighing.solved_tables or layer_of(name) in options
+        ]
+        self._layers_done = 0
+        self.chain = walk.chain(params, keeps_tables=bool(self._tables))
+        self._head = walk.head(params)
+        self.harms = {layer: np.zeros(len(grids)) for layer, grids in self._grids.items()}
+        self.table_moments = TableMoments(architecture, self._tables)
+        # Where the last hidden state has a few huge channels, as GPT-2's has, a runtime that rounds
+        # it in long blocks loses far more by that than any grid does by its weights.
+        self.input_noise: dict[int, np.ndarray] = {}
+        if choices and choices.rounds_head_inputs:
+            for grid in options.get(layer_of(architecture.head), ()):
+                self.input_noise[grid.block_rows] = np.zeros(architecture.width)
+
+    def walk_back(self, parts: Sequence[Sequence[Batch]]) -> None:
+        """Each part takes one walk."""
+        total = max(len(parts) * len(self.harms), 1)
+        wanted = set(map(kernel_of, self.harms))
+        if self._architecture.embedding in self._tables:
+            wanted.add(self._architecture.embedding)
+        self._walk.notify(Progress("Weighing layers", 0, total))
+        for batches in parts:
+            objective = Objective(self._head, batches, keeps_logits=bool(self.harms))
+            flows = self._walk.first_flows(self._architecture, batches)
+            through_head = partial(self._through_head, objective)
+            sink = partial(self._add_gradient, objective.tokens, total)
+            backward(self.chain, flows, through_head, wanted, sink, squared=True)
+        if not self.harms:
+            self._walk.notify(Progress("Weighing layers", total, total))
+
+    def _through_head(self, objective: Objective, finals: Store) -> Store:
+        if self._tables:
+            for flow in map(fetch_whole, finals):
+                states = flow["hidden"][flow["mask"]].astype(np.float32)
+                self.table_moments.add_final_states(states)
+                for size, noise in self.input_noise.items():
+                    noise += UNSURENESS * _rounding_noise(states, size)
         return objective(finals)
 
-    run.notify(Progress("Weighing layers", 0, len(starts) * len(harms) or 1))
-    for part in (batches[start : start + size] for start in starts):
-        objective = Objective(head, part, keeps_logits=bool(harms))
-        flows = run.first_flows(architecture, part)
-        backward(
-            chain,
-            flows,
-            partial(through_head, objective),
-            wanted,
-            partial(add, objective.tokens),
-            squared=True,
-        )
-    if not harms:
-        run.notify(Progress("Weighing layers", 1, 1))
-    elif method.solves:
-        _discount_by_solve(
-            run, chain, run.first_flows(architecture, batches[:size]), harms, architecture.width
-        )
-    means = moments.means()
-    labels = np.concatenate([next_tokens(batch).ravel() for batch in batches])
-    for name, layer in ((name, layer_of(name)) for name in means):
-        if layer in options:
-            harms[layer] = moments.harms(
-                params, name, options[layer], labels[labels != IGNORED], method.solves
-            )
-    return harms, means
+    def _add_gradient(
+        self, tokens: int, total: int, name: str, fisher: jax.Array | Rows, weight: Weight
+    ) -> None:
+        if isinstance(fisher, list):
+            self.table_moments.add_gradients(fisher, tokens)
+            return
+        layer = layer_of(name)
+        harms = estimate_harms(fisher, values_of(weight), self._grids[layer], self._solves)
+        # The loss was a mean over these batches' tokens, and its gradients are squared.
+        self.harms[layer] += tokens**2 * fetch_whole(harms).astype(np.float64)
+        self._layers_done += 1
+        self._walk.notify(Progress("Weighing layers", self._layers_done, total))
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def estimate_harms(
+    fisher: jax.Array, weight: jax.Array, grids: tuple[Grid, ...], solves: bool
+) -> jax.Array:
+    """To second order, what rounding to each grid adds to the loss, up to a common factor."""
+
+    @cache
+    def harm(grid: Grid) -> jax.Array:
+        return (fisher * (grid.fake_quant(plain_latent(weight, grid)) - weight) ** 2).sum()
+
+    def harm_by_parts(grid: Grid) -> jax.Array:
+        first = grids[0]
+        if grid.group_size == first.group_size or grid.kind != IntGrid.kind:
+            return harm(grid)
+        # A group size has much the same effect at each width. The solve clips outliers, which
+        # halves that effect.
+        ratio = harm(replace(grid, bits=4)) / (harm(replace(first, bits=4)) + 1e-37)
+        return harm(replace(grid, group_size=first.group_size)) * ratio ** (0.5 if solves else 1)
+
+    return jnp.stack([harm_by_parts(grid) for grid in grids])
+
+
+def _rounding_noise(states: np.ndarray, size: int) -> np.ndarray:
+    """By channel, the squared error of rounding [tokens, width] to 8 bits in blocks of `size`."""
+    blocks = states.reshape(len(states), -1, size)
+    step = np.abs(blocks).max(axis=-1, keepdims=True) / 127 + 1e-30
+    return ((np.round(blocks / step) * step - blocks) ** 2).sum(axis=0).ravel()
 
 
 def _discount_by_solve(
-    run: Run, chain: Chain, flows: Store, harms: dict[str, np.ndarray], width: int
+    walk: Walk, chain: Chain, flows: Store, harms: Harms, scarcity: float
 ) -> None:
-    """The solve helps some layers many times more than others, which changes where bits are best
-    spent.
-    """
-    assert run.samples is not None
-    scarcity = scarcity_of(run.samples.tokens, width)
+    """The solve helps some layers many times more than others, which changes where bits pay."""
+    on_devices = flows.submesh.whole(np.float32(scarcity))
+
+    def share_of(sums: Moments) -> float:
+        return float(fetch_whole(remaining_share(finish_moments(sums).gram, on_devices)))
+
+    def discount(layers: Iterable[str], share: float) -> None:
+        for layer in harms.keys() & layers:
+            harms[layer] *= share
+
     for index, visit in enumerate(chain):
-        run.notify(Progress("Weighing the solve", index, len(chain.stages)))
-        # The whole layer's inputs stand for each expert's, at all of its layers.
+        walk.notify(Progress("Weighing the solve", index, len(chain.stages)))
+        stage = visit.stage
         if visit.blueprint.bank:
-            if not visit.stage.first_expert:
-                experts_share = remaining_share_of_experts(visit.blueprint, flows, scarcity)
-            harms |= {
-                layer: harms[layer] * experts_share
-                for layer in visit.stage.expert_layers
-                if layer in harms
-            }
+            # The whole layer's inputs stand for each expert's, at all of its layers.
+            if not stage.first_expert:
+                routed = RoutedLayer(visit.blueprint, "mse", Streams(flows, flows))
+                experts_share = share_of(routed.input_sums())
+                del routed
+            discount(stage.expert_layers, experts_share)
         if not visit.blueprint.layers:
             flows = flows.map(visit)
             continue
         trace = trace_sublayers(visit.blueprint, visit.weights, flows)
-        for name, share in remaining_shares(visit.blueprint, visit.weights, trace, scarcity):
-            if (layer := f"{visit.stage.prefix}.{name}") in harms:
-                harms[layer] *= share
+        for layers, sums in exact_moments(visit.blueprint, visit.weights, trace):
+            discount([f"{stage.prefix}.{layer}" for layer in layers], share_of(sums))
         flows = trace.flows[-1]

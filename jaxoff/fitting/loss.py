@@ -1,7 +1,7 @@
 """How far a block's output is from its target."""
 
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,22 @@ from jaxoff.quant.matmul import matmul, rounded_inputs
 from jaxoff.quant.qarray import QArray
 from jaxoff.quant.solver import exact_matmul
 
-MOST_DISCOUNT = 4
-PLAIN_SHARE = 0.5  # beside the sensitivity matrix, which is only an estimate, of its diagonal
+MOST_DISCOUNT = 4  # a large token counts as if it were at most so many times a typical one
+# The sensitivity matrix is only an estimate, so this share of its diagonal is added to it.
+PLAIN_SHARE = 0.5
+
+# [width, width]: how much each direction of a block's output matters. None if all count alike.
+Sensitivity = jax.Array | None
+
+
+class ErrorSums(NamedTuple):
+    error: jax.Array  # the weighted loss, over the real tokens
+    tokens: jax.Array
 
 
 @partial(jax.jit, static_argnames="kind")
 def token_weights(target: Flow, kind: Loss = "relative") -> jax.Array:
-    """[batch, length]: 1 / the token's mean square, but not far below that of the sample's typical
-    token.
+    """[batch, length]: 1 over each token's mean square, within `MOST_DISCOUNT` of the typical.
 
     A few tokens, mostly the first, have activations hundreds of times the others', and would own a
     plain MSE. Yet the last blocks cancel those activations, and leave whatever error was tolerated
@@ -36,15 +44,15 @@ def token_weights(target: Flow, kind: Loss = "relative") -> jax.Array:
 
 
 def error_sums(
-    output: Flow, target: Flow, kind: Loss, sensitivity: Any, compute: Compute
-) -> tuple[jax.Array, ...]:
-    """The weighted loss over the real tokens, and their count."""
+    output: Flow, target: Flow, kind: Loss, sensitivity: Sensitivity, compute: Compute
+) -> ErrorSums:
     output = as_tokens(output)
     target = as_tokens(target)
     per_token = token_errors(
         output["hidden"], target["hidden"], target["mask"], kind, sensitivity, compute
     )
-    return (token_weights(target, kind) * per_token).sum(), target["mask"].sum(dtype=jnp.float32)
+    error = (token_weights(target, kind) * per_token).sum()
+    return ErrorSums(error, target["mask"].sum(dtype=jnp.float32))
 
 
 def token_errors(
@@ -52,7 +60,7 @@ def token_errors(
     target: jax.Array,
     counts: jax.Array,
     kind: Loss,
-    sensitivity: Any,
+    sensitivity: Sensitivity,
     compute: Compute,
 ) -> jax.Array:
     """Each token's mean square, with the directions weighted; or the user's own loss.
@@ -64,12 +72,11 @@ def token_errors(
         real = (counts != 0)[..., None]
         pair = jnp.where(real, output, 1), jnp.where(real, target, 2)
         return jnp.vectorize(lambda *token: jnp.mean(kind(*token)), signature="(w),(w)->()")(*pair)
-    weighted = errors = output - target
-    if sensitivity is not None and kind != "mse":
-        weighted = (
-            matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
-        )
-        weighted /= 1 + PLAIN_SHARE
+    errors = output - target
+    if sensitivity is None or kind == "mse":
+        return jnp.mean(errors * errors, axis=-1)
+    weighted = matmul(errors, sensitivity, compute) + PLAIN_SHARE * jnp.diag(sensitivity) * errors
+    weighted /= 1 + PLAIN_SHARE
     return jnp.mean(errors * weighted, axis=-1)
 
 

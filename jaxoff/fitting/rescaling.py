@@ -4,6 +4,7 @@ The block computes what it did, and its weights or its activations round better.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,42 @@ import jax.numpy as jnp
 from jaxoff.models.names import Leaves, is_kernel_name
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Folding, Sublayer
+from jaxoff.models.stage import Blueprint
+from jaxoff.parallel.table import constrain_weights
 from jaxoff.quant.grids.base import Grid, Latent
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.rounding import round_to_dtype
 from jaxoff.quant.solver import damping
+from jaxoff.runtime.store import Store, first_tokens, fold
+from jaxoff.runtime.walk import bind_sharded, unpack_kernels
 
-BALANCING_TOKENS = 2048  # enough for a size of each channel
-_BALANCE = 1 / 8
+_BALANCING_TOKENS = 2048  # enough for a size of each channel
+_BALANCE = 1 / 8  # the power of a channel's size by which it is balanced
 _MOST_FACTOR = 3
-# More than half, since only the weights' error can be made up for.
+# Smoothing moves this share of an outlier into the weights. That is more than half, since only the
+# weights' error can be made up for.
 _MIGRATION = 0.7
 _MOST_SMOOTHING = 32
-# One octave, after which a float's points repeat.
+# Aligning tries so many factors over one octave, after which a float's points repeat.
 _ALIGNMENTS = 65
 _MOST_ALIGNING = 2**0.5
 _GROWTH_CREDIT = 1.5  # it would be 2, but a row that grows can coarsen its groups' scales
+
 Sizes = list[jax.Array]  # for each folding, by channel: its peak if smoothing, or else its energy
+
+
+def rescale_block(
+    blueprint: Blueprint, weights: Leaves, grids: Mapping[str, Grid], flows: Store
+) -> Leaves:
+    """`flows` are the block's inputs at full precision."""
+    if blueprint.adapted:
+        return weights  # an adapter is made for the channels as they are
+    is_smoothing = smooths(grids)
+    some = flows if is_smoothing else first_tokens(flows, _BALANCING_TOKENS)
+    add = partial(_add_channel_sizes, blueprint, is_smoothing, unpack_kernels(blueprint, weights))
+    sizes = fold(add, None, some)
+    del add
+    return _rescale_sharded(blueprint, is_smoothing, tuple(grids.items()), weights, sizes)
 
 
 def smooths(grids: Mapping[str, Grid]) -> bool:
@@ -34,23 +55,35 @@ def smooths(grids: Mapping[str, Grid]) -> bool:
     return any(grid.activation_bits and grid.kind == IntGrid.kind for grid in grids.values())
 
 
-def add_channel_sizes(
-    sublayers: Sequence[Sublayer], smooths: bool, so_far: Sizes | None, flow: Flow
+@partial(jax.jit, static_argnums=(0, 1))
+def _add_channel_sizes(
+    blueprint: Blueprint, smooths: bool, weights: Leaves, so_far: Sizes | None, flow: Flow
 ) -> Sizes:
     sizes = Sizes()
-    for sublayer in sublayers:
+    for sublayer in bind_sharded(blueprint, weights).sublayers():
         inner = sublayer.inner(flow)
         for channels in sublayer.folded_channels(flow, inner):
             squares = jnp.where(flow["mask"][..., None], channels**2, 0)
-            sizes.append(
-                jnp.sqrt(squares.max(axis=(0, 1))) if smooths else squares.sum(axis=(0, 1))
-            )
+            if smooths:
+                sizes.append(jnp.sqrt(squares.max(axis=(0, 1))))
+            else:
+                sizes.append(squares.sum(axis=(0, 1)))
         flow = sublayer.finish(flow, inner)
-    return (
-        sizes
-        if so_far is None
-        else jax.tree.map(jnp.maximum if smooths else jnp.add, so_far, sizes)
-    )
+    if so_far is None:
+        return sizes
+    return jax.tree.map(jnp.maximum if smooths else jnp.add, so_far, sizes)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _rescale_sharded(
+    blueprint: Blueprint,
+    smooths: bool,
+    grids: tuple[tuple[str, Grid], ...],
+    weights: Leaves,
+    sizes: Sizes,
+) -> Leaves:
+    rescaled = rescale(blueprint.sublayers, smooths, dict(grids), weights, sizes)
+    return constrain_weights(blueprint.axes, rescaled)
 
 
 def rescale(
@@ -66,14 +99,13 @@ def rescale(
         if _is_quantized(folding, grids) and (smooths or folding.balances):
             kernel = jnp.hstack([weights[name] for name in folding.readers]).astype(jnp.float32)
             choose = _smoothing_factor if smooths else _balancing_factor
-            weights = _fold(
-                folding, choose(_by_unit(folding, size), _by_unit(folding, kernel)), weights
-            )
-    # A later one rescales columns, which would undo the alignment of their rows.
+            factor = choose(_by_unit(folding, size), _by_unit(folding, kernel))
+            weights = _fold(folding, factor, weights)
+    # A later folding rescales columns, which would undo the alignment of their rows.
     for folding in reversed(foldings):
-        if _is_quantized(folding, grids) and all(
-            grids[name].has_coarse_scales for name in folding.readers
-        ):
+        if not _is_quantized(folding, grids):
+            continue
+        if all(grids[name].has_coarse_scales for name in folding.readers):
             weights = _fold(folding, _aligning_factor(folding, grids, weights), weights)
     return weights
 
@@ -99,13 +131,14 @@ def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
             product = (weights[name].astype(jnp.float32) + offset) * factor - offset
             weights[name] = product if is_kernel_name(name) else product.astype(weights[name].dtype)
 
-    factor = _storable_factor(
-        weights.get(folding.makers[0]), factor.ravel(), folding.offset
-    ).reshape(factor.shape)
+    vector, *other_makers = folding.makers
+    storable = _storable_factor(weights.get(vector), factor.ravel(), folding.offset)
+    factor = storable.reshape(factor.shape)
     for name in folding.readers:
         multiply(name, jnp.repeat(factor, folding.sharing, axis=0).reshape(-1, 1))
-    for name in folding.makers:
-        multiply(name, 1 / factor.ravel(), folding.offset if name == folding.makers[0] else 0)
+    multiply(vector, 1 / factor.ravel(), folding.offset)
+    for name in other_makers:
+        multiply(name, 1 / factor.ravel())
     return weights
 
 

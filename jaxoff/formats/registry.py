@@ -22,7 +22,6 @@ def _load_format(name: str) -> Format:
 
 FORMATS = {name: _load_format(name) for name in FORMAT_NAMES}
 DENSE = FORMATS["dense"]
-COMPRESSED_TENSORS = FORMATS["compressed-tensors"]
 
 
 def meant_format(name: str, params: Params) -> str:

@@ -53,6 +53,3 @@ def _way_to(other: Format, architecture: Architecture, grids: Grids) -> str:
     except JaxoffError as error:
         return f"{way}. {error}".removesuffix(".")
     return way
-
-
-split_fusion = vllm.split_fusion

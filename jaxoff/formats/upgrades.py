@@ -8,10 +8,13 @@ One upgrade lives elsewhere. Flax reads a serialized `QArray` without this layer
 `quant/flax_state.py` has its version and its upgrade.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxoff.formats.json_files import entries_of, read_versioned, write_json
 
@@ -80,6 +83,38 @@ def is_unrecorded_base(base: Path, adapter_config: Path) -> bool:
     """
     named = entries_of(adapter_config).get("base_model_name_or_path")
     return Path(str(named)).name == base.name
+
+
+def is_of_earlier_method(job: JsonObject) -> bool:
+    """Whether a journal's `job.json` may be that of a job which no command finds any more.
+
+    The first release drew samples and chose grids otherwise, and did not record its version.
+    """
+    return "jaxoff" not in job
+
+
+def has_unweighed_blocks(finished_blocks: int, has_weighing: bool) -> bool:
+    """Whether a journal's blocks were fitted to tables that were rounded without data.
+
+    The first release had no backward walk for the tables. Its blocks make up for the error of just
+    those tables, so a job that it began goes on with them.
+    """
+    return finished_blocks > 0 and not has_weighing
+
+
+def upgrade_training_state(
+    progress: JsonObject, arrays: Sequence[np.ndarray]
+) -> tuple[JsonObject, list[np.ndarray]]:
+    """E2E-QP used to keep only its first and its best held-out loss, and no step's own.
+
+    Its best values came before the optimizer's state, which ended with a second count of steps.
+    """
+    if "losses" in progress:
+        return progress, list(arrays)
+    step = progress["step"]
+    checks = [(0, progress["loss_before"]), (step, progress["loss_after"])]
+    best, *state, _ = arrays
+    return {"step": step, "losses": [math.nan] * step, "checks": checks}, [*state, best]
 
 
 RECORD_FORMAT = StoredFormat(1, upgrade_record)  # of jaxoff.json

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jaxoff.core.config import Offload
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import as_array, check_inputs, is_traced
+from jaxoff.jobs.arguments import is_under_transformation
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.pipeline import micro_batches
+from jaxoff.planning.footprint import Footprint
+from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.run import Run
-from jaxoff.runtime.tiers import to_device
 
 
 def apply(
@@ -46,16 +48,15 @@ def apply(
     batch = {name: value[None] if single else value for name, value in batch.items()}
     flow = architecture.task.first_flow(batch)
 
-    # Inside `jit`, even a move of constants is traced.
-    if any(map(is_traced, jax.tree.leaves((leaves, batch, to_device(0))))):
+    if is_under_transformation((leaves, batch)):
         logits = architecture.logits(leaves, batch)
     else:
         rows = len(flow["tokens"])
         length = max(value.shape[-1] for value in batch.values())
-        run = Run(params, offload, parallel)
-        run = run.place(run.footprint(params, rows, length).logits())
+        machine = Machine.of(params, offload, parallel)
+        run = Run.place(machine, Footprint.of(machine, params, rows, length).logits())
         hosts.check_same_arrays(batch, "batch")
-        finals = run.chain(params)(*micro_batches(flow, run.parallel))
+        finals = run.chain(params)(*micro_batches(flow, machine.parallel))
         hidden = jnp.concatenate([final["hidden"] for final in finals])
         predicts = architecture.predicts_tokens
         logits = (

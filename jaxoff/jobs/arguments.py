@@ -6,13 +6,17 @@ from copy import copy
 from fnmatch import fnmatchcase
 from typing import Any
 
+import jax
+
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.data.inputs import is_traced
 from jaxoff.formats.source import Source
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.params import Params, check_not_torch, checked_leaves
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.machine import Machine
+from jaxoff.runtime.tiers import to_device
 
 
 def as_params(tree: Any, cfg: Config) -> Params:
@@ -48,15 +52,14 @@ def as_params(tree: Any, cfg: Config) -> Params:
     return params
 
 
-def run_for(params: Params, cfg: Config, on_accelerator: bool = False) -> Run:
-    return Run(
-        params,
-        cfg.offload,
-        cfg.parallel,
-        cfg.on_event,
-        seed=cfg.seed,
-        on_accelerator=on_accelerator,
-    )
+def machine_for(params: Params, cfg: Config, on_accelerator: bool = False) -> Machine:
+    return Machine.of(params, cfg.offload, cfg.parallel, cfg.on_event, on_accelerator)
+
+
+def is_under_transformation(arguments: object) -> bool:
+    """Whether the caller is within `jit`, `vmap`, `grad` or the like."""
+    # Inside `jit`, even a move of constants is traced.
+    return any(map(is_traced, jax.tree.leaves((arguments, to_device(0)))))
 
 
 def match_globs(names: Collection[str], globs: str | Sequence[str], argument: str) -> list[str]:

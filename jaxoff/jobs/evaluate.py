@@ -15,8 +15,10 @@ from jaxoff.jobs.arguments import check_comparable
 from jaxoff.jobs.comparison import check_same_tokens
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
+from jaxoff.planning.footprint import Footprint
 from jaxoff.runtime.identity import check_finite
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.machine import Machine
+from jaxoff.runtime.run import Run, Walk
 from jaxoff.runtime.scoring import Evaluation, score
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Head
@@ -91,40 +93,39 @@ def evaluate_models(
             check_comparable(params, reference)
     first = models[0][1]
     everyone = [*models, *([] if reference is None else [("the reference", reference)])]
-    run = Run(first, offload, parallel, on_event)
+    machine = Machine.of(first, offload, parallel, on_event)
     length = min(DEFAULT_LENGTH, *(params.architecture.max_positions for _, params in models))
     chosen, _ = select_samples(
-        first, Data(data, column, run.offload.host_memory), samples, seq_len, seed, None, length
+        first, Data(data, column, machine.offload.host_memory), samples, seq_len, seed, None, length
     )
     for other in everyone[1:]:
         check_same_tokens(chosen, models[0], other)
         check_length(other[1].architecture, chosen.length, "seq_len")
     check_finite(*(params for _, params in everyone))
-    run = run.replace(library_bytes=chosen.nbytes)
+    machine = machine.reserving(chosen.nbytes)
     hosts.check_same(chosen.fingerprint, "data")
-    ways = run.parallel.data
+    ways = machine.parallel.data
     rows = ways * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / ways))
     stores = 2 + (reference is not None)  # the reference's last store waits while each model walks
     needs = (
-        run.footprint(params, rows, chosen.length).forward(len(chosen), stores)
+        Footprint.of(machine, params, rows, chosen.length).forward(len(chosen), stores)
         for _, params in everyone
     )
-    run = run.place(max(needs, key=lambda each: each.working + each.block))
+    run = Run.place(machine, max(needs, key=lambda each: each.working + each.block))
 
-    def finish(run: Run, task: str, model: Params) -> tuple[Head, Store]:
-        finals = run.chain(model).forward(
-            run.first_flows(model.architecture, chosen.batches(rows)), task, run.notify
-        )
-        return run.head(model), finals
+    def finish(walk: Walk, task: str, model: Params) -> tuple[Head, Store]:
+        flows = walk.first_flows(model.architecture, chosen.batches(rows))
+        finals = walk.chain(model).forward(flows, task, walk.notify)
+        return walk.head(model), finals
 
-    def walk(run: Run) -> list[Evaluation]:
-        target = None if reference is None else finish(run, "Evaluating the reference", reference)
-        tasks = (
-            (f"Evaluating {name}" if len(models) > 1 else "Evaluating", params)
-            for name, params in models
-        )
-        return [
-            score(chosen.batches(rows), finish(run, *task), target, run.notify) for task in tasks
-        ]
+    def work(walk: Walk) -> list[Evaluation]:
+        target = None if reference is None else finish(walk, "Evaluating the reference", reference)
+        results = []
+        for name, params in models:
+            task = f"Evaluating {name}" if len(models) > 1 else "Evaluating"
+            results.append(
+                score(chosen.batches(rows), finish(walk, task, params), target, walk.notify)
+            )
+        return results
 
-    return run.walk(walk)
+    return run.walk(work)

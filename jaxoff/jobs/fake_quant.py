@@ -14,6 +14,7 @@ from flax import nnx
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.fitting.tables import clipped_latent
 from jaxoff.jobs.arguments import as_params
 from jaxoff.models.custom.nnx_layers import rebuild, state_of
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
@@ -114,8 +115,8 @@ def _map_kernels(function: Callable[[jax.Array, Kernel], Any], params: Tree, cfg
 
 def _latent_of(weights: jax.Array, kernel: Kernel) -> Latent:
     matrix = jax.lax.stop_gradient(to_matrix(weights, kernel.axes.inputs))
-    if kernel.is_table:  # as `fit_tables` does without data
-        return Latent.of(matrix, kernel.grid.search(matrix, jnp.ones(len(matrix))))
+    if kernel.is_table:
+        return clipped_latent(matrix, kernel.grid)
     return plain_latent(matrix, kernel.grid)
 
 

@@ -19,33 +19,39 @@ from jaxoff.core.events import Listener, Note
 from jaxoff.core.finetuning import Finetuning
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.answers import TrainingEncoder
-from jaxoff.data.samples import Samples, Workload
+from jaxoff.data.samples import Samples
 from jaxoff.data.selection import select_samples
 from jaxoff.data.sources import Data
 from jaxoff.data.steps import Steps
 from jaxoff.fitting.training.adapters import GRADIENT_SAMPLES, start_adapters, train_adapters
-from jaxoff.fitting.training.lora import Adapters, host_bytes
+from jaxoff.fitting.training.lora import Adapters
 from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.loading import load
 from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
 from jaxoff.jobs.adapters import GRID_FIELDS, save_with_base, target_layers
-from jaxoff.jobs.arguments import as_params, run_for
+from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.jobs.merge import fit_back
-from jaxoff.jobs.tokenizer_room import with_tokenizer
 from jaxoff.models.assets import find_files
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
+from jaxoff.planning.block_needs import FLOAT
+from jaxoff.planning.footprint import Footprint
+from jaxoff.planning.tokenizer_room import with_tokenizer
 from jaxoff.runtime import folders
 from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.machine import Machine
+from jaxoff.runtime.resuming import open_journal, record_compute
 from jaxoff.runtime.run import Run
 
 _LENGTH = 1024  # tokens of a sample, unless `seq_len` says otherwise
 _HELD_OUT_SHARE = 1 / 16
 _MOST_HELD_OUT = 256
 _TORCH_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # PEFT could open no other base
-_BATCH_TOKENS = 1024, 4096  # that pass a block at once: on a CPU, and on an accelerator
+# So many tokens pass a block at once.
+_CPU_BATCH_TOKENS = 1024
+_ACCELERATOR_BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +72,7 @@ class Finetuned(Summarized):
     alpha: float
     losses: list[float]
     held_out_losses: dict[int, float]
-    _run: Run  # not yet placed
+    _machine: Machine
     _steps: Steps
     _base_digest: str
     _forget: Callable[[], object]  # removes the journal
@@ -100,14 +106,14 @@ class Finetuned(Summarized):
         do.
         """
         adapter = Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
-        merged = merge_adapter(self.base, adapter, self._run.root)
+        merged = merge_adapter(self.base, adapter, self._machine.root)
         if grids_of(self.base):
             scaled = {
                 layer: (a, b * np.float32(self.alpha / self.rank))
                 for layer, (a, b) in self.adapters.items()
             }
             merged = fit_back(
-                self._run, self.base, self.base.with_adapters(scaled), merged, self._steps
+                self._machine, self.base, self.base.with_adapters(scaled), merged, self._steps
             )
         merged.after_export = (*merged.after_export, self._forget)
         return merged
@@ -144,29 +150,23 @@ def finetune(
     settings = settings or Finetuning()
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     layers = _checked_layers(base, cfg, settings)
-    run = run_for(base, cfg)
-    steps = draw_steps(run, base, cfg, settings)
-    run = run.replace(
-        library_bytes=run.library_bytes + steps.training.nbytes + steps.held_out.nbytes
-    )
-    unplaced = with_tokenizer(run) if base.assets.tokenizer_is_loaded else run
-    run = _place(unplaced, base, layers, steps, settings)
+    machine = machine_for(base, cfg)
+    steps = draw_steps(machine, base, cfg, settings)
+    machine = machine.reserving(steps.training.nbytes + steps.held_out.nbytes)
+    if base.assets.tokenizer_is_loaded:
+        machine = with_tokenizer(machine)
+    run = _place(machine, base, layers, steps, settings)
     digest = model_digest(base)
     samples = [each.fingerprint for each in (steps.training, steps.held_out)]
     identity = ["finetune", digest, layers, asdict(settings), cfg.seed, samples]
-    held_out = f"{len(steps.held_out)} more are held out"
-    run.notify(
-        Note(
-            f"Data: {len(steps.training)} samples of up to {steps.training.length} tokens; "
-            f"{held_out}"
-        )
-    )
-    with run.open_journal(base, identity, Workload(0, 0), blocks=0) as run:
-        run.record_compute(is_resumed=run.journal.latest_state() is not None)
-        start = start_adapters(run, base, layers, steps, settings)
-        adapters, losses, checks = run.walk(
-            partial(train_adapters, params=base, start=start, steps=steps, settings=settings)
-        )
+    training = f"{len(steps.training)} samples of up to {steps.training.length} tokens"
+    run.notify(Note(f"Data: {training}; {len(steps.held_out)} more are held out"))
+    with open_journal(run, identity, base.assets.name) as journal:
+        record_compute(run, journal, is_resumed=journal.latest_state() is not None)
+        start = start_adapters(base, layers, steps, settings, run, journal)
+        work = partial(train_adapters, base, start, steps, settings, journal)
+        adapters, history = run.walk(work, journal)
+    checks = history.checks
     if checks and checks[steps.count] > checks[0]:
         warnings.warn(
             f"The held-out loss rose from {checks[0]:.4f} to {checks[steps.count]:.4f}. "
@@ -175,9 +175,11 @@ def finetune(
             stacklevel=2,
         )
     rank = settings.rank * (1 + settings.from_gradients)
-    forget = partial(folders.remove, run.journal.folder)
+    forget = partial(folders.remove, journal.folder)
     alpha = rank * settings.scaling if settings.from_gradients else settings.alpha
-    return Finetuned(base, adapters, rank, alpha, losses, checks, unplaced, steps, digest, forget)
+    return Finetuned(
+        base, adapters, rank, alpha, history.losses, checks, machine, steps, digest, forget
+    )
 
 
 def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str]:
@@ -206,7 +208,7 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
     return layers
 
 
-def draw_steps(run: Run, base: Params, cfg: Config, settings: Finetuning) -> Steps:
+def draw_steps(machine: Machine, base: Params, cfg: Config, settings: Finetuning) -> Steps:
     data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
     encoder = TrainingEncoder(base, settings.answers_only)
     samples, _ = select_samples(
@@ -219,32 +221,37 @@ def draw_steps(run: Run, base: Params, cfg: Config, settings: Finetuning) -> Ste
     held_out = held_out[: len(samples) - len(training)]
     size = min(settings.batch_size, len(training))
     count = settings.steps or settings.epochs * math.ceil(len(training) / size)
-    return Steps(training, held_out, size, _rows_at_once(run, size, samples), count, cfg.seed)
+    return Steps(training, held_out, size, _rows_at_once(machine, size, samples), count, cfg.seed)
 
 
-def _rows_at_once(run: Run, size: int, samples: Samples) -> int:
+def _rows_at_once(machine: Machine, size: int, samples: Samples) -> int:
     """They divide a step's samples.
 
     Each stage of a pipeline needs a batch of its own to work on.
     """
-    fitting = run.parallel.data * _BATCH_TOKENS[not run.compute.on_cpu] // samples.length
+    tokens = _CPU_BATCH_TOKENS if machine.compute.on_cpu else _ACCELERATOR_BATCH_TOKENS
+    fitting = machine.parallel.data * tokens // samples.length
     return max(
         rows
-        for rows in range(1, max(min(fitting, size // run.parallel.pipeline), 1) + 1)
+        for rows in range(1, max(min(fitting, size // machine.parallel.pipeline), 1) + 1)
         if size % rows == 0
     )
 
 
-def _place(run: Run, base: Params, layers: list[str], steps: Steps, settings: Finetuning) -> Run:
-    footprint = run.footprint(base, steps.rows, steps.training.length)
+def _place(
+    machine: Machine, base: Params, layers: list[str], steps: Steps, settings: Finetuning
+) -> Run:
+    footprint = Footprint.of(machine, base, steps.rows, steps.training.length)
     if settings.from_gradients:  # its one walk takes the kernels' gradients
         needs = footprint.backward(max(steps.size, min(GRADIENT_SAMPLES, len(steps.training))))
     else:
         needs = footprint.backward(steps.size, adapter_rank=settings.rank)
-    state = host_bytes(
-        {layer: base.architecture.shapes[kernel_of(layer)] for layer in layers}, settings
-    )
-    return run.place(replace(needs, host=state, disk=state, repeated=True))
+    # The host has the factors and Adam's two moments, what a walk reads and returns, and a step's
+    # or a save's copies of those. After LoRA-GA, a walk's are twice as large.
+    copies = 16 if settings.from_gradients else 10
+    channels = sum(sum(base.architecture.shapes[kernel_of(layer)]) for layer in layers)
+    state = copies * settings.rank * channels * FLOAT
+    return Run.place(machine, replace(needs, host=state, disk=state, repeated=True))
 
 
 def may_be_stored(base: Params) -> bool:

@@ -20,9 +20,10 @@ from jaxoff.data.tokenizing import Encoder
 from jaxoff.jobs.continuation import Continuation
 from jaxoff.models.params import Params, checked_leaves, first_token, special_tokens
 from jaxoff.parallel import hosts
-from jaxoff.runtime.decoding import TOKENS_PER_CALL, decode, place_decoding
+from jaxoff.planning.writing import place_decoding
+from jaxoff.runtime.decoding import TOKENS_PER_CALL, decode
 from jaxoff.runtime.identity import check_finite
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.sampling import Sampling
 
 _MAX_NEW_TOKENS = 32
@@ -94,7 +95,7 @@ def generate(
             Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts
         ]
 
-    run = Run(params, offload, parallel, on_event)
+    machine = Machine.of(params, offload, parallel, on_event)
     hosts.check_same([hosts.fingerprint(rows), repr(settings), int(seed)], "prompt or setting")
     # Several processes must all pause after the same tokens, and perhaps only one of them has a
     # listener.
@@ -102,7 +103,7 @@ def generate(
 
     def watch(written: np.ndarray) -> bool:
         """Whether every text has ended."""
-        run.notify(Progress("Generating", written.shape[1], count))
+        machine.notify(Progress("Generating", written.shape[1], count))
         ended = [text.find_end(new) for text, new in zip(texts, written, strict=False)]
         if on_text is not None:
             pieces = [
@@ -114,8 +115,8 @@ def generate(
         return bool(texts) and all(ended)
 
     longest = max(map(len, rows))
-    run = place_decoding(run, params, len(rows), longest, longest + count)
-    results: Any = run.walk(lambda run: decode(run, params, rows, count, sampling, watch, stride))
+    run = place_decoding(machine, params, len(rows), longest, longest + count)
+    results: Any = run.walk(lambda walk: decode(walk, params, rows, count, sampling, watch, stride))
     if is_text:
         results = [text.read_text(new) for text, new in zip(texts, results, strict=True)]
     elif texts:

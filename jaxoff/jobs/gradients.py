@@ -19,10 +19,12 @@ from jaxoff.models.params import Params, assemble, checked_leaves
 from jaxoff.models.stage import Stage
 from jaxoff.models.tasks import Batch
 from jaxoff.parallel.resting import distribute_leaves
+from jaxoff.planning.footprint import Footprint
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.gradients import GradientWalk
+from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.objectives import CustomLoss
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.run import Run, Walk
 from jaxoff.runtime.walk import groups_of
 
 ORIGIN_BITS = {"fp32": 32, "bf16": 16, "fp16": 16}
@@ -55,14 +57,14 @@ def loss_and_grads(
     wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
     checked = checked_batch(params, batch, needs_labels=loss is None)
     stages = params.architecture.stages
-    run = Run(params, offload, parallel, on_event)
+    machine = Machine.of(params, offload, parallel, on_event)
     try:
-        run = run.place(_needs(run, params, checked, loss, stages, wanted))
+        run = Run.place(machine, _needs(machine, params, checked, loss, stages, wanted))
     except JaxoffError:
         stages = tuple(part for stage in stages for part in stage.cut())
-        run = run.place(_needs(run, params, checked, loss, stages, wanted))
+        run = Run.place(machine, _needs(machine, params, checked, loss, stages, wanted))
     value, gradients = run.walk(
-        lambda run: GradientWalk(run, params, stages)(checked, loss, wanted, run)
+        lambda walk: GradientWalk(walk, params, stages)(checked, loss, wanted, walk)
     )
     tree = nest(gradients)
     return value, assemble(tree, params.architecture, params.assets) if wrt is None else tree
@@ -110,7 +112,7 @@ class OffloadContext:
                 f"named_grads is a {type(named_grads).__name__}; expected a dict to fill."
             )
         leaves = checked_leaves(params)
-        self._run = Run(params, offload, parallel, on_event)
+        self._machine = Machine.of(params, offload, parallel, on_event)
         self._params = params
         self._named_grads = named_grads
         self._loss = loss
@@ -124,9 +126,10 @@ class OffloadContext:
         self._groups: list[Sequence[Stage]] | None = None
         if quant_flag:
             ratio = ORIGIN_BITS[origin_type] // QUANT_BITS[quant_type]
-            self._groups, self._run.offload = _within_share(
-                self._stages, leaves, ratio, self._run.offload
+            self._groups, offload = _within_share(
+                self._stages, leaves, ratio, self._machine.offload
             )
+            self._machine = replace(self._machine, offload=offload)
         self._walker: GradientWalk | None = None
         self._placed: dict[Needs, Run] = {}
         self._entered = False
@@ -148,7 +151,7 @@ class OffloadContext:
                 "backward was called outside its context. Use `with OffloadContext(...) as ctx:`."
             )
         checked = checked_batch(self._params, batch, needs_labels=self._loss is None)
-        needs = _needs(self._run, self._params, checked, self._loss, self._stages, self._wanted)
+        needs = _needs(self._machine, self._params, checked, self._loss, self._stages, self._wanted)
         # The running sums stand beside this batch's gradients.
         sums: dict[str, Any] = (
             {"working": needs.working + needs.host} if self._on_device else {"host": 2 * needs.host}
@@ -156,21 +159,22 @@ class OffloadContext:
         # Budgets that are found rather than given shrink as the sums fill them, so a shape is
         # placed only once.
         if needs not in self._placed:
-            self._placed[needs] = self._run.place(replace(needs, repeated=True, **sums))
+            self._placed[needs] = Run.place(self._machine, replace(needs, repeated=True, **sums))
 
-        def walk(run: Run) -> tuple[float, Leaves]:
-            self._placed[needs] = run  # which is a smaller placement, if memory ran out
-            if self._walker is None or self._walker.placement != run.placement:
+        def work(walk: Walk) -> tuple[float, Leaves]:
+            # The walk has a smaller placement if memory ran out.
+            self._placed[needs] = Run(walk.machine, walk.needs, walk.placement, walk.usage)
+            if self._walker is None or self._walker.placement != walk.placement:
                 self._walker = None  # the old one leaves the device first
-                self._walker = GradientWalk(run, self._params, self._stages, self._groups)
-            return self._walker(checked, self._loss, self._wanted, run)
+                self._walker = GradientWalk(walk, self._params, self._stages, self._groups)
+            return self._walker(checked, self._loss, self._wanted, walk)
 
-        value, gradients = self._placed[needs].walk(walk)
+        value, gradients = self._placed[needs].walk(work)
         for name in self._wanted:
             gradient = gradients.pop(name)
             if self._on_device:
                 gradient = distribute_leaves(
-                    self._params.architecture, {name: gradient}, self._run.parallel
+                    self._params.architecture, {name: gradient}, self._machine.parallel
                 )[name]
             self._named_grads[name] = (
                 self._named_grads[name] + gradient if name in self._named_grads else gradient
@@ -191,7 +195,7 @@ def _blocks_to_keep_whole(names: Collection[str] | None) -> set[str]:
 
 
 def _needs(
-    run: Run,
+    machine: Machine,
     params: Params,
     batch: Batch,
     loss: Any,
@@ -200,7 +204,7 @@ def _needs(
 ) -> Needs:
     rows = len(batch["input_ids"])
     length = max(batch[name].shape[1] for name in batch if name.endswith("input_ids"))
-    footprint = run.footprint(params, rows, length, stages)
+    footprint = Footprint.of(machine, params, rows, length, stages)
     host = 4 * sum(footprint.leaves[name].size for name in wanted)
     return replace(footprint.backward(rows, whole_logits=loss is not None), host=host)
 

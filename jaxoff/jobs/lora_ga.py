@@ -23,17 +23,20 @@ from jaxoff.formats.destination import as_folder
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.jobs.adapters import GRID_FIELDS, base_format, save_with_base, target_layers
-from jaxoff.jobs.arguments import as_params, run_for
-from jaxoff.jobs.prepare import prepare
-from jaxoff.jobs.quantize import quantize
+from jaxoff.jobs.arguments import as_params, machine_for
+from jaxoff.jobs.quantize import quantize_family
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
+from jaxoff.planning.footprint import Footprint
+from jaxoff.planning.placing import place_phases
+from jaxoff.planning.resolve import resolve
 from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.matmul import values_of
 from jaxoff.runtime import folders
 from jaxoff.runtime.identity import model_digest
+from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import read_in, to_device
 
 
@@ -106,43 +109,42 @@ def lora_ga(
         raise JaxoffError(
             "LoRA-GA needs the full-precision model, and a sample of the task's data (--data)."
         )
-    run = run_for(source, cfg)
+    machine = machine_for(source, cfg)
     if cfg.given_epochs:
         raise JaxoffError(
             "e2e_epochs does not apply to LoRA-GA's base: the adapters are trained end to end."
         )
     cfg = replace(cfg, e2e_epochs=0, own_share=0 if cfg.own_share == "auto" else cfg.own_share)
-    workload = workload_of(run, source, cfg)
-    cfg = replace(cfg, data=workload, parallel=run.parallel)
+    workload = workload_of(machine, source, cfg)
+    cfg = replace(cfg, parallel=machine.parallel)
     if quantize_base:
-        base_format(cfg.format, architecture, prepare(run, source, cfg).grids)
+        # Whatever the base's quantization would refuse is refused before the gradients are taken.
+        spec = resolve(machine, source, cfg, workload)
+        place_phases(machine, source, spec)
+        base_format(cfg.format, architecture, spec.grids)
     elif given := cfg.first_given(*GRID_FIELDS, "method", "effort", "format"):
         raise JaxoffError(
             f"{given} is given, but the base stays dense. Add --quantize-base (quantize_base=True)."
         )
-    needs = run.footprint(source, cfg.training.rows, workload.length).backward(workload.count)
-    run = run.place(replace(needs, disk=4 * sum(leaves[kernel_of(layer)].size for layer in layers)))
-    folders.check_disk(run.root / "new", run.usage.disk)
+    needs = Footprint.of(machine, source, cfg.training.rows, workload.length).backward(
+        workload.count
+    )
+    run = Run.place(
+        machine, replace(needs, disk=4 * sum(leaves[kernel_of(layer)].size for layer in layers))
+    )
+    folders.check_disk(machine.root / "new", run.usage.disk)
     # The digest also refuses NaN.
     hosts.check_same([model_digest(source), workload.identity], "model or data")
     assert workload.given is not None
     batches = list(workload.given.batches(cfg.training.rows))
-    adapters = run.walk(
-        partial(
-            decompose_gradients,
-            params=source,
-            batches=batches,
-            layers=layers,
-            rank=int(rank),
-            gamma=float(gamma),
-        )
-    )
+    work = partial(decompose_gradients, source, batches, layers, int(rank), float(gamma))
+    adapters = run.walk(work)
     scaled = {
         layer: (a, b * np.float32(alpha / math.sqrt(rank))) for layer, (a, b) in adapters.items()
     }
-    base = source.with_leaves(_shifted_kernels(leaves, scaled, run.root))
+    base = source.with_leaves(_shifted_kernels(leaves, scaled, machine.root))
     if quantize_base:
-        base = quantize(base.with_adapters(scaled), cfg)
+        base = quantize_family(base.with_adapters(scaled), cfg, workload)
         base.architecture = architecture
     return LoraGA(base, adapters, int(rank), float(alpha))
 

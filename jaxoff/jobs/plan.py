@@ -1,20 +1,13 @@
 """What a quantization will take, from the model's config alone."""
 
 import os
-import time
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import tee
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from jaxoff.core.compute import Compute
 from jaxoff.core.config import Config
 from jaxoff.core.display import Summarized
 from jaxoff.core.effort import EFFORTS
@@ -22,23 +15,19 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import format_bytes, format_seconds
 from jaxoff.data.samples import Workload
-from jaxoff.fitting.method import forward_multiply_adds
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import load_shapes
 from jaxoff.formats.registry import choose_format
 from jaxoff.formats.runtimes import runtime_notes, runtimes_of
-from jaxoff.jobs.arguments import as_params, run_for
-from jaxoff.jobs.prepare import Job, prepare
-from jaxoff.jobs.weighing import weighed_samples
-from jaxoff.models.architecture import Architecture
+from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.models.params import Params
-from jaxoff.quant.matmul import matmul
-from jaxoff.runtime.run import Run
-from jaxoff.runtime.tiers import BYTES_PER_SECOND, Placement, to_device
-
-_ASSUMED_ACCELERATOR_FLOPS = 40e12
-_SHARE_OF_MATMUL_RATE = 0.6
-_COMPILE_SECONDS = 30
+from jaxoff.planning.durations import (
+    job_seconds,
+)
+from jaxoff.planning.placing import place_phases
+from jaxoff.planning.resolve import resolve
+from jaxoff.runtime.machine import Machine
+from jaxoff.runtime.tiers import Placement
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +45,7 @@ class Plan(Summarized):
             of one that is in.
         seconds_by_effort: the time at each `effort` that would not be refused, with the other
             settings as they are.
+        spec: what the settings stand for in this job, with no "auto" left.
     """
 
     schemes: dict[str, int]
@@ -73,14 +63,23 @@ class Plan(Summarized):
     seconds: float
     runtime_notes: dict[str, str]
     seconds_by_effort: dict[str, float]
+    spec: dict[str, Any]
 
     def summary(self) -> dict[str, str]:
-        several = f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host"
-        return {f"{count} layers": grid for grid, count in self.schemes.items()} | {
-            "calibration": f"{self.samples} samples of {self.seq_len} tokens"
-            if self.samples
-            else "none",
-            "devices": "1" if self.parallel.devices == 1 else several,
+        calibration = "none"
+        if self.samples:
+            calibration = f"{self.samples} samples of {self.seq_len} tokens"
+        devices = "1"
+        if self.parallel.devices > 1:
+            devices = (
+                f"{self.parallel.devices}, as {self.parallel}; memory is per device and per host"
+            )
+        by_effort = (f"{name} {format_seconds(x)}" for name, x in self.seconds_by_effort.items())
+        return {
+            **{f"{count} layers": grid for grid, count in self.schemes.items()},
+            "method": self._method_in_words(),
+            "calibration": calibration,
+            "devices": devices,
             "placement": str(self.placement),
             "device memory": format_bytes(self.device_bytes),
             "host memory": format_bytes(self.host_bytes),
@@ -89,10 +88,19 @@ class Plan(Summarized):
             "runs packed in": ", ".join(self.runtimes) or "nothing: these are ordinary weights",
             **self.runtime_notes,
             "time": f"roughly {format_seconds(self.seconds)}",
-            "by effort": ", ".join(
-                f"{name} {format_seconds(each)}" for name, each in self.seconds_by_effort.items()
-            ),
+            "by effort": ", ".join(by_effort),
         }
+
+    def _method_in_words(self) -> str:
+        spec = self.spec
+        parts = ["plain rounding"]
+        if spec["annealing_steps"] is not None:
+            parts = [f"a solve of {spec['annealing_steps']} steps"]
+        if epochs := spec["block_epochs"]:
+            parts.append("1 epoch of Block-AP" if epochs == 1 else f"{epochs} epochs of Block-AP")
+        if spec["e2e_samples"]:
+            parts.append(f"E2E-QP over {spec['e2e_samples']} samples")
+        return f"{spec['method']}: {', then '.join(parts)}"
 
     def in_brief(self) -> str:
         summary = self.summary()
@@ -103,8 +111,9 @@ class Plan(Summarized):
 
 
 def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = False) -> Plan:
-    """What `quantize(params, cfg)` will take. Raises what `quantize` would refuse. No weights are
-    downloaded.
+    """What `quantize(params, cfg)` will take.
+
+    It raises what `quantize` would refuse. No weights are downloaded.
 
     Args:
         params_or_id: `Params`, a Hub id or a folder.
@@ -115,102 +124,49 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     if isinstance(params_or_id, str | os.PathLike):
         params_or_id = load_shapes(params_or_id)
     params = as_params(params_or_id, cfg)
-    run = run_for(params, replace(cfg, on_event=None), accelerator)
-    jobs = _jobs_by_effort(run, params, cfg)
-    job = jobs[cfg.effort]
-    chosen = choose_format(cfg.format, params.architecture, job.grids)
-    workload = job.workload
-    peaks = job.peaks
-    rate = (
-        _ASSUMED_ACCELERATOR_FLOPS
-        if run.elsewhere
-        else _SHARE_OF_MATMUL_RATE * matmul_rate(run.compute)
-    )
-    # CPU devices share their cores.
-    rate *= jax.process_count() if run.compute.on_cpu else run.parallel.devices
-    seconds = {
-        name: _seconds(params.architecture, jobs[name], rate) for name in EFFORTS if name in jobs
-    }
-    return Plan(
-        schemes=dict(Counter(map(str, job.grids.values()))),
-        samples=workload.count,
-        seq_len=workload.length,
-        parallel=run.parallel,
-        placement=job.phases["blocks"].placement,
-        device_bytes=peaks["device"],
-        host_bytes=peaks["host"],
-        disk_bytes=peaks["disk"],
-        journal_bytes=sum(phase.needs.disk for phase in job.phases.values()),
-        format=chosen.name,
-        output_bytes=export_bytes(params, job.grids, cfg.format),
-        runtimes=runtimes_of(params.architecture, job.grids, chosen),
-        runtime_notes=runtime_notes(params.architecture, job.grids, chosen, cfg.positive_scales),
-        seconds=seconds[cfg.effort],
-        seconds_by_effort=seconds,
-    )
-
-
-def _jobs_by_effort(run: Run, params: Params, cfg: Config) -> dict[str, Job]:
-    """Only the chosen one may raise or warn. Samples that are drawn already belong to it alone."""
-    others = (
-        [] if isinstance(cfg.data, Workload) else [name for name in EFFORTS if name != cfg.effort]
-    )
-    data, *copies = (
-        tee(cfg.data, len(EFFORTS)) if isinstance(cfg.data, Iterator) else [cfg.data] * len(EFFORTS)
-    )
-    jobs = {cfg.effort: prepare(run, params, replace(cfg, data=data))}
-    for effort, data in zip(others, copies, strict=False):
+    machine = machine_for(params, replace(cfg, on_event=None), accelerator)
+    # An iterator of data is read again for each effort.
+    data = [cfg.data] * len(EFFORTS)
+    if isinstance(cfg.data, Iterator):
+        data = list(tee(cfg.data, len(EFFORTS)))
+    chosen = plan_job(machine, params, replace(cfg, data=data.pop()))
+    seconds = {}
+    for effort in EFFORTS:
+        if effort == cfg.effort:
+            seconds[effort] = chosen.seconds
+            continue
+        # Only the chosen effort may raise or warn.
         with suppress(JaxoffError), warnings.catch_warnings(action="ignore"):
-            jobs[effort] = prepare(run, params, replace(cfg, effort=effort, data=data))
-    return jobs
+            spec = resolve(machine, params, replace(cfg, effort=effort, data=data.pop()))
+            seconds[effort] = job_seconds(params, spec, place_phases(machine, params, spec))
+    return replace(chosen, seconds_by_effort=seconds)
 
 
-def _seconds(architecture: Architecture, job: Job, flops_per_second: float) -> float:
-    blocks = job.phases["blocks"]
-    traffic = blocks.needs.in_banks(blocks.placement.experts_per_group).traffic
-    moving = traffic / BYTES_PER_SECOND[blocks.placement.activations] + job.writing_seconds
-    return _COMPILE_SECONDS + flops(architecture, job) / flops_per_second + moving
-
-
-def flops(architecture: Architecture, job: Job) -> float:
-    """Of the matmuls, two to a multiply-add.
-
-    Every block is taken to see samples of the full length.
-    """
-    workload = job.workload
-    blocks = [stage.blueprint for stage in architecture.blocks]
-
-    def forward(samples: int, length: int) -> int:
-        head = architecture.width * architecture.vocab_size
-        return (
-            samples
-            * length
-            * (head + sum(forward_multiply_adds(block, length) for block in blocks))
-        )
-
-    total = sum(
-        job.method.multiply_adds(block, workload.count * workload.length, workload.length)
-        for block in blocks
+def plan_job(
+    machine: Machine, params: Params, cfg: Config, workload: Workload | None = None
+) -> Plan:
+    """At the effort of `cfg` alone. A caller that has read the data passes its `workload`."""
+    architecture = params.architecture
+    spec = resolve(machine, params, cfg, workload)
+    phases = place_phases(machine, params, spec)
+    chosen = choose_format(cfg.format, architecture, spec.grids)
+    described = spec.describe()
+    seconds = job_seconds(params, spec, phases)
+    return Plan(
+        schemes=described["grids"],
+        samples=spec.workload.count,
+        seq_len=spec.workload.length,
+        parallel=machine.parallel,
+        placement=phases.blocks.placement,
+        device_bytes=phases.peaks["device"],
+        host_bytes=phases.peaks["host"],
+        disk_bytes=phases.peaks["disk"],
+        journal_bytes=phases.journal_bytes,
+        format=chosen.name,
+        output_bytes=export_bytes(params, spec.grids, cfg.format),
+        runtimes=runtimes_of(architecture, spec.grids, chosen),
+        runtime_notes=runtime_notes(architecture, spec.grids, chosen, cfg.positive_scales),
+        seconds=seconds,
+        seconds_by_effort={cfg.effort: seconds},
+        spec=described,
     )
-    weighed = weighed_samples(architecture, workload, job.choices) if "widths" in job.phases else 0
-    total += forward(
-        workload.written + (4 + 3 * job.method.solves * bool(job.choices)) * weighed,
-        workload.length,
-    )
-    # The reference runs once, and a step is a forward and a backward walk.
-    if tuning := workload.for_tuning:
-        total += forward(tuning.written + (1 + 4 * tuning.passes) * tuning.count, tuning.length)
-    return 2 * total
-
-
-def matmul_rate(compute: Compute) -> float:
-    """FLOP/s of this device, measured in a fraction of a second."""
-    size = 1024 if compute.on_cpu else 4096
-    matrix = to_device(jnp.ones((size, size), compute.dtype))
-    multiply = jax.jit(partial(matmul, compute=compute))
-    seconds = []
-    for _ in range(4):
-        started = time.perf_counter()
-        multiply(matrix, matrix).block_until_ready()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)

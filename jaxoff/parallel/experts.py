@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,3 +42,15 @@ def across_experts(function: Callable[..., Any], stacked: Any, first: Any, *shar
         on_device, mesh=mesh, in_specs=(split, whole, whole), out_specs=split, check_vma=False
     )
     return mapped(stacked, first, shared)
+
+
+def map_experts(function: Callable[..., Any], stacked: Any, *shared: Any) -> Any:
+    """Under `jit`: `function(*shared, expert)` for each slice of `stacked`, with stacked results.
+
+    Each device takes its experts one after another, so that only one needs scratch memory.
+    """
+
+    def on_device(own: Any, first: jax.Array, *shared: Any) -> Any:
+        return jax.lax.map(partial(function, *shared), own)
+
+    return across_experts(on_device, stacked, 0, *shared)

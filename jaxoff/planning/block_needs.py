@@ -1,14 +1,17 @@
-"""The sizes from which each algorithm states its needs."""
+"""The memory that each method needs to fit one block, and its traffic to the stores."""
 
 from typing import NamedTuple
 
 from jaxoff.core.compute import Compute
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.sublayers import keeps_inner
+from jaxoff.models.parts.experts import ExpertsSpec
 
-FLOAT = 4
+FLOAT = 4  # bytes
 
 
 class BlockSizes(NamedTuple):
-    """Of the largest block, on one device."""
+    """The largest block, on one device."""
 
     kernels: list[int]  # the weights of each
     widest: int  # the most inputs that a layer has
@@ -22,5 +25,96 @@ class BlockSizes(NamedTuple):
 
     @property
     def operand_bytes(self) -> int:
-        """Of one number in a matmul."""
+        """The size of one number in a matmul."""
         return self.compute.dtype.itemsize
+
+
+class BlockNeeds(NamedTuple):
+    preparing: int  # bytes on the device, beside the block's own weights
+    fitting: int  # bytes on the device once those have left it
+    host: int = 0
+    flows: int = 0  # that are stored for each training sample
+    token_bytes: int = 0  # that are stored beside them
+    moves: int = 0  # of a sample's flow, into a store or out of one
+
+
+class BankNeeds(NamedTuple):
+    each: int  # bytes on the device for each expert of a bank, beside its own weights
+    once: int  # for the expert that is being solved
+    moves: int  # of a sample's flow, for each bank
+
+
+def block_needs(method: Method, sizes: BlockSizes) -> BlockNeeds:
+    weights = sum(sizes.kernels)
+    rounding = sizes.packed + 2 * max(sizes.kernels) * FLOAT
+    if method.only_rounds:
+        return BlockNeeds(rounding, 0)
+    training = _training_bytes(sizes) if method.trains else 0
+    training_moves = 2 * method.epochs
+    if not method.solves:
+        return BlockNeeds(rounding, training, flows=3, moves=4 + training_moves)
+    host = weights * FLOAT  # the rescaled kernels
+    if method.trains:
+        host *= 2  # the latents wait there too
+    token_bytes = 0
+    if keeps_inner(sizes.compute):
+        token_bytes = sizes.problems * sizes.widest * sizes.operand_bytes // sizes.tensor_shards
+    return BlockNeeds(
+        preparing=max(rounding, weights * (FLOAT + sizes.operand_bytes)),
+        fitting=max(_solving_bytes(sizes), training),
+        host=host,
+        # Full precision is stored before and after each sublayer, and the quantized stream before,
+        # within and after the block.
+        flows=2 * sizes.sublayers + 1,
+        token_bytes=token_bytes,
+        # For each sublayer, both streams are written once and read twice, and the quantized one is
+        # read a third time to pass it. The other is read once more for the whole block.
+        moves=7 * sizes.sublayers + 1 + training_moves,
+    )
+
+
+def bank_needs(
+    method: Method, spec: ExpertsSpec, width: int, compute: Compute, packed: int
+) -> BankNeeds:
+    """`packed` is the size of one quantized expert."""
+    weights = 3 * width * spec.mlp_width
+    largest = 2 * width * spec.mlp_width // len(spec.readers) * FLOAT
+    widest = max(width, spec.mlp_width)
+    moments = widest * (widest + width) * FLOAT
+    working = 0
+    once = 12 * largest
+    passes = 0 if method.only_rounds else 2 + method.epochs
+    if method.solves:
+        working = moments + (weights * FLOAT if method.trains else 0)
+        once += 4 * moments
+        passes += 2
+    if method.trains:
+        # Latent weights, Adam's two moments, the fake-quantized weights and their gradients.
+        working = max(working, 5 * weights * FLOAT)
+    each = 3 * packed + weights * compute.dtype.itemsize + working
+    # Each pass reads both streams, and the last also writes them.
+    return BankNeeds(each, once, moves=2 * passes)
+
+
+def _solving_bytes(sizes: BlockSizes) -> int:
+    """The layers for the matmul, the packed ones, and the worst of one layer's three steps."""
+    largest = max(sizes.kernels) * FLOAT
+    gram = sizes.widest**2 * FLOAT
+    solved = sum(sizes.kernels) * sizes.operand_bytes + sizes.packed
+    measuring = 2 * gram // sizes.tensor_shards + 2 * largest + sizes.forward
+    inverting = 2 * gram + 3 * largest
+    copies = 11 if sizes.compute.on_cpu else 10
+    annealing = gram * sizes.operand_bytes // FLOAT + copies * largest
+    return solved + max(measuring, inverting, annealing) + (sizes.problems - 1) * 2 * gram
+
+
+def _training_bytes(sizes: BlockSizes) -> int:
+    """Latent weights and Adam's two moments, beside at first the start and then a step's needs.
+
+    A step needs the fake-quantized weights and the activations.
+    """
+    weights = sum(sizes.kernels)
+    step = weights * sizes.operand_bytes + sizes.backward
+    if sizes.compute.on_cpu:
+        step += weights * FLOAT  # only a CPU holds all the gradients at once
+    return 3 * weights * FLOAT + max(weights * FLOAT, step)

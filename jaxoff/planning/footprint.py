@@ -1,7 +1,7 @@
-"""What each job needs, from shapes alone.
+"""The memory that each kind of walk needs, from shapes alone.
 
-The walks' needs are here, and each algorithm states its own. `benchmarks/memory.py` checks them
-against XLA's own accounting.
+`block_needs.py` has the methods' own part. `benchmarks/memory.py` checks both against XLA's
+figures.
 """
 
 import math
@@ -9,32 +9,30 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.fitting.method import Method
-from jaxoff.fitting.problems import expert_terms as experts
-from jaxoff.fitting.training import scales as e2e_qp
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves, kernel_of
+from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.parts.attention import chunk_length
 from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.table import shard_count
-from jaxoff.planning.block_needs import FLOAT, BlockSizes
+from jaxoff.planning.block_needs import FLOAT, BlockSizes, bank_needs, block_needs
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.matmul import gains_by_unpacking
 from jaxoff.quant.qarray import abstract_qarray, is_quantized
 from jaxoff.runtime.budget import ExpertNeeds, Needs
+from jaxoff.runtime.journal import SMALL_RESULT
+from jaxoff.runtime.machine import Machine
+from jaxoff.runtime.objectives import KEPT_LOGITS_BYTES
 from jaxoff.runtime.walk import HEAD_PIECE
 
 _SMALL_BUFFERS = 1.1  # all that is not counted
-KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
-# Up to this size a result is held in memory, and not mapped from the journal.
-SMALL_RESULT = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -49,21 +47,30 @@ class Footprint:
     parallel: Parallel
     stages: Sequence[Stage] | None = None  # where blocks are cut
 
+    @classmethod
+    def of(
+        cls,
+        machine: Machine,
+        params: Params,
+        rows: int,
+        length: int,
+        stages: Sequence[Stage] | None = None,
+    ) -> "Footprint":
+        leaves = checked_leaves(params)
+        return cls(
+            params.architecture, leaves, rows, length, machine.compute, machine.parallel, stages
+        )
+
     def forward(self, samples: int, stores: int) -> Needs:
         """A walk that carries `samples` in so many stores, and ends at the head."""
-        working = max(
-            self._operands + self._forward_activations(self.length),
-            self._head(self._tokens(self.length)),
-        )
-        return self._needs(working, activations=stores * samples * self._flow)
+        block = self._operands + self._forward_activations(self.length)
+        head = self._head(self._tokens(self.length))
+        return self._needs(max(block, head), activations=stores * samples * self._flow)
 
     def logits(self) -> Needs:
-        outputs = (
-            self.architecture.vocab_size
-            if self.architecture.predicts_tokens
-            else self.architecture.width
-        )
-        whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, then joined
+        architecture = self.architecture
+        outputs = architecture.vocab_size if architecture.predicts_tokens else architecture.width
+        whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, and then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
     def backward(
@@ -83,47 +90,42 @@ class Footprint:
         )
         tokens = self._tokens(self.length)
         logits = tokens * self.architecture.vocab_size * FLOAT
-        head = self._head(tokens) + (
-            3 * logits if whole_logits else min(2 * logits, KEPT_LOGITS_BYTES * (not tables_only))
-        )
-        # The weights for the matmul, a batch's gradients, and their sum.
-        trained = 2 * adapter_rank * sum(map(sum, self._kernel_shapes)) or sum(self._kernel_sizes)
-        block = (
-            self._operands + 2 * trained * FLOAT * (not tables_only) + self._backward_activations
-        )
-        # A block with routed experts is walked in pieces, and the inputs to each are kept.
-        pieces = (
-            max(len(each.sublayers) for each in self._blueprints)
-            if self.architecture.experts
-            else 1
-        )
-        needs = self._needs(
-            max(block, head), activations=(self._stage_depth * pieces + 4) * samples * self._flow
-        )
-        # For an expert: its dense values, a batch's gradients, and their sum.
-        gradients = self._expert_size * FLOAT
-        stored = self._stage_depth * samples * self._flow
-        working = gradients if adapter_rank else 3 * gradients
-        needs = self._with_experts(
-            needs, working=working, fixed=4 * self._whole_expert * FLOAT, stored=stored
-        )
-        gradients = (
-            gradients * (needs.experts.count if needs.experts and not adapter_rank else 0)
-            + trained * FLOAT
-        )
+        head = self._head(tokens)
+        if whole_logits:
+            head += 3 * logits
+        elif not tables_only:
+            head += min(2 * logits, KEPT_LOGITS_BYTES)
+
+        gradients = sum(self._kernel_sizes) * FLOAT
+        if adapter_rank:
+            gradients = 2 * adapter_rank * sum(map(sum, self._kernel_shapes)) * FLOAT
+        block = self._operands + self._backward_activations
+        if not tables_only:
+            block += 2 * gradients  # a batch's, and their sum
+        pieces = 1
+        if self.architecture.experts:
+            # Such a block is walked in pieces, and the inputs to each are kept.
+            pieces = max(len(blueprint.sublayers) for blueprint in self._blueprints)
+        stored = samples * self._flow
+        needs = self._needs(max(block, head), (self._stage_depth * pieces + 4) * stored)
+
+        if needs.experts is not None:
+            working = self._expert_size * FLOAT  # an expert's dense values
+            if not adapter_rank:
+                gradients += needs.experts.count * working
+                working *= 3  # with a batch's gradients, and their sum
+            fixed = 4 * self._whole_expert * FLOAT
+            needs = self._with_experts(needs, working, fixed, stored=self._stage_depth * stored)
         return replace(needs, overlapping=needs.overlapping + self._other_blocks * gradients)
 
     def tuning(self, samples: int, per_step: int) -> Needs:
+        """E2E-QP on so many samples, with the reference's final flows for all of them."""
         needs = self.backward(per_step)
         scales = sum(leaf.scales.size for leaf in self.leaves.values() if is_quantized(leaf))
-        state = e2e_qp.state_bytes(scales)
-        references = 2 * samples * self._flow
+        state = 4 * scales * FLOAT  # the scales, the best ones so far, and Adam's two moments
+        activations = needs.activations + 2 * samples * self._flow
         return replace(
-            needs,
-            activations=needs.activations + references,
-            host=3 * state,
-            disk=2 * state,
-            repeated=True,
+            needs, activations=activations, host=3 * state, disk=2 * state, repeated=True
         )
 
     def generation(self, prompt_length: int) -> Needs:
@@ -135,121 +137,107 @@ class Footprint:
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
         caches = 2 * min(len(blocks), self._stage_depth) * cache
         needs = self._needs(max(block, head), activations=caches)
-        table = self._token_tables * (self.parallel.devices == 1)  # the loop looks tokens up itself
-        return replace(needs, overlapping=needs.overlapping + table, repeated=True)
+        if self.parallel.devices == 1:
+            # The compiled loop looks tokens up itself.
+            needs = replace(needs, overlapping=needs.overlapping + self._token_tables)
+        return replace(needs, repeated=True)
 
     @property
     def unpacked_bytes(self) -> int:
-        """Of dense copies of the matrices that a step of decoding would otherwise
-        copy each time.
-        """
+        """The dense copies of the matrices that a step of decoding would otherwise unpack."""
         architecture = self.architecture
-        matrices = {
-            kernel_of(layer): self.leaves[kernel_of(layer)] for layer in architecture.layers
-        }
+        matrices = {name: self.leaves[name] for name in map(kernel_of, architecture.layers)}
         head = self.leaves[architecture.head]
         matrices[architecture.head] = head.T if is_quantized(head) and architecture.tied else head
-        copied = (
-            name
-            for name, leaf in matrices.items()
-            if gains_by_unpacking(leaf, self.rows, self.compute)
-        )
-        sizes = (
-            math.prod(architecture.shapes[name])
-            // math.prod(map(self._ways, architecture.axes[name]))
-            for name in copied
-        )
-        return sum(sizes) * self.compute.dtype.itemsize
+        weights = 0
+        for name, leaf in matrices.items():
+            if gains_by_unpacking(leaf, self.rows, self.compute):
+                ways = math.prod(map(self._ways, architecture.axes[name]))
+                weights += math.prod(architecture.shapes[name]) // ways
+        return weights * self.compute.dtype.itemsize
 
     def quantization(self, grids: Mapping[str, Grid], method: Method, samples: int) -> Needs:
-        shapes = self.architecture.shapes
-        grids = {layer: grids[layer] for layer in self.architecture.layers if layer in grids}
-        packed = sum(
-            abstract_qarray(shapes[kernel_of(layer)], grid).nbytes for layer, grid in grids.items()
-        )
-        replaced = sum(bytes_of(self.leaves[kernel_of(layer)]) for layer in grids)
-        source = sum(
-            bytes_of(self.leaves[name]) for stage in self._blocks for name in _own_leaves(stage)
-        )
-        result = source - replaced + packed
+        """The walk that fits the blocks."""
+        architecture = self.architecture
+        packed = {
+            layer: abstract_qarray(architecture.shapes[kernel_of(layer)], grid).nbytes
+            for layer, grid in grids.items()
+            if layer in architecture.layers
+        }
+        names = [name for stage in self._blocks for name in _own_leaves(stage)]
+        source = sum(bytes_of(self.leaves[name]) for name in names)
+        replaced = sum(bytes_of(self.leaves[kernel_of(layer)]) for layer in packed)
+        result = source - replaced + sum(packed.values())
         packed_block = result * max(self._block_bytes) // source
         entry = result // len(self._blocks)
 
-        block = self._largest_block
-        own = method.needs(
-            BlockSizes(
-                kernels=self._kernel_sizes,
-                widest=max(map(_widest_moments, self._blueprints)),
-                problems=max(
-                    len(problems.layers)
-                    for sublayer in block.sublayers
-                    for problems in sublayer.problems
-                ),
-                # Its pieces need as many stores.
-                sublayers=3 if self.architecture.experts else len(block.sublayers),
-                tensor_shards=self.parallel.tensor,
-                compute=self.compute,
-                packed=packed_block,
-                forward=self._forward_activations(self.length),
-                backward=self._backward_activations,
-            )
-        )
-        held_out = min(max(round(method.training.validation * samples), 1), samples)
-        inner = self._tokens(self.length) * own.token_bytes // self.rows
-        per_sample = own.flows * self._flow + inner
-        scoring = bool(samples) * (packed_block + self.forward(0, 0).working)
-        needs = self._needs(
-            max(own.preparing, scoring),
-            (samples - held_out) * per_sample + 4 * held_out * self._flow,
-        )
-        host = 3 * entry + (result if result <= SMALL_RESULT else 0)
-        traffic = len(self._blocks) * samples * (own.moves * self._flow + 2 * inner)
+        block = block_needs(method, self._block_sizes(packed_block))
+        working = block.preparing
+        if samples:
+            working = max(working, packed_block + self.forward(0, 0).working)  # to score it
+        held_out = min(max(round(method.validation * samples), 1), samples)
+        training = samples - held_out
+        inner = self._tokens(self.length) * block.token_bytes // self.rows
+        activations = training * (block.flows * self._flow + inner) + 4 * held_out * self._flow
         needs = replace(
-            needs, fitting=int(_SMALL_BUFFERS * own.fitting), pinned=own.host, traffic=traffic
+            self._needs(working, activations),
+            fitting=int(_SMALL_BUFFERS * block.fitting),
+            pinned=block.host,
+            host=3 * entry + (result if result <= SMALL_RESULT else 0),
+            disk=result,
+            last_entry=entry,
+            traffic=len(self._blocks) * samples * (block.moves * self._flow + 2 * inner),
         )
-        needs = replace(needs, host=host, disk=result, last_entry=entry)
-        if (spec := self.architecture.experts) is None:
+        spec = architecture.experts
+        if spec is None:
             return needs
-        sizes = (
-            abstract_qarray(shapes[kernel_of(layer)], grids[layer]).nbytes
-            for layer in grids.keys() & self.architecture.expert_layers
-        )
-        packed = sum(sizes) // (len(self.architecture.expert_layers) // len(spec.layers))
-        each, once = experts.device_bytes(
-            spec, self.architecture.width, self.compute, packed, method.solves, method.trains
-        )
-        moves = method.moves_per_bank * len(self._blocks) * (samples - held_out) * self._flow
+        experts = len(architecture.expert_layers) // len(spec.layers)
+        packed_expert = sum(packed.get(layer, 0) for layer in architecture.expert_layers) // experts
+        bank = bank_needs(method, spec, architecture.width, self.compute, packed_expert)
+        traffic = bank.moves * len(self._blocks) * training * self._flow
         return self._with_experts(
-            needs, working=each // self._expert_shards, fixed=once, traffic=moves
+            needs, bank.each // self._expert_shards, bank.once, traffic=traffic
         )
 
-    def _with_experts(self, needs: Needs, *, working: int, fixed: int, **others: int) -> Needs:
-        if needs.experts is None:
-            return needs
+    def _block_sizes(self, packed: int) -> BlockSizes:
+        sublayers = self._largest_block.sublayers
+        return BlockSizes(
+            kernels=self._kernel_sizes,
+            widest=max(map(_widest_moments, self._blueprints)),
+            problems=max(len(posed.layers) for each in sublayers for posed in each.problems),
+            # The pieces of a block with routed experts need as many stores as three sublayers.
+            sublayers=3 if self.architecture.experts else len(sublayers),
+            tensor_shards=self.parallel.tensor,
+            compute=self.compute,
+            packed=packed,
+            forward=self._forward_activations(self.length),
+            backward=self._backward_activations,
+        )
+
+    def _with_experts(self, needs: Needs, working: int, fixed: int, **others: int) -> Needs:
+        assert needs.experts is not None
         working = int(_SMALL_BUFFERS * working)
         fixed = needs.experts.fixed + int(_SMALL_BUFFERS * fixed)
-        return replace(
-            needs, experts=replace(needs.experts, working=working, fixed=fixed, **others)
-        )
+        experts = replace(needs.experts, working=working, fixed=fixed, **others)
+        return replace(needs, experts=experts)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
         head = self._share(self.architecture.head)
         piece = head * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
-        held = Counter({0: self._token_tables * (self.parallel.devices > 1)})
+        held = Counter[int]()  # by the rank in a pipeline
+        if self.parallel.devices > 1:
+            held[0] += self._token_tables
         held[self.parallel.pipeline - 1] += head
         for stage, size in zip(self._blocks, self._block_bytes, strict=True):
             held[self._ranks[stage.name]] += size + self._stack_bytes(stage)
-        block = max(*self._block_bytes, piece)
-        working = int(_SMALL_BUFFERS * working)
-        in_flight = self._other_blocks * self.rows * self._flow
         needs = Needs(
-            self.parallel,
-            working,
-            block,
-            len(self._blocks),
-            max(held.values()),
-            activations,
-            in_flight,
+            parallel=self.parallel,
+            working=int(_SMALL_BUFFERS * working),
+            block=max(*self._block_bytes, piece),
+            blocks=len(self._blocks),
+            weights=max(held.values()),
+            activations=activations,
+            overlapping=self._other_blocks * self.rows * self._flow,
         )
         if (spec := self.architecture.experts) is None:
             return needs
@@ -268,22 +256,18 @@ class Footprint:
 
     @property
     def _expert_shards(self) -> int:
-        return self._ways(
-            self.architecture.experts and Axis("experts", self.architecture.experts.count)
-        )
+        spec = self.architecture.experts
+        return 1 if spec is None else self._ways(Axis("experts", spec.count))
 
     @property
     def _whole_expert(self) -> int:
-        """Its weights."""
-        return (
-            3 * self.architecture.width * self.architecture.experts.mlp_width
-            if self.architecture.experts
-            else 0
-        )
+        """The number of one routed expert's weights."""
+        spec = self.architecture.experts
+        return 0 if spec is None else 3 * self.architecture.width * spec.mlp_width
 
     @property
     def _expert_size(self) -> int:
-        """One device's share of them, over a bank."""
+        """One device's share of an expert's weights, on average over a bank."""
         return self._whole_expert // self._expert_shards
 
     @property
@@ -301,11 +285,11 @@ class Footprint:
             map(self._ways, self.architecture.axes[name])
         )
 
-    def _ways(self, axis: Any) -> int:
+    def _ways(self, axis: Axis | None) -> int:
         return shard_count(axis, {"tensor": self.parallel.tensor})
 
     def _tokens(self, queries: int) -> int:
-        """One device's, of a batch."""
+        """One device's tokens of a batch, whose rows have so many."""
         data = self.parallel.data
         return self.rows * queries // (1 if self.rows % data and queries % data else data)
 
@@ -319,7 +303,7 @@ class Footprint:
 
     @property
     def _other_blocks(self) -> int:
-        """Of a pipeline stage, beside the one in work."""
+        """The blocks of a pipeline stage, beside the one in work."""
         return self._stage_depth - 1 if self.parallel.pipeline > 1 else 0
 
     @cached_property
@@ -346,7 +330,7 @@ class Footprint:
 
     @property
     def _kernel_shapes(self) -> list[tuple[int, ...]]:
-        """On one device."""
+        """Those of the largest block, on one device."""
         block = self._largest_block
         return [
             tuple(

@@ -177,12 +177,3 @@ def _with_activations(
             "is what int8 kernels take. Leave bits, group_size and symmetric at their defaults."
         )
     return rounding
-
-
-def grids_for(params: Params, cfg: Config) -> dict[str, Grid]:
-    return draft_grids(params, cfg).grids
-
-
-def sets_gguf_types(cfg: Config) -> bool:
-    is_plain = not cfg.first_given("group_size", "symmetric", "positive_scales", "activation_bits")
-    return bool(cfg.recipe) or (cfg.format == "gguf" and cfg.max_size is not None and is_plain)

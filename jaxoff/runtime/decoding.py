@@ -4,15 +4,14 @@ With weights and KV cache on the device that is one compiled loop, and else one 
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError
 from jaxoff.data.inputs import check_fits
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params, decoder_start
@@ -22,14 +21,11 @@ from jaxoff.models.tasks import Rows, pad_rows
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.matmul import Weight, gains_by_unpacking
 from jaxoff.quant.qarray import QArray
+from jaxoff.runtime.run import Walk
 from jaxoff.runtime.sampling import Sampling, choose_tokens
 from jaxoff.runtime.tiers import Placement, read_in
 from jaxoff.runtime.walk import Chain, Head, Visit, logits_of, run_cached, unpack
 
-if TYPE_CHECKING:
-    from jaxoff.runtime.run import Run
-
-# A cache has a multiple of so many, so that prompts of similar length share the compiled loop.
 _SLOTS = 32
 # tokens. Fewer are written a block at a time, sooner than the loop would compile.
 LEAST_FOR_LOOP = 48
@@ -44,24 +40,8 @@ class State(NamedTuple):
     prompts: Any = None  # [rows, slots], filled up with -1. Only a repetition penalty needs them.
 
 
-def place_decoding(run: "Run", params: Params, rows: int, prompt_length: int, length: int) -> "Run":
-    """`length` counts the new tokens too.
-
-    Weights that each step would unpack are unpacked once, if there is room.
-    """
-    footprint = run.footprint(params, rows, _slots_for(length))
-    run = run.place(needs := footprint.generation(prompt_length))
-    if _is_resident(run.placement):
-        try:
-            roomier = run.place(replace(needs, unpacked=footprint.unpacked_bytes))
-        except JaxoffError:
-            return run
-        return roomier if roomier.placement == run.placement else run
-    return run
-
-
 def decode(
-    run: "Run",
+    walk: Walk,
     params: Params,
     prompts: Rows,
     count: int,
@@ -78,17 +58,17 @@ def decode(
     context = architecture.task.start_decoding(
         *pad_rows(prompts, left=True),
         decoder_start(params),
-        lambda flow: run.chain(params, architecture.prompt_stages)(flow)[0],
+        lambda flow: walk.chain(params, architecture.prompt_stages)(flow)[0],
     )
     tokens = context.pop("tokens")
     mask = context.pop("mask")
     # The last token that is written is never read.
     check_fits(architecture, mask.shape[1] + count - 1, "The prompt with max_new_tokens")
-    chain = run.chain(params, architecture.token_stages)
-    head = run.head(params)
+    chain = walk.chain(params, architecture.token_stages)
+    head = walk.head(params)
 
     positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)
-    free_slots = ((0, 0), (0, _slots_for(mask.shape[1] + count) - mask.shape[1]))
+    free_slots = ((0, 0), (0, slots_for(mask.shape[1] + count) - mask.shape[1]))
     first = {
         "tokens": tokens,
         "positions": positions,
@@ -104,8 +84,8 @@ def decode(
     model = None
     while state.count < count and not state.ended:
         # The prompt has a shape of its own, and always walks.
-        if state.count and _is_resident(run.placement):
-            model = model or Resident.of(chain, head, len(tokens), bool(run.needs.unpacked))
+        if state.count and is_resident(walk.placement):
+            model = model or Resident.of(chain, head, len(tokens), bool(walk.needs.unpacked))
             if count < LEAST_FOR_LOOP:
                 state, caches = model.step(context, sampling, state, list(caches))
             else:
@@ -113,7 +93,7 @@ def decode(
                 state, caches = decode_tokens(model, context, sampling, stop, state, list(caches))
         else:
             flow = context | state.flow
-            updated = run.store.empty_like()
+            updated = walk.store.empty_like()
             for visit, old in zip(chain, caches, strict=True):
                 flow, cache = jax.block_until_ready(visit.run_with_cache(flow, old))
                 updated.append(cache)
@@ -125,11 +105,11 @@ def decode(
     return np.array(state.written[:, : state.count])
 
 
-def _slots_for(length: int) -> int:
+def slots_for(length: int) -> int:
     return -(-length // _SLOTS) * _SLOTS
 
 
-def _is_resident(placement: Placement) -> bool:
+def is_resident(placement: Placement) -> bool:
     return (
         placement.weights == placement.activations == "device" and placement.parallel.pipeline == 1
     )

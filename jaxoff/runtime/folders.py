@@ -25,7 +25,9 @@ JOB_FILE = "job.json"
 _RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
 _FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
-ENTRY_NAME = re.compile(r"(result|widths|start|(block|samples|state)-\d+)\.(json|safetensors)")
+ENTRY_NAME = re.compile(
+    r"(result|widths|start|peaks|cache-peaks|(block|samples|state|table)-\d+)\.(json|safetensors)"
+)
 _FILE_NAME = re.compile(
     rf"({ENTRY_NAME.pattern}|job\.json|returned\.json|shifted\.safetensors)(\.partial)?"
 )

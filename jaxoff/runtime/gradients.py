@@ -15,7 +15,7 @@ from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.parallel.pipeline import micro_batches
 from jaxoff.runtime.backward import backward
 from jaxoff.runtime.objectives import CustomLoss, Objective
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.run import Run, Walk
 
 
 class GradientWalk:
@@ -34,7 +34,7 @@ class GradientWalk:
         self._head.close()
 
     def __call__(
-        self, batch: Batch, loss: CustomLoss | None, wanted: Sequence[str], run: Run
+        self, batch: Batch, loss: CustomLoss | None, wanted: Sequence[str], walk: Walk
     ) -> tuple[float, Leaves]:
         architecture = self._architecture
         sums = dict[str, np.ndarray]()
@@ -62,5 +62,5 @@ class GradientWalk:
         objective = Objective(
             self._head, batches, None, loss, add_to_head if architecture.head in wanted else None
         )
-        backward(self._chain, run.first_flows(architecture, batches), objective, set(wanted), add)
+        backward(self._chain, walk.first_flows(architecture, batches), objective, set(wanted), add)
         return objective.loss, {name: sums[name] for name in wanted}

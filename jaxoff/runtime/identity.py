@@ -1,9 +1,9 @@
 """Naming a job by its content, so that a rerun finds its own work and no other job ever does."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,45 +11,24 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces
-from jaxoff.formats.json_files import entries_of, json_digest
+from jaxoff.formats.json_files import json_digest
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import is_quantized
-from jaxoff.runtime import folders
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
 # Raise it when blocks that were fitted before can no longer stand beside new ones.
 RECIPE_VERSION = 3
 
 
-class Widths(NamedTuple):
-    sets: list[list[str]]  # of the layers that share one
-    bits: tuple[int | str, ...]  # or the names of types
-    cost: list[list[int]]  # [sets, bits]
-
-
-def job_folder(root: Path, identity: list[Any], widths: Widths | None = None) -> Path:
-    """`identity` is all that decides the result, and nothing else: no paths, times or placement.
-
-    `widths` are those that the job chooses among, if it does.
-    """
-    if widths is not None:
-        identity = [*identity, widths]
+def job_folder(root: Path, identity: Sequence[object]) -> Path:
+    """`identity` is all that decides the result, and nothing else: no paths, times or placement."""
     digest = json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]
     hosts.check_same(digest, "model, data or setting")
-    return root / (
-        f"jaxoff-job-{digest}" if hosts.is_first() else f"jaxoff-job-{digest}-{jax.process_index()}"
-    )
-
-
-def stopped_first_release_jobs(root: Path, model: str | None) -> list[Path]:
-    """Its journals do not name their jaxoff."""
-    jobs = (
-        (path.parent, entries_of(path))
-        for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}"))
-    )
-    return [folder for folder, job in jobs if job.get("model") == model and "jaxoff" not in job]
+    if hosts.is_first():
+        return root / f"jaxoff-job-{digest}"
+    return root / f"jaxoff-job-{digest}-{jax.process_index()}"
 
 
 def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -> str:

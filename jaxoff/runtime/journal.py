@@ -21,12 +21,13 @@ from jaxoff.formats.json_files import entries_of, json_digest, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.models.names import Leaves
 from jaxoff.parallel import hosts
-from jaxoff.planning.footprint import SMALL_RESULT
 from jaxoff.quant.qarray import QArray, is_quantized, split_parts
 from jaxoff.runtime.folders import JOB_FILE
 from jaxoff.runtime.journal_files import adopt, commit, digest_of, mirror
 
 JOURNAL_VERSION = 1
+# Up to this size a result is held in memory, and not mapped from the journal.
+SMALL_RESULT = 128 * 2**20
 _SMALL_RESULT_IN_BUDGET = 16 * 2**20  # so that memory does not follow the depth
 _RESULT_FILE = "result.json"
 _STATES = ("state-0", "state-1")

@@ -12,12 +12,12 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.planning.footprint import KEPT_LOGITS_BYTES
 from jaxoff.quant.matmul import Weight, matmul
 from jaxoff.runtime.scoring import TokenScores, token_scores
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import Head
 
+KEPT_LOGITS_BYTES = 256 * 2**20  # smaller logits are kept for the backward pass, and not made twice
 CustomLoss = Callable[[jax.Array, Any], jax.Array]  # (logits, batch) -> a scalar
 
 

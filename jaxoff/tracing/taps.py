@@ -1,42 +1,52 @@
-"""Runs a user's stage, and taps the inputs and outputs of its linear layers and convolutions on the
-way.
-"""
+"""Runs a user's code, and taps the inputs and outputs of its linear layers and convolutions."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.models.names import Leaves
-from jaxoff.models.parts.layers import Flow
-from jaxoff.models.stage import Blueprint
-from jaxoff.quant.matmul import values_of
 from jaxoff.tracing.products import Interpreter, Matrix, Product, Value, bind, find_product
 
 # By kernel, in order of first use: an array [..., channels] for each use.
 Uses = dict[str, list[jax.Array]]
 
 
+Output = TypeVar("Output")
+
+
+class LayerGroup(NamedTuple):
+    kernels: tuple[str, ...]  # that read the same inputs, such as attention's query, key and value
+    tokens: int  # in a batch
+
+
 @dataclass
 class Taps(Interpreter):
-    """A kernel is not tapped inside a loop or a branch, nor where something else than its product
-    reads it.
+    """A kernel is tapped only where its product alone reads it, outside of loops and branches.
+
+    Attributes:
+        offsets: they are added to some layers' outputs, so that one can differentiate by those.
+        inputs: what each kernel has read.
     """
 
     followed_calls = ("jit", "checkpoint", "remat2")
 
-    # That are added to some layers' outputs, to differentiate by them.
-    offsets: Mapping[str, Sequence[jax.Array]]
+    offsets: Uses
     inputs: Uses = field(default_factory=lambda: defaultdict(list))
-    # Equal where the inputs are.
-    sources: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    _operands: list[Any] = field(default_factory=list)  # kept, so that their ids stay theirs
+    # For each use of a kernel, a value that is equal where the inputs are.
+    _sources: dict[str, list[object]] = field(default_factory=lambda: defaultdict(list))
+    # The arrays that were read are kept, so that their ids stay theirs.
+    _operands: list[jax.Array] = field(default_factory=list)
+
+    def groups(self) -> list[LayerGroup]:
+        """The tapped kernels by their inputs, in order of use."""
+        runs = [tuple(names) for _, names in groupby(self.inputs, self._sources.get)]
+        return [LayerGroup(names, len(as_rows(self.inputs[names[0]]))) for names in runs]
 
     def run_equation(self, equation: Any, operands: Sequence[Value]) -> list[Value]:
         (result, *others) = bind(equation, operands) or [Value(None)]
@@ -49,46 +59,26 @@ class Taps(Interpreter):
             # Two convolutions, or two sums over other axes, make other inputs of one array.
             is_product = equation.primitive.name == "dot_general" and operands[1].matrix is not None
             summed = equation.params["dimension_numbers"][0][0] if is_product else name
-            self.sources[name].append((id(operands[0].array), summed, product.matrix.rows))
+            self._sources[name].append((id(operands[0].array), summed, product.matrix.rows))
             self._operands.append(operands[0].array)
         return [result, *others][: len(equation.outvars)]
 
 
 def run_tapped(
-    blueprint: Blueprint,
-    weights: Leaves,
-    flow: Flow,
-    offsets: Mapping[str, Sequence[jax.Array]] | None = None,
-) -> tuple[Flow, Taps]:
-    """The stage's output, and its taps."""
+    function: Callable[[dict[str, jax.Array]], Output],
+    kernels: Mapping[str, jax.Array],
+    offsets: Uses,
+) -> tuple[Output, Taps]:
+    """`function(kernels)`, and its taps. Each kernel is a matrix, [in, out]."""
 
-    def run(*kernels: jax.Array) -> Flow:
-        return blueprint.bind(weights | dict(zip(blueprint.kernels, kernels, strict=True)))(flow)
+    def run(*matrices: jax.Array) -> Output:
+        return function(dict(zip(kernels, matrices, strict=True)))
 
-    kernels = [
-        Value(values_of(weights[name]), Matrix.of(name, 2, (0,))) for name in blueprint.kernels
-    ]
-    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*(each.array for each in kernels))
-    outputs = (taps := Taps(offsets or {})).run(jaxpr, kernels)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [each.array for each in outputs]), taps
-
-
-class LayerGroup(NamedTuple):
-    kernels: tuple[str, ...]  # that read the same inputs, such as attention's query, key and value
-    tokens: int  # in a batch
-
-
-def find_groups(blueprint: Blueprint, weights: Leaves, flow: Flow) -> list[LayerGroup]:
-    """In order of use. It needs only shapes."""
-    groups = []
-
-    def trace(weights: Leaves, flow: Flow) -> None:
-        taps = run_tapped(blueprint, weights, flow)[1]
-        for _, (first, *others) in groupby(taps.inputs, lambda name: taps.sources[name]):
-            groups.append(LayerGroup((first, *others), len(as_rows(taps.inputs[first]))))
-
-    jax.eval_shape(trace, weights, flow)
-    return groups
+    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*kernels.values())
+    taps = Taps(offsets)
+    inputs = [Value(matrix, Matrix.of(name, 2, (0,))) for name, matrix in kernels.items()]
+    outputs = [value.array for value in taps.run(jaxpr, inputs)]
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs), taps
 
 
 def as_rows(uses: Sequence[jax.Array]) -> jax.Array:
@@ -97,9 +87,7 @@ def as_rows(uses: Sequence[jax.Array]) -> jax.Array:
 
 
 def _find_convolution(equation: Any, operands: Sequence[Value]) -> Product | None:
-    """Its inputs are the patches, which the same convolution gives with the identity for its
-    matrix.
-    """
+    """Its inputs are the patches, which it gives itself with the identity for its matrix."""
     if equation.primitive.name != "conv_general_dilated" or (matrix := operands[1].matrix) is None:
         return None
     params = equation.params

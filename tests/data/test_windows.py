@@ -8,7 +8,7 @@ import pytest
 
 import jaxoff
 from jaxoff import JaxoffWarning, Training
-from jaxoff.fitting.training import tuning as scales
+from jaxoff.fitting.training import trainer
 from tests.data.samples import rows_of
 from tests.tiny import BOS, TOKENS, held_out_and_unseen, quantized
 
@@ -84,13 +84,13 @@ def test_the_reported_kl_is_that_of_the_tokens_that_differ(llama, e2e_epochs):
 
 
 def test_what_the_blocks_were_fitted_to_does_not_count_after_distilling(llama, monkeypatch):
-    scored, score = [], scales.score
+    scored, score = [], trainer.score
 
     def noting(batches, *rest):
         scored.append(list(batches))
         return score(scored[-1], *rest)
 
-    monkeypatch.setattr(scales, "score", noting)
+    monkeypatch.setattr(trainer, "score", noting)
     result = quantized(llama, method="solve", e2e_epochs=1, training=Training(validation=0.25))
     fitted = TOKENS[np.random.default_rng(0).permutation(32)[8:]].tolist()
     held_out = [(batch["input_ids"][0].tolist(), batch["labels"][0]) for batch in scored[-1]]

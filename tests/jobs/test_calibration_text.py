@@ -13,11 +13,13 @@ import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Tuning
 from jaxoff.data.openings import draw_openings, keep_most_varied
 from jaxoff.data.phrases import CODE, LANGUAGES
-from jaxoff.fitting import own_text
+from jaxoff.fitting import fit, own_text
+from jaxoff.fitting.training import tuning
 from jaxoff.formats.loading import load_shapes
-from jaxoff.jobs.arguments import run_for
+from jaxoff.jobs.arguments import machine_for
 from jaxoff.planning.workloads import tuning_workload, workload_of
-from jaxoff.runtime import run
+from jaxoff.planning.writing import place_writing
+from jaxoff.runtime.resuming import open_journal
 from tests.jobs.test_plan import LLAMA_70B
 from tests.tiny import TOKENS, VOCABULARY, config, quantized
 
@@ -26,15 +28,19 @@ TEXTS = ["".join(row) for row in np.random.default_rng(0).choice(list("abcdefghi
 
 def workload(params, **settings):
     cfg = Config(**settings)
-    return workload_of(run_for(params, cfg), params, cfg)
+    return workload_of(machine_for(params, cfg), params, cfg)
 
 
 @pytest.fixture
 def samples_read(monkeypatch):
     read = []
-    monkeypatch.setattr(
-        run, "with_own_text", lambda *given: read.append(own_text.with_own_text(*given)) or read[-1]
-    )
+
+    def noting(*arguments):
+        read.append(own_text.all_samples(*arguments))
+        return read[-1]
+
+    for module in (fit, tuning):
+        monkeypatch.setattr(module, "all_samples", noting)
     return read
 
 
@@ -125,11 +131,11 @@ def test_each_text_goes_on_from_its_opening(llama, samples_read):
 def test_a_cache_that_does_not_fit_is_written_in_parts_to_the_same_text(llama):
     def placed(**budget):
         cfg = Config(samples=64, seq_len=64, offload=Offload(**budget))
-        return own_text.place_writing(run_for(llama, cfg), llama, samples)
+        return place_writing(machine_for(llama, cfg), llama, samples)
 
     def written(writing):
-        with writing.run.open_journal(llama, [writing.rows], samples, blocks=0) as opened:
-            return opened.samples.columns["input_ids"]
+        with open_journal(writing.run, [writing.rows], None) as journal:
+            return own_text.all_samples(llama, samples, 0, writing, journal).columns["input_ids"]
 
     samples = workload(llama, samples=64, seq_len=64)
     whole = placed()
@@ -164,7 +170,7 @@ def test_only_text_is_blended_unless_the_share_is_given(llama, folder_of):
     with pytest.raises(JaxoffError, match="below 1"):
         Config(own_share=1)
     cfg = Config(data=TEXTS, own_share=0.5)
-    assert tuning_workload(run_for(llama, cfg), llama, cfg).own is None
+    assert tuning_workload(machine_for(llama, cfg), llama, cfg).own is None
 
 
 def test_a_huge_model_with_data_writes_only_if_asked(tmp_path, llama):

@@ -14,7 +14,7 @@ from jaxoff import Config, Finetuning, JaxoffError, JaxoffWarning, Offload, Para
 from jaxoff.core.events import Note, Progress, Trained
 from jaxoff.jobs.finetune import draw_steps
 from jaxoff.runtime import backward
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.machine import Machine
 from tests.tiny import (
     EOS,
     EXHAUSTIVE,
@@ -45,7 +45,7 @@ def base(llama):
 
 def train_in_peft(model, params, cfg, settings):
     """Each step's loss, by transformers' schedule and PyTorch's AdamW."""
-    steps, losses = draw_steps(Run(params), params, cfg, settings), []
+    steps, losses = draw_steps(Machine.of(params), params, cfg, settings), []
     trained = [each for each in model.eval().parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, settings.peak_rate, weight_decay=settings.weight_decay)
     schedule = transformers.get_linear_schedule_with_warmup(
@@ -135,7 +135,7 @@ def test_the_held_out_loss_is_that_of_the_saved_adapter_on_samples_that_no_step_
     cfg, events = Config(data=TOKENS), []
     with pytest.warns(JaxoffWarning, match="held-out loss rose"):
         result = jaxoff.finetune(base, cfg, replace(SETTINGS, lr=0.05), on_event=events.append)
-    steps = draw_steps(Run(base), base, cfg, SETTINGS)
+    steps = draw_steps(Machine.of(base), base, cfg, SETTINGS)
     read = [
         row
         for step in range(5, 10)
@@ -230,7 +230,7 @@ def test_sharding_changes_only_the_order_of_sums(tmp_path, folder_of, family, pa
 
 def predicted_text(params, data, **settings):
     """What the one sample's labels spell, with a _ for each token that is not predicted."""
-    steps = draw_steps(Run(params), params, Config(data=data), Finetuning(**settings))
+    steps = draw_steps(Machine.of(params), params, Config(data=data), Finetuning(**settings))
     return "".join(
         "_" if x == -100 else params.tokenizer.decode([x])
         for x in steps.training.columns["labels"][0]
@@ -273,7 +273,9 @@ def test_answers_that_cannot_be_found_are_refused(llama):
 
 def test_short_samples_are_not_padded_to_the_longest(llama):
     rows = [list(range(3, 63)), *([[5, 6, EOS]] * 7)]
-    steps = draw_steps(Run(llama), llama, Config(data=rows), Finetuning(batch_size=2, validation=0))
+    steps = draw_steps(
+        Machine.of(llama), llama, Config(data=rows), Finetuning(batch_size=2, validation=0)
+    )
     batches = [batch for step in range(4) for batch in steps.batches_at(step)]
     assert sorted(batch["labels"].shape for batch in batches) == [(2, 32)] * 3 + [(2, 60)]
     assert sum(batch["attention_mask"].sum() for batch in batches) == sum(map(len, rows))

@@ -11,8 +11,9 @@ import jaxoff
 from jaxoff import JaxoffError, Offload, OffloadContext
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten, nest
+from jaxoff.planning.footprint import Footprint
 from jaxoff.runtime import backward, objectives
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.machine import Machine
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -113,7 +114,7 @@ def test_a_subset(llama):
 
 
 def test_a_block_that_exceeds_the_budget_is_cut(llama, monkeypatch):
-    whole = Run(llama).footprint(llama, 2, 12).backward(2)
+    whole = Footprint.of(Machine.of(llama), llama, 2, 12).backward(2)
     parts, vjp = set(), backward._vjp
     monkeypatch.setattr(
         backward,

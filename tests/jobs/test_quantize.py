@@ -5,10 +5,10 @@ from flax import nnx
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, QArray, Training
-from jaxoff.fitting.method import Method
-from jaxoff.fitting.problems import moments as solve, sublayers as solve_walk
+from jaxoff.fitting import solve
 from jaxoff.models import tasks
 from jaxoff.models.params import grids_of
+from jaxoff.planning.method import ANNEALING_STEPS, method_of
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
@@ -27,7 +27,7 @@ from tests.tiny import (
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
     # So that both start alike.
-    monkeypatch.setitem(solve.ANNEALING_STEPS, "solve", solve.ANNEALING_STEPS["block_ap"])
+    monkeypatch.setitem(ANNEALING_STEPS, "solve", ANNEALING_STEPS["block_ap"])
     params = jaxoff.load(folder_of(family))
     data = np.random.default_rng(1).integers(3, VOCABULARY, TOKENS.shape)
     results = [
@@ -110,9 +110,9 @@ def test_padding_changes_no_result(folder_of, family, monkeypatch):
 
 
 def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeypatch):
-    grams, real = [], solve_walk.input_hessian
+    grams, real = [], solve.input_hessian
     monkeypatch.setattr(
-        solve_walk,
+        solve,
         "input_hessian",
         lambda gram, *rest: grams.append(np.array(gram)) or real(gram, *rest),
     )
@@ -137,7 +137,7 @@ def test_a_count_that_the_batch_does_not_divide_uses_every_sample(llama, monkeyp
     ],
 )
 def test_short_samples_share_a_step_after_the_solve(settings, samples, length, expected):
-    assert Method("block_ap", Config(**settings).training).batch_size(samples, length) == expected
+    assert method_of("block_ap", Config(**settings).training, samples, length).rows == expected
 
 
 def test_one_short_sentence_and_a_dead_channel(llama):

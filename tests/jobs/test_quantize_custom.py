@@ -13,10 +13,10 @@ from flax import linen as nn, nnx, serialization
 import jaxoff
 from jaxoff import Architecture, Config, JaxoffError, QArray
 from jaxoff.core.events import BlockFitted
-from jaxoff.jobs.own_training import describe_training
 from jaxoff.models.custom.kernels import guess_axes
 from jaxoff.models.custom.opaque import Opaque
 from jaxoff.models.names import flatten
+from jaxoff.planning.own_training import describe_training
 from jaxoff.tracing.taps import run_tapped
 from tests.tiny import assert_same_leaves, relative_error
 

@@ -64,7 +64,7 @@ def test_the_harms_count_only_what_the_solve_will_leave(llama, monkeypatch):
         harms.append(measure_harms(*arguments, **keywords))
         return harms[-1]
 
-    monkeypatch.setattr("jaxoff.jobs.weighing.measure_harms", recording)
+    monkeypatch.setattr("jaxoff.fitting.harms.measure_harms", recording)
     for method in ("rtn", "solve"):
         jaxoff.quantize(llama, Config(average_bits=3, method=method, data=TOKENS, symmetric=False))
     (plain, _), (solved, _) = harms

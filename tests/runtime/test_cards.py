@@ -13,9 +13,10 @@ from jaxoff import JaxoffError, JaxoffWarning, Offload
 from jaxoff.core import cards
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import BlockFitted
-from jaxoff.fitting import stage as block
-from jaxoff.jobs.arguments import run_for
-from jaxoff.jobs.prepare import prepare
+from jaxoff.fitting import stage
+from jaxoff.planning.placing import place_phases
+from jaxoff.planning.resolve import resolve
+from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.store import Store
 from tests.tiny import TOKENS, assert_same_leaves, config, quantized
 
@@ -72,7 +73,7 @@ def test_a_plan_counts_the_pinned_pool_as_it_grows_and_the_time_of_the_spill(lla
 
 def running_out(monkeypatch, times, message="Out of memory while trying to allocate 1.0GiB"):
     """In the middle of the second block's training."""
-    events, step, failures = [], block.train_step, iter(range(times))
+    events, step, failures = [], stage.train_step, iter(range(times))
 
     def failing_step(*arguments):
         if (
@@ -82,7 +83,7 @@ def running_out(monkeypatch, times, message="Out of memory while trying to alloc
             raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {message}")
         return step(*arguments)
 
-    monkeypatch.setattr(block, "train_step", failing_step)
+    monkeypatch.setattr(stage, "train_step", failing_step)
     return events
 
 
@@ -110,7 +111,7 @@ def test_with_no_smaller_placement_it_fails_with_a_remedy_and_keeps_its_blocks(l
         ):
             quantized(llama, on_event=events.append)
     assert "goes on with weights on disk, activations on host" in str(events)
-    monkeypatch.setattr(block, "train_step", lambda *arguments: arguments[4])
+    monkeypatch.setattr(stage, "train_step", lambda *arguments: arguments[4])
     quantized(llama, on_event=events.append)
     assert "Resuming: 1 blocks" in str(events)
 
@@ -129,6 +130,7 @@ def test_the_planned_traffic_is_what_the_stores_see(llama, monkeypatch):
         data=np.random.default_rng(0).integers(3, 128, (256, 24)),
         training=jaxoff.Training(batch_size=2),
     )
-    planned = prepare(run_for(llama, cfg), llama, cfg).phases["blocks"].needs.traffic
+    machine = Machine.of(llama)
+    planned = place_phases(machine, llama, resolve(machine, llama, cfg)).blocks.needs.traffic
     jaxoff.quantize(llama, cfg)
     assert sum(moved) == pytest.approx(planned, rel=0.12)

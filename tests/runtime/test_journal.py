@@ -132,7 +132,7 @@ def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch, run):
         "3",
         "--asymmetric",
     ]
-    command += ["--data", tmp_path / "tokens.npy", "--data-parallel", "1"]
+    command += ["--data", tmp_path / "tokens.npy", "--data-parallel", "1", "--method", "solve"]
     with subprocess.Popen(
         [*command, "--offload-activations", "disk"], stderr=subprocess.PIPE, text=True
     ) as process:
@@ -146,7 +146,9 @@ def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch, run):
     assert "Resuming" in log
     assert "model.layers.1:" not in log
     assert not list(work_root.iterdir())
-    assert_same_leaves(jaxoff.load(tmp_path / "out"), quantized(jaxoff.load(source)))
+    assert_same_leaves(
+        jaxoff.load(tmp_path / "out"), quantized(jaxoff.load(source), method="solve")
+    )
 
 
 def test_a_full_disk_keeps_the_finished_blocks(llama, monkeypatch):

@@ -8,9 +8,10 @@ import pytest
 import jaxoff
 from jaxoff import JaxoffError, Offload
 from jaxoff.core.events import Note, Progress
-from jaxoff.jobs.arguments import run_for
+from jaxoff.jobs.plan import plan_job
 from jaxoff.planning.workloads import workload_of
 from jaxoff.runtime import spill
+from jaxoff.runtime.machine import Machine
 from jaxoff_torch import from_torch
 from tests.tiny import (
     TOKENS,
@@ -152,10 +153,10 @@ def test_a_killed_run_s_spill_goes_even_if_the_next_needs_no_disk(llama, work_ro
 
 def test_auto_takes_the_fastest_placement_that_fits(llama):
     cfg = config(data=np.tile(TOKENS, (1000, 1)))
-    workload = workload_of(run_for(llama, cfg), llama, cfg)  # read once
+    workload = workload_of(Machine.of(llama), llama, cfg)  # read once
 
     def planned(**budgets):
-        return jaxoff.plan(llama, config(data=workload, offload=Offload(**budgets)))
+        return plan_job(Machine.of(llama, Offload(**budgets)), llama, cfg, workload)
 
     roomy = planned()
     small_device = planned(device_memory=roomy.device_bytes - 1)

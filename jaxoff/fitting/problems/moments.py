@@ -1,9 +1,4 @@
-"""The solve: a block's layers in their order of use, each on inputs that carry the error of all
-before it.
-
-The sublayers pose the problems. This sums their terms into the moments that `quant.solver` solves a
-layer from.
-"""
+"""The sums over tokens from which a layer is solved. Every source of problems keeps them so."""
 
 import math
 from functools import partial
@@ -14,34 +9,38 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.names import kernel_of
-from jaxoff.models.parts.layers import Flow
-from jaxoff.models.parts.sublayer import Sublayer, Terms
-from jaxoff.models.stage import Blueprint
-from jaxoff.planning.block_needs import FLOAT, BlockSizes
+from jaxoff.models.parts.sublayer import Terms
+from jaxoff.parallel.submesh import Submesh
 from jaxoff.quant.matmul import transposed_product
-from jaxoff.quant.solver import exact_matmul
 
-ANNEALING_STEPS = {"solve": 9, "block_ap": 20}  # by method
-PROBING_TOKENS = 10  # for each channel of the block
-_MOST_GRADIENT = 4  # a token's squared gradient counts up to so many times the sample's mean
-_STRIP = 384
+_STRIP = 384  # the least rows of H that are worth a product of their own
 _MOST_STRIPS = 4
 
 
 class Moments(NamedTuple):
-    """Token-weighted sums over the quantized stream's inputs X."""
+    """Token-weighted sums over a layer's inputs X, which come from the quantized stream.
 
-    gram: jax.Array  # H = X^T X
-    cross: jax.Array  # X^T target
+    While they are summed, each has a leading axis of parts, so that devices which share the tokens
+    meet only at the end, and only the upper triangle of H is right. `finish_moments` ends both.
+
+    Attributes:
+        gram: H = X^T X, [in, in].
+        cross: X^T T, for the targets T of `Terms`. None where a layer should only stay as it is.
+    """
+
+    gram: jax.Array
+    cross: jax.Array | None = None
+
+
+def zero_moments(submesh: Submesh, shape: tuple[int, ...], writes: bool) -> Moments:
+    """For a kernel of this shape. `writes` is as in `LayerProblem`."""
+    rows, columns = shape
+    targets = columns if writes else rows
+    return Moments(submesh.partial_sums((rows, rows)), submesh.partial_sums((rows, targets)))
 
 
 def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
-    """The terms are [parts, tokens, ...] and the total [parts, ...], so that devices meet only at
-    the end.
-
-    Only the upper triangle of H is right until `finish_moments`.
-    """
+    """Add one batch, whose terms are [parts, tokens, ...]."""
     # With the root on both sides, H is the Gram matrix of what was multiplied, whatever the matmul
     # rounds to.
     root = jnp.sqrt(terms.token_weights.astype(jnp.float32))[..., None]
@@ -49,118 +48,46 @@ def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
     y = terms.target * root
     gram = total.gram
     width = x.shape[-1]
-    # Strips of rows, each from the diagonal on. Devices that share out the rows would have to
-    # exchange them.
-    strips = (
-        min(max(width // _STRIP, 1), _MOST_STRIPS)
-        if jax.typeof(gram).sharding.mesh.size <= 1
-        else 1
-    )
+    # H is summed in strips of rows, each from the diagonal on. Devices that share out the rows
+    # would have to exchange them, so they take one strip.
+    strips = 1
+    if jax.typeof(gram).sharding.mesh.size <= 1:
+        strips = min(max(width // _STRIP, 1), _MOST_STRIPS)
     for start, stop in pairwise(width * at // strips for at in range(strips + 1)):
-        strip = gram[:, start:stop, start:] + transposed_product(
-            x[..., start:stop], x[..., start:], compute
-        )
+        product = transposed_product(x[..., start:stop], x[..., start:], compute)
+        strip = gram[:, start:stop, start:] + product
         gram = jax.lax.dynamic_update_slice(gram, strip, (0, start, start))
+    if total.cross is None:
+        return Moments(gram)
     return Moments(gram, total.cross + transposed_product(x, y, compute))
+
+
+def add_gram(total: jax.Array, rows: jax.Array, compute: Compute) -> jax.Array:
+    """Add the whole Gram matrix of [parts, tokens, channels], as for the gradients of outputs."""
+    return total + transposed_product(rows, rows, compute)
+
+
+@partial(jax.jit, donate_argnums=0)
+def sum_parts(parts: jax.Array) -> jax.Array:
+    return parts.sum(axis=0)
 
 
 @partial(jax.jit, donate_argnums=0)
 def finish_moments(total: Moments) -> Moments:
-    gram, cross = (parts.sum(axis=0) for parts in total)
-    # Not one `where` of H and its transpose: if the width is a power of two, XLA for CPUs unrolls
-    # that in full, and from 1024 on it overflows the stack.
+    """The whole matrices, without the axis of parts. `total` is used up."""
+    gram, cross = jax.tree.map(lambda parts: parts.sum(axis=0), total)
+    # This is not one `where` of H and its transpose. If the width is a power of two, XLA for CPUs
+    # unrolls that in full, and from 1024 on it overflows the stack.
     return Moments(jnp.triu(gram) + jnp.triu(gram, 1).T, cross)
 
 
-@partial(jax.jit, static_argnums=2)
-def residual_of(moments: Moments, weight: jax.Array, writes: bool) -> jax.Array:
-    """X^T (Y - X W).
-
-    For a layer that only reads, Y = X_reference W, so one small matrix serves q, k and v alike.
-    """
-    weight = weight.astype(jnp.float32)
-    return (
-        moments.cross - exact_matmul(moments.gram, weight)
-        if writes
-        else exact_matmul(moments.cross, weight)
-    )
-
-
-def probe_gradients(
-    sublayer: Sublayer, flow: Flow, first_sample: jax.Array
-) -> dict[str, jax.Array]:
-    """By probed layer.
-
-    Their Gram matrix is the Gauss-Newton matrix of the sublayer's output, in the layer's.
-    """
-    output, pull_back = jax.vjp(*sublayer.probe(flow))
-    # Random signs stand for all directions at once. Each sample's depend only on its number.
-    signs = random_signs(output.shape, first_sample.astype(jnp.uint32) * output[0].size)
-
-    def cap(gradient: jax.Array) -> jax.Array:
-        energy = (gradient.astype(jnp.float32) ** 2).sum(axis=-1, keepdims=True)
-        typical = energy.sum(axis=1, keepdims=True) / jnp.maximum(
-            (energy > 0).sum(axis=1, keepdims=True), 1
-        )
-        return gradient * jnp.sqrt(jnp.minimum(_MOST_GRADIENT * typical / (energy + 1e-30), 1))
-
-    return jax.tree.map(cap, pull_back(signs * flow["mask"][..., None])[0])
-
-
 def random_signs(shape: tuple[int, ...], first: jax.Array) -> jax.Array:
-    """A hash of each entry's number, by MurmurHash3's multipliers.
+    """A cotangent that stands for all directions of an output at once.
 
-    `jax.random` would take a sixth of the probing.
+    Each sign is a hash of its entry's number, counted from `first`, by MurmurHash3's multipliers.
+    `jax.random` would take a sixth of the probing's time.
     """
     state = first + jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         state = (state ^ (state >> shift)) * jnp.uint32(multiplier)
     return jnp.where(state >> 31, 1.0, -1.0)
-
-
-def keeps_inner(compute: Compute) -> bool:
-    """What a sublayer's last layers read is needed twice.
-
-    An accelerator is quicker to make it than to fetch it.
-    """
-    return compute.on_cpu
-
-
-def device_bytes(sizes: BlockSizes) -> int:
-    """The layers for the matmul, the packed ones, and the worst of the three steps
-    for one layer.
-    """
-    largest = max(sizes.kernels) * FLOAT
-    gram = sizes.widest**2 * FLOAT
-    solved = sum(sizes.kernels) * sizes.operand_bytes + sizes.packed
-    measuring = 2 * gram // sizes.tensor_shards + 2 * largest + sizes.forward
-    inverting = 2 * gram + 3 * largest
-    annealing = gram * sizes.operand_bytes // FLOAT + (11 if sizes.compute.on_cpu else 10) * largest
-    return solved + max(measuring, inverting, annealing) + (sizes.problems - 1) * 2 * gram
-
-
-def multiply_adds(blueprint: Blueprint, tokens: int, steps: int) -> int:
-    """Of the moments, the widest inversions and the annealing, which is twice as long where outputs
-    are weighed.
-    """
-    total = 0
-    for sublayer in blueprint.sublayers:
-        for layers, writes in (
-            (layers, each.writes) for each in sublayer.problems for layers in each.layers
-        ):
-            rows, columns = blueprint.shapes[kernel_of(layers[0])]
-            total += tokens * rows * (rows + (columns if writes else rows)) + writes * 2 * rows**3
-            for name in layers:
-                columns = blueprint.shapes[kernel_of(name)][1]
-                total += (
-                    steps
-                    * rows
-                    * columns
-                    * (2 * (rows + 2 * columns) if writes or sublayer.probed else rows)
-                )
-    if experts := blueprint.experts:
-        count, width, _ = blueprint.shapes[kernel_of(experts.layers[0])]
-        inner = experts.mlp_width
-        total += tokens * experts.routing.per_token * (2 * width**2 + inner * (inner + width))
-        total += count * (2 * width**3 + steps * width * inner * (6 * width + 2 * inner))
-    return total

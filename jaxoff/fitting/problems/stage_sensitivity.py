@@ -1,18 +1,17 @@
-"""For a user's own stages: which directions of each one's output matter to the model's, by one walk
-there and back.
+"""Which directions of the output of each of a user's own stages matter to the model's output.
+
+One walk there and back measures them. Cotangents are flows with zeros in place of what is no float.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.fitting.problems.moments import random_signs
-from jaxoff.fitting.problems.traced import MOST_CHANNELS
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params
@@ -20,58 +19,59 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.solver import exact_matmul
-from jaxoff.runtime.run import Run
+from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import bind_sharded
 
 STORED_STREAMS = 3  # for which the fitting has room
+MOST_CHANNELS = 16384  # of which a square matrix is made
 
 
-def measure_sensitivities(run: Run, source: Params, flows: Store) -> dict[Stage, np.ndarray]:
-    """By stage, [width, width]: the Gauss-Newton matrix of the last fitted stage's output, with a
-    mean diagonal of 1.
+def measure_sensitivities(walk: Walk, params: Params, flows: Store) -> dict[Stage, np.ndarray]:
+    """By stage, the Gauss-Newton matrix of the last fitted stage's output.
 
-    A stage has none if no gradient reaches it. Cotangents are flows that hold zeros in place of
-    what is no float.
+    Each is [width, width], with a mean diagonal of 1. A stage has none if no gradient reaches it.
     """
-    architecture = source.architecture
-    found = {}
+    architecture = params.architecture
     stages = architecture.stages[: architecture.stages.index(architecture.blocks[-1]) + 1]
-    chain = run.chain(source, stages)
+    chain = walk.chain(params, stages)
+    # The inputs to all the stages are kept, so only some of the batches have room.
     batches = max(STORED_STREAMS * len(flows) // (len(stages) + 3), 1)
     inputs = [flows.empty_like().fill(islice(flows, batches))]
     for visit in chain:
         inputs.append(inputs[-1].map(visit))
 
     def store(cotangents: Iterable[Flow]) -> Store:
-        """One that depends on no input comes out on the default device."""
+        # A cotangent that depends on no input comes out on the default device.
         return flows.empty_like().fill(map(flows.submesh.batch, cotangents))
 
     cotangents = store(
-        _probe_output(flow, flows.submesh.whole(np.uint32(at)))
-        for at, flow in enumerate(inputs.pop())
+        _probe_output(flow, flows.submesh.whole(np.uint32(number)))
+        for number, flow in enumerate(inputs.pop())
     )
+    found = {}
     for visit in (visit for group in chain.groups(backwards=True) for visit in reversed(group)):
         if visit.blueprint.is_block and visit.stage is not stages[-1]:
             gram = fetch_whole(fold(_add_gram, None, cotangents))
             if gram is not None and np.isfinite(gram).all() and gram.any():
                 found[visit.stage] = gram / np.diag(gram).mean()
-        if visit.stage is architecture.blocks[0] or not is_differentiable(
-            visit.blueprint, visit.weights, next(iter(inputs[-1]))
-        ):
+        if visit.stage is architecture.blocks[0]:
             break
-        cotangents = store(
-            map(partial(_pull_back, visit.blueprint, visit.weights), inputs.pop(), cotangents)
-        )
+        if not is_differentiable(visit.blueprint, visit.weights, next(iter(inputs[-1]))):
+            break
+        pull_back = partial(_pull_back, visit.blueprint, visit.weights)
+        cotangents = store(map(pull_back, inputs.pop(), cotangents))
     chain.close()
     return found
 
 
 def is_differentiable(blueprint: Blueprint, weights: Leaves, flow: Flow) -> bool:
-    """Not with a `while_loop` or a callback, for instance."""
-    output = jax.eval_shape(
-        lambda *operands: blueprint.bind(operands[0])(operands[1]), weights, flow
-    )
+    """A stage is not if it has a `while_loop` or a callback, for instance."""
+
+    def run(weights: Leaves, flow: Flow) -> Flow:
+        return blueprint.bind(weights)(flow)
+
+    output = jax.eval_shape(run, weights, flow)
     try:
         _pull_back.trace(blueprint, weights, flow, output)
     except (ValueError, NotImplementedError):
@@ -79,26 +79,27 @@ def is_differentiable(blueprint: Blueprint, weights: Leaves, flow: Flow) -> bool
     return True
 
 
-def _vjp_of_floats(function: Any, flow: Flow, cotangent: Any) -> Flow:
-    def floats_of(tree: Any) -> list[jax.Array]:
-        return [
-            leaf
-            for leaf in jax.tree.leaves(tree)
-            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        ]
+def _floats_of(tree: Flow | jax.Array) -> list[jax.Array]:
+    leaves = jax.tree.leaves(tree)
+    return [leaf for leaf in leaves if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]
 
-    (gradient,) = jax.vjp(lambda flow: floats_of(function(flow)), flow)[1](floats_of(cotangent))
-    return jax.tree.map(
-        lambda own, x: jnp.zeros_like(x) if own.dtype == jax.dtypes.float0 else own, gradient, flow
-    )
+
+def _vjp_of_floats(
+    function: Callable[[Flow], Flow], flow: Flow, cotangent: Flow | jax.Array
+) -> Flow:
+    def as_cotangent(gradient: jax.Array, value: jax.Array) -> jax.Array:
+        return jnp.zeros_like(value) if gradient.dtype == jax.dtypes.float0 else gradient
+
+    _, pull_back = jax.vjp(lambda flow: _floats_of(function(flow)), flow)
+    (gradient,) = pull_back(_floats_of(cotangent))
+    return jax.tree.map(as_cotangent, gradient, flow)
 
 
 @jax.jit
 def _probe_output(flow: Flow, number: jax.Array) -> Flow:
     hidden = as_tokens(flow)["hidden"]
-    return _vjp_of_floats(
-        as_tokens, flow, random_signs(hidden.shape, number * jnp.uint32(hidden.size))
-    )
+    signs = random_signs(hidden.shape, number * jnp.uint32(hidden.size))
+    return _vjp_of_floats(as_tokens, flow, signs)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -108,9 +109,9 @@ def _pull_back(blueprint: Blueprint, weights: Leaves, flow: Flow, cotangent: Flo
 
 @jax.jit
 def _add_gram(total: jax.Array | None, cotangent: Flow) -> jax.Array | None:
-    rows = (hidden := as_tokens(cotangent)["hidden"]).reshape(-1, hidden.shape[-1])
-    return (
-        None
-        if rows.shape[1] > MOST_CHANNELS
-        else exact_matmul(rows.T, rows) + (0 if total is None else total)
-    )
+    hidden = as_tokens(cotangent)["hidden"]
+    if hidden.shape[-1] > MOST_CHANNELS:
+        return None
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    gram = exact_matmul(rows.T, rows)
+    return gram if total is None else gram + total

@@ -1,283 +1,296 @@
-"""Feeds the solve: one pass over the stored streams for each batch of layer problems that a
-sublayer poses.
+"""The layer problems of a built-in family's block, which its sublayers pose.
+
+The layers are solved in their order of use, each on inputs that carry the error of all before it.
+Each batch of problems that a sublayer poses takes one pass over the stored streams.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import starmap
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import DTypeLike
 
-from jaxoff.fitting.loss import token_weights
-from jaxoff.fitting.problems.moments import (
-    PROBING_TOKENS,
-    Moments,
-    add_moments,
-    finish_moments,
-    keeps_inner,
-    probe_gradients,
-    residual_of,
-)
+from jaxoff.core.compute import Compute
+from jaxoff.data.samples import Samples
+from jaxoff.fitting.loss import Sensitivity, token_weights
+from jaxoff.fitting.problems.base import LayerProblem
+from jaxoff.fitting.problems.head_sensitivity import measure_head_sensitivity
+from jaxoff.fitting.problems.moments import Moments, add_moments, zero_moments
+from jaxoff.fitting.problems.probes import probe_directions
+from jaxoff.fitting.problems.staged import StageSource, Survey
+from jaxoff.fitting.rescaling import rescale_block
+from jaxoff.fitting.streams import Streams
 from jaxoff.models.names import Leaves, kernel_of
+from jaxoff.models.params import Params
 from jaxoff.models.parts.layers import Flow
+from jaxoff.models.parts.sublayer import Sublayer, Terms
 from jaxoff.models.stage import Blueprint
-from jaxoff.parallel.moves import fetch_whole
-from jaxoff.parallel.submesh import Submesh
 from jaxoff.parallel.table import constrain_batch, split_tokens
-from jaxoff.quant.grids.base import Grid, Latent
-from jaxoff.quant.matmul import transposed_product
-from jaxoff.quant.qarray import pack_latent
-from jaxoff.quant.solver import input_hessian, output_hessian, remaining_share, solve_layer
-from jaxoff.runtime.store import Store, first_tokens, fold
-from jaxoff.runtime.tiers import to_device, to_host
-from jaxoff.runtime.walk import bind_sharded, unpack_kernels
+from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.qarray import QArray
+from jaxoff.quant.solver import scarcity_of
+from jaxoff.runtime.run import Walk
+from jaxoff.runtime.store import Store, fold
+from jaxoff.runtime.tiers import to_device
+from jaxoff.runtime.walk import Visit, bind_sharded, unpack_kernels
+from jaxoff.tracing.taps import as_rows
+
+Inner = jax.Array | tuple[jax.Array, ...] | None  # what a sublayer's last layers read
 
 
 class Trace(NamedTuple):
     """The full-precision stream through one block."""
 
     flows: list[Store]  # before each sublayer, and after the last
-    # How much each token's error counts: one number a token, so it never goes to disk.
-    importance: Store
+    importance: Store  # of each token's error. It is one number a token, so it never goes to disk.
+
+
+class SublayerSource(StageSource):
+    def __init__(
+        self,
+        visit: Visit,
+        grids: Mapping[str, Grid],
+        streams: Streams,
+        scarcity: jax.Array,
+        sensitivity: Sensitivity,
+    ) -> None:
+        self._trace = trace_sublayers(visit.blueprint, visit.weights, streams.reference)
+        self._pass: SublayerPass | None = None  # of the quantized stream, at the sublayer in work
+        super().__init__(visit, grids, streams, scarcity, sensitivity)
+
+    @classmethod
+    def survey(
+        cls, walk: Walk, params: Params, samples: Samples, flows: Store, solves: bool
+    ) -> Survey:
+        architecture = params.architecture
+        scarcity = scarcity_of(samples.tokens, architecture.width)
+        sensitivity = measure_head_sensitivity(params, samples, flows.submesh)
+        if sensitivity is None:
+            return Survey(scarcity, {})
+        # An encoder's residual stream does not reach the head.
+        return Survey(scarcity, dict.fromkeys(architecture.token_stages, sensitivity))
+
+    @classmethod
+    def layer_inputs(cls, blueprint: Blueprint, weights: Leaves, flow: Flow) -> Leaves:
+        return _layer_inputs(blueprint, weights, flow)
+
+    def run_reference(self, weights: Leaves) -> Store:
+        return self._trace.flows[-1]
+
+    def rescaled(self, weights: Leaves) -> Leaves:
+        return rescale_block(self.blueprint, weights, self.grids, self.reference)
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return self.blueprint.compute.dtype
+
+    def problems(self) -> Iterator[LayerProblem]:
+        # A layer would round its inputs to the matmul's dtype anyway, unless it rounds them itself.
+        rounds_inputs = any(grid.activation_bits for grid in self.grids.values())
+        inner_dtype = jnp.float32 if rounds_inputs else self.dtype
+        keeps = keeps_inner(self.blueprint.compute)
+        for index in range(len(self.blueprint.sublayers)):
+            flows = self.quantized if self._pass is None else self._pass.finish()
+            self._pass = SublayerPass(
+                self.blueprint, index, self._current, flows, inner_dtype, keeps
+            )
+            yield from self._problems_of(index, self._pass)
+
+    def accept(self, name: str, kernel: QArray) -> None:
+        super().accept(name, kernel)
+        self._current.update(unpack_kernels(self.blueprint, {name: kernel}))
+
+    def outputs(self) -> Store | None:
+        return None if self._pass is None else self._pass.finish()
+
+    @cached_property
+    def _current(self) -> Leaves:
+        """The block for the matmuls, with the layers that are solved so far."""
+        return unpack_kernels(self.blueprint, to_device(self.weights))
+
+    def _problems_of(self, index: int, passes: "SublayerPass") -> Iterator[LayerProblem]:
+        before, after = self._trace.flows[index : index + 2]
+        directions = probe_directions(self.blueprint, index, self._current, before)
+        for number, posed in enumerate(self.blueprint.sublayers[index].problems):
+            groups = [self._quantized_among(layers) for layers in posed.layers]
+            if not any(groups):
+                continue
+            if not posed.writes:
+                all_sums = passes.measure_readers(number, before)
+            else:
+                all_sums = passes.measure_writers(number, after, self._trace.importance)
+                if self.sensitivity is not None:
+                    g = _output_directions(self.blueprint, index, self._current, self.sensitivity)
+                    directions = {name: g for names in groups for name in names}
+            for names, sums in zip(groups, all_sums, strict=True):
+                if names:
+                    yield self._problem(names, sums, posed.writes, directions)
+
+    def _quantized_among(self, layers: Sequence[str]) -> list[str]:
+        return [name for name in map(kernel_of, layers) if name in self.grids]
+
+    def _problem(
+        self, names: Sequence[str], sums: Moments, writes: bool, directions: Leaves
+    ) -> LayerProblem:
+        weights = {name: to_device(self.weights[name]) for name in names}
+        adapted = {}
+        if self.blueprint.adapted:
+            with_factors = self.weights | weights
+            adapted = {name: self.blueprint.adapted_kernel(with_factors, name) for name in names}
+        own_directions = {name: directions.pop(name) for name in names if name in directions}
+        return LayerProblem(weights, sums, self.scarcity, writes, own_directions, adapted)
+
+
+class SublayerPass:
+    """The passes of one stream through one sublayer. `weights` may change between them."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        index: int,
+        weights: Leaves,
+        flows: Store,
+        inner_dtype: DTypeLike,
+        keeps_inner: bool = False,
+    ) -> None:
+        self._blueprint = blueprint
+        self._index = index
+        self._weights = weights
+        self._flows = flows
+        self._make_inner = partial(inner_of, blueprint, index, inner_dtype, weights)
+        self._keeps_inner = keeps_inner
+        self._kept_inner = flows.empty_like()
+
+    def measure_readers(self, number: int, before: Store) -> list[Moments]:
+        """For the sublayer's batch of problems of that number. `before` is at full precision."""
+        add = partial(add_posed, self._blueprint, self._index, number, self._weights)
+        return fold(add, self._zeros(number), self._flows, before)
+
+    def measure_writers(self, number: int, after: Store, importance: Store) -> list[Moments]:
+        """For the layers that write the output. They aim at `after`, which is at full precision."""
+
+        def add(sums: list[Moments], flow: Flow, target: Flow, counts: jax.Array) -> list[Moments]:
+            inner = self._make_inner(flow)
+            if self._keeps_inner:
+                self._kept_inner.append(inner)
+            batch = flow, target, inner, counts
+            return add_posed(self._blueprint, self._index, number, self._weights, sums, *batch)
+
+        sums = fold(add, self._zeros(number), self._flows, after, importance)
+        self._kept_inner.flush()
+        return sums
+
+    def finish(self) -> Store:
+        """The stream after the sublayer."""
+        finish = partial(_finish, self._blueprint, self._index, self._weights)
+        if not len(self._kept_inner):
+            return self._flows.map(lambda flow: finish(flow, self._make_inner(flow)))
+        return self._flows.empty_like().fill(map(finish, self._flows, self._kept_inner))
+
+    def _zeros(self, number: int) -> list[Moments]:
+        posed = self._blueprint.sublayers[self._index].problems[number]
+        shapes = (self._blueprint.shapes[kernel_of(layers[0])] for layers in posed.layers)
+        return [zero_moments(self._flows.submesh, shape, posed.writes) for shape in shapes]
+
+
+def keeps_inner(compute: Compute) -> bool:
+    """What a sublayer's last layers read is needed twice, and a CPU stores it in between.
+
+    An accelerator is quicker to make it again than to fetch it.
+    """
+    return compute.on_cpu
 
 
 def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> Trace:
     weights = unpack_kernels(blueprint, weights)
-    stores = [flows]
-    batches = iter(flows)
-
-    def through(index: int, flow: Flow) -> Flow:
-        # In two steps, which the solve compiles anyway.
-        return _finish(
-            blueprint,
-            index,
-            weights,
-            flow,
-            _inner(blueprint, index, blueprint.compute.dtype, weights, flow),
-        )
-
-    for index in range(len(blueprint.sublayers)):
-        stores.append(flows.empty_like())
-        batches = stores[-1].keeping(map(partial(through, index), batches))
-    return Trace(stores, Store(flows.submesh).fill(map(token_weights, batches)))
+    outputs = [flows.empty_like() for _ in blueprint.sublayers]
+    importance = Store(flows.submesh)
+    for flow in flows:
+        for index, store in enumerate(outputs):
+            # It runs in two steps, which the solve compiles anyway.
+            inner = inner_of(blueprint, index, blueprint.compute.dtype, weights, flow)
+            flow = _finish(blueprint, index, weights, flow, inner)
+            del inner
+            store.append(flow)
+        importance.append(token_weights(flow))
+    for store in outputs:
+        store.flush()
+    return Trace([flows, *outputs], importance)
 
 
-def solve_block(
-    blueprint: Blueprint,
-    weights: Leaves,
-    grids: Mapping[str, Grid],
-    *,
-    inputs: Store,
-    trace: Trace,
-    scarcity: jax.Array,
-    sensitivity: jax.Array | None,
-    steps: int,
-    is_last: bool,
-) -> tuple[dict[str, Latent], Leaves, Store | None]:
-    """The latents of the kernels that `grids` names, on the host; the weights with those packed;
-    and their outputs.
-
-    If no training follows, it `is_last`, and gives the outputs. Otherwise it gives the latents.
-
-    Those kernels may wait on the host. `inputs` is the quantized stream, and `trace` the
-    full-precision one.
-    """
-    submesh = inputs.submesh
-    dtype = blueprint.compute.dtype
-    latents = dict[str, Latent]()
-    packed = dict(weights)
-    current = unpack_kernels(blueprint, to_device(weights))
-    # An output layer would round its inputs to the matmul's dtype anyway, unless it rounds them
-    # itself.
-    inner_dtype = jnp.float32 if any(grid.activation_bits for grid in grids.values()) else dtype
-
-    def solve(
-        layers: Sequence[str], all_moments: list[Moments], writes: bool, directions: Leaves
-    ) -> None:
-        moments = all_moments.pop(0)
-        names = [kernel_of(layer) for layer in layers if kernel_of(layer) in grids]
-        own = weights | to_device({name: weights[name] for name in names})
-        residuals = {
-            name: residual_of(moments, blueprint.adapted_kernel(own, name), writes)
-            for name in names
-        }
-        gram = moments.gram
-        del moments  # the inversion is the peak of a wide layer's memory
-        reading = input_hessian(gram, scarcity).astype(dtype)
-        for name in names:
-            writing = output_hessian(directions[name]).astype(dtype) if name in directions else None
-            weight, residual = submesh.by_columns(
-                (own[name].astype(jnp.float32), residuals.pop(name))
-            )
-            latent = solve_layer(weight, residual, reading, writing, scarcity, steps, grids[name])
-            del weight, residual
-            latent = submesh.weight(blueprint.axes[name], latent)
-            packed[name] = submesh.weight(blueprint.axes[name], pack_latent(latent, grids[name]))
-            latents.update({} if is_last else {name: to_host(latent)})
-            del latent
-            current.update(unpack_kernels(blueprint, {name: packed[name]}))
-
-    # The same; a sublayer's are made and stored by the first pass that reads them.
-    flows: Iterable[Flow] = inputs
-    for index, sublayer in enumerate(blueprint.sublayers):
-        before, after = trace.flows[index : index + 2]
-        directions = _probe(blueprint, index, current, before)
-        inner = inputs.empty_like()
-        make_inner = partial(_inner, blueprint, index, inner_dtype, current)
-        for number, problems in enumerate(sublayer.problems):
-            kernels = [kernel_of(name) for names in problems.layers for name in names]
-            if grids.keys().isdisjoint(kernels):
-                continue
-            batches: Iterable[tuple[Any, ...]] = zip(flows, before, strict=True)
-            if problems.writes:
-                kept = inner if keeps_inner(blueprint.compute) else None
-                batches = _writing_batches(flows, after, trace.importance, make_inner, kept)
-                if sensitivity is not None:
-                    directions = dict.fromkeys(
-                        kernels, _output_directions(blueprint, index, current, sensitivity)
-                    )
-            all_moments = _measure(blueprint, (index, number), current, submesh, batches)
-            flows = inputs
-            del batches
-            for layers in problems.layers:
-                solve(layers, all_moments, problems.writes, directions)
-        pairs = zip(flows, inner, strict=True) if len(inner) else _with_inner(flows, make_inner)
-        inputs = inputs.empty_like()
-        flows = inputs.keeping(starmap(partial(_finish, blueprint, index, current), pairs))
-        del pairs
-    if is_last:
-        deque(flows, maxlen=0)
-    return latents, packed, inputs if is_last else None
-
-
-def _with_inner(
-    flows: Iterable[Flow], make_inner: Callable[[Flow], Any]
-) -> Iterator[tuple[Flow, Any]]:
-    return ((flow, make_inner(flow)) for flow in flows)
-
-
-def _writing_batches(
-    flows: Iterable[Flow],
-    after: Store,
-    importance: Store,
-    make_inner: Callable[[Flow], Any],
-    kept: Store | None,
-) -> Iterator[tuple[Any, ...]]:
-    for (flow, inner), target, weights in zip(
-        _with_inner(flows, make_inner), after, importance, strict=True
-    ):
-        if kept is not None:
-            kept.append(inner)
-        yield flow, target, inner, weights
-
-
-def remaining_shares(
-    blueprint: Blueprint, weights: Leaves, trace: Trace, scarcity: float
-) -> Iterator[tuple[str, float]]:
-    """For each layer, the share of plain rounding's error that the solve is expected to leave."""
-    submesh = trace.importance.submesh
+def exact_moments(
+    blueprint: Blueprint, weights: Leaves, trace: Trace
+) -> Iterator[tuple[tuple[str, ...], Moments]]:
+    """The layers that read each input, and its sums on the full-precision stream alone."""
     weights = unpack_kernels(blueprint, weights)
-    for index, (sublayer, flows) in enumerate(zip(blueprint.sublayers, trace.flows, strict=False)):
-        make_inner = partial(_inner, blueprint, index, blueprint.compute.dtype, weights)
-        for number, problems in enumerate(sublayer.problems):
-            writing = _writing_batches(flows, flows, trace.importance, make_inner, None)
-            batches = writing if problems.writes else ((flow, flow) for flow in flows)
-            all_moments = _measure(blueprint, (index, number), weights, submesh, batches)
-            for layers, moments in zip(problems.layers, all_moments, strict=True):
-                share = float(
-                    fetch_whole(remaining_share(moments.gram, submesh.whole(np.float32(scarcity))))
-                )
-                yield from ((layer, share) for layer in layers)
+    for index, sublayer in enumerate(blueprint.sublayers):
+        flows = trace.flows[index]
+        passes = SublayerPass(blueprint, index, weights, flows, blueprint.compute.dtype)
+        for number, posed in enumerate(sublayer.problems):
+            if posed.writes:
+                all_sums = passes.measure_writers(number, flows, trace.importance)
+            else:
+                all_sums = passes.measure_readers(number, flows)
+            yield from zip(posed.layers, all_sums, strict=True)
 
 
-def _measure(
+def read_inputs(sublayer: Sublayer, flow: Flow, inner: Inner) -> Iterator[tuple[str, Terms]]:
+    """Under `jit`: each layer, with terms of which only the inputs and token weights count."""
+    for posed in sublayer.problems:
+        if posed.writes:
+            all_terms = posed.pose(flow, flow, inner, flow["mask"])
+        else:
+            all_terms = posed.pose(flow, flow)
+        for layers, terms in zip(posed.layers, all_terms, strict=True):
+            for layer in layers:
+                yield layer, terms
+
+
+@partial(jax.jit, static_argnums=0)
+def _layer_inputs(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Leaves:
+    found = Leaves()
+    for sublayer in bind_sharded(blueprint, weights).sublayers():
+        inner = sublayer.inner(flow)
+        for layer, terms in read_inputs(sublayer, flow, inner):
+            is_real = terms.token_weights != 0
+            found[kernel_of(layer)] = as_rows([terms.inputs * is_real[..., None]])
+        flow = sublayer.finish(flow, inner)
+    return found
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def add_posed(
     blueprint: Blueprint,
-    at: tuple[int, int],
+    index: int,
+    number: int,
     weights: Leaves,
-    submesh: Submesh,
-    batches: Iterable[tuple[Any, ...]],
+    all_sums: list[Moments],
+    *batch: Flow | Inner,
 ) -> list[Moments]:
-    """`at` counts the sublayer, and its batch of problems.
-
-    `batches` are the arguments of their `pose`.
-    """
-    problems = blueprint.sublayers[at[0]].problems[at[1]]
-    shapes = (blueprint.shapes[kernel_of(layers[0])] for layers in problems.layers)
-    start = [
-        Moments(
-            submesh.partial_sums((rows, rows)),
-            submesh.partial_sums((rows, columns if problems.writes else rows)),
-        )
-        for rows, columns in shapes
-    ]
-    return list(
-        map(finish_moments, fold(partial(_accumulate, blueprint, at, weights), start, batches))
-    )
-
-
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def _accumulate(
-    blueprint: Blueprint, at: tuple[int, int], weights: Leaves, totals: list[Moments], batch: Any
-) -> Any:
-    posed = bind_sharded(blueprint, weights).sublayers()[at[0]].problems[at[1]].pose(*batch)
-    posed = jax.tree.map(partial(split_tokens, parts=len(totals[0].gram)), posed)
+    """Add a batch to the problems of that number in that sublayer. It is what they `pose` from."""
+    sublayer = bind_sharded(blueprint, weights).sublayers()[index]
+    all_terms = sublayer.problems[number].pose(*batch)
+    all_terms = jax.tree.map(partial(split_tokens, parts=len(all_sums[0].gram)), all_terms)
     return [
-        add_moments(total, terms, blueprint.compute)
-        for total, terms in zip(totals, posed, strict=True)
+        add_moments(sums, terms, blueprint.compute)
+        for sums, terms in zip(all_sums, all_terms, strict=True)
     ]
-
-
-def _probe(blueprint: Blueprint, index: int, weights: Leaves, flows: Store) -> Leaves:
-    """By kernel, the matrix of the directions of its output that matter to the sublayer."""
-    shapes = {
-        kernel_of(name): blueprint.shapes[kernel_of(name)]
-        for name in blueprint.sublayers[index].probed
-    }
-    if not shapes:
-        return {}
-    start = {
-        name: flows.submesh.partial_sums((columns, columns))
-        for name, (_, columns) in shapes.items()
-    }
-    some = first_tokens(flows, PROBING_TOKENS * next(iter(shapes.values()))[0])
-    total, _ = fold(
-        partial(_add_probes, blueprint, index, weights),
-        (start, flows.submesh.whole(np.int32(0))),
-        some,
-    )
-    return _sum_parts(total)
-
-
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def _add_probes(blueprint: Blueprint, index: int, weights: Leaves, state: Any, flow: Flow) -> Any:
-    total, seen = state
-    for layer, gradient in probe_gradients(
-        bind_sharded(blueprint, weights).sublayers()[index], flow, seen
-    ).items():
-        gradient = split_tokens(gradient, len(total[kernel_of(layer)]))
-        total[kernel_of(layer)] += transposed_product(gradient, gradient, blueprint.compute)
-    return total, seen + jnp.int32(len(flow["mask"]))
-
-
-@partial(jax.jit, donate_argnums=0)
-def _sum_parts(tree: Any) -> Any:
-    return jax.tree.map(lambda parts: parts.sum(axis=0), tree)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _inner(blueprint: Blueprint, index: int, dtype: Any, weights: Leaves, flow: Flow) -> Any:
-    return jax.tree.map(
-        lambda x: x.astype(dtype), bind_sharded(blueprint, weights).sublayers()[index].inner(flow)
-    )
+def inner_of(
+    blueprint: Blueprint, index: int, dtype: DTypeLike, weights: Leaves, flow: Flow
+) -> Inner:
+    inner = bind_sharded(blueprint, weights).sublayers()[index].inner(flow)
+    return jax.tree.map(lambda part: part.astype(dtype), inner)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _finish(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, inner: Any) -> Flow:
-    return constrain_batch(bind_sharded(blueprint, weights).sublayers()[index].finish(flow, inner))
+def _finish(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, inner: Inner) -> Flow:
+    sublayer = bind_sharded(blueprint, weights).sublayers()[index]
+    return constrain_batch(sublayer.finish(flow, inner))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

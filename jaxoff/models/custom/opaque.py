@@ -1,9 +1,8 @@
-"""A user's stages as an `Architecture`. Nothing is known of them but their weights, so they cannot
-be solved.
+"""A user's stages as an `Architecture`.
 
-Inside a walk their kernels are [in, out] matrices like any others, under names of our own. The flow
-is {"value": what the user's stages pass on, "mask": [batch], false on the rows that fill up a
-batch}.
+They have no sublayers, so their layer problems are found by tracing them. Inside a walk their
+kernels are [in, out] matrices like any others, under names of our own. Their flow has a "value",
+which the user's stages pass on, and a "mask", [batch], which is false on rows that fill up a batch.
 """
 
 from collections import Counter

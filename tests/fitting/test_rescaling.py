@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from jaxoff import Parallel
-from jaxoff.fitting.rescaling import rescale
-from jaxoff.fitting.stage import rescale_block
+from jaxoff.fitting.rescaling import rescale, rescale_block
 from jaxoff.models.names import flatten
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.quant.grids.integer import IntGrid

@@ -8,14 +8,13 @@ import jaxoff
 from jaxoff import Training
 from jaxoff.core.compute import Compute
 from jaxoff.fitting import block_ap
-from jaxoff.fitting.method import Method
-from jaxoff.fitting.problems.moments import ANNEALING_STEPS
+from jaxoff.fitting.method import BlockTraining
+from jaxoff.planning.method import ANNEALING_STEPS, method_of
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import plain_latent
 from jaxoff_torch import from_torch
 from tests.tiny import (
-    EXHAUSTIVE,
     SMOLLM,
     TOKENS,
     Crash,
@@ -42,7 +41,9 @@ def smollm_start():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize(("bits", "ratio"), [(3, 0.5), pytest.param(8, 0.95, marks=EXHAUSTIVE)])
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("bits", "ratio"), [(3, 0.5), (8, 0.95)])
 def test_training_alone_lowers_the_loss_of_a_real_block(smollm_start, bits, ratio):
     params, tokens = smollm_start
     (block,) = quantized(
@@ -69,7 +70,9 @@ def test_a_step_rounds_the_activations_as_the_stored_layer_does():
     inputs, weight = np.random.default_rng(0).normal(size=(2, 32, 32)).astype(np.float32)
     grid, compute, outputs = IntGrid(8, None, True, activation_bits=4), Compute(), []
     start = {"kernel": plain_latent(weight, grid)}
-    recipe = block_ap.Recipe((("kernel", grid),), (), Training(loss="mse"), 1, compute)
+    recipe = block_ap.Recipe(
+        (("kernel", grid),), (), BlockTraining(1, 1e-3, 1e-3), "mse", 1, compute
+    )
     anchors = block_ap.anchors_of({}, start)
     state, flow = (
         block_ap.first_state(recipe, anchors, start),
@@ -128,8 +131,8 @@ def test_training_that_gains_nothing_pauses_and_a_rerun_pauses_alike():
         quantized(params, training=idle, on_event=crash_after_block(3))
     gains = [block.training_gain for block in quantized(params, training=idle).report.blocks]
     assert gains == [0, 0, None, None, None, None, 0, None]
-    assert Method("block_ap", idle).after([0, 0, None, None, None, None, 0.1]).trains
+    assert method_of("block_ap", idle, 32, 24).after([0, 0, None, None, None, None, 0.1]).trains
     assert all(
-        Method("block_ap", each).after([0, 0]).trains
+        method_of("block_ap", each, 32, 24).after([0, 0]).trains
         for each in (Training(epochs=1), Training(init="rtn"))
     )

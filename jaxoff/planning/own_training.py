@@ -1,6 +1,4 @@
-"""A user's own optimizer and loss for Block-AP: checked before the work, and named
-for the journal.
-"""
+"""A user's own optimizer and loss for Block-AP: checked early, and named for the journal."""
 
 import hashlib
 from collections.abc import Callable
@@ -14,12 +12,13 @@ from jaxoff.core.errors import JaxoffError
 
 
 def describe_training(training: Training, width: int) -> dict[str, Any]:
-    """Its settings.
+    """The settings as JSON values.
 
     A function goes by a digest of its traced code, so that changed code is another job.
     """
     described = training.settings()
-    token, matrix = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((width,), (2, 2)))
+    token = jax.ShapeDtypeStruct((width,), jnp.float32)
+    matrix = jax.ShapeDtypeStruct((2, 2), jnp.float32)
 
     def step(variables: Any) -> Any:
         return training.optimizer.update(variables, training.optimizer.init(variables), variables)

@@ -1,12 +1,9 @@
-"""What running a user's stages on shapes alone tells: their mistakes, a name for their code, and
-their needs.
-"""
+"""A user's stages, run on shapes alone: their mistakes, a name for their code, and their needs."""
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +11,12 @@ import jax.numpy as jnp
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
-from jaxoff.fitting.problems.stage_sensitivity import STORED_STREAMS, is_differentiable
-from jaxoff.fitting.problems.traced import MOST_CHANNELS, solvable_groups
+from jaxoff.fitting.problems.stage_sensitivity import (
+    MOST_CHANNELS,
+    STORED_STREAMS,
+    is_differentiable,
+)
+from jaxoff.fitting.problems.traced import solvable_groups
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.names import Leaves, flatten
 from jaxoff.models.params import Params
@@ -30,22 +31,19 @@ class TracedStage:
     stage: Stage
     weights: Leaves
     inputs: Flow
-    traced: Any
+    traced: jax.stages.Traced
 
     @property
     def token_shape(self) -> tuple[int, ...]:
-        """Of a fitted stage's output: batch, tokens and width."""
+        """The batch, tokens and width of a fitted stage's output."""
         return jax.eval_shape(as_tokens, self.traced.out_info)["hidden"].shape
 
     def is_differentiable(self) -> bool:
         return is_differentiable(self.stage.blueprint, self.weights, self.inputs)
 
     def solved_kernels(self) -> list[str]:
-        return [
-            name
-            for group in solvable_groups(self.stage.blueprint, self.weights, self.inputs)
-            for name in group.kernels
-        ]
+        groups = solvable_groups(self.stage.blueprint, self.weights, self.inputs)
+        return [name for group in groups for name in group.kernels]
 
 
 def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:
@@ -66,9 +64,8 @@ def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:
 
 def code_digest(stages: list[TracedStage]) -> str:
     """Changed code is another job."""
-    return hashlib.sha256(
-        "".join(each.traced.lower().as_text() for each in stages).encode()
-    ).hexdigest()
+    code = "".join(each.traced.lower().as_text() for each in stages)
+    return hashlib.sha256(code.encode()).hexdigest()
 
 
 def needs_of(stages: list[TracedStage], batches: int, parallel: Parallel, solves: bool) -> Needs:
@@ -76,19 +73,25 @@ def needs_of(stages: list[TracedStage], batches: int, parallel: Parallel, solves
     weights = [4 * sum(leaf.size for leaf in each.weights.values()) for each in stages]
     kernels = [each.weights[name].shape for each in stages for name in each.stage.blueprint.kernels]
     widest = max((size for shape in kernels for size in shape if size <= MOST_CHANNELS), default=0)
-    # Rough. Training has the weights five times, for the latents, their gradients and moments. The
-    # solve has them twice, beside the annealing of one layer and the square matrices of its inputs
-    # and outputs.
-    solving = 2 * max(weights) + 4 * (10 * max(map(math.prod, kernels)) + 4 * widest**2)
-    working = max(5 * max(weights), solves * solving) + 32 * flow
-    activations = STORED_STREAMS * flow * batches
-    needs = Needs(
-        parallel, working, max(weights), len(weights), sum(weights), activations // parallel.data
+    # This is rough. Training has the weights five times, for the latents, their gradients and
+    # moments. The solve has them twice, beside the annealing of one layer and the square matrices
+    # of its inputs and outputs.
+    working = 5 * max(weights)
+    if solves:
+        solving = 2 * max(weights) + 4 * (10 * max(map(math.prod, kernels)) + 4 * widest**2)
+        working = max(working, solving)
+    return Needs(
+        parallel=parallel,
+        working=working + 32 * flow,
+        block=max(weights),
+        blocks=len(weights),
+        weights=sum(weights),
+        activations=STORED_STREAMS * flow * batches // parallel.data,
+        disk=sum(weights) // 3,
     )
-    return replace(needs, disk=sum(weights) // 3)
 
 
-def _check_output(stage: str, flow: Mapping[str, Any], is_fitted: bool) -> None:
+def _check_output(stage: str, flow: Flow, is_fitted: bool) -> None:
     value = flow["value"]
     first = value[0] if isinstance(value, tuple) and value else value
     batched = hasattr(first, "dtype") and first.shape[:1] == flow["mask"].shape

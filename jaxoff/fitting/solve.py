@@ -1,0 +1,166 @@
+"""The one driver of the solver: from any source's layer problems to packed kernels.
+
+For the layers that read one input, it finishes their moments, takes each layer's residual, inverts
+H once, and then anneals and packs a layer at a time. A bank does that for one expert after another.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxoff.fitting.problems.base import LayerProblem, ProblemSource
+from jaxoff.fitting.problems.moments import Moments, finish_moments
+from jaxoff.models.names import Leaves
+from jaxoff.parallel.experts import map_experts
+from jaxoff.quant.admm import Hessian
+from jaxoff.quant.grids.base import Grid, Latent
+from jaxoff.quant.qarray import pack_latent
+from jaxoff.quant.solver import exact_matmul, input_hessian, output_hessian, solve_layer
+from jaxoff.runtime.tiers import to_host
+
+Latents = dict[str, Latent]
+Hessians = dict[str, Hessian]
+Experts = tuple[Mapping[str, jax.Array], Moments, jax.Array]  # their weights, sums and scarcity
+Spread = Callable[[tuple[jax.Array, ...]], tuple[jax.Array, ...]]
+
+
+def solve(
+    source: ProblemSource, grids: Mapping[str, Grid], steps: int, keeps_latents: bool = False
+) -> Latents:
+    """Solve all of the source's problems, and hand it each packed kernel.
+
+    Args:
+        grids: by the kernel's name.
+        steps: of the annealing, for uncorrelated channels.
+        keeps_latents: return the layers as they were before rounding, for a training to start
+            from. Those of a bank stay on the device, and others wait on the host.
+    """
+    latents = Latents()
+    for problem in source.problems():
+        if problem.is_bank:
+            latents |= _solve_bank(source, problem, grids, steps, keeps_latents)
+        else:
+            latents |= _solve_layers(source, problem, grids, steps, keeps_latents)
+        del problem  # its matrices leave the device before the next are measured
+    return latents
+
+
+def _solve_layers(
+    source: ProblemSource,
+    problem: LayerProblem,
+    grids: Mapping[str, Grid],
+    steps: int,
+    keeps_latents: bool,
+) -> Latents:
+    latents = Latents()
+    outputs = _invert_directions(problem, source.dtype)
+    for name, latent in _anneal(problem, outputs, grids, steps, source.dtype, source.spread):
+        latent = source.gather(name, latent)
+        kernel = source.gather(name, pack_latent(latent, grids[name]))
+        if keeps_latents:
+            latents[name] = to_host(latent)
+        del latent
+        source.accept(name, kernel)
+    return latents
+
+
+def _solve_bank(
+    source: ProblemSource,
+    problem: LayerProblem,
+    grids: Mapping[str, Grid],
+    steps: int,
+    keeps_latents: bool,
+) -> Latents:
+    own_grids = tuple((name, grids[name]) for name in problem.weights)
+    experts = problem.weights, problem.sums, problem.scarcity
+    outputs = _invert_directions(problem, source.dtype)
+    kernels, latents = solve_experts(
+        own_grids,
+        steps,
+        source.dtype,
+        problem.writes,
+        keeps_latents,
+        experts,
+        problem.prior,
+        outputs,
+    )
+    for name, kernel in kernels.items():
+        source.accept(name, kernel)
+    return latents
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def solve_experts(
+    grids: tuple[tuple[str, Grid], ...],
+    steps: int,
+    dtype: DTypeLike,
+    writes: bool,
+    keeps_latents: bool,
+    experts: Experts,
+    prior: Moments | None,
+    outputs: Hessians,
+) -> tuple[Leaves, Latents]:
+    """A bank in one compiled loop, so that only one expert at a time needs scratch memory."""
+
+    def solve_one(
+        prior: Moments | None, outputs: Hessians, expert: Experts
+    ) -> tuple[Leaves, Latents]:
+        weights, sums, scarcity = expert
+        if prior is not None:
+            sums = jax.tree.map(lambda *parts: jnp.concatenate(parts), sums, prior)
+        problem = LayerProblem(weights, sums, scarcity, writes)
+        latents = dict(_anneal(problem, outputs, dict(grids), steps, dtype, spread=tuple))
+        kernels = {name: pack_latent(latents[name], grid) for name, grid in grids}
+        return kernels, latents if keeps_latents else {}
+
+    return map_experts(solve_one, experts, prior, outputs)
+
+
+def _anneal(
+    problem: LayerProblem,
+    outputs: Hessians,
+    grids: Mapping[str, Grid],
+    steps: int,
+    dtype: DTypeLike,
+    spread: Spread,
+) -> Iterator[tuple[str, Latent]]:
+    """Each layer's name and latent. The caller may pack one before the next is annealed."""
+    gram, cross = finish_moments(problem.sums)
+    residuals = {}
+    if cross is not None:
+        for name, weight in problem.weights.items():
+            weight = problem.adapted.get(name, weight)
+            residuals[name] = residual_of(gram, cross, weight, problem.writes)
+    del cross  # the inversion is the peak of a wide layer's memory
+    inputs = input_hessian(gram, problem.scarcity).astype(dtype)
+
+    def anneal_layer(name: str) -> Latent:
+        weight = problem.weights[name].astype(jnp.float32)
+        residual = residuals.pop(name) if name in residuals else jnp.zeros_like(weight)
+        weight, residual = spread((weight, residual))
+        return solve_layer(
+            weight, residual, inputs, outputs.get(name), problem.scarcity, steps, grids[name]
+        )
+
+    for name in problem.weights:
+        yield name, anneal_layer(name)
+
+
+def _invert_directions(problem: LayerProblem, dtype: DTypeLike) -> Hessians:
+    return {name: output_hessian(g).astype(dtype) for name, g in problem.directions.items()}
+
+
+@partial(jax.jit, static_argnums=3)
+def residual_of(gram: jax.Array, cross: jax.Array, weight: jax.Array, writes: bool) -> jax.Array:
+    """R = X^T (Y - X W), [in, out], for the wanted outputs Y.
+
+    A layer that only reads should give Y = X_reference W. Its `cross` is X^T (X_reference - X),
+    so that one small matrix serves q, k and v alike.
+    """
+    weight = weight.astype(jnp.float32)
+    if writes:
+        return cross - exact_matmul(gram, weight)
+    return exact_matmul(cross, weight)

@@ -1,0 +1,103 @@
+"""From a `Config` to a `Spec`: each gap is filled once, from the model, the format and the device."""
+
+import math
+from dataclasses import asdict
+
+from jaxoff.core.config import Config
+from jaxoff.data.samples import Workload
+from jaxoff.fitting.harms import Weighing
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.sublayers import SublayerSource
+from jaxoff.fitting.spec import Spec, TuningSpec
+from jaxoff.fitting.tables import tables_in
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.params import Params
+from jaxoff.planning.layers import LayerGrids, choose_layers
+from jaxoff.planning.method import method_of
+from jaxoff.planning.own_training import describe_training
+from jaxoff.planning.workloads import workload_of
+from jaxoff.quant.qarray import describe_grid
+from jaxoff.runtime.machine import Machine
+
+_MOST_WEIGHED_SAMPLES = 128  # where each layer is measured on each of its grids
+# The harm on one grid, or a table's moments, need fewer tokens.
+_WEIGHED_TOKENS_PER_CHANNEL = 6
+_LEAST_WEIGHED_TOKENS = 4096
+
+
+def resolve(
+    machine: Machine, params: Params, cfg: Config, workload: Workload | None = None
+) -> Spec:
+    """For a built-in family. It needs only shapes, and raises whatever can be known to fail.
+
+    A caller that has read the data already passes its `workload`.
+    """
+    architecture = params.architecture
+    layers = choose_layers(params, cfg)
+    workload = workload or workload_of(machine, params, cfg)
+    method = method_of(cfg.chosen_method, cfg.training, workload.count, workload.length)
+    tuning = None
+    if workload.for_tuning is not None:
+        tuning = resolve_tuning(cfg, workload.for_tuning, has_reference=True)
+    return Spec(
+        grids=layers.grids,
+        method=method,
+        source=SublayerSource,
+        workload=workload,
+        seed=cfg.seed,
+        identity=_identity(cfg, layers, workload, architecture.width),
+        settings=cfg.settings(),
+        stream_width=architecture.width,
+        weighing=_weighing(architecture, layers, method, workload, cfg.training.rows),
+        tuning=tuning,
+        measures_peaks=cfg.measures_peaks,
+        measures_cache=bool(cfg.kv_cache_bits),
+    )
+
+
+def resolve_tuning(cfg: Config, workload: Workload, has_reference: bool) -> TuningSpec:
+    recipe = [workload.passes, asdict(cfg.tuning), workload.rows, cfg.training.validation]
+    return TuningSpec(
+        workload=workload,
+        distils=has_reference and cfg.tuning.loss != "next_token",
+        # Adam's steps are as noisy over a larger batch if its rate grows by the root.
+        lr=cfg.tuning.lr * (workload.rows / cfg.training.rows) ** 0.5,
+        clip=cfg.tuning.clip,
+        accumulate=cfg.tuning.accumulate,
+        validation=cfg.training.validation,
+        seed=cfg.seed,
+        identity=(recipe, cfg.seed, workload.identity),
+    )
+
+
+def _weighing(
+    architecture: Architecture, layers: LayerGrids, method: Method, workload: Workload, rows: int
+) -> Weighing | None:
+    """None if the job has no grid to choose, and no table to fit with data."""
+    choices = layers.choices
+    solved_tables: tuple[str, ...] = ()
+    if architecture.predicts_tokens and not method.only_rounds:
+        solved_tables = tuple(tables_in(architecture, layers.grids))
+    if choices is None and not solved_tables:
+        return None
+    if choices is not None and choices.proxy is None:
+        wanted = _MOST_WEIGHED_SAMPLES
+    else:
+        tokens = max(_WEIGHED_TOKENS_PER_CHANNEL * architecture.width, _LEAST_WEIGHED_TOKENS)
+        wanted = math.ceil(tokens / workload.length)
+    return Weighing(choices, solved_tables, min(workload.count, wanted), rows, method.solves)
+
+
+def _identity(cfg: Config, layers: LayerGrids, workload: Workload, width: int) -> tuple[object, ...]:
+    choices = layers.choices
+    grids = {layer: describe_grid(grid) for layer, grid in layers.grids.items()}
+    training = describe_training(cfg.training, width)
+    identity: list[object] = [
+        [grids, None if choices is None else [choices.sets, choices.budget]],
+        [cfg.chosen_method, training, cfg.seed, workload.identity],
+    ]
+    if cfg.positive_scales:
+        identity.append("positive scales")
+    if choices is not None:
+        identity.append([choices.sets, choices.labels, choices.cost.tolist()])
+    return tuple(identity)

@@ -1,0 +1,56 @@
+"""Finding a job's earlier work, and telling the user what is done with it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from jaxoff.core.events import Note
+from jaxoff.formats.json_files import entries_of
+from jaxoff.formats.upgrades import is_of_earlier_method
+from jaxoff.runtime import folders
+from jaxoff.runtime.identity import job_folder
+from jaxoff.runtime.journal import Journal
+from jaxoff.runtime.run import Run
+
+
+@contextmanager
+def open_journal(
+    run: Run, identity: Sequence[object], model: str | None, blocks: int = 0, disk_bytes: int = 0
+) -> Iterator[Journal]:
+    """Hold the journal that `identity` names. No other process can run that job meanwhile.
+
+    Args:
+        model: the name under which `jaxoff cache` lists it.
+        disk_bytes: the most that the job writes, if that is more than this run does.
+    """
+    folder = job_folder(run.machine.root, identity)
+    folders.check_disk(folder, max(disk_bytes, run.usage.disk))
+    with folders.hold_job_folder(folder):
+        if not (folder / folders.JOB_FILE).exists():
+            _tell_of_earlier_jobs(run, folder.parent, model)
+        journal = Journal(folder, model, blocks)
+        run.notify(Note(f"Placement: {run.placement}"))
+        if journal.blocks:
+            finished = len(journal.blocks)
+            run.notify(Note(f"Resuming: {finished} blocks are finished already, in {folder}"))
+        yield journal
+
+
+def record_compute(run: Run, journal: Journal, is_resumed: bool) -> None:
+    """Say so if the journal's work was done with other arithmetic than the rest will be."""
+    now = f"{run.compute.precision} matmuls on {run.compute.platform}"
+    earlier = [each for each in journal.record_compute(now, is_resumed) if each != now]
+    if earlier:
+        run.notify(Note(f"The job began with {' and '.join(earlier)}, and goes on with {now}."))
+
+
+def _tell_of_earlier_jobs(run: Run, root: Path, model: str | None) -> None:
+    for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}")):
+        job = entries_of(path)
+        if job.get("model") == model and is_of_earlier_method(job):
+            run.notify(
+                Note(
+                    "This job starts afresh. An earlier jaxoff, whose method gave other codes, "
+                    f"left a job on this model in {path.parent}. That is kept."
+                )
+            )
