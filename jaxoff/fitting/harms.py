@@ -157,8 +157,8 @@ class _Meter:
     def _through_head(self, objective: Objective, finals: Store) -> Store:
         if self._tables:
             for flow in map(fetch_whole, finals):
-                states = flow["hidden"][flow["mask"]].astype(np.float32)
-                self.table_moments.add_final_states(states)
+                self.table_moments.add_final_states(flow["hidden"], flow["mask"])
+                states = flow["hidden"][flow["mask"]]
                 for size, noise in self.input_noise.items():
                     noise += UNSURENESS * _rounding_noise(states, size)
         return objective(finals)

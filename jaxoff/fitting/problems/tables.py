@@ -12,10 +12,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxoff.core.compute import Compute
 from jaxoff.fitting.problems.base import LayerProblem, ProblemSource
-from jaxoff.fitting.problems.moments import Moments
+from jaxoff.fitting.problems.moments import Moments, add_moments, finish_moments
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.parts.sublayer import Terms
 from jaxoff.parallel.moves import to_numpy
+from jaxoff.parallel.submesh import host_device
 from jaxoff.quant.qarray import QArray
 from jaxoff.runtime.backward import Rows
 from jaxoff.runtime.tiers import to_device
@@ -29,34 +32,49 @@ _SCARCITY = np.float32(0.3)
 class TableMoments:
     """Sums M over a backward walk, for the tables with these leaf names.
 
-    The embedding's gradients reach the host as rows, so it sums there, and the walk needs no more
-    of the device.
+    It sums on the host, where the embedding's gradients arrive, so the walk needs no more of the
+    device.
     """
 
     def __init__(self, architecture: Architecture, names: Collection[str]) -> None:
         self._head = architecture.head
         self._embedding = architecture.embedding
-        self._sums = {name: np.zeros((architecture.width,) * 2, np.float32) for name in names}
+        shape = 1, architecture.width, architecture.width
+        self._sums = {
+            name: Moments(jax.device_put(np.zeros(shape, np.float32), host_device()))
+            for name in names
+        }
         self._tokens = 0
 
-    def add_final_states(self, states: np.ndarray) -> None:
-        """[tokens, width], of a batch's real tokens."""
-        self._tokens += len(states)
+    def add_final_states(self, hidden: np.ndarray, mask: np.ndarray) -> None:
+        """A batch's, [batch, length, width]. `mask` is false on its padding."""
+        self._tokens += int(mask.sum())
         if self._head in self._sums:
-            self._sums[self._head] += UNSURENESS * (states.T @ states)
+            self._add(self._head, np.where(mask[..., None], hidden, 0), UNSURENESS * mask)
 
     def add_gradients(self, rows: Rows, tokens: int) -> None:
         """The embedding's, of a loss that is a mean over so many tokens."""
         for _, gradients in rows:
-            gradients = gradients.reshape(-1, gradients.shape[-1]) * np.float32(tokens)
-            energy = (gradients**2).sum(axis=1, keepdims=True)
+            gradients = gradients * np.float32(tokens)
+            energy = (gradients**2).sum(axis=-1)
             if energy.any():
                 most = _MOST_GRADIENT * np.median(energy[energy > 0])
-                gradients *= np.sqrt(np.minimum(most / (energy + 1e-30), 1))
-                self._sums[self._embedding] += gradients.T @ gradients
+                self._add(self._embedding, gradients, np.minimum(most / (energy + 1e-30), 1))
 
     def means(self) -> dict[str, np.ndarray]:
-        return {name: total / max(self._tokens, 1) for name, total in self._sums.items()}
+        """M, by table. The sums are used up."""
+        grams = {name: np.asarray(finish_moments(sums).gram) for name, sums in self._sums.items()}
+        return {name: gram / max(self._tokens, 1) for name, gram in grams.items()}
+
+    def _add(self, name: str, vectors: np.ndarray, token_weights: np.ndarray) -> None:
+        batch = vectors.reshape(1, -1, vectors.shape[-1]), token_weights.reshape(1, -1)
+        self._sums[name] = _add_vectors(self._sums[name], *jax.device_put(batch, host_device()))
+
+
+@jax.jit
+def _add_vectors(sums: Moments, vectors: jax.Array, token_weights: jax.Array) -> Moments:
+    """A table has no target but itself, so its sums have no `cross`, and the target is not read."""
+    return add_moments(sums, Terms(vectors, vectors, token_weights), Compute())
 
 
 class Pieces(Mapping[str, jax.Array]):
