@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxoff.algorithms.unshrinking import unshrink
 from jaxoff.fitting import block_ap
 from jaxoff.fitting.block_ap import Recipe
 from jaxoff.fitting.held_out import Candidate, choose
@@ -19,6 +18,7 @@ from jaxoff.fitting.problems.expert_terms import ExpertTerms, Versions
 from jaxoff.fitting.problems.experts import BankSource, RoutedLayer
 from jaxoff.fitting.solve import Latents, solve
 from jaxoff.fitting.stage import Fitting
+from jaxoff.fitting.unshrinking import unshrink
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.experts import bank_size
 from jaxoff.models.parts.layers import Flow

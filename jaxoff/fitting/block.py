@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxoff.algorithms.unshrinking import overlaps, unshrink
 from jaxoff.core.config import Loss
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
@@ -22,6 +21,7 @@ from jaxoff.fitting.layer_errors import Errors
 from jaxoff.fitting.loss import token_weights
 from jaxoff.fitting.stage import FittedStage, Fitting, Losses, StageFit, round_kernels
 from jaxoff.fitting.streams import Streams, advance
+from jaxoff.fitting.unshrinking import overlaps, unshrink
 from jaxoff.models.names import Leaves, kernel_of, layer_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Stage

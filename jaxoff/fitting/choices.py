@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxoff.algorithms.allocation import Limit, allocate, temper_harms
 from jaxoff.core.errors import JaxoffError
+from jaxoff.fitting.allocation import Limit, allocate, temper_harms
 from jaxoff.quant.grids.base import Grid
 
 

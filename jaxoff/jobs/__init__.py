@@ -1,3 +1,1 @@
-"""A file for each public function, and what turns a `Config` into the values that
-they hand down.
-"""
+"""A file for each public function."""

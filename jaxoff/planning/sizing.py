@@ -7,10 +7,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from jaxoff.algorithms.allocation import Limit
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import bytes_of, format_bytes, parse_bytes
+from jaxoff.fitting.allocation import Limit
 from jaxoff.fitting.choices import Choices, Proxy
 from jaxoff.formats.base import Grids
 from jaxoff.formats.exporting import export_bytes

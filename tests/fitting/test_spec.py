@@ -28,7 +28,7 @@ def test_the_plan_shows_what_the_report_stores_and_nothing_is_left_open(llama, t
 def test_an_export_leaves_no_kind_of_entry_behind(llama, tmp_path, work_root, entry, settings):
     result = jaxoff.quantize(llama, config(method="solve", **settings))
     assert list(work_root.glob(f"*/{entry}.json"))
-    jaxoff.export(result, tmp_path)
+    jaxoff.export(result, tmp_path, settings.get("format", "auto"))
     assert not list(work_root.iterdir())
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxoff
 from jaxoff import Config, JaxoffError
-from jaxoff.algorithms.allocation import Limit, allocate
+from jaxoff.fitting.allocation import Limit, allocate
 from jaxoff.fitting.harms import measure_harms
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of

@@ -15,12 +15,12 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxoff.algorithms.unshrinking import overlaps
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
 from jaxoff.fitting import block_ap
 from jaxoff.fitting.loss import Sensitivity, output_distance, token_errors, token_weights
 from jaxoff.fitting.problems.moments import Moments, add_moments
+from jaxoff.fitting.unshrinking import overlaps
 from jaxoff.models.names import Leaves, bias_of, kernel_of
 from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
 from jaxoff.models.parts.experts import ExpertsSpec, bank_size, gates_by_expert

@@ -1,5 +1,4 @@
-"""Undoing the shrinkage of a fitted branch, by one factor on the scales of the layer that writes
-it.
+"""Undoing the shrinkage of a fitted branch, by one factor on the scales of its last layer.
 
 Least squares answers noise by shrinking. That error has the same sign in every expert and every
 block, so it adds up where the rest averages out. The factor leaves an error that is uncorrelated
@@ -18,7 +17,9 @@ _MOST_GAIN = 1.25
 def overlaps(
     exact: jax.Array, drift: jax.Array, present: jax.Array, token_weights: jax.Array
 ) -> jax.Array:
-    """[2]: of the target, `exact + drift`, and of the present branch, each with the exact one."""
+    """[2]: the exact branch's overlap with the target, `exact + drift`, and with
+    the present one.
+    """
     weighted = exact * token_weights[..., None]
     return jnp.stack([((exact + drift) * weighted).sum(), (present * weighted).sum()])
 
@@ -29,7 +30,7 @@ def unshrink(writer: QArray, sums: jax.Array) -> QArray:
 
     Without tokens it stays as it is.
     """
-    gains = jnp.where(
-        sums[..., 1] > 0, jnp.clip(sums[..., 0] / sums[..., 1], 1 / _MOST_GAIN, _MOST_GAIN), 1
-    )
+    wanted = sums[..., 0]
+    present = sums[..., 1]
+    gains = jnp.where(present > 0, jnp.clip(wanted / present, 1 / _MOST_GAIN, _MOST_GAIN), 1)
     return writer.with_parts(writer.grid.multiply_scales(writer.parts, gains[..., None, None]))

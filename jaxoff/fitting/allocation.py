@@ -1,4 +1,4 @@
-"""Grids for a size: each layer's harm on each grid, and the exact choice among them."""
+"""The exact choice of a grid for each set of layers, from their harms and their costs."""
 
 from typing import NamedTuple
 
@@ -39,15 +39,16 @@ def allocate(harm: np.ndarray, *limits: Limit) -> np.ndarray:
         unit = max(int(np.gcd.reduce(extra, axis=None)), 1)
         constraints.append(LinearConstraint((extra // unit).reshape(1, -1), 0, room // unit))
     objective = (harm / (np.median(harm) or harm.max() or 1)).ravel()
-    options = {"mip_rel_gap": _GAP * (len(limits) > 1)}
+    options = {"mip_rel_gap": _GAP if len(limits) > 1 else 0}
     solution = milp(
         objective, constraints=constraints, integrality=1, bounds=Bounds(0, 1), options=options
     )
     choice = solution.x.reshape(rows, columns).argmax(axis=1)
-    overshoots = [
-        max(int(cost[np.arange(rows), choice].sum()) - budget, 0) for cost, budget in limits
-    ]
-    tighter = (
-        Limit(cost, budget - over) for (cost, budget), over in zip(limits, overshoots, strict=True)
-    )
-    return allocate(harm, *tighter) if any(overshoots) else choice
+    tighter = []
+    for cost, budget in limits:
+        overshoot = max(int(cost[np.arange(rows), choice].sum()) - budget, 0)
+        tighter.append(Limit(cost, budget - overshoot))
+    if all(new.budget == old.budget for new, old in zip(tighter, limits, strict=True)):
+        return choice
+    # Within its tolerance the solver may pass a budget, which a user's size must never do.
+    return allocate(harm, *tighter)

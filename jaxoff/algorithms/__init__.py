@@ -1,4 +1,0 @@
-"""The methods, as functions from arrays to arrays.
-
-Nothing here knows a family, a file or a device.
-"""
