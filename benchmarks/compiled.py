@@ -60,7 +60,9 @@ class Block:
     """The shapes of one block's weights and inputs."""
 
     def __init__(self, config: dict[str, Any], card: AbsentCard) -> None:
-        self.blueprint = replace(architecture_for(config).blocks[0].blueprint, compute=card.compute)
+        self.blueprint = replace(
+            architecture_for(config).chain.blocks[0].blueprint, compute=card.compute
+        )
         self.width = config["hidden_size"]
         self.compute = card.compute
         self.weights = {
@@ -121,7 +123,7 @@ def lowered_loop(card: AbsentCard, packed: Block, token: dict[str, Any], cache: 
     """Its scratch would show a copy of a cache, or a matrix that is unpacked ahead."""
     first, *_, last = (
         replace(stage.blueprint, compute=card.compute)
-        for stage in architecture_for(LLAMA_2_7B).stages
+        for stage in architecture_for(LLAMA_2_7B).chain.stages
     )
     table, norm = (
         {name: Shape(shape, card.compute.dtype) for name, shape in each.shapes.items()}

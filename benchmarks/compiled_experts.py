@@ -41,7 +41,7 @@ def expert_steps(
     count = placement.experts_per_group
     width = config["hidden_size"]
     number = Shape((), jnp.int32)
-    pieces = architecture_for(config).blocks[-1].in_banks(count)
+    pieces = architecture_for(config).chain.blocks[-1].in_banks(count)
     attention, router, bank = (
         replace(piece.blueprint, compute=card.compute) for piece in pieces[:3]
     )

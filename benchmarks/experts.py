@@ -34,7 +34,7 @@ def layer_of(experts: int) -> Callable[[], Any]:
         {"model_type": "mixtral", "vocab_size": 8, "num_local_experts": experts} | sizes
     )
     submesh = submeshes_of(jaxoff.Parallel())[0]
-    pieces = params.architecture.blocks[0].in_banks(experts)[1:]
+    pieces = params.chain.blocks[0].in_banks(experts)[1:]
     steps = [
         partial(
             run_stage,

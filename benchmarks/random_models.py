@@ -11,7 +11,7 @@ import numpy as np
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor, write_shards
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import is_scale_name
+from jaxoff.models.names import is_scale_name, torch_name
 
 _LLAMA_2 = {
     "model_type": "llama",
@@ -74,15 +74,9 @@ def write_random_model(folder: Path, config: dict[str, Any], dtype: Any) -> Path
         return (noise + is_scale_name(name)).astype(dtype)
 
     modules = []
-    for name, shape in architecture.shapes.items():
-        stored = shape[::-1] if architecture.is_transposed(name) else shape
-        modules.append(
-            {
-                architecture.torch_name(name): LazyTensor(
-                    stored, dtype, partial(values, name, stored)
-                )
-            }
-        )
+    for name, shape in architecture.chain.shapes.items():
+        stored = shape[::-1] if architecture.names.is_transposed(name) else shape
+        modules.append({torch_name(name): LazyTensor(stored, dtype, partial(values, name, stored))})
     folder.mkdir()
     write_shards(folder, modules, SHARD_BYTES)
     write_json(folder / "config.json", config | {"dtype": np.dtype(dtype).name})

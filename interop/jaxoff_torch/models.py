@@ -17,6 +17,7 @@ from jaxoff.formats.loading import params_from_tensors
 from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.registry import DENSE
 from jaxoff.models.assets import GENERATION_CONFIG, Assets
+from jaxoff.models.names import torch_name
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.quant.qarray import is_quantized
 from jaxoff_torch.adapters import split_adapters
@@ -75,15 +76,13 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
     """
     leaves = checked_leaves(params)
     architecture = params.architecture
-    model_class = getattr(transformers, architecture.class_name)
+    model_class = getattr(transformers, architecture.torch_class.name)
     try:
         config = model_class.config_class.from_dict(stored_config(architecture, leaves))
     except CONFIG_ERRORS as error:  # in an entry that jaxoff does not use
         raise JaxoffError(f"transformers refuses the model's config: {error}") from error
     model_dtype = dtype or config.dtype
-    quantized = {
-        architecture.torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)
-    }
+    quantized = {torch_name(name) for name, leaf in leaves.items() if is_quantized(leaf)}
     state = {
         name: as_torch(lazy.make())
         for module in carried_modules(params)
@@ -93,7 +92,7 @@ def to_torch(params: Params, *, dtype: torch.dtype | None = None, device: Any = 
         for name, lazy in module.items():
             tensor = as_torch(lazy.make())
             is_cast = dtype or name in quantized or (quantized and lazy.parts)
-            state[architecture.name_in_checkpoint(name)] = (
+            state[architecture.names.in_checkpoint(name)] = (
                 tensor.to(model_dtype) if is_cast else tensor
             )
 

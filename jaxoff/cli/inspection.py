@@ -45,7 +45,7 @@ def _describe(params: "jaxoff.Params") -> dict[str, Any]:
     }
     return {
         "model_type": params.architecture.model_type,
-        "blocks": len(params.architecture.blocks),
+        "blocks": len(params.chain.blocks),
         "weights": sum(int(leaf.size) for leaf in leaves.values()),
         "bytes": params.nbytes,
         "quantized_layers": layers,

@@ -65,7 +65,7 @@ def lora_ga(
         )
     result.save(out, cfg.format, overwrite=overwrite)
     loading = (
-        f"AutoPeftModel{params.architecture.auto_suffix}.from_pretrained({str(out)!r}, "
+        f"AutoPeftModel{params.architecture.torch_class.auto_suffix}.from_pretrained({str(out)!r}, "
         "is_trainable=True)"
     )
     record = {

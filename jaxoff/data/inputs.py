@@ -9,6 +9,7 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params, decoder_start, special_tokens
+from jaxoff.models.positions import Positions
 from jaxoff.models.tasks import COLUMNS, IGNORED, Batch
 
 
@@ -35,7 +36,7 @@ def is_traced(value: Any) -> bool:
 
 
 def check_inputs(architecture: Architecture, batch: dict[str, Any]) -> None:
-    if "decoder_input_ids" in batch and architecture.task.continues_prompt:
+    if "decoder_input_ids" in batch and architecture.chain.task.continues_prompt:
         raise JaxoffError(
             f"A {architecture.model_type} model has no encoder, so it takes no decoder_input_ids."
         )
@@ -56,16 +57,15 @@ def check_inputs(architecture: Architecture, batch: dict[str, Any]) -> None:
             raise JaxoffError(
                 f"{name} is {value.dtype}{list(value.shape)}; expected integers, [batch, length]."
             )
-        check_fits(architecture, value.shape[-1], name)
+        check_fits(architecture.positions, value.shape[-1], name)
         if not is_traced(value):
             check_token_ids(value, architecture, name)
 
 
-def check_fits(architecture: Architecture, length: int, name: str) -> None:
-    if architecture.position_limit and length > architecture.position_limit:
+def check_fits(positions: Positions, length: int, name: str) -> None:
+    if positions.limit and length > positions.limit:
         raise JaxoffError(
-            f"{name} has {length} tokens, but the model has {architecture.position_limit} "
-            "positions."
+            f"{name} has {length} tokens, but the model has {positions.limit} positions."
         )
 
 
@@ -87,16 +87,16 @@ def checked_batch(params: Params, given: Any, needs_labels: bool) -> Batch:
         )
     # A loss of the caller's own may take labels of any kind, unless the decoder's inputs are to be
     # made from them.
-    needs_labels |= "labels" in batch and architecture.task.predicting not in batch
+    needs_labels |= "labels" in batch and architecture.chain.task.predicting not in batch
     columns = (key for key in COLUMNS if key in batch and (needs_labels or key != "labels"))
     batch |= {key: np.atleast_2d(as_array(batch[key], key)) for key in columns}
     if needs_labels:
         padding = (*special_tokens(params, "pad_token_id"), 0)[0]
-        batch = architecture.task.complete(batch, decoder_start(params), padding)
+        batch = architecture.chain.task.complete(batch, decoder_start(params), padding)
         if "labels" not in batch:
             raise JaxoffError(f"A batch for a {architecture.model_type} model needs labels.")
         labels = batch["labels"]
-        shape = batch[architecture.task.predicting].shape
+        shape = batch[architecture.chain.task.predicting].shape
         if labels.shape != shape or labels.dtype.kind not in "iu":
             found = f"{labels.dtype}{list(labels.shape)}"
             raise JaxoffError(f"labels is {found}; expected integers of shape {list(shape)}.")

@@ -27,7 +27,7 @@ class Samples:
         labels = [
             example.target if example.labels is None else example.labels for example in examples
         ]
-        batch = params.architecture.task.batch_of(prompts, targets, labels, decoder_start(params))
+        batch = params.chain.task.batch_of(prompts, targets, labels, decoder_start(params))
         for ids in (batch["input_ids"], batch["labels"][batch["labels"] != IGNORED]):
             check_token_ids(ids, params.architecture, "The data")
         return cls(batch)

@@ -12,8 +12,8 @@ from jaxoff.data.samples import Samples
 from jaxoff.data.sources import Data, read_records
 from jaxoff.data.tokenizing import Encoder, Example, split_text
 from jaxoff.data.windows import choose_windows
-from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
+from jaxoff.models.positions import Positions
 
 # More than any tokenizer needs for a token of prose, so that a passage fills at least one window.
 _CHARACTERS_PER_TOKEN = 8
@@ -43,9 +43,9 @@ def select_samples(
     """
     count = default_samples if samples == "auto" else samples
     length = (
-        min(default_length, params.architecture.max_positions) if seq_len == "auto" else seq_len
+        min(default_length, params.architecture.positions.trained) if seq_len == "auto" else seq_len
     )
-    check_length(params.architecture, length, "seq_len")
+    check_length(params.architecture.positions, length, "seq_len")
     records = read_records(data, length, count and count * _ITEMS_PER_SAMPLE)
     first = list(islice(records, 1))
     records = chain(first, records)
@@ -84,9 +84,7 @@ def select_samples(
         ranked.sort(key=lambda item: item[0] and length + 1 - item[1].size)
         examples = [example for _, example in ranked[:count]]
     if examples:
-        examples = choose_windows(
-            examples, length, seed, not params.architecture.task.continues_prompt
-        )
+        examples = choose_windows(examples, length, seed, not params.chain.task.continues_prompt)
     if not (examples := [example for example in examples if example.is_of_use]):
         name = (
             f"The data {data.content}"
@@ -95,15 +93,17 @@ def select_samples(
         )
         raise JaxoffError(f"{name} is empty: it has no sample of two tokens or more.")
     selected = Samples.of(examples, params)
-    check_length(params.architecture, selected.length, "The length of the data's token ids")
+    check_length(
+        params.architecture.positions, selected.length, "The length of the data's token ids"
+    )
     return Selection(selected, are_ids)
 
 
-def check_length(architecture: Architecture, length: int, name: str) -> None:
-    if length > architecture.max_positions and not architecture.extrapolates:
+def check_length(positions: Positions, length: int, name: str) -> None:
+    if length > positions.trained and not positions.extrapolates:
         raise JaxoffError(
-            f"{name} is {length}, but the model has {architecture.max_positions} positions. Use a "
-            "shorter seq_len."
+            f"{name} is {length}, but the model has {positions.trained} positions. "
+            "Use a shorter seq_len."
         )
 
 

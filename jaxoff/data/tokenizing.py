@@ -80,12 +80,12 @@ class Encoder:
 
     def __init__(self, params: Params) -> None:
         self._params = params
-        self._prompt_apart = not params.architecture.task.continues_prompt
+        self._prompt_apart = not params.chain.task.continues_prompt
         # What is not continued gets the tokenizer's closing tokens, at which an embedding or a
         # label is often read.
         self._closes = (
             self._prompt_apart
-            or not params.architecture.predicts_tokens
+            or not params.architecture.head.predicts_tokens
             or MODULES in params.assets.files
         )
 
@@ -192,7 +192,7 @@ class Encoder:
                 case Chat():
                     yield self._chat_example(record, seq_len)
                 case Tokens(labels=labels) if (
-                    labels is None or not self._params.architecture.predicts_tokens
+                    labels is None or not self._params.architecture.head.predicts_tokens
                 ):
                     ids = self._real_ids(record)
                     step = seq_len if cut_ids else max(len(ids), 1)

@@ -46,7 +46,7 @@ class ChainFit:
 
     def __call__(self, walk: Walk) -> float | None:
         """Returns the KL on the held-out tokens, if there are any that no fitting has seen."""
-        architecture = self.params.architecture
+        chain = self.params.chain
         train = self._streams(walk, None)
         held_out = self._streams(walk, self.samples.held_out if self.samples else None)
         survey = Survey(1, {})
@@ -57,7 +57,7 @@ class ChainFit:
                 walk, self.params, self.samples.training, train.reference, self.method.solves
             )
 
-        blocks = architecture.blocks
+        blocks = chain.blocks
         replayed = len(self.journal.blocks)
         if replayed:
             walk.notify(Progress("Replaying", 0, replayed))
@@ -68,7 +68,7 @@ class ChainFit:
             index = indices.get(key)
             if index is None:
                 visit = next(visits)
-                if visit.stage is architecture.stages[-1]:
+                if visit.stage is chain.stages[-1]:
                     train = self._streams(walk, None)  # only held-out samples go on to the head
                 self._pass_other_stage(visit, train, held_out)
             elif index < replayed:
@@ -88,7 +88,7 @@ class ChainFit:
 
     def _streams(self, walk: Walk, samples: Samples | None) -> Streams:
         batches = samples.batches(self.method.rows) if samples else ()
-        flows = walk.first_flows(self.params.architecture, batches)
+        flows = walk.first_flows(self.params.chain, batches)
         return Streams(flows, flows)
 
     def _visits(self, walk: Walk) -> Iterator[Visit]:
@@ -114,8 +114,8 @@ class ChainFit:
             streams.quantized = streams.quantized.map(packed)
 
     def _held_out_kl(self, walk: Walk, finals: Streams) -> float | None:
-        architecture = self.params.architecture
-        if not (self.samples and architecture.tables and architecture.predicts_tokens):
+        has_tables = bool(self.params.chain.tables)
+        if not (self.samples and has_tables and self.params.architecture.head.predicts_tokens):
             return None
         unseen = self.samples.held_out.unseen_in(self.samples.training)
         if unseen is None and self.method.only_rounds:

@@ -41,7 +41,7 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
     """
     run = phases.blocks
     identity = [*spec.purpose, model_digest(params, spec.shown_names), *spec.identity]
-    blocks = len(params.architecture.blocks)
+    blocks = len(params.chain.blocks)
     with open_journal(run, identity, params.assets.name, blocks, phases.peaks["disk"]) as journal:
         started -= sum(block.seconds for block in journal.blocks)
         drawn = all_samples(params, spec.workload, spec.seed, phases.writing, journal)
@@ -109,7 +109,7 @@ def _fit_blocks(
     params: Params, spec: Spec, run: Run, samples: Split | None, tables: Leaves, journal: Journal
 ) -> float | None:
     """Add the blocks to the journal. Returns their KL on held-out tokens."""
-    layers = params.architecture.layers
+    layers = params.chain.layers
     counts = Counter[Grid](grid for layer, grid in spec.grids.items() if layer in layers)
     for grid, count in counts.items():
         run.notify(Note(f"Layers: {count} at {grid}, by {spec.method.name}"))
@@ -118,7 +118,7 @@ def _fit_blocks(
     if spec.stream_width is not None:
         compute = run.compute.for_fitting(max(grid.bits for grid in counts), spec.stream_width)
         run = replace(run, machine=replace(run.machine, compute=compute))
-    if len(journal.blocks) < len(params.architecture.blocks):
+    if len(journal.blocks) < len(params.chain.blocks):
         record_compute(run, journal, is_resumed=bool(journal.blocks))
     work = ChainFit(params, spec.grids, tables, spec.method, spec.source, samples, journal)
     held_out_kl = run.walk(work, journal)

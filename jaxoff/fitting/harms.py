@@ -89,7 +89,7 @@ def measure_harms(
     harms = meter.harms
     if harms and weighing.solves:
         scarcity = scarcity_of(samples.whole.tokens, params.architecture.width)
-        flows = walk.first_flows(params.architecture, parts[0])
+        flows = walk.first_flows(params.chain, parts[0])
         _discount_by_solve(walk, meter.chain, flows, harms, scarcity)
     moments = meter.table_moments.means()
     choices = weighing.choices
@@ -101,7 +101,7 @@ def measure_harms(
     labels = labels[labels != IGNORED]
     for name, moment in moments.items():
         if grids := choices.options.get(layer_of(name)):
-            noise = meter.input_noise if name == params.architecture.head else {}
+            noise = meter.input_noise if name == params.architecture.head.name else {}
             harms[layer_of(name)] = table_harms(
                 params, name, grids, moment, labels, weighing.solves, noise
             )
@@ -118,12 +118,14 @@ class _Meter:
         self._architecture = architecture
         self._walk = walk
         self._solves = weighing.solves
-        self._grids = {layer: options[layer] for layer in options if layer in architecture.layers}
+        self._grids = {
+            layer: options[layer] for layer in options if layer in architecture.chain.layers
+        }
         if choices and choices.proxy:
             self._grids = dict.fromkeys(self._grids, (choices.proxy.grid,))
         self._tables = [
             name
-            for name in architecture.tables
+            for name in architecture.chain.tables
             if name in weighing.solved_tables or layer_of(name) in options
         ]
         self._layers_done = 0
@@ -135,7 +137,7 @@ class _Meter:
         # it in long blocks loses far more by that than any grid does by its weights.
         self.input_noise: dict[int, np.ndarray] = {}
         if choices and choices.rounds_head_inputs:
-            for grid in options.get(layer_of(architecture.head), ()):
+            for grid in options.get(layer_of(architecture.head.name), ()):
                 self.input_noise[grid.block_rows] = np.zeros(architecture.width)
 
     def walk_back(self, parts: Sequence[Sequence[Batch]]) -> None:
@@ -147,7 +149,7 @@ class _Meter:
         self._walk.notify(Progress("Weighing layers", 0, total))
         for batches in parts:
             objective = Objective(self._head, batches, keeps_logits=bool(self.harms))
-            flows = self._walk.first_flows(self._architecture, batches)
+            flows = self._walk.first_flows(self._architecture.chain, batches)
             through_head = partial(self._through_head, objective)
             sink = partial(self._add_gradient, objective.tokens, total)
             backward(self.chain, flows, through_head, wanted, sink, squared=True)

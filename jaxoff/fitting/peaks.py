@@ -38,7 +38,7 @@ Peaks = dict[str, np.ndarray]
 
 
 def measure_peaks(params: Params, samples: Samples, with_cache: bool, walk: Walk) -> Peaks:
-    flows = walk.first_flows(params.architecture, samples.batches(1))
+    flows = walk.first_flows(params.chain, samples.batches(1))
     chain = walk.chain(params)
     peaks = Peaks()
     for index, visit in enumerate(chain):
@@ -64,7 +64,7 @@ def with_activation_scales(params: Params, peaks: Peaks, with_cache: bool) -> Pa
     architecture = params.architecture
     leaves = flatten(params)
     changed = Leaves()
-    for stage in architecture.blocks:
+    for stage in architecture.chain.blocks:
         for name, own_name in stage.leaves.items():
             kernel = leaves[name]
             if is_quantized(kernel) and INPUT_SCALE in kernel.parts:
@@ -79,7 +79,7 @@ def with_activation_scales(params: Params, peaks: Peaks, with_cache: bool) -> Pa
     for block in cached_blocks(architecture):
         for kind, name in TENSORS.items():
             scale = np.maximum(peaks[f"{block}.{kind}"] / E4M3_MAX, _LEAST_CACHE_SCALE)
-            tensors[architecture.name_in_checkpoint(f"{block}.{name}")] = scale.astype(dtype)
+            tensors[architecture.names.in_checkpoint(f"{block}.{name}")] = scale.astype(dtype)
     params.assets = replace(params.assets, tensors=tensors)
     return params
 

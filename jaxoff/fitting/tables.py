@@ -18,7 +18,7 @@ from jaxoff.core.events import Listener, Progress
 from jaxoff.core.filemap import check_unchanged, release
 from jaxoff.fitting.problems.tables import ANNEALING_STEPS, Pieces, TableSource
 from jaxoff.fitting.solve import solve
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import Leaves, is_kernel_name, kernel_of, layer_of
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel.moves import fetch_whole, to_numpy
@@ -33,9 +33,9 @@ _AVERAGED_TOKENS = 4096  # from which the mean of a head's entries is taken
 _LEAST_COMMON_SHARE = 0.25  # of the head's energy, from which on that mean is taken out
 
 
-def tables_in(architecture: Architecture, grids: Mapping[str, Grid]) -> dict[str, Grid]:
+def tables_in(chain: StageChain, grids: Mapping[str, Grid]) -> dict[str, Grid]:
     """The grids of the tables that have one, by leaf name."""
-    return {name: grids[layer_of(name)] for name in architecture.tables if layer_of(name) in grids}
+    return {name: grids[layer_of(name)] for name in chain.tables if layer_of(name) in grids}
 
 
 def fit_tables(
@@ -51,9 +51,9 @@ def fit_tables(
     One without `moments` is only clipped and rounded, which is too quick to be worth an entry in
     the journal.
     """
-    architecture = params.architecture
     tables = Leaves()
-    for name, grid in tables_in(architecture, grids).items():
+    for name, grid in tables_in(params.chain, grids).items():
+        architecture = params.architecture
         dtype = compute.for_fitting(grid.bits, architecture.width).dtype
         fit = partial(_fit_in_pieces, params, name, grid, moments.get(name), dtype, notify)
         parts = journal.once(f"table-{len(tables)}", fit) if name in moments else fit()
@@ -106,11 +106,11 @@ def _fit_in_pieces(
     notify: Listener,
 ) -> dict[str, np.ndarray]:
     """The parts of the table as a [width, vocabulary] matrix, which need not fit the device."""
-    architecture = params.architecture
+    chain = params.chain
     matrix = _matrix_of(params, name)
     width, vocabulary = matrix.shape
     # A piece is no larger than a layer, for whose solve there is room.
-    largest = max(math.prod(architecture.shapes[kernel_of(x)]) for x in architecture.layers)
+    largest = max(math.prod(chain.shapes[kernel_of(x)]) for x in chain.layers)
     size = min(HEAD_PIECE, vocabulary, largest // width)
     common = 0 if moment is None else _common_part(params, name)
     # The last piece overlaps the one before it, so that all have one shape.
@@ -164,7 +164,7 @@ def _common_part(params: Params, name: str) -> np.ndarray | float:
 
     It is 90% of the energy of Pythia's head.
     """
-    if not is_kernel_name(name) or params.architecture.logit_cap:
+    if not is_kernel_name(name) or params.architecture.head.logit_cap:
         return 0
     matrix = _matrix_of(params, name)
     some = _read_columns(matrix, slice(None, None, math.ceil(matrix.shape[1] / _AVERAGED_TOKENS)))

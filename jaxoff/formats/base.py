@@ -156,7 +156,9 @@ class Format:
         """The code or the command that opens an export."""
         if MODULES in params.assets.files:
             return f"SentenceTransformer({location!r})"
-        return f"AutoModel{params.architecture.auto_suffix}.from_pretrained({location!r})"
+        return (
+            f"AutoModel{params.architecture.torch_class.auto_suffix}.from_pretrained({location!r})"
+        )
 
     def card_entries(self) -> dict[str, Any]:
         """Entries of the model card's front matter, in place of the usual ones."""
@@ -173,7 +175,7 @@ class Format:
         shard_bytes: int,
     ) -> None:
         """The weights, and what describes them."""
-        rename = params.architecture.name_in_checkpoint
+        rename = params.architecture.names.in_checkpoint
         own = ({rename(name): each for name, each in module.items()} for module in modules)
         write_shards(folder, (*own, *carried_modules(params, self.holds_cache_scales)), shard_bytes)
         write_json(folder / "config.json", config)

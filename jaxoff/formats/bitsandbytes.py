@@ -34,8 +34,12 @@ class BitsAndBytes(Format):
         return _KIND.items() <= config.items()
 
     def holds(self, architecture: Architecture) -> bool:
-        loaders = architecture.loaders
-        return not (architecture.experts or architecture.multimodal or loaders.reads_weights_itself)
+        loaders = architecture.torch_class.loaders
+        return not (
+            architecture.chain.experts
+            or architecture.torch_class.multimodal
+            or loaders.reads_weights_itself
+        )
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if not self.holds(architecture):
@@ -53,12 +57,12 @@ class BitsAndBytes(Format):
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         architecture = params.architecture
         grids = grids_of(params)
-        linear = (layer_of(name) for name in architecture.shapes if is_kernel_name(name))
+        linear = (layer_of(name) for name in architecture.chain.shapes if is_kernel_name(name))
         dense = dict.fromkeys(["lm_head", *(layer for layer in linear if layer not in grids)])
         names = (
             rename(f"{layer}.weight")
             for layer in dense
-            for rename in (architecture.name_in_class, architecture.name_in_checkpoint)
+            for rename in (architecture.names.in_class, architecture.names.in_checkpoint)
         )
         return _KIND | {
             "quant_method": self.name,

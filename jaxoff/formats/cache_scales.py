@@ -23,8 +23,12 @@ def cached_blocks(architecture: Architecture) -> list[str]:
     """
     blocks = [
         stage
-        for stage in architecture.blocks
+        for stage in architecture.chain.blocks
         if any(x.startswith("self_attn.") for x in stage.blueprint.layers)
     ]
     is_plain = all(_KEY_LAYERS.intersection(stage.blueprint.layers) for stage in blocks)
-    return [stage.prefix for stage in blocks] if is_plain and not architecture.multimodal else []
+    return (
+        [stage.prefix for stage in blocks]
+        if is_plain and not architecture.torch_class.multimodal
+        else []
+    )

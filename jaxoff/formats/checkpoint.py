@@ -40,8 +40,9 @@ from jaxoff.formats.source import (
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
 from jaxoff.formats.tree_checkpoint import save_tree
 from jaxoff.formats.upgrades import CHECKPOINT_FORMAT, JsonObject
-from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families import architecture_for
+from jaxoff.models.head import HEAD
 from jaxoff.models.names import Leaves, flatten, nest
 from jaxoff.models.params import Params, abstract_leaf, check_names, checked_leaves
 from jaxoff.parallel import hosts
@@ -135,7 +136,7 @@ def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: boo
             f"{folder} holds a whole model, which would hide a local checkpoint. Choose another."
         )
     leaves = checked_leaves(params)
-    shardings = _arrays(shardings_of(params.architecture, leaves, parallel))
+    shardings = _arrays(shardings_of(params.chain, leaves, parallel))
     shards = Leaves()
     for name, array in _arrays(leaves).items():
         for index, shard in enumerate(_own_shards(array, shardings[name])):
@@ -200,10 +201,11 @@ def read_checkpoint(
     manifest = CHECKPOINT_FORMAT.read(folder / CHECKPOINT)
     try:
         architecture = architecture_for(config, own_head=HEAD in manifest["leaves"])
-        check_names(manifest["leaves"], architecture.shapes, str(folder))
+        check_names(manifest["leaves"], architecture.chain.shapes, str(folder))
         kinds = manifest["leaves"]
         abstract = {
-            name: _abstract(name, shape, kinds[name]) for name, shape in architecture.shapes.items()
+            name: _abstract(name, shape, kinds[name])
+            for name, shape in architecture.chain.shapes.items()
         }
         checksums = dict(manifest["checksums"])
         if "local" in manifest:
@@ -214,7 +216,7 @@ def read_checkpoint(
     wanted = _arrays(abstract)
     shardings = None
     if parallel is not None:
-        shardings = _arrays(shardings_of(architecture, abstract, parallel))
+        shardings = _arrays(shardings_of(architecture.chain, abstract, parallel))
     if "local" in manifest:
         arrays = _read_local(folder, wanted, shardings, checksums)
     else:

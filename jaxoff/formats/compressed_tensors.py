@@ -40,15 +40,15 @@ class CompressedTensors(Format):
     in_vllm = True
 
     def holds(self, architecture: Architecture) -> bool:
-        return architecture.loaders.compressed_tensors_fault is None
+        return architecture.torch_class.loaders.compressed_tensors_fault is None
 
     def packs(self, architecture: Architecture) -> bool:
-        return not architecture.loaders.reads_weights_itself
+        return not architecture.torch_class.loaders.reads_weights_itself
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
-        if reason := architecture.loaders.compressed_tensors_fault:
+        if reason := architecture.torch_class.loaders.compressed_tensors_fault:
             others = "'dense'"
-            if architecture.loaders.gptq:
+            if architecture.torch_class.loaders.gptq:
                 others = "'gptq' or 'dense'"
             raise JaxoffError(
                 f"compressed-tensors cannot hold a {architecture.model_type} model: {reason}. Use "
@@ -125,7 +125,7 @@ class CompressedTensors(Format):
         # Routed experts come first, since transformers takes the first group that speaks of experts
         # for theirs. Then a grid with groups: it can unpack a layer that has none, but not the
         # other way round.
-        routed = architecture.expert_layers
+        routed = architecture.chain.expert_layers
         for layer, grid in sorted(
             grids.items(), key=lambda item: (item[0] not in routed, item[1].group_size is None)
         ):
@@ -133,7 +133,7 @@ class CompressedTensors(Format):
         scales = cache_scales_in(params.assets.tensors)
         carried = len(params.assets.tensors)
         is_uniform = len(layers_by_kind) == 1 and not (
-            routed or carried > len(scales) or architecture.multimodal
+            routed or carried > len(scales) or architecture.torch_class.multimodal
         )
         groups = {
             f"group_{index}": {"targets": ["Linear"] if is_uniform else _targets(params, layers)}
@@ -141,11 +141,11 @@ class CompressedTensors(Format):
             for index, ((grid, _), layers) in enumerate(layers_by_kind.items())
         }
         layouts = {group["format"] for group in groups.values()}
-        linear = (layer_of(name) for name in architecture.shapes if is_kernel_name(name))
+        linear = (layer_of(name) for name in architecture.chain.shapes if is_kernel_name(name))
         dense = [
             layer
             for layer in linear
-            if layer not in grids and layer not in ("lm_head", architecture.classifier)
+            if layer not in grids and layer not in ("lm_head", architecture.torch_class.classifier)
         ]
         config = {
             "quant_method": self.name,
@@ -260,8 +260,11 @@ class CompressedTensors(Format):
 
 
 def _head_names(architecture: Architecture) -> list[str]:
-    stored = architecture.name_in_checkpoint("lm_head.weight").removesuffix(".weight")
-    return list(dict.fromkeys(["lm_head", stored, *filter(None, [architecture.classifier])]))
+    stored = architecture.names.in_checkpoint("lm_head.weight").removesuffix(".weight")
+    names = ["lm_head", stored]
+    if classifier := architecture.torch_class.classifier:
+        names.append(classifier)
+    return list(dict.fromkeys(names))
 
 
 def _targets(params: Params, layers: list[str]) -> list[str]:
@@ -269,16 +272,16 @@ def _targets(params: Params, layers: list[str]) -> list[str]:
     one.
     """
     architecture = params.architecture
-    prefix = architecture.base_prefix
-    any_prefix = f"({re.escape(architecture.base_prefix)})?"
-    if architecture.multimodal:
+    prefix = architecture.names.base_prefix
+    any_prefix = f"({re.escape(architecture.names.base_prefix)})?"
+    if architecture.torch_class.multimodal:
         any_prefix += rf"(language_model\.{any_prefix})?"
     elif not (
         prefix
         and (
-            architecture.model_class is BARE
+            architecture.torch_class.kind is BARE
             or MODULES in params.assets.files
-            or architecture.experts
+            or architecture.chain.experts
         )
     ):
         return layers

@@ -14,8 +14,9 @@ from jaxoff.core.filemap import pieces
 from jaxoff.core.model_classes import class_name_in
 from jaxoff.formats.base import Format
 from jaxoff.formats.tensor_files import LazyTensor
-from jaxoff.models.architecture import HEAD, Architecture
-from jaxoff.models.names import kernel_of
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.head import HEAD
+from jaxoff.models.names import kernel_of, torch_name
 from jaxoff.quant.qarray import QArray
 
 
@@ -27,14 +28,16 @@ class Dense(Format):
     holds_tables = True
 
     def stacks_dense_experts(self, architecture: Architecture) -> bool:
-        return architecture.experts is not None and not architecture.experts.loads_apart
+        experts = architecture.chain.experts
+        return experts is not None and not experts.loads_apart
 
     def write_layer(
         self, architecture: Architecture, layer: str, kernel: QArray
     ) -> dict[str, LazyTensor]:
         # Float32, since code times scale does not fit 16 bits. A loader casts it to the config's
         # dtype.
-        transposed = kernel.input_axes == (0,) and architecture.is_transposed(kernel_of(layer))
+        names = architecture.names
+        transposed = kernel.input_axes == (0,) and names.is_transposed(kernel_of(layer))
 
         def weight() -> np.ndarray:
             values = kernel.dequantize()
@@ -53,17 +56,17 @@ def without_repeats(
     """A checkpoint's tensors under their full names, without buffers and without copies of tied
     weights.
     """
-    prefix = architecture.base_prefix
-    head = architecture.torch_name(HEAD)
+    prefix = architecture.names.base_prefix
+    head = torch_name(HEAD)
     bare = not any(name.startswith(prefix) for name in tensors)
-    used = (name for name in tensors if not re.fullmatch(architecture.unused_tensors, name))
-    outside = (head, f"{architecture.classifier}.")
+    used = (name for name in tensors if not re.fullmatch(architecture.names.unused_tensors, name))
+    outside = (head, f"{architecture.torch_class.classifier}.")
     kept = {
         prefix + name if bare and not name.startswith(outside) else name: tensors[name]
         for name in used
     }
-    table = architecture.torch_name(architecture.embedding)
-    for copy in (*architecture.embedding_copies, *([head] if architecture.tied else [])):
+    table = torch_name(architecture.embedding)
+    for copy in (*architecture.names.embedding_copies, *([head] if architecture.head.tied else [])):
         if copy not in kept:
             continue
         if table not in kept or are_equal(kept[table], kept[copy]):
@@ -77,8 +80,8 @@ def without_repeats(
 
 def tied_names(architecture: Architecture) -> list[str]:
     """Under which a checkpoint may hold the one table."""
-    head = [architecture.torch_name(HEAD)] if architecture.tied else []
-    return [architecture.torch_name(architecture.embedding), *architecture.embedding_copies, *head]
+    head = [torch_name(HEAD)] if architecture.head.tied else []
+    return [torch_name(architecture.embedding), *architecture.names.embedding_copies, *head]
 
 
 def without_foreign(
@@ -92,18 +95,19 @@ def without_foreign(
     """
 
     def top_module(name: str) -> str:
-        return name.removeprefix(architecture.base_prefix).partition(".")[0]
+        return name.removeprefix(architecture.names.base_prefix).partition(".")[0]
 
-    own = set(map(top_module, architecture.shapes))
+    own = set(map(top_module, architecture.chain.shapes))
     found = set(map(top_module, tensors))
     if not (foreign := sorted(found - own)) or own - found:
         return dict(tensors)
+    torch_class = architecture.torch_class
     # They may be its whole purpose.
-    if class_name_in(architecture.config) not in ("", architecture.class_name):
-        raise architecture.unsupported_class_error()
+    if class_name_in(architecture.config) not in ("", torch_class.name):
+        raise torch_class.family.unsupported_error(architecture.config)
     message = (
-        f"{holder} has {', '.join(foreign)}, which is no part of a {architecture.class_name} and "
-        "is left out."
+        f"{holder} has {', '.join(foreign)}, which is no part of a {torch_class.name} and is "
+        "left out."
     )
     warnings.warn(message, JaxoffWarning, stacklevel=1)
     return {name: tensor for name, tensor in tensors.items() if top_module(name) in own}

@@ -11,14 +11,12 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.tensor_files import LazyTensor, Modules
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 
 
-def split_experts(
-    architecture: Architecture, tensors: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
+def split_experts(chain: StageChain, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """With views of each expert's part in place of the stacks."""
-    if (spec := architecture.experts) is None:
+    if (spec := chain.experts) is None:
         return dict(tensors)
     pattern = re.compile(rf"(.*\.{re.escape(spec.module)})\.(gate_up|down)_proj(_\w+)?")
     split = {}
@@ -45,14 +43,14 @@ def split_experts(
     return split
 
 
-def join_experts(architecture: Architecture, modules: Modules) -> Modules:
+def join_experts(chain: StageChain, modules: Modules) -> Modules:
     """With stacks in place of the experts that are stored as ordinary weights."""
-    if (spec := architecture.experts) is None:
+    if (spec := chain.experts) is None:
         return modules
     stacks: dict[str, list[LazyTensor]] = {}
     pattern = re.compile(rf"(.*\.{re.escape(spec.module)})\.\d+\.(\w+)\.(weight|bias)")
     others = Modules()
-    order = {layer: at for at, layer in enumerate(architecture.expert_layers)}
+    order = {layer: at for at, layer in enumerate(chain.expert_layers)}
     for module in sorted(
         modules, key=lambda module: order.get(next(iter(module)).rpartition(".")[0], -1)
     ):

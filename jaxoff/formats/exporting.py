@@ -19,7 +19,8 @@ from jaxoff.formats.record import write_record
 from jaxoff.formats.registry import checked_format, choose_format, meant_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, tying_config
+from jaxoff.models.names import torch_name
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_of, model_dtype
 from jaxoff.parallel import hosts
 from jaxoff.quant.qarray import is_published, is_quantized
@@ -124,7 +125,7 @@ def stored_modules(
     """
 
     def tensors_of(name: str, leaf: Any) -> dict[str, LazyTensor]:
-        module, part = architecture.torch_name(name).rsplit(".", 1)
+        module, part = torch_name(name).rsplit(".", 1)
         if is_published(leaf):
             tensor = as_ordinary(leaf, model_dtype(architecture, leaves))
             return {f"{module}.{part}": tensor.transposed()}
@@ -133,7 +134,7 @@ def stored_modules(
                 f"{module}.{part}": each
                 for part, each in chosen.write_layer(architecture, module, leaf).items()
             }
-        return {f"{module}.{part}": LazyTensor.of(leaf, architecture.is_transposed(name))}
+        return {f"{module}.{part}": LazyTensor.of(leaf, architecture.names.is_transposed(name))}
 
     def make(name: str, key: str) -> Any:
         check_unchanged(leaves[name])
@@ -146,7 +147,11 @@ def stored_modules(
                 tensor, make=partial(make, name, key)
             )
     apart = list(modules.values())
-    return join_experts(architecture, apart) if chosen.stacks_dense_experts(architecture) else apart
+    return (
+        join_experts(architecture.chain, apart)
+        if chosen.stacks_dense_experts(architecture)
+        else apart
+    )
 
 
 def stored_bytes(modules: list[dict[str, LazyTensor]]) -> int:
@@ -168,9 +173,9 @@ def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     # Else it may name a class of its own code.
     if not (config.get("auto_map") and config.get("architectures")):
-        config["architectures"] = [architecture.class_name]
-    config |= architecture.tying_config()
-    if architecture.multimodal:
+        config["architectures"] = [architecture.torch_class.name]
+    config |= tying_config(architecture)
+    if architecture.torch_class.multimodal:
         config["text_config"] = {
             key: value for key, value in config["text_config"].items() if key not in dropped
         }

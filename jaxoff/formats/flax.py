@@ -16,7 +16,7 @@ from jaxoff.formats.dense import Dense
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.tensor_files import Modules, check_file
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.names import flatten, is_kernel_name, nest
+from jaxoff.models.names import flatten, is_kernel_name, nest, torch_name
 from jaxoff.models.params import Params
 
 FLAX_WEIGHTS = "flax_model.msgpack"
@@ -28,7 +28,7 @@ class Flax(Dense):
     in_peft = False
 
     def holds(self, architecture: Architecture) -> bool:
-        return architecture.loaders.flax
+        return architecture.torch_class.loaders.flax
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if not self.holds(architecture):
@@ -38,7 +38,7 @@ class Flax(Dense):
         architecture.check_predicts_tokens("the format 'flax'")
 
     def loading_line(self, params: Params, location: str) -> str:
-        model_class = f"Flax{params.architecture.class_name}"
+        model_class = f"Flax{params.architecture.torch_class.name}"
         return f"{model_class}.from_pretrained({location!r})  # transformers 4"
 
     def write_files(
@@ -52,12 +52,11 @@ class Flax(Dense):
         architecture = params.architecture
         tensors = {name: lazy for module in modules for name, lazy in module.items()}
         values = {
-            name: np.asarray(tensors[architecture.torch_name(name)].make())
-            for name in architecture.shapes
+            name: np.asarray(tensors[torch_name(name)].make()) for name in architecture.chain.shapes
         }
         tree = nest(
             {
-                architecture.name_in_class(name): value.T if is_kernel_name(name) else value
+                architecture.names.in_class(name): value.T if is_kernel_name(name) else value
                 for name, value in values.items()
             }
         )
@@ -78,7 +77,4 @@ def read_msgpack(path: Path) -> dict[str, np.ndarray]:
         ) from error
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves.values()):
         raise JaxoffError(f"{path} is not a Flax model: expected nested dicts of arrays.")
-    return {
-        Architecture.torch_name(name): x.T if is_kernel_name(name) else x
-        for name, x in leaves.items()
-    }
+    return {torch_name(name): x.T if is_kernel_name(name) else x for name, x in leaves.items()}

@@ -33,7 +33,7 @@ class GPTQ(Format):
     vllm_widths = (4, 8)
 
     def holds(self, architecture: Architecture) -> bool:
-        return architecture.loaders.gptq
+        return architecture.torch_class.loaders.gptq
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
         if reason := _obstacle(architecture, grids):
@@ -56,7 +56,9 @@ class GPTQ(Format):
     def loading_line(self, params: Params, location: str) -> str:
         """transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU."""
         arguments = f"{location!r}, quantization_config=AutoRoundConfig()"
-        line = f"AutoModel{params.architecture.auto_suffix}.from_pretrained({arguments})"
+        line = (
+            f"AutoModel{params.architecture.torch_class.auto_suffix}.from_pretrained({arguments})"
+        )
         if not _are_symmetric(grids_of(params)):
             line += "  # asymmetric GPTQ needs a GPU kernel"
         return line
@@ -152,16 +154,16 @@ class GPTQ(Format):
 
 
 def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
-    if not architecture.loaders.gptq:
+    if not architecture.torch_class.loaders.gptq:
         return (
             f"it is for Llama, its relatives and GPT-2, and this is a {architecture.model_type} "
             "model"
         )
-    if architecture.multimodal:
+    if architecture.torch_class.multimodal:
         return "its loaders would take the other towers to be quantized too"
     if any(grid.activation_bits for grid in grids.values()):
         return "it has quantized activations"
-    if len(set(grids.values())) > 1 or len(grids) < len(architecture.layers):
+    if len(set(grids.values())) > 1 or len(grids) < len(architecture.chain.layers):
         return "it needs one scheme for all layers, and the rules make several or skip some"
     for layer, grid in grids.items():
         if grid.bits not in GPTQ.widths:
@@ -169,7 +171,7 @@ def _obstacle(architecture: Architecture, grids: Grids) -> str | None:
                 f"it has {grid.bits} bits, and GPTQ runtimes read "
                 f"{', '.join(map(str, GPTQ.widths))}"
             )
-        shape = architecture.shapes[kernel_of(layer)]
+        shape = architecture.chain.shapes[kernel_of(layer)]
         if any(size % WORD_BITS for size in shape):
             return f"{layer} is {shape[0]} x {shape[1]}, and both must be multiples of {WORD_BITS}"
     return None

@@ -30,10 +30,11 @@ from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, FORMATS
 from jaxoff.formats.source import ADAPTER_CONFIG, TREE, Source, holds_checkpoint
 from jaxoff.formats.tree_checkpoint import load_tree
-from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.assets import LICENCE_FILES, Assets, matches
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import Leaves, kernel_of, layer_of, nest
+from jaxoff.models.head import HEAD
+from jaxoff.models.names import Leaves, kernel_of, layer_of, nest, torch_name
 from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
 from jaxoff.parallel.pipeline import submeshes_by_stage
 from jaxoff.parallel.resting import distribute_leaves
@@ -102,7 +103,7 @@ def load_with_scratch(
     # These refuse what is not supported, before gigabytes are downloaded.
     architecture = architecture_for(config)
     if parallel is not None:
-        submeshes_by_stage(architecture, parallel)
+        submeshes_by_stage(architecture.chain, parallel)
     _stored_format(config)
     adapters = list(map(Adapter.read, adapter_sources))
     _warn_of_own_code(architecture)
@@ -126,9 +127,7 @@ def load_with_scratch(
     leaves = checked_leaves(params)
     if parallel is None or (is_checkpoint and not adapters):
         return params
-    return params.with_leaves(
-        distribute_leaves(params.architecture, leaves, parallel), params.report
-    )
+    return params.with_leaves(distribute_leaves(params.chain, leaves, parallel), params.report)
 
 
 def load_shapes(
@@ -196,7 +195,7 @@ def _warn_of_own_code(architecture: Architecture) -> None:
     if isinstance(auto_map, dict) and any(key.startswith("AutoModel") for key in auto_map):
         warnings.warn(
             "The model has code of its own (auto_map), which exports keep and jaxoff never runs. "
-            f"It is taken for transformers' {architecture.class_name}: if its code computes "
+            f"It is taken for transformers' {architecture.torch_class.name}: if its code computes "
             "otherwise, only --method rtn is right.",
             JaxoffWarning,
             stacklevel=1,
@@ -208,7 +207,7 @@ def shapes_of(model_config: Any) -> Params:
     if _stored_format(config) is not DENSE:
         raise JaxoffError(QUANTIZED_ALREADY)
     config = _without_quantization(config)
-    architecture = architecture_for(config, own_head=architecture_for(config).implies_own_head)
+    architecture = architecture_for(config, own_head=architecture_for(config).head.is_implied)
     given = (
         each.get(key)
         for each in (config, architecture.text_config)
@@ -217,7 +216,8 @@ def shapes_of(model_config: Any) -> Params:
     dtype = next(filter(None, given), None)
     dtype = jnp.dtype(dtype if dtype in FLOATS else "float32")
     leaves = {
-        name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in architecture.shapes.items()
+        name: jax.ShapeDtypeStruct(shape, dtype)
+        for name, shape in architecture.chain.shapes.items()
     }
     return assemble(nest(leaves), architecture, Assets())
 
@@ -229,26 +229,23 @@ def params_from_tensors(
     stored_format = _stored_format(config)
     plain_config = _without_quantization(config)
     architecture = architecture_for(plain_config)
-    if architecture.classifier and not any(
-        name.startswith(f"{architecture.classifier}.") for name in tensors
-    ):
-        message = (
-            f"{holder} has no {architecture.classifier}, which a {architecture.class_name} needs."
-        )
-        warnings.warn(
-            f"{message} It is taken for a {architecture.torch_class}.", JaxoffWarning, stacklevel=1
-        )
-        plain_config["architectures"] = [architecture.torch_class]
+    torch_class = architecture.torch_class
+    classifier = torch_class.classifier
+    if classifier and not any(name.startswith(f"{classifier}.") for name in tensors):
+        language_model = torch_class.family.language_model
+        message = f"{holder} has no {classifier}, which a {torch_class.name} needs."
+        warnings.warn(f"{message} It is taken for a {language_model}.", JaxoffWarning, stacklevel=1)
+        plain_config["architectures"] = [language_model]
         architecture = architecture_for(plain_config)
     tensors, carried = _sort_tensors(architecture, config.get("quantization_config"), tensors)
     tensors = without_repeats(architecture, tensors)
     assets = replace(assets, tensors=carried)
-    architecture = architecture_for(plain_config, own_head=architecture.torch_name(HEAD) in tensors)
+    architecture = architecture_for(plain_config, own_head=torch_name(HEAD) in tensors)
     tensors = without_foreign(architecture, tensors, holder)
 
     leaves: Leaves = {}
-    for layer in architecture.layers:
-        stored = StoredLayer(tensors, layer, architecture.shapes[kernel_of(layer)])
+    for layer in architecture.chain.layers:
+        stored = StoredLayer(tensors, layer, architecture.chain.shapes[kernel_of(layer)])
         try:
             kernel = stored_format.read_layer(config.get("quantization_config") or {}, stored)
         except (KeyError, TypeError, AttributeError, re.error) as error:
@@ -258,18 +255,16 @@ def params_from_tensors(
         if kernel is not None:
             leaves[kernel_of(layer)] = kernel
 
-    ordinary = {
-        architecture.torch_name(name): name for name in architecture.shapes if name not in leaves
-    }
+    ordinary = {torch_name(name): name for name in architecture.chain.shapes if name not in leaves}
     check_names(tensors, ordinary, holder)
     for stored_name, name in ordinary.items():
-        leaves[name] = (
-            tensors[stored_name].T if architecture.is_transposed(name) else tensors[stored_name]
-        )
-        if is_published(leaves[name]) and layer_of(name) not in architecture.layers:
+        leaves[name] = tensors[stored_name]
+        if architecture.names.is_transposed(name):
+            leaves[name] = leaves[name].T
+        if is_published(leaves[name]) and layer_of(name) not in architecture.chain.layers:
             leaves[name] = np.array(read_mapped(leaves[name]).dequantize())
     params = assemble(
-        nest({name: leaves[name] for name in architecture.shapes}), architecture, assets
+        nest({name: leaves[name] for name in architecture.chain.shapes}), architecture, assets
     )
     checked_leaves(params)
     return params
@@ -281,7 +276,9 @@ def _sort_tensors(
     """The language model's, as `torch_name` has them, with each expert apart; and those that
     exports pass on.
     """
-    carried = {name: tensor for name, tensor in tensors.items() if architecture.is_carried(name)}
+    carried = {
+        name: tensor for name, tensor in tensors.items() if architecture.names.is_carried(name)
+    }
     if (
         quantization
         and not is_published_config(quantization)
@@ -289,11 +286,11 @@ def _sort_tensors(
     ):
         carried |= {name: tensors[name] for name in cache_scales_in(tensors)}
     own = {
-        architecture.name_from_tensor(name): tensor
+        architecture.names.from_tensor(name): tensor
         for name, tensor in tensors.items()
         if name not in carried
     }
-    own = split_experts(architecture, own)
+    own = split_experts(architecture.chain, own)
     if is_published_config(quantization):
         return wrap_published(quantization, own), wrap_published(quantization, carried)
     if packed := [name for name in carried if name.endswith((".weight_scale", ".qweight"))]:

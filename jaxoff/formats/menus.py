@@ -88,13 +88,15 @@ class Widths(Menu):
 
     def sets(self, grids: Mapping[str, Grid]) -> list[list[str]]:
         architecture = self._architecture
-        sets = [list(architecture.layers)]
+        sets = [list(architecture.chain.layers)]
         if self._format.mixes_widths:
-            sets = architecture.layers_by_input
+            sets = architecture.chain.layers_by_input
         if self._cfg.format == "auto" and self._packs:
             # "auto" is for transformers, which unpacks all routed experts by one scheme.
-            sets = [layers for layers in sets if architecture.expert_layers.isdisjoint(layers)]
-            sets.append(list(architecture.expert_layers))
+            sets = [
+                layers for layers in sets if architecture.chain.expert_layers.isdisjoint(layers)
+            ]
+            sets.append(list(architecture.chain.expert_layers))
         quantized = ([layer for layer in layers if layer in grids] for layers in sets)
         return [layers for layers in quantized if layers]
 
@@ -125,7 +127,7 @@ class Widths(Menu):
         """Where the format does not pack, it is what the layers take in jaxoff."""
         if self._packs:
             return self._written_bytes(grids)
-        shapes = self._architecture.shapes
+        shapes = self._architecture.chain.shapes
         kernels = (abstract_qarray(shapes[kernel_of(layer)], grid) for layer, grid in grids.items())
         return sum(kernel.nbytes for kernel in kernels)
 
@@ -139,15 +141,17 @@ class Widths(Menu):
                 JaxoffWarning,
                 stacklevel=1,
             )
-        in_blocks = {layer: grid for layer, grid in grids.items() if layer in architecture.layers}
+        in_blocks = {
+            layer: grid for layer, grid in grids.items() if layer in architecture.chain.layers
+        }
         others = export_bytes - self._written_bytes(in_blocks)
-        tensors = len(architecture.shapes) - len(in_blocks) + _MOST_TENSORS * len(grids)
+        tensors = len(architecture.chain.shapes) - len(in_blocks) + _MOST_TENSORS * len(grids)
         return others + self.bytes_of(in_blocks) + _HEADER_BYTES * tensors
 
     def _written_bytes(self, grids: Mapping[str, Grid]) -> int:
         total = 0
         for layer, grid in grids.items():
-            key = (self._architecture.shapes[kernel_of(layer)], grid)
+            key = (self._architecture.chain.shapes[kernel_of(layer)], grid)
             # A model may have tens of thousands of layers, and only a few shapes.
             if key not in self._written:
                 tensors = self._format.write_layer(self._architecture, layer, abstract_qarray(*key))

@@ -23,9 +23,10 @@ from jaxoff.core.filemap import map_open_file, pieces, read_mapped
 from jaxoff.core.sizes import bytes_of, format_bytes
 from jaxoff.formats.dense import are_equal
 from jaxoff.formats.peft import Adapter
-from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.architecture import Architecture, tying_config
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import is_kernel_name, kernel_of, layer_of, nest
+from jaxoff.models.head import HEAD
+from jaxoff.models.names import is_kernel_name, kernel_of, layer_of, nest, torch_name
 from jaxoff.models.params import Params, assemble, checked_leaves, model_dtype
 from jaxoff.quant.qarray import is_quantized
 
@@ -103,12 +104,14 @@ def merge_adapter(params: Params, adapter: Adapter, scratch: Path | None) -> Par
     if scratch is not None:
         merged = _write_and_map(changed, merged, scratch)
     leaves = checked_leaves(params) | {name: _flipped(name, leaf) for name, leaf in merged.items()}
-    if lacking := [name for name in architecture.shapes if name not in leaves]:
+    if lacking := [name for name in architecture.chain.shapes if name not in leaves]:
         raise JaxoffError(
-            f"{adapter.name} lacks {lacking[0]}, which a {architecture.class_name} needs."
+            f"{adapter.name} lacks {lacking[0]}, which a {architecture.torch_class.name} needs."
         )
     result = assemble(
-        nest({name: leaves[name] for name in architecture.shapes}), architecture, params.assets
+        nest({name: leaves[name] for name in architecture.chain.shapes}),
+        architecture,
+        params.assets,
     )
     try:
         checked_leaves(result)
@@ -129,10 +132,10 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
     starts = {name: _flipped(name, leaf) for name, leaf in leaves.items()}
     _warn_of_missing(architecture, adapter, parts)
     # An adapter that was trained on a bare model knows of no head.
-    has_head = architecture.predicts_tokens and not (
-        architecture.model_class and _is_bare(base, adapter)
+    has_head = architecture.head.predicts_tokens and not (
+        architecture.torch_class.kind and _is_bare(base, adapter)
     )
-    is_tied = base.tied and has_head
+    is_tied = base.head.tied and has_head
     if is_tied:
         starts[HEAD] = starts[table]
         for name, other in ((table, HEAD), (HEAD, table)):
@@ -149,7 +152,7 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
     def merged(name: str) -> _Merged:
         own = parts.get(name, {})
         # In 16 bits a block's kernel would lose much of a small update, which the solver can keep.
-        is_layer = layer_of(name) in architecture.layers
+        is_layer = layer_of(name) in architecture.chain.layers
         start = _Merged(
             own["whole"] if "whole" in own else starts[name],
             np.dtype(np.float32) if is_layer else dtype,
@@ -174,28 +177,29 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, _Me
 
 def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
     """An adapter on a language model may make a classifier of it, or an embedding model."""
-    config = base.config | base.tying_config()
+    config = base.config | tying_config(base)
     task = adapter.config.get("task_type")
     # Where there is no task, PEFT writes down the class that it wrapped.
     wanted = classes.class_in(
         {"architectures": [(adapter.config.get("auto_mapping") or {}).get("base_model_class")]}
     )
     wanted = next((each for each in classes.CLASSIFIERS if each.peft_type == task), wanted)
-    if task == classes.BARE.peft_type and base.model_class is None:
-        is_encoder = base.prompt_stages and not any(
+    if task == classes.BARE.peft_type and base.torch_class.kind is None:
+        is_encoder = base.chain.prompt_stages and not any(
             name.startswith("decoder.") for name in adapter.parts
         )
         wanted = (
             classes.ENCODER if is_encoder else classes.BARE if _is_bare(base, adapter) else None
         )
     if wanted:
-        config["architectures"] = [base.name_of(wanted)]
+        config["architectures"] = [base.torch_class.family.name_of(wanted)]
     architecture = architecture_for(config)
-    saved = adapter.parts.get(f"{architecture.classifier}.weight")
+    classifier = architecture.torch_class.classifier
+    saved = adapter.parts.get(f"{classifier}.weight")
     if (
-        architecture.classifier
+        classifier
         and saved is not None
-        and len(saved) != architecture.shapes[kernel_of(architecture.classifier)][1]
+        and len(saved) != architecture.chain.shapes[kernel_of(classifier)][1]
     ):
         config = {
             key: value
@@ -209,7 +213,8 @@ def _config_with_class(base: Architecture, adapter: Adapter) -> dict[str, Any]:
 def _is_bare(base: Architecture, adapter: Adapter) -> bool:
     """Whether its names are those of the bare model."""
     return not any(
-        name.startswith((base.base_prefix, "lm_head.", "language_model.")) for name in adapter.parts
+        name.startswith((base.names.base_prefix, "lm_head.", "language_model."))
+        for name in adapter.parts
     )
 
 
@@ -219,8 +224,9 @@ def _warn_of_missing(
     """PEFT warns too, and leaves such layers as they are."""
     if adapter.config.get("target_modules") in (None, "all-linear"):
         return
-    prefix = architecture.base_prefix * _is_bare(architecture, adapter)
-    layers = (layer for layer in architecture.layers if layer not in architecture.expert_layers)
+    prefix = architecture.names.base_prefix if _is_bare(architecture, adapter) else ""
+    chain = architecture.chain
+    layers = (layer for layer in chain.layers if layer not in chain.expert_layers)
     plain = (layer.removeprefix(prefix) for layer in layers if kernel_of(layer) not in parts)
     if missing := list(filter(adapter.targets, plain)):
         warnings.warn(
@@ -236,24 +242,25 @@ def _parts_by_leaf(
 ) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:
     """Each adapted leaf's module as PEFT names it, and its tensors by their roles."""
     known = {
-        architecture.torch_name(name): name for name in (*architecture.shapes, *architecture.tables)
+        torch_name(name): name for name in (*architecture.chain.shapes, *architecture.chain.tables)
     }
-    known |= {architecture.torch_name(HEAD): HEAD} if architecture.predicts_tokens else {}
-    known |= dict.fromkeys(architecture.embedding_copies, architecture.embedding)
+    known |= {torch_name(HEAD): HEAD} if architecture.head.predicts_tokens else {}
+    known |= dict.fromkeys(architecture.names.embedding_copies, architecture.embedding)
     modules = dict[str, str]()
     parts = dict[str, dict[str, Any]]()
     for name, tensor in adapter.parts.items():
         ending = next((ending for ending in _ROLES if name.endswith(f".{ending}")), "weight")
         module = name.removesuffix(f".{ending}")
         part, role = _ROLES[ending]
-        stored = architecture.name_from_tensor(f"{module}.{part}")
-        if (leaf := known.get(stored) or known.get(architecture.base_prefix + stored)) is None:
+        stored = architecture.names.from_tensor(f"{module}.{part}")
+        leaf = known.get(stored) or known.get(architecture.names.base_prefix + stored)
+        if leaf is None:
             raise JaxoffError(
-                f"{adapter.name} has {name}, for which a {architecture.class_name} of this size "
-                "has no place."
+                f"{adapter.name} has {name}, for which a {architecture.torch_class.name} of this "
+                "size has no place."
             )
         if (
-            architecture.embedding_copies
+            architecture.names.embedding_copies
             and leaf == architecture.embedding
             and (role != "whole" or adapter.saves_own_copy(module))
         ):
@@ -261,7 +268,9 @@ def _parts_by_leaf(
                 f"{adapter.name} adapts {module}, and a model with separate tables is not "
                 "supported."
             )
-        is_conv = role == "whole" and is_kernel_name(leaf) and not architecture.is_transposed(leaf)
+        is_conv = (
+            role == "whole" and is_kernel_name(leaf) and not architecture.names.is_transposed(leaf)
+        )
         modules[leaf] = module
         parts.setdefault(leaf, {})[role] = tensor.T if is_conv else tensor
     if not parts:

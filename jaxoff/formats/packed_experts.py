@@ -9,10 +9,10 @@ def transformers_obstacle(architecture: Architecture, grids: Grids) -> str | Non
 
     It unpacks experts as it stacks them, all by one plain scheme.
     """
-    kinds = {grids[layer] for layer in grids.keys() & architecture.expert_layers}
-    if architecture.experts is None or not kinds:
+    kinds = {grids[layer] for layer in grids.keys() & architecture.chain.expert_layers}
+    if architecture.chain.experts is None or not kinds:
         return None
-    if not architecture.experts.loads_apart:
+    if not architecture.chain.experts.loads_apart:
         return f"it reads a {architecture.model_type} model's experts only as dense stacks"
     if len(kinds) > 1:
         return "it reads packed experts only if they all have one grid"

@@ -113,7 +113,7 @@ class Adapter:
         use_rslora: bool = False,
     ) -> "Adapter":
         """`adapters` are each layer's A [in, rank] and B [rank, out]."""
-        modules = {architecture.name_in_class(layer): pair for layer, pair in adapters.items()}
+        modules = {architecture.names.in_class(layer): pair for layer, pair in adapters.items()}
         tensors = {
             f"{_PREFIX}{module}.lora_{letter}.weight": matrix.T
             for module, pair in modules.items()
@@ -121,13 +121,13 @@ class Adapter:
         }
         config = {
             "peft_type": "LORA",
-            "task_type": (architecture.model_class or architecture.task).peft_type,
+            "task_type": (architecture.torch_class.kind or architecture.chain.task).peft_type,
             "r": rank,
             "lora_alpha": alpha,
             "use_rslora": use_rslora,
             "lora_dropout": 0.0,
             "target_modules": list(modules),
-            "fan_in_fan_out": not architecture.stores_transposed,
+            "fan_in_fan_out": not architecture.names.stores_transposed,
         }
         return cls("The adapter", config, tensors)
 

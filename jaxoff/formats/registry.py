@@ -70,7 +70,7 @@ def checked_format(name: str, params: Params, grids: Grids) -> Format:
             f"The format {chosen.name!r} cannot hold the grid {min(others)!r}. Use the format "
             "'auto'."
         )
-    if not chosen.holds_tables and not grids.keys() <= architecture.layers:
+    if not chosen.holds_tables and not grids.keys() <= architecture.chain.layers:
         holders = [each for each in formats_for(architecture) if each.holds_tables]
         raise JaxoffError(
             f"The format {chosen.name!r} cannot hold a quantized embedding or head. Use the "

@@ -41,7 +41,7 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
     caveats = chosen.caveats(architecture)
     if fault := chosen.loading_fault(architecture, grids):
         caveats.append(fault)
-    if chosen.in_vllm and architecture.loaders.vllm:
+    if chosen.in_vllm and architecture.torch_class.loaders.vllm:
         caveats += vllm.caveats(architecture, grids, fetch)
     return caveats
 

@@ -12,6 +12,7 @@ from jaxoff.core.filemap import read_mapped
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.registry import FORMATS, formats_for
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.grids.integer import IntGrid
@@ -26,9 +27,9 @@ _NEGATIVE_SCALES = (
 def obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | None:
     """Why vLLM does not run the export packed, and the remedy if there is one."""
     served = [each for each in formats_for(architecture) if each.in_vllm]
-    if not architecture.loaders.vllm or not served:
+    if not architecture.torch_class.loaders.vllm or not served:
         return f"jaxoff writes no packed {architecture.model_type} model that it reads"
-    if architecture.model_class or not architecture.causal:
+    if architecture.torch_class.kind or not architecture.causal:
         return "only for causal language models is it known to read these exports"
     unread = {grid.kind for grid in grids.values()}
     for each in FORMATS.values():
@@ -44,7 +45,7 @@ def obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | 
         if served[0].vllm_widths:
             remedy += f", with symmetric {_widths_of(served[0])} bits"
         return remedy
-    if split := split_fusion(architecture, grids):
+    if split := split_fusion(architecture.chain, grids):
         return f"it fuses {_listed(split)}, and needs one grid for them. Give them the same --rule"
     if chosen.vllm_widths and not all(
         grid.symmetric and grid.bits in chosen.vllm_widths for grid in grids.values()
@@ -75,7 +76,7 @@ def note(
 
 def caveats(architecture: Architecture, grids: Grids, fetch: Callable[[str], Any]) -> list[str]:
     """What a model card says of vLLM. `fetch` gives a leaf by name."""
-    if split := split_fusion(architecture, grids):
+    if split := split_fusion(architecture.chain, grids):
         return [
             f"Do not serve this model with vLLM: it fuses {_listed(split)}, whose grids differ "
             "here."
@@ -88,9 +89,9 @@ def caveats(architecture: Architecture, grids: Grids, fetch: Callable[[str], Any
     return []
 
 
-def split_fusion(architecture: Architecture, grids: Grids) -> list[str]:
+def split_fusion(chain: StageChain, grids: Grids) -> list[str]:
     """The first layers that vLLM would fuse into one, and that are not all on one grid."""
-    for layers in architecture.layers_by_input:
+    for layers in chain.layers_by_input:
         if len({grids.get(layer) for layer in layers}) > 1:
             return layers
     return []

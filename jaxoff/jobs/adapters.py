@@ -16,20 +16,21 @@ from jaxoff.formats.replacing import check_base
 from jaxoff.formats.source import BASE_FOLDER
 from jaxoff.jobs.arguments import match_globs
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
 
 GRID_FIELDS = tuple(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid")
 
 
-def target_layers(architecture: Architecture, targets: str | Sequence[str]) -> list[str]:
-    layers = match_globs(architecture.layers, targets, "targets")
-    stacked = [layer for layer in layers if layer in architecture.expert_layers]
+def target_layers(chain: StageChain, targets: str | Sequence[str]) -> list[str]:
+    layers = match_globs(chain.layers, targets, "targets")
+    stacked = [layer for layer in layers if layer in chain.expert_layers]
     if stacked and list(targets) != ["*"]:
         raise JaxoffError(
             f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load."
         )
-    return [layer for layer in layers if layer not in architecture.expert_layers]
+    return [layer for layer in layers if layer not in chain.expert_layers]
 
 
 def save_with_base(

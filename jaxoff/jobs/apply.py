@@ -9,6 +9,7 @@ from jaxoff.core.config import Offload
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import as_array, check_inputs, is_traced
 from jaxoff.jobs.arguments import is_under_transformation
+from jaxoff.models.forward import pool, run_model
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 from jaxoff.parallel.pipeline import micro_batches
@@ -46,10 +47,10 @@ def apply(
     check_inputs(architecture, batch)
     single = batch["input_ids"].ndim == 1
     batch = {name: value[None] if single else value for name, value in batch.items()}
-    flow = architecture.task.first_flow(batch)
+    flow = architecture.chain.task.first_flow(batch)
 
     if is_under_transformation((leaves, batch)):
-        logits = architecture.logits(leaves, batch)
+        logits = run_model(architecture, leaves, batch)
     else:
         rows = len(flow["tokens"])
         length = max(value.shape[-1] for value in batch.values())
@@ -58,8 +59,8 @@ def apply(
         hosts.check_same_arrays(batch, "batch")
         finals = run.chain(params)(*micro_batches(flow, machine.parallel))
         hidden = jnp.concatenate([final["hidden"] for final in finals])
-        predicts = architecture.predicts_tokens
+        predicts = architecture.head.predicts_tokens
         logits = (
-            run.head(params)(hidden) if predicts else architecture.pool(hidden, batch["input_ids"])
+            run.head(params)(hidden) if predicts else pool(architecture, hidden, batch["input_ids"])
         )
     return logits[0] if single else logits

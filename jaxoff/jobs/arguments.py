@@ -81,7 +81,8 @@ def check_comparable(params: Params, reference: Params) -> None:
     reference.architecture.check_predicts_tokens("a reference")
     ours = params.architecture
     theirs = reference.architecture
-    if ours.vocab_size != theirs.vocab_size or type(ours.task) is not type(theirs.task):
+    same_task = type(ours.chain.task) is type(theirs.chain.task)
+    if ours.vocab_size != theirs.vocab_size or not same_task:
         raise JaxoffError(
             f"The model ({ours.model_type}, {ours.vocab_size} tokens) and the reference "
             f"({theirs.model_type}, {theirs.vocab_size} tokens) do not predict the same things. "

@@ -21,7 +21,7 @@ def check_same_tokens(
     """
     name, params = first
     other_name, other = second
-    if type(params.architecture.task) is not type(other.architecture.task):
+    if type(params.chain.task) is not type(other.chain.task):
         raise JaxoffError(
             f"Of {name} and {other_name} only one has an encoder, so they predict different tokens."
         )

@@ -94,13 +94,13 @@ def evaluate_models(
     first = models[0][1]
     everyone = [*models, *([] if reference is None else [("the reference", reference)])]
     machine = Machine.of(first, offload, parallel, on_event)
-    length = min(DEFAULT_LENGTH, *(params.architecture.max_positions for _, params in models))
+    length = min(DEFAULT_LENGTH, *(params.architecture.positions.trained for _, params in models))
     chosen, _ = select_samples(
         first, Data(data, column, machine.offload.host_memory), samples, seq_len, seed, None, length
     )
     for other in everyone[1:]:
         check_same_tokens(chosen, models[0], other)
-        check_length(other[1].architecture, chosen.length, "seq_len")
+        check_length(other[1].architecture.positions, chosen.length, "seq_len")
     check_finite(*(params for _, params in everyone))
     machine = machine.reserving(chosen.nbytes)
     hosts.check_same(chosen.fingerprint, "data")
@@ -114,7 +114,7 @@ def evaluate_models(
     run = Run.place(machine, max(needs, key=lambda each: each.working + each.block))
 
     def finish(walk: Walk, task: str, model: Params) -> tuple[Head, Store]:
-        flows = walk.first_flows(model.architecture, chosen.batches(rows))
+        flows = walk.first_flows(model.chain, chosen.batches(rows))
         finals = walk.chain(model).forward(flows, task, walk.notify)
         return walk.head(model), finals
 

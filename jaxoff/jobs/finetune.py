@@ -197,13 +197,13 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
             raise JaxoffError(
                 f"Training({name}=...) is for quantizing, and has no effect here. Use Finetuning's."
             )
-    layers = target_layers(architecture, settings.targets)
+    layers = target_layers(architecture.chain, settings.targets)
     if settings.from_gradients:
         check_integer(
             "rank",
             settings.rank,
             1,
-            min(min(architecture.shapes[kernel_of(x)]) for x in layers) // 2,
+            min(min(architecture.chain.shapes[kernel_of(x)]) for x in layers) // 2,
         )
     return layers
 
@@ -249,7 +249,7 @@ def _place(
     # The host has the factors and Adam's two moments, what a walk reads and returns, and a step's
     # or a save's copies of those. After LoRA-GA, a walk's are twice as large.
     copies = 16 if settings.from_gradients else 10
-    channels = sum(sum(base.architecture.shapes[kernel_of(layer)]) for layer in layers)
+    channels = sum(sum(base.chain.shapes[kernel_of(layer)]) for layer in layers)
     state = copies * settings.rank * channels * FLOAT
     return Run.place(machine, replace(needs, host=state, disk=state, repeated=True))
 

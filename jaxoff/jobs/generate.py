@@ -90,7 +90,7 @@ def generate(
     if is_text or settings.stop or on_text:
         tokenizer = params.assets.required_tokenizer()
         endings = sampling.endings.tolist()
-        contexts = rows if params.architecture.task.continues_prompt else [[]] * len(rows)
+        contexts = rows if params.chain.task.continues_prompt else [[]] * len(rows)
         texts = [
             Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts
         ]
@@ -185,7 +185,7 @@ def _read_prompts(prompt: Any, params: Params) -> tuple[list[Any], bool, bool]:
         return np.asarray(each) if is_batch else token_ids(each, "The prompt")
 
     rows = list(map(encode, prompts))
-    if params.architecture.task.continues_prompt:
+    if params.chain.task.continues_prompt:
         rows = [row if len(row) else [first_token(params)] for row in rows]
     for row in rows:
         check_token_ids(token_ids(row, "The prompt"), params.architecture, "The prompt")

@@ -56,7 +56,7 @@ def loss_and_grads(
     leaves = checked_leaves(params)
     wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
     checked = checked_batch(params, batch, needs_labels=loss is None)
-    stages = params.architecture.stages
+    stages = params.chain.stages
     machine = Machine.of(params, offload, parallel, on_event)
     try:
         run = Run.place(machine, _needs(machine, params, checked, loss, stages, wanted))
@@ -119,7 +119,7 @@ class OffloadContext:
         self._wanted = list(leaves) if wrt is None else match_globs(leaves, wrt, "wrt")
         self._on_device = not enable_gradient_offload
         whole = _blocks_to_keep_whole(no_split_module_classes)
-        stages = params.architecture.stages
+        stages = params.chain.stages
         self._stages = [
             part for stage in stages for part in ([stage] if stage.kind in whole else stage.cut())
         ]
@@ -174,7 +174,7 @@ class OffloadContext:
             gradient = gradients.pop(name)
             if self._on_device:
                 gradient = distribute_leaves(
-                    self._params.architecture, {name: gradient}, self._machine.parallel
+                    self._params.chain, {name: gradient}, self._machine.parallel
                 )[name]
             self._named_grads[name] = (
                 self._named_grads[name] + gradient if name in self._named_grads else gradient

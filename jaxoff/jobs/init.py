@@ -37,15 +37,18 @@ def init(model_config: Any, *, seed: int = 0, parallel: Parallel | None = None) 
     architecture = shapes.architecture
     abstract = checked_leaves(shapes)
     leaves = {}
-    constants = {"scale": 1.0 - architecture.norm_offset, "bias": 0.0}
-    for name, sharding in shardings_of(architecture, abstract, parallel or Parallel()).items():
+    constants = {"scale": 1.0 - architecture.norms.offset, "bias": 0.0}
+    shardings = shardings_of(architecture.chain, abstract, parallel or Parallel())
+    for name, sharding in shardings.items():
         shape = abstract[name].shape
         kind = name.rpartition(".")[2]
         deviation = (
             architecture.text_config.get("initializer_range")
             or shape[0 if kind == "kernel" else -1] ** -0.5
         )
-        constant = 1.0 if re.fullmatch(architecture.start_at_one, name) else constants.get(kind)
+        constant = constants.get(kind)
+        if re.fullmatch(architecture.norms.start_at_one, name):
+            constant = 1.0
         make = _maker(shape, abstract[name].dtype, constant, deviation, sharding)
         leaves[name] = make(np.uint32(seed), np.uint32(zlib.crc32(name.encode())))
     return assemble(nest(leaves), architecture, shapes.assets)

@@ -26,7 +26,7 @@ from jaxoff.jobs.adapters import GRID_FIELDS, base_format, save_with_base, targe
 from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.jobs.quantize import quantize_family
 from jaxoff.models.names import Leaves, kernel_of
-from jaxoff.models.params import Params, checked_leaves, grids_of
+from jaxoff.models.params import Params, assemble, checked_leaves, grids_of
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.planning.footprint import Footprint
@@ -97,9 +97,12 @@ def lora_ga(
     leaves = checked_leaves(source)
     architecture = source.architecture
     base_format(cfg.format, architecture, {})
-    layers = target_layers(architecture, targets)
+    layers = target_layers(architecture.chain, targets)
     check_integer(
-        "rank", rank, 1, min(min(architecture.shapes[kernel_of(layer)]) for layer in layers) // 2
+        "rank",
+        rank,
+        1,
+        min(min(architecture.chain.shapes[kernel_of(layer)]) for layer in layers) // 2,
     )
     for name, value in (("alpha", alpha), ("gamma", gamma)):
         check_number(name, value)
@@ -144,8 +147,9 @@ def lora_ga(
     }
     base = source.with_leaves(_shifted_kernels(leaves, scaled, machine.root))
     if quantize_base:
-        base = quantize_family(base.with_adapters(scaled), cfg, workload)
-        base.architecture = architecture
+        adapted = quantize_family(base.with_adapters(scaled), cfg, workload)
+        base = assemble(dict(adapted), architecture, adapted.assets, adapted.report)
+        base.after_export = adapted.after_export
     return LoraGA(base, adapters, int(rank), float(alpha))
 
 

@@ -44,7 +44,9 @@ _LEFT_BY_SCALES = 0.125
 _STAND_INS = 16  # training samples that are scored where none is held out
 
 
-def fit_back(machine: Machine, base: Params, adapted: Params, merged: Params, steps: Steps) -> Params:
+def fit_back(
+    machine: Machine, base: Params, adapted: Params, merged: Params, steps: Steps
+) -> Params:
     """`adapted` is `base` with the adapters beside its layers, and `merged` is their dense sum."""
     scored = steps.held_out or steps.training[:_STAND_INS]
 
@@ -102,7 +104,7 @@ def _score(
     machine: Machine, params: Params, reference: Params, samples: Samples, rows: int
 ) -> Evaluation:
     def work(walk: Walk) -> Evaluation:
-        flows = walk.first_flows(params.architecture, samples.batches(rows))
+        flows = walk.first_flows(params.chain, samples.batches(rows))
         ours = walk.head(params), walk.chain(params).forward(flows)
         theirs = walk.head(reference), walk.chain(reference).forward(flows)
         return score(samples.batches(rows), ours, theirs)

@@ -14,7 +14,7 @@ from jaxoff.fitting.fit import fit
 from jaxoff.jobs.arguments import as_params, is_under_transformation, machine_for
 from jaxoff.jobs.fake_quant import quantize_traced
 from jaxoff.jobs.quantize_custom import quantize_custom
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, kernel_of, refill
@@ -65,15 +65,15 @@ def quantize_family(params: Params, cfg: Config, workload: Workload | None = Non
     spec = resolve(machine, params, cfg, workload)
     phases = place_phases(machine, params, spec)
     if not spec.method.only_rounds:
-        _warn_if_scarce(params.architecture, spec.workload)
+        _warn_if_scarce(params.chain, spec.workload)
     if spec.workload.count:
         machine.notify(Note(f"Calibration: {spec.workload}"))
     return fit(params, spec, phases, started)
 
 
-def _warn_if_scarce(architecture: Architecture, workload: Workload) -> None:
+def _warn_if_scarce(chain: StageChain, workload: Workload) -> None:
     tokens = workload.tokens
-    widest = max(architecture.shapes[kernel_of(layer)][0] for layer in architecture.layers)
+    widest = max(chain.shapes[kernel_of(layer)][0] for layer in chain.layers)
     if tokens < 2 * widest:
         warnings.warn(
             f"There is too little calibration data: {tokens} tokens, for layers with up to "

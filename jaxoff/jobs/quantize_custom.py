@@ -20,7 +20,7 @@ from jaxoff.fitting.fit import fit
 from jaxoff.fitting.loss import relative_distance
 from jaxoff.models.assets import Assets
 from jaxoff.models.custom.nnx_layers import rebuild, state_of
-from jaxoff.models.custom.opaque import Opaque
+from jaxoff.models.custom.opaque import own_model
 from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.names import Leaves, flatten, kernel_of, layer_of, nest
 from jaxoff.models.params import assemble
@@ -88,12 +88,11 @@ def _fit_stages(
 ) -> tuple[Leaves, Report]:
     """The fitted leaves and the report, both by the user's names. The kernels are matrices."""
     input_axes = {name: kernel.axes.inputs for name, kernel in kernels.items()}
-    architecture = Opaque(cfg.model, tree, input_axes)
-    own_names = architecture.own_names
-    grids = {layer: kernels[own_names[kernel_of(layer)]].grid for layer in architecture.layers}
+    chain, own_leaves, own_names = own_model(cfg.model, tree, input_axes)
+    grids = {layer: kernels[own_names[kernel_of(layer)]].grid for layer in chain.layers}
     if not grids:
         raise JaxoffError("No stage has a kernel of its own, which leaves nothing to quantize.")
-    params = assemble(nest(architecture.leaves), architecture, Assets())
+    params = assemble(nest(own_leaves), chain, Assets())
     parallel = cfg.parallel and cfg.parallel.without_pipeline()
     machine = Machine.of(params, cfg.offload, parallel, cfg.on_event)
     if left := [name for name in kernels if name not in own_names.values()]:
@@ -110,6 +109,6 @@ def _fit_stages(
 
     assert fitted.report is not None
     leaves = flatten(fitted)
-    in_blocks = [name for stage in architecture.blocks for name in stage.own.values()]
+    in_blocks = [name for stage in chain.blocks for name in stage.own.values()]
     report = replace(fitted.report, blocks=tuple(map(renamed, fitted.report.blocks)))
     return {own_names[name]: leaves[name] for name in in_blocks}, report

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
+from jaxoff.models.forward import pool
 from jaxoff.models.modules.block import (
     KEYWORDS,
     SHARED,
@@ -71,7 +72,7 @@ class LanguageModel(nnx.Module):
         self.architecture = nnx.static(params.architecture)
         add_modules(self, params.architecture, leaves)
         if type(self) is LanguageModel:  # a subclass may have a use for more
-            record_layout(self, [_HEAD] if params.architecture.predicts_tokens else [])
+            record_layout(self, [_HEAD] if params.architecture.head.predicts_tokens else [])
 
     def __getattr__(self, name: str) -> Any:
         """A tied head is made when it is asked for.
@@ -81,7 +82,7 @@ class LanguageModel(nnx.Module):
         if (
             name != _HEAD
             or "architecture" not in vars(self)
-            or not self.architecture.predicts_tokens
+            or not self.architecture.head.predicts_tokens
         ):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         path = self.architecture.embedding.removesuffix(".embedding")
@@ -116,14 +117,16 @@ class LanguageModel(nnx.Module):
         check_layout(self, type(self).__name__)
         architecture = self.architecture
         batch = self._check_inputs(input_ids, attention_mask, decoder_input_ids)
-        flow = architecture.task.first_flow(batch)
+        flow = architecture.chain.task.first_flow(batch)
         mask = batch.get("attention_mask")
         encoder_states: tuple[jax.Array, ...] = ()
-        if architecture.prompt_stages:
-            flow, encoder_states = self._run_stack(architecture.prompt_stages, flow, mask)
+        if architecture.chain.prompt_stages:
+            flow, encoder_states = self._run_stack(architecture.chain.prompt_stages, flow, mask)
             mask = None  # It is the encoder's, and reaches the decoder beside its memory.
         stages = [
-            stage for stage in architecture.token_stages if stage.name != architecture.classifier
+            stage
+            for stage in architecture.chain.token_stages
+            if stage.name != architecture.torch_class.classifier
         ]
         flow, states = self._run_stack(stages, flow, mask)
         logits = self._run_head(flow["hidden"], batch["input_ids"])
@@ -147,8 +150,8 @@ class LanguageModel(nnx.Module):
                 raise JaxoffError(
                     f"{name} has shape {value.shape}; expected [batch, length] for each input."
                 )
-        if decoder_input_ids is not None and self.architecture.task.continues_prompt:
-            raise JaxoffError(f"A {self.architecture.class_name} takes no decoder_input_ids.")
+        if decoder_input_ids is not None and self.architecture.chain.task.continues_prompt:
+            raise JaxoffError(f"A {self.architecture.torch_class.name} takes no decoder_input_ids.")
         return batch
 
     def _run_stack(
@@ -177,11 +180,11 @@ class LanguageModel(nnx.Module):
 
     def _run_head(self, hidden: jax.Array, input_ids: jax.Array) -> jax.Array:
         architecture = self.architecture
-        if architecture.predicts_tokens:
-            return soft_cap(self.lm_head(hidden), architecture.logit_cap)
-        if architecture.classifier:
-            hidden = getattr(self, architecture.classifier)(hidden)
-        return architecture.pool(hidden, input_ids)
+        if architecture.head.predicts_tokens:
+            return soft_cap(self.lm_head(hidden), architecture.head.logit_cap)
+        if architecture.torch_class.classifier:
+            hidden = getattr(self, architecture.torch_class.classifier)(hidden)
+        return pool(architecture, hidden, input_ids)
 
 
 def _block_keywords(stages: Sequence[Stage], blocks: Any, flow: Flow) -> dict[str, Any]:

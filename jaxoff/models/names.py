@@ -53,6 +53,11 @@ def is_bias_name(name: str) -> bool:
     return name.endswith(".bias")
 
 
+def torch_name(name: str) -> str:
+    """What PyTorch calls this leaf, in a plain language model."""
+    return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
+
+
 def rename(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)

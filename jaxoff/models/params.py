@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import jax
@@ -12,10 +12,12 @@ from jaxoff.core.display import html_table, leaf_rows
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.report import Report
 from jaxoff.core.sizes import bytes_of, format_bytes
-from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.assets import Assets
+from jaxoff.models.chain import StageChain
 from jaxoff.models.families import architecture_for
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
+from jaxoff.models.head import HEAD
 from jaxoff.models.names import (
     Leaves,
     flatten,
@@ -40,7 +42,7 @@ class _Identity:
     name, tokenizer or licence must not compare equal, while a model and its reloaded export should.
     """
 
-    architecture: Architecture
+    model: Architecture | StageChain
     assets_digest: str
     assets: Assets = field(compare=False)
 
@@ -57,7 +59,8 @@ class Params(Mapping[str, Any]):
         tokenizer: a transformers tokenizer.
     """
 
-    architecture: Architecture
+    # Inside `quantize`, the stages of a user's own model stand here as a chain alone.
+    _model: Architecture | StageChain
     assets: Assets
     report: Report | None  # of the run that made these very weights, so a transformed tree has none
     # They let go of the journals that they came from.
@@ -72,10 +75,23 @@ class Params(Mapping[str, Any]):
         if is_flax_gpt2(leaves):
             leaves = with_flipped_kernels(leaves)
         self._tree = nest(leaves)
-        self.architecture = model
+        self._model = model
         self.report = None
         self.assets = Assets() if tokenizer is None else Assets().with_tokenizer(tokenizer)
         checked_leaves(self)
+
+    @property
+    def architecture(self) -> Architecture:
+        if not isinstance(self._model, Architecture):
+            raise TypeError("A user's own stages are a chain alone, and have no Architecture.")
+        return self._model
+
+    @property
+    def chain(self) -> StageChain:
+        """The model's stages. For jaxoff's own use."""
+        if isinstance(self._model, Architecture):
+            return self._model.chain
+        return self._model
 
     @property
     def config(self) -> dict[str, Any]:
@@ -93,14 +109,15 @@ class Params(Mapping[str, Any]):
 
     def with_leaves(self, leaves: Leaves, report: Report | None = None) -> "Params":
         """The same model, with these leaves in place of its own. For jaxoff's own use."""
-        return assemble(nest(checked_leaves(self) | leaves), self.architecture, self.assets, report)
+        return assemble(nest(checked_leaves(self) | leaves), self._model, self.assets, report)
 
     def with_adapters(self, adapters: Mapping[str, tuple[Any, Any]]) -> "Params":
         """The same weights, whose layers add A @ B in the walks.
 
         For jaxoff's own use: no export holds them.
         """
-        return assemble(self._tree, self.architecture.with_adapters(adapters), self.assets)
+        adapted = replace(self.architecture, chain=self.chain.with_adapters(adapters))
+        return assemble(self._tree, adapted, self.assets)
 
     def __getitem__(self, key: str) -> Any:
         return self._tree[key]
@@ -128,13 +145,13 @@ class Params(Mapping[str, Any]):
         if not all(hasattr(leaf, "dtype") for leaf in leaves):
             return None
         weights = f"{sum(leaf.size for leaf in leaves):,} weights in {format_bytes(self.nbytes)}"
-        return f"{self.architecture.model_type}, {len(self.architecture.blocks)} blocks", weights
+        return f"{self.chain.name}, {len(self.chain.blocks)} blocks", weights
 
     def tree_flatten_with_keys(
         self,
     ) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], _Identity]]:
         keys = tuple(sorted(self._tree))
-        identity = _Identity(self.architecture, self.assets.digest, self.assets)
+        identity = _Identity(self._model, self.assets.digest, self.assets)
         return [(jax.tree_util.DictKey(key), self._tree[key]) for key in keys], (keys, identity)
 
     @classmethod
@@ -142,9 +159,7 @@ class Params(Mapping[str, Any]):
         cls, static: tuple[tuple[str, ...], _Identity], children: Iterable[Any]
     ) -> "Params":
         keys, identity = static
-        return assemble(
-            dict(zip(keys, children, strict=True)), identity.architecture, identity.assets
-        )
+        return assemble(dict(zip(keys, children, strict=True)), identity.model, identity.assets)
 
 
 def config_of(model: Any) -> Mapping[str, Any]:
@@ -154,13 +169,21 @@ def config_of(model: Any) -> Mapping[str, Any]:
     return config
 
 
+def has_architecture(params: Params) -> bool:
+    """False for a user's own stages, which have no config, no head and no names in PyTorch."""
+    return isinstance(params._model, Architecture)
+
+
 def assemble(
-    tree: dict[str, Any], architecture: Architecture, assets: Assets, report: Report | None = None
+    tree: dict[str, Any],
+    model: Architecture | StageChain,
+    assets: Assets,
+    report: Report | None = None,
 ) -> Params:
     """`Params` from its parts, unchecked."""
     params = object.__new__(Params)
     params._tree = tree
-    params.architecture = architecture
+    params._model = model
     params.assets = assets
     params.report = report
     return params
@@ -176,17 +199,17 @@ def checked_leaves(params: Params) -> Leaves:
             f"params is a {type(params).__name__}; expected Params. Get them from "
             "jaxoff.load(source), or wrap a tree with jaxoff.Params(tree, model_config)."
         )
-    architecture = params.architecture
+    chain = params.chain
     leaves = flatten(params)
-    check_names(leaves, architecture.shapes, f"The {architecture.model_type} model")
-    for name, shape in architecture.shapes.items():
+    check_names(leaves, chain.shapes, f"The {chain.name} model")
+    for name, shape in chain.shapes.items():
         leaf = leaves[name]
         if tuple(getattr(leaf, "shape", ())) != shape:
             raise JaxoffError(
                 f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}."
             )
         if is_quantized(leaf):
-            if layer_of(name) not in architecture.layers and name not in architecture.tables:
+            if layer_of(name) not in chain.layers and name not in chain.tables:
                 raise JaxoffError(
                     f"{name} is quantized; only linear layers and the token embedding can be."
                 )
@@ -199,7 +222,7 @@ def checked_leaves(params: Params) -> Leaves:
             raise JaxoffError(
                 f"{name} has dtype {leaf.dtype}; expected one of {', '.join(FLOATS)}."
             )
-    for names in (names for stage in architecture.blocks for names in stage.stacks.values()):
+    for names in (names for stage in chain.blocks for names in stage.stacks.values()):
         kinds = [getattr(leaves[name], "grid", None) for name in names]
         if other := next(
             (name for name, kind in zip(names, kinds, strict=True) if kind != kinds[0]), None
@@ -208,7 +231,7 @@ def checked_leaves(params: Params) -> Leaves:
                 f"{other} is stored otherwise than {names[0]}. A block's experts run together, "
                 "and must be alike."
             )
-    return {name: leaves[name] for name in architecture.shapes}
+    return {name: leaves[name] for name in chain.shapes}
 
 
 def check_not_torch(tree: Any) -> None:
@@ -276,7 +299,7 @@ def with_dense_shapes(params: Params) -> Params:
 
 def model_dtype(architecture: Architecture, leaves: Mapping[str, Any]) -> str:
     """The embedding's, or if that is quantized, the last norm's."""
-    names = (architecture.embedding, *architecture.stages[-1].own.values())
+    names = (architecture.embedding, *architecture.chain.stages[-1].own.values())
     return next(leaves[name].dtype.name for name in names if not is_quantized(leaves[name]))
 
 

@@ -3,15 +3,16 @@
 import math
 
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of, matrix_of
 
 
 def input_count(architecture: Architecture, layer: str) -> int:
     """A table's inputs are the channels of one token's entry."""
-    if layer in architecture.layers:
-        return architecture.shapes[kernel_of(layer)][0]
+    if layer in architecture.chain.layers:
+        return architecture.chain.shapes[kernel_of(layer)][0]
     return architecture.width
 
 
-def weight_count(architecture: Architecture, layer: str) -> int:
-    return math.prod(architecture.shapes[matrix_of(layer)])
+def weight_count(chain: StageChain, layer: str) -> int:
+    return math.prod(chain.shapes[matrix_of(layer)])

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jaxoff.core.checks import check_kind
 from jaxoff.core.events import Listener, Note, ignore
 from jaxoff.core.parallel import AXES, Parallel
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.parallel import hosts
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.submesh import submeshes_of
@@ -27,11 +27,11 @@ _PLURALS = {
 def parallel_for(params: Any, given: Parallel | None, notify: Listener = ignore) -> Parallel:
     """What the caller gave; else how the weights lie; else all the devices."""
     check_kind("parallel", given, Parallel, optional=True)
-    parallel = given or _parallel_of_weights(params) or _all_devices(params.architecture)
+    parallel = given or _parallel_of_weights(params) or _all_devices(params.chain)
     if parallel.devices > 1 or hosts.is_multiprocess():
         # They refuse what cannot work.
-        _ = parallel.mesh, pipeline_ranks(params.architecture, parallel.pipeline)
-        for text in _describe_devices(params.architecture, parallel):
+        _ = parallel.mesh, pipeline_ranks(params.chain, parallel.pipeline)
+        for text in _describe_devices(params.chain, parallel):
             notify(Note(text))
     return parallel
 
@@ -57,13 +57,13 @@ def _parallel_of_weights(params: Any) -> Parallel | None:
     )
 
 
-def _all_devices(architecture: Architecture) -> Parallel:
+def _all_devices(chain: StageChain) -> Parallel:
     """Layers are split within a host, where the links are fast, as far as every layer divides."""
     if jax.default_device.value is not None and not hosts.is_multiprocess():
         return Parallel()
     axes = {
         axis
-        for stage in architecture.blocks
+        for stage in chain.blocks
         for axes in stage.blueprint.axes.values()
         for axis in axes
         if axis
@@ -74,11 +74,11 @@ def _all_devices(architecture: Architecture) -> Parallel:
     return Parallel(data=jax.device_count() // tensor, tensor=tensor)
 
 
-def _describe_devices(architecture: Architecture, parallel: Parallel) -> Iterator[str]:
+def _describe_devices(chain: StageChain, parallel: Parallel) -> Iterator[str]:
     processes = f" in {jax.process_count()} processes" if hosts.is_multiprocess() else ""
     yield f"Devices: {parallel.devices}{processes}, as {parallel}"
-    tables = (architecture.axes[name] for name in architecture.tables)
-    blocks = (axes for stage in architecture.blocks for axes in stage.blueprint.axes.values())
+    tables = (chain.axes[name] for name in chain.tables)
+    blocks = (axes for stage in chain.blocks for axes in stage.blueprint.axes.values())
     axes = dict.fromkeys(axis for axes in (*tables, *blocks) for axis in axes if axis)
     for axis in axes:
         if shard_count(axis, {"tensor": parallel.tensor}) < parallel.tensor:

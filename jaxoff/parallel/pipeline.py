@@ -13,16 +13,16 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.parallel.submesh import Submesh, submeshes_of
 
 Item = TypeVar("Item")
 
 
-def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
+def pipeline_ranks(chain: StageChain, count: int) -> dict[str, int]:
     """By stage name: contiguous runs whose greatest cost, in multiplications a token, is least."""
-    stages = architecture.stages
-    blocks = architecture.blocks
+    stages = chain.stages
+    blocks = chain.blocks
     if count == 1:
         return {stage.name: 0 for stage in stages}
     if count > len(blocks):
@@ -33,7 +33,7 @@ def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
         sum(map(math.prod, stage.blueprint.shapes.values())) * stage.blueprint.is_block
         for stage in stages
     ]
-    costs[-1] += math.prod(architecture.shapes[architecture.head])
+    costs[-1] += math.prod(chain.shapes[chain.tables[-1]])
     total = [0, *accumulate(costs)]
     # By where they end: the runs so far, as their costs from the greatest down, and their starts.
     best: dict[int, tuple[list[int], list[int]]] = {0: ([], [])}
@@ -54,11 +54,10 @@ def pipeline_ranks(architecture: Architecture, count: int) -> dict[str, int]:
     }
 
 
-def submeshes_by_stage(architecture: Architecture, parallel: Parallel) -> dict[str, Submesh]:
+def submeshes_by_stage(chain: StageChain, parallel: Parallel) -> dict[str, Submesh]:
     submeshes = submeshes_of(parallel)
     return {
-        name: submeshes[rank]
-        for name, rank in pipeline_ranks(architecture, parallel.pipeline).items()
+        name: submeshes[rank] for name, rank in pipeline_ranks(chain, parallel.pipeline).items()
     }
 
 

@@ -45,7 +45,7 @@ def flops(architecture: Architecture, spec: Spec) -> float:
     All samples are taken to have the full length.
     """
     workload = spec.workload
-    blocks = [stage.blueprint for stage in architecture.blocks]
+    blocks = [stage.blueprint for stage in architecture.chain.blocks]
 
     def forward(samples: int, length: int) -> int:
         head = architecture.width * architecture.vocab_size

@@ -69,7 +69,9 @@ class Footprint:
 
     def logits(self) -> Needs:
         architecture = self.architecture
-        outputs = architecture.vocab_size if architecture.predicts_tokens else architecture.width
+        outputs = (
+            architecture.vocab_size if architecture.head.predicts_tokens else architecture.width
+        )
         whole = 2 * self._tokens(self.length) * outputs * FLOAT  # in pieces, and then joined
         return self._needs(max(self.forward(0, 0).working, self._head(0) + whole))
 
@@ -103,7 +105,7 @@ class Footprint:
         if not tables_only:
             block += 2 * gradients  # a batch's, and their sum
         pieces = 1
-        if self.architecture.experts:
+        if self.architecture.chain.experts:
             # Such a block is walked in pieces, and the inputs to each are kept.
             pieces = max(len(blueprint.sublayers) for blueprint in self._blueprints)
         stored = samples * self._flow
@@ -130,8 +132,10 @@ class Footprint:
 
     def generation(self, prompt_length: int) -> Needs:
         """`length` counts the prompt and the new tokens."""
-        blocks = [stage for stage in self.architecture.token_stages if stage.blueprint.is_block]
-        cache = self.architecture.cache_bytes(self.length, self.compute.cache_dtype.itemsize)
+        blocks = [
+            stage for stage in self.architecture.chain.token_stages if stage.blueprint.is_block
+        ]
+        cache = self.architecture.sizes.cache_bytes(self.length, self.compute.cache_dtype.itemsize)
         cache = cache * blocks[0].blueprint.attentions * self._tokens(self.length) // self.length
         block = self._operands + self._forward_activations(prompt_length) + 2 * cache
         head = self._head(self.rows) + 4 * self.rows * self.architecture.vocab_size * FLOAT
@@ -146,23 +150,25 @@ class Footprint:
     def unpacked_bytes(self) -> int:
         """The dense copies of the matrices that a step of decoding would otherwise unpack."""
         architecture = self.architecture
-        matrices = {name: self.leaves[name] for name in map(kernel_of, architecture.layers)}
-        head = self.leaves[architecture.head]
-        matrices[architecture.head] = head.T if is_quantized(head) and architecture.tied else head
+        matrices = {name: self.leaves[name] for name in map(kernel_of, architecture.chain.layers)}
+        head = self.leaves[architecture.head.name]
+        matrices[architecture.head.name] = (
+            head.T if is_quantized(head) and architecture.head.tied else head
+        )
         weights = 0
         for name, leaf in matrices.items():
             if gains_by_unpacking(leaf, self.rows, self.compute):
-                ways = math.prod(map(self._ways, architecture.axes[name]))
-                weights += math.prod(architecture.shapes[name]) // ways
+                ways = math.prod(map(self._ways, architecture.chain.axes[name]))
+                weights += math.prod(architecture.chain.shapes[name]) // ways
         return weights * self.compute.dtype.itemsize
 
     def quantization(self, grids: Mapping[str, Grid], method: Method, samples: int) -> Needs:
         """The walk that fits the blocks."""
         architecture = self.architecture
         packed = {
-            layer: abstract_qarray(architecture.shapes[kernel_of(layer)], grid).nbytes
+            layer: abstract_qarray(architecture.chain.shapes[kernel_of(layer)], grid).nbytes
             for layer, grid in grids.items()
-            if layer in architecture.layers
+            if layer in architecture.chain.layers
         }
         names = [name for stage in self._blocks for name in _own_leaves(stage)]
         source = sum(bytes_of(self.leaves[name]) for name in names)
@@ -188,11 +194,13 @@ class Footprint:
             last_entry=entry,
             traffic=len(self._blocks) * samples * (block.moves * self._flow + 2 * inner),
         )
-        spec = architecture.experts
+        spec = architecture.chain.experts
         if spec is None:
             return needs
-        experts = len(architecture.expert_layers) // len(spec.layers)
-        packed_expert = sum(packed.get(layer, 0) for layer in architecture.expert_layers) // experts
+        experts = len(architecture.chain.expert_layers) // len(spec.layers)
+        packed_expert = (
+            sum(packed.get(layer, 0) for layer in architecture.chain.expert_layers) // experts
+        )
         bank = bank_needs(method, spec, architecture.width, self.compute, packed_expert)
         traffic = bank.moves * len(self._blocks) * training * self._flow
         return self._with_experts(
@@ -206,7 +214,7 @@ class Footprint:
             widest=max(map(_widest_moments, self._blueprints)),
             problems=max(len(posed.layers) for each in sublayers for posed in each.problems),
             # The pieces of a block with routed experts need as many stores as three sublayers.
-            sublayers=3 if self.architecture.experts else len(sublayers),
+            sublayers=3 if self.architecture.chain.experts else len(sublayers),
             tensor_shards=self.parallel.tensor,
             compute=self.compute,
             packed=packed,
@@ -222,7 +230,7 @@ class Footprint:
         return replace(needs, experts=experts)
 
     def _needs(self, working: int, activations: int = 0) -> Needs:
-        head = self._share(self.architecture.head)
+        head = self._share(self.architecture.head.name)
         piece = head * min(HEAD_PIECE, self.architecture.vocab_size) // self.architecture.vocab_size
         held = Counter[int]()  # by the rank in a pipeline
         if self.parallel.devices > 1:
@@ -239,7 +247,7 @@ class Footprint:
             activations=activations,
             overlapping=self._other_blocks * self.rows * self._flow,
         )
-        if (spec := self.architecture.experts) is None:
+        if (spec := self.architecture.chain.experts) is None:
             return needs
         # One expert is copied out of its stack and unpacked, and the flow is held a few times over.
         fixed = 2 * self._whole_expert * FLOAT + 4 * self.rows * self._flow * self.parallel.data
@@ -256,13 +264,13 @@ class Footprint:
 
     @property
     def _expert_shards(self) -> int:
-        spec = self.architecture.experts
+        spec = self.architecture.chain.experts
         return 1 if spec is None else self._ways(Axis("experts", spec.count))
 
     @property
     def _whole_expert(self) -> int:
         """The number of one routed expert's weights."""
-        spec = self.architecture.experts
+        spec = self.architecture.chain.experts
         return 0 if spec is None else 3 * self.architecture.width * spec.mlp_width
 
     @property
@@ -274,7 +282,7 @@ class Footprint:
     def _token_tables(self) -> int:
         names = {
             stage.sources[stage.token_table]
-            for stage in self.architecture.stages
+            for stage in self.architecture.chain.stages
             if stage.token_table
         }
         return sum(map(self._share, names))
@@ -282,7 +290,7 @@ class Footprint:
     def _share(self, name: str) -> int:
         """One device's bytes of a leaf."""
         return bytes_of(self.leaves[name]) // math.prod(
-            map(self._ways, self.architecture.axes[name])
+            map(self._ways, self.architecture.chain.axes[name])
         )
 
     def _ways(self, axis: Axis | None) -> int:
@@ -295,7 +303,7 @@ class Footprint:
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
-        return pipeline_ranks(self.architecture, self.parallel.pipeline)
+        return pipeline_ranks(self.architecture.chain, self.parallel.pipeline)
 
     @property
     def _stage_depth(self) -> int:
@@ -313,7 +321,9 @@ class Footprint:
     @cached_property
     def _blocks(self) -> list[Stage]:
         return [
-            stage for stage in self.stages or self.architecture.stages if stage.blueprint.is_block
+            stage
+            for stage in self.stages or self.architecture.chain.stages
+            if stage.blueprint.is_block
         ]
 
     @cached_property
@@ -353,8 +363,8 @@ class Footprint:
         """One sample between two stages. A decoder's holds the encoder's output too."""
         architecture = self.architecture
         per_token = (
-            architecture.width * (2 if architecture.prompt_stages else 1)
-            + architecture.extra_flow_width
+            architecture.width * (2 if architecture.chain.prompt_stages else 1)
+            + architecture.sizes.extra_flow_width
             + 2
         ) * FLOAT
         return self._tokens(self.length) * per_token // self.rows
@@ -363,8 +373,10 @@ class Footprint:
         """Of one chunk of the queries. cuDNN holds none, but any batch may be padded so that it
         does not apply.
         """
-        heads = self.architecture.heads // self._ways(Axis("heads", self.architecture.heads))
-        chunk = min(queries, chunk_length(self.rows * self.architecture.heads * self.length))
+        heads = self.architecture.sizes.heads // self._ways(
+            Axis("heads", self.architecture.sizes.heads)
+        )
+        chunk = min(queries, chunk_length(self.rows * self.architecture.sizes.heads * self.length))
         return self._tokens(chunk) * heads * self.length * FLOAT
 
     def _forward_activations(self, queries: int) -> int:

@@ -54,7 +54,9 @@ def family_kernels(params: Params, cfg: Config) -> dict[str, Kernel]:
         axes = Axes((0,))
         if name == architecture.embedding:
             axes = Axes((1,))
-        kernels[name] = Kernel(grid, architecture.shapes[name], axes, name in architecture.tables)
+        kernels[name] = Kernel(
+            grid, architecture.chain.shapes[name], axes, name in architecture.chain.tables
+        )
     return kernels
 
 

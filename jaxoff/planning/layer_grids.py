@@ -10,7 +10,7 @@ from jaxoff.formats.base import Format
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.menus import AUTO_GROUP_SIZES
 from jaxoff.formats.registry import checked_format, choose_format
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import layer_of
 from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
 from jaxoff.models.sizes import input_count
@@ -49,14 +49,14 @@ def draft_grids(params: Params, cfg: Config) -> Draft:
     if mix is None:
         grids = _wished_grids(params, wishes, intended, cfg)
         if cfg.activation_bits:
-            grids |= _with_activations(architecture, grids, cfg)
+            grids |= _with_activations(architecture.chain, grids, cfg)
         pinned = {layer for layer, wish in wishes.items() if wish.is_pinned}
         return Draft(grids, pinned, False, checked_format(cfg.format, params, grids))
     # A mix takes nothing from a rule, so any rule takes its layers out of it.
     ruled = {layer: wish for layer, wish in wishes.items() if wish.is_ruled}
     found = mix | _wished_grids(params, ruled, intended, cfg)
-    kept = [layer for layer in architecture.layers if layer in wishes]
-    kept += map(layer_of, architecture.tables)
+    kept = [layer for layer in architecture.chain.layers if layer in wishes]
+    kept += map(layer_of, architecture.chain.tables)
     grids = {layer: grid for layer in kept if (grid := found[layer])}
     checked_format(cfg.format, params, grids)
     return Draft(grids, set(ruled), True, intended)
@@ -151,14 +151,12 @@ def _named_grid(layer: str, wish: Wish, rows: int, model_dtype: str) -> Grid:
     return grid
 
 
-def _with_activations(
-    architecture: Architecture, grids: Mapping[str, Grid], cfg: Config
-) -> dict[str, Grid]:
+def _with_activations(chain: StageChain, grids: Mapping[str, Grid], cfg: Config) -> dict[str, Grid]:
     """The grids of the blocks' layers, which now round their inputs too."""
     rounding = {
         layer: replace(grid, activation_bits=cfg.activation_bits)
         for layer, grid in grids.items()
-        if layer in architecture.layers
+        if layer in chain.layers
     }
     distinct = dict.fromkeys(rounding.values())
     for grid in distinct:

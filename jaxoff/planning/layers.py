@@ -42,7 +42,7 @@ def choose_layers(params: Params, cfg: Config) -> LayerGrids:
     if menu := draft.format.menu(architecture, cfg):
         choices = choices_for(params, draft, menu, cfg)
         grids = choices.provisional()
-    if not draft.is_mix and (split := split_fusion(architecture, grids)):
+    if not draft.is_mix and (split := split_fusion(architecture.chain, grids)):
         warnings.warn(
             f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs "
             "one.",
@@ -59,7 +59,7 @@ def choose_layers(params: Params, cfg: Config) -> LayerGrids:
 def _check_cache_scales(architecture: Architecture, chosen: Format) -> None:
     if not cached_blocks(architecture):
         raise JaxoffError(
-            f"No runtime takes scales for a {architecture.class_name}'s cache. Leave out "
+            f"No runtime takes scales for a {architecture.torch_class.name}'s cache. Leave out "
             "kv_cache_bits."
         )
     if not chosen.holds_cache_scales:

@@ -23,9 +23,9 @@ _MOST_PASSES = 4
 
 def solving_spec(base: Params, samples: Samples, seed: int) -> Spec:
     """The embedding and the head have no adapter, and stay as the base has them."""
-    architecture = base.architecture
+    chain = base.chain
     leaves = checked_leaves(base)
-    kernels = {x: leaves[kernel_of(x)] for x in grids_of(base) if x in architecture.layers}
+    kernels = {x: leaves[kernel_of(x)] for x in grids_of(base) if x in chain.layers}
     grids = {layer: _grid_to_fit(kernel) for layer, kernel in kernels.items()}
     described = {layer: [describe_grid(grid), type(grid).__name__] for layer, grid in grids.items()}
     # The solve rescales channels, so the scales that were measured on the base no longer hold.
@@ -39,7 +39,7 @@ def solving_spec(base: Params, samples: Samples, seed: int) -> Spec:
         seed=seed,
         identity=(described, seed, samples.fingerprint),
         purpose=("merge",),
-        fixed_tables={x: leaves[x] for x in architecture.tables if is_quantized(leaves[x])},
+        fixed_tables={x: leaves[x] for x in chain.tables if is_quantized(leaves[x])},
         measures_peaks=has_cache_scales or has_input_scales,
         measures_cache=has_cache_scales,
     )

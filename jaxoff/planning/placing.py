@@ -30,11 +30,13 @@ def place_phases(machine: Machine, params: Params, spec: Spec) -> Phases:
     return place_with_openings(machine, workload, place)
 
 
-def place_tuning(machine: Machine, writer: Params, spec: TuningSpec, params: Params) -> TuningPhases:
+def place_tuning(
+    machine: Machine, writer: Params, spec: TuningSpec, params: Params
+) -> TuningPhases:
     """`params` is the quantized model, and `writer` the one that may have to write its samples."""
     architecture = params.architecture
     workload = spec.workload
-    widths = [grid.bits for x, grid in grids_of(params).items() if x in architecture.layers]
+    widths = [grid.bits for x, grid in grids_of(params).items() if x in architecture.chain.layers]
     compute = machine.compute.for_fitting(max(widths, default=8), architecture.width)
     training = replace(machine, compute=compute)
     footprint = Footprint.of(training, params, workload.rows, workload.length)

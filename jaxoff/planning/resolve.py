@@ -76,8 +76,8 @@ def _weighing(
     """None if the job has no grid to choose, and no table to fit with data."""
     choices = layers.choices
     solved_tables: tuple[str, ...] = ()
-    if architecture.predicts_tokens and not method.only_rounds:
-        solved_tables = tuple(tables_in(architecture, layers.grids))
+    if architecture.head.predicts_tokens and not method.only_rounds:
+        solved_tables = tuple(tables_in(architecture.chain, layers.grids))
     if choices is None and not solved_tables:
         return None
     if choices is not None and choices.proxy is None:
@@ -88,7 +88,9 @@ def _weighing(
     return Weighing(choices, solved_tables, min(workload.count, wanted), rows, method.solves)
 
 
-def _identity(cfg: Config, layers: LayerGrids, workload: Workload, width: int) -> tuple[object, ...]:
+def _identity(
+    cfg: Config, layers: LayerGrids, workload: Workload, width: int
+) -> tuple[object, ...]:
     choices = layers.choices
     grids = {layer: describe_grid(grid) for layer, grid in layers.grids.items()}
     training = describe_training(cfg.training, width)

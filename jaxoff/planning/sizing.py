@@ -15,7 +15,7 @@ from jaxoff.fitting.choices import Choices, Proxy
 from jaxoff.formats.base import Grids
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.menus import Menu, Options
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params
 from jaxoff.models.sizes import weight_count
@@ -44,25 +44,25 @@ def choices_for(params: Params, draft: Draft, menu: Menu, cfg: Config) -> Choice
             whole = menu.counted_bytes(grids, export_bytes(params, grids, draft.format.name))
             budget = _bytes_left(parse_bytes(cfg.max_size), whole - budget, cost, options)
     else:
-        cost = _cost_table(partial(_code_bits, architecture), sets, options)
-        budget = _code_bits_left(architecture, grids, sets, cfg.average_bits)
-        _check_average(architecture, draft, cfg.average_bits, Limit(cost, budget), options)
+        cost = _cost_table(partial(_code_bits, architecture.chain), sets, options)
+        budget = _code_bits_left(architecture.chain, grids, sets, cfg.average_bits)
+        _check_average(architecture.chain, draft, cfg.average_bits, Limit(cost, budget), options)
         if len(set(options.labels)) < len(options.labels):
             # Options differ in their scales too, which may take no more in all than the draft's.
             code_bits = Limit(cost, budget)
-            scale_bits = partial(_scale_bits, architecture)
+            scale_bits = partial(_scale_bits, architecture.chain)
             cost = cost + _cost_table(scale_bits, sets, options)
             budget += _total(scale_bits, sets, grids)
     return Choices(
         grids=grids,
         sets=sets,
-        sizes=[_weights_in(architecture, layers) for layers in sets],
+        sizes=[_weights_in(architecture.chain, layers) for layers in sets],
         labels=options.labels,
         options=options.grids,
         cost=cost,
         budget=budget,
         code_bits=code_bits,
-        proxy=_proxy_of(architecture, menu, options),
+        proxy=_proxy_of(architecture.chain, menu, options),
         rounds_head_inputs=menu.rounds_head_inputs,
     )
 
@@ -114,16 +114,16 @@ def _bytes_left(max_size: int, fixed: int, cost: np.ndarray, options: Options) -
     return max_size - fixed
 
 
-def _code_bits_left(architecture: Architecture, grids: Grids, sets: Sets, average: float) -> int:
+def _code_bits_left(chain: StageChain, grids: Grids, sets: Sets, average: float) -> int:
     """What the sets' codes may take. The average is over the blocks' layers, without the tables."""
-    in_blocks = {layer: grid for layer, grid in grids.items() if layer in architecture.layers}
-    free = _total(partial(_code_bits, architecture), sets, grids)
-    fixed = _code_bits(architecture, in_blocks) - free
-    return math.floor(average * _weights_in(architecture, in_blocks) + 1e-6) - fixed
+    in_blocks = {layer: grid for layer, grid in grids.items() if layer in chain.layers}
+    free = _total(partial(_code_bits, chain), sets, grids)
+    fixed = _code_bits(chain, in_blocks) - free
+    return math.floor(average * _weights_in(chain, in_blocks) + 1e-6) - fixed
 
 
 def _check_average(
-    architecture: Architecture, draft: Draft, average: float, limit: Limit, options: Options
+    chain: StageChain, draft: Draft, average: float, limit: Limit, options: Options
 ) -> None:
     cost, budget = limit
     excess = int(cost.min(axis=1).sum()) - budget
@@ -133,32 +133,32 @@ def _check_average(
         raise JaxoffError(
             f"average_bits is {average}, and this format's least width is {options.labels[0]}."
         )
-    least = average + excess / _weights_in(architecture, draft.grids.keys() & architecture.layers)
+    least = average + excess / _weights_in(chain, draft.grids.keys() & chain.layers)
     raise JaxoffError(f"average_bits is {average}, and the rules need {least:.2f} at least.")
 
 
-def _proxy_of(architecture: Architecture, menu: Menu, options: Options) -> Proxy | None:
+def _proxy_of(chain: StageChain, menu: Menu, options: Options) -> Proxy | None:
     if menu.proxy is None:
         return None
     ratios = {
         layer: [menu.relative_error(grid) for grid in grids]
         for layer, grids in options.grids.items()
-        if layer in architecture.layers
+        if layer in chain.layers
     }
     return Proxy(menu.proxy, ratios)
 
 
-def _weights_in(architecture: Architecture, layers: Collection[str]) -> int:
-    return sum(weight_count(architecture, layer) for layer in layers)
+def _weights_in(chain: StageChain, layers: Collection[str]) -> int:
+    return sum(weight_count(chain, layer) for layer in layers)
 
 
-def _code_bits(architecture: Architecture, grids: Mapping[str, Grid]) -> int:
-    return sum(weight_count(architecture, layer) * grid.bits for layer, grid in grids.items())
+def _code_bits(chain: StageChain, grids: Mapping[str, Grid]) -> int:
+    return sum(weight_count(chain, layer) * grid.bits for layer, grid in grids.items())
 
 
-def _scale_bits(architecture: Architecture, grids: Mapping[str, Grid]) -> int:
+def _scale_bits(chain: StageChain, grids: Mapping[str, Grid]) -> int:
     """The bits of all that these layers store beside their codes."""
-    shapes = architecture.shapes
+    shapes = chain.shapes
     return sum(_kernel_scale_bits(shapes[kernel_of(layer)], grid) for layer, grid in grids.items())
 
 

@@ -48,7 +48,7 @@ class TracedStage:
 
 def trace_stages(source: Params, flow: Flow) -> Iterator[TracedStage]:
     leaves = flatten(source)
-    for stage in source.architecture.stages:
+    for stage in source.chain.stages:
         weights = stage.weights(leaves)
         try:
             traced = run_stage.trace(stage.blueprint, weights, flow)

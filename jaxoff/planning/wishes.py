@@ -8,6 +8,7 @@ from typing import Any, Literal
 from jaxoff.core.config import SKIP, Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import is_kernel_name, kernel_of, layer_of
 from jaxoff.quant.grids.integer import IntGrid
 
@@ -63,18 +64,18 @@ def family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
     block_rules = []
     table_actions: dict[str, Action] = {}
     for name, action in cfg.rules:
-        if name in architecture.tables:
+        if name in architecture.chain.tables:
             _check_table_rule(name, action)
             table_actions.setdefault(name, action)
-        elif name in architecture.shapes and layer_of(name) not in architecture.layers:
+        elif name in architecture.chain.shapes and layer_of(name) not in architecture.chain.layers:
             raise JaxoffError(
                 f"A rule names {name}. Runtimes take only linear layers and token tables quantized."
             )
         else:
             block_rules.append((name, action))
-    wishes = apply_rules(architecture.layers, replace(cfg, rules=block_rules))
-    _check_experts_are_alike(architecture, wishes)
-    for table in architecture.tables:
+    wishes = apply_rules(architecture.chain.layers, replace(cfg, rules=block_rules))
+    _check_experts_are_alike(architecture.chain, wishes)
+    for table in architecture.chain.tables:
         if cfg.embedding_bits or table in table_actions:
             wishes[layer_of(table)] = _table_wish(cfg, table_actions.get(table))
     return wishes
@@ -142,8 +143,8 @@ def _check_table_rule(name: str, action: Action | str) -> None:
         )
 
 
-def _check_experts_are_alike(architecture: Architecture, wishes: Mapping[str, Wish]) -> None:
-    for stage in architecture.blocks:
+def _check_experts_are_alike(chain: StageChain, wishes: Mapping[str, Wish]) -> None:
+    for stage in chain.blocks:
         for stack, leaves in stage.stacks.items():
             if not is_kernel_name(stack):
                 continue

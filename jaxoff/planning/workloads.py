@@ -50,7 +50,7 @@ def distilling_rows(samples: int, length: int) -> int:
 
 def _distilling_epochs(params: Params, cfg: Config) -> int:
     """An effort asks for none where there is no distribution of tokens to follow."""
-    return cfg.chosen_epochs if params.architecture.predicts_tokens else cfg.given_epochs
+    return cfg.chosen_epochs if params.architecture.head.predicts_tokens else cfg.given_epochs
 
 
 def tuning_workload(machine: Machine, params: Params, cfg: Config) -> Workload:
@@ -126,7 +126,7 @@ def _own_share(params: Params, cfg: Config, by_default: float) -> float:
         return by_default if may_write else 0
     if cfg.own_share and not params.architecture.writes_text:
         raise JaxoffError(
-            f"own_share is {cfg.own_share}, and this {params.architecture.class_name} cannot "
+            f"own_share is {cfg.own_share}, and this {params.architecture.torch_class.name} cannot "
             "write text of its own. Leave it out."
         )
     return cfg.own_share
@@ -138,12 +138,12 @@ def _written(machine: Machine, params: Params, cfg: Config, draw: int, times: in
         raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
     if not architecture.writes_text:
         raise JaxoffError(
-            f"This {architecture.class_name} cannot write its own calibration text. "
+            f"This {architecture.torch_class.name} cannot write its own calibration text. "
             'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
         )
-    usual_length = min(_for_device(machine, WRITTEN_LENGTH), architecture.max_positions)
+    usual_length = min(_for_device(machine, WRITTEN_LENGTH), architecture.positions.trained)
     length = usual_length if cfg.seq_len == "auto" else cfg.seq_len
-    check_length(architecture, length, "seq_len")
+    check_length(architecture.positions, length, "seq_len")
     usual_count = _for_device(machine, EFFORTS[cfg.effort].written)
     count = times * (usual_count if cfg.samples == "auto" else cfg.samples)
     return Workload(count, length, own=_own_text(params, count, length, draw))

@@ -102,5 +102,5 @@ def _writing(machine: Machine, params: Params, own: OwnText, per_round: int, row
 
 
 def _most_rows(architecture: Architecture, length: int, itemsize: int) -> int:
-    per_row = architecture.cache_bytes(length, itemsize) * len(architecture.blocks)
+    per_row = architecture.sizes.cache_bytes(length, itemsize) * len(architecture.chain.blocks)
     return max(min(_ROWS_PER_ROUND, _CACHE_BYTES // per_row), 1)

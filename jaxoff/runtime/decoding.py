@@ -55,16 +55,16 @@ def decode(
     returning True.
     """
     architecture = params.architecture
-    context = architecture.task.start_decoding(
+    context = architecture.chain.task.start_decoding(
         *pad_rows(prompts, left=True),
         decoder_start(params),
-        lambda flow: walk.chain(params, architecture.prompt_stages)(flow)[0],
+        lambda flow: walk.chain(params, architecture.chain.prompt_stages)(flow)[0],
     )
     tokens = context.pop("tokens")
     mask = context.pop("mask")
     # The last token that is written is never read.
-    check_fits(architecture, mask.shape[1] + count - 1, "The prompt with max_new_tokens")
-    chain = walk.chain(params, architecture.token_stages)
+    check_fits(architecture.positions, mask.shape[1] + count - 1, "The prompt with max_new_tokens")
+    chain = walk.chain(params, architecture.chain.token_stages)
     head = walk.head(params)
 
     positions = np.maximum(mask.cumsum(axis=1, dtype=np.int32) - 1, 0)

@@ -40,7 +40,7 @@ class GradientWalk:
         sums = dict[str, np.ndarray]()
 
         def zeros(name: str) -> np.ndarray:
-            return sums.setdefault(name, np.zeros(architecture.shapes[name], np.float32))
+            return sums.setdefault(name, np.zeros(architecture.chain.shapes[name], np.float32))
 
         def add(name: str, gradient: Any, weight: Any) -> None:
             if isinstance(gradient, list):
@@ -52,7 +52,9 @@ class GradientWalk:
                 sums[name] = to_numpy(gradient)
 
         def add_to_head(start: int, rows: jax.Array) -> None:
-            columns = architecture.head_columns(zeros(architecture.head), start, start + len(rows))
+            columns = architecture.head.columns(
+                zeros(architecture.head.name), start, start + len(rows)
+            )
             columns += fetch_whole(rows).T
 
         # The caller's own loss is of the whole batch, and may be no sum over its rows.
@@ -60,7 +62,13 @@ class GradientWalk:
         hosts.check_same_arrays((arrays, wanted), "batch")
         batches = micro_batches(arrays, self.placement.parallel) if loss is None else [batch]
         objective = Objective(
-            self._head, batches, None, loss, add_to_head if architecture.head in wanted else None
+            self._head,
+            batches,
+            None,
+            loss,
+            add_to_head if architecture.head.name in wanted else None,
         )
-        backward(self._chain, walk.first_flows(architecture, batches), objective, set(wanted), add)
+        backward(
+            self._chain, walk.first_flows(architecture.chain, batches), objective, set(wanted), add
+        )
         return objective.loss, {name: sums[name] for name in wanted}

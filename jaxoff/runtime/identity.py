@@ -1,7 +1,7 @@
 """Naming a job by its content, so that a rerun finds its own work and no other job ever does."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.json_files import json_digest
-from jaxoff.models.params import Params, checked_leaves
+from jaxoff.models.names import is_kernel_name
+from jaxoff.models.params import Params, checked_leaves, has_architecture
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import is_quantized
@@ -35,22 +36,24 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
     """One read of the weights serves both to name the job and to refuse a broken model before the
     work.
     """
-    config = {
-        key: value
-        for key, value in params.config.items()
-        if not key.startswith(("_", "transformers_"))
-    }
+    config = {}
+    is_transposed: Callable[[str], bool] = is_kernel_name
+    if has_architecture(params):
+        for key, value in params.config.items():
+            if not key.startswith(("_", "transformers_")):
+                config[key] = value
+        is_transposed = params.architecture.names.is_transposed
     digest = hashlib.sha256(json_digest(config).encode())
     constants = {
         f"{stage.prefix}:{at}": dict(stage.constants)
-        for at, stage in enumerate(params.architecture.stages)
+        for at, stage in enumerate(params.chain.stages)
     }
     for name, leaf in (checked_leaves(params) | constants).items():
         for array in map(_as_numpy, jax.tree.leaves(leaf)):
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             # In the order of PyTorch's files, wherever the leaf is now: it reads fastest, and any
             # mesh agrees.
-            for piece in pieces(array.T if params.architecture.is_transposed(name) else array):
+            for piece in pieces(array.T if is_transposed(name) else array):
                 if name not in constants:
                     _check_piece((shown_names or {}).get(name, name), _as_numbers(leaf, piece))
                 digest.update(piece.view(np.uint8).data)

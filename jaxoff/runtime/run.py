@@ -12,7 +12,7 @@ import numpy as np
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Event, Note
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.params import Params
 from jaxoff.models.stage import Stage
 from jaxoff.models.tasks import Batch
@@ -68,7 +68,7 @@ class Run:
         if self.machine.offload.host_memory is not None:
             # This is process-wide, so it waits until weights begin to move, and a plan skips it.
             return_freed_memory()
-        stages = stages or params.architecture.stages
+        stages = stages or params.chain.stages
         groups = groups or groups_of(stages, self.placement.blocks_per_group)
         return Chain(params, self.placement, self.compute, groups, keeps_tables)
 
@@ -100,7 +100,9 @@ class Run:
         """The journal's entry of that name. `work` makes it, unless an earlier run has."""
         return journal.once(name, lambda: self.walk(work, journal))
 
-    def _smaller(self, failed_at: Mapping[str, int], failure: str, journal: Journal | None) -> "Run":
+    def _smaller(
+        self, failed_at: Mapping[str, int], failure: str, journal: Journal | None
+    ) -> "Run":
         if hosts.is_multiprocess():  # the others are in the middle of the walk
             raise JaxoffError(
                 f"{failure} Give a smaller --device-memory or --host-memory. {_REMEDIES}"
@@ -151,8 +153,8 @@ class Walk(Run):
 
     store: Store
 
-    def first_flows(self, architecture: Architecture, batches: Iterable[Batch]) -> Store:
-        return self.store.empty_like().fill(map(architecture.task.first_flow, batches))
+    def first_flows(self, chain: StageChain, batches: Iterable[Batch]) -> Store:
+        return self.store.empty_like().fill(map(chain.task.first_flow, batches))
 
 
 def _placed(machine: Machine, needs: Needs, failed_at: Mapping[str, int]) -> Run:

@@ -159,7 +159,7 @@ class Chain:
         resident = placement.weights == "device" and parallel.devices > 1
         self.overlap = parallel.pipeline if resident else 1  # batches that are under way at once
         self._groups = [self.stages] if self.overlap > 1 else groups
-        self._submeshes = submeshes_by_stage(params.architecture, parallel)
+        self._submeshes = submeshes_by_stage(params.chain, parallel)
         self._blueprints = {
             stage: replace(
                 stage.blueprint,
@@ -278,12 +278,12 @@ class Head:
     def __init__(self, params: Params, placement: Placement, compute: Compute) -> None:
         architecture = params.architecture
         self.compute = compute
-        self.cap = params.architecture.logit_cap
+        self.cap = params.architecture.head.logit_cap
         self.starts = range(0, architecture.vocab_size, HEAD_PIECE)
         self.submesh = submeshes_of(placement.parallel)[-1]
-        matrix = checked_leaves(params)[architecture.head]
+        matrix = checked_leaves(params)[architecture.head.name]
         pieces = (
-            architecture.head_columns(matrix, start, start + HEAD_PIECE).T for start in self.starts
+            architecture.head.columns(matrix, start, start + HEAD_PIECE).T for start in self.starts
         )
         place = partial(_by_vocabulary, self.submesh)
         # A slice of a sharded matrix comes out replicated, so each is split again before the next

@@ -41,7 +41,7 @@ def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_
     params = from_torch(
         tiny_model(family, **overrides).bfloat16() if family != "gpt2" else tiny_model(family)
     )
-    stage, random = params.architecture.blocks[0], np.random.default_rng(0)
+    stage, random = params.chain.blocks[0], np.random.default_rng(0)
     hidden = (random.normal(size=(2, 8, 64)) * random.lognormal(size=64)).astype(np.float32)
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
     weights = stage.weights(flatten(params))
@@ -64,7 +64,7 @@ def test_it_changes_the_weights_and_not_the_block(family, overrides, activation_
 def rescaled_for_mxfp4(change=lambda weights: None):
     params = from_torch(tiny_model("llama"))
     stage, hidden = (
-        params.architecture.blocks[0],
+        params.chain.blocks[0],
         np.random.default_rng(0).normal(size=(2, 8, 64)).astype(np.float32),
     )
     flow = {"hidden": hidden, "positions": TOKENS[:2, :8], "mask": np.ones((2, 8), bool)}
@@ -112,7 +112,7 @@ def test_a_huge_weight_lands_on_mxfp4s_grid(peak):
 def test_every_folding_leaves_a_familys_logits_as_they_are(family):
     params = from_torch(model := tiny_model(family))
     leaves, changed = flatten(params), {}
-    for stage in params.architecture.blocks:
+    for stage in params.chain.blocks:
         weights, sublayers = stage.weights(leaves), stage.blueprint.sublayers
         kernels = (f"{layer}.kernel" for layer in stage.blueprint.layers)
         grids = {name: MXFP4.standard() for name in kernels if len(weights[name]) % 32 == 0}

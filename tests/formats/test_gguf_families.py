@@ -139,11 +139,7 @@ def params_of(case, model):
 
 def inputs_of(params):
     prompt = {"input_ids": np.array([params.tokenizer.encode(TEXT)])}
-    return (
-        prompt | {"decoder_input_ids": TOKENS[:1, :20]}
-        if params.architecture.prompt_stages
-        else prompt
-    )
+    return prompt | {"decoder_input_ids": TOKENS[:1, :20]} if params.chain.prompt_stages else prompt
 
 
 def logits_in_llama_cpp(file, inputs):
@@ -350,15 +346,12 @@ def test_gpt_oss_warns_that_llama_cpp_rounds_its_yarn(tmp_path):
     params = model_of("gpt_oss", swiglu_limit=7.0)
     with pytest.warns(jaxoff.JaxoffWarning, match="rounds the ends of YaRN's ramp"):
         again = jaxoff.load(jaxoff.export(params, tmp_path, "gguf"))
-    assert (
-        again.architecture.blocks[0].blueprint.spec.rope
-        == params.architecture.blocks[0].blueprint.spec.rope
-    )
+    assert again.chain.blocks[0].blueprint.spec.rope == params.chain.blocks[0].blueprint.spec.rope
 
 
 def test_grids_that_one_tensor_cannot_hold_are_refused():
     experts = model_of("mixtral").architecture
-    grids = dict.fromkeys(experts.layers, grid_of_type("Q4_0"))
+    grids = dict.fromkeys(experts.chain.layers, grid_of_type("Q4_0"))
     with pytest.raises(jaxoff.JaxoffError, match="go into one tensor"):
         GGUF().check(
             experts, grids | {"model.layers.1.block_sparse_moe.experts.2.w1": grid_of_type("Q8_0")}

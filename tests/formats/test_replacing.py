@@ -29,8 +29,8 @@ def contents(folder):
 
 @pytest.fixture
 def older(llama):
-    layer = min(llama.architecture.layers)
-    rows, columns = llama.architecture.shapes[f"{layer}.kernel"]
+    layer = min(llama.chain.layers)
+    rows, columns = llama.chain.shapes[f"{layer}.kernel"]
     pair = (np.full((rows, 1), 0.1, np.float32), np.full((1, columns), 0.1, np.float32))
     return LoraGA(llama, {layer: pair}, 1, 1.0)
 

@@ -75,9 +75,7 @@ def test_quantized_tables_work_in_every_walk(tmp_path, tied):
         flatten(jaxoff.loss_and_grads(each, {"input_ids": TOKENS[:2, :12]})[1])
         for each in (params, jaxoff.dequantize(params))
     )
-    assert all(
-        relative_error(ours[name], expected[name]) < 1e-5 for name in params.architecture.tables
-    )
+    assert all(relative_error(ours[name], expected[name]) < 1e-5 for name in params.chain.tables)
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_rule_can_name_one_token_table(table, tmp_path):
     rules = [(table, {"bits": 8}), ("model.layers.0.mlp.down_proj.kernel", "skip")]
     result = jaxoff.quantize(params, Config(bits=4, method="rtn", rules=rules, format="gguf"))
     names = packed_names(result)
-    assert names & set(params.architecture.tables) == {table} and rules[1][0] not in names
+    assert names & set(params.chain.tables) == {table} and rules[1][0] not in names
     loaded = jaxoff.load(jaxoff.export(result, tmp_path, "gguf"))
     assert packed_names(loaded) == names
     np.testing.assert_array_equal(

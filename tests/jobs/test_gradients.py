@@ -10,7 +10,7 @@ import torch
 import jaxoff
 from jaxoff import JaxoffError, Offload, OffloadContext
 from jaxoff.models.families import architecture_for
-from jaxoff.models.names import flatten, nest
+from jaxoff.models.names import flatten, nest, torch_name
 from jaxoff.planning.footprint import Footprint
 from jaxoff.runtime import backward, objectives
 from jaxoff.runtime.machine import Machine
@@ -36,11 +36,10 @@ def torch_gradients(model, params, *batches):
         loss.backward()
     architecture = params.architecture
     gradients = {
-        name: model.get_parameter(architecture.torch_name(name)).grad
-        for name in architecture.shapes
+        name: model.get_parameter(torch_name(name)).grad for name in architecture.chain.shapes
     }
     return loss.item(), {
-        name: grad.T if architecture.is_transposed(name) else grad
+        name: grad.T if architecture.names.is_transposed(name) else grad
         for name, grad in gradients.items()
     }
 
@@ -205,7 +204,7 @@ def test_the_host_budget_counts_the_gradients(llama):
     config = llama.config | {"vocab_size": 2**22}  # two tables of 1 GB
     leaves = {
         name: jax.ShapeDtypeStruct(shape, np.float32)
-        for name, shape in architecture_for(config).shapes.items()
+        for name, shape in architecture_for(config).chain.shapes.items()
     }
     with pytest.raises(JaxoffError, match="of host memory"):
         jaxoff.loss_and_grads(

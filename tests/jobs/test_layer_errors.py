@@ -21,7 +21,7 @@ def test_each_layers_output_error_is_that_of_pytorchs_layer_on_the_quantized_mod
 
         return hook
 
-    for name in llama.architecture.layers:
+    for name in llama.chain.layers:
         model.get_submodule(name).register_forward_hook(measure(name))
     with torch.no_grad():
         model(torch.tensor(row))

@@ -114,9 +114,7 @@ def test_other_families_keep_their_gain_and_go_on_after_a_crash(folder_of, famil
         jaxoff.finetune(base, CFG, SETTINGS, on_event=crash_after_block(0)).merge()
     result = jaxoff.finetune(base, CFG, SETTINGS, on_event=events.append)
     merged = result.merge()
-    assert (
-        sum(isinstance(each, BlockFitted) for each in events) == len(base.architecture.blocks) - 1
-    )
+    assert sum(isinstance(each, BlockFitted) for each in events) == len(base.chain.blocks) - 1
     assert any(
         "10 of 10 steps are finished" in each.text for each in events if isinstance(each, Note)
     )

@@ -39,7 +39,7 @@ def test_fitting_beats_plain_rounding(folder_of, family, monkeypatch):
     assert max(solved, block_ap) < 0.9 * rtn
     first = [result.report.blocks[0] for result in results]
     assert first[0].loss_before == first[0].loss_after > first[1].loss_after >= first[2].loss_after
-    assert set(grids_of(results[2])) == set(params.architecture.layers)
+    assert set(grids_of(results[2])) == set(params.chain.layers)
 
 
 def test_the_reported_kl_is_that_of_the_packed_model():

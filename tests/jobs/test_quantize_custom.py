@@ -14,7 +14,7 @@ import jaxoff
 from jaxoff import Architecture, Config, JaxoffError, QArray
 from jaxoff.core.events import BlockFitted
 from jaxoff.models.custom.kernels import guess_axes
-from jaxoff.models.custom.opaque import Opaque
+from jaxoff.models.custom.opaque import own_model
 from jaxoff.models.names import flatten
 from jaxoff.planning.own_training import describe_training
 from jaxoff.tracing.taps import run_tapped
@@ -150,7 +150,8 @@ def test_taps_are_the_inputs_of_products_and_convolutions():
     for name, layer in layers.items():
         tree = layer.init(jax.random.key(0), images)
         axes = {"params.kernel": guess_axes(flatten(tree))["params.kernel"].inputs}
-        (stage,) = (own := Opaque(Architecture.sequential([("params", layer)]), tree, axes)).stages
+        own = own_model(Architecture.sequential([("params", layer)]), tree, axes)
+        (stage,) = own.chain.stages
         weights, (kernel,) = stage.weights(own.leaves), stage.blueprint.kernels
         output, taps = run_tapped(stage.blueprint, weights, {"value": images})
         assert (kernel in taps.inputs) == (name != "grouped")

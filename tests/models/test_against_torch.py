@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import jaxoff
 from jaxoff.core.compute import Compute
-from jaxoff.models.names import flatten
+from jaxoff.models.names import flatten, torch_name
 from jaxoff.models.parts import attention
 from jaxoff.runtime.decoding import LEAST_FOR_LOOP
 from jaxoff_torch import from_torch
@@ -170,10 +170,10 @@ def assert_same_gradients(params, model, inputs):
         **{name: torch.tensor(value) for name, value in inputs.items()}
     ).logits.square().mean().backward()
     for name, gradient in flatten(gradients).items():
-        expected = model.get_parameter(params.architecture.torch_name(name)).grad
+        expected = model.get_parameter(torch_name(name)).grad
         assert (
             relative_error(
-                gradient.T if params.architecture.is_transposed(name) else gradient, expected
+                gradient.T if params.architecture.names.is_transposed(name) else gradient, expected
             )
             < 1e-4
         )

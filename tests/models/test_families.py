@@ -14,6 +14,7 @@ import jaxoff_torch
 from jaxoff import JaxoffError
 from jaxoff.formats.registry import formats_for
 from jaxoff.models.families import FAMILIES, architecture_for
+from jaxoff.models.family import Family
 from jaxoff.models.names import flatten
 from tests.tiny import (
     TOKENS,
@@ -202,13 +203,13 @@ def test_a_config_means_what_transformers_makes_of_it(family, older):
     if family == "ministral3":
         given["rope_parameters"] = full["rope_parameters"]
     ours, theirs = architecture_for(given), architecture_for(full)
-    assert [stage.blueprint for stage in ours.stages] == [
-        stage.blueprint for stage in theirs.stages
+    assert [stage.blueprint for stage in ours.chain.stages] == [
+        stage.blueprint for stage in theirs.chain.stages
     ]
-    assert (ours.tied, ours.logit_cap, ours.max_positions) == (
-        theirs.tied,
-        theirs.logit_cap,
-        theirs.max_positions,
+    assert (ours.head.tied, ours.head.logit_cap, ours.positions.trained) == (
+        theirs.head.tied,
+        theirs.head.logit_cap,
+        theirs.positions.trained,
     )
 
 
@@ -226,11 +227,11 @@ def test_linear_attention_over_several_chunks(folder_of):
 @every_family
 def test_a_cut_block_gives_each_weight_to_one_piece(family):
     architecture = architecture_for(tiny_config(family).to_dict())
-    for block in (block for block in architecture.blocks if block.stacks):
+    for block in (block for block in architecture.chain.blocks if block.stacks):
         assert sorted(name for piece in block.in_banks(2) for name in piece.leaves) == sorted(
             block.leaves
         )
-    assert bool(architecture.experts) == (family in WITH_EXPERTS)
+    assert bool(architecture.chain.experts) == (family in WITH_EXPERTS)
 
 
 def test_every_class_that_is_named_is_transformers():
@@ -238,8 +239,8 @@ def test_every_class_that_is_named_is_transformers():
 
     for family in FAMILIES.values():
         names = (
-            [family.name_of(each) for each in family.other_classes]
-            if hasattr(family, "name_of")
+            [family.class_names().name_of(each) for each in family.other_classes]
+            if issubclass(family, Family)
             else []
         )
         assert [
@@ -301,7 +302,7 @@ def test_a_family_inherits_neither_the_loaders_nor_the_gguf_file_of_its_base():
     class Relative(FAMILIES["llama"]):
         model_type = "relative"
 
-    relative = Relative(tiny_config("llama").to_dict(), own_head=False)
+    relative = Relative(tiny_config("llama").to_dict(), own_head=False).architecture()
     assert [each.name for each in formats_for(relative)] == [
         "dense",
         "compressed-tensors",

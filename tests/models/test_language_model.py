@@ -139,7 +139,7 @@ def test_every_linear_layer_takes_an_adapter_and_its_gradient_is_pytorchs(folder
     wrappers = wrap_layers(
         model, lambda name: ".experts." not in f".{name}" or ".experts.0." in name
     )
-    assert wrappers.keys() >= params.architecture.layers - params.architecture.expert_layers
+    assert wrappers.keys() >= params.chain.layers - params.chain.expert_layers
     by_adapters = nnx.DiffState(0, nnx.LoRAParam)
     loss, gradients = nnx.jit(
         nnx.value_and_grad(lambda m: (m(**inputs) ** 2).mean(), argnums=by_adapters)

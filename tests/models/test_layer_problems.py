@@ -19,7 +19,7 @@ each_formula = pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "gr
 
 def first_block(folder):
     params = jaxoff.load(folder)
-    stage = params.architecture.blocks[0]
+    stage = params.chain.blocks[0]
     return stage.blueprint.bind(stage.weights(flatten(params)))
 
 

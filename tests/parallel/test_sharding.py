@@ -56,11 +56,11 @@ def greatest_share(tree):
 
 def chain_of(params, tier, parallel):
     placement = Placement(tier, "device", 1, False, parallel)
-    return Chain(params, placement, Compute(), groups_of(params.architecture.stages, 1))
+    return Chain(params, placement, Compute(), groups_of(params.chain.stages, 1))
 
 
 def compiled_blocks(params, parallel, compiler_options=None):
-    flow = params.architecture.task.first_flow(inputs_for(params.config["model_type"]))
+    flow = params.chain.task.first_flow(inputs_for(params.config["model_type"]))
     for visit in chain_of(params, "disk", parallel):
         if visit.stage.blueprint.is_block:
             yield (
@@ -134,8 +134,8 @@ def test_a_pipeline_device_holds_only_its_stage(tmp_path):
 
 def test_stages_are_balanced_by_cost():
     def ranks(**sizes):
-        architecture = from_torch(tiny_model("llama", num_hidden_layers=6, **sizes)).architecture
-        return list(pipeline_ranks(architecture, 2).values())
+        chain = from_torch(tiny_model("llama", num_hidden_layers=6, **sizes)).chain
+        return list(pipeline_ranks(chain, 2).values())
 
     assert ranks() == [0, 0, 0, 0, 1, 1, 1, 1]
     assert ranks(vocab_size=1024) == [0, 0, 0, 0, 0, 1, 1, 1]  # the head costs two blocks

@@ -24,22 +24,22 @@ def measure_head_sensitivity(
 ) -> jax.Array | None:
     """[width, width], or None if the model has no head or the matrix is not to be trusted."""
     architecture = params.architecture
-    if not architecture.predicts_tokens:
+    if not architecture.head.predicts_tokens:
         return None
     leaves = checked_leaves(params)
     labels = samples.columns["labels"]
     labels = labels[labels != IGNORED]
     tokens = labels[:: math.ceil(len(labels) / _MOST_TOKENS)]  # as often as the data has them
 
-    head = fetch_whole(leaves[architecture.head])
+    head = fetch_whole(leaves[architecture.head.name])
     check_unchanged(head)
-    columns = head[tokens].T if architecture.tied else head[:, tokens]
+    columns = head[tokens].T if architecture.head.tied else head[:, tokens]
     release(head)
 
-    final_norm = architecture.stages[-1].own.values()
+    final_norm = architecture.chain.stages[-1].own.values()
     scale = leaves[next(filter(is_scale_name, final_norm))]
     gains = fetch_whole(read_mapped(scale)).astype(np.float32)
-    gains += np.float32(architecture.norm_offset)
+    gains += np.float32(architecture.norms.offset)
     sensitivity, is_trusted = head_sensitivity(*submesh.whole((columns, gains)))
     return sensitivity if fetch_whole(is_trusted) else None
 

@@ -32,8 +32,8 @@ def measure_sensitivities(walk: Walk, params: Params, flows: Store) -> dict[Stag
 
     Each is [width, width], with a mean diagonal of 1. A stage has none if no gradient reaches it.
     """
-    architecture = params.architecture
-    stages = architecture.stages[: architecture.stages.index(architecture.blocks[-1]) + 1]
+    blocks = params.chain.blocks
+    stages = params.chain.stages[: params.chain.stages.index(blocks[-1]) + 1]
     chain = walk.chain(params, stages)
     # The inputs to all the stages are kept, so only some of the batches have room.
     batches = max(STORED_STREAMS * len(flows) // (len(stages) + 3), 1)
@@ -55,7 +55,7 @@ def measure_sensitivities(walk: Walk, params: Params, flows: Store) -> dict[Stag
             gram = fetch_whole(fold(_add_gram, None, cotangents))
             if gram is not None and np.isfinite(gram).all() and gram.any():
                 found[visit.stage] = gram / np.diag(gram).mean()
-        if visit.stage is architecture.blocks[0]:
+        if visit.stage is blocks[0]:
             break
         if not is_differentiable(visit.blueprint, visit.weights, next(iter(inputs[-1]))):
             break

@@ -70,7 +70,7 @@ class SublayerSource(StageSource):
         if sensitivity is None:
             return Survey(scarcity, {})
         # An encoder's residual stream does not reach the head.
-        return Survey(scarcity, dict.fromkeys(architecture.token_stages, sensitivity))
+        return Survey(scarcity, dict.fromkeys(architecture.chain.token_stages, sensitivity))
 
     @classmethod
     def layer_inputs(cls, blueprint: Blueprint, weights: Leaves, flow: Flow) -> Leaves:

@@ -37,7 +37,7 @@ class TableMoments:
     """
 
     def __init__(self, architecture: Architecture, names: Collection[str]) -> None:
-        self._head = architecture.head
+        self._head = architecture.head.name
         self._embedding = architecture.embedding
         shape = 1, architecture.width, architecture.width
         self._sums = {

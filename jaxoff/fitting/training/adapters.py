@@ -44,7 +44,7 @@ def decompose_gradients(
 
     walk.notify(Progress("Decomposing gradients", 0, len(layers)))
     objective = Objective(walk.head(params), batches)
-    flows = walk.first_flows(params.architecture, batches)
+    flows = walk.first_flows(params.chain, batches)
     backward(walk.chain(params), flows, objective, set(map(kernel_of, layers)), decompose)
     return {layer: adapters[layer] for layer in layers}
 
@@ -58,7 +58,7 @@ def start_adapters(
     journal: Journal,
 ) -> Adapters:
     if not settings.from_gradients:
-        shapes = {layer: base.architecture.shapes[kernel_of(layer)] for layer in layers}
+        shapes = {layer: base.chain.shapes[kernel_of(layer)] for layer in layers}
         return draw_adapters(shapes, settings.rank, steps.seed)
 
     def decompose(walk: Walk) -> dict[str, np.ndarray]:

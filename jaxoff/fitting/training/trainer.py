@@ -122,8 +122,10 @@ class Teacher:
         streaming = replace(walk, placement=replace(walk.placement, weights="disk"))
         finals = []
         for samples in (steps.training, steps.held_out):
-            flows = walk.first_flows(params.architecture, steps.batches(samples))
-            finals.append(streaming.chain(params).forward(flows, "Running the reference", walk.notify))
+            flows = walk.first_flows(params.chain, steps.batches(samples))
+            finals.append(
+                streaming.chain(params).forward(flows, "Running the reference", walk.notify)
+            )
         self._training, self._held_out = finals
         self._steps = steps
         self._head = walk.head(params)
@@ -195,7 +197,7 @@ class Trainer:
         total = 0.0
         tokens = 0
         for batches in steps.held_out_batches():
-            flows = self._walk.first_flows(self._trainable.params.architecture, batches)
+            flows = self._walk.first_flows(self._trainable.params.chain, batches)
             scores = score(batches, (self._head, self._chain.forward(flows)), targets)
             loss = math.log(scores.perplexity) if scores.kl is None else scores.kl
             total += scores.tokens * loss
@@ -217,7 +219,7 @@ class Trainer:
         batches = self._course.steps.batches_at(step)
         targets = self._teacher.targets_at(step) if self._teacher else None
         objective = Objective(self._head, batches, targets)
-        flows = self._walk.first_flows(trainable.params.architecture, batches)
+        flows = self._walk.first_flows(trainable.params.chain, batches)
         backward(self._chain, flows, objective, trainable.wanted, keep)
         self.history.losses.append(objective.loss)
         inputs = trainable.join(gradients), np.float32(self._course.rate_at(step))

@@ -96,7 +96,7 @@ class GGUF(Format):
         if not _chooses_types(cfg):
             return super().menu(architecture, cfg)
         types = types_to_choose_from(cfg.recipe)
-        measures_harms = cfg.method != "rtn" and architecture.predicts_tokens
+        measures_harms = cfg.method != "rtn" and architecture.head.predicts_tokens
         if cfg.recipe and not (types and measures_harms):
             return None
         return Types(architecture, types)
@@ -109,7 +109,7 @@ class GGUF(Format):
 
     def caveats(self, architecture: Architecture) -> list[str]:
         caveats = []
-        if architecture.multimodal:
+        if architecture.torch_class.multimodal:
             caveats.append(
                 "The GGUF file holds only the language model. The other towers are left out, so "
                 "it takes only text."
@@ -182,7 +182,7 @@ def _check_grid(architecture: Architecture, layer: str, grid: Grid) -> None:
 
 def _check_experts(architecture: Architecture, grids: Grids) -> None:
     first_of: dict[str, str] = {}
-    for layer in architecture.expert_layers:
+    for layer in architecture.chain.expert_layers:
         first = first_of.setdefault(tensor_name(architecture, layer), layer)
         if grids.get(layer) != grids.get(first):
             raise UnsupportedError(

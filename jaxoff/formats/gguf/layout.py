@@ -65,7 +65,7 @@ class Slot:
 def slots_of(architecture: Architecture) -> list[Slot]:
     """In order of use."""
     leaves_by_names: dict[tuple[str, ...], list[str]] = {}
-    for leaf in architecture.shapes:
+    for leaf in architecture.chain.shapes:
         leaves_by_names.setdefault(tensor_names(architecture, leaf), []).append(leaf)
     return [_slot(architecture, names, leaves) for names, leaves in leaves_by_names.items()]
 
@@ -84,8 +84,8 @@ def _slot(architecture: Architecture, names: tuple[str, ...], leaves: list[str])
     return Slot(
         names,
         tuple(leaves),
-        is_stacked=first.rpartition(".")[0] in architecture.expert_layers,
-        shape=_outputs_first(first, architecture.shapes[first]),
+        is_stacked=first.rpartition(".")[0] in architecture.chain.expert_layers,
+        shape=_outputs_first(first, architecture.chain.shapes[first]),
         change=description_of(architecture).change(architecture, first),
     )
 

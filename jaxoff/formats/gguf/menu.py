@@ -42,7 +42,7 @@ class Types(Menu):
         """The layers make one tensor, which is padded."""
         first, grid = next(iter(grids.items()))
         inputs = input_count(self._architecture, first)
-        outputs = len(grids) * weight_count(self._architecture, first) // inputs
+        outputs = len(grids) * weight_count(self._architecture.chain, first) // inputs
         size = outputs * row_bytes(grid, inputs)
         return size + -size % ALIGNMENT
 

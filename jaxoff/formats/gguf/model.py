@@ -15,10 +15,11 @@ from jaxoff.core import model_classes as classes
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.layout import slots_of
-from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.architecture import Architecture
 from jaxoff.models.families import FAMILIES, architecture_for
 from jaxoff.models.gguf.description import HEAD_TENSOR, GGUFDescription, ModelConfig
 from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
+from jaxoff.models.head import HEAD
 from jaxoff.models.parts.experts import Gating
 from jaxoff.models.parts.rope import Rope
 from jaxoff.models.parts.routing import Routing
@@ -41,12 +42,12 @@ _LABELS = {
 
 def model_entries(architecture: Architecture) -> Entries:
     """Raises for a model that llama.cpp would compute otherwise."""
-    if architecture.classifier:
-        raise UnsupportedError(f"llama.cpp has no {architecture.class_name}")
+    if architecture.torch_class.classifier:
+        raise UnsupportedError(f"llama.cpp has no {architecture.torch_class.name}")
     description = description_of(architecture)
-    if description.own_head and not architecture.has_own_head:
+    if description.own_head and not architecture.head.is_own:
         raise UnsupportedError(f"llama.cpp's {description.name} has a head of its own")
-    if description.own_head is False and architecture.has_own_head:
+    if description.own_head is False and architecture.head.is_own:
         raise UnsupportedError(f"llama.cpp's {description.name} has no head of its own")
     entries = description.describe(architecture)
     if not architecture.causal:
@@ -82,7 +83,7 @@ def read_config(description: GGUFDescription, metadata: Metadata) -> ModelConfig
     if not own_head and metadata.size("pooling_type", 0, least=0):
         model_class = classes.BARE
     common = {
-        "architectures": [FAMILIES[config["model_type"]].name_of(model_class)],
+        "architectures": [FAMILIES[config["model_type"]].class_names().name_of(model_class)],
         "vocab_size": metadata.size("vocab_size"),
         "tie_word_embeddings": not own_head,
     }
@@ -92,9 +93,9 @@ def read_config(description: GGUFDescription, metadata: Metadata) -> ModelConfig
 
 
 def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...]) -> None:
-    for own, other in zip(ours.blocks, theirs.blocks, strict=True):
-        facts = dict(_facts_of(other.blueprint.spec, theirs.max_positions))
-        for name, value in _facts_of(own.blueprint.spec, theirs.max_positions):
+    for own, other in zip(ours.chain.blocks, theirs.chain.blocks, strict=True):
+        facts = dict(_facts_of(other.blueprint.spec, theirs.positions.trained))
+        for name, value in _facts_of(own.blueprint.spec, theirs.positions.trained):
             if name not in folded and not _are_close(value, facts.get(name)):
                 numbers = (
                     ""
@@ -104,14 +105,15 @@ def _check_same(ours: Architecture, theirs: Architecture, folded: tuple[str, ...
                 raise UnsupportedError(
                     f"llama.cpp would give {own.name} another {_LABELS.get(name, name)}{numbers}"
                 )
-    if ours.predicts_tokens and not _are_close(ours.logit_cap, theirs.logit_cap):
+    if ours.head.predicts_tokens and not _are_close(ours.head.logit_cap, theirs.head.logit_cap):
         raise UnsupportedError(
-            f"llama.cpp would cap its logits at {theirs.logit_cap}, and not {ours.logit_cap}"
+            f"llama.cpp would cap its logits at {theirs.head.logit_cap}, and not "
+            f"{ours.head.logit_cap}"
         )
-    for leaf in sorted((ours.shapes.keys() | theirs.shapes.keys()) - {HEAD}):
-        if ours.shapes.get(leaf) != theirs.shapes.get(leaf):
+    for leaf in sorted((ours.chain.shapes.keys() | theirs.chain.shapes.keys()) - {HEAD}):
+        if ours.chain.shapes.get(leaf) != theirs.chain.shapes.get(leaf):
             raise UnsupportedError(
-                f"llama.cpp would give {leaf} the shape {theirs.shapes.get(leaf)}"
+                f"llama.cpp would give {leaf} the shape {theirs.chain.shapes.get(leaf)}"
             )
 
 

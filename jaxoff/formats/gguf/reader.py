@@ -27,6 +27,7 @@ from jaxoff.formats.gguf.model import read_config
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
 from jaxoff.formats.single_file import SingleFile
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.families import architecture_for
 from jaxoff.models.gguf.description import ModelConfig
 from jaxoff.models.gguf.metadata import ARCHITECTURE, Metadata, UnsupportedError
@@ -92,7 +93,7 @@ class GGUFModel(SingleFile):
                 leaves |= _read_slot(
                     architecture, slot, [_checked(slot, name, tensors[name]) for name in slot.names]
                 )
-        return {name: leaves[name] for name in architecture.shapes}
+        return {name: leaves[name] for name in architecture.chain.shapes}
 
     def _read_config(self) -> ModelConfig:
         """It also takes the tensors that are no leaves out of `_tensors`."""
@@ -194,7 +195,7 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
     kind = tensors[0].kind
     first = slot.leaves[0]
     is_alike = all(tensor.kind == kind for tensor in tensors)
-    keeps_grid = is_alike and kind in READ_TYPES and _can_keep_grid(architecture, slot, kind)
+    keeps_grid = is_alike and kind in READ_TYPES and _can_keep_grid(architecture.chain, slot, kind)
     if keeps_grid:
         arrays = [read_mapped(tensor.data) for tensor in tensors]
     elif is_alike and kind in FLOAT_TYPES and not slot.change.from_file:
@@ -206,16 +207,14 @@ def _read_slot(architecture: Architecture, slot: Slot, tensors: list[Tensor]) ->
         rows = slot.from_file(parts)
         if keeps_grid:
             return from_blocks(kind, rows) if is_kernel_name(first) else from_blocks(kind, rows).T
-        return rows.T if is_kernel_name(first) else rows.reshape(architecture.shapes[first])
+        return rows.T if is_kernel_name(first) else rows.reshape(architecture.chain.shapes[first])
 
     parts = zip(*arrays, strict=True) if slot.is_stacked else [arrays]
     return {leaf: read_leaf(list(own)) for leaf, own in zip(slot.leaves, parts, strict=True)}
 
 
-def _can_keep_grid(architecture: Architecture, slot: Slot, kind: str) -> bool:
-    may_be_quantized = (
-        layer_of(slot.leaves[0]) in architecture.layers or slot.leaves[0] in architecture.tables
-    )
+def _can_keep_grid(chain: StageChain, slot: Slot, kind: str) -> bool:
+    may_be_quantized = layer_of(slot.leaves[0]) in chain.layers or slot.leaves[0] in chain.tables
     return may_be_quantized and slot.span % grid_of_type(kind).block_rows == 0
 
 

@@ -50,15 +50,19 @@ def fitting_grid(type_name: str, rows: int) -> Grid | None:
 def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
     """By layer and by table, before `fitting_grid`."""
     plain = recipe[:4] if "_K" in recipe else recipe
-    names = {each: tensor_name(architecture, each) for each in architecture.layers}
+    names = {each: tensor_name(architecture, each) for each in architecture.chain.layers}
     kinds = {name: name.rpartition(".")[2] for name in names.values()}
     values = [name for name, kind in kinds.items() if kind.endswith(_VALUES)]
     block_of = {
-        layer: index for index, stage in enumerate(architecture.blocks) for layer in stage.layers
+        layer: index
+        for index, stage in enumerate(architecture.chain.blocks)
+        for layer in stage.layers
     }
-    has_eight_experts = architecture.experts is not None and architecture.experts.count == 8
-    sharing = architecture.heads // getattr(
-        architecture.blocks[0].blueprint.spec, "kv_heads", architecture.heads
+    has_eight_experts = (
+        architecture.chain.experts is not None and architecture.chain.experts.count == 8
+    )
+    sharing = architecture.sizes.heads // getattr(
+        architecture.chain.blocks[0].blueprint.spec, "kv_heads", architecture.sizes.heads
     )
 
     def raised_type(layer: str) -> str | None:
@@ -68,7 +72,7 @@ def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
         if kind.endswith(_VALUES):
             return _value_type(recipe, values.index(names[layer]), len(values), sharing)
         if kind.startswith("ffn_down"):
-            return _down_type(recipe, block_of[layer], len(architecture.blocks))
+            return _down_type(recipe, block_of[layer], len(architecture.chain.blocks))
         if kind == "attn_output" and has_eight_experts:
             return None if recipe in ("Q3_K_L", "Q4_0", "Q6_K", "Q8_0") else "Q5_K"
         return (
@@ -79,9 +83,10 @@ def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
 
     head = "Q8_0" if recipe == "Q8_0" else "Q6_K"
     tables = {
-        layer_of(name): head if name == architecture.head else plain for name in architecture.tables
+        layer_of(name): head if name == architecture.head.name else plain
+        for name in architecture.chain.tables
     }
-    return {layer: raised_type(layer) or plain for layer in architecture.layers} | tables
+    return {layer: raised_type(layer) or plain for layer in architecture.chain.layers} | tables
 
 
 def _value_type(recipe: str, index: int, count: int, sharing: int) -> str | None:

@@ -21,7 +21,7 @@ from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.usage import stop_tokens
 from jaxoff.formats.tensor_files import LazyTensor, Modules
-from jaxoff.models.names import is_kernel_name, matrix_of
+from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
 from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
 
 MODELFILE = "Modelfile"
@@ -81,8 +81,12 @@ def _tensors_of(
         yield name, "F32", LazyTensor.of(vector)
     for slot in slots_of(architecture):
         first = slot.leaves[0]
-        sources = [stored[architecture.torch_name(leaf)] for leaf in slot.leaves]
-        if first not in kinds and is_kernel_name(first) and not architecture.is_transposed(first):
+        sources = [stored[torch_name(leaf)] for leaf in slot.leaves]
+        if (
+            first not in kinds
+            and is_kernel_name(first)
+            and not architecture.names.is_transposed(first)
+        ):
             sources = [source.transposed() for source in sources]
         dtypes = {np.dtype(source.dtype) for source in sources}
         dtype = np.dtype(np.float32) if slot.needs_float32 or len(dtypes) > 1 else dtypes.pop()
@@ -133,7 +137,7 @@ def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
         str: writer.add_string,
     }
     entries = model_entries(params.architecture)
-    if params.architecture.prompt_stages:
+    if params.chain.prompt_stages:
         entries["decoder_start_token_id"] = decoder_start(params)
     for key, value in entries.items():
         adders.get(type(value), writer.add_array)(f"{description.name}.{key}", value)

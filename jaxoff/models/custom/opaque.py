@@ -1,4 +1,4 @@
-"""A user's stages as an `Architecture`.
+"""A user's stages as a `StageChain`.
 
 They have no sublayers, so their layer problems are found by tracing them. Inside a walk their
 kernels are [in, out] matrices like any others, under names of our own. Their flow has a "value",
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import Leaves, flatten, layer_of
 from jaxoff.models.params import FLOATS
@@ -25,6 +25,7 @@ from jaxoff.quant.matmul import values_of
 from jaxoff.quant.qarray import from_matrix, to_matrix
 
 InputAxes = Mapping[str, tuple[int, ...]]  # of the kernels that are quantized, by the user's names
+_CONSTANT = "constant"
 
 
 class _Slot(NamedTuple):
@@ -76,61 +77,56 @@ class _Values(CausalLM):
         return dict(batch)
 
 
-class Opaque(Architecture):
-    model_type = family = "sequential"
-    task = _Values()
+class OwnModel(NamedTuple):
+    """Both tables go by our names, and hold the leaves that are quantized or trained."""
 
-    def __init__(self, description: Sequential, tree: Any, input_axes: InputAxes) -> None:
-        self.text_config = {}
-        self.config = {}
-        self.tied = True
-        # Both by our names.
-        self.leaves = Leaves()
-        self.own_names = dict[str, str]()
-        self._tree = tree
-        self._input_axes = input_axes
-        self._uses = Counter(
-            name for paths, _ in description.stages for name in _leaf_names(tree, paths)
-        )
-        self.token_stages = tuple(
-            self._stage(f"stage{at}", *stage) for at, stage in enumerate(description.stages)
-        )
+    chain: StageChain
+    leaves: Leaves
+    own_names: dict[str, str]
 
-    def _stage(self, prefix: str, paths: tuple[str, ...], function: Any) -> Stage:
-        """What is neither quantized nor trained is a constant of the stage, as is all that stages
-        share.
-        """
-        leaves, structure = jax.tree.flatten([_subtree(self._tree, path) for path in paths])
+
+def own_model(description: Sequential, tree: Any, input_axes: InputAxes) -> OwnModel:
+    """What is neither quantized nor trained is a constant of its stage, as is all that stages
+    share.
+    """
+    uses = Counter(name for paths, _ in description.stages for name in _leaf_names(tree, paths))
+    stages = []
+    fitted = Leaves()
+    own_names = {}
+    for at, (paths, function) in enumerate(description.stages):
+        prefix = f"stage{at}"
+        leaves, structure = jax.tree.flatten([_subtree(tree, path) for path in paths])
+        named_leaves = zip(_leaf_names(tree, paths), leaves, strict=True)
         slots = []
         constants = {}
-        for index, (own_name, leaf) in enumerate(
-            zip(_leaf_names(self._tree, paths), leaves, strict=True)
-        ):
-            kind = own_name.rpartition(".")[2]
-            leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
-            axes = self._input_axes.get(own_name) if self._uses[own_name] == 1 else None
-            fitted = axes or (
-                kind in ("scale", "bias")
-                and self._uses[own_name] == 1
-                and leaf.dtype.name in FLOATS
-            )
-            name = f"{index}.{'kernel' if axes else kind if fitted else 'constant'}"
+        for index, (own_name, leaf) in enumerate(named_leaves):
+            if not hasattr(leaf, "dtype"):
+                leaf = jnp.asarray(leaf)
+            kind = _CONSTANT
+            if uses[own_name] == 1:
+                kind = _kind_of(own_name, leaf, input_axes)
+            axes = input_axes[own_name] if kind == "kernel" else None
             value = to_matrix(leaf, axes) if axes else leaf
+            name = f"{index}.{kind}"
             slots.append(_Slot(name, value.shape, leaf.shape, axes))
-            if fitted:
-                self.leaves[f"{prefix}.{name}"] = value
-                self.own_names[f"{prefix}.{name}"] = own_name
-            else:
+            if kind == _CONSTANT:
                 constants[name] = value
+            else:
+                fitted[f"{prefix}.{name}"] = value
+                own_names[f"{prefix}.{name}"] = own_name
         blueprint = _OpaqueBlueprint(function, structure, slots=tuple(slots))
-        return Stage(", ".join(paths) or prefix, blueprint, prefix, constants=constants)
+        stages.append(Stage(", ".join(paths) or prefix, blueprint, prefix, constants=constants))
+    return OwnModel(StageChain("sequential", _Values(), tuple(stages)), fitted, own_names)
 
-    def _describe(self) -> None:
-        """The constructor has."""
 
-    @property
-    def tables(self) -> tuple[()]:
-        return ()
+def _kind_of(own_name: str, leaf: Any, input_axes: InputAxes) -> str:
+    """The last part of our name for a leaf that only one stage reads."""
+    if input_axes.get(own_name):
+        return "kernel"
+    kind = own_name.rpartition(".")[2]
+    if kind in ("scale", "bias") and leaf.dtype.name in FLOATS:
+        return kind
+    return _CONSTANT
 
 
 def as_tokens(flow: Flow) -> Flow:

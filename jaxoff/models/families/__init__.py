@@ -30,9 +30,9 @@ def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Archi
     """
     try:
         if not issubclass(family := _family_of(config), Multimodal):
-            return family(config, own_head)
+            return family(config, own_head).architecture()
         text_config = (multimodal := family(dict(config))).text_config()
-        return _family_of(text_config)(text_config, own_head, multimodal)
+        return _family_of(text_config)(text_config, own_head, multimodal).architecture()
     except JaxoffError:
         raise
     except (TypeError, ValueError, AttributeError, ArithmeticError, LookupError) as error:

@@ -56,13 +56,11 @@ class _GroupedExperts(Llama):
             )
         }
 
-    @property
-    def carried_prefixes(self) -> tuple[str, ...]:
+    def _carried_prefixes(self) -> tuple[str, ...]:
         """The layers that predict further tokens follow the last block."""
-        extra = self.text_config.get(
-            "num_nextn_predict_layers", self.text_config.get("num_mtp_layers", 1)
-        )
-        return tuple(f"model.layers.{len(self.blocks) + index}." for index in range(extra or 0))
+        extra = self.config.get("num_nextn_predict_layers", self.config.get("num_mtp_layers", 1))
+        depth = self.size("num_hidden_layers")
+        return tuple(f"model.layers.{depth + index}." for index in range(extra or 0))
 
 
 class DeepseekV3DecoderLayer(LlamaDecoderLayer):
@@ -151,7 +149,7 @@ class _GroupedExpertsInGGUF(GGUFDescription):
     }
 
     def describe(self, architecture: Architecture) -> Entries:
-        experts = architecture.experts
+        experts = architecture.chain.experts
         if experts is None:
             raise UnsupportedError("none of its blocks has experts")
         routing = experts.routing

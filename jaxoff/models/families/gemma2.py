@@ -96,8 +96,8 @@ class GemmaInGGUF(GGUFDescription):
 
     def describe(self, architecture: Architecture) -> Entries:
         entries = super().describe(architecture)
-        if architecture.logit_cap:
-            entries[LOGIT_CAP] = architecture.logit_cap
+        if architecture.head.logit_cap:
+            entries[LOGIT_CAP] = architecture.head.logit_cap
         return entries
 
     @staticmethod

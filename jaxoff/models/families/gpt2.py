@@ -13,6 +13,7 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import TOKEN_CLASSIFIER
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.family import Family
 from jaxoff.models.gguf.description import (
     GGUFDescription,
     ModelConfig,
@@ -114,7 +115,7 @@ class GPT2FinalNorm(nnx.Module):
         return flow | {"hidden": self.ln_f(flow["hidden"])}
 
 
-class GPT2(Architecture):
+class GPT2(Family):
     model_type = "gpt2"
     torch_class = "GPT2LMHeadModel"
     loaders = Loaders(
@@ -132,7 +133,7 @@ class GPT2(Architecture):
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     }
-    unsupported_keys = (*Architecture.unsupported_keys, "add_cross_attention")
+    unsupported_keys = (*Family.unsupported_keys, "add_cross_attention")
 
     def _describe(self) -> None:
         self.width, heads = self.size("n_embd"), self.size("n_head")
@@ -210,9 +211,9 @@ class GPT2InGGUF(GGUFDescription):
         return {
             "context_length": spec.positions,
             "embedding_length": spec.width,
-            "block_count": len(architecture.blocks),
+            "block_count": len(architecture.chain.blocks),
             "feed_forward_length": spec.mlp_width,
-            "attention.head_count": architecture.heads,
+            "attention.head_count": architecture.sizes.heads,
             "attention.layer_norm_epsilon": spec.epsilon,
         }
 

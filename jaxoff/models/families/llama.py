@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.family import Family
 from jaxoff.models.gguf.description import (
     GGUFDescription,
     ModelConfig,
@@ -68,7 +69,7 @@ class LlamaDecoderLayer(Block):
         return attention, self.spec.mlp().sublayer(self, norm)
 
 
-class Llama(Architecture):
+class Llama(Family):
     """Also the base of the families whose configs have its keys."""
 
     model_type = "llama"

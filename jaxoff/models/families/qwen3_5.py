@@ -111,8 +111,7 @@ class Qwen3_5Text(Llama):
         self.state_size = delta.state_size
         return {"delta": delta}
 
-    @property
-    def carried_prefixes(self) -> tuple[str, ...]:
+    def _carried_prefixes(self) -> tuple[str, ...]:
         return "mtp.", "model.visual."
 
 
@@ -258,5 +257,7 @@ class Qwen3_5MoeInGGUF(Qwen3_5InGGUF):
 
 def _delta_of(architecture: Architecture) -> Any:
     """The spec of the linear attention, or None if no stage has one."""
-    specs = (getattr(stage.blueprint.spec, "delta", None) for stage in architecture.token_stages)
+    specs = (
+        getattr(stage.blueprint.spec, "delta", None) for stage in architecture.chain.token_stages
+    )
     return next(filter(None, specs), None)

@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from flax import nnx
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, ENCODER
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.family import Family
 from jaxoff.models.gguf.description import Change, GGUFDescription, ModelConfig, spec_of, specs_of
 from jaxoff.models.gguf.metadata import MAX_BLOCKS, Entries, Metadata
 from jaxoff.models.loaders import Loaders
@@ -175,7 +176,7 @@ class T5FinalNorm(nnx.Module):
         return decoder_input | {"memory": normed, "memory_mask": flow["mask"]}
 
 
-class T5(Architecture):
+class T5(Family):
     model_type = "t5"
     torch_class = "T5ForConditionalGeneration"
     loaders = Loaders(vllm=False, reads_weights_itself=True)
@@ -251,11 +252,10 @@ class T5(Architecture):
             Stage(f"{stack}.final_layer_norm", Blueprint(T5FinalNorm, spec), stack),
         )
 
-    def tying_config(self) -> dict[str, Any]:
-        return super().tying_config() | {"scale_decoder_outputs": self._scaled}
+    def _tying(self) -> dict[str, object]:
+        return super()._tying() | {"scale_decoder_outputs": self._scaled}
 
-    @property
-    def implies_own_head(self) -> bool:
+    def _implies_own_head(self) -> bool:
         """transformers 5 calls every T5 tied.
 
         Those that do not scale their output have a head of their own.
@@ -314,9 +314,9 @@ class T5InGGUF(GGUFDescription):
         if decoder_depth:
             entries["decoder_block_count"] = decoder_depth
         return entries | {
-            "context_length": architecture.max_positions,
+            "context_length": architecture.positions.trained,
             "embedding_length": spec.width,
-            "block_count": len(architecture.blocks) - decoder_depth,
+            "block_count": len(architecture.chain.blocks) - decoder_depth,
             "feed_forward_length": spec.mlp_width,
             "attention.head_count": spec.heads,
             "attention.key_length": spec.head_dim,
@@ -356,7 +356,7 @@ class T5EncoderInGGUF(T5InGGUF):
     name = "t5encoder"
 
     def holds(self, architecture: Architecture) -> bool:
-        return super().holds(architecture) and architecture.model_class is ENCODER
+        return super().holds(architecture) and architecture.torch_class.kind is ENCODER
 
     def describe(self, architecture: Architecture) -> Entries:
         """Without this key, llama-embedding would hide the later tokens from each one."""

@@ -129,7 +129,7 @@ class GGUFDescription:
             spec = spec_of(architecture)
             heads = {"q": spec.heads, "k": spec.kv_heads}[match[1]]
             return Change(Swap((heads, 2, spec.head_dim // 2, 1)))
-        offset = architecture.norm_offset
+        offset = architecture.norms.offset
         if offset and is_scale_name(leaf):
             return Change(
                 to_file=lambda gains: gains + offset, from_file=lambda gains: gains - offset
@@ -156,7 +156,7 @@ class GGUFDescription:
     def describe(self, architecture: Architecture) -> Entries:
         specs = specs_of(architecture)
         spec = spec_of(architecture)
-        context = architecture.max_positions
+        context = architecture.positions.trained
         if not self.window_period:
             # llama.cpp gives this family no window, and a context within one needs none.
             context = min([context, *(each.window for each in specs if each.window)])
@@ -176,7 +176,7 @@ class GGUFDescription:
             raise UnsupportedError(
                 f"llama.cpp's {self.name} needs heads that divide the width among them"
             )
-        if experts := architecture.experts:
+        if experts := architecture.chain.experts:
             entries["expert_count"] = experts.count
             entries["expert_used_count"] = experts.routing.per_token
             entries["expert_feed_forward_length"] = experts.mlp_width
@@ -192,7 +192,7 @@ class GGUFDescription:
         period = period_of([window is None for window in windows])
         if period != self.window_period:
             entries[PATTERN] = period
-        entries[WINDOW] = max(filter(None, windows), default=architecture.max_positions)
+        entries[WINDOW] = max(filter(None, windows), default=architecture.positions.trained)
         return entries
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
@@ -257,12 +257,12 @@ class GGUFDescription:
 
 
 def specs_of(architecture: Architecture) -> list[Any]:
-    return [stage.blueprint.spec for stage in architecture.blocks]
+    return [stage.blueprint.spec for stage in architecture.chain.blocks]
 
 
 def spec_of(architecture: Architecture) -> Any:
     """The last block's spec, for what all blocks share."""
-    return architecture.blocks[-1].blueprint.spec
+    return architecture.chain.blocks[-1].blueprint.spec
 
 
 def period_of(is_full: list[bool]) -> int:

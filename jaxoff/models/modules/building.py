@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxoff.models.architecture import HEAD, Architecture
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
+from jaxoff.models.head import HEAD
 from jaxoff.models.modules.block import TransformerBlock, child_paths
 from jaxoff.models.modules.containers import ModuleList, module_at
 from jaxoff.models.names import Leaves, bias_of, kernel_of, layer_of
@@ -26,21 +28,21 @@ class Quantized(nnx.Variable):
 
 
 def add_modules(root: nnx.Module, architecture: Architecture, leaves: Leaves) -> None:
-    for stage in architecture.stages:
-        if stage.name != architecture.classifier:
+    for stage in architecture.chain.stages:
+        if stage.name != architecture.torch_class.classifier:
             _add_stage(root, stage, architecture.width)
     _add_head(root, layer_of(HEAD), Linear, leaves)
-    if architecture.classifier:
-        _add_head(root, architecture.classifier, ExactLinear, leaves)
+    if architecture.torch_class.classifier:
+        _add_head(root, architecture.torch_class.classifier, ExactLinear, leaves)
     for name, leaf in leaves.items():
         variable = Quantized if is_quantized(leaf) else nnx.Param
         _put(root, name, variable(jax.tree.map(jnp.asarray, leaf)))
-    _record_layouts(root, architecture)
+    _record_layouts(root, architecture.chain)
 
 
-def _record_layouts(root: nnx.Module, architecture: Architecture) -> None:
+def _record_layouts(root: nnx.Module, chain: StageChain) -> None:
     """A stack of blocks gets no record, since it may change its length."""
-    stacks = [module_at(root, block.prefix.rpartition(".")[0]) for block in architecture.blocks]
+    stacks = [module_at(root, block.prefix.rpartition(".")[0]) for block in chain.blocks]
     free = {id(module) for module in (root, *stacks)}
     for _, module in list(nnx.iter_modules(root)):
         if isinstance(module, Linear):
