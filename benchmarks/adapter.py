@@ -105,7 +105,7 @@ def main() -> None:
         fine_tune(folder, tokenizer, args.steps)
     for name, flags in (
         ("rtn", ["--method", "rtn"]),
-        ("default", ["--data", folder / "train.jsonl"]),
+        ("default", ["--data", folder / "train.jsonl", "--own-share", "0"]),
     ):
         if not (folder / name).exists():
             started = time.perf_counter()
