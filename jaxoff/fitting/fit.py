@@ -1,4 +1,4 @@
-"""The one function that fits a model to its grids, for `quantize`, users' own models and `merge`."""
+"""The one function that fits a model to its grids, for `quantize`, own stages and `merge`."""
 
 import time
 from collections import Counter

@@ -1,6 +1,7 @@
 """What a job does, with nothing left open.
 
-`Config` is what a user wrote, with gaps. `planning/` fills them, once, and the work reads only this.
+`Config` is what a user wrote, with gaps. `planning/` fills them, once, and the work
+reads only the result.
 """
 
 from collections import Counter

@@ -12,13 +12,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from jaxoff.formats.json_files import entries_of, read_versioned, write_json
 
 JsonObject = dict[str, Any]
+Array = TypeVar("Array")  # the command's help imports this module, and so must not wait for NumPy
 
 # Every release has put these into a report's settings. A file that a user wrote has fewer.
 _IN_EVERY_REPORT = {
@@ -103,8 +102,8 @@ def has_unweighed_blocks(finished_blocks: int, has_weighing: bool) -> bool:
 
 
 def upgrade_training_state(
-    progress: JsonObject, arrays: Sequence[np.ndarray]
-) -> tuple[JsonObject, list[np.ndarray]]:
+    progress: JsonObject, arrays: Sequence[Array]
+) -> tuple[JsonObject, list[Array]]:
     """E2E-QP used to keep only its first and its best held-out loss, and no step's own.
 
     Its best values came before the optimizer's state, which ended with a second count of steps.

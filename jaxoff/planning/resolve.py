@@ -1,4 +1,4 @@
-"""From a `Config` to a `Spec`: each gap is filled once, from the model, the format and the device."""
+"""From a `Config` to a `Spec`: each gap is filled once, by the model, format and device."""
 
 import math
 from dataclasses import asdict

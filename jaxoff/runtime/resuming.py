@@ -12,6 +12,12 @@ from jaxoff.runtime.identity import job_folder
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.run import Run
 
+_STARTS_AFRESH = (
+    "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. "
+    "If it was this command's, its samples or its grids are now chosen otherwise. With data, "
+    "--own-share 0 may still find it, and for stages of your own Training(init='rtn') does."
+)
+
 
 @contextmanager
 def open_journal(
@@ -48,9 +54,4 @@ def _tell_of_earlier_jobs(run: Run, root: Path, model: str | None) -> None:
     for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}")):
         job = entries_of(path)
         if job.get("model") == model and is_of_earlier_method(job):
-            run.notify(
-                Note(
-                    "This job starts afresh. An earlier jaxoff, whose method gave other codes, "
-                    f"left a job on this model in {path.parent}. That is kept."
-                )
-            )
+            run.notify(Note(_STARTS_AFRESH.format(path.parent)))

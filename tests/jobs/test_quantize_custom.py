@@ -153,7 +153,11 @@ def test_taps_are_the_inputs_of_products_and_convolutions():
         own = own_model(Architecture.sequential([("params", layer)]), tree, axes)
         (stage,) = own.chain.stages
         weights, (kernel,) = stage.weights(own.leaves), stage.blueprint.kernels
-        output, taps = run_tapped(stage.blueprint, weights, {"value": images})
+
+        def run(kernels, stage=stage, weights=weights):
+            return stage.blueprint.bind(weights | kernels)({"value": images})
+
+        output, taps = run_tapped(run, {kernel: weights[kernel]}, {})
         assert (kernel in taps.inputs) == (name != "grouped")
         for inputs in taps.inputs.get(kernel, ()):
             assert (

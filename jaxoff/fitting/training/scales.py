@@ -1,4 +1,4 @@
-"""What E2E-QP, EfficientQAT's second phase, trains: the scales. The codes stay frozen and packed."""
+"""What E2E-QP, EfficientQAT's second phase, trains: the scales. The codes stay packed."""
 
 from collections.abc import Mapping
 from functools import partial
