@@ -258,7 +258,7 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
         ),
         "finishing them": (both, finish_moments, moments),
         "their inverse": (
-            both + 2 * 4 * rows * columns + bytes_of(hessians[1].resolvent),
+            both + 2 * 4 * rows * columns,
             input_hessian,
             floats((rows, rows)),
             floats(()),

@@ -42,7 +42,11 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
     run = phases.blocks
     identity = [*spec.purpose, model_digest(params, spec.shown_names), *spec.identity]
     blocks = len(params.chain.blocks)
-    with open_journal(run, identity, params.assets.name, blocks, phases.peaks["disk"]) as journal:
+    disk_bytes = phases.peaks["disk"]
+    is_calibrated = spec.workload.count > 0
+    with open_journal(
+        run, identity, params.assets.name, blocks, disk_bytes, is_calibrated
+    ) as journal:
         started -= sum(block.seconds for block in journal.blocks)
         drawn = all_samples(params, spec.workload, spec.seed, phases.writing, journal)
         samples = None if drawn is None else Split.of(drawn, spec.method.validation, spec.seed)

@@ -22,7 +22,7 @@ from jaxoff.quant.solver import exact_matmul, input_hessian, output_hessian, sol
 from jaxoff.runtime.tiers import to_host
 
 Latents = dict[str, Latent]
-Hessians = dict[str, Hessian]
+Hessians = dict[str, Hessian | None]
 Experts = tuple[Mapping[str, jax.Array], Moments, jax.Array]  # their weights, sums and scarcity
 Spread = Callable[[tuple[jax.Array, ...]], tuple[jax.Array, ...]]
 
@@ -56,7 +56,7 @@ def _solve_layers(
     keeps_latents: bool,
 ) -> Latents:
     latents = Latents()
-    outputs = _invert_directions(problem, source.dtype)
+    outputs = partial(_invert_directions, problem, source.dtype)
     for name, latent in _anneal(problem, outputs, grids, steps, source.dtype, source.spread):
         latent = source.gather(name, latent)
         kernel = source.gather(name, pack_latent(latent, grids[name]))
@@ -76,7 +76,8 @@ def _solve_bank(
 ) -> Latents:
     own_grids = tuple((name, grids[name]) for name in problem.weights)
     experts = problem.weights, problem.sums, problem.scarcity
-    outputs = _invert_directions(problem, source.dtype)
+    # The experts share these, so they are inverted outside of the loop.
+    outputs = {name: _invert_directions(problem, source.dtype, name) for name in problem.weights}
     kernels, latents = solve_experts(
         own_grids,
         steps,
@@ -112,7 +113,7 @@ def solve_experts(
         if prior is not None:
             sums = jax.tree.map(lambda *parts: jnp.concatenate(parts), sums, prior)
         problem = LayerProblem(weights, sums, scarcity, writes)
-        latents = dict(_anneal(problem, outputs, dict(grids), steps, dtype, spread=tuple))
+        latents = dict(_anneal(problem, outputs.get, dict(grids), steps, dtype, spread=tuple))
         kernels = {name: pack_latent(latents[name], grid) for name, grid in grids}
         return kernels, latents if keeps_latents else {}
 
@@ -121,7 +122,7 @@ def solve_experts(
 
 def _anneal(
     problem: LayerProblem,
-    outputs: Hessians,
+    outputs_of: Callable[[str], Hessian | None],
     grids: Mapping[str, Grid],
     steps: int,
     dtype: DTypeLike,
@@ -131,26 +132,28 @@ def _anneal(
     gram, cross = finish_moments(problem.sums)
     residuals = {}
     if cross is not None:
-        for name, weight in problem.weights.items():
-            weight = problem.adapted.get(name, weight)
-            residuals[name] = residual_of(gram, cross, weight, problem.writes)
+        residuals = {
+            name: residual_of(gram, cross, problem.adapted.pop(name, weight), problem.writes)
+            for name, weight in problem.weights.items()
+        }
     del cross  # the inversion is the peak of a wide layer's memory
     inputs = input_hessian(gram, problem.scarcity).astype(dtype)
 
     def anneal_layer(name: str) -> Latent:
+        outputs = outputs_of(name)
         weight = problem.weights[name].astype(jnp.float32)
         residual = residuals.pop(name) if name in residuals else jnp.zeros_like(weight)
         weight, residual = spread((weight, residual))
-        return solve_layer(
-            weight, residual, inputs, outputs.get(name), problem.scarcity, steps, grids[name]
-        )
+        return solve_layer(weight, residual, inputs, outputs, problem.scarcity, steps, grids[name])
 
     for name in problem.weights:
         yield name, anneal_layer(name)
 
 
-def _invert_directions(problem: LayerProblem, dtype: DTypeLike) -> Hessians:
-    return {name: output_hessian(g).astype(dtype) for name, g in problem.directions.items()}
+def _invert_directions(problem: LayerProblem, dtype: DTypeLike, name: str) -> Hessian | None:
+    if name not in problem.directions:
+        return None
+    return output_hessian(problem.directions.pop(name)).astype(dtype)
 
 
 @partial(jax.jit, static_argnums=3)

@@ -140,8 +140,10 @@ class StageFit:
         )
         self._move_on(source.weights, source.targets)
         latents = solve(source, self._grids, steps, keeps_latents=fitting.method.trains)
-        unposed = {x: grid for x, grid in self._grids.items() if not is_quantized(source.packed[x])}
-        packed = round_kernels(source.packed, unposed)
+        for name, grid in self._grids.items():
+            if not is_quantized(source.packed[name]):  # the source has posed no problem for it
+                source.accept(name, round_to_nearest(to_device(source.packed[name]), grid))
+        packed = source.packed
         # A training would replace these outputs, so they are made only if none follows.
         outputs = None if fitting.method.trains else source.outputs()
         del source
@@ -185,7 +187,7 @@ class StageFit:
 
 def round_kernels(weights: Leaves, grids: Mapping[str, Grid]) -> Leaves:
     """All the weights, with those that have a grid plainly rounded to it."""
-    rounded = {name: round_to_nearest(to_device(weights[name]), grids[name]) for name in grids}
+    rounded = {name: round_to_nearest(weights[name], grid) for name, grid in grids.items()}
     return weights | rounded
 
 

@@ -1,13 +1,15 @@
 """Which runtimes compute with an export's weights still packed, and what keeps the others out."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats import vllm
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.registry import FORMATS
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.chain import StageChain
 from jaxoff.models.params import Params, grids_of
 
 
@@ -29,6 +31,15 @@ def runtime_notes(
         if other.own_runtime and other is not chosen:
             notes[other.own_runtime] = f"no: {_way_to(other, architecture, grids)}"
     return notes
+
+
+def warn_of_split_fusion(chain: StageChain, grids: Grids) -> None:
+    """Warns if a user's rules part layers that a runtime must have on one grid."""
+    if split := vllm.split_fusion(chain, grids):
+        names = ", ".join(split[:3])
+        message = f"The rules give {names} different grids. vLLM fuses them, and needs one."
+        # It always comes from this line, so that a plan and its run warn once.
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
 
 
 def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) -> list[str]:

@@ -257,10 +257,8 @@ class Footprint:
         )
 
     def _stack_bytes(self, stage: Stage) -> int:
-        return (
-            sum(len(names) * bytes_of(self.leaves[names[0]]) for names in stage.stacks.values())
-            // self._expert_shards
-        )
+        sizes = (len(names) * bytes_of(self.leaves[names[0]]) for names in stage.stacks.values())
+        return sum(sizes) // self._expert_shards
 
     @property
     def _expert_shards(self) -> int:
@@ -280,18 +278,14 @@ class Footprint:
 
     @property
     def _token_tables(self) -> int:
-        names = {
-            stage.sources[stage.token_table]
-            for stage in self.architecture.chain.stages
-            if stage.token_table
-        }
+        stages = self.architecture.chain.stages
+        names = {stage.sources[stage.token_table] for stage in stages if stage.token_table}
         return sum(map(self._share, names))
 
     def _share(self, name: str) -> int:
         """One device's bytes of a leaf."""
-        return bytes_of(self.leaves[name]) // math.prod(
-            map(self._ways, self.architecture.chain.axes[name])
-        )
+        ways = math.prod(map(self._ways, self.architecture.chain.axes[name]))
+        return bytes_of(self.leaves[name]) // ways
 
     def _ways(self, axis: Axis | None) -> int:
         return shard_count(axis, {"tensor": self.parallel.tensor})
@@ -320,15 +314,12 @@ class Footprint:
 
     @cached_property
     def _blocks(self) -> list[Stage]:
-        return [
-            stage
-            for stage in self.stages or self.architecture.chain.stages
-            if stage.blueprint.is_block
-        ]
+        stages = self.stages or self.architecture.chain.stages
+        return [stage for stage in stages if stage.blueprint.is_block]
 
     @cached_property
     def _largest_block(self) -> Blueprint:
-        """Its routed experts do not count."""
+        """By the weights of its layers, among which routed experts do not count."""
         return max(
             self._blueprints,
             key=lambda each: sum(math.prod(each.shapes[kernel_of(name)]) for name in each.layers),
@@ -342,13 +333,11 @@ class Footprint:
     def _kernel_shapes(self) -> list[tuple[int, ...]]:
         """Those of the largest block, on one device."""
         block = self._largest_block
-        return [
-            tuple(
-                length // self._ways(axis)
-                for length, axis in zip(block.shapes[name], block.axes[name], strict=True)
-            )
-            for name in (kernel_of(layer) for layer in block.layers)
-        ]
+        shapes = []
+        for name in map(kernel_of, block.layers):
+            axes = zip(block.shapes[name], block.axes[name], strict=True)
+            shapes.append(tuple(length // self._ways(axis) for length, axis in axes))
+        return shapes
 
     @property
     def _kernel_sizes(self) -> list[int]:
@@ -360,38 +349,34 @@ class Footprint:
 
     @property
     def _flow(self) -> int:
-        """One sample between two stages. A decoder's holds the encoder's output too."""
+        """The bytes of one sample between two stages."""
         architecture = self.architecture
-        per_token = (
-            architecture.width * (2 if architecture.chain.prompt_stages else 1)
-            + architecture.sizes.extra_flow_width
-            + 2
-        ) * FLOAT
-        return self._tokens(self.length) * per_token // self.rows
+        channels = architecture.width + architecture.sizes.extra_flow_width + 2
+        if architecture.chain.prompt_stages:
+            channels += architecture.width  # a decoder's flow holds the encoder's output too
+        return self._tokens(self.length) * channels * FLOAT // self.rows
 
     def _scores(self, queries: int) -> int:
-        """Of one chunk of the queries. cuDNN holds none, but any batch may be padded so that it
-        does not apply.
+        """Attention's scores for one chunk of the queries.
+
+        cuDNN holds none, but any batch may be padded so that it does not apply.
         """
-        heads = self.architecture.sizes.heads // self._ways(
-            Axis("heads", self.architecture.sizes.heads)
-        )
-        chunk = min(queries, chunk_length(self.rows * self.architecture.sizes.heads * self.length))
-        return self._tokens(chunk) * heads * self.length * FLOAT
+        heads = self.architecture.sizes.heads
+        own_heads = heads // self._ways(Axis("heads", heads))
+        chunk = min(queries, chunk_length(self.rows * heads * self.length))
+        return self._tokens(chunk) * own_heads * self.length * FLOAT
 
     def _forward_activations(self, queries: int) -> int:
         widest = max(max(shape) for shape in self._kernel_shapes)
-        per_token = self._tokens(queries) * FLOAT
-        return 4 * per_token * self.architecture.width + max(
-            2 * self._scores(queries), 2 * per_token * widest
-        )
+        per_channel = self._tokens(queries) * FLOAT
+        stream = 4 * per_channel * self.architecture.width
+        return stream + 2 * max(self._scores(queries), per_channel * widest)
 
     @property
     def _backward_activations(self) -> int:
         per_token = sum(map(sum, self._kernel_shapes)) * FLOAT
-        return self._tokens(self.length) * per_token + (
-            self._largest_block.attentions + 2
-        ) * self._scores(self.length)
+        scores = (self._largest_block.attentions + 2) * self._scores(self.length)
+        return self._tokens(self.length) * per_token + scores
 
     def _head(self, tokens: int) -> int:
         """A piece of the matrix, and of the logits of a model and its reference."""
@@ -405,7 +390,7 @@ def _own_leaves(stage: Stage) -> list[str]:
 
 
 def _widest_moments(blueprint: Blueprint) -> int:
-    """Of a layer's inputs, or of its outputs where those are probed."""
+    """The most inputs of a layer, or outputs where those are probed."""
     probed = (name for sublayer in blueprint.sublayers for name in sublayer.probed)
     shapes = blueprint.shapes
     return max(

@@ -1,15 +1,14 @@
 """All that a `Config` decides about a model's grids and its format, before any work."""
 
-import warnings
 from dataclasses import dataclass
 
 from jaxoff.core.config import Config
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.fitting.choices import Choices
 from jaxoff.formats.base import Format
 from jaxoff.formats.cache_scales import cached_blocks
 from jaxoff.formats.registry import FORMATS, choose_format, listed_formats, warn_of_format
-from jaxoff.formats.vllm import split_fusion
+from jaxoff.formats.runtimes import warn_of_split_fusion
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
 from jaxoff.planning.layer_grids import draft_grids
@@ -42,13 +41,8 @@ def choose_layers(params: Params, cfg: Config) -> LayerGrids:
     if menu := draft.format.menu(architecture, cfg):
         choices = choices_for(params, draft, menu, cfg)
         grids = choices.provisional()
-    if not draft.is_mix and (split := split_fusion(architecture.chain, grids)):
-        warnings.warn(
-            f"The rules give {', '.join(split[:3])} different grids. vLLM fuses them, and needs "
-            "one.",
-            JaxoffWarning,
-            stacklevel=1,
-        )
+    if not draft.is_mix:
+        warn_of_split_fusion(architecture.chain, grids)
     chosen = choose_format(cfg.format, architecture, grids)
     if cfg.kv_cache_bits:
         _check_cache_scales(architecture, chosen)

@@ -21,18 +21,24 @@ _STARTS_AFRESH = (
 
 @contextmanager
 def open_journal(
-    run: Run, identity: Sequence[object], model: str | None, blocks: int = 0, disk_bytes: int = 0
+    run: Run,
+    identity: Sequence[object],
+    model: str | None,
+    blocks: int = 0,
+    disk_bytes: int = 0,
+    is_calibrated: bool = False,
 ) -> Iterator[Journal]:
     """Hold the journal that `identity` names. No other process can run that job meanwhile.
 
     Args:
         model: the name under which `jaxoff cache` lists it.
         disk_bytes: the most that the job writes, if that is more than this run does.
+        is_calibrated: it reads calibration samples, which an earlier release chose otherwise.
     """
     folder = job_folder(run.machine.root, identity)
     folders.check_disk(folder, max(disk_bytes, run.usage.disk))
     with folders.hold_job_folder(folder):
-        if not (folder / folders.JOB_FILE).exists():
+        if is_calibrated and not (folder / folders.JOB_FILE).exists():
             _tell_of_earlier_jobs(run, folder.parent, model)
         journal = Journal(folder, model, blocks)
         run.notify(Note(f"Placement: {run.placement}"))

@@ -24,11 +24,12 @@ class LayerProblem:
     """The layers that read one input. They share its moments, and one inverse of them.
 
     For a bank of routed experts, `weights`, `sums` and `scarcity` have a leading axis of experts.
+    The solve uses `sums`, `directions` and `adapted` up, so that each leaves the device early.
 
     Attributes:
         weights: by the kernel's name, [in, out], on the device. Each is looked up when its turn
             comes, so that a mapping can read them one at a time.
-        sums: as `add_moments` leaves them. The solve uses them up.
+        sums: as `add_moments` leaves them.
         scarcity: of the tokens that were summed, as `scarcity_of` gives it.
         writes: the targets of the sums are the layer's wanted outputs. Otherwise they are how far
             its inputs are from those at full precision.
@@ -42,8 +43,8 @@ class LayerProblem:
     sums: Moments
     scarcity: jax.Array
     writes: bool = False
-    directions: Mapping[str, jax.Array] = field(default_factory=dict)
-    adapted: Mapping[str, jax.Array] = field(default_factory=dict)
+    directions: dict[str, jax.Array] = field(default_factory=dict)
+    adapted: dict[str, jax.Array] = field(default_factory=dict)
     prior: Moments | None = None
 
     @property

@@ -6,6 +6,7 @@ Each batch of problems that a sublayer poses takes one pass over the stored stre
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import jax
@@ -123,10 +124,13 @@ class SublayerSource(StageSource):
                 all_sums = passes.measure_writers(number, after, self._trace.importance)
                 if self.sensitivity is not None:
                     g = _output_directions(self.blueprint, index, self._current, self.sensitivity)
-                    directions = {name: g for names in groups for name in names}
-            for names, sums in zip(groups, all_sums, strict=True):
+                    directions = dict.fromkeys(chain.from_iterable(groups), g)
+                    del g  # the solve lets go of it once it is inverted
+            for names in groups:
                 if names:
-                    yield self._problem(names, sums, posed.writes, directions)
+                    yield self._problem(names, all_sums.pop(0), posed.writes, directions)
+                else:
+                    del all_sums[0]  # rules skip all the layers that read this input
 
     def _quantized_among(self, layers: Sequence[str]) -> list[str]:
         return [name for name in map(kernel_of, layers) if name in self.grids]

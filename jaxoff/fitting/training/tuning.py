@@ -46,7 +46,8 @@ def tune_scales(
     writer = reference or params
     teacher = reference if spec.distils else None
     models = [model_digest(model) for model in (params, reference) if model is not None]
-    with open_journal(run, ["tune", models, *spec.identity], writer.assets.name) as journal:
+    identity = ["tune", models, *spec.identity]
+    with open_journal(run, identity, writer.assets.name, is_calibrated=True) as journal:
         samples = all_samples(writer, spec.workload, spec.seed, phases.writing, journal)
         assert samples is not None
         record_compute(run, journal, is_resumed=journal.latest_state() is not None)
