@@ -5,6 +5,7 @@ from tests.test_notebooks import executed
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_the_quantized_model_keeps_what_it_was_taught(tmp_path, folder_of):
     check = """
 base, fine_tuned, quantized = (jaxoff.evaluate(each, test).perplexity for each in models.values())

@@ -50,6 +50,7 @@ def test_the_sweep_ends_with_a_table_and_a_picture(tmp_path, folder_of):
     assert "image/png" in picture
 
 
+@pytest.mark.exhaustive
 def test_the_smallest_gguf_file_that_is_close_enough_is_exported(tmp_path):
     source = jaxoff.export(model_of(**SQUARE), tmp_path / "source")
     sizes = (

@@ -14,6 +14,7 @@ def test_the_solve_beats_training_alone_on_the_vision_transformer(tmp_path):
     assert "block_ap" in cells[-1].outputs[-1]["text"]
 
 
+@pytest.mark.exhaustive
 def test_training_through_fake_quant_beats_rounding(tmp_path):
     check = "assert losses['trained through it'] < 0.7 * losses['rounded'], losses"
     executed("quantization_aware_training", "width, steps = 32, 300", tmp_path, check)

@@ -199,6 +199,10 @@ def case(*values, in_ci, **options):
     return pytest.param(*values, marks=() if in_ci else EXHAUSTIVE, **options)
 
 
+# For a test that fits a model: most of its time is compiling, which each family pays again.
+FAMILIES_IN_TURNS = [case(family, in_ci=family == "llama") for family in FAMILIES]
+
+
 def tiny_config(family, **overrides):
     """What follows a colon in `family` names a variant."""
     settings = (

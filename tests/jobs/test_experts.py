@@ -208,6 +208,8 @@ def test_an_expert_without_tokens_is_fitted_to_the_layers():
 
 
 @pytest.mark.cpu_devices
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_devices_share_the_experts(mixtral):
     batch = batch_for("mixtral")
     alone = flatten(jaxoff.loss_and_grads(mixtral, batch)[1])

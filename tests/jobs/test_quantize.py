@@ -12,6 +12,7 @@ from jaxoff.planning.method import ANNEALING_STEPS, method_of
 from jaxoff_torch import from_torch
 from tests.tiny import (
     FAMILIES,
+    FAMILIES_IN_TURNS,
     TOKENS,
     VOCABULARY,
     assert_same_leaves,
@@ -97,7 +98,7 @@ def test_plain_trees_come_back_as_they_went_in(llama, folder_of):
         quantized(dict(llama))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES_IN_TURNS)
 def test_padding_changes_no_result(folder_of, family, monkeypatch):
     params, rows = (
         jaxoff.load(folder_of(family)),
@@ -156,6 +157,8 @@ def test_activations_beyond_float16():
     assert np.isfinite(result.report.held_out_kl)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bf16_on_request(llama):
     with jax.default_matmul_precision("bfloat16"):
         logits, result = jaxoff.apply(llama, TOKENS[:2, :12]), quantized(llama)

@@ -125,6 +125,7 @@ def test_the_solve_halves_the_error_of_training_from_rounding(params):
 
 @pytest.mark.slow
 @pytest.mark.cpu_devices
+@pytest.mark.exhaustive
 def test_the_solve_shares_its_samples_among_devices_and_spills_them(params):
     stages = Architecture.sequential(STAGES[1:])
     cfg = Config(bits=2, model=stages, data=INPUTS[:100], training=jaxoff.Training(batch_size=4))

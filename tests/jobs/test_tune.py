@@ -11,7 +11,7 @@ from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
 from jaxoff_torch import from_torch
 from tests.tiny import (
-    FAMILIES,
+    FAMILIES_IN_TURNS,
     TOKENS,
     VOCABULARY,
     assert_same_leaves,
@@ -30,7 +30,7 @@ def kernels_of(params):
     return {name: leaf for name, leaf in flatten(params).items() if is_quantized(leaf)}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES_IN_TURNS)
 def test_only_the_scales_move_and_kl_falls_on_other_tokens(tmp_path, folder_of, family):
     reference = jaxoff.load(folder_of(family))
     start = jaxoff.load(

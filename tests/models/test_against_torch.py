@@ -200,7 +200,7 @@ def test_greedy_generation_from_prompts_of_mixed_length(folder_of, family, count
     [
         SMOLLM,
         *(case(name, in_ci=False) for name in ("openai-community/gpt2", "google-t5/t5-small")),
-        "google/flan-t5-small",
+        case("google/flan-t5-small", in_ci=False),
     ],
 )
 def test_pretrained_models(name, monkeypatch):

@@ -64,7 +64,7 @@ def assert_close(actual, expected):
         ("llama", Parallel(data=2, tensor=2)),
         ("gpt2", Parallel(tensor=4)),
         ("gpt2", Parallel(data=2, pipeline=2)),
-        ("t5", Parallel(tensor=2, pipeline=2)),
+        case("t5", Parallel(tensor=2, pipeline=2), in_ci=False),
         # More devices than key heads, and a stage for each block.
         case("llama", Parallel(tensor=4), in_ci=False),
         case("llama", Parallel(pipeline=4), in_ci=False),

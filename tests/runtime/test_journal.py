@@ -38,7 +38,7 @@ def fit(params, **settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "last"), [("llama", "model.layers.1"), ("t5", "decoder.block.1")]
+    ("family", "last"), [("llama", "model.layers.1"), case("t5", "decoder.block.1", in_ci=False)]
 )
 def test_a_rerun_fits_only_what_is_missing_on_any_tier(folder_of, family, last):
     params = jaxoff.load(folder_of(family))

@@ -72,6 +72,8 @@ def test_placement_changes_no_result(results, offload):
     assert figures == expected_figures
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_t5_spills_in_several_chunks_to_a_relative_path_with_spaces(
     folder_of, tmp_path, monkeypatch
 ):
