@@ -1,6 +1,7 @@
 """The settings of a run. Whatever can be checked without the model is checked on construction."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from jaxoff.core.checks import check_choice
 from jaxoff.core.effort import EFFORTS
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.recipes import EFFICIENTQAT, FORMAT_NAMES, GRID_NAMES, MIX_FORMATS, RECIPES
@@ -263,11 +264,7 @@ class Config(Settings):
             raise JaxoffError(
                 f"average_bits is {self.average_bits}; expected a number from 2 to 8."
             )
-        sizes = (self.given_bits, self.average_bits, self.max_size)
-        if sum(size is not None for size in sizes) > 1:
-            raise JaxoffError(
-                "bits, average_bits and max_size each set the size. Give one of them."
-            )
+        self._check_size()
         self._check_grid()
         if not isinstance(self.rules, Iterable | None) or isinstance(self.rules, str):
             raise JaxoffError(f"rules is {self.rules!r}; expected pairs of a glob and an action.")
@@ -275,6 +272,20 @@ class Config(Settings):
             raise JaxoffError(f"on_event is {self.on_event!r}; expected a function, such as print.")
         rules = self.rules.items() if isinstance(self.rules, Mapping) else self.rules
         object.__setattr__(self, "rules", tuple(map(_checked_rule, rules or ())))
+
+    def _check_size(self) -> None:
+        sizes = [name for name in ("average_bits", "max_size") if getattr(self, name) is not None]
+        if len(sizes) + (self.given_bits not in (None, 8)) > 1:
+            raise JaxoffError(
+                "bits, average_bits and max_size each set the size. Give one of them."
+            )
+        if sizes and self.given_bits:
+            # Eight is the default, so it may be there only to undo another width.
+            warnings.warn(
+                f"bits=8 and {sizes[0]} are both given. {sizes[0]} holds.",
+                JaxoffWarning,
+                stacklevel=4,
+            )
 
     def _check_grid(self) -> None:
         check_choice("activation_bits", self.activation_bits, [None, 4, 8])

@@ -229,7 +229,7 @@ def test_devices_fit_the_experts_as_well_as_one(mixtral):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_size_gives_experts_a_width_of_their_own_and_tuning_moves_their_scales(tmp_path, mixtral):
-    result = quantized(mixtral, bits=8, average_bits=3.5, method="solve", **GRID)
+    result = quantized(mixtral, bits="auto", average_bits=3.5, method="solve", **GRID)
     grids = grids_of(result)
     assert (
         len({grid for layer, grid in grids.items() if ".experts." in layer})

@@ -230,7 +230,9 @@ def test_a_mesh_fits_the_grid_as_well_as_one_device(tmp_path, settings):
     # Which ends its journal.
     jaxoff.export(alone := jaxoff.quantize(source, cfg), tmp_path / "alone")
     sharded = jaxoff.quantize(source, replace(cfg, parallel=Parallel(data=2, tensor=2)))
-    assert kl_of(sharded, source) == pytest.approx(kl_of(alone, source), rel=0.2)
-    assert kl_of(jaxoff.load(jaxoff.export(sharded, tmp_path / "out")), sharded) < 0.1 * kl_of(
-        alone, source
-    )
+    # The models stay packed here, since dense ones would not round their activations.
+    alone_kl = jaxoff.evaluate(alone, TOKENS, reference=source).kl
+    sharded_kl = jaxoff.evaluate(sharded, TOKENS, reference=source).kl
+    assert sharded_kl == pytest.approx(alone_kl, rel=0.2)
+    read_back = jaxoff.load(jaxoff.export(sharded, tmp_path / "out"))
+    assert jaxoff.evaluate(read_back, TOKENS, reference=sharded).kl < 0.1 * alone_kl

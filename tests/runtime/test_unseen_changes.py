@@ -190,9 +190,12 @@ def test_two_models_through_one_jit_keep_their_configs(llama, changes):
     assert [through(each).config for each in models] == [each.config for each in models]
 
 
-def test_any_given_width_is_refused_beside_a_size():
+def test_a_size_holds_over_the_default_width_and_refuses_any_other():
     with pytest.raises(JaxoffError, match="Give one of them"):
-        Config(bits=8, average_bits=3)
+        Config(bits=4, average_bits=3)
+    with pytest.warns(jaxoff.JaxoffWarning, match="average_bits holds"):
+        cfg = replace(Config(bits=4), bits=8, average_bits=3)
+    assert cfg.allocates
     assert replace(Config(), average_bits=3) == Config(average_bits=3)
     assert json.dumps(Config().settings()["bits"]) == "8"
 
