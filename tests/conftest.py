@@ -179,3 +179,12 @@ def run(capsys, monkeypatch):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """A server for the module's tests. Mark them with `tests.formats.ollama.needs_ollama`."""
+    from tests.formats.ollama import serve
+
+    with serve(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
