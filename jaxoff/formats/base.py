@@ -139,6 +139,14 @@ class Format:
         """The runtimes beside vLLM that compute with its weights still packed."""
         return ()
 
+    def runtime_obstacles(self, params: Params, grids: Grids) -> dict[str, str]:
+        """Those of its `runtimes` that refuse this model or compute it wrongly, each with why.
+
+        A reason is a clause with no full stop. A plan and a card give it, and do not list that
+        runtime. The leaves of `params` may be abstract.
+        """
+        return {}
+
     def caveats(self, architecture: Architecture) -> list[str]:
         """Where its runtimes compute something else than the source does."""
         return []

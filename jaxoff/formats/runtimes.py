@@ -13,18 +13,21 @@ from jaxoff.models.chain import StageChain
 from jaxoff.models.params import Params, grids_of
 
 
-def runtimes_of(architecture: Architecture, grids: Grids, chosen: Format) -> tuple[str, ...]:
-    runtimes = chosen.runtimes(grids)
-    if vllm.obstacle(architecture, grids, chosen) is None:
+def runtimes_of(params: Params, grids: Grids, chosen: Format) -> tuple[str, ...]:
+    obstacles = chosen.runtime_obstacles(params, grids)
+    runtimes = tuple(name for name in chosen.runtimes(grids) if name not in obstacles)
+    if vllm.obstacle(params.architecture, grids, chosen) is None:
         runtimes += ("vLLM",)
     return runtimes
 
 
 def runtime_notes(
-    architecture: Architecture, grids: Grids, chosen: Format, positive_scales: bool
+    params: Params, grids: Grids, chosen: Format, positive_scales: bool
 ) -> dict[str, str]:
     """By runtime: why it is out and what would bring it in, or what to know of one that is in."""
-    notes = {}
+    architecture = params.architecture
+    obstacles = chosen.runtime_obstacles(params, grids)
+    notes = {runtime: f"no: {reason}" for runtime, reason in obstacles.items()}
     if note := vllm.note(architecture, grids, chosen, positive_scales):
         notes["vLLM"] = note
     for other in FORMATS.values():
@@ -52,6 +55,8 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
     caveats = chosen.caveats(architecture)
     if fault := chosen.loading_fault(architecture, grids):
         caveats.append(fault)
+    for runtime, reason in chosen.runtime_obstacles(params, grids).items():
+        caveats.append(f"Do not run this model in {runtime}: {reason}.")
     if chosen.in_vllm and architecture.torch_class.loaders.vllm:
         caveats += vllm.caveats(architecture, grids, fetch)
     return caveats

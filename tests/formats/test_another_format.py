@@ -26,7 +26,10 @@ class Coarse(Format):
         return True
 
     def runtimes(self, grids):
-        return ("coarse.cpp",)
+        return ("coarse.cpp", "coarse.js")
+
+    def runtime_obstacles(self, params, grids):
+        return {"coarse.js": f"it has no {params.architecture.model_type}"}
 
     def write_layer(self, architecture, layer, kernel):
         size = kernel.nbytes + kernel.size
@@ -48,9 +51,11 @@ def test_a_new_format_is_planned_by_its_own_widths_and_bytes(tmp_path, llama, mo
     assert chosen.choices.cost[0].tolist() == [8192 * (bits + 2 + 8) // 8 for bits in (2, 6)]
     planned = jaxoff.plan(llama, cfg)
     assert planned.runtimes == ("coarse.cpp",)
+    assert planned.runtime_notes["coarse.js"] == "no: it has no llama"
     assert 170_000 < planned.output_bytes <= 190_000
     folder = jaxoff.export(jaxoff.quantize(llama, Config(bits=2, method="rtn")), tmp_path)
     assert json.loads((folder / "jaxoff.json").read_text())["format"] == "coarse"
+    assert "in coarse.js: it has no llama." in (folder / "README.md").read_text()
 
 
 def test_nothing_outside_a_format_imports_it():
