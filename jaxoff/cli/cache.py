@@ -5,6 +5,7 @@ from typing import Annotated
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.output import Output
 from jaxoff.core.config import Config, work_root
+from jaxoff.core.printable import on_one_line
 from jaxoff.core.sizes import format_bytes
 
 
@@ -30,7 +31,8 @@ def cache(
                 "state": state,
             }
         )
-        lines.append(f"{folder.path}  {folder.model}  {format_bytes(folder.nbytes)}  {state}")
+        size = format_bytes(folder.nbytes)
+        lines.append(on_one_line(f"{folder.path}  {folder.model}  {size}  {state}"))
     if not records:
         output.print_note(f"No work folders in {root}.")
     output.print_result(records, "\n".join(lines))

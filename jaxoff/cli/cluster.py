@@ -6,6 +6,7 @@ import traceback
 from typing import NoReturn
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.printable import printable
 
 _joined = False
 
@@ -60,5 +61,5 @@ def exit_if_joined(error: BaseException) -> None:
 
 
 def _leave(message: str, code: int) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     os._exit(code)  # an ordinary exit would wait for the others, which may be waiting for this one

@@ -17,6 +17,7 @@ from jaxoff.cli.generate import generate
 from jaxoff.cli.inspection import inspect
 from jaxoff.cli.lora_ga import lora_ga
 from jaxoff.cli.quantize import plan, quantize
+from jaxoff.cli.repeats import CommandWithoutRepeats
 from jaxoff.cli.tune import tune
 
 app = typer.Typer(
@@ -37,7 +38,7 @@ for _command in (
     export,
     inspect,
 ):
-    app.command()(_command)
+    app.command(cls=CommandWithoutRepeats)(_command)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from jaxoff.core.config import Config
 from jaxoff.core.effort import EFFORTS
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.json_files import read_json
+from jaxoff.formats.json_files import Pairs, read_json
 from jaxoff.formats.upgrades import JsonObject, upgrade_settings
 
 Settings = dict[str, Any]  # Values by their paths.
@@ -90,7 +90,7 @@ def _chosen_by_effort(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> se
 
 def _parse_file(path: Path) -> JsonObject:
     if path.suffix.lower() == ".json":
-        return read_json(path)
+        return read_json(path, _without_repeats)
     if path.suffix.lower() != ".toml":
         raise JaxoffError(
             f"--config is {path}; expected a .toml or .json file, such as a model's jaxoff.json."
@@ -123,10 +123,19 @@ def _find_settings(content: JsonObject, path: Path) -> JsonObject:
 
 
 def _flatten_tables(settings: JsonObject, tables: Collection[str]) -> Settings:
-    values = Settings()
+    pairs = Pairs()
     for name, value in settings.items():
         if name not in tables or not isinstance(value, dict | None):
-            values[name] = value
+            pairs.append((name, value))
         elif value is not None:
-            values |= {f"{name}.{key}": entry for key, entry in value.items()}
+            pairs += [(f"{name}.{key}", entry) for key, entry in value.items()]
+    return _without_repeats(pairs)
+
+
+def _without_repeats(pairs: Pairs) -> JsonObject:
+    values = JsonObject()
+    for name, value in pairs:
+        if name in values:
+            raise JaxoffError(f"The file of --config gives {name!r} twice. Keep one.")
+        values[name] = value
     return values

@@ -4,6 +4,7 @@ error.
 
 import errno
 import io
+import logging
 import os
 import re
 import sys
@@ -15,8 +16,16 @@ from jaxoff.cli.commands import app
 from jaxoff.core import disk
 from jaxoff.core.config import cache_home
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.printable import printable
 
 _CACHE_ENTRY = re.compile(r".+-(cache|atime)")  # JAX names its entries so.
+
+
+class _PrintableRecord(logging.LogRecord):
+    """Libraries log what they find in a model's files."""
+
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
 
 
 def main() -> None:
@@ -24,6 +33,7 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     _keep_compiled_code()
     _shorten_warnings()
+    logging.setLogRecordFactory(_PrintableRecord)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may be beyond the locale
     try:
@@ -70,7 +80,7 @@ def _shorten_warnings() -> None:
 
     def briefly(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> str:
         if category is not JaxoffWarning:
-            return in_full(message, category, *place, **more)
+            return printable(in_full(message, category, *place, **more))
         # A command checks some things twice, before and after a download.
         is_new = str(message) not in shown
         shown.add(str(message))

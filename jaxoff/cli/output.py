@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from jaxoff.cli import cluster
 from jaxoff.cli.console import show_events
 from jaxoff.core.events import Listener, ignore
+from jaxoff.core.printable import printable
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,19 @@ class Output:
 
     def print_note(self, text: str) -> None:
         if not self.quiet and cluster.prints():
-            print(text, file=sys.stderr)
+            print(printable(text), file=sys.stderr)
 
     def print_result(self, record: Any, text: str) -> None:
         """Once for each command: `record` for programs, or `text` for people."""
-        if self.as_json or text:
-            print(
-                json.dumps(_null_non_finite(record)) if self.as_json else text,
-                file=self.stdout,
-                flush=True,
-            )
+        if self.as_json:
+            print(json.dumps(_null_non_finite(record)), file=self.stdout, flush=True)
+        elif text:
+            print(printable(text), file=self.stdout, flush=True)
 
     def print_piece(self, text: str) -> None:
-        """In place of `print_result`, for a text that comes in pieces."""
+        """In place of `print_result`, for a model's own text. A file or a pipe gets it exactly."""
+        if self.stdout.isatty():
+            text = printable(text)
         print(text, end="", file=self.stdout, flush=True)
 
 

@@ -75,6 +75,9 @@ def _parse_rule(text: str) -> tuple[str, Any]:
         )
     if action == SKIP:
         return pattern, SKIP
-    return pattern, {
+    values = {
         name.strip().replace("-", "_"): parse_word(value.strip()) for name, _, value in settings
     }
+    if len(values) < len(settings):
+        raise JaxoffError(f"--rule is {text!r}, which gives a setting twice. Keep one.")
+    return pattern, values

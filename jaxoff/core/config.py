@@ -84,6 +84,7 @@ class Training(Settings):
 
 
 _EFFICIENTQAT = Training(epochs=2, batch_size=2, quant_lr=1e-4, init="rtn", loss="mse", units="raw")
+_EFFICIENTQAT_MARKS = ("init", "loss", "units")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +249,12 @@ class Config(Settings):
     tokenizer: Any = setting(
         None, "If the model has none: a Hub id, folder or object.", shown=False, panel="Data"
     )
+    ignore_code: bool = setting(
+        False,
+        "Take a model that has code of its own for transformers' class of its model_type.",
+        shown=False,
+        flag="--ignore-code",
+    )
     training: Training = field(default_factory=Training)
     tuning: Tuning = field(default_factory=Tuning)
     offload: Offload = field(default_factory=Offload)
@@ -343,7 +350,7 @@ class Config(Settings):
         """Whatever its rates and epochs."""
         return all(
             getattr(self.training, name) == getattr(_EFFICIENTQAT, name)
-            for name in ("init", "loss", "units")
+            for name in _EFFICIENTQAT_MARKS
         )
 
     @property
@@ -404,6 +411,25 @@ class Config(Settings):
         bits = None if self.allocates or self.recipe or self.grid != "int" else self.chosen_bits
         chosen = {"method": self.chosen_method, "e2e_epochs": self.chosen_epochs}
         return plain | nested | chosen | {"bits": bits, "rules": list(map(list, self.rules))}
+
+
+def recipe_of(settings: Mapping[str, Any]) -> str | None:
+    """The name of the recipe that a report's settings follow.
+
+    Only a mix is itself a setting. Any other recipe is known by the settings that it stands for.
+    """
+    if settings.get("recipe"):
+        return str(settings["recipe"])
+    training = settings.get("training", {})
+    if all(training.get(name) == getattr(_EFFICIENTQAT, name) for name in _EFFICIENTQAT_MARKS):
+        return EFFICIENTQAT.lower()
+    # A recipe that gives more fields is a special case of one that gives fewer.
+    for name in sorted(RECIPES, key=lambda name: -len(RECIPES[name])):
+        own = Config.from_recipe(name).settings()
+        marks = (*RECIPES[name], "grid", "bits", "activation_bits")
+        if all(settings.get(mark) == own[mark] for mark in marks):
+            return name
+    return None
 
 
 def cache_home() -> Path:

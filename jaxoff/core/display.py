@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
+from jaxoff.core.printable import on_one_line
+
 
 def html_table(rows: Iterable[Sequence[Any]], caption: str = "") -> str:
     def row(cells: Sequence[Any]) -> str:
@@ -19,7 +21,8 @@ def html_table(rows: Iterable[Sequence[Any]], caption: str = "") -> str:
 
 
 def text_table(rows: Mapping[str, Any]) -> str:
-    return "\n".join(f"{label:<{max(map(len, rows))}}  {value}" for label, value in rows.items())
+    width = max(map(len, rows), default=0)
+    return "\n".join(on_one_line(f"{label:<{width}}  {value}") for label, value in rows.items())
 
 
 def text_columns(columns: Sequence[Mapping[str, str]]) -> str:

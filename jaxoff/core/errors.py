@@ -1,4 +1,6 @@
-"""What jaxoff raises and warns with."""
+"""What jaxoff raises and warns with. Their messages quote other people's files."""
+
+from jaxoff.core.printable import printable
 
 
 class JaxoffError(Exception):
@@ -7,6 +9,12 @@ class JaxoffError(Exception):
     The message gives the value, what was expected and the remedy.
     """
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class JaxoffWarning(UserWarning):
     """The work goes on, but the result may be worse than the caller expects."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())

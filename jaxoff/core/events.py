@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxoff.core.printable import on_one_line, printable
+
 
 @dataclass(frozen=True)
 class Note:
@@ -12,7 +14,7 @@ class Note:
     text: str
 
     def __str__(self) -> str:
-        return self.text
+        return printable(self.text)
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class BlockFitted:
     training_gain: float | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
+        name = on_one_line(self.name)
         if self.loss_before is None or self.loss_after is None:
-            return f"{self.name}: rounded"
+            return f"{name}: rounded"
         losses = f"held-out loss {self.loss_before:.2e} -> {self.loss_after:.2e}"
         routing = ""
         if self.routing:
@@ -56,7 +59,7 @@ class BlockFitted:
                 f", {min(tokens)} to {max(tokens)} tokens an expert, "
                 f"{self.routing['rerouted']:.1%} rerouted"
             )
-        return f"{self.name}: {losses}{routing} ({self.seconds:.1f} s)"
+        return f"{name}: {losses}{routing} ({self.seconds:.1f} s)"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 import jaxoff
 from jaxoff.core import plots
-from jaxoff.core.display import Summarized
+from jaxoff.core.config import recipe_of
+from jaxoff.core.display import Summarized, text_table
 from jaxoff.core.events import BlockFitted, Tuned
 from jaxoff.core.sizes import format_bytes, format_seconds
 
@@ -42,6 +43,10 @@ class Report(Summarized):
     memory: dict[str, int] = field(default_factory=dict)
     spec: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def recipe(self) -> str | None:
+        return recipe_of(self.settings)
+
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure of each block's loss, each layer's error and width, and memory by
         tier.
@@ -51,19 +56,23 @@ class Report(Summarized):
         return plots.draw(self.blocks, self.memory, path)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"recipe": self.recipe} | asdict(self)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Report":
         blocks = tuple(BlockFitted(**block) for block in record["blocks"])
+        stored = {name: value for name, value in record.items() if name != "recipe"}
         return replace(
-            cls(**record),
+            cls(**stored),
             blocks=blocks,
             tuned=Tuned(**record["tuned"]) if record.get("tuned") else None,
         )
 
     def summary(self) -> dict[str, str]:
-        return {
+        named = {}
+        if self.recipe is not None:
+            named["recipe"] = self.recipe
+        return named | {
             "size": f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)} packed",
             "bits per weight": f"{self.bits_per_weight:.2f} in the quantized layers",
             "held-out KL": "not measured"
@@ -72,6 +81,11 @@ class Report(Summarized):
             **self._routing(),
             "time": format_seconds(self.seconds),
         }
+
+    def describe(self) -> list[str]:
+        """A line for each block, and then the method and the summary."""
+        steps = [str(step) for step in (*self.blocks, self.tuned) if step]
+        return [*steps, "", text_table({"method": self.settings["method"]} | self.summary())]
 
     def _routing(self) -> dict[str, str]:
         if not (blocks := [block.routing for block in self.blocks if block.routing]):

@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 
+Pairs = list[tuple[str, Any]]
 
-def read_json(path: Path) -> dict[str, Any]:
+
+def read_json(path: Path, make_object: Callable[[Pairs], dict[str, Any]] = dict) -> dict[str, Any]:
+    """`make_object` gets each object's entries in their order, with any key that is repeated."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=make_object)
     except OSError as error:
         raise JaxoffError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

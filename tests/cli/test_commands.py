@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxoff
+from jaxoff.core.config import recipe_of
+from jaxoff.core.recipes import RECIPES
 from tests.tiny import TOKENS, assert_same_leaves, config, quantized, rounded
 
 
@@ -71,6 +73,11 @@ def test_flags_reach_the_config_and_gpt2_points_to_gptq(run, tmp_path, folder_of
         (["--rule", "*.q_proj"], "--rule is"),
         (["--recipe", "awq"], "recipe is 'awq'"),
         (["--data", "missing.txt"], "missing.txt does not exist"),
+        (["--recipe", "Q8_0", "--recipe", "Q4_0"], "--recipe is given 2 times"),
+        (["--bits=3", "--bits", 4], "--bits is given 2 times"),
+        (["--adapter", "a", "--adapter", "b"], "--adapter is given 2 times"),
+        (["--symmetric", "--asymmetric"], "--symmetric/--asymmetric is given 2 times"),
+        (["--rule", "*.q_proj:bits=3,bits=4"], "gives a setting twice"),
     ],
 )
 def test_a_mistake_is_one_message(run, tmp_path, folder_of, flags, message):
@@ -78,6 +85,30 @@ def test_a_mistake_is_one_message(run, tmp_path, folder_of, flags, message):
     assert (code, output, log.count("\n")) == (2, "", 1)
     assert message in log
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "text", ['{"bits": 3, "bits": 4}', '{"training.epochs": 1, "training": {"epochs": 2}}']
+)
+def test_a_file_of_settings_may_not_give_one_twice(run, tmp_path, folder_of, text):
+    (tmp_path / "run.json").write_text(text)
+    code, _, log = run("plan", folder_of("llama"), "--config", tmp_path / "run.json")
+    assert (code, "twice" in log) == (2, True)
+
+
+def test_the_card_and_the_report_name_the_recipe(run, tmp_path, folder_of, work_root):
+    flags = ("--recipe", "w4a16", "--method", "rtn", "--quiet", "--quiet")
+    assert "W4A16" in run("quantize", folder_of("llama"), tmp_path, *flags)[1]
+    assert "| recipe | W4A16 |" in (tmp_path / "README.md").read_text()
+    assert json.loads((tmp_path / "jaxoff.json").read_text())["report"]["recipe"] == "W4A16"
+    assert not list(work_root.iterdir())
+
+
+def test_each_recipe_is_known_by_its_settings():
+    for name in (*RECIPES, "efficientqat"):
+        assert recipe_of(jaxoff.Config.from_recipe(name).settings()) == name
+    for other in (jaxoff.Config(), jaxoff.Config.from_recipe("W4A16", bits=3)):
+        assert recipe_of(other.settings()) is None
 
 
 def test_a_bad_destination_fails_before_the_first_block(run, tokens, folder_of):

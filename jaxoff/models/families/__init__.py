@@ -3,7 +3,6 @@ and its names in each format. A class that sets `model_type` is found here by th
 """
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
@@ -43,13 +42,6 @@ def _family_of(config: Mapping[str, Any]) -> Any:
     model_type = config.get("model_type")
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
-    nearest = (
-        get_close_matches(model_type, FAMILIES, n=1, cutoff=0)
-        if isinstance(model_type, str)
-        else []
-    )
-    hint = f" By its name, the nearest that jaxoff knows is {nearest[0]!r}." if nearest else ""
     raise JaxoffError(
-        f"The model_type {model_type!r} is not supported.{hint} Supported: "
-        f"{', '.join(sorted(FAMILIES))}."
+        f"The model_type {model_type!r} is not supported. Supported: {', '.join(sorted(FAMILIES))}."
     )
