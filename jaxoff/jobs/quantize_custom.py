@@ -4,6 +4,7 @@ It is plainly rounded, or else the stages that its `Config` names are fitted.
 """
 
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -12,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxoff.core.config import Config
-from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import BlockFitted, Note
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.events import BlockFitted
 from jaxoff.core.report import Report, bits_per_weight, library_versions
 from jaxoff.core.sizes import bytes_of
 from jaxoff.fitting.fit import fit
@@ -96,8 +97,8 @@ def _fit_stages(
     parallel = cfg.parallel and cfg.parallel.without_pipeline()
     machine = Machine.of(params, cfg.offload, parallel, cfg.on_event)
     if left := [name for name in kernels if name not in own_names.values()]:
-        names = ", ".join(left)
-        machine.notify(Note(f"Left dense, since they are in no stage or in several: {names}"))
+        message = f"Left dense, since they are in no stage or in several: {', '.join(left)}."
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
 
     fitted = fit(params, *plan_own_stages(machine, params, grids, own_names, cfg), started)
     for forget_journal in fitted.after_export:

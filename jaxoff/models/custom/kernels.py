@@ -6,12 +6,15 @@ mean.
 """
 
 import math
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxoff.core.errors import JaxoffWarning
 from jaxoff.models.families.gpt2 import FLAX_GPT2_MARK, is_flax_gpt2
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import FLOATS
@@ -20,6 +23,8 @@ _KERNEL_NAMES = ("kernel", "w", "weight")  # Flax's and Haiku's are [in, out], E
 _TO_HEADS = ("query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj")
 _FROM_HEADS = ("out", "o", "o_proj", "out_proj", "attn_vec_einsum")
 _LEAST_ROWS = 32
+# These have two axes as tables, or in a stack of layers.
+_NO_KERNEL = re.compile(r".*embed.*|(.*\.)?(b|bias|scale|offset|mean|var)")
 
 
 class Axes(NamedTuple):
@@ -35,6 +40,25 @@ def holds_floats(leaf: Any) -> bool:
 
 def is_kernel(name: str, leaf: Any) -> bool:
     return name.rpartition(".")[2] in _KERNEL_NAMES and np.ndim(leaf) >= 2 and holds_floats(leaf)
+
+
+def warn_of_other_matrices(leaves: Leaves) -> None:
+    """Name the leaves that may be kernels, but for their names."""
+    others = [
+        name
+        for name, leaf in leaves.items()
+        if holds_floats(leaf)
+        and sum(size > 1 for size in leaf.shape) >= 2
+        and not is_kernel(name, leaf)
+        and not _NO_KERNEL.fullmatch(name)
+    ]
+    if others:
+        message = (
+            f"Left dense, since they are not named {', '.join(_KERNEL_NAMES)}: "
+            f"{', '.join(others)}. A rule that names one in full quantizes it, as "
+            f"({others[0]!r}, {{'bits': 8}}) does, or with 'skip' says that this is meant."
+        )
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
 
 
 def guess_axes(leaves: Leaves) -> dict[str, Axes]:
