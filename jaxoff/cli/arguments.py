@@ -1,6 +1,7 @@
 """The arguments that several commands take, and the loading and checking of what they name."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,14 @@ import typer
 import jaxoff
 from jaxoff.cli.flags import option
 from jaxoff.core.config import Config, work_root
+from jaxoff.core.errors import JaxoffError
 
 MODEL_HELP = "A Hugging Face Hub id, a model's folder, or a GGUF file."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
 Out = Annotated[Path, typer.Argument(help="The folder to write.", metavar="OUT")]
+ModelOut = Annotated[
+    Path, typer.Argument(help="The folder to write, or a file such as out.gguf.", metavar="OUT")
+]
 Revision = Annotated[str | None, option("A branch, tag or commit of a Hub model.")]
 Adapter = Annotated[
     str | None,
@@ -35,16 +40,30 @@ def load_model(
 ) -> "jaxoff.Params":
     from jaxoff.formats.loading import load_with_scratch
 
-    return load_with_scratch(model, revision, None, adapter, work_root(cfg.offload.dir))
+    scratch = work_root(cfg.offload.dir)
+    return load_with_scratch(model, revision, None, adapter, scratch, cfg.ignore_code)
 
 
 def pick_fields(cfg: Config, *names: str) -> dict[str, Any]:
     return {name: getattr(cfg, name) for name in names}
 
 
+def settings_for_out(out: Path, cfg: Config, repo: str | None) -> Config:
+    """With the format that `out` stands for, if it names a file. `repo` is that of a push."""
+    from jaxoff.formats.lone_file import format_for_path, format_of_file
+
+    if repo is not None and format_of_file(out.expanduser()):
+        raise JaxoffError(
+            f"--push-to-hub uploads a model with its card and licence, and {out} names one file. "
+            "Give a folder."
+        )
+    return replace(cfg, format=format_for_path(out.expanduser(), cfg.format))
+
+
 def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, size: int) -> None:
     """That it has room, and that writing it harms neither `model` nor any other input."""
-    from jaxoff.formats.destination import check_destination, check_spares
+    from jaxoff.formats.destination import check_spares
+    from jaxoff.formats.exporting import check_target
     from jaxoff.parallel.hosts import run_on_first
 
     names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
@@ -53,7 +72,7 @@ def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, s
             out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))
         )
     )
-    run_on_first(lambda: check_destination(out.expanduser(), model.assets.folders, overwrite, size))
+    run_on_first(lambda: check_target(out.expanduser(), cfg.format, model, overwrite, size))
 
 
 def check_base_out(out: Path, cfg: Config, model: "jaxoff.Params") -> None:

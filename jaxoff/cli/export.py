@@ -4,7 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import jaxoff
-from jaxoff.cli.arguments import Adapter, Model, Out, Overwrite, PushToHub, Revision, load_model
+from jaxoff.cli.arguments import (
+    Adapter,
+    Model,
+    ModelOut,
+    Overwrite,
+    PushToHub,
+    Revision,
+    load_model,
+    settings_for_out,
+)
 from jaxoff.cli.flags import takes_config
 from jaxoff.cli.hub import Repo, check_repo
 from jaxoff.cli.output import Output
@@ -16,7 +25,7 @@ from jaxoff.core.sizes import format_bytes
 @takes_config("format")
 def export(
     model: Model,
-    out: Out,
+    out: ModelOut,
     cfg: Config,
     output: Output,
     adapter: Adapter = None,
@@ -25,6 +34,7 @@ def export(
     push_to_hub: PushToHub = None,
 ) -> None:
     """Write a model in another format."""
+    cfg = settings_for_out(out, cfg, push_to_hub)
     repo = check_repo(push_to_hub, overwrite)
     record, rows = write_model(
         load_model(model, cfg, revision, adapter), out, cfg.format, overwrite
@@ -43,11 +53,13 @@ def write_model(
     from jaxoff.models.params import grids_of
 
     format_name = meant_format(format_name, params)
-    folder = jaxoff.export(params, out, format_name, overwrite=overwrite)
+    written = jaxoff.export(params, out, format_name, overwrite=overwrite)
     grids = grids_of(params)
     report = params.report
     chosen = choose_format(format_name, params.architecture, grids)
-    files = [path for pattern in chosen.weight_files for path in folder.glob(pattern)]
+    files = [written]
+    if not written.is_file():
+        files = [path for pattern in chosen.weight_files for path in written.glob(pattern)]
     # An index of shards holds no weights.
     size = sum(path.stat().st_size for path in files if path.suffix != ".json")
     rows = {} if report is None else report.summary()

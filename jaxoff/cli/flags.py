@@ -72,11 +72,10 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
         known = dict(_flags_of(Config)) | _RECIPE_FLAG
         for name, settings in further.items():
             known |= dict(_flags_of(settings, f"{name}."))
-        taken = [
-            path
-            for path in known
-            if not chosen or {path, path.partition(".")[0]} & {*chosen, *further}
-        ]
+        wanted = {*chosen, *further}
+        if "model" in own:
+            wanted.add("ignore_code")
+        taken = [path for path in known if not chosen or {path, path.partition(".")[0]} & wanted]
         # A command may word a setting's flag itself, as a parameter of that name.
         flags = {
             path.replace(".", "__"): known[path]

@@ -1,12 +1,12 @@
 """`jaxoff inspect`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jaxoff
 from jaxoff.cli import cluster
 from jaxoff.cli.arguments import Model, Plot, Revision, load_model
-from jaxoff.cli.flags import takes_output
+from jaxoff.cli.flags import option, takes_output
 from jaxoff.cli.output import Output
 from jaxoff.core.config import Config
 from jaxoff.core.display import leaf_rows
@@ -15,9 +15,15 @@ from jaxoff.core.sizes import format_bytes
 
 
 @takes_output
-def inspect(model: Model, output: Output, revision: Revision = None, plot: Plot = None) -> None:
+def inspect(
+    model: Model,
+    output: Output,
+    revision: Revision = None,
+    plot: Plot = None,
+    ignore_code: Annotated[bool, option("As for quantize.", "--ignore-code")] = False,
+) -> None:
     """Show a model's size, its layers' grids, and the figures of the run that made it."""
-    params = load_model(model, Config(), revision)
+    params = load_model(model, Config(ignore_code=ignore_code), revision)
     output.print_result(_describe(params), "\n".join(_describe_in_lines(params)))
     plot_report(params, plot)
 
@@ -63,10 +69,5 @@ def _describe_in_lines(params: "jaxoff.Params") -> list[str]:
     lines = [f"{facts['model_type']}, {facts['blocks']} blocks, {size}", ""]
     lines += [f"{name:<{width}}  {shape}, {storage}" for name, shape, storage in rows]
     if params.report is not None:
-        lines += [
-            "",
-            *map(str, filter(None, (*params.report.blocks, params.report.tuned))),
-            "",
-            repr(params.report),
-        ]
+        lines += ["", *params.report.describe()]
     return lines

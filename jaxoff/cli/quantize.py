@@ -7,13 +7,14 @@ import jaxoff
 from jaxoff.cli.arguments import (
     Adapter,
     Model,
-    Out,
+    ModelOut,
     Overwrite,
     Plot,
     PushToHub,
     Revision,
     check_out,
     load_model,
+    settings_for_out,
 )
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
@@ -28,7 +29,7 @@ from jaxoff.core.plots import check_can_draw
 @takes_config()
 def quantize(
     model: Model,
-    out: Out,
+    out: ModelOut,
     cfg: Config,
     output: Output,
     adapter: Adapter = None,
@@ -54,8 +55,9 @@ def quantize(
     # Whatever is going to be refused is refused before the weights are downloaded.
     if plot is not None:
         check_can_draw(plot)
+    cfg = settings_for_out(out, cfg, push_to_hub)
     repo = check_repo(push_to_hub, overwrite)
-    shapes = as_params(load_shapes(model, revision, adapter), cfg)
+    shapes = as_params(load_shapes(model, revision, adapter, cfg.ignore_code), cfg)
     root = work_root(cfg.offload.dir)
     workload = workload_of(machine_for(shapes, cfg), shapes, cfg)  # the data is read once
 
@@ -100,5 +102,6 @@ def plan(
     """Show the memory, disk and time that `quantize` will take. No weights are downloaded."""
     from jaxoff.formats.loading import load_shapes
 
-    planned = jaxoff.plan(load_shapes(model, revision, adapter), cfg, accelerator=accelerator)
+    shapes = load_shapes(model, revision, adapter, cfg.ignore_code)
+    planned = jaxoff.plan(shapes, cfg, accelerator=accelerator)
     output.print_result(asdict(planned), repr(planned))

@@ -7,12 +7,13 @@ import jaxoff
 from jaxoff.cli.arguments import (
     SAMPLING,
     Model,
-    Out,
+    ModelOut,
     Overwrite,
     PushToHub,
     Revision,
     check_out,
     load_model,
+    settings_for_out,
 )
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
@@ -34,7 +35,7 @@ from jaxoff.core.config import Config
 )
 def tune(
     model: Model,
-    out: Out,
+    out: ModelOut,
     cfg: Config,
     output: Output,
     reference: Annotated[str | None, option("The full-precision model, for the KL loss.")] = None,
@@ -56,6 +57,7 @@ def tune(
     if e2e_epochs is not None:
         check_integer("--e2e-epochs", e2e_epochs, 1)
         cfg = replace(cfg, e2e_epochs=e2e_epochs)
+    cfg = settings_for_out(out, cfg, push_to_hub)
     repo = check_repo(push_to_hub, overwrite)
     params = load_model(model, cfg, revision)
     teacher = load_model(reference, cfg) if reference else None

@@ -49,6 +49,11 @@ def discard_work_files(folder: Path, names: re.Pattern[str]) -> None:
             path.unlink(missing_ok=True)
 
 
+def move_work(path: Path, target: Path) -> None:
+    """Give a work file another name in a work folder."""
+    path.rename(target)
+
+
 def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
@@ -76,6 +81,7 @@ class Replacement:
     leaving: Sequence[Path]  # They include whatever has the name of an arriving file.
     owned: Collection[Path]  # Only these are removed. Any other path that leaves is renamed.
     arriving: Sequence[Path]  # They are relative to `staging`.
+    work: Path  # This folder gets `OLDER` and `UNFINISHED`.
 
 
 def commit(change: Replacement) -> None:
@@ -85,10 +91,10 @@ def commit(change: Replacement) -> None:
     """
     for name in change.arriving:
         _flush(change.staging / name)
-    mark = change.folder / UNFINISHED
+    mark = change.work / UNFINISHED
     was_marked = mark.exists()
-    (change.folder / OLDER).mkdir(exist_ok=True)
-    older = Path(tempfile.mkdtemp(dir=change.folder / OLDER))
+    (change.work / OLDER).mkdir(exist_ok=True)
+    older = Path(tempfile.mkdtemp(dir=change.work / OLDER))
     moves: list[tuple[Path, Path]] = []
     try:
         mark.touch()

@@ -1,44 +1,18 @@
-"""Model cards: the licence in a source's, and the one that an export gets."""
+"""The model card that an export gets."""
 
 import re
-import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxoff.core import disk
-from jaxoff.core.errors import JaxoffWarning
 from jaxoff.formats.base import Format
 from jaxoff.formats.record import CARD, RECORD
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params, grids_of
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-
-
-def read_licence(folder: Path) -> dict[str, Any]:
-    """The entries of the card's front matter that are about it."""
-    if not (folder / CARD).is_file():
-        return {}
-    import yaml
-    from huggingface_hub.repocard import REGEX_YAML_BLOCK
-
-    # Not ModelCard: it also insists on well-formed results of evaluations, which say nothing of the
-    # licence.
-    block = REGEX_YAML_BLOCK.search(
-        (folder / CARD).read_text(encoding="utf-8-sig", errors="replace")
-    )
-    try:
-        entries = (yaml.safe_load(block[2]) if block else None) or {}
-        return {key: value for key, value in entries.items() if str(key).startswith("license")}
-    except (yaml.YAMLError, AttributeError, ValueError):
-        message = (
-            f"The front matter of {folder / CARD} is not valid YAML, so an export's card will "
-            "name no licence."
-        )
-        warnings.warn(message, JaxoffWarning, stacklevel=1)
-        return {}
 
 
 def write_card(

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoff.core import disk
 from jaxoff.core.checks import check_choice
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_unchanged, release, verify_contents
@@ -27,7 +28,7 @@ from jaxoff.formats.checksums import checksum, verify_checksums
 from jaxoff.formats.destination import as_folder, check_destination, stage_files, staging_of
 from jaxoff.formats.exporting import stored_config
 from jaxoff.formats.json_files import write_json
-from jaxoff.formats.orbax_context import orbax_context
+from jaxoff.formats.orbax_context import check_orbax_path, orbax_context
 from jaxoff.formats.record import write_record
 from jaxoff.formats.source import (
     CHECKPOINT,
@@ -111,6 +112,7 @@ def save(
 
 
 def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) -> None:
+    check_orbax_path(folder)
     checksums = {name: checksum(array) for name, array in arrays.items()}
     with ExitStack() as stack:
         staging = _stage_checkpoint(params, folder, arrays, overwrite, {"checksums": checksums})
@@ -126,7 +128,13 @@ def _save_global(params: Params, folder: Path, arrays: Leaves, overwrite: bool) 
         except ValueError as error:  # TensorStore's word for a full disk
             raise JaxoffError(f"Writing {folder} failed: {error}") from error
         release(arrays)
+        hosts.run_on_first(lambda: _empty_commit_mark(staging_of(folder) / CHECKPOINT_WEIGHTS))
         hosts.run_on_first(stack.close)
+
+
+def _empty_commit_mark(weights: Path) -> None:
+    """Orbax writes the folder's whole path into this file, and reads only that it is there."""
+    disk.replace_work_file(weights / "commit_success.txt", Path.touch)
 
 
 def _save_local(params: Params, folder: Path, parallel: Parallel, overwrite: bool) -> None:
@@ -238,6 +246,8 @@ def read_carried(folder: Path) -> Leaves:
 def _read_global(
     folder: Path, wanted: Leaves, shardings: Leaves | None, checksums: dict[str, int]
 ) -> Leaves:
+    check_orbax_path(folder)
+
     def target(name: str) -> Any:
         shape = wanted[name].shape
         dtype = wanted[name].dtype

@@ -2,7 +2,6 @@
 configs name.
 """
 
-import glob
 import json
 import re
 from collections.abc import Iterator
@@ -19,7 +18,15 @@ from jaxoff.models.assets import (
 )
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _SENTENCE_TRANSFORMERS = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+_MODULE_FILES = (
+    CONFIG,
+    "*_config.json",
+    "model.safetensors",
+    "pytorch_model.bin",
+    *TOKENIZER_FILES,
+)
 FIXED_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, GENERATION_CONFIG, *_SENTENCE_TRANSFORMERS)
 COMMON_FILES = (
     *COMMON_TOKENIZER_FILES,
@@ -36,8 +43,9 @@ def companion_patterns(folder: Path) -> list[str]:
     """
     code = [f"{module}.py" for module in _code_modules(folder)]
     paths = (str(module.get("path") or "") for module in _pooling_modules(folder))
-    subfolders = [f"{glob.escape(path)}/*" for path in paths if re.fullmatch(r"\w[\w.-]*", path)]
-    return [*FIXED_FILES, *code, *subfolders]
+    subfolders = [path for path in paths if re.fullmatch(r"\w[\w.-]*", path)]
+    of_modules = [f"{path}/{name}" for path in subfolders for name in _MODULE_FILES]
+    return [*FIXED_FILES, *code, *of_modules]
 
 
 def _pooling_modules(folder: Path) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from jaxoff.formats.source import CHECKPOINT_WEIGHTS
 _STAGING = ".jaxoff-partial"
 _LOCK = ".jaxoff-lock"
 _WORK_FILES = {_STAGING, _LOCK, disk.OLDER}
+_FILE_SUFFIXES = (".gguf", ".safetensors")
 
 
 def as_folder(path: Any) -> Path:
@@ -36,9 +37,13 @@ def check_destination(
         raise JaxoffError(
             f"{folder} is the source model's folder, which is never overwritten. Choose another."
         )
+    if folder.suffix.lower() in _FILE_SUFFIXES and not os.path.isdir(folder):  # noqa: PTH112
+        raise JaxoffError(
+            f"{folder} is the name of a file, and this writes a folder. Leave out {folder.suffix}."
+        )
     check_spares(folder, sources)
     overwrite = overwrite or is_unfinished(folder)
-    try:
+    with _refusing_unwritable(folder):
         if folder.exists() and not folder.is_dir():
             raise JaxoffError(f"{folder} is a file; expected a folder for the model.")
         if folder.is_dir() and not overwrite and set(os.listdir(folder)) - _WORK_FILES:  # noqa: PTH208
@@ -46,19 +51,30 @@ def check_destination(
                 f"{folder} is not empty. Choose another folder, or pass --overwrite "
                 "(overwrite=True)."
             )
-        nearest = nearest_existing(folder)
-        with tempfile.TemporaryFile(dir=nearest):
-            free = shutil.disk_usage(nearest).free
-    except OSError as error:
-        raise JaxoffError(
-            f"{folder} cannot be written: {error.strerror}. Choose another folder."
-        ) from error
-    abandoned = sum(path.lstat().st_size for path in (folder / _STAGING).rglob("*"))
+    check_room(folder, folder, staging_of(folder), needed_bytes)
+
+
+def check_room(target: Path, folder: Path, staging: Path, needed_bytes: int) -> None:
+    """Raise unless `folder` can take the files of `target`, once `staging` is emptied."""
+    nearest = nearest_existing(folder)
+    with _refusing_unwritable(target), tempfile.TemporaryFile(dir=nearest):
+        free = shutil.disk_usage(nearest).free
+    abandoned = sum(path.lstat().st_size for path in staging.rglob("*"))
     if free + abandoned < needed_bytes:
         raise JaxoffError(
-            f"The model needs {format_bytes(needed_bytes)}, but the disk of {folder} has "
+            f"The model needs {format_bytes(needed_bytes)}, but the disk of {target} has "
             f"{format_bytes(free)} free."
         )
+
+
+@contextmanager
+def _refusing_unwritable(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JaxoffError(
+            f"{target} cannot be written: {error.strerror}. Choose another folder."
+        ) from error
 
 
 def check_spares(folder: Path, inputs: Iterable[Path]) -> None:
@@ -101,25 +117,33 @@ def stage_files(folder: Path) -> Iterator[Path]:
     An earlier model there is untouched until the new one is all on disk, and is put back if
     the change fails.
     """
-    existed = folder.exists()
     staging = staging_of(folder)
+    with hold_staging(folder, staging, folder / _LOCK):
+        yield staging
+        replace_model(staging, folder)
+
+
+@contextmanager
+def hold_staging(target: Path, staging: Path, lock: Path) -> Iterator[None]:
+    """Make the empty folder `staging`, which no other export to `target` can use, and remove it."""
+    folder = staging.parent
+    existed = folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / _LOCK, timeout=0):
+        with FileLock(lock, timeout=0):
             try:
                 disk.discard_work(staging)
                 staging.mkdir()
-                yield staging
-                replace_model(staging, folder)
+                yield
             finally:
                 disk.discard_work(staging)
-                disk.discard_work(folder / _LOCK)
+                disk.discard_work(lock)
     except Timeout as error:
         raise JaxoffError(
-            f"Another export is writing to {folder}. Wait for it, or choose another folder."
+            f"Another export is writing to {target}. Wait for it, or choose another folder."
         ) from error
     except OSError as error:
-        raise JaxoffError(f"Writing {folder} failed: {error.strerror}.") from error
+        raise JaxoffError(f"Writing {target} failed: {error.strerror}.") from error
     finally:
         if not existed:
             disk.remove_if_empty(folder)

@@ -15,13 +15,21 @@ from jaxoff.formats.card import write_card
 from jaxoff.formats.carried import as_ordinary
 from jaxoff.formats.destination import as_folder, check_destination, stage_files
 from jaxoff.formats.expert_layouts import join_experts
+from jaxoff.formats.lone_file import (
+    check_file_destination,
+    format_for_path,
+    format_of_file,
+    stage_file,
+)
 from jaxoff.formats.record import write_record
 from jaxoff.formats.registry import checked_format, choose_format, meant_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture, tying_config
+from jaxoff.models.assets import published_name
 from jaxoff.models.names import torch_name
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_of, model_dtype
+from jaxoff.models.private import without_private
 from jaxoff.parallel import hosts
 from jaxoff.quant.qarray import is_published, is_quantized
 
@@ -39,6 +47,8 @@ def export(
     """Write a folder for `from_pretrained`, with config, tokenizer, licence and model card. Returns
     it.
 
+    A `path` that ends in ".gguf" becomes that one file, with NAME.Modelfile beside it.
+
     Of several processes all call it, and the first one writes.
 
     Args:
@@ -47,16 +57,19 @@ def export(
         overwrite: replace a model that is already in the folder. Other files stay.
     """
     check_integer("shard_bytes", shard_bytes, 1)
-    format = meant_format(format, params)
     folder = as_folder(path)
+    format = meant_format(format_for_path(folder, format), params)
 
     def write(fetch: Fetch) -> None:
         chosen = checked_export(params, folder, format, overwrite)
         warn_of_format(format, params.architecture, grids_of(params))
+        if format_of_file(folder):
+            with stage_file(folder, chosen) as staging:
+                _write_weights(staging, params, chosen, fetch, shard_bytes)
+            return
+        title = published_name(folder) or "model"
         with stage_files(folder) as staging:
-            write_export(
-                staging, params, chosen, fetch, folder.resolve().name, shard_bytes=shard_bytes
-            )
+            write_export(staging, params, chosen, fetch, title, shard_bytes=shard_bytes)
 
     run_export(params, write)
     return folder
@@ -83,15 +96,26 @@ def write_export(
 
     With `for_peft`, PEFT is to wrap the layers as soon as transformers has loaded them.
     """
+    _write_weights(staging, params, chosen, fetch, shard_bytes, for_peft)
+    params.assets.write(staging)
+    write_card(staging, params, chosen, title, card_caveats(params, chosen, fetch))
+    write_record(staging, params, chosen.name)
+
+
+def _write_weights(
+    staging: Path,
+    params: Params,
+    chosen: Format,
+    fetch: Fetch,
+    shard_bytes: int,
+    for_peft: bool = False,
+) -> None:
     leaves = checked_leaves(params)
     config = stored_config(params.architecture, leaves)
     if quantization := chosen.quantization_config(params, for_peft):
         config["quantization_config"] = quantization
     modules = stored_modules(params.architecture, leaves, chosen, fetch)
     chosen.write_files(staging, params, modules, config, shard_bytes)
-    params.assets.write(staging)
-    write_card(staging, params, chosen, title, card_caveats(params, chosen, fetch))
-    write_record(staging, params, chosen.name)
     verify_contents((leaves, dict(params.assets.tensors)))
 
 
@@ -107,10 +131,18 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
         )
     checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
-    check_destination(
-        folder, params.assets.folders, overwrite, stored_bytes(modules) + chosen.extra_bytes(params)
-    )
+    size = stored_bytes(modules) + chosen.extra_bytes(params)
+    check_target(folder, chosen.name, params, overwrite, size)
     return chosen
+
+
+def check_target(path: Path, format: str, params: Params, overwrite: bool, size: int) -> None:
+    """Raise unless `size` bytes in this format may be written to that file or folder."""
+    own = format_of_file(path)
+    if own is not None and own.name == format:
+        check_file_destination(path, own, params.assets, overwrite, size)
+    else:
+        check_destination(path, params.assets.folders, overwrite, size)
 
 
 def stored_modules(
@@ -167,8 +199,9 @@ def export_bytes(params: Params, grids: Grids, format: str) -> int:
 
 
 def stored_config(architecture: Architecture, leaves: Mapping[str, Any]) -> dict[str, Any]:
-    dropped = ("_name_or_path", "quantization_config", "transformers_weights")
-    config = {key: value for key, value in architecture.config.items() if key not in dropped}
+    dropped = ("quantization_config", "transformers_weights")
+    public = without_private(architecture.config)
+    config = {key: value for key, value in public.items() if key not in dropped}
     dtype = model_dtype(architecture, leaves)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     # Else it may name a class of its own code.

@@ -19,13 +19,18 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.base import Format, StoredLayer
-from jaxoff.formats.cache_scales import cache_scales_in
+from jaxoff.formats.cache_scales import is_for_rounding_attention, scales_to_carry
 from jaxoff.formats.checkpoint import read_carried, read_checkpoint
 from jaxoff.formats.dense import tied_names, without_foreign, without_repeats
 from jaxoff.formats.expert_layouts import split_experts
 from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
-from jaxoff.formats.published import METHODS, is_published_config, wrap_published
+from jaxoff.formats.published import (
+    METHODS,
+    is_published_config,
+    without_zero_offsets,
+    wrap_published,
+)
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE, FORMATS
 from jaxoff.formats.source import ADAPTER_CONFIG, TREE, Source, holds_checkpoint
@@ -35,7 +40,15 @@ from jaxoff.models.assets import LICENCE_FILES, Assets, matches
 from jaxoff.models.families import architecture_for
 from jaxoff.models.head import HEAD
 from jaxoff.models.names import Leaves, kernel_of, layer_of, nest, torch_name
-from jaxoff.models.params import FLOATS, Params, assemble, check_names, checked_leaves, config_of
+from jaxoff.models.params import (
+    FLOATS,
+    Params,
+    assemble,
+    check_names,
+    checked_leaves,
+    config_of,
+    grids_of,
+)
 from jaxoff.parallel.pipeline import submeshes_by_stage
 from jaxoff.parallel.resting import distribute_leaves
 from jaxoff.quant.qarray import is_published
@@ -54,6 +67,7 @@ def load(
     revision: str | None = None,
     parallel: Parallel | None = None,
     adapter: Location | None = None,
+    ignore_code: bool = False,
 ) -> Params: ...
 @overload
 def load(source: Location, *, like: Tree) -> Tree: ...
@@ -63,6 +77,7 @@ def load(
     revision: str | None = None,
     parallel: Parallel | None = None,
     adapter: Location | None = None,
+    ignore_code: bool = False,
     like: Any = None,
 ) -> Any:
     """Open a Hub model, an export, a GGUF file, a checkpoint of `save`, or a LoRA adapter.
@@ -74,6 +89,8 @@ def load(
         parallel: put the weights on these devices, each of which reads only its own slice.
         adapter: a PEFT LoRA adapter, which is merged into `source`. So is one that `source` itself
             holds.
+        ignore_code: take a model that has code of its own for transformers' class of its
+            `model_type`. Without it, such a model is refused.
         like: for a checkpoint of a model of your own: a tree or NNX module with the same leaves, or
             only their shapes, whose structure the result takes. Without it that comes as nested
             dicts. Any other source gives `Params`.
@@ -86,7 +103,7 @@ def load(
             f"like is for a model of your own, and {source} is no folder that jaxoff.save wrote "
             "of one."
         )
-    return load_with_scratch(source, revision, parallel, adapter, work_root())
+    return load_with_scratch(source, revision, parallel, adapter, work_root(), ignore_code)
 
 
 def load_with_scratch(
@@ -95,6 +112,7 @@ def load_with_scratch(
     parallel: Parallel | None,
     adapter: Location | None,
     scratch: Path,
+    ignore_code: bool = False,
 ) -> Params:
     """`scratch` is the folder on whose disk the merged weights lie."""
     check_kind("parallel", parallel, Parallel, optional=True)
@@ -105,8 +123,8 @@ def load_with_scratch(
     if parallel is not None:
         submeshes_by_stage(architecture.chain, parallel)
     _stored_format(config)
+    found.check_code(ignore_code)
     adapters = list(map(Adapter.read, adapter_sources))
-    _warn_of_own_code(architecture)
     origin, report = read_record(found.folder) if found.owns_folder else (None, None)
     assets = _assets(found, adapter_sources, origin)
     is_checkpoint = not found.single_file and holds_checkpoint(found.folder)
@@ -121,6 +139,8 @@ def load_with_scratch(
         params = params_from_tensors(
             config, found.tensors(tied_names(architecture)), assets, found.location
         )
+    if grids_of(params) and not is_checkpoint:
+        params.assets = replace(params.assets, was_packed=True)
     params.report = report
     for each in adapters:
         params = merge_adapter(params, each, scratch)
@@ -131,7 +151,10 @@ def load_with_scratch(
 
 
 def load_shapes(
-    source: Location, revision: str | None = None, adapter: Location | None = None
+    source: Location,
+    revision: str | None = None,
+    adapter: Location | None = None,
+    ignore_code: bool = False,
 ) -> Params:
     """A full-precision model's `Params` with only shapes and dtypes for leaves. Its weights are not
     downloaded.
@@ -143,6 +166,7 @@ def load_shapes(
     if found.single_file and found.single_file.is_quantized and not adapters:
         raise JaxoffError(QUANTIZED_ALREADY)
     config = found.config()
+    found.check_code(ignore_code)
     assets = _assets(found, adapters, None)
     # Merging makes a quantized base dense.
     is_merged = adapters and _stored_format(config)
@@ -188,18 +212,6 @@ def _assets(model: Source, adapters: list[Source], origin: str | None) -> Assets
         licence = assets.licence or own.licence
         assets = replace(assets.with_files(files), name=own.name, folders=folders, licence=licence)
     return assets
-
-
-def _warn_of_own_code(architecture: Architecture) -> None:
-    auto_map = architecture.config.get("auto_map")
-    if isinstance(auto_map, dict) and any(key.startswith("AutoModel") for key in auto_map):
-        warnings.warn(
-            "The model has code of its own (auto_map), which exports keep and jaxoff never runs. "
-            f"It is taken for transformers' {architecture.torch_class.name}: if its code computes "
-            "otherwise, only --method rtn is right.",
-            JaxoffWarning,
-            stacklevel=1,
-        )
 
 
 def shapes_of(model_config: Any) -> Params:
@@ -256,7 +268,7 @@ def params_from_tensors(
             leaves[kernel_of(layer)] = kernel
 
     ordinary = {torch_name(name): name for name in architecture.chain.shapes if name not in leaves}
-    check_names(tensors, ordinary, holder)
+    check_names(without_zero_offsets(tensors), ordinary, holder)
     for stored_name, name in ordinary.items():
         leaves[name] = tensors[stored_name]
         if architecture.names.is_transposed(name):
@@ -276,20 +288,19 @@ def _sort_tensors(
     """The language model's, as `torch_name` has them, with each expert apart; and those that
     exports pass on.
     """
-    carried = {
-        name: tensor for name, tensor in tensors.items() if architecture.names.is_carried(name)
-    }
-    if (
-        quantization
-        and not is_published_config(quantization)
-        and quantization.get("kv_cache_scheme")
-    ):
-        carried |= {name: tensors[name] for name in cache_scales_in(tensors)}
-    own = {
-        architecture.names.from_tensor(name): tensor
-        for name, tensor in tensors.items()
-        if name not in carried
-    }
+    scales = {}
+    if quantization and not is_published_config(quantization):
+        scales = {name: tensors[name] for name in scales_to_carry(quantization, tensors)}
+    own = Leaves()
+    carried = Leaves()
+    for name, tensor in tensors.items():
+        if is_for_rounding_attention(name):
+            continue
+        if architecture.names.is_carried(name):
+            carried[name] = tensor
+        else:
+            own[architecture.names.from_tensor(name)] = tensor
+    carried |= scales
     own = split_experts(architecture.chain, own)
     if is_published_config(quantization):
         return wrap_published(quantization, own), wrap_published(quantization, carried)

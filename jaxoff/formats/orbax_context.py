@@ -4,10 +4,22 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from jaxoff.core.errors import JaxoffError
 
 # Orbax numbers its operations process-wide: a load in one thread derails a save in another.
 _LOCK = threading.Lock()
+
+
+def check_orbax_path(folder: Path) -> None:
+    try:
+        str(folder.absolute()).encode()
+    except UnicodeEncodeError:
+        raise JaxoffError(
+            f"The path {folder.absolute()} is not UTF-8, which Orbax needs. Rename the folder."
+        ) from None
 
 
 @contextmanager

@@ -19,13 +19,13 @@ METHODS = ("fp8", "fbgemm_fp8", "mxfp4")
 _MX_BLOCK = 32
 _FP8 = {"type": "float", "num_bits": 8}
 # For a runtime's rounding of activations, which a model in full precision does without.
-_ACTIVATION_SCALES = (
+_OF_ACTIVATIONS = (
     ".input_scale",
     ".input_scale_ub",
+    ".input_zero_point",
+    ".output_scale",
+    ".output_zero_point",
     "activation_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
 )
 
 
@@ -47,10 +47,13 @@ def wrap_published(
     quantization: Mapping[str, Any], tensors: Mapping[str, np.ndarray]
 ) -> dict[str, Any]:
     """With one `QArray`, [out, in], in place of each layer's codes and scales."""
-    wrapped: dict[str, Any] = {
-        name: each for name, each in tensors.items() if not name.endswith(_ACTIVATION_SCALES)
-    }
-    for name, tensor in tensors.items():
+    needed = without_zero_offsets(
+        {name: each for name, each in tensors.items() if not name.endswith(_OF_ACTIVATIONS)}
+    )
+    wrapped: dict[str, Any] = dict(needed)
+    for name, tensor in needed.items():
+        if name.endswith("_zero_point"):
+            raise JaxoffError(f"{name} is not zero, and jaxoff reads only symmetric FP8.")
         if name.endswith(".weight_blocks"):
             layer = name.removesuffix("_blocks")
             wrapped[layer] = _mxfp4(
@@ -61,6 +64,15 @@ def wrap_published(
             scales = _take_scales(wrapped, name, "_scale_inv", "_scale")
             wrapped[name] = _fp8(name, tensor, scales, _block_of(quantization)).T
     return wrapped
+
+
+def without_zero_offsets(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Some programs store zero points for a symmetric grid too. They are zeros."""
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not name.endswith("_zero_point") or read_mapped(tensor).astype(np.float32).any()
+    }
 
 
 def _weight_schemes(quantization: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -45,8 +45,9 @@ def read_record(folder: Path) -> tuple[str | None, Report | None]:
         report = None
         if record["report"] is not None:
             report = Report.from_json(record["report"])
+            report.describe()  # It reads every figure that a card or a command shows.
         return record["source"] and str(record["source"]), report
-    except (KeyError, TypeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise JaxoffError(
             f"{path} is damaged ({error}). The model loads without it: remove it."
         ) from error

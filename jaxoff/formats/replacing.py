@@ -11,8 +11,10 @@ from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.companions import COMMON_FILES, CONFIG, companion_patterns
 from jaxoff.formats.json_files import entries_of
+from jaxoff.formats.licences import is_licence
 from jaxoff.formats.model_files import CHECKPOINT_FILES, CONFIGS, EDITABLE, ENTRY_POINTS, WEIGHTS
 from jaxoff.formats.record import (
+    CARD,
     DOCUMENTS,
     RECORD,
     Inventory,
@@ -46,7 +48,7 @@ def take_inventory(staging: Path) -> None:
 
 def paths_at_risk(folder: Path) -> list[Path]:
     """All that a new model may remove, rename or replace."""
-    return _stale_paths(folder) + _find_paths(folder, *DOCUMENTS) + owned_paths(folder)
+    return _stale_paths(folder) + _documents(folder) + owned_paths(folder)
 
 
 def owned_paths(folder: Path) -> list[Path]:
@@ -89,8 +91,8 @@ def replace_model(staging: Path, folder: Path) -> None:
     leaving = [*_stale_paths(folder), *owned]
     inventory = Inventory.read(folder)
     has_checksums = inventory is not None and bool(inventory.files)
-    if owned and not has_checksums and _find_paths(staging, *DOCUMENTS):
-        leaving += _find_paths(folder, *DOCUMENTS)  # They may be the old model's.
+    if owned and not has_checksums and _documents(staging):
+        leaving += _documents(folder)  # They may be the old model's.
     if (staging / BASE_FOLDER / RECORD).exists():
         leaving_base, owned_base = _sort_out_base(folder)
         leaving += leaving_base
@@ -100,13 +102,13 @@ def replace_model(staging: Path, folder: Path) -> None:
         if path is None:
             continue
         leaving.append(path)
-        if path not in owned and path == folder / name and _is_copy(path, staging / name):
+        if path not in owned and path == folder / name and is_copy(path, staging / name):
             owned.add(path)  # Its bytes come back, so nothing is lost.
     # What is inside a folder that leaves goes with it.
     distinct = set(leaving)
     outermost = [path for path in distinct if distinct.isdisjoint(path.parents)]
     outermost.sort(key=lambda path: _arrival_order(path.relative_to(folder)), reverse=True)
-    disk.commit(disk.Replacement(folder, staging, outermost, owned, arriving))
+    disk.commit(disk.Replacement(folder, staging, outermost, owned, arriving, folder))
 
 
 def _sort_out_base(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -156,7 +158,7 @@ def _obstacle(folder: Path, name: Path) -> Path | None:
     return None
 
 
-def _is_copy(path: Path, new: Path) -> bool:
+def is_copy(path: Path, new: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     return filecmp.cmp(path, new, shallow=False)
@@ -166,6 +168,11 @@ def _stale_paths(folder: Path) -> list[Path]:
     """What a loader would take for part of the new model, if it stayed."""
     patterns = (*CONFIGS, *EDITABLE, *companion_patterns(folder), RECORD)
     return _weights(folder) + _find_paths(folder, *patterns)
+
+
+def _documents(folder: Path) -> list[Path]:
+    paths = _find_paths(folder, *DOCUMENTS)
+    return [path for path in paths if path.name == CARD or is_licence(path.name)]
 
 
 def _weights(folder: Path) -> list[Path]:

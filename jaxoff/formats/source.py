@@ -3,11 +3,9 @@
 import glob
 import os
 import re
-import warnings
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.card import read_licence
-from jaxoff.formats.companions import CONFIG, FIXED_FILES, companion_patterns
+from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.companions import ADAPTER_CONFIG, CONFIG, FIXED_FILES, companion_patterns
 from jaxoff.formats.flax import FLAX_WEIGHTS, read_msgpack
+from jaxoff.formats.hub import download
 from jaxoff.formats.json_files import entries_of, read_json
+from jaxoff.formats.licences import read_licence, read_licence_files
+from jaxoff.formats.own_code import check_own_code
 from jaxoff.formats.record import CARD, DOCUMENTS, RECORD
 from jaxoff.formats.registry import FORMATS
 from jaxoff.formats.single_file import SingleFile
@@ -31,9 +31,8 @@ from jaxoff.formats.tensor_files import (
     read_shards,
     shard_contents,
 )
-from jaxoff.models.assets import LICENCE_FILES, Assets, read_files, without_spare_pointers
+from jaxoff.models.assets import Assets, published_name, read_files, without_spare_vocabularies
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PICKLE = "adapter_model.bin"
 CHECKPOINT = "checkpoint.json"
@@ -105,15 +104,16 @@ class Source:
                 f"There is no folder {str(source)!r}. Expected a model's folder, or a Hub id."
             )
         patterns = [CONFIG, ADAPTER_CONFIG, INDEX, _PICKLE_INDEX, RECORD, *DOCUMENTS, *FIXED_FILES]
-        folder = _download(source, revision, patterns)
+        patterns.append("LICENSE")  # Where the Hub gives no listing, a glob finds nothing.
+        folder = download(source, revision, patterns)
         while named := [
             pattern for pattern in companion_patterns(folder) if pattern not in patterns
         ]:
-            _download(source, folder.name, named)  # a snapshot is named by its commit
+            download(source, folder.name, named)  # a snapshot is named by its commit
             patterns += named
         if (folder / CONFIG).is_file():
             return cls(folder, source)
-        return cls(folder, source, _exported_file(folder))
+        return cls(folder, source, exported_file(folder))
 
     @classmethod
     def _find_file_on_hub(
@@ -126,7 +126,7 @@ class Source:
                 f"OWNER/REPOSITORY/FILE{reader.suffix}."
             )
         hub_id, name = match.groups()
-        return cls(_download(hub_id, revision, [CARD]), hub_id, ModelFile(name, reader))
+        return cls(download(hub_id, revision, [CARD]), hub_id, ModelFile(name, reader))
 
     @cached_property
     def single_file(self) -> SingleFile | None:
@@ -136,7 +136,7 @@ class Source:
         name, reader = self.file
         if self.hub_id:
             patterns = [glob.escape(part) for part in reader.part_names(name)]
-            _download(self.hub_id, self.folder.name, patterns, may_lack=False)
+            download(self.hub_id, self.folder.name, patterns, may_lack=False)
             if not (self.folder / name).is_file():
                 raise JaxoffError(f"{self.hub_id} has no file {name} on the Hub.")
         return reader(self.folder / name)
@@ -147,7 +147,7 @@ class Source:
 
         What lies beside it may be any other model's.
         """
-        return self.file is None or self.file == _exported_file(self.folder)
+        return self.file is None or self.file == exported_file(self.folder)
 
     def with_bases(self) -> tuple["Source", list["Source"]]:
         """The whole model that transformers would open for this source, and the adapters that go on
@@ -179,12 +179,12 @@ class Source:
             ) from error
 
     @property
-    def name(self) -> str:
+    def name(self) -> str | None:
         if self.hub_id:
             return self.hub_id
         if self.file and not self.owns_folder:
             return Path(self.file.name).stem
-        return self.folder.resolve().name
+        return published_name(self.folder)
 
     @property
     def location(self) -> str:
@@ -203,16 +203,24 @@ class Source:
                 message += f" A {reader.label} file in it is given as {example}."
         raise JaxoffError(message)
 
+    def check_code(self, ignore_code: bool) -> None:
+        """Raise if the model has code of its own, which may compute something else."""
+        check_own_code(self.config(), self.location, ignore_code, (self.folder / RECORD).is_file())
+
     def assets(self) -> Assets:
         opened = self.single_file
         if opened and not self.owns_folder:
-            return Assets(opened.files(), self.name, (self.folder.resolve(),), opened.licence)
+            assert self.file is not None
+            folders = (self.folder.resolve(),)
+            parts = [self.folder / name for name in opened.part_names(self.file.name)]
+            lone_files = frozenset(path.resolve() for path in parts)
+            return Assets(opened.files(), self.name, folders, opened.licence, lone_files=lone_files)
         config = self.config() if opened or (self.folder / CONFIG).is_file() else {}
         hints = {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
-        files = without_spare_pointers(
-            read_files(self.folder, (*companion_patterns(self.folder), *LICENCE_FILES))
-        )
-        return Assets(files, self.name, (self.folder.resolve(),), read_licence(self.folder), hints)
+        licence = read_licence(self.folder)
+        files = without_spare_vocabularies(read_files(self.folder, companion_patterns(self.folder)))
+        files |= read_licence_files(self.folder, licence)
+        return Assets(files, self.name, (self.folder.resolve(),), licence, hints)
 
     def tensors(
         self, repeated: Collection[str] = (), at_once: bool = False
@@ -239,10 +247,10 @@ class Source:
             # Transformers would take the pickle, by PyTorch.
             layouts += older[:: 1 if find_spec("torch") else -1]
         for single, index, read in layouts:
-            if single and self._has([single], download=not at_once):
+            if single and self._has([single], fetch=not at_once):
                 return read(self.folder / single)
-            if index and self._has([index], download=not at_once):
-                self._has(list(shard_contents(self.folder / index)), download=not at_once)
+            if index and self._has([index], fetch=not at_once):
+                self._has(list(shard_contents(self.folder / index)), fetch=not at_once)
                 return read_shards(self.folder / index, read, repeated)
         expected = named or f"{SINGLE}, {FLAX_WEIGHTS} or {_PICKLE}"
         raise JaxoffError(f"{self.location} has no weights: expected {expected}.")
@@ -253,9 +261,9 @@ class Source:
                 return read(self.folder / name)
         raise JaxoffError(f"{self.location} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}.")
 
-    def _has(self, files: list[str], download: bool = True) -> bool:
-        if self.hub_id and download:
-            _download(self.hub_id, self.folder.name, files, may_lack=False)
+    def _has(self, files: list[str], fetch: bool = True) -> bool:
+        if self.hub_id and fetch:
+            download(self.hub_id, self.folder.name, files, may_lack=False)
         return all((self.folder / name).is_file() for name in files)
 
 
@@ -298,83 +306,12 @@ def _model_file_in(folder: Path) -> ModelFile | None:
     return None
 
 
-def _exported_file(folder: Path) -> ModelFile | None:
+def exported_file(folder: Path) -> ModelFile | None:
     """The model's file, if the folder's record shows an export in a format of single files."""
     reader = _FILE_READERS.get(str(entries_of(folder / RECORD).get("format")))
     if reader is None:
         return None
     return ModelFile(reader.exported_name, reader)
-
-
-def _download(
-    hub_id: str, revision: str | None, patterns: Sequence[str], may_lack: bool = True
-) -> Path:
-    """`may_lack`: offline, take what the cache has.
-
-    Other clients fetch only the files that they read.
-    """
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class PatientBar(tqdm):
-        """Appears only if there really is something to download."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2, "leave": False})
-
-    fetch = partial(snapshot_download, hub_id, allow_patterns=list(patterns), tqdm_class=PatientBar)
-    try:
-        try:
-            return Path(fetch(revision=revision))
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror may name a commit that it cannot list, while it serves the files of another.
-            is_unlisted = (
-                isinstance(cause := error.__cause__, errors.HfHubHTTPError)
-                and cause.response.status_code == 404
-            )
-            if not is_unlisted or not (commit := _served_commit(hub_id, revision)):
-                raise
-            return Path(fetch(revision=commit))
-    except errors.GatedRepoError as error:
-        raise JaxoffError(
-            f"{hub_id} is gated. Accept its terms on the Hub, then run `hf auth login`."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise JaxoffError(f"{hub_id} has no revision {revision!r} on the Hub.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise JaxoffError(
-            f"{hub_id!r} is neither a folder nor a model on the Hub. Check the spelling; "
-            "for a private model, run `hf auth login`."
-        ) from error
-    except (errors.HfHubHTTPError, OSError) as error:
-        if may_lack and (cached := getattr(error, "snapshot_path", None)):
-            message = (
-                "The Hub cannot be reached, and the cache lacks some of the small files of "
-                f"{hub_id}."
-            )
-            warnings.warn(
-                f"{message} An export will lack them too, perhaps the licence.",
-                JaxoffWarning,
-                stacklevel=1,
-            )
-            return Path(cached)
-        raise JaxoffError(
-            f"{hub_id!r} is not a folder, and could not be fetched from the Hub. Check the "
-            f"spelling, your access and the connection. ({str(error).strip().splitlines()[0]})"
-        ) from error
-
-
-def _served_commit(hub_id: str, revision: str | None) -> str | None:
-    from huggingface_hub import errors, hf_hub_download, list_repo_files
-
-    for name in (CONFIG, ADAPTER_CONFIG):
-        with suppress(errors.EntryNotFoundError):
-            commit = Path(hf_hub_download(hub_id, name, revision=revision)).parent.name
-            # This must raise here: with no listing, the client would take the folder of this one
-            # file as whole.
-            list_repo_files(hub_id, revision=commit)
-            return commit
-    return None
 
 
 def _read_pickle(path: Path) -> dict[str, np.ndarray]:

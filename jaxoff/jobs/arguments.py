@@ -38,6 +38,7 @@ def as_params(tree: Any, cfg: Config) -> Params:
         )
     elif isinstance(cfg.model, str | os.PathLike):
         found = Source.find(cfg.model)
+        found.check_code(cfg.ignore_code)
         params = Params(tree, found.config())
         params.assets = found.assets()
     else:

@@ -4,6 +4,8 @@ licence, origin.
 
 import hashlib
 import json
+import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ import numpy as np
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer, is_pointer, read_mapped
+from jaxoff.models.private import public_file
 
 GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"  # of sentence-transformers: what follows the model, such as its pooling
@@ -32,11 +35,12 @@ _RARE_VOCABULARIES = (
     *("tokenizer.[0-9]*.[0-9]*.json", "tokenizer.model.v[0-9]", "vocab.txt"),
     *("sentencepiece*.model", "spm.model", "tiktoken.model", "*.tiktoken"),
 )
-_VOCABULARIES = (*_COMMON_VOCABULARIES, *_RARE_VOCABULARIES)
+VOCABULARIES = (*_COMMON_VOCABULARIES, *_RARE_VOCABULARIES)
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 COMMON_TOKENIZER_FILES = (
     *_COMMON_VOCABULARIES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *_TEMPLATE_FILES,
 )
 TOKENIZER_FILES = (*COMMON_TOKENIZER_FILES, *_RARE_VOCABULARIES)
 PROCESSOR_FILES = (
@@ -44,14 +48,13 @@ PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
 )
-LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*")
+# Every licence has such a name, but not every such file is a licence.
+LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "N[Oo][Tt][Ii][Cc][Ee]*", "USE_POLICY*")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Assets:
-    """The files are held as bytes, so that an export copies them exactly, whatever became of their
-    folder.
-    """
+    """The files are held as bytes, so that an export has them whatever became of their folder."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)
     # A Hub id, or a folder's last part: it ends up in published model cards.
@@ -63,6 +66,10 @@ class Assets:
     tokenizer_hints: Mapping[str, Any] = field(default_factory=dict)
     # Of other towers and extra prediction layers, mapped.
     tensors: Mapping[str, Any] = field(default_factory=dict)
+    # The model's parts, if it was read from files that stand alone in their folder.
+    lone_files: frozenset[Path] = frozenset()
+    # The weights were read packed, from an export or a GGUF file, and not from a checkpoint.
+    was_packed: bool = False
 
     def with_tokenizer(self, tokenizer: Any) -> "Assets":
         if not hasattr(tokenizer, "save_pretrained"):
@@ -74,9 +81,19 @@ class Assets:
             return self.with_files(read_files(folder, ["**/*"]))
 
     def with_files(self, files: Mapping[str, bytes]) -> "Assets":
-        """If they have a vocabulary, no file of the old tokenizer stays."""
-        kept = self.without_tokenizer() if _has_vocabulary(files) else self
-        return replace(self, files={**kept.files, **files})
+        """If they have a vocabulary, no file of the old tokenizer stays.
+
+        If they have a chat template, no old one stays for a loader to prefer. If they have none,
+        the processor's stays, since a tokenizer is saved without that.
+        """
+        kept = dict(self.files)
+        if _has_vocabulary(files):
+            kept = dict(self.without_tokenizer().files)
+        if _has_template(files):
+            kept = {name: kept[name] for name in kept if not matches(name, _TEMPLATE_FILES)}
+        elif "chat_template.json" in self.files:
+            kept["chat_template.json"] = self.files["chat_template.json"]
+        return replace(self, files={**kept, **files})
 
     def without_tokenizer(self) -> "Assets":
         return replace(
@@ -96,23 +113,27 @@ class Assets:
             holder = f"The {name} of {self.name or 'the model'}"
             check_is_not_pointer(holder, data)
             if name.endswith(".json"):
-                try:
-                    json.loads(data)
-                except (ValueError, RecursionError) as error:
-                    raise JaxoffError(
-                        f"{holder} cannot be read: it is not valid JSON ({error})."
-                    ) from error
+                _check_json(holder, data, list if name == MODULES else dict)
 
     def write(self, folder: Path) -> None:
-        for name, data in self.files.items():
+        for name, data in self._public_files().items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             disk.create_with(folder / name, data)
+
+    def _public_files(self) -> dict[str, bytes]:
+        """Without what is private, and with JSON in the plain UTF-8 that transformers reads."""
+        files = {}
+        for name, data in self.files.items():
+            if name.endswith(".json"):
+                data = data.decode(json.detect_encoding(data), errors="replace").encode()
+            files[name] = public_file(name, data)
+        return files
 
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.name, sorted(self.licence.items()))).encode())
-        for name in sorted(self.files):
-            digest.update(name.encode(errors="replace") + self.files[name])
+        for name, data in sorted(self._public_files().items()):
+            digest.update(name.encode(errors="replace") + data)
         # Their first rows: reading them whole would take long.
         for name, tensor in sorted(self.tensors.items()):
             digest.update(
@@ -144,11 +165,22 @@ class Assets:
             if self.tokenizer_hints:
                 disk.create_with(folder / "config.json", json.dumps(self.tokenizer_hints).encode())
             try:
-                return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # the tokenizers library raises plain Exception
                 raise JaxoffError(
                     f"The tokenizer of {self.name or 'the model'} cannot be read: {error}"
                 ) from error
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = self._processor_template()
+        return tokenizer
+
+    def _processor_template(self) -> str | None:
+        """A multimodal model may keep its chat template where only its processor looks."""
+        for name in ("processor_config.json", "chat_template.json"):
+            template = self._settings_in(name).get("chat_template")
+            if isinstance(template, str) and template:
+                return template
+        return None
 
     @property
     def tokenizer_is_loaded(self) -> bool:
@@ -165,12 +197,12 @@ class Assets:
     @property
     def generation_config(self) -> dict[str, Any]:
         """Empty if the model came without one."""
-        try:
-            return {**json.loads(self.files.get(GENERATION_CONFIG, b"{}"))}
-        except (ValueError, TypeError) as error:
-            raise JaxoffError(
-                f"The {GENERATION_CONFIG} of {self.name} is not a JSON object."
-            ) from error
+        return self._settings_in(GENERATION_CONFIG)
+
+    def _settings_in(self, name: str) -> dict[str, Any]:
+        data = self.files.get(name, b"{}")
+        _check_json(f"The {name} of {self.name or 'the model'}", data, dict)
+        return json.loads(data)
 
     def generation_setting(self, key: str) -> Any:
         return self.generation_config.get(key)
@@ -195,19 +227,46 @@ def read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
         raise JaxoffError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
 
-def without_spare_pointers(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Beside a tokenizer.json no other vocabulary is read, and a clone without Git LFS often has
-    only its pointer.
+def without_spare_vocabularies(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Beside a tokenizer.json no other vocabulary is read.
+
+    A clone without Git LFS often has only a pointer to one, and a vocab.txt may be any list of
+    words.
     """
     pointers = {
-        name for name, data in files.items() if is_pointer(data) and matches(name, _VOCABULARIES)
+        name for name, data in files.items() if is_pointer(data) and matches(name, VOCABULARIES)
     }
-    is_spare = "tokenizer.json" in files.keys() - pointers
-    return {name: data for name, data in files.items() if not (is_spare and name in pointers)}
+    if "tokenizer.json" not in files.keys() - pointers:
+        return dict(files)
+    return {name: data for name, data in files.items() if name not in (*pointers, "vocab.txt")}
+
+
+def published_name(folder: Path) -> str | None:
+    """The folder's last part, unless that is the user's own name."""
+    if folder.resolve() == Path(os.path.realpath(os.path.expanduser("~"))):  # noqa: PTH111 - Path.home raises without a home
+        return None
+    return folder.resolve().name
+
+
+def _check_json(holder: str, data: bytes, kind: type) -> None:
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise JaxoffError(f"{holder} cannot be read: it is not valid JSON ({error}).") from error
+    if not isinstance(content, kind):
+        expected = "list" if kind is list else "object"
+        raise JaxoffError(f"{holder} cannot be read: it is not a JSON {expected}.")
 
 
 def _has_vocabulary(files: Iterable[str]) -> bool:
-    return any(matches(name, _VOCABULARIES) for name in files)
+    return any(matches(name, VOCABULARIES) for name in files)
+
+
+def _has_template(files: Mapping[str, bytes]) -> bool:
+    is_in_config = re.search(
+        rb'"chat_template"\s*:\s*["[]', files.get("tokenizer_config.json", b"")
+    )
+    return bool(is_in_config) or any(matches(name, _TEMPLATE_FILES) for name in files)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ class Loaders:
         reads_weights_itself: its code in transformers reads the `weight` of a linear layer, which
             a packed layer does not have.
         compressed_tensors_fault: why no loader gives the model from that format, as a clause.
+        came_as_own_code: its makers' checkpoints carry the code that transformers has since taken
+            in, under the same names of classes.
     """
 
     gptq: bool = False
@@ -21,3 +23,4 @@ class Loaders:
     vllm: bool = True
     reads_weights_itself: bool = False
     compressed_tensors_fault: str | None = None
+    came_as_own_code: bool = False

@@ -16,7 +16,7 @@ import xxhash
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.orbax_context import orbax_context
+from jaxoff.formats.orbax_context import check_orbax_path, orbax_context
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import Span, assemble_shards, local_shards, local_spans
 from jaxoff.parallel.submesh import Submesh
@@ -42,6 +42,7 @@ class Spill:
     """A scratch folder, and the one thread that writes to it."""
 
     def __init__(self, folder: Path, prefetch: bool) -> None:
+        check_orbax_path(folder)
         # Orbax refuses relative paths.
         self.folder = folder.absolute()
         self.prefetch = prefetch

@@ -44,8 +44,7 @@ def test_a_models_own_code_is_copied_and_never_run(tmp_path, source, llama, monk
         architectures=["Own"],
     )
     monkeypatch.setenv("OWN_CODE_RAN", "")
-    with pytest.warns(JaxoffWarning, match="code of its own"):
-        params = rounded(jaxoff.load(source), data=["some text to tokenize"] * 8)
+    params = rounded(jaxoff.load(source, ignore_code=True), data=["some text to tokenize"] * 8)
     out = jaxoff.export(params, tmp_path / "out")
     assert not os.environ["OWN_CODE_RAN"]
     assert {path.name: path.read_text() for path in out.glob("*.py")} == CODE
@@ -56,6 +55,8 @@ def test_a_models_own_code_is_copied_and_never_run(tmp_path, source, llama, monk
     model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
     assert type(model).__name__ == "Own"
     assert_same_logits(params, model)
+    with pytest.warns(JaxoffWarning, match="code of its own"):
+        assert_same_leaves(jaxoff.load(out), params)
     assert not list(jaxoff.export(llama, out, overwrite=True).glob("*.py"))
 
 
@@ -142,8 +143,14 @@ def test_after_a_stop_among_the_last_renames_the_same_call_finishes(
     write(whole)
     for stop_at in range(1, len(calls) + 1, 1 if job == "export" else 4):
         calls.clear()
-        with pytest.raises(Crash):
+        try:
             write(tmp_path / str(stop_at))
+        except Crash:
+            pass
+        else:
+            # The number of Orbax's files varies, so this save may have ended before the stop.
+            assert job == "save" and len(calls) < stop_at
+            break
         assert names_in(write(tmp_path / str(stop_at))) == names_in(whole)
         assert_same_leaves(jaxoff.load(tmp_path / str(stop_at), adapter=None), jaxoff.load(whole))
     with pytest.raises(JaxoffError, match="--overwrite"):

@@ -21,6 +21,7 @@ from jaxoff.models.gguf.description import (
 )
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.rope import AMPLITUDE, check_no_amplitude
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.latent_attention import LatentAttention, LatentSpec
 from jaxoff.models.parts.rope import Rope, rope_settings
@@ -69,6 +70,7 @@ class DeepseekV3DecoderLayer(LlamaDecoderLayer):
 
 class DeepseekV3(_GroupedExperts):
     model_type = "deepseek_v3"
+    loaders = Loaders(came_as_own_code=True)
     torch_class = "DeepseekV3ForCausalLM"
     block_class = DeepseekV3DecoderLayer
     spec_class = LatentSpec

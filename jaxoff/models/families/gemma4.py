@@ -89,9 +89,13 @@ class Gemma4Text(Llama):
             + depth * (self.config["hidden_size_per_layer_input"] or 0)
             + shared
         )
-        # Checkpoints may keep the layers that a block which reuses keys never runs.
+        # Checkpoints may keep the layers that a block never runs, because it reuses keys, or
+        # because its keys are its values.
         blocks = "|".join(map(str, range(self._first_reusing, depth)))
         self.unused_tensors += rf"|.*\blayers\.({blocks})\.self_attn\.[kv]_(proj|norm)\..*"
+        if self.config.get("attention_k_eq_v"):
+            full = (str(at) for at, kind in enumerate(self._kinds) if kind == "full_attention")
+            self.unused_tensors += rf"|.*\blayers\.({'|'.join(full)})\.self_attn\.v_proj\..*"
 
     def _options(self) -> dict[str, Any]:
         per_layer = self.config["hidden_size_per_layer_input"] and self.size(

@@ -14,6 +14,7 @@ from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
 from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
 from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.gguf.rope import LONG, SHORT
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import Cache, Flow, Linear
@@ -57,6 +58,7 @@ class Phi3DecoderLayer(LlamaDecoderLayer):
 
 class Phi3(Llama):
     model_type = "phi3"
+    loaders = Loaders(came_as_own_code=True)
     torch_class = "Phi3ForCausalLM"
     block_class = Phi3DecoderLayer
     spec_class = Phi3Spec

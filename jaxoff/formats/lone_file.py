@@ -1,0 +1,108 @@
+"""An export that is one file under the user's own name for it, such as `out.gguf`.
+
+The folder around it is the user's. It gets no card and no record, and each file that the format
+writes for the user to edit has the model's name before its own, as `out.Modelfile` has.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jaxoff.core import disk
+from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.base import Format
+from jaxoff.formats.destination import check_room, hold_staging
+from jaxoff.formats.registry import FORMATS
+from jaxoff.formats.replacing import is_copy
+from jaxoff.formats.source import exported_file
+from jaxoff.models.assets import Assets
+
+
+def format_of_file(path: Path) -> Format | None:
+    """The format whose files have this suffix. None if the path stands for a folder."""
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on long names
+        return None
+    for each in FORMATS.values():
+        if each.single_file and path.suffix.lower() == each.single_file.suffix:
+            return each
+    return None
+
+
+def format_for_path(path: Path, name: str) -> str:
+    """The name of the format that is asked for, or for "auto" the one that a suffix stands for."""
+    own = format_of_file(path)
+    if own is None:
+        return name
+    if name not in ("auto", own.name):
+        raise JaxoffError(
+            f"{path} names a file in the format {own.name!r}, but the format {name!r} is asked "
+            "for, by name or by a recipe. Give a folder for that."
+        )
+    return own.name
+
+
+def check_file_destination(
+    path: Path, chosen: Format, source: Assets, overwrite: bool, needed_bytes: int
+) -> None:
+    if not path.name.isprintable():
+        raise JaxoffError(f"The name {path.name!r} is not plain text. Choose another.")
+    if path.parent.resolve() / path.name in source.lone_files:
+        raise JaxoffError(
+            f"{path} is the source model's file, which is never overwritten. Choose another."
+        )
+    exported = exported_file(path.parent)
+    if exported and exported.name == path.name:
+        raise JaxoffError(
+            f"{path} is part of the export in {path.parent}. To replace that, give the folder."
+        )
+    for each in (path, *_files_beside(path, chosen).values()):
+        if os.path.lexists(each) and not overwrite:
+            raise JaxoffError(
+                f"{each} exists. Choose another name, or pass --overwrite (overwrite=True)."
+            )
+    check_room(path, path.parent, _work_folder(path), needed_bytes)
+
+
+@contextmanager
+def stage_file(path: Path, chosen: Format) -> Iterator[Path]:
+    """A scratch folder for the format's files, which take their names if the block ends well.
+
+    Only the model's own file is replaced. Any other that is in the way is renamed.
+    """
+    assert chosen.single_file is not None
+    written_name = chosen.single_file.exported_name
+    work = _work_folder(path)
+    with hold_staging(path, work, work.with_suffix(".lock")):
+        written = work / "written"
+        named = work / "named"
+        written.mkdir()
+        named.mkdir()
+        yield written
+        disk.move_work(written / written_name, named / path.name)
+        targets = [path]
+        owned = {path}
+        for name, target in _files_beside(path, chosen).items():
+            if not (written / name).exists():
+                continue
+            text = (written / name).read_bytes()
+            text = text.replace(f"./{written_name}".encode(), f"./{path.name}".encode(), 1)
+            disk.create_with(named / target.name, text)
+            targets.append(target)
+            if is_copy(target, named / target.name):
+                owned.add(target)
+        leaving = [target for target in targets if os.path.lexists(target)]
+        arriving = [Path(target.name) for target in reversed(targets)]
+        disk.commit(disk.Replacement(path.parent, named, leaving, owned, arriving, work))
+
+
+def _files_beside(path: Path, chosen: Format) -> dict[str, Path]:
+    """By their names in an export's folder."""
+    return {name: path.with_name(f"{path.stem}.{name}") for name in chosen.editable_files}
+
+
+def _work_folder(path: Path) -> Path:
+    """Each file has its own, since several jobs may write into one folder."""
+    digest = hashlib.sha256(os.fsencode(path.name)).hexdigest()
+    return path.with_name(f".jaxoff-partial-{digest[:16]}")
