@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import tee
 from typing import Any
 
+from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
 from jaxoff.core.display import Summarized
 from jaxoff.core.effort import EFFORTS
@@ -122,7 +123,8 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     """
     cfg = Config() if cfg is None else cfg
     if isinstance(params_or_id, str | os.PathLike):
-        params_or_id = load_shapes(params_or_id)
+        check_kind("cfg", cfg, Config)
+        params_or_id = load_shapes(params_or_id, ignore_code=cfg.ignore_code)
     params = as_params(params_or_id, cfg)
     machine = machine_for(params, replace(cfg, on_event=None), accelerator)
     # An iterator of data is read again for each effort.

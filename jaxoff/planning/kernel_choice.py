@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.loading import QUANTIZED_ALREADY
-from jaxoff.models.custom.kernels import Axes, guess_axes, is_kernel
+from jaxoff.models.custom.kernels import Axes, guess_axes, is_kernel, warn_of_other_matrices
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.names import flatten, layer_of, matrix_of
 from jaxoff.models.params import Params, check_distinct_names, check_not_torch
@@ -82,6 +82,7 @@ def custom_kernels(tree: Any, cfg: Config) -> dict[str, Kernel]:
             f"A rule names {unfit[0]}, which is no array of floats and so cannot be quantized."
         )
     names = {layer_of(name): name for name, leaf in leaves.items() if is_kernel(name, leaf)}
+    warn_of_other_matrices({name: leaf for name, leaf in leaves.items() if name not in named})
     if not names and not named:
         raise JaxoffError(
             "The params have no leaf to quantize: a float array of two or more axes, named "

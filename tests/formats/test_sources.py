@@ -46,6 +46,7 @@ def test_a_model_with_code_of_its_own_is_refused_unless_it_is_said_to_be_plain(
         with pytest.raises(JaxoffError, match=f"{name}.*--ignore-code"):
             job()
     assert_same_leaves(jaxoff.load(source, ignore_code=True), plain)
+    assert jaxoff.plan(source, jaxoff.Config(ignore_code=True)).output_bytes
     for command in (["inspect", source], ["export", source, tmp_path / "out"], ["plan", source]):
         assert run(*command)[0] == 2
         assert run(*command, "--ignore-code")[0] == 0

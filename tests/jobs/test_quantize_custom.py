@@ -1,4 +1,5 @@
 import json
+import warnings
 from collections import namedtuple
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from jaxoff.models.custom.opaque import own_model
 from jaxoff.models.names import flatten
 from jaxoff.planning.own_training import describe_training
 from jaxoff.tracing.taps import run_tapped
-from tests.tiny import assert_same_leaves, relative_error
+from tests.tiny import assert_same_leaves, relative_error, rounded
 
 # Correlated channels, as real inputs have. Plain rounding makes no use of that.
 INPUTS = np.random.default_rng(0).standard_normal((164, 6, 4)) @ np.random.default_rng(
@@ -356,3 +357,13 @@ def test_flax_serialization_holds_the_result():
         assert_same_leaves(serialization.from_bytes(rounded(0), data), rounded(2))
     with pytest.raises(ValueError, match="the same Config"):
         serialization.from_bytes(rounded(0, bits=4), stored)
+
+
+def test_matrices_of_other_names_are_named():
+    matrix = np.ones((32, 32), np.float32)
+    tree = {"w": matrix, "w_up": matrix, "w_down": matrix, "embedding": matrix, "bias": matrix}
+    with pytest.warns(jaxoff.JaxoffWarning, match="weight: w_down, w_up. A rule"):
+        rounded(tree)
+    with warnings.catch_warnings(action="error"):
+        packed = rounded(tree, rules={"w_up": {"bits": 4}, "w_down": "skip"})
+    assert (packed["w_up"].bits, type(packed["w_down"])) == (4, np.ndarray)
