@@ -147,6 +147,10 @@ class Format:
         """
         return {}
 
+    def runtime_remarks(self, params: Params) -> dict[str, str]:
+        """By runtime: sentences for those who use it. They are left out beside an obstacle."""
+        return {}
+
     def caveats(self, architecture: Architecture) -> list[str]:
         """Where its runtimes compute something else than the source does."""
         return []

@@ -27,7 +27,8 @@ def runtime_notes(
     """By runtime: why it is out and what would bring it in, or what to know of one that is in."""
     architecture = params.architecture
     obstacles = chosen.runtime_obstacles(params, grids)
-    notes = {runtime: f"no: {reason}" for runtime, reason in obstacles.items()}
+    notes = chosen.runtime_remarks(params)
+    notes |= {runtime: f"no: {reason}" for runtime, reason in obstacles.items()}
     if note := vllm.note(architecture, grids, chosen, positive_scales):
         notes["vLLM"] = note
     for other in FORMATS.values():
@@ -55,8 +56,12 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
     caveats = chosen.caveats(architecture)
     if fault := chosen.loading_fault(architecture, grids):
         caveats.append(fault)
-    for runtime, reason in chosen.runtime_obstacles(params, grids).items():
+    obstacles = chosen.runtime_obstacles(params, grids)
+    for runtime, reason in obstacles.items():
         caveats.append(f"Do not run this model in {runtime}: {reason}.")
+    for runtime, remarks in chosen.runtime_remarks(params).items():
+        if runtime not in obstacles:
+            caveats.append(f"In {runtime}: {remarks}")
     if chosen.in_vllm and architecture.torch_class.loaders.vllm:
         caveats += vllm.caveats(architecture, grids, fetch)
     return caveats

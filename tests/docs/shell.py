@@ -18,6 +18,7 @@ from pip._internal.commands import create_command
 
 from jaxoff.cli.commands import app
 from tests.docs.examples import ROOT
+from tests.formats import ollama
 
 _COMMANDS = typer.main.get_command(app).commands
 _HERE_DOCUMENT = r"cat [^\n]*<<'?(?P<end>\w+)'?[^\n]*\n(?s:.*?)\n(?P=end)"
@@ -42,6 +43,8 @@ class Shell:
             output = self._jaxoff(arguments)
         elif program == "llama-cli":
             output = _llama_cli(arguments)
+        elif program == "ollama":
+            output = _ollama(arguments)
         elif program in _LOCAL_PROGRAMS or re.match(r"\w+=\$\(python -c ", command):
             output = _bash(first)
         else:
@@ -151,3 +154,14 @@ def _llama_cli(arguments):
     # A random model may write a byte that is no UTF-8, at which llama-cli aborts.
     one_letter = ["--seed", "0", "--grammar", "root ::= [a-z]"]
     return _bash(shlex.join(["llama-cli", *arguments, *one_turn, *one_letter]))
+
+
+def _ollama(arguments):
+    """Against a server of the test's own."""
+    if not ollama.INSTALLED:
+        return ""
+    (home := Path("ollama-home").resolve()).mkdir(exist_ok=True)
+    with ollama.serve(home) as server:
+        # An empty prompt only loads the model. A random one would never end its answer.
+        prompt = [""] if arguments[0] == "run" else []
+        return server.run(*arguments, *prompt)

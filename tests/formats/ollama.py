@@ -24,16 +24,21 @@ class Server:
     address: str
     environment: dict
 
-    def create(self, name, modelfile):
-        """As a user does it, so that Ollama's own parser reads the Modelfile."""
+    def run(self, *arguments):
         done = subprocess.run(
-            ["ollama", "create", name, "-f", modelfile],
+            ["ollama", *arguments],
             env=self.environment,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             check=False,
         )
         assert done.returncode == 0, done.stderr[-2000:]
+        return done.stdout
+
+    def create(self, name, modelfile):
+        """As a user does it, so that Ollama's own parser reads the Modelfile."""
+        self.run("create", name, "-f", modelfile)
 
     def post(self, endpoint, **fields):
         body = json.dumps({"stream": False, **fields}).encode()

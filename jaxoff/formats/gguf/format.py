@@ -20,6 +20,7 @@ from jaxoff.formats.gguf.blocks import (
     to_blocks,
 )
 from jaxoff.formats.gguf.descriptions import description_of, is_described
+from jaxoff.formats.gguf.for_ollama import chat_template_of
 from jaxoff.formats.gguf.header import GGUF_WEIGHTS, import_gguf
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.menu import Types
@@ -28,8 +29,9 @@ from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.formats.gguf.reader import GGUFModel
 from jaxoff.formats.gguf.recipes import fitting_grid, llama_cpp_types, types_to_choose_from
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
-from jaxoff.formats.gguf.writer import MODELFILE, overhead_bytes, write_gguf
+from jaxoff.formats.gguf.writer import overhead_bytes, write_gguf
 from jaxoff.formats.menus import Menu
+from jaxoff.formats.ollama.modelfile import MODELFILE
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.assets import MODULES
@@ -66,7 +68,12 @@ class GGUF(Format):
         import_gguf()
         super().check_model(params, grids)
         tokenizer_metadata(params)
-        for message in (*self.caveats(params.architecture), *_padding_warnings(grids)[:1]):
+        template = chat_template_of(params)
+        messages = [*self.caveats(params.architecture), *_padding_warnings(grids)[:1]]
+        messages += template.differences
+        if template.obstacle:
+            messages.append(f"In Ollama, {template.obstacle}.")
+        for message in messages:
             warnings.warn(message, JaxoffWarning, stacklevel=1)
 
     def check(self, architecture: Architecture, grids: Grids) -> None:
@@ -106,6 +113,14 @@ class GGUF(Format):
 
     def runtimes(self, grids: Grids) -> tuple[str, ...]:
         return ("llama.cpp", "Ollama")
+
+    def runtime_obstacles(self, params: Params, grids: Grids) -> dict[str, str]:
+        obstacle = chat_template_of(params).obstacle
+        return {"Ollama": obstacle} if obstacle else {}
+
+    def runtime_remarks(self, params: Params) -> dict[str, str]:
+        remarks = [f"`ollama create NAME -f {MODELFILE}`.", *chat_template_of(params).remarks]
+        return {"Ollama": " ".join(remarks)}
 
     def caveats(self, architecture: Architecture) -> list[str]:
         caveats = []

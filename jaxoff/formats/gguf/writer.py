@@ -3,7 +3,6 @@
 The blocks are written from our codes: the library would choose new scales.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,16 +14,16 @@ from jaxoff.core import disk
 from jaxoff.core.filemap import pieces
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.descriptions import description_of
+from jaxoff.formats.gguf.for_ollama import modelfile_of
 from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS, import_gguf
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
-from jaxoff.formats.gguf.usage import stop_tokens
+from jaxoff.formats.ollama.modelfile import MODELFILE
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
 from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
 
-MODELFILE = "Modelfile"
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
@@ -50,7 +49,7 @@ def write_gguf(folder: Path, params: Params, modules: Modules) -> None:
                 for piece in pieces(part.make()):
                     file.write(piece.view(np.uint8).data)
         file.write(bytes(-file.tell() % ALIGNMENT))
-    disk.create_with(folder / MODELFILE, _modelfile(params).encode())
+    disk.create_with(folder / MODELFILE, modelfile_of(params).encode())
 
 
 def overhead_bytes(params: Params) -> int:
@@ -153,14 +152,3 @@ def _encoded_bytes(value: Any) -> int:
     if isinstance(value, bytes):
         return 12 + len(value)
     return 12 + sum(map(_encoded_bytes, value)) if isinstance(value, list) else 4
-
-
-def _modelfile(params: Params) -> str:
-    """Ollama finds the chat template in the GGUF file."""
-    metadata = tokenizer_metadata(params)
-    lines = [f"FROM ./{GGUF_WEIGHTS}"]
-    if "chat_template" not in metadata:
-        lines.append("TEMPLATE {{ .Prompt }}")
-    stops = (metadata["token_list"][id] for id in stop_tokens(params))
-    lines += [f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
-    return "\n".join(lines) + "\n"

@@ -198,6 +198,10 @@ class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
     name = "gemma4"
     model_types = ("gemma4_text",)
     rope_tensors = (DIVISORS,)
+    ollama_renderers: ClassVar = {
+        "gemma4-small": "<|turn>user\nHello<turn|>\n<|turn>model\n",
+        "gemma4-large": "<|turn>user\nHello<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
+    }
     names: ClassVar = GemmaWithTwoRopesInGGUF.names | {
         "layer_scalar": "layer_output_scale.weight",
         "router.proj": "ffn_gate_inp",

@@ -75,6 +75,8 @@ class GGUFDescription:
         window_period: the last block of so many has no window. None if no block has one.
         folded_fields: the fields of the spec that a `Change` puts into the weights.
         encodes_prompt: an encoder reads the prompt, which therefore keeps its closing EOS.
+        ollama_renderers: where Ollama builds the family's prompts by code of its own, and ignores
+            any template: each renderer's name, and its prompt for the question "Hello".
         names: the tensor's name for each module or leaf of a block. Several names share the
             outputs equally.
         outer_names: the tensor's name for each module outside the blocks.
@@ -88,6 +90,7 @@ class GGUFDescription:
     has_head_dim: ClassVar[bool] = True
     window_period: ClassVar[int | None] = None
     folded_fields: ClassVar[tuple[str, ...]] = ()
+    ollama_renderers: ClassVar[dict[str, str]] = {}
     encodes_prompt: ClassVar[bool] = False
     names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "input_layernorm": "attn_norm",

@@ -1,0 +1,26 @@
+"""What a GGUF export holds for Ollama beside the weights."""
+
+from jaxoff.formats.gguf.descriptions import description_of
+from jaxoff.formats.gguf.header import GGUF_WEIGHTS
+from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
+from jaxoff.formats.gguf.usage import stop_tokens
+from jaxoff.formats.ollama.chat_template import ChatTemplate, carried_template, matching_renderer
+from jaxoff.formats.ollama.modelfile import modelfile
+from jaxoff.models.params import Params
+
+
+def modelfile_of(params: Params) -> str:
+    spellings = tokenizer_metadata(params)["token_list"]
+    stops = [spellings[token] for token in stop_tokens(params)]
+    return modelfile(GGUF_WEIGHTS, chat_template_of(params), stops, params.assets.generation_config)
+
+
+def chat_template_of(params: Params) -> ChatTemplate:
+    tokenizer = params.assets.required_tokenizer()
+    metadata = tokenizer_metadata(params)
+    added_start = ""
+    if metadata["add_bos_token"]:
+        added_start = metadata["token_list"][metadata["bos_token_id"]]
+    if renderers := description_of(params.architecture).ollama_renderers:
+        return matching_renderer(tokenizer, added_start, renderers)
+    return carried_template(tokenizer, added_start)
