@@ -1,5 +1,6 @@
 """A source's licence: the entries of its card, and its files."""
 
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -33,7 +34,8 @@ def read_licence(folder: Path) -> Licence:
 
     # Not ModelCard: it also insists on well-formed results of evaluations, which say nothing of the
     # licence.
-    text = read_files(folder, [CARD])[CARD].decode("utf-8-sig", errors="replace")
+    data = read_files(folder, [CARD])[CARD]
+    text = data.decode(json.detect_encoding(data), errors="replace")
     block = _FRONT_MATTER.match(text.replace("\r\n", "\n").replace("\r", "\n"))
     if block is None:
         return {}

@@ -32,6 +32,7 @@ from jaxoff.formats.tensor_files import (
     shard_contents,
 )
 from jaxoff.models.assets import Assets, published_name, read_files, without_spare_vocabularies
+from jaxoff.models.settings_files import check_numbers
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PICKLE = "adapter_model.bin"
@@ -195,7 +196,9 @@ class Source:
         if self.single_file:
             return self.single_file.config
         if (self.folder / CONFIG).is_file():
-            return read_json(self.folder / CONFIG)
+            config = read_json(self.folder / CONFIG)
+            check_numbers(f"The {CONFIG} of {self.location}", config)
+            return config
         message = f"{self.location} has no {CONFIG}, so it is not a whole model."
         if self.hub_id:
             for reader in _FILE_READERS.values():

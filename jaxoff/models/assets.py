@@ -21,6 +21,7 @@ from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer, is_pointer, read_mapped
 from jaxoff.models.private import public_file
+from jaxoff.models.settings_files import read_settings_file
 
 GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"  # of sentence-transformers: what follows the model, such as its pooling
@@ -110,10 +111,10 @@ class Assets:
     def check(self) -> None:
         """Raise for a file that its runtime could not read."""
         for name, data in self.files.items():
-            holder = f"The {name} of {self.name or 'the model'}"
+            holder = self._holder(name)
             check_is_not_pointer(holder, data)
             if name.endswith(".json"):
-                _check_json(holder, data, list if name == MODULES else dict)
+                read_settings_file(name, holder, data)
 
     def write(self, folder: Path) -> None:
         for name, data in self._public_files().items():
@@ -200,9 +201,11 @@ class Assets:
         return self._settings_in(GENERATION_CONFIG)
 
     def _settings_in(self, name: str) -> dict[str, Any]:
-        data = self.files.get(name, b"{}")
-        _check_json(f"The {name} of {self.name or 'the model'}", data, dict)
-        return json.loads(data)
+        return read_settings_file(name, self._holder(name), self.files.get(name, b"{}"))
+
+    def _holder(self, name: str) -> str:
+        """How messages call one of the files."""
+        return f"The {name} of {self.name or 'the model'}"
 
     def generation_setting(self, key: str) -> Any:
         return self.generation_config.get(key)
@@ -246,16 +249,6 @@ def published_name(folder: Path) -> str | None:
     if folder.resolve() == Path(os.path.realpath(os.path.expanduser("~"))):  # noqa: PTH111 - Path.home raises without a home
         return None
     return folder.resolve().name
-
-
-def _check_json(holder: str, data: bytes, kind: type) -> None:
-    try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise JaxoffError(f"{holder} cannot be read: it is not valid JSON ({error}).") from error
-    if not isinstance(content, kind):
-        expected = "list" if kind is list else "object"
-        raise JaxoffError(f"{holder} cannot be read: it is not a JSON {expected}.")
 
 
 def _has_vocabulary(files: Iterable[str]) -> bool:

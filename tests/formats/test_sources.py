@@ -204,6 +204,22 @@ def test_damaged_settings_give_one_message(run, tmp_path, copy_of, name, content
     assert name in log
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("config.json", "eos_token_id", "1"),
+        ("generation_config.json", "eos_token_id", [1, 2.0]),
+        ("generation_config.json", "temperature", "0.7"),
+        ("tokenizer_config.json", "model_max_length", "64"),
+    ],
+)
+def test_a_number_that_a_runtime_would_not_take_is_refused(tmp_path, copy_of, name, key, value):
+    source = copy_of("llama")
+    edit_json(source / name, **{key: value})
+    with pytest.raises(JaxoffError, match=f"{name} .* has {key}="):
+        jaxoff.export(jaxoff.load(source), tmp_path / "out")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_settings_that_windows_saved_are_exported_as_transformers_reads_them(
     tmp_path, copy_of, llama, encoding
@@ -211,6 +227,8 @@ def test_settings_that_windows_saved_are_exported_as_transformers_reads_them(
     source = copy_of("llama")
     for path in source.glob("*.json"):
         path.write_bytes(path.read_text().encode(encoding))
+    (source / "README.md").write_bytes("---\r\nlicense: mit\r\n---\r\n".encode(encoding))
+    assert jaxoff.load(source).assets.licence == {"license": "mit"}
     assert jaxoff.load(source).tokenizer.encode("é") == llama.tokenizer.encode("é")
     out = jaxoff.export(jaxoff.load(source), tmp_path / "out")
     assert transformers.AutoTokenizer.from_pretrained(out).encode("é") == llama.tokenizer.encode(
