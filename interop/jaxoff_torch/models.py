@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from jaxoff.core.config import work_root
+from jaxoff.core.cache_folders import work_root
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import class_in
 from jaxoff.formats.carried import carried_modules

@@ -9,7 +9,8 @@ import typer
 
 import jaxoff
 from jaxoff.cli.flags import option
-from jaxoff.core.config import Config, work_root
+from jaxoff.core.cache_folders import work_root
+from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 
 MODEL_HELP = "A Hugging Face Hub id, a model's folder, or a GGUF file."

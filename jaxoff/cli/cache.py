@@ -4,7 +4,8 @@ from typing import Annotated
 
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.output import Output
-from jaxoff.core.config import Config, work_root
+from jaxoff.core.cache_folders import work_root
+from jaxoff.core.config import Config
 from jaxoff.core.printable import on_one_line
 from jaxoff.core.sizes import format_bytes
 

@@ -14,7 +14,7 @@ from typing import Any
 from jaxoff.cli import cluster
 from jaxoff.cli.commands import app
 from jaxoff.core import disk
-from jaxoff.core.config import cache_home
+from jaxoff.core.cache_folders import cache_home
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.printable import printable
 
@@ -56,6 +56,8 @@ def _keep_compiled_code() -> None:
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
     # JAX makes the folder, and would warn if it could not.
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return
+    if not str(cache).isprintable():  # XLA takes no path that is not UTF-8.
         return
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
     if os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache)) != str(cache):

@@ -21,7 +21,8 @@ from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
 from jaxoff.cli.inspection import plot_report
 from jaxoff.cli.output import Output
-from jaxoff.core.config import Config, work_root
+from jaxoff.core.cache_folders import work_root
+from jaxoff.core.config import Config
 from jaxoff.core.events import Note
 from jaxoff.core.plots import check_can_draw
 

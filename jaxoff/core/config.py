@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from jaxoff.core.checks import check_choice
@@ -430,15 +429,6 @@ def recipe_of(settings: Mapping[str, Any]) -> str | None:
         if all(settings.get(mark) == own[mark] for mark in marks):
             return name
     return None
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-
-
-def work_root(folder: str | os.PathLike[str] | None = None) -> Path:
-    """Where journals, spill and merged weights go. `folder` is `Offload.dir`."""
-    return cache_home() / "jaxoff" if folder is None else Path(folder).expanduser().absolute()
 
 
 def _checked_rule(rule: Any) -> tuple[str, Any]:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoff.core.cache_folders import work_root
 from jaxoff.core.checks import check_kind
-from jaxoff.core.config import work_root
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
 from jaxoff.core.parallel import Parallel

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jaxoff.core.cache_folders import work_root
 from jaxoff.core.checks import check_kind
 from jaxoff.core.compute import Compute
-from jaxoff.core.config import Offload, work_root
+from jaxoff.core.config import Offload
 from jaxoff.core.events import Listener, ignore
 from jaxoff.core.parallel import Parallel
 from jaxoff.models.params import Params

@@ -191,6 +191,13 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+def test_a_cache_whose_path_is_not_utf_8_keeps_no_compiled_code(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / os.fsdecode(b"caf\xe9")))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    assert run("cache")[0] == 0
+    assert "JAX_COMPILATION_CACHE_DIR" not in os.environ
+
+
 def test_help_writes_nothing(work_root):
     assert "quantize" in subprocess.check_output(
         [sys.executable, "-m", "jaxoff", "--help"], text=True
