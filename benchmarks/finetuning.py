@@ -29,7 +29,7 @@ from random_models import llama_config, write_random_model
 
 import jaxoff
 from jaxoff.core.sizes import parse_bytes
-from jaxoff.jobs.finetune import draw_steps
+from jaxoff.planning.finetuning import draw_steps
 from jaxoff.runtime.machine import Machine
 
 BUDGET = "1.5GB"

@@ -7,13 +7,14 @@ import jaxoff
 from jaxoff.cli.arguments import (
     SAMPLING,
     Model,
-    Out,
+    ModelOut,
     Overwrite,
     PushToHub,
     Revision,
     check_base_out,
     check_out,
     load_model,
+    settings_for_out,
 )
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
@@ -26,7 +27,7 @@ from jaxoff.core.finetuning import Finetuning
 @takes_config(*SAMPLING, "tokenizer", "format", "offload", "parallel")
 def finetune(
     model: Model,
-    out: Out,
+    out: ModelOut,
     cfg: Config,
     finetuning: Finetuning,
     output: Output,
@@ -47,11 +48,13 @@ def finetune(
     from jaxoff.formats.registry import meant_format
     from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER
 
+    if merge:
+        cfg = settings_for_out(out, cfg, push_to_hub)
     repo = check_repo(push_to_hub, overwrite)
     params = load_model(model, cfg, revision)
-    _check_result(params, out, cfg, merge, overwrite)
+    _check_result(params, out, cfg, finetuning, merge, overwrite)
     with output.show_events() as listener:
-        result = jaxoff.finetune(params, cfg, finetuning, on_event=listener)
+        result = jaxoff.finetune(params, cfg, finetuning, will_merge=merge, on_event=listener)
         merged = result.merge() if merge else None
     figures: dict[str, Any] = {
         "rank": result.rank,
@@ -75,23 +78,29 @@ def finetune(
 
 
 def _check_result(
-    params: "jaxoff.Params", out: Path, cfg: Config, merge: bool, overwrite: bool
+    params: "jaxoff.Params",
+    out: Path,
+    cfg: Config,
+    finetuning: Finetuning,
+    merge: bool,
+    overwrite: bool,
 ) -> None:
     """That it can be written. A merged model is stored as its base would be."""
     from jaxoff.formats.exporting import checked_export
     from jaxoff.formats.registry import meant_format
-    from jaxoff.jobs.adapters import base_format
+    from jaxoff.jobs.adapters import base_format, target_layers
     from jaxoff.jobs.finetune import may_be_stored
+    from jaxoff.jobs.merge import merged_shapes
     from jaxoff.models.params import grids_of
     from jaxoff.parallel.hosts import gather_values, run_on_first
 
     check_out(out, cfg, params, overwrite, 0)
     if merge:
-        run_on_first(
-            lambda: checked_export(
-                params, out.expanduser(), meant_format(cfg.format, params), overwrite
-            )
-        )
+        merged = params
+        if not grids_of(params):  # Its adapted layers may take more bytes than the base's.
+            merged = merged_shapes(params, target_layers(params.chain, finetuning.targets))
+        format_name = meant_format(cfg.format, params)
+        run_on_first(lambda: checked_export(merged, out.expanduser(), format_name, overwrite))
     else:
         base_format(cfg.format, params.architecture, grids_of(params))
         if not gather_values(may_be_stored(params))[0]:

@@ -73,5 +73,12 @@ class Finetuning(Settings):
         return self.init == "lora_ga"
 
     @property
+    def result_rank(self) -> int:
+        """An adapter from LoRA-GA also takes in the shift of the base."""
+        if self.from_gradients:
+            return 2 * self.rank
+        return self.rank
+
+    @property
     def scaling(self) -> float:
         return self.alpha / (self.rank**0.5 if self.from_gradients else self.rank)

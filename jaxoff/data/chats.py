@@ -12,11 +12,17 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.records import MOST_CHARACTERS, Chat, Pair, shorten
+from jaxoff.data.records import MOST_CHARACTERS, Chat, Message, Pair, shorten
 
-_SHAREGPT_ROLES = {
+THOUGHT_START = "<think>"
+THOUGHT_END = "</think>"
+# By their names in lower case, the roles as most templates spell them.
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
     "gpt": "assistant",
+    "model": "assistant",
+    "function": "tool",
     "observation": "tool",
     "function_response": "tool",
 }
@@ -27,16 +33,44 @@ class Cell(str):
     """The text of a table's cell, which may spell a list."""
 
 
+class Row(dict[str, Any]):
+    """A row's values by the lower-case names of its columns. It notes which of them are read."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.unread = [name for name, value in values.items() if is_given(value)]
+
+    def take(self, name: str) -> Any:
+        if name in self.unread:
+            self.unread.remove(name)
+        return self.get(name)
+
+
+def role_of(message: Message) -> str:
+    """The usual name of its role. One that jaxoff does not know stays as it is."""
+    role = str(message.get("role", message.get("from")))
+    return _ROLES.get(role.strip().lower(), role)
+
+
+def thought_in(content: str) -> str:
+    """The reasoning with which an answer's text begins, if it has any."""
+    thought, end, _ = content.partition(THOUGHT_END)
+    if not end:
+        return ""
+    return thought.replace(THOUGHT_START, "").strip()
+
+
 def chat_from(
     messages: Any,
-    row: Mapping[str, Any],
+    row: Row,
     where: str,
     *,
     awaits_answer: bool = False,
     plain: Pair | None = None,
+    prompt_turns: int = 0,
 ) -> Chat | None:
-    """`row` holds what goes with the messages, by lower-case names. None if there is no message."""
-    turns = list[Mapping[str, Any]]()
+    """`row` holds what goes with the messages. None if there is no message."""
+    turns = list[Message]()
     size = 0
     for message in message_list(messages, where):
         turns.append(_message(message, where))
@@ -49,19 +83,19 @@ def chat_from(
             raise JaxoffError(
                 f"{where} has a place for its {kind}, and jaxoff's models read only text."
             )
-    if (
-        turns
-        and isinstance(system := row.get("system"), str)
-        and system
-        and turns[0]["role"] != "system"
-    ):
-        turns.insert(0, {"role": "system", "content": shorten(system)})
-    return (
-        Chat(turns, _template_options(row, where), awaits_answer, plain, where) if turns else None
-    )
+    if not turns:
+        return None
+    system = row.get("system")
+    if isinstance(system, str) and system:
+        if role_of(turns[0]) != "system":
+            turns.insert(0, {"role": "system", "content": shorten(system)})
+            prompt_turns += bool(prompt_turns)
+        if turns[0]["content"] == shorten(system):
+            row.take("system")
+    return Chat(turns, _template_options(row, where), awaits_answer, plain, where, prompt_turns)
 
 
-def message_list(value: Any, where: str) -> list[Mapping[str, Any]]:
+def message_list(value: Any, where: str) -> list[Message]:
     messages = [value] if is_message(value := parse_cell(value, where)) else value
     if not isinstance(messages, list) or not all(map(is_message, messages)):
         raise JaxoffError(
@@ -140,7 +174,7 @@ def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
         content = message.pop("value", "")
         if role == "function_call":
             thought, end, call = (
-                content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+                content.rpartition(THOUGHT_END) if isinstance(content, str) else ("", "", content)
             )
             message |= {
                 "role": "assistant",
@@ -148,14 +182,13 @@ def _message(given: Mapping[str, Any], where: str) -> dict[str, Any]:
                 "tool_calls": parse_cell(call, where),
             }
         else:
-            message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
+            message |= {"role": role_of(given), "content": content}
     if calls := message.pop("function_call", None) or message.get("tool_calls"):
         calls = parse_cell(calls, where)
         message["tool_calls"] = [
             _as_function(call, where) for call in (calls if isinstance(calls, list) else [calls])
         ]
-    role = "tool" if message["role"] == "function" else message["role"]
-    return message | {"role": role, "content": _content(message.get("content", ""), role, where)}
+    return message | {"content": _content(message.get("content", ""), role_of(message), where)}
 
 
 def _content(content: Any, role: str, where: str) -> Any:
@@ -177,23 +210,6 @@ def _content(content: Any, role: str, where: str) -> Any:
     return shorten("\n".join(part["text"] for part in content))
 
 
-def with_parsed_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """OpenAI stores a call's arguments as a string of JSON. Most templates take an object, and
-    would quote it again.
-    """
-    with suppress(ValueError, TypeError, KeyError):
-        parsed = (
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": json.loads(call["function"]["arguments"])}
-            }
-            for call in message["tool_calls"]
-        )
-        return {**message, "tool_calls": list(parsed)}
-    return message
-
-
 def _as_function(entry: Any, where: str) -> dict[str, Any]:
     if not isinstance(entry, dict) or not isinstance(entry.get("function", {}), dict):
         raise JaxoffError(
@@ -207,7 +223,7 @@ def _may_be_structured(value: Any) -> bool:
     return value.lstrip().startswith(("[", "{")) if isinstance(value, str) else is_given(value)
 
 
-def _template_options(row: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _template_options(row: Row, where: str) -> dict[str, Any]:
     names = ("chat_template_kwargs", "tools", "functions", "documents")
     given = {
         name: parse_cell(row[name], where) for name in names if _may_be_structured(row.get(name))
@@ -225,10 +241,16 @@ def _template_options(row: Mapping[str, Any], where: str) -> dict[str, Any]:
         if all(isinstance(item, dict) for item in value)
     }
     tools = given.get("tools") or given.get("functions")
+    for name, value in given.items():
+        if name != "functions" or value is tools:
+            row.take(name)
+    if options:
+        row.take("chat_template_kwargs")
     # Those are as the template takes them.
     if tools and not ("messages" in row and "tools" in given):
         tools = [_as_function(tool, where) for tool in tools]
-    return options | {
+    # A table gives each row the variables of all the others, as nulls.
+    return {key: value for key, value in options.items() if value is not None} | {
         key: value
         for key, value in (("tools", tools), ("documents", given.get("documents")))
         if value

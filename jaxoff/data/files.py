@@ -12,8 +12,9 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer
 from jaxoff.data.json_rows import read_json_rows
 from jaxoff.data.limits import Limits
+from jaxoff.data.omissions import Omission
 from jaxoff.data.records import Record, Text
-from jaxoff.data.rows import Columns, record_from
+from jaxoff.data.rows import Columns, entries_from
 from jaxoff.data.tables import read_table
 from jaxoff.data.text_files import TextFile, open_bytes
 
@@ -34,7 +35,9 @@ def is_data_name(path: Path) -> bool:
     return suffix_of(path) in _SUFFIXES
 
 
-def read_file(path: Path, columns: Columns, limits: Limits) -> Iterator[Record] | np.ndarray:
+def read_file(
+    path: Path, columns: Columns, limits: Limits
+) -> Iterator[Record | Omission] | np.ndarray:
     """The records, or the array of a `.npy` file."""
     suffix = suffix_of(path)
     if not path.is_file():
@@ -61,7 +64,7 @@ def read_file(path: Path, columns: Columns, limits: Limits) -> Iterator[Record] 
     )
 
 
-def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record]:
+def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record | Omission]:
     try:
         if suffix in _JSON_SUFFIXES:
             rows = read_json_rows(file, columns, by_line=suffix != ".json")
@@ -72,9 +75,8 @@ def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record]:
         else:
             yield from _running_text(file)
             return
-        yield from filter(
-            None, (record_from(row, f"{file.path}, {where},", columns) for where, row in rows)
-        )
+        for where, row in rows:
+            yield from entries_from(row, f"{file.path}, {where},", columns)
     except _READ_ERRORS as error:
         raise JaxoffError(f"{file.path} cannot be read: {error}.") from error
 
@@ -89,12 +91,12 @@ def _running_text(file: TextFile) -> Iterator[Text]:
             lines.append(line)
             size += len(line)
         if size >= _READ_SIZE:
-            yield Text("".join(lines), continues)
+            yield Text("".join(lines), continues, ends_row=False)
             lines = []
             size = 0
             continues = True
     if lines:
-        yield Text("".join(lines).removesuffix("\n"), continues)
+        yield Text("".join(lines).removesuffix("\n"), continues, ends_row=False)
 
 
 def _parquet(path: Path, limits: Limits) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.phrases import CODE, LANGUAGES, PROSE
-from jaxoff.data.records import Chat
+from jaxoff.data.templates import QUESTION
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.models.params import Params, first_token
 
@@ -32,7 +32,6 @@ _KINDS = (
     "token",
     "prose",
 )
-_QUESTION = "QUESTIONMARKER"
 
 
 class Opening(NamedTuple):
@@ -116,11 +115,10 @@ def _user_turn(encoder: Encoder) -> list[int]:
 
     The model then writes both the question and the answer.
     """
-    try:
-        text = encoder.render(Chat([{"role": "user", "content": _QUESTION}]))
-    except JaxoffError:  # there is no template, or it takes no such chat
+    opening, found, _ = encoder.template.try_out(QUESTION).partition(QUESTION["content"])
+    if not found:  # There is no template, or it takes no such chat.
         return []
-    return encoder.prompt(text.partition(_QUESTION)[0]) if _QUESTION in text else []
+    return encoder.prompt(opening)
 
 
 def _known_phrases(encoder: Encoder, texts: Sequence[str], vocabulary: int) -> dict[str, list[int]]:

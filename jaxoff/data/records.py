@@ -11,28 +11,33 @@ from jaxoff.core.errors import JaxoffError
 # Of a text that must be tokenized in one piece. Tokenizers take over a hundred bytes of memory for
 # each.
 MOST_CHARACTERS = 2**19
+Message = Mapping[str, Any]  # It has a "role", a "content", and perhaps more.
 
 
 @dataclass(frozen=True)
 class Text:
     text: str
     continues: bool = False  # the next part of the previous record's document
+    ends_row: bool = True  # Running text has no rows, and neither has the start of a long row.
 
 
 @dataclass(frozen=True)
 class Pair:
     source: str
     target: str
+    spaced: bool = True  # A space goes between the two, unless one of them has white space there.
+    where: str = "The data"
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Mapping[str, Any]]
+    messages: list[Message]
     # For the chat template, such as `tools`.
     options: Mapping[str, Any] = field(default_factory=dict)
     awaits_answer: bool = False
     plain: Pair | None = None  # the same for a model that has no chat template
     where: str = "The prompt"  # for errors
+    prompt_turns: int = 0  # So many messages are given as a prompt, apart from its completion.
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,10 @@ def token_ids(value: Any, where: str) -> np.ndarray:
 
 def shorten(text: str) -> str:
     """Without its middle, if it is too long. Only one window of it is ever used."""
-    return (
-        text
-        if len(text) <= MOST_CHARACTERS
-        else text[: MOST_CHARACTERS // 2] + text[-MOST_CHARACTERS // 2 :]
-    )
+    if len(text) <= MOST_CHARACTERS:
+        return text
+    return text[: MOST_CHARACTERS // 2] + text[-MOST_CHARACTERS // 2 :]
+
+
+def was_shortened(text: str) -> bool:
+    return len(text) >= MOST_CHARACTERS

@@ -1,14 +1,24 @@
 """How a row is recognized as a text, a pair, a chat or token ids, by the names of its columns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.chats import Cell, chat_from, holds_messages, is_given, message_list, parse_cell
+from jaxoff.data.chats import (
+    Cell,
+    Row,
+    chat_from,
+    holds_messages,
+    is_given,
+    message_list,
+    parse_cell,
+    role_of,
+)
 from jaxoff.data.inputs import as_array
-from jaxoff.data.records import Pair, Record, Text, Tokens, shorten, token_ids
+from jaxoff.data.omissions import Omission
+from jaxoff.data.records import Message, Pair, Record, Text, Tokens, shorten, token_ids
 from jaxoff.models.tasks import IGNORED
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -26,6 +36,11 @@ LEADING_COLUMNS = (
     "preferred_output",
     "instruction",
 )
+UNNAMED_COLUMN = "0"  # pandas calls the one column of a list of texts so
+# TRL joins a prompt and one of these without a space.
+_CONTINUATIONS = ("completion", "completions", "chosen")
+# These number the rows, and say nothing to a model.
+_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
 _OTHER_COLUMNS = (
     *(
         "attention_mask",
@@ -47,16 +62,38 @@ def normal_name(column: Any) -> str:
     return str(column).strip().lower()
 
 
-def record_from(item: Any, where: str, columns: Columns = ()) -> Record | None:
-    """None for a blank item. `where` names the item in errors."""
+def entries_from(item: Any, where: str, columns: Columns = ()) -> Iterator[Record | Omission]:
+    """The item's record unless it is blank, and what of it is not read.
+
+    `where` names the item in messages.
+    """
     if isinstance(item, Mapping):
-        row = {normal_name(key): value for key, value in item.items()}
-        return _from_chosen(row, columns, where) if columns else _from_row(row, where)
-    if columns:
+        row = Row({normal_name(key): value for key, value in item.items()})
+        filled = [name for name in row.unread if name in columns or not columns]
+        is_blank = set(filled) <= set(_ROW_NUMBERS)
+        if columns:
+            record = _from_chosen(row, columns, where)
+        else:
+            record = _from_row(row, where)
+            unread = [name for name in row.unread if name not in _ROW_NUMBERS]
+            if record and unread:
+                names = ", ".join(map(repr, unread))
+                yield Omission(f"Not read: {names}. --column (column=) chooses what is.", where)
+    elif columns:
         raise JaxoffError(
             f"column is {','.join(columns)!r}, but {where} is a {type(item).__name__}, with no "
             "columns."
         )
+    else:
+        record = _from_value(item, where)
+        is_blank = not (_is_list(item) and any(map(is_given, item)))
+    if record:
+        yield record
+    elif not is_blank:
+        yield Omission("The row is skipped, since its text or its answer is empty.", where)
+
+
+def _from_value(item: Any, where: str) -> Record | None:
     if item is None or isinstance(item, str):
         return Text(item) if item and item.strip() else None
     if (
@@ -65,13 +102,13 @@ def record_from(item: Any, where: str, columns: Columns = ()) -> Record | None:
         and len(item)
         and isinstance(item[0], Mapping)
     ):
-        return chat_from(item, {}, where)
+        return chat_from(item, Row({}), where)
     if (
         isinstance(item, list | tuple)
         and len(item) == 2
         and all(isinstance(part, str) for part in item)
     ):
-        return _pair(*item)
+        return _pair(item[0], item[1], where)
     ids = token_ids(item, where)
     if ids.ndim == 2 and len(ids) == 1:  # as a tokenizer returns one text
         ids = ids[0]
@@ -87,11 +124,19 @@ def as_rows(content: Any, chosen: Columns = ()) -> list[Any]:
     if not hasattr(content, "items"):
         return [content]
     names = {normal_name(key): key for key in content}
-    first = next((name for name in chosen or LEADING_COLUMNS if name in names), None)
+    first = next(
+        (name for name in chosen or (*LEADING_COLUMNS, UNNAMED_COLUMN) if name in names), None
+    )
     if first is None or not _is_column(first, content[names[first]]):
         return [content]
-    known = (names[name] for name in (*chosen, *LEADING_COLUMNS, *_OTHER_COLUMNS) if name in names)
-    columns = {key: content[key] for key in known if _is_list(content[key])}
+    known = (*chosen, *LEADING_COLUMNS, *_OTHER_COLUMNS)
+    count = len(content[names[first]])
+    columns = {}
+    for name, key in names.items():
+        if not _is_list(content[key]):
+            columns[key] = [content[key]] * count
+        elif name in known or len(content[key]) == count:
+            columns[key] = content[key]
     if len(set(map(len, columns.values()))) > 1:
         raise JaxoffError(f"The data's columns {list(columns)} differ in length.")
     return [
@@ -113,21 +158,21 @@ def _is_column(name: str, value: Any) -> bool:
     return _is_list(first) or (isinstance(first, str) and name not in _LISTS)
 
 
-def _from_chosen(row: Mapping[str, Any], columns: Columns, where: str) -> Record | None:
+def _from_chosen(row: Row, columns: Columns, where: str) -> Record | None:
     if lacking := [name for name in columns if name not in row]:
         raise JaxoffError(f"{where} has no column {lacking[0]!r}. Its columns are {list(row)[:8]}.")
     if len(columns) == 2:
         return _exchange(row, *columns, where)
     (name,) = columns
-    value = row[columns[0]]
+    value = row.take(name)
     if name == "input_ids":
         return _tokens(row, where)
     if holds_messages(value):
         return chat_from(value, row, where)
-    return record_from(value if _is_list(value) else _string(row, name, where), where)
+    return _from_value(value if _is_list(value) else _string(row, name, where), where)
 
 
-def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
+def _from_row(row: Row, where: str) -> Record | None:
     """A table of mixed rows has every column in each, so only those with a value count."""
     filled = {name for name, value in row.items() if is_given(value)}
     if "input_ids" in filled:
@@ -142,18 +187,20 @@ def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
                 f"{where} has 'text', and also 'source' and 'target'. Say which to read: --column "
                 "text, or --column source,target (column=)."
             )
-        return _pair(_string(row, "source", where), _string(row, "target", where))
+        row.take("text")
+        return _pair(_string(row, "source", where), _string(row, "target", where), where)
     if "text" in filled:
-        return record_from(_string(row, "text", where), where)
+        return _from_value(_string(row, "text", where), where)
     if name := next((name for name in _LISTS if name in filled), None):
         return _conversation(row, name, where)
     # OpenAI's.
     if "preferred_output" in filled and isinstance(
-        request := parse_cell(row.get("input"), where), Mapping
+        request := parse_cell(row.take("input"), where), Mapping
     ):
-        return _exchange(
-            {**request, "chosen": row["preferred_output"]}, "messages", "chosen", where
-        )
+        inner = Row({**request, "chosen": row.take("preferred_output")})
+        return _exchange(inner, "messages", "chosen", where)
+    if row.keys() - set(_ROW_NUMBERS) == {UNNAMED_COLUMN}:
+        return _from_chosen(row, (UNNAMED_COLUMN,), where)
     prompt = _first_of(("instruction", "prompt", *["question"] * ("chosen" in row)), row, filled)
     answer = _first_of(_ANSWERS, row, filled)
     if prompt and answer:
@@ -183,7 +230,7 @@ def _from_row(row: Mapping[str, Any], where: str) -> Record | None:
     )
 
 
-def _first_of(names: Columns, row: Mapping[str, Any], filled: set[str]) -> str | None:
+def _first_of(names: Columns, row: Row, filled: set[str]) -> str | None:
     return min(
         (name for name in names if name in row), key=lambda name: name not in filled, default=None
     )
@@ -194,48 +241,67 @@ def _is_made_of(text: str, parts: list[str]) -> bool:
     return all(part.strip() in text for part in parts) and 4 * sum(map(len, parts)) >= len(text)
 
 
-def _conversation(row: Mapping[str, Any], name: str, where: str) -> Record | None:
+def _conversation(row: Row, name: str, where: str) -> Record | None:
     """LLaMA-Factory keeps a preferred last answer beside it."""
-    messages = message_list(row[name], where)
+    messages = message_list(row.take(name), where)
     chosen = row.get("chosen")
     if isinstance(chosen, Cell) and chosen.startswith("{"):
         chosen = parse_cell(chosen, where)
-    last = message_list(chosen, where) if holds_messages(chosen) else []
-    return chat_from(
-        messages + (last if len(last) == 1 and last != messages[-1:] else []), row, where
-    )
+    if holds_messages(chosen) and len(last := message_list(chosen, where)) == 1:
+        row.take("chosen")
+        if last != messages[-1:]:
+            messages = messages + last
+    return chat_from(messages, row, where)
 
 
-def _exchange(
-    row: Mapping[str, Any], prompt: str | None, answer: str | None, where: str
-) -> Record | None:
+def _exchange(row: Row, prompt: str | None, answer: str | None, where: str) -> Record | None:
     """Either may be missing, and each may be text or messages."""
-    roles = {name: role for name, role in ((prompt, "user"), (answer, "assistant")) if name}
-    if not any(holds_messages(row.get(name)) for name in roles):
-        texts = [_string(row, name, where) for name in roles]
-        return _pair(*texts) if len(texts) == 2 else record_from(texts[0], where)
-    turns = [
-        message_list(row[name], where)
-        if holds_messages(row.get(name))
-        else [_turn(role, _string(row, name, where))]
-        for name, role in roles.items()
-    ]
-    first = turns[-1][0]
-    repeats_prompt = len(turns[-1]) > 1 and first.get("role", first.get("from")) in (
-        "system",
-        "user",
-        "human",
-    )
-    messages = turns[-1] if repeats_prompt else [message for part in turns for message in part]
-    return chat_from(messages, row, where, awaits_answer=answer is None)
+    names = [name for name in (prompt, answer) if name]
+    if not any(holds_messages(row.get(name)) for name in names):
+        texts = [_string(row, name, where) for name in names]
+        if len(texts) == 1:
+            return _from_value(texts[0], where)
+        return _pair(texts[0], texts[1], where, spaced=answer not in _CONTINUATIONS)
+    asked = _turns_under(row, prompt, "user", where)
+    answered = _turns_under(row, answer, "assistant", where)
+    if not _repeats(answered, asked):
+        awaits_answer = answer is None
+        prompt_turns = 0 if awaits_answer else len(asked)
+        messages = asked + answered
+        return chat_from(
+            messages, row, where, awaits_answer=awaits_answer, prompt_turns=prompt_turns
+        )
+    if prompt and _text_of(asked[-1]) not in map(_text_of, answered):
+        row.unread.append(prompt)
+    return chat_from(answered, row, where)
 
 
-def _instruction(row: Mapping[str, Any], prompt: str, answer: str, where: str) -> Record | None:
+def _turns_under(row: Row, name: str | None, role: str, where: str) -> list[Message]:
+    if name is None:
+        return []
+    if holds_messages(row.get(name)):
+        return message_list(row.take(name), where)
+    return [_turn(role, _string(row, name, where))]
+
+
+def _repeats(answered: list[Message], asked: list[Message]) -> bool:
+    """Some data sets have the whole chat, with its prompt, in the column of the answer."""
+    if len(answered) < 2 or not asked:
+        return False
+    starts_anew = role_of(answered[0]) in ("system", "user") and role_of(asked[-1]) == "user"
+    return starts_anew or answered[: len(asked)] == asked
+
+
+def _text_of(message: Message) -> str:
+    return str(message.get("content", message.get("value"))).strip()
+
+
+def _instruction(row: Row, prompt: str, answer: str, where: str) -> Record | None:
     """Alpaca's columns, with LLaMA-Factory's `system` and `history`."""
     request = "\n".join(
         filter(None, (_string(row, name, where) for name in (prompt, "input", "context")))
     )
-    history = parse_cell(row["history"], where) if is_given(row.get("history")) else []
+    history = parse_cell(row.take("history"), where) if is_given(row.get("history")) else []
     if not isinstance(history, list) or not all(
         isinstance(turn, list) and len(turn) == 2 for turn in history
     ):
@@ -253,20 +319,22 @@ def _instruction(row: Mapping[str, Any], prompt: str, answer: str, where: str) -
     before = filter(
         None, (_string(row, "system", where), *(str(turn["content"]) for turn in turns[:-1]))
     )
-    return chat_from(turns, row, where, plain=_pair("\n".join(before), reply))
+    return chat_from(turns, row, where, plain=_pair("\n".join(before), reply, where))
 
 
-def _turn(role: str, content: Any) -> Mapping[str, Any]:
+def _turn(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def _pair(source: str, target: str) -> Pair | None:
-    return Pair(shorten(source), shorten(target)) if target.strip() else None
+def _pair(source: str, target: str, where: str, spaced: bool = True) -> Pair | None:
+    if not target.strip():
+        return None
+    return Pair(shorten(source), shorten(target), spaced, where)
 
 
-def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
+def _tokens(row: Row, where: str) -> Tokens:
     names = ("input_ids", "attention_mask", "labels", *_LOSS_MASKS)
-    given = {name: row[name] for name in names if is_given(row.get(name))}
+    given = {name: row.take(name) for name in names if is_given(row.get(name))}
     given = {
         name: parse_cell(value, where) if isinstance(value, str) else value
         for name, value in given.items()
@@ -292,8 +360,8 @@ def _tokens(row: Mapping[str, Any], where: str) -> Tokens:
     return Tokens(ids, masks.get("attention_mask"), labels, where)
 
 
-def _string(row: Mapping[str, Any], column: str, where: str) -> str:
-    value: Any = row.get(column)
+def _string(row: Row, column: str, where: str) -> str:
+    value: Any = row.take(column)
     if column == "completions" and _is_list(value):  # TRL's steps of one answer
         value = "\n".join(map(str, value))
     if isinstance(value, str):

@@ -2,11 +2,14 @@
 
 import os
 import random
+import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.data.omissions import Omissions
 from jaxoff.data.records import Record, Text, Tokens
 from jaxoff.data.samples import Samples
 from jaxoff.data.sources import Data, read_records
@@ -26,6 +29,23 @@ class Selection(NamedTuple):
     are_ids: bool  # whether the data is token ids
 
 
+@dataclass(frozen=True)
+class Draw:
+    """The examples that were chosen, before they are padded to one shape.
+
+    Attributes:
+        length: the most tokens that one may have, unless they are token ids that stand as given.
+        omissions: of the rows that were read.
+        unusable: how many more examples had nothing to predict.
+    """
+
+    examples: list[Example]
+    length: int
+    are_ids: bool
+    omissions: Omissions
+    unusable: int
+
+
 def select_samples(
     params: Params,
     data: Data,
@@ -34,37 +54,60 @@ def select_samples(
     seed: int,
     default_samples: int | None,
     default_length: int,
-    encoder: Encoder | None = None,
 ) -> Selection:
     """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is
     given.
 
     Without `default_samples`, "auto" takes all of the data.
     """
+    encoder = Encoder(params)
+    draw = draw_examples(
+        params, data, samples, seq_len, seed, default_samples, default_length, encoder
+    )
+    return Selection(samples_of(draw, params, data, seed), draw.are_ids)
+
+
+def draw_examples(
+    params: Params,
+    data: Data,
+    samples: Any,
+    seq_len: Any,
+    seed: int,
+    default_samples: int | None,
+    default_length: int,
+    encoder: Encoder,
+) -> Draw:
+    """The first half of `select_samples`, which warns of nothing."""
     count = default_samples if samples == "auto" else samples
     length = (
         min(default_length, params.architecture.positions.trained) if seq_len == "auto" else seq_len
     )
     check_length(params.architecture.positions, length, "seq_len")
-    records = read_records(data, length, count and count * _ITEMS_PER_SAMPLE)
+    omissions = Omissions()
+    records = omissions.sift(read_records(data, length, count and count * _ITEMS_PER_SAMPLE))
     first = list(islice(records, 1))
     records = chain(first, records)
-    encoder = encoder or Encoder(params)
     are_ids = bool(first) and isinstance(first[0], Tokens)
     cut_ids = seq_len != "auto"
+    unusable = 0
 
     def examples_of(records: Iterable[Record], most: int | None = None) -> list[Example]:
-        every = (
-            each
-            for each in encoder.examples(records, length, cut_ids)
-            if each.is_of_use or each.whole
-        )
-        examples = []
+        nonlocal unusable
+        examples = list[Example]()
         longest = 0
-        for example in islice(every, most):
+        tokens = 0
+        for example in encoder.examples(records, length, cut_ids):
+            if not (example.is_of_use or example.whole):
+                # The last window of a text may be left with one token.
+                unusable += not example.is_text
+                continue
             examples.append(example)
-            longest = max(longest, example.size)
-            data.limits.check_tokens(len(examples) * longest)
+            # Those beyond `length` may yet be cut to it, so their padding does not count here.
+            longest = max(longest, min(example.size, length))
+            tokens += example.size
+            data.limits.check_tokens(max(len(examples) * longest, tokens))
+            if len(examples) == most:
+                break
         return examples
 
     if count is None or (are_ids and samples == "auto"):
@@ -81,22 +124,38 @@ def select_samples(
             for example in row
             if example
         ]
-        ranked.sort(key=lambda item: item[0] and length + 1 - item[1].size)
+        ranked.sort(key=lambda item: (item[0] > 0, item[0] and -item[1].size))
         examples = [example for _, example in ranked[:count]]
+    for example in examples:
+        for omission in example.omissions:
+            omissions.add(omission)
+    return Draw(examples, encoder.row_length(length), are_ids, omissions, unusable)
+
+
+def samples_of(draw: Draw, params: Params, data: Data, seed: int) -> Samples:
+    """Pad the examples, and tell the user what they lack of the data."""
+    draw.omissions.warn()
+    examples = draw.examples
     if examples:
-        examples = choose_windows(examples, length, seed, not params.chain.task.continues_prompt)
-    if not (examples := [example for example in examples if example.is_of_use]):
+        prompt_apart = not params.chain.task.continues_prompt
+        examples = choose_windows(examples, draw.length, seed, prompt_apart)
+    usable = [example for example in examples if example.is_of_use]
+    if not usable:
         name = (
             f"The data {data.content}"
             if isinstance(data.content, str | os.PathLike)
             else "The data"
         )
-        raise JaxoffError(f"{name} is empty: it has no sample of two tokens or more.")
-    selected = Samples.of(examples, params)
+        raise JaxoffError(f"{name} is empty: it has no sample with a token to predict.")
+    if unusable := draw.unusable + len(examples) - len(usable):
+        message = f"{unusable} of the data's samples have no token to predict, and are skipped."
+        warnings.warn(message, JaxoffWarning, stacklevel=1)
+    data.limits.check_tokens(len(usable) * max(example.size for example in usable))
+    selected = Samples.of(usable, params)
     check_length(
         params.architecture.positions, selected.length, "The length of the data's token ids"
     )
-    return Selection(selected, are_ids)
+    return selected
 
 
 def check_length(positions: Positions, length: int, name: str) -> None:
@@ -114,7 +173,9 @@ def _passages(records: Iterable[Record], length: int, most_ids: int | None) -> I
     """
     for record in records:
         if isinstance(record, Text):
-            yield from map(Text, split_text(record.text, length * _CHARACTERS_PER_TOKEN))
+            *parts, last = split_text(record.text, length * _CHARACTERS_PER_TOKEN)
+            yield from (Text(part, ends_row=False) for part in parts)
+            yield replace(record, text=last, continues=False)
         elif (
             isinstance(record, Tokens)
             and record.labels is None

@@ -14,8 +14,9 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.files import is_data_name, read_file
 from jaxoff.data.limits import Limits
+from jaxoff.data.omissions import Omission
 from jaxoff.data.records import Record, Tokens, token_ids
-from jaxoff.data.rows import Columns, as_rows, normal_name, record_from
+from jaxoff.data.rows import Columns, as_rows, entries_from, normal_name
 
 _HUB_DATA_SET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
 
@@ -46,8 +47,11 @@ class Data:
         return names
 
 
-def read_records(given: Data, seq_len: int, stream_limit: int | None) -> Iterator[Record]:
-    """
+def read_records(
+    given: Data, seq_len: int, stream_limit: int | None
+) -> Iterator[Record | Omission]:
+    """The records, and between them what is left out of their rows.
+
     Args:
         seq_len: the length into which a flat array of token ids is cut.
         stream_limit: how many items to take from a source that may be endless.
@@ -86,7 +90,8 @@ def read_records(given: Data, seq_len: int, stream_limit: int | None) -> Iterato
                 texts and (len(item) != 2 or not isinstance(data, list | tuple))
             )
             rows = as_rows(item, columns) if is_batch else [item]
-            yield from filter(None, (record_from(row, where, columns) for row in rows))
+            for row in rows:
+                yield from entries_from(row, where, columns)
 
 
 def _is_token_array(data: Any) -> bool:
@@ -105,7 +110,9 @@ def _names_a_file(text: str) -> bool:
     return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on long names
 
 
-def _file_records(name: str | os.PathLike[str], given: Data, seq_len: int) -> Iterator[Record]:
+def _file_records(
+    name: str | os.PathLike[str], given: Data, seq_len: int
+) -> Iterator[Record | Omission]:
     path = Path(name).expanduser()
     if not os.path.exists(path) and not is_data_name(path):  # noqa: PTH110
         raise JaxoffError(

@@ -4,8 +4,8 @@ That follows from the seed alone, so a run can go on from any step.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class Steps:
     # Each epoch reads the samples as they are, at their whole length. A teacher's outputs, which
     # are made once and stored, need that.
     in_order: bool = False
+    # By a length, the rows of a batch whose samples are no longer than that.
+    more_rows: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def per_epoch(self) -> int:
@@ -56,4 +58,5 @@ class Steps:
         )
         longest = max(int(mask.sum(axis=1).max()) for mask in masks)
         length = max(2 ** (longest - 1).bit_length(), _SHORTEST)
-        return list(samples[:, :length].batches(self.rows))
+        allowed = (rows for most, rows in self.more_rows.items() if length <= most)
+        return list(samples[:, :length].batches(max(allowed, default=self.rows)))

@@ -1,20 +1,19 @@
 """From records to examples of at most `seq_len` tokens."""
 
-import inspect
-import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.data.chats import with_parsed_arguments
+from jaxoff.data.dropped import dropped_parts
 from jaxoff.data.inputs import check_token_ids
+from jaxoff.data.omissions import Omission
 from jaxoff.data.records import (
     MOST_CHARACTERS,
     Chat,
@@ -24,15 +23,15 @@ from jaxoff.data.records import (
     Tokens,
     shorten,
     token_ids,
+    was_shortened,
 )
+from jaxoff.data.templates import ChatTemplate
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, Ids
 
 _WINDOWS_AT_EACH_END = 16  # of a long example, so much is kept to choose from
-# For templates that write today's, or a job would not find its journal after midnight.
-_SOME_DAY = date(2025, 6, 2)
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_TOO_LONG = f"Only {MOST_CHARACTERS:,} characters of a chat or a pair are tokenized."
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,9 @@ class Example:
     target: Ids
     labels: Ids | None = None  # in the target's place, where some are left out
     whole: "Example | None" = None  # what it was cut from
+    lost: int = 0  # The count of the tokens that were cut off.
+    omissions: tuple[Omission, ...] = ()  # What else of its row is missing.
+    is_text: bool = False  # It is a window of a text, which could go on in the next one.
 
     @classmethod
     def labelled(cls, ids: np.ndarray, labels: np.ndarray) -> "Example":
@@ -112,52 +114,22 @@ class Encoder:
             closing if self._prompt_apart else []
         )
 
-    def chat(self, chat: Chat) -> list[int]:
-        return self.prompt(shorten(self.render(chat)))
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
-    def render(self, chat: Chat, opens_answer: bool = False) -> str:
-        """`opens_answer`: end with the start of an assistant's turn, as a chat that awaits one
-        does.
-        """
-        tokenizer = self.tokenizer
-        if not (template := tokenizer.chat_template):
-            raise JaxoffError(
-                f"{chat.where} is a chat, and this model has no chat template. Pass plain text."
-            )
-        # A row may set the template's variables. It may not set the call's own arguments, such as
-        # another template.
-        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {
-            "tools",
-            "documents",
-        }
-        options = {key: value for key, value in chat.options.items() if key not in reserved}
-        if not chat.awaits_answer and isinstance(template, str):
-            options["chat_template"] = _TODAY.sub(
-                lambda call: repr(_SOME_DAY.strftime(call[2])), template
-            )
-        # OpenAI's newer name for it.
-        renamed = {} if "developer" in str(template) else {"developer": "system"}
-        messages = [
-            {**each, "role": renamed.get(each.get("role", ""), each.get("role"))}
-            for each in chat.messages
-        ]
-        options["add_generation_prompt"] = chat.awaits_answer or opens_answer
-        render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
-        try:
-            try:
-                text = render(list(map(with_parsed_arguments, messages)))
-            # A few templates join the arguments to their own text, and so need the string.
-            except TypeError:
-                text = render(messages)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise JaxoffError(
-                f"{chat.where} has messages that the model's chat template refuses: {error}"
-            ) from error
-        return text
+    def chat(self, chat: Chat) -> list[int]:
+        return self.encode_chat(self.template.render(chat))
+
+    def encode_chat(self, text: str) -> list[int]:
+        """As in transformers, a causal model gets no token that its template does not write."""
+        if self._prompt_apart:
+            return self.prompt(shorten(text))
+        return self.plain(shorten(text))
 
     @staticmethod
     def _with_opening(ids: list[int], opening: list[int]) -> list[int]:
-        """Most chat templates write the BOS themselves."""
+        """A text that a chat template made mostly has the BOS already."""
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def examples(
@@ -167,6 +139,7 @@ class Encoder:
 
         Text and token ids are cut into consecutive windows. Pairs and chats are cut off.
         """
+        row_length = self.row_length(seq_len)
         pending: list[int] = []
         for record in records:
             if pending and not (isinstance(record, Text) and record.continues):
@@ -174,9 +147,9 @@ class Encoder:
                 pending = []
             match record:
                 case Text(text):
-                    room = max(
-                        seq_len - len(self._specials[0]) - self._closes * len(self._specials[1]), 1
-                    )
+                    room = self._room_for_text(self._text_length(record, seq_len))
+                    if record.ends_row:
+                        text = self._finished(text)
                     for part in split_text(text, MOST_CHARACTERS // 2):
                         pending += self.plain(part)
                         whole = len(pending) - len(pending) % room
@@ -185,12 +158,12 @@ class Encoder:
                             for start in range(0, whole, room)
                         )
                         pending = pending[whole:]
-                case Pair(source, target):
-                    yield self._pair(source, target, seq_len)
-                case Chat(plain=Pair(source, target)) if not self.tokenizer.chat_template:
-                    yield self._pair(source, target, seq_len)
+                case Pair():
+                    yield self._pair(record, row_length)
+                case Chat(plain=Pair() as pair) if not self.tokenizer.chat_template:
+                    yield self._pair(pair, row_length)
                 case Chat():
-                    yield self._chat_example(record, seq_len)
+                    yield from self._chat_examples(record, row_length)
                 case Tokens(labels=labels) if (
                     labels is None or not self._params.architecture.head.predicts_tokens
                 ):
@@ -205,11 +178,27 @@ class Encoder:
         if pending:
             yield self._window(pending)
 
+    def row_length(self, seq_len: int) -> int:
+        """The most tokens of a chat or a pair."""
+        return seq_len
+
+    def _text_length(self, text: Text, seq_len: int) -> int:
+        """The length of this text's windows."""
+        return seq_len
+
+    def _finished(self, text: str) -> str:
+        """The text of a whole row or of a pair's target, as it is to be predicted."""
+        return text
+
+    def _room_for_text(self, length: int) -> int:
+        opening, closing = self._specials
+        return max(length - len(opening) - self._closes * len(closing), 1)
+
     def _window(self, ids: list[int]) -> Example:
         opening, closing = self._specials
         ids = self._with_opening(ids, opening)
         if not self._prompt_apart:
-            return Example([], np.array(ids + closing * self._closes, np.int32))
+            return Example([], np.array(ids + closing * self._closes, np.int32), is_text=True)
         halves = self._sequence(np.array(ids, np.int32))
         return Example([*halves.prompt, *closing], halves.target) if halves.is_of_use else halves
 
@@ -218,27 +207,34 @@ class Encoder:
         middle = len(ids) // 2 if self._prompt_apart else 0
         return Example(ids[:middle], ids[middle:])
 
-    def _chat_example(self, chat: Chat, seq_len: int) -> Example:
-        ids = np.array(self.chat(chat), np.int32)
-        first = self._sequence(ids[:seq_len].copy())
-        return first if self._prompt_apart else cut_from(first, Example([], ids), seq_len)
-
-    def _answer(self, text: str) -> list[int]:
-        """The target of a causal model's pair."""
-        return self.plain(text)
-
-    def _pair(self, source: str, target: str, seq_len: int) -> Example:
+    def _chat_examples(self, chat: Chat, seq_len: int) -> list[Example]:
+        text = self.template.render(chat)
+        ids = np.array(self.encode_chat(text), np.int32)
+        example = self._sequence(ids[:seq_len].copy())
         if self._prompt_apart:
-            prompt = self.prompt(source)
-            answer = self.prompt(target)[:seq_len]
-            return cut_from(Example(prompt[:seq_len], answer), Example(prompt, answer), seq_len)
-        joined = source[-1:].isspace() or target[:1].isspace() or not source
-        prompt = self.prompt(source)
-        answer = self._answer(target if joined else f" {target}")
-        start = prompt[: max(seq_len - len(answer), seq_len // 2)]
-        return cut_from(
-            Example(start, answer[: seq_len - len(start)]), Example(prompt, answer), seq_len
-        )
+            example = replace(example, lost=len(ids) - example.size)
+        else:
+            example = cut_from(example, Example([], ids), seq_len)
+        omissions = chat_omissions(chat, dropped_parts(self.template, chat))
+        return [replace(example, omissions=omissions)]
+
+    def _pair(self, pair: Pair, seq_len: int) -> Example:
+        prompt = self.prompt(pair.source)
+        if self._prompt_apart:
+            answer = self.prompt(pair.target)
+            example = Example(prompt[:seq_len], answer[:seq_len])
+        else:
+            # A token may span the two, and some tokenizers would start a second text with a space.
+            ids = self.prompt(self._finished(_joined(pair)))
+            middle = shared_length(prompt, ids)
+            prompt = ids[:middle]
+            answer = ids[middle:]
+            start = prompt[: max(seq_len - len(answer), seq_len // 2)]
+            example = Example(start, answer[: seq_len - len(start)])
+        example = cut_from(example, Example(prompt, answer), seq_len)
+        if was_shortened(pair.source) or was_shortened(pair.target):
+            return replace(example, omissions=(Omission(_TOO_LONG, pair.where),))
+        return example
 
     def _real_ids(self, record: Tokens) -> np.ndarray:
         ids = record.ids if record.mask is None else record.ids[record.mask != 0]
@@ -252,8 +248,8 @@ class Encoder:
             labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'"
         )
         if self._prompt_apart:
-            target = labels[labels != IGNORED][:limit]
-            return cut_from(Example(ids[:limit], target), Example(ids, target), limit)
+            target = labels[labels != IGNORED]
+            return cut_from(Example(ids[:limit], target[:limit]), Example(ids, target), limit)
         if labels.shape != record.ids.shape:
             raise JaxoffError(
                 f"{record.where} has {record.ids.size} input_ids and {labels.size} labels. A "
@@ -264,6 +260,36 @@ class Encoder:
         return cut_from(
             Example.labelled(ids[:limit], labels[:limit]), Example.labelled(ids, labels), limit
         )
+
+
+def _joined(pair: Pair) -> str:
+    has_space = pair.source[-1:].isspace() or pair.target[:1].isspace()
+    if pair.spaced and pair.source and not has_space:
+        return f"{pair.source} {pair.target}"
+    return pair.source + pair.target
+
+
+def chat_omissions(chat: Chat, dropped: Sequence[str]) -> tuple[Omission, ...]:
+    """`dropped` names the parts that its template leaves out."""
+    sentences = [f"The chat template leaves out {part}." for part in dropped]
+    if was_shortened("".join(str(message["content"]) for message in chat.messages)):
+        sentences.append(_TOO_LONG)
+    return tuple(Omission(sentence, chat.where) for sentence in sentences)
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of their common start."""
+    return sum(1 for _ in takewhile(bool, map(eq, one, other)))
+
+
+def cut_at(example: Example, length: int) -> Example:
+    """The first `length` tokens of a causal model's example."""
+    if example.size <= length:
+        return example
+    start = Example.labelled(example.ids[:length].copy(), example.all_labels[:length].copy())
+    lost = example.lost + example.size - start.size
+    cut = cut_from(start, example.whole or example, length)
+    return replace(cut, lost=lost, omissions=example.omissions)
 
 
 def cut_from(example: Example, whole: Example, seq_len: int) -> Example:
@@ -278,7 +304,8 @@ def cut_from(example: Example, whole: Example, seq_len: int) -> Example:
         )
 
     labels = None if whole.labels is None else ends(whole.labels)
-    return replace(example, whole=Example(ends(whole.prompt), ends(whole.target), labels))
+    kept = Example(ends(whole.prompt), ends(whole.target), labels)
+    return replace(example, whole=kept, lost=whole.size - example.size)
 
 
 def split_text(text: str, characters: int) -> Iterator[str]:

@@ -13,6 +13,7 @@ from jaxoff.models.tasks import IGNORED
 CONTEXT = 16  # two places count as the same if so many tokens up to them are
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _MOST_COMPARED = 2**20  # tokens, which are plenty to tell whether samples are alike
+_REMEDY = "If the model's positions and the memory allow, a larger --seq-len (seq_len=) keeps more"
 
 
 def context_hashes(ids: np.ndarray) -> np.ndarray:
@@ -42,6 +43,8 @@ def choose_windows(
     if not cut or (
         kept >= 0.5 and distinct >= 0.5 and all(example.is_of_use for example in examples)
     ):
+        if any(example.lost for example in examples):
+            warnings.warn(f"{_cuts(examples, length)}. {_REMEDY}.", JaxoffWarning, stacklevel=1)
         if distinct < 0.25:
             message = (
                 f"The samples are much alike: only {distinct:.0%} of their tokens stand in a "
@@ -75,14 +78,21 @@ def choose_windows(
             chosen[index] = Example.labelled(ids[window], labels[window])
     fault = "would be much alike" if distinct < 0.5 else "would lose most of their tokens"
     warnings.warn(
-        f"{len(cut)} of {len(examples)} samples are longer than {length} tokens, and cut there "
-        f"they {fault}. Each gives the window that differs most from the others. A larger "
-        "--seq-len (seq_len=) keeps more: half of them have "
+        f"{_cuts(examples, length)}. Cut at their ends they {fault}, so each gives the window that "
+        f"differs most from the others. {_REMEDY}: half of them have "
         f"{np.median([wholes[index].size for index in cut]):.0f} tokens or more.",
         JaxoffWarning,
         stacklevel=1,
     )
     return chosen
+
+
+def _cuts(examples: Sequence[Example], length: int) -> str:
+    lost = [example.lost for example in examples if example.lost]
+    return (
+        f"{len(lost)} of {len(examples)} samples are longer than {length} tokens, and lose "
+        f"{sum(lost):,} tokens in all"
+    )
 
 
 def _read_ids(example: Example, prompt_apart: bool) -> np.ndarray:

@@ -1,11 +1,10 @@
 """`finetune`: LoRA adapters, trained through the backward walk on a quantized or a dense base."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +17,9 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.events import Listener, Note
 from jaxoff.core.finetuning import Finetuning
 from jaxoff.core.parallel import Parallel
-from jaxoff.data.answers import TrainingEncoder
-from jaxoff.data.samples import Samples
-from jaxoff.data.selection import select_samples
-from jaxoff.data.sources import Data
+from jaxoff.data.endings import with_trained_stops
 from jaxoff.data.steps import Steps
-from jaxoff.fitting.training.adapters import GRADIENT_SAMPLES, start_adapters, train_adapters
+from jaxoff.fitting.training.adapters import start_adapters, train_adapters
 from jaxoff.fitting.training.lora import Adapters
 from jaxoff.formats.destination import as_folder, check_destination
 from jaxoff.formats.loading import load
@@ -31,13 +27,12 @@ from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
 from jaxoff.jobs.adapters import GRID_FIELDS, save_with_base, target_layers
 from jaxoff.jobs.arguments import as_params, machine_for
-from jaxoff.jobs.merge import fit_back
+from jaxoff.jobs.merge import check_merge, fit_back
 from jaxoff.models.assets import find_files
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
-from jaxoff.planning.block_needs import FLOAT
-from jaxoff.planning.footprint import Footprint
+from jaxoff.planning.finetuning import draw_steps, place_training
 from jaxoff.planning.tokenizer_room import with_tokenizer
 from jaxoff.runtime import folders
 from jaxoff.runtime.identity import model_digest
@@ -45,21 +40,16 @@ from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.resuming import open_journal, record_compute
 from jaxoff.runtime.run import Run
 
-_LENGTH = 1024  # tokens of a sample, unless `seq_len` says otherwise
-_HELD_OUT_SHARE = 1 / 16
-_MOST_HELD_OUT = 256
 _TORCH_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # PEFT could open no other base
-# So many tokens pass a block at once.
-_CPU_BATCH_TOKENS = 1024
-_ACCELERATOR_BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True, repr=False)
 class Finetuned(Summarized):
-    """The fine-tuned model is `base`, which is as it was given, plus `alpha / rank * A @ B` in each
-    adapted layer.
+    """The fine-tuned model is `base`, plus `alpha / rank * A @ B` in each adapted layer.
 
     Attributes:
+        base: the weights as they were given. Its generation config also stops at the tokens that
+            end the trained answers.
         adapters: by layer name, A [in, rank] and B [rank, out]. From LoRA-GA, `rank` is twice the
             one that was trained.
         losses: each step's, before its update, in nats per predicted token.
@@ -134,6 +124,7 @@ def finetune(
     cfg: Config,
     settings: Finetuning | None = None,
     *,
+    will_merge: bool = False,
     offload: Offload | None = None,
     parallel: Parallel | None = None,
     on_event: Listener | None = None,
@@ -143,7 +134,8 @@ def finetune(
     The same call after a crash goes on from the last saved step.
 
     Args:
-        cfg: its `data`, `column`, `samples` (by default all), `seq_len` (1024) and `seed`.
+        cfg: its `data`, `column`, `samples` (by default all), `seq_len` (whole rows) and `seed`.
+        will_merge: refuse before the training if the result's `merge` would not fit the budgets.
     """
     check_kind("settings", settings, Finetuning, optional=True)
     base = as_params(params, cfg)
@@ -151,11 +143,24 @@ def finetune(
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     layers = _checked_layers(base, cfg, settings)
     machine = machine_for(base, cfg)
-    steps = draw_steps(machine, base, cfg, settings)
-    machine = machine.reserving(steps.training.nbytes + steps.held_out.nbytes)
-    if base.assets.tokenizer_is_loaded:
-        machine = with_tokenizer(machine)
-    run = _place(machine, base, layers, steps, settings)
+
+    def place(steps: Steps, sample_bytes: int, needs_tokenizer: bool = False) -> Run:
+        holding = machine.reserving(sample_bytes)
+        if needs_tokenizer or base.assets.tokenizer_is_loaded:
+            holding = with_tokenizer(holding)
+        run = place_training(holding, base, layers, steps, settings)
+        if will_merge:
+            check_merge(holding, base, layers, settings.result_rank, steps)
+        return run
+
+    steps = draw_steps(machine, base, cfg, settings, place)
+    sample_bytes = steps.training.nbytes + steps.held_out.nbytes
+    run = place(steps, sample_bytes)
+    # Token ids can be trained on without a tokenizer that jaxoff reads, and without room for one.
+    with suppress(JaxoffError):
+        if base.assets.has_tokenizer and not base.assets.tokenizer_is_loaded:
+            run = place(steps, sample_bytes, needs_tokenizer=True)
+        base = with_trained_stops(base, [steps.training, steps.held_out])
     digest = model_digest(base)
     samples = [each.fingerprint for each in (steps.training, steps.held_out)]
     identity = ["finetune", digest, layers, asdict(settings), cfg.seed, samples]
@@ -174,11 +179,11 @@ def finetune(
             JaxoffWarning,
             stacklevel=2,
         )
-    rank = settings.rank * (1 + settings.from_gradients)
+    rank = settings.result_rank
     forget = partial(folders.remove, journal.folder)
     alpha = rank * settings.scaling if settings.from_gradients else settings.alpha
     return Finetuned(
-        base, adapters, rank, alpha, history.losses, checks, machine, steps, digest, forget
+        base, adapters, rank, alpha, history.losses, checks, run.machine, steps, digest, forget
     )
 
 
@@ -206,52 +211,6 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
             min(min(architecture.chain.shapes[kernel_of(x)]) for x in layers) // 2,
         )
     return layers
-
-
-def draw_steps(machine: Machine, base: Params, cfg: Config, settings: Finetuning) -> Steps:
-    data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
-    encoder = TrainingEncoder(base, settings.answers_only)
-    samples, _ = select_samples(
-        base, data, cfg.samples, cfg.seq_len, cfg.seed, None, _LENGTH, encoder
-    )
-    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(samples))
-    training, held_out = samples.split(
-        share if settings.validation == "auto" else settings.validation, cfg.seed
-    )
-    held_out = held_out[: len(samples) - len(training)]
-    size = min(settings.batch_size, len(training))
-    count = settings.steps or settings.epochs * math.ceil(len(training) / size)
-    return Steps(training, held_out, size, _rows_at_once(machine, size, samples), count, cfg.seed)
-
-
-def _rows_at_once(machine: Machine, size: int, samples: Samples) -> int:
-    """They divide a step's samples.
-
-    Each stage of a pipeline needs a batch of its own to work on.
-    """
-    tokens = _CPU_BATCH_TOKENS if machine.compute.on_cpu else _ACCELERATOR_BATCH_TOKENS
-    fitting = machine.parallel.data * tokens // samples.length
-    return max(
-        rows
-        for rows in range(1, max(min(fitting, size // machine.parallel.pipeline), 1) + 1)
-        if size % rows == 0
-    )
-
-
-def _place(
-    machine: Machine, base: Params, layers: list[str], steps: Steps, settings: Finetuning
-) -> Run:
-    footprint = Footprint.of(machine, base, steps.rows, steps.training.length)
-    if settings.from_gradients:  # its one walk takes the kernels' gradients
-        needs = footprint.backward(max(steps.size, min(GRADIENT_SAMPLES, len(steps.training))))
-    else:
-        needs = footprint.backward(steps.size, adapter_rank=settings.rank)
-    # The host has the factors and Adam's two moments, what a walk reads and returns, and a step's
-    # or a save's copies of those. After LoRA-GA, a walk's are twice as large.
-    copies = 16 if settings.from_gradients else 10
-    channels = sum(sum(base.chain.shapes[kernel_of(layer)]) for layer in layers)
-    state = copies * settings.rank * channels * FLOAT
-    return Run.place(machine, replace(needs, host=state, disk=state, repeated=True))
 
 
 def may_be_stored(base: Params) -> bool:

@@ -12,21 +12,31 @@ Its scales are then distilled from the adapted model.
 
 import math
 import time
+from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from jaxoff.core.config import Tuning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note
+from jaxoff.core.sizes import bytes_of
 from jaxoff.data.samples import Samples
 from jaxoff.data.steps import Steps
 from jaxoff.fitting.fit import fit
+from jaxoff.fitting.spec import Spec, TuningSpec
+from jaxoff.fitting.training.lora import Adapters
 from jaxoff.fitting.training.tuning import tune_scales
-from jaxoff.models.params import Params, checked_leaves
+from jaxoff.formats.merging import merge_adapter
+from jaxoff.formats.peft import Adapter
+from jaxoff.models.names import kernel_of
+from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.models.tasks import IGNORED
 from jaxoff.planning.footprint import Footprint
 from jaxoff.planning.merging import distillation_spec, solving_spec
 from jaxoff.planning.placing import place_phases, place_tuning
 from jaxoff.quant.qarray import is_quantized
+from jaxoff.runtime import folders
 from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.run import Run, Walk
 from jaxoff.runtime.scoring import Evaluation, score
@@ -44,11 +54,37 @@ _LEFT_BY_SCALES = 0.125
 _STAND_INS = 16  # training samples that are scored where none is held out
 
 
+def merged_shapes(base: Params, layers: Sequence[str]) -> Params:
+    """The dense sum of `base` and adapters on these layers. Leaves that change are only shapes."""
+    adapter = Adapter.of(base.architecture, _zero_adapters(base, layers, 1), 1, 1)
+    return merge_adapter(base, adapter, None)
+
+
+def check_merge(
+    machine: Machine, base: Params, layers: Sequence[str], rank: int, steps: Steps
+) -> None:
+    """Raise if merging adapters on these layers, which are yet to be trained, would not fit."""
+    merged = merged_shapes(base, layers)
+    leaves = checked_leaves(merged).values()
+    disk = sum(bytes_of(leaf) for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
+    try:
+        if grids_of(base):
+            adapted = base.with_adapters(_zero_adapters(base, layers, rank))
+            _place_scoring(machine, base, _scored_samples(steps), steps.rows)
+            solving = place_phases(machine, merged, _solving_spec(base, steps))
+            tuning = place_tuning(machine, adapted, _distillation_spec(steps, Tuning.lr), base)
+            # The solve's journal stays while the scales are distilled.
+            disk += max(solving.peaks["disk"], solving.journal_bytes + tuning.training.usage.disk)
+        folders.check_disk(machine.root / "merged", disk)
+    except JaxoffError as error:
+        raise JaxoffError(f"The merge would not fit, so nothing is trained. {error}") from error
+
+
 def fit_back(
     machine: Machine, base: Params, adapted: Params, merged: Params, steps: Steps
 ) -> Params:
     """`adapted` is `base` with the adapters beside its layers, and `merged` is their dense sum."""
-    scored = steps.held_out or steps.training[:_STAND_INS]
+    scored = _scored_samples(steps)
 
     def measure_distance(name: str, params: Params) -> float:
         # The KL alone would miss much. Falling short of an update by a share e costs e^2 of its
@@ -80,17 +116,39 @@ def fit_back(
     return result
 
 
-def _solve(machine: Machine, base: Params, merged: Params, steps: Steps) -> Params:
+def _zero_adapters(base: Params, layers: Sequence[str], rank: int) -> Adapters:
+    adapters = Adapters()
+    for layer in layers:
+        inputs, outputs = base.chain.shapes[kernel_of(layer)]
+        a = np.zeros((inputs, rank), np.float32)
+        b = np.zeros((rank, outputs), np.float32)
+        adapters[layer] = (a, b)
+    return adapters
+
+
+def _scored_samples(steps: Steps) -> Samples:
+    return steps.held_out or steps.training[:_STAND_INS]
+
+
+def _solving_spec(base: Params, steps: Steps) -> Spec:
     samples = _take_samples(steps.training, _SOLVED_SAMPLES, _SOLVED_TOKENS)
-    spec = solving_spec(base, samples, steps.seed)
+    return solving_spec(base, samples, steps.seed)
+
+
+def _distillation_spec(steps: Steps, rate: float) -> TuningSpec:
+    samples = _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS)
+    return distillation_spec(samples, rate, steps.seed)
+
+
+def _solve(machine: Machine, base: Params, merged: Params, steps: Steps) -> Params:
+    spec = _solving_spec(base, steps)
     solved = fit(merged, spec, place_phases(machine, merged, spec), time.perf_counter())
     solved.report = None  # it would describe a quantization that `--config` cannot repeat
     return solved
 
 
 def _distil(machine: Machine, params: Params, teacher: Params, steps: Steps, rate: float) -> Params:
-    samples = _take_samples(steps.training, _DISTILLED_SAMPLES, _DISTILLED_TOKENS)
-    spec = distillation_spec(samples, rate, steps.seed)
+    spec = _distillation_spec(steps, rate)
     return tune_scales(params, teacher, spec, place_tuning(machine, teacher, spec, params))
 
 
@@ -109,5 +167,9 @@ def _score(
         theirs = walk.head(reference), walk.chain(reference).forward(flows)
         return score(samples.batches(rows), ours, theirs)
 
+    return _place_scoring(machine, params, samples, rows).walk(work)
+
+
+def _place_scoring(machine: Machine, params: Params, samples: Samples, rows: int) -> Run:
     needs = Footprint.of(machine, params, rows, samples.length).forward(len(samples), stores=4)
-    return Run.place(machine, needs).walk(work)
+    return Run.place(machine, needs)

@@ -1,12 +1,15 @@
 import json
+import re
+import shutil
 
 import peft
 import pytest
 
 import jaxoff
 from jaxoff.models.params import grids_of
+from jaxoff_torch import from_torch
 from tests.parallel.test_hosts import command, finish
-from tests.tiny import assert_same_logits, rounded
+from tests.tiny import assert_same_logits, rounded, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The samples are much", "ignore:There is too little")
 
@@ -78,6 +81,35 @@ def test_mistakes_are_refused_before_the_work(
     code, _, err = run("finetune", folder_of("llama"), tmp_path / "out", "--data", task, *flags)
     assert code == 2 and message in err
     assert not work_root.exists() and not (tmp_path / "out").exists()
+
+
+def smallest_budget(run, *job):
+    code, _, err = run(*job, "--device-memory", "1KB")
+    assert code == 2
+    return re.search(r"\d+MiB", err)[0]
+
+
+def test_a_merge_that_will_not_fit_is_refused_before_the_training(run, tmp_path, task, work_root):
+    wide = from_torch(tiny_model("llama", intermediate_size=1024), tiny_tokenizer("llama"))
+    base = jaxoff.export(rounded(wide, bits=4), tmp_path / "base")
+    job = ("finetune", base, tmp_path / "out", "--data", task)
+    code, _, err = run(*job, "--merge", "--device-memory", smallest_budget(run, *job))
+    assert (code, "The merge would not fit" in err, "Step" in err) == (2, True, False)
+    assert not list(work_root.glob("jaxoff-job-*"))
+
+
+def test_a_disk_without_room_for_the_merge_is_noticed_before_the_training(
+    run, tmp_path, folder_of, task, work_root, monkeypatch
+):
+    out = tmp_path / "out"
+    usage = shutil.disk_usage(tmp_path)
+
+    def disk_usage(path):
+        return usage if path.is_relative_to(tmp_path) else usage._replace(free=200_000)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    code, _, err = run("finetune", folder_of("llama"), out, "--data", task, "--rank", 1, "--merge")
+    assert (code, "The merge would not fit" in err, "Step" in err) == (2, True, False)
 
 
 @pytest.mark.slow

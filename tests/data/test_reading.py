@@ -146,11 +146,11 @@ def test_an_endless_source(llama):
     assert len(rows_of(llama, itertools.cycle(TEXTS), samples=5)) == 5
 
 
-def test_chat_has_one_bos(llama):
+def test_a_chat_has_the_bos_that_its_template_writes(llama):
     expected = [llama.tokenizer("[user]Hi[bot]Yes").input_ids]
     assert rows_of(llama, [{"messages": MESSAGES}]) == rows_of(llama, [MESSAGES]) == expected
     llama.tokenizer.chat_template = llama.tokenizer.chat_template.replace("{{ bos_token }}", "")
-    assert rows_of(llama, [MESSAGES]) == expected
+    assert rows_of(llama, [MESSAGES]) == [llama.tokenizer.apply_chat_template(MESSAGES).input_ids]
 
 
 def test_t5_takes_pairs_and_cuts_plain_text(folder_of):

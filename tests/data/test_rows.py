@@ -183,7 +183,7 @@ def test_pairs_of_text(model, folder_of):
     assert rows_of(model, pair, column="labels") == [
         model.tokenizer.encode(" you", add_special_tokens=False)
     ]
-    assert rows_of(model, [{"prompt": "Hi", "completions": ["a", "b"]}]) == rows_of(
+    assert rows_of(model, [{"prompt": "Hi", "completions": [" a", "b"]}]) == rows_of(
         model, [("Hi", "a\nb")]
     )
     t5 = jaxoff.load(folder_of("t5"))  # it has no chat template
@@ -195,7 +195,7 @@ def test_pairs_of_text(model, folder_of):
 def test_a_table_of_mixed_rows(model):
     rows = [
         {"text": "plain"},
-        {"prompt": "Q", "completion": '{"role": "a", "content": "b"}'},
+        {"prompt": "Q ", "completion": '{"role": "a", "content": "b"}'},
         {"messages": USER},
     ]
     expected = rows_of(model, ["plain", tuple(rows[1].values()), USER], seq_len=64)
@@ -204,9 +204,10 @@ def test_a_table_of_mixed_rows(model):
 
 
 def test_a_template_that_needs_its_arguments_as_a_string(llama):
-    llama.tokenizer.chat_template = "{{ 'f' + messages[0].tool_calls[0].function.arguments }}"
+    llama.tokenizer.chat_template = "{{ 'f' + messages[-1].tool_calls[0].function.arguments }}"
     row = {"messages": [{"role": "assistant", "tool_calls": [{"function": CALL_AS_TEXT}]}]}
-    assert rows_of(llama, [row]) == rows_of(llama, ['f{"x": 1}'])
+    expected = [llama.tokenizer.encode('f{"x": 1}', add_special_tokens=False)]
+    assert rows_of(llama, [row]) == rows_of(llama, [[CALLING]]) == expected
 
 
 def test_labels_with_gaps_give_transformers_loss(llama):

@@ -30,7 +30,7 @@ TWO = ["One, two", "Three"]
             ['"Open', 'shut"', '"So," he said'],
         ),
         ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
-        ("a.csv", 'prompt,completion\nab,"[{""value"": 3}]"\n', [("ab", '[{"value": 3}]')]),
+        ("a.csv", 'prompt,completion\nab ,"[{""value"": 3}]"\n', [("ab ", '[{"value": 3}]')]),
         ("a.tsv", 'id\ttext\n1\t"Two\nlines"\n', ["Two\nlines"]),
         ("a.tsv", "name, first, last\ttext\na, b\tOne, two\nc\tThree\n", TWO),
         ("a.csv", "id;text;price, net, in EUR\n1;One, two;3\n2;Three;4\n", TWO),

@@ -1,7 +1,6 @@
 """Samples that would be alike or mostly cut, and the KL that is reported for them."""
 
 import string
-import warnings
 
 import numpy as np
 import pytest
@@ -52,7 +51,9 @@ def test_long_chats_give_windows_from_all_over(llama):
 
 def test_chats_that_nearly_fit_are_cut_at_their_end(llama):
     data = chats(1, random_texts(16, 50, 1))
-    with warnings.catch_warnings(action="error"):
+    with pytest.warns(
+        JaxoffWarning, match="16 of 16 .* longer than 48 tokens, and lose 160 tokens"
+    ):
         rows = rows_of(llama, data)
     assert sorted(rows) == sorted(
         llama.tokenizer.apply_chat_template(each)["input_ids"][:48] for each in data

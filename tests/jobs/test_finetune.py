@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,19 +12,25 @@ import transformers
 import jaxoff
 import jaxoff_torch
 from jaxoff import Config, Finetuning, JaxoffError, JaxoffWarning, Offload, Parallel
+from jaxoff.core.compute import Compute
 from jaxoff.core.events import Note, Progress, Trained
-from jaxoff.jobs.finetune import draw_steps
+from jaxoff.models.params import special_tokens
+from jaxoff.planning.finetuning import draw_steps
 from jaxoff.runtime import backward
 from jaxoff.runtime.machine import Machine
 from tests.tiny import (
+    BOS,
     EOS,
     EXHAUSTIVE,
     TOKENS,
     Crash,
     assert_same_logits,
     auto_class,
+    case,
     relative_error,
     rounded,
+    tiny_model,
+    tiny_tokenizer,
 )
 
 pytestmark = [
@@ -244,7 +251,9 @@ CHAT = [
 
 
 def with_template(params, turn, ending="{% if add_generation_prompt %}A:{% endif %}"):
+    """It closes turns with a token at which the model does not stop."""
     tokenizer = params.tokenizer
+    tokenizer.add_tokens([";"], special_tokens=True)
     tokenizer.chat_template = (
         f"{{% for m in messages %}}{{{{ m.role[0] | upper }}}}:{turn};{{% endfor %}}{ending}"
     )
@@ -255,20 +264,39 @@ def test_what_is_predicted(llama):
     assert predicted_text(llama, [("ab", "cd")]) == "___ cd</s>"
     assert predicted_text(llama, [("ab", "cd</s>")]) == "___ cd</s>"
     params = with_template(llama, "{{ m.content }}")
-    assert predicted_text(params, [CHAT]) == "<s>U:a;A:b;U:c;A:d;"
-    assert predicted_text(params, [CHAT], answers_only=True) == "_______b;______d;"
+    assert predicted_text(params, [CHAT]) == "U:a;A:b;U:c;A:d;"
+    assert predicted_text(params, [CHAT], answers_only=True) == "______b;______d;"
     params = with_template(
         llama, "{{ m.content }}", "{{ 'A:' if add_generation_prompt else eos_token }}"
     )
-    assert predicted_text(params, [CHAT], answers_only=True) == "_______b;______d;</s>"
+    assert predicted_text(params, [CHAT], answers_only=True) == "______b;______d;</s>"
 
 
-def test_answers_that_cannot_be_found_are_refused(llama):
-    params = with_template(llama, "{{ '!' if loop.last and m.role == 'assistant' }}{{ m.content }}")
-    assert predicted_text(params, [CHAT[:2]], answers_only=True) == "_______!b;"
-    for chat, message in ((CHAT, "writes the earlier turns"), (CHAT[:1], "no assistant's turn")):
-        with pytest.raises(JaxoffError, match=message):
-            predicted_text(params, [chat], answers_only=True)
+def test_a_chat_without_an_answer_is_refused(llama):
+    with pytest.raises(JaxoffError, match="no assistant's turn"):
+        predicted_text(llama, [CHAT[:1]], answers_only=True)
+
+
+@pytest.mark.parametrize("has_settings", [case(True, in_ci=False), False])
+def test_the_result_stops_at_the_token_that_ends_the_trained_turns(tmp_path, llama, has_settings):
+    params = with_template(llama, "{{ m.content }}")
+    if has_settings:
+        settings = {"generation_config.json": b'{"eos_token_id": 1, "bos_token_id": 2, "top_k": 7}'}
+        params.assets = params.assets.with_files(settings)
+    end = params.tokenizer.convert_tokens_to_ids(";")
+    result = jaxoff.finetune(params, Config(data=[CHAT] * 6), replace(SETTINGS, lr=0.02, epochs=30))
+    merged = jaxoff.export(result.merge(), tmp_path / "merged")
+    model = transformers.AutoModelForCausalLM.from_pretrained(merged)
+    assert model.generation_config.eos_token_id == [EOS, end]
+    assert model.generation_config.bos_token_id == BOS
+    assert (model.generation_config.top_k == 7) == has_settings
+    prompt = params.tokenizer.apply_chat_template(
+        CHAT[:1], add_generation_prompt=True, return_tensors="pt"
+    )
+    assert params.tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0]) == "U:a;A:b;"
+    for saved in (merged, result.save(tmp_path / "adapter")):
+        assert jaxoff.generate(jaxoff.load(saved), CHAT[:1]) == "b"
+    assert end not in special_tokens(params, "eos_token_id")
 
 
 def test_short_samples_are_not_padded_to_the_longest(llama):
@@ -279,6 +307,47 @@ def test_short_samples_are_not_padded_to_the_longest(llama):
     batches = [batch for step in range(4) for batch in steps.batches_at(step)]
     assert sorted(batch["labels"].shape for batch in batches) == [(2, 32)] * 3 + [(2, 60)]
     assert sum(batch["attention_mask"].sum() for batch in batches) == sum(map(len, rows))
+
+
+def stop_at_the_data(event):
+    if isinstance(event, Note) and event.text.startswith("Data:"):
+        raise Crash(event.text)
+
+
+def test_long_rows_are_cut_only_as_far_as_the_memory_asks():
+    model = tiny_model("llama", max_position_embeddings=8192)
+    params = jaxoff_torch.from_torch(model, tiny_tokenizer("llama"))
+    settings = Finetuning(validation=0)
+
+    def start(data, budget, **cfg):
+        offload = Offload(device_memory=budget)
+        jaxoff.finetune(
+            params, Config(data=data, **cfg), settings, offload=offload, on_event=stop_at_the_data
+        )
+
+    rows = [("Say", "abc" * 2500), ("Say", "no"), ("Say", "yes")]
+    with pytest.raises(Crash, match="3 samples of up to 7506 tokens"):
+        start(rows, None)
+    with pytest.raises(JaxoffError, match="smallest budget") as refusal:
+        start(rows, "1MB", seq_len=2048)
+    budget = re.search(r"\d+MiB", str(refusal.value))[0]
+    with (
+        pytest.warns(JaxoffWarning, match="1 of 3 .* longer than 2048 tokens, and lose 5,458"),
+        pytest.raises(Crash, match="3 samples of up to 2048 tokens"),
+    ):
+        start(rows, budget)
+    with pytest.raises(Crash, match="2 samples of up to 2048 tokens"):
+        start(["abc" * 1364], budget)
+
+
+def test_one_long_row_does_not_make_short_ones_go_one_at_a_time():
+    model = tiny_model("llama", max_position_embeddings=8192)
+    params = jaxoff_torch.from_torch(model)
+    machine = replace(Machine.of(params), compute=Compute.for_platform("gpu"))
+    rows = [[5] * 4096, *[[5] * 600] * 15]
+    steps = draw_steps(machine, params, Config(data=rows), Finetuning(validation=0))
+    shapes = {batch["labels"].shape for step in range(2) for batch in steps.batches_at(step)}
+    assert shapes == {(1, 4096), (4, 1024)}
 
 
 @pytest.mark.parametrize(
