@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jaxoff
+from jaxoff.cli.adapters import push_and_print_adapter
 from jaxoff.cli.arguments import (
     SAMPLING,
     Model,
@@ -44,9 +45,7 @@ def finetune(
     After a crash, the same command goes on from the last saved step. All of the data is used unless
     --samples is given.
     """
-    from jaxoff.formats.json_files import entries_of
     from jaxoff.formats.registry import meant_format
-    from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER
 
     if merge:
         cfg = settings_for_out(out, cfg, push_to_hub)
@@ -66,15 +65,8 @@ def finetune(
         record, rows = write_model(merged, out, meant_format(cfg.format, params), overwrite)
         push_and_print(output, record | figures, result.summary() | rows, repo, out)
         return
-    folder = result.save(out, cfg.format, overwrite=overwrite)
-    # Only the first process has the file.
-    base = entries_of(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    rows = result.summary() | {
-        "wrote": f"{out}, for the base {base}",
-        "load it": f"jaxoff.load({str(out)!r})",
-    }
-    subfolders = [BASE_FOLDER] * (base == str((folder / BASE_FOLDER).resolve()))
-    push_and_print(output, {"path": str(out), "base": base} | figures, rows, repo, out, *subfolders)
+    result.save(out, cfg.format, overwrite=overwrite)
+    push_and_print_adapter(output, figures, result.summary(), repo, out, params)
 
 
 def _check_result(
@@ -88,8 +80,7 @@ def _check_result(
     """That it can be written. A merged model is stored as its base would be."""
     from jaxoff.formats.exporting import checked_export
     from jaxoff.formats.registry import meant_format
-    from jaxoff.jobs.adapters import base_format, target_layers
-    from jaxoff.jobs.finetune import may_be_stored
+    from jaxoff.jobs.adapters import base_format, may_be_stored, target_layers
     from jaxoff.jobs.merge import merged_shapes
     from jaxoff.models.params import grids_of
     from jaxoff.parallel.hosts import gather_values, run_on_first

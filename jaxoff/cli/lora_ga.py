@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import jaxoff
+from jaxoff.cli.adapters import push_and_print_adapter
 from jaxoff.cli.arguments import (
     Model,
     Out,
@@ -13,7 +14,6 @@ from jaxoff.cli.arguments import (
     check_out,
     load_model,
 )
-from jaxoff.cli.export import push_and_print
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.hub import check_repo
 from jaxoff.cli.output import Output
@@ -44,7 +44,6 @@ def lora_ga(
 
     OUT gets a PEFT adapter, and its base in OUT/base.
     """
-    from jaxoff.formats.source import BASE_FOLDER
     from jaxoff.models.names import flatten
 
     repo = check_repo(push_to_hub, overwrite)
@@ -64,16 +63,5 @@ def lora_ga(
             params, cfg, **options, quantize_base=quantize_base, on_event=listener
         )
     result.save(out, cfg.format, overwrite=overwrite)
-    loading = (
-        f"AutoPeftModel{params.architecture.torch_class.auto_suffix}.from_pretrained({str(out)!r}, "
-        "is_trainable=True)"
-    )
-    record = {
-        "path": str(out),
-        "base": str(out / BASE_FOLDER),
-        "rank": rank,
-        "layers": list(result.adapters),
-    }
-    push_and_print(
-        output, record, {"wrote": f"{out}: {result!r}", "load it": loading}, repo, out, BASE_FOLDER
-    )
+    record = {"rank": rank, "layers": list(result.adapters)}
+    push_and_print_adapter(output, record, {"adapters": repr(result)}, repo, out, result.base)

@@ -18,6 +18,7 @@ from jaxoff.core.checks import check_kind
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
 from jaxoff.core.parallel import Parallel
+from jaxoff.formats.adapter_base import check_trained_on, with_bases
 from jaxoff.formats.base import Format, StoredLayer
 from jaxoff.formats.cache_scales import is_for_rounding_attention, scales_to_carry
 from jaxoff.formats.checkpoint import read_carried, read_checkpoint
@@ -142,7 +143,9 @@ def load_with_scratch(
     if grids_of(params) and not is_checkpoint:
         params.assets = replace(params.assets, was_packed=True)
     params.report = report
-    for each in adapters:
+    for each_source, each in zip(adapter_sources, adapters, strict=True):
+        is_chosen = adapter is not None and each is adapters[-1]
+        check_trained_on(each_source, params, found.location, is_chosen)
         params = merge_adapter(params, each, scratch)
     leaves = checked_leaves(params)
     if parallel is None or (is_checkpoint and not adapters):
@@ -186,7 +189,7 @@ def load_shapes(
 def _find(
     source: Location, revision: str | None, adapter: Location | None
 ) -> tuple[Source, list[Source]]:
-    found, adapters = Source.find(source, revision).with_bases()
+    found, adapters = with_bases(Source.find(source, revision))
     if adapter is not None:
         given = Source.find(adapter)
         if not (given.folder / ADAPTER_CONFIG).is_file():

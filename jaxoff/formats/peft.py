@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.destination import stage_files
+from jaxoff.formats.adapter_base import BASE_NAME, TrainedOn
 from jaxoff.formats.json_files import read_json, write_json
-from jaxoff.formats.record import write_adapter_record
 from jaxoff.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from jaxoff.formats.tensor_files import LazyTensor, write_tensors
 from jaxoff.models.architecture import Architecture
@@ -131,24 +130,22 @@ class Adapter:
         }
         return cls("The adapter", config, tensors)
 
-    def write(self, folder: Path, assets: Assets, base: str, revision: str | None = None) -> None:
-        """Replace the model in `folder` with this adapter. `base` is a Hub id or a folder."""
-        with stage_files(folder) as staging:
-            self.write_files(staging, assets, base, revision)
-
     def write_files(
-        self, staging: Path, assets: Assets, base: str, revision: str | None = None
+        self, staging: Path, assets: Assets, base: str, revision: str | None, trained_on: TrainedOn
     ) -> None:
-        """Write the adapter with the tokenizer, which trainers look for beside it."""
+        """Write the adapter with the tokenizer, which trainers look for beside it.
+
+        `base` is a Hub id or a folder.
+        """
         write_tensors(
             staging / ADAPTER_WEIGHTS, {name: LazyTensor.of(x) for name, x in self.tensors.items()}
         )
         write_json(
             staging / ADAPTER_CONFIG,
-            {**self.config, "base_model_name_or_path": base, "revision": revision},
+            {**self.config, BASE_NAME: base, "revision": revision},
         )
         Assets(assets.tokenizer_files).write(staging)
-        write_adapter_record(staging)
+        trained_on.write(staging)
 
     @property
     def parts(self) -> dict[str, np.ndarray]:

@@ -20,16 +20,14 @@ DOCUMENTS = (CARD, *LICENCE_FILES)
 
 def write_record(folder: Path, params: Params, format_name: str) -> None:
     """Start the record. It gets its `Inventory` once all the files are written."""
-    _write(folder, format_name, params.assets.name, params.report)
-
-
-def write_adapter_record(folder: Path) -> None:
-    _write(folder, "peft", source=None, report=None)
-
-
-def _write(folder: Path, format_name: str, source: str | None, report: Report | None) -> None:
-    record = {"format": format_name, "source": source, "report": report and report.to_json()}
+    report = params.report and params.report.to_json()
+    record = {"format": format_name, "source": params.assets.name, "report": report}
     RECORD_FORMAT.write(folder / RECORD, record)
+
+
+def write_adapter_record(folder: Path, entries: Mapping[str, object]) -> None:
+    record = {"format": "peft", "source": None, "report": None}
+    RECORD_FORMAT.write(folder / RECORD, {**record, **entries})
 
 
 def read_record(folder: Path) -> tuple[str | None, Report | None]:

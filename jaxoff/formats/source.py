@@ -150,34 +150,13 @@ class Source:
         """
         return self.file is None or self.file == exported_file(self.folder)
 
-    def with_bases(self) -> tuple["Source", list["Source"]]:
-        """The whole model that transformers would open for this source, and the adapters that go on
-        it, in order.
-        """
-        model = self
-        adapters = list[Source]()
-        while (
-            model.file is None
-            and (model.folder / ADAPTER_CONFIG).is_file()
-            and model not in adapters
-        ):
-            adapters.insert(0, model)
-            # On the Hub, transformers passes over any weights that are beside an adapter.
-            if model.hub_id or not (model.folder / CONFIG).is_file():
-                model = model._base()
-        return model, adapters
-
-    def _base(self) -> "Source":
-        config = read_json(self.folder / ADAPTER_CONFIG)
-        name = config.get("base_model_name_or_path")
-        try:
-            is_local = isinstance(name, str) and os.path.isdir(name)  # noqa: PTH112 - Path.is_dir raises on long names
-            return Source.find(name or "", None if is_local else config.get("revision"))
-        except JaxoffError as error:
-            raise JaxoffError(
-                f"{self.location} is an adapter, and its base {name!r} cannot be opened. Give the "
-                f"base as the model, and this as --adapter (adapter=). {error}"
-            ) from error
+    def subfolder(self, name: str, having: str) -> "Source | None":
+        """The model in a subfolder that has the file `having`. On the Hub it is fetched whole."""
+        if self.hub_id:
+            download(self.hub_id, self.folder.name, [f"{name}/*"])
+        if (self.folder / name / having).is_file():
+            return Source.find(self.folder / name)
+        return None
 
     @property
     def name(self) -> str | None:
@@ -250,21 +229,21 @@ class Source:
             # Transformers would take the pickle, by PyTorch.
             layouts += older[:: 1 if find_spec("torch") else -1]
         for single, index, read in layouts:
-            if single and self._has([single], fetch=not at_once):
+            if single and self.has([single], fetch=not at_once):
                 return read(self.folder / single)
-            if index and self._has([index], fetch=not at_once):
-                self._has(list(shard_contents(self.folder / index)), fetch=not at_once)
+            if index and self.has([index], fetch=not at_once):
+                self.has(list(shard_contents(self.folder / index)), fetch=not at_once)
                 return read_shards(self.folder / index, read, repeated)
         expected = named or f"{SINGLE}, {FLAX_WEIGHTS} or {_PICKLE}"
         raise JaxoffError(f"{self.location} has no weights: expected {expected}.")
 
     def adapter_tensors(self) -> dict[str, np.ndarray]:
         for name, read in ((ADAPTER_WEIGHTS, map_tensors), (ADAPTER_PICKLE, _read_pickle)):
-            if self._has([name]):
+            if self.has([name]):
                 return read(self.folder / name)
         raise JaxoffError(f"{self.location} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}.")
 
-    def _has(self, files: list[str], fetch: bool = True) -> bool:
+    def has(self, files: list[str], fetch: bool = True) -> bool:
         if self.hub_id and fetch:
             download(self.hub_id, self.folder.name, files, may_lack=False)
         return all((self.folder / name).is_file() for name in files)

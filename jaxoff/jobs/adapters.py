@@ -1,26 +1,38 @@
-"""What the jobs that make LoRA adapters share: which layers get one, and a folder with the base
-that it needs.
+"""What the jobs that make LoRA adapters share: which layers get one, how it is saved with or
+without its base, and the line that loads it.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.adapter_base import BASE_NAME, TrainedOn
+from jaxoff.formats.base import own_runtimes
+from jaxoff.formats.bitsandbytes import BitsAndBytes
+from jaxoff.formats.companions import CONFIG
 from jaxoff.formats.destination import check_destination, stage_files
 from jaxoff.formats.exporting import Fetch, checked_export, run_export, write_export
+from jaxoff.formats.json_files import read_json
+from jaxoff.formats.loading import load
 from jaxoff.formats.peft import Adapter
+from jaxoff.formats.published import is_published_config
 from jaxoff.formats.registry import DENSE, choose_format, warn_of_format
 from jaxoff.formats.replacing import check_base
-from jaxoff.formats.source import BASE_FOLDER
+from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER
 from jaxoff.jobs.arguments import match_globs
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.assets import find_files
 from jaxoff.models.chain import StageChain
 from jaxoff.models.params import Params, grids_of
+from jaxoff.parallel import hosts
 from jaxoff.quant.grids.base import Grid
+from jaxoff.runtime.identity import model_digest
 
 GRID_FIELDS = tuple(each.name for each in fields(Config) if each.metadata.get("panel") == "Grid")
+_TORCH_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # PEFT could open no other base
 
 
 def target_layers(chain: StageChain, targets: str | Sequence[str]) -> list[str]:
@@ -33,8 +45,36 @@ def target_layers(chain: StageChain, targets: str | Sequence[str]) -> list[str]:
     return [layer for layer in layers if layer not in chain.expert_layers]
 
 
+def save_adapter(
+    adapter: Adapter, base: Params, digest: str, folder: Path, format: str, overwrite: bool
+) -> None:
+    """The adapter names the place that holds just these base weights, whose `model_digest` is
+    `digest`. Where there is none, the base is written too, in `format`.
+    """
+    stored = _load_if_stored(base, digest)
+    # The first process writes, so its files decide.
+    if not hosts.gather_values(stored is not None)[0]:
+        save_with_base(adapter, base, folder, format, overwrite)
+        return
+
+    def write() -> None:
+        assert stored is not None
+        check_destination(folder, base.assets.folders, overwrite, 0)
+        name, revision = _name_of(base.assets.folders[0])
+        trained_on = TrainedOn.elsewhere(stored, name, folder)
+        with stage_files(folder) as staging:
+            adapter.write_files(staging, base.assets, name, revision, trained_on)
+
+    hosts.run_on_first(write)
+
+
 def save_with_base(
-    adapter: Adapter, base: Params, folder: Path, format: str, overwrite: bool
+    adapter: Adapter,
+    base: Params,
+    folder: Path,
+    format: str,
+    overwrite: bool,
+    is_shifted: bool = False,
 ) -> None:
     """The base goes into a subfolder, which the adapter names.
 
@@ -51,7 +91,10 @@ def save_with_base(
         with stage_files(folder) as staging:
             (staging / BASE_FOLDER).mkdir()
             write_export(staging / BASE_FOLDER, base, chosen, fetch, BASE_FOLDER, for_peft=True)
-            adapter.write_files(staging, base.assets, str(base_folder.resolve()))
+            # A format may round what it holds, so the fingerprint is that of the files.
+            written = load(staging / BASE_FOLDER)
+            trained_on = TrainedOn.inside(written, is_shifted)
+            adapter.write_files(staging, base.assets, str(base_folder.resolve()), None, trained_on)
 
     run_export(base, write)
 
@@ -64,3 +107,65 @@ def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]
     if name != "auto":
         raise JaxoffError(obstacle)
     return DENSE.name
+
+
+def may_be_stored(base: Params) -> bool:
+    """Whether `base` came from one folder that PEFT could load.
+
+    If not, it is saved with its adapter.
+    """
+    folders = base.assets.folders
+    return len(folders) == 1 and bool(find_files(folders[0], _TORCH_WEIGHTS))
+
+
+def peft_line(folder: Path, base: Params) -> str:
+    """The code that opens the saved adapter of `base` in PEFT, for more training.
+
+    PEFT's own AutoPeftModel would take the text-only class of a multimodal checkpoint, and cannot
+    wrap the layers that transformers leaves packed. So the line opens the base itself.
+    """
+    config = read_json(folder / ADAPTER_CONFIG)
+    name = config[BASE_NAME]
+    arguments = repr(name)
+    base_folder = Path(name)
+    if config["revision"] is not None:
+        arguments += f", revision={config['revision']!r}"
+        base_folder = base.assets.folders[0]
+    quantization = read_json(base_folder / CONFIG).get("quantization_config")
+    if (
+        not quantization
+        or is_published_config(quantization)
+        or quantization.get("dequantize")
+        or quantization["quant_method"] == BitsAndBytes.name
+    ):
+        suffix = base.architecture.torch_class.auto_suffix
+        model = f"AutoModel{suffix}.from_pretrained({arguments})"
+    elif "jaxoff_torch" in own_runtimes(grids_of(base)) and not quantization.get("kv_cache_scheme"):
+        model = f"jaxoff_torch.load({str(base_folder)!r})"
+    else:
+        model = f"jaxoff_torch.to_torch(jaxoff.load({arguments}))"
+    return f"PeftModel.from_pretrained({model}, {str(folder)!r}, is_trainable=True)"
+
+
+def _load_if_stored(base: Params, digest: str) -> Params | None:
+    """The model in the folder from which `base` was read, if it has these very weights.
+
+    `Params` remember their folder through quantizing and any other change, so only the weights can
+    tell.
+    """
+    if not may_be_stored(base):
+        return None
+    with suppress(JaxoffError):
+        stored = load(base.assets.folders[0])
+        if grids_of(stored) == grids_of(base) and model_digest(stored) == digest:
+            return stored
+    return None
+
+
+def _name_of(folder: Path) -> tuple[str, str | None]:
+    """A Hub id with its commit, or else the folder's path."""
+    # The Hub's cache has models--OWNER--NAME/snapshots/COMMIT.
+    kind, *hub_id = folder.parent.parent.name.split("--")
+    if kind == "models" and folder.parent.name == "snapshots":
+        return "/".join(hub_id), folder.name
+    return str(folder), None

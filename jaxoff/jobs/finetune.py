@@ -21,17 +21,14 @@ from jaxoff.data.endings import with_trained_stops
 from jaxoff.data.steps import Steps
 from jaxoff.fitting.training.adapters import start_adapters, train_adapters
 from jaxoff.fitting.training.lora import Adapters
-from jaxoff.formats.destination import as_folder, check_destination
-from jaxoff.formats.loading import load
+from jaxoff.formats.destination import as_folder
 from jaxoff.formats.merging import merge_adapter
 from jaxoff.formats.peft import Adapter
-from jaxoff.jobs.adapters import GRID_FIELDS, save_with_base, target_layers
+from jaxoff.jobs.adapters import GRID_FIELDS, save_adapter, target_layers
 from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.jobs.merge import check_merge, fit_back
-from jaxoff.models.assets import find_files
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params, grids_of
-from jaxoff.parallel import hosts
 from jaxoff.planning.finetuning import draw_steps, place_training
 from jaxoff.planning.tokenizer_room import with_tokenizer
 from jaxoff.runtime import folders
@@ -39,8 +36,6 @@ from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.resuming import open_journal, record_compute
 from jaxoff.runtime.run import Run
-
-_TORCH_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # PEFT could open no other base
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,13 +73,7 @@ class Finetuned(Summarized):
         """
         folder = as_folder(path)
         adapter = Adapter.of(self.base.architecture, self.adapters, self.rank, self.alpha)
-        if stored := hosts.gather_values(_find_stored(self.base, self._base_digest))[0]:
-            hosts.run_on_first(
-                partial(check_destination, folder, self.base.assets.folders, overwrite, 0)
-            )
-            hosts.run_on_first(partial(adapter.write, folder, self.base.assets, *stored))
-        else:
-            save_with_base(adapter, self.base, folder, format, overwrite)
+        save_adapter(adapter, self.base, self._base_digest, folder, format, overwrite)
         self._forget()
         return folder
 
@@ -211,32 +200,3 @@ def _checked_layers(base: Params, cfg: Config, settings: Finetuning) -> list[str
             min(min(architecture.chain.shapes[kernel_of(x)]) for x in layers) // 2,
         )
     return layers
-
-
-def may_be_stored(base: Params) -> bool:
-    """Whether `base` came from one folder that PEFT could load.
-
-    If not, it is saved with its adapter.
-    """
-    return len(base.assets.folders) == 1 and bool(
-        find_files(base.assets.folders[0], _TORCH_WEIGHTS)
-    )
-
-
-def _find_stored(base: Params, digest: str) -> tuple[str, str | None] | None:
-    """The Hub id with its commit, or the folder, from which `base` was read, if it holds these very
-    weights.
-
-    `Params` remember their folder through quantizing and any other change, so only the weights can
-    tell.
-    """
-    if not may_be_stored(base):
-        return None
-    folder = base.assets.folders[0]
-    with suppress(JaxoffError):
-        if grids_of(stored := load(folder)) == grids_of(base) and model_digest(stored) == digest:
-            # The Hub's cache has models--OWNER--NAME/snapshots.
-            kind, *hub_id = folder.parent.parent.name.split("--")
-            is_cached = (kind, folder.parent.name) == ("models", "snapshots")
-            return ("/".join(hub_id), folder.name) if is_cached else (str(folder), None)
-    return None

@@ -63,7 +63,8 @@ class LoraGA:
         adapter = Adapter.of(
             self.base.architecture, self.adapters, self.rank, self.alpha, use_rslora=True
         )
-        save_with_base(adapter, self.base, folder := as_folder(path), format, overwrite)
+        folder = as_folder(path)
+        save_with_base(adapter, self.base, folder, format, overwrite, is_shifted=True)
         return folder
 
     def __repr__(self) -> str:

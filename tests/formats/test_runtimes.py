@@ -135,7 +135,8 @@ def test_the_line_that_lora_ga_prints_loads_and_trains(run, tmp_path, folder_of,
         *flags,
     )
     assert code == 0
-    model = eval(printed.partition("load it")[2], vars(peft))
+    auto = transformers.AutoModelForCausalLM
+    model = eval(printed.partition("in PEFT")[2], vars(peft) | {"AutoModelForCausalLM": auto})
     assert relative_error(torch_logits(model, input_ids=TOKENS), jaxoff.apply(llama, TOKENS)) < 0.5
     optimizer, ids, losses = (
         torch.optim.Adam(model.parameters(), 1e-2),

@@ -18,6 +18,7 @@ FIXTURES = TESTS / "fixtures"
     ("fixture", "file"),
     [
         ("export-v1/gptq", "jaxoff.json"),
+        ("adapter-v1", "jaxoff.json"),
         ("checkpoint-v1-global", "checkpoint.json"),
         ("tree-checkpoint-v1", "jaxoff-tree.json"),
     ],
