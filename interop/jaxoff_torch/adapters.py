@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.formats.peft import Adapter, check_adapter_config
+from jaxoff.formats.adapter_config import check_adapter_config
+from jaxoff.formats.peft import Adapter, without_wrappers
 from jaxoff_torch.tensors import as_numpy
 
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 _ADAPTERS_OWN = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 
 
@@ -70,7 +70,7 @@ def split_adapters(module: Any, model: Any) -> tuple[dict[str, torch.Tensor], li
         )
 
     base = {
-        _WRAPPERS.sub("", name): x
+        without_wrappers(name): x
         for name, x in model.state_dict().items()
         if not _ADAPTERS_OWN.search(name)
     }

@@ -2,83 +2,28 @@
 
 import math
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.adapter_base import BASE_NAME, TrainedOn
+from jaxoff.formats.adapter_config import MERGE_IN_PEFT, check_adapter_config
 from jaxoff.formats.json_files import read_json, write_json
 from jaxoff.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from jaxoff.formats.tensor_files import LazyTensor, write_tensors
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.assets import Assets
+from jaxoff.models.assets import GENERATION_CONFIG, Assets
 
 _PREFIX = "base_model.model."
-_MERGE_IN_PEFT = (
-    "Merge it with PEFT's merge_and_unload() where that can, and give jaxoff the result."
-)
-# With these, the adapted layer is no sum of the base's weights and B @ A.
-_UNSUPPORTED_KEYS = (
-    *(
-        "layer_replication",
-        "target_parameters",
-        "alora_invocation_tokens",
-        "use_qalora",
-        "use_bdlora",
-    ),
-    *("arrow_config", "kasa_config", "monteclora_config", "megatron_config"),
-)
-_UNDERSTOOD_KEYS = (
-    *(
-        "peft_type",
-        "task_type",
-        "r",
-        "lora_alpha",
-        "rank_pattern",
-        "alpha_pattern",
-        "use_rslora",
-        "use_dora",
-    ),
-    *(
-        "target_modules",
-        "exclude_modules",
-        "layers_to_transform",
-        "layers_pattern",
-        "modules_to_save",
-        "bias",
-    ),
-    *(
-        "lora_bias",
-        "trainable_token_indices",
-        "ensure_weight_tying",
-        "fan_in_fan_out",
-        "init_lora_weights",
-    ),
-    # These say where it is from, or how it was trained.
-    *(
-        "base_model_name_or_path",
-        "revision",
-        "auto_mapping",
-        "peft_version",
-        "inference_mode",
-        "runtime_config",
-    ),
-    *(
-        "lora_dropout",
-        "megatron_core",
-        "qalora_group_size",
-        "velora_config",
-        "loftq_config",
-        "eva_config",
-    ),
-    *("corda_config", "astra_config", "lora_ga_config"),
-)
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+# The modules that PEFT puts between one that it wraps and that one's tensors.
+_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter)(?=\.|$)")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_DEFAULT_RANK_AND_ALPHA = 8
 
 
 @dataclass(frozen=True)
@@ -86,7 +31,7 @@ class Adapter:
     name: str
     config: Mapping[str, Any]  # checked
     tensors: Mapping[str, np.ndarray]  # by PEFT's names
-    # By module, of a model in memory, which may set them.
+    # By the path of a wrapper in a model in memory, which may set them.
     scalings: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -98,7 +43,7 @@ class Adapter:
             raise JaxoffError(
                 f"{name} has init_lora_weights={start!r}, so it may fit only a base that PEFT has "
                 "changed. Save it with PEFT's path_initial_model_for_weight_conversion. Or: "
-                f"{_MERGE_IN_PEFT}"
+                f"{MERGE_IN_PEFT}"
             )
         return cls(name, config, source.adapter_tensors())
 
@@ -144,82 +89,94 @@ class Adapter:
             staging / ADAPTER_CONFIG,
             {**self.config, BASE_NAME: base, "revision": revision},
         )
-        Assets(assets.tokenizer_files).write(staging)
+        files = assets.tokenizer_files
+        # A fine-tune may have added stop tokens.
+        if GENERATION_CONFIG in assets.files:
+            files[GENERATION_CONFIG] = assets.files[GENERATION_CONFIG]
+        Assets(files).write(staging)
         trained_on.write(staging)
 
-    @property
+    @cached_property
     def parts(self) -> dict[str, np.ndarray]:
         """The tensors, by names that start with their module's in the model."""
-        return {
-            name.removeprefix(_PREFIX).replace(".base_layer.", "."): x
-            for name, x in self.tensors.items()
-        }
+        parts = {}
+        for name, tensor in self.tensors.items():
+            # torch.compile adds a module of its own to the names.
+            parts[name.replace("_orig_mod.", "").removeprefix(_PREFIX)] = tensor
+        return parts
 
-    def rank(self, module: str) -> int:
-        return self._setting(module, "r", "rank_pattern")
+    @property
+    def peft_version(self) -> tuple[int, ...]:
+        """That of the PEFT that saved it. It is empty for those that did not write it down."""
+        numbers = re.findall(r"\d+", str(self.config.get("peft_version")))
+        return tuple(map(int, numbers[:3]))
 
-    def scaling(self, module: str) -> float:
-        rank = self.rank(module)
-        alpha = self._setting(module, "lora_alpha", "alpha_pattern")
-        return self.scalings.get(
-            module, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        )
+    def rank(self, key: str) -> int:
+        """`key` is the name of a module, or of a parameter that `target_parameters` names."""
+        return int(self._setting(key, "r", "rank_pattern"))
 
-    def _setting(self, module: str, key: str, patterns: str) -> Any:
-        own = self.config.get(patterns) or {}
-        return next(
-            (own[each] for each in own if re.fullmatch(rf"(.*\.)?({each})", module)),
-            self.config.get(key, 8),
-        )
+    def scaling(self, key: str) -> float:
+        alpha = self._setting(key, "lora_alpha", "alpha_pattern")
+        if self.config.get("use_rslora"):
+            return alpha / math.sqrt(self.rank(key))
+        return alpha / self.rank(key)
+
+    def _setting(self, key: str, name: str, patterns: str) -> float:
+        for pattern, value in (self.config.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", key):
+                return value
+        return self.config.get(name, _DEFAULT_RANK_AND_ALPHA)
 
     def targets(self, module: str) -> bool:
-        """Whether PEFT would wrap the module.
+        """Whether PEFT may have wrapped the module.
 
         If the config names none, it chooses by the family.
         """
+        if self.config.get("target_modules") in (None, "all-linear"):
+            return not _is_among(module, self.config.get("exclude_modules"))
+        return self.names_target(module)
+
+    def names_target(self, module: str) -> bool:
+        """Whether the config itself has the module among its targets."""
         targets = self.config.get("target_modules")
-        blocks = self.config.get("layers_to_transform")
-        if _names(self.config.get("exclude_modules") or [], module):
+        if _is_among(module, self.config.get("exclude_modules")) or not _is_among(module, targets):
             return False
-        if blocks not in (None, []) and module not in (targets or ()):
-            index = re.search(r"\.(\d+)\.", module)
-            if not index or int(index[1]) not in np.atleast_1d(blocks):
-                return False
-        return targets in (None, "all-linear") or _names(targets, module)
+        blocks = self.config.get("layers_to_transform")
+        if blocks in (None, []) or module in targets:
+            return True
+        index = re.search(r"\.(\d+)\.", module)
+        return index is not None and int(index[1]) in np.atleast_1d(blocks)
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return _is_among(parameter, self.config.get("target_parameters"))
+
+    def saves(self, module: str) -> bool:
+        """Whether PEFT trained and saved a copy of the whole module."""
+        return _is_among(module, self.config.get("modules_to_save"))
 
     def saves_own_copy(self, module: str) -> bool:
         """Such a module is no longer tied to any other."""
-        saved = self.config.get("modules_to_save") or ()
-        return any(map(module.endswith, saved)) and not self.config.get("ensure_weight_tying")
+        return self.saves(module) and not self.config.get("ensure_weight_tying")
 
-    def token_indices(self, module: str) -> list[int]:
-        """Of the table's rows that were trained."""
-        indices = self.config["trainable_token_indices"]
-        return (
-            next(indices[key] for key in indices if module.endswith(key))
-            if isinstance(indices, dict)
-            else indices
-        )
-
-
-def _names(modules: Any, module: str) -> bool:
-    if isinstance(modules, str):
-        return bool(re.fullmatch(modules, module))
-    return any(f".{module}".endswith(f".{each}") for each in modules)
+    def token_indices(self, module: str) -> Sequence[int]:
+        """Those of the table's rows that were trained."""
+        indices = self.config.get("trainable_token_indices") or []
+        if not isinstance(indices, Mapping):
+            return indices
+        for name, own in indices.items():
+            if _is_among(module, [name]):
+                return own
+        # A tied head is not named, and has its table's.
+        return next(iter(indices.values()))
 
 
-def check_adapter_config(name: str, config: Mapping[str, Any]) -> None:
-    if (kind := config.get("peft_type")) != "LORA":
-        raise JaxoffError(
-            f"{name} has peft_type={kind!r}, and jaxoff merges only PEFT's 'LORA'. {_MERGE_IN_PEFT}"
-        )
-    if unsupported := [key for key in _UNSUPPORTED_KEYS if config.get(key)]:
-        raise JaxoffError(
-            f"{name} sets {unsupported[0]}, which jaxoff cannot merge. {_MERGE_IN_PEFT}"
-        )
-    if unknown := [key for key, value in config.items() if value and key not in _UNDERSTOOD_KEYS]:
-        message = (
-            f"{name} sets {', '.join(unknown)}, which jaxoff does not know. It is merged as plain "
-            "LoRA."
-        )
-        warnings.warn(message, JaxoffWarning, stacklevel=1)
+def without_wrappers(name: str) -> str:
+    """The name that a module or a tensor had before PEFT wrapped it."""
+    return _WRAPPERS.sub("", name)
+
+
+def _is_among(module: str, names: str | Iterable[str] | None) -> bool:
+    """PEFT takes a single string for a regular expression, and a list's for the ends of names."""
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, module))
+    return any(f".{module}".endswith(f".{each}") for each in names or ())

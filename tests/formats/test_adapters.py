@@ -261,12 +261,17 @@ def test_from_torch_follows_the_state_of_the_module(folder_of, adapter, llama):
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
-        ({"r": 8}, "call for"),
-        ({"r": "four"}, "damaged"),
+        ({"use_tomorrows_lora": True}, "sets use_tomorrows_lora"),
+        ({"r": 8}, "calls for .* of rank 8"),
+        ({"r": "four"}, "r='four' in its config; expected a positive integer"),
+        ({"lora_alpha": float("nan")}, "lora_alpha=nan"),
+        ({"lora_alpha": 1e45}, "With the adapter, model.layers.0.* holds NaN"),
+        ({"use_rslora": "false"}, "use_rslora='false'.*expected true or false"),
+        ({"modules_to_save": ["lm_head"]}, "lacks lm_head"),
+        ({"trainable_token_indices": [3]}, "no rows for those tokens"),
         ({"use_dora": True}, "magnitude"),
         ({"target_modules": ["q_proj"]}, "does not target"),
-        ({"rank_pattern": {"(": 2}}, "damaged"),
+        ({"rank_pattern": {"(": 2}}, "expected ranks by regular expression"),
         ({"task_type": "SEQ_CLS"}, "lacks score"),
     ],
 )
@@ -291,7 +296,7 @@ def test_tensors_that_do_not_fit(tmp_path, folder_of, adapter):
         jaxoff.load(save_tiny(tmp_path / "deeper", "llama", num_hidden_layers=3), adapter=adapter)
     weights = adapter / "adapter_model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
-    for kept, message in (({}, "holds no tensors"), (dict(list(tensors.items())[1:]), "call for")):
+    for kept, message in (({}, "holds no tensors"), (dict(list(tensors.items())[1:]), "calls for")):
         save_file(kept, weights)
         with pytest.raises(JaxoffError, match=message):
             jaxoff.load(adapter)
