@@ -15,6 +15,7 @@ from jaxoff.formats.carried import carried_modules
 from jaxoff.formats.exporting import stored_config, stored_modules
 from jaxoff.formats.loading import params_from_tensors
 from jaxoff.formats.merging import merge_adapter
+from jaxoff.formats.own_code import check_own_code
 from jaxoff.formats.registry import DENSE
 from jaxoff.models.assets import GENERATION_CONFIG, Assets
 from jaxoff.models.names import torch_name
@@ -26,12 +27,16 @@ from jaxoff_torch.packed import PackedLinear
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 
-def from_torch(module: Any, tokenizer: Any = None) -> Params:
+def from_torch(module: Any, tokenizer: Any = None, *, ignore_code: bool = False) -> Params:
     """`Params` from a transformers model. Dtypes and tying are kept, and PEFT's active LoRA
     adapters are merged.
 
     Weights on the CPU are shared, not copied, so a later in-place change to the module shows in
     them. Weights on an accelerator are copied to the host, where they wait for their turn.
+
+    Args:
+        ignore_code: take a model that was loaded with `trust_remote_code` for transformers' own
+            class of its `model_type`. Without it, such a model is refused.
     """
     model = module.get_base_model() if hasattr(module, "get_base_model") else module
     if not isinstance(model, transformers.PreTrainedModel):
@@ -53,6 +58,8 @@ def from_torch(module: Any, tokenizer: Any = None) -> Params:
         # So that no export overwrites it.
         assets = replace(assets, folders=(Path(model.name_or_path).resolve(),))
     config = json.loads(model.config.to_json_string(use_diff=False))
+    if type(model).__module__.startswith("transformers_modules."):
+        check_own_code(config, f"The {type(model).__name__}", ignore_code)
     names = [type(model).__name__]
     # The config names the class that it was saved by.
     if class_in(config) is not class_in({"architectures": names}):

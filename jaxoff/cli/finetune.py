@@ -80,10 +80,10 @@ def _check_result(
     """That it can be written. A merged model is stored as its base would be."""
     from jaxoff.formats.exporting import checked_export
     from jaxoff.formats.registry import meant_format
-    from jaxoff.jobs.adapters import base_format, may_be_stored, target_layers
+    from jaxoff.jobs.adapters import check_saving, target_layers
     from jaxoff.jobs.merge import merged_shapes
     from jaxoff.models.params import grids_of
-    from jaxoff.parallel.hosts import gather_values, run_on_first
+    from jaxoff.parallel.hosts import run_on_first
 
     check_out(out, cfg, params, overwrite, 0)
     if merge:
@@ -92,7 +92,5 @@ def _check_result(
             merged = merged_shapes(params, target_layers(params.chain, finetuning.targets))
         format_name = meant_format(cfg.format, params)
         run_on_first(lambda: checked_export(merged, out.expanduser(), format_name, overwrite))
-    else:
-        base_format(cfg.format, params.architecture, grids_of(params))
-        if not gather_values(may_be_stored(params))[0]:
-            check_base_out(out, cfg, params)
+    elif check_saving(params, out.expanduser(), cfg.format, overwrite):
+        check_base_out(out, cfg, params)

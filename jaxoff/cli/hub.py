@@ -1,9 +1,10 @@
 """`--push-to-hub`: the checks before the work, and one commit of the model's own files after it."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,19 +32,44 @@ class Repo:
     def _commit(self, api: Any, folder: Path, subfolders: Sequence[str]) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
+        from jaxoff.formats.adapter_base import published_config
+        from jaxoff.formats.source import ADAPTER_CONFIG
+
         paths = (path for part in ("", *subfolders) for path in _own_files(folder / part))
         own = sorted(path.relative_to(folder).as_posix() for path in paths)
         # A loader would take an older model's weights or chat template for part of this one.
         stale = [name for name in _model_files(self.files, subfolders) if name not in own]
-        choice = [f"--include={name}" for name in own] + [f"--delete={name}" for name in stale]
-        retry = shlex.join(["hf", "upload", self.name, str(folder), ".", "--private", *choice])
-        with _explain_failure(
-            f"The upload to {self.name} failed", f"{folder} is complete. To try again: {retry}"
-        ):
-            api.create_repo(self.name, private=True, exist_ok=True)
-            added = [CommitOperationAdd(name, folder / name) for name in own]
-            operations = [*map(CommitOperationDelete, stale), *added]
-            api.create_commit(self.name, operations, commit_message="Upload with jaxoff")
+        contents: dict[str, Path | bytes] = {name: folder / name for name in own}
+        if ADAPTER_CONFIG in own:
+            contents[ADAPTER_CONFIG] = published_config(folder / ADAPTER_CONFIG)
+        try:
+            with _explain_failure(f"The upload to {self.name} failed", f"{folder} is complete."):
+                api.create_repo(self.name, private=True, exist_ok=True)
+                added = [CommitOperationAdd(name, content) for name, content in contents.items()]
+                operations = [*map(CommitOperationDelete, stale), *added]
+                api.create_commit(self.name, operations, commit_message="Upload with jaxoff")
+        except JaxoffError as error:
+            retry = self._prepare_retry(folder, contents, stale)
+            raise JaxoffError(f"{error} To try again: {retry}") from error
+
+    def _prepare_retry(
+        self, folder: Path, contents: Mapping[str, Path | bytes], stale: Sequence[str]
+    ) -> str:
+        """The commands that make the same upload. What is only in memory gets a file for them."""
+        from jaxoff.core import disk
+
+        upload = ["hf", "upload", self.name]
+        whole = [*upload, str(folder), ".", "--private"]
+        commands = [whole]
+        for name, content in contents.items():
+            if isinstance(content, Path):
+                whole.append(f"--include={name}")
+                continue
+            copy = folder / f"{name}.published"
+            disk.replace_work_file(copy, partial(disk.create_with, content=content))
+            commands.append([*upload, str(copy), name])
+        whole += [f"--delete={name}" for name in stale]
+        return " && ".join(map(shlex.join, commands))
 
 
 def check_repo(name: str | None, overwrite: bool) -> Repo | None:

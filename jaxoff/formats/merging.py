@@ -238,10 +238,11 @@ def _share_table(updates: dict[str, Update], table: str, adapter: Adapter) -> bo
         return False
     if embedding.new_rows.keys() != head.new_rows.keys():
         return False
-    pairs = [(row, head.new_rows[index]) for index, row in embedding.new_rows.items()]
-    if embedding.whole is not head.whole:
-        pairs.append((embedding.whole, head.whole))
-    return all(one is not None and are_equal(one, other) for one, other in pairs)
+    if not all(are_equal(row, head.new_rows[index]) for index, row in embedding.new_rows.items()):
+        return False
+    if embedding.whole is None or embedding.whole is head.whole:
+        return embedding.whole is head.whole
+    return are_equal(embedding.whole, head.whole)
 
 
 def _count_tokens(base: Architecture, adapter: Adapter, updates: Mapping[str, Update]) -> int:

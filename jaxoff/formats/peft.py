@@ -138,7 +138,7 @@ class Adapter:
 
     def names_target(self, module: str) -> bool:
         """Whether the config itself has the module among its targets."""
-        targets = self.config.get("target_modules")
+        targets = self.config.get("target_modules") or ()
         if _is_among(module, self.config.get("exclude_modules")) or not _is_among(module, targets):
             return False
         blocks = self.config.get("layers_to_transform")

@@ -10,12 +10,12 @@ from pathlib import Path
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.adapter_base import BASE_NAME, TrainedOn
-from jaxoff.formats.base import own_runtimes
+from jaxoff.formats.base import Format, own_runtimes
 from jaxoff.formats.bitsandbytes import BitsAndBytes
 from jaxoff.formats.companions import CONFIG
 from jaxoff.formats.destination import check_destination, stage_files
 from jaxoff.formats.exporting import Fetch, checked_export, run_export, write_export
-from jaxoff.formats.json_files import read_json
+from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.loading import load
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.published import is_published_config
@@ -24,7 +24,7 @@ from jaxoff.formats.replacing import check_base
 from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER
 from jaxoff.jobs.arguments import match_globs
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.assets import find_files
+from jaxoff.models.assets import GENERATION_CONFIG, find_files
 from jaxoff.models.chain import StageChain
 from jaxoff.models.params import Params, grids_of
 from jaxoff.parallel import hosts
@@ -43,6 +43,20 @@ def target_layers(chain: StageChain, targets: str | Sequence[str]) -> list[str]:
             f"targets matches {stacked[0]}, an expert's layer, whose adapter PEFT would not load."
         )
     return [layer for layer in layers if layer not in chain.expert_layers]
+
+
+def check_saving(base: Params, folder: Path, format: str, overwrite: bool) -> bool:
+    """Raise, before any training, what `save_adapter` would for an adapter of `base`.
+
+    Returns whether the base will be written with it.
+    """
+    format = base_format(format, base.architecture, grids_of(base))
+    stored = _load_if_stored(base, model_digest(base))
+    if hosts.gather_values(stored is not None)[0]:
+        hosts.run_on_first(lambda: check_destination(folder, base.assets.folders, overwrite, 0))
+        return False
+    hosts.run_on_first(lambda: _checked_base_export(base, folder, format, overwrite))
+    return True
 
 
 def save_adapter(
@@ -84,15 +98,13 @@ def save_with_base(
     base_folder = folder / BASE_FOLDER
 
     def write(fetch: Fetch) -> None:
-        check_destination(folder, base.assets.folders, overwrite, 0)
-        check_base(folder)
-        chosen = checked_export(base, base_folder, format, overwrite=True)
+        chosen = _checked_base_export(base, folder, format, overwrite)
         warn_of_format(format, base.architecture, grids_of(base))
         with stage_files(folder) as staging:
             (staging / BASE_FOLDER).mkdir()
             write_export(staging / BASE_FOLDER, base, chosen, fetch, BASE_FOLDER, for_peft=True)
             # A format may round what it holds, so the fingerprint is that of the files.
-            written = load(staging / BASE_FOLDER)
+            written = load(staging / BASE_FOLDER, ignore_code=True)
             trained_on = TrainedOn.inside(written, is_shifted)
             adapter.write_files(staging, base.assets, str(base_folder.resolve()), None, trained_on)
 
@@ -101,21 +113,13 @@ def save_with_base(
 
 def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:
     """The name of a format in which PEFT finds the layers' weights. "auto" falls back on dense."""
-    obstacle = choose_format(name, architecture, grids or None).peft_obstacle(architecture, grids)
-    if obstacle is None:
+    chosen = choose_format(name, architecture, grids or None)
+    obstacle = chosen.peft_obstacle(architecture, grids)
+    if obstacle is None and chosen is not DENSE:
         return name
-    if name != "auto":
+    if obstacle is not None and name != "auto":
         raise JaxoffError(obstacle)
     return DENSE.name
-
-
-def may_be_stored(base: Params) -> bool:
-    """Whether `base` came from one folder that PEFT could load.
-
-    If not, it is saved with its adapter.
-    """
-    folders = base.assets.folders
-    return len(folders) == 1 and bool(find_files(folders[0], _TORCH_WEIGHTS))
 
 
 def peft_line(folder: Path, base: Params) -> str:
@@ -131,7 +135,8 @@ def peft_line(folder: Path, base: Params) -> str:
     if config["revision"] is not None:
         arguments += f", revision={config['revision']!r}"
         base_folder = base.assets.folders[0]
-    quantization = read_json(base_folder / CONFIG).get("quantization_config")
+    base_config = read_json(base_folder / CONFIG)
+    quantization = base_config.get("quantization_config")
     if (
         not quantization
         or is_published_config(quantization)
@@ -143,8 +148,22 @@ def peft_line(folder: Path, base: Params) -> str:
     elif "jaxoff_torch" in own_runtimes(grids_of(base)) and not quantization.get("kv_cache_scheme"):
         model = f"jaxoff_torch.load({str(base_folder)!r})"
     else:
+        if "auto_map" in base_config:
+            arguments += ", ignore_code=True"
         model = f"jaxoff_torch.to_torch(jaxoff.load({arguments}))"
-    return f"PeftModel.from_pretrained({model}, {str(folder)!r}, is_trainable=True)"
+    line = f"model = PeftModel.from_pretrained({model}, {str(folder)!r}, is_trainable=True)"
+    # A fine-tune may have added stop tokens, and PEFT reads only the base's.
+    stops = entries_of(folder / GENERATION_CONFIG).get("eos_token_id")
+    if stops and stops != entries_of(base_folder / GENERATION_CONFIG).get("eos_token_id"):
+        settings = f"GenerationConfig.from_pretrained({str(folder)!r})"
+        line += f"; model.get_base_model().generation_config = {settings}"
+    return line
+
+
+def _checked_base_export(base: Params, folder: Path, format: str, overwrite: bool) -> Format:
+    check_destination(folder, base.assets.folders, overwrite, 0)
+    check_base(folder)
+    return checked_export(base, folder / BASE_FOLDER, format, overwrite=True)
 
 
 def _load_if_stored(base: Params, digest: str) -> Params | None:
@@ -153,10 +172,11 @@ def _load_if_stored(base: Params, digest: str) -> Params | None:
     `Params` remember their folder through quantizing and any other change, so only the weights can
     tell.
     """
-    if not may_be_stored(base):
+    folders = base.assets.folders
+    if len(folders) != 1 or not find_files(folders[0], _TORCH_WEIGHTS):
         return None
     with suppress(JaxoffError):
-        stored = load(base.assets.folders[0])
+        stored = load(folders[0], ignore_code=True)
         if grids_of(stored) == grids_of(base) and model_digest(stored) == digest:
             return stored
     return None

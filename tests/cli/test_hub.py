@@ -10,12 +10,15 @@ import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
 import jaxoff
+from jaxoff.cli.hub import Repo
+from tests.formats.test_adapter_base import save
 from tests.tiny import EXHAUSTIVE, TOKENS, assert_same_leaves, rounded
 
 TOKEN = "hf_made_up"
@@ -257,6 +260,35 @@ def test_every_file_of_a_format_goes_up(run, hub, tmp_path, folder_of, format):
     assert hub.repos["me/tiny"]["LICENSE"] == b"terms"
 
 
+def assert_adapter_is_up(hub, out):
+    """It is as in `out`, but for the path of its base."""
+    pushed = dict(hub.repos["me/tiny"])
+    assert not [name for name in pushed if str(out.parents[1]).encode() in pushed[name]]
+    local = files_in(out)
+    local.pop("adapter_config.json.published", None)
+    config = json.loads(local.pop("adapter_config.json"))
+    config["base_model_name_or_path"] = f"./{Path(config['base_model_name_or_path']).name}"
+    assert json.loads(pushed.pop("adapter_config.json")) == config
+    assert pushed == local
+
+
+def test_an_adapter_goes_up_without_its_bases_path_also_on_a_retry(hub, tmp_path, llama):
+    from huggingface_hub.cli.hf import app
+
+    out = save(llama, tmp_path / "out")
+    Repo("me/tiny", ()).push(out, [])
+    assert_adapter_is_up(hub, out)
+    hub.repos.clear()
+    hub.refuses_commits = True
+    with pytest.raises(jaxoff.JaxoffError, match="To try again") as failure:
+        Repo("me/tiny", ()).push(out, [])
+    hub.refuses_commits = False
+    for command in str(failure.value).rpartition("To try again: ")[2].split(" && "):
+        program, *arguments = shlex.split(command)
+        app(arguments, prog_name=program, standalone_mode=False)
+    assert_adapter_is_up(hub, out)
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_lora_ga_goes_up_with_its_base(run, hub, tmp_path, folder_of):
@@ -273,7 +305,7 @@ def test_lora_ga_goes_up_with_its_base(run, hub, tmp_path, folder_of):
     )
     code, printed, log = run("lora-ga", folder_of("llama"), tmp_path / "out", *flags)
     assert (code, len(json.loads(printed)["layers"]), log) == (0, 14, "")
-    assert hub.repos["me/tiny"] == files_in(tmp_path / "out")
+    assert_adapter_is_up(hub, tmp_path / "out")
 
 
 @pytest.mark.slow
@@ -304,4 +336,4 @@ def test_finetune_reads_its_table_and_its_adapter_goes_up(run, hub, tmp_path, fo
         4,
         2,
     )
-    assert hub.repos["me/tiny"] == files_in(tmp_path / "out")
+    assert_adapter_is_up(hub, tmp_path / "out")

@@ -5,9 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import peft
 import pytest
+import torch
 import transformers
 
 import jaxoff
@@ -23,6 +25,7 @@ from tests.formats.test_multimodal import TOWERS, save_multimodal
 from tests.tiny import (
     FAMILIES,
     TOKENS,
+    VOCABULARY,
     WITH_EXPERTS,
     WITHOUT_EXPERTS,
     assert_same_leaves,
@@ -56,9 +59,12 @@ def save(base, folder, format="auto"):
 
 
 def run_line(line):
-    automatic = {name: getattr(transformers, name) for name in re.findall(r"AutoModel\w*", line)}
+    """The model that a printed line gives, with the imports that a user would make."""
     names = {"jaxoff": jaxoff, "jaxoff_torch": jaxoff_torch, "PeftModel": peft.PeftModel}
-    return eval(line, names | automatic)
+    for name in re.findall(r"AutoModel\w*|GenerationConfig", line):
+        names[name] = getattr(transformers, name)
+    exec(line.strip(), names)
+    return names["model"]
 
 
 @pytest.fixture
@@ -89,7 +95,7 @@ def test_a_base_that_moved_with_its_adapter_is_found(tmp_path, folder_of, other)
 
 def test_another_model_is_noticed(tmp_path, folder_of, llama, other):
     base = shutil.copytree(folder_of("llama"), tmp_path / "model")
-    expected = jaxoff.load(save(jaxoff.load(base), tmp_path / "adapter"))
+    expected = jax.tree.map(np.array, jaxoff.load(save(jaxoff.load(base), tmp_path / "adapter")))
     (tmp_path / "deeper").mkdir()
     adapter = (tmp_path / "adapter").rename(tmp_path / "deeper" / "adapter")
     assert_same_leaves(jaxoff.load(adapter), expected)
@@ -189,10 +195,12 @@ def test_the_line_loads_in_every_family(tmp_path, folder_of, family, place):
         base = jaxoff.load(save_multimodal(tmp_path / "source", family))
     else:
         base = jaxoff.load(folder_of(family))
+    # Not every family has a packed form.
+    format = {"gpt2": "gptq", "gpt_oss": "dense"}.get(family, "compressed-tensors")
     if place != "dense":
-        base = rounded(base, bits=4, group_size=32)
+        base = rounded(base, bits=4, group_size=32, format=format)
     if place == "packed":
-        base = jaxoff.load(jaxoff.export(base, tmp_path / "packed"))
+        base = jaxoff.load(jaxoff.export(base, tmp_path / "packed", format))
     check_the_line(base, save(base, tmp_path / "out"), family)
 
 
@@ -203,9 +211,10 @@ def test_the_line_loads_in_every_family(tmp_path, folder_of, family, place):
         case({"bits": 4, "format": "gptq"}, 1e-4, in_ci=False),
         case({"bits": 3, "symmetric": False}, 1e-4, in_ci=False),
         case({"bits": 4, "rules": [("*.down_proj", {"bits": 8})]}, 1e-4, in_ci=False),
-        case({"grid": "nf4"}, 3e-2, in_ci=False),
-        case({"recipe": "NVFP4A16"}, 1e-4, in_ci=False),
-        case({"recipe": "MXFP4A16"}, 1e-4, in_ci=False),
+        case({"grid": "nf4", "rules": [("*.down_proj", "skip")]}, 3e-2, in_ci=False),
+        # transformers computes these in bf16.
+        case({"grid": "nvfp4"}, 3e-2, in_ci=False),
+        case({"grid": "mxfp4"}, 3e-2, in_ci=False),
         case({"bits": 4, "embedding_bits": 8, "format": "dense"}, 1e-4, in_ci=False),
     ],
     ids=json.dumps,
@@ -218,13 +227,25 @@ def test_the_line_loads_on_every_format(tmp_path, llama, settings, tolerance, is
     check_the_line(base, save(base, tmp_path / "out", format), "llama", tolerance)
 
 
+@pytest.mark.parametrize("family", ["llama", case("t5", in_ci=False)])
+def test_the_line_hands_over_the_stop_tokens_of_the_fine_tune(tmp_path, folder_of, family):
+    base = jaxoff.load(folder_of(family))
+    stops = list(range(VOCABULARY))
+    settings = base.assets.generation_config | {"eos_token_id": stops}
+    base.assets = base.assets.with_files({"generation_config.json": json.dumps(settings).encode()})
+    out = save(base, tmp_path / "out")
+    assert not (out / "base").exists()
+    assert jaxoff.load(out).assets.generation_setting("eos_token_id") == stops
+    written = run_line(peft_line(out, base)).generate(input_ids=torch.tensor([[5]]))
+    assert written.shape == (1, 2)
+
+
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The held-out loss rose")
 def test_finetune_prints_lines_that_load_its_adapter_on_a_packed_base(run, tmp_path, llama):
     base = jaxoff.export(rounded(llama, bits=4), tmp_path / "packed")
     np.save(tmp_path / "tokens.npy", TOKENS)
-    flags = ("--data", tmp_path / "tokens.npy", "--steps", 2, "--lr", 0.01, "--quiet")
+    flags = ("--data", tmp_path / "tokens.npy", "--steps", 2, "--lr", 0.01, "--validation", 0)
     code, printed, _ = run("finetune", base, tmp_path / "out", *flags)
     assert code == 0
-    merged = run_line(printed.partition("load it")[2].splitlines()[0].strip())
-    assert_same_logits(merged, run_line(printed.partition("in PEFT")[2].strip()))
+    merged = run_line("model =" + printed.partition("load it")[2].splitlines()[0])
+    assert_same_logits(merged, run_line(printed.partition("in PEFT")[2]))

@@ -4,7 +4,6 @@ import warnings
 
 import jax
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -13,6 +12,7 @@ import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning
 from jaxoff.models.names import flatten
 from jaxoff.quant.qarray import is_quantized
+from tests.formats.test_adapter_base import run_line
 from tests.tiny import (
     EXHAUSTIVE,
     SQUARE,
@@ -135,8 +135,7 @@ def test_the_line_that_lora_ga_prints_loads_and_trains(run, tmp_path, folder_of,
         *flags,
     )
     assert code == 0
-    auto = transformers.AutoModelForCausalLM
-    model = eval(printed.partition("in PEFT")[2], vars(peft) | {"AutoModelForCausalLM": auto})
+    model = run_line(printed.partition("in PEFT")[2])
     assert relative_error(torch_logits(model, input_ids=TOKENS), jaxoff.apply(llama, TOKENS)) < 0.5
     optimizer, ids, losses = (
         torch.optim.Adam(model.parameters(), 1e-2),

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 import jaxoff
 import jaxoff_torch
@@ -149,3 +150,13 @@ def test_load_imports_no_jax(tmp_path, llama):
     assert "PackedLinear" in subprocess.check_output(
         [sys.executable, "-c", script, tmp_path], text=True
     )
+
+
+def test_a_class_of_the_checkpoints_own_code_is_refused(folder_of, llama):
+    own = type("Own", (transformers.LlamaForCausalLM,), {})
+    model = own.from_pretrained(folder_of("llama"))
+    own.__module__ = "transformers_modules.someone.modeling_own"
+    model.config.auto_map = {"AutoModelForCausalLM": "modeling_own.Own"}
+    with pytest.raises(jaxoff.JaxoffError, match="code of its own.*ignore_code=True"):
+        from_torch(model)
+    assert_same_leaves(from_torch(model, ignore_code=True), llama)
