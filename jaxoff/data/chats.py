@@ -16,9 +16,10 @@ from jaxoff.data.records import MOST_CHARACTERS, Chat, Message, Pair, shorten
 
 THOUGHT_START = "<think>"
 THOUGHT_END = "</think>"
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 # By their names in lower case, the roles as most templates spell them.
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in USUAL_ROLES},
     "human": "user",
     "gpt": "assistant",
     "model": "assistant",

@@ -1,6 +1,7 @@
 """Data files, read as a stream of records."""
 
 import io
+import mimetypes
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer
-from jaxoff.data.json_rows import read_json_rows
+from jaxoff.data.json_rows import read_json_rows, starts_with_row
 from jaxoff.data.limits import Limits
 from jaxoff.data.omissions import Omission
 from jaxoff.data.records import Record, Text
@@ -22,46 +23,61 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".npy")
+_MARKUP = ("text/html", "text/xml", "text/rtf")
 _READ_SIZE = 2**16
 _BATCH_BYTES = 2**22
 _READ_ERRORS = (OSError, EOFError, zlib.error, RecursionError)
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The last one that jaxoff knows, as in `train.jsonl.gz` or `train.csv.1`, or none."""
+    known = [suffix for suffix in Path(path.name.lower()).suffixes if suffix in _SUFFIXES]
+    return "".join(known[-1:])
 
 
 def is_data_name(path: Path) -> bool:
-    return suffix_of(path) in _SUFFIXES
+    return Path(path.name.lower().removesuffix(".gz")).suffix in _SUFFIXES
 
 
 def read_file(
     path: Path, columns: Columns, limits: Limits
 ) -> Iterator[Record | Omission] | np.ndarray:
-    """The records, or the array of a `.npy` file."""
+    """The records, or the array of a `.npy` file.
+
+    A file of no known kind, such as `tides.utf8`, is running text unless it starts with a row.
+    """
     suffix = suffix_of(path)
     if not path.is_file():
         raise JaxoffError(
             f"The data file {path} "
             f"{'is not a regular file' if path.exists() else 'does not exist'}."
         )
-    if suffix and not is_data_name(path):
-        raise JaxoffError(
-            f"{path} has the suffix {suffix!r}; expected one of {', '.join(_SUFFIXES)}, perhaps "
-            "with .gz."
-        )
-    if columns and suffix in (*_TEXT_SUFFIXES, ".npy", ""):
-        raise JaxoffError(f"column is {','.join(columns)!r}, but {path} has no columns.")
+    _check_is_no_other_kind(path)
+    text = TextFile(path, limits)
     try:
         with open_bytes(path) as file:
             check_is_not_pointer(path, file.read(64))
+        if not suffix and starts_with_row(text):
+            suffix = ".jsonl"
     except _READ_ERRORS as error:
         raise JaxoffError(f"{path} cannot be read: {error}.") from error
-    return (
-        _array(path, limits)
-        if suffix == ".npy"
-        else _records(TextFile(path, limits), suffix, columns)
-    )
+    if columns and suffix in (*_TEXT_SUFFIXES, ".npy", ""):
+        raise JaxoffError(f"column is {','.join(columns)!r}, but {path} has no columns.")
+    if suffix == ".npy":
+        return _array(path, limits)
+    return _records(text, suffix, columns)
+
+
+def _check_is_no_other_kind(path: Path) -> None:
+    """A document or an archive would be taken for text, with its markup."""
+    # A table of its own is Python's alone, and so the same on every machine.
+    kind, packing = mimetypes.MimeTypes().guess_type(path.name.lower().removesuffix(".gz"))
+    is_text = kind is None or (kind.startswith("text/") and kind not in _MARKUP)
+    if not is_data_name(path) and (packing or not is_text):
+        raise JaxoffError(
+            f"{path} has the suffix {path.suffix!r}; expected plain text, or one of "
+            f"{', '.join(_SUFFIXES)}, perhaps with .gz."
+        )
 
 
 def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record | Omission]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.chats import is_message
-from jaxoff.data.rows import LEADING_COLUMNS, Columns, as_rows, normal_name
+from jaxoff.data.rows import LEADING_COLUMNS, UNNAMED_COLUMN, Columns, as_rows, normal_name
 from jaxoff.data.text_files import TextFile
 
 _PART = 2**16
+_ROW_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _SPACE = re.compile(r"\s*")
 
 
@@ -26,6 +27,10 @@ def read_json_rows(file: TextFile, columns: Columns, by_line: bool) -> Iterator[
         rows = as_rows(_from_pandas(first[0][1], columns or LEADING_COLUMNS), columns)
         return ((f"item {number}", row) for number, row in enumerate(rows, start=1))
     return ((f"line {number}", value) for number, value in chain(first, values))
+
+
+def starts_with_row(file: TextFile) -> bool:
+    return _ROW_START.match("".join(islice(file.parts(_PART), 8))) is not None
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -109,6 +114,8 @@ def _from_pandas(content: Any, names: Columns) -> Any:
         isinstance(value, dict) and not is_message(value) for value in content.values()
     ):
         return content
+    if content.keys() == {UNNAMED_COLUMN} and all(map(str.isdigit, content[UNNAMED_COLUMN])):
+        known = [UNNAMED_COLUMN]
     if not known:  # "index"
         return list(content.values())
     # "columns".

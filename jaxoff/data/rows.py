@@ -349,12 +349,19 @@ def _tokens(row: Row, where: str) -> Tokens:
         raise JaxoffError(
             f"{where} has {ids.size} input_ids, and a {wrong[0]} of {masks[wrong[0]].size}."
         )
+    for name, mask in masks.items():
+        if mask.dtype.kind not in "biuf" or np.isnan(mask).any():
+            raise JaxoffError(
+                f"The {name} of {where} has other values than numbers; expected 0 or 1."
+            )
     # A classification data set's single label is no target.
     labels = (
         as_array(given["labels"], f"the labels of {where}").ravel()
         if _is_list(given.get("labels"))
         else None
     )
+    if labels is None and "labels" in given:
+        row.unread.append("labels")
     if labels is None and (counted := [masks[name] != 0 for name in _LOSS_MASKS if name in masks]):
         labels = np.where(np.all(counted, axis=0), ids.astype(np.int64), IGNORED)
     return Tokens(ids, masks.get("attention_mask"), labels, where)

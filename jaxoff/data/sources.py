@@ -75,6 +75,9 @@ def read_records(
         raise JaxoffError(
             f"data is a {type(data).__name__}; expected a file, strings, rows or token ids."
         )
+    # One such name among texts may be a text itself.
+    if isinstance(data, list | tuple) and all(map(_is_an_existing_file, data)):
+        data = list(map(Path, data))
     for number, item in enumerate(
         data if isinstance(data, Sized) else islice(data, stream_limit), start=1
     ):
@@ -108,6 +111,10 @@ def _names_a_file(text: str) -> bool:
     if len(text) > 1000 or "://" in text or not text.isprintable() or not is_data_name(Path(text)):
         return False
     return " " not in text or os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on long names
+
+
+def _is_an_existing_file(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike) and os.path.isfile(os.path.expanduser(item))  # noqa: PTH111, PTH113
 
 
 def _file_records(

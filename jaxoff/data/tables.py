@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.chats import Cell
-from jaxoff.data.rows import LEADING_COLUMNS, Columns, normal_name
+from jaxoff.data.rows import LEADING_COLUMNS, UNNAMED_COLUMN, Columns, normal_name
 from jaxoff.data.text_files import TextFile
 
 _SEPARATORS = "\t;|,"
@@ -42,7 +42,8 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[tuple[str, dict[str
                 f"{file.path}, line {number}, has {len(cells)} cells, and the header has "
                 f"{len(header)}. Put quotes around a text that holds {separator!r}."
             )
-        if cells != header:  # as where files were joined
+        # The header comes again where files were joined, and a table pasted from Markdown ends so.
+        if cells != header and not (found.lines_above and cells == ["```"]):
             short += [number] * (not short and any(names[len(cells) :]))
             yield (
                 f"line {number}",
@@ -83,6 +84,10 @@ def _find_header(file: TextFile, names: Columns) -> _Header | None:
             return _Header(index, separator, is_spaced)
     if not first:
         return None
+    index, line = first[0]
+    # pandas writes a list of texts so, with or without the rows' numbers.
+    if line.lstrip(_SEPARATORS) == UNNAMED_COLUMN:
+        return _Header(index, line.removesuffix(UNNAMED_COLUMN)[:1] or _NO_SEPARATOR, False)
     raise JaxoffError(
         f"{file.path} starts with {first[0][1][:80]!r}; expected a header with one of the columns "
         f"{list(names)}. Name another with --column (column=)."

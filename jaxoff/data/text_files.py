@@ -2,28 +2,17 @@
 
 import gzip
 import io
-import math
-import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import IO
-
-from charset_normalizer import from_bytes
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.limits import Limits
 
-# Where several read the bytes, the lowest number wins. The two in the middle are offered only with
-# their BOM.
-_ENCODINGS = {"utf_8": 0, "utf_32": 1, "utf_16": 2, "cp1252": 3, "utf_16_le": 4, "utf_16_be": 4}
-_SAMPLE_BYTES = 3 * 2**17
-_UTF8_CHARACTER = re.compile(
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}"
-)
+_SAMPLE_BYTES = 2**15
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -51,62 +40,53 @@ class TextFile:
                         raise self._not_text_error()
                     yield part
             except UnicodeError as error:
-                raise self._damaged_error(
-                    self._encoding.removesuffix("_sig").replace("_", "-").upper()
+                raise JaxoffError(
+                    f"{self.path} is mostly {self._encoding.removesuffix('-sig').upper()}, but has "
+                    "bytes that are not. It is damaged or cut off."
                 ) from error
 
     @cached_property
     def _encoding(self) -> str:
         sample = self._sample()
-        # Its own ranking goes by how much a text looks like prose, and takes some code and tables
-        # for another encoding.
-        matches = from_bytes(
-            sample, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+        if _is_mostly_utf8(sample):
+            return "utf-8-sig"
+        import chardet  # Its tables take a while to load, and few files need them.
+
+        guess = chardet.detect_all(sample, ignore_threshold=True)[0]["encoding"] or ""
+        if guess.lower().startswith(("utf-16", "utf-32")):
+            return guess
+        if b"\0" in sample:
+            raise self._not_text_error()
+        # Code pages cannot be told apart for certain, so only the most common one is read.
+        if guess and sample.decode(guess, "replace") == sample.decode("cp1252", "replace"):
+            message = f"{self.path} is not UTF-8, and is read as Latin-1 (Windows-1252)."
+            warnings.warn(message, JaxoffWarning, stacklevel=1)
+            return "windows-1252"
+        raise JaxoffError(
+            f"{self.path} is not UTF-8. It seems to be in {guess or 'another encoding'}. Save it "
+            f"as UTF-8, for example with: iconv -f {guess or 'ENCODING'} -t UTF-8"
         )
-        texts = [match for match in matches if "\0" not in str(match)]
-        if not texts:
-            raise self._not_text_error()
-        best = min(texts, key=lambda match: _ENCODINGS[match.encoding])
-        # Any bytes of an even count decode as UTF-16. Where a text really is, its ASCII characters
-        # each bring a NUL.
-        if best.encoding in ("utf_16_le", "utf_16_be") and sample.count(0) < len(sample) / 8:
-            raise self._not_text_error()
-        if best.encoding == "cp1252":
-            others = _UTF8_CHARACTER.sub(b"", sample)
-            if len(sample) - len(others) > 2 * sum(byte > 127 for byte in others):
-                raise self._damaged_error("UTF-8")
-            warnings.warn(
-                f"{self.path} is not UTF-8, and is read as Latin-1 (Windows-1252).",
-                JaxoffWarning,
-                1,
-            )
-        return "utf_8_sig" if best.encoding == "utf_8" else best.encoding
 
     def _sample(self) -> bytes:
-        """The file's first part that is not plain ASCII, which would tell nothing.
-
-        It ends with a whole character.
-        """
+        """The file's first lines that are not plain ASCII, which would tell nothing."""
+        sample = bytearray()
         with open_bytes(self.path) as file:
-            parts = iter(partial(file.read, _SAMPLE_BYTES), b"")
-            sample = next((part for part in parts if not part.isascii() or b"\0" in part), b"")
-        # At a multiple of 4 bytes: after an ASCII sign, or where there is none, before the start of
-        # a UTF-8 character.
-        places = range(len(sample) - 4, 0, -4)
-        ends = chain(
-            (at for at in places if sample[at - 1] < ord("<")),
-            (at for at in places if sample[at] >= 0xC0),
-        )
-        return sample[: next(ends, None)] if len(sample) == _SAMPLE_BYTES else sample
-
-    def _damaged_error(self, encoding: str) -> JaxoffError:
-        return JaxoffError(
-            f"{self.path} is mostly {encoding}, but has bytes that are not. It is damaged or cut "
-            "off."
-        )
+            for line in iter(partial(file.readline, _SAMPLE_BYTES), b""):
+                if not line.isascii() or b"\0" in line:
+                    sample += line
+                if len(sample) >= _SAMPLE_BYTES:
+                    break
+        return bytes(sample[:_SAMPLE_BYTES])
 
     def _not_text_error(self) -> JaxoffError:
         return JaxoffError(
             f"{self.path} is not a text file in UTF-8, UTF-16, UTF-32 or Latin-1, or it has NUL "
             "bytes."
         )
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """A damaged file counts, so that it is refused as such and not read in another encoding."""
+    valid = sample.decode("utf-8", "ignore").encode()
+    beyond_ascii = len(valid) - len(valid.decode("ascii", "ignore"))
+    return b"\0" not in sample and beyond_ascii >= 2 * (len(sample) - len(valid))

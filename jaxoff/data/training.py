@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.answers import MOST_REMEMBERED, AnswerFinder, Passage
-from jaxoff.data.chats import role_of
+from jaxoff.data.chats import USUAL_ROLES, role_of
 from jaxoff.data.dropped import dropped_parts
 from jaxoff.data.endings import Endings
 from jaxoff.data.omissions import Omission
@@ -178,6 +178,9 @@ def _lie_in(ids: list[int], passages: list[Passage], turns: set[int]) -> bool:
 
 def _gaps(chat: Chat, passages: list[Passage]) -> Iterator[str]:
     """Say what the passages lack of the chat."""
+    for role in dict.fromkeys(map(role_of, chat.messages[chat.prompt_turns :])):
+        if role not in USUAL_ROLES:
+            yield f"A turn with the role {role!r} is not predicted, since it is not 'assistant'."
     answers = sum(role_of(message) == "assistant" for message in chat.messages[chat.prompt_turns :])
     if answers > sum(len(passage.spans) for passage in passages):
         yield "A greeting is not predicted, since the chat template refuses a chat that ends there."

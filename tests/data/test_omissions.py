@@ -96,6 +96,11 @@ def test_a_prompt_stays_before_a_completion_that_starts_with_a_question(phi):
     )
 
 
+def test_answers_under_another_role_are_not_passed_over_in_silence():
+    with pytest.warns(JaxoffWarning, match="role 'bot' is not predicted"):
+        answers(shapes_with(tokenizer_with("smollm2")), [ONE + chat(user="a", bot="b")])
+
+
 def test_rows_with_nothing_to_predict_are_counted(phi):
     rows = [[ONE[0], ONE[1] | {"weight": 0}], ONE, {"input_ids": [5, 6], "labels": [-100, -100]}]
     with pytest.warns(JaxoffWarning, match="2 of the data's samples have no token to predict"):

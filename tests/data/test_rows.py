@@ -265,6 +265,8 @@ def test_column_says_what_to_read(tmp_path, llama, folder_of, run):
         ({"messages": chat(user=5)}, "int as a message's content"),
         ({"messages": USER, "tools": "[{"}, "where a list was expected"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "history"),
+        ({"input_ids": [5, 6], "completion_mask": ["0", "1"]}, "other values than numbers"),
+        ({"input_ids": [5, 6], "attention_mask": [None, 1]}, "other values than numbers"),
         ({"input_ids": [5, 999]}, "token id 999"),
         ({"input_ids": [5, 6], "labels": [5]}, "2 input_ids and 1 labels"),
         ({"question": "a", "answer": "b"}, "--column"),

@@ -47,13 +47,49 @@ TWO = ["One, two", "Three"]
         ("a.jsonl", json.dumps([{"text": text} for text in TWO]), TWO),
         ("a.jsonl", "".join(json.dumps({"text": text}, indent=2) + "\n" for text in TWO), TWO),
         ("a.jsonl", json.dumps(TWO), [tuple(TWO)]),
+        ("tides.utf8", "One, two\nThree\n", ["One, two\nThree"]),
+        ("train.en", "{One}, two\n", ["{One}, two"]),
+        ("a.csv", "```csv\ntext\nOne, two\nThree\n```\n", TWO),
+        ("a.csv.1", "text\nOne, two\nThree\n", TWO),
+        ("part-0", "".join(json.dumps({"text": text}) + "\n" for text in TWO), TWO),
         ("a.jsonl", json.dumps(MESSAGES), [MESSAGES]),
         ("a.json", "".join(json.dumps({"text": text}) + "\n" for text in TWO), TWO),
     ],
 )
 def test_what_is_read(tmp_path, llama, name, content, expected):
     (tmp_path / name).write_text(content)
-    assert rows_of(llama, tmp_path / name) == rows_of(llama, expected)
+    for data in (tmp_path / name, [str(tmp_path / name)]):
+        assert rows_of(llama, data) == rows_of(llama, expected)
+
+
+@pytest.mark.filterwarnings("error::jaxoff.JaxoffWarning")
+def test_a_list_of_texts_as_pandas_saves_it(tmp_path, llama):
+    frame = pandas.DataFrame(TEXTS, index=[3, 5, 6, 9])
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_csv(tmp_path / "b.csv", index=False)
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for orient in ("columns", "index", "records", "split", "table"):
+        frame.to_json(tmp_path / f"{orient}.json", orient=orient)
+    for data in (frame, frame.to_dict("list"), *tmp_path.iterdir()):
+        assert rows_of(llama, data) == rows_of(llama, TEXTS), data
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("История города очень длинная, и люди знают лишь начало.", "windows-1251"),
+        ("Plain English.\n" * 9000 + "Для решения этой задачи нужна вода.", "windows-1251"),
+        ("История города очень длинная, и люди знают лишь начало.", "koi8-r"),
+        ("V současné době je možné použít několik řešení.", "windows-1250"),
+        ("这座城市的历史可以追溯到很久以前，这个问题的主要原因是", "gb18030"),  # noqa: RUF001
+    ],
+    ids=lambda value: value[:12],
+)
+def test_another_code_page_is_refused_by_its_name(tmp_path, llama, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(JaxoffError, match=f"(?i)iconv -f {encoding} -t UTF-8"):
+        rows_of(llama, tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
@@ -70,6 +106,8 @@ def test_pandas_json(tmp_path, llama, orient):
             "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
             "Git LFS pointer",
         ),
+        ("a.html", "<p>Text</p>", "suffix '.html'"),
+        ("a.jsonl.xz", "Packed", "suffix '.xz'"),
         ("a.txt", "An even count of bytes\0\n", "has NUL bytes"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\nand\n3\tshut"\n', "line 2, opens a quotation"),
@@ -121,7 +159,26 @@ def test_random_texts_in_every_encoding(tmp_path, monkeypatch):
             generator.choices(words, k=generator.choice([9, 500]))
         )
         path.write_bytes(text.encode(encoding))
-        assert "".join(text_files.TextFile(path, Limits()).lines()) == text, encoding
+        try:
+            assert "".join(text_files.TextFile(path, Limits()).lines()) == text, encoding
+        except JaxoffError as refusal:
+            # These words make no language, and "£3" is "Ł3" in another code page.
+            assert encoding == "cp1252" and "iconv -f" in str(refusal)
+
+
+@pytest.mark.filterwarnings("ignore:.*Latin-1")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "She said “the tide is late” and paid the £3 that the ferry costs.",
+        "Le gouvernement a annoncé que les élèves iront là où ça leur plaît.",
+        "El niño comió por la mañana, ¿y qué pasó después?",
+        "Über allen Gipfeln ist Ruh, und die Vögel schweigen am großen Fluß.",
+    ],
+)
+def test_western_prose_in_windows_1252_is_read(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    assert list(text_files.TextFile(tmp_path / "a.txt", Limits()).lines()) == [text]
 
 
 def test_one_column_of_a_tsv_file_may_be_quoted_and_says_so(tmp_path, llama):
