@@ -78,9 +78,10 @@ def read_records(
     # One such name among texts may be a text itself.
     if isinstance(data, list | tuple) and all(map(_is_an_existing_file, data)):
         data = list(map(Path, data))
-    for number, item in enumerate(
-        data if isinstance(data, Sized) else islice(data, stream_limit), start=1
-    ):
+    items: Iterable[Any] = data
+    if not isinstance(data, Sized):
+        items = islice(items, stream_limit)
+    for number, item in enumerate(items, start=1):
         where = f"Item {number} of the data"
         if isinstance(item, os.PathLike) or (isinstance(item, str) and _names_a_file(item)):
             yield from _file_records(item, given, seq_len)
@@ -114,7 +115,10 @@ def _names_a_file(text: str) -> bool:
 
 
 def _is_an_existing_file(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike) and os.path.isfile(os.path.expanduser(item))  # noqa: PTH111, PTH113
+    if not isinstance(item, str | os.PathLike):
+        return False
+    # pathlib raises for a long text, and for one that starts with a tilde.
+    return os.path.isfile(os.path.expanduser(item))  # noqa: PTH111, PTH113
 
 
 def _file_records(
