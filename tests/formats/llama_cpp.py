@@ -5,6 +5,7 @@ encoder-decoder.
 """
 
 import ctypes
+import re
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,13 @@ def tokens(file, text):
     (path := file.parent / "text.txt").write_bytes(text.encode())
     printed = run("llama-tokenize", "-m", file, "-f", path, "--ids", "--log-disable", "--no-escape")
     return list(map(int, printed.strip("[]\n").split(",")))
+
+
+def stop_tokens(file):
+    """From the list that it logs as it loads a vocabulary."""
+    command = ["llama-tokenize", "-m", file, "-p", "a", "--ids"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {int(token) for token in re.findall(r"EOG token += (\d+)", log)}
 
 
 def last_decoder_logits(file, prompt, target, vocab_size):

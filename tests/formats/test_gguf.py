@@ -22,6 +22,7 @@ from tokenizers import (
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import jaxoff
+from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
 from jaxoff.models.names import flatten, is_kernel_name
 from jaxoff_torch import from_torch
 from tests.models.test_other_classes import add_pooling
@@ -37,6 +38,8 @@ from tests.tiny import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:GGUF stores layers")
 TEXT = "It's 12345 km to the Licensor's naïve   Work,\n\nshall we?"
+# It has several kinds of spaces, a special token, and scripts with cases and with combining marks.
+MIXED = f"{TEXT} World'S camelCase a/b\t3.14 \r\n</s> ПриВет ज्वार 日本の😀 $x=1;</s>then"
 VOCABULARY = 512
 LICENCE = Path(__file__).parents[2] / "LICENSE"
 LLAMA3 = {
@@ -105,6 +108,36 @@ def trained_tokenizer(kind):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
+
+
+def splitting_tokenizer(name):
+    """It splits as llama.cpp does by this name, or is SentencePiece as Gemma has it.
+
+    The merges are trained on unsplit text, so that any cut in the wrong place shows.
+    """
+    if name == "sentencepiece":
+        tokenizer = trained_tokenizer(name)
+        gemma = transformers.GemmaTokenizer().backend_tokenizer
+        tokenizer.backend_tokenizer.normalizer = gemma.normalizer
+        tokenizer.backend_tokenizer.pre_tokenizer = gemma.pre_tokenizer
+        return tokenizer
+    splitting = next(each for each in SPLITTINGS if name in each.names)
+    plain_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = trained_tokenizer("gpt-2")
+    tokenizer.backend_tokenizer.pre_tokenizer = plain_bytes
+    tokenizer = tokenizer.train_new_from_iterator([MIXED], VOCABULARY, show_progress=False)
+    named = {
+        WORDS: pre_tokenizers.ByteLevel(add_prefix_space=False),
+        DIGITS: pre_tokenizers.Digits(individual_digits=True),
+    }
+    steps = [
+        named.get(step) or pre_tokenizers.Split(Regex(step), "isolated") for step in splitting.steps
+    ]
+    if WORDS not in splitting.steps:
+        steps.append(plain_bytes)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.backend_tokenizer.model.ignore_merges = splitting.ignores_merges
+    return tokenizer
 
 
 def model_of(family="llama", tokenizer="gpt-2", **overrides):

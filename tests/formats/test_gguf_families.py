@@ -34,6 +34,7 @@ from tests.formats.test_gguf import (
     needs_llama_cpp,
     trained_tokenizer,
 )
+from tests.formats.test_gguf_reading import rewrite
 from tests.formats.test_multimodal import TOWERS
 from tests.tiny import (
     TOKENS,
@@ -340,6 +341,18 @@ def test_llama_cpp_gives_the_vector_of_t5s_encoder(tmp_path):
     expected = model(torch.tensor([ids]))[0][0].detach().numpy()
     assert relative_error(vector, expected.mean(axis=0)) < 3e-3
     assert relative_error(jaxoff.apply(jaxoff.load(file), ids), expected) < 1e-4
+
+
+def test_keys_that_a_gemma4_file_stores_for_blocks_that_share_them_are_passed_over(tmp_path):
+    params = model_of("gemma4_text", **FAMILIES["gemma4_text"])
+    file = jaxoff.export(params, tmp_path / "out", "gguf") / "model.gguf"
+    spare = {
+        each.name.replace("blk.1.", "blk.2."): each.data
+        for each in gguf.GGUFReader(file).tensors
+        if re.fullmatch(r"blk\.1\.attn_(k|v|k_norm)\.weight", each.name)
+    }
+    assert len(spare) == 3
+    assert_same_weights(jaxoff.load(rewrite(file, tmp_path / "spare.gguf", tensors=spare)), params)
 
 
 def test_gpt_oss_warns_that_llama_cpp_rounds_its_yarn(tmp_path):

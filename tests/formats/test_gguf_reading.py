@@ -39,18 +39,18 @@ def file(source, tmp_path_factory):
 
 def rewrite(file, path, changes=None, tensors=None):
     """By the gguf package. None removes a key or a tensor."""
-    reader, writer = gguf.GGUFReader(file), gguf.GGUFWriter(path, "llama")
+    reader = gguf.GGUFReader(file)
+    writer = gguf.GGUFWriter(path, "llama")
     entries = {
         key: each.contents() for key, each in reader.fields.items() if not key.startswith("GGUF.")
     }
     for key, value in (entries | (changes or {})).items():
-        kind = (
-            gguf.GGUFValueType.INT64
-            if type(value) is int
-            else value is None or gguf.GGUFValueType.get_type(value)
-        )
-        if value is not None:
-            writer.kv_data[0][key] = gguf.GGUFValue(value, kind)
+        if value is None:
+            continue
+        kind = gguf.GGUFValueType.get_type(value)
+        if type(value) is int:
+            kind = gguf.GGUFValueType.UINT32 if 0 <= value < 2**32 else gguf.GGUFValueType.INT64
+        writer.kv_data[0][key] = gguf.GGUFValue(value, kind)
     for name, values in (
         {each.name: each.data for each in reader.tensors} | (tensors or {})
     ).items():
@@ -360,3 +360,38 @@ def test_a_file_that_is_cut_anywhere_is_refused(file, tmp_path):
         (tmp_path / f"{length}.gguf").write_bytes(content[:length])
         with pytest.raises(JaxoffError, match="is cut off"):
             jaxoff.load(tmp_path / f"{length}.gguf")
+
+
+def with_zeros(file, path, start, stop=1.0):
+    """`start` and `stop` are shares of the file's size."""
+    content = np.fromfile(file, np.uint8)
+    content[int(start * content.size) : int(stop * content.size)] = 0
+    content.tofile(path)
+    return path
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0.5, 1.0), (0.99, 1.0), (0.4, 0.45)])
+def test_zeros_that_a_broken_download_left_in_our_file_are_noticed(file, tmp_path, start, stop):
+    with pytest.raises(JaxoffError, match="damaged, with zeros"):
+        jaxoff.load(with_zeros(file, tmp_path / "broken.gguf", start, stop))
+
+
+def test_half_a_file_of_zeros_is_noticed_whoever_wrote_it(tmp_path):
+    earlier = FIRST_RELEASE / "gguf" / "model.gguf"
+    with pytest.raises(JaxoffError, match="damaged, with zeros .*norm.weight"):
+        jaxoff.load(with_zeros(earlier, tmp_path / "broken.gguf", 0.5))
+
+
+def test_zeros_that_a_model_has_are_no_damage(tmp_path):
+    model = tiny_model("llama", vocab_size=VOCABULARY)
+    for weight in model.model.layers[1].parameters():
+        weight.data.zero_()
+    params = from_torch(model, trained_tokenizer("gpt-2"))
+    assert_same_leaves(jaxoff.load(jaxoff.export(params, tmp_path, "gguf")), params)
+
+
+def test_a_file_that_another_program_made_from_ours_may_have_new_zeros(file, tmp_path):
+    """Such a program keeps our keys, and weights that were tiny may now be zeros."""
+    narrow = {"output.weight": np.zeros((VOCABULARY, 64), np.float16)}
+    params = jaxoff.load(rewrite(file, tmp_path / "narrow.gguf", tensors=narrow))
+    assert not params["lm_head"]["kernel"].any()

@@ -26,9 +26,10 @@ from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.menu import Types
 from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.names import tensor_name
+from jaxoff.formats.gguf.ollama_engine import engine_obstacle, engine_remarks
 from jaxoff.formats.gguf.reader import GGUFModel
 from jaxoff.formats.gguf.recipes import fitting_grid, llama_cpp_types, types_to_choose_from
-from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
+from jaxoff.formats.gguf.tokenizer import tokenizer_caveats, tokenizer_metadata
 from jaxoff.formats.gguf.writer import overhead_bytes, write_gguf
 from jaxoff.formats.menus import Menu
 from jaxoff.formats.ollama.modelfile import MODELFILE
@@ -70,7 +71,9 @@ class GGUF(Format):
         tokenizer_metadata(params)
         template = chat_template_of(params)
         messages = [*self.caveats(params.architecture), *_padding_warnings(grids)[:1]]
-        messages += template.differences
+        messages += [*tokenizer_caveats(params), *template.differences]
+        if obstacle := engine_obstacle(params):
+            messages.append(f"Do not run this model in Ollama: {obstacle}.")
         if template.obstacle:
             messages.append(f"In Ollama, {template.obstacle}.")
         for message in messages:
@@ -115,12 +118,21 @@ class GGUF(Format):
         return ("llama.cpp", "Ollama")
 
     def runtime_obstacles(self, params: Params, grids: Grids) -> dict[str, str]:
-        obstacle = chat_template_of(params).obstacle
-        return {"Ollama": obstacle} if obstacle else {}
+        found = (engine_obstacle(params), chat_template_of(params).obstacle)
+        if reasons := [reason for reason in found if reason]:
+            return {"Ollama": "; and ".join(reasons)}
+        return {}
 
     def runtime_remarks(self, params: Params) -> dict[str, str]:
-        remarks = [f"`ollama create NAME -f {MODELFILE}`.", *chat_template_of(params).remarks]
-        return {"Ollama": " ".join(remarks)}
+        remarks = {
+            "llama.cpp": tokenizer_caveats(params),
+            "Ollama": [
+                f"`ollama create NAME -f {MODELFILE}`.",
+                *chat_template_of(params).remarks,
+                *engine_remarks(params),
+            ],
+        }
+        return {runtime: " ".join(own) for runtime, own in remarks.items() if own}
 
     def caveats(self, architecture: Architecture) -> list[str]:
         caveats = []
@@ -132,7 +144,10 @@ class GGUF(Format):
         return caveats + description_of(architecture).caveats(architecture)
 
     def loading_line(self, params: Params, location: str) -> str:
-        file = shlex.quote(f"{location}/{GGUF_WEIGHTS}")
+        """`location` is an export's folder, or the file itself where that stands alone."""
+        if Path(location).suffix.lower() != GGUFModel.suffix or Path(location).is_dir():
+            location = f"{location}/{GGUF_WEIGHTS}"
+        file = shlex.quote(location)
         if MODULES in params.assets.files:
             return f"llama-embedding -m {file}"
         return f"llama-cli -m {file}"

@@ -25,6 +25,7 @@ from jaxoff.formats.gguf.header import (
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import read_config
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
+from jaxoff.formats.gguf.zeros import zeroed_tensor
 from jaxoff.formats.single_file import SingleFile
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.chain import StageChain
@@ -51,6 +52,11 @@ class GGUFModel(SingleFile):
         self._tensors = file.tensors
         self._general = Metadata(file.entries, "", file.tensors, {})
         with self._refusing():
+            if zeroed := zeroed_tensor(self._general, file.tensors):
+                raise UnsupportedError(
+                    f"it is damaged, with zeros in place of the weights of {zeroed}. Download or "
+                    "copy it again"
+                )
             self.config = self._read_config()
             self.architecture = architecture_for(self.config)
 
@@ -124,10 +130,7 @@ class GGUFModel(SingleFile):
             raise UnsupportedError(
                 f"its {len(tensors)} tensors cannot be so many blocks or experts"
             )
-        unused = (f"blk.{block}." for block in range(metadata.depth, metadata.size("block_count")))
-        # Old T5 checkpoints have a table that nothing reads, and llama.cpp's converter passes it
-        # on.
-        skipped = (*unused, "dec.blk.0.cross_attn_rel_b.")
+        skipped = tuple(description.unread_tensors(metadata))
         self._tensors = {
             name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)
         }

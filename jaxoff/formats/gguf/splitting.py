@@ -10,16 +10,19 @@ DIGITS = "digits"
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# Each pair has the characters that may be a word's capitals, and those that may be the rest of it.
+_CASES = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+# llama.cpp knows the case of ASCII's letters alone, and takes combining marks for punctuation.
+_ASCII_CASES = (r"[^\P{L}a-z]", r"[^\P{L}A-Z]")
 
 
 def _uncased(digits: str, letter: str = r"\p{L}", letters: str = r"\p{L}") -> str:
     return rf"{_ENDINGS}|{_LEAD}{letter}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*{_SPACES}"
 
 
-def _cased(digits: str, ending: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+def _cased(digits: str, ending: str, cases: tuple[str, str] = _CASES) -> str:
+    upper, lower = cases
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{_SPACES}"
 
 
@@ -40,21 +43,42 @@ _DEFAULT = (
 class Splitting(NamedTuple):
     names: tuple[str, ...]  # we write the first
     steps: tuple[str, ...]
-    # A piece that is a token stays whole. These also start with a BOS by default.
-    ignores_merges: bool = False
+    ignores_merges: bool = False  # A piece that is a token stays whole.
+    adds_bos: bool = False  # A text starts with a BOS unless the header says otherwise.
+    approximation: tuple[str, ...] = ()  # llama.cpp takes these steps instead, if there are any.
 
 
+_THREE_DIGITS = (_uncased(r"\p{N}{1,3}"),)
+# Up to build 9222 llama.cpp split "pixtral" as "llama-bpe", and merged "glm4" as "dbrx". It has
+# since corrected both to what those models' own tokenizers do.
 SPLITTINGS = (
-    Splitting(("gpt-2", "phi-2", "olmo", "mpt", "granite-docling"), (WORDS,)),
-    Splitting(("smollm", "refact", "starcoder", "command-r"), (DIGITS, WORDS)),
     Splitting(
-        ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), (_uncased(r"\p{N}{1,3}"),), True
+        ("gpt-2", "phi-2", "olmo", "mpt", "granite-docling", "trillion", "gigachat", "mellum"),
+        (WORDS,),
     ),
-    Splitting(("dbrx", "smaug-bpe", "glm4", "chatglm-bpe"), (_uncased(r"\p{N}{1,3}"),)),
-    Splitting(("qwen2", "deepseek-r1-qwen"), (_uncased(r"\p{N}"),)),
+    Splitting(("smollm", "refact", "starcoder", "command-r", "minerva-7b"), (DIGITS, WORDS)),
+    Splitting(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"),
+        _THREE_DIGITS,
+        ignores_merges=True,
+        adds_bos=True,
+    ),
+    Splitting(("glm4",), _THREE_DIGITS, ignores_merges=True),
+    Splitting(("dbrx", "smaug-bpe", "chatglm-bpe"), _THREE_DIGITS),
+    Splitting(("qwen2", "deepseek-r1-qwen", "kormo", "f2llmv2", "megrez"), (_uncased(r"\p{N}"),)),
     Splitting(("qwen35",), (_uncased(r"\p{N}", r"[\p{L}\p{M}]", r"\p{L}\p{M}"),)),
-    Splitting(("tekken",), (_cased(r"\p{N}", ""),), True),
-    Splitting(("gpt-4o",), (_cased(r"\p{N}{1,3}", f"{_ENDINGS}?"),)),
-    Splitting(("deepseek-v3",), _DEEPSEEK),
+    Splitting(
+        ("tekken", "pixtral"),
+        (_cased(r"\p{N}", ""),),
+        ignores_merges=True,
+        adds_bos=True,
+        approximation=(_cased(r"\p{N}", "", _ASCII_CASES),),
+    ),
+    Splitting(
+        ("gpt-4o", "kanana2"),
+        (_cased(r"\p{N}{1,3}", f"{_ENDINGS}?"),),
+        approximation=(_cased(r"\p{N}{1,3}", f"{_ENDINGS}?", _ASCII_CASES),),
+    ),
+    Splitting(("deepseek-v3", "joyai-llm"), _DEEPSEEK),
     Splitting(("default",), _DEFAULT),
 )

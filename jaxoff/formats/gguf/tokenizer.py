@@ -1,4 +1,4 @@
-"""`tokenizer.json` in GGUF's terms. Keys are the names of `GGUFWriter`'s methods, without `add_`.
+"""A tokenizer in GGUF's terms. Keys are the names of `GGUFWriter`'s methods, without `add_`.
 
 llama.cpp knows each way of splitting text by a name. One that we cannot name is refused, since the
 model would run on other tokens without any error.
@@ -6,111 +6,150 @@ model would run on other tokens without any error.
 
 import base64
 import json
-import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.gguf.agreement import Keys, differences, probes_of, sample_chat
+from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
+from jaxoff.formats.gguf.tokenizer_files import PHI3_NAME, PHI3_UNSTRIPPED
 from jaxoff.formats.gguf.usage import usage_metadata
+from jaxoff.formats.gguf.vocabulary import Definition, prepends_space, steps_of, tokens_of
 from jaxoff.models.assets import Assets
+from jaxoff.models.gguf.metadata import UnsupportedError
 from jaxoff.models.params import Params
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-# llama.cpp's converter takes these for control tokens, which are not printed, even where they are
-# not marked so.
-_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
-# Gemma 4 marks these as special. llama.cpp must print them, or its server would find no thoughts
-# and no tool calls.
-_PRINTED = re.compile(
-    r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
-)
-# In a model whose name matches, llama.cpp drops the spaces after added tokens, and aborts unless it
-# finds these.
-PHI3_NAME = re.compile("(?i)(phi)-?(3)")
-PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_STRIPPING_NAME = "Phi-3"
 
 
-def tokenizer_metadata(params: Params) -> dict[str, Any]:
-    vocabulary = _vocabulary(params.assets, params.architecture.vocab_size)
-    return (
-        vocabulary
-        | usage_metadata(params, vocabulary["token_list"])
-        | {"name": _model_name(params, vocabulary)}
-    )
+class _Header(NamedTuple):
+    keys: Keys
+    lost: list[str]  # It names the kinds of text for which llama.cpp gives other tokens.
 
 
-def _model_name(params: Params, vocabulary: dict[str, Any]) -> str:
+def tokenizer_metadata(params: Params) -> Keys:
+    keys = _header_of(params).keys
+    return keys | usage_metadata(params, keys["token_list"]) | {"name": _model_name(params, keys)}
+
+
+def tokenizer_caveats(params: Params) -> list[str]:
+    lost = _header_of(params).lost
+    if not lost:
+        return []
+    return [
+        "GGUF cannot say all that this tokenizer does. llama.cpp will give other tokens than "
+        f"transformers for {'; '.join(lost)}. Where that matters, send its server token ids, or "
+        "use another format."
+    ]
+
+
+def _header_of(params: Params) -> _Header:
+    architecture = params.architecture
+    engine = description_of(architecture).ollama_engine
+    needs_merges = engine is not None and engine.reads_merges
+    try:
+        return _closest_header(params.assets, architecture.vocab_size, needs_merges)
+    except UnsupportedError as reason:
+        raise JaxoffError(f"The format 'gguf' cannot hold this tokenizer: {reason}.") from None
+
+
+def _model_name(params: Params, keys: Keys) -> str:
     """It is the tokenizer's business, since llama.cpp tokenizes by it."""
     name = params.assets.name or params.architecture.model_type
-    added = params.tokenizer.added_tokens_decoder.values()
-    if any(token.rstrip for token in added) and {"</s>", *PHI3_UNSTRIPPED} <= set(
-        vocabulary["token_list"]
-    ):
-        return name if PHI3_NAME.search(name) else f"{name} (Phi-3)"
-    return PHI3_NAME.sub(r"\1 \2", name)
+    if keys.get("name") != _STRIPPING_NAME:
+        return PHI3_NAME.sub(r"\1 \2", name)
+    if PHI3_NAME.search(name):
+        return name
+    return f"{name} ({_STRIPPING_NAME})"
 
 
 @lru_cache(maxsize=1)
-def _vocabulary(assets: Assets, size: int) -> dict[str, Any]:
-    tokenizer = assets.required_tokenizer()  # it also refuses a damaged file
-    if "tokenizer.json" not in assets.files and not hasattr(tokenizer, "backend_tokenizer"):
+def _closest_header(assets: Assets, size: int, needs_merges: bool) -> _Header:
+    """Of the headers that could stand for the tokenizer, the one that does best on the probes."""
+    tokenizer = assets.required_tokenizer()  # It also refuses a damaged file.
+    definition = _definition_of(assets)
+    tokens = tokens_of(tokenizer, definition, size)
+    _check_used_tokens(tokenizer, size)
+    spellings = [token.spelling for token in tokens]
+    keys = {"token_list": spellings, "token_types": [token.type for token in tokens]}
+    keys |= _model_keys(definition, spellings, needs_merges)
+    if (unknown := tokenizer.unk_token_id) is not None and unknown < size:
+        keys["unk_token_id"] = unknown
+    probes = probes_of(tokenizer, tokens)
+    tried = [(each, differences(each, probes)) for each in _variants(keys, tokenizer)]
+    closest, found = min(tried, key=lambda pair: [each.tokens for each in pair[1]])
+    return _Header(closest, [each.subject for each in found if each.tokens])
+
+
+def _definition_of(assets: Assets) -> Definition:
+    """As transformers has loaded it, since a tokenizer's class may overrule its file."""
+    tokenizer = assets.required_tokenizer()
+    if hasattr(tokenizer, "backend_tokenizer"):
+        definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    elif "tokenizer.json" in assets.files:
+        definition = json.loads(assets.files["tokenizer.json"])
+    else:
         raise JaxoffError(
             f"The format 'gguf' needs a tokenizer.json, which a {type(tokenizer).__name__} lacks."
         )
-    definition = json.loads(
-        assets.files.get("tokenizer.json") or tokenizer.backend_tokenizer.to_str()
-    )
     model = definition["model"]
-    if is_unigram := isinstance(model["vocab"], list):
-        entries = {id: (token, NORMAL) for id, (token, _) in enumerate(model["vocab"])}
-        unknown = entries.get(model.get("unk_id"), [None])[0]
-    elif "merges" in model:
-        entries = {id: (token, NORMAL) for token, id in model["vocab"].items()}
-        unknown = model.get("unk_token")
-    else:
+    if "merges" not in model and not isinstance(model["vocab"], list):
         raise JaxoffError(
             "The format 'gguf' needs a BPE tokenizer or a Unigram, and this one is "
             f"{model.get('type')}."
         )
-    # Some tokens are only in tokenizer_config.json.
-    decoder = tokenizer.added_tokens_decoder
-    loaded = (
-        {"id": id, "content": each.content, "special": each.special} for id, each in decoder.items()
-    )
-    for added in (*definition.get("added_tokens", ()), *loaded):
-        if (content := added["content"]) == unknown:
-            entries[added["id"]] = content, UNKNOWN
-        elif (added["special"] or _LOOKS_SPECIAL.fullmatch(content)) and not _PRINTED.fullmatch(
-            content
-        ):
-            entries[added["id"]] = content, CONTROL
-        else:  # llama.cpp looks for it in the text as that was typed
-            entries[added["id"]] = content.replace("▁", " "), USER_DEFINED
-    if max(entries) >= size:
+    return definition
+
+
+def _check_used_tokens(tokenizer: "PreTrainedTokenizerBase", size: int) -> None:
+    """A token without a row may be left out only if no ordinary prompt or answer has it."""
+    used = [*tokenizer.encode("a"), tokenizer.eos_token_id or 0]
+    for chat in sample_chat(tokenizer):
+        used += tokenizer.encode(chat, add_special_tokens=False)
+    if (last := max(used)) >= size:
         raise JaxoffError(
-            f"The tokenizer has the token id {max(entries)}, and the model only {size} tokens."
+            f"The tokenizer uses {tokenizer.convert_ids_to_tokens(last)!r}, whose id is {last}, "
+            f"and the model has only {size} tokens. Resize the model's embedding, or give it its "
+            "own tokenizer."
         )
-    tokens, kinds = map(
-        list, zip(*(entries.get(id, (f"[PAD{id}]", UNUSED)) for id in range(size)), strict=True)
-    )
-    steps = [*_steps(definition.get("normalizer")), *_steps(definition.get("pre_tokenizer"))]
-    listed = {"token_list": tokens, "token_types": kinds}
-    if is_unigram:
-        return listed | _unigram(model, size, steps)
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    if model.get("byte_fallback"):
-        return listed | _sentencepiece(tokens, kinds, merges, steps)
-    splitting = _pre_tokenizer_name(steps, bool(model.get("ignore_merges")))
-    return listed | {
-        "tokenizer_model": "gpt2",
-        "tokenizer_pre": splitting,
-        "token_merges": list(map(" ".join, merges)),
-    }
 
 
-def _unigram(model: dict[str, Any], size: int, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def _variants(keys: Keys, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Keys]:
+    """llama.cpp has two switches for spaces, and each holds for all added tokens alike.
+
+    It puts a space before every stretch of text between them, or before none. And it drops the
+    spaces after them if the model's name says Phi-3.
+    """
+    variants = [keys]
+    if keys["tokenizer_model"] == "llama" and keys["add_space_prefix"]:
+        variants.append(keys | {"add_space_prefix": False})
+    strips = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    if strips and {"</s>", *PHI3_UNSTRIPPED} <= set(keys["token_list"]):
+        yield from (variant | {"name": _STRIPPING_NAME} for variant in variants)
+    yield from variants
+
+
+def _model_keys(definition: Definition, spellings: list[str], needs_merges: bool) -> Keys:
+    model = definition["model"]
+    steps = steps_of(definition)
+    if isinstance(model["vocab"], list):
+        return _unigram(model, len(spellings), steps)
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    if not model.get("byte_fallback"):
+        splitting = _pre_tokenizer_name(steps, bool(model.get("ignore_merges")))
+        return {"tokenizer_model": "gpt2", "tokenizer_pre": splitting, "token_merges": merges}
+    keys = _sentencepiece(spellings, merges, steps)
+    if needs_merges:
+        keys["token_merges"] = merges
+    return keys
+
+
+def _unigram(model: Definition, size: int, steps: list[Definition]) -> Keys:
     """T5's. Its table of characters is what turns tabs and line ends into spaces."""
     by_type = {step["type"]: step for step in steps}
     is_known = by_type.keys() - {"Strip", "Replace", "WhitespaceSplit"} == {
@@ -120,26 +159,17 @@ def _unigram(model: dict[str, Any], size: int, steps: list[dict[str, Any]]) -> d
     replaced = [step["pattern"] for step in steps if step["type"] == "Replace"]
     if not is_known or replaced not in ([], [{"Regex": " {2,}"}]) or model.get("byte_fallback"):
         raise _unknown_tokenizer_error(steps)
-    scores = [float(score) for _, score in model["vocab"]]
+    scores = [float(score) for _, score in model["vocab"][:size]]
     return {
         "tokenizer_model": "t5",
         "token_scores": scores + [-1e4] * (size - len(scores)),
-        "add_space_prefix": _prepends_space(by_type["Metaspace"]),
+        "add_space_prefix": prepends_space(by_type["Metaspace"]),
         "remove_extra_whitespaces": bool(replaced) or "WhitespaceSplit" in by_type,
         "precompiled_charsmap": base64.b64decode(by_type["Precompiled"]["precompiled_charsmap"]),
     }
 
 
-def _prepends_space(step: dict[str, Any]) -> bool:
-    by_scheme = step.get("prepend_scheme", "always") != "never" and step.get(
-        "add_prefix_space", True
-    )
-    return step["type"] == "Prepend" or (step["type"] == "Metaspace" and by_scheme)
-
-
-def _sentencepiece(
-    tokens: list[str], kinds: list[int], merges: list[Any], steps: list[dict[str, Any]]
-) -> dict[str, Any]:
+def _sentencepiece(spellings: list[str], merges: list[str], steps: list[Definition]) -> Keys:
     """It joins the pair whose token scores highest, which is to say the earliest merge."""
     # Spaces may be replaced. Gemma then splits at spaces, of which none are left.
     others = (step for step in steps if step["type"] not in ("Prepend", "Metaspace"))
@@ -148,43 +178,34 @@ def _sentencepiece(
         for step in others
     ):
         raise _unknown_tokenizer_error(steps)
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    ranks = dict[str, int]()
+    for rank, merge in enumerate(merges):
+        ranks.setdefault(merge.replace(" ", ""), rank)
     return {
         "tokenizer_model": "llama",
-        "token_scores": [-float(ranks.get(token, len(merges))) for token in tokens],
-        "token_types": [
-            BYTE if re.fullmatch("<0x[0-9A-F]{2}>", token) else kind
-            for token, kind in zip(tokens, kinds, strict=True)
-        ],
-        "add_space_prefix": any(map(_prepends_space, steps)),
+        "token_scores": [-float(ranks.get(spelling, len(merges))) for spelling in spellings],
+        "add_space_prefix": any(map(prepends_space, steps)),
     }
 
 
-def _pre_tokenizer_name(steps: list[dict[str, Any]], ignores_merges: bool) -> str:
+def _pre_tokenizer_name(steps: list[Definition], ignores_merges: bool) -> str:
     names = []
     for step in steps:
         if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-            names += [WORDS] if step.get("use_regex", True) else []
+            if step.get("use_regex", True):
+                names.append(WORDS)
         elif step["type"] == "Digits" and step["individual_digits"]:
             names.append(DIGITS)
-        elif step["type"] != "NFC":  # which changes no ordinary text
+        elif step["type"] != "NFC":  # It changes no ordinary text, and a caveat names the rest.
             pattern = step.get("pattern", {}).get("Regex", step["type"])
             names.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
-    alike = [each for each in SPLITTINGS if each.steps == tuple(names)]
-    if not alike or steps[-1]["type"] != "ByteLevel":
+    alike = [each for each in SPLITTINGS if tuple(names) in (each.steps, each.approximation)]
+    if not names or not alike or steps[-1]["type"] != "ByteLevel":
         raise _unknown_tokenizer_error(steps)
     return min(alike, key=lambda each: each.ignores_merges != ignores_merges).names[0]
 
 
-def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    if step is not None and step["type"] == "Sequence":
-        for inner in step.get("pretokenizers") or step.get("normalizers") or ():
-            yield from _steps(inner)
-    elif step is not None:
-        yield step
-
-
-def _unknown_tokenizer_error(steps: list[dict[str, Any]]) -> JaxoffError:
+def _unknown_tokenizer_error(steps: list[Definition]) -> JaxoffError:
     return JaxoffError(
         "The format 'gguf' cannot hold this tokenizer, which splits text by "
         f"{[step['type'] for step in steps]}. It holds those of GPT-2, SmolLM, Llama, Mistral, "

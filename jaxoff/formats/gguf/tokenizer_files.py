@@ -10,22 +10,29 @@ from typing import Any
 import numpy as np
 
 from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
-from jaxoff.formats.gguf.tokenizer import (
+from jaxoff.formats.gguf.stops import INFILL_STOPS, exempt_stops, spelled_stops
+from jaxoff.formats.gguf.usage import SAMPLING
+from jaxoff.formats.gguf.vocabulary import (
+    ADDED,
     CONTROL,
     NORMAL,
-    PHI3_NAME,
-    PHI3_UNSTRIPPED,
-    UNKNOWN,
+    SPACE,
     UNUSED,
     USER_DEFINED,
+    Definition,
 )
-from jaxoff.formats.gguf.usage import SAMPLING
 from jaxoff.models.assets import GENERATION_CONFIG
 from jaxoff.models.gguf.metadata import Metadata, UnsupportedError
 
+# In a model whose name matches, llama.cpp drops the spaces after added tokens, and aborts unless it
+# finds these.
+PHI3_NAME = re.compile("(?i)(phi)-?(3)")
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _KEY = "tokenizer.ggml."
+ALL_STOPS = f"{_KEY}eos_token_ids"  # Ollama's own engine reads this key, and llama.cpp does not.
+_FURTHER_STOPS = ("eot", "eom", *INFILL_STOPS)
 _SPECIAL_KEYS = {
-    **{name: name for name in ("bos", "eos", "mask", "eot", "eom")},
+    **{name: name for name in ("bos", "eos", "mask", *_FURTHER_STOPS)},
     **{"unk": "unknown", "sep": "seperator", "pad": "padding"},  # as GGUF spells it
 }
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
@@ -33,13 +40,8 @@ _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos":
 _MAX_ADDED = 2**16
 _MAX_MERGES = 2**21
 _MAX_MERGED_LENGTH = 128
-_ADDED = (UNKNOWN, CONTROL, USER_DEFINED)  # they are found in the text before it is split
-_SPACE = "\u2581"
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-
-# A part of tokenizer.json. "adds" names what llama.cpp puts around a text by default.
-Definition = dict[str, Any]
 
 
 def special_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:
@@ -60,8 +62,8 @@ def generation_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes
     settings: dict[str, Any] = {
         f"{name}_token_id": ids[name] for name in ("bos", "pad") if name in ids
     }
-    if stops := [ids[name] for name in ("eos", "eot", "eom") if name in ids]:
-        settings["eos_token_id"] = list(dict.fromkeys(stops))
+    if stops := _stop_ids(metadata, ids):
+        settings["eos_token_id"] = stops
     given: dict[str, Any] = {
         key: metadata.entries.get(f"general.sampling.{name}") for key, (name, _) in SAMPLING.items()
     }
@@ -74,14 +76,36 @@ def generation_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes
     return {GENERATION_CONFIG: json.dumps(settings).encode()}
 
 
+def _stop_ids(metadata: Metadata, ids: dict[str, int]) -> list[int]:
+    """Those that the header lists, and those that llama.cpp knows by their spelling."""
+    tokens = metadata.texts(f"{_KEY}tokens", [])
+    stops = [ids[name] for name in ("eos", *_FURTHER_STOPS) if name in ids]
+    if metadata.is_array(ALL_STOPS):
+        listed = metadata.entries[ALL_STOPS].tolist()
+        stops += [id for id in listed if type(id) is int and 0 <= id < len(tokens)]
+    stops += [tokens.index(token) for token in spelled_stops(tokens, ids)]
+    exempt = [tokens.index(token) for token in exempt_stops(tokens) if token in tokens]
+    return [id for id in dict.fromkeys(stops) if id not in exempt]
+
+
 def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]:
     """`metadata` has no prefix."""
+    definition = tokenizer_definition(metadata)
+    tokens = metadata.texts(f"{_KEY}tokens")
+    named = {f"{name}_token": tokens[id] for name, id in ids.items() if name not in _FURTHER_STOPS}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **named, **_chat_templates(metadata)}
+    return {
+        "tokenizer.json": json.dumps(definition).encode(),
+        "tokenizer_config.json": json.dumps(config).encode(),
+    }
+
+
+def tokenizer_definition(metadata: Metadata) -> Definition:
     if (kind := metadata.text(f"{_KEY}model", "none")) not in _DEFINITIONS:
         raise UnsupportedError(f"it is of the kind {kind[:40]!r}")
     tokens = metadata.texts(f"{_KEY}tokens")
-    types = metadata.numbers(f"{_KEY}token_type", len(tokens), [NORMAL] * len(tokens))
-    if sum(each in _ADDED for each in types) > _MAX_ADDED:
-        raise UnsupportedError(f"it has more than {_MAX_ADDED:,} special tokens")
+    ids = special_ids(metadata, len(tokens))
+    types = _token_types(metadata, tokens, ids)
     # What only fills up the embedding's rows is no token.
     count = 1 + max(
         [*ids.values(), *(id for id, each in enumerate(types) if each != UNUSED)], default=-1
@@ -93,8 +117,10 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
         for name in ("bos", "eos")
         if name in ids and metadata.flag(f"{_KEY}add_{name}_token", name in default_adds)
     ]
+    if kind == "gemma4" and "bos" in ids:  # llama.cpp overrules the header here.
+        adds.append("bos")
     strips = bool(PHI3_NAME.search(metadata.text("general.name", "")))
-    definition |= {
+    return definition | {
         "version": "1.0",
         "added_tokens": [
             {"id": id, "content": token, "special": each != USER_DEFINED, "normalized": False}
@@ -104,16 +130,23 @@ def tokenizer_files(metadata: Metadata, ids: dict[str, int]) -> dict[str, bytes]
                 "rstrip": strips and token not in PHI3_UNSTRIPPED,
             }
             for id, (token, each) in enumerate(zip(tokens, types, strict=True))
-            if each in _ADDED
+            if each in ADDED
         ],
         "post_processor": _template({name: (tokens[ids[name]], ids[name]) for name in adds}),
     }
-    named = {f"{name}_token": tokens[id] for name, id in ids.items() if name not in ("eot", "eom")}
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **named, **_chat_templates(metadata)}
-    return {
-        "tokenizer.json": json.dumps(definition).encode(),
-        "tokenizer_config.json": json.dumps(config).encode(),
-    }
+
+
+def _token_types(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> list[int]:
+    """As llama.cpp has them once it has looked for its stops."""
+    types = metadata.numbers(f"{_KEY}token_type", len(tokens), [NORMAL] * len(tokens))
+    if sum(each in ADDED for each in types) > _MAX_ADDED:
+        raise UnsupportedError(f"it has more than {_MAX_ADDED:,} special tokens")
+    for token in spelled_stops(tokens, ids):
+        types[tokens.index(token)] = CONTROL
+    for token, kind in exempt_stops(tokens).items():
+        if token in tokens:
+            types[tokens.index(token)] = kind
+    return types
 
 
 def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Definition:
@@ -124,7 +157,7 @@ def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> D
         {"type": "Digits", "individual_digits": True}
         if step == DIGITS
         else {"type": "Split", "pattern": {"Regex": step}, "behavior": "Isolated", "invert": False}
-        for step in splitting.steps
+        for step in splitting.approximation or splitting.steps
         if step != WORDS
     ]
     steps.append(_BYTE_LEVEL | {"use_regex": WORDS in splitting.steps})
@@ -133,7 +166,7 @@ def _byte_level(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> D
         | {"ignore_merges": splitting.ignores_merges},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": _BYTE_LEVEL,
-        "adds": ["bos"] * splitting.ignores_merges,
+        "adds": ["bos"] * splitting.adds_bos,
     }
 
 
@@ -166,13 +199,13 @@ def _with_marked_spaces(
     tokens: list[str], merges: list[Any], ids: dict[str, int], prepends: bool
 ) -> Definition:
     unknown = {"unk_token": tokens[ids["unk"]], "fuse_unk": True} if "unk" in ids else {}
-    unmark = {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}
+    unmark = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
     return {
         "model": _bpe(tokens, merges) | unknown | {"byte_fallback": True},
         "normalizer": {
             "type": "Sequence",
-            "normalizers": [*[{"type": "Prepend", "prepend": _SPACE}] * prepends, _MARK_SPACES],
+            "normalizers": [*[{"type": "Prepend", "prepend": SPACE}] * prepends, _MARK_SPACES],
         },
         "decoder": {
             "type": "Sequence",
@@ -186,7 +219,7 @@ def _unigram(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Defi
     if "unk" not in ids:
         raise UnsupportedError("it has no token for unknown text")
     scheme = "always" if metadata.flag(f"{_KEY}add_space_prefix", False) else "never"
-    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
+    spaces = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True}
     trims = metadata.flag(f"{_KEY}remove_extra_whitespaces", False)
     return {
         "model": {
@@ -293,6 +326,7 @@ def _chat_templates(metadata: Metadata) -> dict[str, Any]:
     return {"chat_template": templates} if templates else {}
 
 
+# Each also gives "adds", which names what llama.cpp puts around a text by default.
 _DEFINITIONS: dict[str, Callable[[Metadata, list[str], dict[str, int]], Definition]] = {
     "gpt2": _byte_level,
     "llama": _sentencepiece,

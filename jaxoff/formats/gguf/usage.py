@@ -10,19 +10,10 @@ from typing import Any
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.gguf.descriptions import description_of
+from jaxoff.formats.gguf.stops import spelled_stops
 from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params, special_tokens, token_ids_in
 
-# llama.cpp stops at these by their spelling.
-_KNOWN_STOPS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<end_of_turn>",
-)
 SAMPLING = {
     "top_k": ("top_k", int),
     "top_p": ("top_p", float),
@@ -43,9 +34,9 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
     tokenizer = params.assets.required_tokenizer()
     metadata = dict[str, Any]()
     for name in ("bos", "eos", "unk", "sep", "pad", "mask"):
-        own = getattr(tokenizer, f"{name}_token_id")
-        for token in special_tokens(params, f"{name}_token_id")[:1] if own is None else [own]:
-            metadata[f"{name}_token_id"] = token
+        key = f"{name}_token_id"
+        if ids := token_ids_in(params, getattr(tokenizer, key)) or special_tokens(params, key):
+            metadata[key] = ids[0]
     bare = tokenizer("a", add_special_tokens=False)["input_ids"]
     full = tokenizer("a")["input_ids"]
     pooling = _pooling(params)
@@ -59,16 +50,27 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
         metadata |= {f"add_{name}_token": adds[name]} | (
             {f"{name}_token_id": token} if adds[name] else {}
         )
-    others = [token for token in stop_tokens(params) if token != metadata.get("eos_token_id")]
-    others.sort(key=lambda token: tokens[token] in _KNOWN_STOPS)
-    metadata |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
-    if missed := [tokens[token] for token in others[2:] if tokens[token] not in _KNOWN_STOPS]:
+    metadata |= _further_stops(params, tokens, metadata.get("eos_token_id"))
+    return metadata | pooling | _sampling(params) | _templates(params)
+
+
+def _further_stops(params: Params, tokens: list[str], eos: int | None) -> dict[str, int]:
+    """Beside the EOS, a header has two keys for the stops that llama.cpp does not know."""
+    spelled = spelled_stops(tokens)
+    others = [token for token in stop_tokens(params) if token != eos]
+    others.sort(key=lambda token: tokens[token] in spelled)
+    if missed := [tokens[token] for token in others[2:] if tokens[token] not in spelled]:
         message = (
             f"GGUF holds three stop tokens. llama.cpp will run past {missed} unless they are "
             "given as stop strings."
         )
         warnings.warn(message, JaxoffWarning, stacklevel=1)
-    return metadata | pooling | _sampling(params) | _templates(params)
+    # Without the first key, Ollama stops at a fixed id, whatever token that is in this vocabulary.
+    engine = description_of(params.architecture).ollama_engine
+    fixed = token_ids_in(params, engine and engine.default_stop)
+    if not others and eos is not None and any(tokens[token] not in spelled for token in fixed):
+        others = [eos]
+    return dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
 
 
 def stop_tokens(params: Params) -> list[int]:

@@ -3,10 +3,11 @@
 The blocks are written from our codes: the library would choose new scales.
 """
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS, imp
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
+from jaxoff.formats.gguf.tokenizer_files import ALL_STOPS
+from jaxoff.formats.gguf.usage import stop_tokens
+from jaxoff.formats.gguf.zeros import TENSOR_BYTES, ZERO_PAGES, count_zero_pages
 from jaxoff.formats.ollama.modelfile import MODELFILE
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
@@ -31,25 +35,37 @@ def write_gguf(folder: Path, params: Params, modules: Modules) -> None:
     """Writes the model's file, and Ollama's Modelfile."""
     stored = {name: tensor for module in modules for name, tensor in module.items()}
     tensors = list(_tensors_of(params, stored))
-    writer = _start_header(folder / GGUF_WEIGHTS, params, _file_type(params, tensors))
+    tensor_bytes = sum(tensor.nbytes for _, _, tensor in tensors)
+    writer = _start_header(folder / GGUF_WEIGHTS, params, _file_type(params, tensors), tensor_bytes)
     types = import_gguf().GGMLQuantizationType
     for name, kind, tensor in tensors:
         writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, types[kind])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
+        end_of_keys = writer.fout[0].tell()
         writer.write_ti_data_to_file()
     finally:
         writer.close()
     # The library would need each tensor whole, and a stack of experts may take gigabytes.
-    with (folder / GGUF_WEIGHTS).open("ab") as file:
-        for _, _, tensor in tensors:
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            for part in tensor.parts or [tensor]:
-                for piece in pieces(part.make()):
-                    file.write(piece.view(np.uint8).data)
+    with (folder / GGUF_WEIGHTS).open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        extents = [_append_tensor(file, tensor) for _, _, tensor in tensors]
         file.write(bytes(-file.tell() % ALIGNMENT))
+        zero_pages = count_zero_pages(file, extents)
+        file.seek(end_of_keys - 4)
+        file.write(zero_pages.to_bytes(4, "little"))
     disk.create_with(folder / MODELFILE, modelfile_of(params).encode())
+
+
+def _append_tensor(file: BinaryIO, tensor: LazyTensor) -> range:
+    """Returns the place of its bytes in the file."""
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    start = file.tell()
+    for part in tensor.parts or [tensor]:
+        for piece in pieces(part.make()):
+            file.write(piece.view(np.uint8).data)
+    return range(start, file.tell())
 
 
 def overhead_bytes(params: Params) -> int:
@@ -58,9 +74,9 @@ def overhead_bytes(params: Params) -> int:
     leaves = checked_leaves(params)
     slots = slots_of(architecture)
     vectors = description_of(architecture).vectors(architecture)
-    # The file starts with its magic, its version and two counts.
-    total = 24 + ALIGNMENT
-    for key, entry in _start_header(None, params, "F32").kv_data[0].items():
+    # The file starts with its magic, its version and two counts. One value takes eight bytes.
+    total = 24 + 4 + ALIGNMENT
+    for key, entry in _start_header(None, params, "F32", 0).kv_data[0].items():
         total += _encoded_bytes(key) + 4 + _encoded_bytes(entry.value)
     for name in (*vectors, *(name for slot in slots for name in slot.names)):
         # After its name a tensor has a rank, up to three sizes, a type and an offset.
@@ -118,7 +134,7 @@ def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> st
     )
 
 
-def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
+def _start_header(path: Path | None, params: Params, file_type: str, tensor_bytes: int) -> Any:
     """The library's writer, with all the keys and no tensors yet."""
     gguf = import_gguf()
     description = description_of(params.architecture)
@@ -142,11 +158,15 @@ def _start_header(path: Path | None, params: Params, file_type: str) -> Any:
         adders.get(type(value), writer.add_array)(f"{description.name}.{key}", value)
     for method, value in (general | tokenizer_metadata(params)).items():
         getattr(writer, f"add_{method}")(value)
+    if len(stops := stop_tokens(params)) > 1:
+        writer.add_array(ALL_STOPS, stops)
+    writer.add_uint64(TENSOR_BYTES, tensor_bytes)
+    writer.add_uint32(ZERO_PAGES, 0)  # It comes last, and is filled in after the tensors.
     return writer
 
 
 def _encoded_bytes(value: Any) -> int:
-    """At most: we write no number of more than four bytes."""
+    """With four bytes for each number."""
     if isinstance(value, str):
         return 8 + len(value.encode())
     if isinstance(value, bytes):

@@ -20,6 +20,7 @@ from jaxoff.models.gguf.description import (
     specs_of,
 )
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
+from jaxoff.models.gguf.ollama import OllamaEngine, older_llama_cpp_obstacle
 from jaxoff.models.gguf.rope import AMPLITUDE, check_no_amplitude
 from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
@@ -194,6 +195,7 @@ class DeepseekV3InGGUF(_GroupedExpertsInGGUF):
     name = "deepseek2"
     model_types = ("deepseek_v3",)
     default_gating = _SOFTMAX
+    ollama_engine: ClassVar[OllamaEngine] = OllamaEngine("deepseek-v3", embeds=False)
     names: ClassVar = _GroupedExpertsInGGUF.names | {
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
         **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q_a", "q_b", "kv_b")},
@@ -205,6 +207,17 @@ class DeepseekV3InGGUF(_GroupedExpertsInGGUF):
             "llama.cpp will cache this model's whole keys and values, which take far more room "
             "than its latents."
         ]
+
+    def ollama_obstacle(self, architecture: Architecture, splitting: str) -> str | None:
+        """With another tokenizer than DeepSeek's, Ollama leaves this family to its llama.cpp."""
+        if self.ollama_engine.takes(splitting) or not architecture.causal:
+            if "expert_group_count" in self.describe(architecture):
+                return "it chooses experts without regard to their groups"
+            return super().ollama_obstacle(architecture, splitting)
+        is_lite = len(architecture.chain.blocks) in _DEPTHS_WITHOUT_QUERY_LATENT
+        if not spec_of(architecture).q_rank and not is_lite:
+            return "it cannot load this model, whose queries have no latent"
+        return older_llama_cpp_obstacle(splitting)
 
     def describe(self, architecture: Architecture) -> Entries:
         spec = spec_of(architecture)
@@ -219,6 +232,7 @@ class DeepseekV3InGGUF(_GroupedExpertsInGGUF):
             "attention.kv_lora_rank": spec.kv_rank,
         }
         entries.pop(AMPLITUDE, None)
+        entries.setdefault("rope.scaling.factor", 1.0)  # Without it Ollama takes the log of 0.
         if weight := spec.rope.settings.get("mscale_all_dim"):
             entries[_LOG_MULTIPLIER] = 0.1 * weight
         return entries

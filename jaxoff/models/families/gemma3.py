@@ -7,13 +7,17 @@ from typing import Any, ClassVar
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.gemma2 import LOGIT_CAP, Gemma2, GemmaInGGUF
-from jaxoff.models.gguf.description import ModelConfig, specs_of
+from jaxoff.models.gguf.description import WINDOW, ModelConfig, specs_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import check_no_amplitude, plain_rope
 from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
 
+END_OF_TURN = 106  # It is that token's id in the published vocabularies.
 _WINDOW_THETA = "rope.freq_base_swa"
+_STRETCHED_DEPTHS = (34, 48, 62)
+_UNCAPPED_DEPTH = 26
 
 
 class Gemma3Text(Gemma2):
@@ -99,6 +103,25 @@ class GemmaWithTwoRopesInGGUF(GemmaInGGUF):
 class Gemma3InGGUF(GemmaWithTwoRopesInGGUF):
     name = "gemma3"
     model_types = ("gemma3_text",)
+    ollama_engine = OllamaEngine(SENTENCEPIECE, embeds=False, default_stop=END_OF_TURN)
+
+    def describe(self, architecture: Architecture) -> Entries:
+        """Ollama has its own key for the windows' RoPE."""
+        entries = super().describe(architecture)
+        if _WINDOW_THETA in entries:
+            entries["rope.local.freq_base"] = entries[_WINDOW_THETA]
+        return entries
+
+    def ollama_obstacle(self, architecture: Architecture, splitting: str) -> str | None:
+        """Ollama knows the published models by their depth, and overrules their headers."""
+        depth = len(architecture.chain.blocks)
+        entries = self.describe(architecture)
+        if entries[WINDOW] < entries["context_length"]:
+            if depth in _STRETCHED_DEPTHS and entries.get("rope.scaling.factor") != 8:
+                return f"it scales the RoPE of every Gemma 3 with {depth} blocks by 8"
+            if depth == _UNCAPPED_DEPTH and LOGIT_CAP in entries:
+                return f"it does not cap the logits of a Gemma 3 with {depth} blocks"
+        return super().ollama_obstacle(architecture, splitting)
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
         config = super().read_config(metadata) | {LOGIT_CAP: metadata.number(LOGIT_CAP, None)}

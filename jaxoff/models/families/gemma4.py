@@ -12,7 +12,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.gemma2 import LOGIT_CAP
-from jaxoff.models.families.gemma3 import GemmaWithTwoRopesInGGUF
+from jaxoff.models.families.gemma3 import END_OF_TURN, GemmaWithTwoRopesInGGUF
 from jaxoff.models.families.llama import Llama
 from jaxoff.models.gguf.description import (
     PATTERN,
@@ -22,6 +22,7 @@ from jaxoff.models.gguf.description import (
     specs_of,
 )
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
+from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import DIVISORS, divisors_of
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
@@ -194,6 +195,9 @@ class Gemma4(Multimodal):
     torch_class = "Gemma4ForConditionalGeneration"
 
 
+_SHARING_BLOCKS = "attention.shared_kv_layers"
+
+
 class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
     name = "gemma4"
     model_types = ("gemma4_text",)
@@ -202,6 +206,14 @@ class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
         "gemma4-small": "<|turn>user\nHello<turn|>\n<|turn>model\n",
         "gemma4-large": "<|turn>user\nHello<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
     }
+    ollama_engine = OllamaEngine(
+        SENTENCEPIECE,
+        embeds=False,
+        reads_merges=True,
+        default_stop=END_OF_TURN,
+        reads_divisors=True,
+        reads_pattern=True,
+    )
     names: ClassVar = GemmaWithTwoRopesInGGUF.names | {
         "layer_scalar": "layer_output_scale.weight",
         "router.proj": "ffn_gate_inp",
@@ -234,9 +246,18 @@ class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
             "attention.value_length_swa": sliding.head_dim,
             "rope.dimension_count_swa": sliding.head_dim,
             PATTERN: [spec.window is not None for spec in specs],
-            "attention.shared_kv_layers": len(sharing),
+            _SHARING_BLOCKS: len(sharing),
             "embedding_length_per_layer_input": sliding.per_layer_width,
         }
+
+    def unread_tensors(self, metadata: Metadata) -> list[str]:
+        """Some checkpoints store keys and values for the blocks that take them from others."""
+        shared = metadata.size(_SHARING_BLOCKS, 0, least=0, most=metadata.depth - 1)
+        return super().unread_tensors(metadata) + [
+            f"blk.{block}.attn_{part}."
+            for block in range(metadata.depth - shared, metadata.depth)
+            for part in ("k", "v", "k_norm")
+        ]
 
     def read_mlp_width(self, metadata: Metadata) -> int:
         return metadata.sizes_by_block("feed_forward_length")[0]
@@ -247,7 +268,7 @@ class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
     def read_config(self, metadata: Metadata) -> ModelConfig:
         config = super().read_config(metadata)
         sliding = self.read_sliding(metadata)
-        shared = metadata.size("attention.shared_kv_layers", 0, least=0, most=len(sliding) - 1)
+        shared = metadata.size(_SHARING_BLOCKS, 0, least=0, most=len(sliding) - 1)
         if not _shares_keys_as_llama_cpp(sliding, shared):
             raise UnsupportedError(
                 "llama.cpp and transformers would give its last blocks other keys, or other windows"

@@ -22,6 +22,7 @@ from jaxoff.models.gguf.description import (
     spec_of,
 )
 from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.attention import Attention
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
@@ -107,6 +108,7 @@ class GptOssInGGUF(GGUFDescription):
     model_types = ("gpt_oss",)
     own_head = True
     window_period = 2
+    ollama_engine = OllamaEngine("gpt-4o", yarn_weights=(1,))
     names: ClassVar = GGUFDescription.names | {
         "post_attention_layernorm": "post_attention_norm",
         "self_attn.sinks": "attn_sinks.weight",
@@ -127,6 +129,11 @@ class GptOssInGGUF(GGUFDescription):
             "llama.cpp rounds the ends of YaRN's ramp, which gpt-oss does not. As in every GGUF "
             "file of this family, some of its RoPE's frequencies will differ from the source's."
         ]
+
+    def ollama_obstacle(self, architecture: Architecture, splitting: str) -> str | None:
+        if self.rope(architecture).settings["kind"] == "linear":
+            return "it takes every scaling of this family's RoPE for YaRN"
+        return super().ollama_obstacle(architecture, splitting)
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
         check_one_rope(metadata)

@@ -17,6 +17,7 @@ from jaxoff.models.gguf.description import (
     spec_of,
 )
 from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.gguf.rope import ALL_SCALINGS
 from jaxoff.models.loaders import Loaders
 from jaxoff.models.multimodal import LanguageModelFirst
@@ -254,3 +255,4 @@ class Qwen2InGGUF(GGUFDescription):
 class Qwen3InGGUF(GGUFDescription):
     name = "qwen3"
     model_types = ("qwen3",)
+    ollama_engine = OllamaEngine("qwen2")

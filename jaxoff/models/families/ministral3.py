@@ -12,6 +12,7 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.llama import LlamaDecoderLayer, Mistral
 from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, spec_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.ollama import OllamaEngine, has_gain
 from jaxoff.models.gguf.rope import ALL_SCALINGS, ORIGINAL, yarn_gain
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.layers import Cache, Flow
@@ -61,14 +62,25 @@ class Ministral3InGGUF(GGUFDescription):
     model_types = ("ministral3",)
     pairs_neighbours = True
     rope_tensors = ALL_SCALINGS
+    ollama_engine = OllamaEngine("tekken", yarn_weights=(0, 1))
 
     def describe(self, architecture: Architecture) -> Entries:
+        """Each setting has one key for llama.cpp, and another for Ollama."""
         spec = spec_of(architecture)
         entries = super().describe(architecture)
         for key in ("beta_fast", "beta_slow"):
             if beta := spec.rope.settings.get(key):
                 entries[f"rope.scaling.yarn_{key}"] = float(beta)
-        return entries | {"attention.temperature_scale": spec.growth, ORIGINAL: spec.period}
+                entries[f"rope.scaling.{key}"] = float(beta)
+        if spec.rope.settings["kind"] == "yarn" and has_gain(spec.rope, weight=0):
+            # Ollama leaves out YaRN's attention factor if it finds both, whatever their values.
+            entries["rope.scaling.mscale"] = 1.0
+            entries["rope.scaling.mscale_all_dim"] = 1.0
+        return entries | {
+            "attention.temperature_scale": spec.growth,
+            "rope.scaling_beta": float(spec.growth),
+            ORIGINAL: spec.period,
+        }
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
         config = super().read_config(metadata)

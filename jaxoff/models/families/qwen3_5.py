@@ -26,6 +26,7 @@ from jaxoff.models.gguf.description import (
     specs_of,
 )
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata
+from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
@@ -150,6 +151,7 @@ class Qwen3_5Moe(Qwen3_5):
 class Qwen3_5InGGUF(GGUFDescription):
     name = "qwen35"
     model_types = ("qwen3_5_text",)
+    ollama_engine = OllamaEngine("qwen2", stands_in_for="qwen35", embeds=False)
     names: ClassVar = GGUFDescription.names | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",

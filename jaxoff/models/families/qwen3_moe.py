@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from jaxoff.models.families.llama import Llama
 from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, read_experts
 from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
@@ -43,6 +44,7 @@ class Qwen3Moe(Llama):
 class Qwen3MoeInGGUF(GGUFDescription):
     name = "qwen3moe"
     model_types = ("qwen3_moe",)
+    ollama_engine = OllamaEngine("qwen2")
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
         config = super().read_config(metadata) | read_experts(metadata, "num_experts")

@@ -307,6 +307,13 @@ class T5InGGUF(GGUFDescription):
         factor = spec_of(architecture).output_scale
         return Change(to_file=lambda gains: gains * factor, from_file=lambda gains: gains / factor)
 
+    def unread_tensors(self, metadata: Metadata) -> list[str]:
+        """Old checkpoints have a table that nothing reads, which llama.cpp's converter keeps."""
+        return ["dec.blk.0.cross_attn_rel_b."]
+
+    def ollama_obstacle(self, architecture: Architecture, splitting: str) -> str | None:
+        return "it cannot run T5's encoder"
+
     def describe(self, architecture: Architecture) -> Entries:
         spec = spec_of(architecture)
         decoder_depth = len([each for each in specs_of(architecture) if each.is_decoder])

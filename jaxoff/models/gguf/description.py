@@ -15,6 +15,7 @@ from jaxoff.models.gguf.metadata import (
     UnsupportedError,
     one_or_each,
 )
+from jaxoff.models.gguf.ollama import OllamaEngine, older_llama_cpp_obstacle
 from jaxoff.models.gguf.rope import rope_entries, rope_parameters, rope_vectors
 from jaxoff.models.names import is_scale_name
 from jaxoff.models.parts.rope import Rope
@@ -77,6 +78,7 @@ class GGUFDescription:
         encodes_prompt: an encoder reads the prompt, which therefore keeps its closing EOS.
         ollama_renderers: where Ollama builds the family's prompts by code of its own, and ignores
             any template: each renderer's name, and its prompt for the question "Hello".
+        ollama_engine: Ollama's own code for it. None if Ollama runs it with llama.cpp.
         names: the tensor's name for each module or leaf of a block. Several names share the
             outputs equally.
         outer_names: the tensor's name for each module outside the blocks.
@@ -90,8 +92,9 @@ class GGUFDescription:
     has_head_dim: ClassVar[bool] = True
     window_period: ClassVar[int | None] = None
     folded_fields: ClassVar[tuple[str, ...]] = ()
-    ollama_renderers: ClassVar[dict[str, str]] = {}
     encodes_prompt: ClassVar[bool] = False
+    ollama_renderers: ClassVar[dict[str, str]] = {}
+    ollama_engine: ClassVar[OllamaEngine | None] = None
     names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "input_layernorm": "attn_norm",
         "post_attention_layernorm": "ffn_norm",
@@ -155,6 +158,25 @@ class GGUFDescription:
 
     def caveats(self, architecture: Architecture) -> list[str]:
         return []
+
+    def ollama_obstacle(self, architecture: Architecture, splitting: str) -> str | None:
+        """Why Ollama would not compute what llama.cpp does, as a clause.
+
+        `splitting` is the kind of the model's tokenizer, as in `OllamaEngine`.
+        """
+        engine = self.ollama_engine
+        if not architecture.causal:
+            return "it lets each token attend only to those before it"
+        if self.window_period and not (engine and engine.reads_pattern):
+            period = self.window_period
+            for block, spec in enumerate(specs_of(architecture), start=1):
+                if (spec.window is None) != (block % period == 0):
+                    return f"it gives a sliding window to all but the last of each {period} blocks"
+        if engine is None:
+            return older_llama_cpp_obstacle(splitting)
+        if not engine.takes(splitting):
+            return f"for this family it has only the kind of tokenizer {engine.splitting!r}"
+        return engine.rope_obstacle(self.rope(architecture))
 
     def describe(self, architecture: Architecture) -> Entries:
         specs = specs_of(architecture)
@@ -224,6 +246,10 @@ class GGUFDescription:
                 for slides in self.read_sliding(metadata)
             ]
         return config | self.read_epsilon(metadata)
+
+    def unread_tensors(self, metadata: Metadata) -> list[str]:
+        """How the names start of tensors that a file may have, and that llama.cpp never reads."""
+        return [f"blk.{block}." for block in range(metadata.depth, metadata.size("block_count"))]
 
     def read_head_dim(self, metadata: Metadata, default: int) -> int:
         if not self.has_head_dim:

@@ -34,7 +34,7 @@ def rope_entries(rope: Rope) -> Entries:
         return entries
     entries["rope.scaling.type"] = kind
     entries[ORIGINAL] = int(settings["original"])
-    factor = float(settings.get("factor", settings["max_positions"] / settings["original"]))
+    factor = scaling_factor(rope)
     if kind != "longrope":
         entries["rope.scaling.factor"] = factor
     amplitude = rope.amplitude
@@ -43,6 +43,12 @@ def rope_entries(rope: Rope) -> Entries:
     if not math.isclose(amplitude, 1, rel_tol=1e-6):
         entries[AMPLITUDE] = amplitude
     return entries
+
+
+def scaling_factor(rope: Rope) -> float:
+    """By how much a scaling stretches the context."""
+    settings = rope.settings
+    return float(settings.get("factor", settings["max_positions"] / settings["original"]))
 
 
 def rope_vectors(rope: Rope) -> dict[str, np.ndarray]:
