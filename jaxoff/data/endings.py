@@ -149,7 +149,8 @@ def with_trained_stops(params: Params, parts: Sequence[Samples]) -> Params:
                 settings[key] = tokens[0]
     # With this entry, some versions of transformers make the settings anew from the model's config.
     settings.pop("_from_model_config", None)
-    settings["eos_token_id"] = [*listed, *new]
+    # The first stands in for a missing BOS or pad token, and GGUF holds only the first three.
+    settings["eos_token_id"] = [*listed[:1], *new, *listed[1:]]
     stopping = copy(params)
     stopping.assets = params.assets.with_files(
         {GENERATION_CONFIG: json.dumps(settings, indent=2).encode()}

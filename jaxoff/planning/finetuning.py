@@ -1,12 +1,13 @@
 """A fine-tune's samples and steps, and their placement within the machine's budgets."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
 from jaxoff.core.config import Config
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.finetuning import Finetuning
 from jaxoff.data.samples import Samples
 from jaxoff.data.selection import Draw, draw_examples, samples_of
@@ -71,6 +72,8 @@ def draw_steps(
             length = 2 ** ((length - 1).bit_length() - 1)
             examples = [part for each in draw.examples for part in encoder.shortened(each, length)]
             draw = replace(draw, examples=examples, length=length)
+    if settings.answers_only:
+        _warn_of_plain_samples(draw)
     draw = replace(draw, examples=with_starts_kept(draw.examples))
     return _steps_of(machine, samples_of(draw, base, data, cfg.seed), settings, cfg.seed)
 
@@ -89,6 +92,17 @@ def place_training(
     channels = sum(sum(base.chain.shapes[kernel_of(layer)]) for layer in layers)
     state = copies * settings.rank * channels * FLOAT
     return Run.place(machine, replace(needs, host=state, disk=state, repeated=True))
+
+
+def _warn_of_plain_samples(draw: Draw) -> None:
+    if plain := sum(each.labels is None and not len(each.prompt) for each in draw.examples):
+        warnings.warn(
+            f"{plain} of {len(draw.examples)} samples are plain text or token ids, in which "
+            "answers_only finds no turns. All of their tokens are predicted. Give chats as "
+            "'messages' to leave out the prompts.",
+            JaxoffWarning,
+            stacklevel=1,
+        )
 
 
 def _steps_of(machine: Machine, samples: Samples, settings: Finetuning, seed: int) -> Steps:

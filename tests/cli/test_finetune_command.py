@@ -8,6 +8,8 @@ import pytest
 import jaxoff
 from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
+from tests.data.chat_models import tokenizer_with
+from tests.formats import llama_cpp
 from tests.parallel.test_hosts import command, finish
 from tests.tiny import assert_same_logits, rounded, tiny_model, tiny_tokenizer
 
@@ -70,6 +72,7 @@ def test_merge_writes_a_model_on_the_bases_grids(run, tmp_path, llama, task):
     ("flags", "message"),
     [
         (["--merge", "--format", "gptq"], "this model is dense"),
+        (["--merge", "--format", "gguf"], "tokenizer"),
         (["--format", "gguf"], "PEFT cannot load"),
         (["--target", "wq"], "matches nothing"),
         (["--lr", "fast"], "lr is 'fast'"),
@@ -81,6 +84,46 @@ def test_mistakes_are_refused_before_the_work(
     code, _, err = run("finetune", folder_of("llama"), tmp_path / "out", "--data", task, *flags)
     assert code == 2 and message in err
     assert not work_root.exists() and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]])
+@pytest.mark.parametrize("out", ["full", "file", "file/below", "old.gguf", "the data's"])
+def test_a_folder_that_cannot_take_the_result_is_refused_before_the_work(
+    run, tmp_path, folder_of, task, work_root, out, flags
+):
+    for name in ("full/notes.txt", "file", "old.gguf"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    if out == "the data's":
+        (tmp_path / out).mkdir()
+        task = task.rename(tmp_path / out / "config.json")
+    if out != "full":
+        flags = [*flags, "--overwrite"]
+    code, _, err = run("finetune", folder_of("llama"), tmp_path / out, "--data", task, *flags)
+    assert (code, work_root.exists()) == (2, False), err
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not llama_cpp.INSTALLED, reason="llama.cpp is not installed")
+def test_llama_cpp_stops_where_the_trained_turns_end(run, tmp_path):
+    """It does not know this token by its spelling, and the model lists three others."""
+    tokenizer = tokenizer_with("cohere")
+    model = tiny_model("llama", vocab_size=len(tokenizer), eos_token_id=[1, 4, 5])
+    base = jaxoff.export(from_torch(model, tokenizer), tmp_path / "base")
+    chat = [
+        {"role": "user", "content": "What is it?"},
+        {"role": "assistant", "content": "low tide"},
+    ]
+    (data := tmp_path / "chats.json").write_text(json.dumps([{"messages": chat}] * 4))
+    flags = ["--data", data, "--answers-only", "--lr", 0.02, "--steps", 40, "--merge"]
+    code, _, err = run("finetune", base, tmp_path / "out.gguf", *flags)
+    assert code == 0, err
+    prompt = tokenizer.apply_chat_template(chat[:1], tokenize=False, add_generation_prompt=True)
+    options = ["-no-cnv", "--no-display-prompt", "--temp", "0", "-n", "12", "-t", "1"]
+    text = llama_cpp.run("llama-completion", "-m", tmp_path / "out.gguf", "-p", prompt, *options)
+    assert text.strip() == "low tide [end of text]"
+    assert jaxoff.generate(jaxoff.load(tmp_path / "out.gguf"), chat[:1]) == "low tide"
 
 
 def smallest_budget(run, *job):
@@ -96,6 +139,22 @@ def test_a_merge_that_will_not_fit_is_refused_before_the_training(run, tmp_path,
     code, _, err = run(*job, "--merge", "--device-memory", smallest_budget(run, *job))
     assert (code, "The merge would not fit" in err, "Step" in err) == (2, True, False)
     assert not list(work_root.glob("jaxoff-job-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_budget_that_passes_the_check_is_enough_for_the_merge(run, tmp_path, task):
+    wide = from_torch(tiny_model("llama", intermediate_size=1024), tiny_tokenizer("llama"))
+    base = jaxoff.export(rounded(wide, bits=4), tmp_path / "base")
+    job = ("finetune", base, tmp_path / "out", "--data", task, "--merge")
+    budget = "1KB"
+    for _ in range(5):  # Each of the job's phases may ask for more than those before it.
+        code, _, err = run(*job, "--device-memory", budget)
+        if code == 0:
+            break
+        assert "Step" not in err
+        budget = re.search(r"\d+MiB", err)[0]
+    assert code == 0
 
 
 def test_a_disk_without_room_for_the_merge_is_noticed_before_the_training(

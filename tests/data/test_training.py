@@ -215,6 +215,11 @@ def test_a_turn_of_weight_0_is_read_but_not_predicted():
         trained("smollm2", [[ONE[0], ONE[1] | {"weight": 0.5}]])
 
 
+def test_answers_only_says_where_it_finds_no_turns():
+    with pytest.warns(JaxoffWarning, match="1 of 3 samples are plain text"):
+        trained("smollm2", [ONE, ("It is", " low"), "It is high tide."], answers_only=True)
+
+
 def test_a_greeting_is_an_answer_too():
     (text,) = trained("smollm2", [chat(assistant="Hello.") + ONE], answers_only=True)
     assert "assistant\n«Hello.<|im_end|>\n»" in text
