@@ -81,13 +81,14 @@ def _is_pattern(value: object) -> bool:
 
 
 def _is_list(value: object, holds: Callable[[object], bool]) -> bool:
-    """A config in memory also has sets."""
-    return isinstance(value, list | tuple | set) and all(map(holds, value))
+    """A config in memory also has sets and ranges."""
+    return isinstance(value, list | tuple | set | range) and all(map(holds, value))
 
 
 def _is_table(value: object, holds: Callable[[object], bool]) -> bool:
+    """Each key becomes a group of a longer regular expression."""
     return isinstance(value, Mapping) and all(
-        _is_pattern(key) and holds(each) for key, each in value.items()
+        _is_pattern(f"({key})") and holds(each) for key, each in value.items()
     )
 
 

@@ -21,6 +21,7 @@ from jaxoff.models.head import HEAD
 from jaxoff.models.names import is_kernel_name, kernel_of, torch_name
 
 IS_THIS_THE_BASE = "Is this the base that it was trained on?"
+_WAS_SHARDED = "It was probably saved from a sharded model; save it again."
 # A tensor that PEFT has added, after the path of the wrapper that holds it.
 _ADDED = re.compile(
     r"(.+?)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector"
@@ -78,10 +79,7 @@ def read_updates(
 ) -> dict[str, Update]:
     """The updates by the name of a leaf, or of one of the other `towers`' tensors."""
     if not adapter.tensors:
-        raise JaxoffError(
-            f"{adapter.name} holds no tensors. It was probably saved from a sharded model; save "
-            "it again."
-        )
+        raise JaxoffError(f"{adapter.name} holds no tensors. {_WAS_SHARDED}")
     for name, tensor in adapter.tensors.items():
         _check_values(adapter, name, tensor)
     return _Reader(adapter, architecture, towers).read()
@@ -331,6 +329,8 @@ def _tower_key(name: str) -> str:
 def _check_values(adapter: Adapter, name: str, tensor: np.ndarray) -> None:
     if not jnp.issubdtype(tensor.dtype, jnp.floating):
         raise JaxoffError(f"{adapter.name} has {name} as {tensor.dtype}; expected floats.")
+    if not tensor.size:
+        raise JaxoffError(f"{adapter.name} has no values in {name}. {_WAS_SHARDED}")
     for piece in pieces(tensor):
         # A single number may be a tower's bound on its activations, and so infinite.
         if np.isnan(piece).any() or (tensor.ndim and np.isinf(piece).any()):

@@ -143,7 +143,7 @@ def _config_with_class(base: Architecture, adapter: Adapter) -> ModelConfig:
     architecture = architecture_for(config)
     classifier = architecture.torch_class.classifier
     saved = adapter.parts.get(f"{classifier}.weight")
-    if not classifier or saved is None:
+    if not classifier or saved is None or saved.ndim != 2:
         return config
     if len(saved) != architecture.chain.shapes[kernel_of(classifier)][1]:
         for key in ("label2id", "num_labels"):
@@ -252,7 +252,7 @@ def _count_tokens(base: Architecture, adapter: Adapter, updates: Mapping[str, Up
     """
     tables = [updates[name] for name in (base.embedding, HEAD) if name in updates]
     for update in tables:
-        if update.whole is not None:
+        if update.whole is not None and update.whole.ndim == 2:
             return len(update.whole)
     added = {index for update in tables for index in update.new_rows if index >= base.vocab_size}
     count = base.vocab_size + len(added)

@@ -18,8 +18,7 @@ from jaxoff.formats.exporting import Fetch, checked_export, run_export, write_ex
 from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.loading import load
 from jaxoff.formats.peft import Adapter
-from jaxoff.formats.published import is_published_config
-from jaxoff.formats.registry import DENSE, choose_format, warn_of_format
+from jaxoff.formats.registry import DENSE, FORMATS, choose_format, warn_of_format
 from jaxoff.formats.replacing import check_base
 from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER
 from jaxoff.jobs.arguments import match_globs
@@ -135,22 +134,7 @@ def peft_line(folder: Path, base: Params) -> str:
     if config["revision"] is not None:
         arguments += f", revision={config['revision']!r}"
         base_folder = base.assets.folders[0]
-    base_config = read_json(base_folder / CONFIG)
-    quantization = base_config.get("quantization_config")
-    if (
-        not quantization
-        or is_published_config(quantization)
-        or quantization.get("dequantize")
-        or quantization["quant_method"] == BitsAndBytes.name
-    ):
-        suffix = base.architecture.torch_class.auto_suffix
-        model = f"AutoModel{suffix}.from_pretrained({arguments})"
-    elif "jaxoff_torch" in own_runtimes(grids_of(base)) and not quantization.get("kv_cache_scheme"):
-        model = f"jaxoff_torch.load({str(base_folder)!r})"
-    else:
-        if "auto_map" in base_config:
-            arguments += ", ignore_code=True"
-        model = f"jaxoff_torch.to_torch(jaxoff.load({arguments}))"
+    model = _base_in_torch(base, base_folder, arguments)
     line = f"model = PeftModel.from_pretrained({model}, {str(folder)!r}, is_trainable=True)"
     # A fine-tune may have added stop tokens, and PEFT reads only the base's.
     stops = entries_of(folder / GENERATION_CONFIG).get("eos_token_id")
@@ -158,6 +142,29 @@ def peft_line(folder: Path, base: Params) -> str:
         settings = f"GenerationConfig.from_pretrained({str(folder)!r})"
         line += f"; model.get_base_model().generation_config = {settings}"
     return line
+
+
+def _base_in_torch(base: Params, folder: Path, arguments: str) -> str:
+    """The code that opens the files of `base` as a model whose layers PEFT can wrap.
+
+    `arguments` name them for `from_pretrained`.
+    """
+    config = read_json(folder / CONFIG)
+    quantization = config.get("quantization_config")
+    by_transformers = f"AutoModel{base.architecture.torch_class.auto_suffix}.from_pretrained"
+    if not quantization:
+        return f"{by_transformers}({arguments})"
+    # A model that is published in FP8 or MXFP4 has no grids.
+    if grids := grids_of(base):
+        stored = FORMATS[quantization["quant_method"]]
+        is_wrappable = quantization.get("dequantize") or isinstance(stored, BitsAndBytes)
+        if is_wrappable and stored.peft_obstacle(base.architecture, grids) is None:
+            return f"{by_transformers}({arguments})"
+        if "jaxoff_torch" in own_runtimes(grids) and not quantization.get("kv_cache_scheme"):
+            return f"jaxoff_torch.load({str(folder)!r})"
+    if "auto_map" in config:
+        arguments += ", ignore_code=True"
+    return f"jaxoff_torch.to_torch(jaxoff.load({arguments}))"
 
 
 def _checked_base_export(base: Params, folder: Path, format: str, overwrite: bool) -> Format:

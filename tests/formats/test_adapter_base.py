@@ -22,6 +22,7 @@ from jaxoff.jobs.adapters import peft_line, save_adapter, target_layers
 from jaxoff.jobs.lora_ga import LoraGA
 from jaxoff.runtime.identity import model_digest
 from tests.formats.test_multimodal import TOWERS, save_multimodal
+from tests.formats.test_published import BLOCKS, CHANNELS, as_fp8
 from tests.tiny import (
     FAMILIES,
     TOKENS,
@@ -37,7 +38,11 @@ from tests.tiny import (
     save_tiny,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error::jaxoff.JaxoffWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:peft",
+    "error::jaxoff.JaxoffWarning",
+    "ignore:Do not load this model with transformers",
+)
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -225,6 +230,43 @@ def test_the_line_loads_on_every_format(tmp_path, llama, settings, tolerance, is
     if is_stored:
         base = jaxoff.load(jaxoff.export(base, tmp_path / "packed", format))
     check_the_line(base, save(base, tmp_path / "out", format), "llama", tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.parametrize(
+    "settings",
+    [{"grid": "nvfp4"}, {"grid": "fp8"}, {"bits": 4, "symmetric": False}],
+    ids=json.dumps,
+)
+def test_the_line_loads_on_packed_experts(tmp_path, folder_of, settings, is_stored):
+    base = rounded(jaxoff.load(folder_of("mixtral")), format="compressed-tensors", **settings)
+    if is_stored:
+        base = jaxoff.load(jaxoff.export(base, tmp_path / "packed", "compressed-tensors"))
+    check_the_line(base, save(base, tmp_path / "out"), "mixtral")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("quantization", [BLOCKS | {"weight_block_size": [32, 32]}, CHANNELS])
+def test_the_line_loads_on_a_base_that_is_published_in_fp8(tmp_path, folder_of, quantization):
+    base = jaxoff.load(as_fp8(folder_of("llama"), tmp_path, quantization)[0])
+    check_the_line(base, save(base, tmp_path / "out"), "llama")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [{"activation_bits": 8}, {"grid": "fp8"}, {"grid": "fp8", "activation_bits": 8}],
+    ids=json.dumps,
+)
+def test_the_line_loads_on_a_base_for_servers(tmp_path, llama, settings):
+    """A merged model no longer rounds its activations, and the packed one in PEFT does."""
+    base = rounded(llama, format="compressed-tensors", **settings)
+    base = jaxoff.load(jaxoff.export(base, tmp_path / "packed"))
+    check_the_line(base, save(base, tmp_path / "out"), "llama", 3e-2)
 
 
 @pytest.mark.parametrize("family", ["llama", case("t5", in_ci=False)])

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -258,6 +259,39 @@ def test_stacks_as_earlier_versions_of_peft_lay_them(tmp_path, stacks, version):
     save_file(earlier, path)
     edit_json(tmp_path / "adapter" / "adapter_config.json", peft_version=version)
     assert_same_logits(jaxoff.load(tmp_path / "adapter"), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [
+        ("mixtral", ("w1", "w3", "w2")),
+        case("qwen3_moe", ("gate_proj", "up_proj", "down_proj"), in_ci=False),
+    ],
+)
+def test_experts_that_were_modules_as_in_transformers_4(tmp_path, folder_of, family, layers):
+    peft.LoraConfig(r=4, lora_alpha=6, target_modules=list(layers)).save_pretrained(tmp_path)
+    chain = jaxoff.load(folder_of(family)).chain
+    torch.manual_seed(0)
+    tensors = {}
+    for layer in (layer for layer in chain.layers if layer.endswith(layers)):
+        rows, columns = chain.shapes[f"{layer}.kernel"]
+        tensors[f"base_model.model.{layer}.lora_A.weight"] = 0.1 * torch.randn(4, rows)
+        tensors[f"base_model.model.{layer}.lora_B.weight"] = 0.1 * torch.randn(columns, 4)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    model = peft.PeftModel.from_pretrained(stock(folder_of(family)), tmp_path)
+    assert_same_logits(jaxoff.load(folder_of(family), adapter=tmp_path), model)
+
+
+def test_a_bf16_adapter_in_a_pickle_from_a_compiled_model(tmp_path, folder_of):
+    model = tuned(stock(folder_of("llama")), modules_to_save=["lm_head"])
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    peft.set_peft_model_state_dict(model, dict(tensors))
+    (tmp_path / "adapter_model.safetensors").unlink()
+    compiled = {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}
+    torch.save(compiled, tmp_path / "adapter_model.bin")
+    assert_same_logits(jaxoff.load(tmp_path), model)
 
 
 def test_a_parameter_that_cannot_be_merged_is_refused(tmp_path):

@@ -296,7 +296,14 @@ def test_tensors_that_do_not_fit(tmp_path, folder_of, adapter):
         jaxoff.load(save_tiny(tmp_path / "deeper", "llama", num_hidden_layers=3), adapter=adapter)
     weights = adapter / "adapter_model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
-    for kept, message in (({}, "holds no tensors"), (dict(list(tensors.items())[1:]), "calls for")):
+    table = "base_model.model.model.embed_tokens.weight"
+    for kept, message in (
+        ({}, "holds no tensors"),
+        (dict(list(tensors.items())[1:]), "calls for"),
+        (tensors | {table: torch.zeros(0)}, "no values in .*embed_tokens.*sharded"),
+        (tensors | {table: torch.zeros(())}, "for model.embed_tokens, where this base calls for"),
+        (tensors | {table: torch.zeros(VOCABULARY, 64, dtype=torch.int8)}, "expected floats"),
+    ):
         save_file(kept, weights)
         with pytest.raises(JaxoffError, match=message):
             jaxoff.load(adapter)
