@@ -14,6 +14,7 @@ import jaxoff
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.ollama_engine import engine_obstacle
 from jaxoff_torch import from_torch
+from tests.formats import llama_cpp
 from tests.formats.ollama import needs_ollama
 from tests.formats.test_gguf import (
     LLAMA3,
@@ -24,6 +25,7 @@ from tests.formats.test_gguf import (
     trained_tokenizer,
 )
 from tests.formats.test_gguf_families import FAMILIES, PLAIN, YARN
+from tests.formats.test_modelfile import real_template
 from tests.models.test_other_classes import add_pooling
 from tests.tiny import case, rounded, tiny_model, torch_logits
 
@@ -267,6 +269,25 @@ def test_an_added_token_that_drops_the_spaces_after_it(ollama, tmp_path):
     model = torch_model("qwen3")
     params = from_torch(model, tokenizer)
     assert_we_are_right(ollama, params, tmp_path, model, "keeps the spaces", text="<x>\na")
+
+
+def test_a_chat_of_gemma_4_has_one_bos_where_its_tokenizer_adds_one(ollama, tmp_path):
+    tokenizer = splitting_tokenizer("sentencepiece")
+    tokenizer.add_special_tokens({"bos_token": "<bos>"})
+    tokenizer.add_tokens(["<|turn>", "<turn|>"], special_tokens=True)
+    tokenizer.add_bos_token = True
+    tokenizer.chat_template = real_template("gemma4")
+    jaxoff.export(from_torch(torch_model("gemma4_text"), tokenizer), tmp_path, "gguf")
+    ollama.create("chat", tmp_path / "Modelfile")
+    chat = [{"role": "user", "content": "the Work"}]
+    options = {"num_thread": 1, "num_predict": 1}
+    answer = ollama.post("chat", model="chat", messages=chat, think=False, options=options)
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert answer["prompt_eval_count"] == len(expected)
+    if llama_cpp.INSTALLED:
+        plain = tokenizer.encode(MIXED)
+        assert plain[0] == tokenizer.bos_token_id
+        assert llama_cpp.tokens(tmp_path / "model.gguf", MIXED) == plain
 
 
 def always_drawing(token, name, stops):

@@ -134,7 +134,7 @@ def test_a_sentencepiece_chat_has_no_space_added_after_its_special_tokens(tmp_pa
     tokenizer.add_tokens([AddedToken(each, normalized=False) for each in ("[INST]", "[/INST]")])
     tokenizer.chat_template = INSTRUCTIONS
     chat = "[INST] the Work[/INST] the License</s>[INST] shall[/INST]"
-    with pytest.warns(jaxoff.JaxoffWarning, match=f"{LOSS} for plain text"):
+    with pytest.warns(jaxoff.JaxoffWarning, match=f"{LOSS} for the first word of a text"):
         agreed_header(tokenizer, tmp_path, text=chat)
 
 

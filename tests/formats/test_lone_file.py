@@ -50,6 +50,12 @@ def test_the_command_writes_the_file_and_the_others_open_it(run, tmp_path, proje
     assert run("generate", out, "the", "--max-new-tokens", 2)[1] == f"{text}\n"
 
 
+def test_the_printed_line_names_the_file_itself(run, tmp_path, model):
+    source = jaxoff.export(model, tmp_path / "source")
+    _, printed, _ = run("export", source, tmp_path / "a.gguf")
+    assert printed.rstrip().endswith(f"llama-cli -m {tmp_path / 'a.gguf'}")
+
+
 def test_it_is_the_file_that_a_folder_would_hold(tmp_path, model):
     folder = jaxoff.export(model, tmp_path / "folder", "gguf")
     file = jaxoff.export(model, tmp_path / "new" / "alone.GGUF")

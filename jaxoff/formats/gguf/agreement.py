@@ -6,6 +6,7 @@ tokenizers are given texts that try each thing which a header may lose.
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -30,10 +31,13 @@ _CHAT = (
 _PLAIN = "The ferry's fare was $12,345.60 (in 1987), wasn't it? HTTPServer.readLine(a/b)"
 _SCRIPTS = "Größe, café; прилив, παλίρροια, مد, ज्वार का समय, น้ำขึ้น, 潮の満ち干, 밀물 🌊"
 _SAMPLED_TOKENS = 1000
+# Most texts follow this, whose own tokens do not count, so that they try one thing each.
+_OPENING = "The\n"
 
 
 class Probe(NamedTuple):
     subject: str  # It says in a message what the texts try.
+    opening: str
     texts: list[str]
     expected: list[list[int]]  # These are transformers' tokens for each text.
 
@@ -63,8 +67,12 @@ def probes_of(tokenizer: "PreTrainedTokenizerBase", tokens: list[Token]) -> list
         and token.content.replace(SPACE, " ").strip()
         and not BYTE_TOKEN.fullmatch(token.content)
     ]
-    texts = {
+    at_start = {
         "chats": sample_chat(tokenizer),
+        "the first word of a text that is no chat": ["The"],
+        "a space at the start of a text": [" the"],
+    }
+    texts = {
         "plain text": [_PLAIN],
         "some scripts other than Latin": [_SCRIPTS],
         "a word right after an added token": [f"{token}the" for token in added],
@@ -72,7 +80,6 @@ def probes_of(tokenizer: "PreTrainedTokenizerBase", tokens: list[Token]) -> list
         "a line end after an added token": [f"{token}\nthe" for token in added],
         "an added token right after a word": [f"the{token}" for token in added],
         "a space before an added token": [f"the {token}" for token in added],
-        "a space at the start of a text": [" the tide"],
         "runs of white space": [f"a{blank * size}b" for blank in " \t\n" for size in (2, 3, 9)],
         "accents that are typed apart from their letters": ["cafe\u0301"],
         "some of its own words": _sampled_words(tokenizer, tokens),
@@ -80,10 +87,14 @@ def probes_of(tokenizer: "PreTrainedTokenizerBase", tokens: list[Token]) -> list
     # llama.cpp takes these for special tokens by their spelling.
     ordinary = [spelling for spelling, kind in tokens if kind == NORMAL]
     texts |= {f"the text {stop!r}": [f"a {stop}"] for stop in spelled_stops(ordinary)}
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
     return [
-        Probe(subject, own, tokenizer(own, add_special_tokens=False, verbose=False)["input_ids"])
-        for subject, own in texts.items()
-        if own
+        Probe(subject, opening, own, _tokens_after(opening, own, encode))
+        for opening, group in (("", at_start), (_OPENING, texts))
+        for subject, own in group.items()
     ]
 
 
@@ -92,11 +103,22 @@ def differences(keys: Keys, probes: list[Probe]) -> list[Difference]:
     from tokenizers import Tokenizer
 
     in_llama_cpp = Tokenizer.from_str(json.dumps(tokenizer_definition(_as_read(keys))))
+
+    def encode(text: str) -> list[int]:
+        return in_llama_cpp.encode(text, add_special_tokens=False).ids
+
     found = []
     for probe in probes:
-        results = [in_llama_cpp.encode(text, add_special_tokens=False).ids for text in probe.texts]
+        results = _tokens_after(probe.opening, probe.texts, encode)
         found.append(Difference(probe.subject, sum(map(_distance, results, probe.expected))))
     return found
+
+
+def _tokens_after(
+    opening: str, texts: list[str], encode: Callable[[str], list[int]]
+) -> list[list[int]]:
+    skipped = len(encode(opening))
+    return [encode(opening + text)[skipped:] for text in texts]
 
 
 def _sampled_words(tokenizer: "PreTrainedTokenizerBase", tokens: list[Token]) -> list[str]:

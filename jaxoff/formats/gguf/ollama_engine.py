@@ -35,7 +35,10 @@ def engine_remarks(params: Params) -> list[str]:
     if engine is None:
         return []
     remarks = []
-    if _splitting_of(tokenizer_metadata(params)) == engine.stands_in_for:
+    keys = tokenizer_metadata(params)
+    if keys["tokenizer_model"] == "gemma4":
+        remarks.append("Start a `raw` prompt with the BOS token yourself.")
+    if _splitting_of(keys) == engine.stands_in_for:
         remarks.append(
             "It gives other tokens for scripts with combining marks, such as Hindi and Thai, as "
             "with every file of this family."
@@ -51,7 +54,7 @@ def engine_remarks(params: Params) -> list[str]:
 
 
 def _splitting_of(keys: Keys) -> str:
-    if keys["tokenizer_model"] == "llama" and not keys["add_space_prefix"]:
+    if keys["tokenizer_model"] in ("llama", "gemma4") and not keys["add_space_prefix"]:
         return SENTENCEPIECE
     return keys.get("tokenizer_pre") or keys["tokenizer_model"]
 

@@ -34,7 +34,18 @@ class _Header(NamedTuple):
 
 def tokenizer_metadata(params: Params) -> Keys:
     keys = _header_of(params).keys
-    return keys | usage_metadata(params, keys["token_list"]) | {"name": _model_name(params, keys)}
+    keys = keys | usage_metadata(params, keys["token_list"]) | {"name": _model_name(params, keys)}
+    if _would_get_two_starts(params, keys):
+        # With this kind llama.cpp adds the BOS whatever the header says, and Ollama does not.
+        keys |= {"tokenizer_model": "gemma4", "add_bos_token": False}
+    return keys
+
+
+def _would_get_two_starts(params: Params, keys: Keys) -> bool:
+    """Ollama's own code starts Gemma 4's chats with a BOS, and then adds the tokenizer's too."""
+    has_renderer = bool(description_of(params.architecture).ollama_renderers)
+    is_gemmas = keys["tokenizer_model"] == "llama" and not keys["add_space_prefix"]
+    return has_renderer and is_gemmas and keys["add_bos_token"] and "chat_template" in keys
 
 
 def tokenizer_caveats(params: Params) -> list[str]:
