@@ -15,7 +15,7 @@ from jaxoff.formats.single_file import SingleFile
 from jaxoff.formats.tensor_files import INDEX, SINGLE, LazyTensor, Modules, write_shards
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.assets import MODULES
-from jaxoff.models.params import Params
+from jaxoff.models.params import Params, grids_of
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import QArray
@@ -46,6 +46,7 @@ class Format:
         own_runtime: a runtime that reads no other format, and of which every plan speaks.
         in_vllm: vLLM runs it packed.
         vllm_widths: if there are any, vLLM takes only symmetric grids of these widths.
+        loading_arguments: the keywords that `from_pretrained` needs for it, as code.
         in_peft: PEFT can load a base model from it.
     """
 
@@ -71,6 +72,7 @@ class Format:
     own_runtime: ClassVar[str | None] = None
     in_vllm: ClassVar[bool] = False
     vllm_widths: ClassVar[tuple[int, ...]] = ()
+    loading_arguments: ClassVar[str | None] = None
     in_peft: ClassVar[bool] = True
 
     # What it holds.
@@ -121,6 +123,11 @@ class Format:
         """A bound on what the weight files hold beside the leaves' tensors and their names."""
         return carried_bytes(params)
 
+    def weight_bytes(self, folder: Path) -> int:
+        """The size of an export's files of weights. An index of shards holds no weights."""
+        files = [path for pattern in self.weight_files for path in folder.glob(pattern)]
+        return sum(path.stat().st_size for path in files if path.name != INDEX)
+
     # Its place under the format "auto".
 
     def is_default_for(self, architecture: Architecture, kinds: Set[str], grids: Grids) -> bool:
@@ -128,7 +135,7 @@ class Format:
         return False
 
     def why_passed_over(self, architecture: Architecture, grids: Grids) -> str | None:
-        """A warning, where a user would expect "auto" to take it, and "auto" does not."""
+        """Why transformers would misread it, as a clause, where it is the format of these grids."""
 
     def instead_of_dense(self, architecture: Architecture) -> str | None:
         """Advice for a user whose export "auto" has left dense, if this format would be smaller."""
@@ -164,13 +171,28 @@ class Format:
             return None
         return f"PEFT cannot load a base in the format {self.name!r}. Use the format 'auto'."
 
+    def library(self, params: Params) -> str:
+        """The one that gives the model from an export, as the Hub names it."""
+        if self.loading_fault(params.architecture, grids_of(params)):
+            return "jaxoff"
+        if MODULES in params.assets.files:
+            return "sentence-transformers"
+        return "transformers"
+
     def loading_line(self, params: Params, location: str) -> str:
         """The code or the command that opens an export."""
-        if MODULES in params.assets.files:
-            return f"SentenceTransformer({location!r})"
-        return (
-            f"AutoModel{params.architecture.torch_class.auto_suffix}.from_pretrained({location!r})"
-        )
+        library = self.library(params)
+        if library == "jaxoff":
+            return f"jaxoff.load({location!r})"
+        arguments = [repr(location)]
+        if library == "sentence-transformers":
+            if self.loading_arguments:
+                arguments.append(f"model_kwargs=dict({self.loading_arguments})")
+            return f"SentenceTransformer({', '.join(arguments)})"
+        if self.loading_arguments:
+            arguments.append(self.loading_arguments)
+        auto_class = f"AutoModel{params.architecture.torch_class.auto_suffix}"
+        return f"{auto_class}.from_pretrained({', '.join(arguments)})"
 
     def card_entries(self) -> dict[str, Any]:
         """Entries of the model card's front matter, in place of the usual ones."""

@@ -81,26 +81,17 @@ class CompressedTensors(Format):
         return self.passes_check(architecture, grids)
 
     def why_passed_over(self, architecture: Architecture, grids: Grids) -> str | None:
-        reason = self._experts_obstacle(architecture, grids)
-        if reason is None:
+        if self.foreign_kinds({grid.kind for grid in grids.values()}):
             return None
-        message = f"The export is dense, for transformers: {reason}."
-        if self.holds(architecture):
-            message += f" For a small file that vLLM and jaxoff read, use --format {self.name}."
-        return message
+        return transformers_obstacle(architecture, grids)
 
     def loading_fault(self, architecture: Architecture, grids: Grids) -> str | None:
-        reason = self._experts_obstacle(architecture, grids)
+        reason = self.why_passed_over(architecture, grids)
         if reason is None:
             return None
         return (
             f"Do not load this model with transformers, which would not give its weights: {reason}."
         )
-
-    def _experts_obstacle(self, architecture: Architecture, grids: Grids) -> str | None:
-        if self.foreign_kinds({grid.kind for grid in grids.values()}):
-            return None
-        return transformers_obstacle(architecture, grids)
 
     def runtimes(self, grids: Grids) -> tuple[str, ...]:
         return own_runtimes(grids)
@@ -154,15 +145,37 @@ class CompressedTensors(Format):
             "config_groups": groups,
             "ignore": [*_head_names(architecture), *_targets(params, dense)],
         } | ({"kv_cache_scheme": SCHEME} if scales else {})
-        # Unless transformers unpacks while it loads, T5's `generate` meets int8 weights, PEFT finds
-        # no weights, and some versions fail on zero points. But it then unpacks every layer by the
-        # first group's width, which matters if packed.
-        beside_experts = [grid for grid, are_experts in layers_by_kind if not are_experts]
+        if self._unpacks_on_loading(params, for_peft):
+            config["dequantize"] = True
+        return config
+
+    def _unpacks_on_loading(self, params: Params, for_peft: bool) -> bool:
+        """Otherwise transformers unpacks the layers when the model is first called.
+
+        That is too late for T5's `generate`, for PEFT, for sentence-transformers, which passes by
+        that call, and in some versions for zero points. But on loading, transformers unpacks every
+        layer by the first group's width, and drops the rounding of activations.
+        """
+        architecture = params.architecture
+        if not self.packs(architecture):
+            return True
+        grids = grids_of(params)
+        routed = architecture.chain.expert_layers
+        beside_experts = {grid for layer, grid in grids.items() if layer not in routed}
         first, *others = beside_experts or list(grids.values())[:1]
-        on_loading = not self.packs(architecture) or (
-            (for_peft or not first.symmetric) and not others
+        if others or first.activation_bits:
+            return False
+        return for_peft or MODULES in params.assets.files or not first.symmetric
+
+    def loading_line(self, params: Params, location: str) -> str:
+        line = super().loading_line(params, location)
+        is_embedder = self.library(params) == "sentence-transformers"
+        if not is_embedder or self._unpacks_on_loading(params, for_peft=False):
+            return line
+        return (
+            f"model = {line}; inner = model[0].auto_model; "
+            "inner(inner.dummy_inputs['input_ids'].to(model.device))  # this call unpacks it"
         )
-        return config | {"dequantize": True} if on_loading else config
 
     def write_files(
         self,
@@ -272,6 +285,7 @@ def _targets(params: Params, layers: list[str]) -> list[str]:
     one.
     """
     architecture = params.architecture
+    layers = [*layers, *_names_in_vllm(architecture, layers)]
     prefix = architecture.names.base_prefix
     any_prefix = f"({re.escape(architecture.names.base_prefix)})?"
     if architecture.torch_class.multimodal:
@@ -299,6 +313,17 @@ def _targets(params: Params, layers: list[str]) -> list[str]:
         ending.format(f"({'|'.join(blocks)})") for ending, blocks in blocks_by_ending.items()
     )
     return [f"re:{any_prefix}{pattern}$" for pattern in patterns]
+
+
+def _names_in_vllm(architecture: Architecture, layers: list[str]) -> list[str]:
+    """The further names under which vLLM looks for these layers' grid."""
+    names = [
+        layer.removesuffix(own) + other
+        for own, other in architecture.torch_class.loaders.vllm_names
+        for layer in layers
+        if layer.endswith(own)
+    ]
+    return [name for name in names if name not in architecture.chain.layers]
 
 
 def _to_signed(codes: Any, bits: int) -> np.ndarray:

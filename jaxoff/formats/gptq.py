@@ -31,6 +31,8 @@ class GPTQ(Format):
     mixes_widths = False
     in_vllm = True
     vllm_widths = (4, 8)
+    # transformers alone has no GPTQ kernels. auto-round brings some that also run on a CPU.
+    loading_arguments = "quantization_config=AutoRoundConfig()"
 
     def holds(self, architecture: Architecture) -> bool:
         return architecture.torch_class.loaders.gptq
@@ -53,15 +55,10 @@ class GPTQ(Format):
             return (*own_runtimes(grids), "auto-round")
         return own_runtimes(grids)
 
-    def loading_line(self, params: Params, location: str) -> str:
-        """transformers alone has no GPTQ kernels. auto-round brings some that also run on CPU."""
-        arguments = f"{location!r}, quantization_config=AutoRoundConfig()"
-        line = (
-            f"AutoModel{params.architecture.torch_class.auto_suffix}.from_pretrained({arguments})"
-        )
-        if not _are_symmetric(grids_of(params)):
-            line += "  # asymmetric GPTQ needs a GPU kernel"
-        return line
+    def library(self, params: Params) -> str:
+        if _are_symmetric(grids_of(params)):
+            return super().library(params)
+        return "jaxoff"  # On a CPU, auto-round takes no zero points.
 
     def quantization_config(self, params: Params, for_peft: bool) -> dict[str, Any]:
         grid = next(iter(grids_of(params).values()))

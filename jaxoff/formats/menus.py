@@ -1,7 +1,6 @@
 """What a format lets a size choose among: which layers must share a grid, and what each costs."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,8 +8,6 @@ from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxoff.core.config import Config
-from jaxoff.core.errors import JaxoffWarning
-from jaxoff.core.sizes import format_bytes
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import kernel_of
 from jaxoff.models.sizes import input_count
@@ -21,7 +18,7 @@ if TYPE_CHECKING:
     from jaxoff.formats.base import Format
 
 AUTO_GROUP_SIZES = (128, 64, 32)
-_HEADER_BYTES = 200  # Each tensor takes at most this, in its shard's header and in the index.
+_HEADER_BYTES = 200  # Each tensor takes at most this, in its shard's header.
 _MOST_TENSORS = 4  # A quantized layer has at most so many.
 
 
@@ -67,9 +64,12 @@ class Menu(ABC):
     def bytes_of(self, grids: Mapping[str, Grid]) -> int:
         """What one set's layers take on these grids."""
 
-    def counted_bytes(self, grids: Mapping[str, Grid], export_bytes: int) -> int:
-        """What `max_size` bounds of a whole model, whose export has `export_bytes`."""
-        return export_bytes
+    def header_bytes(self, grids: Mapping[str, Grid], carried: int) -> int:
+        """A bound on what the weight files take beyond `export_bytes`.
+
+        `carried` counts the tensors that are no leaves of the model.
+        """
+        return 0
 
     def relative_error(self, grid: Grid) -> float:
         """The squared error of an option over that of `proxy`."""
@@ -124,31 +124,6 @@ class Widths(Menu):
         return AUTO_GROUP_SIZES
 
     def bytes_of(self, grids: Mapping[str, Grid]) -> int:
-        """Where the format does not pack, it is what the layers take in jaxoff."""
-        if self._packs:
-            return self._written_bytes(grids)
-        shapes = self._architecture.chain.shapes
-        kernels = (abstract_qarray(shapes[kernel_of(layer)], grid) for layer, grid in grids.items())
-        return sum(kernel.nbytes for kernel in kernels)
-
-    def counted_bytes(self, grids: Mapping[str, Grid], export_bytes: int) -> int:
-        architecture = self._architecture
-        if not self._packs:
-            warnings.warn(
-                f"max_size bounds the packed weights in jaxoff, but {self._format.name} does not "
-                f"pack a {architecture.model_type} model: the export will take "
-                f"{format_bytes(export_bytes)}.",
-                JaxoffWarning,
-                stacklevel=1,
-            )
-        in_blocks = {
-            layer: grid for layer, grid in grids.items() if layer in architecture.chain.layers
-        }
-        others = export_bytes - self._written_bytes(in_blocks)
-        tensors = len(architecture.chain.shapes) - len(in_blocks) + _MOST_TENSORS * len(grids)
-        return others + self.bytes_of(in_blocks) + _HEADER_BYTES * tensors
-
-    def _written_bytes(self, grids: Mapping[str, Grid]) -> int:
         total = 0
         for layer, grid in grids.items():
             key = (self._architecture.chain.shapes[kernel_of(layer)], grid)
@@ -158,6 +133,11 @@ class Widths(Menu):
                 self._written[key] = sum(tensor.nbytes for tensor in tensors.values())
             total += self._written[key]
         return total
+
+    def header_bytes(self, grids: Mapping[str, Grid], carried: int) -> int:
+        chain = self._architecture.chain
+        unquantized = len(chain.shapes) - len(grids.keys() & chain.layers)
+        return _HEADER_BYTES * (unquantized + _MOST_TENSORS * len(grids) + carried)
 
 
 def _option(grid: Grid, bits: int, group_size: int | None, rows: int) -> Grid:

@@ -12,7 +12,9 @@ from jaxoff.core.plugins import classes_of
 from jaxoff.core.recipes import FORMAT_NAMES, MIX_FORMATS
 from jaxoff.formats.base import Format, Grids
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, grids_of
+from jaxoff.models.names import flatten
+from jaxoff.models.params import Params, grids_of, model_dtype
+from jaxoff.quant.grids.integer import IntGrid
 
 
 def _load_format(name: str) -> Format:
@@ -53,6 +55,14 @@ def choose_format(
 
 
 def checked_format(name: str, params: Params, grids: Grids) -> Format:
+    """The format of an export. Raises unless the model may be written in it."""
+    chosen = holding_format(name, params, grids)
+    if refusal := auto_refusal(name, params, grids):
+        raise JaxoffError(refusal)
+    return chosen
+
+
+def holding_format(name: str, params: Params, grids: Grids) -> Format:
     """The chosen format. Raises unless it holds the model on these grids."""
     architecture = params.architecture
     chosen = choose_format(name, architecture, grids)
@@ -89,12 +99,50 @@ def listed_formats(formats: Iterable[Format]) -> str:
     return " or ".join(repr(each.name) for each in formats)
 
 
+def auto_refusal(name: str, params: Params, grids: Grids) -> str | None:
+    """Why "auto" writes no export of a quantized model, with the formats that would.
+
+    A dense export has float32 kernels, so it is larger than any source but a dense float32 one.
+    The formats that pack such a model are each for other runtimes, among which the user chooses.
+    """
+    architecture = params.architecture
+    if name != "auto" or not grids or choose_format(name, architecture, grids) is not DENSE:
+        return None
+    reasons = (each.why_passed_over(architecture, grids) for each in FORMATS.values())
+    reason = next(filter(None, reasons), None)
+    is_float32 = model_dtype(architecture, flatten(params)) == "float32"
+    if reason is None and is_float32 and not params.assets.was_packed:
+        return None
+    reason = reason or f"it loads a {architecture.model_type} model on these grids only dense"
+    return (
+        f"The format 'auto' is for transformers, and {reason}. {way_to_pack(architecture, grids)} "
+        "--format dense gives transformers the weights in float32, in a file that is no smaller "
+        "than the source."
+    )
+
+
+def way_to_pack(architecture: Architecture, grids: Grids) -> str:
+    """A sentence that names the formats in which fewer bits make this model smaller."""
+    packing = [each for each in formats_for(architecture) if each.packs(architecture)]
+    suitable = [each for each in packing if _takes(each, architecture, grids)]
+    if suitable:
+        return f"To pack it, use {' or '.join(f'--format {each.name}' for each in suitable)}."
+    others = [each for each in packing if not each.foreign_kinds({IntGrid.kind})]
+    if others:
+        return f"No format packs it on these grids. On others, {listed_formats(others)} does."
+    return "No format packs it."
+
+
+def _takes(chosen: Format, architecture: Architecture, grids: Grids) -> bool:
+    if chosen.foreign_kinds({grid.kind for grid in grids.values()}):
+        return False
+    if not chosen.holds_tables and not grids.keys() <= architecture.chain.layers:
+        return False
+    return chosen.passes_check(architecture, grids)
+
+
 def warn_of_format(name: str, architecture: Architecture, grids: Grids) -> None:
-    """Says what to beware of in a named format, or why "auto" has passed one over."""
-    if name == "auto":
-        messages = [each.why_passed_over(architecture, grids) for each in FORMATS.values()]
-    else:
-        messages = [FORMATS[name].loading_fault(architecture, grids)]
-    for message in filter(None, messages):
-        # All come from this line, so that a job and its export warn once.
+    """Says what to beware of in a named format."""
+    if name != "auto" and (message := FORMATS[name].loading_fault(architecture, grids)):
+        # It always comes from this line, so that a job and its export warn once.
         warnings.warn(message, JaxoffWarning, stacklevel=1)

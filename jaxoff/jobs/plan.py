@@ -18,7 +18,7 @@ from jaxoff.core.sizes import format_bytes, format_seconds
 from jaxoff.data.samples import Workload
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.loading import load_shapes
-from jaxoff.formats.registry import choose_format
+from jaxoff.formats.registry import auto_refusal, choose_format
 from jaxoff.formats.runtimes import runtime_notes, runtimes_of
 from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.models.params import Params
@@ -114,7 +114,7 @@ class Plan(Summarized):
 def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = False) -> Plan:
     """What `quantize(params, cfg)` will take.
 
-    It raises what `quantize` would refuse. No weights are downloaded.
+    It raises what `quantize` or the export would refuse. No weights are downloaded.
 
     Args:
         params_or_id: `Params`, a Hub id or a folder.
@@ -150,6 +150,8 @@ def plan_job(
     """At the effort of `cfg` alone. A caller that has read the data passes its `workload`."""
     architecture = params.architecture
     spec = resolve(machine, params, cfg, workload)
+    if refusal := auto_refusal(cfg.format, params, spec.grids):
+        raise JaxoffError(refusal)
     phases = place_phases(machine, params, spec)
     chosen = choose_format(cfg.format, architecture, spec.grids)
     described = spec.describe()

@@ -11,6 +11,7 @@ from jaxoff.core.events import Listener, Note
 from jaxoff.core.parallel import Parallel
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.fit import fit
+from jaxoff.formats.registry import auto_refusal
 from jaxoff.jobs.arguments import as_params, is_under_transformation, machine_for
 from jaxoff.jobs.fake_quant import quantize_traced
 from jaxoff.jobs.quantize_custom import quantize_custom
@@ -64,6 +65,9 @@ def quantize_family(params: Params, cfg: Config, workload: Workload | None = Non
     machine = machine_for(params, cfg)
     spec = resolve(machine, params, cfg, workload)
     phases = place_phases(machine, params, spec)
+    if refusal := auto_refusal(cfg.format, params, spec.grids):
+        # The result is still of use in memory, and `export` can be given another format.
+        warnings.warn(f"export will need a format. {refusal}", JaxoffWarning, stacklevel=3)
     if not spec.method.only_rounds:
         _warn_if_scarce(params.chain, spec.workload)
     if spec.workload.count:

@@ -11,6 +11,8 @@ class Loaders:
         gptq: GPTQ's runtimes are known to compute it rightly.
         flax: transformers 4 has a Flax class with the same names for its leaves.
         vllm: vLLM has the family.
+        vllm_names: pairs of endings of layers' names. To find the grid of the first, vLLM also
+            looks up the second, even where the model has no such layer.
         reads_weights_itself: its code in transformers reads the `weight` of a linear layer, which
             a packed layer does not have.
         compressed_tensors_fault: why no loader gives the model from that format, as a clause.
@@ -21,6 +23,7 @@ class Loaders:
     gptq: bool = False
     flax: bool = False
     vllm: bool = True
+    vllm_names: tuple[tuple[str, str], ...] = ()
     reads_weights_itself: bool = False
     compressed_tensors_fault: str | None = None
     came_as_own_code: bool = False

@@ -9,7 +9,7 @@ from jaxoff.core.recipes import MIX_FORMATS
 from jaxoff.formats.base import Format
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.menus import AUTO_GROUP_SIZES
-from jaxoff.formats.registry import checked_format, choose_format
+from jaxoff.formats.registry import choose_format, holding_format
 from jaxoff.models.chain import StageChain
 from jaxoff.models.names import layer_of
 from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
@@ -51,14 +51,14 @@ def draft_grids(params: Params, cfg: Config) -> Draft:
         if cfg.activation_bits:
             grids |= _with_activations(architecture.chain, grids, cfg)
         pinned = {layer for layer, wish in wishes.items() if wish.is_pinned}
-        return Draft(grids, pinned, False, checked_format(cfg.format, params, grids))
+        return Draft(grids, pinned, False, holding_format(cfg.format, params, grids))
     # A mix takes nothing from a rule, so any rule takes its layers out of it.
     ruled = {layer: wish for layer, wish in wishes.items() if wish.is_ruled}
     found = mix | _wished_grids(params, ruled, intended, cfg)
     kept = [layer for layer in architecture.chain.layers if layer in wishes]
     kept += map(layer_of, architecture.chain.tables)
     grids = {layer: grid for layer in kept if (grid := found[layer])}
-    checked_format(cfg.format, params, grids)
+    holding_format(cfg.format, params, grids)
     return Draft(grids, set(ruled), True, intended)
 
 

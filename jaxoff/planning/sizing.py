@@ -12,9 +12,11 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.sizes import bytes_of, format_bytes, parse_bytes
 from jaxoff.fitting.allocation import Limit
 from jaxoff.fitting.choices import Choices, Proxy
-from jaxoff.formats.base import Grids
+from jaxoff.formats.base import Format, Grids
+from jaxoff.formats.cache_scales import TENSORS, cached_blocks
 from jaxoff.formats.exporting import export_bytes
 from jaxoff.formats.menus import Menu, Options
+from jaxoff.formats.registry import way_to_pack
 from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params
@@ -41,8 +43,10 @@ def choices_for(params: Params, draft: Draft, menu: Menu, cfg: Config) -> Choice
         cost = _cost_table(menu.bytes_of, sets, options)
         budget = _total(menu.bytes_of, sets, grids)
         if cfg.max_size is not None:
-            whole = menu.counted_bytes(grids, export_bytes(params, grids, draft.format.name))
-            budget = _bytes_left(parse_bytes(cfg.max_size), whole - budget, cost, options)
+            fixed = _file_bytes(params, grids, draft.format, menu, cfg) - budget
+            max_size = parse_bytes(cfg.max_size)
+            _check_size(params, draft, max_size, fixed + int(cost.min(axis=1).sum()), options)
+            budget = max_size - fixed
     else:
         cost = _cost_table(partial(_code_bits, architecture.chain), sets, options)
         budget = _code_bits_left(architecture.chain, grids, sets, cfg.average_bits)
@@ -103,15 +107,27 @@ def _total(price: Price, sets: Sets, grids: Grids) -> int:
     return sum(price({layer: grids[layer] for layer in layers}) for layers in sets)
 
 
-def _bytes_left(max_size: int, fixed: int, cost: np.ndarray, options: Options) -> int:
-    """What the sets may take, beside the `fixed` bytes of all else."""
-    least = fixed + int(cost.min(axis=1).sum())
-    if least > max_size:
-        raise JaxoffError(
-            f"max_size is {format_bytes(max_size)}, and the model needs {least:,} bytes even "
-            f"{options.smallest}."
-        )
-    return max_size - fixed
+def _file_bytes(params: Params, grids: Grids, chosen: Format, menu: Menu, cfg: Config) -> int:
+    """A bound on the weight files, with the scales of the cache that the job has yet to measure."""
+    scales = 0
+    if cfg.kv_cache_bits:
+        scales = len(TENSORS) * len(cached_blocks(params.architecture))
+    headers = menu.header_bytes(grids, len(params.assets.tensors) + scales)
+    return export_bytes(params, grids, chosen.name) + headers + 4 * scales
+
+
+def _check_size(params: Params, draft: Draft, max_size: int, least: int, options: Options) -> None:
+    if least <= max_size:
+        return
+    architecture = params.architecture
+    start = f"max_size is {format_bytes(max_size)}, and the model needs {least:,} bytes"
+    if draft.format.packs(architecture):
+        raise JaxoffError(f"{start} even {options.smallest}.")
+    raise JaxoffError(
+        f"{start} at any width in the format {draft.format.name!r}. "
+        f"{way_to_pack(architecture, draft.grids)} To bound only the weights in memory, use "
+        "average_bits."
+    )
 
 
 def _code_bits_left(chain: StageChain, grids: Grids, sets: Sets, average: float) -> int:

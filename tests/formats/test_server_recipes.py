@@ -181,7 +181,7 @@ def test_experts_on_float_grids_are_read_back(tmp_path, folder_of, recipe):
     )
 
 
-@pytest.mark.filterwarnings("ignore:The export is dense")
+@pytest.mark.filterwarnings("ignore:export will need a format")
 @pytest.mark.parametrize(
     ("settings", "is_packed"),
     [
@@ -199,7 +199,10 @@ def test_experts_on_float_grids_are_packed_only_where_transformers_reads_them_ri
     sizes |= {"num_hidden_layers": 1, "mlp_only_layers": []}
     source = jaxoff.load(save_tiny(tmp_path / "source", "qwen3_moe", **sizes))
     ours = jaxoff.quantize(source, Config(method="rtn", **settings))
-    folder = jaxoff.export(ours, tmp_path / "out")
+    if not is_packed:
+        with pytest.raises(JaxoffError, match="use --format compressed-tensors"):
+            jaxoff.export(ours, tmp_path / "out")
+    folder = jaxoff.export(ours, tmp_path / "out", "auto" if is_packed else "dense")
     assert_same_logits(ours, in_float32(folder), **INPUTS)
     assert ("quantization_config" in json.loads((folder / "config.json").read_text())) == is_packed
 

@@ -39,7 +39,7 @@ from tests.tiny import (
 DATA = np.random.default_rng(1).integers(3, VOCABULARY, (96, 24))
 IN_BANKS = Offload(experts_per_group=2)
 GRID = {"symmetric": True, "group_size": 32, "data": DATA}
-pytestmark = pytest.mark.filterwarnings("ignore:The export is dense")
+pytestmark = pytest.mark.filterwarnings("ignore:export will need a format")
 MESH = Parallel(data=2, tensor=2)
 # Each has a sublayer that no other test fits. The tests below fit mixtral.
 OTHER_SUBLAYERS = (
@@ -258,15 +258,17 @@ def test_a_size_gives_experts_a_width_of_their_own_and_tuning_moves_their_scales
 def test_rules_for_experts(tmp_path, mixtral, rules, in_transformers):
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = rounded(mixtral, bits=4, group_size=32, rules=rules)
-        auto, packed = (
-            jaxoff.export(result, tmp_path / name, name) for name in ("auto", "compressed-tensors")
-        )
-    assert_same_logits(result, stock(auto))
+        packed = jaxoff.export(result, tmp_path / "packed", "compressed-tensors")
+    if in_transformers:
+        auto = jaxoff.export(result, tmp_path / "auto")
+        assert "quantization_config" in json.loads((auto / "config.json").read_text())
+        assert_same_logits(result, stock(auto))
+    else:
+        with pytest.raises(JaxoffError, match="use --format compressed-tensors"):
+            jaxoff.export(result, tmp_path / "auto")
+        assert_same_logits(result, stock(jaxoff.export(result, tmp_path / "dense", "dense")))
     assert_same_logits(result, jaxoff_torch.load(packed))
     assert_same_leaves(jaxoff.load(packed), result)
-    assert (
-        "quantization_config" in json.loads((auto / "config.json").read_text())
-    ) == in_transformers
     assert ("Do not load" in (packed / "README.md").read_text()) != in_transformers
     assert any("Do not load" in str(each.message) for each in caught) != in_transformers
 

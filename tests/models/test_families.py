@@ -89,9 +89,10 @@ def test_the_export_gives_the_quantized_logits(tmp_path, folder_of, family):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", jaxoff.JaxoffWarning)
         result = rounded(jaxoff.load(folder_of(family)), bits=4, group_size=32)
-        folder = jaxoff.export(result, tmp_path)
+    format = "dense" if family in UNPACKED_IN_TRANSFORMERS else "auto"
+    folder = jaxoff.export(result, tmp_path, format)
     is_packed = "quantization_config" in json.loads((folder / "config.json").read_text())
-    is_said = any("The export is dense" in str(each.message) for each in caught)
+    is_said = any("export will need a format" in str(each.message) for each in caught)
     assert is_packed != is_said == (family in UNPACKED_IN_TRANSFORMERS)
     for model in (stock(folder), jaxoff_torch.load(folder), jaxoff_torch.to_torch(result)):
         model.set_attn_implementation("eager")

@@ -24,6 +24,7 @@ from jaxoff.models.gguf.description import (
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import DIVISORS, divisors_of
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.gemma4_block import Gemma4Spec, Gemma4TextDecoderLayer
@@ -44,6 +45,7 @@ _ROPES = {
 
 class Gemma4Text(Llama):
     model_type = "gemma4_text"
+    loaders = Loaders(vllm_names=(("k_proj", "v_proj"),))
     torch_class = "Gemma4ForCausalLM"
     class_stem = "Gemma4Text"
     other_classes = (BARE,)

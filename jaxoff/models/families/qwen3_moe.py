@@ -6,12 +6,14 @@ from jaxoff.models.families.llama import Llama
 from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, read_experts
 from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.gguf.ollama import OllamaEngine
+from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
 
 class Qwen3Moe(Llama):
     model_type = "qwen3_moe"
+    loaders = Loaders(vllm_names=(("mlp.gate_proj", "mlp.gate_up_proj"),))
     torch_class = "Qwen3MoeForCausalLM"
     aliases: ClassVar = {"num_local_experts": "num_experts"}
     defaults: ClassVar = {
