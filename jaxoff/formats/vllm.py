@@ -1,10 +1,11 @@
 """What vLLM makes of an export. It is a runtime of several formats, each of which says `in_vllm`.
 
-All of this comes from the source of its version 0.33, and was not run.
+`benchmarks/vllm_loaders.py` checks this against its loaders. What is said of its kernels comes from
+its source.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,24 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of
 from jaxoff.quant.grids.base import Grid
+from jaxoff.quant.grids.fp8 import FP8
 from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.grids.mxfp4 import MXFP4
 
 _MARLIN_GROUP_SIZES = (None, 32, 64, 128)
 _NEGATIVE_SCALES = (
     "with VLLM_MARLIN_INPUT_DTYPE=int8, negative scales give garbage without an error. For that "
     "setting, quantize with --positive-scales"
 )
+_MXFP4_ACTIVATIONS = (
+    "on Blackwell, MXFP4 runs with 4-bit activations, which this model was not fitted or scored "
+    "with. To keep them at 16 bits, serve it with --linear-backend marlin"
+)
+
+
+class _Fault(NamedTuple):
+    reason: str
+    remedy: str
 
 
 def obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | None:
@@ -45,8 +57,8 @@ def obstacle(architecture: Architecture, grids: Grids, chosen: Format) -> str | 
         if served[0].vllm_widths:
             remedy += f", with symmetric {_widths_of(served[0])} bits"
         return remedy
-    if split := split_fusion(architecture.chain, grids):
-        return f"it fuses {_listed(split)}, and needs one grid for them. Give them the same --rule"
+    if fault := _fault(architecture.chain, grids):
+        return f"{fault.reason}. {fault.remedy}"
     if chosen.vllm_widths and not all(
         grid.symmetric and grid.bits in chosen.vllm_widths for grid in grids.values()
     ):
@@ -65,28 +77,63 @@ def note(
     """What a plan says of vLLM, if anything."""
     if reason := obstacle(architecture, grids, chosen):
         return f"no: {reason}"
+    notes = []
+    if any(map(_gains_activations, grids.values())):
+        notes.append(_MXFP4_ACTIVATIONS)
     if any(map(_is_slow, grids.values())):
-        return (
+        notes.append(
             "not all by Marlin, its fast kernel. For that, use --bits 4 or 8 with the default grid"
         )
     if not positive_scales and any(map(_has_signed_int8_path, grids.values())):
-        return _NEGATIVE_SCALES
-    return None
+        notes.append(_NEGATIVE_SCALES)
+    return "; ".join(notes) or None
 
 
 def caveats(architecture: Architecture, grids: Grids, fetch: Callable[[str], Any]) -> list[str]:
     """What a model card says of vLLM. `fetch` gives a leaf by name."""
-    if split := split_fusion(architecture.chain, grids):
-        return [
-            f"Do not serve this model with vLLM: it fuses {_listed(split)}, whose grids differ "
-            "here."
-        ]
+    if fault := _fault(architecture.chain, grids):
+        return [f"Do not serve this model with vLLM: {fault.reason}."]
+    found = []
+    if any(map(_gains_activations, grids.values())):
+        found.append(f"In vLLM {_MXFP4_ACTIVATIONS}.")
     for layer, grid in grids.items():
         if _has_signed_int8_path(grid):
             scales = np.float32(read_mapped(fetch(kernel_of(layer)).scales))
             if (scales < 0).any():
-                return [f"Some scales of this model are negative. In vLLM {_NEGATIVE_SCALES}."]
-    return []
+                found.append(f"Some scales of this model are negative. In vLLM {_NEGATIVE_SCALES}.")
+                break
+    return found
+
+
+def _fault(chain: StageChain, grids: Grids) -> _Fault | None:
+    """Why its loaders refuse or misread these grids, on any card from Ampere on."""
+    if split := split_fusion(chain, grids):
+        reason = f"it fuses {_listed(split)}, and needs one grid for them"
+        return _Fault(reason, "Give them the same --rule")
+    for grid in dict.fromkeys(grids[layer] for layer in chain.expert_layers if layer in grids):
+        if fault := _experts_fault(grid):
+            return fault
+    return None
+
+
+def _experts_fault(grid: Grid) -> _Fault | None:
+    if grid.activation_bits:
+        return None
+    if grid.kind == FP8.kind:
+        return _Fault("it takes FP8 experts only with FP8 activations", "Add --activation-bits 8")
+    if grid.kind != IntGrid.kind:
+        return None
+    if grid.bits == 8 and not grid.symmetric:
+        return _Fault(
+            "it has no kernel for asymmetric 8-bit experts", "Use --symmetric with a --group-size"
+        )
+    if grid.group_size is None:
+        # Only Marlin takes them, at 4 and 8 bits, and on Hopper it prefers another kernel.
+        return _Fault(
+            "it takes experts with one scale for each output only at some widths and on some cards",
+            "Give a --group-size, such as 128",
+        )
+    return None
 
 
 def split_fusion(chain: StageChain, grids: Grids) -> list[str]:
@@ -103,6 +150,11 @@ def _is_slow(grid: Grid) -> bool:
         return False
     has_width = grid.bits == 4 or (grid.bits == 8 and grid.symmetric)
     return not has_width or grid.group_size not in _MARLIN_GROUP_SIZES
+
+
+def _gains_activations(grid: Grid) -> bool:
+    """It has one scheme for MXFP4, whatever the config says of the activations."""
+    return grid.kind == MXFP4.kind and not grid.activation_bits
 
 
 def _has_signed_int8_path(grid: Grid) -> bool:

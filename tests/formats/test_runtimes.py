@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from compressed_tensors.utils import match_name
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning
+from jaxoff.formats.registry import FORMATS
 from jaxoff.models.names import flatten
+from jaxoff.models.params import abstract_leaves
+from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import is_quantized
 from tests.formats.test_adapter_base import run_line
 from tests.tiny import (
@@ -25,7 +29,10 @@ from tests.tiny import (
     torch_logits,
 )
 
+PACKED = {"format": "compressed-tensors"}
 
+
+@pytest.mark.filterwarnings("ignore:Do not load")
 @pytest.mark.parametrize(
     ("family", "settings", "runs", "note"),
     [
@@ -45,6 +52,14 @@ from tests.tiny import (
         ),
         ("llama", {"format": "gptq", "bits": 4, "symmetric": False}, False, "--symmetric"),
         ("llama", {"format": "dense"}, False, "--format compressed-tensors"),
+        ("llama", {"grid": "mxfp4"}, True, "on Blackwell, MXFP4 runs with 4-bit activations"),
+        ("llama", {"grid": "mxfp4", "activation_bits": 4}, True, None),
+        ("mixtral", {"group_size": 32}, True, None),
+        ("mixtral", {}, False, "Give a --group-size"),
+        ("mixtral", {"bits": 3, "group_size": "channel"}, False, "Give a --group-size"),
+        ("mixtral", {"grid": "fp8"}, False, "Add --activation-bits 8"),
+        ("mixtral", PACKED | {"activation_bits": 8}, True, None),
+        ("mixtral", PACKED | {"symmetric": False, "group_size": 32}, False, "Use --symmetric"),
         ("gpt2", {}, False, "--format gptq"),
         ("t5", {}, False, "no packed t5"),
     ],
@@ -75,6 +90,34 @@ def test_fused_layers_on_different_grids_keep_vllm_out(tmp_path, llama, settings
         with warnings.catch_warnings(action="ignore"):
             out = jaxoff.export(rounded(llama, **settings), tmp_path)
         assert "Do not serve this model with vLLM" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "grid", "caveat"),
+    [
+        ("llama", "mxfp4", "In vLLM on Blackwell, MXFP4 runs with 4-bit activations"),
+        ("mixtral", "fp8", "Do not serve this model with vLLM: it takes FP8 experts only"),
+    ],
+)
+def test_the_card_says_what_vllm_makes_of_a_float_grid(tmp_path, folder_of, family, grid, caveat):
+    out = jaxoff.export(rounded(jaxoff.load(folder_of(family)), grid=grid), tmp_path)
+    assert caveat in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gemma4_text:experts", "model.layers.1.self_attn.v_proj"),
+        ("qwen3_moe", "model.layers.0.mlp.gate_up_proj"),
+    ],
+)
+def test_the_targets_have_the_names_that_only_vllm_looks_up(folder_of, family, name):
+    params = jaxoff.load(folder_of(family))
+    grids = dict.fromkeys(params.chain.layers, IntGrid(4, 32, True))
+    shapes = params.with_leaves(abstract_leaves(params, grids))
+    config = FORMATS["compressed-tensors"].quantization_config(shapes, for_peft=False)
+    assert name not in params.chain.layers
+    assert any(match_name(name, target) for target in config["config_groups"]["group_1"]["targets"])
 
 
 def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path):
