@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from datetime import date
 
+from jaxoff.data.chats import THOUGHT_END, THOUGHT_START
 from jaxoff.formats.ollama.jinja import Jinja
-from jaxoff.formats.ollama.layout import THOUGHT_END, THOUGHT_START, Chat, Layout, Turn
+from jaxoff.formats.ollama.layout import Chat, Layout, Turn
 
 _CHATS = 200
 _MOST_EXCHANGES = 6

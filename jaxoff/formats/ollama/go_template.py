@@ -9,10 +9,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from jaxoff.data.chats import THOUGHT_END, THOUGHT_START
 from jaxoff.formats.ollama.layout import (
     POSITIONS_BY_TURNS_LEFT,
-    THOUGHT_END,
-    THOUGHT_START,
     WHITESPACE,
     Day,
     Entry,

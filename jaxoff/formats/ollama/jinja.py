@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
+from jaxoff.data.chats import THOUGHT_END, THOUGHT_START
 from jaxoff.data.template_dates import with_date
-from jaxoff.formats.ollama.layout import THOUGHT_END, THOUGHT_START, Chat, Turn
+from jaxoff.formats.ollama.layout import Chat, Turn
 
 # Templates have no one name for these settings.
 THINKING_OPTIONS: dict[str, dict[str, Any]] = {

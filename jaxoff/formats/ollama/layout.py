@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import NamedTuple
 
-THOUGHT_START = "<think>"
-THOUGHT_END = "</think>"
 # These are the characters that `str.strip`, and so Jinja's `trim`, removes.
 WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 POSITIONS_BY_TURNS_LEFT = {1: "last", 2: "next to last"}

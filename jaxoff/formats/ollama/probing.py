@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 
+from jaxoff.data.chats import THOUGHT_END, THOUGHT_START
 from jaxoff.data.template_dates import date_formats
 from jaxoff.formats.ollama.jinja import THINKING_OPTIONS, Jinja
 from jaxoff.formats.ollama.layout import (
     QUESTION,
-    THOUGHT_END,
-    THOUGHT_START,
     WHITESPACE,
     Chat,
     Day,
