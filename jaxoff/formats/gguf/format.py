@@ -69,13 +69,10 @@ class GGUF(Format):
         import_gguf()
         super().check_model(params, grids)
         tokenizer_metadata(params)
-        template = chat_template_of(params)
         messages = [*self.caveats(params.architecture), *_padding_warnings(grids)[:1]]
-        messages += [*tokenizer_caveats(params), *template.differences]
-        if obstacle := engine_obstacle(params):
-            messages.append(f"Do not run this model in Ollama: {obstacle}.")
-        if template.obstacle:
-            messages.append(f"In Ollama, {template.obstacle}.")
+        messages += [*tokenizer_caveats(params), *chat_template_of(params).differences]
+        for runtime, obstacle in self.runtime_obstacles(params, grids).items():
+            messages.append(f"Do not run this model in {runtime}: {obstacle}.")
         for message in messages:
             warnings.warn(message, JaxoffWarning, stacklevel=1)
 

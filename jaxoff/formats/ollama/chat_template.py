@@ -98,8 +98,8 @@ def matching_renderer(
 def _not_carried(reason: str) -> ChatTemplate:
     return ChatTemplate(
         f"REQUIRES {JINJA_RELEASE}.0",
-        f"the chat template cannot be carried over to a Modelfile, since {reason}. It needs "
-        f"Ollama {JINJA_RELEASE} or newer, which runs the template in the GGUF file",
+        f"a Modelfile cannot hold the chat template, since {reason}. Only Ollama "
+        f"{JINJA_RELEASE} or newer runs it, from the GGUF file",
     )
 
 

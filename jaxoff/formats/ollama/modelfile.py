@@ -27,7 +27,7 @@ def modelfile(
     """`weights` is the GGUF file's name, and `settings` is the model's generation config."""
     remarks = template.remarks
     if template.obstacle:
-        remarks.append(f"In Ollama, {template.obstacle}.")
+        remarks.append(f"Do not run this model in Ollama: {template.obstacle}.")
     lines = [f"FROM ./{weights}"]
     lines += [f"# {line}" for remark in remarks for line in textwrap.wrap(remark, 98)]
     all_stops = dict.fromkeys((*stops, *_stop_strings(settings)))
