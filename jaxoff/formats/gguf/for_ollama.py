@@ -17,10 +17,10 @@ def modelfile_of(params: Params) -> str:
 
 def chat_template_of(params: Params) -> ChatTemplate:
     tokenizer = params.assets.required_tokenizer()
+    if renderers := description_of(params.architecture).ollama_renderers:
+        return matching_renderer(tokenizer, renderers)
     metadata = tokenizer_metadata(params)
     added_start = ""
     if metadata["add_bos_token"]:
         added_start = metadata["token_list"][metadata["bos_token_id"]]
-    if renderers := description_of(params.architecture).ollama_renderers:
-        return matching_renderer(tokenizer, added_start, renderers)
     return carried_template(tokenizer, added_start)

@@ -65,9 +65,7 @@ def carried_template(tokenizer: Any, added_start: str) -> ChatTemplate:
     return carried
 
 
-def matching_renderer(
-    tokenizer: Any, added_start: str, renderers: Mapping[str, str]
-) -> ChatTemplate:
+def matching_renderer(tokenizer: Any, renderers: Mapping[str, str]) -> ChatTemplate:
     """For a family whose prompts Ollama builds by its own code, whatever the Modelfile says.
 
     Left to itself, Ollama would choose among the renderers by the name that the user gives it.
@@ -83,16 +81,11 @@ def matching_renderer(
             "model's chat template. llama.cpp runs the template"
         )
         return ChatTemplate("", obstacle)
-    differences = [
+    difference = (
         "Ollama builds this family's prompts by its own code, and has the model think unless a "
         "request sets `think` to false. The chat template's default is not to."
-    ]
-    if added_start:
-        differences.append(
-            f"Ollama starts such a prompt with {_as_code(added_start)}, and since the tokenizer "
-            "puts one before every text, a chat gets two."
-        )
-    return ChatTemplate(f"RENDERER {matching[0]}", differences=tuple(differences))
+    )
+    return ChatTemplate(f"RENDERER {matching[0]}", differences=(difference,))
 
 
 def _not_carried(reason: str) -> ChatTemplate:
