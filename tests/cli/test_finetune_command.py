@@ -10,6 +10,7 @@ from jaxoff.models.params import grids_of
 from jaxoff_torch import from_torch
 from tests.data.chat_models import tokenizer_with
 from tests.formats import llama_cpp
+from tests.formats.ollama import needs_ollama
 from tests.parallel.test_hosts import command, finish
 from tests.tiny import assert_same_logits, rounded, tiny_model, tiny_tokenizer
 
@@ -104,10 +105,10 @@ def test_a_folder_that_cannot_take_the_result_is_refused_before_the_work(
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.skipif(not llama_cpp.INSTALLED, reason="llama.cpp is not installed")
-def test_llama_cpp_stops_where_the_trained_turns_end(run, tmp_path):
-    """It does not know this token by its spelling, and the model lists three others."""
+@needs_ollama
+def test_llama_cpp_and_ollama_stop_where_the_trained_turns_end(run, ollama, tmp_path):
+    """They do not know this token by its spelling, and the model lists three others."""
     tokenizer = tokenizer_with("cohere")
     model = tiny_model("llama", vocab_size=len(tokenizer), eos_token_id=[1, 4, 5])
     base = jaxoff.export(from_torch(model, tokenizer), tmp_path / "base")
@@ -124,6 +125,12 @@ def test_llama_cpp_stops_where_the_trained_turns_end(run, tmp_path):
     text = llama_cpp.run("llama-completion", "-m", tmp_path / "out.gguf", "-p", prompt, *options)
     assert text.strip() == "low tide [end of text]"
     assert jaxoff.generate(jaxoff.load(tmp_path / "out.gguf"), chat[:1]) == "low tide"
+
+    ollama.create("tuned", tmp_path / "out.Modelfile")
+    greedy = {"temperature": 0, "num_predict": 12, "num_thread": 1}
+    reply = ollama.post("chat", model="tuned", messages=chat[:1], options=greedy)
+    assert (reply["message"]["content"], reply["done_reason"]) == ("low tide", "stop")
+    assert reply["prompt_eval_count"] == len(tokenizer.encode(prompt, add_special_tokens=False))
 
 
 def smallest_budget(run, *job):
