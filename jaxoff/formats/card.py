@@ -24,11 +24,10 @@ def write_card(
     grids = list(grids_of(params).values())
     if not chosen.holds_activations:
         grids = [replace(grid, activation_bits=None) for grid in grids]
-    facts = {"format": chosen.name}
-    for grid, count in Counter(map(str, grids)).items():
-        facts[f"{count} layers"] = grid
+    facts = [("format", chosen.name)]
+    facts += [(f"{count} layers", grid) for grid, count in Counter(map(str, grids)).most_common()]
     if params.report is not None:
-        facts |= {"method": params.report.settings["method"]} | params.report.summary()
+        facts += [("method", params.report.settings["method"]), *params.report.summary().items()]
     library = "sentence-transformers" if MODULES in params.assets.files else "transformers"
     front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"]}
     front_matter |= params.assets.licence
@@ -43,7 +42,7 @@ def write_card(
             [
                 "| | |",
                 "|---|---|",
-                *(f"| {label} | {_as_markdown(value)} |" for label, value in facts.items()),
+                *(f"| {label} | {_as_markdown(value)} |" for label, value in facts),
             ]
         ),
         f"```\n{chosen.loading_line(params, _on_one_line(title))}\n```",

@@ -12,6 +12,7 @@ import transformers
 
 import jaxoff
 from jaxoff.formats import exporting
+from jaxoff.models.params import grids_of
 from tests.tiny import (
     FAMILIES,
     TOKENS,
@@ -275,3 +276,11 @@ def test_a_dequantized_model_forgets_its_quantization_config(tmp_path, llama):
     assert_same_logits(
         llama, stock_model(jaxoff.export(jaxoff.Params(llama, stale), tmp_path), "llama")
     )
+
+
+def test_the_card_has_every_grid_also_where_two_have_as_many_layers(llama, tmp_path):
+    params = rounded(llama, bits=4, rules=[("model.layers.0.*", {"bits": 8})])
+    card = (jaxoff.export(params, tmp_path) / "README.md").read_text()
+    counts = [int(row.split()[1]) for row in card.splitlines() if " layers | " in row]
+    assert len(counts) == 2
+    assert sum(counts) == len(grids_of(params))
