@@ -8,8 +8,6 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.chats import role_of
 from jaxoff.data.records import Chat, Message
@@ -73,7 +71,7 @@ class ChatTemplate:
         messages = [self._adapted(message, arguments_as_text) for message in chat.messages]
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and may raise anything.
             raise JaxoffError(
                 f"{chat.where} has messages that the model's chat template refuses: {error}"
             ) from error

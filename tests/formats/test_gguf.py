@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import tempfile
@@ -381,6 +382,38 @@ def test_llama_cpp_generates_beside_an_appended_eos_and_stops_at_each_stop_token
     assert first != second
     assert tokens_after_prompt([1, second]) == [first]
     assert tokens_after_prompt([1, 9, first]) == []
+
+
+@pytest.mark.parametrize(
+    "pooling", [case(name, in_ci=name == "lasttoken") for name in ("lasttoken", "mean", "cls")]
+)
+def test_an_embedding_model_that_is_read_from_its_file_keeps_its_pooling(tmp_path, pooling):
+    from sentence_transformers import SentenceTransformer
+
+    source = tmp_path / "source"
+    tiny_model("qwen3", vocab_size=VOCABULARY).model.save_pretrained(source)
+    tokenizer = trained_tokenizer("qwen2")
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(source)
+    add_pooling(source)
+    settings = {"word_embedding_dimension": 64, "pooling_mode": pooling}
+    (source / "1_Pooling" / "config.json").write_text(json.dumps(settings))
+    model = source
+    for name in ("first.gguf", "second.gguf", "dense"):
+        model = jaxoff.export(jaxoff.load(model), tmp_path / name)
+    actual = SentenceTransformer(str(model), device="cpu").encode("the Work")
+    expected = SentenceTransformer(str(source), device="cpu").encode("the Work")
+    assert relative_error(actual, expected) < 1e-5
+
+
+def test_a_chat_template_may_raise_anything(tmp_path):
+    tokenizer = trained_tokenizer("gpt-2")
+    tokenizer.chat_template = "{{ 1 // (messages | length > 9) }}"
+    params = from_torch(tiny_model("llama", vocab_size=VOCABULARY), tokenizer)
+    with pytest.warns(jaxoff.JaxoffWarning, match="a Modelfile cannot hold the chat template"):
+        jaxoff.export(params, tmp_path, "gguf")
+    with pytest.raises(jaxoff.JaxoffError, match="chat template refuses: integer division"):
+        jaxoff.generate(params, [{"role": "user", "content": "Hello"}])
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from tests.formats.test_gguf import (
 from tests.formats.test_gguf_families import FAMILIES, PLAIN, YARN
 from tests.formats.test_modelfile import real_template
 from tests.models.test_other_classes import add_pooling
-from tests.tiny import case, rounded, tiny_model, torch_logits
+from tests.tiny import case, edit_json, rounded, tiny_model, torch_logits
 
 pytestmark = [
     pytest.mark.slow,
@@ -330,19 +330,23 @@ def test_each_of_its_engines_reads_quantized_tensors(ollama, tmp_path, name, rec
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "name",
+    ("name", "pooling"),
     [
-        *("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "ministral3", "deepseek_v3,one group"),
-        *("gemma3_text,linear", "gemma4_text"),
+        *itertools.product(("llama", "qwen3", "qwen3_moe", "ministral3"), ("lasttoken", "mean")),
+        *itertools.product(("llama", "qwen3"), ["cls"]),
+        *itertools.product(("qwen2", "qwen3_5_text", "deepseek_v3,one group"), ["lasttoken"]),
+        *itertools.product(("gemma3_text,linear", "gemma4_text"), ["lasttoken"]),
     ],
 )
-def test_it_gives_an_embedding_models_vector(ollama, tmp_path, name):
+def test_it_gives_an_embedding_models_vector(ollama, tmp_path, name, pooling):
     model = torch_model(name)
     tokenizer = appending_eos(own_tokenizer(model))
-    model.model.save_pretrained(tmp_path / "source")
-    tokenizer.save_pretrained(tmp_path / "source")
-    add_pooling(tmp_path / "source")
-    params = jaxoff.load(tmp_path / "source")
+    source = tmp_path / "source"
+    model.model.save_pretrained(source)
+    tokenizer.save_pretrained(source)
+    add_pooling(source)
+    edit_json(source / "1_Pooling" / "config.json", pooling_mode=pooling)
+    params = jaxoff.load(source)
     embed = partial(
         ollama.post,
         "embed",
@@ -350,9 +354,12 @@ def test_it_gives_an_embedding_models_vector(ollama, tmp_path, name):
         input="Work",
         options={"num_thread": 1},
     )
-    if engine_obstacle(params):
+    obstacle = engine_obstacle(params)
+    if obstacle and "cannot run" in obstacle:
         with pytest.raises(AssertionError, match="Ollama answered"):
             embed()
         return
-    expected = model.model(torch.tensor([tokenizer.encode("Work")]))[0][0, -1].detach()
-    np.testing.assert_allclose(embed()["embeddings"][0], expected / expected.norm(), atol=2e-3)
+    states = model.model(torch.tensor([tokenizer.encode("Work")]))[0][0].detach()
+    expected = {"lasttoken": states[-1], "mean": states.mean(0), "cls": states[0]}[pooling]
+    error = np.abs(embed()["embeddings"][0] - (expected / expected.norm()).numpy()).max()
+    assert (error > 2e-3) == bool(obstacle)

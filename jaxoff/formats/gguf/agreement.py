@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
 
 from jaxoff.formats.gguf.header import import_gguf
 from jaxoff.formats.gguf.stops import spelled_stops
@@ -53,7 +52,7 @@ def sample_chat(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
         text = tokenizer.apply_chat_template(
             list(_CHAT), tokenize=False, add_generation_prompt=True
         )
-    except (TemplateError, TypeError, ValueError):
+    except Exception:  # noqa: BLE001 A template is a program, and may raise anything.
         return []
     return [str(text)]
 

@@ -17,12 +17,12 @@ def engine_obstacle(params: Params) -> str | None:
     splitting = _splitting_of(keys)
     if obstacle := description.ollama_obstacle(params.architecture, splitting):
         return obstacle
+    if "pooling_type" in keys and keys["pooling_type"].name not in description.ollama_poolings:
+        if not description.ollama_poolings:
+            return "it cannot run an embedding model of this family"
+        return "for this family it embeds a text by its last token, whatever the pooling"
     engine = description.ollama_engine
-    if engine is None:
-        return None
-    if "pooling_type" in keys and not engine.embeds:
-        return "it cannot load an embedding model of this family"
-    if engine.takes(splitting):
+    if engine and engine.takes(splitting):
         return _added_token_obstacle(keys)
     return None
 

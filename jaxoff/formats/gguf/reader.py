@@ -24,6 +24,7 @@ from jaxoff.formats.gguf.header import (
 )
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import read_config
+from jaxoff.formats.gguf.pooling import pooling_files
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
 from jaxoff.formats.gguf.zeros import zeroed_tensor
 from jaxoff.formats.single_file import SingleFile
@@ -76,7 +77,7 @@ class GGUFModel(SingleFile):
         return {"license": name} if isinstance(name, str) else {}
 
     def files(self) -> dict[str, bytes]:
-        files = generation_files(self._general, self._ids)
+        files = generation_files(self._general, self._ids) | self._pooling_files
         try:
             return files | tokenizer_files(self._general, self._ids)
         except UnsupportedError as reason:
@@ -134,6 +135,7 @@ class GGUFModel(SingleFile):
         self._tensors = {
             name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)
         }
+        self._pooling_files = pooling_files(metadata)
         self._ids = special_ids(general, vocab_size)
         named = {f"{key}_token_id": self._ids.get(key) for key in ("bos", "eos", "pad")}
         return read_config(description, metadata) | named

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.printable import on_one_line
 from jaxoff.formats.gguf.agreement import Keys, differences, probes_of, sample_chat
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.splitting import DIGITS, SPLITTINGS, WORDS
@@ -71,7 +72,7 @@ def _header_of(params: Params) -> _Header:
 
 def _model_name(params: Params, keys: Keys) -> str:
     """It is the tokenizer's business, since llama.cpp tokenizes by it."""
-    name = params.assets.name or params.architecture.model_type
+    name = on_one_line(params.assets.name or params.architecture.model_type)
     if keys.get("name") != _STRIPPING_NAME:
         return PHI3_NAME.sub(r"\1 \2", name)
     if PHI3_NAME.search(name):

@@ -4,14 +4,13 @@ pooling.
 Keys are the names of `GGUFWriter`'s methods, without `add_`.
 """
 
-import json
 import warnings
 from typing import Any
 
-from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.errors import JaxoffWarning
 from jaxoff.formats.gguf.descriptions import description_of
+from jaxoff.formats.gguf.pooling import pooling_metadata
 from jaxoff.formats.gguf.stops import spelled_stops
-from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params, special_tokens, token_ids_in
 
 SAMPLING = {
@@ -20,13 +19,6 @@ SAMPLING = {
     "min_p": ("min_p", float),
     "temperature": ("temp", float),
     "repetition_penalty": ("penalty_repeat", float),
-}
-_POOLINGS = {
-    "mean": "MEAN",
-    "mean_tokens": "MEAN",
-    "cls": "CLS",
-    "cls_token": "CLS",
-    "lasttoken": "LAST",
 }
 
 
@@ -39,7 +31,7 @@ def usage_metadata(params: Params, tokens: list[str]) -> dict[str, Any]:
             metadata[key] = ids[0]
     bare = tokenizer("a", add_special_tokens=False)["input_ids"]
     full = tokenizer("a")["input_ids"]
-    pooling = _pooling(params)
+    pooling = pooling_metadata(params)
     # A tokenizer may append an EOS for training. llama.cpp would append it to a prompt, and so it
     # refuses to generate.
     architecture = params.architecture
@@ -103,38 +95,3 @@ def _sampling(params: Params) -> dict[str, Any]:
         for key, (name, kind) in SAMPLING.items()
         if key in numbers
     }
-
-
-def _pooling(params: Params) -> dict[str, Any]:
-    """llama.cpp normalizes an embedding by itself."""
-    from gguf import PoolingType
-
-    files = params.assets.files
-    modes = list[str]()
-    try:
-        for module in json.loads(files.get(MODULES, b"[]")):
-            if (kind := module["type"].rpartition(".")[2]) == "Pooling":
-                config = json.loads(files[f"{module['path']}/config.json"])
-                flagged = (
-                    key
-                    for key, value in config.items()
-                    if value and key.startswith("pooling_mode_")
-                )
-                named = config.get("pooling_mode") or [
-                    key.removeprefix("pooling_mode_") for key in flagged
-                ]
-                modes += [named] if isinstance(named, str) else named
-            elif kind not in ("Transformer", "Normalize"):
-                raise JaxoffError(
-                    f"The format 'gguf' cannot hold the {kind} module that the model's {MODULES} "
-                    "names."
-                )
-    except (KeyError, TypeError, AttributeError) as error:
-        raise JaxoffError(
-            f"The model's {MODULES}, or its pooling, is incomplete: {error!r}."
-        ) from error
-    if len(modes) > 1 or not set(modes) <= _POOLINGS.keys():
-        raise JaxoffError(
-            f"The format 'gguf' cannot hold the pooling {modes}; expected mean, cls or lasttoken."
-        )
-    return {"pooling_type": PoolingType[_POOLINGS[modes[0]]]} if modes else {}

@@ -195,7 +195,8 @@ class DeepseekV3InGGUF(_GroupedExpertsInGGUF):
     name = "deepseek2"
     model_types = ("deepseek_v3",)
     default_gating = _SOFTMAX
-    ollama_engine: ClassVar[OllamaEngine] = OllamaEngine("deepseek-v3", embeds=False)
+    ollama_engine: ClassVar[OllamaEngine] = OllamaEngine("deepseek-v3")
+    ollama_poolings = ()
     names: ClassVar = _GroupedExpertsInGGUF.names | {
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
         **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q_a", "q_b", "kv_b")},

@@ -103,7 +103,8 @@ class GemmaWithTwoRopesInGGUF(GemmaInGGUF):
 class Gemma3InGGUF(GemmaWithTwoRopesInGGUF):
     name = "gemma3"
     model_types = ("gemma3_text",)
-    ollama_engine = OllamaEngine(SENTENCEPIECE, embeds=False, default_stop=END_OF_TURN)
+    ollama_engine = OllamaEngine(SENTENCEPIECE, default_stop=END_OF_TURN)
+    ollama_poolings = ()
 
     def describe(self, architecture: Architecture) -> Entries:
         """Ollama has its own key for the windows' RoPE."""

@@ -208,9 +208,9 @@ class Gemma4InGGUF(GemmaWithTwoRopesInGGUF):
         "gemma4-small": "<|turn>user\nHello<turn|>\n<|turn>model\n",
         "gemma4-large": "<|turn>user\nHello<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
     }
+    ollama_poolings = ()
     ollama_engine = OllamaEngine(
         SENTENCEPIECE,
-        embeds=False,
         reads_merges=True,
         default_stop=END_OF_TURN,
         reads_divisors=True,

@@ -249,6 +249,7 @@ class LlamaInGGUF(GGUFDescription):
 class Qwen2InGGUF(GGUFDescription):
     name = "qwen2"
     model_types = ("qwen2",)
+    ollama_poolings = ()
     has_head_dim = False
 
 
@@ -256,3 +257,4 @@ class Qwen3InGGUF(GGUFDescription):
     name = "qwen3"
     model_types = ("qwen3",)
     ollama_engine = OllamaEngine("qwen2")
+    ollama_poolings = ("LAST", "MEAN", "CLS")

@@ -151,7 +151,8 @@ class Qwen3_5Moe(Qwen3_5):
 class Qwen3_5InGGUF(GGUFDescription):
     name = "qwen35"
     model_types = ("qwen3_5_text",)
-    ollama_engine = OllamaEngine("qwen2", stands_in_for="qwen35", embeds=False)
+    ollama_engine = OllamaEngine("qwen2", stands_in_for="qwen35")
+    ollama_poolings = ()
     names: ClassVar = GGUFDescription.names | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",

@@ -79,6 +79,8 @@ class GGUFDescription:
         ollama_renderers: where Ollama builds the family's prompts by code of its own, and ignores
             any template: each renderer's name, and its prompt for the question "Hello".
         ollama_engine: Ollama's own code for it. None if Ollama runs it with llama.cpp.
+        ollama_poolings: those of an embedding model with which Ollama gives the right vector. For
+            most families it takes the last token's, whatever the header says.
         names: the tensor's name for each module or leaf of a block. Several names share the
             outputs equally.
         outer_names: the tensor's name for each module outside the blocks.
@@ -95,6 +97,7 @@ class GGUFDescription:
     encodes_prompt: ClassVar[bool] = False
     ollama_renderers: ClassVar[dict[str, str]] = {}
     ollama_engine: ClassVar[OllamaEngine | None] = None
+    ollama_poolings: ClassVar[tuple[str, ...]] = ("LAST",)
     names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "input_layernorm": "attn_norm",
         "post_attention_layernorm": "ffn_norm",

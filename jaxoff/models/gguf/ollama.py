@@ -20,7 +20,6 @@ class OllamaEngine:
         splitting: the only kind of tokenizer that it has, whatever the header says. It is
             llama.cpp's name of a byte-level splitting, or `SENTENCEPIECE`.
         stands_in_for: another splitting that it is given, and that differs only at combining marks.
-        embeds: Ollama loads the family's embedding models.
         reads_merges: it tokenizes SentencePiece by the list of merges, and not by the scores.
         default_stop: the id at which it stops if the header names no end of a turn.
         yarn_weights: the values of `yarn_gain`'s weight whose attention factor it can apply.
@@ -30,7 +29,6 @@ class OllamaEngine:
 
     splitting: str
     stands_in_for: str | None = None
-    embeds: bool = True
     reads_merges: bool = False
     default_stop: int | None = None
     yarn_weights: tuple[int, ...] = (0,)
