@@ -113,6 +113,9 @@ def save_with_base(
 def base_format(name: str, architecture: Architecture, grids: Mapping[str, Grid]) -> str:
     """The name of a format in which PEFT finds the layers' weights. "auto" falls back on dense."""
     chosen = choose_format(name, architecture, grids or None)
+    has_quantized_tables = not grids.keys() <= architecture.chain.layers
+    if name == "auto" and has_quantized_tables and not chosen.holds_tables:
+        return DENSE.name
     obstacle = chosen.peft_obstacle(architecture, grids)
     if obstacle is None and chosen is not DENSE:
         return name

@@ -21,6 +21,7 @@ from jaxoff.formats.peft import Adapter
 from jaxoff.jobs.adapters import peft_line, save_adapter, target_layers
 from jaxoff.jobs.lora_ga import LoraGA
 from jaxoff.runtime.identity import model_digest
+from tests.formats.test_gguf import model_of
 from tests.formats.test_multimodal import TOWERS, save_multimodal
 from tests.formats.test_published import BLOCKS, CHANNELS, as_fp8
 from tests.tiny import (
@@ -291,3 +292,9 @@ def test_finetune_prints_lines_that_load_its_adapter_on_a_packed_base(run, tmp_p
     assert code == 0
     merged = run_line("model =" + printed.partition("load it")[2].splitlines()[0])
     assert_same_logits(merged, run_line(printed.partition("in PEFT")[2]))
+
+
+def test_a_gguf_base_whose_tables_are_quantized_is_written_dense(tmp_path):
+    quantized = rounded(model_of(), recipe="Q8_0", format="gguf")
+    base = jaxoff.load(jaxoff.export(quantized, tmp_path / "base.gguf"))
+    check_the_line(base, save(base, tmp_path / "out"), "llama")
