@@ -49,6 +49,8 @@ def read_licence(folder: Path) -> Licence:
         )
         warnings.warn(message, JaxoffWarning, stacklevel=1)
         return {}
+    if isinstance(link := licence.get("license_link"), str):
+        licence["license_link"] = link.removeprefix("./")  # That file goes with the card.
     return without_private(licence)
 
 

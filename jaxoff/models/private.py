@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 _PRIVATE_KEY = re.compile(
-    r"_?name_or_path|(use_auth_|auth_|access_|hub_|hf_)?token|(\w+_)?api_key|(host|user)_?name"
+    r"_?name_or_path|token|(host|user)_?name|"
+    r"(\w+_)?((auth|access|api|hub|hf)_token|(api|access|secret|wandb)_key|secret|password)",
+    re.IGNORECASE,
 )
 # The values of these are the model's own text, where "/think" or "/Arts/Music" is no path.
 _TEXT_KEY = re.compile(
@@ -20,6 +22,8 @@ _TEXT_KEY = re.compile(
 _PATH_KEY = re.compile(r"(.*_)?(path|dir|directory|folder|file)s?")
 # It starts at a root, a home, the working directory, a drive, a share or a bucket.
 _PATH = re.compile(r"/[^/\s]|~\w*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|(?!https?:)\w+://")
+# A command line or a note may have a path or one of the Hub's tokens among its words.
+_AMONG_WORDS = re.compile(r"""[\s='"](~|/[\w.-]+)/\w|\bhf_[A-Za-z0-9]{30}""")
 _DATA_FILE = re.compile(
     r".+\.(jsonl|csv|tsv|parquet|arrow)(\.\w+)?|(?!https?:).*[/\\].*\.(json|txt)"
 )
@@ -67,4 +71,4 @@ def _holds_path(key: str, value: object) -> bool:
         return False
     if _PATH_KEY.fullmatch(key) and re.search(r"[/\\]", value):
         return True
-    return bool(_PATH.match(value) or _DATA_FILE.fullmatch(value))
+    return bool(_PATH.match(value) or _AMONG_WORDS.search(value) or _DATA_FILE.fullmatch(value))

@@ -45,12 +45,15 @@ def test_what_a_trainer_left_in_the_source_is_not_published(tmp_path, source, fo
         "trained": [{"on": [f"~/{SECRET}"], "from": f"C:\\Users\\{SECRET}"}],
         "dataset": f"{SECRET}.jsonl",
         "use_auth_token": SECRET,
+        "arguments": {"push_to_hub_token": SECRET, "env": {"HF_TOKEN": SECRET}},
+        "command": f"train.py --data=/srv/{SECRET}",
+        "login": "hf_" + SECRET * 6,
     }
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         edit_json(source / name, **left)
     edit_json(source / "tokenizer_config.json", special_tokens_map_file=str(source / "map.json"))
     (source / "README.md").write_text(
-        f"---\nlicense: other\nlicense_key: {SECRET}\nlicense_link: LICENSE_ACME\n---\n"
+        f"---\nlicense: other\nlicense_key: {SECRET}\nlicense_link: ./LICENSE_ACME\n---\n"
     )
     (source / "modules.json").write_text('[{"idx": 1, "type": "a.b.Pooling", "path": "1_Pooling"}]')
     (source / "1_Pooling").mkdir()
@@ -107,6 +110,7 @@ def test_a_model_s_own_text_is_no_path():
         "fast_tokenizer_files": ["tokenizer.4.0.json"],
         "license_link": "https://example.org/terms.txt",
         "drop_path": 0.1,
+        "system_prompt": "Answer in m/s, and/or say /no_think.",
     }
     assert without_private(settings) == settings
 
