@@ -19,10 +19,12 @@ from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_is_not_pointer, map_file, pieces
 from jaxoff.formats.json_files import read_json, write_json
+from jaxoff.formats.zero_pages import count_zero_pages
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 4 * 10**9
+_ZERO_PAGES = "jaxoff.zero_pages"  # In the metadata, with two digits.
 
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
@@ -95,7 +97,11 @@ def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
         ) from error
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:start].tobytes())
-    header.pop("__metadata__", None)
+    written = (header.pop("__metadata__", None) or {}).get(_ZERO_PAGES, "")
+    if written.isdecimal() and _count_zero_pages(path, start) > int(written):
+        raise JaxoffError(
+            f"{path} is damaged, with zeros in place of weights. Download or copy it again."
+        )
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
@@ -107,6 +113,12 @@ def map_tensors(path: Path, sha256: str | None = None) -> dict[str, np.ndarray]:
             data[start + first : start + last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
         )
     return tensors
+
+
+def _count_zero_pages(path: Path, start: int) -> int:
+    """The tensors, which begin at `start`, are sampled as one, since a file may have thousands."""
+    with path.open("rb") as file:
+        return count_zero_pages(file, [range(start, path.stat().st_size)])
 
 
 def can_store(dtype: Any) -> bool:
@@ -157,7 +169,7 @@ def read_shards(
 def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     # Widest dtypes first: the format allows no gaps, and this keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: -np.dtype(tensors[name].dtype).itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", _ZERO_PAGES: "??"}}
     offset = 0
     for name in names:
         tensor = tensors[name]
@@ -181,6 +193,10 @@ def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
                 )
             for piece in pieces(values):
                 file.write(piece.view(np.uint8).data)
+        file.flush()
+        zero_pages = _count_zero_pages(path, 8 + len(encoded))
+        file.seek(8 + encoded.index(b"??"))
+        file.write(b"%02d" % zero_pages)
 
 
 def write_shards(

@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxoff.core.errors import JaxoffError
 
-_NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "model_max_length")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_NUMBERS = (*_SAMPLING, "model_max_length")
 
 
 def read_settings_file(name: str, holder: str, data: bytes) -> Any:
@@ -36,6 +37,10 @@ def check_numbers(holder: str, settings: Mapping[str, Any]) -> None:
             continue
         if key in _NUMBERS and not isinstance(value, int | float):
             raise JaxoffError(f"{holder} has {key}={value!r}; expected a number.")
+        if key in _SAMPLING and not abs(value) < 2**31:
+            raise JaxoffError(f"{holder} has {key}={value!r}; expected a number below 2**31.")
+        if key == "do_sample" and value not in (False, True):
+            raise JaxoffError(f"{holder} has {key}={value!r}; expected true or false.")
         if key in ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"):
             ids = value if isinstance(value, list) else [value]
             if not all(isinstance(token, Integral) for token in ids):

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import gguf
 import huggingface_hub
+import jax
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -210,6 +212,9 @@ def test_damaged_settings_give_one_message(run, tmp_path, copy_of, name, content
         ("config.json", "eos_token_id", "1"),
         ("generation_config.json", "eos_token_id", [1, 2.0]),
         ("generation_config.json", "temperature", "0.7"),
+        ("generation_config.json", "top_k", 2**40),
+        ("generation_config.json", "top_p", float("nan")),
+        ("generation_config.json", "do_sample", "false"),
         ("tokenizer_config.json", "model_max_length", "64"),
     ],
 )
@@ -245,11 +250,30 @@ def test_a_record_with_wrong_figures_gives_one_message(tmp_path, llama, change):
         jaxoff.load(tmp_path)
 
 
+@pytest.mark.parametrize(("start", "stop"), [(0.5, 1), (0.3, 0.7)])
+def test_zeros_that_a_broken_download_left_in_our_safetensors_are_noticed(
+    tmp_path, llama, start, stop
+):
+    path = jaxoff.export(llama, tmp_path) / "model.safetensors"
+    data = np.fromfile(path, np.uint8)
+    data[int(start * len(data)) : int(stop * len(data))] = 0
+    data.tofile(path)
+    with pytest.raises(JaxoffError, match="model.safetensors is damaged, with zeros"):
+        jaxoff.load(tmp_path)
+
+
+def test_a_model_of_zeros_is_not_damaged(tmp_path, llama):
+    zeros = jax.tree.map(np.zeros_like, llama)
+    assert_same_leaves(jaxoff.load(jaxoff.export(zeros, tmp_path)), zeros)
+
+
 def test_a_folder_whose_name_is_not_utf_8(tmp_path, llama):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     for params, format in ((llama, "dense"), (model_of(), "gguf")):
         loaded = jaxoff.load(jaxoff.export(params, folder / format, format))
         assert_same_leaves(loaded, params)
+    lone = (folder / "gguf" / "model.gguf").rename(tmp_path / f"{folder.name}.gguf")
+    assert_same_leaves(jaxoff.load(jaxoff.export(jaxoff.load(lone), tmp_path / "a.gguf")), params)
     named = jaxoff.export(llama, folder / folder.name)
     assert_same_leaves(jaxoff.load(jaxoff.export(jaxoff.load(named), tmp_path / "again")), llama)
     saved = jaxoff.save(llama, tmp_path / "saved").rename(folder / "saved")

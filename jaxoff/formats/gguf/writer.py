@@ -22,9 +22,10 @@ from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.tokenizer_files import ALL_STOPS
 from jaxoff.formats.gguf.usage import stop_tokens
-from jaxoff.formats.gguf.zeros import TENSOR_BYTES, ZERO_PAGES, count_zero_pages
+from jaxoff.formats.gguf.zeros import TENSOR_BYTES, ZERO_PAGES
 from jaxoff.formats.ollama.modelfile import MODELFILE
 from jaxoff.formats.tensor_files import LazyTensor, Modules
+from jaxoff.formats.zero_pages import count_zero_pages
 from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
 from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
 
