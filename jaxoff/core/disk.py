@@ -34,6 +34,11 @@ def create_with(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def reopen_work(path: Path) -> BinaryIO:
+    """Open a work file that a library has begun, to read it and to write anywhere in it."""
+    return path.open("r+b")
+
+
 def discard_work(path: Path) -> None:
     """Remove a work file or folder that jaxoff itself named. Of a link, only the link goes."""
     if path.is_dir() and not path.is_symlink():

@@ -49,7 +49,7 @@ def write_gguf(folder: Path, params: Params, modules: Modules) -> None:
     finally:
         writer.close()
     # The library would need each tensor whole, and a stack of experts may take gigabytes.
-    with (folder / GGUF_WEIGHTS).open("r+b") as file:
+    with disk.reopen_work(folder / GGUF_WEIGHTS) as file:
         file.seek(0, os.SEEK_END)
         extents = [_append_tensor(file, tensor) for _, _, tensor in tensors]
         file.write(bytes(-file.tell() % ALIGNMENT))
