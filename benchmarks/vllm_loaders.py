@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import absent_vllm
+import jax
 import torch
 import transformers
 from vllm_weights import first_difference
@@ -37,7 +38,7 @@ SETTINGS = {
     "3": {"bits": 3},
     "4-asymmetric": {"bits": 4, "symmetric": False},
     "8-asymmetric": {"bits": 8, "symmetric": False},
-    "mixed": {"bits": 4, "rules": [("*.layers.1.*", {"bits": 8})]},
+    "mixed": {"bits": 4, "group_size": 64, "rules": [("*.layers.1.*", {"bits": 8})]},
     "skipped": {"bits": 4, "rules": [("*.layers.0.*", "skip")]},
     "kinds": {"bits": 4, "rules": [("*.layers.1.*", {"grid": "nvfp4"})]},
     "dense-attention": {"bits": 4, "rules": [("*attn*", "skip")]},
@@ -149,6 +150,7 @@ def main() -> None:
         scratch = Path(folder)
         absent_vllm.start(CARDS[args.card], scratch)
         for family in args.families:
+            jax.clear_caches()  # A process can map only so many compiled programs.
             params = jaxoff.load(save_source(scratch / family, family, args.width))
             for name in names:
                 faults += is_wrongly_listed(family, name, params, scratch)

@@ -3,8 +3,9 @@
 import torch
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_FP8_BLOCK = 128
 _TOLERANCE = 2**-7  # The dense weights are rounded to bfloat16, and so may the scales be.
-_STACKED_EXPERTS = ("w13_", "w2_")
+_STACKED_EXPERTS = {"w13_weight": 2, "w2_weight": 1}  # How many layers each one joins.
 
 
 def first_difference(packed: torch.nn.Module, dense: torch.nn.Module) -> str | None:
@@ -12,7 +13,7 @@ def first_difference(packed: torch.nn.Module, dense: torch.nn.Module) -> str | N
     for name, expected in dense.named_parameters():
         path, _, part = name.rpartition(".")
         module = packed.get_submodule(path)
-        if part.startswith(_STACKED_EXPERTS) and part.endswith("weight"):
+        if part in _STACKED_EXPERTS:
             actual = _experts(module, part, expected.shape)
         else:
             actual = _decoded(dict(module.named_parameters(recurse=False)), part, expected.shape)
@@ -23,11 +24,15 @@ def first_difference(packed: torch.nn.Module, dense: torch.nn.Module) -> str | N
 
 def _experts(module: torch.nn.Module, part: str, shape: torch.Size) -> torch.Tensor:
     stacks = {name: each for name, each in module.named_parameters() if name.startswith(part)}
+    padded = shape[1:]
+    if (words := stacks.get(f"{part}_packed")) is not None and words.dtype == torch.uint8:
+        padded = torch.Size((words.shape[1], 2 * words.shape[2]))  # FP4 is padded to whole tiles.
     experts = []
     for index in range(shape[0]):
         tensors = {name: stack[index] for name, stack in stacks.items()}
-        experts.append(_decoded(tensors, part, shape[1:]))
-    return torch.stack(experts)
+        experts.append(_decoded(tensors, part, padded))
+    layers = torch.stack(experts).chunk(_STACKED_EXPERTS[part], dim=1)
+    return torch.cat([each[:, : shape[1] // len(layers), : shape[2]] for each in layers], dim=1)
 
 
 def _decoded(tensors: dict[str, torch.Tensor], part: str, shape: torch.Size) -> torch.Tensor:
@@ -79,6 +84,8 @@ def _spread(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     values = values.float()
     for axis, size in enumerate(shape):
         if values.shape[axis] > 1:
-            run = size // values.shape[axis] if size % values.shape[axis] == 0 else 128
+            run = size // values.shape[axis]
+            if size % values.shape[axis]:
+                run = _FP8_BLOCK  # Only there may the last one be short.
             values = values.repeat_interleave(run, axis).narrow(axis, 0, size)
     return values

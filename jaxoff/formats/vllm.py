@@ -16,7 +16,7 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.grids.fp8 import FP8
+from jaxoff.quant.grids.fp8 import BLOCK, FP8
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.grids.mxfp4 import MXFP4
 
@@ -110,9 +110,39 @@ def _fault(chain: StageChain, grids: Grids) -> _Fault | None:
     if split := split_fusion(chain, grids):
         reason = f"it fuses {_listed(split)}, and needs one grid for them"
         return _Fault(reason, "Give them the same --rule")
+    if _loses_dense_experts(chain, grids):
+        reason = "it passes over the experts that stay dense, without an error"
+        return _Fault(reason, "Let no rule skip them")
+    if layer := _first_split_block(chain, grids):
+        reason = f"it fuses {layer}, whose outputs do not fill whole FP8 blocks"
+        return _Fault(reason, "Use FP8_DYNAMIC")
     for grid in dict.fromkeys(grids[layer] for layer in chain.expert_layers if layer in grids):
         if fault := _experts_fault(grid):
             return fault
+    return None
+
+
+def _loses_dense_experts(chain: StageChain, grids: Grids) -> bool:
+    """Dense experts are stacked as `gate_up_proj`, for transformers.
+
+    vLLM knows that name only in families whose experts have a `gate_proj`.
+    """
+    if chain.experts is None or "gate_proj" in chain.experts.readers:
+        return False
+    return not chain.expert_layers <= grids.keys()
+
+
+def _first_split_block(chain: StageChain, grids: Grids) -> str | None:
+    """A layer whose last block of FP8 scales would reach into the next that is fused with it."""
+    for layers in chain.layers_by_input:
+        *followed, last = layers
+        if last.endswith("k_proj"):
+            followed.append(last)  # Keys that also serve as values are loaded a second time.
+        for layer in followed:
+            grid = grids.get(layer)
+            is_in_blocks = grid is not None and grid.kind == FP8.kind and grid.group_size
+            if is_in_blocks and chain.shapes[kernel_of(layer)][1] % BLOCK:
+                return layer
     return None
 
 

@@ -60,6 +60,8 @@ PACKED = {"format": "compressed-tensors"}
         ("mixtral", {"grid": "fp8"}, False, "Add --activation-bits 8"),
         ("mixtral", PACKED | {"activation_bits": 8}, True, None),
         ("mixtral", PACKED | {"symmetric": False, "group_size": 32}, False, "Use --symmetric"),
+        ("mixtral", {"rules": [("*.experts.*", "skip")]}, False, "Let no rule skip them"),
+        ("qwen3_moe", {"rules": [("*.experts.*", "skip")]}, True, None),
         ("gpt2", {}, False, "--format gptq"),
         ("t5", {}, False, "no packed t5"),
     ],
@@ -118,6 +120,13 @@ def test_the_targets_have_the_names_that_only_vllm_looks_up(folder_of, family, n
     config = FORMATS["compressed-tensors"].quantization_config(shapes, for_peft=False)
     assert name not in params.chain.layers
     assert any(match_name(name, target) for target in config["config_groups"]["group_1"]["targets"])
+
+
+@pytest.mark.parametrize(("kv_heads", "runs"), [(4, True), (2, False)])
+def test_vllm_fuses_fp8_layers_only_at_the_ends_of_blocks(tmp_path, kv_heads, runs):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": kv_heads}
+    cfg = Config.from_recipe("FP8_BLOCK", method="rtn")
+    assert ("vLLM" in jaxoff.plan(save_tiny(tmp_path, "llama", **sizes), cfg).runtimes) == runs
 
 
 def test_the_card_names_the_way_to_scales_that_are_all_positive(tmp_path):
