@@ -79,6 +79,7 @@ def load(folder: Path) -> torch.nn.Module:
         set_current_vllm_config,
     )
     from vllm.model_executor.model_loader import get_model_loader
+    from vllm.platforms import current_platform
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     model_config = ModelConfig(
@@ -88,8 +89,10 @@ def load(folder: Path) -> torch.nn.Module:
         skip_tokenizer_init=True,
         language_model_only=True,
     )
-    # The other kinds of attention ask the card for buffers, and hold the same weights.
-    attention = "TRITON_MLA" if model_config.use_mla else "TRITON_ATTN"
+    attention = None
+    if current_platform.has_device_capability(100):
+        # Its own choice there asks the card for buffers, and holds the same weights.
+        attention = "TRITON_MLA" if model_config.use_mla else "TRITON_ATTN"
     config = VllmConfig(
         model_config=model_config,
         attention_config=AttentionConfig(backend=attention),

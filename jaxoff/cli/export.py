@@ -57,18 +57,14 @@ def write_model(
     grids = grids_of(params)
     report = params.report
     chosen = choose_format(format_name, params.architecture, grids)
-    files = [written]
-    if not written.is_file():
-        files = [path for pattern in chosen.weight_files for path in written.glob(pattern)]
-    # An index of shards holds no weights.
-    size = sum(path.stat().st_size for path in files if path.suffix != ".json")
+    size = chosen.weight_bytes(written)
     rows = {} if report is None else report.summary()
     rows["wrote"] = f"{out} ({chosen.name}, {format_bytes(size)})"
     if grids and format_name == "auto" and chosen is DENSE:
         advice = [each.instead_of_dense(params.architecture) for each in FORMATS.values()]
         if any(advice):
             rows["note"] = " ".join(filter(None, advice))
-    rows["load it"] = chosen.loading_line(params, str(out))
+    rows["load it"] = chosen.loading_line(params, str(out.expanduser()))
     record = {
         "path": str(out),
         "format": chosen.name,

@@ -123,9 +123,11 @@ class Format:
         """A bound on what the weight files hold beside the leaves' tensors and their names."""
         return carried_bytes(params)
 
-    def weight_bytes(self, folder: Path) -> int:
-        """The size of an export's files of weights. An index of shards holds no weights."""
-        files = [path for pattern in self.weight_files for path in folder.glob(pattern)]
+    def weight_bytes(self, export: Path) -> int:
+        """The size of a lone file, or of a folder's files of weights, without their index."""
+        if export.is_file():
+            return export.stat().st_size
+        files = [path for pattern in self.weight_files for path in export.glob(pattern)]
         return sum(path.stat().st_size for path in files if path.name != INDEX)
 
     # Its place under the format "auto".

@@ -9,7 +9,6 @@ from typing import Any
 from jaxoff.core import disk
 from jaxoff.formats.base import Format
 from jaxoff.formats.record import CARD, RECORD
-from jaxoff.models.assets import MODULES
 from jaxoff.models.params import Params, grids_of
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -28,7 +27,7 @@ def write_card(
     facts += [(f"{count} layers", grid) for grid, count in Counter(map(str, grids)).most_common()]
     if params.report is not None:
         facts += [("method", params.report.settings["method"]), *params.report.summary().items()]
-    library = "sentence-transformers" if MODULES in params.assets.files else "transformers"
+    library = chosen.library(params)
     front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"]}
     front_matter |= params.assets.licence
     front_matter |= chosen.card_entries()

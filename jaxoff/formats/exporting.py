@@ -24,6 +24,7 @@ from jaxoff.formats.lone_file import (
 from jaxoff.formats.record import write_record
 from jaxoff.formats.registry import checked_format, choose_format, meant_format, warn_of_format
 from jaxoff.formats.runtimes import card_caveats
+from jaxoff.formats.size_bound import check_max_size
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture, tying_config
 from jaxoff.models.assets import published_name
@@ -116,6 +117,7 @@ def _write_weights(
         config["quantization_config"] = quantization
     modules = stored_modules(params.architecture, leaves, chosen, fetch)
     chosen.write_files(staging, params, modules, config, shard_bytes)
+    check_max_size(staging, params, chosen)
     verify_contents((leaves, dict(params.assets.tensors)))
 
 

@@ -140,3 +140,14 @@ def test_the_headers_of_carried_tensors_count(tmp_path):
     params = jaxoff.load(source)
     narrowest = jaxoff.export(rounded(params, bits=2), tmp_path / "out")
     assert size_of(narrowest) <= least_size(params)
+
+
+def test_an_export_in_a_format_that_passes_max_size_is_refused(tmp_path, llama):
+    result = rounded(llama, bits=4, group_size=32)
+    size = size_of(jaxoff.export(result, tmp_path / "gptq", "gptq"))
+    result.report.settings["max_size"] = size - 1
+    with pytest.raises(JaxoffError, match=f"takes {size:,} bytes in the format 'gptq'"):
+        jaxoff.export(result, tmp_path / "out", "gptq")
+    assert not list(tmp_path.glob("out/*"))
+    result.report.settings["max_size"] = size
+    assert size_of(jaxoff.export(result, tmp_path / "out", "gptq")) == size

@@ -82,7 +82,9 @@ def model_by_the_lines(params, out, format):
     """The card's line is the printed one, but that it starts from the export's parent."""
     with warnings.catch_warnings(action="ignore"), chdir(out.parent):
         printed = write_model(params, Path(out.name), format, overwrite=False)[1]["load it"]
-        assert f"```\n{printed}\n```" in (out / "README.md").read_text()
+        card = (out / "README.md").read_text()
+        assert f"```\n{printed}\n```" in card
+        assert ("library_name: jaxoff" in card) == printed.startswith("jaxoff.")
         return run_line(printed)
 
 
