@@ -54,13 +54,14 @@ def select_samples(
     seed: int,
     default_samples: int | None,
     default_length: int,
+    encoder: Encoder | None = None,
 ) -> Selection:
     """`samples` and `seq_len` are numbers or "auto". Token ids stand as they are unless a number is
     given.
 
     Without `default_samples`, "auto" takes all of the data.
     """
-    encoder = Encoder(params)
+    encoder = encoder or Encoder(params)
     draw = draw_examples(
         params, data, samples, seq_len, seed, default_samples, default_length, encoder
     )

@@ -1,9 +1,12 @@
 """`tune`: E2E-QP on a quantized model."""
 
+from contextlib import suppress
+
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
+from jaxoff.data.endings import with_trained_stops
 from jaxoff.fitting.training.tuning import tune_scales
 from jaxoff.jobs.arguments import as_params, check_comparable, machine_for
 from jaxoff.models.params import Params, grids_of
@@ -48,9 +51,15 @@ def tune(
     cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
     machine = machine_for(params, cfg)
     writer = reference or params
-    workload = tuning_workload(machine, writer, cfg)
+    is_next_token = reference is None or cfg.tuning.loss == "next_token"
+    learns_data = is_next_token and params.architecture.head.predicts_tokens
+    workload = tuning_workload(machine, writer, cfg, learns_data)
     spec = resolve_tuning(cfg, workload, has_reference=reference is not None)
     phases = place_with_openings(
         machine, workload, lambda machine: place_tuning(machine, writer, spec, params)
     )
-    return tune_scales(params, reference, spec, phases)
+    tuned = tune_scales(params, reference, spec, phases)
+    if learns_data and workload.given is not None:
+        with suppress(JaxoffError):  # Token ids are tuned on without a tokenizer that jaxoff reads.
+            tuned = with_trained_stops(tuned, [workload.given])
+    return tuned

@@ -13,6 +13,8 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.selection import Selection, check_length, select_samples
 from jaxoff.data.sources import Data
+from jaxoff.data.tokenizing import Encoder
+from jaxoff.data.training import TrainingEncoder
 from jaxoff.models.params import Params
 from jaxoff.planning.writing import affordable_texts
 from jaxoff.runtime.machine import Machine
@@ -53,13 +55,21 @@ def _distilling_epochs(params: Params, cfg: Config) -> int:
     return cfg.chosen_epochs if params.architecture.head.predicts_tokens else cfg.given_epochs
 
 
-def tuning_workload(machine: Machine, params: Params, cfg: Config) -> Workload:
-    """For `tune`, which reads just the data that it is given."""
+def tuning_workload(
+    machine: Machine, params: Params, cfg: Config, learns_data: bool = False
+) -> Workload:
+    """For `tune`, which reads just the data that it is given.
+
+    With `learns_data`, the data's own tokens are the targets, so its rows are a fine-tune's.
+    """
     cfg = _for_tuning(cfg, cfg.data)
     if cfg.data is None:
         workload = _written(machine, params, cfg, _TUNING)
     else:
-        workload = _of_given(params, _draw(machine, params, cfg).samples)
+        encoder = None
+        if learns_data:
+            encoder = TrainingEncoder(params, answers_only=False)
+        workload = _of_given(params, _draw(machine, params, cfg, encoder).samples)
     return replace(workload, passes=cfg.given_epochs or 1, rows=cfg.training.rows)
 
 
@@ -104,11 +114,13 @@ def _distillation(
     return replace(workload, passes=round(wanted / workload.count))
 
 
-def _draw(machine: Machine, params: Params, cfg: Config) -> Selection:
+def _draw(
+    machine: Machine, params: Params, cfg: Config, encoder: Encoder | None = None
+) -> Selection:
     data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
     count = _for_device(machine, EFFORTS[cfg.effort].drawn)
     length = _for_device(machine, DRAWN_LENGTH)
-    return select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, length)
+    return select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, length, encoder)
 
 
 def _for_device(machine: Machine, pair: tuple[int, int]) -> int:

@@ -10,7 +10,9 @@ from jaxoff.models.names import flatten
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
 from jaxoff_torch import from_torch
+from tests.jobs.test_finetune import CHAT, with_template
 from tests.tiny import (
+    EOS,
     FAMILIES_IN_TURNS,
     TOKENS,
     VOCABULARY,
@@ -85,12 +87,12 @@ def test_it_never_ends_worse(llama):
     )
 
 
-def test_next_token_loss_on_pairs_counts_only_the_answers(llama):
+def test_next_token_loss_on_pairs_counts_only_the_answers_and_their_ends(llama):
     start, pairs = rounded(llama, bits=3), [{"source": "What is the answer? ", "target": "Yes"}] * 8
     tuned = jaxoff.tune(start, config(data=pairs, tuning=Tuning(lr=5e-3, accumulate=2)))
-    before = jaxoff.evaluate(start, pairs[:1])
+    before = jaxoff.evaluate(start, [pairs[0] | {"target": "Yes</s>"}])
     assert (before.tokens, tuned.report.tuned.loss, tuned.report.tuned.steps) == (
-        3,
+        4,
         "next_token",
         4,
     )
@@ -153,3 +155,18 @@ def test_what_cannot_be_tuned(llama):
         jaxoff.tune(llama, config(), llama)
     with pytest.raises(JaxoffError, match="--reference"):
         jaxoff.tune(rounded(llama), config(tuning=Tuning(loss="kl")))
+
+
+def test_by_the_next_token_it_learns_what_a_fine_tune_does(llama):
+    params = rounded(with_template(llama, "{{ m.content }}"), bits=3, symmetric=False)
+    end = params.tokenizer.convert_tokens_to_ids(";")
+
+    def tuned_on(muted_answer):
+        last = {"role": "assistant", "content": muted_answer, "weight": 0}
+        result = jaxoff.tune(params, jaxoff.Config(data=[[*CHAT[:3], last]] * 4, tuning=FAST))
+        assert result.assets.generation_config["eos_token_id"] == [EOS, end]
+        return result
+
+    one = tuned_on("d")
+    assert one.report.tuned.loss_after < one.report.tuned.loss_before
+    assert_same_leaves(tuned_on("e"), one)
