@@ -61,6 +61,9 @@ def start(capability: tuple[int, int], scratch: Path) -> None:
     from vllm.triton_utils import triton
 
     triton.Config = MagicMock()
+    # It asks the card for a buffer.
+    flashinfer = importlib.import_module("vllm.v1.attention.backends.flashinfer")
+    flashinfer._get_multi_ctas_kv_counter_buffer = MagicMock()
     # Another process would miss the kernels.
     registry._run_in_subprocess = lambda inspect: inspect()
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
@@ -71,7 +74,6 @@ def start(capability: tuple[int, int], scratch: Path) -> None:
 def load(folder: Path) -> torch.nn.Module:
     """The language model in `folder`, with its weights as vLLM holds them before it repacks."""
     from vllm.config import (
-        AttentionConfig,
         DeviceConfig,
         LoadConfig,
         ModelConfig,
@@ -79,7 +81,6 @@ def load(folder: Path) -> torch.nn.Module:
         set_current_vllm_config,
     )
     from vllm.model_executor.model_loader import get_model_loader
-    from vllm.platforms import current_platform
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     model_config = ModelConfig(
@@ -89,13 +90,8 @@ def load(folder: Path) -> torch.nn.Module:
         skip_tokenizer_init=True,
         language_model_only=True,
     )
-    attention = None
-    if current_platform.has_device_capability(100):
-        # Its own choice there asks the card for buffers, and holds the same weights.
-        attention = "TRITON_MLA" if model_config.use_mla else "TRITON_ATTN"
     config = VllmConfig(
         model_config=model_config,
-        attention_config=AttentionConfig(backend=attention),
         device_config=DeviceConfig("cpu"),
         load_config=LoadConfig(use_tqdm_on_load=False),
     )
