@@ -48,6 +48,7 @@ class Format:
         vllm_widths: if there are any, vLLM takes only symmetric grids of these widths.
         loading_arguments: the keywords that `from_pretrained` needs for it, as code.
         in_peft: PEFT can load a base model from it.
+        stays_packed_in_peft: PEFT wraps its layers as transformers loads them, still packed.
     """
 
     name: ClassVar[str]
@@ -74,6 +75,7 @@ class Format:
     vllm_widths: ClassVar[tuple[int, ...]] = ()
     loading_arguments: ClassVar[str | None] = None
     in_peft: ClassVar[bool] = True
+    stays_packed_in_peft: ClassVar[bool] = False
 
     # What it holds.
 

@@ -27,6 +27,7 @@ _KIND = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_doubl
 
 class BitsAndBytes(Format):
     name = "bitsandbytes"
+    stays_packed_in_peft = True
     read_as = "bitsandbytes (only NF4, without double quantization)"
     grid_kinds = (NF4.kind,)
 

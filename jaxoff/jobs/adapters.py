@@ -11,7 +11,6 @@ from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.adapter_base import BASE_NAME, TrainedOn
 from jaxoff.formats.base import Format, own_runtimes
-from jaxoff.formats.bitsandbytes import BitsAndBytes
 from jaxoff.formats.companions import CONFIG
 from jaxoff.formats.destination import check_destination, stage_files
 from jaxoff.formats.exporting import Fetch, checked_export, run_export, write_export
@@ -160,7 +159,7 @@ def _base_in_torch(base: Params, folder: Path, arguments: str) -> str:
     # A model that is published in FP8 or MXFP4 has no grids.
     if grids := grids_of(base):
         stored = FORMATS[quantization["quant_method"]]
-        is_wrappable = quantization.get("dequantize") or isinstance(stored, BitsAndBytes)
+        is_wrappable = quantization.get("dequantize") or stored.stays_packed_in_peft
         if is_wrappable and stored.peft_obstacle(base.architecture, grids) is None:
             return f"{by_transformers}({arguments})"
         if "jaxoff_torch" in own_runtimes(grids) and not quantization.get("kv_cache_scheme"):
