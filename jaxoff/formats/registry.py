@@ -27,9 +27,17 @@ DENSE = FORMATS["dense"]
 
 
 def meant_format(name: str, params: Params) -> str:
-    """A mix means the format that it is of, also where other formats hold its grids."""
+    """A mix means the format that it is of, also where other formats hold its grids.
+
+    A model that was read with a packed embedding or head means the format that packs those.
+    """
     # `grids_of` comes first, since it refuses anything but `Params`.
-    if grids_of(params) and name == "auto" and params.report is not None:
+    grids = grids_of(params)
+    if not grids or name != "auto":
+        return name
+    if params.assets.was_packed and not grids.keys() <= params.chain.layers:
+        return next(key for key, each in FORMATS.items() if each.holds_tables and each.keeps_codes)
+    if params.report is not None:
         return MIX_FORMATS.get(str(params.report.settings.get("recipe")), name)
     return name
 

@@ -128,3 +128,9 @@ def test_what_needs_a_folder_is_refused_before_the_work(
     assert (code, log.count("\n")) == (2, 1)
     assert message in log
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_of_integer_types_stays_gguf_in_a_folder(tmp_path):
+    params = jaxoff.quantize(model_of(), jaxoff.Config.from_recipe("Q8_0", method="rtn"))
+    read = jaxoff.load(jaxoff.export(params, tmp_path / "lone.gguf"))
+    assert (jaxoff.export(read, tmp_path / "out") / "model.gguf").is_file()
