@@ -1,7 +1,8 @@
 """Noticing the zeros that a broken download leaves in a file of the right size.
 
 A checksum would read the whole file, which is otherwise only mapped. So the header of a file that
-jaxoff writes says how many of a few pages were all zeros when they were written.
+jaxoff writes says how many of a few pages were all zeros when they were written. Stored counts
+hold only for these very pages, so another choice of them needs other keys in the headers.
 """
 
 from collections.abc import Iterable

@@ -8,6 +8,7 @@ import pytest
 import jaxoff
 from jaxoff import JaxoffError, JaxoffWarning
 from jaxoff.formats.upgrades import upgrade_settings
+from jaxoff.formats.zero_pages import sampled_pages
 from tests.tiny import assert_same_leaves, edit_json
 
 TESTS = Path(__file__).parents[1]
@@ -51,3 +52,10 @@ def test_a_record_with_some_checksums_vouches_for_those_files_alone(tmp_path):
 def test_each_fixture_has_a_test():
     sources = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
     assert [path.name for path in FIXTURES.iterdir() if f'"{path.name}' not in sources] == []
+
+
+def test_stored_counts_of_zero_pages_keep_their_meaning():
+    starts = [0, 208_896, 417_792, 626_688, 835_584, 1_044_480]
+    assert sampled_pages(2**20) == [slice(start, start + 4096) for start in starts]
+    assert sampled_pages(100) == [slice(0, 100)]
+    assert len(sampled_pages(2**32)) == 64
