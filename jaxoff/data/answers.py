@@ -180,7 +180,7 @@ def _span(answer: _Answer, ids: list[int], offset: int) -> slice:
 
 
 def _with_thoughts(prompt: str, through: str, content: str) -> str:
-    """DeepSeek-R1's template drops the thoughts of every answer, though the model writes them.
+    """Some templates drop the thoughts of every answer, though the model writes them.
 
     They are put back, unless the prompt tells the model not to think.
     """

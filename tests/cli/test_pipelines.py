@@ -126,7 +126,9 @@ def test_a_report_repeats_its_run(run, tmp_path, folder_of, tokens):
 
 
 def test_the_first_releases_reports(run, settings_from, tmp_path, folder_of, llama):
-    records = {path: json.loads(path.read_text()) for path in FIXTURES.rglob("jaxoff.json")}
+    folders = (folder for folder in FIXTURES.iterdir() if not folder.match("adapter-*"))
+    paths = (path for folder in folders for path in folder.rglob("jaxoff.json"))
+    records = {path: json.loads(path.read_text()) for path in paths}
     assert len(records) >= 5
     for record in records.values():
         cfg = settings_from(record)

@@ -73,7 +73,9 @@ def test_the_solve_and_training_beat_rounding_on_several_devices(tmp_path, folde
     trained = quantized(params, parallel=MESH, **GRID)
     assert kl_of(trained, params) < 0.85 * kl_of(plain, params)
     assert all(block.loss_after < block.loss_before for block in trained.report.blocks)
-    assert_same_logits(trained, stock(jaxoff.export(trained, tmp_path)))
+    only_dense = family in ("granitemoe", "gpt_oss", "gemma4_text:experts")  # in transformers
+    exported = jaxoff.export(trained, tmp_path, "dense" if only_dense else "auto")
+    assert_same_logits(trained, stock(exported))
     kept = (
         "router",
         "gate.",
