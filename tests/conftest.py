@@ -22,7 +22,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # garbage among them takes a tenth of the time.
 gc.set_threshold(50_000, 20, 100)
 
-TURNS = 16
+TURNS = 24
 
 
 def pytest_addoption(parser):

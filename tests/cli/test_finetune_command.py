@@ -122,8 +122,8 @@ def test_llama_cpp_and_ollama_stop_where_the_trained_turns_end(run, ollama, tmp_
     assert code == 0, err
     prompt = tokenizer.apply_chat_template(chat[:1], tokenize=False, add_generation_prompt=True)
     options = ["-no-cnv", "--no-display-prompt", "--temp", "0", "-n", "12", "-t", "1"]
-    text = llama_cpp.run("llama-completion", "-m", tmp_path / "out.gguf", "-p", prompt, *options)
-    assert text.strip() == "low tide [end of text]"
+    completion = ["llama-completion", "-m", tmp_path / "out.gguf", "-p", prompt, *options]
+    assert llama_cpp.whole_output(*completion, ending="[end of text]") == "low tide [end of text]"
     assert jaxoff.generate(jaxoff.load(tmp_path / "out.gguf"), chat[:1]) == "low tide"
 
     ollama.create("tuned", tmp_path / "out.Modelfile")

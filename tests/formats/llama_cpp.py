@@ -22,6 +22,17 @@ def run(*command):
     return done.stdout
 
 
+def whole_output(*command, ending):
+    """Some programs print through a thread for which they do not wait, so on a busy machine half of
+    their runs lose the last of it.
+    """
+    for _ in range(30):
+        printed = run(*command).strip()
+        if printed.endswith(ending):
+            break
+    return printed
+
+
 def tokens_and_last_logits(file, text):
     """With float32 keys and values, so that a dense model is exact."""
     options = [

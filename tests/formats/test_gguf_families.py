@@ -337,7 +337,8 @@ def test_llama_cpp_gives_the_vector_of_t5s_encoder(tmp_path):
         "-t",
         "1",
     ]
-    vector = json.loads(llama_cpp.run("llama-embedding", "-m", file, "-p", "the Work", *options))[0]
+    command = ["llama-embedding", "-m", file, "-p", "the Work", *options]
+    vector = json.loads(llama_cpp.whole_output(*command, ending="]]"))[0]
     expected = model(torch.tensor([ids]))[0][0].detach().numpy()
     assert relative_error(vector, expected.mean(axis=0)) < 3e-3
     assert relative_error(jaxoff.apply(jaxoff.load(file), ids), expected) < 1e-4
