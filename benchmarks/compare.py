@@ -28,6 +28,7 @@ from scorer import KINDS, Scorer, mean_of, open_model, windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1", "gguf", "sentencepiece")
+MIXED_SHARES = {"wikitext": 36 / 64, "python": 14 / 64, "licence": 4 / 64, "tutorial": 10 / 64}
 RUNS = {
     "jaxoff rtn": ("--method", "rtn"),
     "jaxoff solve": ("--method", "solve"),
@@ -133,6 +134,16 @@ def check_on_grid(model: Any, target: int | str) -> None:
                     raise RuntimeError(f"{name} was not quantized")
 
 
+def calibration_windows(tokenizer: Any, folder: Path, count: int, is_mixed: bool) -> np.ndarray:
+    if not is_mixed:
+        return windows(tokenizer, folder / "calibration.txt", count)
+    parts = [
+        windows(tokenizer, folder / "mixed" / f"{kind}.txt", round(share * count))
+        for kind, share in MIXED_SHARES.items()
+    ]
+    return np.random.default_rng(0).permutation(np.vstack(parts))
+
+
 def first_blocks(source: str, count: int, folder: Path) -> str:
     """The model cut off after so many blocks, for all tools alike."""
     folder = folder / f"{Path(source).name}-first-{count}"
@@ -163,6 +174,8 @@ def measure(
             run.endswith("float32"),
             args.checkout,
         )
+        if run == "llama.cpp":
+            costs = llama.with_matrix(costs)
         timing.write_text(json.dumps({} if is_resumed else costs))
     if is_gguf(target):
         (path,) = (scratch / "out").rglob("*.gguf")
@@ -236,6 +249,7 @@ def main() -> None:
     )
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--mixed", action="store_true", help="calibrate on more than WikiText")
     parser.add_argument("--scored", type=int, default=32, help="windows of each text")
     parser.add_argument("--cores", type=int, nargs="+", help="by default, all")
     parser.add_argument(
@@ -260,7 +274,7 @@ def main() -> None:
         kind: windows(tokenizer, args.folder / args.texts / f"{kind}.txt", args.scored)
         for kind in KINDS
     }
-    tokens["calibration"] = windows(tokenizer, args.folder / "calibration.txt", args.samples)
+    tokens["calibration"] = calibration_windows(tokenizer, args.folder, args.samples, args.mixed)
     digest = hashlib.sha256(b"".join(each.tobytes() for each in tokens.values())).hexdigest()[:12]
     workload = {"model": args.model, "samples": args.samples, "tokens": digest, "cores": cores}
     convert = [sys.executable, Path(__file__).with_name("convert.py"), args.model]

@@ -1,5 +1,6 @@
 """llama.cpp's programs, as a peer and as the scorer of GGUF files. They must be on the PATH."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from costs import costs_of
+
+_BATCH = 2048  # tokens. Each batch converts all the weights, so a large one is llama.cpp's best.
 
 
 @dataclass(frozen=True)
@@ -30,17 +34,20 @@ class LlamaCpp:
     def importance_matrix(self) -> Path:
         """It covers the head too, which is not the default."""
         path = self.folder / "imatrix.gguf"
-        if not path.exists():
-            self._read(
-                "llama-imatrix",
-                self.source(),
-                "calibration",
-                "-o",
-                path,
-                "--process-output",
-                "--no-ppl",
-            )
+        if not (costs := path.with_suffix(".json")).exists():
+            flags = "-o", path, "--process-output", "--no-ppl"
+            command = self._command("llama-imatrix", self.source(), "calibration", *flags)
+            costs.write_text(json.dumps(costs_of(command)))
         return path
+
+    def with_matrix(self, costs: Mapping[str, float]) -> dict[str, float]:
+        """The costs of a whole job, from those of `quantize_command`."""
+        matrix = json.loads(self.importance_matrix().with_suffix(".json").read_text())
+        return {
+            "seconds": costs["seconds"] + matrix["seconds"],
+            "cpu_seconds": costs["cpu_seconds"] + matrix["cpu_seconds"],
+            "peak_mb": max(costs["peak_mb"], matrix["peak_mb"]),
+        }
 
     def quantize_command(self, recipe: str, out: Path) -> list[Any]:
         return [
@@ -73,27 +80,17 @@ class LlamaCpp:
         )
         return {"perplexity": perplexity, "damage": damage, "kl": kl, "kl_error": error}
 
-    def _read(self, program: str, model: Path, text: str, *flags: Any) -> str:
+    def _command(self, program: str, model: Path, text: str, *flags: Any) -> list[str]:
         windows = self.tokens[text]
         path = self.folder / f"{text}.txt"
         path.write_text(self.tokenizer.decode(windows.ravel()), encoding="utf-8")
-        length = windows.shape[1]
-        command = [
-            program,
-            "-m",
-            model,
-            "-f",
-            path,
-            "-c",
-            length,
-            "-b",
-            length,
-            "-t",
-            _threads(),
-            *flags,
-        ]
+        sizes = "-c", windows.shape[1], "-b", _BATCH, "-ub", _BATCH, "-t", _threads()
+        return list(map(str, [program, "-m", model, "-f", path, *sizes, *flags]))
+
+    def _read(self, program: str, model: Path, text: str, *flags: Any) -> str:
+        command = self._command(program, model, text, *flags)
         outcome = subprocess.run(
-            list(map(str, command)), capture_output=True, text=True, errors="replace", check=False
+            command, capture_output=True, text=True, errors="replace", check=False
         )
         if outcome.returncode:
             raise RuntimeError(outcome.stderr[-2000:])
