@@ -25,6 +25,7 @@ from costs import costs_of
 from llama_cpp import LlamaCpp
 from plots import plot_sizes, plot_times
 from scorer import KINDS, Scorer, mean_of, open_model, windows
+from tasks import print_tasks, tasks_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1", "gguf", "sentencepiece")
@@ -33,7 +34,8 @@ RUNS = {
     "jaxoff rtn": ("--method", "rtn"),
     "jaxoff solve": ("--method", "solve"),
     "jaxoff solve float32": ("--method", "solve"),
-    "jaxoff block_ap": (),
+    "jaxoff fast": ("--effort", "fast"),
+    "jaxoff block_ap": ("--method", "block_ap"),
     "jaxoff blended": ("--own-share", 1 / 3),  # the default beside text
     "jaxoff distilled": ("--e2e-epochs", 2, "--own-share", 0),
     "jaxoff no data": (),
@@ -112,7 +114,8 @@ def timed(
     }
     precision = {"JAX_DEFAULT_MATMUL_PRECISION": "float32"} if in_float32 else {}
     source = {"PYTHONPATH": str(checkout)} if checkout else {}
-    return costs_of(command, os.environ | caches | precision | source | {"HF_HOME": HF_HOME})
+    environment = os.environ | caches | precision | source | {"HF_HOME": HF_HOME}
+    return costs_of(command, environment, log=scratch.parent / f"{scratch.name}.log")
 
 
 def check_on_grid(model: Any, target: int | str) -> None:
@@ -184,6 +187,8 @@ def measure(
         check_on_grid(model := open_model(scratch / "out"), target)
         scores = scorer()(model)
     costs = json.loads(timing.read_text())
+    if run.startswith("jaxoff") and not args.checkout:
+        costs["tasks"] = tasks_of(command_for(run, target, args, scratch, llama), scratch / "out")
     shutil.rmtree(scratch)
     return costs | scores | {"mean": mean_of(scores)}
 
@@ -216,9 +221,20 @@ def cells_of(result: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def over_peer(result: dict[str, Any], peer: dict[str, Any] | None) -> dict[str, str]:
+    if peer is None or peer is result:
+        return {}
+    kls = [result[name]["kl"] / peer[name]["kl"] for name in (*KINDS, "mean")]
+    cells = {"KL over llama.cpp's": ", ".join(f"{ratio:.2f}" for ratio in kls)}
+    if "cpu_seconds" in result:
+        cells["time over llama.cpp's"] = f"{result['cpu_seconds'] / peer['cpu_seconds']:.2f}"
+    return cells
+
+
 def print_table(results: list[dict[str, Any]]) -> None:
+    peers = {each["target"]: each for each in results if each["run"] == "llama.cpp"}
     rows = [
-        cells_of(each)
+        cells_of(each) | over_peer(each, peers.get(each["target"]))
         for each in sorted(results, key=lambda each: (str(each["target"]), each["mean"]["kl"]))
     ]
     heads = list(dict.fromkeys(head for row in rows for head in row))
@@ -298,6 +314,7 @@ def main() -> None:
                 args.results.write_text(json.dumps([*kept(), result], indent=1) + "\n")
 
     print_table(kept(**workload))
+    print_tasks(kept(**workload))
     if by_bits := [
         result
         for result in kept(**workload)

@@ -32,14 +32,14 @@ from random_models import DEEPSEEK_V3, LLAMA_2_7B, LLAMA_2_70B, QWEN3_235B
 import jaxoff
 from jaxoff.core.sizes import bytes_of
 from jaxoff.fitting import block_ap, stage
-from jaxoff.fitting.problems import sublayers
+from jaxoff.fitting.problems import family
 from jaxoff.fitting.problems.moments import Moments, finish_moments
 from jaxoff.formats.json_files import write_json
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten, is_embedding_name, is_kernel_name
 from jaxoff.models.parts.attention import Attention
-from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.hessians import Hessian
 from jaxoff.quant.qarray import abstract_qarray, plain_latent
 from jaxoff.quant.solver import input_hessian, solve_layer
 from jaxoff.runtime.decoding import Resident, Sampling, State, decode_tokens
@@ -245,10 +245,10 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
     packed = sum(map(bytes_of, block_70b.packed.values()))
     both = packed + sum(map(bytes_of, weights.values()))
     steps = {
-        "attention": (packed, sublayers.inner_of, blueprint, 0, dtype, weights, flow),
+        "attention": (packed, family.inner_of, blueprint, 0, dtype, weights, flow),
         "the widest moments": (
             packed,
-            sublayers.add_posed,
+            family.add_posed,
             blueprint,
             1,
             1,

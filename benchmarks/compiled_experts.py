@@ -18,8 +18,8 @@ from jaxoff.fitting.problems.moments import Moments
 from jaxoff.fitting.solve import solve_experts
 from jaxoff.models.families import architecture_for
 from jaxoff.models.stage import FIRST_EXPERT
-from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.integer import IntGrid
+from jaxoff.quant.hessians import Hessian
 from jaxoff.quant.qarray import plain_latent, round_to_nearest
 from jaxoff.runtime.tiers import Placement
 from jaxoff.runtime.walk import run_stage

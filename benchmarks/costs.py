@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 # A child's peak memory starts at its parent's, so a small process stands between the caller and the
@@ -18,15 +20,18 @@ sys.exit(code)
 
 
 def costs_of(
-    command: Sequence[Any], environment: Mapping[str, str] | None = None
+    command: Sequence[Any], environment: Mapping[str, str] | None = None, log: Path | None = None
 ) -> dict[str, float]:
+    """What the command prints goes to `log` as it comes."""
     launch = [sys.executable, "-c", LAUNCHER, *map(str, command)]
     started = time.perf_counter()
-    outcome = subprocess.run(
-        launch, capture_output=True, text=True, errors="replace", env=environment, check=False
-    )
-    if outcome.returncode:
-        raise RuntimeError(outcome.stderr[-2000:])
+    with log.open("w+b") if log else tempfile.TemporaryFile() as output:
+        outcome = subprocess.run(
+            launch, stdout=subprocess.PIPE, stderr=output, env=environment, check=False
+        )
+        if outcome.returncode:
+            output.seek(0)
+            raise RuntimeError(output.read()[-2000:].decode(errors="replace"))
     cpu_seconds, kibibytes = map(float, outcome.stdout.split())
     return {
         "seconds": time.perf_counter() - started,

@@ -25,7 +25,7 @@ from random_models import llama_config, write_random_model
 import jaxoff
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import Progress
-from jaxoff.planning.durations import flops, matmul_rate
+from jaxoff.planning.durations import flops_by_task, matmul_rate
 from jaxoff.planning.resolve import resolve
 from jaxoff.runtime.machine import Machine
 
@@ -68,7 +68,7 @@ def quantizing(model: Path, size: Size) -> Figures:
     planned = jaxoff.plan(params, cfg)
     report = jaxoff.quantize(params, cfg).report
     rate = (
-        flops(params.architecture, resolve(machine, params, cfg))
+        sum(flops_by_task(params.architecture, resolve(machine, params, cfg)).values())
         / size.blocks
         / report.blocks[-1].seconds
     )

@@ -11,10 +11,10 @@ import numpy as np
 import jaxoff
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.attention import Attention
-from jaxoff.quant.admm import invert
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import matmul
 from jaxoff.quant.qarray import round_to_nearest
+from jaxoff.quant.symmetric import invert
 
 MOST_ERROR = 0.03  # bf16's is about a tenth of this, and a wrong mask's or code's near 1
 Errors = Iterator[tuple[str, float]]

@@ -28,7 +28,7 @@ from random_models import QWEN3_235B, llama_config, write_random_model
 
 import jaxoff
 from jaxoff.fitting import bank, block_ap, held_out, solve, stage, streams
-from jaxoff.fitting.problems import experts, probes, sublayers
+from jaxoff.fitting.problems import experts, one_stream, probes, sublayers
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
 
@@ -103,8 +103,9 @@ def device_peak() -> Iterator[list[int]]:
     names = {
         stage: ("train_step", "first_state"),
         streams: ("run_stage",),
-        solve: ("input_hessian", "solve_layer", "solve_experts"),
-        sublayers: ("inner_of", "_finish", "add_posed"),
+        solve: ("input_hessian", "sketched_hessian", "solve_layer", "solve_experts"),
+        sublayers: ("inner_of", "finish_sublayer", "add_posed"),
+        one_stream: ("inner_of", "finish_sublayer", "add_posed", "rescale_sharded"),
         probes: ("add_probes",),
         block_ap: ("pack_block",),
         scoring: ("_summarize",),

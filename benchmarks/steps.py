@@ -17,7 +17,7 @@ from trial import trial
 
 import jaxoff
 from jaxoff.fitting import solve
-from jaxoff.fitting.problems import sublayers
+from jaxoff.fitting.problems import family, sublayers
 from jaxoff.planning.method import ANNEALING_STEPS
 from jaxoff.quant import solver
 
@@ -31,7 +31,7 @@ LEFT_OUT = {
     ),
     "heavy damping": patch.multiple(solver, OWN_DAMPING=0.01, MEDIAN_DAMPING=0.01),
     "attention's directions": patch.object(sublayers, "probe_directions", lambda *_: {}),
-    "the head's directions": patch.object(sublayers, "measure_head_sensitivity", lambda *_: None),
+    "the head's directions": patch.object(family, "measure_head_sensitivity", lambda *_: None),
 }
 
 

@@ -1,3 +1,3 @@
-from jaxoff.cli.main import main
+from jaxoff.cli.launch import launch
 
-main()
+launch()

@@ -1,17 +1,22 @@
-"""Events on stderr: progress bars in a terminal, and plain lines anywhere else."""
+"""Events on stderr: a progress bar in a terminal, and plain lines anywhere else."""
 
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from rich import progress
 from rich.console import Console
 
 from jaxoff.cli import cluster
+from jaxoff.core.clock import Pace
 from jaxoff.core.events import Event, Listener, Progress, ignore
-from jaxoff.core.sizes import format_seconds
 
 _SECONDS_BETWEEN_LINES = 15
+_MOST_SILENT_SECONDS = 60
+
+Show = Callable[[Progress], None]
 
 
 @contextmanager
@@ -20,61 +25,89 @@ def show_events() -> Iterator[Listener]:
         yield ignore
         return
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
-    if not console.is_terminal:
-        yield _Lines(console)
-        return
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[left]}"),
-    )
+    with _bar(console) if console.is_terminal else _lines(console) as show:
+        yield _Listener(console, show)
+
+
+class _Listener:
+    """A task that is no part of a planned job gets its time left from its own pace."""
+
+    def __init__(self, console: Console, show: Show) -> None:
+        self._console = console
+        self._show = show
+        self._pace: Pace | None = None
+
+    def __call__(self, event: Event) -> None:
+        if not isinstance(event, Progress):
+            self._console.print(str(event))
+            return
+        if self._pace is None or not self._pace.goes_on_with(event):
+            self._pace = Pace(event, time.monotonic())
+        self._pace.add(event, time.monotonic())
+        if event.job_share is None:
+            event = replace(event, seconds_left=self._pace.seconds_left)
+        self._show(event)
+
+
+@contextmanager
+def _bar(console: Console) -> Iterator[Show]:
+    columns = progress.BarColumn(), progress.TimeElapsedColumn(), "{task.description}"
     with progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False
     ) as bars:
-        yield _Bars(console, bars)
+        bar = bars.add_task("", total=None)
+
+        def show(event: Progress) -> None:
+            share = event.job_share
+            if share is None:
+                share = event.done / max(event.total, 1)
+            # A bar that is once full stops its clock, and another task may follow.
+            bars.update(bar, description=str(event), total=1, completed=min(share, 0.999))
+
+        yield show
 
 
-class _Lines:
+@contextmanager
+def _lines(console: Console) -> Iterator[Show]:
+    log = _Log(console)
+    has_ended = threading.Event()
+
+    def keep_alive() -> None:
+        while not has_ended.wait(_MOST_SILENT_SECONDS / 4):
+            log.repeat_if_silent()
+
+    thread = threading.Thread(target=keep_alive, name="jaxoff-log", daemon=True)
+    thread.start()
+    try:
+        yield log.show
+    finally:
+        has_ended.set()
+        thread.join()
+
+
+class _Log:
+    """Not too many lines, and yet some during a step that takes minutes."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._marks: dict[str, list[tuple[float, int]]] = {}
+        self._latest: tuple[Progress, float] | None = None  # with its time
         self._last_line = 0.0
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self._show(event, self._time_left(event))
-        else:
-            self._console.print(str(event))
-
-    def _time_left(self, event: Progress) -> str:
-        """From the pace since the first step ended, because that step also compiles."""
-        marks = self._marks.setdefault(event.task, [])
+    def show(self, event: Progress) -> None:
         now = time.monotonic()
-        if event.done == 0:
-            marks.clear()
-        if len(marks) < 2 and event.done not in (done for _, done in marks):
-            marks.append((now, event.done))
-        since, done_then = marks[-1]
-        if not done_then < event.done < event.total:
-            return ""
-        seconds = (now - since) / (event.done - done_then) * (event.total - event.done)
-        return f"{format_seconds(seconds)} left"
+        self._latest = event, now
+        if event.done == 0 or now - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._print(event)
 
-    def _show(self, event: Progress, left: str) -> None:
-        if event.done == 0 or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._console.print(f"{event}, {left}" if left else str(event))
-            self._last_line = time.monotonic()
+    def repeat_if_silent(self) -> None:
+        now = time.monotonic()
+        if self._latest is None or now - self._last_line < _MOST_SILENT_SECONDS:
+            return
+        event, then = self._latest
+        if event.seconds_left is not None:
+            event = replace(event, seconds_left=max(event.seconds_left - (now - then), 0))
+        self._print(event)
 
-
-class _Bars(_Lines):
-    def __init__(self, console: Console, bars: progress.Progress) -> None:
-        super().__init__(console)
-        self._bars = bars
-        self._tasks: dict[str, progress.TaskID] = {}
-
-    def _show(self, event: Progress, left: str) -> None:
-        if event.task not in self._tasks:
-            self._tasks[event.task] = self._bars.add_task(event.task, total=event.total, left="")
-        self._bars.update(self._tasks[event.task], completed=event.done, left=left)
+    def _print(self, event: Progress) -> None:
+        self._console.print(str(event))
+        self._last_line = time.monotonic()

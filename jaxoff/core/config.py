@@ -77,6 +77,11 @@ class Training(Settings):
         return values | {name: "custom" for name, is_own in own.items() if is_own}
 
     @property
+    def asks_for_training(self) -> bool:
+        """Whether a setting is given that only Block-AP reads."""
+        return self != Training(batch_size=self.batch_size, validation=self.validation)
+
+    @property
     def rows(self) -> int:
         """Of a batch, where no method has chosen for "auto"."""
         return 1 if self.batch_size == "auto" else self.batch_size
@@ -150,7 +155,7 @@ class Offload(Settings):
 class Config(Settings):
     """What `quantize` makes, and how.
 
-    `Config()` is int8 Block-AP on text that the model writes itself.
+    `Config()` is int8, fitted on text that the model writes itself.
     """
 
     grid: str = setting(

@@ -5,6 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxoff.core.printable import on_one_line, printable
+from jaxoff.core.sizes import format_seconds
+
+
+class Task:
+    """The names of a quantization's tasks, which its plan and its `Progress` share."""
+
+    WRITING = "Writing calibration text"
+    WEIGHING = "Weighing layers"
+    TABLES = "Fitting the token tables"
+    REPLAYING = "Replaying"
+    BLOCKS = "Quantizing"
+    PEAKS = "Measuring activations"
+    TUNING = "Tuning scales"
 
 
 @dataclass(frozen=True)
@@ -19,12 +32,26 @@ class Note:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a task has come.
+
+    Attributes:
+        job_share: of the whole job, from 0 to 1, if the task is one of several that were planned.
+        seconds_left: an estimate, for that whole job.
+    """
+
     task: str
     done: int
     total: int
+    job_share: float | None = field(default=None, compare=False)
+    seconds_left: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.task}: {self.done}/{self.total}"
+        parts = [f"{self.task}: {self.done}/{self.total}"]
+        if self.job_share is not None:
+            parts.append(f"{self.job_share:.0%} of the job")
+        if self.seconds_left is not None:
+            parts.append(f"{format_seconds(self.seconds_left)} left")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Report(Summarized):
             this.
         bits_per_weight: over the quantized layers, with their scales and zero points.
         memory: the planned peaks of "device", "host" and "disk", in bytes.
+        task_seconds: how long each task took, in the run that finished the job.
         held_out_kl: from the source model, in nats per token, on the held-out tokens whose context
             no training sample has.
     """
@@ -42,6 +43,7 @@ class Report(Summarized):
     tuned: Tuned | None = None
     memory: dict[str, int] = field(default_factory=dict)
     spec: dict[str, Any] = field(default_factory=dict)
+    task_seconds: dict[str, float] = field(default_factory=dict)
 
     @property
     def recipe(self) -> str | None:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from jaxoff.core.events import Progress
+from jaxoff.core.events import Progress, Task
 from jaxoff.data.samples import Samples, Split
 from jaxoff.fitting.block import BlockFit
 from jaxoff.fitting.method import Method
@@ -53,6 +53,8 @@ class ChainFit:
         if self.samples:
             if not self.method.only_rounds:
                 train = self._streams(walk, self.samples.training)
+            if not self.method.has_second_stream:
+                train.quantized = train.quantized.empty_like()
             survey = self.source.survey(
                 walk, self.params, self.samples.training, train.reference, self.method.solves
             )
@@ -60,9 +62,9 @@ class ChainFit:
         blocks = chain.blocks
         replayed = len(self.journal.blocks)
         if replayed:
-            walk.notify(Progress("Replaying", 0, replayed))
+            walk.notify(Progress(Task.REPLAYING, 0, replayed))
         else:
-            walk.notify(Progress("Quantizing", 0, len(blocks)))
+            walk.notify(Progress(Task.BLOCKS, 0, len(blocks)))
         indices = {_block_key(stage): index for index, stage in enumerate(blocks)}
         for key, visits in groupby(self._visits(walk), lambda visit: _block_key(visit.stage)):
             index = indices.get(key)
@@ -73,7 +75,7 @@ class ChainFit:
                 self._pass_other_stage(visit, train, held_out)
             elif index < replayed:
                 _replay(visits, self.journal.block(index), train, held_out)
-                walk.notify(Progress("Replaying", index + 1, replayed))
+                walk.notify(Progress(Task.REPLAYING, index + 1, replayed))
             else:
                 whole = walk.store.submesh.whole
                 method = self.method.after([block.training_gain for block in self.journal.blocks])
@@ -83,7 +85,7 @@ class ChainFit:
                 self.journal.add_block(*BlockFit(fitting, self.grids).fit(visits))
                 del fitting
                 walk.notify(self.journal.blocks[-1])
-                walk.notify(Progress("Quantizing", index + 1, len(blocks)))
+                walk.notify(Progress(Task.BLOCKS, index + 1, len(blocks)))
         return self._held_out_kl(walk, held_out)
 
     def _streams(self, walk: Walk, samples: Samples | None) -> Streams:

@@ -13,7 +13,7 @@ from jaxoff.core.report import Report, bits_per_weight, library_versions
 from jaxoff.data.samples import Split
 from jaxoff.fitting.chain import ChainFit
 from jaxoff.fitting.harms import COLUMNS, weigh
-from jaxoff.fitting.own_text import all_samples
+from jaxoff.fitting.own_text import Writer, all_samples
 from jaxoff.fitting.peaks import measure_peaks, with_activation_scales
 from jaxoff.fitting.phases import Phases
 from jaxoff.fitting.spec import Spec
@@ -40,7 +40,8 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
     by `time.perf_counter`.
     """
     run = phases.blocks
-    identity = [*spec.purpose, model_digest(params, spec.shown_names), *spec.identity]
+    digest = model_digest(params, spec.shown_names)
+    identity = [*spec.purpose, digest, *spec.identity]
     blocks = len(params.chain.blocks)
     disk_bytes = phases.peaks["disk"]
     is_calibrated = spec.workload.count > 0
@@ -48,7 +49,8 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
         run, identity, params.assets.name, blocks, disk_bytes, is_calibrated
     ) as journal:
         started -= sum(block.seconds for block in journal.blocks)
-        drawn = all_samples(params, spec.workload, spec.seed, phases.writing, journal)
+        writer = Writer(params, digest)
+        drawn = all_samples(writer, spec.workload, spec.seed, phases.writing, journal)
         samples = None if drawn is None else Split.of(drawn, spec.method.validation, spec.seed)
 
         measured = _weigh(params, spec, phases, samples, journal)

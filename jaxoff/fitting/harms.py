@@ -5,7 +5,7 @@ which the token tables are fitted.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -14,15 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxoff.core.events import Progress
+from jaxoff.core.events import Progress, Task
 from jaxoff.data.samples import Split
 from jaxoff.fitting.choices import Choices
-from jaxoff.fitting.problems.experts import RoutedLayer
-from jaxoff.fitting.problems.moments import Moments, finish_moments
-from jaxoff.fitting.problems.sublayers import exact_moments, trace_sublayers
 from jaxoff.fitting.problems.tables import UNSURENESS, TableMoments
-from jaxoff.fitting.streams import Streams
 from jaxoff.fitting.tables import table_harms
+from jaxoff.models.chain import StageChain
 from jaxoff.models.names import kernel_of, layer_of
 from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, Batch, next_tokens
@@ -31,15 +28,18 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import Weight, values_of
 from jaxoff.quant.qarray import plain_latent
-from jaxoff.quant.solver import remaining_share, scarcity_of
 from jaxoff.runtime.backward import Rows, backward
 from jaxoff.runtime.objectives import Objective
 from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store
-from jaxoff.runtime.walk import Chain
 
 COLUMNS = "columns"  # among what `weigh` returns
 _TOKENS_AT_ONCE = 2**14
+_IGNORED_SHARE = 1 / 8  # of a sample's labels
+# By whether a layer's sublayer attends, and whether the layer writes its output. Measuring these
+# for each layer would take a second set of moments, and as long as the solve.
+_LEFT_BY_SOLVE = {(True, False): 0.4, (True, True): 0.7, (False, False): 0.8, (False, True): 0.9}
+_LEFT_OF_OTHERS = 0.85  # routed experts
 
 Harms = dict[str, np.ndarray]  # by layer or table: the harm of each of its options
 
@@ -82,15 +82,16 @@ def measure_harms(
     """The harms, and the tables' moments."""
     count = math.ceil(weighing.samples / weighing.rows)
     batches = list(islice(samples.training.batches(weighing.rows), count))
+    if weighing.solves:
+        batches = list(map(_without_first_labels, batches))
     size = weighing.batches_at_once(samples.training.length)
     parts = [batches[start : start + size] for start in range(0, len(batches), size)]
     meter = _Meter(params, weighing, walk)
     meter.walk_back(parts)
     harms = meter.harms
-    if harms and weighing.solves:
-        scarcity = scarcity_of(samples.whole.tokens, params.architecture.width)
-        flows = walk.first_flows(params.chain, parts[0])
-        _discount_by_solve(walk, meter.chain, flows, harms, scarcity)
+    if weighing.solves:
+        shares = _left_by_solve(params.chain)
+        harms = {layer: harm * shares[layer] for layer, harm in harms.items()}
     moments = meter.table_moments.means()
     choices = weighing.choices
     if choices is None:
@@ -128,8 +129,7 @@ class _Meter:
             for name in architecture.chain.tables
             if name in weighing.solved_tables or layer_of(name) in options
         ]
-        self._layers_done = 0
-        self.chain = walk.chain(params, keeps_tables=bool(self._tables))
+        self._chain = walk.chain(params, keeps_tables=bool(self._tables))
         self._head = walk.head(params)
         self.harms = {layer: np.zeros(len(grids)) for layer, grids in self._grids.items()}
         self.table_moments = TableMoments(architecture, self._tables)
@@ -142,19 +142,21 @@ class _Meter:
 
     def walk_back(self, parts: Sequence[Sequence[Batch]]) -> None:
         """Each part takes one walk."""
-        total = max(len(parts) * len(self.harms), 1)
         wanted = set(map(kernel_of, self.harms))
         if self._architecture.embedding in self._tables:
             wanted.add(self._architecture.embedding)
-        self._walk.notify(Progress("Weighing layers", 0, total))
-        for batches in parts:
+        self._show(0, len(parts), 0, 1)
+        for number, batches in enumerate(parts):
             objective = Objective(self._head, batches, keeps_logits=bool(self.harms))
             flows = self._walk.first_flows(self._architecture.chain, batches)
             through_head = partial(self._through_head, objective)
-            sink = partial(self._add_gradient, objective.tokens, total)
-            backward(self.chain, flows, through_head, wanted, sink, squared=True)
-        if not self.harms:
-            self._walk.notify(Progress("Weighing layers", total, total))
+            sink = partial(self._add_gradient, objective.tokens)
+            show = partial(self._show, number, len(parts))
+            backward(self._chain, flows, through_head, wanted, sink, squared=True, on_progress=show)
+
+    def _show(self, part: int, parts: int, done: int, total: int) -> None:
+        percent = 100 * (part * total + done) // (parts * total)
+        self._walk.notify(Progress(Task.WEIGHING, percent, 100))
 
     def _through_head(self, objective: Objective, finals: Store) -> Store:
         if self._tables:
@@ -166,7 +168,7 @@ class _Meter:
         return objective(finals)
 
     def _add_gradient(
-        self, tokens: int, total: int, name: str, fisher: jax.Array | Rows, weight: Weight
+        self, tokens: int, name: str, fisher: jax.Array | Rows, weight: Weight
     ) -> None:
         if isinstance(fisher, list):
             self.table_moments.add_gradients(fisher, tokens)
@@ -175,8 +177,6 @@ class _Meter:
         harms = estimate_harms(fisher, values_of(weight), self._grids[layer], self._solves)
         # The loss was a mean over these batches' tokens, and its gradients are squared.
         self.harms[layer] += tokens**2 * fetch_whole(harms).astype(np.float64)
-        self._layers_done += 1
-        self._walk.notify(Progress("Weighing layers", self._layers_done, total))
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -208,33 +208,22 @@ def _rounding_noise(states: np.ndarray, size: int) -> np.ndarray:
     return ((np.round(blocks / step) * step - blocks) ** 2).sum(axis=0).ravel()
 
 
-def _discount_by_solve(
-    walk: Walk, chain: Chain, flows: Store, harms: Harms, scarcity: float
-) -> None:
-    """The solve helps some layers many times more than others, which changes where bits pay."""
-    on_devices = flows.submesh.whole(np.float32(scarcity))
+def _left_by_solve(chain: StageChain) -> dict[str, float]:
+    """By layer, about the share of its harm that the solve leaves, which changes where bits pay."""
+    shares = dict.fromkeys(chain.layers, _LEFT_OF_OTHERS)
+    for stage in chain.blocks:
+        for sublayer in stage.blueprint.sublayers:
+            for posed in sublayer.problems:
+                share = _LEFT_BY_SOLVE[sublayer.attends, posed.writes]
+                shares |= {f"{stage.prefix}.{x}": share for layers in posed.layers for x in layers}
+    return shares
 
-    def share_of(sums: Moments) -> float:
-        return float(fetch_whole(remaining_share(finish_moments(sums).gram, on_devices)))
 
-    def discount(layers: Iterable[str], share: float) -> None:
-        for layer in harms.keys() & layers:
-            harms[layer] *= share
+def _without_first_labels(batch: Batch) -> Batch:
+    """A sample's first tokens have huge activations, whose harm would outweigh all the rest.
 
-    for index, visit in enumerate(chain):
-        walk.notify(Progress("Weighing the solve", index, len(chain.stages)))
-        stage = visit.stage
-        if visit.blueprint.bank:
-            # The whole layer's inputs stand for each expert's, at all of its layers.
-            if not stage.first_expert:
-                routed = RoutedLayer(visit.blueprint, "mse", Streams(flows, flows))
-                experts_share = share_of(routed.input_sums())
-                del routed
-            discount(stage.expert_layers, experts_share)
-        if not visit.blueprint.layers:
-            flows = flows.map(visit)
-            continue
-        trace = trace_sublayers(visit.blueprint, visit.weights, flows)
-        for layers, sums in exact_moments(visit.blueprint, visit.weights, trace):
-            discount([f"{stage.prefix}.{layer}" for layer in layers], share_of(sums))
-        flows = trace.flows[-1]
+    The solve all but removes that harm, since those activations always have the same direction.
+    """
+    is_label = batch["labels"] != IGNORED
+    first = _IGNORED_SHARE * is_label.sum(axis=1, keepdims=True)
+    return batch | {"labels": np.where(is_label.cumsum(axis=1) > first, batch["labels"], IGNORED)}

@@ -1,5 +1,6 @@
 """The report's figures for each layer: how far its weights have moved, and its output."""
 
+import math
 from collections.abc import Collection
 
 import jax
@@ -13,6 +14,8 @@ from jaxoff.quant.qarray import QArray
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import unpack_kernels
+
+_MOST_TOKENS = 256  # on which an output's error is measured
 
 # By kernel: its "error", and where there is data its "output_error".
 Errors = dict[str, dict[str, float]]
@@ -43,5 +46,7 @@ def layer_errors(
 def _distances(packed: QArray, exact: jax.Array, inputs: jax.Array | None) -> dict[str, jax.Array]:
     figures = {"error": relative_distance(packed, exact)}
     if inputs is not None:
-        figures["output_error"] = output_distance(packed, exact, inputs)
+        figures["output_error"] = output_distance(
+            packed, exact, inputs[:: math.ceil(len(inputs) / _MOST_TOKENS)]
+        )
     return figures

@@ -10,9 +10,8 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
 from jaxoff.models.custom.opaque import as_tokens
 from jaxoff.models.parts.layers import Flow
-from jaxoff.quant.matmul import matmul, rounded_inputs
+from jaxoff.quant.matmul import exact_matmul, matmul, rounded_inputs
 from jaxoff.quant.qarray import QArray
-from jaxoff.quant.solver import exact_matmul
 
 MOST_DISCOUNT = 4  # a large token counts as if it were at most so many times a typical one
 # The sensitivity matrix is only an estimate, so this share of its diagonal is added to it.

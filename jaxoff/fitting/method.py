@@ -42,6 +42,8 @@ class Method:
         loss: by which a block is trained, and by which its candidates are compared.
         rows: the samples of a batch.
         validation: the share of the samples that is held out for that comparison.
+        has_second_stream: the training samples also pass the quantized blocks, so that each layer
+            can make up for the error before it.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Method:
     loss: Loss
     rows: int
     validation: float
+    has_second_stream: bool = True
 
     @property
     def solves(self) -> bool:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import Progress
+from jaxoff.core.events import Progress, Task
 from jaxoff.data.samples import Samples
-from jaxoff.fitting.problems.sublayers import read_inputs
+from jaxoff.fitting.problems.family import read_inputs
 from jaxoff.formats.cache_scales import TENSORS, cached_blocks
 from jaxoff.models.names import Leaves, flatten, layer_of
 from jaxoff.models.params import Params, model_dtype
@@ -29,7 +29,6 @@ from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import fold
 from jaxoff.runtime.walk import bind_sharded
 
-_TASK = "Measuring activations"
 _LEAST_CACHE_SCALE = 2.0**-14  # float16's least normal number
 
 # By a block's prefix and then a layer's name within it, which all its experts share; or "keys" and
@@ -42,7 +41,7 @@ def measure_peaks(params: Params, samples: Samples, with_cache: bool, walk: Walk
     chain = walk.chain(params)
     peaks = Peaks()
     for index, visit in enumerate(chain):
-        walk.notify(Progress(_TASK, index, len(chain.stages)))
+        walk.notify(Progress(Task.PEAKS, index, len(chain.stages)))
         if visit.blueprint.bank or visit.blueprint.layers:
             found = fold(
                 partial(_add_peaks, visit.blueprint, with_cache, visit.weights), None, flows
@@ -51,7 +50,7 @@ def measure_peaks(params: Params, samples: Samples, with_cache: bool, walk: Walk
                 name = f"{visit.stage.prefix}.{own_name}"
                 peaks[name] = np.maximum(peaks.get(name, 0), peak.reshape(1))
         flows = flows.map(visit)
-    walk.notify(Progress(_TASK, len(chain.stages), len(chain.stages)))
+    walk.notify(Progress(Task.PEAKS, len(chain.stages), len(chain.stages)))
     return peaks
 
 

@@ -51,11 +51,6 @@ class Phases:
         return sum(run.needs.disk for run in (*self._fitting_runs, *self._tuning_runs))
 
     @property
-    def writing_seconds(self) -> float:
-        writings = [self.writing, self.tuning.writing if self.tuning else None]
-        return sum(writing.seconds for writing in writings if writing)
-
-    @property
     def _fitting_runs(self) -> list[Run]:
         runs = [self.blocks, self.weighing, self.writing.run if self.writing else None]
         return [run for run in runs if run is not None]

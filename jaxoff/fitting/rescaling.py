@@ -5,6 +5,7 @@ The block computes what it did, and its weights or its activations round better.
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,11 @@ _GROWTH_CREDIT = 1.5  # it would be 2, but a row that grows can coarsen its grou
 Sizes = list[jax.Array]  # for each folding, by channel: its peak if smoothing, or else its energy
 
 
+class Rescaled(NamedTuple):
+    weights: Leaves
+    row_factors: Leaves  # by kernel: what its rows were multiplied by, and its inputs divided by
+
+
 def rescale_block(
     blueprint: Blueprint, weights: Leaves, grids: Mapping[str, Grid], flows: Store
 ) -> Leaves:
@@ -47,7 +53,7 @@ def rescale_block(
     add = partial(_add_channel_sizes, blueprint, is_smoothing, unpack_kernels(blueprint, weights))
     sizes = fold(add, None, some)
     del add
-    return _rescale_sharded(blueprint, is_smoothing, tuple(grids.items()), weights, sizes)
+    return rescale_sharded(blueprint, is_smoothing, tuple(grids.items()), weights, sizes).weights
 
 
 def smooths(grids: Mapping[str, Grid]) -> bool:
@@ -75,15 +81,15 @@ def _add_channel_sizes(
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _rescale_sharded(
+def rescale_sharded(
     blueprint: Blueprint,
     smooths: bool,
     grids: tuple[tuple[str, Grid], ...],
     weights: Leaves,
     sizes: Sizes,
-) -> Leaves:
-    rescaled = rescale(blueprint.sublayers, smooths, dict(grids), weights, sizes)
-    return constrain_weights(blueprint.axes, rescaled)
+) -> Rescaled:
+    weights, row_factors = rescale(blueprint.sublayers, smooths, dict(grids), weights, sizes)
+    return Rescaled(constrain_weights(blueprint.axes, weights), row_factors)
 
 
 def rescale(
@@ -92,22 +98,24 @@ def rescale(
     grids: Mapping[str, Grid],
     weights: Leaves,
     sizes: Sizes,
-) -> Leaves:
+) -> Rescaled:
     """The kernels that change come back in float32."""
     foldings = [each for sublayer in sublayers for each in sublayer.foldings()]
+    block = Rescaled(weights, {})
     for folding, size in zip(foldings, sizes, strict=True):
         if _is_quantized(folding, grids) and (smooths or folding.balances):
-            kernel = jnp.hstack([weights[name] for name in folding.readers]).astype(jnp.float32)
+            readers = [block.weights[name] for name in folding.readers]
+            kernel = jnp.hstack(readers).astype(jnp.float32)
             choose = _smoothing_factor if smooths else _balancing_factor
             factor = choose(_by_unit(folding, size), _by_unit(folding, kernel))
-            weights = _fold(folding, factor, weights)
+            block = _fold(folding, factor, block)
     # A later folding rescales columns, which would undo the alignment of their rows.
     for folding in reversed(foldings):
         if not _is_quantized(folding, grids):
             continue
         if all(grids[name].has_coarse_scales for name in folding.readers):
-            weights = _fold(folding, _aligning_factor(folding, grids, weights), weights)
-    return weights
+            block = _fold(folding, _aligning_factor(folding, grids, block.weights), block)
+    return block
 
 
 def _is_quantized(folding: Folding, grids: Mapping[str, Grid]) -> bool:
@@ -122,9 +130,10 @@ def _by_unit(folding: Folding, rows: jax.Array) -> jax.Array:
     return rows.reshape(folding.units, folding.sharing, -1, *rows.shape[1:])
 
 
-def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
+def _fold(folding: Folding, factor: jax.Array, block: Rescaled) -> Rescaled:
     """`factor` is [units, channels a unit]."""
-    weights = dict(weights)
+    weights = dict(block.weights)
+    row_factors = dict(block.row_factors)
 
     def multiply(name: str, factor: jax.Array, offset: float = 0) -> None:
         if name in weights:
@@ -134,12 +143,14 @@ def _fold(folding: Folding, factor: jax.Array, weights: Leaves) -> Leaves:
     vector, *other_makers = folding.makers
     storable = _storable_factor(weights.get(vector), factor.ravel(), folding.offset)
     factor = storable.reshape(factor.shape)
+    by_row = jnp.repeat(factor, folding.sharing, axis=0).ravel()
     for name in folding.readers:
-        multiply(name, jnp.repeat(factor, folding.sharing, axis=0).reshape(-1, 1))
+        multiply(name, by_row[:, None])
+        row_factors[name] = by_row * row_factors.get(name, 1)
     multiply(vector, 1 / factor.ravel(), folding.offset)
     for name in other_makers:
         multiply(name, 1 / factor.ravel())
-    return weights
+    return Rescaled(weights, row_factors)
 
 
 def _balancing_factor(energy: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -11,20 +11,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxoff.fitting.problems.base import LayerProblem, ProblemSource
-from jaxoff.fitting.problems.moments import Moments, finish_moments
+from jaxoff.fitting.problems.base import LayerProblem, Matrices, ProblemSource
+from jaxoff.fitting.problems.moments import Moments, Sketch, finish_moments, sum_parts
 from jaxoff.models.names import Leaves
 from jaxoff.parallel.experts import map_experts
-from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.base import Grid, Latent
+from jaxoff.quant.hessians import Hessian, InputHessian
+from jaxoff.quant.matmul import exact_matmul
 from jaxoff.quant.qarray import pack_latent
-from jaxoff.quant.solver import exact_matmul, input_hessian, output_hessian, solve_layer
+from jaxoff.quant.solver import input_hessian, output_hessian, sketched_hessian, solve_layer
 from jaxoff.runtime.tiers import to_host
 
 Latents = dict[str, Latent]
 Hessians = dict[str, Hessian | None]
 Experts = tuple[Mapping[str, jax.Array], Moments, jax.Array]  # their weights, sums and scarcity
-Spread = Callable[[tuple[jax.Array, ...]], tuple[jax.Array, ...]]
+Spread = Callable[[Matrices], Matrices]
 
 
 def solve(
@@ -113,7 +114,9 @@ def solve_experts(
         if prior is not None:
             sums = jax.tree.map(lambda *parts: jnp.concatenate(parts), sums, prior)
         problem = LayerProblem(weights, sums, scarcity, writes)
-        latents = dict(_anneal(problem, outputs.get, dict(grids), steps, dtype, spread=tuple))
+        latents = dict(
+            _anneal(problem, outputs.get, dict(grids), steps, dtype, spread=lambda same: same)
+        )
         kernels = {name: pack_latent(latents[name], grid) for name, grid in grids}
         return kernels, latents if keeps_latents else {}
 
@@ -129,6 +132,23 @@ def _anneal(
     spread: Spread,
 ) -> Iterator[tuple[str, Latent]]:
     """Each layer's name and latent. The caller may pack one before the next is annealed."""
+    inputs, residuals = _invert_inputs(problem)
+    inputs = inputs.astype(dtype)
+
+    def anneal_layer(name: str) -> Latent:
+        outputs = outputs_of(name)
+        weight, residual = spread((problem.weights[name], residuals.pop(name, None)))
+        return solve_layer(weight, residual, inputs, outputs, problem.scarcity, steps, grids[name])
+
+    for name in problem.weights:
+        yield name, anneal_layer(name)
+
+
+def _invert_inputs(problem: LayerProblem) -> tuple[InputHessian, dict[str, jax.Array]]:
+    """H, and by kernel its residual, where the sums have targets."""
+    if isinstance(problem.sums, Sketch):
+        energies, products, core = map(sum_parts, problem.sums)
+        return sketched_hessian(energies[0], products, core, problem.scarcity), {}
     gram, cross = finish_moments(problem.sums)
     residuals = {}
     if cross is not None:
@@ -137,17 +157,7 @@ def _anneal(
             for name, weight in problem.weights.items()
         }
     del cross  # the inversion is the peak of a wide layer's memory
-    inputs = input_hessian(gram, problem.scarcity).astype(dtype)
-
-    def anneal_layer(name: str) -> Latent:
-        outputs = outputs_of(name)
-        weight = problem.weights[name].astype(jnp.float32)
-        residual = residuals.pop(name) if name in residuals else jnp.zeros_like(weight)
-        weight, residual = spread((weight, residual))
-        return solve_layer(weight, residual, inputs, outputs, problem.scarcity, steps, grids[name])
-
-    for name in problem.weights:
-        yield name, anneal_layer(name)
+    return input_hessian(gram, problem.scarcity), residuals
 
 
 def _invert_directions(problem: LayerProblem, dtype: DTypeLike, name: str) -> Hessian | None:

@@ -86,6 +86,7 @@ class Spec:
             "grids": dict(Counter(map(str, self.grids.values()))),
             "method": method.name,
             "annealing_steps": method.annealing_steps,
+            "second_stream": method.has_second_stream and not method.only_rounds,
             "block_epochs": method.epochs,
             "batch_size": method.rows,
             "samples": self.workload.count,

@@ -4,7 +4,7 @@ They come before the blocks, which then make up for the embedding's error.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxoff.core.compute import Compute
-from jaxoff.core.events import Listener, Progress
+from jaxoff.core.events import Listener, Progress, Task
 from jaxoff.core.filemap import check_unchanged, release
 from jaxoff.fitting.problems.tables import ANNEALING_STEPS, Pieces, TableSource
 from jaxoff.fitting.solve import solve
@@ -27,7 +27,6 @@ from jaxoff.quant.qarray import QArray, pack_latent
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.walk import HEAD_PIECE
 
-_TASK = "Fitting the token table"
 _TRIED_TOKENS = 512  # whose entries are fitted to each grid, to learn its harm
 _AVERAGED_TOKENS = 4096  # from which the mean of a head's entries is taken
 _LEAST_COMMON_SHARE = 0.25  # of the head's energy, from which on that mean is taken out
@@ -52,10 +51,16 @@ def fit_tables(
     the journal.
     """
     tables = Leaves()
-    for name, grid in tables_in(params.chain, grids).items():
-        architecture = params.architecture
+    architecture = params.architecture
+    wanted = tables_in(params.chain, grids)
+
+    def show(tokens: int) -> None:
+        vocabulary = architecture.vocab_size
+        notify(Progress(Task.TABLES, len(tables) * vocabulary + tokens, len(wanted) * vocabulary))
+
+    for name, grid in wanted.items():
         dtype = compute.for_fitting(grid.bits, architecture.width).dtype
-        fit = partial(_fit_in_pieces, params, name, grid, moments.get(name), dtype, notify)
+        fit = partial(_fit_in_pieces, params, name, grid, moments.get(name), dtype, show)
         parts = journal.once(f"table-{len(tables)}", fit) if name in moments else fit()
         table = QArray.on_grid(parts, (architecture.width, architecture.vocab_size), grid)
         tables[name] = table if is_kernel_name(name) else table.T
@@ -103,7 +108,7 @@ def _fit_in_pieces(
     grid: Grid,
     moment: np.ndarray | None,
     dtype: DTypeLike,
-    notify: Listener,
+    show: Callable[[int], None],
 ) -> dict[str, np.ndarray]:
     """The parts of the table as a [width, vocabulary] matrix, which need not fit the device."""
     chain = params.chain
@@ -117,12 +122,12 @@ def _fit_in_pieces(
     firsts = {start: min(start, vocabulary - size) for start in range(0, vocabulary, size)}
 
     def read(start: int) -> np.ndarray:
-        notify(Progress(_TASK, start, vocabulary))
+        show(start)
         return _read_columns(matrix, slice(firsts[start], firsts[start] + size)) - common
 
     pieces = Pieces({str(start): partial(read, start) for start in firsts})
     packed = _fit_pieces(pieces, dict.fromkeys(pieces, grid), moment, dtype)
-    notify(Progress(_TASK, vocabulary, vocabulary))
+    show(vocabulary)
     runs = [
         replace(packed[str(start)].columns(slice(start - first, None)), shape=matrix.shape)
         for start, first in firsts.items()

@@ -19,6 +19,9 @@ from jaxoff.formats.json_files import entries_of, read_versioned, write_json
 JsonObject = dict[str, Any]
 Array = TypeVar("Array")  # the command's help imports this module, and so must not wait for NumPy
 
+# Raise it when the same command comes to mean another job, so that its user is told of the old one.
+DEFAULTS_VERSION = 1
+
 # Every release has put these into a report's settings. A file that a user wrote has fewer.
 _IN_EVERY_REPORT = {
     "bits",
@@ -87,9 +90,9 @@ def is_unrecorded_base(base: Path, adapter_config: Path) -> bool:
 def is_of_earlier_method(job: JsonObject) -> bool:
     """Whether a journal's `job.json` may be that of a job which no command finds any more.
 
-    The first release drew samples and chose grids otherwise, and did not record its version.
+    The first two releases chose samples, grids or methods otherwise, and recorded no `defaults`.
     """
-    return "jaxoff" not in job
+    return bool(job.get("defaults", 0) < DEFAULTS_VERSION)
 
 
 def has_unweighed_blocks(finished_blocks: int, has_weighing: bool) -> bool:

@@ -23,6 +23,7 @@ from jaxoff.formats.runtimes import runtime_notes, runtimes_of
 from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.models.params import Params
 from jaxoff.planning.durations import (
+    flops_by_task,
     job_seconds,
 )
 from jaxoff.planning.placing import place_phases
@@ -47,6 +48,7 @@ class Plan(Summarized):
         seconds_by_effort: the time at each `effort` that would not be refused, with the other
             settings as they are.
         spec: what the settings stand for in this job, with no "auto" left.
+        flops: by task, those of its matmuls.
     """
 
     schemes: dict[str, int]
@@ -65,6 +67,7 @@ class Plan(Summarized):
     runtime_notes: dict[str, str]
     seconds_by_effort: dict[str, float]
     spec: dict[str, Any]
+    flops: dict[str, float]
 
     def summary(self) -> dict[str, str]:
         calibration = "none"
@@ -97,6 +100,8 @@ class Plan(Summarized):
         parts = ["plain rounding"]
         if spec["annealing_steps"] is not None:
             parts = [f"a solve of {spec['annealing_steps']} steps"]
+            if not spec["second_stream"]:
+                parts[0] += ", on one stream"
         if epochs := spec["block_epochs"]:
             parts.append("1 epoch of Block-AP" if epochs == 1 else f"{epochs} epochs of Block-AP")
         if spec["e2e_samples"]:
@@ -173,4 +178,5 @@ def plan_job(
         seconds=seconds,
         seconds_by_effort={cfg.effort: seconds},
         spec=described,
+        flops=flops_by_task(architecture, spec),
     )

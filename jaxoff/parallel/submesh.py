@@ -115,7 +115,7 @@ class Submesh:
             shape, self.sharding(PartitionSpec(expert_axes(shape[0], self.sizes) or None))
         )()
 
-    def by_columns(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def by_columns(self, matrices: Any) -> Any:
         """Matrices of one shape, with their columns shared out among as many of the devices as
         divide them.
         """

@@ -8,6 +8,7 @@ from jaxoff.fitting.problems.sublayers import keeps_inner
 from jaxoff.models.parts.experts import ExpertsSpec
 
 FLOAT = 4  # bytes
+_ANNEALING_COPIES = 7  # of the weight, for a layer without a residual
 
 
 class BlockSizes(NamedTuple):
@@ -15,6 +16,7 @@ class BlockSizes(NamedTuple):
 
     kernels: list[int]  # the weights of each
     widest: int  # the most inputs that a layer has
+    sums: list[int]  # the numbers that one stream's solve keeps for each input
     problems: int  # the most that are posed together
     sublayers: int
     tensor_shards: int
@@ -54,6 +56,8 @@ def block_needs(method: Method, sizes: BlockSizes) -> BlockNeeds:
     if not method.solves:
         return BlockNeeds(rounding, training, flows=3, moves=4 + training_moves)
     host = weights * FLOAT  # the rescaled kernels
+    if not method.has_second_stream:
+        return _one_stream_needs(sizes, rounding, host)
     if method.trains:
         host *= 2  # the latents wait there too
     token_bytes = 0
@@ -70,6 +74,26 @@ def block_needs(method: Method, sizes: BlockSizes) -> BlockNeeds:
         # For each sublayer, both streams are written once and read twice, and the quantized one is
         # read a third time to pass it. The other is read once more for the whole block.
         moves=7 * sizes.sublayers + 1 + training_moves,
+    )
+
+
+def _one_stream_needs(sizes: BlockSizes, rounding: int, host: int) -> BlockNeeds:
+    """All the sums are on the device together, and each leaves once its layers are solved."""
+    weights = sum(sizes.kernels)
+    largest = max(sizes.kernels) * FLOAT
+    all_sums = sum(sizes.sums) * FLOAT
+    widest = max(sizes.sums) * FLOAT
+    operands = weights * sizes.operand_bytes
+    measuring = operands + 2 * sizes.forward + widest // 2
+    rescaling = weights * FLOAT + 2 * largest
+    probing = weights * FLOAT + operands + sizes.backward
+    annealing = 2 * widest + _ANNEALING_COPIES * largest
+    return BlockNeeds(
+        preparing=max(rounding, all_sums + max(measuring, rescaling)),
+        fitting=all_sums + sizes.packed + max(probing, annealing),
+        host=host,
+        flows=2,  # before the block and after it
+        moves=2,
     )
 
 

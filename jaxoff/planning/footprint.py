@@ -14,6 +14,7 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import bytes_of
 from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.one_stream import sums_sizes
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.params import Params, checked_leaves
@@ -177,12 +178,12 @@ class Footprint:
         packed_block = result * max(self._block_bytes) // source
         entry = result // len(self._blocks)
 
-        block = block_needs(method, self._block_sizes(packed_block))
+        held_out = min(max(round(method.validation * samples), 1), samples)
+        training = samples - held_out
+        block = block_needs(method, self._block_sizes(packed_block, training * self.length))
         working = block.preparing
         if samples:
             working = max(working, packed_block + self.forward(0, 0).working)  # to score it
-        held_out = min(max(round(method.validation * samples), 1), samples)
-        training = samples - held_out
         inner = self._tokens(self.length) * block.token_bytes // self.rows
         activations = training * (block.flows * self._flow + inner) + 4 * held_out * self._flow
         needs = replace(
@@ -207,11 +208,12 @@ class Footprint:
             needs, bank.each // self._expert_shards, bank.once, traffic=traffic
         )
 
-    def _block_sizes(self, packed: int) -> BlockSizes:
+    def _block_sizes(self, packed: int, tokens: int) -> BlockSizes:
         sublayers = self._largest_block.sublayers
         return BlockSizes(
             kernels=self._kernel_sizes,
             widest=max(map(_widest_moments, self._blueprints)),
+            sums=sums_sizes(self._largest_block, tokens),
             problems=max(len(posed.layers) for each in sublayers for posed in each.problems),
             # The pieces of a block with routed experts need as many stores as three sublayers.
             sublayers=3 if self.architecture.chain.experts else len(sublayers),

@@ -64,7 +64,4 @@ def _place_weighing(blocks: Run, footprint: Footprint, weighing: Weighing) -> Ru
     at_once = min(weighing.samples, weighing.batches_at_once(footprint.length) * weighing.rows)
     footprint = replace(footprint, rows=weighing.rows)
     needs = footprint.backward(at_once, tables_only=weighing.choices is None)
-    if weighing.solves:
-        # It factors each layer's moments, as the solve does.
-        needs = replace(needs, working=max(needs.working, blocks.needs.fitting))
     return Run.place(blocks.machine, needs)

@@ -1,17 +1,20 @@
 """From a `Config` to a `Spec`: each gap is filled once, by the model, format and device."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from jaxoff.core.config import Config
+from jaxoff.core.effort import Effort
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.harms import Weighing
 from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.one_stream import OneStreamSource
 from jaxoff.fitting.problems.sublayers import SublayerSource
 from jaxoff.fitting.spec import Spec, TuningSpec
 from jaxoff.fitting.tables import tables_in
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.params import Params
+from jaxoff.planning.effort import effort_of
 from jaxoff.planning.layers import LayerGrids, choose_layers
 from jaxoff.planning.method import method_of
 from jaxoff.planning.own_training import describe_training
@@ -19,10 +22,7 @@ from jaxoff.planning.workloads import workload_of
 from jaxoff.quant.qarray import describe_grid
 from jaxoff.runtime.machine import Machine
 
-_MOST_WEIGHED_SAMPLES = 128  # where each layer is measured on each of its grids
-# The harm on one grid, or a table's moments, need fewer tokens.
-_WEIGHED_TOKENS_PER_CHANNEL = 6
-_LEAST_WEIGHED_TOKENS = 4096
+_WEIGHED_LENGTH = 256  # for which an effort counts the samples of the backward walk
 
 
 def resolve(
@@ -35,20 +35,22 @@ def resolve(
     architecture = params.architecture
     layers = choose_layers(params, cfg)
     workload = workload or workload_of(machine, params, cfg)
-    method = method_of(cfg.chosen_method, cfg.training, workload.count, workload.length)
+    effort = effort_of(params, cfg)
+    cfg = replace(cfg, method=effort.method, e2e_epochs=effort.e2e_epochs)
+    method = _method(architecture, cfg, effort, workload)
     tuning = None
     if workload.for_tuning is not None:
         tuning = resolve_tuning(cfg, workload.for_tuning, has_reference=True)
     return Spec(
         grids=layers.grids,
         method=method,
-        source=SublayerSource,
+        source=SublayerSource if method.has_second_stream else OneStreamSource,
         workload=workload,
         seed=cfg.seed,
         identity=_identity(cfg, layers, workload, architecture.width),
         settings=cfg.settings(),
         stream_width=architecture.width,
-        weighing=_weighing(architecture, layers, method, workload, cfg.training.rows),
+        weighing=_weighing(architecture, layers, method, effort, workload, cfg.training.rows),
         tuning=tuning,
         measures_peaks=cfg.measures_peaks,
         measures_cache=bool(cfg.kv_cache_bits),
@@ -70,8 +72,23 @@ def resolve_tuning(cfg: Config, workload: Workload, has_reference: bool) -> Tuni
     )
 
 
+def _method(architecture: Architecture, cfg: Config, effort: Effort, workload: Workload) -> Method:
+    method = method_of(effort.method, cfg.training, workload.count, workload.length)
+    if method.solves and effort.annealing_steps is not None:
+        method = replace(method, annealing_steps=effort.annealing_steps)
+    is_scarce = workload.tokens < effort.second_stream_from * architecture.width
+    if method.solves and not method.trains and is_scarce:
+        return replace(method, has_second_stream=False)
+    return method
+
+
 def _weighing(
-    architecture: Architecture, layers: LayerGrids, method: Method, workload: Workload, rows: int
+    architecture: Architecture,
+    layers: LayerGrids,
+    method: Method,
+    effort: Effort,
+    workload: Workload,
+    rows: int,
 ) -> Weighing | None:
     """None if the job has no grid to choose, and no table to fit with data."""
     choices = layers.choices
@@ -80,11 +97,7 @@ def _weighing(
         solved_tables = tuple(tables_in(architecture.chain, layers.grids))
     if choices is None and not solved_tables:
         return None
-    if choices is not None and choices.proxy is None:
-        wanted = _MOST_WEIGHED_SAMPLES
-    else:
-        tokens = max(_WEIGHED_TOKENS_PER_CHANNEL * architecture.width, _LEAST_WEIGHED_TOKENS)
-        wanted = math.ceil(tokens / workload.length)
+    wanted = effort.weighed * math.ceil(_WEIGHED_LENGTH / workload.length)
     return Weighing(choices, solved_tables, min(workload.count, wanted), rows, method.solves)
 
 

@@ -8,7 +8,7 @@ from itertools import tee
 import numpy as np
 
 from jaxoff.core.config import Config
-from jaxoff.core.effort import DRAWN_LENGTH, EFFORTS, OWN_SHARE, WRITTEN_LENGTH
+from jaxoff.core.effort import DRAWN_LENGTH, EFFORTS, OWN_SHARE, WRITTEN_LENGTH, Effort
 from jaxoff.core.errors import JaxoffError
 from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.selection import Selection, check_length, select_samples
@@ -16,11 +16,13 @@ from jaxoff.data.sources import Data
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.data.training import TrainingEncoder
 from jaxoff.models.params import Params
-from jaxoff.planning.writing import affordable_texts
+from jaxoff.planning.effort import effort_of, is_wide
 from jaxoff.runtime.machine import Machine
 
 _SPARE = 1 / 8  # so many more samples are written than kept
 _BLENDED_LENGTH = 256  # several such texts are joined to stand beside a longer sample of the data
+# Each token of a text takes a walk over all the weights, which many short texts share.
+_WIDE_MODELS_LENGTH = 64
 # Each step of a distillation unpacks all the weights, so it takes up to so many tokens. But a pass
 # keeps at least `DISTILLING_STEPS`.
 _TOKENS_PER_STEP = 1024
@@ -31,14 +33,14 @@ _TUNING = 1
 
 
 def workload_of(machine: Machine, params: Params, cfg: Config) -> Workload:
-    epochs = _distilling_epochs(params, cfg)
-    if not epochs:
-        return _calibration(machine, params, cfg)
+    effort = effort_of(params, cfg)
+    if not effort.e2e_epochs:
+        return _calibration(machine, params, cfg, effort)
     data = again = cfg.data
     if isinstance(cfg.data, Iterator):
         data, again = tee(cfg.data)
-    calibration = _calibration(machine, params, replace(cfg, data=data))
-    tuning = _distillation(machine, params, _for_tuning(cfg, again), calibration, epochs)
+    calibration = _calibration(machine, params, replace(cfg, data=data), effort)
+    tuning = _distillation(machine, params, _for_tuning(cfg, again), calibration, effort)
     rows = cfg.training.rows
     if cfg.training.batch_size == "auto":
         rows = distilling_rows(tuning.count, tuning.length)
@@ -50,11 +52,6 @@ def distilling_rows(samples: int, length: int) -> int:
     return max(min(_TOKENS_PER_STEP // length, samples // DISTILLING_STEPS), 1)
 
 
-def _distilling_epochs(params: Params, cfg: Config) -> int:
-    """An effort asks for none where there is no distribution of tokens to follow."""
-    return cfg.chosen_epochs if params.architecture.head.predicts_tokens else cfg.given_epochs
-
-
 def tuning_workload(
     machine: Machine, params: Params, cfg: Config, learns_data: bool = False
 ) -> Workload:
@@ -63,13 +60,14 @@ def tuning_workload(
     With `learns_data`, the data's own tokens are the targets, so its rows are a fine-tune's.
     """
     cfg = _for_tuning(cfg, cfg.data)
+    effort = EFFORTS[cfg.effort]
     if cfg.data is None:
-        workload = _written(machine, params, cfg, _TUNING)
+        workload = _written(machine, params, cfg, effort, _TUNING)
     else:
         encoder = None
         if learns_data:
             encoder = TrainingEncoder(params, answers_only=False)
-        workload = _of_given(params, _draw(machine, params, cfg, encoder).samples)
+        workload = _of_given(params, _draw(machine, params, cfg, effort, encoder).samples)
     return replace(workload, passes=cfg.given_epochs or 1, rows=cfg.training.rows)
 
 
@@ -78,47 +76,50 @@ def _for_tuning(cfg: Config, data: object) -> Config:
     return replace(cfg, data=data, seq_len=seq_len)
 
 
-def _calibration(machine: Machine, params: Params, cfg: Config) -> Workload:
+def _calibration(machine: Machine, params: Params, cfg: Config, effort: Effort) -> Workload:
     fits_nothing = cfg.method == "rtn" and not (cfg.allocates or cfg.measures_peaks)
     if cfg.data is None:
         if fits_nothing and cfg.column is None:
             return Workload(0, 0)
-        return _written(machine, params, cfg, _CALIBRATION)
-    given, are_ids = _draw(machine, params, cfg)
+        return _written(machine, params, cfg, effort, _CALIBRATION)
+    given, are_ids = _draw(machine, params, cfg, effort)
     if fits_nothing:
         return _of_given(params, given)
     share = _own_share(params, cfg, by_default=0 if are_ids else OWN_SHARE)
     rows = round(share / (1 - share) * given.tokens / given.length)
-    return _blend(params, cfg, given, rows, _CALIBRATION)
+    return _blend(params, given, rows, _CALIBRATION)
 
 
 def _distillation(
-    machine: Machine, params: Params, cfg: Config, calibration: Workload, epochs: int
+    machine: Machine, params: Params, cfg: Config, calibration: Workload, effort: Effort
 ) -> Workload:
     """As many samples for each epoch as the blocks had, and as far as possible other ones."""
+    epochs = effort.e2e_epochs
     if calibration.given is None:
-        return _written(machine, params, cfg, _TUNING, epochs)
+        return _written(machine, params, cfg, effort, _TUNING, epochs)
     if cfg.is_efficientqat or not params.architecture.writes_text:
-        return replace(_of_given(params, _draw(machine, params, cfg).samples), passes=epochs)
+        return replace(
+            _of_given(params, _draw(machine, params, cfg, effort).samples), passes=epochs
+        )
     # The next token of the model's own text teaches it nothing.
     share = _own_share(params, cfg, OWN_SHARE) if cfg.tuning.loss != "next_token" else 0
     wanted = epochs * calibration.count
-    pool, _ = _draw(machine, params, replace(cfg, samples=wanted + len(calibration.given)))
+    pool, _ = _draw(machine, params, replace(cfg, samples=wanted + len(calibration.given)), effort)
     if (len(pool), pool.length) == (len(calibration.given), calibration.given.length) and not share:
         # In this order, the same are held out.
         return replace(_of_given(params, calibration.given), passes=epochs)
-    from_data = max(wanted - _own_rows(params, cfg, round(share * wanted), pool.length), 1)
+    from_data = max(wanted - round(share * wanted), 1)
     given = pool[np.argsort(pool.seen_shares(calibration.given), kind="stable")[:from_data]]
     own_rows = wanted - len(given) if share else 0
-    workload = _blend(params, cfg, given, own_rows, _TUNING)
+    workload = _blend(params, given, own_rows, _TUNING)
     return replace(workload, passes=round(wanted / workload.count))
 
 
 def _draw(
-    machine: Machine, params: Params, cfg: Config, encoder: Encoder | None = None
+    machine: Machine, params: Params, cfg: Config, effort: Effort, encoder: Encoder | None = None
 ) -> Selection:
     data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
-    count = _for_device(machine, EFFORTS[cfg.effort].drawn)
+    count = _for_device(machine, effort.drawn)
     length = _for_device(machine, DRAWN_LENGTH)
     return select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, length, encoder)
 
@@ -144,7 +145,9 @@ def _own_share(params: Params, cfg: Config, by_default: float) -> float:
     return cfg.own_share
 
 
-def _written(machine: Machine, params: Params, cfg: Config, draw: int, times: int = 1) -> Workload:
+def _written(
+    machine: Machine, params: Params, cfg: Config, effort: Effort, draw: int, times: int = 1
+) -> Workload:
     architecture = params.architecture
     if cfg.column is not None:
         raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
@@ -156,33 +159,23 @@ def _written(machine: Machine, params: Params, cfg: Config, draw: int, times: in
     usual_length = min(_for_device(machine, WRITTEN_LENGTH), architecture.positions.trained)
     length = usual_length if cfg.seq_len == "auto" else cfg.seq_len
     check_length(architecture.positions, length, "seq_len")
-    usual_count = _for_device(machine, EFFORTS[cfg.effort].written)
+    usual_count = _for_device(machine, effort.written)
     count = times * (usual_count if cfg.samples == "auto" else cfg.samples)
-    return Workload(count, length, own=_own_text(params, count, length, draw))
+    return Workload(count, length, own=_own_text(params, count, length, length, draw))
 
 
-def _blend(params: Params, cfg: Config, given: Samples, rows: int, draw: int) -> Workload:
-    """With up to so many `rows` of the model's own."""
-    if not (rows := _own_rows(params, cfg, rows, given.length)):
+def _blend(params: Params, given: Samples, rows: int, draw: int) -> Workload:
+    """With so many `rows` of the model's own."""
+    if not rows:
         return _of_given(params, given)
-    parts, length = _parts_of(given.length)
-    own = _own_text(params, rows * parts, length, draw)
+    own = _own_text(params, rows, given.length, _BLENDED_LENGTH, draw)
     return replace(_of_given(params, given), count=len(given) + rows, own=own)
 
 
-def _own_rows(params: Params, cfg: Config, rows: int, sample_length: int) -> int:
-    """Unless it is asked for, a large model's own text must not hold up a job that has data."""
-    parts, length = _parts_of(sample_length)
-    if rows and cfg.own_share == "auto":
-        return min(rows, affordable_texts(params, length) // parts)
-    return rows
-
-
-def _parts_of(sample_length: int) -> tuple[int, int]:
-    """How many texts make a sample, and their length."""
-    parts = math.ceil(sample_length / _BLENDED_LENGTH)
-    return parts, math.ceil(sample_length / parts)
-
-
-def _own_text(params: Params, kept: int, length: int, draw: int) -> OwnText:
-    return OwnText(params, kept + int(_SPARE * kept), kept, length, draw)
+def _own_text(params: Params, samples: int, length: int, longest: int, draw: int) -> OwnText:
+    """For so many samples of that length, each joined from texts of up to `longest` tokens."""
+    if is_wide(params.architecture):
+        longest = _WIDE_MODELS_LENGTH
+    parts = math.ceil(length / longest)
+    kept = samples * parts
+    return OwnText(params, kept + int(_SPARE * kept), kept, math.ceil(length / parts), draw)

@@ -16,130 +16,75 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
-from jax.typing import DTypeLike
 
 from jaxoff.quant.grids.base import Grid, Groups, Latent
+from jaxoff.quant.hessians import RESOLVENT_PENALTY, Hessian, InputHessian
 
-FIRST_PENALTY = 0.5
-LAST_PENALTY = 0.9
-_RESOLVENT_PENALTY = 0.5
-# Two resolvents shrink the step too much. It would diverge if this times _RESOLVENT_PENALTY^2 / rho
-# passed 2.
+
+class Schedule(NamedTuple):
+    first_penalty: float
+    last_penalty: float
+    relaxation: float  # by which each change of V is lengthened
+
+
+_THOROUGH = Schedule(0.5, 0.9, 1.0)
+# A few iterations have no time to settle from a low penalty, so they start higher and step further.
+_QUICK = Schedule(0.7, 1.0, 1.4)
+_MOST_QUICK_ITERATIONS = 8
+# Two resolvents shrink the step too much. It would diverge if the whole relaxation times
+# RESOLVENT_PENALTY^2 / rho passed 2.
 _TWO_SIDED_RELAXATION = 3.6
 _MOST_PROLONGING = 12
-_MOST_SWEEPS = 16
-_LEAST_SWEEP = 192
-
-
-class Hessian(NamedTuple):
-    """H or G, as `root * C * root^T`, where C has ones on its diagonal."""
-
-    root: jax.Array  # [n], of the diagonal
-    # [n, n], P = (I + C / rho)^-1. It stands for C too, since P C = rho (I - P).
-    resolvent: jax.Array
-
-    @classmethod
-    def of(cls, matrix: jax.Array) -> "Hessian":
-        root = jnp.sqrt(jnp.diag(matrix))
-        return cls(
-            root, invert(jnp.eye(len(matrix)) + matrix / root / root[:, None] / _RESOLVENT_PENALTY)
-        )
-
-    def astype(self, dtype: DTypeLike) -> "Hessian":
-        """The iterations multiply in that dtype."""
-        return self._replace(resolvent=self.resolvent.astype(dtype))
-
-    @property
-    def independence(self) -> jax.Array:
-        """1 if the channels are uncorrelated, and near 0 if a few directions hold nearly all of
-        them.
-        """
-        return (1 + _RESOLVENT_PENALTY) * (1 - jnp.diag(self.resolvent).astype(jnp.float32).mean())
-
-
-def invert(matrix: jax.Array) -> jax.Array:
-    """A positive definite one, by Goodnight's sweeps (1979) over runs of its columns.
-
-    Each sweep is one product, added in place. Solving against the identity would take three more
-    such matrices.
-    """
-    width = len(matrix)
-    most = min(max(width // _LEAST_SWEEP, 1), _MOST_SWEEPS)
-    sweeps = next(count for count in range(most, 0, -1) if width % count == 0)
-    size = width // sweeps
-
-    def sweep(index: jax.Array, matrix: jax.Array) -> jax.Array:
-        rows = jax.lax.dynamic_slice_in_dim(matrix, index * size, size)
-        pivot = jnp.linalg.cholesky(
-            jax.lax.dynamic_slice_in_dim(rows, index * size, size, 1), symmetrize_input=False
-        )
-        # With the identity taken off the pivot, one product also updates its rows and columns, but
-        # leaves 2 I on it.
-        rows -= jnp.arange(width) == index * size + jnp.arange(size)[:, None]
-        rows = jnp.matmul(
-            solve_triangular(pivot, jnp.eye(size), lower=True), rows, precision="highest"
-        )
-        return matrix + jnp.matmul(-rows.T, rows, precision="highest")
-
-    return 2 * jnp.eye(width) - jax.lax.fori_loop(0, sweeps, sweep, matrix)
 
 
 def anneal(
     weight: jax.Array,
-    residual: jax.Array,
-    inputs: Hessian,
+    residual: jax.Array | None,
+    inputs: InputHessian,
     outputs: Hessian | None,
     steps: int,
     grid: Grid,
 ) -> Latent:
-    """`weight` and `residual`, R, are [in, out]. `inputs` is H. `outputs` is G, or None for the
-    identity.
+    """`weight` and `residual`, R, are [in, out]. `inputs` is H, and `outputs` is G.
 
-    `steps` is for independent channels. Correlated ones have more to gain, and take more.
+    None stands for an R of 0, and for the identity as G. `steps` is for independent channels.
+    Correlated ones have more to gain, and take more.
     """
     independence = inputs.independence * (1 if outputs is None else outputs.independence)
-    iterations = jnp.round(steps * jnp.clip(independence**-2, 1, _MOST_PROLONGING)).astype(
-        jnp.int32
-    )
-    dtype = inputs.resolvent.dtype
+    prolonging = jnp.clip(independence**-2, 1, _MOST_PROLONGING)
+    iterations = jnp.round(steps * prolonging).astype(jnp.int32)
+    is_quick = iterations <= _MOST_QUICK_ITERATIONS
+    first, last, relaxation = jnp.where(is_quick, jnp.array(_QUICK), jnp.array(_THOROUGH))
+    if outputs is not None:
+        relaxation *= _TWO_SIDED_RELAXATION
     importance = inputs.root**2
-    # In which each weight's curvature is 1.
+    # In this unit each weight's curvature is 1.
     unit = inputs.root[:, None] * (1 if outputs is None else outputs.root)
 
-    def times(left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.matmul(
-            left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32
-        )
-
     def times_output_resolvent(matrix: jax.Array) -> jax.Array:
-        return matrix if outputs is None else times(matrix, outputs.resolvent)
+        return matrix if outputs is None else outputs.resolve_columns(matrix)
 
     def times_output_hessian(matrix: jax.Array) -> jax.Array:
-        """And times its resolvent."""
-        return (
-            matrix
-            if outputs is None
-            else _RESOLVENT_PENALTY * (matrix - times_output_resolvent(matrix))
-        )
+        """Times G's C, and times its resolvent too."""
+        if outputs is None:
+            return matrix
+        return RESOLVENT_PENALTY * (matrix - outputs.resolve_columns(matrix))
 
-    linear_term = times(inputs.resolvent, residual / inputs.root[:, None] ** 2 * unit)
-    start = weight + linear_term / _RESOLVENT_PENALTY / unit
-    linear_term = times_output_hessian(linear_term)
+    start = weight
+    linear_term: jax.Array | float = 0
+    if residual is not None:
+        resolved = inputs.resolve_rows(residual / importance[:, None] * unit)
+        start += resolved / RESOLVENT_PENALTY / unit
+        linear_term = times_output_hessian(resolved)
 
     def iterate(index: jax.Array, state: tuple[jax.Array, Groups]) -> tuple[jax.Array, Groups]:
         v, groups = state
         z, groups = grid.project(v, groups, importance)
-        penalty = FIRST_PENALTY * (LAST_PENALTY / FIRST_PENALTY) ** (index / (iterations - 1))
+        penalty = first * (last / first) ** (index / jnp.maximum(iterations - 1, 1))
         dual = (v - z) * unit
-        error = times_output_hessian((z - weight) * unit) * (_RESOLVENT_PENALTY / penalty)
-        change = (
-            times(inputs.resolvent, times_output_resolvent(dual) - error)
-            + error
-            - linear_term / penalty
-        )
-        return v - (1 if outputs is None else _TWO_SIDED_RELAXATION) * change / unit, groups
+        error = times_output_hessian((z - weight) * unit) * (RESOLVENT_PENALTY / penalty)
+        change = inputs.resolve_rows(times_output_resolvent(dual) - error) + error
+        return v - relaxation * (change - linear_term / penalty) / unit, groups
 
-    return Latent.of(
-        *jax.lax.fori_loop(0, iterations, iterate, (start, grid.search_roughly(start, importance)))
-    )
+    groups = grid.search_roughly(start, importance)
+    return Latent.of(*jax.lax.fori_loop(0, iterations, iterate, (start, groups)))

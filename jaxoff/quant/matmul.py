@@ -14,6 +14,9 @@ from jaxoff.quant.qarray import QArray
 
 FEW_TOKENS = 2  # up to so many, a packed matrix is multiplied as it is
 
+# GPUs default to TF32, which is too coarse for differences of moments.
+exact_matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -126,15 +129,16 @@ def _product(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 
 
+def transposed_copy(matrices: jax.Array) -> jax.Array:
+    """The last two axes swapped in memory too, so that XLA cannot fold that into a product."""
+    return jax.lax.optimization_barrier(matrices.mT.ravel()).reshape(matrices.mT.shape)
+
+
 def _transposed(matrices: jax.Array, compute: Compute) -> jax.Array:
-    """XLA's CPU backend multiplies in bf16 only what is not transposed, so there
-    this makes a copy.
+    """XLA's CPU backend has its quick kernels only for what is not transposed. Without them a
+    product takes more than twice as long, and is never in bf16.
     """
-    if not compute.on_cpu or compute.dtype == jnp.float32:
-        return matrices.mT
-    return jax.lax.optimization_barrier(matrices.mT.astype(compute.dtype).ravel()).reshape(
-        matrices.mT.shape
-    )
+    return transposed_copy(matrices.astype(compute.dtype)) if compute.on_cpu else matrices.mT
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -13,8 +13,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.admm import Hessian, anneal
+from jaxoff.quant.admm import anneal
 from jaxoff.quant.grids.base import Grid, Latent
+from jaxoff.quant.hessians import Hessian, InputHessian, LowRankHessian
+from jaxoff.quant.symmetric import whitened
 
 # Few tokens are easy to overfit: hence heavy damping, and only part of the least-squares step.
 # These three are for a scarcity of 1, and follow it.
@@ -23,9 +25,7 @@ MEDIAN_DAMPING = 0.6
 STEP_WITHHELD = 0.1
 _TOKENS_PER_CHANNEL = 27  # at which the scarcity is 1
 OUTPUT_DAMPING = 1.0  # G is only an estimate
-
-# GPUs default to TF32, which is too coarse for differences of moments.
-exact_matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+_SKETCH_RIDGE = 1e-3  # a few huge tokens can make the sums of buckets nearly dependent
 
 
 def scarcity_of(tokens: int, width: int) -> float:
@@ -47,33 +47,42 @@ def input_hessian(gram: jax.Array, scarcity: jax.Array) -> Hessian:
 
 
 @jax.jit
-def output_hessian(sensitivity: jax.Array) -> Hessian:
-    """Of the damped G."""
-    g = jnp.diag(sensitivity)
-    return Hessian.of(sensitivity + jnp.diag(OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30))
+def sketched_hessian(
+    energies: jax.Array, products: jax.Array, core: jax.Array, scarcity: jax.Array
+) -> LowRankHessian:
+    """Of the damped H, from a sketch S of the inputs X, [tokens, rank].
+
+    It has H's diagonal, `energies`, and of the rest what S explains (Nystrom's method). `products`
+    is S^T X, and `core` is S^T S.
+    """
+    size = jnp.sqrt(jnp.diag(core) + 1e-30)
+    correlations = core / size / size[:, None] + _SKETCH_RIDGE * jnp.eye(len(core))
+    factor = whitened(correlations, products / size[:, None])
+    return LowRankHessian.of(energies + damping(energies, scarcity), factor)
 
 
 @jax.jit
-def remaining_share(gram: jax.Array, scarcity: jax.Array) -> jax.Array:
-    """Of plain rounding's output error, about what the solve leaves: what no less important row can
-    make up for.
-    """
-    h = jnp.diag(gram)
-    damped = (gram + jnp.diag(damping(h, scarcity)))[jnp.argsort(h)][:, jnp.argsort(h)]
-    return (jnp.diag(jnp.linalg.cholesky(damped, symmetrize_input=False)) ** 2).sum() / jnp.trace(
-        damped
-    )
+def output_hessian(sensitivity: jax.Array) -> Hessian:
+    """Of the damped G, which may be given as the blocks on its diagonal."""
+    g = jnp.diagonal(sensitivity, axis1=-2, axis2=-1)
+    added = OUTPUT_DAMPING * g + 1e-4 * g.mean() + 1e-30
+    return Hessian.of(sensitivity + added[..., None] * jnp.eye(g.shape[-1]))
 
 
 @partial(jax.jit, static_argnames=("steps", "grid"))
 def solve_layer(
     weight: jax.Array,
-    residual: jax.Array,
-    inputs: Hessian,
+    residual: jax.Array | None,
+    inputs: InputHessian,
     outputs: Hessian | None,
     scarcity: jax.Array,
     steps: int,
     grid: Grid,
 ) -> Latent:
-    """`residual` is C - H W, [in, out]. `outputs` is None if all directions count alike."""
-    return anneal(weight, (1 - STEP_WITHHELD * scarcity) * residual, inputs, outputs, steps, grid)
+    """`residual` is C - H W, [in, out], or None if the layer should only stay as it is.
+
+    `outputs` is None if all directions count alike.
+    """
+    if residual is not None:
+        residual *= 1 - STEP_WITHHELD * scarcity
+    return anneal(weight.astype(jnp.float32), residual, inputs, outputs, steps, grid)

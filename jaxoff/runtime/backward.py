@@ -24,6 +24,7 @@ from jaxoff.runtime.walk import Chain, Visit, bind_sharded
 Sink = Callable[[str, Any, Any], None]
 # For each batch: token ids, and the gradients of their rows.
 Rows = list[tuple[np.ndarray, np.ndarray]]
+_BACKWARD_COST = 3  # of a stage, in forward passes
 
 
 def backward(
@@ -33,6 +34,7 @@ def backward(
     wanted: Collection[str],
     sink: Sink,
     squared: bool = False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> None:
     """
     Args:
@@ -41,13 +43,18 @@ def backward(
             its dense matrix.
         squared: sum each batch's squared gradient instead, which is the diagonal of the Fisher
             matrix. Not `Rows`.
+        on_progress: gets the work that is done and all of it, in forward passes of a stage.
     """
+    done = 0
+    total = (1 + _BACKWARD_COST) * len(chain.stages)
     inputs: list[tuple[Store, Store | None]] = []
     for group in chain.groups():
         for run in _runs(chain, group):
             within, outputs = _forward(run, flows, chain.overlap)
             inputs.append((flows, within))
             flows = outputs
+            done += len(run)
+            on_progress(done, total)
     cotangents = through_head(flows)
     del flows, outputs, within
 
@@ -65,6 +72,8 @@ def backward(
             cotangents = _back_through(walkers, *inputs.pop(), cotangents, chain.overlap)
             for walker in reversed(walkers):
                 walker.deliver(sink)
+            done += _BACKWARD_COST * len(run)
+            on_progress(done, total)
             if needed[0].stage is first:
                 return
 

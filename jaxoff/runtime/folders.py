@@ -21,10 +21,12 @@ from jaxoff.formats.destination import nearest_existing
 from jaxoff.formats.json_files import entries_of
 
 SPILL = "spill"
+JOB = "jaxoff-job"  # the start of a folder's name
+TEXT = "jaxoff-text"  # the same, for a model's own text
 JOB_FILE = "job.json"
 _RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
-_FOLDER_NAME = re.compile(r"jaxoff-(job-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
+_FOLDER_NAME = re.compile(r"jaxoff-((job|text)-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
 ENTRY_NAME = re.compile(
     r"(result|widths|start|peaks|cache-peaks|(block|samples|state|table)-\d+)\.(json|safetensors)"
 )
@@ -41,14 +43,14 @@ class BusyError(JaxoffError):
 
 
 @contextmanager
-def hold_folder(folder: Path) -> Iterator[Path]:
+def hold_folder(folder: Path, waits: bool = False) -> Iterator[Path]:
     """The operating system lets go of the lock when its process dies, so a dead job holds nobody
     up.
     """
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+            stack.enter_context(FileLock(folder / _LOCK, timeout=-1 if waits else 0))
         except Timeout as error:
             raise BusyError(
                 f"The same job is running already, in {folder}. Wait for it, or stop it."
@@ -62,9 +64,9 @@ def hold_folder(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def hold_job_folder(folder: Path) -> Iterator[None]:
+def hold_job_folder(folder: Path, waits: bool = False) -> Iterator[None]:
     """Hold a job's folder. It can expire only from the time that the job last ended well."""
-    with hold_folder(folder):
+    with hold_folder(folder, waits):
         disk.discard_work(folder / _RETURNED)
         # A killed run's, which one that needs no disk would leave.
         disk.discard_work(folder / SPILL)
@@ -138,17 +140,19 @@ def _ours(root: Path) -> list[Path]:
 
 def _describe(folder: Path) -> tuple[str, str]:
     job = entries_of(folder / JOB_FILE)
-    done = (
-        f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks"
-        if job
-        else "scratch"
-    )
-    done = "tuning" if job.get("blocks") == 0 else done
+    finished = "finished, not exported"
+    if folder.name.startswith(TEXT):
+        done = "the model's own text"
+        finished = f"{done}, kept for later jobs"
+    elif not job:
+        done = "scratch"
+    elif job.get("blocks") == 0:
+        done = "tuning"
+    else:
+        done = f"{len(list(folder.glob('block-*.json')))} of {job.get('blocks')} blocks"
     try:
         with hold_folder(folder):
-            state = (
-                "finished, not exported" if (folder / _RETURNED).exists() else f"stopped, {done}"
-            )
+            state = finished if (folder / _RETURNED).exists() else f"stopped, {done}"
     except BusyError:
         state = f"running, {done}"
     return str(job.get("model") or "-"), state

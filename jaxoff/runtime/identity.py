@@ -17,19 +17,20 @@ from jaxoff.models.params import Params, checked_leaves, has_architecture
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import is_quantized
+from jaxoff.runtime.folders import JOB
 from jaxoff.runtime.journal import JOURNAL_VERSION
 
 # Raise it when blocks that were fitted before can no longer stand beside new ones.
 RECIPE_VERSION = 3
 
 
-def job_folder(root: Path, identity: Sequence[object]) -> Path:
+def job_folder(root: Path, identity: Sequence[object], kind: str = JOB) -> Path:
     """`identity` is all that decides the result, and nothing else: no paths, times or placement."""
     digest = json_digest([JOURNAL_VERSION, RECIPE_VERSION, *identity])[:16]
     hosts.check_same(digest, "model, data or setting")
     if hosts.is_first():
-        return root / f"jaxoff-job-{digest}"
-    return root / f"jaxoff-job-{digest}-{jax.process_index()}"
+        return root / f"{kind}-{digest}"
+    return root / f"{kind}-{digest}-{jax.process_index()}"
 
 
 def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -> str:

@@ -19,6 +19,7 @@ from jaxoff.core.filemap import read_mapped
 from jaxoff.core.sizes import bytes_of
 from jaxoff.formats.json_files import entries_of, json_digest, write_json
 from jaxoff.formats.tensor_files import LazyTensor, map_tensors, write_tensors
+from jaxoff.formats.upgrades import DEFAULTS_VERSION
 from jaxoff.models.names import Leaves
 from jaxoff.parallel import hosts
 from jaxoff.quant.qarray import QArray, is_quantized, split_parts
@@ -41,7 +42,11 @@ class Journal:
         self._older_state = 0
         self._job = entries_of(folder / JOB_FILE)
         self._job.update(
-            version=JOURNAL_VERSION, model=model, blocks=blocks, jaxoff=jaxoff.__version__
+            version=JOURNAL_VERSION,
+            model=model,
+            blocks=blocks,
+            jaxoff=jaxoff.__version__,
+            defaults=DEFAULTS_VERSION,
         )
         commit(folder / JOB_FILE, lambda path: write_json(path, self._job))
         adopt(folder)

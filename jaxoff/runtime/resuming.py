@@ -14,8 +14,8 @@ from jaxoff.runtime.run import Run
 
 _STARTS_AFRESH = (
     "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. "
-    "If it was this command's, its samples or its grids are now chosen otherwise. With data, "
-    "--own-share 0 may still find it, and for stages of your own Training(init='rtn') does."
+    "If it was this command's, its samples, grids or method are now chosen otherwise. The "
+    "changelog's upgrade steps say which settings still find it."
 )
 
 
@@ -48,6 +48,15 @@ def open_journal(
         yield journal
 
 
+@contextmanager
+def open_kept_text(run: Run, identity: Sequence[object], model: str | None) -> Iterator[Journal]:
+    """Hold the journal of a model's own text, once any job that is writing it has finished."""
+    folder = job_folder(run.machine.root, identity, folders.TEXT)
+    with folders.hold_job_folder(folder, waits=True):
+        folders.check_disk(folder, run.usage.disk)
+        yield Journal(folder, model, blocks=0)
+
+
 def record_compute(run: Run, journal: Journal, is_resumed: bool) -> None:
     """Say so if the journal's work was done with other arithmetic than the rest will be."""
     now = f"{run.compute.precision} matmuls on {run.compute.platform}"
@@ -57,7 +66,7 @@ def record_compute(run: Run, journal: Journal, is_resumed: bool) -> None:
 
 
 def _tell_of_earlier_jobs(run: Run, root: Path, model: str | None) -> None:
-    for path in sorted(root.glob(f"jaxoff-job-*/{folders.JOB_FILE}")):
+    for path in sorted(root.glob(f"{folders.JOB}-*/{folders.JOB_FILE}")):
         job = entries_of(path)
         if job.get("model") == model and is_of_earlier_method(job):
             run.notify(Note(_STARTS_AFRESH.format(path.parent)))

@@ -121,7 +121,7 @@ def test_every_folding_leaves_a_familys_logits_as_they_are(family):
             for sublayer in sublayers
             for each in sublayer.foldings()
         ]
-        after = jax.jit(partial(rescale, sublayers, False, grids))(weights, sizes)
+        after = jax.jit(partial(rescale, sublayers, False, grids))(weights, sizes).weights
         changed |= {
             full: after[own]
             for full, own in stage.leaves.items()

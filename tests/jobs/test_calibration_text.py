@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxoff
-from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Tuning
+from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Training, Tuning
 from jaxoff.data.openings import draw_openings, keep_most_varied
 from jaxoff.data.phrases import CODE, LANGUAGES
 from jaxoff.fitting import fit, own_text
@@ -134,8 +134,9 @@ def test_a_cache_that_does_not_fit_is_written_in_parts_to_the_same_text(llama):
         return place_writing(machine_for(llama, cfg), llama, samples)
 
     def written(writing):
+        writer = own_text.Writer(llama, digest=str(writing.rows))  # so that it finds no kept text
         with open_journal(writing.run, [writing.rows], None) as journal:
-            return own_text.all_samples(llama, samples, 0, writing, journal).columns["input_ids"]
+            return own_text.all_samples(writer, samples, 0, writing, journal).columns["input_ids"]
 
     samples = workload(llama, samples=64, seq_len=64)
     whole = placed()
@@ -173,13 +174,36 @@ def test_only_text_is_blended_unless_the_share_is_given(llama, folder_of):
     assert tuning_workload(machine_for(llama, cfg), llama, cfg).own is None
 
 
-def test_a_huge_model_with_data_writes_only_if_asked(tmp_path, llama):
+def test_a_wide_model_writes_many_short_texts(tmp_path, llama):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    huge, settings = load_shapes(tmp_path), {"data": ["abc" * 3000], "samples": 4, "seq_len": 600}
+    huge = load_shapes(tmp_path)
     huge.assets = llama.assets
-    assert workload(huge, **settings).own is None
-    own = workload(huge, **settings, own_share=0.5).own
-    assert (own.kept, own.length) == (12, 200)
+    own = workload(huge, data=["abc" * 3000], samples=4, seq_len=600).own
+    assert (own.kept, own.length) == (20, 60)
+
+
+def test_a_later_job_finds_the_text_of_the_same_model_and_seed(llama, run, monkeypatch):
+    def job(params=llama, **settings):
+        parts.clear()
+        small = {"data": None, "samples": 32, "seq_len": 24, "method": "solve"}
+        return quantized(params, **small | settings).report.calibration, len(parts)
+
+    def noting(*arguments):
+        parts.append(decode(*arguments))
+        return parts[-1]
+
+    parts = []
+    decode = own_text.decode
+    monkeypatch.setattr(own_text, "decode", noting)
+    first, written = job()
+    assert written == 1
+    assert job(training=Training(validation=0.1)) == (first, 0)
+    assert job(seed=1)[1] == 1
+    other = llama.with_leaves({"model.norm.scale": 2 * llama["model"]["norm"]["scale"]})
+    assert job(other)[1] == 1
+    assert run("cache")[1].count("own text, kept for later jobs") == 3
+    run("cache", "--clean")
+    assert job() == (first, 1)
 
 
 def test_the_distillation_reads_what_the_blocks_have_not(llama):

@@ -18,8 +18,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import jaxoff.jobs.quantize  # noqa: F401 (it loads the solver's callers)
-from jaxoff.quant.admm import Hessian
 from jaxoff.quant.grids.base import Latent
+from jaxoff.quant.hessians import Hessian
 from jaxoff.quant.solver import solve_layer
 
 _TOLERANCE = 1e-4  # another order of sums moves a problem by about 1e-6

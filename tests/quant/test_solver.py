@@ -6,11 +6,11 @@ import pytest
 from jaxoff.core.compute import Compute
 from jaxoff.fitting.problems.moments import Moments, add_moments, finish_moments
 from jaxoff.models.parts.sublayer import Terms
-from jaxoff.quant.admm import invert
 from jaxoff.quant.grids.base import expand_groups
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import plain_latent
 from jaxoff.quant.solver import damping, input_hessian, output_hessian, solve_layer
+from jaxoff.quant.symmetric import invert
 from tests.tiny import stock_compiler_options
 
 GRID = IntGrid(3, 32, False)

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxoff.fitting.problems.moments import Moments
+from jaxoff.fitting.problems.moments import Moments, Sums
 from jaxoff.quant.qarray import QArray
 
 Tree = TypeVar("Tree")
+Matrices = tuple[jax.Array, jax.Array | None]  # a weight, and its residual if it has one
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,18 @@ class LayerProblem:
     Attributes:
         weights: by the kernel's name, [in, out], on the device. Each is looked up when its turn
             comes, so that a mapping can read them one at a time.
-        sums: as `add_moments` leaves them.
+        sums: as `add_moments` or `add_to_sketch` leaves them.
         scarcity: of the tokens that were summed, as `scarcity_of` gives it.
         writes: the targets of the sums are the layer's wanted outputs. Otherwise they are how far
             its inputs are from those at full precision.
-        directions: by kernel, G, [out, out]: the moments of the gradient of its output. For a
-            kernel without them, all directions count alike.
+        directions: by kernel, G, [out, out] or the blocks on its diagonal: the moments of the
+            gradient of its output. For a kernel without them, all directions count alike.
         adapted: by kernel, its sum with the adapter that stands beside it, if one does.
         prior: sums that each expert of a bank counts beside its own.
     """
 
     weights: Mapping[str, jax.Array]
-    sums: Moments
+    sums: Sums
     scarcity: jax.Array
     writes: bool = False
     directions: dict[str, jax.Array] = field(default_factory=dict)
@@ -70,8 +71,8 @@ class ProblemSource(ABC):
         Later problems should be measured on inputs that carry its error.
         """
 
-    def spread(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        """A weight and its residual, laid out on the devices that anneal them."""
+    def spread(self, matrices: Matrices) -> Matrices:
+        """Laid out on the devices that anneal them."""
         return matrices
 
     def gather(self, name: str, result: Tree) -> Tree:

@@ -13,7 +13,7 @@ from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.tasks import IGNORED
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.parallel.submesh import Submesh
-from jaxoff.quant.solver import exact_matmul
+from jaxoff.quant.matmul import exact_matmul
 
 _MOST_TOKENS = 2**14
 _LEAST_SHARE = 0.1  # of the median channel's sensitivity

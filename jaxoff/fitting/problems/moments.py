@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -11,10 +10,11 @@ import jax.numpy as jnp
 from jaxoff.core.compute import Compute
 from jaxoff.models.parts.sublayer import Terms
 from jaxoff.parallel.submesh import Submesh
-from jaxoff.quant.matmul import transposed_product
+from jaxoff.quant.matmul import product, transposed_product
+from jaxoff.quant.rounding import round_to_dtype
+from jaxoff.quant.symmetric import add_to_upper, mirrored
 
-_STRIP = 384  # the least rows of H that are worth a product of their own
-_MOST_STRIPS = 4
+_BUCKET = 8  # channels
 
 
 class Moments(NamedTuple):
@@ -32,6 +32,30 @@ class Moments(NamedTuple):
     cross: jax.Array | None = None
 
 
+class Sketch(NamedTuple):
+    """In place of `Moments`, where there are too few tokens to know all of a wide layer's H.
+
+    S adds up the channels of X in buckets, [tokens, rank]. Each array has a leading axis of parts.
+    """
+
+    energies: jax.Array  # H's diagonal, [1, in]
+    products: jax.Array  # S^T X, [rank, in]
+    core: jax.Array  # S^T S, [rank, rank]
+
+
+Sums = Moments | Sketch
+
+
+def sketch_rank(rows: int) -> int:
+    return math.ceil(rows / _BUCKET)
+
+
+def zero_sketch(submesh: Submesh, rows: int) -> Sketch:
+    rank = sketch_rank(rows)
+    shapes = (1, rows), (rank, rows), (rank, rank)
+    return Sketch(*map(submesh.partial_sums, shapes))
+
+
 def zero_moments(submesh: Submesh, shape: tuple[int, ...], writes: bool) -> Moments:
     """For a kernel of this shape. `writes` is as in `LayerProblem`."""
     rows, columns = shape
@@ -41,29 +65,44 @@ def zero_moments(submesh: Submesh, shape: tuple[int, ...], writes: bool) -> Mome
 
 def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
     """Add one batch, whose terms are [parts, tokens, ...]."""
-    # With the root on both sides, H is the Gram matrix of what was multiplied, whatever the matmul
-    # rounds to.
-    root = jnp.sqrt(terms.token_weights.astype(jnp.float32))[..., None]
+    root = _root_of(terms)
     x = terms.inputs * root
-    y = terms.target * root
-    gram = total.gram
-    width = x.shape[-1]
-    # H is summed in strips of rows, each from the diagonal on. Devices that share out the rows
-    # would have to exchange them, so they take one strip.
-    strips = 1
-    if jax.typeof(gram).sharding.mesh.size <= 1:
-        strips = min(max(width // _STRIP, 1), _MOST_STRIPS)
-    for start, stop in pairwise(width * at // strips for at in range(strips + 1)):
-        product = transposed_product(x[..., start:stop], x[..., start:], compute)
-        strip = gram[:, start:stop, start:] + product
-        gram = jax.lax.dynamic_update_slice(gram, strip, (0, start, start))
+    gram = add_to_upper(
+        total.gram, lambda some, others: transposed_product(x[..., some], x[..., others], compute)
+    )
     if total.cross is None:
         return Moments(gram)
-    return Moments(gram, total.cross + transposed_product(x, y, compute))
+    return Moments(gram, total.cross + transposed_product(x, terms.target * root, compute))
+
+
+def add_to_sketch(total: Sketch, terms: Terms, compute: Compute) -> Sketch:
+    """Add one batch, whose terms are [parts, tokens, ...]."""
+    # A huge token's energy must be that of what is multiplied, or H would be indefinite.
+    x = round_to_dtype(terms.inputs * _root_of(terms), compute.dtype)
+    padded = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[-1] % _BUCKET)))
+    buckets = sum(jnp.split(padded, _BUCKET, axis=-1), jnp.float32(0))
+    return Sketch(
+        total.energies + (x * x).sum(axis=1, keepdims=True),
+        total.products + transposed_product(buckets, x, compute),
+        total.core + transposed_product(buckets, buckets, compute),
+    )
+
+
+def _root_of(terms: Terms) -> jax.Array:
+    """With the token weights' root on both sides, H is the Gram matrix of what was multiplied,
+    whatever the matmul rounds to.
+    """
+    return jnp.sqrt(terms.token_weights.astype(jnp.float32))[..., None]
 
 
 def add_gram(total: jax.Array, rows: jax.Array, compute: Compute) -> jax.Array:
-    """Add the whole Gram matrix of [parts, tokens, channels], as for the gradients of outputs."""
+    """Add the whole Gram matrix of [parts, tokens, channels], as for the gradients of outputs.
+
+    A `total` of [parts, blocks, size, size] gets only the blocks on the diagonal.
+    """
+    if total.ndim == 4:
+        rows = rows.reshape(*rows.shape[:2], *total.shape[1:3]).swapaxes(1, 2)
+        return total + product(rows.mT, rows, compute)
     return total + transposed_product(rows, rows, compute)
 
 
@@ -76,9 +115,7 @@ def sum_parts(parts: jax.Array) -> jax.Array:
 def finish_moments(total: Moments) -> Moments:
     """The whole matrices, without the axis of parts. `total` is used up."""
     gram, cross = jax.tree.map(lambda parts: parts.sum(axis=0), total)
-    # This is not one `where` of H and its transpose. If the width is a power of two, XLA for CPUs
-    # unrolls that in full, and from 1024 on it overflows the stack.
-    return Moments(jnp.triu(gram) + jnp.triu(gram, 1).T, cross)
+    return Moments(mirrored(gram), cross)
 
 
 def random_signs(shape: tuple[int, ...], first: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ Random signs are pulled back from the sublayer's output to each layer's. The Gra
 gradients is the Gauss-Newton matrix G.
 """
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import jax
@@ -14,6 +15,7 @@ from jaxoff.fitting.problems.moments import add_gram, random_signs, sum_parts
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
+from jaxoff.parallel.submesh import Submesh
 from jaxoff.parallel.table import split_tokens
 from jaxoff.runtime.store import Store, first_tokens, fold
 from jaxoff.runtime.walk import bind_sharded
@@ -29,14 +31,38 @@ def probe_directions(blueprint: Blueprint, index: int, weights: Leaves, flows: S
     kernels = [kernel_of(layer) for layer in blueprint.sublayers[index].probed]
     if not kernels:
         return {}
-    sums = Leaves()
-    for name in kernels:
-        columns = blueprint.shapes[name][1]
-        sums[name] = flows.submesh.partial_sums((columns, columns))
-    width = blueprint.shapes[kernels[0]][0]
-    some = first_tokens(flows, _PROBING_TOKENS * width)
-    start = sums, flows.submesh.whole(np.int32(0))
-    sums, _ = fold(partial(add_probes, blueprint, index, weights), start, some)
+    shapes = {name: (blueprint.shapes[name][1],) * 2 for name in kernels}
+    some = first_tokens(flows, _PROBING_TOKENS * blueprint.shapes[kernels[0]][0])
+    return _probe(blueprint, index, weights, shapes, some, flows.submesh)
+
+
+def probe_heads(blueprint: Blueprint, index: int, weights: Leaves, flows: Store) -> Leaves:
+    """The same on all of `flows`, but only G's block for each head, [heads, size, size].
+
+    Few tokens are enough for those, and the solve multiplies by them in next to no time.
+    """
+    sublayer = blueprint.sublayers[index]
+    shapes = {}
+    for layer in sublayer.probed:
+        _, axis = sublayer.axes[layer]
+        if axis is not None:
+            heads = axis.units * axis.fused
+            size = blueprint.shapes[kernel_of(layer)][1] // heads
+            shapes[kernel_of(layer)] = heads, size, size
+    return _probe(blueprint, index, weights, shapes, flows, flows.submesh) if shapes else {}
+
+
+def _probe(
+    blueprint: Blueprint,
+    index: int,
+    weights: Leaves,
+    shapes: Mapping[str, tuple[int, ...]],
+    flows: Iterable[Flow],
+    submesh: Submesh,
+) -> Leaves:
+    sums = {name: submesh.partial_sums(shape) for name, shape in shapes.items()}
+    start = sums, submesh.whole(np.int32(0))
+    sums, _ = fold(partial(add_probes, blueprint, index, weights), start, flows)
     return jax.tree.map(sum_parts, sums)
 
 
@@ -50,10 +76,10 @@ def add_probes(
     # Each sample's signs depend only on its number, and so not on the size of a batch.
     signs = random_signs(output.shape, seen.astype(jnp.uint32) * output[0].size)
     (gradients,) = pull_back(signs * flow["mask"][..., None])
-    for layer, gradient in gradients.items():
-        name = kernel_of(layer)
-        rows = split_tokens(_capped(gradient), len(sums[name]))
-        sums[name] = add_gram(sums[name], rows, blueprint.compute)
+    by_kernel = {kernel_of(layer): gradient for layer, gradient in gradients.items()}
+    for name, total in sums.items():
+        rows = split_tokens(_capped(by_kernel[name]), len(total))
+        sums[name] = add_gram(total, rows, blueprint.compute)
     return sums, seen + jnp.int32(len(flow["mask"]))
 
 

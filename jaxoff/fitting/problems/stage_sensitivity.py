@@ -18,7 +18,7 @@ from jaxoff.models.params import Params
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.solver import exact_matmul
+from jaxoff.quant.matmul import exact_matmul
 from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.walk import bind_sharded

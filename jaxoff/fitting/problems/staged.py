@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoff.data.samples import Samples
 from jaxoff.fitting.loss import Sensitivity
-from jaxoff.fitting.problems.base import ProblemSource, Tree
+from jaxoff.fitting.problems.base import Matrices, ProblemSource, Tree
 from jaxoff.fitting.streams import Streams, advance
 from jaxoff.models.names import Leaves
 from jaxoff.models.params import Params
@@ -96,7 +96,7 @@ class StageSource(ProblemSource):
     def accept(self, name: str, kernel: QArray) -> None:
         self.packed[name] = kernel
 
-    def spread(self, matrices: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def spread(self, matrices: Matrices) -> Matrices:
         return self.submesh.by_columns(matrices)
 
     def gather(self, name: str, result: Tree) -> Tree:

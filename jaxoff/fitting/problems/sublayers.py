@@ -1,10 +1,10 @@
-"""The layer problems of a built-in family's block, which its sublayers pose.
+"""The layer problems of a built-in family's block, from both streams.
 
 The layers are solved in their order of use, each on inputs that carry the error of all before it.
 Each batch of problems that a sublayer poses takes one pass over the stored streams.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
@@ -14,31 +14,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxoff.core.compute import Compute
-from jaxoff.data.samples import Samples
 from jaxoff.fitting.loss import Sensitivity, token_weights
 from jaxoff.fitting.problems.base import LayerProblem
-from jaxoff.fitting.problems.head_sensitivity import measure_head_sensitivity
-from jaxoff.fitting.problems.moments import Moments, add_moments, zero_moments
+from jaxoff.fitting.problems.family import FamilySource, add_posed, finish_sublayer, inner_of
+from jaxoff.fitting.problems.moments import Moments, zero_moments
 from jaxoff.fitting.problems.probes import probe_directions
-from jaxoff.fitting.problems.staged import StageSource, Survey
 from jaxoff.fitting.rescaling import rescale_block
 from jaxoff.fitting.streams import Streams
 from jaxoff.models.names import Leaves, kernel_of
-from jaxoff.models.params import Params
 from jaxoff.models.parts.layers import Flow
-from jaxoff.models.parts.sublayer import Sublayer, Terms
 from jaxoff.models.stage import Blueprint
-from jaxoff.parallel.table import constrain_batch, split_tokens
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray
-from jaxoff.quant.solver import scarcity_of
-from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.tiers import to_device
-from jaxoff.runtime.walk import Visit, bind_sharded, unpack_kernels
-from jaxoff.tracing.taps import as_rows
-
-Inner = jax.Array | tuple[jax.Array, ...] | None  # what a sublayer's last layers read
+from jaxoff.runtime.walk import Visit, unpack_kernels
 
 
 class Trace(NamedTuple):
@@ -48,7 +38,7 @@ class Trace(NamedTuple):
     importance: Store  # of each token's error. It is one number a token, so it never goes to disk.
 
 
-class SublayerSource(StageSource):
+class SublayerSource(FamilySource):
     def __init__(
         self,
         visit: Visit,
@@ -61,31 +51,11 @@ class SublayerSource(StageSource):
         self._pass: SublayerPass | None = None  # of the quantized stream, at the sublayer in work
         super().__init__(visit, grids, streams, scarcity, sensitivity)
 
-    @classmethod
-    def survey(
-        cls, walk: Walk, params: Params, samples: Samples, flows: Store, solves: bool
-    ) -> Survey:
-        architecture = params.architecture
-        scarcity = scarcity_of(samples.tokens, architecture.width)
-        sensitivity = measure_head_sensitivity(params, samples, flows.submesh)
-        if sensitivity is None:
-            return Survey(scarcity, {})
-        # An encoder's residual stream does not reach the head.
-        return Survey(scarcity, dict.fromkeys(architecture.chain.token_stages, sensitivity))
-
-    @classmethod
-    def layer_inputs(cls, blueprint: Blueprint, weights: Leaves, flow: Flow) -> Leaves:
-        return _layer_inputs(blueprint, weights, flow)
-
     def run_reference(self, weights: Leaves) -> Store:
         return self._trace.flows[-1]
 
     def rescaled(self, weights: Leaves) -> Leaves:
         return rescale_block(self.blueprint, weights, self.grids, self.reference)
-
-    @property
-    def dtype(self) -> DTypeLike:
-        return self.blueprint.compute.dtype
 
     def problems(self) -> Iterator[LayerProblem]:
         # A layer would round its inputs to the matmul's dtype anyway, unless it rounds them itself.
@@ -115,7 +85,7 @@ class SublayerSource(StageSource):
         before, after = self._trace.flows[index : index + 2]
         directions = probe_directions(self.blueprint, index, self._current, before)
         for number, posed in enumerate(self.blueprint.sublayers[index].problems):
-            groups = [self._quantized_among(layers) for layers in posed.layers]
+            groups = [self.quantized_among(layers) for layers in posed.layers]
             if not any(groups):
                 continue
             if not posed.writes:
@@ -128,23 +98,9 @@ class SublayerSource(StageSource):
                     del g  # the solve lets go of it once it is inverted
             for names in groups:
                 if names:
-                    yield self._problem(names, all_sums.pop(0), posed.writes, directions)
+                    yield self.problem(names, all_sums.pop(0), posed.writes, directions)
                 else:
                     del all_sums[0]  # rules skip all the layers that read this input
-
-    def _quantized_among(self, layers: Sequence[str]) -> list[str]:
-        return [name for name in map(kernel_of, layers) if name in self.grids]
-
-    def _problem(
-        self, names: Sequence[str], sums: Moments, writes: bool, directions: Leaves
-    ) -> LayerProblem:
-        weights = {name: to_device(self.weights[name]) for name in names}
-        adapted = {}
-        if self.blueprint.adapted:
-            with_factors = self.weights | weights
-            adapted = {name: self.blueprint.adapted_kernel(with_factors, name) for name in names}
-        own_directions = {name: directions.pop(name) for name in names if name in directions}
-        return LayerProblem(weights, sums, self.scarcity, writes, own_directions, adapted)
 
 
 class SublayerPass:
@@ -188,7 +144,7 @@ class SublayerPass:
 
     def finish(self) -> Store:
         """The stream after the sublayer."""
-        finish = partial(_finish, self._blueprint, self._index, self._weights)
+        finish = partial(finish_sublayer, self._blueprint, self._index, self._weights)
         if not len(self._kept_inner):
             return self._flows.map(lambda flow: finish(flow, self._make_inner(flow)))
         return self._flows.empty_like().fill(map(finish, self._flows, self._kept_inner))
@@ -215,86 +171,13 @@ def trace_sublayers(blueprint: Blueprint, weights: Leaves, flows: Store) -> Trac
         for index, store in enumerate(outputs):
             # It runs in two steps, which the solve compiles anyway.
             inner = inner_of(blueprint, index, blueprint.compute.dtype, weights, flow)
-            flow = _finish(blueprint, index, weights, flow, inner)
+            flow = finish_sublayer(blueprint, index, weights, flow, inner)
             del inner
             store.append(flow)
         importance.append(token_weights(flow))
     for store in outputs:
         store.flush()
     return Trace([flows, *outputs], importance)
-
-
-def exact_moments(
-    blueprint: Blueprint, weights: Leaves, trace: Trace
-) -> Iterator[tuple[tuple[str, ...], Moments]]:
-    """The layers that read each input, and its sums on the full-precision stream alone."""
-    weights = unpack_kernels(blueprint, weights)
-    for index, sublayer in enumerate(blueprint.sublayers):
-        flows = trace.flows[index]
-        passes = SublayerPass(blueprint, index, weights, flows, blueprint.compute.dtype)
-        for number, posed in enumerate(sublayer.problems):
-            if posed.writes:
-                all_sums = passes.measure_writers(number, flows, trace.importance)
-            else:
-                all_sums = passes.measure_readers(number, flows)
-            yield from zip(posed.layers, all_sums, strict=True)
-
-
-def read_inputs(sublayer: Sublayer, flow: Flow, inner: Inner) -> Iterator[tuple[str, Terms]]:
-    """Under `jit`: each layer, with terms of which only the inputs and token weights count."""
-    for posed in sublayer.problems:
-        if posed.writes:
-            all_terms = posed.pose(flow, flow, inner, flow["mask"])
-        else:
-            all_terms = posed.pose(flow, flow)
-        for layers, terms in zip(posed.layers, all_terms, strict=True):
-            for layer in layers:
-                yield layer, terms
-
-
-@partial(jax.jit, static_argnums=0)
-def _layer_inputs(blueprint: Blueprint, weights: Leaves, flow: Flow) -> Leaves:
-    found = Leaves()
-    for sublayer in bind_sharded(blueprint, weights).sublayers():
-        inner = sublayer.inner(flow)
-        for layer, terms in read_inputs(sublayer, flow, inner):
-            is_real = terms.token_weights != 0
-            found[kernel_of(layer)] = as_rows([terms.inputs * is_real[..., None]])
-        flow = sublayer.finish(flow, inner)
-    return found
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def add_posed(
-    blueprint: Blueprint,
-    index: int,
-    number: int,
-    weights: Leaves,
-    all_sums: list[Moments],
-    *batch: Flow | Inner,
-) -> list[Moments]:
-    """Add a batch to the problems of that number in that sublayer. It is what they `pose` from."""
-    sublayer = bind_sharded(blueprint, weights).sublayers()[index]
-    all_terms = sublayer.problems[number].pose(*batch)
-    all_terms = jax.tree.map(partial(split_tokens, parts=len(all_sums[0].gram)), all_terms)
-    return [
-        add_moments(sums, terms, blueprint.compute)
-        for sums, terms in zip(all_sums, all_terms, strict=True)
-    ]
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def inner_of(
-    blueprint: Blueprint, index: int, dtype: DTypeLike, weights: Leaves, flow: Flow
-) -> Inner:
-    inner = bind_sharded(blueprint, weights).sublayers()[index].inner(flow)
-    return jax.tree.map(lambda part: part.astype(dtype), inner)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _finish(blueprint: Blueprint, index: int, weights: Leaves, flow: Flow, inner: Inner) -> Flow:
-    sublayer = bind_sharded(blueprint, weights).sublayers()[index]
-    return constrain_batch(sublayer.finish(flow, inner))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

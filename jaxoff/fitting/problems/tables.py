@@ -20,6 +20,7 @@ from jaxoff.models.parts.sublayer import Terms
 from jaxoff.parallel.moves import to_numpy
 from jaxoff.parallel.submesh import host_device
 from jaxoff.quant.qarray import QArray
+from jaxoff.quant.solver import damping
 from jaxoff.runtime.backward import Rows
 from jaxoff.runtime.tiers import to_device
 
@@ -27,6 +28,7 @@ ANNEALING_STEPS = 3  # a table's channels are much correlated, which multiplies 
 UNSURENESS = 0.7  # the mean of 1 - p over the tokens that follow, in ordinary text
 _MOST_GRADIENT = 16  # a token's squared gradient counts up to so many times its batch's median
 _SCARCITY = np.float32(0.3)
+_HEDGE = 0.5  # so much more scarcity at one token for each channel
 
 
 class TableMoments:
@@ -64,11 +66,18 @@ class TableMoments:
     def means(self) -> dict[str, np.ndarray]:
         """M, by table. The sums are used up."""
         grams = {name: np.asarray(finish_moments(sums).gram) for name, sums in self._sums.items()}
-        return {name: gram / max(self._tokens, 1) for name, gram in grams.items()}
+        tokens = max(self._tokens, 1)
+        return {name: _hedged(gram / tokens, tokens) for name, gram in grams.items()}
 
     def _add(self, name: str, vectors: np.ndarray, token_weights: np.ndarray) -> None:
         batch = vectors.reshape(1, -1, vectors.shape[-1]), token_weights.reshape(1, -1)
         self._sums[name] = _add_vectors(self._sums[name], *jax.device_put(batch, host_device()))
+
+
+def _hedged(moment: np.ndarray, tokens: int) -> np.ndarray:
+    """Few tokens for each channel miss directions that matter, so the diagonal counts for more."""
+    scarcity = min(_HEDGE * len(moment) / tokens, 1)
+    return moment + np.diag(damping(np.diag(moment), scarcity))
 
 
 @jax.jit

@@ -24,9 +24,9 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Terms
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.matmul import values_of
+from jaxoff.quant.matmul import exact_matmul, values_of
 from jaxoff.quant.qarray import QArray, round_to_nearest
-from jaxoff.quant.solver import exact_matmul, scarcity_of
+from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.tiers import to_device

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxoff.quant.solver import exact_matmul
+from jaxoff.quant.matmul import exact_matmul
 
 
 @partial(jax.jit, static_argnums=1)

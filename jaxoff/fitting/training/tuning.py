@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from jaxoff.core.events import Tuned
+from jaxoff.core.events import Task, Tuned
 from jaxoff.data.samples import Samples
 from jaxoff.data.steps import Steps
 from jaxoff.fitting.block_ap import FINAL_RATE
-from jaxoff.fitting.own_text import all_samples
+from jaxoff.fitting.own_text import Writer, all_samples
 from jaxoff.fitting.phases import TuningPhases
 from jaxoff.fitting.spec import TuningSpec
 from jaxoff.fitting.training.scales import Scales
@@ -43,11 +43,11 @@ def tune_scales(
     """`fitted` are the samples that the blocks were fitted to, if they are known."""
     started = time.perf_counter()
     run = phases.training
-    writer = reference or params
     teacher = reference if spec.distils else None
     models = [model_digest(model) for model in (params, reference) if model is not None]
+    writer = Writer(reference or params, models[-1])
     identity = ["tune", models, *spec.identity]
-    with open_journal(run, identity, writer.assets.name, is_calibrated=True) as journal:
+    with open_journal(run, identity, writer.params.assets.name, is_calibrated=True) as journal:
         samples = all_samples(writer, spec.workload, spec.seed, phases.writing, journal)
         assert samples is not None
         record_compute(run, journal, is_resumed=journal.latest_state() is not None)
@@ -79,7 +79,7 @@ def _course(spec: TuningSpec, samples: Samples) -> Course:
         return spec.lr * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
 
     return Course(
-        task="Tuning scales",
+        task=Task.TUNING,
         steps=Steps(training, held_out, size, rows, count, spec.seed, in_order=True),
         optimizer=AdamW(spec.clip, _EPSILON),
         rate_at=rate_at,

@@ -19,7 +19,7 @@ from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import Cache, ExactLinear, Flow, Group, Linear, RMSNorm, activation
 from jaxoff.models.parts.residual import Residual
 from jaxoff.models.parts.sublayer import Axis, Block, Folding
-from jaxoff.quant.solver import exact_matmul
+from jaxoff.quant.matmul import exact_matmul
 
 _CHUNK = 64
 

@@ -1,0 +1,130 @@
+"""The arithmetic that each step of a quantization takes, for one block or table."""
+
+import math
+from typing import NamedTuple
+
+from jaxoff.data.samples import Workload
+from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.moments import sketch_rank
+from jaxoff.fitting.problems.one_stream import PROBED_TOKENS, is_sketched
+from jaxoff.fitting.problems.tables import ANNEALING_STEPS
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.names import kernel_of
+from jaxoff.models.stage import Blueprint
+
+# What is done to each weight by itself, as the multiply-adds that take about as long:
+_ROUNDING = 600  # reading, rounding, packing and unpacking it
+_SEARCH = 2500  # for its group's scale, and rescaling it
+_PROJECTION = 400  # in each step of the annealing
+_TRAINING = 400  # in each step of Block-AP
+_SQUARING = 150  # its gradient, for each batch
+
+_TRIANGLE = 0.625  # the share of a symmetric matrix that is computed
+_PROLONGING = 1.15  # of the annealing, where a layer's channels are a little correlated
+_TABLE_PROLONGING = 3
+
+
+class Work(NamedTuple):
+    products: float  # the multiply-adds of matmuls
+    others: float = 0  # all else, as the multiply-adds that take about as long
+
+
+def forward(blueprint: Blueprint, length: int) -> int:
+    """For one token of a sample of that length."""
+    shapes = [blueprint.shapes[kernel_of(layer)] for layer in blueprint.layers]
+    width = shapes[0][0]
+    total = sum(map(math.prod, shapes)) + blueprint.attentions * 2 * length * width
+    if blueprint.experts:
+        stacks = sum(math.prod(blueprint.shapes[name]) for name in blueprint.stacked)
+        total += int(stacks * blueprint.experts.active_share)
+    return total
+
+
+def weighing(blueprint: Blueprint, samples: int, length: int) -> Work:
+    """A walk forward and back takes as long as four forward."""
+    per_weight = _ROUNDING + _SQUARING * samples
+    return Work(
+        4 * samples * length * forward(blueprint, length), per_weight * _weights_of(blueprint)
+    )
+
+
+def table(architecture: Architecture, is_solved: bool) -> Work:
+    weights = architecture.width * architecture.vocab_size
+    steps = _TABLE_PROLONGING * ANNEALING_STEPS if is_solved else 0
+    per_weight = _ROUNDING + _SEARCH + steps * _PROJECTION
+    return Work(steps * architecture.width * weights, per_weight * weights)
+
+
+def fitting(method: Method, blueprint: Blueprint, workload: Workload) -> Work:
+    tokens = workload.count * workload.length
+    products = _passes(method, blueprint) * tokens * forward(blueprint, workload.length)
+    per_weight: float = _ROUNDING
+    if (steps := method.annealing_steps) is not None:
+        solve = _with_both_streams if method.has_second_stream else _with_one_stream
+        products += solve(blueprint, round((1 - method.validation) * tokens), steps)
+        per_weight += _SEARCH + _PROLONGING * steps * _PROJECTION
+    per_weight += method.epochs * workload.count / method.rows * _TRAINING
+    return Work(products, per_weight * _weights_of(blueprint))
+
+
+def _passes(method: Method, blueprint: Blueprint) -> float:
+    """Forward passes over all the samples."""
+    # The held-out samples pass the block at full precision, and then each candidate.
+    held_out = method.validation * (2 + method.solves + method.epochs)
+    if method.only_rounds:
+        return held_out
+    training = 1 + method.has_second_stream + 3 * method.epochs
+    if method.solves and method.trains:
+        training += 1
+    if blueprint.experts:
+        # Experts' targets are not stored, and are made again by each pass that needs them.
+        training += 2 * method.solves + method.trains
+    return held_out + (1 - method.validation) * training
+
+
+def _with_one_stream(blueprint: Blueprint, tokens: int, steps: int) -> float:
+    """The moments, their inverses and the annealing."""
+    total = 0.0
+    for sublayer in blueprint.sublayers:
+        for layers in (layers for posed in sublayer.problems for layers in posed.layers):
+            shapes = [blueprint.shapes[kernel_of(layer)] for layer in layers]
+            rows = shapes[0][0]
+            weights = sum(map(math.prod, shapes))
+            if is_sketched(blueprint, layers, tokens):
+                rank = sketch_rank(rows)
+                total += (tokens + 3 * rank) * rank * rows
+                per_weight = 2 * rank
+            else:
+                total += _TRIANGLE * (tokens + 2 * rows) * rows**2
+                per_weight = rows
+            total += _PROLONGING * steps * weights * per_weight
+            if sublayer.probed:
+                total += min(PROBED_TOKENS, tokens) * weights
+    return total
+
+
+def _with_both_streams(blueprint: Blueprint, tokens: int, steps: int) -> float:
+    """The moments with their targets, the inverses and the annealing."""
+    total = 0.0
+    for sublayer in blueprint.sublayers:
+        for problems in sublayer.problems:
+            is_two_sided = problems.writes or bool(sublayer.probed)
+            for layers in problems.layers:
+                shapes = [blueprint.shapes[kernel_of(layer)] for layer in layers]
+                rows, columns = shapes[0]
+                targets = columns if problems.writes else rows
+                total += tokens * rows * (_TRIANGLE * rows + targets) + 2 * _TRIANGLE * rows**3
+                for _, columns in shapes:
+                    # Where outputs are weighed, the annealing also runs half as long again.
+                    per_weight = 1.5 * (rows + 2 * columns) if is_two_sided else rows
+                    total += _PROLONGING * steps * rows * columns * per_weight
+    if experts := blueprint.experts:
+        count, width, _ = blueprint.shapes[kernel_of(experts.layers[0])]
+        inner = experts.mlp_width
+        total += tokens * experts.routing.per_token * (2 * width**2 + inner * (inner + width))
+        total += count * (2 * width**3 + steps * width * inner * (6 * width + 2 * inner))
+    return total
+
+
+def _weights_of(blueprint: Blueprint) -> int:
+    return sum(math.prod(blueprint.shapes[name]) for name in blueprint.kernels)

@@ -1,0 +1,55 @@
+"""Which `Effort` a job on a built-in family gets, by the model's width and the grid's."""
+
+from jaxoff.core import effort
+from jaxoff.core.config import Config
+from jaxoff.core.effort import Effort
+from jaxoff.core.sizes import parse_bytes
+from jaxoff.models.architecture import Architecture
+from jaxoff.models.params import Params
+from jaxoff.models.sizes import weight_count
+from jaxoff.planning.layer_grids import draft_grids
+
+
+def is_wide(architecture: Architecture) -> bool:
+    return architecture.width >= effort.LEAST_WIDE
+
+
+def effort_of(params: Params, cfg: Config) -> Effort:
+    """Its method and its epochs of E2E-QP are those of `cfg`, where that gives them."""
+    chosen = _usual_effort(params, cfg)
+    if cfg.method != "auto" or cfg.is_efficientqat:
+        chosen = chosen._replace(method=cfg.chosen_method)
+    if cfg.e2e_epochs != "auto":
+        return chosen._replace(e2e_epochs=cfg.e2e_epochs)
+    if not params.architecture.head.predicts_tokens:
+        return chosen._replace(e2e_epochs=0)  # there is no distribution of tokens to follow
+    return chosen
+
+
+def _usual_effort(params: Params, cfg: Config) -> Effort:
+    architecture = params.architecture
+    # Routed experts are fitted to both streams, and so are layers that round their inputs.
+    if not is_wide(architecture) or architecture.chain.experts or cfg.activation_bits:
+        return effort.EFFORTS[cfg.effort]
+    bits = _mean_bits(params, cfg)
+    wide = effort.WIDE_EFFORTS[cfg.effort]
+    if cfg.training.asks_for_training or bits <= effort.MOST_TRAINED_BITS:
+        return wide._replace(method=effort.EFFORTS[cfg.effort].method)
+    if bits >= effort.LEAST_FINE_BITS and cfg.effort != "best":
+        return effort.FINE_EFFORT
+    return wide
+
+
+def _mean_bits(params: Params, cfg: Config) -> float:
+    """About those of the layers' codes."""
+    chain = params.chain
+    if cfg.average_bits is not None:
+        return cfg.average_bits
+    if cfg.max_size is not None:
+        weights = sum(weight_count(chain, layer) for layer in chain.layers)
+        tables = len(chain.tables) * params.architecture.width * params.architecture.vocab_size
+        # Tables may take up to 16 bits, and a group's scale about half a bit for each weight.
+        return (8 * parse_bytes(cfg.max_size) - 16 * tables) / weights - 0.5
+    grids = draft_grids(params, cfg).grids
+    sizes = {layer: weight_count(chain, layer) for layer in grids}
+    return sum(sizes[layer] * grid.bits for layer, grid in grids.items()) / sum(sizes.values())
