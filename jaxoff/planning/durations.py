@@ -25,7 +25,7 @@ from jaxoff.runtime.tiers import BYTES_PER_SECOND, to_device
 
 _ASSUMED_ACCELERATOR_FLOPS = 40e12  # of one that is not at hand
 _SHARE_OF_MATMUL_RATE = 0.8
-_DECODING_OVERHEAD = 0.3  # beside a forward pass over the same tokens
+_DECODING_OVERHEAD = 0.1  # beside a forward pass over the same tokens
 _COMPILE_SECONDS = 10  # of each task
 _BLOCKS_COMPILE_SECONDS = 20  # more
 
