@@ -51,7 +51,8 @@ class _Listener:
 
 @contextmanager
 def _bar(console: Console) -> Iterator[Show]:
-    columns = progress.BarColumn(), progress.TimeElapsedColumn(), "{task.description}"
+    description = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.BarColumn(), progress.TimeElapsedColumn(), description
     with progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False
     ) as bars:

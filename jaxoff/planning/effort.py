@@ -3,11 +3,14 @@
 from jaxoff.core import effort
 from jaxoff.core.config import Config
 from jaxoff.core.effort import Effort
-from jaxoff.core.sizes import parse_bytes
+from jaxoff.core.sizes import bytes_of, parse_bytes
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params
+from jaxoff.models.names import matrix_of
+from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.sizes import weight_count
 from jaxoff.planning.layer_grids import draft_grids
+
+_SCALE_BITS = 0.4  # about what the scales add to each weight
 
 
 def is_wide(architecture: Architecture) -> bool:
@@ -45,11 +48,10 @@ def _mean_bits(params: Params, cfg: Config) -> float:
     chain = params.chain
     if cfg.average_bits is not None:
         return cfg.average_bits
-    if cfg.max_size is not None:
-        weights = sum(weight_count(chain, layer) for layer in chain.layers)
-        tables = len(chain.tables) * params.architecture.width * params.architecture.vocab_size
-        # Tables may take up to 16 bits, and a group's scale about half a bit for each weight.
-        return (8 * parse_bytes(cfg.max_size) - 16 * tables) / weights - 0.5
     grids = draft_grids(params, cfg).grids
     sizes = {layer: weight_count(chain, layer) for layer in grids}
-    return sum(sizes[layer] * grid.bits for layer, grid in grids.items()) / sum(sizes.values())
+    if cfg.max_size is None:
+        return sum(sizes[x] * grid.bits for x, grid in grids.items()) / sum(sizes.values())
+    leaves = checked_leaves(params)
+    dense_bytes = params.nbytes - sum(bytes_of(leaves[matrix_of(layer)]) for layer in grids)
+    return 8 * (parse_bytes(cfg.max_size) - dense_bytes) / sum(sizes.values()) - _SCALE_BITS

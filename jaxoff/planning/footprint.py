@@ -180,7 +180,8 @@ class Footprint:
 
         held_out = min(max(round(method.validation * samples), 1), samples)
         training = samples - held_out
-        block = block_needs(method, self._block_sizes(packed_block, training * self.length))
+        tokens = math.ceil(training / self.rows) * self.rows * self.length
+        block = block_needs(method, self._block_sizes(packed_block, tokens))
         working = block.preparing
         if samples:
             working = max(working, packed_block + self.forward(0, 0).working)  # to score it

@@ -47,7 +47,7 @@ def resolve(
         source=SublayerSource if method.has_second_stream else OneStreamSource,
         workload=workload,
         seed=cfg.seed,
-        identity=_identity(cfg, layers, workload, architecture.width),
+        identity=_identity(cfg, effort, layers, workload, architecture.width),
         settings=cfg.settings(),
         stream_width=architecture.width,
         weighing=_weighing(architecture, layers, method, effort, workload, cfg.training.rows),
@@ -102,7 +102,7 @@ def _weighing(
 
 
 def _identity(
-    cfg: Config, layers: LayerGrids, workload: Workload, width: int
+    cfg: Config, effort: Effort, layers: LayerGrids, workload: Workload, width: int
 ) -> tuple[object, ...]:
     choices = layers.choices
     grids = {layer: describe_grid(grid) for layer, grid in layers.grids.items()}
@@ -115,4 +115,6 @@ def _identity(
         identity.append("positive scales")
     if choices is not None:
         identity.append([choices.sets, choices.labels, choices.cost.tolist()])
+    if effort.annealing_steps is not None:
+        identity.append([effort.annealing_steps, str(effort.second_stream_from), effort.weighed])
     return tuple(identity)

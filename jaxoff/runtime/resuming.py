@@ -14,8 +14,9 @@ from jaxoff.runtime.run import Run
 
 _STARTS_AFRESH = (
     "This job starts afresh. An earlier jaxoff left a job on this model in {}, which is kept. "
-    "If it was this command's, its samples, grids or method are now chosen otherwise. The "
-    "changelog's upgrade steps say which settings still find it."
+    "If it was this command's, its samples, grids or method are now chosen otherwise. For a small "
+    "model with data, --own-share 0 may still find it, and for stages of your own "
+    "Training(init='rtn') does."
 )
 
 

@@ -338,3 +338,22 @@ def test_lm_eval_on_a_task_file(run, tmp_path, folder_of, llama):
     assert np.log(json.loads(printed)["ours"]["perplexity"]) == pytest.approx(
         -np.mean(list(map(log_likelihood, texts))), rel=1e-4
     )
+
+
+def test_the_command_starts_again_with_huge_pages_unless_a_program_has_called_it(monkeypatch):
+    from jaxoff.cli import launch, main
+
+    started = []
+    monkeypatch.setattr(launch.platform, "libc_ver", lambda: ("glibc", "2.36"))
+    monkeypatch.setattr(os, "execve", lambda _, words, more: started.append(more["GLIBC_TUNABLES"]))
+    monkeypatch.setattr(main, "main", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["__main__.py", "cache"])
+    for words, given in (
+        (["python", "-m", "jaxoff", "cache"], "glibc.malloc.check=1"),
+        (["python", "-m", "jaxoff", "cache"], "glibc.malloc.hugetlb=0"),
+        (["python", "-m", "ipykernel", "-f", "kernel.json"], ""),
+    ):
+        monkeypatch.setattr(sys, "orig_argv", words)
+        monkeypatch.setenv("GLIBC_TUNABLES", given)
+        launch.launch()
+    assert started == ["glibc.malloc.check=1:glibc.malloc.hugetlb=1"]

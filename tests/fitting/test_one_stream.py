@@ -12,15 +12,19 @@ import jaxoff
 from jaxoff import Config, Offload, Parallel, Training
 from jaxoff.core import effort
 from jaxoff.core.compute import Compute
+from jaxoff.core.events import Progress
 from jaxoff.fitting import solve
 from jaxoff.fitting.problems import one_stream
 from jaxoff.fitting.problems.moments import Sketch, add_to_sketch, sketch_rank, sum_parts
 from jaxoff.models.names import flatten
 from jaxoff.models.parts.sublayer import Terms
+from jaxoff.planning import durations
+from jaxoff.planning.resolve import resolve
 from jaxoff.quant.grids.base import Latent
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.hessians import RESOLVENT_PENALTY, LowRankHessian
 from jaxoff.quant.solver import output_hessian, sketched_hessian, solve_layer
+from jaxoff.runtime.machine import Machine
 from tests.jobs.test_plan import LLAMA_70B
 from tests.tiny import (
     EXHAUSTIVE,
@@ -34,17 +38,12 @@ from tests.tiny import (
 )
 
 GRID = IntGrid(3, 32, False)
-LLAMA_8B = LLAMA_70B | {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-SMOLLM_1_7B = LLAMA_8B | {
+SMOLLM_1_7B = LLAMA_70B | {
     "vocab_size": 49152,
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_hidden_layers": 24,
+    "num_attention_heads": 32,
     "num_key_value_heads": 32,
 }
 
@@ -162,6 +161,23 @@ def test_a_crash_and_the_disk_change_no_code(llama):
     np.testing.assert_array_equal(resumed[name].codes, whole[name].codes)
 
 
+@pytest.mark.usefixtures("all_wide")
+def test_another_effort_is_another_job(llama):
+    def identity(name):
+        cfg = config(effort=name, method="solve")
+        return resolve(Machine.of(llama), llama, cfg).identity
+
+    assert identity("fast") != identity("normal") != identity("best")
+
+
+@pytest.mark.usefixtures("all_wide")
+def test_a_base_under_adapters_keeps_its_channels(llama):
+    start = jaxoff.lora_ga(llama, config(effort="fast"), rank=2, quantize_base=True)
+    name = "model.layers.0.post_attention_layernorm.scale"
+    assert not start.base.report.spec["second_stream"]
+    np.testing.assert_array_equal(flatten(start.base)[name], flatten(llama)[name])
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.cpu_devices
@@ -213,3 +229,14 @@ def test_a_model_that_streams_writes_in_a_small_part_of_its_job(tmp_path, device
         for data in (None, tokens)
     )
     assert without < 1.5 * given
+
+
+def test_a_long_job_says_so_first_and_names_a_flag(llama, monkeypatch):
+    def stop(event):
+        if isinstance(event, Progress):
+            raise Crash
+
+    monkeypatch.setattr(durations, "_first_matmul_rate", lambda compute: 1e3)
+    warning = pytest.warns(jaxoff.JaxoffWarning, match=r"roughly .* h\. --effort fast shortens")
+    with warning, pytest.raises(Crash):
+        jaxoff.quantize(llama, config(), on_event=stop)

@@ -69,6 +69,8 @@ class OneStreamSource(FamilySource):
 
     def rescaled(self, weights: Leaves) -> Leaves:
         """The sums have the energy of each channel, and are then rescaled with it."""
+        if self.blueprint.adapted:
+            return weights  # an adapter is made for the channels as they are
         by_kernel = {kernel_of(layer): layers for layers in self._sums for layer in layers}
         foldings = (each for sublayer in self.blueprint.sublayers for each in sublayer.foldings())
         sizes = [_energies(self._sums[by_kernel[each.readers[0]]]) for each in foldings]

@@ -9,6 +9,7 @@ table is a layer with a column for each token, and M takes the place of its inpu
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -77,7 +78,7 @@ class TableMoments:
 def _hedged(moment: np.ndarray, tokens: int) -> np.ndarray:
     """Few tokens for each channel miss directions that matter, so the diagonal counts for more."""
     scarcity = min(_HEDGE * len(moment) / tokens, 1)
-    return moment + np.diag(damping(np.diag(moment), scarcity))
+    return moment + np.diag(damping(jnp.asarray(np.diag(moment)), scarcity))
 
 
 @jax.jit
