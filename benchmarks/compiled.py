@@ -33,20 +33,22 @@ import jaxoff
 from jaxoff.core.sizes import bytes_of
 from jaxoff.fitting import block_ap, stage
 from jaxoff.fitting.problems import family
-from jaxoff.fitting.problems.moments import Moments, finish_moments
+from jaxoff.fitting.problems.moments import Moments, Sketch, finish_moments, sketch_rank
 from jaxoff.formats.json_files import write_json
+from jaxoff.jobs.plan import Plan
 from jaxoff.models.families import architecture_for
 from jaxoff.models.names import flatten, is_embedding_name, is_kernel_name
 from jaxoff.models.parts.attention import Attention
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.hessians import Hessian
 from jaxoff.quant.qarray import abstract_qarray, plain_latent
-from jaxoff.quant.solver import input_hessian, solve_layer
+from jaxoff.quant.solver import input_hessian, sketched_hessian, solve_layer
 from jaxoff.runtime.decoding import Resident, Sampling, State, decode_tokens
 from jaxoff.runtime.walk import run_cached, run_stage
 
 GRID = IntGrid(4, 128, False, "bfloat16")
 MB = 10**6
+MIXTURES = {"Qwen3-235B-A22B": QWEN3_235B, "DeepSeek-V3": DEEPSEEK_V3}
 floats = partial(Shape, dtype=jnp.float32)
 
 
@@ -216,18 +218,46 @@ def own_model_figures(card: AbsentCard) -> Iterator[Figure]:
         yield Figure(f"{label}, MB", scratch_of(card.lower(jax.jit(apply), packed, token)), 8)
 
 
+def plan_of(config: dict[str, Any], device_memory: str, **settings: Any) -> Plan:
+    offload = jaxoff.Offload(device_memory=device_memory, host_memory="64GB")
+    tokens = np.random.default_rng(0).integers(0, 32000, (128, 2048))
+    cfg = jaxoff.Config(**{"bits": 4, "data": tokens, "offload": offload} | settings)
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), config)
+        return jaxoff.plan(folder, cfg, accelerator=True)
+
+
+def sketch_figures(card: AbsentCard) -> Iterator[Figure]:
+    """The steps of Llama-2-70B's widest layer on one stream, with the sums that
+    wait beside them.
+    """
+    planned = plan_of(LLAMA_2_70B, "16GB", effort="fast", samples=64).device_bytes / MB
+    yield Figure("the plan, MB", planned, 16_000)
+    block = Block(LLAMA_2_70B, card)
+    flow = block.flow(2048)
+    down = block.weights["mlp.down_proj.kernel"]
+    rows, width = down.shape
+    rank = sketch_rank(rows)
+    sketch = Sketch(floats((1, 1, rows)), floats((1, rank, rows)), floats((1, rank, rank)))
+    batch = flow, flow, Shape((1, 2048, rows), card.compute.dtype), floats((1, 2048))
+    parts = floats((rows,)), floats((rank, rows)), floats((rank, rank)), floats(())
+    inputs = jax.eval_shape(lambda *x: sketched_hessian(*x).astype(card.compute.dtype), *parts)
+    steps = {
+        "the sketch": (family.add_posed, block.blueprint, 1, 1, block.weights, [sketch], *batch),
+        "its inverse": (sketched_hessian, *parts),
+        "the annealing": (solve_layer, down, None, inputs, None, floats(()), 6, GRID),
+    }
+    beside = 3 * 4 * width**2 + sum(map(bytes_of, block.weights.values()))
+    for label, call in steps.items():
+        yield Figure(f"{label}, MB", (beside + bytes_in_all(card.lower(*call))) / MB, planned)
+
+
 def planned_figures(card: AbsentCard) -> Iterator[Figure]:
     """Of Llama-2-70B at the default tokens.
 
     A step's figure counts its arguments, results and scratch.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        write_json(Path(folder, "config.json"), LLAMA_2_70B)
-        offload = jaxoff.Offload(device_memory="16GB", host_memory="64GB")
-        cfg = jaxoff.Config(
-            bits=4, data=np.random.default_rng(0).integers(0, 32000, (128, 2048)), offload=offload
-        )
-        planned = jaxoff.plan(folder, cfg, accelerator=True).device_bytes / MB
+    planned = plan_of(LLAMA_2_70B, "16GB", method="block_ap").device_bytes / MB
     yield Figure("the plan, MB", planned, 16_000)
 
     block_70b = Block(LLAMA_2_70B, card)
@@ -282,13 +312,7 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
 
 def expert_figures(card: AbsentCard, config: dict[str, Any]) -> Iterator[Figure]:
     """The same for a mixture of experts, on a card of 24 GB."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_json(Path(folder, "config.json"), config)
-        offload = jaxoff.Offload(device_memory="24GB", host_memory="64GB")
-        cfg = jaxoff.Config(
-            bits=4, data=np.random.default_rng(0).integers(0, 32000, (128, 2048)), offload=offload
-        )
-        plan = jaxoff.plan(folder, cfg, accelerator=True)
+    plan = plan_of(config, "24GB")
     yield Figure("the plan, MB", plan.device_bytes / MB, 24_000)
     yield Figure("on the host, MB", plan.host_bytes / MB, 64_000)
     yield Figure("experts in a bank", plan.placement.experts_per_group, math.inf)
@@ -319,7 +343,9 @@ def show(title: str, columns: dict[str, list[Figure]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
-    cards = [CARDS[name] for name in parser.parse_args().cards]
+    parser.add_argument("--mixtures", nargs="+", choices=MIXTURES, default=list(MIXTURES))
+    args = parser.parse_args()
+    cards = [CARDS[name] for name in args.cards]
     failures = show(
         "Llama-2-7B, scratch", {card.name: list(wanted_figures(card)) for card in cards}
     )
@@ -332,7 +358,11 @@ def main() -> None:
     failures += show(
         "Llama-2-70B, in all", {card.name: list(planned_figures(card)) for card in with_bf16}
     )
-    for name, config in (("Qwen3-235B-A22B", QWEN3_235B), ("DeepSeek-V3", DEEPSEEK_V3)):
+    failures += show(
+        "Llama-2-70B, one stream", {card.name: list(sketch_figures(card)) for card in with_bf16}
+    )
+    for name in args.mixtures:
+        config = MIXTURES[name]
         failures += show(
             f"{name}, in all", {card.name: list(expert_figures(card, config)) for card in with_bf16}
         )

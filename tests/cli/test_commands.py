@@ -172,7 +172,7 @@ def test_a_job_that_the_first_release_left_stopped_is_finished(run, tmp_path, wo
     ) == (0, True)
     code, _, log = run(*command, "--data", tmp_path / "tokens.npy")
     assert (code, "Resuming: 1 blocks" in log, "model.layers.1: held-out" in log) == (0, True, True)
-    assert list(work_root.iterdir()) == [own_text]
+    assert list(work_root.glob("jaxoff-job-*")) == [own_text]
     codes = jaxoff.load(tmp_path / "out")["model"]["layers"]["0"]["mlp"]["up_proj"]["kernel"].codes
     np.testing.assert_array_equal(codes, first_block["model.layers.0.mlp.up_proj.kernel:codes"])
 

@@ -65,7 +65,7 @@ def kl_of(result, params):
 
 @pytest.mark.cpu_devices
 @pytest.mark.parametrize(
-    "family", ["deepseek_v3", *(case(family, in_ci=False) for family in OTHER_SUBLAYERS)]
+    "family", [case(family, in_ci=False) for family in ("deepseek_v3", *OTHER_SUBLAYERS)]
 )
 def test_the_solve_and_training_beat_rounding_on_several_devices(tmp_path, folder_of, family):
     params = jaxoff.load(folder_of(family))

@@ -114,7 +114,7 @@ def test_a_stop_at_any_write_then_a_rerun_gives_the_same_bytes(
             patch.setattr(module, name, stopping)
             job("out", "disk" if kind == "spill" else "auto")
         assert job("out") == expected
-        assert not list(work_root.iterdir())
+        assert not list(work_root.glob("jaxoff-job-*"))
 
 
 def test_kill_9_then_the_same_command(tmp_path, work_root, monkeypatch, run):

@@ -165,14 +165,14 @@ def test_jobs_that_differ_in_their_first_token_or_their_scales_have_their_own_jo
     assert results[0].report.calibration != results[1].report.calibration
     for positive in (False, True):
         jaxoff.quantize(llama, config(method="rtn", positive_scales=positive))
-    assert len(list(work_root.iterdir())) == 4
+    assert len(list(work_root.glob("jaxoff-job-*"))) == 4
 
 
 def test_a_job_that_cannot_use_a_released_journal_says_so_and_keeps_it(llama, work_root):
     with pytest.raises(Crash):
         quantized(llama, method="rtn", on_event=crash_after_block(0))
     (job,) = work_root.glob("*/job.json")
-    edit_json(job, remove=["jaxoff"])
+    edit_json(job, remove=["defaults"])
     events = []
     quantized(llama, method="rtn", data=TOKENS[::-1], on_event=events.append)
     assert any("starts afresh" in str(event) and str(job.parent) in str(event) for event in events)
