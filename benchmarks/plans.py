@@ -20,7 +20,6 @@ JOBS = [
     ("Llama-2-7B", LLAMA_2_7B, "16GB", "56GiB"),
     ("Llama-2-70B", LLAMA_2_70B, "16GB", "56GiB"),
     ("Llama-2-70B", LLAMA_2_70B, "80GB", "64GB"),
-    ("Llama-2-70B", LLAMA_2_70B, "80GB", "400GB"),
     ("Qwen3-235B-A22B", QWEN3_235B, "24GB", "64GB"),
     ("DeepSeek-V3", DEEPSEEK_V3, "24GB", "64GB"),
 ]

@@ -32,7 +32,11 @@ LLAMA_2_70B = _LLAMA_2 | {
     "num_key_value_heads": 8,
     "num_hidden_layers": 80,
 }
-LLAMA_3_8B = LLAMA_2_7B | {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+LLAMA_3_8B = LLAMA_2_7B | {
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+}
 QWEN3_235B = {
     "model_type": "qwen3_moe",
     "dtype": "bfloat16",

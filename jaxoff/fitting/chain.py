@@ -19,6 +19,7 @@ from jaxoff.models.params import Params, model_dtype
 from jaxoff.models.stage import Stage
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import is_published
+from jaxoff.runtime.budget import trim_heap
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.run import Walk
 from jaxoff.runtime.scoring import score
@@ -77,6 +78,7 @@ class ChainFit:
                 _replay(visits, self.journal.block(index), train, held_out)
                 walk.notify(Progress(Task.REPLAYING, index + 1, replayed))
             else:
+                trim_heap()
                 whole = walk.store.submesh.whole
                 method = self.method.after([block.training_gain for block in self.journal.blocks])
                 scarcity = whole(np.float32(survey.scarcity))

@@ -25,6 +25,7 @@ from jaxoff.models.params import Params
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import is_quantized
 from jaxoff.runtime import folders
+from jaxoff.runtime.budget import trim_heap
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.resuming import open_journal, record_compute
@@ -58,6 +59,7 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
             spec = replace(spec, grids=spec.choices.at(measured[COLUMNS]))
         tables = _fit_tables(params, spec, run, measured, journal)
         held_out_kl = _fit_blocks(params, spec, run, samples, tables, journal)
+        trim_heap()
         has_host_budget = run.machine.offload.host_memory is not None
         fitted = params.with_leaves(journal.finished_leaves(has_host_budget) | tables)
         if spec.measures_peaks:

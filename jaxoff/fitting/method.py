@@ -44,6 +44,8 @@ class Method:
         validation: the share of the samples that is held out for that comparison.
         has_second_stream: the training samples also pass the quantized blocks, so that each layer
             can make up for the error before it.
+        is_thin: the solve sketches the widest inputs, and weighs only the outputs of heads. With
+            one stream it always does.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Method:
     rows: int
     validation: float
     has_second_stream: bool = True
+    is_thin: bool = False
 
     @property
     def solves(self) -> bool:

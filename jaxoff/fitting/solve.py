@@ -147,8 +147,9 @@ def _anneal(
 def _invert_inputs(problem: LayerProblem) -> tuple[InputHessian, dict[str, jax.Array]]:
     """H, and by kernel its residual, where the sums have targets."""
     if isinstance(problem.sums, Sketch):
-        energies, products, core = map(sum_parts, problem.sums)
-        return sketched_hessian(energies[0], products, core, problem.scarcity), {}
+        energies, products, core, residual = jax.tree.map(sum_parts, problem.sums)
+        inputs = sketched_hessian(energies[0], products, core, problem.scarcity)
+        return inputs, {} if residual is None else dict.fromkeys(problem.weights, residual)
     gram, cross = finish_moments(problem.sums)
     residuals = {}
     if cross is not None:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.family import is_sketched
 from jaxoff.fitting.problems.moments import sketch_rank
-from jaxoff.fitting.problems.one_stream import PROBED_TOKENS, is_sketched
+from jaxoff.fitting.problems.probes import HEAD_PROBING_TOKENS
 from jaxoff.fitting.problems.tables import ANNEALING_STEPS
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import kernel_of
@@ -21,7 +22,7 @@ _SQUARING = 150  # its gradient, for each batch
 
 _TRIANGLE = 0.625  # the share of a symmetric matrix that is computed
 _PROLONGING = 1.15  # of the annealing, where a layer's channels are a little correlated
-_TABLE_PROLONGING = 3
+_TABLE_PROLONGING = 2
 
 
 class Work(NamedTuple):
@@ -60,8 +61,11 @@ def fitting(method: Method, blueprint: Blueprint, workload: Workload) -> Work:
     products = _passes(method, blueprint) * tokens * forward(blueprint, workload.length)
     per_weight: float = _ROUNDING
     if (steps := method.annealing_steps) is not None:
-        solve = _with_both_streams if method.has_second_stream else _with_one_stream
-        products += solve(blueprint, round((1 - method.validation) * tokens), steps)
+        training = round((1 - method.validation) * tokens)
+        solve = _thin_solve if method.is_thin else _full_solve
+        products += solve(blueprint, training, steps)
+        if method.has_second_stream:
+            products += _targets(blueprint, training)
         per_weight += _SEARCH + _PROLONGING * steps * _PROJECTION
     per_weight += method.epochs * workload.count / method.rows * _TRAINING
     return Work(products, per_weight * _weights_of(blueprint))
@@ -82,7 +86,7 @@ def _passes(method: Method, blueprint: Blueprint) -> float:
     return held_out + (1 - method.validation) * training
 
 
-def _with_one_stream(blueprint: Blueprint, tokens: int, steps: int) -> float:
+def _thin_solve(blueprint: Blueprint, tokens: int, steps: int) -> float:
     """The moments, their inverses and the annealing."""
     total = 0.0
     for sublayer in blueprint.sublayers:
@@ -99,12 +103,12 @@ def _with_one_stream(blueprint: Blueprint, tokens: int, steps: int) -> float:
                 per_weight = rows
             total += _PROLONGING * steps * weights * per_weight
             if sublayer.probed:
-                total += min(PROBED_TOKENS, tokens) * weights
+                total += min(HEAD_PROBING_TOKENS, tokens) * weights
     return total
 
 
-def _with_both_streams(blueprint: Blueprint, tokens: int, steps: int) -> float:
-    """The moments with their targets, the inverses and the annealing."""
+def _full_solve(blueprint: Blueprint, tokens: int, steps: int) -> float:
+    """The same, with whole moments, and with the outputs weighed wherever that is possible."""
     total = 0.0
     for sublayer in blueprint.sublayers:
         for problems in sublayer.problems:
@@ -112,8 +116,7 @@ def _with_both_streams(blueprint: Blueprint, tokens: int, steps: int) -> float:
             for layers in problems.layers:
                 shapes = [blueprint.shapes[kernel_of(layer)] for layer in layers]
                 rows, columns = shapes[0]
-                targets = columns if problems.writes else rows
-                total += tokens * rows * (_TRIANGLE * rows + targets) + 2 * _TRIANGLE * rows**3
+                total += _TRIANGLE * (tokens + 2 * rows) * rows**2
                 for _, columns in shapes:
                     # Where outputs are weighed, the annealing also runs half as long again.
                     per_weight = 1.5 * (rows + 2 * columns) if is_two_sided else rows
@@ -123,6 +126,16 @@ def _with_both_streams(blueprint: Blueprint, tokens: int, steps: int) -> float:
         inner = experts.mlp_width
         total += tokens * experts.routing.per_token * (2 * width**2 + inner * (inner + width))
         total += count * (2 * width**3 + steps * width * inner * (6 * width + 2 * inner))
+    return total
+
+
+def _targets(blueprint: Blueprint, tokens: int) -> float:
+    """The products of the layers' inputs with what the second stream asks of them."""
+    total = 0
+    for posed in (posed for sublayer in blueprint.sublayers for posed in sublayer.problems):
+        for layers in posed.layers:
+            rows, columns = blueprint.shapes[kernel_of(layers[0])]
+            total += tokens * rows * (columns if posed.writes else rows)
     return total
 
 

@@ -9,7 +9,8 @@ from jaxoff.data.samples import Workload
 from jaxoff.fitting.harms import Weighing
 from jaxoff.fitting.method import Method
 from jaxoff.fitting.problems.one_stream import OneStreamSource
-from jaxoff.fitting.problems.sublayers import SublayerSource
+from jaxoff.fitting.problems.staged import StageSource
+from jaxoff.fitting.problems.sublayers import SublayerSource, ThinSource
 from jaxoff.fitting.spec import Spec, TuningSpec
 from jaxoff.fitting.tables import tables_in
 from jaxoff.models.architecture import Architecture
@@ -44,7 +45,7 @@ def resolve(
     return Spec(
         grids=layers.grids,
         method=method,
-        source=SublayerSource if method.has_second_stream else OneStreamSource,
+        source=_source_of(method),
         workload=workload,
         seed=cfg.seed,
         identity=_identity(cfg, effort, layers, workload, architecture.width),
@@ -75,11 +76,17 @@ def resolve_tuning(cfg: Config, workload: Workload, has_reference: bool) -> Tuni
 def _method(architecture: Architecture, cfg: Config, effort: Effort, workload: Workload) -> Method:
     method = method_of(effort.method, cfg.training, workload.count, workload.length)
     if method.solves and effort.annealing_steps is not None:
-        method = replace(method, annealing_steps=effort.annealing_steps)
+        method = replace(method, annealing_steps=effort.annealing_steps, is_thin=True)
     is_scarce = workload.tokens < effort.second_stream_from * architecture.width
     if method.solves and not method.trains and is_scarce:
         return replace(method, has_second_stream=False)
     return method
+
+
+def _source_of(method: Method) -> type[StageSource]:
+    if not method.has_second_stream:
+        return OneStreamSource
+    return ThinSource if method.is_thin else SublayerSource
 
 
 def _weighing(

@@ -262,6 +262,15 @@ def return_freed_chunks() -> None:
     _mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
+def trim_heap() -> None:
+    """Hand back what glibc has kept of freed memory so far, which otherwise grows with the depth.
+
+    Unlike the two above, this changes no setting of the process.
+    """
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _mallopt(parameter: int, value: int) -> None:
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).mallopt(parameter, value)

@@ -14,7 +14,7 @@ from jaxoff.core import effort
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import Progress
 from jaxoff.fitting import solve
-from jaxoff.fitting.problems import one_stream
+from jaxoff.fitting.problems import family
 from jaxoff.fitting.problems.moments import Sketch, add_to_sketch, sketch_rank, sum_parts
 from jaxoff.models.names import flatten
 from jaxoff.models.parts.sublayer import Terms
@@ -52,8 +52,8 @@ SMOLLM_1_7B = LLAMA_70B | {
 def all_wide(monkeypatch):
     """Tiny models count as wide, and a layer's inputs are sketched from 1.5 times the width on."""
     monkeypatch.setattr(effort, "LEAST_WIDE", 1)
-    monkeypatch.setattr(one_stream, "_LEAST_WIDENING", 1.5)
-    monkeypatch.setattr(one_stream, "_LEAST_TOKENS_FOR_WHOLE", 100)
+    monkeypatch.setattr(family, "_LEAST_WIDENING", 1.5)
+    monkeypatch.setattr(family, "_LEAST_TOKENS_FOR_WHOLE", 100)
 
 
 def sketch_of(x, compute):
@@ -61,7 +61,7 @@ def sketch_of(x, compute):
     shapes = (1, x.shape[1]), (rank, x.shape[1]), (rank, rank)
     zeros = Sketch(*(jnp.zeros((1, *shape)) for shape in shapes))
     terms = Terms(x[None], x[None], np.ones((1, len(x))))
-    energies, products, core = map(sum_parts, add_to_sketch(zeros, terms, compute))
+    energies, products, core = map(sum_parts, add_to_sketch(zeros, terms, compute)[:3])
     return sketched_hessian(energies[0], products, core, 0.5)
 
 
@@ -136,11 +136,11 @@ def test_the_rescaled_sums_are_those_of_pytorchs_inputs(llama, folder_of, monkey
 
 @pytest.mark.usefixtures("all_wide")
 @pytest.mark.parametrize(
-    "family",
+    "name",
     ["llama", *(pytest.param(x, marks=EXHAUSTIVE) for x in ("gpt2", "t5", *WITHOUT_EXPERTS))],
 )
-def test_one_stream_beats_plain_rounding(folder_of, family):
-    params = jaxoff.load(folder_of(family))
+def test_one_stream_beats_plain_rounding(folder_of, name):
+    params = jaxoff.load(folder_of(name))
     result = quantized(params, effort="fast")
     assert not result.report.spec["second_stream"]
     ours, plain = (
@@ -148,6 +148,17 @@ def test_one_stream_beats_plain_rounding(folder_of, family):
         for each in (result, rounded(params, bits=3, symmetric=False))
     )
     assert ours < 0.8 * plain
+
+
+@pytest.mark.usefixtures("all_wide")
+def test_a_second_stream_gains_with_sketches_too(llama, monkeypatch):
+    def last_loss():
+        return quantized(llama, effort="fast").report.blocks[-1].loss_after
+
+    with_one = last_loss()
+    with_two = effort.WIDE_EFFORTS["fast"]._replace(second_stream_from=0)
+    monkeypatch.setitem(effort.WIDE_EFFORTS, "fast", with_two)
+    assert last_loss() < with_one
 
 
 @pytest.mark.usefixtures("all_wide")
@@ -182,9 +193,9 @@ def test_a_base_under_adapters_keeps_its_channels(llama):
 @pytest.mark.exhaustive
 @pytest.mark.cpu_devices
 @pytest.mark.usefixtures("all_wide")
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_several_devices_lose_as_little_as_one(folder_of, family):
-    params = jaxoff.load(folder_of(family))
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_several_devices_lose_as_little_as_one(folder_of, name):
+    params = jaxoff.load(folder_of(name))
     alone, shared = (
         quantized(params, effort="fast", parallel=parallel).report.blocks[-1].loss_after
         for parallel in (Parallel(), Parallel(data=2, tensor=2))

@@ -6,7 +6,6 @@ from functools import partial
 import jax
 from jax.typing import DTypeLike
 
-from jaxoff.core.compute import Compute
 from jaxoff.data.samples import Samples
 from jaxoff.fitting.problems.base import LayerProblem
 from jaxoff.fitting.problems.head_sensitivity import measure_head_sensitivity
@@ -18,6 +17,7 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Sublayer, Terms
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.table import constrain_batch, split_tokens
+from jaxoff.quant.matmul import matmul
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.run import Walk
 from jaxoff.runtime.store import Store
@@ -25,6 +25,10 @@ from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import bind_sharded
 from jaxoff.tracing.taps import as_rows
 
+_LEAST_WIDENING = 2  # over the residual stream, of inputs that may be sketched
+_LEAST_TOKENS_FOR_WHOLE = 6  # for each input of a wide layer. With fewer, a sketch does as well.
+
+Layers = tuple[str, ...]  # those that read one input
 Inner = jax.Array | tuple[jax.Array, ...] | None  # what a sublayer's last layers read
 
 
@@ -68,6 +72,18 @@ class FamilySource(StageSource):
         return LayerProblem(weights, sums, self.scarcity, writes, own_directions, adapted)
 
 
+def is_sketched(blueprint: Blueprint, layers: Layers, tokens: int) -> bool:
+    """Only inputs that are much wider than the residual stream are, as an MLP's inner ones."""
+    rows = blueprint.shapes[kernel_of(layers[0])][0]
+    width = blueprint.shapes[kernel_of(blueprint.layers[0])][0]
+    return rows >= _LEAST_WIDENING * width and tokens < _LEAST_TOKENS_FOR_WHOLE * rows
+
+
+def tokens_in(flows: Store) -> int:
+    """With the padding."""
+    return len(flows) * next(iter(flows))["mask"].size
+
+
 def read_inputs(sublayer: Sublayer, flow: Flow, inner: Inner) -> Iterator[tuple[str, Terms]]:
     """Under `jit`: each layer, with terms of which only the inputs and token weights count."""
     for posed in sublayer.problems:
@@ -103,15 +119,19 @@ def add_posed(
 ) -> list[Sums]:
     """Add a batch to the problems of that number in that sublayer. It is what they `pose` from."""
     sublayer = bind_sharded(blueprint, weights).sublayers()[index]
-    all_terms = sublayer.problems[number].pose(*batch)
-    all_terms = jax.tree.map(partial(split_tokens, parts=len(all_sums[0][0])), all_terms)
-    return [_add(*pair, blueprint.compute) for pair in zip(all_sums, all_terms, strict=True)]
-
-
-def _add(sums: Sums, terms: Terms, compute: Compute) -> Sums:
-    if isinstance(sums, Sketch):
-        return add_to_sketch(sums, terms, compute)
-    return add_moments(sums, terms, compute)
+    posed = sublayer.problems[number]
+    all_terms = jax.tree.map(partial(split_tokens, parts=len(all_sums[0][0])), posed.pose(*batch))
+    added: list[Sums] = []
+    for layers, sums, terms in zip(posed.layers, all_sums, all_terms, strict=True):
+        if not isinstance(sums, Sketch):
+            added.append(add_moments(sums, terms, blueprint.compute))
+            continue
+        if sums.residual is not None:
+            kernel = blueprint.adapted_kernel(weights, kernel_of(layers[0]))
+            misses = terms.target - matmul(terms.inputs, kernel, blueprint.compute)
+            terms = terms._replace(target=misses)
+        added.append(add_to_sketch(sums, terms, blueprint.compute))
+    return added
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

@@ -41,6 +41,8 @@ class Sketch(NamedTuple):
     energies: jax.Array  # H's diagonal, [1, in]
     products: jax.Array  # S^T X, [rank, in]
     core: jax.Array  # S^T S, [rank, rank]
+    # X^T T, [in, out], where T is what the layer's outputs miss. None if it should stay as it is.
+    residual: jax.Array | None = None
 
 
 Sums = Moments | Sketch
@@ -50,10 +52,11 @@ def sketch_rank(rows: int) -> int:
     return math.ceil(rows / _BUCKET)
 
 
-def zero_sketch(submesh: Submesh, rows: int) -> Sketch:
+def zero_sketch(submesh: Submesh, rows: int, targets: int = 0) -> Sketch:
     rank = sketch_rank(rows)
     shapes = (1, rows), (rank, rows), (rank, rank)
-    return Sketch(*map(submesh.partial_sums, shapes))
+    sketch = Sketch(*map(submesh.partial_sums, shapes))
+    return sketch._replace(residual=submesh.partial_sums((rows, targets))) if targets else sketch
 
 
 def zero_moments(submesh: Submesh, shape: tuple[int, ...], writes: bool) -> Moments:
@@ -78,13 +81,18 @@ def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
 def add_to_sketch(total: Sketch, terms: Terms, compute: Compute) -> Sketch:
     """Add one batch, whose terms are [parts, tokens, ...]."""
     # A huge token's energy must be that of what is multiplied, or H would be indefinite.
-    x = round_to_dtype(terms.inputs * _root_of(terms), compute.dtype)
+    root = _root_of(terms)
+    x = round_to_dtype(terms.inputs * root, compute.dtype)
+    residual = total.residual
+    if residual is not None:
+        residual += transposed_product(x, terms.target * root, compute)
     padded = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[-1] % _BUCKET)))
     buckets = sum(jnp.split(padded, _BUCKET, axis=-1), jnp.float32(0))
     return Sketch(
         total.energies + (x * x).sum(axis=1, keepdims=True),
         total.products + transposed_product(buckets, x, compute),
         total.core + transposed_product(buckets, buckets, compute),
+        residual,
     )
 
 

@@ -12,9 +12,17 @@ import jax.numpy as jnp
 
 from jaxoff.fitting.loss import Sensitivity, token_weights
 from jaxoff.fitting.problems.base import LayerProblem
-from jaxoff.fitting.problems.family import FamilySource, add_posed, finish_sublayer, inner_of
+from jaxoff.fitting.problems.family import (
+    FamilySource,
+    Layers,
+    add_posed,
+    finish_sublayer,
+    inner_of,
+    is_sketched,
+    tokens_in,
+)
 from jaxoff.fitting.problems.moments import Moments, Sketch, Sums, sketch_rank, zero_sketch
-from jaxoff.fitting.problems.probes import probe_heads
+from jaxoff.fitting.problems.probes import HEAD_PROBING_TOKENS, probe_heads
 from jaxoff.fitting.rescaling import rescale_sharded
 from jaxoff.fitting.streams import Streams
 from jaxoff.models.names import Leaves, kernel_of
@@ -25,12 +33,6 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.store import Store, first_tokens
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import Visit, unpack_kernels
-
-PROBED_TOKENS = 2048
-_LEAST_WIDENING = 2  # over the residual stream, of inputs that may be sketched
-_LEAST_TOKENS_FOR_WHOLE = 6  # for each input of a wide layer. With fewer, a sketch does as well.
-
-Layers = tuple[str, ...]  # those that read one input
 
 
 class OneStreamSource(FamilySource):
@@ -50,7 +52,7 @@ class OneStreamSource(FamilySource):
         super().__init__(visit, grids, streams, scarcity, sensitivity)
 
     def run_reference(self, weights: Leaves) -> Store:
-        tokens = len(self.reference) * next(iter(self.reference))["mask"].size
+        tokens = tokens_in(self.reference)
         for sublayer in self.blueprint.sublayers:
             for layers in _readers_of_each_input(sublayer):
                 rows = self.blueprint.shapes[kernel_of(layers[0])][0]
@@ -59,7 +61,7 @@ class OneStreamSource(FamilySource):
                 else:
                     self._sums[layers] = Moments(self.submesh.partial_sums((rows, rows)))
         weights = unpack_kernels(self.blueprint, weights)
-        probed = sum(1 for _ in first_tokens(self.reference, PROBED_TOKENS))
+        probed = sum(1 for _ in first_tokens(self.reference, HEAD_PROBING_TOKENS))
         outputs = self.reference.empty_like()
         for number, flow in enumerate(self.reference):
             outputs.append(self._measure(weights, flow, is_probed=number < probed))
@@ -113,13 +115,6 @@ class OneStreamSource(FamilySource):
         # Otherwise the batches' inner values would queue up on the device.
         jax.block_until_ready(self._sums)
         return flow
-
-
-def is_sketched(blueprint: Blueprint, layers: Layers, tokens: int) -> bool:
-    """Only inputs that are much wider than the residual stream are, as an MLP's inner ones."""
-    rows = blueprint.shapes[kernel_of(layers[0])][0]
-    width = blueprint.shapes[kernel_of(blueprint.layers[0])][0]
-    return rows >= _LEAST_WIDENING * width and tokens < _LEAST_TOKENS_FOR_WHOLE * rows
 
 
 def sums_sizes(blueprint: Blueprint, tokens: int) -> list[int]:

@@ -21,6 +21,7 @@ from jaxoff.runtime.store import Store, first_tokens, fold
 from jaxoff.runtime.walk import bind_sharded
 
 _PROBING_TOKENS = 10  # for each channel of the block
+HEAD_PROBING_TOKENS = 2048
 _MOST_GRADIENT = 4  # a token's squared gradient counts up to so many times its sample's mean
 
 Probed = tuple[Leaves, jax.Array]  # the sums by kernel, and the number of samples so far
@@ -37,7 +38,7 @@ def probe_directions(blueprint: Blueprint, index: int, weights: Leaves, flows: S
 
 
 def probe_heads(blueprint: Blueprint, index: int, weights: Leaves, flows: Store) -> Leaves:
-    """The same on all of `flows`, but only G's block for each head, [heads, size, size].
+    """The same, but only G's block for each head, [heads, size, size].
 
     Few tokens are enough for those, and the solve multiplies by them in next to no time.
     """
@@ -49,7 +50,8 @@ def probe_heads(blueprint: Blueprint, index: int, weights: Leaves, flows: Store)
             heads = axis.units * axis.fused
             size = blueprint.shapes[kernel_of(layer)][1] // heads
             shapes[kernel_of(layer)] = heads, size, size
-    return _probe(blueprint, index, weights, shapes, flows, flows.submesh) if shapes else {}
+    some = first_tokens(flows, HEAD_PROBING_TOKENS)
+    return _probe(blueprint, index, weights, shapes, some, flows.submesh) if shapes else {}
 
 
 def _probe(

@@ -16,9 +16,16 @@ from jax.typing import DTypeLike
 from jaxoff.core.compute import Compute
 from jaxoff.fitting.loss import Sensitivity, token_weights
 from jaxoff.fitting.problems.base import LayerProblem
-from jaxoff.fitting.problems.family import FamilySource, add_posed, finish_sublayer, inner_of
-from jaxoff.fitting.problems.moments import Moments, zero_moments
-from jaxoff.fitting.problems.probes import probe_directions
+from jaxoff.fitting.problems.family import (
+    FamilySource,
+    add_posed,
+    finish_sublayer,
+    inner_of,
+    is_sketched,
+    tokens_in,
+)
+from jaxoff.fitting.problems.moments import Sums, zero_moments, zero_sketch
+from jaxoff.fitting.problems.probes import probe_directions, probe_heads
 from jaxoff.fitting.rescaling import rescale_block
 from jaxoff.fitting.streams import Streams
 from jaxoff.models.names import Leaves, kernel_of
@@ -39,6 +46,8 @@ class Trace(NamedTuple):
 
 
 class SublayerSource(FamilySource):
+    is_thin = False  # see `ThinSource`
+
     def __init__(
         self,
         visit: Visit,
@@ -83,7 +92,8 @@ class SublayerSource(FamilySource):
 
     def _problems_of(self, index: int, passes: "SublayerPass") -> Iterator[LayerProblem]:
         before, after = self._trace.flows[index : index + 2]
-        directions = probe_directions(self.blueprint, index, self._current, before)
+        probe = probe_heads if self.is_thin else probe_directions
+        directions = probe(self.blueprint, index, self._current, before)
         for number, posed in enumerate(self.blueprint.sublayers[index].problems):
             groups = [self.quantized_among(layers) for layers in posed.layers]
             if not any(groups):
@@ -91,8 +101,10 @@ class SublayerSource(FamilySource):
             if not posed.writes:
                 all_sums = passes.measure_readers(number, before)
             else:
-                all_sums = passes.measure_writers(number, after, self._trace.importance)
-                if self.sensitivity is not None:
+                all_sums = passes.measure_writers(
+                    number, after, self._trace.importance, self.is_thin
+                )
+                if self.sensitivity is not None and not self.is_thin:
                     g = _output_directions(self.blueprint, index, self._current, self.sensitivity)
                     directions = dict.fromkeys(chain.from_iterable(groups), g)
                     del g  # the solve lets go of it once it is inverted
@@ -101,6 +113,12 @@ class SublayerSource(FamilySource):
                     yield self.problem(names, all_sums.pop(0), posed.writes, directions)
                 else:
                     del all_sums[0]  # rules skip all the layers that read this input
+
+
+class ThinSource(SublayerSource):
+    """For wide blocks: it sketches the widest inputs, and weighs only the outputs of heads."""
+
+    is_thin = True
 
 
 class SublayerPass:
@@ -123,22 +141,24 @@ class SublayerPass:
         self._keeps_inner = keeps_inner
         self._kept_inner = flows.empty_like()
 
-    def measure_readers(self, number: int, before: Store) -> list[Moments]:
+    def measure_readers(self, number: int, before: Store) -> list[Sums]:
         """For the sublayer's batch of problems of that number. `before` is at full precision."""
         add = partial(add_posed, self._blueprint, self._index, number, self._weights)
         return fold(add, self._zeros(number), self._flows, before)
 
-    def measure_writers(self, number: int, after: Store, importance: Store) -> list[Moments]:
+    def measure_writers(
+        self, number: int, after: Store, importance: Store, may_sketch: bool
+    ) -> list[Sums]:
         """For the layers that write the output. They aim at `after`, which is at full precision."""
 
-        def add(sums: list[Moments], flow: Flow, target: Flow, counts: jax.Array) -> list[Moments]:
+        def add(sums: list[Sums], flow: Flow, target: Flow, counts: jax.Array) -> list[Sums]:
             inner = self._make_inner(flow)
             if self._keeps_inner:
                 self._kept_inner.append(inner)
             batch = flow, target, inner, counts
             return add_posed(self._blueprint, self._index, number, self._weights, sums, *batch)
 
-        sums = fold(add, self._zeros(number), self._flows, after, importance)
+        sums = fold(add, self._zeros(number, may_sketch), self._flows, after, importance)
         self._kept_inner.flush()
         return sums
 
@@ -149,10 +169,17 @@ class SublayerPass:
             return self._flows.map(lambda flow: finish(flow, self._make_inner(flow)))
         return self._flows.empty_like().fill(map(finish, self._flows, self._kept_inner))
 
-    def _zeros(self, number: int) -> list[Moments]:
+    def _zeros(self, number: int, may_sketch: bool = False) -> list[Sums]:
         posed = self._blueprint.sublayers[self._index].problems[number]
-        shapes = (self._blueprint.shapes[kernel_of(layers[0])] for layers in posed.layers)
-        return [zero_moments(self._flows.submesh, shape, posed.writes) for shape in shapes]
+        submesh = self._flows.submesh
+        zeros: list[Sums] = []
+        for layers in posed.layers:
+            shape = self._blueprint.shapes[kernel_of(layers[0])]
+            if may_sketch and is_sketched(self._blueprint, layers, tokens_in(self._flows)):
+                zeros.append(zero_sketch(submesh, *shape))
+            else:
+                zeros.append(zero_moments(submesh, shape, posed.writes))
+        return zeros
 
 
 def keeps_inner(compute: Compute) -> bool:
