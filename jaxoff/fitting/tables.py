@@ -51,14 +51,14 @@ def fit_tables(
     the journal.
     """
     tables = Leaves()
-    architecture = params.architecture
     wanted = tables_in(params.chain, grids)
 
     def show(tokens: int) -> None:
-        vocabulary = architecture.vocab_size
+        vocabulary = params.architecture.vocab_size
         notify(Progress(Task.TABLES, len(tables) * vocabulary + tokens, len(wanted) * vocabulary))
 
     for name, grid in wanted.items():
+        architecture = params.architecture  # a user's own stages have none, and no tables
         dtype = compute.for_fitting(grid.bits, architecture.width).dtype
         fit = partial(_fit_in_pieces, params, name, grid, moments.get(name), dtype, show)
         parts = journal.once(f"table-{len(tables)}", fit) if name in moments else fit()

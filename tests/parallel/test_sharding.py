@@ -188,6 +188,7 @@ def test_the_plan_is_per_device(tmp_path):
 
     def planned(**sizes):
         cfg = config(
+            method="block_ap",
             data=np.tile(TOKENS, (4, 80)),
             offload=Offload(activations="device"),
             parallel=Parallel(**sizes),
