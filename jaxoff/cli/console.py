@@ -59,9 +59,7 @@ def _bar(console: Console) -> Iterator[Show]:
         bar = bars.add_task("", total=None)
 
         def show(event: Progress) -> None:
-            share = event.job_share
-            if share is None:
-                share = event.done / max(event.total, 1)
+            share = event.share if event.job_share is None else event.job_share
             # A bar that is once full stops its clock, and another task may follow.
             bars.update(bar, description=str(event), total=1, completed=min(share, 0.999))
 

@@ -24,15 +24,15 @@ class Pace:
 
     def __init__(self, event: Progress, now: float) -> None:
         self.task = event.task
-        self.share = self._first_share = self._timed_from = _share_of(event)
+        self.share = self._first_share = self._timed_from = event.share
         self.now = self._timed_since = now
 
     def goes_on_with(self, event: Progress) -> bool:
         """Not if that is of another task, or of a walk that has started again."""
-        return event.task == self.task and _share_of(event) >= self.share
+        return event.task == self.task and event.share >= self.share
 
     def add(self, event: Progress, now: float) -> None:
-        self.share = _share_of(event)
+        self.share = event.share
         self.now = now
         if self._timed_from == self._first_share:
             self._timed_from = self.share
@@ -99,10 +99,6 @@ class JobClock:
             self.seconds[pace.task] = self.seconds.get(pace.task, 0) + now - pace.now
         if pace is None or not pace.goes_on_with(event):
             pace = self._pace = Pace(event, now)
-        self._planned += (_share_of(event) - pace.share) * self._legs[self._at].seconds
+        self._planned += (event.share - pace.share) * self._legs[self._at].seconds
         pace.add(event, now)
         return pace
-
-
-def _share_of(event: Progress) -> float:
-    return event.done / max(event.total, 1)

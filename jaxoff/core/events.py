@@ -13,7 +13,7 @@ class Task:
 
     WRITING = "Writing calibration text"
     WEIGHING = "Weighing layers"
-    TABLES = "Fitting the token tables"
+    TABLES = "Fitting the token table"
     REPLAYING = "Replaying"
     BLOCKS = "Quantizing"
     PEAKS = "Measuring activations"
@@ -44,6 +44,11 @@ class Progress:
     total: int
     job_share: float | None = field(default=None, compare=False)
     seconds_left: float | None = field(default=None, compare=False)
+
+    @property
+    def share(self) -> float:
+        """Of this task, from 0 to 1."""
+        return self.done / max(self.total, 1)
 
     def __str__(self) -> str:
         parts = [f"{self.task}: {self.done}/{self.total}"]

@@ -188,8 +188,7 @@ def _read_together(stage: Stage) -> list[tuple[str, ...]]:
     return [
         tuple(stage.own[kernel_of(layer)] for layer in layers)
         for sublayer in blueprint.sublayers
-        for problems in sublayer.problems
-        for layers in problems.layers
+        for layers in sublayer.layers_by_input
     ]
 
 

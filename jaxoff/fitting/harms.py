@@ -222,7 +222,7 @@ def _left_by_solve(chain: StageChain) -> dict[str, float]:
 def _without_first_labels(batch: Batch) -> Batch:
     """A sample's first tokens have huge activations, whose harm would outweigh all the rest.
 
-    The solve all but removes that harm, since those activations always have the same direction.
+    Nearly all of that harm is to those tokens' own predictions, which is not worth a model's bits.
     """
     is_label = batch["labels"] != IGNORED
     first = _IGNORED_SHARE * is_label.sum(axis=1, keepdims=True)

@@ -90,7 +90,7 @@ def _thin_solve(blueprint: Blueprint, tokens: int, steps: int) -> float:
     """The moments, their inverses and the annealing."""
     total = 0.0
     for sublayer in blueprint.sublayers:
-        for layers in (layers for posed in sublayer.problems for layers in posed.layers):
+        for layers in sublayer.layers_by_input:
             shapes = [blueprint.shapes[kernel_of(layer)] for layer in layers]
             rows = shapes[0][0]
             weights = sum(map(math.prod, shapes))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxoff.quant.matmul import exact_matmul, transposed_copy
+from jaxoff.quant.matmul import exact_matmul, product_in, transposed_copy
 from jaxoff.quant.symmetric import invert, whitened
 
 RESOLVENT_PENALTY = 0.5  # rho
@@ -41,15 +41,15 @@ class Hessian(NamedTuple):
 
     def resolve_rows(self, matrix: jax.Array) -> jax.Array:
         """P times the matrix."""
-        return _times(self.resolvent, matrix, self.resolvent.dtype)
+        return product_in(self.resolvent, matrix, self.resolvent.dtype)
 
     def resolve_columns(self, matrix: jax.Array) -> jax.Array:
         """The matrix times P."""
         dtype = self.resolvent.dtype
         if self.resolvent.ndim == 2:
-            return _times(matrix, self.resolvent, dtype)
+            return product_in(matrix, self.resolvent, dtype)
         by_block = matrix.reshape(len(matrix), len(self.resolvent), -1).swapaxes(0, 1)
-        return _times(by_block, self.resolvent, dtype).swapaxes(0, 1).reshape(matrix.shape)
+        return product_in(by_block, self.resolvent, dtype).swapaxes(0, 1).reshape(matrix.shape)
 
 
 class LowRankHessian(NamedTuple):
@@ -84,8 +84,8 @@ class LowRankHessian(NamedTuple):
     def resolve_rows(self, matrix: jax.Array) -> jax.Array:
         """P times the matrix."""
         dtype = self.factor.dtype
-        along = _times(self.transposed, matrix, dtype)
-        return self.diagonal[:, None] * matrix - _times(self.factor, along, dtype)
+        along = product_in(self.transposed, matrix, dtype)
+        return self.diagonal[:, None] * matrix - product_in(self.factor, along, dtype)
 
 
 InputHessian = Hessian | LowRankHessian
@@ -94,7 +94,3 @@ InputHessian = Hessian | LowRankHessian
 def _independence(resolvent_diagonal: jax.Array) -> jax.Array:
     """1 if the channels are uncorrelated, and near 0 if a few directions hold nearly all."""
     return (1 + RESOLVENT_PENALTY) * (1 - resolvent_diagonal.astype(jnp.float32).mean())
-
-
-def _times(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
-    return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)

@@ -114,7 +114,7 @@ def gains_by_unpacking(weight: Any, tokens: int, compute: Compute) -> bool:
 def product(left: jax.Array, right: jax.Array, compute: Compute) -> jax.Array:
     """Of two arrays. `right` is a matrix, or a stack of them with the leading axes of `left`."""
     if compute.dtype == jnp.float32:
-        return _product(left, right, jnp.float32)
+        return product_in(left, right, jnp.float32)
     return _bf16_product(left, right, compute)
 
 
@@ -125,7 +125,8 @@ def transposed_product(x: jax.Array, y: jax.Array, compute: Compute) -> jax.Arra
     return product(_transposed(x, compute), y, compute)
 
 
-def _product(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
+def product_in(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
+    """With operands of that dtype, and sums in float32."""
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 
 
@@ -144,7 +145,7 @@ def _transposed(matrices: jax.Array, compute: Compute) -> jax.Array:
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _bf16_product(left: jax.Array, right: jax.Array, compute: Compute) -> jax.Array:
     """JAX's own rule would multiply the float32 cotangent in float32."""
-    return _product(left, right, jnp.bfloat16)
+    return product_in(left, right, jnp.bfloat16)
 
 
 def _bf16_product_back(

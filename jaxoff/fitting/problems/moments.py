@@ -80,8 +80,8 @@ def add_moments(total: Moments, terms: Terms, compute: Compute) -> Moments:
 
 def add_to_sketch(total: Sketch, terms: Terms, compute: Compute) -> Sketch:
     """Add one batch, whose terms are [parts, tokens, ...]."""
-    # A huge token's energy must be that of what is multiplied, or H would be indefinite.
     root = _root_of(terms)
+    # A huge token's energy must be that of what is multiplied, or H would be indefinite.
     x = round_to_dtype(terms.inputs * root, compute.dtype)
     residual = total.residual
     if residual is not None:

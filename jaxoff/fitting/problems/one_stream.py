@@ -1,7 +1,7 @@
 """The layer problems of a built-in family's block, from one pass of the full-precision stream.
 
-No layer makes up for the error of those before it, which gains little with few tokens for each
-channel. So a block costs one forward pass, and the moments of its layers' inputs.
+No layer makes up for the error of those before it. That gives up some quality, and in return a
+block costs only one forward pass, and the moments of its layers' inputs.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,6 @@ from jaxoff.fitting.rescaling import rescale_sharded
 from jaxoff.fitting.streams import Streams
 from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.layers import Flow
-from jaxoff.models.parts.sublayer import Sublayer
 from jaxoff.models.stage import Blueprint
 from jaxoff.quant.grids.base import Grid
 from jaxoff.runtime.store import Store, first_tokens
@@ -54,7 +53,7 @@ class OneStreamSource(FamilySource):
     def run_reference(self, weights: Leaves) -> Store:
         tokens = tokens_in(self.reference)
         for sublayer in self.blueprint.sublayers:
-            for layers in _readers_of_each_input(sublayer):
+            for layers in sublayer.layers_by_input:
                 rows = self.blueprint.shapes[kernel_of(layers[0])][0]
                 if is_sketched(self.blueprint, layers, tokens):
                     self._sums[layers] = zero_sketch(self.submesh, rows)
@@ -90,7 +89,7 @@ class OneStreamSource(FamilySource):
                 weights = unpack_kernels(self.blueprint, to_device(self.weights))
                 directions = probe_heads(self.blueprint, index, weights, self._probed[index])
                 del weights
-            for layers in _readers_of_each_input(sublayer):
+            for layers in sublayer.layers_by_input:
                 if names := self.quantized_among(layers):
                     yield self.problem(names, self._sums.pop(layers), False, directions)
 
@@ -121,17 +120,13 @@ def sums_sizes(blueprint: Blueprint, tokens: int) -> list[int]:
     """How many numbers the sums of each input have."""
     sizes = []
     for sublayer in blueprint.sublayers:
-        for layers in _readers_of_each_input(sublayer):
+        for layers in sublayer.layers_by_input:
             rows = blueprint.shapes[kernel_of(layers[0])][0]
             rank = sketch_rank(rows)
             sizes.append(
                 (rows + rank) * rank if is_sketched(blueprint, layers, tokens) else rows**2
             )
     return sizes
-
-
-def _readers_of_each_input(sublayer: Sublayer) -> list[Layers]:
-    return [layers for posed in sublayer.problems for layers in posed.layers]
 
 
 @jax.jit

@@ -93,10 +93,13 @@ class Sublayer(ABC):
         return self.finish(flow, self.inner(flow, cache))
 
     @property
+    def layers_by_input(self) -> tuple[tuple[str, ...], ...]:
+        """For each problem, in order of use, the layers that read its inputs."""
+        return tuple(layers for problems in self.problems for layers in problems.layers)
+
+    @property
     def layers(self) -> tuple[str, ...]:
-        return tuple(
-            layer for problems in self.problems for layers in problems.layers for layer in layers
-        )
+        return tuple(layer for layers in self.layers_by_input for layer in layers)
 
     @property
     def parts(self) -> tuple[str, ...]:
