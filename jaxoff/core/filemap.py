@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.row_order import copy_in_row_order
 
 _PIECE_BYTES = 16 * 2**20
 
@@ -106,7 +107,8 @@ def pieces(array: Any) -> Iterator[np.ndarray]:
     array = np.atleast_1d(np.asarray(array))
     rows = max(1, _PIECE_BYTES * len(array) // max(array.nbytes, 1))
     for start in range(0, len(array), rows):
-        yield np.ascontiguousarray(_read(array[start : start + rows]))
+        piece = _read(array[start : start + rows])
+        yield piece if piece.flags.c_contiguous else copy_in_row_order(piece)
 
 
 def is_pointer(start: bytes) -> bool:

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import Listener, Progress, Task
 from jaxoff.core.filemap import check_unchanged, release
+from jaxoff.core.row_order import copy_in_row_order
 from jaxoff.fitting.problems.tables import ANNEALING_STEPS, Pieces, TableSource
 from jaxoff.fitting.solve import solve
 from jaxoff.models.chain import StageChain
@@ -159,7 +160,7 @@ def _matrix_of(params: Params, name: str) -> np.ndarray:
 
 def _read_columns(matrix: np.ndarray, chosen: slice | np.ndarray) -> np.ndarray:
     check_unchanged(matrix)
-    columns = np.array(matrix[:, chosen], np.float32, order="C")
+    columns = copy_in_row_order(matrix[:, chosen], np.float32)
     release(matrix)
     return columns
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.row_order import copy_in_row_order
 from jaxoff.formats.base import Format, Grids, StoredLayer
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
@@ -79,7 +80,7 @@ class BitsAndBytes(Format):
     ) -> dict[str, LazyTensor]:
         def codes() -> np.ndarray:
             return _swap_halves(
-                np.ascontiguousarray(np.asarray(kernel.codes).T).view(np.uint8)
+                copy_in_row_order(np.asarray(kernel.codes).T).view(np.uint8)
             ).reshape(-1, 1)
 
         state = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import read_mapped
+from jaxoff.core.row_order import copy_in_row_order
 from jaxoff.formats.base import StoredLayer
 from jaxoff.formats.quantization_config import FITTED_HERE
 from jaxoff.formats.tensor_files import LazyTensor
@@ -48,7 +49,7 @@ def write_floats(layer: str, kernel: QArray) -> dict[str, LazyTensor]:
     scale_dtype = np.uint8 if kernel.kind == MXFP4.kind else kernel.scales.dtype
 
     def codes() -> np.ndarray:
-        return np.ascontiguousarray(np.asarray(kernel.codes).T).view(code_dtype)
+        return copy_in_row_order(np.asarray(kernel.codes).T).view(code_dtype)
 
     def scales() -> np.ndarray:
         return np.asarray(kernel.scales)[:, ::step].view(scale_dtype).T

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxoff.core.row_order import copy_in_row_order
 from jaxoff.formats.base import as_float16
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Grid
@@ -142,7 +143,7 @@ def to_blocks(layer: str, kernel: QArray) -> np.ndarray:
     )
     count = kernel.rows // grid_of_type(name).block_rows
     values = {
-        part: np.ascontiguousarray(each.T).view(np.uint8).reshape(columns, count, -1)
+        part: copy_in_row_order(each.T).view(np.uint8).reshape(columns, count, -1)
         for part, each in values.items()
     }
     blocks = np.zeros((columns, count, _block_bytes(name)), np.uint8)
