@@ -158,6 +158,14 @@ def folder_of(tmp_path_factory):
 
 
 @pytest.fixture
+def early_loop(monkeypatch):
+    """A CPU decodes in the compiled loop from as few tokens on as an accelerator does."""
+    from jaxoff.runtime import decoding
+
+    monkeypatch.setattr(decoding, "LEAST_FOR_LOOP_ON_CPU", decoding.LEAST_FOR_LOOP)
+
+
+@pytest.fixture
 def llama(folder_of):
     import jaxoff
 

@@ -1,6 +1,7 @@
 """Tokens from a model.
 
-With weights and KV cache on the device that is one compiled loop, and else one walk a token.
+With weights and KV cache on the device that is one compiled loop, or a call a block for each token.
+Otherwise it is one walk a token.
 """
 
 from collections.abc import Callable, Iterable
@@ -27,8 +28,10 @@ from jaxoff.runtime.tiers import Placement, read_in
 from jaxoff.runtime.walk import Chain, Head, Visit, logits_of, run_cached, unpack
 
 _SLOTS = 32
-# tokens. Fewer are written a block at a time, sooner than the loop would compile.
+# Fewer tokens are written a block at a time, sooner than the loop would compile. A CPU's loop saves
+# only the dispatch, and takes as long to compile as some thousands of tokens take to dispatch.
 LEAST_FOR_LOOP = 48
+LEAST_FOR_LOOP_ON_CPU = 4096
 TOKENS_PER_CALL = 16  # between two calls the caller hears of the progress, and can interrupt
 
 
@@ -82,11 +85,12 @@ def decode(
         )
     caches: Iterable[Cache] = [{} for _ in chain.stages]
     model = None
+    least_for_loop = LEAST_FOR_LOOP_ON_CPU if head.compute.on_cpu else LEAST_FOR_LOOP
     while state.count < count and not state.ended:
         # The prompt has a shape of its own, and always walks.
         if state.count and is_resident(walk.placement):
             model = model or Resident.of(chain, head, len(tokens), bool(walk.needs.unpacked))
-            if count < LEAST_FOR_LOOP:
+            if count < least_for_loop:
                 state, caches = model.step(context, sampling, state, list(caches))
             else:
                 stop = np.int32(min(state.count + tokens_per_call, count))

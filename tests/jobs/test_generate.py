@@ -69,6 +69,7 @@ def test_a_part_of_a_batch_draws_what_it_draws_in_the_whole():
     ("family", "count"),
     [("llama", LEAST_FOR_LOOP + 3), ("t5", 10), pytest.param("gpt2", 10, marks=EXHAUSTIVE)],
 )
+@pytest.mark.usefixtures("early_loop")
 def test_greedy_with_a_repetition_penalty(folder_of, family, count):
     params, options = (
         jaxoff.load(folder_of(family)),
@@ -132,6 +133,7 @@ def test_the_generation_config_counts_only_on_request_and_below_arguments(
         )
 
 
+@pytest.mark.usefixtures("early_loop")
 def test_stop_strings_end_each_row_and_the_work(llama):
     prompts, options = ["Hi there", "Ho"], {"max_new_tokens": LEAST_FOR_LOOP + 3}
     whole = jaxoff.generate(llama, prompts, **options)
@@ -232,6 +234,7 @@ def test_top_p_without_a_temperature_warns(llama):
 @pytest.mark.parametrize(
     "parallel", [jaxoff.Parallel(data=2, tensor=2), jaxoff.Parallel(pipeline=2)], ids=str
 )
+@pytest.mark.usefixtures("early_loop")
 def test_sampling_is_the_same_offloaded_and_on_a_mesh(llama, parallel):
     options = {"max_new_tokens": LEAST_FOR_LOOP, "temperature": 0.9, "top_k": 20, "top_p": 0.8}
     options |= {"repetition_penalty": 1.3}

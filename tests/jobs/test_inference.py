@@ -66,6 +66,7 @@ def test_text_chat_and_sampling(llama):
 
 
 @pytest.mark.parametrize("rows", [1, 3])  # packed kernels, and weights that are unpacked once
+@pytest.mark.usefixtures("early_loop")
 def test_the_compiled_loop_samples_and_ends_as_the_offloaded_walk_does(rows):
     model = tiny_model("llama", tie_word_embeddings=True, eos_token_id=None)
     params = rounded(from_torch(model), bits=3, group_size=32, embedding_bits=8, format="dense")

@@ -181,6 +181,7 @@ def assert_same_gradients(params, model, inputs):
 
 @pytest.mark.parametrize("count", [10, LEAST_FOR_LOOP + 3])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("early_loop")
 def test_greedy_generation_from_prompts_of_mixed_length(folder_of, family, count):
     prompts = [TOKENS[0, :9], TOKENS[1, :4]]
     written = jaxoff.generate(jaxoff.load(folder_of(family)), prompts, max_new_tokens=count)
