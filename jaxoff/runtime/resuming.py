@@ -1,7 +1,7 @@
 """Finding a job's earlier work, and telling the user what is done with it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jaxoff.core.events import Note
@@ -53,7 +53,12 @@ def open_journal(
 def open_kept_text(run: Run, identity: Sequence[object], model: str | None) -> Iterator[Journal]:
     """Hold the journal of a model's own text, once any job that is writing it has finished."""
     folder = job_folder(run.machine.root, identity, folders.TEXT)
-    with folders.hold_job_folder(folder, waits=True):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(folders.hold_job_folder(folder))
+        except folders.BusyError:
+            run.notify(Note(f"Waiting for another job, which is writing this text in {folder}."))
+            stack.enter_context(folders.hold_job_folder(folder, waits=True))
         folders.check_disk(folder, run.usage.disk)
         yield Journal(folder, model, blocks=0)
 

@@ -4,6 +4,7 @@
 
 import json
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from jaxoff.formats.loading import load_shapes
 from jaxoff.jobs.arguments import machine_for
 from jaxoff.planning.workloads import tuning_workload, workload_of
 from jaxoff.planning.writing import place_writing
+from jaxoff.runtime.folders import hold_folder
 from jaxoff.runtime.resuming import open_journal
 from tests.jobs.test_plan import LLAMA_70B
 from tests.tiny import TOKENS, VOCABULARY, config, quantized
@@ -204,6 +206,25 @@ def test_a_later_job_finds_the_text_of_the_same_model_and_seed(llama, run, monke
     assert run("cache")[1].count("own text, kept for later jobs") == 3
     run("cache", "--clean")
     assert job() == (first, 1)
+
+
+def test_a_job_says_that_it_waits_for_another_ones_text(llama, work_root):
+    small = {"data": None, "samples": 32, "seq_len": 24, "method": "solve"}
+    first = quantized(llama, **small).report.calibration
+    (folder,) = work_root.glob("jaxoff-text-*")
+    waits = []
+
+    def end_the_other_job(event):
+        if "Waiting for another job" in str(event):
+            waits.append(str(event))
+            other_job.close()
+
+    with ExitStack() as other_job:
+        other_job.enter_context(hold_folder(folder))
+        small |= {"training": Training(validation=0.1), "on_event": end_the_other_job}
+        assert quantized(llama, **small).report.calibration == first
+    assert len(waits) == 1
+    assert str(folder) in waits[0]
 
 
 def test_the_distillation_reads_what_the_blocks_have_not(llama):
