@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 _FIRST_WITH_BF16 = (8, 0)  # Ampere
-_MOST_BITS = 5  # on a finer grid, bf16's own error would count
+_MOST_BITS = 5.5  # on average. On finer grids, bf16's own error would count
 _LEAST_WIDTH = 256  # smaller matmuls gain nothing
 
 
@@ -40,7 +40,7 @@ class Compute:
             device.platform, tuple(map(int, nvidia.groups())) if nvidia else None
         )
 
-    def for_fitting(self, bits: int, width: int) -> "Compute":
+    def for_fitting(self, bits: float, width: int) -> "Compute":
         """bf16 also on a CPU that has instructions for it, where it takes half the time."""
         pays = self.on_cpu and bits <= _MOST_BITS and width >= _LEAST_WIDTH
         info = Path("/proc/cpuinfo")

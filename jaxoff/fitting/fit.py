@@ -123,9 +123,8 @@ def _fit_blocks(
         run.notify(Note(f"Layers: {count} at {grid}, by {spec.method.name}"))
     if (result := journal.result()) is not None:
         return result["held_out_kl"]
-    if spec.stream_width is not None:
-        compute = run.compute.for_fitting(max(grid.bits for grid in counts), spec.stream_width)
-        run = replace(run, machine=replace(run.machine, compute=compute))
+    compute = spec.compute_for_blocks(run.compute)
+    run = replace(run, machine=replace(run.machine, compute=compute))
     if len(journal.blocks) < len(params.chain.blocks):
         record_compute(run, journal, is_resumed=bool(journal.blocks))
     work = ChainFit(params, spec.grids, tables, spec.method, spec.source, samples, journal)

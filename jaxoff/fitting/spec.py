@@ -7,8 +7,10 @@ reads only the result.
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
+from jaxoff.core.compute import Compute
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.choices import Choices
 from jaxoff.fitting.harms import Weighing
@@ -78,6 +80,13 @@ class Spec:
     @property
     def choices(self) -> Choices | None:
         return self.weighing.choices if self.weighing else None
+
+    def compute_for_blocks(self, compute: Compute) -> Compute:
+        """The coarser layers make the error, so a few fine ones do not call for float32."""
+        if self.stream_width is None:
+            return compute
+        bits = fmean(grid.bits for grid in self.grids.values())
+        return compute.for_fitting(bits, self.stream_width)
 
     def describe(self) -> JsonObject:
         """As JSON values, for the plan and the report. It has nothing of the data itself."""

@@ -106,10 +106,7 @@ def _rate_of(machine: Machine, spec: Spec) -> float:
     """FLOP/s of all the job's devices."""
     if machine.elsewhere:
         return _ASSUMED_ACCELERATOR_FLOPS * machine.parallel.devices
-    compute = machine.compute
-    if spec.stream_width is not None:
-        bits = min(grid.bits for grid in spec.grids.values())
-        compute = compute.for_fitting(bits, spec.stream_width)
+    compute = spec.compute_for_blocks(machine.compute)
     # CPU devices share their cores.
     devices = jax.process_count() if compute.on_cpu else machine.parallel.devices
     return _SHARE_OF_MATMUL_RATE * _first_matmul_rate(compute) * devices

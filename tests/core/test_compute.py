@@ -111,6 +111,17 @@ def test_every_walk_in_the_accelerators_bf16(llama, compute_as):
     )
 
 
+@pytest.mark.cpu_devices
+@pytest.mark.parametrize(("bits", "arithmetic"), [(4, "bfloat16"), (8, "float32")])
+def test_a_few_fine_layers_leave_a_cpu_in_bf16(llama, tmp_path, monkeypatch, bits, arithmetic):
+    (tmp_path / "cpuinfo").write_text("flags: avx2 avx512_bf16")
+    monkeypatch.setattr("jaxoff.core.compute.Path", lambda _: tmp_path / "cpuinfo")
+    monkeypatch.setattr("jaxoff.core.compute._LEAST_WIDTH", 1)
+    rules = [("*.down_proj", {"bits": 8})]
+    report = quantized(llama, bits=bits, rules=rules, method="rtn").report
+    assert report.versions["arithmetic"].startswith(arithmetic)
+
+
 def test_a_job_moves_to_another_compute_and_its_journal_says_so(llama, compute_as, work_root):
     with pytest.raises(Crash):
         quantized(llama, on_event=crash_after_block(0))
