@@ -28,7 +28,7 @@ JOBS = [
 def plans(config: dict[str, Any], device: str | None, host: str) -> list[Plan]:
     """With as many token ids as the default draws from data, and with no data."""
     offload = jaxoff.Offload(device_memory=device, host_memory=host)
-    tokens = np.ones((128, 2048) if device else (96, 256), int)
+    tokens = np.ones((128, 2048) if device else (64, 256), int)
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), config)
         settings = (jaxoff.Config(bits=4, data=data, offload=offload) for data in (tokens, None))

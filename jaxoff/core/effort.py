@@ -37,13 +37,13 @@ EFFORTS = {
 LEAST_WIDE = 1024  # channels of the residual stream
 WIDE_EFFORTS = {
     "fast": Effort("solve", 0, (64, 64), (64, 64), 6, math.inf, weighed=8),
-    "normal": Effort("solve", 0, (96, 128), (96, 128), 10, 24, weighed=8),
-    "best": Effort("solve", 0, (256, 512), (256, 1024), 12, 16, weighed=32),
+    "normal": Effort("solve", 0, (64, 128), (64, 128), 8, 8, weighed=8),
+    "best": Effort("solve", 0, (256, 512), (256, 1024), 12, 8, weighed=32),
 }
 # A wide model gets this below `best` on a grid of so many bits, where little is left to gain.
 LEAST_FINE_BITS = 6
 FINE_EFFORT = Effort("solve", 0, (16, 16), (16, 32), 3, math.inf, weighed=4)
-MOST_TRAINED_BITS = 2.9  # on average. Up to there Block-AP pays on a wide model too.
+MOST_TRAINED_BITS = 2.9  # on average. Up to there a wide model gets Block-AP too.
 
 DRAWN_LENGTH = 256, 2048
 WRITTEN_LENGTH = 256, 512  # shorter, since each token takes a whole walk
