@@ -37,7 +37,7 @@ EFFORTS = {
 LEAST_WIDE = 1024  # channels of the residual stream
 WIDE_EFFORTS = {
     "fast": Effort("solve", 0, (64, 64), (64, 64), 6, math.inf, weighed=8),
-    "normal": Effort("solve", 0, (64, 128), (64, 128), 8, 8, weighed=8),
+    "normal": Effort("solve", 0, (64, 128), (64, 96), 8, 8, weighed=8),
     "best": Effort("solve", 0, (256, 512), (256, 1024), 12, 8, weighed=32),
 }
 # A wide model gets this below `best` on a grid of so many bits, where little is left to gain.
