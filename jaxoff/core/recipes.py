@@ -24,7 +24,9 @@ FORMAT_NAMES = (
     "flax",
 )
 GGUF_RECIPES = (
-    *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K"),
+    *("IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M", "Q3_K_S", "Q3_K_M", "Q3_K_L"),
+    *("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "MXFP4_MOE"),
     *("Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"),
 )
 # A mix is a recipe under which a format gives each layer its grid. This has each mix's format.

@@ -87,4 +87,5 @@ def anneal(
         return v - relaxation * (change - linear_term / penalty) / unit, groups
 
     groups = grid.search_roughly(start, importance)
-    return Latent.of(*jax.lax.fori_loop(0, iterations, iterate, (start, groups)))
+    v, groups = jax.lax.fori_loop(0, iterations, iterate, (start, groups))
+    return grid.latent_at(v, groups, importance)

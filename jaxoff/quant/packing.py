@@ -1,4 +1,4 @@
-"""Codes of 2 to 8 bits as a dense little-endian bit stream down the first axis, in 32-bit words.
+"""Codes of 1 to 8 bits as a dense little-endian bit stream down the first axis, in 32-bit words.
 
 This is the layout of GPTQ's `qweight`, and the transpose of compressed-tensors' `weight_packed`.
 Packing goes through digits of gcd(bits, 32) bits, which never straddle a word, and unpacking
@@ -8,6 +8,7 @@ that would gather a sharded array.
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,13 @@ from jax.typing import ArrayLike
 
 WORD_BITS = 32
 _ROWS_PER_SUM = 256
+
+
+class Stream(NamedTuple):
+    """What a column of a packed part holds: so many values, of so many bits each."""
+
+    count: int
+    bits: int
 
 
 def packed_rows(rows: int, bits: int) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxoff.formats.gguf.header import import_gguf
+from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.gguf.stops import spelled_stops
 from jaxoff.formats.gguf.tokenizer_files import tokenizer_definition
 from jaxoff.formats.gguf.vocabulary import BYTE_TOKEN, NORMAL, SPACE, Token

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.gguf.blocks import (
     INTEGER_BLOCK,
@@ -21,7 +22,7 @@ from jaxoff.formats.gguf.blocks import (
 )
 from jaxoff.formats.gguf.descriptions import description_of, is_described
 from jaxoff.formats.gguf.for_ollama import chat_template_of
-from jaxoff.formats.gguf.header import GGUF_WEIGHTS, import_gguf
+from jaxoff.formats.gguf.header import GGUF_WEIGHTS
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.menu import Types
 from jaxoff.formats.gguf.model import model_entries

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import map_file
+from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.tensor_files import check_file
 
 GGUF_WEIGHTS = "model.gguf"
@@ -54,16 +55,6 @@ class File:
 
 class _DamageError(Exception):
     pass
-
-
-def import_gguf() -> Any:
-    try:
-        import gguf
-    except ImportError as error:
-        raise JaxoffError(
-            "The format 'gguf' needs the package of that name. Install jaxoff's `gguf` extra."
-        ) from error
-    return gguf
 
 
 def is_gguf(path: Path) -> bool:

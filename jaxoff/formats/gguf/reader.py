@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.filemap import read_mapped
+from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, grid_of_type
 from jaxoff.formats.gguf.descriptions import READ_NAMES, description_in
 from jaxoff.formats.gguf.header import (
     FLOAT_TYPES,
     GGUF_WEIGHTS,
     Tensor,
-    import_gguf,
     is_gguf,
     open_file,
     part_names,

@@ -5,25 +5,37 @@ They are those of llama.cpp's build 9222. Where an importance matrix changes a t
 stands here.
 """
 
+from typing import NamedTuple
+
 from jaxoff.formats.gguf.blocks import grid_of_type
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import layer_of
 from jaxoff.quant.grids.base import Grid
 
-_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
+_CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+_PLAIN_TYPES = ("Q2_K", "Q3_K", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
+# Q2_K and Q3_K are no smaller than IQ2_S and IQ3_S, and have more error.
+_ALL_TYPES = (*_CODEBOOK_TYPES, "IQ4_XS", *_PLAIN_TYPES[2:])
 _SHORT_ROWS = {
-    "Q2_K": "IQ4_NL",
-    "Q3_K": "IQ4_NL",
-    "IQ4_XS": "IQ4_NL",
+    **dict.fromkeys((*_CODEBOOK_TYPES, "Q2_K", "Q3_K", "IQ4_XS"), "IQ4_NL"),
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
 }
 _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
+_LEAST_RECIPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS")
+_LOW_RECIPES = (*_LEAST_RECIPES, "IQ2_S", "IQ2_M")
+# The type of most layers, where a recipe's name does not start with it.
+_MOST_LAYERS = {
+    **{"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"},
+    "MXFP4_MOE": "Q8_0",
+}
 # Each type's squared error on bell-shaped weights, over that of Q4_0.
 RELATIVE_ERRORS = {
-    **{"Q2_K": 9.2, "Q3_K": 2.9, "IQ4_XS": 0.75, "IQ4_NL": 0.73, "Q4_K": 0.72},
+    **{"IQ1_S": 28.5, "IQ1_M": 24.3, "IQ2_XXS": 15.2, "IQ2_XS": 11.5, "IQ2_S": 8.0},
+    **{"Q2_K": 9.2, "IQ3_XXS": 4.4, "IQ3_S": 2.35, "Q3_K": 2.9},
+    **{"IQ4_XS": 0.75, "IQ4_NL": 0.73, "Q4_K": 0.72},
     **{"Q5_0": 0.25, "Q5_K": 0.18, "Q5_1": 0.17, "Q6_K": 0.04, "Q8_0": 0.004},
 }
 
@@ -31,11 +43,14 @@ RELATIVE_ERRORS = {
 def types_to_choose_from(recipe: str | None) -> tuple[str, ...]:
     """From the smallest on.
 
-    People take Q4_0 and Q8_0 for their kernels, and some back ends are slow on IQ4_XS.
+    People take Q4_0, Q8_0 and MXFP4 for their kernels. Some back ends are slow on the IQ types
+    with super-blocks, so only a recipe that has one in llama.cpp gets them, and a size.
     """
-    if recipe in ("Q4_0", "Q8_0"):
+    if recipe in ("Q4_0", "Q8_0", "MXFP4_MOE"):
         return ()
-    return tuple(name for name in _TYPES if name != "IQ4_XS" or recipe in (None, name))
+    if recipe is None or (recipe.startswith("IQ") and recipe != "IQ4_NL"):
+        return _ALL_TYPES
+    return _PLAIN_TYPES
 
 
 def fitting_grid(type_name: str, rows: int) -> Grid | None:
@@ -47,70 +62,138 @@ def fitting_grid(type_name: str, rows: int) -> Grid | None:
     return next((grid for grid in grids if rows % grid.block_rows == 0), None)
 
 
+class _Place(NamedTuple):
+    """A tensor's number among those of its kind, and how many there are."""
+
+    number: int
+    total: int
+
+    def is_in_first(self, share: int) -> bool:
+        return self.number < self.total // share
+
+    @property
+    def is_outer(self) -> bool:
+        """In the first eighth or the last."""
+        return self.is_in_first(8) or self.number >= 7 * self.total // 8
+
+    @property
+    def is_favoured(self) -> bool:
+        """Outer, or one of every three between."""
+        return self.is_outer or (self.number - self.total // 8) % 3 == 2
+
+
+class _Traits(NamedTuple):
+    """What of a model llama.cpp's rules ask about."""
+
+    experts: int
+    shares_values: bool  # among four query heads or more
+
+
 def llama_cpp_types(architecture: Architecture, recipe: str) -> dict[str, str]:
     """By layer and by table, before `fitting_grid`."""
-    plain = recipe[:4] if "_K" in recipe else recipe
-    names = {each: tensor_name(architecture, each) for each in architecture.chain.layers}
-    kinds = {name: name.rpartition(".")[2] for name in names.values()}
-    values = [name for name, kind in kinds.items() if kind.endswith(_VALUES)]
-    block_of = {
-        layer: index
-        for index, stage in enumerate(architecture.chain.blocks)
-        for layer in stage.layers
-    }
-    has_eight_experts = (
-        architecture.chain.experts is not None and architecture.chain.experts.count == 8
-    )
-    sharing = architecture.sizes.heads // getattr(
-        architecture.chain.blocks[0].blueprint.spec, "kv_heads", architecture.sizes.heads
-    )
-
-    def raised_type(layer: str) -> str | None:
-        kind = kinds[names[layer]]
-        if has_eight_experts and kind.endswith((*_VALUES, "attn_k")):
-            return "Q8_0"
-        if kind.endswith(_VALUES):
-            return _value_type(recipe, values.index(names[layer]), len(values), sharing)
-        if kind.startswith("ffn_down"):
-            return _down_type(recipe, block_of[layer], len(architecture.chain.blocks))
-        if kind == "attn_output" and has_eight_experts:
-            return None if recipe in ("Q3_K_L", "Q4_0", "Q6_K", "Q8_0") else "Q5_K"
-        return (
-            {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(recipe)
-            if kind == "attn_output"
-            else None
-        )
-
-    head = "Q8_0" if recipe == "Q8_0" else "Q6_K"
-    tables = {
-        layer_of(name): head if name == architecture.head.name else plain
-        for name in architecture.chain.tables
-    }
-    return {layer: raised_type(layer) or plain for layer in architecture.chain.layers} | tables
+    chain = architecture.chain
+    plain = recipe[:4] if "_K" in recipe else _MOST_LAYERS.get(recipe, recipe)
+    names = {layer: tensor_name(architecture, layer) for layer in chain.layers}
+    values = [name for name in dict.fromkeys(names.values()) if name.endswith(_VALUES)]
+    heads = architecture.sizes.heads
+    value_heads = getattr(chain.blocks[0].blueprint.spec, "kv_heads", heads)
+    traits = _Traits(chain.experts.count if chain.experts else 0, heads >= 4 * value_heads)
+    special_type = _low_type if recipe in _LOW_RECIPES else _special_type
+    types = {}
+    for index, stage in enumerate(chain.blocks):
+        for layer in stage.layers:
+            name = names[layer]
+            place = _Place(index, len(chain.blocks))
+            if name in values:
+                place = _Place(values.index(name), len(values))
+            types[layer] = special_type(recipe, name.rpartition(".")[2], place, traits) or plain
+    for name in chain.tables:
+        if name == architecture.head.name:
+            types[layer_of(name)] = _head_type(recipe, architecture.width)
+        else:
+            types[layer_of(name)] = _embedding_type(recipe) or plain
+    return types
 
 
-def _value_type(recipe: str, index: int, count: int, sharing: int) -> str | None:
-    """`sharing` is the number of query heads for each head of values."""
-    return {
-        "Q2_K": "Q4_K" if sharing >= 4 else "Q3_K",
-        "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
-        "Q3_K_L": "Q5_K",
-        **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if sharing >= 4 else None),
-        "Q4_K_S": "Q5_K" if index < 4 else None,
-        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(index, count) else None),
-    }.get(recipe)
+def _head_type(recipe: str, width: int) -> str:
+    if recipe in ("Q8_0", "MXFP4_MOE") or width % grid_of_type("Q6_K").block_rows:
+        return "Q8_0"
+    return "Q5_K" if recipe in (*_LOW_RECIPES, "IQ3_XXS") else "Q6_K"
 
 
-def _down_type(recipe: str, index: int, count: int) -> str | None:
+def _embedding_type(recipe: str) -> str | None:
+    if recipe in _LEAST_RECIPES:
+        return "Q2_K"
+    return "IQ3_S" if recipe in (*_LOW_RECIPES, "IQ3_XXS") else None
+
+
+def _low_type(recipe: str, kind: str, place: _Place, traits: _Traits) -> str | None:
+    """The type of a tensor that does not take the recipe's plain one, up to IQ2_M."""
+    raised = "Q2_K" if recipe in _LEAST_RECIPES else "IQ3_S"
+    if kind.endswith(_VALUES):
+        return "Q4_K" if traits.shares_values or traits.experts >= 4 else raised
+    if kind.startswith("ffn_down"):
+        return raised if place.is_in_first(8) else None
+    if traits.experts == 8:
+        return {"attn_k": "Q4_K", "attn_output": "Q5_K"}.get(kind)
+    if kind == "attn_output":
+        return {"IQ1_S": "IQ2_XXS", "IQ1_M": "IQ2_XXS", "IQ2_S": raised, "IQ2_M": raised}.get(recipe)
+    return None
+
+
+def _special_type(recipe: str, kind: str, place: _Place, traits: _Traits) -> str | None:
+    """The type of a tensor that does not take the recipe's plain one, above IQ2_M."""
+    if recipe == "MXFP4_MOE":
+        return "MXFP4" if kind.endswith("_exps") else None
+    if traits.experts == 8 and kind.endswith((*_VALUES, "attn_k")):
+        return "Q8_0"
+    if kind.endswith(_VALUES):
+        return _value_type(recipe, place, traits)
+    if kind.startswith("ffn_down"):
+        return _down_type(recipe, place, traits)
+    if kind == "attn_output":
+        return _output_type(recipe, traits)
+    if kind in ("attn_q", "attn_k"):
+        return {"IQ3_XXS": "IQ2_S", "IQ3_XS": "IQ3_XXS"}.get(recipe)
+    is_inner_mlp = kind.startswith(("ffn_gate", "ffn_up")) and not place.is_outer
+    return "IQ3_XXS" if recipe == "IQ3_XS" and is_inner_mlp else None
+
+
+def _value_type(recipe: str, place: _Place, traits: _Traits) -> str | None:
+    if traits.shares_values and recipe in ("Q2_K_S", "Q2_K", "IQ3_XXS", "IQ3_XS", "IQ3_S"):
+        return "Q4_K"
+    if traits.shares_values and recipe in ("IQ4_NL", "IQ4_XS"):
+        return "Q5_K"
     return {
         "Q2_K": "Q3_K",
-        "Q3_K_M": "Q5_K" if index < count // 16 else "Q4_K",
+        "IQ3_M": "Q4_K",
+        "Q3_K_M": "Q5_K" if place.number < 2 else "Q4_K",
         "Q3_K_L": "Q5_K",
-        "Q4_K_S": "Q5_K" if index < count // 8 else None,
-        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(index, count) else None),
+        "Q4_K_S": "Q5_K" if place.number < 4 else None,
+        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if place.is_favoured else None),
     }.get(recipe)
 
 
-def _is_favoured(index: int, count: int) -> bool:
-    """The first eighth of the blocks, the last, and every third between."""
-    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
+def _down_type(recipe: str, place: _Place, traits: _Traits) -> str | None:
+    is_early = place.is_in_first(8)
+    return {
+        "Q2_K_S": "Q4_K" if is_early else None,
+        "Q2_K": "Q3_K",
+        "IQ3_M": "Q4_K" if is_early or (traits.experts == 8 and place.is_favoured) else None,
+        "Q3_K_M": "Q5_K" if place.is_in_first(16) else "Q4_K",
+        "Q3_K_L": "Q5_K",
+        "Q4_K_S": "Q5_K" if is_early else None,
+        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if place.is_favoured else None),
+    }.get(recipe)
+
+
+def _output_type(recipe: str, traits: _Traits) -> str | None:
+    if traits.experts == 8:
+        return None if recipe in ("Q2_K_S", "Q3_K_L", "Q4_0", "Q6_K", "Q8_0") else "Q5_K"
+    return {
+        "Q2_K": "Q3_K",
+        "IQ3_XXS": "IQ3_S",
+        "IQ3_M": "Q4_K",
+        "Q3_K_M": "Q4_K",
+        "Q3_K_L": "Q5_K",
+    }.get(recipe)

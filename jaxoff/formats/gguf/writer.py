@@ -13,10 +13,11 @@ import numpy as np
 
 from jaxoff.core import disk
 from jaxoff.core.filemap import pieces
+from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.for_ollama import modelfile_of
-from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS, import_gguf
+from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata

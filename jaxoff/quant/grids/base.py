@@ -115,6 +115,10 @@ class Grid(Encoding):
         Returns the weights that result, and the groups.
         """
 
+    def latent_at(self, weight: jax.Array, groups: Groups, importance: jax.Array) -> Latent:
+        """A latent near `weight` that rounds to the codes that `project` would choose."""
+        return Latent.of(weight, groups)
+
     @abstractmethod
     def fake_quant(self, latent: Latent) -> jax.Array:
         """Exactly `decode(encode(latent))`, with straight-through gradients."""

@@ -37,6 +37,14 @@ class PointGrid(ScalarGrid):
     def nearest_point(self, steps: jax.Array) -> jax.Array:
         return jnp.clip(jnp.round(steps), *self.span)
 
+    def weighted_nearest(self, steps: jax.Array, importance: jax.Array) -> jax.Array:
+        """The importance matters only where weights choose their points together."""
+        return self.nearest_point(steps)
+
+    def reach(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For each group, the range that its points should span at a ratio of 1."""
+        return including_zero(*extremes(weights))
+
     def code_of(self, points: jax.Array) -> jax.Array:
         return points - self.span[0]
 
@@ -75,7 +83,7 @@ class PointGrid(ScalarGrid):
         return ("scales", "offsets")
 
     def cover(self, weight: jax.Array) -> Groups:
-        line = self._spanning(*including_zero(*extremes(self.split_groups(weight))))
+        line = self._spanning(*self.reach(self.split_groups(weight)))
         return self._round_covering(line).groups
 
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
@@ -96,7 +104,7 @@ class PointGrid(ScalarGrid):
     ) -> tuple[jax.Array, Groups]:
         weights = self.split_groups(weight)
         importance = self.split_groups(importance[:, None])
-        points, line = self._refit(weights, self._line_of(groups), importance)
+        points, line = self._refit(weights, self.stored_line(groups), importance)
         return line.weights(points).reshape(weight.shape), line.groups
 
     def fake_quant(self, latent: Latent) -> jax.Array:
@@ -138,7 +146,7 @@ class PointGrid(ScalarGrid):
             return rounded
         return rounded._replace(offset=self.round_offset(line.offset, shared))
 
-    def _line_of(self, groups: Groups) -> Line:
+    def stored_line(self, groups: Groups) -> Line:
         scale = self.round_scale(groups.scale, groups.shared)
         offset = None
         if groups.zero is not None:
@@ -149,15 +157,17 @@ class PointGrid(ScalarGrid):
 
     def _shifted_steps(self, latent: Latent) -> tuple[Line, jax.Array]:
         """The stored line, and the steps measured from its point 0 and split into groups."""
-        line = self._line_of(latent.groups)
+        line = self.stored_line(latent.groups)
         steps = self.split_groups(latent.steps)
         if line.offset is not None:
             steps += (line.offset / line.scale)[:, None]
         return line, steps
 
-    def _nearest(self, weights: jax.Array, line: Line) -> tuple[jax.Array, jax.Array]:
+    def _nearest(
+        self, weights: jax.Array, line: Line, importance: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """The nearest points under `line`, and by how much they miss the weights."""
-        points = self.nearest_point(line.steps(weights))
+        points = self.weighted_nearest(line.steps(weights), importance)
         return points, weights - line.weights(points)
 
     def _refit(
@@ -167,7 +177,7 @@ class PointGrid(ScalarGrid):
 
         The offset makes up for the rounding of the scale.
         """
-        points, misses = self._nearest(weights, line)
+        points, misses = self._nearest(weights, line, importance)
         sums = Sums.of(points, misses, importance)
         stretch, _ = sums.best_change(with_offset=not self.symmetric)
         new = line._replace(scale=self.round_scale(line.scale + stretch, line.shared))
@@ -177,12 +187,12 @@ class PointGrid(ScalarGrid):
         return points, jax.lax.optimization_barrier(self.refit_shared(new, sums.after(line, new)))
 
     def _best_span(self, weights: jax.Array, importance: jax.Array) -> Line:
-        low, high = including_zero(*extremes(weights))
+        low, high = self.reach(weights)
 
         def candidate(ratio: jax.Array) -> tuple[jax.Array, Line]:
             line = self._spanning(low * abs(ratio), high * abs(ratio))
             line = line._replace(scale=line.scale * jnp.sign(ratio))
-            points, misses = self._nearest(weights, line)
+            points, misses = self._nearest(weights, line, importance)
             sums = Sums.of(points, misses, importance)
             stretch, shift = sums.best_change(with_offset=not self.symmetric)
             gain = stretch * sums.overlap
@@ -203,7 +213,7 @@ class PointGrid(ScalarGrid):
                 centred = line.offset + (scale - line.scale) * self.span[1] / 2
                 offset = self.round_offset(centred, line.shared)
             near = jax.lax.optimization_barrier(Line(scale, offset))
-            _, misses = self._nearest(weights, near)
+            _, misses = self._nearest(weights, near, importance)
             return squared_error(misses, importance), near
 
         return least_error(candidate, self.neighbours)._replace(shared=line.shared)

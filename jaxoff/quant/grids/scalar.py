@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxoff.quant.grids.base import Grid, Latent, Parts, expand_groups
 from jaxoff.quant.grids.lines import Line
 from jaxoff.quant.packing import (
+    Stream,
     codes_by_row,
     codes_by_run,
     pack,
@@ -45,8 +46,12 @@ class ScalarGrid(Grid):
     def point_decoder(self, parts: Parts, rows: int) -> Callable[[jax.Array], jax.Array]:
         """From codes to points, for so many rows that are spread evenly over the groups."""
 
+    def streams(self, rows: int) -> dict[str, Stream]:
+        """The parts that are packed, by name."""
+        return {"codes": Stream(rows, self.bits)}
+
     def line_shapes(self, rows: int, columns: int) -> Parts:
-        """The shapes and dtypes of all the parts but the codes."""
+        """The shapes and dtypes of all the parts but the `streams`."""
         shape = self.group_count(rows), columns
         per_group = jax.ShapeDtypeStruct(shape, jnp.dtype(self.scale_dtype))
         return dict.fromkeys(self.proportional_parts, per_group)
@@ -58,7 +63,9 @@ class ScalarGrid(Grid):
         return Line(scale, None)
 
     def part_shapes(self, rows: int, columns: int) -> Parts:
-        return {"codes": packed_shape(rows, columns, self.bits)} | self.line_shapes(rows, columns)
+        streams = self.streams(rows).items()
+        packed = {name: packed_shape(count, columns, bits) for name, (count, bits) in streams}
+        return packed | self.line_shapes(rows, columns)
 
     def encode(self, latent: Latent) -> Parts:
         codes, others = self.round_latent(latent)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxoff.quant.grids.base import Parts, expand_groups
 from jaxoff.quant.grids.lines import Line, Sums
 from jaxoff.quant.grids.points import PointGrid
-from jaxoff.quant.packing import pack, packed_shape, unpack
+from jaxoff.quant.packing import Stream, pack, unpack
 from jaxoff.quant.rounding import straight_through
 
 SUPER_BLOCK = 256
@@ -23,11 +23,12 @@ _OFFSET_MULTIPLES = "offset_multiples"
 class TwoLevelGrid(PointGrid):
     """`shared` is a `Line` of the units, [super-blocks, out].
 
-    Multiples are signed if the grid is symmetric.
+    Multiples may be negative if the grid `is_signed`.
     """
 
     multiple_bits: ClassVar[int]
-    neighbours = (0, -1, 1)
+    multiple_step: ClassVar[int] = 1  # With 2, the multiples are the odd numbers.
+    neighbours: ClassVar[tuple[float, ...]] = (0, -1, 1)
 
     @property
     def block_rows(self) -> int:
@@ -35,17 +36,17 @@ class TwoLevelGrid(PointGrid):
 
     @property
     def least_multiple(self) -> int:
-        if self.symmetric:
+        if self.is_signed:
             return -(2 ** (self.multiple_bits - 1))
-        return 0
+        return self.multiple_step - 1
 
     @property
     def most_multiple(self) -> int:
-        return self.least_multiple + 2**self.multiple_bits - 1
+        return self.least_multiple + self.multiple_step * (2**self.multiple_bits - 1)
 
     @property
     def multiple_parts(self) -> tuple[str, ...]:
-        """The parts that hold the multiples less the least one, packed as codes are."""
+        """The parts that hold the multiples, counted from the least one and packed as codes are."""
         if self.symmetric:
             return (_SCALE_MULTIPLES,)
         return (_SCALE_MULTIPLES, _OFFSET_MULTIPLES)
@@ -58,7 +59,7 @@ class TwoLevelGrid(PointGrid):
     def round_scale(self, scale: jax.Array, shared: Line) -> jax.Array:
         """It never rounds to 0, where a group could not be fitted further."""
         unit = expand_groups(shared.scale, len(scale))
-        least = jnp.where(self.symmetric & (scale / unit < 0), -1, 1)
+        least = jnp.where(self.is_signed & (scale / unit < 0), -1, 1)
         multiples = self._multiples(scale, shared.scale)
         return straight_through(scale, jnp.where(multiples == 0, least, multiples) * unit)
 
@@ -67,7 +68,8 @@ class TwoLevelGrid(PointGrid):
         return straight_through(offset, rounded)
 
     def nudge(self, line: Line, move: jax.Array) -> jax.Array:
-        return line.scale + move * expand_groups(line.shared.scale, len(line.scale))
+        unit = expand_groups(line.shared.scale, len(line.scale))
+        return line.scale + move * self.multiple_step * unit
 
     def refit_shared(self, line: Line, sums: Sums) -> Line:
         """The same least squares as for a group, with each group's terms times its multiples."""
@@ -92,15 +94,21 @@ class TwoLevelGrid(PointGrid):
         offset_unit = self._moved_unit(units.offset, shift)
         return Line(scale, _times_unit(by_offset, offset_unit), Line(scale_unit, offset_unit))
 
+    def code_streams(self, rows: int) -> dict[str, Stream]:
+        return super().streams(rows)
+
+    def streams(self, rows: int) -> dict[str, Stream]:
+        multiples = Stream(self.group_count(rows), self.multiple_bits)
+        return self.code_streams(rows) | dict.fromkeys(self.multiple_parts, multiples)
+
     def line_shapes(self, rows: int, columns: int) -> Parts:
         units = jax.ShapeDtypeStruct((rows // SUPER_BLOCK, columns), jnp.dtype(self.scale_dtype))
-        words = packed_shape(self.group_count(rows), columns, self.multiple_bits)
-        shapes = dict.fromkeys(self.proportional_parts, units)
-        return shapes | dict.fromkeys(self.multiple_parts, words)
+        return dict.fromkeys(self.proportional_parts, units)
 
     def encode_line(self, line: Line) -> Parts:
         def packed(values: jax.Array, unit: jax.Array) -> jax.Array:
-            return pack(self._multiples(values, unit) - self.least_multiple, self.multiple_bits)
+            above = self._multiples(values, unit) - self.least_multiple
+            return pack(above / self.multiple_step, self.multiple_bits)
 
         parts = super().encode_line(line.shared)
         parts[_SCALE_MULTIPLES] = packed(line.scale, line.shared.scale)
@@ -111,7 +119,8 @@ class TwoLevelGrid(PointGrid):
     def decode_line(self, parts: Parts, rows: int) -> Line:
         def unpacked(name: str, unit: jax.Array) -> jax.Array:
             codes = unpack(parts[name], self.multiple_bits, self.group_count(rows))
-            return _times_unit(codes.astype(jnp.float32) + self.least_multiple, unit)
+            above = codes.astype(jnp.float32) * self.multiple_step
+            return _times_unit(above + self.least_multiple, unit)
 
         units = super().decode_line(parts, rows)
         scale = unpacked(_SCALE_MULTIPLES, units.scale)
@@ -123,7 +132,7 @@ class TwoLevelGrid(PointGrid):
         """The least unit whose multiples reach all the values of a super-block."""
         low = self._by_block(values).min(axis=1)
         high = self._by_block(values).max(axis=1)
-        if self.symmetric:
+        if self.is_signed:
             unit = jnp.where(high > -low, high, low) / self.least_multiple
         else:
             unit = jnp.maximum(high, 0) / self.most_multiple
@@ -134,7 +143,9 @@ class TwoLevelGrid(PointGrid):
         return self.storable_scale(unit * (1 + jnp.clip(change / unit, -0.5, 0.5)))
 
     def _multiples(self, values: jax.Array, unit: jax.Array) -> jax.Array:
-        nearest = jnp.round(values / expand_groups(unit, len(values)))
+        exact = values / expand_groups(unit, len(values))
+        step = self.multiple_step
+        nearest = jnp.round((exact - (step - 1)) / step) * step + (step - 1)
         return jnp.clip(nearest, self.least_multiple, self.most_multiple)
 
     def _by_block(self, per_group: jax.Array) -> jax.Array:
