@@ -90,7 +90,9 @@ class Codebook:
 
 
 def _look_up(table: np.ndarray | jax.Array, indices: jax.Array) -> jax.Array:
-    found = jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    found = (
+        jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
     return found.astype(jnp.int32)
 
 

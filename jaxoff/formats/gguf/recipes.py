@@ -137,7 +137,9 @@ def _low_type(recipe: str, kind: str, place: _Place, traits: _Traits) -> str | N
     if traits.experts == 8:
         return {"attn_k": "Q4_K", "attn_output": "Q5_K"}.get(kind)
     if kind == "attn_output":
-        return {"IQ1_S": "IQ2_XXS", "IQ1_M": "IQ2_XXS", "IQ2_S": raised, "IQ2_M": raised}.get(recipe)
+        return {"IQ1_S": "IQ2_XXS", "IQ1_M": "IQ2_XXS", "IQ2_S": raised, "IQ2_M": raised}.get(
+            recipe
+        )
     return None
 
 

@@ -47,7 +47,10 @@ class CodebookGrid(TwoLevelGrid):
 
     def code_streams(self, rows: int) -> dict[str, Stream]:
         runs = rows // self.book.run
-        streams = {"codes": Stream(runs, 8), "signs": Stream(rows // self.sign_rows, self.sign_bits)}
+        streams = {
+            "codes": Stream(runs, 8),
+            "signs": Stream(rows // self.sign_rows, self.sign_bits),
+        }
         if self.index_bits > 8:
             streams["high_codes"] = Stream(runs, self.index_bits - 8)
         return streams
@@ -111,7 +114,9 @@ class SignedCodebookGrid(CodebookGrid):
         if self.sign_bits < _OCTET:
             # A wrong sign costs least where the weight is small or unimportant. The bits of
             # positive floats are in their order, and the last three make room for the place.
-            costs = jax.lax.bitcast_convert_type(_runs(jnp.abs(steps) * importance, _OCTET), "int32")
+            costs = jax.lax.bitcast_convert_type(
+                _runs(jnp.abs(steps) * importance, _OCTET), "int32"
+            )
             cheapest = (costs & -_OCTET | jnp.arange(_OCTET)[:, None]).min(axis=1) % _OCTET
             signs = (signs ^ _parity(signs) << cheapest) % 2**self.sign_bits
         signs = jax.lax.optimization_barrier(signs)
@@ -147,7 +152,9 @@ class ShiftedCodebookGrid(CodebookGrid):
 
     def points(self, coded: Coded) -> jax.Array:
         entries = _rows(self.book.values(coded.words))
-        return entries + expand_groups(jnp.where(coded.signs, -self.shift, self.shift), len(entries))
+        return entries + expand_groups(
+            jnp.where(coded.signs, -self.shift, self.shift), len(entries)
+        )
 
 
 def _size(weights: jax.Array) -> jax.Array:
