@@ -37,10 +37,10 @@ def exit_with(error: JaxoffError) -> NoReturn:
         from jaxoff.parallel import hosts
 
         if not hosts.all_failed_with(str(error)):
-            _leave(f"Error: {error}", 2)
+            _leave(f"Error: {error}", error.exit_code)
     if prints():
         print(f"Error: {error}", file=sys.stderr)
-    sys.exit(2)
+    sys.exit(error.exit_code)
 
 
 def exit_if_joined(error: BaseException) -> None:

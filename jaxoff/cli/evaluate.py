@@ -11,6 +11,7 @@ import typer
 import jaxoff
 from jaxoff.cli.arguments import MODEL_HELP, SAMPLING, Adapter, Revision, load_model, pick_fields
 from jaxoff.cli.flags import option, takes_config
+from jaxoff.cli.gate import MaxKL, check_max_kl, enforce_max_kl
 from jaxoff.cli.output import Output
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.display import text_columns, text_table
@@ -33,6 +34,7 @@ def evaluate(
     reference: Annotated[
         str | None, option("The full-precision model, for KL and top-1 agreement.")
     ] = None,
+    max_kl: MaxKL = None,
     adapter: Adapter = None,
     revision: Revision = None,
 ) -> None:
@@ -43,6 +45,9 @@ def evaluate(
     """
     if (cfg.data is None) == (tasks is None) or (tasks and reference):
         raise JaxoffError("Give either --data, perhaps with --reference, or --tasks.")
+    check_max_kl(max_kl)
+    if max_kl is not None and not reference:
+        raise JaxoffError("--max-kl needs --reference, the model from which the KL is measured.")
     if len(model) > 1 and (adapter or revision):
         raise JaxoffError(
             "--adapter and --revision are for a single MODEL. An adapter may be one of several "
@@ -59,14 +64,23 @@ def evaluate(
         figures = [_score_on_tasks(params, tasks.split(","), cfg, output) for _, params in models]
     if len(models) == 1:
         output.print_result(figures[0][0], text_table(figures[0][1]))
-        return
+    else:
+        _print_side_by_side(models, figures, tasks is not None, output)
+    kls = {name: record.get("kl") for name, (record, _) in zip(model, figures, strict=True)}
+    enforce_max_kl(kls, max_kl)
+
+
+def _print_side_by_side(
+    models: Sequence[tuple[str, "jaxoff.Params"]],
+    figures: Sequence[Figures],
+    are_of_tasks: bool,
+    output: Output,
+) -> None:
     records = []
     columns = []
     for (name, params), (record, rows) in zip(models, figures, strict=True):
-        records.append(
-            {"model": name, "bytes": params.nbytes}
-            | (record if tasks is None else {"tasks": record})
-        )
+        scores = {"tasks": record} if are_of_tasks else record
+        records.append({"model": name, "bytes": params.nbytes} | scores)
         columns.append({"model": name, "size": format_bytes(params.nbytes)} | rows)
     output.print_result(records, text_columns(columns))
 

@@ -9,6 +9,8 @@ class JaxoffError(Exception):
     The message gives the value, what was expected and the remedy.
     """
 
+    exit_code = 2  # of the command
+
     def __str__(self) -> str:
         return printable(super().__str__())
 

@@ -40,7 +40,7 @@ def evaluate(
     parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> Evaluation:
-    """Perplexity on `data`; with a `reference`, also KL, its standard error and top-1 agreement.
+    """Perplexity on `data`; with a `reference`, also the KL's figures and top-1 agreement.
 
     For pairs, of the targets only.
 

@@ -29,6 +29,7 @@ class Evaluation(Summarized):
         top1_agreement: the share of tokens where both models rank the same token first.
         kl_standard_error: over the samples, since the tokens of one are not independent. None for a
             single sample.
+        kl_median: of the tokens' KLs, as are `kl_p99`, the 99th percentile, and `kl_max`.
     """
 
     tokens: int
@@ -37,9 +38,13 @@ class Evaluation(Summarized):
     kl: float | None = None
     top1_agreement: float | None = None
     kl_standard_error: float | None = None
+    kl_median: float | None = None
+    kl_p99: float | None = None
+    kl_max: float | None = None
 
     def summary(self) -> dict[str, str]:
-        order = ("perplexity", "reference_perplexity", "kl", "kl_standard_error", "top1_agreement")
+        kls = ("kl", "kl_standard_error", "kl_median", "kl_p99", "kl_max")
+        order = ("perplexity", "reference_perplexity", *kls, "top1_agreement")
         figures = {
             name: f"{value:.5g}" for name in order if (value := getattr(self, name)) is not None
         }
@@ -79,6 +84,7 @@ def score(
     # In float64, over millions of tokens.
     totals = np.zeros(5)
     by_sample = []
+    token_kls = []
     notify(Progress("Scoring", 0, len(finals[0])))
     for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
         labels = heads[0].submesh.batch(next_tokens(batch))
@@ -88,6 +94,8 @@ def score(
         by_sample.append(
             [value.sum(axis=1, dtype=np.float64) for value in (per_token.kl, per_token.counted)]
         )
+        if reference is not None:
+            token_kls.append(per_token.kl[per_token.counted > 0])
         notify(Progress("Scoring", done, len(finals[0])))
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
@@ -100,8 +108,17 @@ def score(
         return Evaluation(int(tokens), perplexity)
     mean_kl = float(np.maximum(kl / tokens, 0))
     error = _standard_error(*np.hstack(by_sample))
+    median, p99, most = np.quantile(np.concatenate(token_kls).clip(0), [0.5, 0.99, 1]).tolist()
     return Evaluation(
-        int(tokens), perplexity, reference_perplexity, mean_kl, float(agreed / tokens), error
+        int(tokens),
+        perplexity,
+        reference_perplexity,
+        kl=mean_kl,
+        top1_agreement=float(agreed / tokens),
+        kl_standard_error=error,
+        kl_median=median,
+        kl_p99=p99,
+        kl_max=most,
     )
 
 

@@ -125,7 +125,10 @@ def test_evaluate_against_torch_over_several_pieces_of_vocabulary(family):
     assert result.perplexity == pytest.approx(ours.loss.exp().item(), rel=1e-4)
     assert result.reference_perplexity == pytest.approx(theirs.loss.exp().item(), rel=1e-4)
     assert result.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-2)
-    by_sample = (p.exp() * (p - q)).sum(-1).mean(-1)
+    by_token = (p.exp() * (p - q)).sum(-1)
+    quantiles = by_token.quantile(torch.tensor([0.5, 0.99, 1])).tolist()
+    assert [result.kl_median, result.kl_p99, result.kl_max] == pytest.approx(quantiles, rel=1e-2)
+    by_sample = by_token.mean(-1)
     assert result.kl_standard_error == pytest.approx(scipy.stats.sem(by_sample.numpy()), rel=1e-2)
     assert result.top1_agreement == pytest.approx(
         (p.argmax(-1) == q.argmax(-1)).float().mean().item()
@@ -150,6 +153,8 @@ def test_the_standard_error_weighs_samples_by_their_tokens(llama):
     result = jaxoff.evaluate(params, {"input_ids": TOKENS, "attention_mask": mask}, reference=llama)
     q, p = (np.asarray(jax.nn.log_softmax(jaxoff.apply(each, TOKENS))) for each in (params, llama))
     sums = ((np.exp(p) * (p - q)).sum(axis=-1)[:, :-1] * mask[:, 1:]).sum(axis=1)
+    by_token = (np.exp(p) * (p - q)).sum(axis=-1)[:, :-1][mask[:, 1:]]
+    assert result.kl_median == pytest.approx(np.median(by_token), rel=1e-2)
     without_each = (sums.sum() - sums) / ((lengths - 1).sum() - (lengths - 1))
     assert result.kl_standard_error == pytest.approx(
         without_each.std() * (len(sums) - 1) ** 0.5, rel=0.03

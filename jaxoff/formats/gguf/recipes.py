@@ -31,7 +31,8 @@ _MOST_LAYERS = {
     **{"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"},
     "MXFP4_MOE": "Q8_0",
 }
-# Each type's squared error on bell-shaped weights, over that of Q4_0.
+# Each type's squared error on bell-shaped weights, over that of Q4_0. Those of the codebooks are
+# as the solve leaves them, since it gains less there.
 RELATIVE_ERRORS = {
     **{"IQ1_S": 28.5, "IQ1_M": 24.3, "IQ2_XXS": 15.2, "IQ2_XS": 11.5, "IQ2_S": 8.0},
     **{"Q2_K": 9.2, "IQ3_XXS": 4.4, "IQ3_S": 2.35, "Q3_K": 2.9},
@@ -43,8 +44,9 @@ RELATIVE_ERRORS = {
 def types_to_choose_from(recipe: str | None) -> tuple[str, ...]:
     """From the smallest on.
 
-    People take Q4_0, Q8_0 and MXFP4 for their kernels. Some back ends are slow on the IQ types
-    with super-blocks, so only a recipe that has one in llama.cpp gets them, and a size.
+    People take Q4_0, Q8_0 and MXFP4 for their kernels, so those recipes have no choice. Some back
+    ends are slow on the IQ types with super-blocks. A recipe may take them only if it has one in
+    llama.cpp. A size, for which `recipe` is None, may take all.
     """
     if recipe in ("Q4_0", "Q8_0", "MXFP4_MOE"):
         return ()

@@ -1,0 +1,36 @@
+"""`--max-kl`: a command that has done its work fails, so that a pipeline stops."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from jaxoff.cli.flags import option
+from jaxoff.core.checks import check_number
+from jaxoff.core.errors import JaxoffError
+
+MaxKL = Annotated[
+    float | None, option("Exit with 1, and push nothing, if a mean KL is above this.", metavar="X")
+]
+
+
+class GateError(JaxoffError):
+    exit_code = 1
+
+
+def check_max_kl(most: float | None) -> None:
+    check_number("--max-kl", most, also=[None])
+
+
+def too_far(kls: Mapping[str, float | None], most: float | None) -> list[str]:
+    """A clause for each model that fails. One without a KL, or with NaN, does."""
+    if most is None:
+        return []
+    return [
+        f"{name} has no KL" if kl is None else f"{name} has a KL of {kl:.4g}"
+        for name, kl in kls.items()
+        if kl is None or not kl <= most
+    ]
+
+
+def enforce_max_kl(kls: Mapping[str, float | None], most: float | None) -> None:
+    if failures := too_far(kls, most):
+        raise GateError(f"--max-kl is {most:g}, and {', and '.join(failures)}.")
