@@ -17,6 +17,7 @@ class Task:
     REPLAYING = "Replaying"
     BLOCKS = "Quantizing"
     PEAKS = "Measuring activations"
+    IMPORTANCE = "Measuring the importance matrix"
     TUNING = "Tuning scales"
 
 

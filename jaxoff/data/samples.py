@@ -180,6 +180,7 @@ class Workload:
     passes: int = 1  # of an end-to-end training over them
     rows: int = 1  # of its batches
     for_tuning: "Workload | None" = None  # where that follows the blocks
+    is_shared: bool = False  # by the sizes of a ladder
 
     @property
     def written(self) -> int:

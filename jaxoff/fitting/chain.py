@@ -23,6 +23,7 @@ from jaxoff.runtime.budget import trim_heap
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.run import Walk
 from jaxoff.runtime.scoring import score
+from jaxoff.runtime.shared import Shared
 from jaxoff.runtime.tiers import read_in
 from jaxoff.runtime.walk import Visit, unpack
 
@@ -35,6 +36,7 @@ class ChainFit:
         grids: by layer.
         tables: the embedding and the head, where they are quantized.
         samples: None for plain rounding without data.
+        shared: under it, each block has an entry.
     """
 
     params: Params
@@ -44,6 +46,7 @@ class ChainFit:
     source: type[StageSource]
     samples: Split | None
     journal: Journal
+    shared: Shared
 
     def __call__(self, walk: Walk) -> float | None:
         """Returns the KL on the held-out tokens, if there are any that no fitting has seen."""
@@ -52,7 +55,7 @@ class ChainFit:
         held_out = self._streams(walk, self.samples.held_out if self.samples else None)
         survey = Survey(1, {})
         if self.samples:
-            if not self.method.only_rounds:
+            if self._needs_training_samples():
                 train = self._streams(walk, self.samples.training)
             if not self.method.has_second_stream:
                 train.quantized = train.quantized.empty_like()
@@ -83,12 +86,20 @@ class ChainFit:
                 method = self.method.after([block.training_gain for block in self.journal.blocks])
                 scarcity = whole(np.float32(survey.scarcity))
                 sensitivity = whole(survey.sensitivities.get(blocks[index]))
-                fitting = Fitting(method, self.source, scarcity, sensitivity, train, held_out)
+                shared = self.shared.at(*key)
+                fitting = Fitting(
+                    method, self.source, scarcity, sensitivity, train, held_out, shared
+                )
                 self.journal.add_block(*BlockFit(fitting, self.grids).fit(visits))
                 del fitting
                 walk.notify(self.journal.blocks[-1])
                 walk.notify(Progress(Task.BLOCKS, index + 1, len(blocks)))
         return self._held_out_kl(walk, held_out)
+
+    def _needs_training_samples(self) -> bool:
+        left = self.params.chain.blocks[len(self.journal.blocks) :]
+        entries = (self.shared.at(*_block_key(stage)) for stage in left)
+        return not self.method.only_rounds and not all(map(self.source.is_measured, entries))
 
     def _streams(self, walk: Walk, samples: Samples | None) -> Streams:
         batches = samples.batches(self.method.rows) if samples else ()

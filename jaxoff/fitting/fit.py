@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -19,17 +20,19 @@ from jaxoff.fitting.phases import Phases
 from jaxoff.fitting.spec import Spec
 from jaxoff.fitting.tables import fit_tables
 from jaxoff.fitting.training.tuning import tune_scales
+from jaxoff.formats.json_files import json_digest
 from jaxoff.formats.upgrades import has_unweighed_blocks
 from jaxoff.models.names import Leaves, flatten
 from jaxoff.models.params import Params
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import is_quantized
+from jaxoff.quant.qarray import describe_grid, is_quantized
 from jaxoff.runtime import folders
 from jaxoff.runtime.budget import trim_heap
 from jaxoff.runtime.identity import model_digest
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.resuming import open_journal, record_compute
 from jaxoff.runtime.run import Run
+from jaxoff.runtime.shared import Shared, open_shared
 
 _WEIGHED = "widths"  # the name of the backward walk's entry in the journal
 
@@ -54,11 +57,12 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
         drawn = all_samples(writer, spec.workload, spec.seed, phases.writing, journal)
         samples = None if drawn is None else Split.of(drawn, spec.method.validation, spec.seed)
 
-        measured = _weigh(params, spec, phases, samples, journal)
-        if spec.choices is not None:
-            spec = replace(spec, grids=spec.choices.at(measured[COLUMNS]))
-        tables = _fit_tables(params, spec, run, measured, journal)
-        held_out_kl = _fit_blocks(params, spec, run, samples, tables, journal)
+        with _sharing(params, digest, spec, run, samples) as shared:
+            measured = _weigh(params, spec, phases, samples, journal, shared)
+            if spec.choices is not None:
+                spec = replace(spec, grids=spec.choices.at(measured[COLUMNS]))
+            tables = _fit_tables(params, spec, run, measured, journal, shared)
+            held_out_kl = _fit_blocks(params, spec, run, samples, tables, journal, shared)
         trim_heap()
         has_host_budget = run.machine.offload.host_memory is not None
         fitted = params.with_leaves(journal.finished_leaves(has_host_budget) | tables)
@@ -90,8 +94,25 @@ def fit(params: Params, spec: Spec, phases: Phases, started: float) -> Params:
     return fitted
 
 
+@contextmanager
+def _sharing(
+    params: Params, digest: str, spec: Spec, run: Run, samples: Split | None
+) -> Iterator[Shared]:
+    """What this job has in common with the other sizes of its ladder, if it is part of one."""
+    if samples is None or not spec.workload.is_shared:
+        yield Shared()
+        return
+    with open_shared(run, [digest, spec.seed], params.assets.name) as journal:
+        yield Shared(journal).at(samples.training.fingerprint)
+
+
 def _weigh(
-    params: Params, spec: Spec, phases: Phases, samples: Split | None, journal: Journal
+    params: Params,
+    spec: Spec,
+    phases: Phases,
+    samples: Split | None,
+    journal: Journal,
+    shared: Shared,
 ) -> dict[str, np.ndarray]:
     """What the backward walk finds, if the job has one."""
     if spec.weighing is None:
@@ -100,21 +121,32 @@ def _weigh(
         return {}
     assert phases.weighing is not None
     assert samples is not None
-    work = partial(weigh, params, spec.weighing, samples)
+    work = partial(weigh, params, spec.weighing, samples, shared)
     return phases.weighing.walk_once(work, journal, _WEIGHED)
 
 
 def _fit_tables(
-    params: Params, spec: Spec, run: Run, moments: Mapping[str, np.ndarray], journal: Journal
+    params: Params,
+    spec: Spec,
+    run: Run,
+    moments: Mapping[str, np.ndarray],
+    journal: Journal,
+    shared: Shared,
 ) -> Leaves:
-    tables = fit_tables(params, spec.grids, moments, run.compute, journal, run.notify)
+    tables = fit_tables(params, spec.grids, moments, run.compute, journal, shared, run.notify)
     for grid in {table.grid for table in tables.values()}:
         run.notify(Note(f"Embedding and head: {grid}"))
     return spec.fixed_tables | tables
 
 
 def _fit_blocks(
-    params: Params, spec: Spec, run: Run, samples: Split | None, tables: Leaves, journal: Journal
+    params: Params,
+    spec: Spec,
+    run: Run,
+    samples: Split | None,
+    tables: Leaves,
+    journal: Journal,
+    shared: Shared,
 ) -> float | None:
     """Add the blocks to the journal. Returns their KL on held-out tokens."""
     layers = params.chain.layers
@@ -127,7 +159,14 @@ def _fit_blocks(
     run = replace(run, machine=replace(run.machine, compute=compute))
     if len(journal.blocks) < len(params.chain.blocks):
         record_compute(run, journal, is_resumed=bool(journal.blocks))
-    work = ChainFit(params, spec.grids, tables, spec.method, spec.source, samples, journal)
+    # A block is rescaled by which of its layers are quantized, and by grids with coarse scales.
+    rescaling = {
+        layer: describe_grid(grid) if grid.has_coarse_scales else None
+        for layer, grid in spec.grids.items()
+        if layer in layers
+    }
+    shared = shared.at(spec.method.rows, json_digest(rescaling))
+    work = ChainFit(params, spec.grids, tables, spec.method, spec.source, samples, journal, shared)
     held_out_kl = run.walk(work, journal)
     journal.finish({"held_out_kl": held_out_kl})
     return held_out_kl

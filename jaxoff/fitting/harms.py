@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +28,11 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import Weight, values_of
-from jaxoff.quant.qarray import plain_latent
+from jaxoff.quant.qarray import describe_grid, plain_latent
 from jaxoff.runtime.backward import Rows, backward
 from jaxoff.runtime.objectives import Objective
 from jaxoff.runtime.run import Walk
+from jaxoff.runtime.shared import Arrays, Shared
 from jaxoff.runtime.store import Store
 
 COLUMNS = "columns"  # among what `weigh` returns
@@ -67,9 +69,9 @@ class Weighing:
         return max(_TOKENS_AT_ONCE // (self.rows * length), 1)
 
 
-def weigh(params: Params, weighing: Weighing, samples: Split, walk: Walk) -> dict[str, np.ndarray]:
+def weigh(params: Params, weighing: Weighing, samples: Split, shared: Shared, walk: Walk) -> Arrays:
     """The moment of each solved table under its name, and the chosen `COLUMNS` of the choices."""
-    harms, moments = measure_harms(params, weighing, samples, walk)
+    harms, moments = measure_harms(params, weighing, samples, shared, walk)
     found = {x: moments[x] for x in weighing.solved_tables if np.isfinite(moments[x]).all()}
     if weighing.choices is not None:
         found[COLUMNS] = weighing.choices.least_harmful(harms, weighing.solves)
@@ -77,8 +79,8 @@ def weigh(params: Params, weighing: Weighing, samples: Split, walk: Walk) -> dic
 
 
 def measure_harms(
-    params: Params, weighing: Weighing, samples: Split, walk: Walk
-) -> tuple[Harms, dict[str, np.ndarray]]:
+    params: Params, weighing: Weighing, samples: Split, shared: Shared, walk: Walk
+) -> tuple[Harms, Arrays]:
     """The harms, and the tables' moments."""
     count = math.ceil(weighing.samples / weighing.rows)
     batches = list(islice(samples.training.batches(weighing.rows), count))
@@ -86,13 +88,15 @@ def measure_harms(
         batches = list(map(_without_first_labels, batches))
     size = weighing.batches_at_once(samples.training.length)
     parts = [batches[start : start + size] for start in range(0, len(batches), size)]
-    meter = _Meter(params, weighing, walk)
-    meter.walk_back(parts)
-    harms = meter.harms
+    wanted = _Wanted.of(params, weighing)
+    entry = shared.at("weighing", weighing.samples, weighing.rows, wanted.identity)
+    measured = entry.once(lambda: _Meter(params, wanted, walk).walk_back(parts))
+    harms = {layer: measured[layer] for layer in wanted.grids}
     if weighing.solves:
         shares = _left_by_solve(params.chain)
         harms = {layer: harm * shares[layer] for layer, harm in harms.items()}
-    moments = meter.table_moments.means()
+    moments = {name: measured[name] for name in wanted.tables}
+    input_noise = {size: measured[str(size)] for size in wanted.rounded_blocks}
     choices = weighing.choices
     if choices is None:
         return harms, moments
@@ -102,57 +106,82 @@ def measure_harms(
     labels = labels[labels != IGNORED]
     for name, moment in moments.items():
         if grids := choices.options.get(layer_of(name)):
-            noise = meter.input_noise if name == params.architecture.head.name else {}
+            noise = input_noise if name == params.architecture.head.name else {}
             harms[layer_of(name)] = table_harms(
                 params, name, grids, moment, labels, weighing.solves, noise
             )
     return harms, moments
 
 
+class _Wanted(NamedTuple):
+    """All that decides what the walk finds, beside the model and the batches.
+
+    Attributes:
+        grids: by layer, those on which its harm is measured.
+        tables: the leaf names of those whose moments are summed.
+        rounded_blocks: the lengths of the blocks in which a runtime may round the head's inputs.
+            Where the last hidden state has a few huge channels, as GPT-2's has, long blocks lose
+            far more by that than any grid does by its weights.
+    """
+
+    grids: dict[str, tuple[Grid, ...]]
+    tables: list[str]
+    rounded_blocks: list[int]
+    solves: bool
+
+    @classmethod
+    def of(cls, params: Params, weighing: Weighing) -> "_Wanted":
+        chain = params.chain
+        choices = weighing.choices
+        options = choices.options if choices else {}
+        grids = {layer: options[layer] for layer in options if layer in chain.layers}
+        if choices and choices.proxy:
+            grids = dict.fromkeys(grids, (choices.proxy.grid,))
+        tables = [x for x in chain.tables if x in weighing.solved_tables or layer_of(x) in options]
+        blocks = set[int]()
+        if choices and choices.rounds_head_inputs:
+            head = layer_of(params.architecture.head.name)
+            blocks = {grid.block_rows for grid in options.get(head, ())}
+        return cls(grids, tables, sorted(blocks), weighing.solves)
+
+    @property
+    def identity(self) -> list[object]:
+        grids = {layer: list(map(describe_grid, own)) for layer, own in self.grids.items()}
+        return [grids, self.tables, self.rounded_blocks, self.solves]
+
+
 class _Meter:
     """Sums what the backward walks hand over."""
 
-    def __init__(self, params: Params, weighing: Weighing, walk: Walk) -> None:
+    def __init__(self, params: Params, wanted: _Wanted, walk: Walk) -> None:
         architecture = params.architecture
-        choices = weighing.choices
-        options = choices.options if choices else {}
         self._architecture = architecture
         self._walk = walk
-        self._solves = weighing.solves
-        self._grids = {
-            layer: options[layer] for layer in options if layer in architecture.chain.layers
-        }
-        if choices and choices.proxy:
-            self._grids = dict.fromkeys(self._grids, (choices.proxy.grid,))
-        self._tables = [
-            name
-            for name in architecture.chain.tables
-            if name in weighing.solved_tables or layer_of(name) in options
-        ]
+        self._grids, self._tables, rounded_blocks, self._solves = wanted
         self._chain = walk.chain(params, keeps_tables=bool(self._tables))
         self._head = walk.head(params)
-        self.harms = {layer: np.zeros(len(grids)) for layer, grids in self._grids.items()}
-        self.table_moments = TableMoments(architecture, self._tables)
-        # Where the last hidden state has a few huge channels, as GPT-2's has, a runtime that rounds
-        # it in long blocks loses far more by that than any grid does by its weights.
-        self.input_noise: dict[int, np.ndarray] = {}
-        if choices and choices.rounds_head_inputs:
-            for grid in options.get(layer_of(architecture.head.name), ()):
-                self.input_noise[grid.block_rows] = np.zeros(architecture.width)
+        self._harms = {layer: np.zeros(len(grids)) for layer, grids in self._grids.items()}
+        self._table_moments = TableMoments(architecture, self._tables)
+        self._input_noise = {size: np.zeros(architecture.width) for size in rounded_blocks}
 
-    def walk_back(self, parts: Sequence[Sequence[Batch]]) -> None:
-        """Each part takes one walk."""
-        wanted = set(map(kernel_of, self.harms))
+    def walk_back(self, parts: Sequence[Sequence[Batch]]) -> Arrays:
+        """Each part takes one walk.
+
+        Returns the harms by layer, the moments by table, and the noise by the length of a block.
+        """
+        wanted = set(map(kernel_of, self._harms))
         if self._architecture.embedding in self._tables:
             wanted.add(self._architecture.embedding)
         self._show(0, len(parts), 0, 1)
         for number, batches in enumerate(parts):
-            objective = Objective(self._head, batches, keeps_logits=bool(self.harms))
+            objective = Objective(self._head, batches, keeps_logits=bool(self._harms))
             flows = self._walk.first_flows(self._architecture.chain, batches)
             through_head = partial(self._through_head, objective)
             sink = partial(self._add_gradient, objective.tokens)
             show = partial(self._show, number, len(parts))
             backward(self._chain, flows, through_head, wanted, sink, squared=True, on_progress=show)
+        noise = {str(size): each for size, each in self._input_noise.items()}
+        return self._harms | self._table_moments.means() | noise
 
     def _show(self, part: int, parts: int, done: int, total: int) -> None:
         percent = 100 * (part * total + done) // (parts * total)
@@ -161,9 +190,9 @@ class _Meter:
     def _through_head(self, objective: Objective, finals: Store) -> Store:
         if self._tables:
             for flow in map(fetch_whole, finals):
-                self.table_moments.add_final_states(flow["hidden"], flow["mask"])
+                self._table_moments.add_final_states(flow["hidden"], flow["mask"])
                 states = flow["hidden"][flow["mask"]]
-                for size, noise in self.input_noise.items():
+                for size, noise in self._input_noise.items():
                     noise += UNSURENESS * _rounding_noise(states, size)
         return objective(finals)
 
@@ -171,12 +200,12 @@ class _Meter:
         self, tokens: int, name: str, fisher: jax.Array | Rows, weight: Weight
     ) -> None:
         if isinstance(fisher, list):
-            self.table_moments.add_gradients(fisher, tokens)
+            self._table_moments.add_gradients(fisher, tokens)
             return
         layer = layer_of(name)
         harms = estimate_harms(fisher, values_of(weight), self._grids[layer], self._solves)
         # The loss was a mean over these batches' tokens, and its gradients are squared.
-        self.harms[layer] += tokens**2 * fetch_whole(harms).astype(np.float64)
+        self._harms[layer] += tokens**2 * fetch_whole(harms).astype(np.float64)
 
 
 @partial(jax.jit, static_argnums=(2, 3))

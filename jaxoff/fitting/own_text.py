@@ -18,9 +18,10 @@ from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.tokenizing import Example
 from jaxoff.models.params import Params, without_tokenizer
 from jaxoff.models.tasks import pad_rows
+from jaxoff.runtime import folders
 from jaxoff.runtime.decoding import decode
 from jaxoff.runtime.journal import Journal
-from jaxoff.runtime.resuming import open_kept_text
+from jaxoff.runtime.resuming import open_kept
 from jaxoff.runtime.run import Run, Walk
 from jaxoff.runtime.sampling import Sampling
 
@@ -46,7 +47,11 @@ class Writer(NamedTuple):
 
 
 def all_samples(
-    writer: Writer, workload: Workload, seed: int, writing: Writing | None, journal: Journal
+    writer: Writer,
+    workload: Workload,
+    seed: int,
+    writing: Writing | None,
+    journal: Journal | None = None,
 ) -> Samples | None:
     """The workload's given samples, and those that the model is to write."""
     own = workload.own
@@ -59,7 +64,7 @@ def all_samples(
 
     def from_kept_text(first: int) -> Entry:
         identity = [writer.digest, seed, own.count, has_tokenizer, *own.identity]
-        with open_kept_text(writing.run, identity, writer.params.assets.name) as kept:
+        with open_kept(writing.run, identity, writer.params.assets.name, folders.TEXT) as kept:
 
             def write_part(first: int) -> Entry:
                 part = _Part(writer.params, own, openings, seed, writing.rows, first)
@@ -67,8 +72,11 @@ def all_samples(
 
             return {"tokens": _texts_in(kept, own.count, write_part)[first:]}
 
-    # The job has its own copy, so that it can go on whatever becomes of the kept one.
-    texts = _texts_in(journal, own.count, from_kept_text)
+    if journal is None:
+        texts = from_kept_text(0)["tokens"]
+    else:
+        # The job has its own copy, so that it can go on whatever becomes of the kept one.
+        texts = _texts_in(journal, own.count, from_kept_text)
     varied = keep_most_varied(texts, [opening.kind for opening in openings], own.kept)
     joined = varied.reshape(workload.written, -1)[:, : workload.length]
     written = Samples.of([Example([], row) for row in joined], writer.params)

@@ -26,6 +26,7 @@ from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.table import constrain_weights
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import is_quantized, plain_latent, round_to_nearest
+from jaxoff.runtime.shared import Shared
 from jaxoff.runtime.store import Store, fold
 from jaxoff.runtime.tiers import to_device, to_host
 from jaxoff.runtime.walk import Visit, bind_sharded
@@ -41,6 +42,7 @@ class Fitting:
     sensitivity: Sensitivity
     train: Streams
     held_out: Streams
+    shared: Shared
 
     def held_out_loss(self, blueprint: Blueprint, outputs: Store) -> float:
         """Of these outputs, against the held-out samples at full precision."""
@@ -135,7 +137,7 @@ class StageFit:
     def _solve(self, steps: int) -> tuple[Candidate, Latents]:
         """The solved stage, and its latents if a training follows."""
         fitting = self._fitting
-        source = fitting.source(
+        source = fitting.source.sharing(fitting.shared, steps)(
             self._visit, self._grids, fitting.train, fitting.scarcity, fitting.sensitivity
         )
         self._move_on(source.weights, source.targets)

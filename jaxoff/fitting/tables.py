@@ -3,6 +3,7 @@
 They come before the blocks, which then make up for the embedding's error.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -24,8 +25,9 @@ from jaxoff.models.names import Leaves, is_kernel_name, kernel_of, layer_of
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel.moves import fetch_whole, to_numpy
 from jaxoff.quant.grids.base import Grid, Latent
-from jaxoff.quant.qarray import QArray, pack_latent
+from jaxoff.quant.qarray import QArray, describe_grid, pack_latent
 from jaxoff.runtime.journal import Journal
+from jaxoff.runtime.shared import Shared
 from jaxoff.runtime.walk import HEAD_PIECE
 
 _TRIED_TOKENS = 512  # whose entries are fitted to each grid, to learn its harm
@@ -44,6 +46,7 @@ def fit_tables(
     moments: Mapping[str, np.ndarray],
     compute: Compute,
     journal: Journal,
+    shared: Shared,
     notify: Listener,
 ) -> Leaves:
     """The tables that have a grid, by leaf name, on the host.
@@ -62,7 +65,12 @@ def fit_tables(
         architecture = params.architecture  # a user's own stages have none, and no tables
         dtype = compute.for_fitting(grid.bits, architecture.width).dtype
         fit = partial(_fit_in_pieces, params, name, grid, moments.get(name), dtype, show)
-        parts = journal.once(f"table-{len(tables)}", fit) if name in moments else fit()
+        if name in moments:
+            moment = hashlib.sha256(moments[name].tobytes()).hexdigest()
+            entry = shared.at(name, describe_grid(grid), moment, dtype.name)
+            parts = journal.once(f"table-{len(tables)}", partial(entry.once, fit))
+        else:
+            parts = fit()
         table = QArray.on_grid(parts, (architecture.width, architecture.vocab_size), grid)
         tables[name] = table if is_kernel_name(name) else table.T
     return tables

@@ -17,9 +17,12 @@ def is_wide(architecture: Architecture) -> bool:
     return architecture.width >= effort.LEAST_WIDE
 
 
-def effort_of(params: Params, cfg: Config) -> Effort:
-    """Its method and its epochs of E2E-QP are those of `cfg`, where that gives them."""
-    chosen = _usual_effort(params, cfg)
+def effort_of(params: Params, cfg: Config, in_ladder: bool = False) -> Effort:
+    """Its method and its epochs of E2E-QP are those of `cfg`, where that gives them.
+
+    The sizes of a ladder all read the same samples.
+    """
+    chosen = _usual_effort(params, cfg, in_ladder)
     if cfg.method != "auto" or cfg.is_efficientqat:
         chosen = chosen._replace(method=cfg.chosen_method)
     if cfg.e2e_epochs != "auto":
@@ -29,7 +32,7 @@ def effort_of(params: Params, cfg: Config) -> Effort:
     return chosen
 
 
-def _usual_effort(params: Params, cfg: Config) -> Effort:
+def _usual_effort(params: Params, cfg: Config, in_ladder: bool) -> Effort:
     architecture = params.architecture
     # Routed experts are fitted to both streams, and so are layers that round their inputs.
     if not is_wide(architecture) or architecture.chain.experts or cfg.activation_bits:
@@ -39,6 +42,10 @@ def _usual_effort(params: Params, cfg: Config) -> Effort:
     if cfg.training.asks_for_training or bits <= effort.MOST_TRAINED_BITS:
         return wide._replace(method=effort.EFFORTS[cfg.effort].method)
     if bits >= effort.LEAST_FINE_BITS and cfg.effort != "best":
+        if in_ladder:
+            return effort.FINE_EFFORT._replace(
+                drawn=wide.drawn, written=wide.written, weighed=wide.weighed
+            )
         return effort.FINE_EFFORT
     return wide
 

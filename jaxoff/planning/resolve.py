@@ -9,6 +9,7 @@ from jaxoff.data.samples import Workload
 from jaxoff.fitting.harms import Weighing
 from jaxoff.fitting.method import Method
 from jaxoff.fitting.problems.one_stream import OneStreamSource
+from jaxoff.fitting.problems.shared import SharedSource
 from jaxoff.fitting.problems.staged import StageSource
 from jaxoff.fitting.problems.sublayers import SublayerSource, ThinSource
 from jaxoff.fitting.spec import Spec, TuningSpec
@@ -36,7 +37,7 @@ def resolve(
     architecture = params.architecture
     layers = choose_layers(params, cfg)
     workload = workload or workload_of(machine, params, cfg)
-    effort = effort_of(params, cfg)
+    effort = effort_of(params, cfg, workload.is_shared)
     cfg = replace(cfg, method=effort.method, e2e_epochs=effort.e2e_epochs)
     method = _method(architecture, cfg, effort, workload)
     tuning = None
@@ -45,7 +46,7 @@ def resolve(
     return Spec(
         grids=layers.grids,
         method=method,
-        source=_source_of(method),
+        source=_source_of(method, workload),
         workload=workload,
         seed=cfg.seed,
         identity=_identity(cfg, effort, layers, workload, architecture.width),
@@ -83,9 +84,9 @@ def _method(architecture: Architecture, cfg: Config, effort: Effort, workload: W
     return method
 
 
-def _source_of(method: Method) -> type[StageSource]:
+def _source_of(method: Method, workload: Workload) -> type[StageSource]:
     if not method.has_second_stream:
-        return OneStreamSource
+        return SharedSource if workload.is_shared else OneStreamSource
     return ThinSource if method.is_thin else SublayerSource
 
 

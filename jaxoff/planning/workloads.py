@@ -33,7 +33,16 @@ _TUNING = 1
 
 
 def workload_of(machine: Machine, params: Params, cfg: Config) -> Workload:
-    effort = effort_of(params, cfg)
+    return _workload_at(machine, params, cfg, effort_of(params, cfg))
+
+
+def ladder_workload(machine: Machine, params: Params, cfg: Config) -> Workload:
+    """For all the sizes of a ladder, of which `cfg` is one."""
+    effort = effort_of(params, cfg, in_ladder=True)
+    return replace(_workload_at(machine, params, cfg, effort), is_shared=True)
+
+
+def _workload_at(machine: Machine, params: Params, cfg: Config, effort: Effort) -> Workload:
     if not effort.e2e_epochs:
         return _calibration(machine, params, cfg, effort)
     data = again = cfg.data

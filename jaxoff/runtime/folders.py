@@ -23,12 +23,16 @@ from jaxoff.formats.json_files import entries_of
 SPILL = "spill"
 JOB = "jaxoff-job"  # the start of a folder's name
 TEXT = "jaxoff-text"  # the same, for a model's own text
+MEASURED = "jaxoff-measured"  # and for what the sizes of a ladder share
+# What each kind of folder holds that later jobs read too.
+KEPT = {TEXT: "the model's own text", MEASURED: "a ladder's measurements"}
 JOB_FILE = "job.json"
 _RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
-_FOLDER_NAME = re.compile(r"jaxoff-((job|text)-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
+_FOLDER_NAME = re.compile(r"jaxoff-((job|text|measured)-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
 ENTRY_NAME = re.compile(
-    r"(result|widths|start|peaks|cache-peaks|(block|samples|state|table)-\d+)\.(json|safetensors)"
+    r"(result|widths|start|peaks|cache-peaks|(block|samples|state|table)-\d+|shared-[0-9a-f]{16})"
+    r"\.(json|safetensors)"
 )
 _FILE_NAME = re.compile(
     rf"({ENTRY_NAME.pattern}|job\.json|returned\.json|shifted\.safetensors)(\.partial)?"
@@ -141,8 +145,8 @@ def _ours(root: Path) -> list[Path]:
 def _describe(folder: Path) -> tuple[str, str]:
     job = entries_of(folder / JOB_FILE)
     finished = "finished, not exported"
-    if folder.name.startswith(TEXT):
-        done = "the model's own text"
+    if kept := [what for kind, what in KEPT.items() if folder.name.startswith(kind)]:
+        (done,) = kept
         finished = f"{done}, kept for later jobs"
     elif not job:
         done = "scratch"

@@ -119,9 +119,18 @@ class Journal:
 
     def once(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         """Arrays that take long to make, and that other hardware would make otherwise."""
-        if not self._whole_entry(name):
-            self._write_entry(name, make(), {})
+        if not self.is_whole(name):
+            self.write(name, make())
         return self._arrays(name)
+
+    def is_whole(self, name: str) -> bool:
+        return self._whole_entry(name) is not None
+
+    def read(self, name: str) -> dict[str, np.ndarray] | None:
+        return self._arrays(name) if self.is_whole(name) else None
+
+    def write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        self._write_entry(name, arrays, {})
 
     def save_state(self, progress: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
         """A training state, with its "step". Two entries take turns, so that one is

@@ -50,14 +50,17 @@ def open_journal(
 
 
 @contextmanager
-def open_kept_text(run: Run, identity: Sequence[object], model: str | None) -> Iterator[Journal]:
-    """Hold the journal of a model's own text, once any job that is writing it has finished."""
-    folder = job_folder(run.machine.root, identity, folders.TEXT)
+def open_kept(
+    run: Run, identity: Sequence[object], model: str | None, kind: str
+) -> Iterator[Journal]:
+    """Hold a journal of one of the kinds of `folders.KEPT`, once no other job does."""
+    folder = job_folder(run.machine.root, identity, kind)
     with ExitStack() as stack:
         try:
             stack.enter_context(folders.hold_job_folder(folder))
         except folders.BusyError:
-            run.notify(Note(f"Waiting for another job, which is writing this text in {folder}."))
+            what = folders.KEPT[kind]
+            run.notify(Note(f"Waiting for another job, which is writing {what} in {folder}."))
             stack.enter_context(folders.hold_job_folder(folder, waits=True))
         folders.check_disk(folder, run.usage.disk)
         yield Journal(folder, model, blocks=0)

@@ -4,7 +4,7 @@ No layer makes up for the error of those before it. That gives up some quality, 
 block costs only one forward pass, and the moments of its layers' inputs.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import jax
@@ -45,20 +45,24 @@ class OneStreamSource(FamilySource):
         scarcity: jax.Array,
         sensitivity: Sensitivity,
     ) -> None:
-        self._sums: dict[Layers, Sums] = {}
+        self.sums: dict[Layers, Sums] = {}
         # Before each sublayer, the first batches, if it is probed on them.
         self._probed = [streams.reference.empty_like() for _ in visit.blueprint.sublayers]
         super().__init__(visit, grids, streams, scarcity, sensitivity)
 
-    def run_reference(self, weights: Leaves) -> Store:
-        tokens = tokens_in(self.reference)
+    def zero_sums(self, tokens: int) -> dict[Layers, Sums]:
+        sums: dict[Layers, Sums] = {}
         for sublayer in self.blueprint.sublayers:
             for layers in sublayer.layers_by_input:
                 rows = self.blueprint.shapes[kernel_of(layers[0])][0]
                 if is_sketched(self.blueprint, layers, tokens):
-                    self._sums[layers] = zero_sketch(self.submesh, rows)
+                    sums[layers] = zero_sketch(self.submesh, rows)
                 else:
-                    self._sums[layers] = Moments(self.submesh.partial_sums((rows, rows)))
+                    sums[layers] = Moments(self.submesh.partial_sums((rows, rows)))
+        return sums
+
+    def run_reference(self, weights: Leaves) -> Store:
+        self.sums = self.zero_sums(tokens_in(self.reference))
         weights = unpack_kernels(self.blueprint, weights)
         probed = sum(1 for _ in first_tokens(self.reference, HEAD_PROBING_TOKENS))
         outputs = self.reference.empty_like()
@@ -72,26 +76,33 @@ class OneStreamSource(FamilySource):
         """The sums have the energy of each channel, and are then rescaled with it."""
         if self.blueprint.adapted:
             return weights  # an adapter is made for the channels as they are
-        by_kernel = {kernel_of(layer): layers for layers in self._sums for layer in layers}
+        by_kernel = {kernel_of(layer): layers for layers in self.sums for layer in layers}
         foldings = (each for sublayer in self.blueprint.sublayers for each in sublayer.foldings())
-        sizes = [_energies(self._sums[by_kernel[each.readers[0]]]) for each in foldings]
+        sizes = [_energies(self.sums[by_kernel[each.readers[0]]]) for each in foldings]
         grids = tuple(self.grids.items())
         weights, factors = rescale_sharded(self.blueprint, False, grids, weights, sizes)
-        for layers, sums in self._sums.items():
+        for layers, sums in self.sums.items():
             if (name := kernel_of(layers[0])) in factors:
-                self._sums[layers] = _of_divided_inputs(sums, factors[name])
+                self.sums[layers] = _of_divided_inputs(sums, factors[name])
         return weights
 
     def problems(self) -> Iterator[LayerProblem]:
         for index, sublayer in enumerate(self.blueprint.sublayers):
-            directions = Leaves()
-            if sublayer.probed:
-                weights = unpack_kernels(self.blueprint, to_device(self.weights))
-                directions = probe_heads(self.blueprint, index, weights, self._probed[index])
-                del weights
+            directions = self.directions(index)
             for layers in sublayer.layers_by_input:
-                if names := self.quantized_among(layers):
-                    yield self.problem(names, self._sums.pop(layers), False, directions)
+                if names := self.unsolved_among(layers):
+                    yield self.problem(names, self.sums.pop(layers), False, directions)
+
+    def directions(self, index: int) -> Leaves:
+        """By kernel, G, for the layers that the sublayer of that index wants probed."""
+        if not self.blueprint.sublayers[index].probed:
+            return {}
+        weights = unpack_kernels(self.blueprint, to_device(self.weights))
+        return probe_heads(self.blueprint, index, weights, self._probed[index])
+
+    def unsolved_among(self, layers: Iterable[str]) -> list[str]:
+        """The kernels for which a problem is posed."""
+        return self.quantized_among(layers)
 
     def _measure(self, weights: Leaves, flow: Flow, is_probed: bool) -> Flow:
         """Add a batch to all the sums. Returns it as it leaves the block."""
@@ -108,11 +119,11 @@ class OneStreamSource(FamilySource):
             for number, posed in enumerate(blueprint.sublayers[index].problems):
                 # The sums have no targets, so any flow can stand for those.
                 batch = (before, before, inner, importance) if posed.writes else (before, before)
-                all_sums = [self._sums[layers] for layers in posed.layers]
+                all_sums = [self.sums[layers] for layers in posed.layers]
                 all_sums = add_posed(blueprint, index, number, weights, all_sums, *batch)
-                self._sums.update(zip(posed.layers, all_sums, strict=True))
+                self.sums.update(zip(posed.layers, all_sums, strict=True))
         # Otherwise the batches' inner values would queue up on the device.
-        jax.block_until_ready(self._sums)
+        jax.block_until_ready(self.sums)
         return flow
 
 

@@ -1,6 +1,6 @@
 """The interface of a source whose layers are those of one stage of the model's chain."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray
 from jaxoff.runtime.run import Walk
+from jaxoff.runtime.shared import Shared
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import to_host
 from jaxoff.runtime.walk import Visit
@@ -74,6 +75,16 @@ class StageSource(ProblemSource):
     ) -> Survey:
         """`flows` are the training `samples` before the first stage."""
         return Survey(1, {})
+
+    @classmethod
+    def sharing(cls, shared: Shared, steps: int | None) -> Callable[..., "StageSource"]:
+        """What makes the source for a block with that entry, and for a solve of so many steps."""
+        return cls
+
+    @classmethod
+    def is_measured(cls, shared: Shared) -> bool:
+        """Whether it can pose the problems of the block with that entry without any samples."""
+        return False
 
     @classmethod
     def layer_inputs(cls, blueprint: Blueprint, weights: Leaves, flow: Flow) -> Leaves:

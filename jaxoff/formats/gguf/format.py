@@ -29,7 +29,12 @@ from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.formats.gguf.ollama_engine import engine_obstacle, engine_remarks
 from jaxoff.formats.gguf.reader import GGUFModel
-from jaxoff.formats.gguf.recipes import fitting_grid, llama_cpp_types, types_to_choose_from
+from jaxoff.formats.gguf.recipes import (
+    check_suits,
+    fitting_grid,
+    llama_cpp_types,
+    types_to_choose_from,
+)
 from jaxoff.formats.gguf.tokenizer import tokenizer_caveats, tokenizer_metadata
 from jaxoff.formats.gguf.writer import overhead_bytes, write_gguf
 from jaxoff.formats.menus import Menu
@@ -94,6 +99,8 @@ class GGUF(Format):
         if not _chooses_types(cfg):
             return None
         self.check(architecture, {})
+        if cfg.recipe:
+            check_suits(architecture, cfg.recipe)
         types = llama_cpp_types(architecture, cfg.recipe or _STAND_IN_RECIPE)
         return {
             layer: fitting_grid(type_name, block_span(architecture, layer))

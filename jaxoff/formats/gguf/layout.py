@@ -49,9 +49,11 @@ class Slot:
         change = self.change
         rows = change.to_file(rows) if change.to_file else rows
         rows = rows[change.outputs.order()] if change.outputs else rows
-        return np.split(
-            _reorder_inputs(rows, change.inputs.order()) if change.inputs else rows, len(self.names)
-        )
+        return np.split(self.inputs_to_file(rows), len(self.names))
+
+    def inputs_to_file(self, rows: np.ndarray) -> np.ndarray:
+        inputs = self.change.inputs
+        return _reorder_inputs(rows, inputs.order()) if inputs else rows
 
     def from_file(self, parts: list[np.ndarray]) -> np.ndarray:
         """The inverse of `to_file`. It gives a view where nothing moves."""

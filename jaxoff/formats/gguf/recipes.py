@@ -7,7 +7,9 @@ stands here.
 
 from typing import NamedTuple
 
+from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.gguf.blocks import grid_of_type
+from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import layer_of
@@ -53,6 +55,24 @@ def types_to_choose_from(recipe: str | None) -> tuple[str, ...]:
     if recipe is None or (recipe.startswith("IQ") and recipe != "IQ4_NL"):
         return _ALL_TYPES
     return _PLAIN_TYPES
+
+
+def check_suits(architecture: Architecture, recipe: str) -> None:
+    """Raises if no layer could have the type that gives the recipe its name and its size."""
+    if recipe == "MXFP4_MOE" and not architecture.chain.experts:
+        raise JaxoffError(
+            "The recipe MXFP4_MOE is for routed experts, and this model has none. It would be Q8_0."
+        )
+    type_name = _MOST_LAYERS.get(recipe, recipe)
+    if type_name not in _CODEBOOK_TYPES:
+        return
+    spans = sorted({block_span(architecture, layer) for layer in architecture.chain.layers})
+    block = grid_of_type(type_name).block_rows
+    if all(span % block for span in spans):
+        raise JaxoffError(
+            f"The recipe {recipe} needs rows of a multiple of {block} weights, and this model's "
+            f"have {', '.join(map(str, spans))}. The smallest recipe for such rows is IQ4_NL."
+        )
 
 
 def fitting_grid(type_name: str, rows: int) -> Grid | None:

@@ -148,6 +148,28 @@ class ExpertsSpec:
         start = jnp.zeros_like(gates[:, 0])
         return fold_tiles(add, start, gates != 0, tile_size(len(inputs), self.active_share))
 
+    def input_energies(
+        self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For each expert of a bank, over its own tokens: the sums of squares of its inputs and of
+        its inner channels, and the number of those tokens.
+        """
+        inputs = by_token(flow["normed"])
+        sent = gates_by_expert(flow, first, bank_size(stacked)) * flow["mask"].ravel() != 0
+
+        def add(sums: tuple[jax.Array, ...], tile: Tile) -> tuple[jax.Array, ...]:
+            own = tile.of_tokens(inputs)
+            inner = self.inner(compute, tile.of_expert(stacked), own)
+            is_own = tile.of_tokens(tile.of_expert(sent))[:, None]
+            return tuple(
+                total.at[tile.expert].add(jnp.where(is_own, values**2, 0).sum(axis=0))
+                for total, values in zip(sums, (own, inner), strict=True)
+            )
+
+        start = tuple(jnp.zeros((len(sent), size)) for size in (inputs.shape[1], self.mlp_width))
+        read, inner = fold_tiles(add, start, sent, tile_size(len(inputs), self.active_share))
+        return read, inner, sent.sum(axis=1)
+
     def _gated_output(
         self, compute: Compute, weights: Any, inputs: jax.Array, gates: jax.Array, _: None
     ) -> jax.Array:
