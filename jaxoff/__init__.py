@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         loss_and_grads as loss_and_grads,
     )
     from jaxoff.jobs.init import init as init
+    from jaxoff.jobs.ladder import quantize_ladder as quantize_ladder
     from jaxoff.jobs.lora_ga import lora_ga as lora_ga
     from jaxoff.jobs.plan import plan as plan
     from jaxoff.jobs.quantize import quantize as quantize
@@ -60,6 +61,7 @@ _HOMES = {
     "load": "formats.loading",
     "fake_quant": "jobs.fake_quant",
     "keep_packed": "tracing.keep_packed",
+    "quantize_ladder": "jobs.ladder",
     "report": "models.custom.reports",
     "save": "formats.checkpoint",
 }

@@ -12,6 +12,7 @@ from jaxoff.cli.flags import option
 from jaxoff.core.cache_folders import work_root
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.events import Listener, Note
 
 MODEL_HELP = "A Hugging Face Hub id, a model's folder, or a GGUF file."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
@@ -33,6 +34,9 @@ PushToHub = Annotated[
 Plot = Annotated[
     Path | None, option("Draw the run's figures into a PNG, SVG or PDF.", metavar="FILE")
 ]
+SplitSize = Annotated[
+    str | None, option("Split a GGUF file that is larger. By default, 50GB.", metavar="SIZE")
+]
 SAMPLING = ("data", "column", "samples", "seq_len", "seed")
 
 
@@ -43,6 +47,11 @@ def load_model(
 
     scratch = work_root(cfg.offload.dir)
     return load_with_scratch(model, revision, None, adapter, scratch, cfg.ignore_code)
+
+
+def note_adapters(params: "jaxoff.Params", notify: Listener) -> None:
+    for folder in params.assets.folders[1:]:
+        notify(Note(f"Adapter: {folder}, merged into {params.assets.folders[0]}"))
 
 
 def pick_fields(cfg: Config, *names: str) -> dict[str, Any]:
@@ -63,8 +72,15 @@ def settings_for_out(out: Path, cfg: Config, repo: str | None) -> Config:
 
 def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, size: int) -> None:
     """That it has room, and that writing it harms neither `model` nor any other input."""
-    from jaxoff.formats.destination import check_spares
     from jaxoff.formats.exporting import check_target
+    from jaxoff.parallel.hosts import run_on_first
+
+    check_spares_inputs(out, cfg)
+    run_on_first(lambda: check_target(out.expanduser(), cfg.format, model, overwrite, size))
+
+
+def check_spares_inputs(out: Path, cfg: Config) -> None:
+    from jaxoff.formats.destination import check_spares
     from jaxoff.parallel.hosts import run_on_first
 
     names = filter(None, [*(cfg.data if isinstance(cfg.data, list) else [cfg.data]), cfg.tokenizer])
@@ -73,7 +89,6 @@ def check_out(out: Path, cfg: Config, model: "jaxoff.Params", overwrite: bool, s
             out.expanduser(), filter(os.path.exists, (Path(x).expanduser() for x in names))
         )
     )
-    run_on_first(lambda: check_target(out.expanduser(), cfg.format, model, overwrite, size))
 
 
 def check_base_out(out: Path, cfg: Config, model: "jaxoff.Params") -> None:

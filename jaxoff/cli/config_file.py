@@ -14,6 +14,7 @@ from typing import Any
 from jaxoff.core.config import Config
 from jaxoff.core.effort import EFFORTS
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.ladder import is_mix, listed
 from jaxoff.formats.json_files import Pairs, read_json
 from jaxoff.formats.upgrades import JsonObject, upgrade_settings
 
@@ -50,7 +51,7 @@ def _hint_for(unknown: str, known: Collection[str]) -> str:
 
 def override_settings(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
     """A flag replaces the file's setting of its name, and those that would contradict it."""
-    dropped = _contradicted_by(flags) | _chosen_by_effort(stored, flags)
+    dropped = _contradicted_by(stored, flags) | _chosen_by_effort(stored, flags)
     values = {name: value for name, value in stored.items() if name not in dropped} | dict(flags)
     for name, value in values.items():
         if name.endswith((".optimizer", ".loss")) and value == "custom":
@@ -61,12 +62,13 @@ def override_settings(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> Se
     return values
 
 
-def _contradicted_by(flags: Mapping[str, Any]) -> set[str]:
+def _contradicted_by(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> set[str]:
     names: set[str] = set()
     if flags.keys() & _SIZES or flags.get("grid", "int") != "int":
         names |= _SIZES
-    if "recipe" in flags:
-        recipe = Config.from_recipe(flags["recipe"])
+    if "max_size" in flags and any(map(is_mix, listed(stored.get("recipe")))):
+        names.add("recipe")
+    for recipe in map(Config.from_recipe, listed(flags.get("recipe"))):
         of_recipe = _flatten_tables(asdict(recipe), {"training"})
         defaults = _flatten_tables(asdict(Config()), {"training"})
         names |= {name for name in of_recipe if of_recipe[name] != defaults[name]}
@@ -104,8 +106,11 @@ def _parse_file(path: Path) -> JsonObject:
 
 
 def _find_settings(content: JsonObject, path: Path) -> JsonObject:
-    """`jaxoff.json` and the output of `--json` hold a report, and a report holds settings."""
-    report = content.get("report", content)
+    """`jaxoff.json` and the output of `--json` hold a report, and a report holds settings.
+
+    A ladder's record has them itself.
+    """
+    report = content if "settings" in content else content.get("report", content)
     if not isinstance(report, dict):
         raise JaxoffError(
             f"{path} has no report, and so no settings: jaxoff did not quantize that model."

@@ -11,6 +11,7 @@ from jaxoff.cli.arguments import (
     Overwrite,
     PushToHub,
     Revision,
+    SplitSize,
     load_model,
     settings_for_out,
 )
@@ -31,19 +32,24 @@ def export(
     adapter: Adapter = None,
     revision: Revision = None,
     overwrite: Overwrite = False,
+    split_size: SplitSize = None,
     push_to_hub: PushToHub = None,
 ) -> None:
     """Write a model in another format."""
     cfg = settings_for_out(out, cfg, push_to_hub)
     repo = check_repo(push_to_hub, overwrite)
     record, rows = write_model(
-        load_model(model, cfg, revision, adapter), out, cfg.format, overwrite
+        load_model(model, cfg, revision, adapter), out, cfg.format, overwrite, split_size
     )
     push_and_print(output, record, rows, repo, out)
 
 
 def write_model(
-    params: "jaxoff.Params", out: Path, format_name: str, overwrite: bool
+    params: "jaxoff.Params",
+    out: Path,
+    format_name: str,
+    overwrite: bool,
+    split_size: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Export it.
 
@@ -53,7 +59,7 @@ def write_model(
     from jaxoff.models.params import grids_of
 
     format_name = meant_format(format_name, params)
-    written = jaxoff.export(params, out, format_name, overwrite=overwrite)
+    written = jaxoff.export(params, out, format_name, overwrite=overwrite, split_size=split_size)
     grids = grids_of(params)
     report = params.report
     chosen = choose_format(format_name, params.architecture, grids)
@@ -64,7 +70,7 @@ def write_model(
         advice = [each.instead_of_dense(params.architecture) for each in FORMATS.values()]
         if any(advice):
             rows["note"] = " ".join(filter(None, advice))
-    rows["load it"] = chosen.loading_line(params, str(out.expanduser()))
+    rows["load it"] = chosen.loading_line(params, str(out.expanduser()), written)
     record = {
         "path": str(out),
         "format": chosen.name,

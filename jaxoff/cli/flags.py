@@ -15,7 +15,7 @@ import typer
 from jaxoff.cli import cluster
 from jaxoff.cli.config_file import override_settings, read_settings
 from jaxoff.cli.output import open_output
-from jaxoff.cli.values import build_settings, parse_word
+from jaxoff.cli.values import build_settings, parse_word, take_sizes
 from jaxoff.core.cards import limit_pools
 from jaxoff.core.checks import check_integer
 from jaxoff.core.config import Config
@@ -35,6 +35,12 @@ _RECIPE_HELP = (
 )
 _CONFIG_HELP = "Settings in TOML or JSON, or a model's jaxoff.json. Flags override it."
 _RECIPE_FLAG = {"recipe": Annotated[str | None, option(_RECIPE_HELP, panel="Grid")]}
+_REPEAT_HELP = "Repeat it for several sizes in GGUF."
+_MAX_SIZE_HELP = "Choose each layer's width, for weight files of a size such as 4GB."
+_LADDER_FLAGS = {
+    name: Annotated[list[str] | None, option(f"{text} {_REPEAT_HELP}", panel="Grid")]
+    for name, text in (("recipe", _RECIPE_HELP), ("max_size", _MAX_SIZE_HELP))
+}
 _CONFIG_FLAG = {"config": Annotated[Path | None, option(_CONFIG_HELP, metavar="FILE")]}
 _OUTPUT_FLAGS = {
     "as_json": Annotated[bool, option("Print the result as one JSON value.", "--json")],
@@ -60,7 +66,8 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
     `chosen` are paths in `Config`, such as `seed` and `offload.dir`; without any, all have flags. A
     further parameter whose type is a class of `Settings` gets a flag for each field too, and a
     table of the parameter's name in the file. A field that is a tuple by default, or has
-    `repeated=True`, gets a flag that may be repeated.
+    `repeated=True`, gets a flag that may be repeated. A command with a parameter `sizes` takes
+    `--recipe` and `--max-size` several times.
     """
 
     def decorate(command: Command) -> Command:
@@ -72,6 +79,8 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
         known = dict(_flags_of(Config)) | _RECIPE_FLAG
         for name, settings in further.items():
             known |= dict(_flags_of(settings, f"{name}."))
+        if "sizes" in own:
+            known |= _LADDER_FLAGS
         wanted = {*chosen, *further}
         if "model" in own:
             wanted.add("ignore_code")
@@ -103,7 +112,8 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
                 limit_pools(values.get("offload.device_memory"), values.get("offload.host_memory"))
             _join_cluster(**{name: given.pop(name) for name in joining})
             with open_output(as_json, quiet) as output:
-                settings = build_settings(values, further)
+                sizes = {"sizes": take_sizes(values)} if "sizes" in own else {}
+                settings = build_settings(values, further) | sizes
                 if unused := [path for path in stored if path not in taken]:
                     output.print_note(
                         f"This command does not use these settings of {config}: "
@@ -115,7 +125,9 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
             *_make_parameters(_CONFIG_FLAG | flags, None),
             *_make_parameters(_OUTPUT_FLAGS, False),
         ]
-        return _swap_parameters(run, ["cfg", "output", *further], [*added, *joining.values()])
+        return _swap_parameters(
+            run, ["cfg", "output", "sizes", *further], [*added, *joining.values()]
+        )
 
     return decorate
 

@@ -1,9 +1,9 @@
-"""`--push-to-hub`: the checks before the work, and one commit of the model's own files after it."""
+"""`--push-to-hub`: the checks before the work, and commits of the model's own files."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,17 @@ from typing import Any
 from jaxoff.core.errors import JaxoffError
 
 
-@dataclass(frozen=True)
 class Repo:
-    name: str  # OWNER/NAME
-    files: tuple[str, ...]  # that it held before the work
+    """`name` is OWNER/NAME.
+
+    It held `files` before the work, and of those, `ladder` are another ladder's weights.
+    """
+
+    def __init__(self, name: str, files: Collection[str], ladder: Collection[str] = ()) -> None:
+        self.name = name
+        self._files = set(files)
+        self._ladder = ladder
+        self._uploaded: dict[str, tuple[int, int]] = {}  # each file's inode and time of change
 
     def push(self, folder: Path, subfolders: Sequence[str]) -> str:
         """Returns the repository's address.
@@ -38,8 +45,12 @@ class Repo:
         paths = (path for part in ("", *subfolders) for path in _own_files(folder / part))
         own = sorted(path.relative_to(folder).as_posix() for path in paths)
         # A loader would take an older model's weights or chat template for part of this one.
-        stale = [name for name in _model_files(self.files, subfolders) if name not in own]
-        contents: dict[str, Path | bytes] = {name: folder / name for name in own}
+        older = {*_model_files(self._files, subfolders), *self._files.intersection(self._ladder)}
+        stale = sorted(older.difference(own))
+        stamps = {name: _stamp_of(folder / name) for name in own}
+        contents: dict[str, Path | bytes] = {
+            name: folder / name for name in own if stamps[name] != self._uploaded.get(name)
+        }
         if ADAPTER_CONFIG in own:
             contents[ADAPTER_CONFIG] = published_config(folder / ADAPTER_CONFIG)
         try:
@@ -51,6 +62,8 @@ class Repo:
         except JaxoffError as error:
             retry = self._prepare_retry(folder, contents, stale)
             raise JaxoffError(f"{error} To try again: {retry}") from error
+        self._files.difference_update(stale)
+        self._uploaded = stamps
 
     def _prepare_retry(
         self, folder: Path, contents: Mapping[str, Path | bytes], stale: Sequence[str]
@@ -72,16 +85,18 @@ class Repo:
         return " && ".join(map(shlex.join, commands))
 
 
-def check_repo(name: str | None, overwrite: bool) -> Repo | None:
+def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -> Repo | None:
     """That the name is valid, the token may write there, and no model is in the way.
 
-    It changes nothing on the Hub.
+    A ladder of that `identity` is not in the way, but goes on. It changes nothing on the Hub.
     """
     if name is None:
         return None
     from huggingface_hub import HfApi, get_token
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
     from huggingface_hub.utils import validate_repo_id
+
+    from jaxoff.formats.record import ladder_files
 
     try:
         validate_repo_id(name)
@@ -104,11 +119,32 @@ def check_repo(name: str | None, overwrite: bool) -> Repo | None:
             files = tuple(each.rfilename for each in api.model_info(name).siblings or ())
         except RepositoryNotFoundError:
             files = ()
-    if not overwrite and _model_files(files, ()):
+    with _explain_failure(f"The Hub did not give the record of {name}", remedy):
+        record = _record_beside_gguf(api, name, files)
+    if identity is not None and record.get("identity") == identity:
+        return Repo(name, files)
+    if not overwrite and (_model_files(files, ()) or any(x.endswith(".gguf") for x in files)):
         raise JaxoffError(
             f"{name} already holds a model. Choose another repository, or pass --overwrite."
         )
-    return Repo(name, files)
+    return Repo(name, files, ladder_files(record))
+
+
+def _record_beside_gguf(api: Any, name: str, files: Sequence[str]) -> dict[str, Any]:
+    """The repository's record, if it has weights that only a record can show to be jaxoff's."""
+    from jaxoff.formats.json_files import entries_of
+    from jaxoff.formats.record import RECORD
+
+    others = set(files).difference(_model_files(files, ()))
+    if RECORD not in files or not any(other.endswith(".gguf") for other in others):
+        return {}
+    with tempfile.TemporaryDirectory() as cache:
+        return entries_of(Path(api.hf_hub_download(name, RECORD, cache_dir=cache)))
+
+
+def _stamp_of(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _check_may_write(account: dict[str, Any], name: str) -> None:
@@ -129,7 +165,7 @@ def _own_files(folder: Path) -> set[Path]:
     return set(filter(Path.is_file, owned_paths(folder)))
 
 
-def _model_files(names: Sequence[str], subfolders: Sequence[str]) -> list[str]:
+def _model_files(names: Iterable[str], subfolders: Sequence[str]) -> list[str]:
     """Those of a repository's files that are certain to be a model's."""
     from jaxoff.formats.model_files import MODEL_FILES
     from jaxoff.models.assets import matches

@@ -12,18 +12,25 @@ from jaxoff.cli.arguments import (
     Plot,
     PushToHub,
     Revision,
+    SplitSize,
     check_out,
     load_model,
+    note_adapters,
     settings_for_out,
 )
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
+from jaxoff.cli.gate import MaxKL, check_has_kl, check_max_kl, enforce_max_kl, too_far
 from jaxoff.cli.hub import check_repo
 from jaxoff.cli.inspection import plot_report
+from jaxoff.cli.ladder import ModelSource, ladder_configs, print_plan, write_ladder
 from jaxoff.cli.output import Output
+from jaxoff.cli.values import Sizes
 from jaxoff.core.cache_folders import work_root
 from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note
+from jaxoff.core.ladder import configs_by_tag
 from jaxoff.core.plots import check_can_draw
 
 
@@ -32,10 +39,13 @@ def quantize(
     model: Model,
     out: ModelOut,
     cfg: Config,
+    sizes: Sizes,
     output: Output,
     adapter: Adapter = None,
     revision: Revision = None,
     overwrite: Overwrite = False,
+    split_size: SplitSize = None,
+    max_kl: MaxKL = None,
     push_to_hub: PushToHub = None,
     plot: Plot = None,
 ) -> None:
@@ -45,7 +55,9 @@ def quantize(
     Without --data, the model writes its own calibration text.
     """
     from jaxoff.formats.destination import same_disk
+    from jaxoff.formats.exporting import split_bytes_of
     from jaxoff.formats.loading import load_shapes
+    from jaxoff.formats.registry import FORMATS
     from jaxoff.jobs.arguments import as_params, machine_for
     from jaxoff.jobs.plan import plan_job
     from jaxoff.jobs.quantize import quantize_family
@@ -54,6 +66,13 @@ def quantize(
     from jaxoff.runtime.folders import bytes_in
 
     # Whatever is going to be refused is refused before the weights are downloaded.
+    check_max_kl(max_kl)
+    if configs := ladder_configs(out, cfg, sizes):
+        if plot is not None:
+            raise JaxoffError("--plot draws one size. A ladder's card has a plot of all.")
+        source = ModelSource(model, revision, adapter)
+        write_ladder(source, configs, out, overwrite, split_size, max_kl, push_to_hub, output)
+        return
     if plot is not None:
         check_can_draw(plot)
     cfg = settings_for_out(out, cfg, push_to_hub)
@@ -61,9 +80,11 @@ def quantize(
     shapes = as_params(load_shapes(model, revision, adapter, cfg.ignore_code), cfg)
     root = work_root(cfg.offload.dir)
     workload = workload_of(machine_for(shapes, cfg), shapes, cfg)  # the data is read once
+    check_has_kl(max_kl, shapes, workload.count)
 
     def checked_plan(params: "jaxoff.Params") -> Any:
         planned = plan_job(machine_for(params, cfg), params, cfg, workload)
+        split_bytes_of(FORMATS[planned.format], split_size, out.expanduser())
         journal_bytes = (
             max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
         )
@@ -78,21 +99,24 @@ def quantize(
     if planned.placement.activations == "disk":
         return_freed_chunks()
     with output.show_events() as listener:
-        for folder in params.assets.folders[1:]:
-            listener(Note(f"Adapter: {folder}, merged into {params.assets.folders[0]}"))
+        note_adapters(params, listener)
         listener(Note(f"Plan: {planned.in_brief()}"))
         quantized = quantize_family(params, replace(cfg, on_event=listener), workload)
-    record, rows = write_model(quantized, out, cfg.format, overwrite)
+    record, rows = write_model(quantized, out, cfg.format, overwrite, split_size)
+    assert quantized.report is not None
+    kls = {str(out): quantized.report.held_out_kl}
     try:
-        push_and_print(output, record, rows, repo, out)
+        push_and_print(output, record, rows, None if too_far(kls, max_kl) else repo, out)
     finally:
         plot_report(quantized, plot)
+    enforce_max_kl(kls, max_kl)
 
 
 @takes_config()
 def plan(
     model: Model,
     cfg: Config,
+    sizes: Sizes,
     output: Output,
     accelerator: Annotated[
         bool, option("Plan for a GPU that this machine lacks.", "--accelerator")
@@ -104,5 +128,8 @@ def plan(
     from jaxoff.formats.loading import load_shapes
 
     shapes = load_shapes(model, revision, adapter, cfg.ignore_code)
+    if sizes.are_several:
+        print_plan(shapes, configs_by_tag(cfg, *sizes), accelerator, output)
+        return
     planned = jaxoff.plan(shapes, cfg, accelerator=accelerator)
     output.print_result(asdict(planned), repr(planned))

@@ -1,5 +1,6 @@
-"""The picture of a report. matplotlib is imported late, and without pyplot, whose state is the
-caller's.
+"""The pictures of a report and of a ladder.
+
+matplotlib is imported late, and without pyplot, whose state is the caller's.
 """
 
 import io
@@ -9,7 +10,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
@@ -64,6 +65,23 @@ def draw(
     return figure
 
 
+def draw_sizes(points: Mapping[str, tuple[int, float]], file: BinaryIO) -> None:
+    """A PNG of each size's bytes and KL, by its tag, from the smallest on."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(7, 4.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.semilogy(*zip(*points.values(), strict=True), "o-")
+    for tag, point in points.items():
+        axes.annotate(tag, point, (5, 4), textcoords="offset points", fontsize="small")
+    axes.set(xlabel="size", ylabel="held-out KL, nats per token")
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.margins(0.12)
+    axes.grid(alpha=0.3, which="both")
+    figure.savefig(file, format="png")
+
+
 def _draw_losses(axes: Any, blocks: Sequence[BlockFitted]) -> None:
     axes.set_title("Held-out loss")
     if not any(block.loss_after for block in blocks):
@@ -98,7 +116,7 @@ def _draw_layers(axes: Any, blocks: Sequence[BlockFitted], figure: str) -> Any:
         for kind, row in cells.items()
     }
     if rows:
-        by_width = {"cmap": colormaps["viridis"].resampled(7), "vmin": 1.5, "vmax": 8.5}
+        by_width = {"cmap": colormaps["viridis"].resampled(8), "vmin": 0.5, "vmax": 8.5}
         steps = by_width if figure == "bits" else {"cmap": "Oranges"}
         axes.figure.colorbar(
             axes.imshow(list(rows.values()), aspect="auto", interpolation="nearest", **steps)

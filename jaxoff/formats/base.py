@@ -9,6 +9,7 @@ import numpy as np
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.carried import carried_bytes, carried_modules
+from jaxoff.formats.importance import Importance
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.menus import Menu, Widths
 from jaxoff.formats.single_file import SingleFile
@@ -30,6 +31,7 @@ class Format:
         weight_files: patterns of the names of its files of weights.
         editable_files: files beside the weights that it writes for the user to edit.
         single_file: its reader, if a model is one file that needs no folder.
+        split_bytes: the size above which such a file is split, unless the user gives another.
         read_as: how messages describe the checkpoints that `read_layer` reads. None if no
             `quantization_config` names the format.
         grid_kinds: the grids that it holds. None stands for all.
@@ -55,6 +57,7 @@ class Format:
     weight_files: ClassVar[tuple[str, ...]] = (SINGLE, INDEX, "model-*-of-*.safetensors")
     editable_files: ClassVar[tuple[str, ...]] = ()
     single_file: ClassVar[type[SingleFile] | None] = None
+    split_bytes: ClassVar[int | None] = None
     read_as: ClassVar[str | None] = None
 
     grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)
@@ -183,8 +186,8 @@ class Format:
             return "sentence-transformers"
         return "transformers"
 
-    def loading_line(self, params: Params, location: str) -> str:
-        """The code or the command that opens an export."""
+    def loading_line(self, params: Params, location: str, written: Path | None = None) -> str:
+        """The code or the command that opens an export, whose files may be seen in `written`."""
         library = self.library(params)
         if library == "jaxoff":
             return f"jaxoff.load({location!r})"
@@ -217,6 +220,16 @@ class Format:
         own = ({rename(name): each for name, each in module.items()} for module in modules)
         write_shards(folder, (*own, *carried_modules(params, self.holds_cache_scales)), shard_bytes)
         write_json(folder / "config.json", config)
+
+    def write_importance(
+        self, folder: Path, architecture: Architecture, importance: Importance
+    ) -> Path:
+        """For a ladder: a file from which the format's own tools make further sizes."""
+        raise NotImplementedError
+
+    def importance_remark(self, name: str) -> str:
+        """What a card says of that file."""
+        raise NotImplementedError
 
     def stacks_dense_experts(self, architecture: Architecture) -> bool:
         """Whether experts that stay dense are written as one tensor for each block.

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,6 @@ HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 def write_card(
     folder: Path, params: Params, chosen: Format, title: str, caveats: list[str]
 ) -> None:
-    from huggingface_hub import ModelCardData
-
-    source = params.assets.name
     grids = list(grids_of(params).values())
     if not chosen.holds_activations:
         grids = [replace(grid, activation_bits=None) for grid in grids]
@@ -27,24 +25,10 @@ def write_card(
     facts += [(f"{count} layers", grid) for grid, count in Counter(map(str, grids)).most_common()]
     if params.report is not None:
         facts += [("method", params.report.settings["method"]), *params.report.summary().items()]
-    library = chosen.library(params)
-    front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"]}
-    front_matter |= params.assets.licence
-    front_matter |= chosen.card_entries()
-    if source and HUB_ID.fullmatch(source):
-        front_matter |= {"base_model": source, "base_model_relation": "quantized"}
     paragraphs = [
-        f"---\n{ModelCardData(**front_matter).to_yaml()}\n---",
-        f"# {_as_markdown(title)}",
-        f"Made with jaxoff from {_as_markdown(source or 'a local model')}, whose licence applies.",
-        "\n".join(
-            [
-                "| | |",
-                "|---|---|",
-                *(f"| {label} | {_as_markdown(value)} |" for label, value in facts),
-            ]
-        ),
-        f"```\n{chosen.loading_line(params, _on_one_line(title))}\n```",
+        *card_opening(params, chosen, title),
+        markdown_table(("", ""), ((label, as_markdown(value)) for label, value in facts)),
+        f"```\n{chosen.loading_line(params, _on_one_line(title), folder)}\n```",
         *caveats,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]
@@ -52,10 +36,34 @@ def write_card(
     disk.create_with(folder / CARD, text.encode())
 
 
+def card_opening(params: Params, chosen: Format, title: str) -> list[str]:
+    """The paragraphs that say what the model is, to the Hub and to people."""
+    from huggingface_hub import ModelCardData
+
+    source = params.assets.name
+    front_matter: dict[str, Any] = {"library_name": chosen.library(params), "tags": ["jaxoff"]}
+    front_matter |= params.assets.licence
+    front_matter |= chosen.card_entries()
+    if source and HUB_ID.fullmatch(source):
+        front_matter |= {"base_model": source, "base_model_relation": "quantized"}
+    return [
+        f"---\n{ModelCardData(**front_matter).to_yaml()}\n---",
+        f"# {as_markdown(title)}",
+        f"Made with jaxoff from {as_markdown(source or 'a local model')}, whose licence applies.",
+    ]
+
+
+def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
+
+    return "\n".join([line(heads), "|" + "---|" * len(heads), *map(line, rows)])
+
+
 def _on_one_line(text: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(text))
 
 
-def _as_markdown(text: object) -> str:
+def as_markdown(text: object) -> str:
     """An underscore inside a word marks nothing."""
     return re.sub(r"[\\`*\[\]<|#&~$]|\b_|_\b", r"\\\g<0>", _on_one_line(text))

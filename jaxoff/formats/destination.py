@@ -117,10 +117,17 @@ def stage_files(folder: Path) -> Iterator[Path]:
     An earlier model there is untouched until the new one is all on disk, and is put back if
     the change fails.
     """
+    with holding_folder(folder) as staging:
+        yield staging
+        replace_model(staging, folder)
+
+
+@contextmanager
+def holding_folder(folder: Path) -> Iterator[Path]:
+    """Its scratch folder, while no other export can write there."""
     staging = staging_of(folder)
     with hold_staging(folder, staging, folder / _LOCK):
         yield staging
-        replace_model(staging, folder)
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 """From `Params` to a Hugging Face folder."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxoff.core.checks import check_integer
+from jaxoff.core.checks import check_integer, check_size
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import check_unchanged, verify_contents
+from jaxoff.core.sizes import parse_bytes
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.card import write_card
 from jaxoff.formats.carried import as_ordinary
@@ -44,6 +46,7 @@ def export(
     *,
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    split_size: str | int | None = None,
 ) -> Path:
     """Write a folder for `from_pretrained`, with config, tokenizer, licence and model card. Returns
     it.
@@ -56,6 +59,8 @@ def export(
         format: "dense", "compressed-tensors", "bitsandbytes", "gptq", "gguf", "flax", or "auto":
             GGUF for llama.cpp's recipes and grids, and else the smallest that transformers loads.
         overwrite: replace a model that is already in the folder. Other files stay.
+        shard_bytes: the most for a file of safetensors.
+        split_size: the most for a GGUF file in a folder, such as "4GB". By default, 50 GB.
     """
     check_integer("shard_bytes", shard_bytes, 1)
     folder = as_folder(path)
@@ -64,16 +69,32 @@ def export(
     def write(fetch: Fetch) -> None:
         chosen = checked_export(params, folder, format, overwrite)
         warn_of_format(format, params.architecture, grids_of(params))
+        most_bytes = split_bytes_of(chosen, split_size, folder) or shard_bytes
         if format_of_file(folder):
             with stage_file(folder, chosen) as staging:
-                _write_weights(staging, params, chosen, fetch, shard_bytes)
+                write_weights(staging, params, chosen, fetch, most_bytes)
             return
         title = published_name(folder) or "model"
         with stage_files(folder) as staging:
-            write_export(staging, params, chosen, fetch, title, shard_bytes=shard_bytes)
+            write_export(staging, params, chosen, fetch, title, shard_bytes=most_bytes)
 
     run_export(params, write)
     return folder
+
+
+def split_bytes_of(chosen: Format, split_size: str | int | None, path: Path | None = None) -> int:
+    """The size above which a model of one file is split. It is 0 for any other format."""
+    check_size("split_size", split_size)
+    is_lone = path is not None and format_of_file(path) is not None
+    if split_size is None:
+        return sys.maxsize if is_lone else chosen.split_bytes or 0
+    if chosen.split_bytes is None:
+        raise JaxoffError(
+            f"split_size is for GGUF files, and the format is {chosen.name!r}. Leave it out."
+        )
+    if is_lone:
+        raise JaxoffError(f"split_size is given, and {path} names one file. Give a folder.")
+    return parse_bytes(split_size)
 
 
 def run_export(params: Params, write: Callable[[Fetch], None]) -> None:
@@ -97,13 +118,13 @@ def write_export(
 
     With `for_peft`, PEFT is to wrap the layers as soon as transformers has loaded them.
     """
-    _write_weights(staging, params, chosen, fetch, shard_bytes, for_peft)
+    write_weights(staging, params, chosen, fetch, shard_bytes, for_peft)
     params.assets.write(staging)
     write_card(staging, params, chosen, title, card_caveats(params, chosen, fetch))
     write_record(staging, params, chosen.name)
 
 
-def _write_weights(
+def write_weights(
     staging: Path,
     params: Params,
     chosen: Format,

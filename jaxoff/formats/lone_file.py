@@ -6,6 +6,7 @@ writes for the user to edit has the model's name before its own, as `out.Modelfi
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,11 +54,11 @@ def check_file_destination(
             f"{path} is the source model's file, which is never overwritten. Choose another."
         )
     exported = exported_file(path.parent)
-    if exported and exported.name == path.name:
+    if exported and path.name in exported.reader.part_names(exported.name):
         raise JaxoffError(
             f"{path} is part of the export in {path.parent}. To replace that, give the folder."
         )
-    for each in (path, *_files_beside(path, chosen).values()):
+    for each in (path, *_files_beside(path, chosen)):
         if os.path.lexists(each) and not overwrite:
             raise JaxoffError(
                 f"{each} exists. Choose another name, or pass --overwrite (overwrite=True)."
@@ -71,8 +72,6 @@ def stage_file(path: Path, chosen: Format) -> Iterator[Path]:
 
     Only the model's own file is replaced. Any other that is in the way is renamed.
     """
-    assert chosen.single_file is not None
-    written_name = chosen.single_file.exported_name
     work = _work_folder(path)
     with hold_staging(path, work, work.with_suffix(".lock")):
         written = work / "written"
@@ -80,26 +79,51 @@ def stage_file(path: Path, chosen: Format) -> Iterator[Path]:
         written.mkdir()
         named.mkdir()
         yield written
-        disk.move_work(written / written_name, named / path.name)
-        targets = [path]
-        owned = {path}
-        for name, target in _files_beside(path, chosen).items():
-            if not (written / name).exists():
-                continue
-            text = (written / name).read_bytes()
-            text = text.replace(f"./{written_name}".encode(), f"./{path.name}".encode(), 1)
-            disk.create_with(named / target.name, text)
-            targets.append(target)
-            if is_copy(target, named / target.name):
-                owned.add(target)
+        rename_export(written, named, chosen, path.stem, path.suffix)
+        beside = [x for x in _files_beside(path, chosen) if (named / x.name).exists()]
+        targets = [path, *beside]
+        owned = {path, *(target for target in beside if is_copy(target, named / target.name))}
         leaving = [target for target in targets if os.path.lexists(target)]
         arriving = [Path(target.name) for target in reversed(targets)]
         disk.commit(disk.Replacement(path.parent, named, leaving, owned, arriving, work))
 
 
-def _files_beside(path: Path, chosen: Format) -> dict[str, Path]:
-    """By their names in an export's folder."""
-    return {name: path.with_name(f"{path.stem}.{name}") for name in chosen.editable_files}
+def rename_export(
+    written: Path, named: Path, chosen: Format, stem: str, suffix: str | None = None
+) -> list[str]:
+    """Move the format's files between two work folders, and name them for `stem`.
+
+    Returns the new names of the weights.
+    """
+    reader = chosen.single_file
+    assert reader is not None
+    usual = Path(reader.exported_name).stem
+    parts = sorted(path.name for path in written.glob(reader.exported_parts))
+    names = {part: stem + part.removeprefix(usual) for part in parts}
+    names[reader.exported_name] = stem + (suffix or reader.suffix)
+    weights = parts or [reader.exported_name]
+    for name in weights:
+        disk.move_work(written / name, named / names[name])
+    mentions = re.compile(b"|".join(re.escape(f"./{name}".encode()) for name in names))
+    for name, new_name in editable_names(stem, chosen).items():
+        if (written / name).exists():
+            # The weights are named in the first lines, and a user's template may follow.
+            text = mentions.sub(
+                lambda old: f"./{names[old[0].decode()[2:]]}".encode(),
+                (written / name).read_bytes(),
+                count=3 if parts else 1,
+            )
+            disk.create_with(named / new_name, text)
+    return [names[name] for name in weights]
+
+
+def editable_names(stem: str, chosen: Format) -> dict[str, str]:
+    """Those of the files beside a model of that name, by their names in an export's folder."""
+    return {name: f"{stem}.{name}" for name in chosen.editable_files}
+
+
+def _files_beside(path: Path, chosen: Format) -> list[Path]:
+    return list(map(path.with_name, editable_names(path.stem, chosen).values()))
 
 
 def _work_folder(path: Path) -> Path:

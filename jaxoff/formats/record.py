@@ -1,9 +1,11 @@
 """What an export says about itself to programs: `jaxoff.json`."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
@@ -14,6 +16,7 @@ from jaxoff.models.assets import LICENCE_FILES
 from jaxoff.models.params import Params
 
 RECORD = "jaxoff.json"
+LADDER = "gguf-ladder"  # the format of a record of several sizes
 CARD = "README.md"
 DOCUMENTS = (CARD, *LICENCE_FILES)
 
@@ -69,13 +72,37 @@ class Inventory:
         weights = None
         if isinstance(record["weights"], list):
             weights = [str(name) for name in record["weights"]]
-        return cls(_as_digests(record["files"]), weights, _as_digests(record.get("base")))
+        return cls(_as_table(record["files"]), weights, _as_table(record.get("base")))
+
+    def only(self, names: Collection[str]) -> "Inventory":
+        files = {name: digest for name, digest in self.files.items() if name in names}
+        return Inventory(files, [name for name in self.weights or () if name in names], {})
 
     def add_to_record(self, staging: Path) -> None:
         record = read_json(staging / RECORD) | {"files": self.files, "weights": self.weights}
         if self.base:
             record["base"] = self.base
         disk.replace_work_file(staging / RECORD, lambda path: write_json(path, record))
+
+
+def ladder_files(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The bytes of each file of weights, and of the importance matrix, if it is a ladder's."""
+    sizes = record.get("sizes")
+    if record.get("format") != LADDER or not isinstance(sizes, list):
+        return {}
+    listings = [size.get("files") for size in sizes if isinstance(size, dict)]
+    return dict(ChainMap(*map(_as_table, (*listings, record.get("importance")))))
+
+
+def whole_files(folder: Path, lengths: Mapping[str, Any]) -> list[Path]:
+    """Those of these files that lie in the folder itself, and still have their length."""
+    return [
+        path
+        for path in folder.glob("*")
+        if path.is_file()
+        and not path.is_symlink()
+        and path.stat().st_size == lengths.get(path.name)
+    ]
 
 
 def unchanged_files(folder: Path, digests: Mapping[str, str]) -> list[Path]:
@@ -101,7 +128,7 @@ def is_behind_link(folder: Path, name: Path) -> bool:
     return any((folder / parent).is_symlink() for parent in name.parents[:-1])
 
 
-def _as_digests(entry: object) -> dict[str, str]:
+def _as_table(entry: object) -> dict[str, Any]:
     if isinstance(entry, dict):
         return entry
     return {}

@@ -5,6 +5,7 @@ This module only decides. `core.disk` makes the change.
 
 import filecmp
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from jaxoff.core import disk
@@ -20,14 +21,19 @@ from jaxoff.formats.record import (
     Inventory,
     digests_of,
     is_behind_link,
+    ladder_files,
     unchanged_files,
+    whole_files,
 )
 from jaxoff.formats.source import ADAPTER_CONFIG, BASE_FOLDER, holds_checkpoint
 from jaxoff.formats.upgrades import is_unrecorded_base
 
 
-def take_inventory(staging: Path) -> None:
-    """Add the list of a new model's files to its record, if it has one."""
+def take_inventory(staging: Path, kept: Inventory | None = None) -> None:
+    """Add the list of a new model's files to its record, if it has one.
+
+    `kept` lists those that are in its folder already.
+    """
     if not (staging / RECORD).exists():
         return
     base = staging / BASE_FOLDER
@@ -43,7 +49,11 @@ def take_inventory(staging: Path) -> None:
         if not is_weight and not is_base and name != Path(RECORD):
             others.append(name)
     names = sorted(name.as_posix() for name in weights)
-    Inventory(digests_of(staging, others), names, base_files).add_to_record(staging)
+    files = digests_of(staging, others)
+    if kept is not None:
+        names += kept.weights or ()
+        files |= kept.files
+    Inventory(files, names, base_files).add_to_record(staging)
 
 
 def paths_at_risk(folder: Path) -> list[Path]:
@@ -79,17 +89,17 @@ def check_base(folder: Path) -> None:
     _sort_out_base(folder)
 
 
-def replace_model(staging: Path, folder: Path) -> None:
-    """Put the files of `staging` in place of the model in `folder`.
+def replace_model(staging: Path, folder: Path, kept: Collection[str] = ()) -> None:
+    """Put the files of `staging` in place of the model in `folder`, but for the files `kept`.
 
     The old config leaves first and the new one arrives last, so that no loader accepts a
     mixture. The record leaves last and arrives first, so that it covers what a kill leaves.
     """
-    take_inventory(staging)
+    inventory = Inventory.read(folder)
+    take_inventory(staging, inventory and inventory.only(kept))
     arriving = sorted(_files_in(staging), key=_arrival_order)
     owned = set(owned_paths(folder))
-    leaving = [*_stale_paths(folder), *owned]
-    inventory = Inventory.read(folder)
+    leaving = list({*_stale_paths(folder), *owned} - {folder / name for name in kept})
     has_checksums = inventory is not None and bool(inventory.files)
     if owned and not has_checksums and _documents(staging):
         leaving += _documents(folder)  # They may be the old model's.
@@ -179,7 +189,7 @@ def _weights(folder: Path) -> list[Path]:
     paths = [path for path in _find_paths(folder, *WEIGHTS) if not path.is_dir()]
     if holds_checkpoint(folder):
         paths += _find_paths(folder, *CHECKPOINT_FILES)
-    return paths
+    return paths + whole_files(folder, ladder_files(entries_of(folder / RECORD)))
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -14,12 +14,14 @@ class SingleFile(ABC):
         label: what messages call this kind of file.
         suffix: of its name.
         exported_name: the file's name in an export.
+        exported_parts: a glob for the names of its parts there, if it is split.
         config: the entries that a folder would have in its config.json.
     """
 
     label: ClassVar[str]
     suffix: ClassVar[str]
     exported_name: ClassVar[str]
+    exported_parts: ClassVar[str]
     config: dict[str, Any]
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Find a model's files, in a folder or on the Hugging Face Hub."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -290,10 +291,14 @@ def _model_file_in(folder: Path) -> ModelFile | None:
 
 def exported_file(folder: Path) -> ModelFile | None:
     """The model's file, if the folder's record shows an export in a format of single files."""
-    reader = _FILE_READERS.get(str(entries_of(folder / RECORD).get("format")))
+    record = entries_of(folder / RECORD)
+    reader = _FILE_READERS.get(str(record.get("format")))
     if reader is None:
         return None
-    return ModelFile(reader.exported_name, reader)
+    weights = record.get("weights")
+    names = map(str, weights) if isinstance(weights, list) else ()
+    parts = fnmatch.filter(names, reader.exported_parts)
+    return ModelFile(min(parts, default=reader.exported_name), reader)
 
 
 def _read_pickle(path: Path) -> dict[str, np.ndarray]:

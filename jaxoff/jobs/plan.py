@@ -69,6 +69,11 @@ class Plan(Summarized):
     spec: dict[str, Any]
     flops: dict[str, float]
 
+    @property
+    def shares_solves(self) -> bool:
+        """Whether, in a ladder, it would share its blocks' moments and kernels with other sizes."""
+        return self.spec["annealing_steps"] is not None and not self.spec["second_stream"]
+
     def summary(self) -> dict[str, str]:
         calibration = "none"
         if self.samples:

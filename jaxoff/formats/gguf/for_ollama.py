@@ -9,10 +9,14 @@ from jaxoff.formats.ollama.modelfile import modelfile
 from jaxoff.models.params import Params
 
 
-def modelfile_of(params: Params) -> str:
+def modelfile_of(params: Params, first_part: str) -> str:
     spellings = tokenizer_metadata(params)["token_list"]
     stops = [spellings[token] for token in stop_tokens(params)]
-    return modelfile(GGUF_WEIGHTS, chat_template_of(params), stops, params.assets.generation_config)
+    text = modelfile(GGUF_WEIGHTS, chat_template_of(params), stops, params.assets.generation_config)
+    if first_part == GGUF_WEIGHTS:
+        return text
+    joining = f"llama-gguf-split --merge ./{first_part} ./{GGUF_WEIGHTS}"
+    return f"# Ollama reads no split file. Join the parts first:\n# {joining}\n{text}"
 
 
 def chat_template_of(params: Params) -> ChatTemplate:

@@ -22,7 +22,8 @@ from jaxoff.formats.gguf.blocks import (
 )
 from jaxoff.formats.gguf.descriptions import description_of, is_described
 from jaxoff.formats.gguf.for_ollama import chat_template_of
-from jaxoff.formats.gguf.header import GGUF_WEIGHTS
+from jaxoff.formats.gguf.header import GGUF_PARTS, GGUF_WEIGHTS, IMPORTANCE
+from jaxoff.formats.gguf.importance import write_importance
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.menu import Types
 from jaxoff.formats.gguf.model import model_entries
@@ -37,6 +38,7 @@ from jaxoff.formats.gguf.recipes import (
 )
 from jaxoff.formats.gguf.tokenizer import tokenizer_caveats, tokenizer_metadata
 from jaxoff.formats.gguf.writer import overhead_bytes, write_gguf
+from jaxoff.formats.importance import Importance
 from jaxoff.formats.menus import Menu
 from jaxoff.formats.ollama.modelfile import MODELFILE
 from jaxoff.formats.tensor_files import LazyTensor, Modules
@@ -55,9 +57,10 @@ _STAND_IN_RECIPE = "Q4_K_S"  # A size starts from this mix, until its types are 
 
 class GGUF(Format):
     name = "gguf"
-    weight_files = (GGUF_WEIGHTS,)
+    weight_files = (GGUF_WEIGHTS, GGUF_PARTS)
     editable_files = (MODELFILE,)
     single_file = GGUFModel
+    split_bytes = 50 * 10**9  # The Hub has long refused larger files.
     grid_kinds = None  # `check` says which have no type.
     holds_tables = True
     holds_dense_models = True
@@ -148,10 +151,11 @@ class GGUF(Format):
             )
         return caveats + description_of(architecture).caveats(architecture)
 
-    def loading_line(self, params: Params, location: str) -> str:
+    def loading_line(self, params: Params, location: str, written: Path | None = None) -> str:
         """`location` is an export's folder, or the file itself where that stands alone."""
         if Path(location).suffix.lower() != GGUFModel.suffix or Path(location).is_dir():
-            location = f"{location}/{GGUF_WEIGHTS}"
+            parts = (path.name for path in written.glob(GGUF_PARTS)) if written else ()
+            location = f"{location}/{min(parts, default=GGUF_WEIGHTS)}"
         file = shlex.quote(location)
         if MODULES in params.assets.files:
             return f"llama-embedding -m {file}"
@@ -178,7 +182,16 @@ class GGUF(Format):
         config: dict[str, Any],
         shard_bytes: int,
     ) -> None:
-        write_gguf(folder, params, modules)
+        write_gguf(folder, params, modules, shard_bytes)
+
+    def write_importance(
+        self, folder: Path, architecture: Architecture, importance: Importance
+    ) -> Path:
+        write_importance(folder / IMPORTANCE, architecture, importance)
+        return folder / IMPORTANCE
+
+    def importance_remark(self, name: str) -> str:
+        return f"`{name}` is an importance matrix for `llama-quantize --imatrix`."
 
 
 def _chooses_types(cfg: Config) -> bool:

@@ -22,6 +22,8 @@ from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.tensor_files import check_file
 
 GGUF_WEIGHTS = "model.gguf"
+GGUF_PARTS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.gguf"  # a glob
+IMPORTANCE = "imatrix.gguf"
 ALIGNMENT = 32  # Tensors start at multiples of this, unless the header gives another.
 FLOAT_TYPES = {
     "F32": np.dtype(np.float32),
@@ -33,7 +35,7 @@ _MAX_HEADER_BYTES = 64 * 2**20
 _MAX_KEYS = 4096
 _MAX_TENSORS = 65536
 _MAX_STRINGS = 2**21
-_MAX_PARTS = 1024
+MAX_PARTS = 1024
 _MAGIC = b"GGUF"
 _STRING = 8
 _ARRAY = 9
@@ -71,9 +73,13 @@ def part_names(name: str) -> list[str]:
     them.
     """
     match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)
-    if not match or not 0 < int(match[2]) <= _MAX_PARTS:
+    if not match or not 0 < int(match[2]) <= MAX_PARTS:
         return [name]
-    return [f"{match[1]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))]
+    return split_names(match[1], int(match[2]))
+
+
+def split_names(stem: str, count: int) -> list[str]:
+    return [f"{stem}-{number + 1:05}-of-{count:05}.gguf" for number in range(count)]
 
 
 def open_file(path: Path) -> File:

@@ -16,7 +16,9 @@ from jaxoff.formats.gguf.blocks import READ_TYPES, from_blocks, grid_of_type
 from jaxoff.formats.gguf.descriptions import READ_NAMES, description_in
 from jaxoff.formats.gguf.header import (
     FLOAT_TYPES,
+    GGUF_PARTS,
     GGUF_WEIGHTS,
+    IMPORTANCE,
     Tensor,
     is_gguf,
     open_file,
@@ -44,6 +46,7 @@ class GGUFModel(SingleFile):
     label = "GGUF"
     suffix = ".gguf"
     exported_name = GGUF_WEIGHTS
+    exported_parts = GGUF_PARTS
     is_one = staticmethod(is_gguf)
     part_names = staticmethod(part_names)
 
@@ -64,7 +67,8 @@ class GGUFModel(SingleFile):
     @staticmethod
     def models_in(folder: Path) -> list[str]:
         """A file named mmproj is only a vision tower."""
-        names = (path.name for path in folder.glob("*.gguf") if "mmproj" not in path.name)
+        names = (path.name for path in folder.glob("*.gguf"))
+        names = (name for name in names if "mmproj" not in name and name != IMPORTANCE)
         return sorted({part_names(name)[0] for name in names})
 
     @property
@@ -106,6 +110,8 @@ class GGUFModel(SingleFile):
         """It also takes the tensors that are no leaves out of `_tensors`."""
         general = self._general
         tensors = self._tensors
+        if general.entries.get("general.type") == "imatrix":
+            raise UnsupportedError("it is an importance matrix, and no model")
         if (name := general.text(ARCHITECTURE)) not in READ_NAMES:
             raise UnsupportedError(
                 f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(READ_NAMES)}"

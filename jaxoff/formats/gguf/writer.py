@@ -12,12 +12,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxoff.core import disk
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces
 from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.for_ollama import modelfile_of
-from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS
+from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS, MAX_PARTS, split_names
 from jaxoff.formats.gguf.layout import Slot, slots_of
 from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
@@ -31,33 +32,80 @@ from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
 from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
 
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+Entry = tuple[str, str, LazyTensor]  # a tensor's name, type and values
+_PART_HEADER_BYTES = 256  # a bound on the start of a part, with its keys and its padding
 
 
-def write_gguf(folder: Path, params: Params, modules: Modules) -> None:
-    """Writes the model's file, and Ollama's Modelfile."""
+def write_gguf(folder: Path, params: Params, modules: Modules, split_bytes: int) -> None:
+    """Writes the model's file or its parts, and Ollama's Modelfile."""
     stored = {name: tensor for module in modules for name, tensor in module.items()}
     tensors = list(_tensors_of(params, stored))
     tensor_bytes = sum(tensor.nbytes for _, _, tensor in tensors)
-    writer = _start_header(folder / GGUF_WEIGHTS, params, _file_type(params, tensors), tensor_bytes)
+    file_type = _file_type(params, tensors)
+    parts = _parts_of(tensors, _key_bytes(params), split_bytes)
+    names = split_names(Path(GGUF_WEIGHTS).stem, len(parts)) if parts[1:] else [GGUF_WEIGHTS]
+    zero_pages = 0
+    # The first part counts the zeros of all, so it is written last.
+    for number, name in reversed(list(enumerate(names))):
+        if number:
+            writer = import_gguf().GGUFWriter(folder / name, "")
+            writer.kv_data[0].clear()
+        else:
+            writer = _start_header(folder / name, params, file_type, tensor_bytes)
+        if parts[1:]:
+            writer.add_uint16("split.no", number)
+            writer.add_uint16("split.count", len(parts))
+            writer.add_int32("split.tensors.count", len(tensors))
+        if not number:
+            writer.add_uint32(ZERO_PAGES, 0)  # It comes last, and is filled in after the tensors.
+        end_of_keys = _write_header(writer, parts[number])
+        # The library would need each tensor whole, and a stack of experts may take gigabytes.
+        with disk.reopen_work(folder / name) as file:
+            file.seek(0, os.SEEK_END)
+            extents = [_append_tensor(file, tensor) for _, _, tensor in parts[number]]
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            zero_pages += count_zero_pages(file, extents)
+            if not number:
+                file.seek(end_of_keys - 4)
+                file.write(zero_pages.to_bytes(4, "little"))
+    disk.create_with(folder / MODELFILE, modelfile_of(params, names[0]).encode())
+
+
+def _parts_of(tensors: list[Entry], key_bytes: int, split_bytes: int) -> list[list[Entry]]:
+    """Runs of tensors whose files take at most `split_bytes`, unless a single one is larger.
+
+    The first has the keys too, and perhaps nothing else.
+    """
+    parts: list[list[Entry]] = [[]]
+    filled = key_bytes + _PART_HEADER_BYTES
+    for entry in tensors:
+        name, _, tensor = entry
+        size = _listing_bytes(name) + tensor.nbytes
+        if filled + size > split_bytes:
+            parts.append([])
+            filled = _PART_HEADER_BYTES
+        parts[-1].append(entry)
+        filled += size
+    if len(parts) > MAX_PARTS:
+        raise JaxoffError(
+            f"split_size makes {len(parts)} parts, and {MAX_PARTS} is the most. Give a larger one."
+        )
+    return parts
+
+
+def _write_header(writer: Any, tensors: list[Entry]) -> int:
+    """Returns where its keys end."""
     types = import_gguf().GGMLQuantizationType
     for name, kind, tensor in tensors:
         writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, types[kind])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
-        end_of_keys = writer.fout[0].tell()
+        end_of_keys = int(writer.fout[0].tell())
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    # The library would need each tensor whole, and a stack of experts may take gigabytes.
-    with disk.reopen_work(folder / GGUF_WEIGHTS) as file:
-        file.seek(0, os.SEEK_END)
-        extents = [_append_tensor(file, tensor) for _, _, tensor in tensors]
-        file.write(bytes(-file.tell() % ALIGNMENT))
-        zero_pages = count_zero_pages(file, extents)
-        file.seek(end_of_keys - 4)
-        file.write(zero_pages.to_bytes(4, "little"))
-    disk.create_with(folder / MODELFILE, modelfile_of(params).encode())
+    return end_of_keys
 
 
 def _append_tensor(file: BinaryIO, tensor: LazyTensor) -> range:
@@ -76,22 +124,28 @@ def overhead_bytes(params: Params) -> int:
     leaves = checked_leaves(params)
     slots = slots_of(architecture)
     vectors = description_of(architecture).vectors(architecture)
-    # The file starts with its magic, its version and two counts. One value takes eight bytes.
-    total = 24 + 4 + ALIGNMENT
-    for key, entry in _start_header(None, params, "F32", 0).kv_data[0].items():
-        total += _encoded_bytes(key) + 4 + _encoded_bytes(entry.value)
-    for name in (*vectors, *(name for slot in slots for name in slot.names)):
-        # After its name a tensor has a rank, up to three sizes, a type and an offset.
-        total += _encoded_bytes(name) + 4 + 3 * 8 + 4 + 8 + ALIGNMENT
+    names = (*vectors, *(name for slot in slots for name in slot.names))
+    total = _key_bytes(params) + sum(map(_listing_bytes, names))
     widened = (leaves[leaf] for slot in slots if slot.needs_float32 for leaf in slot.leaves)
     total += sum(leaf.size * (4 - leaf.dtype.itemsize) for leaf in widened)
     return total + sum(vector.nbytes for vector in vectors.values())
 
 
-def _tensors_of(
-    params: Params, stored: Mapping[str, LazyTensor]
-) -> Iterator[tuple[str, str, LazyTensor]]:
-    """Each one's name, type and values. `stored` goes by PyTorch's names."""
+def _key_bytes(params: Params) -> int:
+    # The file starts with its magic, its version and two counts. One value takes eight bytes.
+    total = 24 + 4 + ALIGNMENT
+    entries = _start_header(None, params, "F32", 0).kv_data[0]
+    values = {key: entry.value for key, entry in entries.items()} | {ZERO_PAGES: 0}
+    return total + sum(_encoded_bytes(key) + 4 + _encoded_bytes(x) for key, x in values.items())
+
+
+def _listing_bytes(name: str) -> int:
+    """After its name a tensor has a rank, up to three sizes, a type and an offset. It is padded."""
+    return _encoded_bytes(name) + 4 + 3 * 8 + 4 + 8 + ALIGNMENT
+
+
+def _tensors_of(params: Params, stored: Mapping[str, LazyTensor]) -> Iterator[Entry]:
+    """`stored` goes by PyTorch's names."""
     architecture = params.architecture
     kinds = {matrix_of(layer): ggml_type(grid) for layer, grid in grids_of(params).items()}
     for name, vector in description_of(architecture).vectors(architecture).items():
@@ -121,7 +175,7 @@ def _part_of(slot: Slot, source: LazyTensor, index: int) -> LazyTensor:
     )
 
 
-def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> str:
+def _file_type(params: Params, tensors: list[Entry]) -> str:
     """The recipe's name, or else the commonest type of the matrices, with the
     quantized ones first.
     """
@@ -137,7 +191,7 @@ def _file_type(params: Params, tensors: list[tuple[str, str, LazyTensor]]) -> st
 
 
 def _start_header(path: Path | None, params: Params, file_type: str, tensor_bytes: int) -> Any:
-    """The library's writer, with all the keys and no tensors yet."""
+    """The library's writer, with the model's keys and no tensors yet."""
     gguf = import_gguf()
     description = description_of(params.architecture)
     writer = gguf.GGUFWriter(path, description.name)
@@ -163,7 +217,6 @@ def _start_header(path: Path | None, params: Params, file_type: str, tensor_byte
     if len(stops := stop_tokens(params)) > 1:
         writer.add_array(ALL_STOPS, stops)
     writer.add_uint64(TENSOR_BYTES, tensor_bytes)
-    writer.add_uint32(ZERO_PAGES, 0)  # It comes last, and is filled in after the tensors.
     return writer
 
 
