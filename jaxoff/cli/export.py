@@ -70,7 +70,7 @@ def write_model(
         advice = [each.instead_of_dense(params.architecture) for each in FORMATS.values()]
         if any(advice):
             rows["note"] = " ".join(filter(None, advice))
-    rows["load it"] = chosen.loading_line(params, str(out.expanduser()), written)
+    rows["load it"] = chosen.loading_line(params, chosen.location_of(written, str(written)))
     record = {
         "path": str(out),
         "format": chosen.name,

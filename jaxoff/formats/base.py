@@ -186,8 +186,13 @@ class Format:
             return "sentence-transformers"
         return "transformers"
 
-    def loading_line(self, params: Params, location: str, written: Path | None = None) -> str:
-        """The code or the command that opens an export, whose files may be seen in `written`."""
+    def location_of(self, export: Path, shown: str) -> str:
+        """For `loading_line`: the export by the name `shown`, or its first part if it is split."""
+        parts = list(export.glob(self.single_file.exported_parts)) if self.single_file else []
+        return f"{shown}/{min(parts).name}" if parts else shown
+
+    def loading_line(self, params: Params, location: str) -> str:
+        """The code or the command that opens an export."""
         library = self.library(params)
         if library == "jaxoff":
             return f"jaxoff.load({location!r})"

@@ -25,10 +25,11 @@ def write_card(
     facts += [(f"{count} layers", grid) for grid, count in Counter(map(str, grids)).most_common()]
     if params.report is not None:
         facts += [("method", params.report.settings["method"]), *params.report.summary().items()]
+    location = chosen.location_of(folder, _on_one_line(title))
     paragraphs = [
         *card_opening(params, chosen, title),
         markdown_table(("", ""), ((label, as_markdown(value)) for label, value in facts)),
-        f"```\n{chosen.loading_line(params, _on_one_line(title), folder)}\n```",
+        f"```\n{chosen.loading_line(params, location)}\n```",
         *caveats,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]

@@ -54,7 +54,7 @@ class Codebook:
             return (jnp.where(is_kept, best[0], error), jnp.where(is_kept, best[1], words)), None
 
         start = jnp.zeros_like(cells, jnp.float32), jnp.full_like(cells, -1)
-        (_, words), _ = jax.lax.scan(keep_better, start, _candidates(self))
+        (_, words), _ = jax.lax.scan(keep_better, start, jnp.asarray(_candidates(self)))
         return words
 
     def values(self, words: jax.Array) -> jax.Array:
@@ -109,8 +109,8 @@ def _entries(book: Codebook) -> np.ndarray:
 def _candidates(book: Codebook) -> np.ndarray:
     """Words, [candidates, cells]."""
     words = _entries(book)
-    entries = np.float32(book.levels)[book.fields(words)]
-    middles = np.float32(book.middles)[book.fields(np.arange(2**_WORD_BITS))]
+    entries = np.array(book.levels, np.float32)[book.fields(words)]
+    middles = np.array(book.middles, np.float32)[book.fields(np.arange(2**_WORD_BITS))]
     nearest = []
     for some in np.split(middles, len(middles) // _CELLS_AT_ONCE):
         distances = (entries**2).sum(axis=1) - 2 * some @ entries.T

@@ -22,7 +22,7 @@ _ROWS_PER_SUM = 256
 class Stream(NamedTuple):
     """What a column of a packed part holds: so many values, of so many bits each."""
 
-    count: int
+    length: int
     bits: int
 
 

@@ -4,6 +4,7 @@ Every test here has it, and can connect to nothing else.
 """
 
 import base64
+import hashlib
 import json
 import shlex
 import shutil
@@ -19,6 +20,7 @@ from huggingface_hub import constants
 import jaxoff
 from jaxoff.cli.hub import Repo
 from tests.formats.test_adapter_base import save
+from tests.formats.test_gguf import model_of
 from tests.tiny import EXHAUSTIVE, TOKENS, assert_same_leaves, rounded
 
 TOKEN = "hf_made_up"
@@ -30,6 +32,7 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs = {}, {}, {}
         self.role, self.refuses_commits = "write", False
+        self.commits = []  # the names that each has added
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -41,11 +44,15 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         if status == 404:
             self.send_header("X-Error-Code", "RepoNotFound")
-        self.send_header("Content-Length", str(len(data := json.dumps(content).encode())))
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", hashlib.sha1(data).hexdigest())
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
-    do_GET = do_POST = do_PUT = answer
+    do_GET = do_HEAD = do_POST = do_PUT = answer
 
     def route(self, hub, path, body):
         if path[0] == "blobs":
@@ -76,6 +83,8 @@ class Handler(BaseHTTPRequestHandler):
                 return status, {"url": f"{hub.url}/{name}"}
             case ["api", "models", owner, name, *rest] if f"{owner}/{name}" in hub.repos:
                 return self.route_in_repo(hub, f"{owner}/{name}", rest[:1], body)
+            case [owner, name, "resolve", _, file]:
+                return 200, hub.repos[f"{owner}/{name}"][file]
             case [_, _, "info", "lfs", "objects", "batch"]:
                 objects = json.loads(body)["objects"]
                 links = (
@@ -102,6 +111,7 @@ class Handler(BaseHTTPRequestHandler):
             }
         if hub.refuses_commits:
             return 403, {"error": "Storage limit reached"}
+        before = dict(files)
         for line in map(json.loads, body.splitlines()):
             match line["key"], line["value"]:
                 case "file", value:
@@ -110,6 +120,7 @@ class Handler(BaseHTTPRequestHandler):
                     files[value["path"]] = hub.blobs[value["oid"]]
                 case "deletedFile", value:
                     del files[value["path"]]
+        hub.commits.append([path for path in files if files[path] is not before.get(path)])
         return 200, {"commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
 
     def log_message(self, *arguments):
@@ -337,3 +348,58 @@ def test_finetune_reads_its_table_and_its_adapter_goes_up(run, hub, tmp_path, fo
         2,
     )
     assert_adapter_is_up(hub, tmp_path / "out")
+
+
+@pytest.fixture
+def plain_gguf(tmp_path):
+    return jaxoff.export(model_of(), tmp_path / "Tiny-F32.gguf")
+
+
+def recipes(*names):
+    return [word for name in names for word in ("--recipe", name)]
+
+
+def test_each_size_of_a_ladder_goes_up_once_when_it_is_ready(run, hub, tmp_path, plain_gguf):
+    def weights_by_commit():
+        return [[name for name in commit if name.endswith(".gguf")] for commit in hub.commits]
+
+    out = tmp_path / "out"
+    job = "quantize", plain_gguf, out, "--method", "rtn", "--push-to-hub", "tiny"
+    assert run(*job, *recipes("Q8_0", "Q4_0"))[0] == 0
+    assert weights_by_commit() == [["Tiny-Q4_0.gguf"], ["Tiny-Q8_0.gguf"]]
+    hub.repos["me/tiny"]["theirs.gguf"] = b"theirs"
+    assert run(*job, *recipes("IQ4_NL"))[0] == 0
+    assert hub.repos["me/tiny"] == files_in(out) | {"theirs.gguf": b"theirs"}
+    assert len(list(out.glob("*.gguf"))) == 3
+
+    other = "quantize", plain_gguf, tmp_path / "other", "--method", "rtn", "--push-to-hub", "tiny"
+    code, _, log = run(*other, *recipes("Q4_0", "Q6_K"))
+    assert code == 2 and "already holds a model" in log
+    assert run(*other, *recipes("Q4_0", "Q6_K"), "--overwrite")[0] == 0
+    assert hub.repos["me/tiny"] == files_in(tmp_path / "other") | {"theirs.gguf": b"theirs"}
+
+
+def test_a_failed_upload_does_not_stop_a_ladder(run, hub, tmp_path, plain_gguf):
+    hub.refuses_commits = True
+    job = "quantize", plain_gguf, tmp_path / "out", "--method", "rtn", *recipes("Q4_0", "Q8_0")
+    code, printed, log = run(*job, "--push-to-hub", "tiny")
+    assert code == 2 and "Tiny-Q8_0.gguf" in printed and "To try again" in log
+    hub.refuses_commits = False
+    assert run(*job, "--push-to-hub", "tiny")[0] == 0
+    assert hub.repos["me/tiny"] == files_in(tmp_path / "out")
+
+
+@pytest.mark.parametrize("sizes", [recipes("Q4_0"), recipes("Q8_0", "Q4_0")])
+def test_past_max_kl_the_model_is_written_and_nothing_is_pushed(
+    run, hub, tmp_path, plain_gguf, sizes
+):
+    np.save(data := tmp_path / "tokens.npy", TOKENS)
+    out = tmp_path / "out"
+    job = "quantize", plain_gguf, out, "--method", "rtn", *sizes, "--push-to-hub", "tiny", "--json"
+    code, _, log = run(*job, "--max-kl", "0.001")
+    assert code == 2 and "needs samples" in log and not out.exists()
+    code, printed, log = run(*job, "--max-kl", "0.001", "--data", data)
+    assert code == 1 and log.count("has a KL of") == 1
+    assert json.loads(printed)["url"] is None and not hub.repos and list(out.glob("*.gguf"))
+    assert run(*job, "--max-kl", "1", "--data", data, "--overwrite")[0] == 0
+    assert hub.repos["me/tiny"] == files_in(out)

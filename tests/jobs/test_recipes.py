@@ -1,5 +1,6 @@
 """llama.cpp's recipes and types as whole jobs, and the tables that they quantize."""
 
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -47,6 +48,14 @@ def types_in(path):
     }
 
 
+def types_of_llama_quantize(plain, recipe):
+    """From the log of a dry run, since it takes long to fit the codebook types."""
+    command = ["llama-quantize", "--dry-run", plain, recipe]
+    log = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+    found = re.findall(r"\] (\S+)\.weight +- .*-> .*\((\w+)\)", log.stderr)
+    return {name: kind.upper() for name, kind in found}
+
+
 def size_of(params, folder):
     return (jaxoff.export(params, folder, "gguf") / "model.gguf").stat().st_size
 
@@ -83,26 +92,22 @@ def test_every_recipes_budget_is_llama_quantizes_own_mix(tmp_path, family, sizes
     source = model_of(family, **(sizes if family == "gpt2" else WIDE | sizes))
     plain = jaxoff.export(source, tmp_path / "plain", "gguf") / "model.gguf"
     for recipe in GGUF_RECIPES:
-        subprocess.run(
-            ["llama-quantize", plain, tmp_path / "theirs.gguf", recipe, "1"],
-            check=True,
-            capture_output=True,
-        )
-        cfg, theirs = Config.from_recipe(recipe, method="rtn"), types_in(tmp_path / "theirs.gguf")
+        if recipe == "MXFP4_MOE" and not source.chain.experts:
+            continue
+        theirs = types_of_llama_quantize(plain, recipe)
+        cfg = Config.from_recipe(recipe, method="rtn")
         ours = {
             tensor_name(source.architecture, layer): ggml_type(grid)
             for layer, grid in draft_grids(source, cfg).grids.items()
         }
         for name, kind in ours.items():
-            # Without an importance matrix it widens the first blocks, and IQ4_NL is as large as
-            # Q4_0.
-            is_wider = recipe.startswith("IQ") and name.startswith(
-                ("blk.0.ffn_down", "blk.1.ffn_down")
+            # Without an importance matrix it widens some tensors, and IQ4_NL is as large as Q4_0.
+            is_early = name.startswith(("blk.0.ffn_down", "blk.1.ffn_down"))
+            is_wider = (recipe.startswith("IQ4") and is_early) or (
+                recipe == "IQ3_XXS" and ("ffn_down" in name or "attn_v" in name or "kv" in name)
             )
-            assert kind == theirs[name] or is_wider or (kind, theirs[name]) == ("IQ4_NL", "Q4_0"), (
-                recipe,
-                name,
-            )
+            is_as_large = (kind, theirs[name]) == ("IQ4_NL", "Q4_0")
+            assert kind == theirs[name] or is_wider or is_as_large, (recipe, name)
         assert ours.keys() == theirs.keys() or family not in ("llama", "gpt2")
 
 

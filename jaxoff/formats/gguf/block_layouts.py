@@ -45,19 +45,19 @@ class _Records(NamedTuple):
     """So many little-endian numbers of `size` bytes each, from a block's byte `start` on."""
 
     start: int
-    count: int
+    length: int
     size: int
 
     def hold(self, part: str, bits: int, *places: int, low_bit: int = 0) -> Iterator[Run]:
         """Each record has consecutive values of the part, one from each of these bits on."""
         for index, place in enumerate(places):
-            values = _spaced(index, self.count, len(places))
+            values = _spaced(index, self.length, len(places))
             byte, shift = divmod(place, 8)
             below = min(bits, 8 - shift)
-            into = _spaced(self.start + byte, self.count, self.size)
+            into = _spaced(self.start + byte, self.length, self.size)
             yield Run(part, values, low_bit, below, into, shift)
             if below < bits:
-                into = _spaced(self.start + byte + 1, self.count, self.size)
+                into = _spaced(self.start + byte + 1, self.length, self.size)
                 yield Run(part, values, low_bit + below, bits - below, into, 0)
 
 

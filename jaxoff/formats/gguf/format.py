@@ -151,11 +151,10 @@ class GGUF(Format):
             )
         return caveats + description_of(architecture).caveats(architecture)
 
-    def loading_line(self, params: Params, location: str, written: Path | None = None) -> str:
+    def loading_line(self, params: Params, location: str) -> str:
         """`location` is an export's folder, or the file itself where that stands alone."""
         if Path(location).suffix.lower() != GGUFModel.suffix or Path(location).is_dir():
-            parts = (path.name for path in written.glob(GGUF_PARTS)) if written else ()
-            location = f"{location}/{min(parts, default=GGUF_WEIGHTS)}"
+            location = f"{location}/{GGUF_WEIGHTS}"
         file = shlex.quote(location)
         if MODULES in params.assets.files:
             return f"llama-embedding -m {file}"

@@ -89,7 +89,7 @@ class CodebookGrid(TwoLevelGrid):
 
     def decode(self, parts: Parts, rows: int) -> jax.Array:
         values = {
-            name: unpack(parts[name], stream.bits, stream.count).astype(jnp.int32)
+            name: unpack(parts[name], stream.bits, stream.length).astype(jnp.int32)
             for name, stream in self.code_streams(rows).items()
         }
         words = self.book.word_of(values["codes"] | values.get("high_codes", 0) << 8)
