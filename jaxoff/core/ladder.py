@@ -39,6 +39,11 @@ class Size:
     def file(self) -> str:
         return next(iter(self.files))
 
+    @property
+    def stem(self) -> str:
+        """With which the names of all its files start."""
+        return self.file[: self.file.rindex(self.tag) + len(self.tag)]
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"report": self.report.to_json()}
 
@@ -83,10 +88,10 @@ def configs_by_tag(cfg: Config, recipes: Any, max_sizes: Any) -> dict[str, Confi
         recipe = str(given).upper()
         check_choice("A recipe of a ladder", recipe, MIX_FORMATS)
         configs[recipe] = replace(cfg, recipe=recipe)
-    by_bytes = {}
+    by_bytes: dict[int, str | int] = {}
     for size in listed(max_sizes):
         check_size("max_size", str(size))
-        by_bytes[parse_bytes(size)] = size
+        by_bytes.setdefault(parse_bytes(size), size)
     configs |= {_tag_of(size): replace(cfg, max_size=size) for size in by_bytes.values()}
     if not configs:
         raise JaxoffError("A ladder needs at least one recipe or max_size.")

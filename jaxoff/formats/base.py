@@ -1,6 +1,6 @@
 """What a format says of itself. Planning, jobs and the command ask this, and name no format."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -232,8 +232,8 @@ class Format:
         """For a ladder: a file from which the format's own tools make further sizes."""
         raise NotImplementedError
 
-    def importance_remark(self, name: str) -> str:
-        """What a card says of that file."""
+    def ladder_remarks(self, tag: str, importance: Iterable[str]) -> list[str]:
+        """For a ladder's card: how to fetch the size `tag`, and what the matrix is for."""
         raise NotImplementedError
 
     def stacks_dense_experts(self, architecture: Architecture) -> bool:

@@ -9,6 +9,7 @@ from jaxoff.core.plots import draw_sizes
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.base import Format
 from jaxoff.formats.card import as_markdown, card_opening, markdown_table
+from jaxoff.formats.lone_file import editable_names
 from jaxoff.formats.record import CARD, RECORD
 from jaxoff.models.assets import published_name
 from jaxoff.models.params import Params
@@ -41,14 +42,17 @@ def write_ladder_card(
             "layer was fitted to. Lower is better.",
             f"![Each file's held-out KL against its size]({PLOT})",
         ]
+    example = ladder.sizes[len(ladder.sizes) // 2]
+    for usual, own in editable_names(example.stem, chosen).items():
+        caveats = [caveat.replace(f" {usual}`", f" {own}`") for caveat in caveats]
     paragraphs += [
         "## Which file",
         markdown_table(("if you have", "take"), _advice(ladder.sizes)),
         f"The memory is an estimate: the file, a cache for {ladder.context:,} tokens, and a tenth "
         "more for the runtime.",
-        f"```\n{chosen.loading_line(params, ladder.sizes[-1].file)}\n```",
+        f"```\n{chosen.loading_line(params, example.file)}\n```",
+        *chosen.ladder_remarks(example.tag, importance),
         *caveats,
-        *(chosen.importance_remark(name) for name in importance),
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]
     disk.create_with(folder / CARD, ("\n\n".join(paragraphs) + "\n").encode())

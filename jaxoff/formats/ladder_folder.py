@@ -121,7 +121,7 @@ class LadderFolder:
             yield staging, sizes
             kept = [*self._importance()]
             for size in sizes:
-                kept += [*size.files, *editable_names(_stem_of(size), _FORMAT).values()]
+                kept += [*size.files, *editable_names(size.stem, _FORMAT).values()]
             replace_model(staging, self._path, kept)
 
     def _write_size(
@@ -186,7 +186,3 @@ class LadderFolder:
         each = architecture.sizes.cache_bytes(self._context, _CACHE_ITEMSIZE)
         cache = each * len(architecture.chain.blocks)
         return int((1 + _RUNTIME_SHARE) * (file_bytes + cache))
-
-
-def _stem_of(size: Size) -> str:
-    return size.file[: size.file.rindex(size.tag) + len(size.tag)]

@@ -113,7 +113,7 @@ class LadderJob:
     def seconds(self) -> float:
         """An estimate. Later sizes skip the tasks that the first has done for all."""
         first, *later = self.plans.values()
-        return first.seconds + sum(plan.seconds * _share_of_own_work(plan) for plan in later)
+        return first.seconds + sum(map(_own_seconds, later))
 
     def work_bytes(self, params: Params, tags: Iterable[str]) -> int:
         """A bound on the work folder, while these sizes are made."""
@@ -170,7 +170,6 @@ class LadderJob:
         return measure_importance(params, digest, spec, place_phases(machine, params, spec))
 
 
-def _share_of_own_work(plan: Plan) -> float:
-    own = plan.flops[Task.BLOCKS] * (_SOLVES_SHARE if plan.shares_solves else 1)
-    own += plan.flops.get(Task.TUNING, 0)
-    return own / sum(plan.flops.values())
+def _own_seconds(plan: Plan) -> float:
+    blocks = plan.task_seconds[Task.BLOCKS] * (_SOLVES_SHARE if plan.shares_solves else 1)
+    return blocks + plan.task_seconds.get(Task.TUNING, 0)

@@ -25,6 +25,7 @@ from jaxoff.models.params import Params
 from jaxoff.planning.durations import (
     flops_by_task,
     job_seconds,
+    seconds_by_task,
 )
 from jaxoff.planning.placing import place_phases
 from jaxoff.planning.resolve import resolve
@@ -49,6 +50,7 @@ class Plan(Summarized):
             settings as they are.
         spec: what the settings stand for in this job, with no "auto" left.
         flops: by task, those of its matmuls.
+        task_seconds: by task, its part of `seconds`.
     """
 
     schemes: dict[str, int]
@@ -68,6 +70,7 @@ class Plan(Summarized):
     seconds_by_effort: dict[str, float]
     spec: dict[str, Any]
     flops: dict[str, float]
+    task_seconds: dict[str, float]
 
     @property
     def shares_solves(self) -> bool:
@@ -165,7 +168,8 @@ def plan_job(
     phases = place_phases(machine, params, spec)
     chosen = choose_format(cfg.format, architecture, spec.grids)
     described = spec.describe()
-    seconds = job_seconds(params, spec, phases)
+    task_seconds = seconds_by_task(params, spec, phases)
+    seconds = sum(task_seconds.values())
     return Plan(
         schemes=described["grids"],
         samples=spec.workload.count,
@@ -184,4 +188,5 @@ def plan_job(
         seconds_by_effort={cfg.effort: seconds},
         spec=described,
         flops=flops_by_task(architecture, spec),
+        task_seconds=task_seconds,
     )

@@ -53,6 +53,13 @@ def job_seconds(params: Params, spec: Spec, phases: Phases) -> float:
     return sum(leg.seconds for leg in job_legs(params, spec, phases))
 
 
+def seconds_by_task(params: Params, spec: Spec, phases: Phases) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for leg in job_legs(params, spec, phases):
+        seconds[leg.task] += leg.seconds
+    return dict(seconds)
+
+
 def job_work(architecture: Architecture, spec: Spec) -> list[tuple[str, Work]]:
     """Each task's, in their order. All samples are taken to have the full length."""
     workload = spec.workload

@@ -121,6 +121,7 @@ def test_the_folder_is_ready_to_publish(tmp_path, source):
         file_type = gguf.GGUFReader(path).get_field("general.file_type").contents()
         assert gguf.LlamaFileType(file_type).name == f"MOSTLY_{size.tag}"
     assert "| 1 GiB | Q8_0 |" in card and "(sizes.png)" in card
+    assert f"-f {stems[1]}.Modelfile`" in card
     assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(
         JaxoffError, match=rf"several GGUF models: {stems[0]}.gguf, {stems[1]}.gguf\."

@@ -2,7 +2,7 @@
 
 import shlex
 import warnings
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Any
 
@@ -189,8 +189,11 @@ class GGUF(Format):
         write_importance(folder / IMPORTANCE, architecture, importance)
         return folder / IMPORTANCE
 
-    def importance_remark(self, name: str) -> str:
-        return f"`{name}` is an importance matrix for `llama-quantize --imatrix`."
+    def ladder_remarks(self, tag: str, importance: Iterable[str]) -> list[str]:
+        return [
+            f"From the Hub, `llama-cli -hf OWNER/REPOSITORY:{tag}` fetches a size by its tag.",
+            *(f"`{x}` is an importance matrix for `llama-quantize --imatrix`." for x in importance),
+        ]
 
 
 def _chooses_types(cfg: Config) -> bool:
