@@ -14,7 +14,7 @@ from jaxoff.core.errors import JaxoffError
 class Repo:
     """`name` is OWNER/NAME.
 
-    It held `files` before the work, and of those, `ladder` are another ladder's weights.
+    It held `files` before the work, and of those, `ladder` belong to another ladder.
     """
 
     def __init__(self, name: str, files: Collection[str], ladder: Collection[str] = ()) -> None:
@@ -96,7 +96,7 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
     from huggingface_hub.utils import validate_repo_id
 
-    from jaxoff.formats.record import ladder_files
+    from jaxoff.formats.record import ladder_contents
 
     try:
         validate_repo_id(name)
@@ -127,7 +127,7 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
         raise JaxoffError(
             f"{name} already holds a model. Choose another repository, or pass --overwrite."
         )
-    return Repo(name, files, ladder_files(record))
+    return Repo(name, files, ladder_contents(record))
 
 
 def _record_beside_gguf(api: Any, name: str, files: Sequence[str]) -> dict[str, Any]:

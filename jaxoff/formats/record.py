@@ -94,6 +94,12 @@ def ladder_files(record: Mapping[str, Any]) -> dict[str, Any]:
     return dict(ChainMap(*map(_as_table, (*listings, record.get("importance")))))
 
 
+def ladder_contents(record: Mapping[str, Any]) -> list[str]:
+    """The names of all the files that a ladder's record lists."""
+    weights = ladder_files(record)
+    return [*weights, *_as_table(record.get("files"))] if weights else []
+
+
 def whole_files(folder: Path, lengths: Mapping[str, Any]) -> list[Path]:
     """Those of these files that lie in the folder itself, and still have their length."""
     return [

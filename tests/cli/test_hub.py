@@ -138,6 +138,7 @@ def hub(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name, raising=False)
     # The library has read its environment already. Xet is off, since its sockets are not Python's.
     read = {"ENDPOINT": server.url, "HF_TOKEN_PATH": str(home / "token"), "HF_HUB_OFFLINE": False}
+    read["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     for name, value in (
         read | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
     ).items():

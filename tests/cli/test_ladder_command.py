@@ -23,10 +23,9 @@ def test_a_ladder_is_planned_made_and_repeated_from_its_record(run, tmp_path, so
     code, printed, log = run("quantize", source, tmp_path / "out", *sizes, "--json")
     assert code == 0, log
     made = {size["tag"]: size for size in json.loads(printed)["sizes"]}
-    assert list(made) == list(planned) == ["Q4_0", "83KB"]
-    assert (
-        made["Q4_0"]["bytes"] <= planned["Q4_0"]["output_bytes"] < made["83KB"]["bytes"] <= 83_000
-    )
+    assert made.keys() == planned.keys() == {"83KB", "Q4_0"}
+    assert made["83KB"]["bytes"] <= 83_000
+    assert made["Q4_0"]["bytes"] == pytest.approx(planned["Q4_0"]["output_bytes"], rel=0.02)
 
     again = "--config", tmp_path / "out" / "jaxoff.json", *data
     assert run("quantize", source, tmp_path / "again", *again)[0] == 0

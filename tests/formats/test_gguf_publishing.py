@@ -79,12 +79,13 @@ def test_llama_cpp_runs_the_parts_and_joins_them_as_the_modelfile_says(
 
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    "name", [case(name, in_ci=name in ("granitemoe", "gpt2")) for name in FAMILIES if name != "t5"]
+    "name",
+    [case(name, in_ci=name in ("granitemoe", "gpt2")) for name in FAMILIES if "t5" not in name],
 )
 def test_the_importance_matrix_is_llama_imatrixs(tmp_path, name):
     source = model_of(name.partition(",")[0], **FAMILIES[name])
     plain = jaxoff.export(source, tmp_path / "plain.gguf")
-    text = " ".join(TEXT.split()) * 4
+    text = " ".join(TEXT.split()) * 8
     ids = llama_cpp.tokens(plain, text)
     samples = np.reshape(ids[: 4 * 32], (4, 32))
     if source.tokenizer.bos_token_id == ids[0]:
@@ -134,6 +135,6 @@ def test_llama_cpp_and_ollama_run_the_codebook_types(tmp_path, ollama, recipe):
     params = jaxoff.quantize(model_of(**WIDE), Config.from_recipe(recipe, method="rtn"))
     ours = partial(jaxoff.apply, jaxoff.dequantize(params))
     # Both round each layer's inputs to 8 bits.
-    assert error_in_ollama(ollama, params, tmp_path, ours) < 0.2
+    assert error_in_ollama(ollama, params, tmp_path, ours, TEXT[:40]) < 0.2
     ids, logits = llama_cpp.tokens_and_last_logits(tmp_path / "model.gguf", TEXT[:40])
     assert relative_error(logits, ours(ids[None])[0, -1]) < 0.08

@@ -13,8 +13,8 @@ import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Parallel
 from jaxoff.core.events import BlockFitted, Note, Progress, Task
 from jaxoff.core.ladder import configs_by_tag
-from jaxoff.fitting import solve
 from jaxoff.fitting.problems.one_stream import OneStreamSource
+from jaxoff.fitting.problems.shared import SharedSource
 from jaxoff.models.params import grids_of
 from tests.fitting.test_one_stream import all_wide  # noqa: F401
 from tests.formats.test_gguf import model_of
@@ -51,21 +51,21 @@ def counted(monkeypatch, owner, name):
 
 @pytest.mark.usefixtures("all_wide")
 def test_a_later_size_measures_nothing_and_is_the_size_made_alone(tmp_path, source, monkeypatch):
-    jaxoff.quantize_ladder(source, tmp_path / "out", FAST, recipes=["iq4_nl"])
+    cfg = replace(FAST, rules=[("*.up_proj", {"grid": "iq4_nl"})])
+    jaxoff.quantize_ladder(source, tmp_path / "out", cfg, recipes=["iq4_nl"])
     measured = counted(monkeypatch, OneStreamSource, "_measure")
-    solved = counted(monkeypatch, solve, "solve_layer")
+    solved = counted(monkeypatch, SharedSource, "accept")
     events = []
     ladder = jaxoff.quantize_ladder(
-        source, tmp_path / "out", FAST, recipes=["Q4_K_M", "IQ4_NL"], on_event=events.append
+        source, tmp_path / "out", cfg, recipes=["Q4_K_M", "IQ4_NL"], on_event=events.append
     )
     tasks = {event.task for event in events if isinstance(event, Progress)}
     assert not measured and tasks.isdisjoint({Task.WEIGHING, Task.IMPORTANCE})
     assert [size.tag for size in ladder.sizes] == ["IQ4_NL", "Q4_K_M"]
-    in_ladder = len(solved)
-    alone = jaxoff.quantize(source, replace(FAST, recipe="Q4_K_M"))
     small, large = (jaxoff.load(ladder.folder / size.file) for size in ladder.sizes)
-    in_common = grids_of(small).items() & grids_of(large).items()
-    assert len(solved) - 2 * in_ladder == len(in_common) > 0
+    changed = [x for x in source.chain.layers if grids_of(small)[x] != grids_of(large)[x]]
+    assert 0 < len(solved) == len(changed) < len(source.chain.layers)
+    alone = jaxoff.quantize(source, replace(cfg, recipe="Q4_K_M", format="gguf"))
     assert_same_leaves(large, jaxoff.load(jaxoff.export(alone, tmp_path / "alone")))
     assert ladder.sizes[1].report.held_out_kl == alone.report.held_out_kl
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxoff.core.gguf_package import import_gguf
+from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.layout import slots_of
 from jaxoff.formats.importance import Importance
 from jaxoff.models.architecture import Architecture
@@ -21,7 +22,11 @@ def write_importance(path: Path, architecture: Architecture, importance: Importa
         if slot.leaves[0] not in importance.sums:
             continue
         sums = np.stack([importance.sums[leaf] for leaf in slot.leaves])  # a row for each expert
-        for name in slot.names:
+        alike = (
+            slot.names[0].replace(f".{layer}.", f".{other}.")
+            for other, layer in description_of(architecture).reads_like.items()
+        )
+        for name in dict.fromkeys((*slot.names, *alike)):
             writer.add_tensor(f"{name}.in_sum2", slot.inputs_to_file(sums[:, :-1].copy()))
             writer.add_tensor(f"{name}.counts", sums[:, -1:].copy())
     try:

@@ -153,6 +153,7 @@ class Qwen3_5InGGUF(GGUFDescription):
     model_types = ("qwen3_5_text",)
     ollama_engine = OllamaEngine("qwen2", stands_in_for="qwen35")
     ollama_poolings = ()
+    reads_like: ClassVar = {"ssm_alpha": "attn_qkv", "ssm_beta": "attn_qkv"}
     names: ClassVar = GGUFDescription.names | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",

@@ -83,6 +83,8 @@ class GGUFDescription:
             most families it takes the last token's, whatever the header says.
         names: the tensor's name for each module or leaf of a block. Several names share the
             outputs equally.
+        reads_like: the matrices of a block that are no layers, though llama.cpp quantizes them,
+            each with a layer's tensor that has the same inputs.
         outer_names: the tensor's name for each module outside the blocks.
     """
 
@@ -98,6 +100,7 @@ class GGUFDescription:
     ollama_renderers: ClassVar[dict[str, str]] = {}
     ollama_engine: ClassVar[OllamaEngine | None] = None
     ollama_poolings: ClassVar[tuple[str, ...]] = ("LAST",)
+    reads_like: ClassVar[dict[str, str]] = {}
     names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "input_layernorm": "attn_norm",
         "post_attention_layernorm": "ffn_norm",
