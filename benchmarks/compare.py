@@ -3,7 +3,7 @@ and one scorer.
 
 A target is a number of bits or a recipe. GGUF files are scored by llama.cpp, and all else by
 PyTorch. Each result is added to --results as it ends, and is not run again. A run of jaxoff that
-was stopped goes on.
+was stopped goes on. With --ladder, each run of jaxoff makes all the recipes in one command.
 """
 
 import argparse
@@ -28,9 +28,12 @@ from scorer import KINDS, Scorer, mean_of, open_model, windows
 from tasks import print_tasks, tasks_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from jaxoff.core.recipes import GGUF_RECIPES
+
 PEER_PACKAGES = ("llmcompressor", "auto-round==0.16.1", "gguf", "sentencepiece")
 MIXED_SHARES = {"wikitext": 36 / 64, "python": 14 / 64, "licence": 4 / 64, "tutorial": 10 / 64}
 RUNS = {
+    "jaxoff": (),
     "jaxoff rtn": ("--method", "rtn"),
     "jaxoff solve": ("--method", "solve"),
     "jaxoff solve float32": ("--method", "solve"),
@@ -68,7 +71,11 @@ def peer_python(environment: Path) -> Path:
 
 
 def is_gguf(target: int | str) -> bool:
-    return str(target).startswith(("Q", "IQ"))
+    return target in GGUF_RECIPES
+
+
+def is_ladder(run: str, args: argparse.Namespace) -> bool:
+    return args.ladder and run.startswith("jaxoff")
 
 
 def applies(run: str, target: int | str) -> bool:
@@ -85,9 +92,10 @@ def command_for(
     if tool == "llama.cpp":
         out.mkdir()
         return llama.quantize_command(target, out / "model.gguf")
-    grid = (
-        ["--recipe", target] if isinstance(target, str) else ["--bits", target, "--group-size", 64]
-    )
+    grid = ["--bits", target, "--group-size", 64]
+    if isinstance(target, str):
+        recipes = args.recipes if is_ladder(run, args) else [target]
+        grid = [word for recipe in recipes for word in ("--recipe", recipe)]
     shared = [
         args.model,
         out,
@@ -165,7 +173,8 @@ def measure(
     llama: LlamaCpp,
     scorer: Callable[[], Scorer],
 ) -> dict[str, Any]:
-    scratch = llama.folder / f"{_label(run, args.checkout)} {target}".replace(" ", "-")
+    made = " ".join(args.recipes) if is_ladder(run, args) else target
+    scratch = llama.folder / f"{_label(run, args)} {made}".replace(" ", "-")
     if not (timing := scratch / "costs.json").exists():
         is_resumed = (scratch / "cache").exists()  # then its time is not the whole job's
         shutil.rmtree(scratch / "out", ignore_errors=True)
@@ -181,20 +190,27 @@ def measure(
             costs = llama.with_matrix(costs)
         timing.write_text(json.dumps({} if is_resumed else costs))
     if is_gguf(target):
-        (path,) = (scratch / "out").rglob("*.gguf")
+        (path,) = (scratch / "out").rglob(f"*-{target}.gguf" if is_ladder(run, args) else "*.gguf")
         scores = {"bytes": path.stat().st_size} | {kind: llama.score(path, kind) for kind in KINDS}
     else:
         check_on_grid(model := open_model(scratch / "out"), target)
         scores = scorer()(model)
     costs = json.loads(timing.read_text())
-    if run.startswith("jaxoff") and not args.checkout:
+    if is_ladder(run, args):
+        costs = {"ladder": costs}
+    elif run == "llama.cpp":
+        costs["matrix_cpu_seconds"] = llama.matrix_costs()["cpu_seconds"]
+    elif run.startswith("jaxoff") and not args.checkout:
         costs["tasks"] = tasks_of(command_for(run, target, args, scratch, llama), scratch / "out")
-    shutil.rmtree(scratch)
+    if not is_ladder(run, args) or target == args.recipes[-1]:
+        shutil.rmtree(scratch)
     return costs | scores | {"mean": mean_of(scores)}
 
 
-def _label(run: str, checkout: Path | None) -> str:
-    return f"{run}, {checkout.name}" if checkout and run.startswith("jaxoff") else run
+def _label(run: str, args: argparse.Namespace) -> str:
+    if is_ladder(run, args):
+        run += " ladder"
+    return f"{run}, {args.checkout.name}" if args.checkout and run.startswith("jaxoff") else run
 
 
 def cells_of(result: dict[str, Any]) -> dict[str, Any]:
@@ -263,6 +279,7 @@ def main() -> None:
         nargs="+",
         help="in place of --bits: GGUF's, NVFP4A16, MXFP4A16",
     )
+    parser.add_argument("--ladder", action="store_true", help="of all the --recipes")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--mixed", action="store_true", help="calibrate on more than WikiText")
@@ -304,7 +321,7 @@ def main() -> None:
 
     scorer = cache(lambda: Scorer(args.model, tokenizer, tokens, llama.folder))
     for target, run in product(args.recipes or args.bits, args.runs):
-        case = workload | {"target": target, "run": _label(run, args.checkout)}
+        case = workload | {"target": target, "run": _label(run, args)}
         if applies(run, target) and not kept(**case):
             try:
                 result = case | measure(run, target, args, llama, scorer)

@@ -40,9 +40,12 @@ class LlamaCpp:
             costs.write_text(json.dumps(costs_of(command)))
         return path
 
+    def matrix_costs(self) -> dict[str, float]:
+        return json.loads(self.importance_matrix().with_suffix(".json").read_text())
+
     def with_matrix(self, costs: Mapping[str, float]) -> dict[str, float]:
         """The costs of a whole job, from those of `quantize_command`."""
-        matrix = json.loads(self.importance_matrix().with_suffix(".json").read_text())
+        matrix = self.matrix_costs()
         return {
             "seconds": costs["seconds"] + matrix["seconds"],
             "cpu_seconds": costs["cpu_seconds"] + matrix["cpu_seconds"],
