@@ -22,8 +22,9 @@ from typing import Any
 import numpy as np
 import torch
 from costs import costs_of
+from ladders import print_ladders
 from llama_cpp import LlamaCpp
-from plots import plot_sizes, plot_times
+from plots import plot_ladders, plot_sizes, plot_times
 from scorer import KINDS, Scorer, mean_of, open_model, windows
 from tasks import print_tasks, tasks_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -332,6 +333,9 @@ def main() -> None:
 
     print_table(kept(**workload))
     print_tasks(kept(**workload))
+    print_ladders(kept(**workload))
+    if any("ladder" in result for result in kept(**workload)):
+        plot_ladders(kept(**workload), args.results.with_name(f"{args.results.stem}-ladder.png"))
     if by_bits := [
         result
         for result in kept(**workload)

@@ -67,6 +67,27 @@ def plot_sizes(results: Results, path: Path) -> None:
     _save(figure, handles, runs, path)
 
 
+def plot_ladders(results: Results, path: Path) -> None:
+    """Of one model: a line for each ladder, and one for llama.cpp."""
+    results = [each for each in results if "ladder" in each or each["run"] == "llama.cpp"]
+    runs = _runs_of(results)
+    figure = Figure(figsize=(7, 4.4), layout="constrained")
+    axes = figure.subplots()
+    handles = {}
+    for run in runs:
+        own = sorted((each for each in results if each["run"] == run), key=lambda x: x["bytes"])
+        points = {each["target"]: (each["bytes"] / 1e6, each["mean"]["kl"]) for each in own}
+        (handles[run],) = axes.plot(*zip(*points.values(), strict=True), **_style(run, runs))
+        for target, point in points.items() if run == "llama.cpp" else ():
+            axes.annotate(target, point, (5, 4), textcoords="offset points", fontsize=8)
+    title = Path(results[0]["model"]).name
+    axes.set(title=title, xlabel="file, MB", ylabel="mean KL", yscale="log")
+    _mark_round_numbers(axes.yaxis)
+    axes.margins(0.08)
+    axes.grid(alpha=0.3)
+    _save(figure, handles, runs, path)
+
+
 def _mark_round_numbers(logarithmic: Axis) -> None:
     logarithmic.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
     logarithmic.set_major_formatter("{x:g}")
