@@ -14,13 +14,15 @@ from jaxoff.core.errors import JaxoffError
 class Repo:
     """`name` is OWNER/NAME.
 
-    It held `files` before the work, and of those, `ladder` belong to another ladder.
+    It held `files` before the work, and `record`, if that may be a ladder's.
     """
 
-    def __init__(self, name: str, files: Collection[str], ladder: Collection[str] = ()) -> None:
+    def __init__(
+        self, name: str, files: Collection[str], record: Mapping[str, Any] | None = None
+    ) -> None:
         self.name = name
         self._files = set(files)
-        self._ladder = ladder
+        self._record = record or {}
         self._uploaded: dict[str, tuple[int, int]] = {}  # each file's inode and time of change
 
     def push(self, folder: Path, subfolders: Sequence[str]) -> str:
@@ -40,12 +42,16 @@ class Repo:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         from jaxoff.formats.adapter_base import published_config
+        from jaxoff.formats.ladder_folder import identity_in
+        from jaxoff.formats.record import ladder_contents
         from jaxoff.formats.source import ADAPTER_CONFIG
 
         paths = (path for part in ("", *subfolders) for path in _own_files(folder / part))
         own = sorted(path.relative_to(folder).as_posix() for path in paths)
         # A loader would take an older model's weights or chat template for part of this one.
-        older = {*_model_files(self._files, subfolders), *self._files.intersection(self._ladder)}
+        older = set(_model_files(self._files, subfolders))
+        if self._record.get("identity") != identity_in(folder):
+            older |= self._files.intersection(ladder_contents(self._record))
         stale = sorted(older.difference(own))
         stamps = {name: _stamp_of(folder / name) for name in own}
         contents: dict[str, Path | bytes] = {
@@ -96,8 +102,6 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
     from huggingface_hub.utils import validate_repo_id
 
-    from jaxoff.formats.record import ladder_contents
-
     try:
         validate_repo_id(name)
     except HFValidationError as error:
@@ -121,13 +125,13 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
             files = ()
     with _explain_failure(f"The Hub did not give the record of {name}", remedy):
         record = _record_beside_gguf(api, name, files)
-    if identity is not None and record.get("identity") == identity:
-        return Repo(name, files)
-    if not overwrite and (_model_files(files, ()) or any(x.endswith(".gguf") for x in files)):
+    goes_on = identity is not None and record.get("identity") == identity
+    holds_model = _model_files(files, ()) or any(file.endswith(".gguf") for file in files)
+    if holds_model and not (overwrite or goes_on):
         raise JaxoffError(
             f"{name} already holds a model. Choose another repository, or pass --overwrite."
         )
-    return Repo(name, files, ladder_contents(record))
+    return Repo(name, files, record)
 
 
 def _record_beside_gguf(api: Any, name: str, files: Sequence[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jaxoff.formats.exporting import Fetch, run_export, write_weights
 from jaxoff.formats.importance import Importance
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.ladder_card import write_ladder_card
-from jaxoff.formats.licences import is_licence
+from jaxoff.formats.licences import licences_among
 from jaxoff.formats.lone_file import editable_names, rename_export
 from jaxoff.formats.record import LADDER, RECORD, whole_files
 from jaxoff.formats.registry import FORMATS
@@ -108,7 +108,7 @@ class LadderFolder:
                 caveats = card_caveats(params, _FORMAT, fetch)
                 write_ladder_card(staging, params, _FORMAT, ladder, list(matrix), caveats)
                 self._write_record(staging, ladder, matrix)
-                files = {x: data for x, data in params.assets.files.items() if is_licence(x)}
+                files = licences_among(params.assets.files, params.assets.licence)
                 replace(params.assets, files=files).write(staging)
 
         run_export(params, write)

@@ -66,11 +66,15 @@ def is_licence(name: str) -> bool:
     return _LICENCE_NAME.fullmatch(name) is not None
 
 
-def read_licence_files(folder: Path, licence: Licence) -> dict[str, bytes]:
+def licences_among(files: Mapping[str, bytes], licence: Mapping[str, Any]) -> dict[str, bytes]:
     """Those that have a licence's name, and the one that the card links to."""
     linked = Path(str(licence.get("license_link"))).name
+    return {name: data for name, data in files.items() if is_licence(name) or name == linked}
+
+
+def read_licence_files(folder: Path, licence: Licence) -> dict[str, bytes]:
     found = read_files(folder, LICENCE_FILES)
-    files = {name: data for name, data in found.items() if is_licence(name) or name == linked}
+    files = licences_among(found, licence)
     if others := sorted(found.keys() - files.keys()):
         message = (
             f"Exports leave out {', '.join(others)} of {folder}, which may be private. If that is "

@@ -378,6 +378,8 @@ def test_each_size_of_a_ladder_goes_up_once_when_it_is_ready(run, hub, tmp_path,
     assert code == 2 and "already holds a model" in log
     assert run(*other, *recipes("Q4_0", "Q6_K"), "--overwrite")[0] == 0
     assert hub.repos["me/tiny"] == files_in(tmp_path / "other") | {"theirs.gguf": b"theirs"}
+    assert run(*other, *recipes("Q8_0"), "--seed", 1, "--overwrite")[0] == 0
+    assert [x for x in hub.repos["me/tiny"] if x.endswith("_0.gguf")] == ["Tiny-Q8_0.gguf"]
 
 
 def test_a_failed_upload_does_not_stop_a_ladder(run, hub, tmp_path, plain_gguf):

@@ -29,7 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is too little calibration"
 @pytest.fixture(scope="module")
 def source():
     params = model_of(**SQUARE | {"num_hidden_layers": 2})
-    params.assets = replace(params.assets, name="lab/Tiny 1.0")
+    files = {**params.assets.files, "LICENSE": b"Free."}
+    params.assets = replace(params.assets, name="lab/Tiny 1.0", files=files)
     return params
 
 
@@ -111,7 +112,8 @@ def test_the_folder_is_ready_to_publish(tmp_path, source):
     ladder = jaxoff.quantize_ladder(source, tmp_path, cfg, recipes=["Q8_0", "q4_0", "Q4_0"])
     stems = ["Tiny-1.0-Q4_0", "Tiny-1.0-Q8_0"]
     files = [f"{stem}.{kind}" for stem in stems for kind in ("Modelfile", "gguf")]
-    assert names_in(tmp_path) == ["README.md", *files, "imatrix.gguf", "jaxoff.json", "sizes.png"]
+    documents = ["LICENSE", "README.md", "imatrix.gguf", "jaxoff.json", "sizes.png"]
+    assert names_in(tmp_path) == sorted(documents + files)
     card = (tmp_path / "README.md").read_text()
     for size, stem in zip(ladder.sizes, stems, strict=True):
         path = tmp_path / f"{stem}.gguf"
