@@ -66,7 +66,7 @@ def is_licence(name: str) -> bool:
     return _LICENCE_NAME.fullmatch(name) is not None
 
 
-def licences_among(files: Mapping[str, bytes], licence: Mapping[str, Any]) -> dict[str, bytes]:
+def licences_among(files: Mapping[str, bytes], licence: Mapping[str, object]) -> dict[str, bytes]:
     """Those that have a licence's name, and the one that the card links to."""
     linked = Path(str(licence.get("license_link"))).name
     return {name: data for name, data in files.items() if is_licence(name) or name == linked}
