@@ -14,15 +14,21 @@ from jaxoff.core.errors import JaxoffError
 class Repo:
     """`name` is OWNER/NAME.
 
-    It held `files` before the work, and `record`, if that may be a ladder's.
+    It held `files` before the work, and `record`, if that may be a ladder's. `continued` is the
+    identity of the ladder that the job's folder held then.
     """
 
     def __init__(
-        self, name: str, files: Collection[str], record: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        files: Collection[str],
+        record: Mapping[str, Any] | None = None,
+        continued: str | None = None,
     ) -> None:
         self.name = name
         self._files = set(files)
         self._record = record or {}
+        self._continued = continued
         self._uploaded: dict[str, tuple[int, int]] = {}  # each file's inode and time of change
 
     def push(self, folder: Path, subfolders: Sequence[str]) -> str:
@@ -50,7 +56,7 @@ class Repo:
         own = sorted(path.relative_to(folder).as_posix() for path in paths)
         # A loader would take an older model's weights or chat template for part of this one.
         older = set(_model_files(self._files, subfolders))
-        if self._record.get("identity") != identity_in(folder):
+        if not self._record.get("identity") == self._continued == identity_in(folder):
             older |= self._files.intersection(ladder_contents(self._record))
         stale = sorted(older.difference(own))
         stamps = {name: _stamp_of(folder / name) for name in own}
@@ -131,7 +137,7 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
         raise JaxoffError(
             f"{name} already holds a model. Choose another repository, or pass --overwrite."
         )
-    return Repo(name, files, record)
+    return Repo(name, files, record, identity)
 
 
 def _record_beside_gguf(api: Any, name: str, files: Sequence[str]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def test_flags_reach_the_config_and_gpt2_points_to_gptq(run, tmp_path, folder_of
         (["--rule", "*.q_proj"], "--rule is"),
         (["--recipe", "awq"], "recipe is 'awq'"),
         (["--data", "missing.txt"], "missing.txt does not exist"),
-        (["--recipe", "Q8_0", "--recipe", "Q4_0"], "--recipe is given 2 times"),
+        (["--recipe", "Q8_0", "--recipe", "W8A8"], "A recipe of a ladder is 'W8A8'"),
         (["--bits=3", "--bits", 4], "--bits is given 2 times"),
         (["--adapter", "a", "--adapter", "b"], "--adapter is given 2 times"),
         (["--symmetric", "--asymmetric"], "--symmetric/--asymmetric is given 2 times"),

@@ -126,7 +126,11 @@ def test_a_report_repeats_its_run(run, tmp_path, folder_of, tokens):
 
 
 def test_the_first_releases_reports(run, settings_from, tmp_path, folder_of, llama):
-    folders = (folder for folder in FIXTURES.iterdir() if not folder.match("adapter-*"))
+    folders = (
+        folder
+        for folder in FIXTURES.iterdir()
+        if not folder.name.startswith(("adapter-", "ladder-"))
+    )
     paths = (path for folder in folders for path in folder.rglob("jaxoff.json"))
     records = {path: json.loads(path.read_text()) for path in paths}
     assert len(records) >= 5
