@@ -119,7 +119,7 @@ def test_sizes_tuning_and_own_text_on_several_devices():
     cfg = Config(
         average_bits=4,
         method="solve",
-        e2e_epochs=1,
+        e2e_epochs=3,
         samples=32,
         seq_len=16,
         parallel=MESH,
