@@ -24,7 +24,6 @@ from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.models.params import Params
 from jaxoff.planning.durations import (
     flops_by_task,
-    job_seconds,
     seconds_by_task,
 )
 from jaxoff.planning.placing import place_phases
@@ -153,7 +152,8 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
         # Only the chosen effort may raise or warn.
         with suppress(JaxoffError), warnings.catch_warnings(action="ignore"):
             spec = resolve(machine, params, replace(cfg, effort=effort, data=data.pop()))
-            seconds[effort] = job_seconds(params, spec, place_phases(machine, params, spec))
+            phases = place_phases(machine, params, spec)
+            seconds[effort] = sum(seconds_by_task(params, spec, phases).values())
     return replace(chosen, seconds_by_effort=seconds)
 
 

@@ -49,10 +49,6 @@ def job_legs(params: Params, spec: Spec, phases: Phases) -> list[Leg]:
     return legs
 
 
-def job_seconds(params: Params, spec: Spec, phases: Phases) -> float:
-    return sum(leg.seconds for leg in job_legs(params, spec, phases))
-
-
 def seconds_by_task(params: Params, spec: Spec, phases: Phases) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for leg in job_legs(params, spec, phases):
