@@ -42,6 +42,9 @@ _IGNORED_SHARE = 1 / 8  # of a sample's labels
 # for each layer would take a second set of moments, and as long as the solve.
 _LEFT_BY_SOLVE = {(True, False): 0.4, (True, True): 0.7, (False, False): 0.8, (False, True): 0.9}
 _LEFT_OF_OTHERS = 0.85  # routed experts
+# Those shares put the layers in order. A model's KL is about so much of what they add up to, while
+# a table's harm is measured after its solve, and comes true as it is.
+_COMES_TRUE = 0.4
 
 Harms = dict[str, np.ndarray]  # by layer or table: the harm of each of its options
 
@@ -94,7 +97,7 @@ def measure_harms(
     harms = {layer: measured[layer] for layer in wanted.grids}
     if weighing.solves:
         shares = _left_by_solve(params.chain)
-        harms = {layer: harm * shares[layer] for layer, harm in harms.items()}
+        harms = {layer: harm * shares[layer] * _COMES_TRUE for layer, harm in harms.items()}
     moments = {name: measured[name] for name in wanted.tables}
     input_noise = {size: measured[str(size)] for size in wanted.rounded_blocks}
     choices = weighing.choices

@@ -8,7 +8,8 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import matrix_of
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.sizes import weight_count
-from jaxoff.planning.layer_grids import draft_grids
+from jaxoff.planning.layer_grids import Draft, draft_grids
+from jaxoff.quant.grids.codebook import CodebookGrid
 
 _SCALE_BITS = 0.4  # about what the scales add to each weight
 
@@ -37,9 +38,11 @@ def _usual_effort(params: Params, cfg: Config, in_ladder: bool) -> Effort:
     # Routed experts are fitted to both streams, and so are layers that round their inputs.
     if not is_wide(architecture) or architecture.chain.experts or cfg.activation_bits:
         return effort.EFFORTS[cfg.effort]
-    bits = _mean_bits(params, cfg)
+    draft = draft_grids(params, cfg)
+    bits = _mean_bits(params, draft, cfg)
     wide = effort.WIDE_EFFORTS[cfg.effort]
-    if cfg.training.asks_for_training or bits <= effort.MOST_TRAINED_BITS:
+    training_pays = bits <= effort.MOST_TRAINED_BITS and not _takes_codebooks(draft, cfg)
+    if cfg.training.asks_for_training or training_pays:
         return wide._replace(method=effort.EFFORTS[cfg.effort].method)
     if bits >= effort.LEAST_FINE_BITS and cfg.effort != "best":
         if in_ladder:
@@ -50,12 +53,21 @@ def _usual_effort(params: Params, cfg: Config, in_ladder: bool) -> Effort:
     return wide
 
 
-def _mean_bits(params: Params, cfg: Config) -> float:
+def _takes_codebooks(draft: Draft, cfg: Config) -> bool:
+    """Each step of a training would search them for every weight.
+
+    A mix under a size has only stand-ins yet, and its smallest types are codebooks.
+    """
+    is_open_mix = draft.is_mix and cfg.max_size is not None
+    return is_open_mix or any(isinstance(grid, CodebookGrid) for grid in draft.grids.values())
+
+
+def _mean_bits(params: Params, draft: Draft, cfg: Config) -> float:
     """About those of the layers' codes."""
     chain = params.chain
     if cfg.average_bits is not None:
         return cfg.average_bits
-    grids = draft_grids(params, cfg).grids
+    grids = draft.grids
     sizes = {layer: weight_count(chain, layer) for layer in grids}
     if cfg.max_size is None:
         return sum(sizes[x] * grid.bits for x, grid in grids.items()) / sum(sizes.values())
