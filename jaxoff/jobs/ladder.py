@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxoff.core.cache_folders import work_root
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config, Offload
@@ -148,7 +150,10 @@ class LadderJob:
             importance = None if folder.has_importance else self._importance(params, digest, cfg)
             folder.add(tag, quantized, importance, self.split_bytes)
             del quantized
-            trim_heap()
+            if tag != left[-1]:
+                # Each type brings compiled code of its own, which adds up to gigabytes.
+                jax.clear_caches()
+                trim_heap()
             yield folder.read()
 
     def _check_room(
@@ -165,7 +170,9 @@ class LadderJob:
     def _importance(self, params: Params, digest: str, cfg: Config) -> Importance | None:
         if not self.workload.count:
             return None
-        machine = machine_for(params, cfg)
+        # The size's own job has announced the machine already.
+        machine = machine_for(params, replace(cfg, on_event=None))
+        machine = replace(machine, notify=cfg.on_event or ignore)
         spec = resolve(machine, params, cfg, self.workload)
         return measure_importance(params, digest, spec, place_phases(machine, params, spec))
 

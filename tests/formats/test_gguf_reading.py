@@ -160,17 +160,14 @@ def test_a_split_file_of_llama_quantize_is_read_exactly(tmp_path, recipe):
         ("blk.0.ffn_down", block["mlp"]["down_proj"]["kernel"].T),
     ):
         kind, data = theirs[f"{name}.weight"].tensor_type, theirs[f"{name}.weight"].data
-        assert isinstance(leaf, jaxoff.QArray) == (kind.name != "IQ3_S")
+        assert leaf.kind == kind.name.lower()
         np.testing.assert_allclose(
             jaxoff.dequantize(leaf), gguf.dequantize(data, kind), rtol=0, atol=1e-7
         )
-    if recipe != "IQ3_S":
-        ours = gguf.GGUFReader(
-            jaxoff.export(params, tmp_path / "again", "gguf") / "model.gguf"
-        ).tensors
-        assert {each.name: each.data.tobytes() for each in ours} == {
-            name: each.data.tobytes() for name, each in theirs.items()
-        }
+    ours = gguf.GGUFReader(jaxoff.export(params, tmp_path / "again", "gguf") / "model.gguf").tensors
+    assert {each.name: each.data.tobytes() for each in ours} == {
+        name: each.data.tobytes() for name, each in theirs.items()
+    }
     with pytest.raises(JaxoffError, match="one part of a split file"):
         jaxoff.load(shutil.copy(tmp_path / "split-00001-of-00003.gguf", tmp_path / "renamed.gguf"))
     (tmp_path / "split-00003-of-00003.gguf").unlink()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import gguf
+import jax.extend
 import pytest
 
 import jaxoff
@@ -166,6 +167,17 @@ def test_a_ladder_keeps_its_sizes_and_the_users_files_and_only_overwrite_replace
     assert [path.read_text() for path in (edited, *map(tmp_path.joinpath, mine))] == ["mine"] * 3
     jaxoff.export(source, tmp_path, "gguf", overwrite=True)
     assert {path.name for path in tmp_path.glob("*.gguf")} == {"model.gguf", *mine}
+
+
+def test_no_size_keeps_its_compiled_code_beside_the_next(tmp_path, source):
+    held = {}
+
+    def count(event):
+        if isinstance(event, Note):
+            held[event.text] = len(jax.extend.backend.get_backend().live_executables())
+
+    jaxoff.quantize_ladder(source, tmp_path, ROUNDING, recipes=["Q4_0", "Q8_0"], on_event=count)
+    assert held["Size 2 of 2: Q8_0"] == 0
 
 
 def test_a_record_cannot_claim_files_outside_its_folder(tmp_path, source):

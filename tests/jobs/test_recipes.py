@@ -1,7 +1,6 @@
 """llama.cpp's recipes and types as whole jobs, and the tables that they quantize."""
 
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -18,7 +17,9 @@ from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.models.names import flatten
 from jaxoff.models.params import grids_of
 from jaxoff.planning.layer_grids import draft_grids
-from tests.formats.test_gguf import model_of
+from tests.fitting.test_one_stream import all_wide  # noqa: F401
+from tests.formats import llama_cpp
+from tests.formats.test_gguf import model_of, needs_llama_cpp
 from tests.formats.test_gguf_families import HYBRID, LATENT
 from tests.tiny import (
     EXHAUSTIVE,
@@ -28,6 +29,7 @@ from tests.tiny import (
     assert_same_leaves,
     crash_after_block,
     quantized,
+    relative_error,
     rounded,
 )
 
@@ -66,7 +68,7 @@ def kl_of(params, source):
 
 
 @pytest.mark.filterwarnings("ignore:llama.cpp will cache")
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not installed")
+@needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
@@ -241,3 +243,35 @@ def test_a_mesh_fits_the_grid_as_well_as_one_device(tmp_path, settings):
     assert sharded_kl == pytest.approx(alone_kl, rel=0.2)
     read_back = jaxoff.load(jaxoff.export(sharded, tmp_path / "out"))
     assert jaxoff.evaluate(read_back, TOKENS, reference=sharded).kl < 0.1 * alone_kl
+
+
+@pytest.mark.usefixtures("all_wide")
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({"recipe": "Q2_K_S"}, "block_ap"),
+        ({"recipe": "IQ2_M"}, "solve"),
+        ({"max_size": "260kB"}, "solve"),
+        ({"recipe": "IQ2_M", "method": "block_ap"}, "block_ap"),
+    ],
+)
+def test_a_wide_model_trains_no_codebooks_unless_it_is_asked_to(settings, method):
+    cfg = Config(format="gguf", data=TOKENS, **settings)
+    assert jaxoff.plan(model_of(**WIDE), cfg).spec["method"] == method
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.filterwarnings("ignore:There is too little calibration")
+@pytest.mark.parametrize(("recipe", "kind"), [("IQ2_M", "IQ"), ("MXFP4_MOE", "MXFP4")])
+def test_experts_are_solved_on_a_recipes_types_and_llama_cpp_runs_them(tmp_path, recipe, kind):
+    source = model_of("qwen3_moe", **WIDE, moe_intermediate_size=256)
+    plain = jaxoff.quantize(source, Config.from_recipe(recipe, method="rtn"))
+    solved = jaxoff.quantize(source, Config.from_recipe(recipe, method="solve", data=TOKENS))
+    assert kl_of(solved, source) < kl_of(plain, source)
+    path = jaxoff.export(solved, tmp_path / "model.gguf")
+    experts = [found for name, found in types_in(path).items() if name.endswith("_exps")]
+    assert len(experts) == 3 and all(found.startswith(kind) for found in experts)
+    ids, logits = llama_cpp.tokens_and_last_logits(path, "The capital of France")
+    assert relative_error(logits, jaxoff.apply(solved, ids[None])[0, -1]) < 0.08
