@@ -102,8 +102,12 @@ def test_the_importance_matrix_is_llama_imatrixs(tmp_path, name):
     )
     # It measures the routers too, which it never quantizes.
     assert ours.keys() == {name for name in theirs if "_gate_inp" not in name}
-    for name, values in ours.items():
-        assert relative_error(values.ravel(), theirs[name].ravel()) < 0.02, name
+    for tensor, values in ours.items():
+        if name == "qwen3_5_moe_text" and tensor.endswith("down_shexp.weight.in_sum2"):
+            # Each token counts by the square of the shared expert's gate, which is about a half.
+            assert 0.1 < (values / theirs[tensor]).min() < (values / theirs[tensor]).max() < 1
+        else:
+            assert relative_error(values.ravel(), theirs[tensor].ravel()) < 0.02, tensor
 
 
 @needs_llama_cpp

@@ -20,7 +20,7 @@ from jaxoff.planning.layer_grids import draft_grids
 from tests.fitting.test_one_stream import all_wide  # noqa: F401
 from tests.formats import llama_cpp
 from tests.formats.test_gguf import model_of, needs_llama_cpp
-from tests.formats.test_gguf_families import HYBRID, LATENT
+from tests.formats.test_gguf_families import FAMILIES, HYBRID, LATENT
 from tests.tiny import (
     EXHAUSTIVE,
     SQUARE,
@@ -266,7 +266,7 @@ def test_a_wide_model_trains_no_codebooks_unless_it_is_asked_to(settings, method
 @pytest.mark.filterwarnings("ignore:There is too little calibration")
 @pytest.mark.parametrize(("recipe", "kind"), [("IQ2_M", "IQ"), ("MXFP4_MOE", "MXFP4")])
 def test_experts_are_solved_on_a_recipes_types_and_llama_cpp_runs_them(tmp_path, recipe, kind):
-    source = model_of("qwen3_moe", **WIDE, moe_intermediate_size=256)
+    source = model_of("qwen3_moe", **WIDE, **FAMILIES["qwen3_moe"], moe_intermediate_size=256)
     plain = jaxoff.quantize(source, Config.from_recipe(recipe, method="rtn"))
     solved = jaxoff.quantize(source, Config.from_recipe(recipe, method="solve", data=TOKENS))
     assert kl_of(solved, source) < kl_of(plain, source)
