@@ -37,7 +37,7 @@ from jaxoff.runtime import folders
 from jaxoff.runtime.budget import trim_heap
 from jaxoff.runtime.identity import model_digest
 
-_SOLVES_SHARE = 0.5  # of the time of blocks that are solved on one stream, beside their measuring
+_SOLVES_SHARE = 0.6  # of the time of blocks that are solved on one stream, beside their measuring
 
 
 def quantize_ladder(

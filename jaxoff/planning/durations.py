@@ -33,13 +33,16 @@ _BLOCKS_COMPILE_SECONDS = 20  # more
 def job_legs(params: Params, spec: Spec, phases: Phases) -> list[Leg]:
     """The job's tasks in their order, with the seconds of each."""
     blocks = phases.blocks
-    rate = _rate_of(blocks.machine, spec)
+    machine = blocks.machine
+    product_rate = _rate_of(machine, spec.compute_for_blocks(machine.compute))
+    # A CPU's bf16 makes only its matmuls faster.
+    other_rate = _rate_of(machine, machine.compute)
     traffic = blocks.needs.in_banks(blocks.placement.experts_per_group).traffic
     writings = [phases.writing, phases.tuning.writing if phases.tuning else None]
     in_turn: list[Writing] = [writing for writing in writings if writing]
     legs = []
     for task, work in job_work(params.architecture, spec):
-        seconds = _COMPILE_SECONDS + 2 * (work.products + work.others) / rate
+        seconds = _COMPILE_SECONDS + 2 * (work.products / product_rate + work.others / other_rate)
         if task == Task.WRITING:
             seconds += in_turn.pop(0).moving_seconds
         if task == Task.BLOCKS:
@@ -105,11 +108,10 @@ def _total(*parts: Work) -> Work:
     return Work(sum(part.products for part in parts), sum(part.others for part in parts))
 
 
-def _rate_of(machine: Machine, spec: Spec) -> float:
+def _rate_of(machine: Machine, compute: Compute) -> float:
     """FLOP/s of all the job's devices."""
     if machine.elsewhere:
         return _ASSUMED_ACCELERATOR_FLOPS * machine.parallel.devices
-    compute = spec.compute_for_blocks(machine.compute)
     # CPU devices share their cores.
     devices = jax.process_count() if compute.on_cpu else machine.parallel.devices
     return _SHARE_OF_MATMUL_RATE * _first_matmul_rate(compute) * devices
