@@ -54,6 +54,7 @@ RUNS = {
     "auto-round untrained": ("--iterations", "0", "--float32"),
     "auto-round extended": ("--extended", "--float32"),
     "auto-round best": ("--extended", "--batch-size", "8"),
+    "auto-round best compiled": ("--extended", "--batch-size", "8", "--compile"),
     "llama.cpp": (),
 }
 

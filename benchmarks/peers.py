@@ -5,6 +5,7 @@ GGUF file.
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def convertible_copy(source: str, folder: Path) -> str:
 def auto_round(args: argparse.Namespace, tokens: torch.Tensor) -> Any:
     from auto_round import AutoRound
 
+    # Its own choice joins more experts than a small block has, and then compiles none of them.
+    os.environ.setdefault("AR_MOE_CHUNK", "8")
     if args.recipe is None:
         grid = {"bits": args.bits, "group_size": args.group_size, "sym": False}
     elif args.recipe.endswith("FP4A16"):

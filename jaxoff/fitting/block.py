@@ -16,7 +16,7 @@ import numpy as np
 from jaxoff.core.config import Loss
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import BlockFitted
-from jaxoff.fitting.bank import ExpertsFit, round_bank
+from jaxoff.fitting.bank import ExpertsFit
 from jaxoff.fitting.layer_errors import Errors
 from jaxoff.fitting.loss import token_weights
 from jaxoff.fitting.stage import FittedStage, Fitting, Losses, StageFit, round_kernels
@@ -95,7 +95,6 @@ class BlockFit:
         return fitted
 
     def _fit_sublayer(self, visit: Visit) -> None:
-        self._experts = None  # it holds the streams as they were behind the router
         grids = self._grids_of(visit)
         self._plain = advance(visit.blueprint, round_kernels(visit.weights, grids), self._plain)
         if not grids:
@@ -129,26 +128,26 @@ class BlockFit:
             after.quantized = advance(visit.blueprint, packed, before.quantized)
 
     def _fit_bank(self, visit: Visit) -> None:
+        stage = visit.stage
         if self._experts is None:
-            self._experts = ExpertsFit(self._fitting, visit.blueprint)
+            self._experts = ExpertsFit(
+                self._fitting, visit.blueprint, self._grids_of(visit), self._plain
+            )
             self._routing = self._experts.routing()
         experts = self._experts
-        weights = visit.weights
-        grids = self._grids_of(visit)
-        rounded = round_bank(weights, grids)
-        self._plain = advance(visit.blueprint, weights | rounded, self._plain)
-        packed = experts.fit(weights, grids, rounded)
-        del rounded
-        self._keep(visit, weights | packed)
-        if grids:
-            errors = experts.layer_errors(weights, packed)
-            for name in grids:
-                for full, own in visit.stage.unstack(name, errors[name]):
+        for numbers, original in visit.experts_in_turns(visit.weights):
+            packed, errors = experts.fit(numbers, original)
+            places = numbers - stage.first_expert
+            for name, stack in to_numpy(original | packed).items():
+                self._finished.update(stage.unstack(name, stack, places))
+            for name, stack in errors.items():
+                for full, own in stage.unstack(name, stack, places):
                     self._errors[full] = jax.tree.map(float, own)
-        self._pass_stage(visit, weights | packed)
-        assert visit.blueprint.experts is not None
-        if len(experts.kept_losses) == visit.blueprint.experts.count:
+        self._fuse_readers(stage)
+        if stage.is_last_bank:
+            self._plain = experts.finish()
             self._note_training(math.fsum(experts.untrained_losses), math.fsum(experts.kept_losses))
+            self._experts = None
 
     def _pass_stage(self, visit: Visit, packed: Leaves) -> None:
         self._fitting.train.pass_stage(visit, packed)
@@ -163,8 +162,9 @@ class BlockFit:
         for name, full in stage.own.items():
             leaf = to_numpy(weights[name])
             self._finished[full] = visit.submesh.in_model_order(stage.blueprint, name, leaf)
-        for name in stage.stacks:
-            self._finished.update(stage.unstack(name, to_numpy(weights[name])))
+        self._fuse_readers(stage)
+
+    def _fuse_readers(self, stage: Stage) -> None:
         for names in _read_together(stage):
             self._fuse(names)
 

@@ -11,6 +11,7 @@ from jaxoff.core.events import Progress, Task
 from jaxoff.data.samples import Samples, Split
 from jaxoff.fitting.block import BlockFit
 from jaxoff.fitting.method import Method
+from jaxoff.fitting.problems.routed_layer import RoutedLayer
 from jaxoff.fitting.problems.staged import StageSource, Survey
 from jaxoff.fitting.stage import Fitting
 from jaxoff.fitting.streams import Streams
@@ -149,11 +150,28 @@ def _block_key(stage: Stage) -> tuple[str, str]:
 
 
 def _replay(visits: Iterable[Visit], finished: Leaves, *all_streams: Streams) -> None:
+    """By the very steps of the fitting, so that the streams come out the same."""
+    routed: list[RoutedLayer] = []
     for visit in visits:
         own = {name: finished[full] for name, full in visit.stage.own.items()}
         for name, experts in visit.stage.stacks.items():
             own[name] = tuple(finished[full] for full in experts)
         packed = visit.weights | read_in(partial(visit.submesh.weights, visit.blueprint), own)
-        for streams in all_streams:
-            streams.pass_stage(visit, packed)
+        if visit.blueprint.bank:
+            routed = routed or [RoutedLayer(visit.blueprint, "mse", each) for each in all_streams]
+            _replay_bank(visit, packed, routed)
+        else:
+            routed = []
+            for streams in all_streams:
+                streams.pass_stage(visit, packed)
         del packed
+
+
+def _replay_bank(visit: Visit, packed: Leaves, layers: list[RoutedLayer]) -> None:
+    turns = zip(visit.experts_in_turns(visit.weights), visit.experts_in_turns(packed), strict=True)
+    for (experts, original), (_, own) in turns:
+        for layer in layers:
+            layer.pass_experts(experts, original, own)
+    if visit.stage.is_last_bank:
+        for layer in layers:
+            layer.finish()

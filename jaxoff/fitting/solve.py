@@ -1,7 +1,7 @@
 """The one driver of the solver: from any source's layer problems to packed kernels.
 
 For the layers that read one input, it finishes their moments, takes each layer's residual, inverts
-H once, and then anneals and packs a layer at a time. A bank does that for one expert after another.
+H once, and then anneals and packs a layer at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +23,6 @@ from jaxoff.quant.solver import input_hessian, output_hessian, sketched_hessian,
 from jaxoff.runtime.tiers import to_host
 
 Latents = dict[str, Latent]
-Hessians = dict[str, Hessian | None]
 Experts = tuple[Mapping[str, jax.Array], Moments, jax.Array]  # their weights, sums and scarcity
 Spread = Callable[[Matrices], Matrices]
 
@@ -37,12 +36,12 @@ def solve(
         grids: by the kernel's name.
         steps: of the annealing, for uncorrelated channels.
         keeps_latents: return the layers as they were before rounding, for a training to start
-            from. Those of a bank stay on the device, and others wait on the host.
+            from. Those of experts stay on the device, and others wait on the host.
     """
     latents = Latents()
     for problem in source.problems():
-        if problem.is_bank:
-            latents |= _solve_bank(source, problem, grids, steps, keeps_latents)
+        if problem.is_stacked:
+            latents |= _solve_stacks(source, problem, grids, steps, keeps_latents)
         else:
             latents |= _solve_layers(source, problem, grids, steps, keeps_latents)
         del problem  # its matrices leave the device before the next are measured
@@ -68,7 +67,7 @@ def _solve_layers(
     return latents
 
 
-def _solve_bank(
+def _solve_stacks(
     source: ProblemSource,
     problem: LayerProblem,
     grids: Mapping[str, Grid],
@@ -77,17 +76,8 @@ def _solve_bank(
 ) -> Latents:
     own_grids = tuple((name, grids[name]) for name in problem.weights)
     experts = problem.weights, problem.sums, problem.scarcity
-    # The experts share these, so they are inverted outside of the loop.
-    outputs = {name: _invert_directions(problem, source.dtype, name) for name in problem.weights}
     kernels, latents = solve_experts(
-        own_grids,
-        steps,
-        source.dtype,
-        problem.writes,
-        keeps_latents,
-        experts,
-        problem.prior,
-        outputs,
+        own_grids, steps, source.dtype, problem.writes, keeps_latents, experts
     )
     for name, kernel in kernels.items():
         source.accept(name, kernel)
@@ -102,25 +92,19 @@ def solve_experts(
     writes: bool,
     keeps_latents: bool,
     experts: Experts,
-    prior: Moments | None,
-    outputs: Hessians,
 ) -> tuple[Leaves, Latents]:
-    """A bank in one compiled loop, so that only one expert at a time needs scratch memory."""
+    """Each device solves its own."""
 
-    def solve_one(
-        prior: Moments | None, outputs: Hessians, expert: Experts
-    ) -> tuple[Leaves, Latents]:
+    def solve_one(expert: Experts) -> tuple[Leaves, Latents]:
         weights, sums, scarcity = expert
-        if prior is not None:
-            sums = jax.tree.map(lambda *parts: jnp.concatenate(parts), sums, prior)
         problem = LayerProblem(weights, sums, scarcity, writes)
         latents = dict(
-            _anneal(problem, outputs.get, dict(grids), steps, dtype, spread=lambda same: same)
+            _anneal(problem, lambda name: None, dict(grids), steps, dtype, spread=lambda same: same)
         )
         kernels = {name: pack_latent(latents[name], grid) for name, grid in grids}
         return kernels, latents if keeps_latents else {}
 
-    return map_experts(solve_one, experts, prior, outputs)
+    return map_experts(solve_one, experts)
 
 
 def _anneal(

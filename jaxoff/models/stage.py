@@ -1,6 +1,6 @@
 """A stage: one link of the chain `embed -> block x N -> norm`, described without its weights."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from operator import itemgetter
@@ -256,6 +256,13 @@ class Stage:
         """The name of its module's class, which is Hugging Face's for a block."""
         return type(self.blueprint.abstract).__name__
 
+    @property
+    def is_last_bank(self) -> bool:
+        experts = self.blueprint.experts
+        return (
+            experts is not None and self.first_expert + (self.blueprint.bank or 0) == experts.count
+        )
+
     def cut(self) -> list["Stage"]:
         """A whole block as one stage for each sublayer. Any other stage as it is."""
         parts = range(len(self.blueprint.sublayers) if self.blueprint.part is None else 0)
@@ -297,9 +304,12 @@ class Stage:
             name: value for name, value in self.constants.items() if name not in foreign
         }
 
-    def unstack(self, name: str, stacked: Any) -> Iterator[tuple[str, Any]]:
-        """Each expert's name in the model, and its slice of every array of `stacked`."""
-        return (
-            (full, jax.tree.map(itemgetter(at), stacked))
-            for at, full in enumerate(self.stacks[name])
-        )
+    def unstack(
+        self, name: str, stacked: Any, places: Iterable[int] | None = None
+    ) -> Iterator[tuple[str, Any]]:
+        """Each expert's name in the model, and its slice of every array of `stacked`.
+
+        With `places`, that has only those of the stage's experts.
+        """
+        names = self.stacks[name] if places is None else [self.stacks[name][at] for at in places]
+        return ((full, jax.tree.map(itemgetter(at), stacked)) for at, full in enumerate(names))

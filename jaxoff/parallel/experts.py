@@ -1,11 +1,12 @@
-"""Experts among devices: each device has some of them whole, and sees all the tokens."""
+"""Experts among devices: each device has some of them whole."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxoff.models.parts.experts import bank_size
@@ -51,6 +52,26 @@ def map_experts(function: Callable[..., Any], stacked: Any, *shared: Any) -> Any
     """
 
     def on_device(own: Any, first: jax.Array, *shared: Any) -> Any:
-        return jax.lax.map(partial(function, *shared), own)
+        if bank_size(own) > 1:
+            return jax.lax.map(partial(function, *shared), own)
+        # Without a loop, XLA can update a donated argument in place.
+        result = function(*shared, jax.tree.map(lambda each: each[0], own))
+        return jax.tree.map(lambda each: each[None], result)
 
     return across_experts(on_device, stacked, 0, *shared)
+
+
+def in_turns(stacked: Any, first: int, sizes: Sizes) -> Iterator[tuple[np.ndarray, Any]]:
+    """A bank, with one expert for each device at a time: their numbers, and their stacks."""
+    count = bank_size(stacked)
+    turns = count // math.prod(sizes[axis] for axis in expert_axes(count, sizes))
+    for turn in range(turns):
+        yield first + np.arange(turn, count, turns), _take_turn(stacked, turn)
+
+
+@jax.jit
+def _take_turn(stacked: Any, turn: jax.Array) -> Any:
+    def on_device(own: Any, first: jax.Array, turn: jax.Array) -> Any:
+        return jax.tree.map(lambda each: jax.lax.dynamic_slice_in_dim(each, turn, 1), own)
+
+    return across_experts(on_device, stacked, 0, turn)

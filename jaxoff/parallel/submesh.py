@@ -111,9 +111,11 @@ class Submesh:
         return _zeros((self.sizes["data"], *shape), self.sharding(partition))()
 
     def zeros_by_expert(self, *shape: int) -> jax.Array:
-        return _zeros(
-            shape, self.sharding(PartitionSpec(expert_axes(shape[0], self.sizes) or None))
-        )()
+        return _zeros(shape, self._expert_sharding(shape[0]))()
+
+    def by_expert(self, tree: Any) -> Any:
+        """Arrays with a leading axis of experts, each on the device that works on its expert."""
+        return jax.tree.map(lambda leaf: move_array(leaf, self._expert_sharding(len(leaf))), tree)
 
     def by_columns(self, matrices: Any) -> Any:
         """Matrices of one shape, with their columns shared out among as many of the devices as
@@ -123,6 +125,9 @@ class Submesh:
         choices = (names for names, count in ways.items() if matrices[0].shape[1] % count == 0)
         sharding = self.sharding(PartitionSpec(None, next(choices, None)))
         return matrices if self.alone else jax.lax.with_sharding_constraint(matrices, sharding)
+
+    def _expert_sharding(self, count: int) -> Sharding:
+        return self.sharding(PartitionSpec(expert_axes(count, self.sizes) or None))
 
     def _regroup(self, blueprint: Blueprint, name: str, leaf: Any, back: bool) -> Any:
         """Columns from [projections, devices, rest] to [devices, projections, rest], or back."""

@@ -35,8 +35,8 @@ def effort_of(params: Params, cfg: Config, in_ladder: bool = False) -> Effort:
 
 def _usual_effort(params: Params, cfg: Config, in_ladder: bool) -> Effort:
     architecture = params.architecture
-    # Routed experts are fitted to both streams, and so are layers that round their inputs.
-    if not is_wide(architecture) or architecture.chain.experts or cfg.activation_bits:
+    # Layers that round their inputs are fitted to both streams.
+    if not is_wide(architecture) or cfg.activation_bits:
         return effort.EFFORTS[cfg.effort]
     draft = draft_grids(params, cfg)
     bits = _mean_bits(params, draft, cfg)

@@ -133,7 +133,9 @@ class Run:
                 folder = stack.enter_context(folders.scratch(self.machine.root))
                 folders.check_disk(folder, self.usage.disk)
             for _ in range(_ATTEMPTS):
-                with closing(Spill(folder / folders.SPILL, self.placement.prefetch)) as spill:
+                placement = self.placement
+                spill = Spill(folder / folders.SPILL, placement.prefetch, placement.rows_on_disk)
+                with closing(spill):
                     try:
                         return work_with(DiskStore(submesh, spill))
                     except DamagedSpillError as damage:

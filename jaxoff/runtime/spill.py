@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import xxhash
+from numpy.typing import DTypeLike
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
@@ -20,6 +21,7 @@ from jaxoff.formats.orbax_context import check_orbax_path, orbax_context
 from jaxoff.parallel import hosts
 from jaxoff.parallel.moves import Span, assemble_shards, local_shards, local_spans
 from jaxoff.parallel.submesh import Submesh
+from jaxoff.runtime.rows import TokenRows
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.tiers import prefetch_map
 
@@ -41,11 +43,12 @@ class _Chunk(NamedTuple):
 class Spill:
     """A scratch folder, and the one thread that writes to it."""
 
-    def __init__(self, folder: Path, prefetch: bool) -> None:
+    def __init__(self, folder: Path, prefetch: bool, takes_rows: bool = False) -> None:
         check_orbax_path(folder)
         # Orbax refuses relative paths.
         self.folder = folder.absolute()
         self.prefetch = prefetch
+        self.takes_rows = takes_rows  # those that a store is asked for
         self._numbers = itertools.count()
         self._writer = ThreadPoolExecutor(1, "jaxoff-spill")
         self._last_write: Future[int] | None = None
@@ -117,6 +120,11 @@ class DiskStore(Store):
 
     def empty_like(self) -> Store:
         return DiskStore(self.submesh, self._spill)
+
+    def rows(self, count: int, width: int, dtype: DTypeLike) -> TokenRows:
+        if count and self._spill.takes_rows:
+            return TokenRows(count, width, dtype, self._spill.folder.parent)
+        return super().rows(count, width, dtype)
 
 
 def _stored_bytes(layout: Any) -> int:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
+from numpy.typing import DTypeLike
 
 from jaxoff.parallel.submesh import Submesh
+from jaxoff.runtime.rows import TokenRows
 from jaxoff.runtime.tiers import to_device, to_host
 
 
@@ -48,6 +50,10 @@ class Store:
         """A new store on the same tier."""
         return Store(self.submesh, self._on_device)
 
+    def rows(self, count: int, width: int, dtype: DTypeLike) -> TokenRows:
+        """Room for what must be read by token."""
+        return TokenRows(count, width, dtype, folder=None)
+
     def flush(self) -> None:
         """Called after the last `append`. Only a store on disk holds anything back."""
 
@@ -66,6 +72,11 @@ class Store:
 
     def map(self, function: Callable[[Any], Any]) -> "Store":
         return self.empty_like().fill(map(function, self))
+
+
+def tokens_in(flows: Store) -> int:
+    """With the padding."""
+    return len(flows) * next(iter(flows))["mask"].size if len(flows) else 0
 
 
 def first_tokens(flows: Store, count: int) -> Iterator[Any]:

@@ -35,6 +35,7 @@ class Placement:
     prefetch: bool
     parallel: Parallel
     experts_per_group: int = 0  # of a model that has routed experts
+    rows_on_disk: bool = False  # those that routed experts read by token, or else on the host
 
     def __str__(self) -> str:
         group = "1 block" if self.blocks_per_group == 1 else f"{self.blocks_per_group} blocks"

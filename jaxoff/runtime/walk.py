@@ -21,7 +21,7 @@ from jaxoff.models.parts.layers import Cache, Flow, soft_cap
 from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import FIRST_EXPERT, Blueprint, Stage
 from jaxoff.parallel import hosts
-from jaxoff.parallel.experts import across_experts
+from jaxoff.parallel.experts import across_experts, in_turns
 from jaxoff.parallel.moves import fetch_whole, ordered_collectives
 from jaxoff.parallel.pipeline import dispatch_ahead, submeshes_by_stage
 from jaxoff.parallel.submesh import DEVICE, Submesh, submeshes_of
@@ -107,6 +107,11 @@ class Visit:
 
     def run_with_cache(self, flow: Flow, cache: Cache) -> tuple[Flow, Cache]:
         return run_cached(self.blueprint, *self.prepare_inputs(flow), cache)
+
+    def experts_in_turns(self, weights: Leaves) -> Iterator[tuple[np.ndarray, Leaves]]:
+        """Of a bank with these weights, one expert for each device at a time."""
+        stacks = {name: weights[name] for name in self.blueprint.stacked}
+        return in_turns(stacks, self.stage.first_expert, self.submesh.sizes)
 
     def prepare_inputs(self, flow: Flow) -> tuple[Leaves, Flow]:
         """The weights and the flow, which may come from an earlier pipeline stage, as the module

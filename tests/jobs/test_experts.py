@@ -376,13 +376,12 @@ def test_each_token_reaches_each_of_its_experts_once(seed):
 
     def tiled(weights, rows):
         return add_expert_outputs(
-            lambda w, x, g, _: g[:, None] * (x @ w),
+            lambda w, x, g: g[:, None] * (x @ w),
             8,
             np.ones((37, 2), np.float32),
             weights,
             rows,
             gates,
-            None,
         )
 
     def plain(weights, rows):

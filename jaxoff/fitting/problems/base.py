@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxoff.fitting.problems.moments import Moments, Sums
+from jaxoff.fitting.problems.moments import Sums
 from jaxoff.quant.qarray import QArray
 
 Tree = TypeVar("Tree")
@@ -24,7 +24,8 @@ Matrices = tuple[jax.Array, jax.Array | None]  # a weight, and its residual if i
 class LayerProblem:
     """The layers that read one input. They share its moments, and one inverse of them.
 
-    For a bank of routed experts, `weights`, `sums` and `scarcity` have a leading axis of experts.
+    For routed experts, `weights`, `sums` and `scarcity` have a leading axis of experts, and there
+    are no `directions`.
     The solve uses `sums`, `directions` and `adapted` up, so that each leaves the device early.
 
     Attributes:
@@ -37,7 +38,6 @@ class LayerProblem:
         directions: by kernel, G, [out, out] or the blocks on its diagonal: the moments of the
             gradient of its output. For a kernel without them, all directions count alike.
         adapted: by kernel, its sum with the adapter that stands beside it, if one does.
-        prior: sums that each expert of a bank counts beside its own.
     """
 
     weights: Mapping[str, jax.Array]
@@ -46,10 +46,9 @@ class LayerProblem:
     writes: bool = False
     directions: dict[str, jax.Array] = field(default_factory=dict)
     adapted: dict[str, jax.Array] = field(default_factory=dict)
-    prior: Moments | None = None
 
     @property
-    def is_bank(self) -> bool:
+    def is_stacked(self) -> bool:
         return self.scarcity.ndim == 1
 
 

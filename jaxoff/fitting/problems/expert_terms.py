@@ -1,4 +1,4 @@
-"""What each routed expert should compute, and the sums over its tokens that follow from that.
+"""What a routed expert should compute, and the sums over its tokens that follow from that.
 
 Each expert is a problem of its own, so a result does not depend on which are fitted together.
 
@@ -7,10 +7,8 @@ full-precision ones. A token's experts also make up for the stream's drift, by t
 covers all of it. A token counts by the square of its gate.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,220 +16,118 @@ import jax.numpy as jnp
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
 from jaxoff.fitting import block_ap
-from jaxoff.fitting.loss import Sensitivity, output_distance, token_errors, token_weights
+from jaxoff.fitting.loss import Sensitivity, output_distance, relative_distance, token_errors
 from jaxoff.fitting.problems.moments import Moments, add_moments
 from jaxoff.fitting.unshrinking import overlaps
 from jaxoff.models.names import Leaves, bias_of, kernel_of
-from jaxoff.models.parts.dispatch import Tile, add_expert_outputs, fold_tiles, tile_size
-from jaxoff.models.parts.experts import ExpertsSpec, bank_size, gates_by_expert
-from jaxoff.models.parts.layers import Flow
+from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.sublayer import Terms
-
-_REPORTED_TOKENS = 512
-
-Sums = TypeVar("Sums")
 
 
 class Versions(NamedTuple):
-    """An expert's weights, or a bank's."""
+    """An expert's weights."""
 
     current: Leaves
     original: Leaves  # at full precision
 
 
-class Rows(NamedTuple):
-    """A batch behind the router. Each is [tokens, ...]."""
+class Tile(NamedTuple):
+    """Some tokens of one expert. Each is [tokens, ...].
+
+    Without a second stream, `inputs` are at full precision, and there is no drift.
+    """
 
     inputs: jax.Array
-    exact_inputs: jax.Array
-    drift: jax.Array  # of the stream, over the sum of the token's squared gates
+    gates: jax.Array
     weights: jax.Array  # how much each token's error counts
+    exact_inputs: jax.Array | None = None
+    drift: jax.Array | None = None  # of the stream, over the sum of the token's squared gates
 
 
 @dataclass(frozen=True)
 class ExpertTerms:
-    """Each method handles one batch, and is meant for `across_experts`.
-
-    `stacked` has all that has a leading axis of experts, and `first` is the number of the first of
-    them. `flow` and `exact` are the quantized and the full-precision stream behind the router.
-    """
+    """Each method handles one tile of one expert."""
 
     spec: ExpertsSpec
     compute: Compute
     loss: Loss
 
-    def add_layer_inputs(self, total: Moments, flow: Flow, exact: Flow) -> Moments:
-        """The sum of all the experts' moments, for the layers that read."""
-        counts = (flow["mask"] * (flow["gates"] ** 2).sum(axis=-1)).ravel()
-        return self._add_inputs(total, self._rows(flow, exact), counts)
+    def add_inputs(self, total: Moments, tile: Tile) -> Moments:
+        """The moments for the layers that read."""
+        inputs = tile.inputs.astype(jnp.float32)
+        misses = self._exact_inputs(tile) - inputs
+        return self._add_terms(total, Terms(inputs, misses, tile.gates**2))
 
-    def add_inputs(self, stacked: Moments, first: jax.Array, flow: Flow, exact: Flow) -> Moments:
-        """Each expert's moments, for the layers that read."""
+    def add_inner(self, total: Moments, versions: Versions, tile: Tile) -> Moments:
+        """The moments for the layer that writes."""
+        inner = self.spec.inner(self.compute, versions.current, tile.inputs)
+        target = self._target(versions.original, tile) - self._bias(versions.original)
+        return self._add_terms(total, Terms(inner, target, tile.weights * tile.gates**2))
 
-        def add(total: Moments, versions: None, rows: Rows, gate: jax.Array) -> Moments:
-            return self._add_inputs(total, rows, gate**2)
-
-        return self._fold_experts(add, stacked, None, first, flow, exact)
-
-    def add_outputs(
-        self,
-        stacked: tuple[Moments, Versions],
-        first: jax.Array,
-        flow: Flow,
-        exact: Flow,
-        lent: jax.Array,
-    ) -> Moments:
-        """Each expert's moments, for the layer that writes.
-
-        Experts share no inner channels. So some tokens are lent to all of them, and `lent`,
-        [tokens], is how much each counts.
-        """
-        totals, versions = stacked
-        rows = self._rows(flow, exact)
-        gates = self._gates(flow, first, bank_size(totals))
-        lent *= (flow["mask"] * (flow["gates"] ** 2).mean(axis=-1)).ravel()
-
-        def add(totals: Moments, tile: Tile) -> Moments:
-            current, original = tile.of_expert(versions)
-            own, gate, extra = tile.of_tokens((rows, tile.of_expert(gates), lent))
-            counts = gate**2 + extra
-            target = self._target(original, own, gate**3 / (counts + 1e-30)) - self._bias(original)
-            inner = self.spec.inner(self.compute, current, own.inputs)
-            terms = Terms(inner, target, own.weights * counts)
-            return tile.update_expert(totals, self._add_terms(tile.of_expert(totals), terms))
-
-        return fold_tiles(add, totals, (gates != 0) | (lent > 0), self._tile_size(flow))
-
-    def add_losses(
-        self,
-        stacked: tuple[jax.Array, Versions],
-        first: jax.Array,
-        flow: Flow,
-        exact: Flow,
-        sensitivity: Sensitivity,
+    def add_loss(
+        self, sensitivity: Sensitivity, total: jax.Array, versions: Versions, tile: Tile
     ) -> jax.Array:
-        """[experts]."""
+        target = jax.lax.stop_gradient(self._target(versions.original, tile))
+        output = self.spec.output(self.compute, versions.current, tile.inputs)
+        counts = tile.weights * tile.gates**2
+        errors = token_errors(output, target, counts, self.loss, sensitivity, self.compute)
+        return total + (counts * errors).sum()
 
-        def add(total: jax.Array, versions: Versions, rows: Rows, gate: jax.Array) -> jax.Array:
-            return total + self._errors(versions, rows, gate, sensitivity).sum()
+    def add_overlaps(self, total: jax.Array, versions: Versions, tile: Tile) -> jax.Array:
+        """[2], for `unshrink`."""
+        bias = self._bias(versions.original)
+        wanted = self.spec.output(self.compute, versions.original, self._exact_inputs(tile)) - bias
+        present = self.spec.output(self.compute, versions.current, tile.inputs) - bias
+        return total + overlaps(wanted, self._drift(tile), present, tile.weights * tile.gates**2)
 
-        return self._fold_experts(add, *stacked, first, flow, exact)
-
-    def add_overlaps(
-        self, stacked: tuple[jax.Array, Versions], first: jax.Array, flow: Flow, exact: Flow
-    ) -> jax.Array:
-        """[experts, 2], for `unshrink`."""
-
-        def add(total: jax.Array, versions: Versions, rows: Rows, gate: jax.Array) -> jax.Array:
-            bias = self._bias(versions.original)
-            wanted = self.spec.output(self.compute, versions.original, rows.exact_inputs) - bias
-            present = self.spec.output(self.compute, versions.current, rows.inputs) - bias
-            drift = gate[:, None] * rows.drift
-            return total + overlaps(wanted, drift, present, rows.weights * gate**2)
-
-        return self._fold_experts(add, *stacked, first, flow, exact)
-
-    def output_errors(self, stacked: Versions, first: jax.Array, flow: Flow) -> Leaves:
-        """By each kernel of `stacked.current`, which are packed: [experts].
-
-        An expert that gets none of the first tokens is measured on all of them.
-        """
-        inputs = flow["normed"].reshape(-1, flow["normed"].shape[-1])[:_REPORTED_TOKENS]
-        gates = self._gates(flow, first, bank_size(stacked)) + 1e-4 * flow["mask"].ravel()
-        writer = kernel_of(self.spec.layers[-1])
-
-        def measure(expert: tuple[Versions, jax.Array]) -> Leaves:
-            (packed, original), gate = expert
-            inner = self.spec.inner(self.compute, original | packed, inputs)
-            errors = Leaves()
-            for name, kernel in packed.items():
-                own_inputs = inner if name == writer else inputs
-                errors[name] = output_distance(kernel, original[name], gate * own_inputs)
+    def layer_errors(self, versions: Versions, tile: Tile | None) -> dict[str, Leaves]:
+        """The report's, by each kernel of `versions.current`, which are packed."""
+        packed, original = versions
+        errors = {x: {"error": relative_distance(packed[x], original[x])} for x in packed}
+        if tile is None:
             return errors
-
-        return jax.lax.map(measure, (stacked, gates[:, :_REPORTED_TOKENS, None]))
+        inner = self.spec.inner(self.compute, original | packed, tile.inputs)
+        for name, kernel in packed.items():
+            inputs = inner if name == kernel_of(self.spec.layers[-1]) else tile.inputs
+            errors[name]["output_error"] = output_distance(
+                kernel, original[name], tile.gates[:, None] * inputs
+            )
+        return errors
 
     def train(
         self,
         recipe: block_ap.Recipe,
-        stacked: tuple[block_ap.State, Leaves, Leaves],
-        first: jax.Array,
-        flow: Flow,
-        exact: Flow,
         sensitivity: Sensitivity,
+        state: block_ap.State,
+        anchors: Leaves,
+        original: Leaves,
+        tile: Tile,
     ) -> block_ap.State:
-        """One step of Block-AP. `stacked` has its state, its anchors, and the original weights."""
-        state, anchors, original = stacked
-        rows = self._rows(flow, exact)
-        gates = self._gates(flow, first, bank_size(original))
-        size = self._tile_size(flow)
-        zeros = jnp.zeros((gates.shape[1], 1))
+        """One step of Block-AP."""
 
         def loss(variables: block_ap.Variables) -> jax.Array:
-            trained = jax.vmap(partial(block_ap.weights_at, recipe))(anchors, variables)
-            versions = Versions(original | trained, original)
-            errors = add_expert_outputs(
-                self._errors, size, zeros, versions, rows, gates, sensitivity
+            versions = Versions(
+                original | block_ap.weights_at(recipe, anchors, variables), original
             )
-            return errors.sum() / flow["mask"].sum()
+            return self.add_loss(sensitivity, jnp.float32(0), versions, tile) / len(tile.gates)
 
         variables, _ = state
-        return jax.vmap(partial(block_ap.update, recipe))(state, jax.grad(loss)(variables))
-
-    def _fold_experts(
-        self,
-        add: Callable[..., Sums],
-        totals: Sums,
-        versions: Versions | None,
-        first: jax.Array,
-        flow: Flow,
-        exact: Flow,
-    ) -> Sums:
-        """`add(total, versions, rows, gate)` adds some of one expert's tokens to its total."""
-        rows = self._rows(flow, exact)
-        gates = self._gates(flow, first, bank_size(totals))
-
-        def add_tile(totals: Sums, tile: Tile) -> Sums:
-            own, gate = tile.of_tokens((rows, tile.of_expert(gates)))
-            total = add(tile.of_expert(totals), tile.of_expert(versions), own, gate)
-            return tile.update_expert(totals, total)
-
-        return fold_tiles(add_tile, totals, gates != 0, self._tile_size(flow))
-
-    def _add_inputs(self, total: Moments, rows: Rows, counts: jax.Array) -> Moments:
-        return self._add_terms(total, Terms(rows.inputs, rows.exact_inputs - rows.inputs, counts))
+        return block_ap.update(recipe, state, jax.grad(loss)(variables))
 
     def _add_terms(self, total: Moments, terms: Terms) -> Moments:
-        """Each device has its experts whole, so their sums have one part."""
+        """Each device has its expert whole, so the sums have one part."""
         return add_moments(total, jax.tree.map(lambda each: each[None], terms), self.compute)
 
-    def _errors(
-        self, versions: Versions, rows: Rows, gate: jax.Array, sensitivity: Sensitivity
-    ) -> jax.Array:
-        """[tokens, 1], of one expert."""
-        target = jax.lax.stop_gradient(self._target(versions.original, rows, gate))
-        output = self.spec.output(self.compute, versions.current, rows.inputs)
-        counts = rows.weights * gate**2
-        errors = token_errors(output, target, counts, self.loss, sensitivity, self.compute)
-        return (counts * errors)[:, None]
+    def _target(self, original: Leaves, tile: Tile) -> jax.Array:
+        exact = self.spec.output(self.compute, original, self._exact_inputs(tile))
+        return exact + self._drift(tile)
 
-    def _target(self, original: Leaves, rows: Rows, share: jax.Array) -> jax.Array:
-        exact = self.spec.output(self.compute, original, rows.exact_inputs)
-        return exact + share[:, None] * rows.drift
+    def _exact_inputs(self, tile: Tile) -> jax.Array:
+        return tile.inputs if tile.exact_inputs is None else tile.exact_inputs
+
+    def _drift(self, tile: Tile) -> jax.Array:
+        """This expert's share of it."""
+        return jnp.float32(0) if tile.drift is None else tile.gates[:, None] * tile.drift
 
     def _bias(self, weights: Leaves) -> jax.Array | int:
         return weights.get(bias_of(self.spec.layers[-1]), 0)
-
-    def _rows(self, flow: Flow, exact: Flow) -> Rows:
-        squared_gates = (flow["gates"] ** 2).sum(axis=-1, keepdims=True)
-        drift = (exact["hidden"] - flow["hidden"]) / (squared_gates + 1e-30)
-        weights = token_weights(exact | {"hidden": exact[self.spec.stream]}, self.loss)
-        by_sample = Rows(flow["normed"], exact["normed"], drift, weights)
-        return jax.tree.map(lambda each: each.reshape(-1, *each.shape[2:]), by_sample)
-
-    def _gates(self, flow: Flow, first: jax.Array, count: int) -> jax.Array:
-        """[experts, tokens], with 0 where a token does not go to the expert."""
-        return gates_by_expert(flow, first, count) * flow["mask"].ravel()
-
-    def _tile_size(self, flow: Flow) -> int:
-        return tile_size(flow["mask"].size, self.spec.active_share)

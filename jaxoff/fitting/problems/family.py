@@ -79,11 +79,6 @@ def is_sketched(blueprint: Blueprint, layers: Layers, tokens: int) -> bool:
     return rows >= _LEAST_WIDENING * width and tokens < _LEAST_TOKENS_FOR_WHOLE * rows
 
 
-def tokens_in(flows: Store) -> int:
-    """With the padding."""
-    return len(flows) * next(iter(flows))["mask"].size
-
-
 def read_inputs(sublayer: Sublayer, flow: Flow, inner: Inner) -> Iterator[tuple[str, Terms]]:
     """Under `jit`: each layer, with terms of which only the inputs and token weights count."""
     for posed in sublayer.problems:

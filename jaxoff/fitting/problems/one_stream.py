@@ -19,7 +19,6 @@ from jaxoff.fitting.problems.family import (
     finish_sublayer,
     inner_of,
     is_sketched,
-    tokens_in,
 )
 from jaxoff.fitting.problems.moments import Moments, Sketch, Sums, sketch_rank, zero_sketch
 from jaxoff.fitting.problems.probes import HEAD_PROBING_TOKENS, probe_heads
@@ -29,7 +28,7 @@ from jaxoff.models.names import Leaves, kernel_of
 from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.quant.grids.base import Grid
-from jaxoff.runtime.store import Store, first_tokens
+from jaxoff.runtime.store import Store, first_tokens, tokens_in
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import Visit, unpack_kernels
 

@@ -12,14 +12,13 @@ import jax
 import numpy as np
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.fitting.problems.family import tokens_in
 from jaxoff.fitting.problems.one_stream import OneStreamSource
 from jaxoff.fitting.problems.staged import StageSource
 from jaxoff.models.names import Leaves
 from jaxoff.parallel.moves import fetch_whole, move_array
 from jaxoff.quant.qarray import QArray, describe_grid
 from jaxoff.runtime.shared import Shared
-from jaxoff.runtime.store import Store
+from jaxoff.runtime.store import Store, tokens_in
 
 
 class SharedSource(OneStreamSource):

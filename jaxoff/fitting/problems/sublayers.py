@@ -22,7 +22,6 @@ from jaxoff.fitting.problems.family import (
     finish_sublayer,
     inner_of,
     is_sketched,
-    tokens_in,
 )
 from jaxoff.fitting.problems.moments import Sums, zero_moments, zero_sketch
 from jaxoff.fitting.problems.probes import probe_directions, probe_heads
@@ -33,7 +32,7 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray
-from jaxoff.runtime.store import Store, fold
+from jaxoff.runtime.store import Store, fold, tokens_in
 from jaxoff.runtime.tiers import to_device
 from jaxoff.runtime.walk import Visit, unpack_kernels
 

@@ -77,17 +77,14 @@ def add_expert_outputs(
     stacked: Any,
     rows: Any,
     gates: jax.Array,
-    fixed: Any,
 ) -> jax.Array:
-    """Adds `function(an expert's weights, its tokens' rows, their gates, fixed)` to those rows of
-    `total`.
+    """Adds `function(an expert's weights, its tokens' rows, their gates)` to those rows of `total`.
 
-    `gates` is [experts, tokens], and 0 where the expert does not get the token. `fixed` gets no
-    gradient.
+    `gates` is [experts, tokens], and 0 where the expert does not get the token.
     """
 
     def step(total: jax.Array, tile: Tile) -> jax.Array:
-        return tile.add_to_tokens(total, function(*_operands_of(tile, stacked, rows, gates), fixed))
+        return tile.add_to_tokens(total, function(*_operands_of(tile, stacked, rows, gates)))
 
     return fold_tiles(step, total, gates != 0, size)
 
@@ -99,21 +96,19 @@ def _operands_of(
 
 
 def _pull_back(
-    function: Callable[..., jax.Array], size: int, kept: Any, cotangent: jax.Array
+    function: Callable[..., jax.Array], size: int, operands: Any, cotangent: jax.Array
 ) -> Any:
     """JAX cannot reverse a loop of unknown length.
 
     This one runs each tile again, and so keeps no activations.
     """
-    operands = kept[:3]
-    fixed = kept[3]
 
     def zeros(leaf: jax.Array) -> jax.Array | None:
         return jnp.zeros(leaf.shape) if jnp.issubdtype(leaf.dtype, jnp.floating) else None
 
     def step(sums: Any, tile: Tile) -> Any:
         to_stacked, to_rows, to_gates = sums
-        _, pull_back = jax.vjp(lambda *own: function(*own, fixed), *_operands_of(tile, *operands))
+        _, pull_back = jax.vjp(function, *_operands_of(tile, *operands))
         own, rows, gates = pull_back(tile.of_tokens(cotangent))
         own = _map_floats(jnp.add, tile.of_expert(to_stacked), own)
         to_gates = to_gates.at[tile.expert, tile.tokens].add(gates, mode="drop")
@@ -127,7 +122,6 @@ def _pull_back(
     return (
         cotangent,
         *_map_floats(lambda total, operand: total.astype(operand.dtype), sums, operands),
-        None,
     )
 
 

@@ -117,6 +117,11 @@ class ExpertsSpec:
     def output(self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array) -> jax.Array:
         return self.output_by(partial(self._apply, compute, weights), inputs)
 
+    def gated_output(
+        self, compute: Compute, weights: Mapping[str, Any], inputs: jax.Array, gates: jax.Array
+    ) -> jax.Array:
+        return gates[:, None] * self.output(compute, weights, inputs)
+
     def add_outputs(
         self, compute: Compute, stacked: Mapping[str, Any], first: Any, flow: Flow
     ) -> jax.Array:
@@ -129,7 +134,7 @@ class ExpertsSpec:
         gates = gates_by_expert(flow, first, bank_size(stacked))
         size = tile_size(len(inputs), self.active_share)
         total = add_expert_outputs(
-            partial(self._gated_output, compute), size, total, stacked, inputs, gates, None
+            partial(self.gated_output, compute), size, total, stacked, inputs, gates
         )
         return total.reshape(flow["hidden"].shape)
 
@@ -169,11 +174,6 @@ class ExpertsSpec:
         start = tuple(jnp.zeros((len(sent), size)) for size in (inputs.shape[1], self.mlp_width))
         read, inner = fold_tiles(add, start, sent, tile_size(len(inputs), self.active_share))
         return read, inner, sent.sum(axis=1)
-
-    def _gated_output(
-        self, compute: Compute, weights: Any, inputs: jax.Array, gates: jax.Array, _: None
-    ) -> jax.Array:
-        return gates[:, None] * self.output(compute, weights, inputs)
 
     def _apply(
         self, compute: Compute, weights: Mapping[str, Any], name: str, inputs: jax.Array
