@@ -108,15 +108,17 @@ class SortedStream:
                 self._outputs[tokens[:count]] += rows[:count]
 
     def finished(self) -> Store:
-        """The stream behind the experts."""
+        """The stream behind the experts. This lets go of the one before them."""
+        before = self._flows
+        self._flows = before.empty_like()
 
         def flows() -> Iterator[Flow]:
-            for number, flow in enumerate(self._flows):
+            for number, flow in enumerate(before):
                 mask = flow["mask"]
                 tokens = number * mask.size + np.arange(mask.size).reshape(mask.shape)
-                yield _with_outputs(flow, self._flows.submesh.batch(self._outputs[tokens]))
+                yield _with_outputs(flow, before.submesh.batch(self._outputs[tokens]))
 
-        return self._flows.empty_like().fill(flows())
+        return before.empty_like().fill(flows())
 
 
 def tile_size(even_share: float) -> int:

@@ -30,6 +30,8 @@ class Format:
     Attributes:
         weight_files: patterns of the names of its files of weights.
         editable_files: files beside the weights that it writes for the user to edit.
+        optional_files: files beside the weights that a runtime can do without, and that count
+            toward no size. Each has a pattern of its name beside a model of another name.
         single_file: its reader, if a model is one file that needs no folder.
         split_bytes: the size above which such a file is split, unless the user gives another.
         read_as: how messages describe the checkpoints that `read_layer` reads. None if no
@@ -56,6 +58,7 @@ class Format:
     name: ClassVar[str]
     weight_files: ClassVar[tuple[str, ...]] = (SINGLE, INDEX, "model-*-of-*.safetensors")
     editable_files: ClassVar[tuple[str, ...]] = ()
+    optional_files: ClassVar[dict[str, str]] = {}
     single_file: ClassVar[type[SingleFile] | None] = None
     split_bytes: ClassVar[int | None] = None
     read_as: ClassVar[str | None] = None

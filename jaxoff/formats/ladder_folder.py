@@ -17,7 +17,7 @@ from jaxoff.formats.importance import Importance
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.ladder_card import write_ladder_card
 from jaxoff.formats.licences import licences_among
-from jaxoff.formats.lone_file import editable_names, rename_export
+from jaxoff.formats.lone_file import names_beside, rename_export
 from jaxoff.formats.record import LADDER, RECORD, whole_files
 from jaxoff.formats.registry import FORMATS
 from jaxoff.formats.replacing import replace_model
@@ -121,7 +121,7 @@ class LadderFolder:
             yield staging, sizes
             kept = [*self._importance()]
             for size in sizes:
-                kept += [*size.files, *editable_names(size.stem, _FORMAT).values()]
+                kept += [*size.files, *names_beside(size.stem, _FORMAT).values()]
             replace_model(staging, self._path, kept)
 
     def _write_size(

@@ -105,8 +105,12 @@ def rename_export(
     for name in weights:
         disk.move_work(written / name, named / names[name])
     mentions = re.compile(b"|".join(re.escape(f"./{name}".encode()) for name in names))
-    for name, new_name in editable_names(stem, chosen).items():
-        if (written / name).exists():
+    for name, new_name in names_beside(stem, chosen).items():
+        if not (written / name).exists():
+            continue
+        if name in chosen.optional_files:
+            disk.move_work(written / name, named / new_name)
+        else:
             # The weights are named in the first lines, and a user's template may follow.
             text = mentions.sub(
                 lambda old: f"./{names[old[0].decode()[2:]]}".encode(),
@@ -117,13 +121,14 @@ def rename_export(
     return [names[name] for name in weights]
 
 
-def editable_names(stem: str, chosen: Format) -> dict[str, str]:
+def names_beside(stem: str, chosen: Format) -> dict[str, str]:
     """Those of the files beside a model of that name, by their names in an export's folder."""
-    return {name: f"{stem}.{name}" for name in chosen.editable_files}
+    optional = {name: pattern.format(stem) for name, pattern in chosen.optional_files.items()}
+    return {name: f"{stem}.{name}" for name in chosen.editable_files} | optional
 
 
 def _files_beside(path: Path, chosen: Format) -> list[Path]:
-    return list(map(path.with_name, editable_names(path.stem, chosen).values()))
+    return list(map(path.with_name, names_beside(path.stem, chosen).values()))
 
 
 def _work_folder(path: Path) -> Path:

@@ -34,8 +34,10 @@ WEIGHTS = (
 # A loader starts from one of these, and sees no model without it.
 ENTRY_POINTS = (CONFIG, ADAPTER_CONFIG, TREE)
 CONFIGS = (CONFIG, ADAPTER_CONFIG, "quantize_config.json", "quantization_config.json")
-# A format writes these for the user to edit, so only a checksum shows that one may be removed.
-EDITABLE = tuple(name for each in FORMATS.values() for name in each.editable_files)
+# The user may edit or replace these, so only a checksum shows that one may be removed.
+BESIDE_WEIGHTS = tuple(
+    name for each in FORMATS.values() for name in (*each.editable_files, *each.optional_files)
+)
 # Beside a model, files of these names are its own unless a record says otherwise.
 MODEL_FILES = (*WEIGHTS, *CONFIGS, *COMMON_FILES, RECORD)
 # Other programs use these names too, so they count only in a checkpoint of jaxoff.

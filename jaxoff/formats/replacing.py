@@ -13,7 +13,13 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.companions import COMMON_FILES, CONFIG, companion_patterns
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.licences import is_licence
-from jaxoff.formats.model_files import CHECKPOINT_FILES, CONFIGS, EDITABLE, ENTRY_POINTS, WEIGHTS
+from jaxoff.formats.model_files import (
+    BESIDE_WEIGHTS,
+    CHECKPOINT_FILES,
+    CONFIGS,
+    ENTRY_POINTS,
+    WEIGHTS,
+)
 from jaxoff.formats.record import (
     CARD,
     DOCUMENTS,
@@ -176,7 +182,7 @@ def is_copy(path: Path, new: Path) -> bool:
 
 def _stale_paths(folder: Path) -> list[Path]:
     """What a loader would take for part of the new model, if it stayed."""
-    patterns = (*CONFIGS, *EDITABLE, *companion_patterns(folder), RECORD)
+    patterns = (*CONFIGS, *BESIDE_WEIGHTS, *companion_patterns(folder), RECORD)
     return _weights(folder) + _find_paths(folder, *patterns)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from jaxoff.core.compute import Compute
 from jaxoff.fitting.method import Method
 from jaxoff.fitting.problems.sublayers import keeps_inner
+from jaxoff.fitting.sorted_stream import tile_size
 from jaxoff.models.parts.experts import ExpertsSpec
 
 FLOAT = 4  # bytes
@@ -40,10 +41,12 @@ class BlockNeeds(NamedTuple):
     moves: int = 0  # of a sample's flow, into a store or out of one
 
 
-class BankNeeds(NamedTuple):
-    each: int  # bytes on the device for each expert of a bank, beside its own weights
-    once: int  # for the expert that is being solved
-    moves: int  # of a sample's flow, for each bank
+class RoutedNeeds(NamedTuple):
+    fitting: int  # bytes on the device for the expert in work, beside its bank
+    flows: int  # that are stored for each training sample
+    moves: int  # of a sample's flow, from the router's inputs to the experts' outputs
+    row_bytes: int  # that are kept for each token, to be read by its experts
+    row_traffic: int  # bytes of those, for each token
 
 
 def block_needs(method: Method, sizes: BlockSizes) -> BlockNeeds:
@@ -97,27 +100,37 @@ def _one_stream_needs(sizes: BlockSizes, rounding: int, host: int) -> BlockNeeds
     )
 
 
-def bank_needs(
-    method: Method, spec: ExpertsSpec, width: int, compute: Compute, packed: int
-) -> BankNeeds:
-    """`packed` is the size of one quantized expert."""
+def routed_needs(
+    method: Method, spec: ExpertsSpec, width: int, compute: Compute, tokens: int
+) -> RoutedNeeds:
+    """For a block's routed experts, which so many tokens pass."""
     weights = 3 * width * spec.mlp_width
     largest = 2 * width * spec.mlp_width // len(spec.readers) * FLOAT
     widest = max(width, spec.mlp_width)
-    moments = widest * (widest + width) * FLOAT
-    working = 0
-    once = 12 * largest
-    passes = 0 if method.only_rounds else 2 + method.epochs
+    operand = compute.dtype.itemsize
+    # Its own weights, its candidates unpacked, and a few tiles on their way.
+    fitting = weights * (FLOAT + 2 * operand)
+    fitting += 8 * tile_size(tokens * spec.active_share) * widest * FLOAT
+    working = 12 * largest
     if method.solves:
-        working = moments + (weights * FLOAT if method.trains else 0)
-        once += 4 * moments
-        passes += 2
+        # The layer's sums stay beside the expert's own.
+        working += 2 * width**2 * FLOAT + 4 * widest * (widest + width) * FLOAT
     if method.trains:
         # Latent weights, Adam's two moments, the fake-quantized weights and their gradients.
-        working = max(working, 5 * weights * FLOAT)
-    each = 3 * packed + weights * compute.dtype.itemsize + working
-    # Each pass reads both streams, and the last also writes them.
-    return BankNeeds(each, once, moves=2 * passes)
+        working = max(working, 7 * weights * FLOAT) + weights * FLOAT
+
+    streams = 1 + method.has_second_stream
+    passing = streams * (operand + FLOAT)  # the inputs and the outputs
+    targets = (2 * streams - 1) * operand  # the inputs and the drift
+    fitted = method.solves * (streams * operand + targets) + method.epochs * targets
+    return RoutedNeeds(
+        fitting=fitting + working,
+        flows=streams + 1,  # one stream at a time is there twice
+        # It is read to be sorted. The router, the outputs and the last step each read and write it.
+        moves=streams * (1 + 3 * 2),
+        row_bytes=width * (passing + (streams - 1) * operand),
+        row_traffic=width * spec.routing.per_token * (passing + fitted),
+    )
 
 
 def _solving_bytes(sizes: BlockSizes) -> int:

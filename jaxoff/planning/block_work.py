@@ -64,6 +64,8 @@ def fitting(method: Method, blueprint: Blueprint, workload: Workload) -> Work:
         training = round((1 - method.validation) * tokens)
         solve = _thin_solve if method.is_thin else _full_solve
         products += solve(blueprint, training, steps)
+        if blueprint.experts:
+            products += _experts(method, blueprint, training, steps)
         if method.has_second_stream:
             products += _targets(blueprint, training)
         per_weight += _SEARCH + _PROLONGING * steps * _PROJECTION
@@ -80,9 +82,6 @@ def _passes(method: Method, blueprint: Blueprint) -> float:
     training = 1 + method.has_second_stream + 3 * method.epochs
     if method.solves and method.trains:
         training += 1
-    if blueprint.experts:
-        # Experts' targets are not stored, and are made again by each pass that needs them.
-        training += 2 * method.solves + method.trains
     return held_out + (1 - method.validation) * training
 
 
@@ -121,12 +120,23 @@ def _full_solve(blueprint: Blueprint, tokens: int, steps: int) -> float:
                     # Where outputs are weighed, the annealing also runs half as long again.
                     per_weight = 1.5 * (rows + 2 * columns) if is_two_sided else rows
                     total += _PROLONGING * steps * rows * columns * per_weight
-    if experts := blueprint.experts:
-        count, width, _ = blueprint.shapes[kernel_of(experts.layers[0])]
-        inner = experts.mlp_width
-        total += tokens * experts.routing.per_token * (2 * width**2 + inner * (inner + width))
-        total += count * (2 * width**3 + steps * width * inner * (6 * width + 2 * inner))
     return total
+
+
+def _experts(method: Method, blueprint: Blueprint, tokens: int, steps: int) -> float:
+    """The routed experts' moments, their inverses and the annealing."""
+    assert blueprint.experts is not None
+    count, width, _ = blueprint.shapes[kernel_of(blueprint.experts.layers[0])]
+    inner = blueprint.experts.mlp_width
+    moments = _TRIANGLE * (width**2 + inner**2) + inner * width
+    solving = 2 * _TRIANGLE * (width**3 + inner**3) + inner**2 * width
+    if method.has_second_stream:
+        moments += width**2
+        solving += 2 * inner * width**2
+    solving += _PROLONGING * steps * width * inner * (2 * width + inner)
+    # The targets and the inner channels are not stored, and are made for the writer's moments.
+    passing = 5 * width * inner
+    return tokens * blueprint.experts.routing.per_token * (moments + passing) + count * solving
 
 
 def _targets(blueprint: Blueprint, tokens: int) -> float:

@@ -21,6 +21,7 @@ from jaxoff.planning import block_work
 from jaxoff.planning.block_work import Work
 from jaxoff.quant.matmul import matmul
 from jaxoff.runtime.machine import Machine
+from jaxoff.runtime.run import Run
 from jaxoff.runtime.tiers import BYTES_PER_SECOND, to_device
 
 _ASSUMED_ACCELERATOR_FLOPS = 40e12  # of one that is not at hand
@@ -37,7 +38,6 @@ def job_legs(params: Params, spec: Spec, phases: Phases) -> list[Leg]:
     product_rate = _rate_of(machine, spec.compute_for_blocks(machine.compute))
     # A CPU's bf16 makes only its matmuls faster.
     other_rate = _rate_of(machine, machine.compute)
-    traffic = blocks.needs.in_banks(blocks.placement.experts_per_group).traffic
     writings = [phases.writing, phases.tuning.writing if phases.tuning else None]
     in_turn: list[Writing] = [writing for writing in writings if writing]
     legs = []
@@ -47,7 +47,7 @@ def job_legs(params: Params, spec: Spec, phases: Phases) -> list[Leg]:
             seconds += in_turn.pop(0).moving_seconds
         if task == Task.BLOCKS:
             seconds += _BLOCKS_COMPILE_SECONDS
-            seconds += traffic / BYTES_PER_SECOND[blocks.placement.activations]
+            seconds += _moving_seconds(blocks)
         legs.append(Leg(task, seconds))
     return legs
 
@@ -102,6 +102,16 @@ def flops_by_task(architecture: Architecture, spec: Spec) -> dict[str, float]:
     for task, work in job_work(architecture, spec):
         flops[task] += 2 * work.products
     return dict(flops)
+
+
+def _moving_seconds(run: Run) -> float:
+    """Of the activations."""
+    placement = run.placement
+    seconds = run.needs.traffic / BYTES_PER_SECOND[placement.activations]
+    if (experts := run.needs.experts) is None:
+        return seconds
+    tier = "disk" if placement.rows_on_disk else "host"
+    return seconds + experts.row_traffic / BYTES_PER_SECOND[tier]
 
 
 def _total(*parts: Work) -> Work:

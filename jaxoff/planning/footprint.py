@@ -23,10 +23,10 @@ from jaxoff.models.parts.sublayer import Axis
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.parallel.pipeline import pipeline_ranks
 from jaxoff.parallel.table import shard_count
-from jaxoff.planning.block_needs import FLOAT, BlockSizes, bank_needs, block_needs
+from jaxoff.planning.block_needs import FLOAT, BlockSizes, RoutedNeeds, block_needs, routed_needs
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.matmul import gains_by_unpacking
-from jaxoff.quant.qarray import abstract_qarray, is_quantized
+from jaxoff.quant.qarray import abstract_qarray, is_published, is_quantized
 from jaxoff.runtime.budget import ExpertNeeds, Needs
 from jaxoff.runtime.journal import SMALL_RESULT
 from jaxoff.runtime.machine import Machine
@@ -199,14 +199,30 @@ class Footprint:
         spec = architecture.chain.experts
         if spec is None:
             return needs
-        experts = len(architecture.chain.expert_layers) // len(spec.layers)
-        packed_expert = (
-            sum(packed.get(layer, 0) for layer in architecture.chain.expert_layers) // experts
+        routed = routed_needs(method, spec, architecture.width, self.compute, tokens)
+        return self._with_routed(needs, routed, 0 if method.only_rounds else training, held_out)
+
+    def _with_routed(
+        self, needs: Needs, routed: RoutedNeeds, training: int, held_out: int
+    ) -> Needs:
+        """`needs` are those of fitting one sublayer of each block, on so many samples."""
+        blocks = sum(bool(stage.stacks) for stage in self._blocks)
+        sublayers = sum(bool(each.layers) for each in self._largest_block.sublayers)
+        # The held-out samples also pass the plainly rounded block.
+        samples = training + 2 * held_out
+        needs = replace(
+            needs,
+            activations=max(needs.activations, routed.flows * samples * self._flow),
+            traffic=sublayers * needs.traffic + blocks * routed.moves * samples * self._flow,
         )
-        bank = bank_needs(method, spec, architecture.width, self.compute, packed_expert)
-        traffic = bank.moves * len(self._blocks) * training * self._flow
+        # A bank that is replayed is there packed too, and one in FP8 or the like is decoded whole.
+        kernel = self.leaves[kernel_of(next(iter(self.architecture.chain.expert_layers)))]
         return self._with_experts(
-            needs, bank.each // self._expert_shards, bank.once, traffic=traffic
+            needs,
+            working=self._expert_size * (1 + 2 * is_published(kernel)),
+            fixed=routed.fitting,
+            rows=samples * self.length * routed.row_bytes,
+            row_traffic=blocks * samples * self.length * routed.row_traffic,
         )
 
     def _block_sizes(self, packed: int, tokens: int) -> BlockSizes:
@@ -216,8 +232,8 @@ class Footprint:
             widest=max(map(_widest_moments, self._blueprints)),
             sums=sums_sizes(self._largest_block, tokens),
             problems=max(len(posed.layers) for each in sublayers for posed in each.problems),
-            # The pieces of a block with routed experts need as many stores as three sublayers.
-            sublayers=3 if self.architecture.chain.experts else len(sublayers),
+            # A block with routed experts is fitted a sublayer at a time.
+            sublayers=1 if self.architecture.chain.experts else len(sublayers),
             tensor_shards=self.parallel.tensor,
             compute=self.compute,
             packed=packed,

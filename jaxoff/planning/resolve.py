@@ -46,7 +46,7 @@ def resolve(
     return Spec(
         grids=layers.grids,
         method=method,
-        source=_source_of(method, workload),
+        source=_source_of(architecture, method, workload),
         workload=workload,
         seed=cfg.seed,
         identity=_identity(cfg, effort, layers, workload, architecture.width),
@@ -84,9 +84,11 @@ def _method(architecture: Architecture, cfg: Config, effort: Effort, workload: W
     return method
 
 
-def _source_of(method: Method, workload: Workload) -> type[StageSource]:
+def _source_of(architecture: Architecture, method: Method, workload: Workload) -> type[StageSource]:
     if not method.has_second_stream:
-        return SharedSource if workload.is_shared else OneStreamSource
+        # The moments of all a model's experts would take several times its own size.
+        is_shared = workload.is_shared and not architecture.chain.experts
+        return SharedSource if is_shared else OneStreamSource
     return ThinSource if method.is_thin else SublayerSource
 
 

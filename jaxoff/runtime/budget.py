@@ -18,6 +18,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.sizes import format_bytes, parse_bytes
 from jaxoff.parallel import hosts
+from jaxoff.parallel.experts import expert_axes
 from jaxoff.parallel.submesh import working_device
 from jaxoff.runtime.spill import CHUNK_BYTES
 from jaxoff.runtime.tiers import Placement
@@ -45,14 +46,16 @@ class ExpertNeeds:
     working: int = 0  # on the device for each expert of the bank in work
     fixed: int = 0  # and beside that, whatever the bank's size
     stored: int = 0  # more activations for each bank that a block is cut into
-    traffic: int = 0  # the same, into the stores and out of them
+    rows: int = 0  # that the experts read by token: one process's, on the host or on disk
+    row_traffic: int = 0  # into those and out of them, over the whole job
 
-    def bank_sizes(self, most: int | str, shards: int) -> list[int]:
+    def bank_sizes(self, most: int | str, parallel: Parallel) -> list[int]:
         """From the largest down.
 
-        Banks are equal, and the devices that share a layer have equal parts of each.
+        Banks are equal, and as many devices as possible have equal parts of each.
         """
-        least = 1 if self.count % shards else shards
+        sizes = {"tensor": parallel.tensor, "data": parallel.data}
+        least = math.prod(sizes[axis] for axis in expert_axes(self.count, sizes))
         most = self.count if isinstance(most, str) else max(most, least)
         return [size for size in range(most, 0, -1) if self.count % size == 0 == size % least]
 
@@ -98,7 +101,6 @@ class Needs:
             blocks=self.blocks if banks == 1 else self.blocks * (banks + 1),
             activations=self.activations + banks * experts.stored,
             host=self.host + bank,  # while it is stacked
-            traffic=self.traffic + banks * experts.traffic,
             experts=None,
         )
 
@@ -115,6 +117,7 @@ def usage_of(
     needs: Needs, placement: Placement, on_cpu: bool, returns_memory: bool, devices: int
 ) -> Usage:
     """`devices` are those of one process."""
+    rows = needs.experts.rows if needs.experts else 0
     needs = needs.in_banks(placement.experts_per_group)
     held = dict.fromkeys(("device", "host", "disk"), 0)
     held[placement.activations] += needs.activations
@@ -138,6 +141,10 @@ def usage_of(
     # An accelerator's pool of pinned memory grows by doubling, up to its limit, and never shrinks.
     pool = pinned if on_cpu else max(min(2 ** pinned.bit_length(), _pinned_limit()), pinned)
     host = RUNTIME_BYTES + needs.host + pool + devices * (on_cpu * device + retained)
+    if placement.rows_on_disk:
+        held["disk"] += rows
+    else:
+        host += rows
     return Usage(device, host, needs.disk + max(held["disk"] - needs.last_entry, 0), pinned)
 
 
@@ -167,11 +174,11 @@ def place(
     weight_tiers: tuple[str, ...] = ("device", "disk") if needs.parallel.pipeline > 1 else ("disk",)
     weight_tiers = ("device", "host", "disk") if needs.repeated else weight_tiers
     placements = [
-        Placement(weights, activations, offload.blocks_per_group, prefetch, needs.parallel, bank)
-        for weights, activations, bank, prefetch in product(
+        Placement(weights, tier, offload.blocks_per_group, prefetch, needs.parallel, bank, on_disk)
+        for weights, (tier, on_disk), bank, prefetch in product(
             weight_tiers if offload.weights == "auto" else [offload.weights],
-            ("device", "host", "disk") if offload.activations == "auto" else [offload.activations],
-            needs.experts.bank_sizes(offload.experts_per_group, needs.parallel.tensor)
+            _activation_tiers(needs, offload),
+            needs.experts.bank_sizes(offload.experts_per_group, needs.parallel)
             if needs.experts
             else [0],
             (True, False) if offload.prefetch == "auto" else [bool(offload.prefetch)],
@@ -209,6 +216,14 @@ def place(
         host_budget,
         offload.host_memory is None,
     )
+
+
+def _activation_tiers(needs: Needs, offload: Offload) -> list[tuple[str, bool]]:
+    """The fastest first, each with whether the experts' rows are on disk too."""
+    has_rows = bool(needs.experts and needs.experts.rows)
+    if offload.activations != "auto":
+        return [(offload.activations, has_rows and offload.activations == "disk")]
+    return [("device", False), ("host", False), ("disk", False), *[("disk", True)] * has_rows]
 
 
 def _refusal(memory: str, least: int, budget: float, found: bool) -> JaxoffError:

@@ -211,7 +211,7 @@ class WithNewerNames:
         return getattr(self._known, name, name)
 
 
-def convert_with_llama_cpp(folder, file, monkeypatch):
+def convert_with_llama_cpp(folder, file, monkeypatch, no_mtp=True):
     """By its converter, of which auto-round carries a copy.
 
     That knows tokenizers by their checksums, so not ours.
@@ -228,7 +228,7 @@ def convert_with_llama_cpp(folder, file, monkeypatch):
     family = getattr(family, "Ministral3Model", family)
 
     class Converter(family):
-        model_arch, no_mtp = family.model_arch, True
+        model_arch = family.model_arch
 
         def set_vocab(self):
             self.gguf_writer.add_tokenizer_model("none")
@@ -236,6 +236,7 @@ def convert_with_llama_cpp(folder, file, monkeypatch):
         def _create_vocab_sentencepiece(self):
             return [range(VOCABULARY)]
 
+    Converter.no_mtp = no_mtp
     (folder / "tokenizer.model").touch()
     # Published configs have these keys, and transformers no longer writes them.
     older_keys = {

@@ -4,7 +4,7 @@ import shlex
 import warnings
 from collections.abc import Iterable, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,13 +22,14 @@ from jaxoff.formats.gguf.blocks import (
 )
 from jaxoff.formats.gguf.descriptions import description_of, is_described
 from jaxoff.formats.gguf.for_ollama import chat_template_of
-from jaxoff.formats.gguf.header import GGUF_PARTS, GGUF_WEIGHTS, IMPORTANCE
+from jaxoff.formats.gguf.header import GGUF_PARTS, GGUF_WEIGHTS, IMPORTANCE, PREDICTOR
 from jaxoff.formats.gguf.importance import write_importance
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.menu import Types
 from jaxoff.formats.gguf.model import model_entries
 from jaxoff.formats.gguf.names import tensor_name
 from jaxoff.formats.gguf.ollama_engine import engine_obstacle, engine_remarks
+from jaxoff.formats.gguf.predictor import predictor_caveats, predictor_slots
 from jaxoff.formats.gguf.reader import GGUFModel
 from jaxoff.formats.gguf.recipes import (
     check_suits,
@@ -53,12 +54,17 @@ from jaxoff.quant.qarray import QArray
 # No other format packs these grids. It leaves MXFP4 to the formats that transformers loads.
 _OWN_KINDS = {name.lower() for name in READ_TYPES} - {"mxfp4"}
 _STAND_IN_RECIPE = "Q4_K_S"  # A size starts from this mix, until its types are chosen.
+_DRAFTING = (
+    "For faster decoding, add `--spec-type draft-mtp -md FILE` with the file whose name starts "
+    "with `mtp-`."
+)
 
 
 class GGUF(Format):
     name = "gguf"
     weight_files = (GGUF_WEIGHTS, GGUF_PARTS)
     editable_files = (MODELFILE,)
+    optional_files: ClassVar = {PREDICTOR: "mtp-{}.gguf"}
     single_file = GGUFModel
     split_bytes = 50 * 10**9  # The Hub has long refused larger files.
     grid_kinds = None  # `check` says which have no type.
@@ -80,6 +86,7 @@ class GGUF(Format):
         tokenizer_metadata(params)
         messages = [*self.caveats(params.architecture), *_padding_warnings(grids)[:1]]
         messages += [*tokenizer_caveats(params), *chat_template_of(params).differences]
+        messages += predictor_caveats(params)
         for runtime, obstacle in self.runtime_obstacles(params, grids).items():
             messages.append(f"Do not run this model in {runtime}: {obstacle}.")
         for message in messages:
@@ -133,7 +140,7 @@ class GGUF(Format):
 
     def runtime_remarks(self, params: Params) -> dict[str, str]:
         remarks = {
-            "llama.cpp": tokenizer_caveats(params),
+            "llama.cpp": [*tokenizer_caveats(params), *[_DRAFTING] * bool(predictor_slots(params))],
             "Ollama": [
                 f"`ollama create NAME -f {MODELFILE}`.",
                 *chat_template_of(params).remarks,

@@ -23,6 +23,7 @@ from jaxoff.formats.tensor_files import check_file
 
 GGUF_WEIGHTS = "model.gguf"
 GGUF_PARTS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.gguf"  # a glob
+PREDICTOR = f"mtp-{GGUF_WEIGHTS}"  # llama.cpp finds it on the Hub by how its name starts
 IMPORTANCE = "imatrix.gguf"
 ALIGNMENT = 32  # Tensors start at multiples of this, unless the header gives another.
 FLOAT_TYPES = {

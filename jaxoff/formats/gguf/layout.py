@@ -6,11 +6,13 @@ whole blocks.
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.names import tensor_names
+from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.gguf.description import Change
 from jaxoff.models.names import is_kernel_name, matrix_of
@@ -62,6 +64,12 @@ class Slot:
         rows = _reorder_inputs(rows, np.argsort(change.inputs.order())) if change.inputs else rows
         rows = rows[np.argsort(change.outputs.order())] if change.outputs else rows
         return change.from_file(rows) if change.from_file else rows
+
+
+class FilledSlot(NamedTuple):
+    slot: Slot
+    sources: list[LazyTensor]  # for each leaf, with its outputs first
+    kind: str | None  # the type, if the sources are its blocks
 
 
 def slots_of(architecture: Architecture) -> list[Slot]:

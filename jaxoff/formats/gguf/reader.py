@@ -1,5 +1,6 @@
 """From a GGUF file, ours or another program's, to a config, leaves and a tokenizer."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,9 +67,10 @@ class GGUFModel(SingleFile):
 
     @staticmethod
     def models_in(folder: Path) -> list[str]:
-        """A file named mmproj is only a vision tower."""
+        """A file named mmproj is only a vision tower, and one named mtp only makes drafts."""
         names = (path.name for path in folder.glob("*.gguf"))
-        names = (name for name in names if "mmproj" not in name and name != IMPORTANCE)
+        names = (name for name in names if not re.search("mmproj|^mtp-", name))
+        names = (name for name in names if name != IMPORTANCE)
         return sorted({part_names(name)[0] for name in names})
 
     @property
@@ -137,6 +139,10 @@ class GGUFModel(SingleFile):
             raise UnsupportedError(
                 f"its {len(tensors)} tensors cannot be so many blocks or experts"
             )
+        if metadata.size("nextn_predict_layers", 0, least=0) and not any(
+            name.startswith("blk.0.") for name in tensors
+        ):
+            raise UnsupportedError("it has only a layer that makes drafts, and no whole model")
         skipped = tuple(description.unread_tensors(metadata))
         self._tensors = {
             name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)

@@ -18,9 +18,17 @@ from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.gguf.blocks import ggml_type
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.for_ollama import modelfile_of
-from jaxoff.formats.gguf.header import ALIGNMENT, FLOAT_TYPES, GGUF_WEIGHTS, MAX_PARTS, split_names
-from jaxoff.formats.gguf.layout import Slot, slots_of
+from jaxoff.formats.gguf.header import (
+    ALIGNMENT,
+    FLOAT_TYPES,
+    GGUF_WEIGHTS,
+    MAX_PARTS,
+    PREDICTOR,
+    split_names,
+)
+from jaxoff.formats.gguf.layout import FilledSlot, Slot, slots_of
 from jaxoff.formats.gguf.model import model_entries
+from jaxoff.formats.gguf.predictor import predictor_slots
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.tokenizer_files import ALL_STOPS
 from jaxoff.formats.gguf.usage import stop_tokens
@@ -37,7 +45,7 @@ _PART_HEADER_BYTES = 256  # a bound on the start of a part, with its keys and it
 
 
 def write_gguf(folder: Path, params: Params, modules: Modules, split_bytes: int) -> None:
-    """Writes the model's file or its parts, and Ollama's Modelfile."""
+    """Writes the model's file or its parts, Ollama's Modelfile, and perhaps a predictor's file."""
     stored = {name: tensor for module in modules for name, tensor in module.items()}
     tensors = list(_tensors_of(params, stored))
     tensor_bytes = sum(tensor.nbytes for _, _, tensor in tensors)
@@ -61,14 +69,22 @@ def write_gguf(folder: Path, params: Params, modules: Modules, split_bytes: int)
         end_of_keys = _write_header(writer, parts[number])
         # The library would need each tensor whole, and a stack of experts may take gigabytes.
         with disk.reopen_work(folder / name) as file:
-            file.seek(0, os.SEEK_END)
-            extents = [_append_tensor(file, tensor) for _, _, tensor in parts[number]]
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            zero_pages += count_zero_pages(file, extents)
+            zero_pages += count_zero_pages(file, _append_tensors(file, parts[number]))
             if not number:
                 file.seek(end_of_keys - 4)
                 file.write(zero_pages.to_bytes(4, "little"))
     disk.create_with(folder / MODELFILE, modelfile_of(params, names[0]).encode())
+    if predictor := _predictor_tensors(params):
+        outer = [entry for entry in tensors if not entry[0].startswith("blk.")]
+        _write_predictor(folder / PREDICTOR, params, file_type, outer + predictor)
+
+
+def _write_predictor(path: Path, params: Params, file_type: str, tensors: list[Entry]) -> None:
+    """It has a file of its own, since Ollama fails on a model that has this block in it."""
+    writer = _start_header(path, params, file_type, 0, has_predictor=True)
+    _write_header(writer, tensors)
+    with disk.reopen_work(path) as file:
+        _append_tensors(file, tensors)
 
 
 def _parts_of(tensors: list[Entry], key_bytes: int, split_bytes: int) -> list[list[Entry]]:
@@ -108,8 +124,15 @@ def _write_header(writer: Any, tensors: list[Entry]) -> int:
     return end_of_keys
 
 
+def _append_tensors(file: BinaryIO, tensors: list[Entry]) -> list[range]:
+    """Returns the places of their bytes in the file."""
+    file.seek(0, os.SEEK_END)
+    extents = [_append_tensor(file, tensor) for _, _, tensor in tensors]
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    return extents
+
+
 def _append_tensor(file: BinaryIO, tensor: LazyTensor) -> range:
-    """Returns the place of its bytes in the file."""
     file.write(bytes(-file.tell() % ALIGNMENT))
     start = file.tell()
     for part in tensor.parts or [tensor]:
@@ -159,12 +182,21 @@ def _tensors_of(params: Params, stored: Mapping[str, LazyTensor]) -> Iterator[En
             and not architecture.names.is_transposed(first)
         ):
             sources = [source.transposed() for source in sources]
-        dtypes = {np.dtype(source.dtype) for source in sources}
-        dtype = np.dtype(np.float32) if slot.needs_float32 or len(dtypes) > 1 else dtypes.pop()
-        for index, name in enumerate(slot.names):
-            parts = [_part_of(slot, source.astype(dtype), index) for source in sources]
-            whole = LazyTensor.stacked(parts, len(parts)) if slot.is_stacked else parts[0]
-            yield name, kinds.get(first) or _TYPE_NAMES[dtype], whole
+        yield from _entries_of(FilledSlot(slot, sources, kinds.get(first)))
+
+
+def _predictor_tensors(params: Params) -> list[Entry]:
+    return [entry for filled in predictor_slots(params) for entry in _entries_of(filled)]
+
+
+def _entries_of(filled: FilledSlot) -> Iterator[Entry]:
+    slot, sources, kind = filled
+    dtypes = {np.dtype(source.dtype) for source in sources}
+    dtype = np.dtype(np.float32) if slot.needs_float32 or len(dtypes) > 1 else dtypes.pop()
+    for index, name in enumerate(slot.names):
+        parts = [_part_of(slot, source.astype(dtype), index) for source in sources]
+        whole = LazyTensor.stacked(parts, len(parts)) if slot.is_stacked else parts[0]
+        yield name, kind or _TYPE_NAMES[dtype], whole
 
 
 def _part_of(slot: Slot, source: LazyTensor, index: int) -> LazyTensor:
@@ -190,7 +222,13 @@ def _file_type(params: Params, tensors: list[Entry]) -> str:
     )
 
 
-def _start_header(path: Path | None, params: Params, file_type: str, tensor_bytes: int) -> Any:
+def _start_header(
+    path: Path | None,
+    params: Params,
+    file_type: str,
+    tensor_bytes: int,
+    has_predictor: bool = False,
+) -> Any:
     """The library's writer, with the model's keys and no tensors yet."""
     gguf = import_gguf()
     description = description_of(params.architecture)
@@ -210,6 +248,8 @@ def _start_header(path: Path | None, params: Params, file_type: str, tensor_byte
     entries = model_entries(params.architecture)
     if params.chain.prompt_stages:
         entries["decoder_start_token_id"] = decoder_start(params)
+    if has_predictor:
+        entries |= {"block_count": entries["block_count"] + 1, "nextn_predict_layers": 1}
     for key, value in entries.items():
         adders.get(type(value), writer.add_array)(f"{description.name}.{key}", value)
     for method, value in (general | tokenizer_metadata(params)).items():

@@ -15,6 +15,7 @@ from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
 from jaxoff.models.gguf.description import (
     GGUFDescription,
     ModelConfig,
+    Predictor,
     read_experts,
     spec_of,
     specs_of,
@@ -189,7 +190,8 @@ class _GroupedExpertsInGGUF(GGUFDescription):
 class DeepseekV3InGGUF(_GroupedExpertsInGGUF):
     """`kv_b_proj` is written whole.
 
-    llama.cpp's newer layout transposes its keys' half, which would lose the grid.
+    llama.cpp's newer layout transposes its keys' half, which would lose the grid. It
+    drafts only with that layout, so the layer that predicts a further token is left out.
     """
 
     name = "deepseek2"
@@ -280,6 +282,12 @@ class Glm4MoeInGGUF(_GroupedExpertsInGGUF):
     names: ClassVar = _GroupedExpertsInGGUF.names | {
         "post_attention_layernorm": "post_attention_norm"
     }
+
+    def predictor(self, architecture: Architecture) -> Predictor:
+        """Its copies of the token table and the head stay out: llama.cpp then takes the model's."""
+        block = f"model.layers.{len(architecture.chain.blocks)}."
+        modules = {name: block + name for name in ("eh_proj", "enorm", "hnorm")}
+        return Predictor(block, modules | {"shared_head_norm": f"{block}shared_head.norm"}, {})
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
         if "rope.dimension_sections" in metadata:

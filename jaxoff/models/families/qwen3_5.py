@@ -20,6 +20,7 @@ from jaxoff.models.gguf.description import (
     Change,
     GGUFDescription,
     ModelConfig,
+    Predictor,
     Swap,
     period_of,
     read_experts,
@@ -195,6 +196,16 @@ class Qwen3_5InGGUF(GGUFDescription):
                 )
             case _:
                 return Change(heads)
+
+    def predictor(self, architecture: Architecture) -> Predictor:
+        modules = {
+            "eh_proj": "mtp.fc",
+            "enorm": "mtp.pre_fc_norm_embedding",
+            "hnorm": "mtp.pre_fc_norm_hidden",
+            "shared_head_norm": "mtp.norm",
+        }
+        kinds = ["full_attention"] * (len(architecture.chain.blocks) + 1)
+        return Predictor("mtp.layers.0.", modules, {"layer_types": kinds})
 
     def describe(self, architecture: Architecture) -> Entries:
         pairs = len(self.rope(architecture).frequencies)

@@ -58,6 +58,20 @@ class Change:
     from_file: Callable[[np.ndarray], np.ndarray] | None = None
 
 
+class Predictor(NamedTuple):
+    """Where a checkpoint has the layer that predicts a further token.
+
+    Attributes:
+        block: how the names start of its tensors that any block has.
+        modules: its other modules, by llama.cpp's names for them.
+        config: the entries under which a model that is one block deeper ends in such a block.
+    """
+
+    block: str
+    modules: dict[str, str]
+    config: ModelConfig
+
+
 class GGUFDescription:
     """A family as llama.cpp has it. A subclass that sets `name` is found by that alone.
 
@@ -162,6 +176,10 @@ class GGUFDescription:
         vectors = rope_vectors(self.rope(architecture))
         return {name: vector for name, vector in vectors.items() if name in self.rope_tensors}
 
+    def predictor(self, architecture: Architecture) -> Predictor | None:
+        """None if the family has no such layer, or llama.cpp would not read it."""
+        return None
+
     def caveats(self, architecture: Architecture) -> list[str]:
         return []
 
@@ -254,7 +272,7 @@ class GGUFDescription:
         return config | self.read_epsilon(metadata)
 
     def unread_tensors(self, metadata: Metadata) -> list[str]:
-        """How the names start of tensors that a file may have, and that llama.cpp never reads."""
+        """How the names start of tensors that a file may have, and that change no logit."""
         return [f"blk.{block}." for block in range(metadata.depth, metadata.size("block_count"))]
 
     def read_head_dim(self, metadata: Metadata, default: int) -> int:

@@ -94,7 +94,7 @@ class Metadata:
 
     @property
     def depth(self) -> int:
-        """Without the blocks that predict further tokens, which llama.cpp does not run."""
+        """Without the blocks that predict further tokens, which only make drafts."""
         count = self.size("block_count", most=MAX_BLOCKS)
         return count - self.size("nextn_predict_layers", 0, least=0, most=count - 1)
 
