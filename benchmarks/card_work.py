@@ -20,7 +20,6 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.effort import WIDE_EFFORTS
 from jaxoff.fitting.problems.family import add_posed, finish_sublayer, inner_of
 from jaxoff.fitting.problems.moments import Moments, Sketch, sketch_rank
-from jaxoff.fitting.solve import residual_of
 from jaxoff.models.families import architecture_for
 from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.solver import input_hessian, output_hessian, sketched_hessian, solve_layer
@@ -97,7 +96,6 @@ def steps_of(config: dict[str, Any]) -> Iterator[Step]:
     whole = Step("or from the moments", input_hessian, (floats(rows, rows), scarcity))
     yield from (narrow, thin, whole)
     residual = floats(rows, width)
-    yield Step("and its residual", residual_of, (floats(rows, rows), residual, down, True))
 
     def inverse(step: Step) -> Any:
         return jax.eval_shape(lambda *given: step.function(*given).astype(dtype), *step.arguments)

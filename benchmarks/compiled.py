@@ -312,7 +312,7 @@ def planned_figures(card: AbsentCard) -> Iterator[Figure]:
 
 def expert_figures(card: AbsentCard, config: dict[str, Any]) -> Iterator[Figure]:
     """The same for a mixture of experts, on a card of 24 GB."""
-    plan = plan_of(config, "24GB")
+    plan = plan_of(config, "24GB", method="block_ap")
     yield Figure("the plan, MB", plan.device_bytes / MB, 24_000)
     yield Figure("on the host, MB", plan.host_bytes / MB, 64_000)
     yield Figure("experts in a bank", plan.placement.experts_per_group, math.inf)

@@ -12,19 +12,18 @@ from jax import ShapeDtypeStruct as Shape
 from jaxoff.core.sizes import bytes_of
 from jaxoff.fitting import bank as banks, block_ap, stage
 from jaxoff.fitting.method import BlockTraining
-from jaxoff.fitting.problems import experts
-from jaxoff.fitting.problems.expert_terms import ExpertTerms, Versions
+from jaxoff.fitting.problems.expert_terms import ExpertTerms, Tile, Versions
 from jaxoff.fitting.problems.moments import Moments
+from jaxoff.fitting.problems.routed_layer import add_tile
 from jaxoff.fitting.solve import solve_experts
+from jaxoff.fitting.sorted_stream import gated_outputs, tile_size
 from jaxoff.models.families import architecture_for
-from jaxoff.models.stage import FIRST_EXPERT
 from jaxoff.quant.grids.integer import IntGrid
-from jaxoff.quant.hessians import Hessian
 from jaxoff.quant.qarray import plain_latent, round_to_nearest
 from jaxoff.runtime.tiers import Placement
-from jaxoff.runtime.walk import run_stage
 
 GRID = IntGrid(4, 128, True, "bfloat16")
+SAMPLES = 128
 LENGTH = 2048
 TRAINING = BlockTraining(epochs=1, weight_lr=4e-3, quant_lr=2e-3)
 floats = partial(Shape, dtype=jnp.float32)
@@ -38,23 +37,21 @@ def expert_steps(
     card: AbsentCard, config: dict[str, Any], placement: Placement
 ) -> dict[str, tuple[Any, ...]]:
     """By label: the bytes that the device holds beside the step, the step, and its arguments."""
-    count = placement.experts_per_group
     width = config["hidden_size"]
-    number = Shape((), jnp.int32)
-    pieces = architecture_for(config).chain.blocks[-1].in_banks(count)
-    attention, router, bank = (
-        replace(piece.blueprint, compute=card.compute) for piece in pieces[:3]
-    )
-    first, routing, weights = (
+    pieces = architecture_for(config).chain.blocks[-1].in_banks(placement.experts_per_group)
+    attention, _, bank = (replace(piece.blueprint, compute=card.compute) for piece in pieces[:3])
+    first, stacks, weights = (
         {name: Shape(shape, jnp.bfloat16) for name, shape in each.shapes.items()}
-        for each in (attention, router, bank)
+        for each in (attention, bank, replace(bank, bank=1))
     )
     before = {
         "hidden": floats((1, LENGTH, width)),
         "positions": Shape((1, LENGTH), jnp.int32),
         "mask": Shape((1, LENGTH), bool),
     }
-    flows = [jax.eval_shape(partial(run_stage, router), routing, before)] * 2
+    size = tile_size(SAMPLES * LENGTH * bank.experts.active_share)
+    rows = Shape((1, size, width), card.compute.dtype)
+    tile = Tile(rows, floats((1, size)), floats((1, size)), rows, rows)
 
     terms = ExpertTerms(bank.experts, card.compute, "relative")
     inner = bank.experts.mlp_width
@@ -63,24 +60,23 @@ def expert_steps(
         jax.eval_shape(partial(banks.map_kernels, each, grids), weights)
         for each in (round_to_nearest, plain_latent)
     )
-    reading = Moments(*[floats((count, 1, width, width))] * 2)
-    writing = Moments(floats((count, 1, inner, inner)), floats((count, 1, inner, width)))
-    prior = Moments(*[floats((1, width, width))] * 2)
+    reading = Moments(*[floats((1, 1, width, width))] * 2)
+    writing = Moments(floats((1, 1, inner, inner)), floats((1, 1, inner, width)))
     sensitivity = floats((width, width))
-    directions = Hessian(floats((width,)), Shape((width, width), card.compute.dtype))
     recipe = block_ap.Recipe(grids, (), TRAINING, "relative", 100, card.compute)
     anchors = block_ap.anchors_of({}, start)
     state = jax.eval_shape(partial(banks.first_state, recipe), anchors, start)
 
-    # The next bank, the best candidate and plain rounding's, and what all banks share.
-    held = size_of((weights,) * placement.prefetch) + size_of((packed, packed, prior, directions))
-    solved = size_of([(start[name], packed[name]) for name in bank.kernels[:-1]])
-    own = size_of(weights)
-    scarcity = floats((count,))
+    # The bank and the next, the expert with its candidates, the layer's sums, and the next tile.
+    held = size_of((stacks,) * (1 + placement.prefetch))
+    held += size_of((weights, packed, packed, start, reading, sensitivity, tile))
+
+    def summing(add: Any, sums: Moments, *own: Any) -> tuple[Any, ...]:
+        return held, add_tile, add, terms, (), own, sums, tile
 
     def solving(grids: Any, sums: Moments, writes: bool) -> tuple[Any, ...]:
-        stacks = {name: weights[name] for name, _ in grids}
-        return solve_experts, grids, 20, card.compute.dtype, writes, True, (stacks, sums, scarcity)
+        expert = {name: weights[name] for name, _ in grids}, sums, floats((1,))
+        return held, solve_experts, grids, 20, card.compute.dtype, writes, True, expert
 
     latents = {
         name: jax.eval_shape(partial(plain_latent, grid=GRID), first[name])
@@ -103,37 +99,11 @@ def expert_steps(
             before,
             before,
         ),
-        "a bank, forward": (
-            held + own,
-            run_stage,
-            bank,
-            weights | {FIRST_EXPERT: number},
-            flows[0],
-        ),
-        "its inputs' moments": (held + own, experts.add_inputs, terms, number, reading, *flows),
-        "solving gate and up": (
-            held + own,
-            *solving(grids[:-1], reading, writes=False),
-            prior,
-            {},
-        ),
-        "its inner moments": (
-            held + solved,
-            experts.add_outputs,
-            terms,
-            Versions(weights, weights),
-            number,
-            writing,
-            *flows,
-            floats((LENGTH,)),
-        ),
-        "solving down": (
-            held + own + solved,
-            *solving(grids[-1:], writing, writes=True),
-            None,
-            {bank.kernels[-1]: directions},
-        ),
-        "Block-AP's start": (held + own, banks.first_state, recipe, anchors, start),
+        "an expert, forward": (held, gated_outputs, bank, weights, rows, tile.gates),
+        "its inputs' moments": summing(ExpertTerms.add_inputs, reading),
+        "solving gate and up": solving(grids[:-1], reading, writes=False),
+        "its inner moments": summing(ExpertTerms.add_inner, writing, Versions(weights, weights)),
+        "solving down": solving(grids[-1:], writing, writes=True),
         "Block-AP's step": (
             held,
             banks.train_step,
@@ -141,9 +111,8 @@ def expert_steps(
             recipe,
             anchors,
             weights,
-            number,
             sensitivity,
             state,
-            *flows,
+            tile,
         ),
     }

@@ -27,8 +27,8 @@ from costs import costs_of
 from random_models import QWEN3_235B, llama_config, write_random_model
 
 import jaxoff
-from jaxoff.fitting import bank, block_ap, held_out, solve, stage, streams
-from jaxoff.fitting.problems import experts, one_stream, probes, sublayers
+from jaxoff.fitting import bank, block_ap, held_out, solve, sorted_stream, stage, streams
+from jaxoff.fitting.problems import one_stream, probes, routed_layer, sublayers
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import budget, folders, scoring, spill
 
@@ -109,8 +109,9 @@ def device_peak() -> Iterator[list[int]]:
         probes: ("add_probes",),
         block_ap: ("pack_block",),
         scoring: ("_summarize",),
-        experts: ("add_inputs", "add_outputs"),
-        bank: ("train_step", "first_state", "_add_losses", "_pack_trained", "map_kernels"),
+        routed_layer: ("add_tile",),
+        sorted_stream: ("gated_outputs",),
+        bank: ("train_step", "first_state", "_pack_trained", "map_kernels"),
         held_out: ("_select_experts",),
     }
     steps = [(module, name) for module in names for name in names[module]]

@@ -10,7 +10,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import jax
-import jax.numpy as jnp
 from scorer import KINDS, windows
 from transformers import AutoTokenizer
 from trial import trial
@@ -27,7 +26,7 @@ LEFT_OUT = {
     "annealing": patch.dict(ANNEALING_STEPS, solve=0),
     "rescaling": patch.object(sublayers, "rescale_block", lambda blueprint, weights, *_: weights),
     "least squares": patch.object(
-        solve, "residual_of", lambda gram, cross, weight, _: jnp.zeros(weight.shape)
+        solve, "solve_layer", lambda weight, _, *rest: solver.solve_layer(weight, None, *rest)
     ),
     "heavy damping": patch.multiple(solver, OWN_DAMPING=0.01, MEDIAN_DAMPING=0.01),
     "attention's directions": patch.object(sublayers, "probe_directions", lambda *_: {}),

@@ -14,6 +14,7 @@ from jaxoff.quant.matmul import exact_matmul, matmul, rounded_inputs
 from jaxoff.quant.qarray import QArray
 
 MOST_DISCOUNT = 4  # a large token counts as if it were at most so many times a typical one
+_OUTLYING = 16  # times the typical token's squared error, from which on an error is an outlier
 # The sensitivity matrix is only an estimate, so this share of its diagonal is added to it.
 PLAIN_SHARE = 0.5
 
@@ -37,9 +38,38 @@ def token_weights(target: Flow, kind: Loss = "relative") -> jax.Array:
     if kind != "relative":
         return target["mask"].astype(jnp.float32)
     energy = jnp.mean(target["hidden"] ** 2, axis=-1)
-    typical = jnp.nanmedian(jnp.where(target["mask"], energy, jnp.nan), axis=-1, keepdims=True)
-    energy = jnp.minimum(energy, MOST_DISCOUNT * typical)
+    energy = jnp.minimum(energy, MOST_DISCOUNT * _typical(energy, target["mask"]))
     return jnp.where(target["mask"] & (energy > 0), 1 / energy, 0)
+
+
+def outlier_shares(energies: jax.Array, weights: jax.Array) -> jax.Array:
+    """For each token, the share of its weighted squared size that is no outlier. Most have 1.
+
+    The first token's huge activations come out a few percent off, which is more than all the other
+    tokens' errors together, and does little harm. To repair it, least squares would wreck a layer
+    for tokens that it has not seen.
+    """
+    energies *= weights
+    most = _OUTLYING * _typical(energies, weights != 0)
+    return jax.lax.stop_gradient(jnp.where(energies > most, most / (energies + 1e-30), 1))
+
+
+def without_outliers(misses: jax.Array, weights: jax.Array) -> jax.Array:
+    """[..., tokens, channels], with each token's miss cut down to what is no outlier."""
+    shares = outlier_shares(jnp.mean(misses**2, axis=-1), weights)
+    return misses * jnp.sqrt(shares)[..., None]
+
+
+def softened(errors: jax.Array, weights: jax.Array, kind: Loss) -> jax.Array:
+    """Each token's weighted error. Under the relative loss an outlier's grows by its logarithm."""
+    if kind != "relative":
+        return weights * errors
+    shares = outlier_shares(errors, weights)
+    return weights * errors * shares * (1 - jnp.log(shares + 1e-30))
+
+
+def _typical(values: jax.Array, is_real: jax.Array) -> jax.Array:
+    return jnp.nanmedian(jnp.where(is_real, values, jnp.nan), axis=-1, keepdims=True)
 
 
 def error_sums(
@@ -50,7 +80,7 @@ def error_sums(
     per_token = token_errors(
         output["hidden"], target["hidden"], target["mask"], kind, sensitivity, compute
     )
-    error = (token_weights(target, kind) * per_token).sum()
+    error = softened(per_token, token_weights(target, kind), kind).sum()
     return ErrorSums(error, target["mask"].sum(dtype=jnp.float32))
 
 

@@ -136,9 +136,11 @@ def _invert_inputs(problem: LayerProblem) -> tuple[InputHessian, dict[str, jax.A
         return inputs, {} if residual is None else dict.fromkeys(problem.weights, residual)
     gram, cross = finish_moments(problem.sums)
     residuals = {}
-    if cross is not None:
+    if cross is not None and problem.writes:
+        residuals = dict.fromkeys(problem.weights, cross)
+    elif cross is not None:
         residuals = {
-            name: residual_of(gram, cross, problem.adapted.pop(name, weight), problem.writes)
+            name: residual_of(cross, problem.adapted.pop(name, weight))
             for name, weight in problem.weights.items()
         }
     del cross  # the inversion is the peak of a wide layer's memory
@@ -151,14 +153,10 @@ def _invert_directions(problem: LayerProblem, dtype: DTypeLike, name: str) -> He
     return output_hessian(problem.directions.pop(name)).astype(dtype)
 
 
-@partial(jax.jit, static_argnums=3)
-def residual_of(gram: jax.Array, cross: jax.Array, weight: jax.Array, writes: bool) -> jax.Array:
-    """R = X^T (Y - X W), [in, out], for the wanted outputs Y.
+@jax.jit
+def residual_of(cross: jax.Array, weight: jax.Array) -> jax.Array:
+    """R = X^T (Y - X W), [in, out], for a layer that only reads, and should give Y = X_reference W.
 
-    A layer that only reads should give Y = X_reference W. Its `cross` is X^T (X_reference - X),
-    so that one small matrix serves q, k and v alike.
+    `cross` is X^T (X_reference - X), so that one small matrix serves q, k and v alike.
     """
-    weight = weight.astype(jnp.float32)
-    if writes:
-        return cross - exact_matmul(gram, weight)
-    return exact_matmul(cross, weight)
+    return exact_matmul(cross, weight.astype(jnp.float32))

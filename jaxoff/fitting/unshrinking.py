@@ -9,18 +9,22 @@ those that it was fitted to.
 import jax
 import jax.numpy as jnp
 
+from jaxoff.fitting.loss import outlier_shares
 from jaxoff.quant.qarray import QArray
 
 _MOST_GAIN = 1.25
 
 
 def overlaps(
-    exact: jax.Array, drift: jax.Array, present: jax.Array, token_weights: jax.Array
+    exact: jax.Array,
+    drift: jax.Array,
+    present: jax.Array,
+    weights: jax.Array,
+    gates: jax.Array | int = 1,
 ) -> jax.Array:
-    """[2]: the exact branch's overlap with the target, `exact + drift`, and with
-    the present one.
-    """
-    weighted = exact * token_weights[..., None]
+    """[2]: the exact branch's overlaps with the target, `exact + drift`, and the present one."""
+    sizes = jnp.mean(exact**2 + drift**2 + present**2, axis=-1)
+    weighted = exact * (weights * outlier_shares(sizes, weights) * gates**2)[..., None]
     return jnp.stack([((exact + drift) * weighted).sum(), (present * weighted).sum()])
 
 

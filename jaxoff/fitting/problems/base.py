@@ -33,8 +33,8 @@ class LayerProblem:
             comes, so that a mapping can read them one at a time.
         sums: as `add_moments` or `add_to_sketch` leaves them.
         scarcity: of the tokens that were summed, as `scarcity_of` gives it.
-        writes: the targets of the sums are the layer's wanted outputs. Otherwise they are how far
-            its inputs are from those at full precision.
+        writes: the targets of the sums are what the layer's outputs miss. Otherwise they are how
+            far its inputs are from those at full precision.
         directions: by kernel, G, [out, out] or the blocks on its diagonal: the moments of the
             gradient of its output. For a kernel without them, all directions count alike.
         adapted: by kernel, its sum with the adapter that stands beside it, if one does.

@@ -16,12 +16,20 @@ import jax.numpy as jnp
 from jaxoff.core.compute import Compute
 from jaxoff.core.config import Loss
 from jaxoff.fitting import block_ap
-from jaxoff.fitting.loss import Sensitivity, output_distance, relative_distance, token_errors
+from jaxoff.fitting.loss import (
+    Sensitivity,
+    output_distance,
+    relative_distance,
+    softened,
+    token_errors,
+    without_outliers,
+)
 from jaxoff.fitting.problems.moments import Moments, add_moments
 from jaxoff.fitting.unshrinking import overlaps
 from jaxoff.models.names import Leaves, bias_of, kernel_of
 from jaxoff.models.parts.experts import ExpertsSpec
 from jaxoff.models.parts.sublayer import Terms
+from jaxoff.quant.matmul import matmul, values_of
 
 
 class Versions(NamedTuple):
@@ -61,24 +69,29 @@ class ExpertTerms:
     def add_inner(self, total: Moments, versions: Versions, tile: Tile) -> Moments:
         """The moments for the layer that writes."""
         inner = self.spec.inner(self.compute, versions.current, tile.inputs)
-        target = self._target(versions.original, tile) - self._bias(versions.original)
-        return self._add_terms(total, Terms(inner, target, tile.weights * tile.gates**2))
+        wanted = self.spec.inner(self.compute, versions.original, self._exact_inputs(tile))
+        writer = values_of(versions.original[kernel_of(self.spec.layers[-1])])
+        misses = matmul(wanted - inner, writer, self.compute) + self._drift(tile)
+        misses = without_outliers(misses, self._real_weights(tile))
+        return self._add_terms(total, Terms(inner, misses, tile.weights * tile.gates**2))
 
     def add_loss(
         self, sensitivity: Sensitivity, total: jax.Array, versions: Versions, tile: Tile
     ) -> jax.Array:
         target = jax.lax.stop_gradient(self._target(versions.original, tile))
         output = self.spec.output(self.compute, versions.current, tile.inputs)
-        counts = tile.weights * tile.gates**2
-        errors = token_errors(output, target, counts, self.loss, sensitivity, self.compute)
-        return total + (counts * errors).sum()
+        weights = self._real_weights(tile)
+        errors = token_errors(output, target, weights, self.loss, sensitivity, self.compute)
+        return total + (tile.gates**2 * softened(errors, weights, self.loss)).sum()
 
     def add_overlaps(self, total: jax.Array, versions: Versions, tile: Tile) -> jax.Array:
         """[2], for `unshrink`."""
         bias = self._bias(versions.original)
         wanted = self.spec.output(self.compute, versions.original, self._exact_inputs(tile)) - bias
         present = self.spec.output(self.compute, versions.current, tile.inputs) - bias
-        return total + overlaps(wanted, self._drift(tile), present, tile.weights * tile.gates**2)
+        return total + overlaps(
+            wanted, self._drift(tile), present, self._real_weights(tile), tile.gates
+        )
 
     def layer_errors(self, versions: Versions, tile: Tile | None) -> dict[str, Leaves]:
         """The report's, by each kernel of `versions.current`, which are packed."""
@@ -117,6 +130,10 @@ class ExpertTerms:
     def _add_terms(self, total: Moments, terms: Terms) -> Moments:
         """Each device has its expert whole, so the sums have one part."""
         return add_moments(total, jax.tree.map(lambda each: each[None], terms), self.compute)
+
+    def _real_weights(self, tile: Tile) -> jax.Array:
+        """0 for the tokens that only fill the tile."""
+        return jnp.where(tile.gates != 0, tile.weights, 0)
 
     def _target(self, original: Leaves, tile: Tile) -> jax.Array:
         exact = self.spec.output(self.compute, original, self._exact_inputs(tile))

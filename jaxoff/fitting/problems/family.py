@@ -7,6 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxoff.data.samples import Samples
+from jaxoff.fitting.loss import without_outliers
 from jaxoff.fitting.problems.base import LayerProblem
 from jaxoff.fitting.problems.head_sensitivity import measure_head_sensitivity
 from jaxoff.fitting.problems.moments import Sketch, Sums, add_moments, add_to_sketch
@@ -115,17 +116,17 @@ def add_posed(
     """Add a batch to the problems of that number in that sublayer. It is what they `pose` from."""
     sublayer = bind_sharded(blueprint, weights).sublayers()[index]
     posed = sublayer.problems[number]
-    all_terms = jax.tree.map(partial(split_tokens, parts=len(all_sums[0][0])), posed.pose(*batch))
     added: list[Sums] = []
-    for layers, sums, terms in zip(posed.layers, all_sums, all_terms, strict=True):
-        if not isinstance(sums, Sketch):
-            added.append(add_moments(sums, terms, blueprint.compute))
-            continue
-        if sums.residual is not None:
+    for layers, sums, terms in zip(posed.layers, all_sums, posed.pose(*batch), strict=True):
+        if posed.writes:
             kernel = blueprint.adapted_kernel(weights, kernel_of(layers[0]))
             misses = terms.target - matmul(terms.inputs, kernel, blueprint.compute)
-            terms = terms._replace(target=misses)
-        added.append(add_to_sketch(sums, terms, blueprint.compute))
+            terms = terms._replace(target=without_outliers(misses, terms.token_weights))
+        terms = jax.tree.map(partial(split_tokens, parts=len(sums[0])), terms)
+        if isinstance(sums, Sketch):
+            added.append(add_to_sketch(sums, terms, blueprint.compute))
+        else:
+            added.append(add_moments(sums, terms, blueprint.compute))
     return added
 
 

@@ -24,7 +24,7 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.parts.sublayer import Terms
 from jaxoff.models.stage import Blueprint
 from jaxoff.parallel.moves import fetch_whole
-from jaxoff.quant.matmul import exact_matmul, values_of
+from jaxoff.quant.matmul import values_of
 from jaxoff.quant.qarray import QArray, round_to_nearest
 from jaxoff.quant.solver import scarcity_of
 from jaxoff.runtime.run import Walk
@@ -189,7 +189,7 @@ def _add_batch(
     if writes:
         # It aims at the full-precision output, and so also repairs the stream's drift.
         drift = as_rows([as_tokens(exact_output)["hidden"] - output])
-        target = exact_matmul(inputs, exact[name]) + drift
+        target = drift
     else:
         target = as_rows(exact_taps.inputs[name]) - inputs
     terms = Terms(inputs[None], target[None], jnp.ones((1, len(inputs))))
