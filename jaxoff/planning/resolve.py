@@ -49,7 +49,7 @@ def resolve(
         source=_source_of(architecture, method, workload),
         workload=workload,
         seed=cfg.seed,
-        identity=_identity(cfg, effort, layers, workload, architecture.width),
+        identity=_identity(cfg, effort, layers, workload, architecture),
         settings=cfg.settings(),
         stream_width=architecture.width,
         weighing=_weighing(architecture, layers, method, effort, workload, cfg.training.rows),
@@ -112,11 +112,11 @@ def _weighing(
 
 
 def _identity(
-    cfg: Config, effort: Effort, layers: LayerGrids, workload: Workload, width: int
+    cfg: Config, effort: Effort, layers: LayerGrids, workload: Workload, architecture: Architecture
 ) -> tuple[object, ...]:
     choices = layers.choices
     grids = {layer: describe_grid(grid) for layer, grid in layers.grids.items()}
-    training = describe_training(cfg.training, width)
+    training = describe_training(cfg.training, architecture.width)
     identity: list[object] = [
         [grids, None if choices is None else [choices.sets, choices.budget]],
         [cfg.chosen_method, training, cfg.seed, workload.identity],
@@ -127,4 +127,8 @@ def _identity(
         identity.append([choices.sets, choices.labels, choices.cost.tolist()])
     if effort.annealing_steps is not None:
         identity.append([effort.annealing_steps, str(effort.second_stream_from), effort.weighed])
+    if architecture.chain.experts and cfg.chosen_method != "rtn":
+        identity.append(
+            "experts without outliers"
+        )  # blocks that were fitted to those may be wrecked
     return tuple(identity)
