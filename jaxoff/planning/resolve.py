@@ -107,6 +107,9 @@ def _weighing(
         solved_tables = tuple(tables_in(architecture.chain, layers.grids))
     if choices is None and not solved_tables:
         return None
+    if architecture.chain.experts:
+        # Each batch has a gradient for all the experts, however few tokens they get.
+        rows = max(rows, min(method.rows, effort.weighed // 2))
     wanted = effort.weighed * math.ceil(_WEIGHED_LENGTH / workload.length)
     return Weighing(choices, solved_tables, min(workload.count, wanted), rows, method.solves)
 
