@@ -9,7 +9,7 @@ from jaxoff.core.plots import draw_sizes
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.base import Format
 from jaxoff.formats.card import as_markdown, card_opening, markdown_table
-from jaxoff.formats.lone_file import editable_names
+from jaxoff.formats.lone_file import names_beside
 from jaxoff.formats.record import CARD, RECORD
 from jaxoff.models.assets import published_name
 from jaxoff.models.params import Params
@@ -43,7 +43,7 @@ def write_ladder_card(
             f"![Each file's held-out KL against its size]({PLOT})",
         ]
     example = ladder.sizes[len(ladder.sizes) // 2]
-    for usual, own in editable_names(example.stem, chosen).items():
+    for usual, own in names_beside(example.stem, chosen).items():
         caveats = [caveat.replace(f" {usual}`", f" {own}`") for caveat in caveats]
     paragraphs += [
         "## Which file",

@@ -1,22 +1,27 @@
 """Routed experts are fitted from tokens that are sorted once a block."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import jaxoff
-import jaxoff_torch
 from jaxoff import JaxoffError, Offload, Parallel
 from jaxoff.core import effort
+from jaxoff.core.compute import Compute
+from jaxoff.fitting.problems.expert_terms import ExpertTerms, Tile, Versions
+from jaxoff.fitting.problems.moments import Moments
+from jaxoff.fitting.solve import solve_experts
 from jaxoff.fitting.sorted_stream import SortedStream
-from jaxoff.models.names import flatten
+from jaxoff.models.names import flatten, kernel_of
 from jaxoff.parallel.experts import in_turns
 from jaxoff.parallel.submesh import submeshes_of
+from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.runtime.rows import TokenRows
 from jaxoff.runtime.store import Store
 from jaxoff.runtime.walk import run_stage
 from tests.jobs.test_experts import DATA, GRID, kl_of
-from tests.tiny import assert_same_leaves, quantized, relative_error, rounded, tiny_model
+from tests.tiny import assert_same_leaves, quantized, relative_error, rounded
 
 
 @pytest.fixture
@@ -76,22 +81,30 @@ def test_rows_on_disk_leave_no_file_and_name_a_folder_that_fails(tmp_path):
         TokenRows(5, 3, np.float32, tmp_path / "gone")
 
 
-@torch.no_grad()
-def test_a_token_with_huge_activations_does_not_wreck_the_expert_that_makes_them():
-    """One inner channel of each expert fires on one rare token, as real ones do on a first token."""
-    model = tiny_model("mixtral", num_hidden_layers=1)
-    rare = 3
-    table = model.model.embed_tokens.weight
-    table[:, 0] = 0
-    table[rare, 0] = 10 * table.std() * table.shape[1] ** 0.5
-    experts = model.model.layers[0].mlp.experts
-    experts.gate_up_proj[:, :, 0] = 0
-    experts.gate_up_proj[:, [0, experts.gate_up_proj.shape[1] // 2], 0] = 30
-    params = jaxoff_torch.from_torch(model)
-    result = quantized(params, method="solve", **GRID)
-    layers = result.report.blocks[0].layers
-    assert (DATA == rare).any()
-    assert max(own["error"] for name, own in layers.items() if name.endswith("w2")) < 0.5
+def test_tokens_with_huge_activations_do_not_wreck_the_expert_that_makes_them(mixtral):
+    """One inner channel fires on a few tokens, and is a tenth off in the quantized stream."""
+    spec = mixtral.chain.experts
+    width, inner = mixtral.architecture.width, spec.mlp_width
+    random = np.random.default_rng(0)
+    gate, up = random.standard_normal((2, width, inner), np.float32) / width**0.5
+    down = random.standard_normal((inner, width), np.float32)
+    gate[0] = up[0] = np.arange(inner) == 0
+    inputs = random.standard_normal((512, width), np.float32)
+    exact = inputs + 0.1 * random.standard_normal(inputs.shape, np.float32)
+    inputs[:8, 0] = 100
+    exact[:8, 0] = 100 + 5 * random.standard_normal(8)
+    weights = dict(zip(map(kernel_of, spec.layers), (gate, up, down), strict=True))
+    ones = np.ones(len(inputs), np.float32)
+    sums = ExpertTerms(spec, Compute(), "relative").add_inner(
+        Moments(jnp.zeros((1, inner, inner)), jnp.zeros((1, inner, width))),
+        Versions(weights, weights),
+        Tile(inputs, ones, ones, exact),
+    )
+    expert = jax.tree.map(lambda each: each[None], ({"down": down}, sums, np.float32(1)))
+    grids = (("down", IntGrid(4, 32, False, "float32")),)
+    kernels, _ = solve_experts(grids, 8, jnp.float32, True, False, expert)
+    solved = jax.tree.map(lambda part: part[0], kernels["down"]).dequantize()
+    assert np.linalg.norm(solved - down) < 0.2 * np.linalg.norm(down)
 
 
 @pytest.mark.slow
@@ -103,5 +116,6 @@ def test_one_stream_beats_rounding(folder_of, monkeypatch, family):
     params = jaxoff.load(folder_of(family))
     result = quantized(params, effort="fast", **GRID)
     assert not result.report.spec["second_stream"]
-    assert sum(result.report.blocks[-1].routing["tokens"]) == 2 * DATA[6:].size
+    per_token = params.chain.experts.routing.per_token
+    assert sum(result.report.blocks[-1].routing["tokens"]) == per_token * DATA[6:].size
     assert kl_of(result, params) < 0.9 * kl_of(rounded(params, bits=3, group_size=32), params)

@@ -97,7 +97,8 @@ def test_llama_cpp_drafts_with_it(tmp_path):
     params = jaxoff.load(with_predictor("qwen3_5_moe_text", tmp_path / "source"))
     file = jaxoff.export(rounded(params, **PACKED), tmp_path / "my.gguf")
     command = ["llama-cli", "-m", file, "-p", "Hello", "-n", "8", "-st", "-t", "1", "-v"]
-    command += ["--ignore-eos", "--spec-type", "draft-mtp", "-md", tmp_path / "mtp-my.gguf"]
+    command += ["--grammar", "root ::= [a-z]{200}"]  # the program fails on bytes that are no text
+    command += ["--spec-type", "draft-mtp", "-md", tmp_path / "mtp-my.gguf"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     assert re.search(r"#gen drafts = +[1-9]", done.stderr + done.stdout)
 

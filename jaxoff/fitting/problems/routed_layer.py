@@ -51,7 +51,7 @@ class RoutedLayer:
         if sums_inputs:
             zeros = partial(np.zeros, (1, self.width, self.width), np.float32)
             cross = zeros() if self.has_second_stream else None
-            self.input_sums = self.submesh.whole(Moments(zeros(), cross))
+            self.input_sums = Moments(*self.submesh.whole((zeros(), cross)))
         self._streams = streams
         self._weights = np.zeros(tokens_in(streams.reference), np.float32)
         self._drift = streams.quantized.rows(
