@@ -1,6 +1,4 @@
-"""The tensors that an export only passes on: other towers, and layers that predict
-further tokens.
-"""
+"""The tensors that jaxoff does not run: other towers, and layers that predict further tokens."""
 
 from typing import Any
 
