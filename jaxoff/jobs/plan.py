@@ -74,6 +74,8 @@ class Plan(Summarized):
     @property
     def shares_solves(self) -> bool:
         """Whether, in a ladder, it would share its blocks' moments and kernels with other sizes."""
+        if self.placement.experts_per_group:
+            return False
         return self.spec["annealing_steps"] is not None and not self.spec["second_stream"]
 
     def summary(self) -> dict[str, str]:
