@@ -1,7 +1,8 @@
 """Where the KL of a quantized mixture of experts comes from, in PyTorch.
 
-Each part is put into the full-precision model by itself. Give an export of `--effort fast
---format dense`, since at other efforts a layer also makes up for those before it.
+Each part of a dense export is put into the full-precision model by itself. With two streams a layer
+also makes up for those before it, so the parts do not add up. The figures are those of the median
+window, since a part by itself can break one.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from scorer import KINDS, open_model, windows
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jaxoff.formats.record import read_record
 
@@ -57,13 +58,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="as texts.py fills it")
     parser.add_argument("model")
     parser.add_argument("export", type=Path)
-    parser.add_argument("--scored", type=int, default=4, help="windows of each text")
+    parser.add_argument("--scored", type=int, default=3, help="windows of each text")
     args = parser.parse_args()
     # The operands of products are rounded, which is far finer than the grids in question.
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     paths = (args.folder / "report" / f"{kind}.txt" for kind in KINDS)
     tokens = torch.tensor(np.vstack([windows(tokenizer, path, args.scored) for path in paths]))
+    exact, quantized = (
+        AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).state_dict()
+        for source in (args.model, args.export)
+    )
     model = open_model(args.model)
     router_inputs = {}
     with at_routers(model, router_inputs.__setitem__):
@@ -71,16 +76,15 @@ def main() -> None:
 
     def print_kl(label: str) -> None:
         by_token = (reference.exp() * (reference - predictions(model, tokens))).sum(-1)
-        kls = by_token.reshape(len(KINDS), -1).mean(1)
+        kls = np.median(by_token.mean(1).reshape(len(KINDS), -1), axis=1)
         print("|", label, "|", " | ".join(f"{kl:.3f}" for kl in kls), "|", flush=True)
 
     _, report = read_record(args.export)
     counts = np.array([block.routing["tokens"] for block in report.blocks])
     print("| quantized |", " | ".join(KINDS), "|\n" + "|---" * (1 + len(KINDS)) + "|")
-    for label, weights in parts_of(
-        model.state_dict(), open_model(args.export).state_dict(), counts
-    ):
-        model.load_state_dict(weights, assign=True)
+    for label, weights in parts_of(exact, quantized, counts):
+        model.load_state_dict(weights)
+        del weights
         print_kl(label)
     with at_routers(model, lambda router, _: router_inputs[router]):
         print_kl("all, with the full-precision routes and gates")
