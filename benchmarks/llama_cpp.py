@@ -1,4 +1,7 @@
-"""llama.cpp's programs, as a peer and as the scorer of GGUF files. They must be on the PATH."""
+"""llama.cpp's programs, as a peer and as the scorer of GGUF files. They must be on the PATH.
+
+For a mixture of experts, build them for the CPU: conda-forge's are very slow there.
+"""
 
 import json
 import os
