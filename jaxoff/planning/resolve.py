@@ -131,7 +131,6 @@ def _identity(
     if effort.annealing_steps is not None:
         identity.append([effort.annealing_steps, str(effort.second_stream_from), effort.weighed])
     if architecture.chain.experts and cfg.chosen_method != "rtn":
-        identity.append(
-            "experts without outliers"
-        )  # blocks that were fitted to those may be wrecked
+        # Blocks that were fitted to outliers may be wrecked, so no job goes on from them.
+        identity.append("experts without outliers")
     return tuple(identity)
