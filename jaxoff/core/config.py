@@ -215,6 +215,11 @@ class Config(Settings):
         "rtn needs no data. block_ap solves, then trains. auto: the effort's.",
         choices=("auto", "rtn", "solve", "block_ap"),
     )
+    engine: str = setting(
+        "auto",
+        "What runs the model. auto: Flax for a built-in family, and else its own PyTorch code.",
+        choices=("auto", "torch"),
+    )
     e2e_epochs: int | Auto = setting(
         "auto",
         "Of distilling the whole model on fresh samples, after the blocks. auto: the effort's.",

@@ -9,7 +9,8 @@ from jaxoff.data.records import Message
 from jaxoff.data.samples import Samples
 from jaxoff.data.templates import QUESTION, ChatTemplate, calling
 from jaxoff.models.assets import GENERATION_CONFIG
-from jaxoff.models.params import Params, special_tokens
+from jaxoff.models.params import Params
+from jaxoff.models.text_model import special_tokens
 
 _ANSWER: Message = {"role": "assistant", "content": "ANSWERMARKER"}
 _THOUGHTS = dict.fromkeys(("thinking", "reasoning", "reasoning_content"), "THOUGHTMARKER")

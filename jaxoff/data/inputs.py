@@ -8,17 +8,18 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
-from jaxoff.models.params import Params, decoder_start, special_tokens
+from jaxoff.models.params import Params
 from jaxoff.models.positions import Positions
 from jaxoff.models.tasks import COLUMNS, IGNORED, Batch
+from jaxoff.models.text_model import TextSide, decoder_start, special_tokens
 
 
-def check_token_ids(ids: np.ndarray, architecture: Architecture, holder: str) -> None:
-    outside = ids[(ids < 0) | (ids >= architecture.vocab_size)]
+def check_token_ids(ids: np.ndarray, model: Architecture | TextSide, holder: str) -> None:
+    outside = ids[(ids < 0) | (ids >= model.vocab_size)]
     if outside.size:
         raise JaxoffError(
             f"{holder} has the token id {outside.flat[0]}, and the model's ids are 0 to "
-            f"{architecture.vocab_size - 1}. Use this model's tokenizer."
+            f"{model.vocab_size - 1}. Use this model's tokenizer."
         )
 
 

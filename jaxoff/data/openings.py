@@ -17,7 +17,7 @@ from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.phrases import CODE, LANGUAGES, PROSE
 from jaxoff.data.templates import QUESTION
 from jaxoff.data.tokenizing import Encoder
-from jaxoff.models.params import Params, first_token
+from jaxoff.models.text_model import TextModel, first_token
 
 # In turn, so that any number of samples has about these shares.
 _KINDS = (
@@ -39,18 +39,20 @@ class Opening(NamedTuple):
     tokens: list[int]
 
 
-def draw_openings(params: Params, count: int, length: int, seed: Sequence[int]) -> list[Opening]:
+def draw_openings(
+    model: TextModel, count: int, length: int, seed: Sequence[int], with_tokenizer: bool = True
+) -> list[Opening]:
     """Each has up to half of `length` tokens.
 
     With a chat template, every third begins a user's turn.
     """
     generator = np.random.default_rng(seed)
-    first = first_token(params)
-    vocabulary = params.architecture.vocab_size
+    first = first_token(model)
+    vocabulary = model.text_side.vocab_size
     phrases: dict[str, Iterator[list[int]]] = {}
     start = [first]
     chat = []
-    if encoder := _encoder_of(params):
+    if with_tokenizer and (encoder := _encoder_of(model)):
         vocabulary = min(vocabulary, len(encoder.tokenizer))
         start = encoder.prompt("")
         chat = _user_turn(encoder)
@@ -75,7 +77,7 @@ def draw_openings(params: Params, count: int, length: int, seed: Sequence[int]) 
             if kind in phrases
             else [int(generator.integers(vocabulary))] * (kind != "document")
         )
-        tokens = [token for token in (*before, *own) if token < params.architecture.vocab_size] or [
+        tokens = [token for token in (*before, *own) if token < model.text_side.vocab_size] or [
             first
         ]
         openings.append(Opening(kind, tokens[: length // 2]))
@@ -98,9 +100,9 @@ def keep_most_varied(rows: np.ndarray, kinds: Sequence[str], count: int) -> np.n
     return rows[kept]
 
 
-def _encoder_of(params: Params) -> Encoder | None:
+def _encoder_of(model: TextModel) -> Encoder | None:
     try:
-        return Encoder(params) if params.assets.tokenizer is not None else None
+        return Encoder(model) if model.assets.tokenizer is not None else None
     except JaxoffError as error:
         warnings.warn(
             f"{error} The model's own text starts from random tokens instead.",

@@ -10,8 +10,8 @@ import numpy as np
 from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.tokenizing import Example
 from jaxoff.data.windows import context_hashes
-from jaxoff.models.params import Params, decoder_start, first_token
 from jaxoff.models.tasks import IGNORED, Batch
+from jaxoff.models.text_model import TextModel, decoder_start, first_token
 
 _ROWS_AT_ONCE = 1024
 
@@ -21,15 +21,15 @@ class Samples:
     columns: Batch
 
     @classmethod
-    def of(cls, examples: Sequence[Example], params: Params) -> "Samples":
+    def of(cls, examples: Sequence[Example], model: TextModel) -> "Samples":
         prompts = [example.prompt for example in examples]
         targets = [example.target for example in examples]
         labels = [
             example.target if example.labels is None else example.labels for example in examples
         ]
-        batch = params.chain.task.batch_of(prompts, targets, labels, decoder_start(params))
+        batch = model.text_side.task.batch_of(prompts, targets, labels, decoder_start(model))
         for ids in (batch["input_ids"], batch["labels"][batch["labels"] != IGNORED]):
-            check_token_ids(ids, params.architecture, "The data")
+            check_token_ids(ids, model.text_side, "The data")
         return cls(batch)
 
     def __len__(self) -> int:
@@ -145,7 +145,7 @@ class Split:
 class OwnText:
     """What the model is yet to write: `count` texts, of which the most varied are kept."""
 
-    writer: Params  # for its tokenizer and its first token, so it may be shapes alone
+    writer: TextModel  # for its tokenizer and its first token, so it may be shapes alone
     count: int
     kept: int
     length: int

@@ -15,8 +15,8 @@ from jaxoff.data.samples import Samples
 from jaxoff.data.sources import Data, read_records
 from jaxoff.data.tokenizing import Encoder, Example, split_text
 from jaxoff.data.windows import choose_windows
-from jaxoff.models.params import Params
 from jaxoff.models.positions import Positions
+from jaxoff.models.text_model import TextModel
 
 # More than any tokenizer needs for a token of prose, so that a passage fills at least one window.
 _CHARACTERS_PER_TOKEN = 8
@@ -47,7 +47,7 @@ class Draw:
 
 
 def select_samples(
-    params: Params,
+    model: TextModel,
     data: Data,
     samples: Any,
     seq_len: Any,
@@ -61,15 +61,15 @@ def select_samples(
 
     Without `default_samples`, "auto" takes all of the data.
     """
-    encoder = encoder or Encoder(params)
+    encoder = encoder or Encoder(model)
     draw = draw_examples(
-        params, data, samples, seq_len, seed, default_samples, default_length, encoder
+        model, data, samples, seq_len, seed, default_samples, default_length, encoder
     )
-    return Selection(samples_of(draw, params, data, seed), draw.are_ids)
+    return Selection(samples_of(draw, model, data, seed), draw.are_ids)
 
 
 def draw_examples(
-    params: Params,
+    model: TextModel,
     data: Data,
     samples: Any,
     seq_len: Any,
@@ -81,9 +81,9 @@ def draw_examples(
     """The first half of `select_samples`, which warns of nothing."""
     count = default_samples if samples == "auto" else samples
     length = (
-        min(default_length, params.architecture.positions.trained) if seq_len == "auto" else seq_len
+        min(default_length, model.text_side.positions.trained) if seq_len == "auto" else seq_len
     )
-    check_length(params.architecture.positions, length, "seq_len")
+    check_length(model.text_side.positions, length, "seq_len")
     omissions = Omissions()
     records = omissions.sift(read_records(data, length, count and count * _ITEMS_PER_SAMPLE))
     first = list(islice(records, 1))
@@ -133,12 +133,12 @@ def draw_examples(
     return Draw(examples, encoder.row_length(length), are_ids, omissions, unusable)
 
 
-def samples_of(draw: Draw, params: Params, data: Data, seed: int) -> Samples:
+def samples_of(draw: Draw, model: TextModel, data: Data, seed: int) -> Samples:
     """Pad the examples, and tell the user what they lack of the data."""
     draw.omissions.warn()
     examples = draw.examples
     if examples:
-        prompt_apart = not params.chain.task.continues_prompt
+        prompt_apart = not model.text_side.task.continues_prompt
         examples = choose_windows(examples, draw.length, seed, prompt_apart)
     usable = [example for example in examples if example.is_of_use]
     if not usable:
@@ -152,10 +152,8 @@ def samples_of(draw: Draw, params: Params, data: Data, seed: int) -> Samples:
         message = f"{unusable} of the data's samples have no token to predict, and are skipped."
         warnings.warn(message, JaxoffWarning, stacklevel=1)
     data.limits.check_tokens(len(usable) * max(example.size for example in usable))
-    selected = Samples.of(usable, params)
-    check_length(
-        params.architecture.positions, selected.length, "The length of the data's token ids"
-    )
+    selected = Samples.of(usable, model)
+    check_length(model.text_side.positions, selected.length, "The length of the data's token ids")
     return selected
 
 

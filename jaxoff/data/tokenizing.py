@@ -27,8 +27,8 @@ from jaxoff.data.records import (
 )
 from jaxoff.data.templates import ChatTemplate
 from jaxoff.models.assets import MODULES
-from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, Ids
+from jaxoff.models.text_model import TextModel
 
 _WINDOWS_AT_EACH_END = 16  # of a long example, so much is kept to choose from
 _TOO_LONG = f"Only {MOST_CHARACTERS:,} characters of a chat or a pair are tokenized."
@@ -80,20 +80,20 @@ class Example:
 class Encoder:
     """A model's way with text. The tokenizer is loaded only if text comes."""
 
-    def __init__(self, params: Params) -> None:
-        self._params = params
-        self._prompt_apart = not params.chain.task.continues_prompt
+    def __init__(self, model: TextModel) -> None:
+        self._model = model
+        self._prompt_apart = not model.text_side.task.continues_prompt
         # What is not continued gets the tokenizer's closing tokens, at which an embedding or a
         # label is often read.
         self._closes = (
             self._prompt_apart
-            or not params.architecture.head.predicts_tokens
-            or MODULES in params.assets.files
+            or not model.text_side.predicts_tokens
+            or MODULES in model.assets.files
         )
 
     @property
     def tokenizer(self) -> Any:
-        return self._params.assets.required_tokenizer()
+        return self._model.assets.required_tokenizer()
 
     def plain(self, text: str) -> list[int]:
         # JSON can spell half a surrogate pair, which it refuses.
@@ -165,7 +165,7 @@ class Encoder:
                 case Chat():
                     yield from self._chat_examples(record, row_length)
                 case Tokens(labels=labels) if (
-                    labels is None or not self._params.architecture.head.predicts_tokens
+                    labels is None or not self._model.text_side.predicts_tokens
                 ):
                     ids = self._real_ids(record)
                     step = seq_len if cut_ids else max(len(ids), 1)
@@ -238,14 +238,14 @@ class Encoder:
 
     def _real_ids(self, record: Tokens) -> np.ndarray:
         ids = record.ids if record.mask is None else record.ids[record.mask != 0]
-        check_token_ids(ids, self._params.architecture, record.where)
+        check_token_ids(ids, self._model.text_side, record.where)
         return ids
 
     def _labelled_example(self, record: Tokens, limit: int) -> Example:
         ids = self._real_ids(record)
         labels = token_ids(record.labels, record.where)
         check_token_ids(
-            labels[labels != IGNORED], self._params.architecture, f"{record.where} under 'labels'"
+            labels[labels != IGNORED], self._model.text_side, f"{record.where} under 'labels'"
         )
         if self._prompt_apart:
             target = labels[labels != IGNORED]

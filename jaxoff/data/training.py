@@ -42,7 +42,7 @@ class TrainingEncoder(Encoder):
 
     @cached_property
     def endings(self) -> Endings:
-        return Endings(self._params, self.template)
+        return Endings(self._model, self.template)
 
     def shortened(self, example: Example, length: int) -> Iterator[Example]:
         """A text goes on in further windows, and anything else is cut off."""

@@ -16,7 +16,7 @@ from jaxoff.core.events import Progress, Task
 from jaxoff.data.openings import Opening, draw_openings, keep_most_varied
 from jaxoff.data.samples import OwnText, Samples, Workload
 from jaxoff.data.tokenizing import Example
-from jaxoff.models.params import Params, without_tokenizer
+from jaxoff.models.params import Params
 from jaxoff.models.tasks import pad_rows
 from jaxoff.runtime import folders
 from jaxoff.runtime.decoding import decode
@@ -59,8 +59,7 @@ def all_samples(
         return workload.given
     assert writing is not None
     has_tokenizer = writing.run.machine.may_load_tokenizer
-    opener = own.writer if has_tokenizer else without_tokenizer(own.writer)
-    openings = draw_openings(opener, own.count, own.length, [seed, own.draw])
+    openings = draw_openings(own.writer, own.count, own.length, [seed, own.draw], has_tokenizer)
 
     def from_kept_text(first: int) -> Entry:
         identity = [writer.digest, seed, own.count, has_tokenizer, *own.identity]
@@ -77,9 +76,16 @@ def all_samples(
     else:
         # The job has its own copy, so that it can go on whatever becomes of the kept one.
         texts = _texts_in(journal, own.count, from_kept_text)
+    return with_own_texts(workload, texts, openings)
+
+
+def with_own_texts(workload: Workload, texts: np.ndarray, openings: Sequence[Opening]) -> Samples:
+    """The given samples, and those that are joined from the most varied of the `texts`."""
+    own = workload.own
+    assert own is not None
     varied = keep_most_varied(texts, [opening.kind for opening in openings], own.kept)
     joined = varied.reshape(workload.written, -1)[:, : workload.length]
-    written = Samples.of([Example([], row) for row in joined], writer.params)
+    written = Samples.of([Example([], row) for row in joined], own.writer)
     return written if workload.given is None else workload.given.joined(written)
 
 

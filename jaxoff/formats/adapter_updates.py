@@ -5,7 +5,8 @@ token.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
@@ -14,11 +15,8 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import pieces, read_mapped
 from jaxoff.formats.adapter_config import MERGE_IN_PEFT
-from jaxoff.formats.expert_layouts import split_experts
 from jaxoff.formats.peft import Adapter, without_wrappers
-from jaxoff.models.architecture import Architecture
 from jaxoff.models.head import HEAD
-from jaxoff.models.names import is_kernel_name, kernel_of, torch_name
 
 IS_THIS_THE_BASE = "Is this the base that it was trained on?"
 _WAS_SHARDED = "It was probably saved from a sharded model; save it again."
@@ -32,7 +30,6 @@ _MAGNITUDE = "lora_magnitude_vector"
 _SHIFT = "lora_B.bias"
 # The parameters of a module that `target_parameters` may name, in the order that PEFT wraps them.
 _PARAMETERS = ("gate_up_proj", "down_proj", "weight")
-_STACK = re.compile(r"(.*)\.(gate_up|down)_proj")
 
 
 @dataclass
@@ -59,7 +56,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class _Stack:
+class Stack:
     """The factors for one stack of routed experts, as PEFT has them.
 
     Attributes:
@@ -74,33 +71,31 @@ class _Stack:
     outputs: int
 
 
-def read_updates(
-    adapter: Adapter, architecture: Architecture, towers: Collection[str]
-) -> dict[str, Update]:
-    """The updates by the name of a leaf, or of one of the other `towers`' tensors."""
-    if not adapter.tensors:
-        raise JaxoffError(f"{adapter.name} holds no tensors. {_WAS_SHARDED}")
-    for name, tensor in adapter.tensors.items():
-        _check_values(adapter, name, tensor)
-    return _Reader(adapter, architecture, towers).read()
+class UpdateReader(ABC):
+    """A subclass knows a model's tensors."""
 
-
-class _Reader:
-    def __init__(
-        self, adapter: Adapter, architecture: Architecture, towers: Collection[str]
-    ) -> None:
+    def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._architecture = architecture
-        self._towers = {_tower_key(name): name for name in towers}
-        self._leaves = {torch_name(name): name for name in architecture.chain.shapes}
-        if architecture.head.predicts_tokens:
-            self._leaves[torch_name(HEAD)] = HEAD
-        for name in architecture.names.embedding_copies:
-            self._leaves[name] = architecture.embedding
         self._updates: dict[str, Update] = {}
-        self._stacks: list[_Stack] = []
+        self._stacks: list[Stack] = []
+
+    @abstractmethod
+    def _find(self, name: str) -> str:
+        """The key of the update for the tensor that has this name in the adapter."""
+
+    @abstractmethod
+    def _is_kept_as_kernel(self, target: str) -> bool:
+        """Whether PyTorch has this weight as [in, out], as it has GPT-2's."""
+
+    def _stack_named(self, parameter: str) -> Stack | None:
+        """Returns None unless the parameter is a stack of routed experts that can be merged."""
+        return None
 
     def read(self) -> dict[str, Update]:
+        if not self._adapter.tensors:
+            raise JaxoffError(f"{self._adapter.name} holds no tensors. {_WAS_SHARDED}")
+        for name, tensor in self._adapter.tensors.items():
+            _check_values(self._adapter, name, tensor)
         wrappers: dict[str, dict[str, np.ndarray]] = {}
         for name, tensor in self._adapter.parts.items():
             if added := _ADDED.fullmatch(name):
@@ -113,20 +108,16 @@ class _Reader:
                 self._add_tokens(without_wrappers(path), tensors.pop(_TOKENS))
             if tensors:
                 self._add_lora(path, tensors)
-        self._split_stacks()
-        self._check_shared_table()
         return self._updates
 
     def _add_whole(self, name: str, tensor: np.ndarray) -> None:
-        names = self._architecture.names
-        parts = split_experts(self._architecture.chain, {names.from_tensor(name): tensor})
-        if len(parts) == 1:  # It is no stack, and may be a tower's, which has no plain name.
-            parts = {name: tensor}
-        for part_name, part in parts.items():
-            target = self._find(part_name)
-            if self._is_kept_as_kernel(target):
-                part = part.T
-            self._update_of(target, name.rpartition(".")[0]).whole = part
+        self._set_whole(name, name.rpartition(".")[0], tensor)
+
+    def _set_whole(self, name: str, module: str, tensor: np.ndarray) -> None:
+        target = self._find(name)
+        if self._is_kept_as_kernel(target):
+            tensor = tensor.T
+        self._update_of(target, module).whole = tensor
 
     def _add_tokens(self, module: str, rows: np.ndarray) -> None:
         indices = self._adapter.token_indices(module)
@@ -223,94 +214,6 @@ class _Reader:
             )
         return None
 
-    def _stack_named(self, parameter: str) -> _Stack | None:
-        """Returns None unless the parameter is a stack of routed experts."""
-        chain = self._architecture.chain
-        match = _STACK.fullmatch(self._architecture.names.from_tensor(parameter))
-        if chain.experts is None or match is None:
-            return None
-        names = chain.experts.readers
-        if match[2] == "down":
-            names = (chain.experts.writer,)
-        for module in (match[1], self._architecture.names.base_prefix + match[1]):
-            if kernel_of(f"{module}.0.{names[0]}") not in chain.shapes:
-                continue
-            layers = [
-                [kernel_of(f"{module}.{expert}.{name}") for name in names]
-                for expert in range(chain.experts.count)
-            ]
-            inputs, outputs = chain.shapes[layers[0][0]]
-            return _Stack(Update(parameter), layers, inputs, outputs * len(names))
-        return None
-
-    def _split_stacks(self) -> None:
-        """A stack's A has the experts' ranks one after another, and its B has them interleaved."""
-        are_transposed = self._are_stacks_transposed()
-        for stack in self._stacks:
-            a = stack.update.right
-            b = stack.update.left
-            assert a is not None
-            assert b is not None
-            count = len(stack.layers)
-            for expert, layers in enumerate(stack.layers):
-                left = b[:, expert::count]
-                right = np.split(a, count)[expert]
-                if are_transposed:
-                    left, right = right.T, left.T
-                for layer, rows in zip(layers, np.array_split(left, len(layers)), strict=True):
-                    update = self._update_of(layer, stack.update.module)
-                    update.left = rows
-                    update.right = right
-                    update.scaling = stack.update.scaling
-
-    def _are_stacks_transposed(self) -> bool:
-        """Whether the stacks' A is on the side of the outputs, as earlier versions of PEFT have it.
-
-        Any stack that is not square shows that. Otherwise only the version does.
-        """
-        for stack in self._stacks:
-            if stack.inputs != stack.outputs:
-                assert stack.update.right is not None
-                return bool(stack.update.right.shape[-1] == stack.outputs)
-        experts = self._architecture.chain.experts
-        version = self._adapter.peft_version
-        if experts is not None and version < (0, 19):
-            return not experts.stacks_kernels
-        return version == (0, 19, 0)
-
-    def _check_shared_table(self) -> None:
-        """An encoder and a decoder each hold the table, and PEFT adapts them one by one."""
-        update = self._updates.get(self._architecture.embedding)
-        if update is None or not self._architecture.names.embedding_copies:
-            return
-        is_trained = update.left is not None or update.new_rows
-        if is_trained or self._adapter.saves_own_copy(update.module):
-            raise JaxoffError(
-                f"{self._adapter.name} adapts {update.module}, and a model with separate tables "
-                "is not supported."
-            )
-
-    def _find(self, name: str) -> str:
-        """The leaf or the tower's tensor that has this name in PyTorch."""
-        names = self._architecture.names
-        plain = names.from_tensor(name)
-        target = (
-            self._leaves.get(plain)
-            or self._leaves.get(names.base_prefix + plain)
-            or self._towers.get(_tower_key(name))
-        )
-        if target is None:
-            raise JaxoffError(
-                f"{self._adapter.name} changes {name}, for which a "
-                f"{self._architecture.torch_class.name} of this size has no place. "
-                f"{IS_THIS_THE_BASE}"
-            )
-        return target
-
-    def _is_kept_as_kernel(self, target: str) -> bool:
-        """Whether PyTorch has this weight as [in, out], as it has GPT-2's."""
-        return is_kernel_name(target) and not self._architecture.names.is_transposed(target)
-
     def _update_of(self, target: str, module: str) -> Update:
         return self._updates.setdefault(target, Update(module))
 
@@ -319,11 +222,6 @@ def _transpose(update: Update) -> None:
     assert update.left is not None
     assert update.right is not None
     update.left, update.right = update.right.T, update.left.T
-
-
-def _tower_key(name: str) -> str:
-    """Without the parts in which checkpoints and the versions of transformers differ."""
-    return name.removeprefix("model.").replace(".vision_model.", ".")
 
 
 def _check_values(adapter: Adapter, name: str, tensor: np.ndarray) -> None:

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxoff.core import disk
+from jaxoff.core.report import Report
 from jaxoff.formats.base import Format
 from jaxoff.formats.record import CARD, RECORD
+from jaxoff.models.assets import Assets
 from jaxoff.models.params import Params, grids_of
+from jaxoff.quant.grids.base import Grid
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -21,16 +24,29 @@ def write_card(
     grids = list(grids_of(params).values())
     if not chosen.holds_activations:
         grids = [replace(grid, activation_bits=None) for grid in grids]
-    facts = [("format", chosen.name)]
+    location = chosen.location_of(folder, as_one_line(title))
+    closing = [f"```\n{chosen.loading_line(params, location)}\n```", *caveats]
+    opening = card_opening(params, chosen, title)
+    write_paragraphs(folder, opening, chosen.name, grids, params.report, closing)
+
+
+def write_paragraphs(
+    folder: Path,
+    opening: list[str],
+    format_name: str,
+    grids: Iterable[Grid],
+    report: Report | None,
+    closing: list[str],
+) -> None:
+    """The card, with a table of the layers and the run between its `opening` and `closing`."""
+    facts = [("format", format_name)]
     facts += [(f"{count} layers", grid) for grid, count in Counter(map(str, grids)).most_common()]
-    if params.report is not None:
-        facts += [("method", params.report.settings["method"]), *params.report.summary().items()]
-    location = chosen.location_of(folder, _on_one_line(title))
+    if report is not None:
+        facts += [("method", report.settings["method"]), *report.summary().items()]
     paragraphs = [
-        *card_opening(params, chosen, title),
+        *opening,
         markdown_table(("", ""), ((label, as_markdown(value)) for label, value in facts)),
-        f"```\n{chosen.loading_line(params, location)}\n```",
-        *caveats,
+        *closing,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]
     text = "\n\n".join(paragraphs) + "\n"
@@ -38,13 +54,17 @@ def write_card(
 
 
 def card_opening(params: Params, chosen: Format, title: str) -> list[str]:
+    return opening_of(params.assets, chosen.library(params), chosen.card_entries(), title)
+
+
+def opening_of(assets: Assets, library: str, entries: dict[str, Any], title: str) -> list[str]:
     """The paragraphs that say what the model is, to the Hub and to people."""
     from huggingface_hub import ModelCardData
 
-    source = params.assets.name
-    front_matter: dict[str, Any] = {"library_name": chosen.library(params), "tags": ["jaxoff"]}
-    front_matter |= params.assets.licence
-    front_matter |= chosen.card_entries()
+    source = assets.name
+    front_matter: dict[str, Any] = {"library_name": library, "tags": ["jaxoff"]}
+    front_matter |= assets.licence
+    front_matter |= entries
     if source and HUB_ID.fullmatch(source):
         front_matter |= {"base_model": source, "base_model_relation": "quantized"}
     return [
@@ -61,10 +81,10 @@ def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([line(heads), "|" + "---|" * len(heads), *map(line, rows)])
 
 
-def _on_one_line(text: object) -> str:
+def as_one_line(text: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(text))
 
 
 def as_markdown(text: object) -> str:
     """An underscore inside a word marks nothing."""
-    return re.sub(r"[\\`*\[\]<|#&~$]|\b_|_\b", r"\\\g<0>", _on_one_line(text))
+    return re.sub(r"[\\`*\[\]<|#&~$]|\b_|_\b", r"\\\g<0>", as_one_line(text))

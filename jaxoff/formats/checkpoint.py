@@ -183,7 +183,7 @@ def _stage_checkpoint(
     check_unchanged(leaves)
     with stage_files(folder) as staging:
         params.assets.write(staging)
-        write_record(staging, params, "checkpoint")
+        write_record(staging, params.assets.name, params.report, "checkpoint")
         if carried := _write_carried(params, staging / CHECKPOINT_CARRIED):
             manifest["carried"] = carried
         CHECKPOINT_FORMAT.write(staging / CHECKPOINT, manifest)

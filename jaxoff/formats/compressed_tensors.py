@@ -128,7 +128,7 @@ class CompressedTensors(Format):
         )
         groups = {
             f"group_{index}": {"targets": ["Linear"] if is_uniform else _targets(params, layers)}
-            | self._schemes(architecture, grid)
+            | schemes_of(grid, self.packs(architecture))
             for index, ((grid, _), layers) in enumerate(layers_by_kind.items())
         }
         layouts = {group["format"] for group in groups.values()}
@@ -190,51 +190,10 @@ class CompressedTensors(Format):
             config = config | {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
         super().write_files(folder, params, modules, config, shard_bytes)
 
-    def _schemes(self, architecture: Architecture, grid: Grid) -> dict[str, Any]:
-        if grid.kind in LAYOUTS:
-            return {"format": LAYOUTS[grid.kind]} | float_schemes(grid)
-        weights = {"type": "int", "num_bits": grid.bits, "symmetric": grid.symmetric}
-        weights |= {
-            "strategy": "group" if grid.group_size else "channel",
-            "group_size": grid.group_size,
-        }
-        layout = (
-            "int-quantized"
-            if grid.activation_bits or not self.packs(architecture)
-            else "pack-quantized"
-        )
-        return {"format": layout, "weights": weights} | (
-            {"input_activations": TOKEN_ACTIVATIONS} if grid.activation_bits else {}
-        )
-
     def write_layer(
         self, architecture: Architecture, layer: str, kernel: QArray
     ) -> dict[str, LazyTensor]:
-        if kernel.kind in LAYOUTS:
-            return write_floats(layer, kernel)
-        rows, columns = kernel.shape
-        bits = kernel.bits
-        zero = kernel.zero_points
-        groups = kernel.grid.group_count(rows)
-        tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
-        if not self.packs(architecture) or kernel.activation_bits:
-            tensors["weight"] = LazyTensor(
-                (columns, rows), np.int8, lambda: _to_signed(kernel.unpacked(), bits)
-            )
-            zero_points = LazyTensor((columns, groups), np.int8, lambda: _to_signed(zero, bits))
-        else:
-            tensors["weight_shape"] = LazyTensor.of(np.array([columns, rows], np.int64))
-            tensors["weight_packed"] = LazyTensor(
-                kernel.codes.shape[::-1],
-                np.int32,
-                lambda: np.asarray(kernel.codes).view(np.int32).T,
-            )
-            zero_points = LazyTensor(
-                (packed_rows(columns, bits), groups),
-                np.int32,
-                lambda: np.asarray(pack(zero.T, bits)).view(np.int32),
-            )
-        return tensors if kernel.symmetric else tensors | {"weight_zero_point": zero_points}
+        return layer_tensors(layer, kernel, self.packs(architecture))
 
     def read_layer(self, config: Mapping[str, Any], stored: StoredLayer) -> QArray | None:
         if "weight_scale" not in stored:
@@ -270,6 +229,49 @@ class CompressedTensors(Format):
                 )
         scales = stored.take("weight_scale", (columns, groups), *FLOATS).T
         return QArray(codes, scales, zero, (rows, columns), bits, grid.group_size, activation_bits)
+
+
+def schemes_of(grid: Grid, packs: bool = True) -> dict[str, Any]:
+    """A config group without its targets. Unless it `packs`, a code takes a byte."""
+    if grid.kind in LAYOUTS:
+        return {"format": LAYOUTS[grid.kind]} | float_schemes(grid)
+    weights = {"type": "int", "num_bits": grid.bits, "symmetric": grid.symmetric}
+    weights |= {
+        "strategy": "group" if grid.group_size else "channel",
+        "group_size": grid.group_size,
+    }
+    layout = "int-quantized" if grid.activation_bits or not packs else "pack-quantized"
+    return {"format": layout, "weights": weights} | (
+        {"input_activations": TOKEN_ACTIVATIONS} if grid.activation_bits else {}
+    )
+
+
+def layer_tensors(layer: str, kernel: QArray, packs: bool = True) -> dict[str, LazyTensor]:
+    if kernel.kind in LAYOUTS:
+        return write_floats(layer, kernel)
+    rows, columns = kernel.shape
+    bits = kernel.bits
+    zero = kernel.zero_points
+    groups = kernel.grid.group_count(rows)
+    tensors = {"weight_scale": LazyTensor.of(kernel.scales, transposed=True)}
+    if not packs or kernel.activation_bits:
+        tensors["weight"] = LazyTensor(
+            (columns, rows), np.int8, lambda: _to_signed(kernel.unpacked(), bits)
+        )
+        zero_points = LazyTensor((columns, groups), np.int8, lambda: _to_signed(zero, bits))
+    else:
+        tensors["weight_shape"] = LazyTensor.of(np.array([columns, rows], np.int64))
+        tensors["weight_packed"] = LazyTensor(
+            kernel.codes.shape[::-1],
+            np.int32,
+            lambda: np.asarray(kernel.codes).view(np.int32).T,
+        )
+        zero_points = LazyTensor(
+            (packed_rows(columns, bits), groups),
+            np.int32,
+            lambda: np.asarray(pack(zero.T, bits)).view(np.int32),
+        )
+    return tensors if kernel.symmetric else tensors | {"weight_zero_point": zero_points}
 
 
 def _head_names(architecture: Architecture) -> list[str]:

@@ -121,7 +121,7 @@ def write_export(
     write_weights(staging, params, chosen, fetch, shard_bytes, for_peft)
     params.assets.write(staging)
     write_card(staging, params, chosen, title, card_caveats(params, chosen, fetch))
-    write_record(staging, params, chosen.name)
+    write_record(staging, params.assets.name, params.report, chosen.name)
 
 
 def write_weights(

@@ -117,7 +117,7 @@ def load_with_scratch(
 ) -> Params:
     """`scratch` is the folder on whose disk the merged weights lie."""
     check_kind("parallel", parallel, Parallel, optional=True)
-    found, adapter_sources = _find(source, revision, adapter)
+    found, adapter_sources = find_with_adapters(source, revision, adapter)
     config = found.config()
     # These refuse what is not supported, before gigabytes are downloaded.
     architecture = architecture_for(config)
@@ -127,7 +127,7 @@ def load_with_scratch(
     found.check_code(ignore_code)
     adapters = list(map(Adapter.read, adapter_sources))
     origin, report = read_record(found.folder) if found.owns_folder else (None, None)
-    assets = _assets(found, adapter_sources, origin)
+    assets = assets_of(found, adapter_sources, origin)
     is_checkpoint = not found.single_file and holds_checkpoint(found.folder)
     if found.single_file:
         params = assemble(nest(found.single_file.leaves()), architecture, assets)
@@ -165,12 +165,12 @@ def load_shapes(
     Where they are at hand, they count for more than the config, which may be wrong about the dtype
     and the head.
     """
-    found, adapters = _find(source, revision, adapter)
+    found, adapters = find_with_adapters(source, revision, adapter)
     if found.single_file and found.single_file.is_quantized and not adapters:
         raise JaxoffError(QUANTIZED_ALREADY)
     config = found.config()
     found.check_code(ignore_code)
-    assets = _assets(found, adapters, None)
+    assets = assets_of(found, adapters, None)
     # Merging makes a quantized base dense.
     is_merged = adapters and _stored_format(config)
     shapes = shapes_of(_without_quantization(config) if is_merged else config)
@@ -186,7 +186,7 @@ def load_shapes(
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
 
 
-def _find(
+def find_with_adapters(
     source: Location, revision: str | None, adapter: Location | None
 ) -> tuple[Source, list[Source]]:
     found, adapters = with_bases(Source.find(source, revision))
@@ -200,7 +200,7 @@ def _find(
     return found, adapters
 
 
-def _assets(model: Source, adapters: list[Source], origin: str | None) -> Assets:
+def assets_of(model: Source, adapters: list[Source], origin: str | None) -> Assets:
     """A fine-tune's tokenizer and chat template take the place of its base's, and the base's
     licence stays.
     """

@@ -14,8 +14,9 @@ import numpy as np
 
 from jaxoff.core import model_classes as classes
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
-from jaxoff.formats.adapter_updates import IS_THIS_THE_BASE, Update, read_updates
+from jaxoff.formats.adapter_updates import IS_THIS_THE_BASE, Update
 from jaxoff.formats.dense import are_equal
+from jaxoff.formats.family_updates import FamilyUpdates
 from jaxoff.formats.merged_tensors import Merged, write_and_map
 from jaxoff.formats.peft import Adapter
 from jaxoff.models.architecture import Architecture, tying_config
@@ -64,7 +65,7 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, Mer
         towers = params.assets.tensors
     config = _config_with_class(base, adapter)
     architecture = architecture_for(config)
-    updates = read_updates(adapter, architecture, towers)
+    updates = FamilyUpdates(adapter, architecture, towers).read()
     # An adapter that was trained on a bare model knows of no head.
     has_head = architecture.head.predicts_tokens and not (
         architecture.torch_class.kind and _is_bare(base, adapter)
@@ -93,16 +94,18 @@ def _plan(params: Params, adapter: Adapter) -> tuple[Architecture, dict[str, Mer
         if layer_of(name) in architecture.chain.layers:
             result = jax.ShapeDtypeStruct(shape, np.float32)
         update = updates.get(name, Update(layer_of(name)))
-        changed[name] = _merged(adapter, name, starts.get(name), update, _flipped(name, result))
+        changed[name] = checked_merge(
+            adapter, name, starts.get(name), update, _flipped(name, result)
+        )
     for name in filter(updates.__contains__, towers):
         result = jax.ShapeDtypeStruct(towers[name].shape, dtype)
         if not is_quantized(towers[name]):
             result = jax.ShapeDtypeStruct(towers[name].shape, towers[name].dtype)
-        changed[name] = _merged(adapter, name, towers[name], updates[name], result)
+        changed[name] = checked_merge(adapter, name, towers[name], updates[name], result)
     return architecture, changed
 
 
-def _merged(
+def checked_merge(
     adapter: Adapter, name: str, start: Any, update: Update, result: jax.ShapeDtypeStruct
 ) -> Merged:
     """`start` is the base's tensor, or None. It raises unless all the parts fit `result`."""

@@ -13,7 +13,6 @@ from jaxoff.core.report import Report
 from jaxoff.formats.json_files import entries_of, read_json, write_json
 from jaxoff.formats.upgrades import RECORD_FORMAT
 from jaxoff.models.assets import LICENCE_FILES
-from jaxoff.models.params import Params
 
 RECORD = "jaxoff.json"
 LADDER = "gguf-ladder"  # the format of a record of several sizes
@@ -21,10 +20,9 @@ CARD = "README.md"
 DOCUMENTS = (CARD, *LICENCE_FILES)
 
 
-def write_record(folder: Path, params: Params, format_name: str) -> None:
+def write_record(folder: Path, source: str | None, report: Report | None, format_name: str) -> None:
     """Start the record. It gets its `Inventory` once all the files are written."""
-    report = params.report and params.report.to_json()
-    record = {"format": format_name, "source": params.assets.name, "report": report}
+    record = {"format": format_name, "source": source, "report": report and report.to_json()}
     RECORD_FORMAT.write(folder / RECORD, record)
 
 

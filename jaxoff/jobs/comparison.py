@@ -7,13 +7,13 @@ import numpy as np
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.samples import Samples
-from jaxoff.models.params import Params
+from jaxoff.models.text_model import TextModel
 
 _PROBED_SAMPLES = 4
 
 
 def check_same_tokens(
-    samples: Samples, first: tuple[str, Params], second: tuple[str, Params]
+    samples: Samples, first: tuple[str, TextModel], second: tuple[str, TextModel]
 ) -> None:
     """`samples` were made for the first of these named models.
 
@@ -21,7 +21,7 @@ def check_same_tokens(
     """
     name, params = first
     other_name, other = second
-    if type(params.chain.task) is not type(other.chain.task):
+    if type(params.text_side.task) is not type(other.text_side.task):
         raise JaxoffError(
             f"Of {name} and {other_name} only one has an encoder, so they predict different tokens."
         )
@@ -37,16 +37,16 @@ def check_same_tokens(
                 f"There is no tokenizer with {lacking}, so nothing shows that the models share "
                 "their token ids."
             )
-    check_token_ids(ids, other.architecture, f"For {other_name}, the data")
+    check_token_ids(ids, other.text_side, f"For {other_name}, the data")
 
 
 def _check_tokenizers(
-    samples: Samples, ids: np.ndarray, first: tuple[str, Params], second: tuple[str, Params]
+    samples: Samples, ids: np.ndarray, first: tuple[str, TextModel], second: tuple[str, TextModel]
 ) -> None:
     """Their files differ, as they do after a conversion, so their behaviour is compared."""
     names = f"{first[0]} and {second[0]}"
-    ours = first[1].tokenizer
-    theirs = second[1].tokenizer
+    ours = first[1].assets.tokenizer
+    theirs = second[1].assets.tokenizer
     # Chat models rename the tokens that their base keeps in reserve.
     renamed = ours.added_tokens_decoder.keys() & theirs.added_tokens_decoder.keys()
     known = min(len(ours), len(theirs))

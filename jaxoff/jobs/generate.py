@@ -18,7 +18,8 @@ from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.records import Chat, token_ids
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.jobs.continuation import Continuation
-from jaxoff.models.params import Params, checked_leaves, first_token, special_tokens
+from jaxoff.models.params import Params, checked_leaves
+from jaxoff.models.text_model import TextModel, first_token, special_tokens
 from jaxoff.parallel import hosts
 from jaxoff.planning.writing import place_decoding
 from jaxoff.runtime.decoding import TOKENS_PER_CALL, decode
@@ -26,7 +27,7 @@ from jaxoff.runtime.identity import check_finite
 from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.sampling import Sampling
 
-_MAX_NEW_TOKENS = 32
+MAX_NEW_TOKENS = 32
 
 
 def generate(
@@ -83,8 +84,8 @@ def generate(
             "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature too."
         )
         warnings.warn(message, JaxoffWarning, stacklevel=2)
-    rows, is_text, is_batch = _read_prompts(prompt, params)
-    count = settings.max_new_tokens or _MAX_NEW_TOKENS
+    rows, is_text, is_batch = read_prompts(prompt, params)
+    count = settings.max_new_tokens or MAX_NEW_TOKENS
     sampling = _make_sampling(params, settings, seed)
     texts = []
     if is_text or settings.stop or on_text:
@@ -161,14 +162,14 @@ def _make_sampling(params: Params, settings: Generation, seed: int) -> Sampling:
     )
 
 
-def _read_prompts(prompt: Any, params: Params) -> tuple[list[Any], bool, bool]:
+def read_prompts(prompt: Any, model: TextModel) -> tuple[list[Any], bool, bool]:
     """The rows of token ids, whether the prompt was text, and whether it was a batch."""
     if not isinstance(prompt, str) and not _has_items(prompt):
         raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
     is_batch = not _is_text(prompt) and (_is_text(prompt[0]) or np.ndim(prompt[0]) > 0)
     prompts = list(prompt) if is_batch else [prompt]
     is_text = _is_text(prompts[0])
-    encoder = Encoder(params)
+    encoder = Encoder(model)
 
     def encode(each: Any) -> Any:
         if isinstance(each, str) and is_text:
@@ -185,10 +186,10 @@ def _read_prompts(prompt: Any, params: Params) -> tuple[list[Any], bool, bool]:
         return np.asarray(each) if is_batch else token_ids(each, "The prompt")
 
     rows = list(map(encode, prompts))
-    if params.chain.task.continues_prompt:
-        rows = [row if len(row) else [first_token(params)] for row in rows]
+    if model.text_side.task.continues_prompt:
+        rows = [row if len(row) else [first_token(model)] for row in rows]
     for row in rows:
-        check_token_ids(token_ids(row, "The prompt"), params.architecture, "The prompt")
+        check_token_ids(token_ids(row, "The prompt"), model.text_side, "The prompt")
     return rows, is_text, is_batch
 
 

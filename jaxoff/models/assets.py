@@ -45,6 +45,7 @@ COMMON_TOKENIZER_FILES = (
 )
 TOKENIZER_FILES = (*COMMON_TOKENIZER_FILES, *_RARE_VOCABULARIES)
 PROCESSOR_FILES = (
+    "normalizer.json",
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -121,6 +122,15 @@ class Assets:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             disk.create_with(folder / name, data)
 
+    @contextmanager
+    def in_folder(self, config: Mapping[str, Any]) -> Iterator[Path]:
+        """A temporary one with these files and that config, for transformers' loaders."""
+        with _temporary_folder() as folder:
+            self.write(folder)
+            if config:
+                disk.create_with(folder / "config.json", json.dumps(config).encode())
+            yield folder
+
     def _public_files(self) -> dict[str, bytes]:
         """Without what is private, and with JSON in the plain UTF-8 that transformers reads."""
         files = {}
@@ -161,10 +171,7 @@ class Assets:
 
         own = replace(self, files=self.tokenizer_files)
         own.check()
-        with _temporary_folder() as folder:
-            own.write(folder)
-            if self.tokenizer_hints:
-                disk.create_with(folder / "config.json", json.dumps(self.tokenizer_hints).encode())
+        with own.in_folder(self.tokenizer_hints) as folder:
             try:
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # the tokenizers library raises plain Exception

@@ -27,6 +27,7 @@ from jaxoff.models.names import (
     matrix_of,
     nest,
 )
+from jaxoff.models.text_model import TextSide
 from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import QArray, abstract_qarray, is_published, is_quantized
 
@@ -92,6 +93,22 @@ class Params(Mapping[str, Any]):
         if isinstance(self._model, Architecture):
             return self._model.chain
         return self._model
+
+    @property
+    def text_side(self) -> TextSide:
+        """For jaxoff's own use."""
+        architecture = self.architecture
+        given = {key: value for key, value in self.config.items() if value is not None}
+        return TextSide(
+            class_name=architecture.torch_class.name,
+            task=architecture.chain.task,
+            vocab_size=architecture.vocab_size,
+            width=architecture.width,
+            positions=architecture.positions,
+            predicts_tokens=architecture.head.predicts_tokens,
+            writes_text=architecture.writes_text,
+            settings=architecture.text_config | given,
+        )
 
     @property
     def config(self) -> dict[str, Any]:
@@ -312,52 +329,6 @@ def abstract_leaves(params: Params, grids: Mapping[str, Grid]) -> Leaves:
     return leaves | {
         name: abstract_leaf(name, leaves[name].shape, grid) for name, grid in names.items()
     }
-
-
-def special_tokens(params: Params, key: str) -> tuple[int, ...]:
-    """The ids under `key`, such as "eos_token_id", in the generation config or else
-    in the model's.
-    """
-    value = params.assets.generation_setting(key)
-    return token_ids_in(
-        params,
-        (params.architecture.text_config | _given(params.config)).get(key)
-        if value is None
-        else value,
-    )
-
-
-def _given(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}
-
-
-def token_ids_in(params: Params, value: Any) -> tuple[int, ...]:
-    """Of a config's entry, which may be one id, several or none: those that the model has."""
-    ids = value if isinstance(value, list) else [value]
-    return tuple(
-        token
-        for token in ids
-        if isinstance(token, int) and 0 <= token < params.architecture.vocab_size
-    )
-
-
-def without_tokenizer(params: Params) -> Params:
-    return assemble(
-        dict(params), params.architecture, params.assets.without_tokenizer(), params.report
-    )
-
-
-def first_token(params: Params) -> int:
-    """What a document starts with. Models without a BOS saw documents joined by their EOS."""
-    return (*special_tokens(params, "bos_token_id"), *special_tokens(params, "eos_token_id"), 0)[0]
-
-
-def decoder_start(params: Params) -> int:
-    return (
-        *special_tokens(params, "decoder_start_token_id"),
-        *special_tokens(params, "pad_token_id"),
-        0,
-    )[0]
 
 
 def dequantize(params: Tree, dtype: Any = jnp.float32) -> Tree:

@@ -27,7 +27,7 @@ from jaxoff.runtime.tiers import BYTES_PER_SECOND, to_device
 _ASSUMED_ACCELERATOR_FLOPS = 40e12  # of one that is not at hand
 _SHARE_OF_MATMUL_RATE = 0.8
 _DECODING_OVERHEAD = 0.1  # beside a forward pass over the same tokens
-_COMPILE_SECONDS = 10  # of each task
+COMPILE_SECONDS = 10  # of each task
 _BLOCKS_COMPILE_SECONDS = 20  # more
 
 
@@ -35,14 +35,14 @@ def job_legs(params: Params, spec: Spec, phases: Phases) -> list[Leg]:
     """The job's tasks in their order, with the seconds of each."""
     blocks = phases.blocks
     machine = blocks.machine
-    product_rate = _rate_of(machine, spec.compute_for_blocks(machine.compute))
+    product_rate = rate_of(machine, spec.compute_for_blocks(machine.compute))
     # A CPU's bf16 makes only its matmuls faster.
-    other_rate = _rate_of(machine, machine.compute)
+    other_rate = rate_of(machine, machine.compute)
     writings = [phases.writing, phases.tuning.writing if phases.tuning else None]
     in_turn: list[Writing] = [writing for writing in writings if writing]
     legs = []
     for task, work in job_work(params.architecture, spec):
-        seconds = _COMPILE_SECONDS + 2 * (work.products / product_rate + work.others / other_rate)
+        seconds = COMPILE_SECONDS + 2 * (work.products / product_rate + work.others / other_rate)
         if task == Task.WRITING:
             seconds += in_turn.pop(0).moving_seconds
         if task == Task.BLOCKS:
@@ -118,7 +118,7 @@ def _total(*parts: Work) -> Work:
     return Work(sum(part.products for part in parts), sum(part.others for part in parts))
 
 
-def _rate_of(machine: Machine, compute: Compute) -> float:
+def rate_of(machine: Machine, compute: Compute) -> float:
     """FLOP/s of all the job's devices."""
     if machine.elsewhere:
         return _ASSUMED_ACCELERATOR_FLOPS * machine.parallel.devices

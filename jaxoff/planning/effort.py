@@ -8,14 +8,15 @@ from jaxoff.models.architecture import Architecture
 from jaxoff.models.names import matrix_of
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.sizes import weight_count
+from jaxoff.models.text_model import TextSide
 from jaxoff.planning.layer_grids import Draft, draft_grids
 from jaxoff.quant.grids.codebook import CodebookGrid
 
 _SCALE_BITS = 0.4  # about what the scales add to each weight
 
 
-def is_wide(architecture: Architecture) -> bool:
-    return architecture.width >= effort.LEAST_WIDE
+def is_wide(model: Architecture | TextSide) -> bool:
+    return model.width >= effort.LEAST_WIDE
 
 
 def effort_of(params: Params, cfg: Config, in_ladder: bool = False) -> Effort:

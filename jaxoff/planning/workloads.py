@@ -16,6 +16,7 @@ from jaxoff.data.sources import Data
 from jaxoff.data.tokenizing import Encoder
 from jaxoff.data.training import TrainingEncoder
 from jaxoff.models.params import Params
+from jaxoff.models.text_model import TextModel
 from jaxoff.planning.effort import effort_of, is_wide
 from jaxoff.runtime.machine import Machine
 
@@ -44,11 +45,11 @@ def ladder_workload(machine: Machine, params: Params, cfg: Config) -> Workload:
 
 def _workload_at(machine: Machine, params: Params, cfg: Config, effort: Effort) -> Workload:
     if not effort.e2e_epochs:
-        return _calibration(machine, params, cfg, effort)
+        return calibration_workload(machine, params, cfg, effort)
     data = again = cfg.data
     if isinstance(cfg.data, Iterator):
         data, again = tee(cfg.data)
-    calibration = _calibration(machine, params, replace(cfg, data=data), effort)
+    calibration = calibration_workload(machine, params, replace(cfg, data=data), effort)
     tuning = _distillation(machine, params, _for_tuning(cfg, again), calibration, effort)
     rows = cfg.training.rows
     if cfg.training.batch_size == "auto":
@@ -85,18 +86,20 @@ def _for_tuning(cfg: Config, data: object) -> Config:
     return replace(cfg, data=data, seq_len=seq_len)
 
 
-def _calibration(machine: Machine, params: Params, cfg: Config, effort: Effort) -> Workload:
+def calibration_workload(
+    machine: Machine, model: TextModel, cfg: Config, effort: Effort
+) -> Workload:
     fits_nothing = cfg.method == "rtn" and not (cfg.allocates or cfg.measures_peaks)
     if cfg.data is None:
         if fits_nothing and cfg.column is None:
             return Workload(0, 0)
-        return _written(machine, params, cfg, effort, _CALIBRATION)
-    given, are_ids = _draw(machine, params, cfg, effort)
+        return _written(machine, model, cfg, effort, _CALIBRATION)
+    given, are_ids = _draw(machine, model, cfg, effort)
     if fits_nothing:
-        return _of_given(params, given)
-    share = _own_share(params, cfg, by_default=0 if are_ids else OWN_SHARE)
+        return _of_given(model, given)
+    share = _own_share(model, cfg, by_default=0 if are_ids else OWN_SHARE)
     rows = round(share / (1 - share) * given.tokens / given.length)
-    return _blend(params, given, rows, _CALIBRATION)
+    return _blend(model, given, rows, _CALIBRATION)
 
 
 def _distillation(
@@ -125,66 +128,65 @@ def _distillation(
 
 
 def _draw(
-    machine: Machine, params: Params, cfg: Config, effort: Effort, encoder: Encoder | None = None
+    machine: Machine, model: TextModel, cfg: Config, effort: Effort, encoder: Encoder | None = None
 ) -> Selection:
     data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
-    count = _for_device(machine, effort.drawn)
-    length = _for_device(machine, DRAWN_LENGTH)
-    return select_samples(params, data, cfg.samples, cfg.seq_len, cfg.seed, count, length, encoder)
+    count = for_device(machine, effort.drawn)
+    length = for_device(machine, DRAWN_LENGTH)
+    return select_samples(model, data, cfg.samples, cfg.seq_len, cfg.seed, count, length, encoder)
 
 
-def _for_device(machine: Machine, pair: tuple[int, int]) -> int:
+def for_device(machine: Machine, pair: tuple[int, int]) -> int:
     on_cpu, on_accelerator = pair
     return on_cpu if machine.compute.on_cpu else on_accelerator
 
 
-def _of_given(params: Params, given: Samples) -> Workload:
-    return Workload(len(given), given.length, given, params.assets.tokenizer_is_loaded)
+def _of_given(model: TextModel, given: Samples) -> Workload:
+    return Workload(len(given), given.length, given, model.assets.tokenizer_is_loaded)
 
 
-def _own_share(params: Params, cfg: Config, by_default: float) -> float:
+def _own_share(model: TextModel, cfg: Config, by_default: float) -> float:
     if cfg.own_share == "auto":
-        may_write = params.architecture.writes_text and not cfg.is_efficientqat
+        may_write = model.text_side.writes_text and not cfg.is_efficientqat
         return by_default if may_write else 0
-    if cfg.own_share and not params.architecture.writes_text:
+    if cfg.own_share and not model.text_side.writes_text:
         raise JaxoffError(
-            f"own_share is {cfg.own_share}, and this {params.architecture.torch_class.name} cannot "
+            f"own_share is {cfg.own_share}, and this {model.text_side.class_name} cannot "
             "write text of its own. Leave it out."
         )
     return cfg.own_share
 
 
 def _written(
-    machine: Machine, params: Params, cfg: Config, effort: Effort, draw: int, times: int = 1
+    machine: Machine, model: TextModel, cfg: Config, effort: Effort, draw: int, times: int = 1
 ) -> Workload:
-    architecture = params.architecture
     if cfg.column is not None:
         raise JaxoffError(f"column is {cfg.column!r}, but there is no data (--data).")
-    if not architecture.writes_text:
+    if not model.text_side.writes_text:
         raise JaxoffError(
-            f"This {architecture.torch_class.name} cannot write its own calibration text. "
+            f"This {model.text_side.class_name} cannot write its own calibration text. "
             'Pass data (--data FILE), or method="rtn" (--method rtn), which needs none.'
         )
-    usual_length = min(_for_device(machine, WRITTEN_LENGTH), architecture.positions.trained)
+    usual_length = min(for_device(machine, WRITTEN_LENGTH), model.text_side.positions.trained)
     length = usual_length if cfg.seq_len == "auto" else cfg.seq_len
-    check_length(architecture.positions, length, "seq_len")
-    usual_count = _for_device(machine, effort.written)
+    check_length(model.text_side.positions, length, "seq_len")
+    usual_count = for_device(machine, effort.written)
     count = times * (usual_count if cfg.samples == "auto" else cfg.samples)
-    return Workload(count, length, own=_own_text(params, count, length, length, draw))
+    return Workload(count, length, own=_own_text(model, count, length, length, draw))
 
 
-def _blend(params: Params, given: Samples, rows: int, draw: int) -> Workload:
+def _blend(model: TextModel, given: Samples, rows: int, draw: int) -> Workload:
     """With so many `rows` of the model's own."""
     if not rows:
-        return _of_given(params, given)
-    own = _own_text(params, rows, given.length, _BLENDED_LENGTH, draw)
-    return replace(_of_given(params, given), count=len(given) + rows, own=own)
+        return _of_given(model, given)
+    own = _own_text(model, rows, given.length, _BLENDED_LENGTH, draw)
+    return replace(_of_given(model, given), count=len(given) + rows, own=own)
 
 
-def _own_text(params: Params, samples: int, length: int, longest: int, draw: int) -> OwnText:
+def _own_text(model: TextModel, samples: int, length: int, longest: int, draw: int) -> OwnText:
     """For so many samples of that length, each joined from texts of up to `longest` tokens."""
-    if is_wide(params.architecture):
+    if is_wide(model.text_side):
         longest = _WIDE_MODELS_LENGTH
     parts = math.ceil(length / longest)
     kept = samples * parts
-    return OwnText(params, kept + int(_SPARE * kept), kept, math.ceil(length / parts), draw)
+    return OwnText(model, kept + int(_SPARE * kept), kept, math.ceil(length / parts), draw)

@@ -15,10 +15,11 @@ import numpy as np
 
 from jaxoff.data.inputs import check_fits
 from jaxoff.models.names import Leaves
-from jaxoff.models.params import Params, decoder_start
+from jaxoff.models.params import Params
 from jaxoff.models.parts.layers import Cache, Flow
 from jaxoff.models.stage import Blueprint
 from jaxoff.models.tasks import Rows, pad_rows
+from jaxoff.models.text_model import decoder_start
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.matmul import Weight, gains_by_unpacking
 from jaxoff.quant.qarray import QArray

@@ -31,7 +31,7 @@ _RETURNED = "returned.json"  # the job has handed its result to its caller
 _LOCK = "lock"
 _FOLDER_NAME = re.compile(r"jaxoff-((job|text|measured)-[0-9a-f]{16}(-\d+)?|scratch-\d+)")
 ENTRY_NAME = re.compile(
-    r"(result|widths|start|peaks|cache-peaks|(block|samples|state|table)-\d+|shared-[0-9a-f]{16})"
+    r"(result|widths|directions|answers|start|peaks|cache-peaks|(block|samples|state|table)-\d+|shared-[0-9a-f]{16})"
     r"\.(json|safetensors)"
 )
 _FILE_NAME = re.compile(

@@ -56,7 +56,7 @@ def model_digest(params: Params, shown_names: Mapping[str, str] | None = None) -
             # mesh agrees.
             for piece in pieces(array.T if is_transposed(name) else array):
                 if name not in constants:
-                    _check_piece((shown_names or {}).get(name, name), _as_numbers(leaf, piece))
+                    check_piece((shown_names or {}).get(name, name), _as_numbers(leaf, piece))
                 digest.update(piece.view(np.uint8).data)
     return digest.hexdigest()
 
@@ -74,7 +74,7 @@ def check_finite(*models: Params | None) -> None:
             if isinstance(array, jax.Array):
                 array = fetch_whole(_infinity_if_broken(array))
             for piece in pieces(array.T if np.isfortran(array) else array):
-                _check_piece(name, _as_numbers(leaf, piece))
+                check_piece(name, _as_numbers(leaf, piece))
 
 
 def _is_fp8(leaf: Any) -> bool:
@@ -91,7 +91,7 @@ def _infinity_if_broken(array: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(array), 0, jnp.inf).max()
 
 
-def _check_piece(name: str, piece: np.ndarray) -> None:
+def check_piece(name: str, piece: np.ndarray) -> None:
     if jnp.issubdtype(piece.dtype, jnp.floating) and not _all_finite(piece):
         raise JaxoffError(f"{name} holds NaN or infinity, so the model is broken.")
 

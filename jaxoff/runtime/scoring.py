@@ -3,7 +3,7 @@
 The logits of a batch are never whole: at 128k tokens of vocabulary they would be gigabytes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,22 +81,31 @@ def score(
     """Each model is its head, and the final flows of `batches`."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
     starts = heads[0].submesh.whole(list(heads[0].starts))
+
+    def by_batch() -> Iterator[TokenScores]:
+        notify(Progress("Scoring", 0, len(finals[0])))
+        for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
+            labels = heads[0].submesh.batch(next_tokens(batch))
+            logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
+            yield fetch_whole(token_scores(labels, starts, *logits))
+            notify(Progress("Scoring", done, len(finals[0])))
+
+    return evaluation_of(by_batch(), has_reference=reference is not None)
+
+
+def evaluation_of(scores: Iterable[TokenScores], has_reference: bool) -> Evaluation:
+    """`scores` are on the host."""
     # In float64, over millions of tokens.
     totals = np.zeros(5)
     by_sample = []
     token_kls = []
-    notify(Progress("Scoring", 0, len(finals[0])))
-    for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
-        labels = heads[0].submesh.batch(next_tokens(batch))
-        logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
-        per_token = fetch_whole(token_scores(labels, starts, *logits))
+    for per_token in scores:
         totals += [value.sum(dtype=np.float64) for value in per_token[: len(totals)]]
         by_sample.append(
             [value.sum(axis=1, dtype=np.float64) for value in (per_token.kl, per_token.counted)]
         )
-        if reference is not None:
+        if has_reference:
             token_kls.append(per_token.kl[per_token.counted > 0])
-        notify(Progress("Scoring", done, len(finals[0])))
     tokens, loss, reference_loss, kl, agreed = totals
     if not tokens:
         raise JaxoffError("The data has no token to predict.")
@@ -104,7 +113,7 @@ def score(
         perplexity, reference_perplexity = np.exp(
             np.array([loss, reference_loss]) / tokens
         ).tolist()
-    if reference is None:
+    if not has_reference:
         return Evaluation(int(tokens), perplexity)
     mean_kl = float(np.maximum(kl / tokens, 0))
     error = _standard_error(*np.hstack(by_sample))

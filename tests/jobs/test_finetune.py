@@ -14,7 +14,7 @@ import jaxoff_torch
 from jaxoff import Config, Finetuning, JaxoffError, JaxoffWarning, Offload, Parallel
 from jaxoff.core.compute import Compute
 from jaxoff.core.events import Note, Progress, Trained
-from jaxoff.models.params import special_tokens
+from jaxoff.models.text_model import special_tokens
 from jaxoff.planning.finetuning import draw_steps
 from jaxoff.runtime import backward
 from jaxoff.runtime.machine import Machine

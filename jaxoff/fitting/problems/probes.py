@@ -80,12 +80,12 @@ def add_probes(
     (gradients,) = pull_back(signs * flow["mask"][..., None])
     by_kernel = {kernel_of(layer): gradient for layer, gradient in gradients.items()}
     for name, total in sums.items():
-        rows = split_tokens(_capped(by_kernel[name]), len(total))
+        rows = split_tokens(capped(by_kernel[name]), len(total))
         sums[name] = add_gram(total, rows, blueprint.compute)
     return sums, seen + jnp.int32(len(flow["mask"]))
 
 
-def _capped(gradient: jax.Array) -> jax.Array:
+def capped(gradient: jax.Array) -> jax.Array:
     """[batch, length, out], with no token far above the others of its sample."""
     energy = (gradient.astype(jnp.float32) ** 2).sum(axis=-1, keepdims=True)
     real_tokens = jnp.maximum((energy > 0).sum(axis=1, keepdims=True), 1)

@@ -11,7 +11,8 @@ from jaxoff.core.errors import JaxoffWarning
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.pooling import pooling_metadata
 from jaxoff.formats.gguf.stops import spelled_stops
-from jaxoff.models.params import Params, special_tokens, token_ids_in
+from jaxoff.models.params import Params
+from jaxoff.models.text_model import special_tokens, token_ids_in
 
 SAMPLING = {
     "top_k": ("top_k", int),

@@ -37,7 +37,8 @@ from jaxoff.formats.ollama.modelfile import MODELFILE
 from jaxoff.formats.tensor_files import LazyTensor, Modules
 from jaxoff.formats.zero_pages import count_zero_pages
 from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
-from jaxoff.models.params import Params, checked_leaves, decoder_start, grids_of
+from jaxoff.models.params import Params, checked_leaves, grids_of
+from jaxoff.models.text_model import decoder_start
 
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 Entry = tuple[str, str, LazyTensor]  # a tensor's name, type and values
