@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import class_in
-from jaxoff.formats.json_files import read_json
-from jaxoff.formats.quantization_config import group_of, integer_settings
+from jaxoff.formats.json_files import entries_of, read_json
+from jaxoff.formats.quantization_config import group_of, integer_settings, was_run_by_torch
 from jaxoff_torch.names import names_in_memory
 from jaxoff_torch.packed import PackedExperts, PackedLinear, pack, packed_length, unpack
 
@@ -49,6 +49,11 @@ def load(
         config.name_or_path = str(folder.resolve())
         dtype = dtype or config.dtype or torch.float32
         auto = _auto_class(config)
+        if was_run_by_torch(entries_of(folder / "jaxoff.json")):
+            raise JaxoffError(
+                f"{folder} was fitted through the model's own code, which may need dense weights. "
+                "Open it with transformers' from_pretrained."
+            )
         if quantization:
             with torch.device("meta"):
                 model = auto.from_config(config, dtype=dtype, trust_remote_code=False)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +13,9 @@ from jaxoff.core.cache_folders import work_root
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Note
+
+if TYPE_CHECKING:
+    from jaxoff.models.assets import Assets
 
 MODEL_HELP = "A Hugging Face Hub id, a model's folder, or a GGUF file."
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")]
@@ -49,9 +52,9 @@ def load_model(
     return load_with_scratch(model, revision, None, adapter, scratch, cfg.ignore_code)
 
 
-def note_adapters(params: "jaxoff.Params", notify: Listener) -> None:
-    for folder in params.assets.folders[1:]:
-        notify(Note(f"Adapter: {folder}, merged into {params.assets.folders[0]}"))
+def note_adapters(assets: "Assets", notify: Listener) -> None:
+    for folder in assets.folders[1:]:
+        notify(Note(f"Adapter: {folder}, merged into {assets.folders[0]}"))
 
 
 def pick_fields(cfg: Config, *names: str) -> dict[str, Any]:

@@ -3,15 +3,17 @@
 import io
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
 
 import jaxoff
 from jaxoff.cli.arguments import MODEL_HELP, SAMPLING, Adapter, Revision, load_model, pick_fields
+from jaxoff.cli.by_torch import torch_engine
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.gate import MaxKL, check_max_kl, enforce_max_kl
+from jaxoff.cli.ladder import ModelSource
 from jaxoff.cli.output import Output
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.display import text_columns, text_table
@@ -21,7 +23,7 @@ from jaxoff.core.sizes import format_bytes
 Figures = tuple[dict[str, Any], dict[str, str]]  # of one model: for programs, and for people
 
 
-@takes_config(*SAMPLING, "offload", "parallel")
+@takes_config(*SAMPLING, "engine", "offload", "parallel")
 def evaluate(
     model: Annotated[
         list[str], typer.Argument(help=f"{MODEL_HELP} Several are compared.", metavar="MODEL...")
@@ -55,11 +57,19 @@ def evaluate(
         )
     if tasks is not None:
         _check_on_one_device(cfg)
-    models = [(name, load_model(name, cfg, revision, adapter)) for name in model]
-    if tasks is None:
-        figures = _measure_on_data(
-            models, load_model(reference, cfg) if reference else None, cfg, output
+    sources = [ModelSource(name, revision, adapter) for name in model]
+    engine = torch_engine(
+        cfg, *sources, *([ModelSource(reference, None, None)] if reference else [])
+    )
+    if engine and tasks is not None:
+        raise JaxoffError(
+            "--tasks needs a built-in family. Give the folder to lm-eval itself, or use --data."
         )
+    load = engine.open_model if engine else load_model
+    models = [(name, load(name, cfg, revision, adapter)) for name in model]
+    if tasks is None:
+        opened = load(reference, cfg) if reference else None
+        figures = _measure_on_data(engine, models, opened, cfg, output)
     else:
         figures = [_score_on_tasks(params, tasks.split(","), cfg, output) for _, params in models]
     if len(models) == 1:
@@ -71,7 +81,7 @@ def evaluate(
 
 
 def _print_side_by_side(
-    models: Sequence[tuple[str, "jaxoff.Params"]],
+    models: Sequence[tuple[str, Any]],
     figures: Sequence[Figures],
     are_of_tasks: bool,
     output: Output,
@@ -86,16 +96,20 @@ def _print_side_by_side(
 
 
 def _measure_on_data(
-    models: Sequence[tuple[str, "jaxoff.Params"]],
-    reference: "jaxoff.Params | None",
+    engine: Any,
+    models: Sequence[tuple[str, Any]],
+    reference: Any,
     cfg: Config,
     output: Output,
 ) -> list[Figures]:
     from jaxoff.jobs.evaluate import evaluate_models
 
     with output.show_events() as listener:
-        options = pick_fields(cfg, *SAMPLING, "offload", "parallel")
-        results = evaluate_models(models, reference=reference, on_event=listener, **options)
+        if engine:
+            results = engine.evaluate_models(models, reference, replace(cfg, on_event=listener))
+        else:
+            options = pick_fields(cfg, *SAMPLING, "offload", "parallel")
+            results = evaluate_models(models, reference=reference, on_event=listener, **options)
     return [
         ({key: x for key, x in asdict(result).items() if x is not None}, result.summary())
         for result in results

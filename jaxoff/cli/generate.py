@@ -7,7 +7,9 @@ import typer
 
 import jaxoff
 from jaxoff.cli.arguments import Adapter, Model, Revision, load_model, pick_fields
+from jaxoff.cli.by_torch import torch_engine
 from jaxoff.cli.flags import option, takes_config
+from jaxoff.cli.ladder import ModelSource
 from jaxoff.cli.output import Output
 from jaxoff.core.config import Config
 from jaxoff.core.generation import Generation
@@ -30,15 +32,23 @@ def generate(
     revision: Revision = None,
 ) -> None:
     """Print what the model writes after PROMPT. The text of a single one is printed as it comes."""
-    params = load_model(model, cfg, revision, adapter)
     batch = [[{"role": "user", "content": text}] if chat else text for text in prompt]
-    options = pick_fields(cfg, "seed", "offload", "parallel")
-    options |= {name: value for name, value in asdict(generation).items() if value is not None}
-    if len(batch) == 1 and not output.as_json:
-        jaxoff.generate(params, batch[0], on_text=output.print_piece, **options)
+    is_streamed = len(batch) == 1 and not output.as_json
+    on_text = output.print_piece if is_streamed else None
+    if engine := torch_engine(cfg, ModelSource(model, revision, adapter)):
+        opened = engine.open_model(model, cfg, revision, adapter)
+        texts = engine.generate(opened, batch, cfg, generation, on_text)
+    else:
+        params = load_model(model, cfg, revision, adapter)
+        options = pick_fields(cfg, "seed", "offload", "parallel")
+        options |= {name: value for name, value in asdict(generation).items() if value is not None}
+        texts = jaxoff.generate(
+            params, batch[0] if is_streamed else batch, on_text=on_text, **options
+        )
+    if is_streamed:
         output.print_piece("\n")
         return
-    pairs = list(zip(prompt, jaxoff.generate(params, batch, **options), strict=True))
+    pairs = list(zip(prompt, texts, strict=True))
     records = [{"prompt": given, "text": text} for given, text in pairs]
     listing = "\n\n".join(f"> {given}\n{text}" for given, text in pairs)
     output.print_result(records if len(batch) > 1 else records[0], listing)

@@ -76,7 +76,7 @@ def write_ladder(
     if any(plan.placement.activations == "disk" for plan in job.plans.values()):
         return_freed_chunks()
     with output.show_events() as listener:
-        note_adapters(params, listener)
+        note_adapters(params.assets, listener)
         listener(Note(f"Plan: {_in_brief(job, params)}"))
         for step, ladder in enumerate(job.run(params, path, overwrite, listener)):
             is_last = job.configs.keys() <= {size.tag for size in ladder.sizes}

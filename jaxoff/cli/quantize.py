@@ -1,6 +1,7 @@
 """`jaxoff quantize` and `jaxoff plan`."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import jaxoff
@@ -18,6 +19,7 @@ from jaxoff.cli.arguments import (
     note_adapters,
     settings_for_out,
 )
+from jaxoff.cli.by_torch import check_one_size, torch_engine, write_quantized
 from jaxoff.cli.export import push_and_print, write_model
 from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.gate import MaxKL, check_has_kl, check_max_kl, enforce_max_kl, too_far
@@ -32,6 +34,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note
 from jaxoff.core.ladder import configs_by_tag
 from jaxoff.core.plots import check_can_draw
+from jaxoff.core.report import Report
 
 
 @takes_config()
@@ -54,6 +57,45 @@ def quantize(
 
     Without --data, the model writes its own calibration text.
     """
+    # Whatever is going to be refused is refused before the weights are downloaded.
+    check_max_kl(max_kl)
+    source = ModelSource(model, revision, adapter)
+    if engine := torch_engine(cfg, source):
+        check_one_size(sizes)
+        if split_size is not None:
+            raise JaxoffError("--split-size is for GGUF files, which need a built-in family.")
+    elif configs := ladder_configs(out, cfg, sizes):
+        if plot is not None:
+            raise JaxoffError("--plot draws one size. A ladder's card has a plot of all.")
+        write_ladder(source, configs, out, overwrite, split_size, max_kl, push_to_hub, output)
+        return
+    if plot is not None:
+        check_can_draw(plot)
+    cfg = settings_for_out(out, cfg, push_to_hub)
+    repo = check_repo(push_to_hub, overwrite)
+    if engine:
+        written = write_quantized(engine, source, out, cfg, overwrite, max_kl is not None, output)
+    else:
+        written = _write_family(source, out, cfg, overwrite, split_size, max_kl, output)
+    report, record, rows = written
+    kls = {str(out): report.held_out_kl}
+    try:
+        push_and_print(output, record, rows, None if too_far(kls, max_kl) else repo, out)
+    finally:
+        plot_report(report, plot)
+    enforce_max_kl(kls, max_kl)
+
+
+def _write_family(
+    source: ModelSource,
+    out: Path,
+    cfg: Config,
+    overwrite: bool,
+    split_size: str | None,
+    max_kl: float | None,
+    output: Output,
+) -> tuple[Report, dict[str, Any], dict[str, str]]:
+    """Returns the report, a record for `--json`, and the rows of a table."""
     from jaxoff.formats.destination import same_disk
     from jaxoff.formats.exporting import split_bytes_of
     from jaxoff.formats.loading import load_shapes
@@ -65,18 +107,7 @@ def quantize(
     from jaxoff.runtime.budget import return_freed_chunks
     from jaxoff.runtime.folders import bytes_in
 
-    # Whatever is going to be refused is refused before the weights are downloaded.
-    check_max_kl(max_kl)
-    if configs := ladder_configs(out, cfg, sizes):
-        if plot is not None:
-            raise JaxoffError("--plot draws one size. A ladder's card has a plot of all.")
-        source = ModelSource(model, revision, adapter)
-        write_ladder(source, configs, out, overwrite, split_size, max_kl, push_to_hub, output)
-        return
-    if plot is not None:
-        check_can_draw(plot)
-    cfg = settings_for_out(out, cfg, push_to_hub)
-    repo = check_repo(push_to_hub, overwrite)
+    model, revision, adapter = source
     shapes = as_params(load_shapes(model, revision, adapter, cfg.ignore_code), cfg)
     root = work_root(cfg.offload.dir)
     workload = workload_of(machine_for(shapes, cfg), shapes, cfg)  # the data is read once
@@ -99,17 +130,12 @@ def quantize(
     if planned.placement.activations == "disk":
         return_freed_chunks()
     with output.show_events() as listener:
-        note_adapters(params, listener)
+        note_adapters(params.assets, listener)
         listener(Note(f"Plan: {planned.in_brief()}"))
         quantized = quantize_family(params, replace(cfg, on_event=listener), workload)
     record, rows = write_model(quantized, out, cfg.format, overwrite, split_size)
     assert quantized.report is not None
-    kls = {str(out): quantized.report.held_out_kl}
-    try:
-        push_and_print(output, record, rows, None if too_far(kls, max_kl) else repo, out)
-    finally:
-        plot_report(quantized, plot)
-    enforce_max_kl(kls, max_kl)
+    return quantized.report, record, rows
 
 
 @takes_config()
@@ -127,6 +153,12 @@ def plan(
     """Show the memory, disk and time that `quantize` will take. No weights are downloaded."""
     from jaxoff.formats.loading import load_shapes
 
+    if engine := torch_engine(cfg, ModelSource(model, revision, adapter)):
+        check_one_size(sizes)
+        opened = engine.open_model(model, cfg, revision, adapter, shapes_will_do=True)
+        planned = engine.plan(opened, cfg, accelerator)
+        output.print_result(asdict(planned), repr(planned))
+        return
     shapes = load_shapes(model, revision, adapter, cfg.ignore_code)
     if sizes.are_several:
         print_plan(shapes, configs_by_tag(cfg, *sizes), accelerator, output)

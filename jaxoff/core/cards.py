@@ -11,6 +11,7 @@ PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 # JAX refuses the two together.
 _DEVICE_SHARES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _MOST_OF_CARD = 0.95  # CUDA and its libraries live outside the pool
+_USUAL_SHARE = 0.9  # of a card, for two libraries together
 _PINNED_SHARE = 0.75  # of the host's budget
 
 
@@ -55,3 +56,15 @@ def limit_pools(device_memory: str | int | None, host_memory: str | int | None) 
         os.environ.setdefault(
             PINNED_LIMIT, str(max(int(_PINNED_SHARE * parse_bytes(host_memory) / 2**30), 1))
         )
+
+
+def halve_device_pool() -> float:
+    """Leave half of the card's budget to PyTorch, after `limit_pools` and before JAX starts.
+
+    Returns that half, as a share of the card.
+    """
+    name = next(filter(os.environ.__contains__, _DEVICE_SHARES), _DEVICE_SHARES[0])
+    half = float(os.environ.get(name, _USUAL_SHARE)) / 2
+    if nvidia_cards():
+        os.environ[name] = str(half)
+    return half

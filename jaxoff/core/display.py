@@ -3,9 +3,20 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxoff.core.printable import on_one_line
+
+
+class Contents(NamedTuple):
+    """What `jaxoff inspect` shows of a model. `grids` go by layer."""
+
+    model_type: str
+    blocks: int
+    leaves: Mapping[str, Any]
+    grids: Mapping[str, Any]
+    nbytes: int
+    report: Any
 
 
 def html_table(rows: Iterable[Sequence[Any]], caption: str = "") -> str:

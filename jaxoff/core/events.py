@@ -12,6 +12,7 @@ class Task:
     """The names of a quantization's tasks, which its plan and its `Progress` share."""
 
     WRITING = "Writing calibration text"
+    ANSWERING = "Answering the samples"
     WEIGHING = "Weighing layers"
     TABLES = "Fitting the token table"
     REPLAYING = "Replaying"

@@ -10,7 +10,7 @@ from jaxoff.data.samples import Samples
 from jaxoff.data.templates import QUESTION, ChatTemplate, calling
 from jaxoff.models.assets import GENERATION_CONFIG
 from jaxoff.models.params import Params
-from jaxoff.models.text_model import special_tokens
+from jaxoff.models.text_model import TextModel, special_tokens
 
 _ANSWER: Message = {"role": "assistant", "content": "ANSWERMARKER"}
 _THOUGHTS = dict.fromkeys(("thinking", "reasoning", "reasoning_content"), "THOUGHTMARKER")
@@ -29,11 +29,11 @@ _OTHER_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 class Endings:
     """They are found by rendering made-up chats, and reading what follows each kind of answer."""
 
-    def __init__(self, params: Params, template: ChatTemplate) -> None:
+    def __init__(self, model: TextModel, template: ChatTemplate) -> None:
         self._template = template
-        self._tokenizer = params.assets.required_tokenizer()
+        self._tokenizer = model.assets.required_tokenizer()
         self._added = self._tokenizer.added_tokens_decoder
-        self._known = list(special_tokens(params, "eos_token_id"))
+        self._known = list(special_tokens(model, "eos_token_id"))
         if self._tokenizer.eos_token_id is not None:
             self._known.insert(0, self._tokenizer.eos_token_id)
 

@@ -69,7 +69,7 @@ class Samples:
         Where none can be spared, a training sample stands in.
         """
         shuffled = self[np.random.default_rng(seed).permutation(len(self))]
-        count = min(max(round(validation * len(self)), 1 if validation else 0), len(self) - 1)
+        count = held_out_count(len(self), validation)
         return shuffled[count:], shuffled[: max(count, 1)]
 
     def joined(self, more: "Samples") -> Self:
@@ -126,6 +126,10 @@ class Samples:
                 name: np.pad(column, filling, constant_values=IGNORED if name == "labels" else 0)
                 for name, column in rows.columns.items()
             }
+
+
+def held_out_count(samples: int, validation: float) -> int:
+    return min(max(round(validation * samples), 1 if validation else 0), samples - 1)
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class UpdateReader(ABC):
         """The key of the update for the tensor that has this name in the adapter."""
 
     @abstractmethod
-    def _is_kept_as_kernel(self, target: str) -> bool:
+    def is_kept_as_kernel(self, target: str) -> bool:
         """Whether PyTorch has this weight as [in, out], as it has GPT-2's."""
 
     def _stack_named(self, parameter: str) -> Stack | None:
@@ -115,7 +115,7 @@ class UpdateReader(ABC):
 
     def _set_whole(self, name: str, module: str, tensor: np.ndarray) -> None:
         target = self._find(name)
-        if self._is_kept_as_kernel(target):
+        if self.is_kept_as_kernel(target):
             tensor = tensor.T
         self._update_of(target, module).whole = tensor
 
@@ -156,7 +156,7 @@ class UpdateReader(ABC):
         update = self._update_of(target, module)
         self._set_factors(update, tensors, rank, scaling)
         # A parameter's factors lie as it does.
-        if parameter and self._is_kept_as_kernel(target):
+        if parameter and self.is_kept_as_kernel(target):
             _transpose(update)
 
     def _set_factors(

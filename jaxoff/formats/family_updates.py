@@ -126,7 +126,7 @@ class FamilyUpdates(UpdateReader):
             )
         return target
 
-    def _is_kept_as_kernel(self, target: str) -> bool:
+    def is_kept_as_kernel(self, target: str) -> bool:
         return is_kernel_name(target) and not self._architecture.names.is_transposed(target)
 
 

@@ -21,22 +21,29 @@ def check_own_code(
         ignore_code: the user has said that it is that class.
         is_export: jaxoff wrote it, and so has taken it for that class before.
     """
-    classes = _own_classes(config)
+    classes = own_classes(config)
     if not classes or ignore_code:
         return
     built_in = architecture_for(config).torch_class
-    found = f"{holder} has code of its own ({classes[0]}, in auto_map), which jaxoff never runs."
     if is_export or _are_adopted(classes, built_in):
-        message = f"{found} It is taken for transformers' {built_in.name}."
+        message = f"{_found(holder, classes[0])} It is taken for transformers' {built_in.name}."
         warnings.warn(message, JaxoffWarning, stacklevel=1)
         return
-    raise JaxoffError(
-        f"{found} If that code computes what transformers' {built_in.name} does, pass "
-        "--ignore-code (ignore_code=True). Any other model would come out wrong."
+    raise own_code_error(holder, classes[0], built_in.name)
+
+
+def own_code_error(holder: str, own_class: str, stock_class: str) -> JaxoffError:
+    return JaxoffError(
+        f"{_found(holder, own_class)} If that code computes what transformers' {stock_class} "
+        "does, pass --ignore-code (ignore_code=True). Any other model would come out wrong."
     )
 
 
-def _own_classes(config: Mapping[str, Any]) -> list[str]:
+def _found(holder: str, own_class: str) -> str:
+    return f"{holder} has code of its own ({own_class}, in auto_map), which jaxoff never runs."
+
+
+def own_classes(config: Mapping[str, Any]) -> list[str]:
     """A multimodal model may have code for one tower alone."""
     classes = []
     for part in (config, config.get("text_config")):

@@ -57,3 +57,10 @@ def integer_settings(group: Mapping[str, Any]) -> tuple[Any, Any, Any, int | Non
         )
     group_size = None if weights.get("group_size") in (None, -1) else weights["group_size"]
     return weights["num_bits"], group_size, weights.get("symmetric", True), 8 if inputs else None
+
+
+def was_run_by_torch(record: Mapping[str, Any]) -> bool:
+    """Whether the export with this `jaxoff.json` was fitted through the model's own code."""
+    report = record.get("report")
+    settings = report.get("settings") if isinstance(report, Mapping) else None
+    return isinstance(settings, Mapping) and settings.get("engine") == "torch"

@@ -27,6 +27,8 @@ def as_params(tree: Any, cfg: Config) -> Params:
             "A model of your own can only be quantized. This function is for the built-in families."
         )
     check_not_torch(tree)
+    if cfg.engine == "torch":
+        raise JaxoffError("engine is 'torch', which is for jaxoff_torch.quantize and the command.")
     if isinstance(tree, Params):
         params = tree
     elif isinstance(tree, str | os.PathLike) or cfg.model is None:

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import tee
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxoff.formats.loading import load_shapes
 from jaxoff.formats.registry import auto_refusal, choose_format
 from jaxoff.formats.runtimes import runtime_notes, runtimes_of
 from jaxoff.jobs.arguments import as_params, machine_for
+from jaxoff.jobs.engines import torch_engine_for
 from jaxoff.models.params import Params
 from jaxoff.planning.durations import (
     flops_by_task,
@@ -50,6 +51,7 @@ class Plan(Summarized):
         spec: what the settings stand for in this job, with no "auto" left.
         flops: by task, those of its matmuls.
         task_seconds: by task, its part of `seconds`.
+        remarks: by label, on a model that its own PyTorch code runs, such as what stays dense.
     """
 
     schemes: dict[str, int]
@@ -70,6 +72,7 @@ class Plan(Summarized):
     spec: dict[str, Any]
     flops: dict[str, float]
     task_seconds: dict[str, float]
+    remarks: dict[str, str] = field(default_factory=dict)
 
     @property
     def shares_solves(self) -> bool:
@@ -100,6 +103,7 @@ class Plan(Summarized):
             "output": f"{format_bytes(self.output_bytes)}, {self.format}",
             "runs packed in": ", ".join(self.runtimes) or "nothing: these are ordinary weights",
             **self.runtime_notes,
+            **self.remarks,
             "time": f"roughly {format_seconds(self.seconds)}",
             "by effort": ", ".join(by_effort),
         }
@@ -138,6 +142,9 @@ def plan(params_or_id: Any, cfg: Config | None = None, *, accelerator: bool = Fa
     cfg = Config() if cfg is None else cfg
     if isinstance(params_or_id, str | os.PathLike):
         check_kind("cfg", cfg, Config)
+        if engine := torch_engine_for(params_or_id, cfg):
+            model = engine.open_model(params_or_id, cfg, shapes_will_do=True)
+            return engine.plan(model, cfg, accelerator)
         params_or_id = load_shapes(params_or_id, ignore_code=cfg.ignore_code)
     params = as_params(params_or_id, cfg)
     machine = machine_for(params, replace(cfg, on_event=None), accelerator)

@@ -16,6 +16,8 @@ IN_LANGUAGE_MODEL: Renames = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
 )
+# By kind of data, a pattern that is found in the names of the layers that only such data passes.
+TOWERS = {"images": r"vision|visual|image|video", "audio": r"audio|speech"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ _FOR_FAMILIES = (
     "activation_bits",
     "embedding_bits",
     "effort",
+    "engine",
     "e2e_epochs",
     "format",
     "seq_len",

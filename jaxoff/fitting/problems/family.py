@@ -77,6 +77,11 @@ def is_sketched(blueprint: Blueprint, layers: Layers, tokens: int) -> bool:
     """Only inputs that are much wider than the residual stream are, as an MLP's inner ones."""
     rows = blueprint.shapes[kernel_of(layers[0])][0]
     width = blueprint.shapes[kernel_of(blueprint.layers[0])][0]
+    return is_worth_sketching(rows, width, tokens)
+
+
+def is_worth_sketching(rows: int, width: int, tokens: int) -> bool:
+    """For a layer with so many `rows`, in a stream of that `width`."""
     return rows >= _LEAST_WIDENING * width and tokens < _LEAST_TOKENS_FOR_WHOLE * rows
 
 

@@ -43,5 +43,6 @@ def _family_of(config: Mapping[str, Any]) -> Any:
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
     raise JaxoffError(
-        f"The model_type {model_type!r} is not supported. Supported: {', '.join(sorted(FAMILIES))}."
+        f"The model_type {model_type!r} is not built in. Those are: {', '.join(sorted(FAMILIES))}. "
+        "`jaxoff quantize` and jaxoff_torch.quantize take any model that transformers runs."
     )

@@ -1,0 +1,22 @@
+"""The jobs for a model that its own PyTorch code runs. docs/architecture.md explains the parts."""
+
+from jaxoff_torch.engine.arrays import limit_card
+from jaxoff_torch.engine.contents import contents_of
+from jaxoff_torch.engine.evaluating import evaluate_models
+from jaxoff_torch.engine.fit import fit
+from jaxoff_torch.engine.generating import generate
+from jaxoff_torch.engine.opening import open_model
+from jaxoff_torch.engine.plan import plan, plan_job
+from jaxoff_torch.engine.resolve import resolve
+
+__all__ = [
+    "contents_of",
+    "evaluate_models",
+    "fit",
+    "generate",
+    "limit_card",
+    "open_model",
+    "plan",
+    "plan_job",
+    "resolve",
+]
