@@ -15,18 +15,22 @@ VOCABULARY = 320
 _MOST_WEIGHTS = 40 * 10**6
 # By value, the entries that get it where a config has them.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size",
+    VOCABULARY: """vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size
+        encoder_hash_byte_group_vocab shape_vocab_size""",
     128: """intermediate_size ffn_dim n_inner d_ff dim_ff dff d_inner encoder_ffn_dim decoder_ffn_dim
         ffn_hidden_size intermediate_size_mlp feed_forward_size dense_intermediate_size
-        prefix_dense_intermediate_size mamba_d_ssm max_position_embeddings n_positions""",
+        prefix_dense_intermediate_size mamba_d_ssm max_position_embeddings n_positions
+        first_dense_intermediate_size mlp_only_intermediate_size""",
     64: """hidden_size d_model n_embd emb_dim embed_dim embedding_size dim lru_width embedding_dim
-        word_embed_proj_dim attention_hidden_size input_embedding_size output_embedding_size""",
+        word_embed_proj_dim attention_hidden_size input_embedding_size output_embedding_size
+        hidden_size_global""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank
-        o_lora_rank hidden_size_per_layer_input share_expert_dim moe_latent_size""",
+        o_lora_rank hidden_size_per_layer_input share_expert_dim moe_latent_size
+        shared_experts_intermediate_size""",
     16: """head_dim d_head dim_head kv_channels d_kv v_head_dim index_head_dim global_head_dim
         linear_key_head_dim linear_value_head_dim mamba_d_head mamba_head_dim attention_head_size
-        swa_head_dim swa_v_head_dim chunk_size mamba_chunk_size linear_head_dim""",
+        swa_head_dim swa_v_head_dim chunk_size mamba_chunk_size linear_head_dim qk_head_dim""",
     8: """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads n_mamba_heads
         state_size mamba_d_state ssm_state_size index_topk""",
     4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads
@@ -34,15 +38,34 @@ _SIZES = {
         moe_num_experts linear_num_key_heads linear_num_value_heads index_n_heads zero_expert_num
         num_decoder_attention_heads num_encoder_attention_heads linear_num_heads
         swa_num_attention_heads swa_num_key_value_heads""",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts o_groups",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts o_groups",
+    1: "n_shared_experts n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 _DEPTHS = """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers depth
     num_decoder_layers num_encoder_layers num_blocks""".split()  # noqa: SIM905
 _BY_NAME = {name: size for size, names in _SIZES.items() for name in names.split()}
+_NEEDED = ("head_dim", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
 # What the shrinking gets wrong, or the default config lacks.
-_SPECIAL: dict[str, dict[str, Any]] = {}
+_BY_KIND_OF_BLOCK = {"full_attention": {"rope_type": "default", "rope_theta": 10000.0}}
+_HYBRID = ["linear_attention", "hybrid", "linear_attention", "hybrid"]
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_SPECIAL: dict[str, dict[str, Any]] = {
+    "cohere_compass_text": {"rope_parameters": _BY_KIND_OF_BLOCK},
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    "gemma3n_text": {"intermediate_size": 128},
+    "kolibri1_1": {"index_layers": [], "kv_source_layers": [0, 1, 2, 3]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"head_dim": 48},
+    "nemotron": {"num_key_value_heads": 4},
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 8, "indexer_compress_ratio": 2},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": _HYBRID, "attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"layers_block_type": _HYBRID, "hybrid_layer_ids": [1, 3], "mamba_headdim": 16},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def save_tiny(kind: str, folder: Path) -> Any:
@@ -62,11 +85,10 @@ def save_tiny(kind: str, folder: Path) -> Any:
 
 
 def _attempts(kind: str, model_class: Any) -> Iterator[dict[str, Any]]:
-    special = _SPECIAL.get(kind, {})
-    usual = model_class.config_class(**special).to_dict()
+    usual = model_class.config_class().to_dict()
     for depth in (4, None):
         for keeps_lists in (True, False):
-            yield _shrunken(usual, depth, keeps_lists) | special
+            yield _shrunken(usual, depth, keeps_lists) | _SPECIAL.get(kind, {})
 
 
 def _shrunken(config: dict[str, Any], depth: int | None, keeps_lists: bool) -> dict[str, Any]:
@@ -75,9 +97,19 @@ def _shrunken(config: dict[str, Any], depth: int | None, keeps_lists: bool) -> d
     shrunken = {}
     for name, value in config.items():
         is_number = type(value) is int
-        if isinstance(value, dict) and "config" in name:
+        if isinstance(value, dict) and "config" in name and name != "per_layer_config":
             value = _shrunken(value, depth, keeps_lists)
-        elif name in _BY_NAME and is_number and value > 0:
+        elif name == "per_layer_config" and value:
+            value = {
+                key: _shrunken(x, depth, True)
+                for key, x in value.items()
+                if int(key) < (depth or 99)
+            }
+        elif name == "head_dim" and "qk_rope_head_dim" in config:
+            value = _BY_NAME["qk_rope_head_dim"]
+        elif name in _BY_NAME and (
+            (is_number and value > 0) or (value is None and name in _NEEDED)
+        ):
             value = _BY_NAME[name]
         elif name in _DEPTHS and is_number and depth:
             value = min(value, depth)

@@ -57,6 +57,11 @@ class Conversion:
     sources: dict[str, str | None] = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)
 
+    @property
+    def regroups(self) -> bool:
+        """Whether it joins or splits tensors."""
+        return len(self.sources) != len(self.parameters)
+
     def run(self, model: Any, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
         if self.converter is None:
             return {self.first_parameter: read(next(iter(self.sources)))}

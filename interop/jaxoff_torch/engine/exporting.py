@@ -1,7 +1,7 @@
 """A quantized `TorchModel` as a folder for transformers.
 
-The export is the source's checkpoint, with other tensors only where a weight has changed. So the
-loader does to it just what it did to the source.
+The export is the source's checkpoint, with other tensors only where a weight has changed or the
+loader needs them otherwise.
 """
 
 import re
@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from transformers.core_model_loading import revert_weight_conversion
@@ -23,8 +22,8 @@ from jaxoff.formats.registry import DENSE
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.private import without_private
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.qarray import QArray, abstract_qarray
-from jaxoff_torch.engine.checkpoint import Conversion, Matrix, Origin
+from jaxoff.quant.qarray import abstract_qarray
+from jaxoff_torch.engine.checkpoint import Conversion, Matrix
 from jaxoff_torch.engine.failures import explaining
 from jaxoff_torch.engine.kernels import Kernels
 from jaxoff_torch.engine.layers import Layer
@@ -32,7 +31,6 @@ from jaxoff_torch.engine.resolve import Job
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 Tensors = dict[str, LazyTensor]
-Share = tuple[Layer, Origin]  # the rows of a stored tensor that one layer has
 
 
 def stored_tensors(job: Job, kernels: Kernels) -> dict[Conversion, Tensors]:
@@ -43,9 +41,13 @@ def stored_tensors(job: Job, kernels: Kernels) -> dict[Conversion, Tensors]:
         layers[checkpoint.conversions[layer.matrix.parameter]].append(layer)
     stored = {}
     for conversion, own in layers.items():
-        if own and job.format != DENSE.name:
-            stored[conversion] = _packed(job, kernels, conversion, own)
-        elif own or not checkpoint.changed.keys().isdisjoint(conversion.parameters):
+        is_packed = job.format != DENSE.name
+        is_changed = own or not checkpoint.changed.keys().isdisjoint(conversion.parameters)
+        if is_packed and conversion.regroups and not (own and own[0].matrix.expert is not None):
+            stored[conversion] = _as_in_memory(job, kernels, conversion, own)
+        elif is_packed and own:
+            stored[conversion] = _packed_as_stored(job, kernels, own)
+        elif is_changed:
             stored[conversion] = _dense(job, kernels, conversion, is_quantized=bool(own))
         else:
             stored[conversion] = {name: checkpoint.tensors[name] for name in conversion.sources}
@@ -117,37 +119,45 @@ def _for_all_experts(name: str) -> str:
     return re.sub(r"(experts\\\.[a-z_]*)\d+", r"\1\\d+", re.escape(name))
 
 
-def _packed(job: Job, kernels: Kernels, conversion: Conversion, layers: list[Layer]) -> Tensors:
+def _as_in_memory(
+    job: Job, kernels: Kernels, conversion: Conversion, layers: list[Layer]
+) -> Tensors:
+    """Beside packed layers, transformers fails to join or split anything but packed experts."""
     checkpoint = job.model.checkpoint
-    shares: dict[str, list[Share]] = {name: [] for name in conversion.sources}
-    for layer in layers:
-        for origin in checkpoint.origins(layer.matrix) or []:
-            shares[origin.stored].append((layer, origin))
+    quantized = {layer.matrix.parameter: layer for layer in layers}
     tensors = Tensors()
-    for name, own in shares.items():
-        outputs, inputs = checkpoint.tensors[name].shape
-        grids = {job.grids[layer.name] for layer, _ in own}
-        if len(grids) != 1 or sum(len(origin.rows) for _, origin in own) != outputs:
-            raise JaxoffError(
-                f"{', '.join(conversion.parameters)} are stored as one tensor, so a rule must "
-                "treat them alike."
+    for name in conversion.parameters:
+        if layer := quantized.get(name):
+            tensors |= _packed(kernels, name, layer, np.arange(layer.outputs))
+        else:
+            dtype = np.result_type(*(checkpoint.tensors[x].dtype for x in conversion.sources))
+            read = LazyTensor(
+                checkpoint.shapes[name], dtype, partial(checkpoint.read, Matrix(name))
             )
-        module = name.removesuffix(".weight")
-        shapes = layer_tensors(module, abstract_qarray((inputs, outputs), grids.pop()))
-        for part, tensor in shapes.items():
-            make = partial(_packed_part, kernels, module, own, part)
-            tensors[f"{module}.{part}"] = replace(tensor, make=make)
+            tensors[name] = read.astype(dtype)
     return tensors
 
 
-def _packed_part(kernels: Kernels, module: str, shares: list[Share], part: str) -> Any:
-    pieces = [read_mapped(kernels.of(layer)).columns(origin.places) for layer, origin in shares]
-    order = np.argsort(np.concatenate([origin.rows for _, origin in shares]))
-    grid = pieces[0].grid
-    fused = grid.fuse([each.parts for each in pieces]) if pieces[1:] else [pieces[0].parts]
-    parts = jax.tree.map(lambda *each: np.hstack(each)[:, order], *fused)
-    kernel = QArray.on_grid(parts, (pieces[0].rows, len(order)), grid)
-    return layer_tensors(module, kernel)[part].make()
+def _packed_as_stored(job: Job, kernels: Kernels, layers: list[Layer]) -> Tensors:
+    tensors = Tensors()
+    for layer in layers:
+        for origin in job.model.checkpoint.origins(layer.matrix) or []:
+            tensors |= _packed(kernels, origin.stored, layer, origin.places[origin.rows.argsort()])
+    return tensors
+
+
+def _packed(kernels: Kernels, name: str, layer: Layer, outputs: np.ndarray) -> Tensors:
+    """In place of the weight of that `name`, which has those of the layer's outputs."""
+    module = name.removesuffix(".weight")
+
+    def make(part: str) -> Any:
+        return layer_tensors(module, read_mapped(kernels.of(layer)).columns(outputs))[part].make()
+
+    shapes = abstract_qarray((layer.inputs, len(outputs)), kernels.grids[layer.name])
+    return {
+        f"{module}.{part}": replace(tensor, make=partial(make, part))
+        for part, tensor in layer_tensors(module, shapes).items()
+    }
 
 
 def _dense(job: Job, kernels: Kernels, conversion: Conversion, is_quantized: bool) -> Tensors:

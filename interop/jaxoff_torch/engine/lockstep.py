@@ -103,8 +103,8 @@ class Lockstep:
             return None
         self._parking.fetch(product.operand)
         inputs = product.rows(layer.matrix)
-        if len(product.matrices) > 1:
-            inputs = inputs[inputs.any(dim=1)]  # each expert gets all tokens, with 0 for others'
+        if layer.expert is not None:
+            inputs = inputs[inputs.any(dim=1)]  # it may be given all tokens, with 0 for others'
         addends = [lane.kept.get(each) for each in self.survey.addends.get(layer.role, ())]
         size = len(inputs) * layer.outputs
         if not addends or any(each is None or each.numel() != size for each in addends):

@@ -137,5 +137,8 @@ def put_tensor(module: Any, name: str, tensor: torch.Tensor) -> None:
     """In the place of a parameter or a buffer."""
     path, _, last = name.rpartition(".")
     owner = module.get_submodule(path)
-    table = owner._parameters if last in owner._parameters else owner._buffers
-    table[last] = tensor
+    if last in owner._parameters:
+        tensor._is_param = True  # this is how PyTorch marks a parameter of another class
+        owner._parameters[last] = tensor
+    else:
+        owner._buffers[last] = tensor

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -20,6 +19,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.loading import QUANTIZED_ALREADY, Location, assets_of, find_with_adapters
 from jaxoff.formats.peft import Adapter
 from jaxoff.formats.record import read_record
+from jaxoff.formats.registry import DENSE
 from jaxoff.formats.source import Source
 from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.assets import GENERATION_CONFIG, Assets
@@ -29,6 +29,7 @@ from jaxoff_torch.engine.adapters import merge_adapter
 from jaxoff_torch.engine.checkpoint import Checkpoint, Matrix
 from jaxoff_torch.engine.classes import class_for, empty_model
 from jaxoff_torch.engine.failures import explaining, quietly
+from jaxoff_torch.engine.llama4 import with_experts_apart
 from jaxoff_torch.engine.model import TorchModel, put_tensor, tied_names
 from jaxoff_torch.engine.stored import declared_dtype, decoded_tensors
 from jaxoff_torch.engine.weights import Weights
@@ -68,6 +69,8 @@ def open_model(
         tensors = _usual_tensors(module, declared_dtype(config))
     else:
         tensors, packed = decoded_tensors(stored, quantization, declared_dtype(config))
+    if cfg.format != DENSE.name:
+        tensors = with_experts_apart(module, tensors)
     checkpoint = Checkpoint(module, tensors, found.location)
     _check_is_whole(module, checkpoint, found.location)
     has_weights = stored is not None and not (shapes_will_do and adapters)
@@ -106,6 +109,8 @@ def model_of(module: Any, cfg: Config) -> TorchModel:
         own = deepcopy(module, shapes_only).eval().float()
     if isinstance(own, transformers.PreTrainedModel):
         own.set_experts_implementation("eager")
+    if cfg.format != DENSE.name:
+        tensors = with_experts_apart(own, tensors)
     checkpoint = Checkpoint(own, tensors, f"The {type(module).__name__}")
     assets = _with_tokenizer(assets, cfg.tokenizer)
     model = TorchModel(own, checkpoint, Weights(checkpoint), config, assets)
@@ -201,14 +206,9 @@ def _fill(model: TorchModel) -> None:
 def _derive_the_rest(model: TorchModel) -> None:
     """Such as RoPE's frequencies, which are not stored. transformers' own start makes them."""
     module = model.module
-    tensors: Mapping[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
-    tensors = {**tensors, **dict(module.named_buffers(remove_duplicate=False))}
-    for name, tensor in tensors.items():
+    for name, tensor in _all_tensors(module):
         if tensor.is_meta:
             put_tensor(module, name, torch.zeros_like(tensor, device="cpu"))
-    for each in module.modules():
-        own = (*each.parameters(recurse=False), *each.buffers(recurse=False))
-        each._is_hf_initialized = all(hasattr(tensor, "_is_hf_initialized") for tensor in own)
     failure = f"transformers cannot start the {model.class_name}"
     with explaining(failure), quietly(), torch.random.fork_rng(devices=[]):
         module.initialize_weights()
@@ -218,7 +218,10 @@ def _derive_the_rest(model: TorchModel) -> None:
 
 
 def _move_buffers(model: TorchModel) -> None:
-    module = model.module
-    for named in (module.named_parameters, module.named_buffers):
-        for name, tensor in list(named(remove_duplicate=False)):
-            put_tensor(module, name, tensor.to(model.weights.device))
+    for name, tensor in _all_tensors(model.module):
+        put_tensor(model.module, name, tensor.to(model.weights.device))
+
+
+def _all_tensors(module: Any) -> list[tuple[str, torch.Tensor]]:
+    options = {"remove_duplicate": False}
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]

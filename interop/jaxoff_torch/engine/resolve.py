@@ -281,11 +281,14 @@ def _format_of(
 def _can_pack(model: TorchModel, layer: Layer) -> bool:
     """The format has a matrix of [out, in] for each layer, and none for a whole stack."""
     checkpoint = model.checkpoint
-    sources = checkpoint.conversions[layer.matrix.parameter].sources
+    name = layer.matrix.parameter
+    conversion = checkpoint.conversions[name]
+    if layer.matrix.expert is None and conversion.regroups:
+        return layer.inputs_last and name.endswith(".weight")
     return (
         layer.inputs_last
-        and all(name.endswith(".weight") for name in sources)
-        and checkpoint.moves_whole_rows(layer.matrix.parameter)
+        and all(source.endswith(".weight") for source in conversion.sources)
+        and checkpoint.moves_whole_rows(name)
     )
 
 

@@ -42,7 +42,10 @@ def check_will_load(job: Job, room: float) -> None:
         kind = re.sub(r"\d+", "", layer.role), job.grids[layer.name]
         kinds.setdefault(kind, job.model.checkpoint.conversions[layer.matrix.parameter])
     for piece in _pieces(job, dict.fromkeys(kinds.values()), room):
-        _compare(job, kernels, _load_piece(job, stored, piece), piece)
+        loaded = _load_piece(job, stored, piece)
+        _compare(job, kernels, loaded, piece)
+        _compare_buffers(job, loaded)
+        del loaded
 
 
 def check_loads(job: Job, kernels: Kernels, folder: Path, room: float) -> None:
@@ -83,7 +86,7 @@ def _load_piece(job: Job, stored: Mapping[Conversion, Tensors], piece: Sequence[
         is_small = all(len(shapes[name]) < 2 for name in conversion.parameters)
         if conversion in piece or is_small:
             state |= {name: as_torch(read_mapped(x.make())) for name, x in tensors.items()}
-        elif has_packed_modules and conversion.converter is None:
+        elif has_packed_modules and all(len(shapes[name]) == 2 for name in conversion.parameters):
             for name, each in tensors.items():
                 zero = as_torch(np.zeros((), each.dtype))
                 is_shape = name.endswith("weight_shape")
@@ -116,6 +119,18 @@ def _compare(job: Job, kernels: Kernels, loaded: Any, piece: Sequence[Conversion
                     f"{_remedy(job)} transformers loads other values for {name} than those of the "
                     "export."
                 )
+
+
+def _compare_buffers(job: Job, loaded: Any) -> None:
+    """Those that are not stored, such as RoPE's frequencies, are made anew by each loader."""
+    theirs = dict(loaded.named_buffers())
+    for name, ours in job.model.module.named_buffers():
+        is_derived = name not in job.model.checkpoint.conversions
+        if is_derived and name in theirs and not _are_close(theirs[name], ours):
+            raise JaxoffError(
+                f"jaxoff would run this {job.model.class_name} with another {name} than "
+                "transformers gives it, and so cannot quantize it."
+            )
 
 
 def _are_close(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
