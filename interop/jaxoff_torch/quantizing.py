@@ -8,9 +8,9 @@ import torch
 from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff_torch.engine.fit import fit
+from jaxoff_torch.engine.fitting import fit
 from jaxoff_torch.engine.opening import model_of, open_model
-from jaxoff_torch.engine.resolve import resolve
+from jaxoff_torch.engine.resolving import resolve
 from jaxoff_torch.engine.result import Quantized
 
 

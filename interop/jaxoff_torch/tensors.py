@@ -35,6 +35,8 @@ def as_torch(array: Any) -> torch.Tensor:
     array = np.array(array, order="C")
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype == ml_dtypes.float8_e4m3fn:
+        return torch.from_dlpack(array.view(np.uint8)).view(torch.float8_e4m3fn)
     return torch.from_dlpack(array)
 
 

@@ -113,24 +113,25 @@ def _entries(data: Any) -> Iterable[Any]:
 
 
 def _is_media(entry: Any) -> bool:
-    first = islice(_items_in(entry, "The data"), _ROWS_LOOKED_AT)
+    first = _items_in(entry, "The data", _ROWS_LOOKED_AT)
     return any(isinstance(item, Medium) or item.media for item in first)
 
 
-def _items_in(entry: Any, where: str) -> Iterator[Item]:
+def _items_in(entry: Any, where: str, most_rows: int | None = None) -> Iterator[Item]:
     if type(entry).__module__.startswith("PIL."):
         yield Medium("image", entry, where)
     elif not isinstance(entry, str | os.PathLike):
         yield from _chats_in([(where, entry)], Path())
     # pathlib raises for a long text.
     elif os.path.exists(name := os.path.expanduser(entry)):  # noqa: PTH110, PTH111
-        yield from _items_at(Path(name))
+        yield from _items_at(Path(name), most_rows)
 
 
-def _items_at(path: Path) -> Iterator[Item]:
+def _items_at(path: Path, most_rows: int | None) -> Iterator[Item]:
     if path.is_file() and suffix_of(path) in (".json", ".jsonl"):
         rows = read_json_rows(TextFile(path, Limits(None)), (), suffix_of(path) == ".jsonl")
-        yield from _chats_in(((f"{path}, {place}", row) for place, row in rows), path.parent)
+        placed = ((f"{path}, {place}", row) for place, row in islice(rows, most_rows))
+        yield from _chats_in(placed, path.parent)
         return
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         # macOS leaves files such as ._a.png, which are no images.

@@ -21,7 +21,6 @@ from jaxoff.formats.registry import auto_refusal
 from jaxoff.jobs.arguments import as_params, is_under_transformation, machine_for
 from jaxoff.jobs.fake_quant import quantize_traced
 from jaxoff.jobs.quantize_custom import quantize_custom
-from jaxoff.models.chain import StageChain
 from jaxoff.models.custom.reports import attach_report
 from jaxoff.models.families.gpt2 import is_flax_gpt2, with_flipped_kernels
 from jaxoff.models.names import flatten, kernel_of, refill
@@ -79,7 +78,8 @@ def quantize_family(params: Params, cfg: Config, workload: Workload | None = Non
         # The result is still of use in memory, and `export` can be given another format.
         warnings.warn(f"export will need a format. {refusal}", JaxoffWarning, stacklevel=3)
     if not spec.method.only_rounds:
-        _warn_if_scarce(params.chain, spec)
+        widest = max(params.chain.shapes[kernel_of(layer)][0] for layer in params.chain.layers)
+        warn_if_scarce(spec.workload.tokens, widest, spec.method.has_second_stream)
     if spec.workload.count:
         machine.notify(Note(f"Calibration: {spec.workload}"))
     legs = job_legs(params, spec, phases)
@@ -114,11 +114,10 @@ def _shortening_flag(cfg: Config, spec: Spec) -> str | None:
     return f"--samples {math.ceil(spec.workload.count / 2)}"
 
 
-def _warn_if_scarce(chain: StageChain, spec: Spec) -> None:
-    tokens = spec.workload.tokens
-    widest = max(chain.shapes[kernel_of(layer)][0] for layer in chain.layers)
+def warn_if_scarce(tokens: int, widest: int, has_second_stream: bool) -> None:
+    """`widest` is the most inputs that a layer has."""
     least = 2 * widest
-    if not spec.method.has_second_stream:
+    if not has_second_stream:
         least = min(least, _ENOUGH_FOR_ONE_STREAM)
     if tokens < least:
         warnings.warn(

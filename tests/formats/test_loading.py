@@ -75,7 +75,7 @@ def test_a_git_lfs_pointer(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not built in"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks its 'factor'"),
         ({"hidden_act": "sine"}, "'sine' is not supported"),

@@ -252,7 +252,7 @@ def test_every_class_that_is_named_is_transformers():
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "qwen4"}, "'qwen4' is not supported. Supported: deepseek_v3, "),
+        ("llama", {"model_type": "qwen4"}, "'qwen4' is not built in. Those are: deepseek_v3, "),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         (

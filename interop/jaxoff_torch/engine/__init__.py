@@ -3,11 +3,11 @@
 from jaxoff_torch.engine.arrays import limit_card
 from jaxoff_torch.engine.contents import contents_of
 from jaxoff_torch.engine.evaluating import evaluate_models
-from jaxoff_torch.engine.fit import fit
+from jaxoff_torch.engine.fitting import fit
 from jaxoff_torch.engine.generating import generate
 from jaxoff_torch.engine.opening import open_model
-from jaxoff_torch.engine.plan import plan, plan_job
-from jaxoff_torch.engine.resolve import resolve
+from jaxoff_torch.engine.planning import plan, plan_job
+from jaxoff_torch.engine.resolving import resolve
 
 __all__ = [
     "contents_of",

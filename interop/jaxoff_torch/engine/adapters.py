@@ -7,13 +7,24 @@ import numpy as np
 from transformers.pytorch_utils import Conv1D
 
 from jaxoff.core.errors import JaxoffError
+from jaxoff.formats.adapter_base import TrainedOn
 from jaxoff.formats.adapter_config import MERGE_IN_PEFT
 from jaxoff.formats.adapter_updates import IS_THIS_THE_BASE, UpdateReader
 from jaxoff.formats.merged_tensors import write_and_map
 from jaxoff.formats.merging import checked_merge
 from jaxoff.formats.peft import Adapter
+from jaxoff.formats.source import Source
 from jaxoff_torch.engine.checkpoint import Matrix
 from jaxoff_torch.engine.model import TorchModel, tied_names
+
+
+def read_adapter(source: Source) -> Adapter:
+    if TrainedOn.read(source) is not None:
+        raise JaxoffError(
+            f"jaxoff trained the adapter {source.location}, and only its own merge checks the "
+            "base. Merge it first, with `jaxoff export`."
+        )
+    return Adapter.read(source)
 
 
 def merge_adapter(model: TorchModel, adapter: Adapter, scratch: Path) -> None:

@@ -74,7 +74,7 @@ class Blocks:
         if unmeasured and (self._errors or self._journal.blocks[0].loss_after is not None):
             more = f" and {len(unmeasured) - 1} more" if unmeasured[1:] else ""
             self._notify(
-                Note(f"Plainly rounded, since no sample reaches it: {unmeasured[0]}{more}")
+                Note(f"Plainly rounded, since no whole product reads it: {unmeasured[0]}{more}")
             )
 
     def _finish(self, name: str, layers: list[Layer]) -> list[str]:

@@ -115,7 +115,8 @@ class Checkpoint:
             made = conversion.run(self._model, lambda stored: as_torch(self._read_stored(stored)))
             return np.array(as_numpy(made[name] if expert is None else made[name][expert], name))
         rows = np.concatenate([self._read_stored(each.stored)[each.rows] for each in origins])
-        return rows[np.argsort(np.concatenate([each.places for each in origins]))]
+        rows = rows[np.argsort(np.concatenate([each.places for each in origins]))]
+        return rows.reshape(self.shapes[name]) if expert is None else rows
 
     def read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Of a table that `is_as_stored`, without reading the rest."""
@@ -144,7 +145,7 @@ class Checkpoint:
         if by_parameter is None:
             return None
         numbers = by_parameter[matrix.parameter]
-        numbers = numbers if matrix.expert is None else numbers[matrix.expert]
+        numbers = numbers.ravel() if matrix.expert is None else numbers[matrix.expert]
         names = list(conversion.sources)
         starts = self._first_rows(conversion)
         owners = np.searchsorted(starts, numbers, side="right") - 1

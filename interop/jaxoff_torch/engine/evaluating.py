@@ -23,7 +23,7 @@ from jaxoff_torch.engine.measures import Distance, Outputs, measure
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Sizes, place_whole, weight_room
 from jaxoff_torch.engine.processing import processed
-from jaxoff_torch.engine.resolve import machine_of
+from jaxoff_torch.engine.resolving import machine_of
 from jaxoff_torch.engine.samples import answered
 from jaxoff_torch.engine.weights import Supply
 

@@ -27,7 +27,7 @@ from jaxoff_torch.engine.checkpoint import Conversion, Matrix
 from jaxoff_torch.engine.failures import explaining
 from jaxoff_torch.engine.kernels import Kernels
 from jaxoff_torch.engine.layers import Layer
-from jaxoff_torch.engine.resolve import Job
+from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 Tensors = dict[str, LazyTensor]
@@ -76,9 +76,9 @@ def stored_config(job: Job) -> dict[str, Any]:
     return config | {"quantization_config": _quantization_config(job)}
 
 
-def unpacks_on_loading(job: Job) -> bool:
-    """Then the model's code may read its weights in any way. But they all need one grid."""
-    return len(set(job.grids.values())) == 1
+def _packs(job: Job, grid: Grid) -> bool:
+    """Bytes need no packing. A layer that keeps its `weight` loads in more models."""
+    return grid.bits < 8 or job.unpacks_on_loading
 
 
 def _quantization_config(job: Job) -> dict[str, Any]:
@@ -86,15 +86,14 @@ def _quantization_config(job: Job) -> dict[str, Any]:
     targets: dict[tuple[bool, Grid], dict[str, None]] = {}
     # Routed experts come first, since transformers takes the first group that speaks of them.
     for layer in sorted(job.layers, key=lambda each: each.expert is None):
-        is_routed = layer.expert is not None
         origins = checkpoint.origins(layer.matrix) or []
         # Loaders look for a layer by its name in memory, or by that in the files.
         names = [layer.name, *(each.stored.removesuffix(".weight") for each in origins)]
-        if is_routed:
-            names = [f"re:{_for_all_experts(name)}$" for name in names]
-        targets.setdefault((is_routed, job.grids[layer.name]), {}).update(dict.fromkeys(names))
+        is_routed = layer.expert is not None
+        key = is_routed, job.grids[layer.name]
+        targets.setdefault(key, {})[_target(list(dict.fromkeys(names)), is_routed)] = None
     groups = {
-        f"group_{index}": {"targets": list(names)} | schemes_of(grid)
+        f"group_{index}": {"targets": list(names)} | schemes_of(grid, _packs(job, grid))
         for index, ((_, grid), names) in enumerate(targets.items())
     }
     layouts = {group["format"] for group in groups.values()}
@@ -105,7 +104,7 @@ def _quantization_config(job: Job) -> dict[str, Any]:
         "config_groups": groups,
         "ignore": [],
     }
-    if unpacks_on_loading(job):
+    if job.unpacks_on_loading:
         return config | {"dequantize": True}
     if job.model.module.config.is_encoder_decoder:
         raise JaxoffError(
@@ -115,8 +114,15 @@ def _quantization_config(job: Job) -> dict[str, Any]:
     return config
 
 
-def _for_all_experts(name: str) -> str:
-    return re.sub(r"(experts\\\.[a-z_]*)\d+", r"\1\\d+", re.escape(name))
+def _target(names: list[str], is_routed: bool) -> str:
+    if len(names) == 1 and not is_routed:
+        return names[0]
+    pattern = "|".join(map(re.escape, names))
+    if is_routed:
+        pattern = re.sub(r"(experts\\\.[a-z_]*)\d+", r"\1\\d+", pattern)
+    else:
+        pattern = pattern.replace("experts", "expert[s]")  # or it is taken for routed ones
+    return f"re:({pattern})$"
 
 
 def _as_in_memory(
@@ -128,7 +134,7 @@ def _as_in_memory(
     tensors = Tensors()
     for name in conversion.parameters:
         if layer := quantized.get(name):
-            tensors |= _packed(kernels, name, layer, np.arange(layer.outputs))
+            tensors |= _packed(job, kernels, name, layer, np.arange(layer.outputs))
         else:
             dtype = np.result_type(*(checkpoint.tensors[x].dtype for x in conversion.sources))
             read = LazyTensor(
@@ -142,21 +148,24 @@ def _packed_as_stored(job: Job, kernels: Kernels, layers: list[Layer]) -> Tensor
     tensors = Tensors()
     for layer in layers:
         for origin in job.model.checkpoint.origins(layer.matrix) or []:
-            tensors |= _packed(kernels, origin.stored, layer, origin.places[origin.rows.argsort()])
+            tensors |= _packed(
+                job, kernels, origin.stored, layer, origin.places[origin.rows.argsort()]
+            )
     return tensors
 
 
-def _packed(kernels: Kernels, name: str, layer: Layer, outputs: np.ndarray) -> Tensors:
+def _packed(job: Job, kernels: Kernels, name: str, layer: Layer, outputs: np.ndarray) -> Tensors:
     """In place of the weight of that `name`, which has those of the layer's outputs."""
     module = name.removesuffix(".weight")
+    write = partial(layer_tensors, module, packs=_packs(job, job.grids[layer.name]))
 
     def make(part: str) -> Any:
-        return layer_tensors(module, read_mapped(kernels.of(layer)).columns(outputs))[part].make()
+        return write(read_mapped(kernels.of(layer)).columns(outputs))[part].make()
 
-    shapes = abstract_qarray((layer.inputs, len(outputs)), kernels.grids[layer.name])
+    shapes = abstract_qarray((layer.inputs, len(outputs)), job.grids[layer.name])
     return {
         f"{module}.{part}": replace(tensor, make=partial(make, part))
-        for part, tensor in layer_tensors(module, shapes).items()
+        for part, tensor in write(shapes).items()
     }
 
 

@@ -19,19 +19,31 @@ class ForeignError(JaxoffError):
 def explaining(failure: str) -> Iterator[None]:
     """`failure` is a clause that says what could not be done."""
     try:
-        yield
+        with explaining_memory():
+            yield
     except JaxoffError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:_MOST_CHARACTERS]
+        raise ForeignError(f"{failure} ({type(error).__name__}: {_cause(error)}).") from error
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
         is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if is_full or cause.startswith("RESOURCE_EXHAUSTED"):
-            raise JaxoffError(
-                f"The memory ran out ({cause}). Give a smaller --device-memory or --host-memory, "
-                "or shorter samples (--seq-len). With the same samples, a job goes on from its "
-                "finished blocks."
-            ) from error
-        raise ForeignError(f"{failure} ({type(error).__name__}: {cause}).") from error
+        if not (is_full or str(error).startswith("RESOURCE_EXHAUSTED")):
+            raise
+        raise JaxoffError(
+            f"The memory ran out ({_cause(error)}). Give a smaller --device-memory or "
+            "--host-memory, or shorter samples (--seq-len). With the same samples, a job goes on "
+            "from its finished blocks."
+        ) from error
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error).split())[:_MOST_CHARACTERS]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from jaxoff.models.text_model import special_tokens
 from jaxoff_torch.engine.layers import find_layers
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Sizes, place_whole, weight_room
-from jaxoff_torch.engine.resolve import machine_of
+from jaxoff_torch.engine.resolving import machine_of
 from jaxoff_torch.engine.weights import Supply
 from jaxoff_torch.engine.writing import generating, plain_settings
 

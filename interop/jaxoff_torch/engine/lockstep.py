@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from jaxoff_torch.engine.batches import Batch, run
+from jaxoff_torch.engine.batches import Batch, run, running
 from jaxoff_torch.engine.checkpoint import Matrix
 from jaxoff_torch.engine.lanes import Lane
 from jaxoff_torch.engine.layers import Layer
@@ -84,7 +84,8 @@ class Lockstep:
             for lane in self._lanes:
                 if lane.product is None or not self._pauses_at(lane.product):
                     self._supply(lane)
-                    lane.advance(self._pauses_at)
+                    with running(self._model):
+                        lane.advance(self._pauses_at)
                     self._parking.settle()
             products = (lane.product for lane in self._lanes if lane.product is not None)
             due = {self._waiting.get(matrix) for each in products for matrix in each.matrices}
@@ -126,7 +127,8 @@ class Lockstep:
     def finish(self, lane: Lane) -> torch.Tensor:
         """The model's output, once all the groups are released."""
         self._supply(lane)
-        return lane.finish()
+        with running(self._model):
+            return lane.finish()
 
     def _supply(self, lane: Lane) -> None:
         self._model.weights.supply.quantized = self._quantized if self._lanes[lane] else None

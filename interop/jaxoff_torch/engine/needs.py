@@ -13,7 +13,7 @@ from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.run import Run
 from jaxoff_torch.engine.layers import Layer
 from jaxoff_torch.engine.model import TorchModel
-from jaxoff_torch.engine.resolve import Job
+from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.weighing import block_size
 
 _TORCH_BYTES = 250 * 10**6  # PyTorch and transformers, beside what JAX takes

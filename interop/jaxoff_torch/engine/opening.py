@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -15,9 +16,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from jaxoff.core.cache_folders import work_root
 from jaxoff.core.config import Config
-from jaxoff.core.errors import JaxoffError
+from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.formats.loading import QUANTIZED_ALREADY, Location, assets_of, find_with_adapters
-from jaxoff.formats.peft import Adapter
 from jaxoff.formats.record import read_record
 from jaxoff.formats.registry import DENSE
 from jaxoff.formats.source import Source
@@ -25,7 +25,7 @@ from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.models.assets import GENERATION_CONFIG, Assets
 from jaxoff.models.params import check_names
 from jaxoff.quant.qarray import QArray
-from jaxoff_torch.engine.adapters import merge_adapter
+from jaxoff_torch.engine.adapters import merge_adapter, read_adapter
 from jaxoff_torch.engine.checkpoint import Checkpoint, Matrix
 from jaxoff_torch.engine.classes import class_for, empty_model
 from jaxoff_torch.engine.failures import explaining, quietly
@@ -53,7 +53,7 @@ def open_model(
     origin, report = read_record(found.folder)
     model_class = class_for(config, found.location, cfg.ignore_code, is_export=report is not None)
     module = empty_model(model_class, config, found.location)
-    adapters = list(map(Adapter.read, adapter_sources))
+    adapters = list(map(read_adapter, adapter_sources))
     assets = _with_tokenizer(assets_of(found, adapter_sources, origin), cfg.tokenizer)
 
     stored = None
@@ -175,6 +175,13 @@ def _check_is_whole(module: Any, checkpoint: Checkpoint, holder: str) -> None:
         and not any(re.search(pattern, names[0]) for pattern in may_lack)
     ]
     check_names((), missing, holder)
+    passed_over = module._keys_to_ignore_on_load_unexpected or ()
+    for name in checkpoint.unused:
+        is_expected = any(re.search(pattern, name) for pattern in passed_over)
+        if name.endswith(".weight") and not is_expected:
+            message = f"{holder} has {name}, for which a {type(module).__name__} has no place."
+            warnings.warn(f"{message} Is its config right?", JaxoffWarning, stacklevel=1)
+            return
 
 
 def _fill(model: TorchModel) -> None:

@@ -45,7 +45,6 @@ def prove(
     with (
         model.weights.supplied(supply),
         jax.default_matmul_precision("highest"),
-        running(model),
         lockstep.started(),
     ):
         pairs = [lockstep.add(each, has_second_stream=False) for each in plain]

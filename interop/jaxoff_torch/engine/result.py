@@ -21,7 +21,7 @@ from jaxoff.models.assets import MODULES, published_name
 from jaxoff.quant.qarray import QArray
 from jaxoff_torch.engine.exporting import export_bytes, modules_of, stored_config, stored_tensors
 from jaxoff_torch.engine.kernels import Kernels
-from jaxoff_torch.engine.resolve import Job
+from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.stock import check_loads
 from jaxoff_torch.engine.streamed import Streamed
 from jaxoff_torch.engine.weights import Supply

@@ -15,8 +15,8 @@ from jaxoff.runtime.journal import Journal
 from jaxoff_torch.engine.batches import Batch, digest_of, joined, text_samples
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Phases, weight_room
-from jaxoff_torch.engine.plan import WEIGHED_LENGTH
-from jaxoff_torch.engine.resolve import Job
+from jaxoff_torch.engine.planning import WEIGHED_LENGTH
+from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.weights import Supply
 from jaxoff_torch.engine.writing import with_answers, write_answers, write_texts
 

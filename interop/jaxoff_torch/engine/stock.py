@@ -4,9 +4,11 @@ Where the model would not fit the memory, it is loaded a piece at a time. Tensor
 stand in for the rest.
 """
 
+import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,10 @@ from jaxoff.formats.tensor_files import LazyTensor
 from jaxoff.runtime.budget import trim_heap
 from jaxoff_torch.engine.checkpoint import Conversion
 from jaxoff_torch.engine.classes import parse_config
-from jaxoff_torch.engine.exporting import Tensors, stored_config, stored_tensors, unpacks_on_loading
+from jaxoff_torch.engine.exporting import Tensors, stored_config, stored_tensors
 from jaxoff_torch.engine.failures import explaining, quietly
 from jaxoff_torch.engine.kernels import Kernels
-from jaxoff_torch.engine.resolve import Job
+from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.weights import Supply
 from jaxoff_torch.tensors import as_torch
 
@@ -80,7 +82,7 @@ def _pieces(job: Job, conversions: Iterable[Conversion], room: float) -> Iterato
 def _load_piece(job: Job, stored: Mapping[Conversion, Tensors], piece: Sequence[Conversion]) -> Any:
     shapes = job.model.checkpoint.shapes
     dtype = getattr(torch, job.model.dtype)
-    has_packed_modules = job.format != DENSE.name and not unpacks_on_loading(job)
+    has_packed_modules = job.format != DENSE.name and not job.unpacks_on_loading
     state: dict[str, torch.Tensor] = {}
     for conversion, tensors in stored.items():
         is_small = all(len(shapes[name]) < 2 for name in conversion.parameters)
@@ -99,7 +101,9 @@ def _load_piece(job: Job, stored: Mapping[Conversion, Tensors], piece: Sequence[
 
 def _load(job: Job, folder: Path | None, **options: Any) -> Any:
     model_class = type(job.model.module)
-    with explaining(f"{_remedy(job)} transformers fails on the export"), quietly():
+    failure = f"{_remedy(job)} transformers fails on the export"
+    # compressed-tensors has no switch for its bars.
+    with explaining(failure), quietly(), redirect_stderr(io.StringIO()):
         config = parse_config(model_class, stored_config(job))
         return model_class.from_pretrained(folder, config=config, **options)
 

@@ -67,12 +67,12 @@ def weigh(
         _run_again_going_back(model, {layer.block for layer in layers}, anchor),
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
-        running(model),
     ):
         for done, batch in enumerate(batches):
             notify(Progress(Task.WEIGHING, done, len(batches)))
-            output = run(model, batch)
-            torch.autograd.grad(output, anchor, _signs(output.detach(), model, generator))
+            with running(model):
+                output = run(model, batch)
+                torch.autograd.grad(output, anchor, _signs(output.detach(), model, generator))
             del output
     notify(Progress(Task.WEIGHING, len(batches), len(batches)))
     directions = {}

@@ -19,7 +19,7 @@ from jaxoff.quant.qarray import abstract_qarray
 from jaxoff_torch.engine.exporting import export_bytes
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Phases, place_phases
-from jaxoff_torch.engine.resolve import Job, resolve
+from jaxoff_torch.engine.resolving import Job, resolve
 
 WEIGHED_LENGTH = 256  # for which an effort counts the samples that are weighed
 _USUAL_PROLONGING = 3  # of the annealing's steps, for a real model's correlated channels

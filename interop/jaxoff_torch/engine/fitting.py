@@ -17,6 +17,7 @@ from jaxoff.core.filemap import pieces
 from jaxoff.core.report import Report, bits_per_weight, library_versions
 from jaxoff.fitting.solve import solve
 from jaxoff.formats.json_files import json_digest
+from jaxoff.jobs.quantize import warn_if_scarce
 from jaxoff.parallel.submesh import submeshes_of
 from jaxoff.runtime import folders
 from jaxoff.runtime.budget import return_freed_memory
@@ -24,17 +25,17 @@ from jaxoff.runtime.device import announce_device
 from jaxoff.runtime.identity import check_piece
 from jaxoff.runtime.journal import Journal
 from jaxoff.runtime.resuming import open_journal, record_compute
-from jaxoff_torch.engine.batches import joined, running
+from jaxoff_torch.engine.batches import joined
 from jaxoff_torch.engine.blocks import Blocks
-from jaxoff_torch.engine.failures import ForeignError
+from jaxoff_torch.engine.failures import ForeignError, explaining_memory
 from jaxoff_torch.engine.kernels import Kernels
 from jaxoff_torch.engine.lockstep import Lockstep
 from jaxoff_torch.engine.measures import measure
 from jaxoff_torch.engine.needs import Phases, weight_room
 from jaxoff_torch.engine.parking import Parking
-from jaxoff_torch.engine.plan import legs_of, phases_of
+from jaxoff_torch.engine.planning import legs_of, phases_of
 from jaxoff_torch.engine.proof import prove
-from jaxoff_torch.engine.resolve import Job
+from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.result import Quantized
 from jaxoff_torch.engine.samples import Parts, parts_of
 from jaxoff_torch.engine.source import GroupSource, Measuring
@@ -54,6 +55,9 @@ def fit(job: Job) -> Quantized:
     if job.machine.offload.host_memory is not None:
         return_freed_memory()
     _announce(job, notify)
+    if job.steps is not None:
+        widest = max(layer.inputs for layer in job.layers)
+        warn_if_scarce(job.calibration.tokens, widest, job.has_second_stream)
     identity = [_digest(job), *job.identity]
     checking_room = _checking_room(job, phases)
     if model.is_of_transformers:
@@ -124,7 +128,7 @@ def _fit_blocks(
     )
     blocks.start(lockstep.ranks)
     supply = Supply(job.compute, weight_room(run))
-    with model.weights.supplied(supply), running(model), lockstep.started():
+    with model.weights.supplied(supply), explaining_memory(), lockstep.started():
         for group in lockstep.groups():
             model.weights.forget()
             blocks.finish_before(group[0])

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -14,6 +15,7 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.config import SKIP, Config
 from jaxoff.core.effort import Effort
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.events import ignore
 from jaxoff.core.parallel import Parallel
 from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.loading import QUANTIZED_ALREADY
@@ -88,6 +90,15 @@ class Job:
         bits = fmean(grid.bits for grid in self.grids.values())
         return self.machine.compute.for_fitting(bits, self.width)
 
+    @cached_property
+    def unpacks_on_loading(self) -> bool:
+        """Whether transformers can unpack the export at once, so that any code may read a weight.
+
+        For that the stacks of experts must all have one grid, and so must the other layers.
+        """
+        kinds = {(layer.matrix.expert is None, self.grids[layer.name]) for layer in self.layers}
+        return len(kinds) == len(dict(kinds))
+
     @property
     def method(self) -> str:
         return "rtn" if self.steps is None else "solve"
@@ -107,11 +118,8 @@ class Job:
 
     def describe(self) -> dict[str, Any]:
         """For the plan and the report, with the keys that a built-in family's has."""
-        counts: dict[str, int] = {}
-        for grid in self.grids.values():
-            counts[str(grid)] = counts.get(str(grid), 0) + 1
         return {
-            "grids": counts,
+            "grids": dict(Counter(map(str, self.grids.values()))),
             "method": self.method,
             "annealing_steps": self.steps,
             "second_stream": self.has_second_stream,
@@ -132,6 +140,7 @@ def resolve(
 ) -> Job:
     """Raises whatever can be known to fail. A caller that has read the data passes that."""
     _check_settings(model, cfg)
+    model.assets.check()
     machine = machine_of(cfg, on_accelerator)
     layers, dense = find_layers(model)
     if not layers:
@@ -173,7 +182,7 @@ def machine_of(cfg: Config, on_accelerator: bool = False) -> Machine:
     elsewhere = on_accelerator and compute.on_cpu
     if elsewhere:
         compute = Compute.for_platform("gpu")
-    return Machine(offload, Parallel(), compute, cfg.on_event or (lambda event: None), elsewhere)
+    return Machine(offload, Parallel(), compute, cfg.on_event or ignore, elsewhere)
 
 
 def _check_settings(model: TorchModel, cfg: Config) -> None:
