@@ -1,4 +1,4 @@
-"""Quantize real models that are no built-in family, beside plain rounding and llm-compressor's GPTQ.
+"""Quantize real models of no built-in family, beside plain rounding and llm-compressor's GPTQ.
 
 All get the same samples, layers, width and groups, and zero points. Stock transformers then runs
 each result on held-out inputs. The error is the KL from the full-precision model, or for an

@@ -17,10 +17,10 @@ _MOST_WEIGHTS = 40 * 10**6
 _SIZES = {
     VOCABULARY: """vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size
         encoder_hash_byte_group_vocab shape_vocab_size""",
-    128: """intermediate_size ffn_dim n_inner d_ff dim_ff dff d_inner encoder_ffn_dim decoder_ffn_dim
-        ffn_hidden_size intermediate_size_mlp feed_forward_size dense_intermediate_size
-        prefix_dense_intermediate_size mamba_d_ssm max_position_embeddings n_positions
-        first_dense_intermediate_size mlp_only_intermediate_size""",
+    128: """intermediate_size ffn_dim n_inner d_ff dim_ff dff d_inner encoder_ffn_dim
+        decoder_ffn_dim ffn_hidden_size intermediate_size_mlp feed_forward_size
+        dense_intermediate_size prefix_dense_intermediate_size mamba_d_ssm max_position_embeddings
+        n_positions first_dense_intermediate_size mlp_only_intermediate_size""",
     64: """hidden_size d_model n_embd emb_dim embed_dim embedding_size dim lru_width embedding_dim
         word_embed_proj_dim attention_hidden_size input_embedding_size output_embedding_size
         hidden_size_global""",
@@ -39,7 +39,8 @@ _SIZES = {
         num_decoder_attention_heads num_encoder_attention_heads linear_num_heads
         swa_num_attention_heads swa_num_key_value_heads""",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts o_groups",
-    1: "n_shared_experts n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    1: """n_shared_experts n_group num_expert_group topk_group n_groups
+        mamba_n_groups first_k_dense_replace""",
     0: "num_kv_shared_layers",
 }
 _DEPTHS = """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers depth

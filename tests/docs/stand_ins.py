@@ -16,6 +16,7 @@ import peft
 import jaxoff
 from jaxoff_torch import from_torch
 from tests.formats.test_gguf import LICENCE, VOCABULARY, trained_tokenizer
+from tests.interop.engine import models as other_models
 from tests.tiny import SQUARE, batch_for, rounded, tiny_model
 
 SAMPLES, LENGTH = 32, 128  # the README's, so that most examples share their compiled code
@@ -72,6 +73,14 @@ def adapter(path):
     wrapped.save_pretrained(path, save_embedding_layers=False)
 
 
+def other_model(path):
+    other_models.make(
+        "Olmo2ForCausalLM",
+        **other_models.TEXT | {"vocab_size": VOCABULARY, "max_position_embeddings": 512},
+    ).save_pretrained(path)
+    trained_tokenizer("gpt-2").save_pretrained(path)
+
+
 def text(path):
     path.write_text(" ".join(np.random.default_rng(0).choice(LICENCE.read_text().split(), 5000)))
 
@@ -93,6 +102,9 @@ FILES = {
     r"MODEL_WITH_EXPERTS": model_with_experts,
     r"QUANTIZED": quantized_model,
     r"my-adapter": adapter,
+    r"my-olmo2": other_model,
+    r"my-vit": other_models.save_vit,
+    r"photos": other_models.save_pictures,
     r"theirs\.gguf": gguf_file,
     r"[\w-]+\.txt": text,
     r"[\w-]+\.jsonl": chats,

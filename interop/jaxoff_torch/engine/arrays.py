@@ -27,11 +27,17 @@ def limit_card(share: float) -> None:
 
 
 def to_jax(rows: torch.Tensor, count: int) -> jax.Array:
-    """A copy of [tokens, width], filled up with zeros to `count` rows."""
-    padded = rows.new_empty((count, rows.shape[1]), dtype=torch.float32)
-    padded[: len(rows)] = rows.detach()
-    padded[len(rows) :] = 0
-    array = jnp.from_dlpack(padded) if padded.is_cuda else padded.numpy()
+    """[tokens, width], filled up with zeros to `count` rows.
+
+    It may share the tensor's memory, so whatever reads it must end before the model goes on.
+    """
+    rows = rows.detach().float()
+    if len(rows) < count:
+        rows = torch.cat([rows, rows.new_zeros(count - len(rows), rows.shape[1])])
+    if rows.is_cuda == (working_device().platform != "cpu"):
+        array = jnp.from_dlpack(rows.contiguous())
+    else:
+        array = rows.clone().numpy()
     return jax.device_put(array, working_device())
 
 
@@ -52,15 +58,18 @@ def usual_count(rows: int) -> int:
 def in_runs(
     batches: Iterable[tuple[torch.Tensor, ...]], size: int
 ) -> Iterator[tuple[torch.Tensor, ...]]:
-    """The same rows, `size` at a time but for the last. A batch's tensors have equally many."""
+    """The same rows, `size` at a time but for the last. A batch's tensors have equally many.
+
+    Nothing of a batch's own memory is held once the next is asked for.
+    """
     waiting: list[tuple[torch.Tensor, ...]] = []
     count = 0
     for batch in batches:
-        waiting.append(batch)
         count += len(batch[0])
         if count < size:
+            waiting.append(tuple(each.clone() for each in batch))
             continue
-        joined = _joined(waiting)
+        joined = _joined([*waiting, batch])
         for start in range(0, count - size + 1, size):
             yield tuple(each[start : start + size] for each in joined)
         count %= size

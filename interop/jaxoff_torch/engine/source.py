@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxoff.core.compute import Compute
 from jaxoff.fitting.layer_errors import Errors
-from jaxoff.fitting.loss import output_distance, relative_distance, without_outliers
+from jaxoff.fitting.loss import without_outliers
 from jaxoff.fitting.problems.base import LayerProblem, ProblemSource
 from jaxoff.fitting.problems.family import is_worth_sketching
 from jaxoff.fitting.problems.moments import (
@@ -40,6 +40,7 @@ from jaxoff_torch.engine.lockstep import Lockstep, Pair
 _HELD_OUT_ROWS = 256
 # Rows that are further apart than this, for their size, are not of the same tokens.
 _MOST_CHANGE = 1.0
+_CHECKED_EVERY = 7  # rows
 
 
 class _Rows(NamedTuple):
@@ -120,25 +121,29 @@ class GroupSource(ProblemSource):
         yield LayerProblem(self._weights, sums, scarcity, self._writes, directions)
 
     def accept(self, name: str, kernel: QArray) -> None:
-        measuring = self._measuring
+        compute = self._measuring.compute
         weight = self._weights[name]
+        rows = self._held_out_rows
+        inputs = to_device(np.zeros((_HELD_OUT_ROWS, len(weight)), np.float32))
+        if rows is not None:
+            inputs = rows.inputs
         plain = round_to_nearest(weight, kernel.grid)
-        errors = {}
-        if (rows := self._held_out_rows()) is not None:
-            losses = _losses(
-                (plain, kernel), weight, rows, self._directions.get(name), measuring.compute
-            )
-            before, after = np.asarray(losses)
-            if not after <= before:
-                kernel, after = plain, before
-            self.losses[name] = np.array([before, after])
-            errors["output_error"] = float(_output_distance(kernel, weight, rows.inputs))
-        error = float(relative_distance(kernel, weight))
-        if not np.isfinite(error):
-            kernel = plain
-            error = float(relative_distance(kernel, weight))
-        self.errors[name] = {"error": error} | errors
-        measuring.kernels.finished[name] = to_numpy(kernel)
+        before, after = (_changes(each, weight, inputs, compute) for each in (plain, kernel))
+        is_better = np.isfinite(after.of_weight)
+        if rows is not None:
+            misses = jnp.zeros_like(after.outputs)
+            if rows.change is not None:
+                misses = _misses(rows, weight, compute)
+            loss = partial(_loss, self._directions.get(name), compute)
+            whole = float(loss(after.outputs, jnp.zeros_like(after.outputs))) + 1e-30
+            losses = np.array([loss(each.of_outputs, misses) for each in (before, after)]) / whole
+            is_better = losses[1] <= losses[0]
+            self.losses[name] = losses if is_better else losses[[0, 0]]
+        kept, changes = (kernel, after) if is_better else (plain, before)
+        self.errors[name] = {"error": float(changes.of_weight)}
+        if rows is not None:
+            self.errors[name]["output_error"] = float(changes.output_error)
+        self._measuring.kernels.finished[name] = to_numpy(kept)
 
     def _zeros(self, tokens: int, follows: bool) -> Sums:
         first = self._first
@@ -159,23 +164,27 @@ class GroupSource(ProblemSource):
             if own is None or not len(own.inputs):
                 continue
             if not follows:
-                yield (own.inputs.clone(),)
+                yield (own.inputs,)
                 continue
             exact = lockstep.read(pair.exact, self._first)
             if exact is None or exact.inputs.shape != own.inputs.shape:
                 exact = own
             change = exact.inputs - own.inputs
-            if change.norm() > _MOST_CHANGE * exact.inputs.norm():
+            if (
+                change[::_CHECKED_EVERY].norm()
+                > _MOST_CHANGE * exact.inputs[::_CHECKED_EVERY].norm()
+            ):
                 exact = own
                 change.zero_()
             if not self._has_addend:
-                yield own.inputs.clone(), change
+                yield own.inputs, change
             elif own.addend is None or exact.addend is None:
-                yield own.inputs.clone(), change, change.new_zeros(len(change), self._first.outputs)
+                yield own.inputs, change, change.new_zeros(len(change), self._first.outputs)
             else:
-                yield own.inputs.clone(), change, exact.addend - own.addend
+                yield own.inputs, change, exact.addend - own.addend
         lockstep.settle()
 
+    @cached_property
     def _held_out_rows(self) -> _Rows | None:
         measuring = self._measuring
         follows = self._first.expert is None and measuring.training[0].quantized is not None
@@ -187,6 +196,7 @@ class GroupSource(ProblemSource):
         return None if run is None else _Rows(*(to_jax(each, _HELD_OUT_ROWS) for each in run))
 
 
+@partial(jax.jit, static_argnums=2)
 def _misses(rows: _Rows, weight: jax.Array, compute: Compute) -> jax.Array:
     """What the outputs of the unquantized layer lack of those at full precision."""
     assert rows.change is not None
@@ -208,30 +218,35 @@ def _add(sums: Sums, rows: _Rows, count: int, writer: jax.Array | None, compute:
     return add_moments(sums, terms, compute)
 
 
-@partial(jax.jit, static_argnums=4)
-def _losses(
-    kernels: tuple[QArray, ...],
-    weight: jax.Array,
-    rows: _Rows,
-    directions: jax.Array | None,
-    compute: Compute,
+class _Changes(NamedTuple):
+    """What a kernel does to a layer. The two errors are relative."""
+
+    of_weight: jax.Array
+    output_error: jax.Array
+    of_outputs: jax.Array
+    outputs: jax.Array  # of the unquantized layer
+
+
+@partial(jax.jit, static_argnums=3)
+def _changes(kernel: QArray, weight: jax.Array, inputs: jax.Array, compute: Compute) -> _Changes:
+    def share(part: jax.Array, whole: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.sum(part**2) / (jnp.sum(whole**2) + 1e-30))
+
+    difference = jax.lax.optimization_barrier(kernel.dequantize() - weight)
+    change, outputs = (product(inputs, each, compute) for each in (difference, weight))
+    return _Changes(share(difference, weight), share(change, outputs), change, outputs)
+
+
+@partial(jax.jit, static_argnums=1)
+def _loss(
+    directions: jax.Array | None, compute: Compute, outputs: jax.Array, target: jax.Array
 ) -> jax.Array:
-    """Each kernel's squared misses, weighted by G, over the square of the layer's outputs."""
-    is_real = (rows.inputs != 0).any(axis=1)
-
-    def size(outputs: jax.Array) -> jax.Array:
-        outputs = without_outliers(outputs, is_real)
-        if directions is None:
-            return jnp.sum(outputs**2)
-        blocks = outputs.reshape(len(outputs), len(directions), -1).swapaxes(0, 1)
-        diagonal = jnp.diagonal(directions, axis1=1, axis2=2)[:, None]
-        weighted = product(blocks, directions, compute) + OUTPUT_DAMPING * diagonal * blocks
-        return jnp.sum(blocks * weighted)
-
-    target = 0 if rows.change is None else _misses(rows, weight, compute)
-    errors = (product(rows.inputs, each.dequantize() - weight, compute) for each in kernels)
-    sizes = jnp.array([size(each - target) for each in errors])
-    return sizes / (size(product(rows.inputs, weight, compute)) + 1e-30)
-
-
-_output_distance = jax.jit(output_distance)
+    """The squares of their difference, weighted by G."""
+    is_real = outputs.any(axis=1)
+    errors = without_outliers(outputs - target, is_real)
+    if directions is None:
+        return jnp.sum(errors**2)
+    blocks = errors.reshape(len(errors), len(directions), -1).swapaxes(0, 1)
+    diagonal = jnp.diagonal(directions, axis1=1, axis2=2)[:, None]
+    weighted = product(blocks, directions, compute) + OUTPUT_DAMPING * diagonal * blocks
+    return jnp.sum(blocks * weighted)

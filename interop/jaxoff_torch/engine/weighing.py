@@ -18,6 +18,7 @@ from jaxoff.core.compute import Compute
 from jaxoff.core.events import Listener, Progress, Task
 from jaxoff.fitting.problems.moments import add_gram
 from jaxoff.fitting.problems.probes import capped
+from jaxoff.quant.solver import OUTPUT_DAMPING
 from jaxoff.runtime.tiers import to_device
 from jaxoff_torch.engine.arrays import to_jax, usual_count
 from jaxoff_torch.engine.batches import Batch, run, running
@@ -25,6 +26,8 @@ from jaxoff_torch.engine.layers import Layer
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.products import Product
 from jaxoff_torch.engine.weights import Supply
+
+_LEAST_GAIN = 0.04  # for which G is worth the longer annealing
 
 
 def block_size(layer: Layer, most: int) -> int:
@@ -43,7 +46,7 @@ def weigh(
     seed: int,
     notify: Listener,
 ) -> dict[str, np.ndarray]:
-    """By layer, G as [blocks, size, size], with a mean diagonal of 1."""
+    """By layer, G as [blocks, size, size], with a mean diagonal of 1, where it is of use."""
     by_matrix = {layer.matrix: layer for layer in layers if block_size(layer, most_channels)}
     sums: dict[str, jax.Array] = {}
 
@@ -57,7 +60,8 @@ def weigh(
             sums[layer.name] = to_device(zeros)
         rows = product.rows(layer.matrix)
         gradients = to_jax(rows, usual_count(len(rows)))
-        sums[layer.name] = _add_gradients(sums[layer.name], gradients, supply.compute)
+        added = _add_gradients(sums[layer.name], gradients, supply.compute)
+        sums[layer.name] = added.block_until_ready()
 
     supply.watch = watch
     generator = torch.Generator().manual_seed(seed)
@@ -79,9 +83,18 @@ def weigh(
     for name in list(sums):
         blocks = np.asarray(sums.pop(name))[0]
         mean = np.diagonal(blocks, axis1=1, axis2=2).mean()
-        if mean > 0 and np.isfinite(blocks).all():
+        if mean > 0 and np.isfinite(blocks).all() and _gain_of(blocks / mean) > _LEAST_GAIN:
             directions[name] = blocks / mean
     return directions
+
+
+def _gain_of(blocks: np.ndarray) -> float:
+    """The share of the error that one output can take off by making up for others, at best."""
+    roots = np.sqrt((1 + OUTPUT_DAMPING) * np.diagonal(blocks, axis1=1, axis2=2) + 1e-4)
+    correlations = blocks / roots[:, None] / roots[..., None]
+    diagonal = np.arange(blocks.shape[1])
+    correlations[:, diagonal, diagonal] = 1
+    return float(1 - np.exp(np.linalg.slogdet(correlations).logabsdet.mean() / len(diagonal)))
 
 
 def _signs(output: torch.Tensor, model: TorchModel, generator: torch.Generator) -> torch.Tensor:
