@@ -34,8 +34,8 @@ from jaxoff_torch.engine.weights import Supply
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": (".txt", 64, 64),
     "openai/whisper-tiny": ("-audio", 64, 32),
-    "google/vit-base-patch16-224": ("-images", 64, 64),
-    "facebook/bart-large-cnn": (".txt", 64, 16),
+    "google/vit-base-patch16-224": ("-images", 128, 80),
+    "facebook/bart-large-cnn": (".txt", 64, 32),
     "HuggingFaceTB/SmolVLM-256M-Instruct": ("-images", 32, 16),
 }
 GROUP_SIZE = 64

@@ -20,8 +20,9 @@ from jaxoff_torch.engine.batches import Batch, digest_of
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.processing import processed
 
-# Images or clips are drawn until they have so many times the tokens that text would have.
-_MEDIA_TOKENS = 8
+# Images or clips are drawn until they have so many times the samples or the tokens of text.
+_MEDIA_SAMPLES = 4
+_MEDIA_TOKENS = 6
 _LEAST_MEDIA = 8
 _NO_TEXT = Workload(0, 0)
 
@@ -78,8 +79,9 @@ def calibration_of(machine: Machine, model: TorchModel, cfg: Config, effort: Eff
 
     count = for_device(machine, effort.drawn)
     most_tokens = _MEDIA_TOKENS * count * for_device(machine, DRAWN_LENGTH)
+    most = _given_or(cfg.samples, _MEDIA_SAMPLES * count)
     others: list[Batch] = []
-    for sample in islice(processed(model, items, cfg.seed), _given_or(cfg.samples, count)):
+    for sample in islice(processed(model, items, cfg.seed), most):
         others.append(sample)
         is_enough = sum(each.tokens for each in others) >= most_tokens
         if cfg.samples == "auto" and is_enough and len(others) >= _LEAST_MEDIA:

@@ -36,10 +36,9 @@ from jaxoff_torch.engine.arrays import in_runs, to_jax, usual_count
 from jaxoff_torch.engine.kernels import Kernels
 from jaxoff_torch.engine.layers import Layer
 from jaxoff_torch.engine.lockstep import Lockstep, Pair
+from jaxoff_torch.engine.weighing import positions_key
 
 _HELD_OUT_ROWS = 256
-# Rows that are further apart than this, for their size, are not of the same tokens.
-_MOST_CHANGE = 1.0
 _CHECKED_EVERY = 7  # rows
 
 
@@ -56,7 +55,7 @@ class Measuring:
     """What all the groups of a job are measured with.
 
     Attributes:
-        directions: by layer, G. Each leaves once it is used.
+        directions: what `weigh` has found. Each G leaves once it is used.
         run_length: the tokens that are summed at once.
         is_thin: the widest inputs may be sketched.
     """
@@ -156,33 +155,38 @@ class GroupSource(ProblemSource):
         return Moments(submesh.partial_sums((first.inputs, first.inputs)))
 
     def _read(self, pairs: Sequence[Pair], follows: bool) -> Iterator[tuple[torch.Tensor, ...]]:
-        """Each batch's part of `_Rows`."""
-        lockstep = self._measuring.lockstep
+        """Each batch's part of `_Rows`, with the roots of its positions' weights multiplied in."""
+        measuring = self._measuring
         for pair in pairs:
-            lockstep.settle()
-            own = lockstep.read(pair.quantized or pair.exact, self._first)
-            if own is None or not len(own.inputs):
+            measuring.lockstep.settle()
+            if not (parts := self._read_pair(pair, follows)):
                 continue
-            if not follows:
-                yield (own.inputs,)
-                continue
-            exact = lockstep.read(pair.exact, self._first)
-            if exact is None or exact.inputs.shape != own.inputs.shape:
-                exact = own
-            change = exact.inputs - own.inputs
-            if (
-                change[::_CHECKED_EVERY].norm()
-                > _MOST_CHANGE * exact.inputs[::_CHECKED_EVERY].norm()
-            ):
-                exact = own
-                change.zero_()
-            if not self._has_addend:
-                yield own.inputs, change
-            elif own.addend is None or exact.addend is None:
-                yield own.inputs, change, change.new_zeros(len(change), self._first.outputs)
-            else:
-                yield own.inputs, change, exact.addend - own.addend
-        lockstep.settle()
+            samples = len(pair.batch.tensors[0])
+            length, rest = divmod(len(parts[0]), samples)
+            keys = [positions_key(layer, length) for layer in self._layers.values()]
+            if not rest and all(key in measuring.directions for key in keys):
+                weights = np.mean([measuring.directions[key] for key in keys], axis=0)
+                roots = parts[0].new_tensor(np.tile(np.sqrt(weights), samples))[:, None]
+                parts = tuple(each * roots for each in parts)
+            yield parts
+        measuring.lockstep.settle()
+
+    def _read_pair(self, pair: Pair, follows: bool) -> tuple[torch.Tensor, ...]:
+        read = partial(self._measuring.lockstep.read, layer=self._first)
+        own = read(pair.quantized or pair.exact)
+        if own is None or not len(own.inputs):
+            return ()
+        if not follows:
+            return (own.inputs,)
+        exact = read(pair.exact)
+        if exact is None or not _are_same_tokens(exact.inputs, own.inputs):
+            exact = own
+        change = exact.inputs - own.inputs
+        if not self._has_addend:
+            return own.inputs, change
+        if own.addend is None or exact.addend is None:
+            return own.inputs, change, change.new_zeros(len(change), self._first.outputs)
+        return own.inputs, change, exact.addend - own.addend
 
     @cached_property
     def _held_out_rows(self) -> _Rows | None:
@@ -194,6 +198,14 @@ class GroupSource(ProblemSource):
         some = (tuple(each[step // 2 :: step].clone() for each in batch) for batch in read)
         run = next(in_runs(list(some), _HELD_OUT_ROWS), None)
         return None if run is None else _Rows(*(to_jax(each, _HELD_OUT_ROWS) for each in run))
+
+
+def _are_same_tokens(exact: torch.Tensor, own: torch.Tensor) -> bool:
+    """A model may choose or order its tokens by their values, and so otherwise in each stream."""
+    if exact.shape != own.shape:
+        return False
+    some = slice(None, None, _CHECKED_EVERY)
+    return bool((exact[some] - own[some]).norm() <= exact[some].norm())
 
 
 @partial(jax.jit, static_argnums=2)

@@ -2,8 +2,12 @@
 
 Random signs are pulled back from the output, so that the Gram matrix of a layer's gradients is its
 Gauss-Newton matrix G: for logits that of the KL, and else that of the squared error.
+
+A model that makes one prediction for a whole sample gives too few of them for G. But some of its
+positions matter far more than others, as a class token does, and the gradients' sizes tell which.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -28,6 +32,7 @@ from jaxoff_torch.engine.products import Product
 from jaxoff_torch.engine.weights import Supply
 
 _LEAST_GAIN = 0.04  # for which G is worth the longer annealing
+_MOST_WEIGHT = 32  # of a position, since its few tokens are easy to overfit
 
 
 def block_size(layer: Layer, most: int) -> int:
@@ -35,6 +40,11 @@ def block_size(layer: Layer, most: int) -> int:
     if layer.expert is not None:
         return 0
     return next(size for size in range(most, 0, -1) if layer.outputs % size == 0)
+
+
+def positions_key(layer: Layer, length: int) -> str:
+    """Of the weight of each position, in samples that give the layer so many."""
+    return f"{layer.name}:{length}"
 
 
 def weigh(
@@ -46,19 +56,28 @@ def weigh(
     seed: int,
     notify: Listener,
 ) -> dict[str, np.ndarray]:
-    """By layer, G as [blocks, size, size], with a mean diagonal of 1, where it is of use."""
+    """By layer, G as [blocks, size, size] where it is of use. Or by `positions_key`, weights."""
     by_matrix = {layer.matrix: layer for layer in layers if block_size(layer, most_channels)}
     sums: dict[str, jax.Array] = {}
+    energies: dict[str, list[np.ndarray]] = defaultdict(list)
+    samples = 1  # of the batch in work
+    is_pooled = False
 
     def watch(product: Product) -> None:
         layer = by_matrix.get(product.matrices[0])
         if layer is None or product.sums_last_axis == layer.inputs_last:
             return
+        rows = product.rows(layer.matrix)
+        if is_pooled and len(rows) % samples == 0:
+            own = rows.square().sum(dim=1).reshape(samples, -1).cpu().numpy()
+            shares = own / (own.mean(axis=1, keepdims=True) + 1e-30)
+            energies[positions_key(layer, own.shape[1])].extend(shares)
+        if is_pooled:
+            return
         size = block_size(layer, most_channels)
         if layer.name not in sums:
             zeros = np.zeros((1, layer.outputs // size, size, size), np.float32)
             sums[layer.name] = to_device(zeros)
-        rows = product.rows(layer.matrix)
         gradients = to_jax(rows, usual_count(len(rows)))
         added = _add_gradients(sums[layer.name], gradients, supply.compute)
         sums[layer.name] = added.block_until_ready()
@@ -76,10 +95,16 @@ def weigh(
             notify(Progress(Task.WEIGHING, done, len(batches)))
             with running(model):
                 output = run(model, batch)
+                samples = len(output)
+                is_pooled = output.ndim < 3 and samples == len(batch.tensors[0])
                 torch.autograd.grad(output, anchor, _signs(output.detach(), model, generator))
             del output
     notify(Progress(Task.WEIGHING, len(batches), len(batches)))
-    directions = {}
+    directions = {
+        key: np.minimum((1 + np.mean(shares, axis=0)) / 2, _MOST_WEIGHT)
+        for key, shares in energies.items()
+        if np.isfinite(shares).all()
+    }
     for name in list(sums):
         blocks = np.asarray(sums.pop(name))[0]
         mean = np.diagonal(blocks, axis1=1, axis2=2).mean()

@@ -162,6 +162,18 @@ def test_the_weighing_finds_the_gauss_newton_matrix():
     assert np.linalg.norm(found["0"][0] - expected) < 0.1 * np.linalg.norm(expected)
 
 
+def test_of_a_pooled_model_the_weighing_finds_the_positions_that_count():
+    class FirstToken(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)[:, 0]
+
+    model = model_of(FirstToken(nn.Linear(64, 64)), config())
+    batches = [Batch(args=(INPUTS,))]
+    found = weigh(model, find_layers(model)[0], batches, 64, Supply(Compute(), 1e9), 0, ignore)
+    assert list(found) == ["0:24"]
+    np.testing.assert_allclose(found["0:24"], [12.5] + 23 * [0.5])
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_parked_tensors_come_back_as_they_were(tmp_path, on_disk):
     generator = np.random.default_rng(0)
