@@ -25,9 +25,9 @@ from jaxoff.quant.grids.base import Grid
 from jaxoff.quant.qarray import abstract_qarray
 from jaxoff_torch.engine.checkpoint import Conversion, Matrix
 from jaxoff_torch.engine.failures import explaining
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.kernels import Kernels
 from jaxoff_torch.engine.layers import Layer
-from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.tensors import as_numpy, as_torch
 
 Tensors = dict[str, LazyTensor]

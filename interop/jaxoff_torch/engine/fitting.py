@@ -28,6 +28,7 @@ from jaxoff.runtime.resuming import open_journal, record_compute
 from jaxoff_torch.engine.batches import joined
 from jaxoff_torch.engine.blocks import Blocks
 from jaxoff_torch.engine.failures import ForeignError, explaining_memory
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.kernels import Kernels
 from jaxoff_torch.engine.lockstep import Lockstep
 from jaxoff_torch.engine.measures import measure
@@ -35,7 +36,6 @@ from jaxoff_torch.engine.needs import Phases, weight_room
 from jaxoff_torch.engine.parking import Parking
 from jaxoff_torch.engine.planning import legs_of, phases_of
 from jaxoff_torch.engine.proof import prove
-from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.result import Quantized
 from jaxoff_torch.engine.samples import Parts, parts_of
 from jaxoff_torch.engine.source import GroupSource, Measuring
@@ -142,6 +142,8 @@ def _fit_blocks(
         for pair in measuring.training:
             for lane in filter(None, (pair.exact, pair.quantized)):
                 lane.abandon()
+        if parts.is_all_seen and job.steps is not None:
+            return None
         outputs = (
             (pair.batch, lockstep.finish(pair.quantized or pair.exact), lockstep.finish(pair.exact))
             for pair in measuring.held_out

@@ -11,9 +11,9 @@ from jaxoff.fitting.problems.family import is_worth_sketching
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.run import Run
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.layers import Layer
 from jaxoff_torch.engine.model import TorchModel
-from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.weighing import block_size
 
 _TORCH_BYTES = 250 * 10**6  # PyTorch and transformers, beside what JAX takes

@@ -17,9 +17,10 @@ from jaxoff.jobs.plan import Plan
 from jaxoff.planning.durations import COMPILE_SECONDS, rate_of
 from jaxoff.quant.qarray import abstract_qarray
 from jaxoff_torch.engine.exporting import export_bytes
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Phases, place_phases
-from jaxoff_torch.engine.resolving import Job, resolve
+from jaxoff_torch.engine.resolving import resolve
 
 WEIGHED_LENGTH = 256  # for which an effort counts the samples that are weighed
 _USUAL_PROLONGING = 3  # of the annealing's steps, for a real model's correlated channels

@@ -20,8 +20,8 @@ from jaxoff.formats.tensor_files import SHARD_BYTES, write_shards
 from jaxoff.models.assets import MODULES, published_name
 from jaxoff.quant.qarray import QArray
 from jaxoff_torch.engine.exporting import export_bytes, modules_of, stored_config, stored_tensors
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.kernels import Kernels
-from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.stock import check_loads
 from jaxoff_torch.engine.streamed import Streamed
 from jaxoff_torch.engine.weights import Supply

@@ -13,10 +13,10 @@ from jaxoff.data.samples import Samples, Split, held_out_count
 from jaxoff.fitting.own_text import with_own_texts
 from jaxoff.runtime.journal import Journal
 from jaxoff_torch.engine.batches import Batch, digest_of, joined, text_samples
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Phases, weight_room
 from jaxoff_torch.engine.planning import WEIGHED_LENGTH
-from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.weights import Supply
 from jaxoff_torch.engine.writing import with_answers, write_answers, write_texts
 
@@ -25,10 +25,15 @@ _ANSWERED_TOKENS = 8192  # of the prompts that are answered at once
 
 @dataclass(frozen=True)
 class Parts:
-    """The labels of the held-out text leave out the tokens whose context the training text has."""
+    """The labels of the held-out text leave out the tokens whose context the training text has.
+
+    Attributes:
+        is_all_seen: that would leave none, so a KL on them would flatter the model.
+    """
 
     training: list[Batch]
     held_out: list[Batch]
+    is_all_seen: bool
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -58,12 +63,14 @@ def parts_of(job: Job, phases: Phases, journal: Journal, notify: Listener) -> Pa
     count = held_out_count(len(others), cfg.training.validation) if others else 0
     training = others[count:]
     held_out = others[: max(count, 1)]
+    is_all_seen = count == 0
     if text is not None:
         split = Split.of(text, cfg.training.validation, cfg.seed)
-        unseen = split.held_out.unseen_in(split.training) or split.held_out
+        unseen = split.held_out.unseen_in(split.training)
+        is_all_seen &= unseen is None
         training += text_samples(split.training)
-        held_out += text_samples(unseen)
-    return Parts(training, held_out)
+        held_out += text_samples(unseen or split.held_out)
+    return Parts(training, held_out, is_all_seen)
 
 
 def answered(

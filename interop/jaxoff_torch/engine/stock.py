@@ -26,8 +26,8 @@ from jaxoff_torch.engine.checkpoint import Conversion
 from jaxoff_torch.engine.classes import parse_config
 from jaxoff_torch.engine.exporting import Tensors, stored_config, stored_tensors
 from jaxoff_torch.engine.failures import explaining, quietly
+from jaxoff_torch.engine.job import Job
 from jaxoff_torch.engine.kernels import Kernels
-from jaxoff_torch.engine.resolving import Job
 from jaxoff_torch.engine.weights import Supply
 from jaxoff_torch.tensors import as_torch
 
