@@ -1,6 +1,7 @@
 """Which code runs a model: a built-in family's in Flax, or the model's own in PyTorch."""
 
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,8 +23,10 @@ def torch_engine_for(
     source: Location, cfg: Config, revision: str | None = None, adapter: Location | None = None
 ) -> Any:
     """The package `jaxoff_torch.engine`, or None for a job on a built-in family."""
-    found, _ = find_with_adapters(source, revision, adapter)
-    reason = _why_torch(found, cfg)
+    reason = "The engine is 'torch'" if cfg.engine == "torch" else None
+    # Whatever is wrong with the model, opening it says so, after the checks that are quicker.
+    with suppress(JaxoffError):
+        reason = reason or _why_torch(find_with_adapters(source, revision, adapter)[0], cfg)
     if reason is None:
         return None
     if not all(map(find_spec, _PACKAGES)):
@@ -37,8 +40,6 @@ def torch_engine_for(
 
 
 def _why_torch(found: Source, cfg: Config) -> str | None:
-    if cfg.engine == "torch":
-        return "The engine is 'torch'"
     if found.file is not None or holds_checkpoint(found.folder):
         return None
     model_type = found.config().get("model_type")
