@@ -36,6 +36,8 @@ from jaxoff_torch.engine.weights import Weights
 from jaxoff_torch.packed import PackedLinear
 from jaxoff_torch.tensors import as_numpy, as_torch
 
+_FOR_TRAINING = r"\bmasked_spec_embed$"  # which speech models are often published without
+
 
 def open_model(
     source: Location,
@@ -167,7 +169,7 @@ def _usual_tensors(module: Any, dtype: str) -> dict[str, LazyTensor]:
 
 def _check_is_whole(module: Any, checkpoint: Checkpoint, holder: str) -> None:
     """transformers would fill what is missing with random numbers, and only log that."""
-    may_lack = module._keys_to_ignore_on_load_missing or ()
+    may_lack = [*(module._keys_to_ignore_on_load_missing or ()), _FOR_TRAINING]
     missing = [
         names[0]
         for names in tied_names(module)
