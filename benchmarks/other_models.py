@@ -36,7 +36,7 @@ MODELS = {
     "openai/whisper-tiny": ("-audio", 64, 32),
     "google/vit-base-patch16-224": ("-images", 128, 80),
     "facebook/bart-large-cnn": (".txt", 64, 32),
-    "HuggingFaceTB/SmolVLM-256M-Instruct": ("-images", 32, 16),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": ("-images", 24, 16),
 }
 GROUP_SIZE = 64
 

@@ -25,6 +25,8 @@ def main() -> None:
         dataset=torch.utils.data.DataLoader(samples, batch_size=None),
         recipe=GPTQModifier(config_groups=groups, dampening_frac=settings["damping"]),
         num_calibration_samples=len(samples),
+        # Its tracing cannot enter a tower beside a language model, so it then takes one pass.
+        pipeline="basic" if hasattr(model.config, "vision_config") else "independent",
     )
     rounded = {name: model.get_submodule(name).weight.data for name in settings["layers"]}
     torch.save(rounded, folder / "rounded.pt")

@@ -78,6 +78,8 @@ def run(model: TorchModel, batch: Batch) -> torch.Tensor:
     if model.is_of_transformers:
         settings = {"use_cache": False, "return_dict": True}
         kwargs |= {name: value for name, value in settings.items() if name in model.arguments}
+        if model.generates and "kwargs" in model.arguments:
+            kwargs["use_cache"] = False
     output = model.module(*args, **kwargs)
     candidates: list[Any] = [getattr(output, "logits", None), *tree_leaves(output)]
     for each in candidates:

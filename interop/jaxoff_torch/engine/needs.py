@@ -8,6 +8,7 @@ import torch
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.fitting.problems.family import is_worth_sketching
+from jaxoff.planning.workloads import for_device
 from jaxoff.runtime.budget import Needs
 from jaxoff.runtime.machine import Machine
 from jaxoff.runtime.run import Run
@@ -18,7 +19,7 @@ from jaxoff_torch.engine.weighing import block_size
 
 _TORCH_BYTES = 250 * 10**6  # PyTorch and transformers, beside what JAX takes
 _BATCH_TOKENS = 1024, 8192  # on a CPU, and on an accelerator
-_MOST_LOGITS = 2**24  # of a batch, unless one sample has more
+_MOST_LOGITS = 2**22, 2**27  # of a batch, unless one sample has more
 _WRITTEN_TOKENS = 2**14  # of all the texts that are written at once
 _SOLVE_COPIES = 11  # of a layer, in float32
 _PAUSED_WIDTHS = 7  # what a paused pass holds beside the widest input, in widths of the stream
@@ -59,8 +60,10 @@ class Sizes:
         )
 
     def batch_tokens(self, machine: Machine, has_logits: bool) -> int:
-        tokens = _BATCH_TOKENS[0] if machine.compute.on_cpu else _BATCH_TOKENS[1]
-        return min(tokens, _MOST_LOGITS // self.logits) if has_logits and self.logits else tokens
+        tokens = for_device(machine, _BATCH_TOKENS)
+        if has_logits and self.logits:
+            return min(tokens, for_device(machine, _MOST_LOGITS) // self.logits)
+        return tokens
 
     def passing(self, tokens: int) -> int:
         """The bytes of so many tokens within one block."""
