@@ -87,8 +87,6 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("cpu_devices") and jax.default_backend() != "cpu":
         pytest.skip("it needs several CPU devices: set JAX_PLATFORMS=cpu")
-    if item.get_closest_marker("accelerator") and jax.default_backend() == "cpu":
-        pytest.skip("it needs an accelerator")
 
 
 @pytest.fixture(autouse=True)
