@@ -416,6 +416,8 @@ class Config(Settings):
             if each.repr and each.name not in ("offload", "parallel")
         )
         plain = {name: getattr(self, name) for name in names}
+        if self.engine == "auto":
+            del plain["engine"]  # a stored ladder is known by these settings, and has no such one
         nested = {"training": self.training.settings(), "tuning": asdict(self.tuning)}
         bits = None if self.allocates or self.recipe or self.grid != "int" else self.chosen_bits
         chosen = {"method": self.chosen_method, "e2e_epochs": self.chosen_epochs}
