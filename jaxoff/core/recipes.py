@@ -9,10 +9,12 @@ from typing import Any
 from jaxoff.core.plugins import names_in
 
 _KINDS = names_in(Path(__file__).parents[1] / "quant" / "grids", "kind")
-# The encodings of published models can only be read. `register_grid` appends to this list.
+# The encodings of published models can only be read, and MLX's grids come with its format.
+_UNLISTED = ("published_", "mlx_")
+# `register_grid` appends to this list.
 GRID_NAMES = [
     "int",
-    *(kind for kind in _KINDS if kind != "int" and not kind.startswith("published_")),
+    *(kind for kind in _KINDS if kind != "int" and not kind.startswith(_UNLISTED)),
 ]
 # Each is a module or a package of `jaxoff.formats`. "auto" asks them in this order.
 FORMAT_NAMES = (
@@ -20,6 +22,7 @@ FORMAT_NAMES = (
     "compressed-tensors",
     "gptq",
     "gguf",
+    "mlx",
     "bitsandbytes",
     "flax",
 )

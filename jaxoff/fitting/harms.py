@@ -26,7 +26,6 @@ from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED, Batch, next_tokens
 from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.matmul import Weight, values_of
 from jaxoff.quant.qarray import describe_grid, plain_latent
 from jaxoff.runtime.backward import Rows, backward
@@ -223,7 +222,7 @@ def estimate_harms(
 
     def harm_by_parts(grid: Grid) -> jax.Array:
         first = grids[0]
-        if grid.group_size == first.group_size or grid.kind != IntGrid.kind:
+        if grid.group_size == first.group_size or not grid.has_any_width:
             return harm(grid)
         # A group size has much the same effect at each width. The solve clips outliers, which
         # halves that effect.

@@ -27,6 +27,7 @@ from jaxoff.parallel.moves import fetch_whole
 from jaxoff.quant.qarray import is_quantized
 
 BASE_NAME = "base_model_name_or_path"  # The key in PEFT's config.
+_BASE_NAME_IN_MLX = "model"
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ def published_config(path: Path) -> bytes:
 
 def _find_base(adapter: Source) -> Source:
     config = read_json(adapter.folder / ADAPTER_CONFIG)
-    name = config.get(BASE_NAME)
+    name = config.get(BASE_NAME, config.get(_BASE_NAME_IN_MLX))
     if not isinstance(name, str):
         name = ""
     trained_on = TrainedOn.read(adapter)

@@ -40,6 +40,7 @@ class Format:
         keeps_codes: it stores the codes, and not only the weights that they stand for.
         holds_dense_models: it takes a model that has no quantized layer.
         holds_tables: it takes a quantized embedding or head.
+        packs_tables: its users expect those at the layers' width, without asking.
         holds_activations: it tells a runtime how to round a layer's inputs.
         holds_cache_scales: it gives a server the scales of its KV cache.
         scale_dtype: of the integer grid. None stands for the model's own.
@@ -67,6 +68,7 @@ class Format:
     keeps_codes: ClassVar[bool] = True
     holds_dense_models: ClassVar[bool] = False
     holds_tables: ClassVar[bool] = False
+    packs_tables: ClassVar[bool] = False
     holds_activations: ClassVar[bool] = False
     holds_cache_scales: ClassVar[bool] = False
 
@@ -110,6 +112,14 @@ class Format:
         self.check(params.architecture, grids)
 
     # Its grids for each layer, and what they cost.
+
+    def usual_group_size(self, rows: int) -> int | None:
+        """For a layer of so many inputs that leaves it open. None leaves it to planning."""
+        return self.group_size
+
+    def own_grid(self, architecture: Architecture, layer: str, wished: Grid) -> Grid | None:
+        """The grid that a layer is fitted to in place of `wished`. None keeps it dense."""
+        return wished
 
     def mix(self, architecture: Architecture, cfg: Config) -> dict[str, Grid | None] | None:
         """The grid of every layer and table, if `cfg` leaves them to the format, as a recipe may.
@@ -261,6 +271,20 @@ class Format:
     def reads(self, config: Mapping[str, Any]) -> bool:
         """Whether it reads a checkpoint with this `quantization_config`, which names it."""
         return self.read_as is not None
+
+    def marks(self, config: Mapping[str, Any]) -> bool:
+        """Whether a whole `config.json` is its own, by another key than `quantization_config`."""
+        return False
+
+    def plain_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """What the `config.json` of one of its checkpoints would be at full precision."""
+        return {key: value for key, value in config.items() if key != "quantization_config"}
+
+    def plain_tensors(
+        self, architecture: Architecture, tensors: Mapping[str, np.ndarray]
+    ) -> Mapping[str, Any]:
+        """For a format whose names or layouts are not PyTorch's. It may give `QArray`s."""
+        return tensors
 
     def read_layer(self, config: Mapping[str, Any], stored: "StoredLayer") -> QArray | None:
         """Take a quantized layer's tensors out of `stored`. None if the layer is dense."""

@@ -25,7 +25,7 @@ from jaxoff.formats.checkpoint import read_carried, read_checkpoint
 from jaxoff.formats.dense import tied_names, without_foreign, without_repeats
 from jaxoff.formats.expert_layouts import split_experts
 from jaxoff.formats.merging import merge_adapter
-from jaxoff.formats.peft import Adapter
+from jaxoff.formats.mlx_adapters import read_adapter
 from jaxoff.formats.published import (
     METHODS,
     is_published_config,
@@ -81,15 +81,15 @@ def load(
     ignore_code: bool = False,
     like: Any = None,
 ) -> Any:
-    """Open a Hub model, an export, a GGUF file, a checkpoint of `save`, or a LoRA adapter.
+    """Open a Hub model, an export, a GGUF file, an MLX folder, a checkpoint or a LoRA adapter.
 
     Safetensors weights are mapped, not read. A GGUF file on the Hub is given as
     "OWNER/REPOSITORY/FILE.gguf".
 
     Args:
         parallel: put the weights on these devices, each of which reads only its own slice.
-        adapter: a PEFT LoRA adapter, which is merged into `source`. So is one that `source` itself
-            holds.
+        adapter: a LoRA adapter of PEFT or mlx-lm, which is merged into `source`. So is one that
+            `source` itself holds.
         ignore_code: take a model that has code of its own for transformers' class of its
             `model_type`. Without it, such a model is refused.
         like: for a checkpoint of a model of your own: a tree or NNX module with the same leaves, or
@@ -120,12 +120,12 @@ def load_with_scratch(
     found, adapter_sources = find_with_adapters(source, revision, adapter)
     config = found.config()
     # These refuse what is not supported, before gigabytes are downloaded.
-    architecture = architecture_for(config)
+    architecture_for(config)
+    architecture = architecture_for(_stored_format(config).plain_config(config))
     if parallel is not None:
         submeshes_by_stage(architecture.chain, parallel)
-    _stored_format(config)
     found.check_code(ignore_code)
-    adapters = list(map(Adapter.read, adapter_sources))
+    adapters = [read_adapter(each, architecture) for each in adapter_sources]
     origin, report = read_record(found.folder) if found.owns_folder else (None, None)
     assets = assets_of(found, adapter_sources, origin)
     is_checkpoint = not found.single_file and holds_checkpoint(found.folder)
@@ -172,8 +172,7 @@ def load_shapes(
     found.check_code(ignore_code)
     assets = assets_of(found, adapters, None)
     # Merging makes a quantized base dense.
-    is_merged = adapters and _stored_format(config)
-    shapes = shapes_of(_without_quantization(config) if is_merged else config)
+    shapes = shapes_of(_stored_format(config).plain_config(config) if adapters else config)
     if found.single_file:
         shapes = assemble(nest(found.single_file.leaves()), shapes.architecture, assets)
     else:
@@ -182,7 +181,7 @@ def load_shapes(
             shapes = params_from_tensors(config, tensors, assets, found.location)
     shapes.assets = replace(assets, tensors=shapes.assets.tensors)
     for each in adapters:
-        shapes = merge_adapter(shapes, Adapter.read(each), None)
+        shapes = merge_adapter(shapes, read_adapter(each, shapes.architecture), None)
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
 
 
@@ -194,7 +193,7 @@ def find_with_adapters(
         given = Source.find(adapter)
         if not (given.folder / ADAPTER_CONFIG).is_file():
             raise JaxoffError(
-                f"{adapter} has no {ADAPTER_CONFIG}, so it is not an adapter of PEFT."
+                f"{adapter} has no {ADAPTER_CONFIG}, so it is no adapter of PEFT or mlx-lm."
             )
         adapters += [] if any(given.folder.samefile(each.folder) for each in adapters) else [given]
     return found, adapters
@@ -221,7 +220,7 @@ def shapes_of(model_config: Any) -> Params:
     config = config_of(model_config)
     if _stored_format(config) is not DENSE:
         raise JaxoffError(QUANTIZED_ALREADY)
-    config = _without_quantization(config)
+    config = DENSE.plain_config(config)
     architecture = architecture_for(config, own_head=architecture_for(config).head.is_implied)
     given = (
         each.get(key)
@@ -242,8 +241,9 @@ def params_from_tensors(
 ) -> Params:
     """`tensors` go by PyTorch's names. `holder` says in errors where they are from."""
     stored_format = _stored_format(config)
-    plain_config = _without_quantization(config)
+    plain_config = stored_format.plain_config(config)
     architecture = architecture_for(plain_config)
+    tensors = stored_format.plain_tensors(architecture, tensors)
     torch_class = architecture.torch_class
     classifier = torch_class.classifier
     if classifier and not any(name.startswith(f"{classifier}.") for name in tensors):
@@ -315,11 +315,10 @@ def _sort_tensors(
     return own, carried
 
 
-def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key != "quantization_config"}
-
-
 def _stored_format(config: Mapping[str, Any]) -> Format:
+    for each in FORMATS.values():
+        if each.marks(config):
+            return each
     quantization = config.get("quantization_config")
     if not quantization or is_published_config(quantization):
         return DENSE

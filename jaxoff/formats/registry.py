@@ -36,7 +36,8 @@ def meant_format(name: str, params: Params) -> str:
     if not grids or name != "auto":
         return name
     if params.assets.was_packed and not grids.keys() <= params.chain.layers:
-        return next(key for key, each in FORMATS.items() if each.holds_tables and each.keeps_codes)
+        holders = (choose_format(name, params.architecture, grids), *FORMATS.values())
+        return next(each.name for each in holders if each.holds_tables and each.keeps_codes)
     if params.report is not None:
         return MIX_FORMATS.get(str(params.report.settings.get("recipe")), name)
     return name

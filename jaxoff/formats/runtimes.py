@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.recipes import GRID_NAMES
 from jaxoff.formats import vllm
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.registry import FORMATS
@@ -69,8 +70,10 @@ def card_caveats(params: Params, chosen: Format, fetch: Callable[[str], Any]) ->
 
 def _way_to(other: Format, architecture: Architecture, grids: Grids) -> str:
     way = f"it needs --format {other.name}"
+    # The grids that come with one format would be others under another.
+    asked_for = {layer: grid for layer, grid in grids.items() if grid.kind in GRID_NAMES}
     try:
-        other.check(architecture, grids)
+        other.check(architecture, asked_for)
     except JaxoffError as error:
         return f"{way}. {error}".removesuffix(".")
     return way

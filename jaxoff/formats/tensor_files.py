@@ -166,10 +166,11 @@ def read_shards(
     return tensors
 
 
-def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, LazyTensor], framework: str = "pt") -> None:
+    """Loaders look at `framework` to tell whose layout the tensors have."""
     # Widest dtypes first: the format allows no gaps, and this keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: -np.dtype(tensors[name].dtype).itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", _ZERO_PAGES: "??"}}
+    header: dict[str, Any] = {"__metadata__": {"format": framework, _ZERO_PAGES: "??"}}
     offset = 0
     for name in names:
         tensor = tensors[name]
@@ -200,7 +201,10 @@ def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
 
 
 def write_shards(
-    folder: Path, modules: Iterable[Mapping[str, LazyTensor]], shard_bytes: int
+    folder: Path,
+    modules: Iterable[Mapping[str, LazyTensor]],
+    shard_bytes: int,
+    framework: str = "pt",
 ) -> None:
     """The tensors of one module stay in one shard, since some loaders convert a shard at a time."""
     shards: list[dict[str, LazyTensor]] = [{}]
@@ -213,12 +217,12 @@ def write_shards(
         shards[-1] |= module
         filled += size
     if len(shards) == 1:
-        write_tensors(folder / SINGLE, shards[0])
+        write_tensors(folder / SINGLE, shards[0], framework)
         return
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_tensors(folder / file, shard)
+        write_tensors(folder / file, shard, framework)
         weight_map |= dict.fromkeys(shard, file)
     total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -14,7 +14,7 @@ from jaxoff.models.chain import StageChain
 from jaxoff.models.names import layer_of
 from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
 from jaxoff.models.sizes import input_count
-from jaxoff.planning.wishes import Wish, family_wishes
+from jaxoff.planning.wishes import Wish, family_wishes, with_usual_tables
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import INPUT_SCALE, Grid
 from jaxoff.quant.grids.integer import IntGrid, PositiveIntGrid
@@ -45,6 +45,8 @@ def draft_grids(params: Params, cfg: Config) -> Draft:
     wishes = family_wishes(architecture, cfg)
     name = MIX_FORMATS[cfg.recipe] if cfg.recipe else cfg.format
     intended = choose_format(name, architecture, kinds={wish.grid for wish in wishes.values()})
+    if intended.packs_tables:
+        wishes = with_usual_tables(wishes, architecture.chain, cfg, intended.widths)
     mix = intended.mix(architecture, cfg)
     if mix is None:
         grids = _wished_grids(params, wishes, intended, cfg)
@@ -65,15 +67,18 @@ def draft_grids(params: Params, cfg: Config) -> Draft:
 def _wished_grids(
     params: Params, wishes: Mapping[str, Wish], intended: Format, cfg: Config
 ) -> dict[str, Grid]:
-    """The format settles the scales' dtype and the group size, if it has a need."""
+    """The format settles the scales' dtype, the group size and the grid, if it has a need."""
     architecture = params.architecture
     wishes = dict(wishes)
-    for layer, wish in wishes.items():
-        if intended.group_size and wish.is_integer and wish.group_size == "auto":
-            wishes[layer] = replace(wish, group_size=intended.group_size)
     rows = {layer: input_count(architecture, layer) for layer in wishes}
+    for layer, wish in wishes.items():
+        usual_size = intended.usual_group_size(rows[layer])
+        if usual_size and wish.is_integer and wish.group_size == "auto":
+            wishes[layer] = replace(wish, group_size=usual_size)
     scale_dtype = intended.scale_dtype or model_dtype(architecture, checked_leaves(params))
-    return make_grids(wishes, rows, scale_dtype, cfg.positive_scales)
+    wished = make_grids(wishes, rows, scale_dtype, cfg.positive_scales)
+    grids = {layer: intended.own_grid(architecture, layer, grid) for layer, grid in wished.items()}
+    return {layer: grid for layer, grid in grids.items() if grid is not None}
 
 
 def make_grids(

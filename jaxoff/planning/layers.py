@@ -41,7 +41,7 @@ def choose_layers(params: Params, cfg: Config) -> LayerGrids:
     if menu := draft.format.menu(architecture, cfg):
         choices = choices_for(params, draft, menu, cfg)
         grids = choices.provisional()
-    if not draft.is_mix:
+    if not draft.format.own_runtime:
         warn_of_split_fusion(architecture.chain, grids)
     chosen = choose_format(cfg.format, architecture, grids)
     if cfg.kv_cache_bits:

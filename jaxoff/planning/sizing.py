@@ -23,7 +23,6 @@ from jaxoff.models.params import Params
 from jaxoff.models.sizes import weight_count
 from jaxoff.planning.layer_grids import Draft
 from jaxoff.quant.grids.base import Grid
-from jaxoff.quant.grids.integer import IntGrid
 from jaxoff.quant.qarray import abstract_qarray
 
 Sets = Sequence[Sequence[str]]
@@ -85,7 +84,7 @@ def _free_sets(
         for layer in layers:
             if layer in pinned:
                 continue
-            if fixed.kind == IntGrid.kind:
+            if fixed.has_any_width:
                 settled[layer] = replace(grids[layer], bits=fixed.bits)
             else:
                 settled[layer] = fixed

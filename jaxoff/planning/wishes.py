@@ -1,6 +1,6 @@
 """What a `Config` and its rules ask for each layer, before any grid is made of that."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.chain import StageChain
 from jaxoff.models.names import is_kernel_name, kernel_of, layer_of
+from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.integer import IntGrid
 
 Action = Mapping[str, Any]  # A rule's values for some of the first four fields of `Wish`.
@@ -76,9 +77,25 @@ def family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
     wishes = apply_rules(architecture.chain.layers, replace(cfg, rules=block_rules))
     _check_experts_are_alike(architecture.chain, wishes)
     for table in architecture.chain.tables:
-        if cfg.embedding_bits or table in table_actions:
-            wishes[layer_of(table)] = _table_wish(cfg, table_actions.get(table))
+        action = table_actions.get(table)
+        if action != SKIP and (cfg.embedding_bits or action):
+            wishes[layer_of(table)] = _table_wish(cfg, action)
     return wishes
+
+
+def with_usual_tables(
+    wishes: Mapping[str, Wish], chain: StageChain, cfg: Config, widths: Sequence[int]
+) -> dict[str, Wish]:
+    """The tables of which nothing is said take the layers' width, or the next of `widths`.
+
+    `max_size` chooses theirs too. `average_bits` counts only the blocks, and so cannot.
+    """
+    least = cfg.average_bits or _default_wish(cfg).bits or GRIDS[cfg.grid].standard().bits
+    bits = min(width for width in widths if width >= least)
+    usual = replace(_table_wish(cfg, None), bits=bits, is_ruled=False, is_pinned=False)
+    ruled = {name for name, _ in cfg.rules}
+    tables = [layer_of(table) for table in chain.tables if table not in ruled]
+    return {**wishes, **{table: wishes.get(table, usual) for table in tables}}
 
 
 def apply_rules(
@@ -136,10 +153,10 @@ def _table_wish(cfg: Config, action: Action | None) -> Wish:
 
 
 def _check_table_rule(name: str, action: Action | str) -> None:
-    if isinstance(action, str) or "symmetric" in action or set(action) == {"group_size"}:
+    if action != SKIP and ("symmetric" in action or set(action) == {"group_size"}):
         raise JaxoffError(
-            f"The rule for {name} is {action!r}. A token table takes bits or a grid, and perhaps "
-            "a group_size."
+            f"The rule for {name} is {action!r}. A token table takes 'skip', or bits or a grid "
+            "with perhaps a group_size."
         )
 
 

@@ -107,6 +107,10 @@ def _stretch(settings: Mapping[str, Any]) -> float:
     return settings.get("factor", settings["max_positions"] / settings["original"])
 
 
+def yarn_gain(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
     factor = _stretch(settings)
 
@@ -115,9 +119,6 @@ def _yarn(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
         return len(plain) * math.log(
             settings["original"] / (2 * math.pi * turns), settings["rope_theta"]
         )
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first = pair_with(settings.get("beta_fast") or 32)
     last = pair_with(settings.get("beta_slow") or 1)
@@ -129,9 +130,10 @@ def _yarn(plain: np.ndarray, settings: Mapping[str, Any]) -> Rope:
     stretched = np.clip((np.arange(len(plain)) - first) / (last - first or 1e-3), 0, 1)
     own = settings.get("mscale")
     overall = settings.get("mscale_all_dim")
-    amplitude = settings.get(
-        "attention_factor", gain(own) / gain(overall) if own and overall else gain(1)
-    )
+    gain = yarn_gain(factor)
+    if own and overall:
+        gain = yarn_gain(factor, own) / yarn_gain(factor, overall)
+    amplitude = settings.get("attention_factor", gain)
     return Rope(_floats(plain * (1 - stretched + stretched / factor)), amplitude)
 
 

@@ -82,6 +82,7 @@ class Grid(Encoding):
     # A named grid's bits, group size, symmetry and scale dtype. A dtype of None is the model's.
     standard_fields: ClassVar[tuple[int, int | None, bool, str | None]]
     other_group_sizes: ClassVar[tuple[int, ...]] = ()
+    has_any_width: ClassVar[bool] = False  # `bits` is a choice, and no part of the kind.
     spacing: ClassVar[float] = 1  # About how far apart its points are, in units of the scale.
     input_bits: ClassVar[int | None] = None  # Its runtimes can round a layer's inputs to these.
     # Whether the scales are too far apart to be fitted to a group's weights.

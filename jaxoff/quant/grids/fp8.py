@@ -18,15 +18,10 @@ from jaxoff.quant.small_floats import E4M3_MAX, decode_e4m3, encode_e4m3, round_
 BLOCK = 128
 
 
-class FP8(PointGrid):
-    kind = "fp8"
-    standard_fields = (8, None, True, None)
-    other_group_sizes = (BLOCK,)
-    input_bits = 8
+class E4M3Grid(PointGrid):
     span = (-E4M3_MAX, E4M3_MAX)
     spacing = 8
     fineness = 1 / 8
-    ratios = (1, 1.2, 1.45, 1.7)
 
     def nearest_point(self, steps: jax.Array) -> jax.Array:
         return round_e4m3(steps)
@@ -36,6 +31,14 @@ class FP8(PointGrid):
 
     def point_of(self, codes: jax.Array) -> jax.Array:
         return decode_e4m3(codes)
+
+
+class FP8(E4M3Grid):
+    kind = "fp8"
+    standard_fields = (8, None, True, None)
+    other_group_sizes = (BLOCK,)
+    input_bits = 8
+    ratios = (1, 1.2, 1.45, 1.7)
 
     def round_scale(self, scale: jax.Array, shared: Any) -> jax.Array:
         if self.group_size:

@@ -29,6 +29,7 @@ _ZERO_SHIFTS = (-0.49, 0.49)  # They round a zero point down and up.
 class IntGrid(ScalarGrid):
     kind = "int"
     is_signed = True
+    has_any_width = True
     input_bits = 8
 
     @property

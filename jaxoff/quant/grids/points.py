@@ -87,13 +87,18 @@ class PointGrid(ScalarGrid):
         return self._round_covering(line).groups
 
     def search(self, weight: jax.Array, importance: jax.Array) -> Groups:
+        return self.search_among(weight, importance, self.ratios)
+
+    def search_among(
+        self, weight: jax.Array, importance: jax.Array, ratios: tuple[float, ...]
+    ) -> Groups:
         """It first tries any scales, among spans that clip more and more.
 
         Then it tries those nearby that can be stored.
         """
         weights = self.split_groups(weight)
         importance = self.split_groups(importance[:, None])
-        line = self._round_covering(self._best_span(weights, importance))
+        line = self._round_covering(self._best_span(weights, importance, ratios))
         if self.neighbours:
             line = self._best_neighbour(weights, line, importance)
         _, line = self._refit(weights, line, importance)
@@ -186,7 +191,9 @@ class PointGrid(ScalarGrid):
             new = new._replace(offset=self.round_offset(offset, line.shared))
         return points, jax.lax.optimization_barrier(self.refit_shared(new, sums.after(line, new)))
 
-    def _best_span(self, weights: jax.Array, importance: jax.Array) -> Line:
+    def _best_span(
+        self, weights: jax.Array, importance: jax.Array, ratios: tuple[float, ...]
+    ) -> Line:
         low, high = self.reach(weights)
 
         def candidate(ratio: jax.Array) -> tuple[jax.Array, Line]:
@@ -202,7 +209,7 @@ class PointGrid(ScalarGrid):
                 best = best._replace(offset=line.offset + shift)
             return squared_error(misses, importance) - gain, best
 
-        return least_error(candidate, self.ratios)
+        return least_error(candidate, ratios)
 
     def _best_neighbour(self, weights: jax.Array, line: Line, importance: jax.Array) -> Line:
         def candidate(move: jax.Array) -> tuple[jax.Array, Line]:
