@@ -290,8 +290,8 @@ def _targets(params: Params, layers: list[str]) -> list[str]:
     layers = [*layers, *_names_in_vllm(architecture, layers)]
     prefix = architecture.names.base_prefix
     any_prefix = f"({re.escape(architecture.names.base_prefix)})?"
-    if architecture.torch_class.multimodal:
-        any_prefix += rf"(language_model\.{any_prefix})?"
+    if multimodal := architecture.torch_class.multimodal:
+        any_prefix += rf"({multimodal.text_module}\.{any_prefix})?"
     elif not (
         prefix
         and (

@@ -11,6 +11,7 @@ from jaxoff.formats.expert_layouts import split_experts
 from jaxoff.formats.peft import Adapter
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.head import HEAD
+from jaxoff.models.multimodal import tower_key
 from jaxoff.models.names import is_kernel_name, kernel_of, torch_name
 
 _STACK = re.compile(r"(.*)\.(gate_up|down)_proj")
@@ -22,7 +23,7 @@ class FamilyUpdates(UpdateReader):
     ) -> None:
         super().__init__(adapter)
         self._architecture = architecture
-        self._towers = {_tower_key(name): name for name in towers}
+        self._towers = {tower_key(name): name for name in towers}
         self._leaves = {torch_name(name): name for name in architecture.chain.shapes}
         if architecture.head.predicts_tokens:
             self._leaves[torch_name(HEAD)] = HEAD
@@ -116,7 +117,7 @@ class FamilyUpdates(UpdateReader):
         target = (
             self._leaves.get(plain)
             or self._leaves.get(names.base_prefix + plain)
-            or self._towers.get(_tower_key(name))
+            or self._towers.get(tower_key(name))
         )
         if target is None:
             raise JaxoffError(
@@ -128,8 +129,3 @@ class FamilyUpdates(UpdateReader):
 
     def is_kept_as_kernel(self, target: str) -> bool:
         return is_kernel_name(target) and not self._architecture.names.is_transposed(target)
-
-
-def _tower_key(name: str) -> str:
-    """Without the parts in which checkpoints and the versions of transformers differ."""
-    return name.removeprefix("model.").replace(".vision_model.", ".")

@@ -13,7 +13,7 @@ from jaxoff.formats.loading import Location, find_with_adapters
 from jaxoff.formats.quantization_config import was_run_by_torch
 from jaxoff.formats.record import RECORD
 from jaxoff.formats.source import Source, holds_checkpoint
-from jaxoff.models.families import FAMILIES
+from jaxoff.models.families import FAMILIES, is_built_in
 from jaxoff.models.multimodal import TOWERS, Multimodal
 
 _PACKAGES = ("torch", "accelerate", "compressed_tensors")
@@ -49,6 +49,8 @@ def _why_torch(found: Source, cfg: Config) -> str | None:
         return f"The model_type {model_type!r} is not built in"
     if not issubclass(FAMILIES[model_type], Multimodal):
         return None
+    if not is_built_in(found.config()):
+        return f"The class or the language model of this {model_type!r} is not built in"
     if has_media(cfg.data):
         return "The data has images or audio"
     if any(names_tower(pattern) for pattern, action in cfg.rules if action != SKIP):

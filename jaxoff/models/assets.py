@@ -207,6 +207,14 @@ class Assets:
         """Empty if the model came without one."""
         return self._settings_in(GENERATION_CONFIG)
 
+    @property
+    def image_settings(self) -> dict[str, Any] | None:
+        """Those of the image processor, if the model came with any. Its own file is the older."""
+        nested = self._settings_in("processor_config.json").get("image_processor")
+        if isinstance(nested, dict):
+            return nested
+        return self._settings_in("preprocessor_config.json") or None
+
     def _settings_in(self, name: str) -> dict[str, Any]:
         return read_settings_file(name, self._holder(name), self.files.get(name, b"{}"))
 

@@ -14,7 +14,7 @@ from jaxoff.models.names import Renames
 # From transformers' names in memory, and from both kinds in checkpoints.
 IN_LANGUAGE_MODEL: Renames = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-    (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^(model\.)?(language|text)_model\.(model\.)?", "model."),
 )
 # By kind of data, a pattern that is found in the names of the layers that only such data passes.
 TOWERS = {"images": r"vision|visual|image|video", "audio": r"audio|speech"}
@@ -27,6 +27,7 @@ class Multimodal:
     model_type: ClassVar[str]
     torch_class: ClassVar[str]
     text_type: ClassVar[str]  # where `text_config` names none
+    text_module: ClassVar[str] = "language_model"  # the language model's name in the class
     tied_by_default: ClassVar[bool] = True
     written_names: ClassVar[Renames] = ()
     auto_suffix: ClassVar[str] = "ForImageTextToText"
@@ -59,3 +60,8 @@ class LanguageModelFirst(Multimodal):
         (r"^model\.language_model\.", "language_model.model."),
         (r"^lm_head\.", "language_model.lm_head."),
     )
+
+
+def tower_key(name: str) -> str:
+    """Without the parts of the name in which checkpoints and transformers' versions differ."""
+    return name.removeprefix("model.").replace(".vision_model.", ".")

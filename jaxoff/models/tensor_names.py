@@ -40,8 +40,8 @@ class TensorNames:
 
     def in_class(self, plain_name: str) -> str:
         """A bare model is itself what the other classes hold under `base_prefix`."""
-        if self.torch_class.multimodal:
-            return re.sub(r"^model\.", "model.language_model.", plain_name)
+        if multimodal := self.torch_class.multimodal:
+            return re.sub(r"^model\.", f"model.{multimodal.text_module}.", plain_name)
         if self.torch_class.kind is BARE:
             return plain_name.removeprefix(self.base_prefix)
         return plain_name
@@ -57,8 +57,8 @@ class TensorNames:
         """Whether a tensor is another tower's or an extra prediction layer's, which exports only
         pass on.
         """
-        if self.torch_class.multimodal:
-            return "language_model" not in name.split(".") and not name.startswith("lm_head.")
+        if multimodal := self.torch_class.multimodal:
+            return multimodal.text_module not in name.split(".") and not name.startswith("lm_head.")
         return name.startswith(self.carried_prefixes)
 
     def is_transposed(self, leaf: str) -> bool:

@@ -13,7 +13,7 @@ from jaxoff.formats.compressed_tensors import CompressedTensors
 from jaxoff.formats.menus import AUTO_GROUP_SIZES
 from jaxoff.formats.registry import DENSE
 from jaxoff.jobs.engines import names_tower
-from jaxoff.models.families import FAMILIES
+from jaxoff.models.families import is_built_in
 from jaxoff.models.multimodal import TOWERS
 from jaxoff.planning.layer_grids import make_grids
 from jaxoff.planning.wishes import Wish, apply_rules
@@ -67,13 +67,13 @@ def _idle_towers(
     """
     if not model.reads_tokens:
         return {}
-    is_built_in = model.config.get("model_type") in FAMILIES
+    needs_rule = is_built_in(model.config)
     named = [pattern for pattern, action in cfg.rules if names_tower(pattern) and action != SKIP]
     idle = {}
     for kind, words in TOWERS.items():
-        if kind in calibration.kinds and not is_built_in:
+        if kind in calibration.kinds and not needs_rule:
             continue
-        reason = "no rule names its tower" if is_built_in else f"the data has no {kind}"
+        reason = "no rule names its tower" if needs_rule else f"the data has no {kind}"
         for layer in layers:
             is_named = any(fnmatchcase(layer.name, pattern) for pattern in named)
             if re.search(words, layer.block) and not is_named:

@@ -2,7 +2,7 @@
 
 import shlex
 import warnings
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.gguf_package import import_gguf
+from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.gguf.blocks import (
     INTEGER_BLOCK,
@@ -22,7 +23,15 @@ from jaxoff.formats.gguf.blocks import (
 )
 from jaxoff.formats.gguf.descriptions import description_of, is_described
 from jaxoff.formats.gguf.for_ollama import chat_template_of
-from jaxoff.formats.gguf.header import GGUF_PARTS, GGUF_WEIGHTS, IMPORTANCE, PREDICTOR
+from jaxoff.formats.gguf.header import (
+    GGUF_PARTS,
+    GGUF_WEIGHTS,
+    IMPORTANCE,
+    PREDICTOR,
+    VISION,
+    VISION_PATTERN,
+    stem_of,
+)
 from jaxoff.formats.gguf.importance import write_importance
 from jaxoff.formats.gguf.layout import block_span
 from jaxoff.formats.gguf.menu import Types
@@ -38,6 +47,7 @@ from jaxoff.formats.gguf.recipes import (
     types_to_choose_from,
 )
 from jaxoff.formats.gguf.tokenizer import tokenizer_caveats, tokenizer_metadata
+from jaxoff.formats.gguf.vision import vision_caveats, vision_file
 from jaxoff.formats.gguf.writer import overhead_bytes, write_gguf
 from jaxoff.formats.importance import Importance
 from jaxoff.formats.menus import Menu
@@ -64,7 +74,7 @@ class GGUF(Format):
     name = "gguf"
     weight_files = (GGUF_WEIGHTS, GGUF_PARTS)
     editable_files = (MODELFILE,)
-    optional_files: ClassVar = {PREDICTOR: "mtp-{}.gguf"}
+    optional_files: ClassVar = {PREDICTOR: "mtp-{}.gguf", VISION: VISION_PATTERN}
     single_file = GGUFModel
     split_bytes = 50 * 10**9  # The Hub has long refused larger files.
     grid_kinds = None  # `check` says which have no type.
@@ -86,7 +96,7 @@ class GGUF(Format):
         tokenizer_metadata(params)
         messages = [*self.caveats(params.architecture), *_padding_warnings(grids)[:1]]
         messages += [*tokenizer_caveats(params), *chat_template_of(params).differences]
-        messages += predictor_caveats(params)
+        messages += [*predictor_caveats(params), *vision_caveats(params)]
         for runtime, obstacle in self.runtime_obstacles(params, grids).items():
             messages.append(f"Do not run this model in {runtime}: {obstacle}.")
         for message in messages:
@@ -129,6 +139,10 @@ class GGUF(Format):
     def extra_bytes(self, params: Params) -> int:
         return overhead_bytes(params)
 
+    def vision_bytes(self, params: Params) -> int:
+        vision = vision_file(params)
+        return vision.nbytes if vision else 0
+
     def runtimes(self, grids: Grids) -> tuple[str, ...]:
         return ("llama.cpp", "Ollama")
 
@@ -140,7 +154,12 @@ class GGUF(Format):
 
     def runtime_remarks(self, params: Params) -> dict[str, str]:
         remarks = {
-            "llama.cpp": [*tokenizer_caveats(params), *[_DRAFTING] * bool(predictor_slots(params))],
+            "llama.cpp": [
+                *_vision_usage(params),
+                *vision_caveats(params),
+                *tokenizer_caveats(params),
+                *[_DRAFTING] * bool(predictor_slots(params)),
+            ],
             "Ollama": [
                 f"`ollama create NAME -f {MODELFILE}`.",
                 *chat_template_of(params).remarks,
@@ -151,21 +170,25 @@ class GGUF(Format):
 
     def caveats(self, architecture: Architecture) -> list[str]:
         caveats = []
-        if architecture.torch_class.multimodal:
-            caveats.append(
-                "The GGUF file holds only the language model. The other towers are left out, so "
-                "it takes only text."
-            )
+        if architecture.torch_class.multimodal and architecture.config.get("audio_config"):
+            caveats.append("The GGUF export leaves out the audio tower, so it takes no sound.")
         return caveats + description_of(architecture).caveats(architecture)
 
-    def loading_line(self, params: Params, location: str) -> str:
-        """`location` is an export's folder, or the file itself where that stands alone."""
+    def loading_line(self, params: Params, location: str, vision_stem: str | None = None) -> str:
+        """`location` is an export's folder, or the file itself where that stands alone.
+
+        `vision_stem` is the one of `write_vision`, if that was not the file's own.
+        """
         if Path(location).suffix.lower() != GGUFModel.suffix or Path(location).is_dir():
             location = f"{location}/{GGUF_WEIGHTS}"
         file = shlex.quote(location)
         if MODULES in params.assets.files:
             return f"llama-embedding -m {file}"
-        return f"llama-cli -m {file}"
+        if vision_file(params) is None:
+            return f"llama-cli -m {file}"
+        name = Path(location).name
+        vision = location.removesuffix(name) + VISION_PATTERN.format(vision_stem or stem_of(name))
+        return f"llama-cli -m {file} --mmproj {shlex.quote(vision)}"
 
     def card_entries(self) -> dict[str, Any]:
         return {"library_name": "gguf", "tags": ["jaxoff", "gguf", "llama.cpp"]}
@@ -190,6 +213,16 @@ class GGUF(Format):
     ) -> None:
         write_gguf(folder, params, modules, shard_bytes)
 
+    def write_vision(
+        self, folder: Path, params: Params, fetch: Callable[[str], Any], stem: str | None = None
+    ) -> Path | None:
+        vision = vision_file(params)
+        if vision is None:
+            return None
+        path = folder / (VISION_PATTERN.format(stem) if stem else VISION)
+        vision.write(path, fetch)
+        return path
+
     def write_importance(
         self, folder: Path, architecture: Architecture, importance: Importance
     ) -> Path:
@@ -210,6 +243,16 @@ def _chooses_types(cfg: Config) -> bool:
     integer_settings = ("group_size", "symmetric", "positive_scales", "activation_bits")
     is_sized = cfg.format == GGUF.name and cfg.max_size is not None
     return is_sized and not cfg.first_given(*integer_settings)
+
+
+def _vision_usage(params: Params) -> list[str]:
+    vision = vision_file(params)
+    if vision is None:
+        return []
+    size = format_bytes(vision.nbytes)
+    return [
+        f"For pictures, add `--mmproj FILE` with the file of {size} that starts with `mmproj-`."
+    ]
 
 
 def _check_grid(architecture: Architecture, layer: str, grid: Grid) -> None:

@@ -24,6 +24,8 @@ from jaxoff.formats.tensor_files import check_file
 GGUF_WEIGHTS = "model.gguf"
 GGUF_PARTS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.gguf"  # a glob
 PREDICTOR = f"mtp-{GGUF_WEIGHTS}"  # llama.cpp finds it on the Hub by how its name starts
+VISION_PATTERN = "mmproj-{}.gguf"  # llama.cpp and LM Studio find it by the first word
+VISION = VISION_PATTERN.format(Path(GGUF_WEIGHTS).stem)
 IMPORTANCE = "imatrix.gguf"
 ALIGNMENT = 32  # Tensors start at multiples of this, unless the header gives another.
 FLOAT_TYPES = {
@@ -37,6 +39,7 @@ _MAX_KEYS = 4096
 _MAX_TENSORS = 65536
 _MAX_STRINGS = 2**21
 MAX_PARTS = 1024
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _MAGIC = b"GGUF"
 _STRING = 8
 _ARRAY = 9
@@ -73,10 +76,16 @@ def part_names(name: str) -> list[str]:
     """All the files of the model that the file of this name belongs to, as llama-gguf-split calls
     them.
     """
-    match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)
+    match = _PART.fullmatch(name)
     if not match or not 0 < int(match[2]) <= MAX_PARTS:
         return [name]
     return split_names(match[1], int(match[2]))
+
+
+def stem_of(name: str) -> str:
+    """Of a model's file or of any of its parts."""
+    match = _PART.fullmatch(name)
+    return match[1] if match else Path(name).stem
 
 
 def split_names(stem: str, count: int) -> list[str]:

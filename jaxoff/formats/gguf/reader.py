@@ -114,6 +114,8 @@ class GGUFModel(SingleFile):
         tensors = self._tensors
         if general.entries.get("general.type") == "imatrix":
             raise UnsupportedError("it is an importance matrix, and no model")
+        if general.entries.get(ARCHITECTURE) == "clip":
+            raise UnsupportedError("it is only a vision tower. Give the language model's file")
         if (name := general.text(ARCHITECTURE)) not in READ_NAMES:
             raise UnsupportedError(
                 f"its architecture is {name[:40]!r}, and jaxoff reads {', '.join(READ_NAMES)}"

@@ -3,23 +3,31 @@
 The blocks are written from our codes: the library would choose new scales.
 """
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.filemap import pieces
 from jaxoff.core.gguf_package import import_gguf
 from jaxoff.formats.gguf.blocks import ggml_type
+from jaxoff.formats.gguf.container import (
+    TYPE_NAMES,
+    Entry,
+    add_entries,
+    add_file_type,
+    append_tensors,
+    key_bytes,
+    listing_bytes,
+    write_header,
+    write_whole,
+)
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.for_ollama import modelfile_of
 from jaxoff.formats.gguf.header import (
-    ALIGNMENT,
     FLOAT_TYPES,
     GGUF_WEIGHTS,
     MAX_PARTS,
@@ -40,8 +48,6 @@ from jaxoff.models.names import is_kernel_name, matrix_of, torch_name
 from jaxoff.models.params import Params, checked_leaves, grids_of
 from jaxoff.models.text_model import decoder_start
 
-_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
-Entry = tuple[str, str, LazyTensor]  # a tensor's name, type and values
 _PART_HEADER_BYTES = 256  # a bound on the start of a part, with its keys and its padding
 
 
@@ -67,37 +73,30 @@ def write_gguf(folder: Path, params: Params, modules: Modules, split_bytes: int)
             writer.add_int32("split.tensors.count", len(tensors))
         if not number:
             writer.add_uint32(ZERO_PAGES, 0)  # It comes last, and is filled in after the tensors.
-        end_of_keys = _write_header(writer, parts[number])
-        # The library would need each tensor whole, and a stack of experts may take gigabytes.
+        end_of_keys = write_header(writer, parts[number])
         with disk.reopen_work(folder / name) as file:
-            zero_pages += count_zero_pages(file, _append_tensors(file, parts[number]))
+            zero_pages += count_zero_pages(file, append_tensors(file, parts[number]))
             if not number:
                 file.seek(end_of_keys - 4)
                 file.write(zero_pages.to_bytes(4, "little"))
     disk.create_with(folder / MODELFILE, modelfile_of(params, names[0]).encode())
     if predictor := _predictor_tensors(params):
         outer = [entry for entry in tensors if not entry[0].startswith("blk.")]
-        _write_predictor(folder / PREDICTOR, params, file_type, outer + predictor)
+        # It has a file of its own, since Ollama fails on a model that has this block in it.
+        writer = _start_header(folder / PREDICTOR, params, file_type, 0, has_predictor=True)
+        write_whole(folder / PREDICTOR, writer, outer + predictor)
 
 
-def _write_predictor(path: Path, params: Params, file_type: str, tensors: list[Entry]) -> None:
-    """It has a file of its own, since Ollama fails on a model that has this block in it."""
-    writer = _start_header(path, params, file_type, 0, has_predictor=True)
-    _write_header(writer, tensors)
-    with disk.reopen_work(path) as file:
-        _append_tensors(file, tensors)
-
-
-def _parts_of(tensors: list[Entry], key_bytes: int, split_bytes: int) -> list[list[Entry]]:
+def _parts_of(tensors: list[Entry], header_bytes: int, split_bytes: int) -> list[list[Entry]]:
     """Runs of tensors whose files take at most `split_bytes`, unless a single one is larger.
 
     The first has the keys too, and perhaps nothing else.
     """
     parts: list[list[Entry]] = [[]]
-    filled = key_bytes + _PART_HEADER_BYTES
+    filled = header_bytes + _PART_HEADER_BYTES
     for entry in tensors:
         name, _, tensor = entry
-        size = _listing_bytes(name) + tensor.nbytes
+        size = listing_bytes(name) + tensor.nbytes
         if filled + size > split_bytes:
             parts.append([])
             filled = _PART_HEADER_BYTES
@@ -110,38 +109,6 @@ def _parts_of(tensors: list[Entry], key_bytes: int, split_bytes: int) -> list[li
     return parts
 
 
-def _write_header(writer: Any, tensors: list[Entry]) -> int:
-    """Returns where its keys end."""
-    types = import_gguf().GGMLQuantizationType
-    for name, kind, tensor in tensors:
-        writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, types[kind])
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        end_of_keys = int(writer.fout[0].tell())
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-    return end_of_keys
-
-
-def _append_tensors(file: BinaryIO, tensors: list[Entry]) -> list[range]:
-    """Returns the places of their bytes in the file."""
-    file.seek(0, os.SEEK_END)
-    extents = [_append_tensor(file, tensor) for _, _, tensor in tensors]
-    file.write(bytes(-file.tell() % ALIGNMENT))
-    return extents
-
-
-def _append_tensor(file: BinaryIO, tensor: LazyTensor) -> range:
-    file.write(bytes(-file.tell() % ALIGNMENT))
-    start = file.tell()
-    for part in tensor.parts or [tensor]:
-        for piece in pieces(part.make()):
-            file.write(piece.view(np.uint8).data)
-    return range(start, file.tell())
-
-
 def overhead_bytes(params: Params) -> int:
     """A bound on the header, the padding, RoPE's tensors, and what float32 adds to leaves."""
     architecture = params.architecture
@@ -149,23 +116,16 @@ def overhead_bytes(params: Params) -> int:
     slots = slots_of(architecture)
     vectors = description_of(architecture).vectors(architecture)
     names = (*vectors, *(name for slot in slots for name in slot.names))
-    total = _key_bytes(params) + sum(map(_listing_bytes, names))
+    total = _key_bytes(params) + sum(map(listing_bytes, names))
     widened = (leaves[leaf] for slot in slots if slot.needs_float32 for leaf in slot.leaves)
     total += sum(leaf.size * (4 - leaf.dtype.itemsize) for leaf in widened)
     return total + sum(vector.nbytes for vector in vectors.values())
 
 
 def _key_bytes(params: Params) -> int:
-    # The file starts with its magic, its version and two counts. One value takes eight bytes.
-    total = 24 + 4 + ALIGNMENT
-    entries = _start_header(None, params, "F32", 0).kv_data[0]
-    values = {key: entry.value for key, entry in entries.items()} | {ZERO_PAGES: 0}
-    return total + sum(_encoded_bytes(key) + 4 + _encoded_bytes(x) for key, x in values.items())
-
-
-def _listing_bytes(name: str) -> int:
-    """After its name a tensor has a rank, up to three sizes, a type and an offset. It is padded."""
-    return _encoded_bytes(name) + 4 + 3 * 8 + 4 + 8 + ALIGNMENT
+    writer = _start_header(None, params, "F32", 0)
+    writer.add_uint32(ZERO_PAGES, 0)
+    return key_bytes(writer)
 
 
 def _tensors_of(params: Params, stored: Mapping[str, LazyTensor]) -> Iterator[Entry]:
@@ -197,7 +157,7 @@ def _entries_of(filled: FilledSlot) -> Iterator[Entry]:
     for index, name in enumerate(slot.names):
         parts = [_part_of(slot, source.astype(dtype), index) for source in sources]
         whole = LazyTensor.stacked(parts, len(parts)) if slot.is_stacked else parts[0]
-        yield name, kind or _TYPE_NAMES[dtype], whole
+        yield name, kind or TYPE_NAMES[dtype], whole
 
 
 def _part_of(slot: Slot, source: LazyTensor, index: int) -> LazyTensor:
@@ -231,40 +191,21 @@ def _start_header(
     has_predictor: bool = False,
 ) -> Any:
     """The library's writer, with the model's keys and no tensors yet."""
-    gguf = import_gguf()
     description = description_of(params.architecture)
-    writer = gguf.GGUFWriter(path, description.name)
-    general = {
-        "quantization_version": gguf.GGML_QUANT_VERSION,
-        "file_type": gguf.LlamaFileType["ALL_F32" if file_type == "F32" else f"MOSTLY_{file_type}"],
-    }
+    writer = import_gguf().GGUFWriter(path, description.name)
+    general = {}
     if isinstance(licence := params.assets.licence.get("license"), str):
         general["license"] = licence
-    adders = {
-        bool: writer.add_bool,
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        str: writer.add_string,
-    }
     entries = model_entries(params.architecture)
     if params.chain.prompt_stages:
         entries["decoder_start_token_id"] = decoder_start(params)
     if has_predictor:
         entries |= {"block_count": entries["block_count"] + 1, "nextn_predict_layers": 1}
-    for key, value in entries.items():
-        adders.get(type(value), writer.add_array)(f"{description.name}.{key}", value)
+    add_entries(writer, description.name, entries)
+    add_file_type(writer, file_type)
     for method, value in (general | tokenizer_metadata(params)).items():
         getattr(writer, f"add_{method}")(value)
     if len(stops := stop_tokens(params)) > 1:
         writer.add_array(ALL_STOPS, stops)
     writer.add_uint64(TENSOR_BYTES, tensor_bytes)
     return writer
-
-
-def _encoded_bytes(value: Any) -> int:
-    """With four bytes for each number."""
-    if isinstance(value, str):
-        return 8 + len(value.encode())
-    if isinstance(value, bytes):
-        return 12 + len(value)
-    return 12 + sum(map(_encoded_bytes, value)) if isinstance(value, list) else 4

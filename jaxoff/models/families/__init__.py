@@ -38,6 +38,16 @@ def architecture_for(config: Mapping[str, Any], own_head: bool = False) -> Archi
         raise JaxoffError(f"The model's config has a value of the wrong kind: {error}.") from error
 
 
+def is_built_in(config: Mapping[str, Any]) -> bool:
+    """A multimodal model's class and its language model must be built in too."""
+    try:
+        if issubclass(family := _family_of(config), Multimodal):
+            _family_of(family(dict(config)).text_config())
+    except JaxoffError:
+        return False
+    return True
+
+
 def _family_of(config: Mapping[str, Any]) -> Any:
     model_type = config.get("model_type")
     if isinstance(model_type, str) and model_type in FAMILIES:

@@ -2,15 +2,18 @@
 each kind.
 """
 
+import math
 from typing import Any, ClassVar
 
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
 from jaxoff.models.architecture import Architecture
 from jaxoff.models.families.gemma2 import LOGIT_CAP, Gemma2, GemmaInGGUF
 from jaxoff.models.gguf.description import WINDOW, ModelConfig, specs_of
-from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import check_no_amplitude, plain_rope
+from jaxoff.models.gguf.siglip import Siglip
+from jaxoff.models.gguf.vision import TowerTensors, unchanged
 from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
 
@@ -128,3 +131,33 @@ class Gemma3InGGUF(GemmaWithTwoRopesInGGUF):
         config = super().read_config(metadata) | {LOGIT_CAP: metadata.number(LOGIT_CAP, None)}
         config |= self.read_both_ropes(metadata, config)
         return config | self.read_score_scale(config, depth_of_27b=62)
+
+
+class Gemma3Vision(Siglip):
+    """Each square of neighbouring patches is averaged into one token."""
+
+    model_types = ("gemma3",)
+    projector = "gemma3"
+    module = "vision_tower"
+    image_processors = ("Gemma3",)
+    markers = ("<start_of_image>", "<end_of_image>")
+
+    def own_entries(self) -> Entries:
+        tokens = self.outer.size("mm_tokens_per_image", 256)
+        tokens_per_side = math.isqrt(tokens)
+        if tokens_per_side**2 != tokens or self.patches_per_side % tokens_per_side:
+            raise UnsupportedError(
+                f"mm_tokens_per_image is {tokens}; expected the square of a number that divides "
+                f"the {self.patches_per_side} patches of a side"
+            )
+        averaged_per_side = self.patches_per_side // tokens_per_side
+        return super().own_entries() | {"vision.projector.scale_factor": averaged_per_side}
+
+    def tensors(self) -> TowerTensors:
+        scale = unchanged("multi_modal_projector.mm_soft_emb_norm.weight", self.width)
+        kernel = "multi_modal_projector.mm_input_projection_weight"
+        return super().tensors() | {
+            # Gemma's norms store their scale less one.
+            "mm.soft_emb_norm.weight": scale._replace(to_file=lambda values: values + 1),
+            "mm.input_projection.weight": unchanged(kernel, self.width, self.architecture.width),
+        }

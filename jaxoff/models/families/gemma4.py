@@ -24,6 +24,17 @@ from jaxoff.models.gguf.description import (
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import DIVISORS, divisors_of
+from jaxoff.models.gguf.vision import (
+    COLOURS,
+    GELUS,
+    TowerTensor,
+    TowerTensors,
+    VisionTower,
+    linear,
+    norm,
+    require,
+    unchanged,
+)
 from jaxoff.models.loaders import Loaders
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
@@ -319,3 +330,99 @@ def _shares_keys_as_llama_cpp(sliding: list[bool], shared: int) -> bool:
     if any(sliding[-shared:]):
         return own[-2:] == [True, False]
     return not own[-1]
+
+
+class Gemma4Vision(VisionTower):
+    model_types = ("gemma4",)
+    projector = "gemma4v"
+    defaults: ClassVar = {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 12,
+        "head_dim": 64,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "rms_norm_eps": 1e-6,
+        "pooling_kernel_size": 3,
+        "patch_size": 16,
+        "position_embedding_size": 10240,
+    }
+    activation_key = "hidden_activation"
+    image_processors = ("Gemma4",)
+    processor_defaults: ClassVar = {"do_normalize": False, "image_mean": 0, "image_std": 1}
+    markers = ("<|image>", "<image|>")
+    caveat = (
+        "Gemma 4's pictures need a later llama.cpp than build 9222, which gives their embeddings "
+        "the wrong length, whoever wrote the file."
+    )
+
+    def own_entries(self) -> Entries:
+        require(self.config, "num_key_value_heads", self.heads)
+        require(self.config, "head_dim", self.width // self.heads)
+        require(self.config, self.activation_key, *GELUS)
+        self.require_rope(theta=100.0)
+        averaged_per_side = self.config.size("pooling_kernel_size")
+        return {
+            # Pictures have any size, but llama.cpp asks for this key.
+            "vision.image_size": self.patch_size * averaged_per_side,
+            "vision.attention.layer_norm_epsilon": float(self.config.number("rms_norm_eps")),
+            "vision.projector.scale_factor": averaged_per_side,
+        }
+
+    def tensors(self) -> TowerTensors:
+        width = self.width
+        side = self.patch_size
+        positions = self.config.size("position_embedding_size")
+        embedder = "vision_tower.patch_embedder"
+        tensors = {
+            # A linear layer on patches with their colours last becomes a convolution.
+            "v.patch_embd.weight": TowerTensor(
+                f"{embedder}.input_proj.weight",
+                source_shape=(width, side * side * COLOURS),
+                shape=(width, COLOURS, side, side),
+                to_file=lambda rows: rows.reshape(width, -1, COLOURS).swapaxes(1, 2),
+            ),
+            "v.position_embd.weight": unchanged(
+                f"{embedder}.position_embedding_table", 2, positions, width
+            ),
+        }
+        for index in range(self.depth):
+            tensors |= self._block(f"v.blk.{index}", f"vision_tower.encoder.layers.{index}")
+        if self.config.flag("standardize", False):
+            for part in ("std_bias", "std_scale"):
+                tensors[f"v.{part}"] = unchanged(f"vision_tower.{part}", width)
+        projection = "embed_vision.embedding_projection"
+        text_width = self.architecture.width
+        return tensors | linear(
+            "mm.input_projection", projection, text_width, width, has_bias=False
+        )
+
+    def _block(self, name: str, block: str) -> TowerTensors:
+        width = self.width
+        norms = {
+            "ln1": ("input_layernorm", width),
+            "attn_q_norm": ("self_attn.q_norm", width // self.heads),
+            "attn_k_norm": ("self_attn.k_norm", width // self.heads),
+            "attn_post_norm": ("post_attention_layernorm", width),
+            "ln2": ("pre_feedforward_layernorm", width),
+            "ffn_post_norm": ("post_feedforward_layernorm", width),
+        }
+        layers = {f"attn_{part}": (f"self_attn.{part}_proj", width, width) for part in "qkv"}
+        layers["attn_out"] = ("self_attn.o_proj", width, width)
+        layers["ffn_gate"] = ("mlp.gate_proj", self.mlp_width, width)
+        layers["ffn_up"] = ("mlp.up_proj", self.mlp_width, width)
+        layers["ffn_down"] = ("mlp.down_proj", width, self.mlp_width)
+        tensors = TowerTensors()
+        for own, (module, size) in norms.items():
+            tensors |= norm(f"{name}.{own}", f"{block}.{module}", size, has_bias=False)
+        for own, (module, outputs, inputs) in layers.items():
+            tensors |= self._clipped_linear(f"{name}.{own}", f"{block}.{module}", outputs, inputs)
+        return tensors
+
+    def _clipped_linear(self, name: str, module: str, outputs: int, inputs: int) -> TowerTensors:
+        tensors = linear(name, f"{module}.linear", outputs, inputs, has_bias=False)
+        if self.config.flag("use_clipped_linears", False):
+            for bound in ("input_min", "input_max", "output_min", "output_max"):
+                tensors[f"{name}.{bound}"] = TowerTensor(f"{module}.{bound}", (), (1,))
+        return tensors

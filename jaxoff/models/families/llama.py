@@ -20,7 +20,6 @@ from jaxoff.models.gguf.metadata import Entries, Metadata
 from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.gguf.rope import ALL_SCALINGS
 from jaxoff.models.loaders import Loaders
-from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.decoder import DecoderSpec, FinalNorm, RotaryAttention, TokenEmbedding
 from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.rope import Rope, rope_from_config
@@ -185,12 +184,6 @@ class Mistral(Llama):
 
     def _window(self, block: int) -> int | None:
         return self._window_if(True)
-
-
-class Mistral3(LanguageModelFirst):
-    model_type = "mistral3"
-    text_type = "mistral"
-    torch_class = "Mistral3ForConditionalGeneration"
 
 
 class Qwen2(Llama):

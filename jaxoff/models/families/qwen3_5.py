@@ -2,6 +2,7 @@
 experts.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -26,8 +27,19 @@ from jaxoff.models.gguf.description import (
     read_experts,
     specs_of,
 )
-from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata
+from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import OllamaEngine
+from jaxoff.models.gguf.vision import (
+    CLIP_COLOURS,
+    COLOURS,
+    TowerTensor,
+    TowerTensors,
+    VisionTower,
+    linear,
+    norm,
+    require,
+    unchanged,
+)
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
@@ -149,6 +161,9 @@ class Qwen3_5Moe(Qwen3_5):
     torch_class = "Qwen3_5MoeForConditionalGeneration"
 
 
+_SECTIONS = "rope.dimension_sections"
+
+
 class Qwen3_5InGGUF(GGUFDescription):
     name = "qwen35"
     model_types = ("qwen3_5_text",)
@@ -214,7 +229,7 @@ class Qwen3_5InGGUF(GGUFDescription):
             "full_attention_interval": period_of(is_full),
             # The pairs of channels for time, height and width take turns. In text all three are
             # the position.
-            "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+            _SECTIONS: [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
         }
         delta = _delta_of(architecture)
         if delta is None:
@@ -276,3 +291,85 @@ def _delta_of(architecture: Architecture) -> Any:
         getattr(stage.blueprint.spec, "delta", None) for stage in architecture.chain.token_stages
     )
     return next(filter(None, specs), None)
+
+
+class Qwen3_5Vision(VisionTower):
+    model_types = ("qwen3_5", "qwen3_5_moe")
+    projector = "qwen3vl_merger"
+    defaults: ClassVar = {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "depth": 27,
+        "num_heads": 16,
+        "patch_size": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "num_position_embeddings": 2304,
+    }
+    depth_key = "depth"
+    heads_key = "num_heads"
+    image_processors = ("Qwen2VL",)
+    processor_defaults: ClassVar = CLIP_COLOURS
+    markers = ("<|vision_start|>", "<|vision_end|>")
+
+    def own_entries(self) -> Entries:
+        require(self.config, "temporal_patch_size", 2)
+        self.require_rope(theta=10000.0)
+        self._check_text_rope()
+        patches_per_side = math.isqrt(self.config.size("num_position_embeddings"))
+        return {
+            "vision.image_size": patches_per_side * self.patch_size,
+            "vision.attention.layer_norm_epsilon": 1e-6,  # It is fixed in transformers.
+            "vision.spatial_merge_size": int(require(self.config, "spatial_merge_size", 2)),
+        }
+
+    def tensors(self) -> TowerTensors:
+        width = self.width
+        side = self.patch_size
+        positions = self.config.size("num_position_embeddings")
+        # A picture counts as two equal frames, and llama.cpp has a convolution for each.
+        frames = TowerTensor(
+            "visual.patch_embed.proj.weight",
+            source_shape=(width, COLOURS, 2, side, side),
+            shape=(width, COLOURS, side, side),
+        )
+        tensors = {
+            "v.patch_embd.weight": frames._replace(to_file=lambda both: both[:, :, 0]),
+            "v.patch_embd.weight.1": frames._replace(to_file=lambda both: both[:, :, 1]),
+            "v.patch_embd.bias": unchanged("visual.patch_embed.proj.bias", width),
+            "v.position_embd.weight": unchanged("visual.pos_embed.weight", positions, width),
+        }
+        for index in range(self.depth):
+            tensors |= self._block(f"v.blk.{index}", f"visual.blocks.{index}")
+        joined = 4 * width
+        text_width = self.architecture.width
+        tensors |= norm("v.post_ln", "visual.merger.norm", width, has_bias=True)
+        tensors |= linear("mm.0", "visual.merger.linear_fc1", joined, joined, has_bias=True)
+        tensors |= linear("mm.2", "visual.merger.linear_fc2", text_width, joined, has_bias=True)
+        return tensors
+
+    def _block(self, name: str, block: str) -> TowerTensors:
+        width = self.width
+        tensors = norm(f"{name}.ln1", f"{block}.norm1", width, has_bias=True)
+        tensors |= norm(f"{name}.ln2", f"{block}.norm2", width, has_bias=True)
+        layers = {
+            "attn_qkv": ("attn.qkv", 3 * width, width),
+            "attn_out": ("attn.proj", width, width),
+            "ffn_up": ("mlp.linear_fc1", self.mlp_width, width),
+            "ffn_down": ("mlp.linear_fc2", width, self.mlp_width),
+        }
+        for own, (module, outputs, inputs) in layers.items():
+            tensors |= linear(f"{name}.{own}", f"{block}.{module}", outputs, inputs, has_bias=True)
+        return tensors
+
+    def _check_text_rope(self) -> None:
+        """In a picture the three axes of the language model's RoPE have different positions."""
+        config = self.architecture.text_config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        sections = rope.get("mrope_section", [11, 11, 10])
+        _, height, width, _ = Qwen3_5InGGUF().describe(self.architecture)[_SECTIONS]
+        is_listed = isinstance(sections, list) and list(map(type, sections)) == [int] * 3
+        if not is_listed or sections[1] < height or sections[2] < width:
+            raise UnsupportedError(
+                f"mrope_section is {sections}; expected time, height and width to take turns "
+                "through all the channels"
+            )
