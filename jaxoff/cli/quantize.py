@@ -119,7 +119,8 @@ def _write_family(
         journal_bytes = (
             max(planned.journal_bytes - bytes_in(root), 0) if same_disk(root, out) else 0
         )
-        check_out(out, cfg, params, overwrite, planned.output_bytes + journal_bytes)
+        output_bytes = planned.output_bytes + FORMATS[planned.format].vision_bytes(params)
+        check_out(out, cfg, params, overwrite, output_bytes + journal_bytes)
         return planned
 
     planned = checked_plan(shapes)

@@ -1,6 +1,6 @@
 """What a format says of itself. Planning, jobs and the command ask this, and name no format."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -131,6 +131,10 @@ class Format:
         """A bound on what the weight files hold beside the leaves' tensors and their names."""
         return carried_bytes(params)
 
+    def vision_bytes(self, params: Params) -> int:
+        """A bound on the file of `write_vision`. It needs room, but counts toward no size."""
+        return 0
+
     def weight_bytes(self, export: Path) -> int:
         """The size of a lone file, or of a folder's files of weights, without their index."""
         if export.is_file():
@@ -228,6 +232,15 @@ class Format:
         own = ({rename(name): each for name, each in module.items()} for module in modules)
         write_shards(folder, (*own, *carried_modules(params, self.holds_cache_scales)), shard_bytes)
         write_json(folder / "config.json", config)
+
+    def write_vision(
+        self, folder: Path, params: Params, fetch: Callable[[str], Any], stem: str | None = None
+    ) -> Path | None:
+        """The vision tower, if the model has one that the format keeps apart from the weights.
+
+        Its name is that beside a model named `stem`, or by default that in an export's folder.
+        `fetch` gives a leaf by name.
+        """
 
     def write_importance(
         self, folder: Path, architecture: Architecture, importance: Importance

@@ -73,6 +73,7 @@ def export(
         if format_of_file(folder):
             with stage_file(folder, chosen) as staging:
                 write_weights(staging, params, chosen, fetch, most_bytes)
+                chosen.write_vision(staging, params, fetch)
             return
         title = published_name(folder) or "model"
         with stage_files(folder) as staging:
@@ -119,6 +120,7 @@ def write_export(
     With `for_peft`, PEFT is to wrap the layers as soon as transformers has loaded them.
     """
     write_weights(staging, params, chosen, fetch, shard_bytes, for_peft)
+    chosen.write_vision(staging, params, fetch)
     params.assets.write(staging)
     write_card(staging, params, chosen, title, card_caveats(params, chosen, fetch))
     write_record(staging, params.assets.name, params.report, chosen.name)
@@ -154,7 +156,7 @@ def checked_export(params: Params, folder: Path, format: str, overwrite: bool) -
         )
     checked_format(format, params, grids)
     modules = stored_modules(architecture, leaves, chosen)
-    size = stored_bytes(modules) + chosen.extra_bytes(params)
+    size = stored_bytes(modules) + chosen.extra_bytes(params) + chosen.vision_bytes(params)
     check_target(folder, chosen.name, params, overwrite, size)
     return chosen
 
