@@ -35,11 +35,20 @@ _RECIPE_HELP = (
 )
 _CONFIG_HELP = "Settings in TOML or JSON, or a model's jaxoff.json. Flags override it."
 _RECIPE_FLAG = {"recipe": Annotated[str | None, option(_RECIPE_HELP, panel="Grid")]}
-_REPEAT_HELP = "Repeat it for several sizes in GGUF."
 _MAX_SIZE_HELP = "Choose each layer's width, for weight files of a size such as 4GB."
+
+
+def _repeated(kind: Any, text: str, formats: str, **more: Any) -> Any:
+    text = f"{text} Repeat it for several sizes in {formats}."
+    return Annotated[list[kind] | None, option(text, panel="Grid", **more)]
+
+
+_HELP = {each.name: each.metadata.get("text") for each in fields(Config)}
 _LADDER_FLAGS = {
-    name: Annotated[list[str] | None, option(f"{text} {_REPEAT_HELP}", panel="Grid")]
-    for name, text in (("recipe", _RECIPE_HELP), ("max_size", _MAX_SIZE_HELP))
+    "recipe": _repeated(str, _RECIPE_HELP, "GGUF"),
+    "max_size": _repeated(str, _MAX_SIZE_HELP, "GGUF or MLX"),
+    "bits": _repeated(str, str(_HELP["bits"]), "MLX", metavar="N|auto", parser=parse_word),
+    "average_bits": _repeated(float, str(_HELP["average_bits"]), "MLX"),
 }
 _CONFIG_FLAG = {"config": Annotated[Path | None, option(_CONFIG_HELP, metavar="FILE")]}
 _OUTPUT_FLAGS = {
@@ -67,7 +76,7 @@ def takes_config(*chosen: str) -> Callable[[Command], Command]:
     further parameter whose type is a class of `Settings` gets a flag for each field too, and a
     table of the parameter's name in the file. A field that is a tuple by default, or has
     `repeated=True`, gets a flag that may be repeated. A command with a parameter `sizes` takes
-    `--recipe` and `--max-size` several times.
+    the flags of `Sizes` several times.
     """
 
     def decorate(command: Command) -> Command:

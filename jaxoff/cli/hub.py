@@ -108,6 +108,8 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
     from huggingface_hub.utils import validate_repo_id
 
+    from jaxoff.formats.record import ladder_contents
+
     try:
         validate_repo_id(name)
     except HFValidationError as error:
@@ -130,9 +132,10 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
         except RepositoryNotFoundError:
             files = ()
     with _explain_failure(f"The Hub did not give the record of {name}", remedy):
-        record = _record_beside_gguf(api, name, files)
+        record = _ladder_record(api, name, files)
     goes_on = identity is not None and record.get("identity") == identity
     holds_model = _model_files(files, ()) or any(file.endswith(".gguf") for file in files)
+    holds_model = holds_model or ladder_contents(record)
     if holds_model and not (overwrite or goes_on):
         raise JaxoffError(
             f"{name} already holds a model. Choose another repository, or pass --overwrite."
@@ -140,13 +143,13 @@ def check_repo(name: str | None, overwrite: bool, identity: str | None = None) -
     return Repo(name, files, record, identity)
 
 
-def _record_beside_gguf(api: Any, name: str, files: Sequence[str]) -> dict[str, Any]:
+def _ladder_record(api: Any, name: str, files: Sequence[str]) -> dict[str, Any]:
     """The repository's record, if it has weights that only a record can show to be jaxoff's."""
     from jaxoff.formats.json_files import entries_of
     from jaxoff.formats.record import RECORD
 
     others = set(files).difference(_model_files(files, ()))
-    if RECORD not in files or not any(other.endswith(".gguf") for other in others):
+    if RECORD not in files or not any(x.endswith((".gguf", ".safetensors")) for x in others):
         return {}
     with tempfile.TemporaryDirectory() as cache:
         return entries_of(Path(api.hf_hub_download(name, RECORD, cache_dir=cache)))

@@ -10,13 +10,12 @@ from jaxoff.cli.arguments import check_spares_inputs, load_model, note_adapters
 from jaxoff.cli.gate import check_has_kl, enforce_max_kl, too_far
 from jaxoff.cli.hub import Repo, check_repo
 from jaxoff.cli.output import Output
-from jaxoff.cli.values import Sizes
 from jaxoff.core.config import Config
 from jaxoff.core.display import text_columns, text_table
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Note
-from jaxoff.core.ladder import Ladder, configs_by_tag
-from jaxoff.core.recipes import LADDER_FORMAT
+from jaxoff.core.ladder import Ladder, Sizes, configs_by_tag, listed
+from jaxoff.core.recipes import RECIPE_LADDER, WIDTH_LADDER
 from jaxoff.core.sizes import format_bytes, format_seconds
 
 if TYPE_CHECKING:
@@ -35,10 +34,16 @@ def ladder_configs(out: Path, cfg: Config, sizes: Sizes) -> dict[str, Config]:
     from jaxoff.parallel.hosts import gather_values
 
     if sizes.are_several:
-        return configs_by_tag(cfg, *sizes)
-    is_size = cfg.format in ("auto", LADDER_FORMAT) and (cfg.recipe or cfg.max_size)
-    if is_size and gather_values(identity_in(out.expanduser()))[0]:
-        return configs_by_tag(replace(cfg, recipe=None, max_size=None), cfg.recipe, cfg.max_size)
+        return configs_by_tag(cfg, sizes)
+    one = Sizes()
+    if cfg.format in ("auto", RECIPE_LADDER):
+        one = Sizes(listed(cfg.recipe), listed(cfg.max_size))
+    elif cfg.format == WIDTH_LADDER:
+        bits = [] if cfg.allocates else [cfg.chosen_bits]
+        one = Sizes((), listed(cfg.max_size), bits, listed(cfg.average_bits))
+    if any(one) and gather_values(identity_in(out.expanduser()))[0]:
+        defaults = {name: getattr(Config, name) for name, own in one._asdict().items() if own}
+        return configs_by_tag(replace(cfg, **defaults), one)
     return {}
 
 

@@ -27,12 +27,11 @@ from jaxoff.cli.hub import check_repo
 from jaxoff.cli.inspection import plot_report
 from jaxoff.cli.ladder import ModelSource, ladder_configs, print_plan, write_ladder
 from jaxoff.cli.output import Output
-from jaxoff.cli.values import Sizes
 from jaxoff.core.cache_folders import work_root
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Note
-from jaxoff.core.ladder import configs_by_tag
+from jaxoff.core.ladder import Sizes, configs_by_tag
 from jaxoff.core.plots import check_can_draw
 from jaxoff.core.report import Report
 
@@ -162,7 +161,7 @@ def plan(
         return
     shapes = load_shapes(model, revision, adapter, cfg.ignore_code)
     if sizes.are_several:
-        print_plan(shapes, configs_by_tag(cfg, *sizes), accelerator, output)
+        print_plan(shapes, configs_by_tag(cfg, sizes), accelerator, output)
         return
     planned = jaxoff.plan(shapes, cfg, accelerator=accelerator)
     output.print_result(asdict(planned), repr(planned))

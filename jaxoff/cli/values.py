@@ -1,15 +1,16 @@
 """From the values of flags and of a file, by their paths, to checked settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxoff.core.config import SKIP, Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.ladder import is_mix, listed
+from jaxoff.core.ladder import Sizes, is_mix, listed
 from jaxoff.core.parallel import Parallel
+from jaxoff.core.recipes import WIDTH_LADDER
 
 
 def build_settings(values: Mapping[str, Any], further: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,27 +34,18 @@ def build_settings(values: Mapping[str, Any], further: Mapping[str, Any]) -> dic
     return built | {"cfg": replace(base, **plain)}
 
 
-class Sizes(NamedTuple):
-    """Those of a ladder. Both are empty if there is one size, which the settings then hold."""
-
-    recipes: Sequence[Any] = ()
-    max_sizes: Sequence[Any] = ()
-
-    @property
-    def are_several(self) -> bool:
-        return bool(self.recipes or self.max_sizes)
-
-
 def take_sizes(values: dict[str, Any]) -> Sizes:
     """Take a ladder's sizes out of `values`, or else leave the one size there, as a plain value.
 
     A recipe that is no size itself, such as efficientqat, may stand beside one max_size.
     """
-    given = {name: listed(values.pop(name, None)) for name in ("recipe", "max_size")}
-    recipes, max_sizes = given.values()
-    if len(recipes) > 1 or sum(map(is_mix, recipes)) + len(max_sizes) > 1:
-        return Sizes(recipes, max_sizes)
-    values.update({name: own[0] for name, own in given.items() if own})
+    given = Sizes(*(listed(values.pop(name, None)) for name in Sizes._fields))
+    count = sum(map(is_mix, given.recipe)) + len(given.max_size)
+    if values.get("format") == WIDTH_LADDER:
+        count += len(given.bits) + len(given.average_bits)
+    if count > 1 or any(len(own) > 1 for own in given):
+        return given
+    values.update({name: own[0] for name, own in given._asdict().items() if own})
     return Sizes()
 
 

@@ -1,16 +1,16 @@
 """A ladder: several sizes of one model, made from one calibration."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxoff.core.checks import check_choice, check_size
 from jaxoff.core.config import Config
 from jaxoff.core.display import Summarized
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.recipes import LADDER_FORMAT, MIX_FORMATS
+from jaxoff.core.recipes import MIX_FORMATS, RECIPE_LADDER, WIDTH_LADDER
 from jaxoff.core.report import Report
 from jaxoff.core.sizes import format_bytes, parse_bytes
 
@@ -20,8 +20,8 @@ class Size:
     """One finished size.
 
     Attributes:
-        tag: its recipe, or its `max_size`, as the names of its files end.
-        files: the bytes of each file of weights, by its name. The first is the one to open.
+        tag: its recipe, its width or its `max_size`, as the name of its file or folder ends.
+        files: the bytes of each file of weights, by its path in the ladder's folder.
         memory_bytes: an estimate of what a runtime needs for it, with a cache for
             `Ladder.context` tokens.
     """
@@ -40,9 +40,14 @@ class Size:
         return next(iter(self.files))
 
     @property
+    def path(self) -> str:
+        """What a runtime opens: its own folder if it has one, and else its first file."""
+        return self.file.partition("/")[0]
+
+    @property
     def stem(self) -> str:
         """With which the names of all its files start."""
-        return self.file[: self.file.rindex(self.tag) + len(self.tag)]
+        return self.path[: self.path.rindex(self.tag) + len(self.tag)]
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"report": self.report.to_json()}
@@ -66,41 +71,77 @@ class Ladder(Summarized):
         for size in self.sizes:
             kl = size.report.held_out_kl
             quality = "" if kl is None else f", held-out KL {kl:.3g}"
-            rows[size.tag] = f"{size.file}, {format_bytes(size.nbytes)}{quality}"
+            rows[size.tag] = f"{size.path}, {format_bytes(size.nbytes)}{quality}"
         return rows
 
 
-def configs_by_tag(cfg: Config, recipes: Any, max_sizes: Any) -> dict[str, Config]:
+class Sizes(NamedTuple):
+    """The values of a ladder's sizes, by the setting that each is for."""
+
+    recipe: Sequence[Any] = ()
+    max_size: Sequence[Any] = ()
+    bits: Sequence[Any] = ()
+    average_bits: Sequence[Any] = ()
+
+    @property
+    def are_several(self) -> bool:
+        """Where there is one size, the settings hold it, and these are empty."""
+        return any(self)
+
+
+def configs_by_tag(cfg: Config, sizes: Sizes) -> dict[str, Config]:
     """`cfg` at each of these sizes. One that is given twice is made once."""
-    if given := cfg.first_given("recipe", "max_size", "average_bits", "bits", "grid"):
-        raise JaxoffError(
-            f"A ladder's sizes are its recipes and its max_sizes, and {given} is given too. Leave "
-            "it out."
-        )
-    if cfg.format not in ("auto", LADDER_FORMAT):
-        raise JaxoffError(
-            f"format is {cfg.format!r}, and several sizes can be written only in the format "
-            f"{LADDER_FORMAT!r}. Make each by itself."
-        )
-    cfg = replace(cfg, format=LADDER_FORMAT)
+    cfg = replace(cfg, format=_ladder_format(cfg, sizes))
     configs = {}
-    for given in listed(recipes):
+    for given in sizes.recipe:
         recipe = str(given).upper()
         check_choice("A recipe of a ladder", recipe, MIX_FORMATS)
         configs[recipe] = replace(cfg, recipe=recipe)
+    for bits in sizes.bits:
+        sized = replace(cfg, bits=bits)
+        configs[f"{sized.chosen_bits}bit"] = sized
+    for average in sizes.average_bits:
+        sized = replace(cfg, average_bits=average)
+        configs[f"mixed-{average:g}bit"] = sized
     by_bytes: dict[int, str | int] = {}
-    for size in listed(max_sizes):
+    for size in sizes.max_size:
         check_size("max_size", str(size))
         by_bytes.setdefault(parse_bytes(size), size)
     configs |= {_tag_of(size): replace(cfg, max_size=size) for size in by_bytes.values()}
     if not configs:
-        raise JaxoffError("A ladder needs at least one recipe or max_size.")
+        raise JaxoffError("A ladder needs at least one recipe, width or max_size.")
     return configs
+
+
+def _ladder_format(cfg: Config, sizes: Sizes) -> str:
+    if given := cfg.first_given(*Sizes._fields, "grid"):
+        raise JaxoffError(
+            f"A ladder's sizes are given apart from its settings, and {given} is given too. Leave "
+            "it out."
+        )
+    if cfg.format not in ("auto", RECIPE_LADDER, WIDTH_LADDER):
+        raise JaxoffError(
+            f"format is {cfg.format!r}, and several sizes can be written only in the format "
+            f"{RECIPE_LADDER!r} or {WIDTH_LADDER!r}. Make each by itself."
+        )
+    if cfg.format == WIDTH_LADDER:
+        if sizes.recipe:
+            raise JaxoffError(
+                f"A ladder in the format {WIDTH_LADDER!r} takes bits, average_bits and max_size, "
+                "and no recipe."
+            )
+        return WIDTH_LADDER
+    if sizes.bits or sizes.average_bits:
+        raise JaxoffError(
+            f"Several widths make a ladder only in the format {WIDTH_LADDER!r}. Give that format, "
+            "or one width."
+        )
+    return RECIPE_LADDER
 
 
 def common_settings(cfg: Config) -> dict[str, Any]:
     """Those of one size's `cfg` that all share. An effort may choose another method for each."""
-    sizeless = {"recipe": None, "max_size": None}
+    sizeless = dict.fromkeys(Sizes._fields)
     return cfg.settings() | sizeless | {"method": cfg.method, "e2e_epochs": cfg.e2e_epochs}
 
 

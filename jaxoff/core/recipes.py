@@ -34,7 +34,9 @@ GGUF_RECIPES = (
 )
 # A mix is a recipe under which a format gives each layer its grid. This has each mix's format.
 MIX_FORMATS = dict.fromkeys(GGUF_RECIPES, "gguf")
-LADDER_FORMAT = "gguf"  # in which several sizes stand in one folder
+# In these, several sizes stand in one folder. The first goes by recipes, the second by widths.
+RECIPE_LADDER = "gguf"
+WIDTH_LADDER = "mlx"
 _SERVER_RECIPES: dict[str, dict[str, Any]] = {
     "W4A16": {"bits": 4},
     "W8A16": {},

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
+from jaxoff.core.ladder import Size
 from jaxoff.formats.carried import carried_bytes, carried_modules
 from jaxoff.formats.importance import Importance
 from jaxoff.formats.json_files import write_json
@@ -34,6 +35,7 @@ class Format:
             toward no size. Each has a pattern of its name beside a model of another name.
         single_file: its reader, if a model is one file that needs no folder.
         split_bytes: the size above which such a file is split, unless the user gives another.
+        has_importance: its own tools make further sizes of a ladder from an importance matrix.
         read_as: how messages describe the checkpoints that `read_layer` reads. None if no
             `quantization_config` names the format.
         grid_kinds: the grids that it holds. None stands for all.
@@ -62,6 +64,7 @@ class Format:
     optional_files: ClassVar[dict[str, str]] = {}
     single_file: ClassVar[type[SingleFile] | None] = None
     split_bytes: ClassVar[int | None] = None
+    has_importance: ClassVar[bool] = False
     read_as: ClassVar[str | None] = None
 
     grid_kinds: ClassVar[tuple[str, ...] | None] = (IntGrid.kind,)
@@ -146,11 +149,15 @@ class Format:
         return 0
 
     def weight_bytes(self, export: Path) -> int:
-        """The size of a lone file, or of a folder's files of weights, without their index."""
+        """The size of a lone file, or of a folder's files of weights."""
         if export.is_file():
             return export.stat().st_size
-        files = [path for pattern in self.weight_files for path in export.glob(pattern)]
-        return sum(path.stat().st_size for path in files if path.name != INDEX)
+        return sum(path.stat().st_size for path in self.weight_paths(export))
+
+    def weight_paths(self, folder: Path) -> list[Path]:
+        """Without their index."""
+        files = (path for pattern in self.weight_files for path in folder.glob(pattern))
+        return sorted(path for path in files if path.name != INDEX)
 
     # Its place under the format "auto".
 
@@ -208,8 +215,8 @@ class Format:
         parts = list(export.glob(self.single_file.exported_parts)) if self.single_file else []
         return f"{shown}/{min(parts).name}" if parts else shown
 
-    def loading_line(self, params: Params, location: str) -> str:
-        """The code or the command that opens an export."""
+    def loading_line(self, params: Params, location: str, vision_stem: str | None = None) -> str:
+        """The code or the command that opens an export. `vision_stem` is as in `write_vision`."""
         library = self.library(params)
         if library == "jaxoff":
             return f"jaxoff.load({location!r})"
@@ -258,8 +265,8 @@ class Format:
         """For a ladder: a file from which the format's own tools make further sizes."""
         raise NotImplementedError
 
-    def ladder_remarks(self, tag: str, importance: Iterable[str]) -> list[str]:
-        """For a ladder's card: how to fetch the size `tag`, and what the matrix is for."""
+    def ladder_remarks(self, size: Size, importance: Iterable[str]) -> list[str]:
+        """For a ladder's card: how to fetch one size, and what the matrix is for."""
         raise NotImplementedError
 
     def stacks_dense_experts(self, architecture: Architecture) -> bool:

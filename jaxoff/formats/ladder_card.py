@@ -26,6 +26,7 @@ def write_ladder_card(
     ladder: Ladder,
     importance: Sequence[str],
     caveats: Sequence[str],
+    vision_stem: str,
 ) -> None:
     """`params` is any of the sizes, and `importance` names the files of that matrix."""
     paragraphs = card_opening(params, chosen, published_name(ladder.folder) or "model")
@@ -50,8 +51,8 @@ def write_ladder_card(
         markdown_table(("if you have", "take"), _advice(ladder.sizes)),
         f"The memory is an estimate: the file, a cache for {ladder.context:,} tokens, and a tenth "
         "more for the runtime.",
-        f"```\n{chosen.loading_line(params, example.file)}\n```",
-        *chosen.ladder_remarks(example.tag, importance),
+        f"```\n{chosen.loading_line(params, example.path, vision_stem)}\n```",
+        *chosen.ladder_remarks(example, importance),
         *caveats,
         f"`{RECORD}` has the settings, the library versions and each block's figures.",
     ]
@@ -62,7 +63,7 @@ def _row_of(size: Size) -> list[str]:
     kl = size.report.held_out_kl
     parts = f", in {len(size.files)} parts" if len(size.files) > 1 else ""
     return [
-        f"[{as_markdown(size.tag)}]({size.file}){parts}",
+        f"[{as_markdown(size.tag)}]({size.path}){parts}",
         format_bytes(size.nbytes),
         f"{size.report.bits_per_weight:.2f}",
         "not measured" if kl is None else f"{kl:.3g}",

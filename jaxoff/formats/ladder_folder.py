@@ -9,34 +9,34 @@ from typing import Any
 
 from jaxoff.core import disk
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.ladder import Ladder, Size
-from jaxoff.core.recipes import LADDER_FORMAT
+from jaxoff.core.ladder import Ladder, Size, Sizes
+from jaxoff.formats.base import Format
 from jaxoff.formats.destination import check_destination, holding_folder
-from jaxoff.formats.exporting import Fetch, run_export, write_weights
+from jaxoff.formats.exporting import Fetch, run_export, write_export, write_weights
 from jaxoff.formats.importance import Importance
 from jaxoff.formats.json_files import entries_of
 from jaxoff.formats.ladder_card import write_ladder_card
 from jaxoff.formats.licences import licences_among
 from jaxoff.formats.lone_file import names_beside, rename_export
-from jaxoff.formats.record import LADDER, RECORD, whole_files
-from jaxoff.formats.registry import FORMATS
-from jaxoff.formats.replacing import replace_model
+from jaxoff.formats.record import LADDER, RECORD, SHARED_FILES, Inventory, is_ladder, whole_files
+from jaxoff.formats.replacing import replace_model, take_inventory
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.upgrades import RECORD_FORMAT
 from jaxoff.models.params import Params
 from jaxoff.parallel import hosts
 
-_FORMAT = FORMATS[LADDER_FORMAT]
 _CONTEXT = 8192  # tokens, for which the card counts a cache
 _CACHE_ITEMSIZE = 2
 _RUNTIME_SHARE = 0.1  # of the weights and the cache, for the runtime's own buffers
 _LONGEST_NAME = 128
 
+SharedFiles = dict[str, dict[str, int]]  # by each of `SHARED_FILES`, the bytes of each such file
+
 
 def identity_in(folder: Path) -> str | None:
     """That of the ladder in the folder, if it holds one."""
     record = entries_of(folder / RECORD)
-    return str(record.get("identity")) if record.get("format") == LADDER else None
+    return str(record.get("identity")) if is_ladder(record) else None
 
 
 def check_may_hold_ladder(
@@ -62,10 +62,11 @@ class LadderFolder:
     """
 
     def __init__(
-        self, path: Path, source: Params, identity: str, settings: Mapping[str, Any]
+        self, path: Path, source: Params, chosen: Format, identity: str, settings: Mapping[str, Any]
     ) -> None:
         self._path = path
         self._source = source
+        self._format = chosen
         self._identity = identity
         self._settings = settings
         self._context = min(_CONTEXT, source.architecture.positions.trained)
@@ -89,7 +90,7 @@ class LadderFolder:
 
     @property
     def has_importance(self) -> bool:
-        return hosts.gather_values(bool(self._importance()))[0]
+        return hosts.gather_values(bool(self._shared("importance")))[0]
 
     def add(
         self, tag: str, params: Params, importance: Importance | None, split_bytes: int
@@ -100,14 +101,14 @@ class LadderFolder:
             with self._adding() as (staging, kept):
                 size = self._write_size(staging, tag, params, fetch, split_bytes)
                 sizes = sorted([*kept, size], key=lambda each: each.nbytes)
-                matrix = self._importance()
-                if importance is not None and not matrix:
-                    path = _FORMAT.write_importance(staging, params.architecture, importance)
-                    matrix = {path.name: path.stat().st_size}
+                shared = self._write_shared(staging, params, fetch, importance)
                 ladder = Ladder(self._path, tuple(sizes), self._context)
-                caveats = card_caveats(params, _FORMAT, fetch)
-                write_ladder_card(staging, params, _FORMAT, ladder, list(matrix), caveats)
-                self._write_record(staging, ladder, matrix)
+                caveats = card_caveats(params, self._format, fetch)
+                matrix = list(shared["importance"])
+                write_ladder_card(
+                    staging, params, self._format, ladder, matrix, caveats, self._name
+                )
+                self._write_record(staging, ladder, shared)
                 files = licences_among(params.assets.files, params.assets.licence)
                 replace(params.assets, files=files).write(staging)
 
@@ -119,39 +120,57 @@ class LadderFolder:
         with holding_folder(self._path) as staging:
             sizes = self._sizes()
             yield staging, sizes
-            kept = [*self._importance()]
+            kept = [name for key in SHARED_FILES for name in self._shared(key)]
+            inventory = Inventory.read(self._path)
+            listed = inventory.files if inventory else {}
             for size in sizes:
-                kept += [*size.files, *names_beside(size.stem, _FORMAT).values()]
+                kept += [*size.files, *names_beside(size.stem, self._format).values()]
+                kept += [name for name in listed if name.startswith(f"{size.path}/")]
             replace_model(staging, self._path, kept)
 
     def _write_size(
         self, staging: Path, tag: str, params: Params, fetch: Fetch, split_bytes: int
     ) -> Size:
-        written = staging / "written"
+        stem = f"{self._name}-{tag}"
+        written = staging / stem
         written.mkdir()
-        write_weights(written, params, _FORMAT, fetch, split_bytes)
-        names = rename_export(written, staging, _FORMAT, f"{self._name}-{tag}")
-        disk.discard_work(written)
+        if self._format.single_file:
+            write_weights(written, params, self._format, fetch, split_bytes)
+            names = rename_export(written, staging, self._format, stem)
+            disk.discard_work(written)
+        else:
+            write_export(written, params, self._format, fetch, stem, shard_bytes=split_bytes)
+            take_inventory(written)
+            names = [f"{stem}/{path.name}" for path in self._format.weight_paths(written)]
         files = {name: (staging / name).stat().st_size for name in names}
         assert params.report is not None
         return Size(tag, files, self._memory_for(sum(files.values())), params.report)
 
-    def _write_record(self, staging: Path, ladder: Ladder, importance: Mapping[str, int]) -> None:
+    def _write_shared(
+        self, staging: Path, params: Params, fetch: Fetch, importance: Importance | None
+    ) -> SharedFiles:
+        """Write those that are not there yet."""
+        shared = {key: self._shared(key) for key in SHARED_FILES}
+        new: dict[str, Path | None] = {}
+        if importance is not None and not shared["importance"]:
+            matrix = self._format.write_importance(staging, params.architecture, importance)
+            new["importance"] = matrix
+        if not shared["vision"]:
+            new["vision"] = self._format.write_vision(staging, params, fetch, self._name)
+        return shared | {key: {x.name: x.stat().st_size} for key, x in new.items() if x}
+
+    def _write_record(self, staging: Path, ladder: Ladder, shared: SharedFiles) -> None:
         def given(name: str) -> list[Any] | None:
             values = (size.report.settings[name] for size in ladder.sizes)
             return [value for value in values if value is not None] or None
 
         record = {
-            "format": LADDER,
+            "format": self._format.name + LADDER,
             "source": self._source.assets.name,
             "report": None,
-            "settings": {
-                **self._settings,
-                "recipe": given("recipe"),
-                "max_size": given("max_size"),
-            },
+            "settings": {**self._settings, **{name: given(name) for name in Sizes._fields}},
             "identity": self._identity,
-            "importance": importance,
+            **shared,
             "sizes": [size.to_json() for size in ladder.sizes],
         }
         RECORD_FORMAT.write(staging / RECORD, record)
@@ -161,8 +180,8 @@ class LadderFolder:
         sizes = self._from_record(lambda record: list(map(Size.from_json, record["sizes"])), [])
         return [x for x in sizes if len(whole_files(self._path, x.files)) == len(x.files) > 0]
 
-    def _importance(self) -> dict[str, int]:
-        files = self._from_record(lambda record: dict(record["importance"]), {})
+    def _shared(self, key: str) -> dict[str, int]:
+        files = self._from_record(lambda record: dict(record.get(key, {})), {})
         return files if whole_files(self._path, files) else {}
 
     def _from_record(self, read: Callable[[Mapping[str, Any]], Any], otherwise: Any) -> Any:

@@ -15,7 +15,8 @@ from jaxoff.formats.upgrades import RECORD_FORMAT
 from jaxoff.models.assets import LICENCE_FILES
 
 RECORD = "jaxoff.json"
-LADDER = "gguf-ladder"  # the format of a record of several sizes
+LADDER = "-ladder"  # The format of a record of several sizes is theirs, with this ending.
+SHARED_FILES = ("importance", "vision")  # A ladder's keys for the files that serve all its sizes.
 CARD = "README.md"
 DOCUMENTS = (CARD, *LICENCE_FILES)
 
@@ -83,13 +84,18 @@ class Inventory:
         disk.replace_work_file(staging / RECORD, lambda path: write_json(path, record))
 
 
+def is_ladder(record: Mapping[str, Any]) -> bool:
+    return str(record.get("format")).endswith(LADDER)
+
+
 def ladder_files(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The bytes of each file of weights, and of the importance matrix, if it is a ladder's."""
+    """The bytes of each file of weights, and of those that the sizes share, if it is a ladder's."""
     sizes = record.get("sizes")
-    if record.get("format") != LADDER or not isinstance(sizes, list):
+    if not is_ladder(record) or not isinstance(sizes, list):
         return {}
     listings = [size.get("files") for size in sizes if isinstance(size, dict)]
-    return dict(ChainMap(*map(_as_table, (*listings, record.get("importance")))))
+    listings += map(record.get, SHARED_FILES)
+    return dict(ChainMap(*map(_as_table, listings)))
 
 
 def ladder_contents(record: Mapping[str, Any]) -> list[str]:
@@ -99,13 +105,15 @@ def ladder_contents(record: Mapping[str, Any]) -> list[str]:
 
 
 def whole_files(folder: Path, lengths: Mapping[str, Any]) -> list[Path]:
-    """Those of these files that lie in the folder itself, and still have their length."""
+    """Those of these files that lie in the folder or a subfolder, and still have their length."""
+    depths = ("*", "*/*") if any("/" in name for name in lengths) else ("*",)
+    found = (path.relative_to(folder) for pattern in depths for path in folder.glob(pattern))
     return [
-        path
-        for path in folder.glob("*")
-        if path.is_file()
-        and not path.is_symlink()
-        and path.stat().st_size == lengths.get(path.name)
+        folder / name
+        for name in found
+        if name.as_posix() in lengths
+        and _is_plain_file(folder, name)
+        and (folder / name).stat().st_size == lengths[name.as_posix()]
     ]
 
 
@@ -121,11 +129,15 @@ def digests_of(folder: Path, names: Iterable[Path]) -> dict[str, str]:
     """The SHA-256 of each plain file among these. jaxoff writes no links."""
     digests = {}
     for name in names:
-        path = folder / name
-        if path.is_file() and not path.is_symlink() and not is_behind_link(folder, name):
-            with path.open("rb") as file:
+        if _is_plain_file(folder, name):
+            with (folder / name).open("rb") as file:
                 digests[name.as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests
+
+
+def _is_plain_file(folder: Path, name: Path) -> bool:
+    path = folder / name
+    return path.is_file() and not path.is_symlink() and not is_behind_link(folder, name)
 
 
 def is_behind_link(folder: Path, name: Path) -> bool:

@@ -21,7 +21,7 @@ from jaxoff.formats.hub import download
 from jaxoff.formats.json_files import entries_of, read_json
 from jaxoff.formats.licences import read_licence, read_licence_files
 from jaxoff.formats.own_code import check_own_code
-from jaxoff.formats.record import CARD, DOCUMENTS, RECORD
+from jaxoff.formats.record import CARD, DOCUMENTS, RECORD, is_ladder
 from jaxoff.formats.registry import FORMATS
 from jaxoff.formats.single_file import SingleFile
 from jaxoff.formats.tensor_files import (
@@ -180,6 +180,8 @@ class Source:
             check_numbers(f"The {CONFIG} of {self.location}", config)
             return config
         message = f"{self.location} has no {CONFIG}, so it is not a whole model."
+        if is_ladder(entries_of(self.folder / RECORD)):
+            message += " It holds a ladder: give one of its sizes."
         if self.hub_id:
             for reader in _FILE_READERS.values():
                 example = f"{self.hub_id}/FILE{reader.suffix}"

@@ -13,18 +13,19 @@ from jaxoff.core.checks import check_kind
 from jaxoff.core.config import Config, Offload
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener, Note, Task, ignore
-from jaxoff.core.ladder import Ladder, common_settings, configs_by_tag
+from jaxoff.core.ladder import Ladder, Sizes, common_settings, configs_by_tag, listed
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.plots import check_can_draw
-from jaxoff.core.recipes import LADDER_FORMAT
 from jaxoff.data.samples import Workload
 from jaxoff.fitting.importance import measure_importance
+from jaxoff.formats.base import Format
 from jaxoff.formats.destination import as_folder, same_disk
 from jaxoff.formats.exporting import split_bytes_of
 from jaxoff.formats.importance import Importance
 from jaxoff.formats.json_files import json_digest
 from jaxoff.formats.ladder_folder import LadderFolder
 from jaxoff.formats.registry import FORMATS
+from jaxoff.formats.tensor_files import SHARD_BYTES
 from jaxoff.jobs.arguments import as_params, machine_for
 from jaxoff.jobs.plan import Plan, plan_job
 from jaxoff.jobs.quantize import quantize_family
@@ -47,13 +48,17 @@ def quantize_ladder(
     *,
     recipes: Iterable[str] = (),
     max_sizes: Iterable[str | int] = (),
+    bits: Iterable[int] = (),
+    average_bits: Iterable[float] = (),
     split_size: str | int | None = None,
     overwrite: bool = False,
     offload: Offload | None = None,
     parallel: Parallel | None = None,
     on_event: Listener | None = None,
 ) -> Ladder:
-    """Write a file for each size into the folder `path`, with one card and an importance matrix.
+    """Write each size into the folder `path`, with one card for all.
+
+    A size is a GGUF file, or with the format "mlx" a subfolder.
 
     The sizes share one calibration. The same call after a crash goes on where it stopped, and one
     with further sizes adds them.
@@ -62,12 +67,14 @@ def quantize_ladder(
         cfg: all the settings but the size.
         recipes: llama.cpp's, such as "Q4_K_M".
         max_sizes: such as "700MB".
+        bits: for "mlx": widths, each for all the layers of one size.
+        average_bits: for "mlx": mean widths, each for a mix.
         split_size: as in `export`.
         overwrite: replace another model that is in the folder.
     """
     check_kind("cfg", cfg, Config, optional=True)
     cfg = (cfg or Config()).override(offload=offload, parallel=parallel, on_event=on_event)
-    configs = configs_by_tag(cfg, recipes, max_sizes)
+    configs = configs_by_tag(cfg, Sizes(*map(listed, (recipes, max_sizes, bits, average_bits))))
     params = as_params(params, cfg)
     job = LadderJob.plan(params, configs, split_size)
     *_, ladder = job.run(params, as_folder(path), overwrite, cfg.on_event or ignore)
@@ -80,6 +87,7 @@ class LadderJob:
 
     configs: Mapping[str, Config]
     plans: Mapping[str, Plan]
+    format: Format
     workload: Workload
     split_bytes: int
 
@@ -93,7 +101,8 @@ class LadderJob:
         accelerator: bool = False,
     ) -> "LadderJob":
         """It needs only shapes, and raises whatever any of the sizes would."""
-        split_bytes = split_bytes_of(FORMATS[LADDER_FORMAT], split_size)
+        chosen = FORMATS[next(iter(configs.values())).format]
+        split_bytes = split_bytes_of(chosen, split_size) or SHARD_BYTES
         check_can_draw(None)
         # Plain rounding reads samples only to meet a max_size.
         reading = max(configs.values(), key=lambda cfg: cfg.allocates)
@@ -107,9 +116,9 @@ class LadderJob:
                 raise JaxoffError(f"{tag}: {error}") from error
         # The coarse sizes come first, since they measure in the faster arithmetic.
         tags = sorted(plans, key=lambda tag: plans[tag].output_bytes)
-        return cls(
-            {x: configs[x] for x in tags}, {x: plans[x] for x in tags}, workload, split_bytes
-        )
+        ordered_configs = {tag: configs[tag] for tag in tags}
+        ordered_plans = {tag: plans[tag] for tag in tags}
+        return cls(ordered_configs, ordered_plans, chosen, workload, split_bytes)
 
     @property
     def seconds(self) -> float:
@@ -135,7 +144,7 @@ class LadderJob:
         settings = common_settings(cfg)
         given = self.workload.given.fingerprint if self.workload.given else None
         identity = json_digest([digest, params.assets.tokenizer_digest, settings, given])
-        folder = LadderFolder(path, params, identity, settings)
+        folder = LadderFolder(path, params, self.format, identity, settings)
         ladder = folder.read()
         finished = {size.tag for size in ladder.sizes}
         left = [tag for tag in self.configs if tag not in finished]
@@ -147,7 +156,9 @@ class LadderJob:
             notify(Note(f"Size {number} of {len(left)}: {tag}"))
             cfg = replace(self.configs[tag], on_event=notify)
             quantized = quantize_family(params, cfg, self.workload)
-            importance = None if folder.has_importance else self._importance(params, digest, cfg)
+            importance = None
+            if self.format.has_importance and not folder.has_importance:
+                importance = self._importance(params, digest, cfg)
             folder.add(tag, quantized, importance, self.split_bytes)
             del quantized
             if tag != left[-1]:
@@ -162,6 +173,8 @@ class LadderJob:
         root = work_root(next(iter(self.configs.values())).offload.dir)
         work = self.work_bytes(params, tags)
         needed = sum(self.plans[tag].output_bytes for tag in tags)
+        if tags:
+            needed += self.format.vision_bytes(params)
         if same_disk(root, path):
             needed += max(work - folders.bytes_in(root), 0)
         folder.check(overwrite, needed)

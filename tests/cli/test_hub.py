@@ -382,6 +382,23 @@ def test_each_size_of_a_ladder_goes_up_once_when_it_is_ready(run, hub, tmp_path,
     assert [x for x in hub.repos["me/tiny"] if x.endswith("_0.gguf")] == ["Tiny-Q8_0.gguf"]
 
 
+def test_a_ladder_of_folders_goes_up_and_on(run, hub, tmp_path, plain_gguf):
+    def push(out, *flags):
+        settings = "--method", "rtn", "--format", "mlx", "--push-to-hub", "tiny"
+        return run("quantize", plain_gguf, tmp_path / out, *settings, *flags)[0]
+
+    def written(out):
+        paths = (path for path in (tmp_path / out).rglob("*") if path.is_file())
+        return {path.relative_to(tmp_path / out).as_posix(): path.read_bytes() for path in paths}
+
+    assert push("out", "--bits", 4, "--bits", 8) == push("out", "--bits", 6) == 0
+    assert hub.repos["me/tiny"] == written("out")
+    assert "Tiny-6bit/model.safetensors" in hub.repos["me/tiny"]
+    assert push("other", "--bits", 3, "--bits", 4) == 2
+    assert push("other", "--bits", 3, "--bits", 4, "--overwrite") == 0
+    assert hub.repos["me/tiny"] == written("other")
+
+
 def test_a_failed_upload_does_not_stop_a_ladder(run, hub, tmp_path, plain_gguf):
     hub.refuses_commits = True
     job = "quantize", plain_gguf, tmp_path / "out", "--method", "rtn", *recipes("Q4_0", "Q8_0")

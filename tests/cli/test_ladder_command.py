@@ -46,3 +46,16 @@ def test_evaluate_fails_past_max_kl_after_it_has_printed(run, tmp_path, source):
     assert run(*job, "--max-kl", 1.01 * kl)[0] == 0
     code, printed, log = run(*job, "--max-kl", 0.99 * kl)
     assert code == 1 and "kl_p99" in printed and "has a KL of" in log
+
+
+def test_widths_for_mlx_are_repeated_joined_and_read_from_the_record(run, tmp_path, source):
+    out = tmp_path / "out"
+    common = ("--format", "mlx", "--method", "rtn")
+    assert run("quantize", source, out, *common, "--bits", 4, "--bits", 8)[0] == 0
+    assert run("quantize", source, out, *common, "--bits", 6)[0] == 0
+    record = json.loads((out / "jaxoff.json").read_text())
+    assert [size["tag"] for size in record["sizes"]] == ["4bit", "6bit", "8bit"]
+    planned = run("plan", source, "--config", out / "jaxoff.json", "--json")[1]
+    assert list(json.loads(planned)["sizes"]) == ["4bit", "6bit", "8bit"]
+    assert "give one of its sizes" in run("inspect", out)[2]
+    assert "only in the format 'mlx'" in run("plan", source, "--bits", 4, "--bits", 8)[2]

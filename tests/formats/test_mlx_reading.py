@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxoff
 from jaxoff import JaxoffError
+from jaxoff.formats.loading import load_shapes
 from jaxoff.models.params import grids_of
 from tests.formats.mlx_runtime import (
     FAMILIES,
@@ -35,12 +36,12 @@ from tests.tiny import (
 pytestmark = pytest.mark.filterwarnings("ignore:mlx-lm (ignores|always takes)")
 
 
-def converted(source, folder, **options):
+def converted(source, folder):
     """By mlx-lm, which reads only the older spelling of a config, and so is given ours."""
     spelled = jaxoff.export(rounded(jaxoff.load(source), format="mlx"), folder.with_name("spelled"))
     dense = folder.with_name("dense")
     mlx_lm.convert(str(spelled), str(dense), dequantize=True)
-    mlx_lm.convert(str(dense), str(folder), quantize=True, **{"q_group_size": 32} | options)
+    mlx_lm.convert(str(dense), str(folder), quantize=True, q_group_size=32)
     return folder
 
 
@@ -57,7 +58,9 @@ def llama_in_mlx(llama, tmp_path):
 
 @pytest.mark.parametrize("family", [case(x, in_ci=x == "deepseek_v3") for x in FAMILIES])
 def test_each_family_as_mlx_lm_converts_it(family, tmp_path):
-    folder = converted(save_for_mlx(tmp_path / "source", family), tmp_path / "out")
+    # mlx-lm gives some of Granite's layers groups of 64, whatever it is told.
+    sizes = {"intermediate_size": 64} if family.startswith("granite") else {}
+    folder = converted(save_for_mlx(tmp_path / "source", family, **sizes), tmp_path / "out")
     params = jaxoff.load(folder)
     assert grids_of(params)
     assert_mlx_agrees(params, folder)
@@ -104,7 +107,7 @@ def test_a_multimodal_model_is_read_as_its_language_model(kind, tmp_path):
     mlx_lm.convert(str(source), str(tmp_path / "out"), quantize=True, q_group_size=32)
     params = jaxoff.load(tmp_path / "out")
     assert_mlx_agrees(params, tmp_path / "out")
-    assert 0 < jaxoff.evaluate(params, TOKENS[:2], reference=source).kl < 1
+    assert 0 < jaxoff.evaluate(params, TOKENS[:2], reference=jaxoff.load(source)).kl < 1
 
 
 def test_evaluate_compares_mlx_lms_folder_with_its_source(llama, llama_in_mlx):
@@ -115,7 +118,7 @@ def test_evaluate_compares_mlx_lms_folder_with_its_source(llama, llama_in_mlx):
         for x in (llama, llama_in_mlx)
     )
     expected = (exact.exp() * (exact - theirs)).sum(axis=-1).mean().item()
-    found = jaxoff.evaluate(jaxoff.load(llama_in_mlx), TOKENS[:2], reference=llama)
+    found = jaxoff.evaluate(jaxoff.load(llama_in_mlx), TOKENS[:2], reference=jaxoff.load(llama))
     assert found.kl == pytest.approx(expected, rel=1e-3)
 
 
@@ -181,7 +184,7 @@ def test_an_adapter_that_mlx_lm_trained(llama, llama_in_mlx, kind, is_quantized,
     merged = jaxoff.load(adapter)
     assert_mlx_agrees(merged, base, adapter_path=str(adapter))
     assert relative_error(jaxoff.apply(merged, IDS), jaxoff.apply(jaxoff.load(base), IDS)) > 0.01
-    assert jaxoff.plan(adapter, jaxoff.Config(format="mlx", method="rtn")).output_bytes
+    assert load_shapes(adapter).nbytes == merged.nbytes
 
 
 def random_adapter(base, folder, **settings):

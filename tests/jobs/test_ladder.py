@@ -13,12 +13,13 @@ import pytest
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning, Offload, Parallel
 from jaxoff.core.events import BlockFitted, Note, Progress, Task
-from jaxoff.core.ladder import configs_by_tag
+from jaxoff.core.ladder import Sizes, configs_by_tag
 from jaxoff.fitting.problems.one_stream import OneStreamSource
 from jaxoff.fitting.problems.shared import SharedSource
 from jaxoff.models.params import grids_of
 from tests.fitting.test_one_stream import all_wide  # noqa: F401
 from tests.formats.test_gguf import model_of
+from tests.formats.test_gguf_vision import save_source
 from tests.tiny import EXHAUSTIVE, SQUARE, TOKENS, Crash, assert_same_leaves, edit_json
 
 ROUNDING = Config(method="rtn")
@@ -213,7 +214,13 @@ def test_one_bad_size_refuses_the_whole_ladder(tmp_path, source, settings, sizes
 
 def test_sizes_are_tagged_as_people_write_them():
     typed = ["700 mb", "0.7GB", "4.5gib", 12345, "2G", "3.GB"]
-    assert list(configs_by_tag(Config(), (), typed)) == ["700MB", "4.5GiB", "12345B", "2GB", "3GB"]
+    assert list(configs_by_tag(Config(), Sizes(max_size=typed))) == [
+        "700MB",
+        "4.5GiB",
+        "12345B",
+        "2GB",
+        "3GB",
+    ]
 
 
 def test_a_stored_ladder_takes_another_size(tmp_path):
@@ -224,3 +231,21 @@ def test_a_stored_ladder_takes_another_size(tmp_path):
     ladder = jaxoff.quantize_ladder(source, out, ROUNDING, recipes=["Q8_0"])
     assert json.loads(json.dumps([size.to_json() for size in ladder.sizes[:-1]])) == stored
     assert [size.tag for size in ladder.sizes] == ["Q4_0", "Q8_0"]
+
+
+def test_one_vision_file_serves_all_the_sizes(tmp_path):
+    source = jaxoff.load(save_source(tmp_path / "Tiny", "gemma3"))
+    out = tmp_path / "out"
+    jaxoff.quantize_ladder(source, out, ROUNDING, recipes=["Q8_0", "Q4_0"])
+    vision = out / "mmproj-Tiny.gguf"
+    assert list(out.glob("mmproj*")) == [vision]
+    assert f"--mmproj {vision.name}" in (out / "README.md").read_text()
+    alone = jaxoff.export(jaxoff.quantize(source, ROUNDING), tmp_path / "alone", "gguf")
+    assert vision.read_bytes() == (alone / "mmproj-model.gguf").read_bytes()
+
+    inode = vision.stat().st_ino
+    jaxoff.quantize_ladder(source, out, ROUNDING, recipes=["IQ4_NL"])
+    assert vision.stat().st_ino == inode
+    blind = model_of(**SQUARE)
+    jaxoff.quantize_ladder(blind, out, ROUNDING, recipes=["Q8_0"], overwrite=True)
+    assert not list(out.glob("*mmproj*"))

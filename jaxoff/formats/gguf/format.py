@@ -11,6 +11,7 @@ import numpy as np
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
 from jaxoff.core.gguf_package import import_gguf
+from jaxoff.core.ladder import Size
 from jaxoff.core.sizes import format_bytes
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.gguf.blocks import (
@@ -77,6 +78,7 @@ class GGUF(Format):
     optional_files: ClassVar = {PREDICTOR: "mtp-{}.gguf", VISION: VISION_PATTERN}
     single_file = GGUFModel
     split_bytes = 50 * 10**9  # The Hub has long refused larger files.
+    has_importance = True
     grid_kinds = None  # `check` says which have no type.
     holds_tables = True
     holds_dense_models = True
@@ -229,9 +231,9 @@ class GGUF(Format):
         write_importance(folder / IMPORTANCE, architecture, importance)
         return folder / IMPORTANCE
 
-    def ladder_remarks(self, tag: str, importance: Iterable[str]) -> list[str]:
+    def ladder_remarks(self, size: Size, importance: Iterable[str]) -> list[str]:
         return [
-            f"From the Hub, `llama-cli -hf OWNER/REPOSITORY:{tag}` fetches a size by its tag.",
+            f"From the Hub, `llama-cli -hf OWNER/REPOSITORY:{size.tag}` fetches a size by its tag.",
             *(f"`{x}` is an importance matrix for `llama-quantize --imatrix`." for x in importance),
         ]
 

@@ -2,7 +2,7 @@
 
 import shlex
 import warnings
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError, JaxoffWarning
+from jaxoff.core.ladder import Size
 from jaxoff.formats.base import Format, Grids
 from jaxoff.formats.json_files import write_json
 from jaxoff.formats.menus import Menu
@@ -95,7 +96,7 @@ class MLX(Format):
             )
         return caveats
 
-    def loading_line(self, params: Params, location: str) -> str:
+    def loading_line(self, params: Params, location: str, vision_stem: str | None = None) -> str:
         return f"mlx_lm.generate --model {shlex.quote(location)} --prompt Hello"
 
     def card_entries(self) -> dict[str, Any]:
@@ -121,6 +122,10 @@ class MLX(Format):
         write_shards(folder, writer.stored_modules(architecture, modules), shard_bytes, self.name)
         stored = writer.stored_config(architecture, grids_of(params), config)
         write_json(folder / "config.json", stored)
+
+    def ladder_remarks(self, size: Size, importance: Iterable[str]) -> list[str]:
+        fetch = f"hf download OWNER/REPOSITORY --include '{size.path}/*' --local-dir ."
+        return [f"From the Hub, `{fetch}` fetches one size."]
 
     def marks(self, config: Mapping[str, Any]) -> bool:
         quantization = config.get("quantization")
