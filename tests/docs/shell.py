@@ -43,6 +43,8 @@ class Shell:
             output = self._jaxoff(arguments)
         elif program == "llama-cli":
             output = _llama_cli(arguments)
+        elif program.startswith("mlx_lm."):
+            output = _mlx_lm(program, arguments)
         elif program == "ollama":
             output = _ollama(arguments)
         elif program in _LOCAL_PROGRAMS or re.match(r"\w+=\$\(python -c ", command):
@@ -154,6 +156,12 @@ def _llama_cli(arguments):
     # A random model may write a byte that is no UTF-8, at which llama-cli aborts.
     one_letter = ["--seed", "0", "--grammar", "root ::= [a-z]"]
     return _bash(shlex.join(["llama-cli", *arguments, *one_turn, *one_letter]))
+
+
+def _mlx_lm(program, arguments):
+    module = pytest.importorskip(program)
+    with mock.patch("sys.argv", [program, *arguments]):
+        module.main()
 
 
 def _ollama(arguments):
