@@ -69,10 +69,10 @@ def test_mixes_are_those_made_alone(source, tmp_path):
     cfg = Config(format="mlx", effort="fast", data=TOKENS)
     sizes = {"bits": [3], "average_bits": [4.5], "max_sizes": ["40kB"]}
     ladder = jaxoff.quantize_ladder(source, tmp_path / "out", cfg, **sizes)
-    assert [size.tag for size in ladder.sizes] == ["3bit", "mixed-4.5bit", "40KB"]
-    assert ladder.sizes[2].nbytes <= 40_000 and (tmp_path / "out" / "sizes.png").exists()
+    assert [size.tag for size in ladder.sizes] == ["3bit", "40KB", "mixed-4.5bit"]
+    assert ladder.sizes[1].nbytes <= 40_000 and (tmp_path / "out" / "sizes.png").exists()
     alone = jaxoff.quantize(source, cfg.override(average_bits=4.5))
-    assert_same_leaves(jaxoff.load(ladder.folder / ladder.sizes[1].path), alone)
+    assert_same_leaves(jaxoff.load(ladder.folder / ladder.sizes[2].path), alone)
 
 
 @pytest.mark.parametrize(
