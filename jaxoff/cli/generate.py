@@ -1,7 +1,10 @@
 """`jaxoff generate`."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +15,7 @@ from jaxoff.cli.flags import option, takes_config
 from jaxoff.cli.ladder import ModelSource
 from jaxoff.cli.output import Output
 from jaxoff.core.config import Config
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.generation import Generation
 
 
@@ -28,19 +32,31 @@ def generate(
     chat: Annotated[
         bool, option("Send PROMPT as a user's message, through the chat template.", "--chat")
     ] = False,
+    tools: Annotated[
+        Path | None, option("With --chat, offer the tools in this JSON file.", metavar="FILE")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, option("With --chat, the template's variables as an object.", metavar="JSON")
+    ] = None,
     adapter: Adapter = None,
     revision: Revision = None,
 ) -> None:
     """Print what the model writes after PROMPT. The text of a single one is printed as it comes."""
+    if not chat and (tools is not None or chat_template_kwargs is not None):
+        raise JaxoffError(
+            "--tools and --chat-template-kwargs are read by the chat template. Add --chat."
+        )
+    for_template = _read_template_flags(tools, chat_template_kwargs)
     batch = [[{"role": "user", "content": text}] if chat else text for text in prompt]
     is_streamed = len(batch) == 1 and not output.as_json
     on_text = output.print_piece if is_streamed else None
     if engine := torch_engine(cfg, ModelSource(model, revision, adapter)):
         opened = engine.open_model(model, cfg, revision, adapter)
-        texts = engine.generate(opened, batch, cfg, generation, on_text)
+        texts = engine.generate(opened, batch, cfg, generation, for_template, on_text)
     else:
         params = load_model(model, cfg, revision, adapter)
         options = pick_fields(cfg, "seed", "offload", "parallel")
+        options["chat_template_kwargs"] = for_template
         options |= {name: value for name, value in asdict(generation).items() if value is not None}
         texts = jaxoff.generate(
             params, batch[0] if is_streamed else batch, on_text=on_text, **options
@@ -52,3 +68,16 @@ def generate(
     records = [{"prompt": given, "text": text} for given, text in pairs]
     listing = "\n\n".join(f"> {given}\n{text}" for given, text in pairs)
     output.print_result(records if len(batch) > 1 else records[0], listing)
+
+
+def _read_template_flags(tools: Path | None, variables: str | None) -> Mapping[str, Any]:
+    from jaxoff.data.tools import read_tools, template_options
+
+    try:
+        parsed = None if variables is None else json.loads(variables)
+    except (ValueError, RecursionError) as error:
+        raise JaxoffError(
+            f"--chat-template-kwargs is {variables!r}, which is not JSON: {error}. Expected the "
+            """like of '{"enable_thinking": false}'."""
+        ) from error
+    return template_options(tools and read_tools(tools.expanduser()), parsed)

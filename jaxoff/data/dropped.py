@@ -14,6 +14,9 @@ from jaxoff.data.chats import THOUGHT_END, role_of, thought_in
 from jaxoff.data.records import Chat, Message
 from jaxoff.data.templates import ChatTemplate
 
+TOOLS = "the list of tools"
+DOCUMENTS = "the documents"
+CALL = "a tool call"
 _MARKER = re.compile(r"q7z(\d+)z7q", re.IGNORECASE)
 # These say how a turn is used, and hold nothing for the model to read.
 _BOOKKEEPING = ("role", "weight", "id", "tool_call_id")
@@ -35,6 +38,11 @@ def dropped_parts(
     return list(dict.fromkeys(missing + marking.ignored))
 
 
+def text_of_turn(role: str) -> str:
+    """The name of that part."""
+    return f"the text of a turn with the role {role!r}"
+
+
 class _Marking:
     """
     Attributes:
@@ -51,7 +59,7 @@ class _Marking:
         options = dict(chat.options)
         for name, value in chat.options.items():
             if name == "tools":
-                options[name] = [self._mark_function(tool, "the list of tools") for tool in value]
+                options[name] = [self._mark_function(tool, TOOLS) for tool in value]
             elif name == "documents":
                 options[name] = list(map(self._mark_document, value))
             elif not self._template.takes_option(name):
@@ -67,13 +75,13 @@ class _Marking:
         exempt = _TOOL_BOOKKEEPING if role == "tool" else _BOOKKEEPING
         marked = dict(message)
         for key, value in message.items():
-            if key in exempt or (isinstance(value, str | list | dict) and not value):
+            if key in exempt or (isinstance(value, str | list | dict | None) and not value):
                 continue
             field = f"the field {key!r} of a turn with the role {role!r}"
             if key == "content":
                 marked[key] = self._mark_content(value, role)
             elif key == "tool_calls":
-                marked[key] = [self._mark_function(call, "a tool call") for call in value]
+                marked[key] = [self._mark_function(call, CALL) for call in value]
             elif isinstance(value, str):
                 marked[key] = value + self._new_marker(field)
             elif not self._template.mentions(str(key)):
@@ -81,7 +89,7 @@ class _Marking:
         return marked
 
     def _mark_content(self, content: Any, role: str) -> Any:
-        part = f"the text of a turn with the role {role!r}"
+        part = text_of_turn(role)
         if not isinstance(content, str):
             return self._new_marker(part)
         if thought_in(content):
@@ -106,4 +114,4 @@ class _Marking:
         if not isinstance(document, dict) or not document:
             return document
         key = max(document, key=lambda key: len(str(document[key])))
-        return document | {key: f"{document[key]}{self._new_marker('the documents')}"}
+        return document | {key: f"{document[key]}{self._new_marker(DOCUMENTS)}"}

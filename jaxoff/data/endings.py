@@ -7,18 +7,17 @@ from functools import cached_property
 
 from jaxoff.data.records import Message
 from jaxoff.data.samples import Samples
-from jaxoff.data.templates import QUESTION, ChatTemplate, calling
+from jaxoff.data.templates import ANSWER, PROBED_TOOL, QUESTION, ChatTemplate, calling
 from jaxoff.models.assets import GENERATION_CONFIG
 from jaxoff.models.params import Params
 from jaxoff.models.text_model import TextModel, special_tokens
 
-_ANSWER: Message = {"role": "assistant", "content": "ANSWERMARKER"}
 _THOUGHTS = dict.fromkeys(("thinking", "reasoning", "reasoning_content"), "THOUGHTMARKER")
 _NEXT_QUESTION: Message = {"role": "user", "content": "NEXTMARKER"}
 _LAST_ANSWER: Message = {"role": "assistant", "content": "LASTMARKER"}
 _RESULT: Message = {
     "role": "tool",
-    "name": "probe",
+    "name": PROBED_TOOL,
     "tool_call_id": "call00000",
     "content": "RESULTMARKER",
 }
@@ -52,7 +51,7 @@ class Endings:
     @cached_property
     def after_earlier_answer(self) -> int | None:
         """The token to stop at in an answer that more turns follow, if the template writes one."""
-        text = self._template.try_out(QUESTION, _ANSWER, _NEXT_QUESTION, _LAST_ANSWER)
+        text = self._template.try_out(QUESTION, ANSWER, _NEXT_QUESTION, _LAST_ANSWER)
         return self._stop_after_answer(self._tokens_between(text, "ANSWERMARKER", "NEXTMARKER"))
 
     def closed(self, ids: list[int], answer: Message) -> tuple[list[int], int]:
@@ -83,7 +82,7 @@ class Endings:
 
     @cached_property
     def _last_closing(self) -> list[int]:
-        return self._tokens_between(self._template.try_out(QUESTION, _ANSWER), "ANSWERMARKER")
+        return self._tokens_between(self._template.try_out(QUESTION, ANSWER), "ANSWERMARKER")
 
     @cached_property
     def _after_last_answer(self) -> int | None:
@@ -107,7 +106,7 @@ class Endings:
     @cached_property
     def _inside_answer(self) -> list[int]:
         """What stands between an answer's thoughts and its text cannot end it."""
-        text = self._template.try_out(QUESTION, {**_ANSWER, **_THOUGHTS})
+        text = self._template.try_out(QUESTION, {**ANSWER, **_THOUGHTS})
         return self._tokens_between(text, "THOUGHTMARKER", "ANSWERMARKER")
 
     def _stop_after_answer(self, closing: list[int]) -> int | None:

@@ -26,7 +26,7 @@ _SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".n
 _MARKUP = ("text/html", "text/xml", "text/rtf")
 _READ_SIZE = 2**16
 _BATCH_BYTES = 2**22
-_READ_ERRORS = (OSError, EOFError, zlib.error, RecursionError)
+READ_ERRORS = (OSError, EOFError, zlib.error, RecursionError)
 
 
 def suffix_of(path: Path) -> str:
@@ -59,7 +59,7 @@ def read_file(
             check_is_not_pointer(path, file.read(64))
         if not suffix and starts_with_row(text):
             suffix = ".jsonl"
-    except _READ_ERRORS as error:
+    except READ_ERRORS as error:
         raise JaxoffError(f"{path} cannot be read: {error}.") from error
     if columns and suffix in (*_TEXT_SUFFIXES, ".npy", ""):
         raise JaxoffError(f"column is {','.join(columns)!r}, but {path} has no columns.")
@@ -93,7 +93,7 @@ def _records(file: TextFile, suffix: str, columns: Columns) -> Iterator[Record |
             return
         for where, row in rows:
             yield from entries_from(row, f"{file.path}, {where},", columns)
-    except _READ_ERRORS as error:
+    except READ_ERRORS as error:
         raise JaxoffError(f"{file.path} cannot be read: {error}.") from error
 
 
@@ -170,5 +170,5 @@ def _array(path: Path, limits: Limits) -> np.ndarray:
                 file.seek(0)
                 return np.load(io.BytesIO(file.read()), allow_pickle=False)
         return np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, *_READ_ERRORS) as error:
+    except (ValueError, *READ_ERRORS) as error:
         raise JaxoffError(f"{path} is not a whole .npy file of numbers: {error}.") from error

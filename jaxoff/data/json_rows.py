@@ -21,7 +21,7 @@ def read_json_rows(file: TextFile, columns: Columns, by_line: bool) -> Iterator[
 
     `by_line`: the name says JSON Lines, so a single line is a row if it can be one.
     """
-    values = _values(file)
+    values = json_values(file)
     first = list(islice(values, 2))
     if len(first) == 1 and (not by_line or _holds_rows(first[0][1])):
         rows = as_rows(_from_pandas(first[0][1], columns or LEADING_COLUMNS), columns)
@@ -33,7 +33,7 @@ def starts_with_row(file: TextFile) -> bool:
     return _ROW_START.match("".join(islice(file.parts(_PART), 8))) is not None
 
 
-def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
+def json_values(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value at the top, with its line."""
     if _has_a_value_a_line(file):
         lines = (

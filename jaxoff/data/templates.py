@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from jaxoff.core.errors import JaxoffError
@@ -19,6 +20,8 @@ _SOME_DAY = date(2025, 6, 2)
 # template, except for these.
 _ARGUMENTS_OF_ROWS = {"tools", "documents"}
 QUESTION: Message = {"role": "user", "content": "QUESTIONMARKER"}
+ANSWER: Message = {"role": "assistant", "content": "ANSWERMARKER"}
+PROBED_TOOL = "probe"
 
 
 def calling(*values: str) -> Message:
@@ -27,7 +30,7 @@ def calling(*values: str) -> Message:
         {
             "type": "function",
             "id": f"call{index:05}",  # Mistral's templates want nine characters
-            "function": {"name": "probe", "arguments": {"key": value}},
+            "function": {"name": PROBED_TOOL, "arguments": {"key": value}},
         }
         for index, value in enumerate(values)
     ]
@@ -61,7 +64,7 @@ class ChatTemplate:
         return re.search(rf"\b{re.escape(name)}\b", self._source) is not None
 
     def takes_option(self, name: str) -> bool:
-        return name not in self._reserved and self.mentions(name)
+        return name not in self._reserved and name in self._variables
 
     def _render(self, chat: Chat, arguments_as_text: bool, opens_answer: bool = False) -> str:
         options = {key: value for key, value in chat.options.items() if key not in self._reserved}
@@ -97,6 +100,21 @@ class ChatTemplate:
     @cached_property
     def _quoted_words(self) -> set[str]:
         return set(re.findall(r"""["'](\w+)(?=\\?["'])""", self._source))
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        """The names in its code. A word of its text or an attribute of a message is none."""
+        import jinja2
+
+        sources = self._tokenizer.chat_template or ""
+        names = set[str]()
+        for source in sources.values() if isinstance(sources, dict) else [sources]:
+            # A template that is not valid is refused when it is rendered.
+            with suppress(jinja2.TemplateSyntaxError):
+                for (_, _, before), (_, kind, text) in pairwise(jinja2.Environment().lex(source)):
+                    if kind == "name" and before != ".":
+                        names.add(text)
+        return names
 
     @cached_property
     def _reserved(self) -> set[str]:

@@ -4,6 +4,7 @@ show.
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,20 @@ class Continuation:
     """Its methods take all of the row's new tokens so far."""
 
     def __init__(
-        self, tokenizer: Any, prompt: Sequence[int], endings: Sequence[int], stop: Sequence[str]
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        endings: Sequence[int],
+        stop: Sequence[str],
+        keeps_special: bool = False,
     ) -> None:
+        """Many models mark a tool call by special tokens, which `keeps_special` spells out."""
         self._tokenizer = tokenizer
+        self._spell = partial(tokenizer.decode, skip_special_tokens=not keeps_special)
         self._prompt = list(prompt)
         self._endings = endings
         self._stop = stop
-        self._prompt_text = tokenizer.decode(self._prompt, skip_special_tokens=True)
+        self._prompt_text = self._spell(self._prompt)
         self._shown = 0  # characters
         # In tokens, with the one that ends the text, once that is found.
         self.length: int | None = None
@@ -71,7 +79,7 @@ class Continuation:
         text starts with.
         """
         tokens = new[~np.isin(new, self._endings)].tolist()
-        whole = self._tokenizer.decode([*self._prompt, *tokens], skip_special_tokens=True)
+        whole = self._spell([*self._prompt, *tokens])
         if whole.startswith(self._prompt_text):
             return whole[len(self._prompt_text) :]
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return self._spell(tokens)

@@ -17,6 +17,7 @@ from jaxoff.core.parallel import Parallel
 from jaxoff.data.inputs import check_token_ids
 from jaxoff.data.records import Chat, token_ids
 from jaxoff.data.tokenizing import Encoder
+from jaxoff.data.tools import TemplateOptions, check_options_are_read, template_options
 from jaxoff.jobs.continuation import Continuation
 from jaxoff.models.params import Params, checked_leaves
 from jaxoff.models.text_model import TextModel, first_token, special_tokens
@@ -41,6 +42,8 @@ def generate(
     repetition_penalty: float | None = None,
     stop: str | Sequence[str] | None = None,
     generation_config: bool = False,
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     on_text: Callable[[Any], object] | None = None,
     seed: int = 0,
     offload: Offload | None = None,
@@ -61,6 +64,9 @@ def generate(
             completes it.
         generation_config: take the settings above that are not given from the model's
             generation_config.json.
+        tools: JSON schemas or functions, which each chat offers to the model. The text then keeps
+            its special tokens, since those may mark a call.
+        chat_template_kwargs: variables of the chat template, such as `enable_thinking`.
         on_text: called with each new piece of the text as it is written; for a batch, with a list
             of a piece a row.
     """
@@ -76,6 +82,7 @@ def generate(
     check_seed(seed)
     if on_text is not None and not callable(on_text):
         raise JaxoffError(f"on_text is {on_text!r}; expected a function, such as print.")
+    options = template_options(tools, chat_template_kwargs)
     _check_generates(params)
     if generation_config:
         settings = settings.fill_from(params.assets.generation_config)
@@ -84,7 +91,7 @@ def generate(
             "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature too."
         )
         warnings.warn(message, JaxoffWarning, stacklevel=2)
-    rows, is_text, is_batch = read_prompts(prompt, params)
+    rows, is_text, is_batch = read_prompts(prompt, params, options)
     count = settings.max_new_tokens or MAX_NEW_TOKENS
     sampling = _make_sampling(params, settings, seed)
     texts = []
@@ -93,7 +100,8 @@ def generate(
         endings = sampling.endings.tolist()
         contexts = rows if params.chain.task.continues_prompt else [[]] * len(rows)
         texts = [
-            Continuation(tokenizer, context, endings, settings.stop or ()) for context in contexts
+            Continuation(tokenizer, context, endings, settings.stop or (), "tools" in options)
+            for context in contexts
         ]
 
     machine = Machine.of(params, offload, parallel, on_event)
@@ -162,7 +170,9 @@ def _make_sampling(params: Params, settings: Generation, seed: int) -> Sampling:
     )
 
 
-def read_prompts(prompt: Any, model: TextModel) -> tuple[list[Any], bool, bool]:
+def read_prompts(
+    prompt: Any, model: TextModel, options: TemplateOptions
+) -> tuple[list[Any], bool, bool]:
     """The rows of token ids, whether the prompt was text, and whether it was a batch."""
     if not isinstance(prompt, str) and not _has_items(prompt):
         raise JaxoffError(f"The prompt is {prompt!r}; expected text, chat messages or token ids.")
@@ -172,6 +182,12 @@ def read_prompts(prompt: Any, model: TextModel) -> tuple[list[Any], bool, bool]:
     encoder = Encoder(model)
 
     def encode(each: Any) -> Any:
+        if options and (isinstance(each, str) or not is_text):
+            raise JaxoffError(
+                f"The prompt {reprlib.repr(each)} is no chat, so no template would read "
+                f"{' or '.join(options)}. Give messages, as "
+                '[{"role": "user", "content": ...}].'
+            )
         if isinstance(each, str) and is_text:
             return encoder.prompt(each)
         if _is_text(each) != is_text or (
@@ -182,7 +198,11 @@ def read_prompts(prompt: Any, model: TextModel) -> tuple[list[Any], bool, bool]:
                 "token ids."
             )
         if is_text:
-            return encoder.chat(Chat(list(each), awaits_answer=True))
+            chat = Chat(list(each), options, awaits_answer=True)
+            ids = encoder.chat(chat)
+            if options:
+                check_options_are_read(encoder.template, chat)
+            return ids
         return np.asarray(each) if is_batch else token_ids(each, "The prompt")
 
     rows = list(map(encode, prompts))

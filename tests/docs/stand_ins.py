@@ -94,10 +94,21 @@ def chats(path):
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
+def model_with_tools(path):
+    tokenizer = trained_tokenizer("gpt-2")
+    tokenizer.chat_template = "{{ tools[0].function.name }}{{ enable_thinking }}" + _CHAT
+    jaxoff.export(from_torch(_torch_model(), tokenizer), path)
+
+
+def tools(path):
+    path.write_text(json.dumps([{"type": "function", "function": {"name": "tide"}}]))
+
+
 # A pattern for a name in an example, and what writes it. A Hub id becomes a folder of that name,
 # which comes first.
 FILES = {
     r"HuggingFaceTB/SmolLM2-\w+(-Instruct)?|MODEL|BASE|(?<=load\(\")model": model,
+    r"Qwen/Qwen3-0\.6B": model_with_tools,
     r"WIDE_MODEL": wide_model,
     r"MODEL_WITH_EXPERTS": model_with_experts,
     r"QUANTIZED": quantized_model,
@@ -105,6 +116,7 @@ FILES = {
     r"my-olmo2": other_model,
     r"my-vit": other_models.save_vit,
     r"photos": other_models.save_pictures,
+    r"tools\.json": tools,
     r"theirs\.gguf": gguf_file,
     r"[\w-]+\.txt": text,
     r"[\w-]+\.jsonl": chats,
