@@ -1,4 +1,4 @@
-"""`--max-kl`: a command that has done its work fails, so that a pipeline stops."""
+"""`--max-kl` and the like: a command that has done its work fails, so that a pipeline stops."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
@@ -46,5 +46,26 @@ def too_far(kls: Mapping[str, float | None], most: float | None) -> list[str]:
 
 
 def enforce_max_kl(kls: Mapping[str, float | None], most: float | None) -> None:
-    if failures := too_far(kls, most):
-        raise GateError(f"--max-kl is {most:g}, and {', and '.join(failures)}.")
+    _enforce("--max-kl", most, too_far(kls, most))
+
+
+def check_min_share(flag: str, least: float | None) -> None:
+    if least is not None and not 0 <= least <= 1:
+        raise JaxoffError(f"{flag} is {least:g}; expected a share from 0 to 1, such as 0.9.")
+
+
+def enforce_min_share(flag: str, shares: Mapping[str, float | None], least: float | None) -> None:
+    """A model without a share fails, since nothing has shown that it is good."""
+    if least is None:
+        return
+    failures = [
+        f"{name} has nothing to be compared on" if share is None else f"{name} has {share:.4g}"
+        for name, share in shares.items()
+        if share is None or share < least
+    ]
+    _enforce(flag, least, failures)
+
+
+def _enforce(flag: str, bound: float | None, failures: list[str]) -> None:
+    if failures:
+        raise GateError(f"{flag} is {bound:g}, and {', and '.join(failures)}.")

@@ -21,7 +21,7 @@ from jaxoff.models.text_model import TextModel
 # More than any tokenizer needs for a token of prose, so that a passage fills at least one window.
 _CHARACTERS_PER_TOKEN = 8
 # A stream of unknown length is drawn from its first items: this many for each sample.
-_ITEMS_PER_SAMPLE = 50
+ITEMS_PER_SAMPLE = 50
 
 
 class Selection(NamedTuple):
@@ -85,7 +85,7 @@ def draw_examples(
     )
     check_length(model.text_side.positions, length, "seq_len")
     omissions = Omissions()
-    records = omissions.sift(read_records(data, length, count and count * _ITEMS_PER_SAMPLE))
+    records = omissions.sift(read_records(data, length, count and count * ITEMS_PER_SAMPLE))
     first = list(islice(records, 1))
     records = chain(first, records)
     are_ids = bool(first) and isinstance(first[0], Tokens)
@@ -114,7 +114,7 @@ def draw_examples(
     if count is None or (are_ids and samples == "auto"):
         examples = examples_of(records)
     else:
-        drawn = _draw(
+        drawn = draw_records(
             _passages(records, length, count * length if cut_ids else None), 2 * count, seed
         )
         windows = [examples_of([record], count) for record in drawn]
@@ -187,7 +187,7 @@ def _passages(records: Iterable[Record], length: int, most_ids: int | None) -> I
             yield record
 
 
-def _draw(records: Iterable[Record], count: int, seed: int) -> list[Record]:
+def draw_records(records: Iterable[Record], count: int, seed: int) -> list[Record]:
     """Reservoir sampling, in random order."""
     generator = random.Random(int(seed))
     drawn: list[Record] = []

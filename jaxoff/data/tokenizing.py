@@ -277,7 +277,7 @@ def chat_omissions(chat: Chat, dropped: Sequence[str]) -> tuple[Omission, ...]:
     return tuple(Omission(sentence, chat.where) for sentence in sentences)
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+def shared_length(one: Iterable[object], other: Iterable[object]) -> int:
     """The length of their common start."""
     return sum(1 for _ in takewhile(bool, map(eq, one, other)))
 

@@ -16,8 +16,8 @@ from jaxoff.data.endings import Endings
 from jaxoff.data.omissions import Omission
 from jaxoff.data.records import Chat, Text
 from jaxoff.data.tokenizing import Encoder, Example, chat_omissions, cut_at, shared_length
-from jaxoff.models.params import Params
 from jaxoff.models.tasks import IGNORED
+from jaxoff.models.text_model import TextModel
 
 # A text loses nothing by going in several windows, and a book in one would be slow to train on.
 _LONGEST_TEXT_ROW = 4096
@@ -29,9 +29,9 @@ _CANNOT_MUTE = "Only the answers are predicted, since a turn of weight 0 cannot 
 
 
 class TrainingEncoder(Encoder):
-    def __init__(self, params: Params, answers_only: bool, longest: int | None = None) -> None:
+    def __init__(self, model: TextModel, answers_only: bool, longest: int | None = None) -> None:
         """A row may have `longest` tokens. By default it is `seq_len`, as for running text."""
-        super().__init__(params)
+        super().__init__(model)
         if answers_only and self._prompt_apart:
             raise JaxoffError(
                 "answers_only is for causal models. Give an encoder-decoder pairs, and leave it "
@@ -97,7 +97,7 @@ class TrainingEncoder(Encoder):
             prompt = replace(chat, messages=chat.messages[: chat.prompt_turns])
             text = self.template.render(prompt, opens_answer=True)
             predicted[: shared_length(self.encode_chat(text), ids)] = False
-        if muted := _muted_turns(chat):
+        if muted := muted_turns(chat):
             passages = self._finder.passages(chat)
             if not _lie_in(ids, passages, muted):
                 return self._answer_examples(chat, passages, _CANNOT_MUTE)
@@ -111,7 +111,7 @@ class TrainingEncoder(Encoder):
             raise JaxoffError(
                 f"{chat.where} has no assistant's turn, and nothing else of it is to be predicted."
             )
-        muted = _muted_turns(chat)
+        muted = muted_turns(chat)
         examples = []
         for passage in passages:
             predicted = np.zeros(len(passage.ids), bool)
@@ -148,7 +148,7 @@ def _example_of(ids: list[int], predicted: np.ndarray) -> Example:
     return Example.labelled(tokens, np.where(predicted, tokens, IGNORED))
 
 
-def _muted_turns(chat: Chat) -> set[int]:
+def muted_turns(chat: Chat) -> set[int]:
     """OpenAI's format gives a weight of 0 to a turn that is not to be learnt."""
     muted = set()
     for turn, message in enumerate(chat.messages):

@@ -24,7 +24,8 @@ def as_params(tree: Any, cfg: Config) -> Params:
     check_kind("cfg", cfg, Config)
     if isinstance(cfg.model, Sequential):
         raise JaxoffError(
-            "A model of your own can only be quantized. This function is for the built-in families."
+            "A model of your own can only be quantized and evaluated. This function is for the "
+            "built-in families."
         )
     check_not_torch(tree)
     if cfg.engine == "torch":

@@ -1,37 +1,41 @@
 """Perplexity, and the distance from a reference model."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxoff.core.checks import check_integer, check_seed
-from jaxoff.core.config import Offload
+from jaxoff.core.checks import check_choice
+from jaxoff.core.config import Config, Offload
+from jaxoff.core.errors import JaxoffError
 from jaxoff.core.events import Listener
 from jaxoff.core.parallel import Parallel
 from jaxoff.core.settings import Auto
 from jaxoff.data.selection import check_length, select_samples
 from jaxoff.data.sources import Data
-from jaxoff.jobs.arguments import check_comparable
+from jaxoff.jobs.answering import FamilyRunner
+from jaxoff.jobs.answers import compare_answers
+from jaxoff.jobs.arguments import as_params, check_comparable, machine_for
 from jaxoff.jobs.comparison import check_same_tokens
-from jaxoff.models.params import Params, checked_leaves
+from jaxoff.jobs.evaluate_custom import evaluate_custom
+from jaxoff.jobs.scoring_walk import Compared
+from jaxoff.models.custom.sequential import is_own_code
+from jaxoff.models.params import Params, check_not_torch, checked_leaves
 from jaxoff.parallel import hosts
-from jaxoff.planning.footprint import Footprint
+from jaxoff.runtime.agreement import AnswerEvaluation
 from jaxoff.runtime.identity import check_finite
-from jaxoff.runtime.machine import Machine
-from jaxoff.runtime.run import Run, Walk
 from jaxoff.runtime.scoring import Evaluation, score
-from jaxoff.runtime.store import Store
-from jaxoff.runtime.walk import Head
 
 DEFAULT_LENGTH = 2048
-_TOKENS_PER_BATCH = 1024
 
 
 def evaluate(
-    params: Params,
+    params: Any,
     data: Any,
     *,
-    reference: Params | None = None,
+    reference: Any = None,
+    answers: bool = False,
+    max_new_tokens: int | None = None,
+    model: Any = None,
+    logits: bool = False,
     column: str | None = None,
     samples: int | Auto = "auto",
     seq_len: int | Auto = "auto",
@@ -39,93 +43,90 @@ def evaluate(
     offload: Offload | None = None,
     parallel: Parallel | None = None,
     on_event: Listener | None = None,
-) -> Evaluation:
+) -> Any:
     """Perplexity on `data`; with a `reference`, also the KL's figures and top-1 agreement.
 
-    For pairs, of the targets only.
+    For pairs, of the targets only. A model of your own gets the relative error of its outputs.
 
     Args:
+        params: `Params`, an NNX module, or any tree that `model` describes. So is `reference`.
         data: in any form that `Config.data` takes.
+        answers: `data` is chats. The figures are then of the assistant's turns alone, and tell what
+            share of the reference's greedy answers and tool calls the model would write too.
+        max_new_tokens: the most that the reference writes of an answer. By default, 256.
+        model: as `Config.model`; or a Linen module, or a function (params, x), for the whole model.
+        logits: the last axis of your own model's output holds logits, which adds the KL and top-1
+            agreement.
         column: as `Config.column`.
         samples: "auto" is all of the data, in consecutive windows. A number draws so many, by
             `seed`.
-        seq_len: "auto" is 2048 tokens, or the model's positions if it has fewer.
+        seq_len: "auto" is 2048 tokens, or 8192 for `answers`, or the model's positions if it has
+            fewer.
     """
-    (result,) = evaluate_models(
-        [("the model", params)],
-        data,
-        reference=reference,
-        column=column,
-        samples=samples,
-        seq_len=seq_len,
-        seed=seed,
-        offload=offload,
-        parallel=parallel,
-        on_event=on_event,
-    )
-    return result
+    check_choice("answers", answers, [True, False])
+    check_choice("logits", logits, [True, False])
+    cfg = Config(data=data, model=model, column=column, samples=samples, seq_len=seq_len, seed=seed)
+    cfg = cfg.override(offload=offload, parallel=parallel, on_event=on_event)
+    if max_new_tokens is not None and not answers:
+        raise JaxoffError("max_new_tokens bounds the reference's answers. Add answers=True.")
+    if is_own_code(model, params):
+        if answers:
+            raise JaxoffError("answers is True, and applies only to the built-in model families.")
+        return evaluate_custom(params, reference, cfg, logits)
+    models = [("the model", _as_family(params, cfg, "params"))]
+    if reference is not None:
+        reference = _as_family(reference, cfg, "reference")
+    if not answers:
+        return evaluate_models(models, reference, cfg)[0]
+    if reference is None:
+        raise JaxoffError("answers=True needs reference=, the model whose answers are compared.")
+    return evaluate_answers(models, reference, cfg, max_new_tokens)[0]
 
 
 def evaluate_models(
-    models: Sequence[tuple[str, Params]],
-    data: Any,
-    *,
-    reference: Params | None,
-    column: str | None,
-    samples: int | Auto,
-    seq_len: int | Auto,
-    seed: int,
-    offload: Offload | None,
-    parallel: Parallel | None,
-    on_event: Listener | None,
+    models: Sequence[tuple[str, Params]], reference: Params | None, cfg: Config
 ) -> list[Evaluation]:
     """Of named models, on the same samples.
 
     The data is read once, and the reference is walked once.
     """
-    check_integer("samples", samples, 1, also=["auto"])
-    check_integer("seq_len", seq_len, 2, also=["auto"])
-    check_seed(seed)
+    compared = _checked(models, reference)
+    first = models[0][1]
+    machine = machine_for(first, cfg)
+    length = min(DEFAULT_LENGTH, *(params.architecture.positions.trained for _, params in models))
+    data = Data(cfg.data, cfg.column, cfg.offload.host_memory)
+    chosen, _ = select_samples(first, data, cfg.samples, cfg.seq_len, cfg.seed, None, length)
+    for other in compared.everyone[1:]:
+        check_same_tokens(chosen, models[0], other)
+        check_length(other[1].architecture.positions, chosen.length, "seq_len")
+    check_finite(*(params for _, params in compared.everyone))
+    hosts.check_same(chosen.fingerprint, "data")
+    return compared.score(machine.reserving(chosen.nbytes), chosen, score)
+
+
+def evaluate_answers(
+    models: Sequence[tuple[str, Params]], reference: Params, cfg: Config, max_new_tokens: int | None
+) -> list[AnswerEvaluation]:
+    """Of named models. The reference writes its answers once for all of them."""
+    runner = FamilyRunner(machine_for(models[0][1], cfg), _checked(models, reference))
+    return compare_answers(runner, models, reference, cfg, max_new_tokens)
+
+
+def _checked(models: Sequence[tuple[str, Params]], reference: Params | None) -> Compared:
     for _, params in models:
         checked_leaves(params)
         params.architecture.check_predicts_tokens("evaluate")
         if reference is not None:
             check_comparable(params, reference)
-    first = models[0][1]
-    everyone = [*models, *([] if reference is None else [("the reference", reference)])]
-    machine = Machine.of(first, offload, parallel, on_event)
-    length = min(DEFAULT_LENGTH, *(params.architecture.positions.trained for _, params in models))
-    chosen, _ = select_samples(
-        first, Data(data, column, machine.offload.host_memory), samples, seq_len, seed, None, length
-    )
-    for other in everyone[1:]:
-        check_same_tokens(chosen, models[0], other)
-        check_length(other[1].architecture.positions, chosen.length, "seq_len")
-    check_finite(*(params for _, params in everyone))
-    machine = machine.reserving(chosen.nbytes)
-    hosts.check_same(chosen.fingerprint, "data")
-    ways = machine.parallel.data
-    rows = ways * min(max(_TOKENS_PER_BATCH // chosen.length, 1), math.ceil(len(chosen) / ways))
-    stores = 2 + (reference is not None)  # the reference's last store waits while each model walks
-    needs = (
-        Footprint.of(machine, params, rows, chosen.length).forward(len(chosen), stores)
-        for _, params in everyone
-    )
-    run = Run.place(machine, max(needs, key=lambda each: each.working + each.block))
+    return Compared(models, reference)
 
-    def finish(walk: Walk, task: str, model: Params) -> tuple[Head, Store]:
-        flows = walk.first_flows(model.chain, chosen.batches(rows))
-        finals = walk.chain(model).forward(flows, task, walk.notify)
-        return walk.head(model), finals
 
-    def work(walk: Walk) -> list[Evaluation]:
-        target = None if reference is None else finish(walk, "Evaluating the reference", reference)
-        results = []
-        for name, params in models:
-            task = f"Evaluating {name}" if len(models) > 1 else "Evaluating"
-            results.append(
-                score(chosen.batches(rows), finish(walk, task, params), target, walk.notify)
-            )
-        return results
-
-    return run.walk(work)
+def _as_family(tree: Any, cfg: Config, name: str) -> Params:
+    check_not_torch(tree)
+    if cfg.model is None and not isinstance(tree, Params):
+        raise JaxoffError(
+            f"{name} is a {type(tree).__name__}; expected Params, as from jaxoff.load(source). "
+            "For a tree of your own, give what runs it as model=: a Linen module, a function "
+            "(params, x), or an Architecture.sequential."
+        )
+    return as_params(tree, cfg)

@@ -1,7 +1,7 @@
 """The `Spec` and the placement for a user's own stages, which are known only by tracing them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jaxoff.core.config import Config, Training
@@ -15,6 +15,7 @@ from jaxoff.fitting.spec import Spec
 from jaxoff.models.names import kernel_of
 from jaxoff.models.params import Params
 from jaxoff.planning.method import method_of, solves
+from jaxoff.planning.own_forward import forward_needs
 from jaxoff.planning.own_training import describe_training
 from jaxoff.planning.stage_tracing import TracedStage, code_digest, needs_of, trace_stages
 from jaxoff.quant.grids.base import Grid
@@ -63,6 +64,25 @@ def plan_own_stages(
     batches = math.ceil(len(samples) / method.rows)
     needs = needs_of(stages, batches, machine.parallel, method.solves)
     return spec, Phases(Run.place(machine, needs))
+
+
+def place_own_forward(
+    machine: Machine, models: Sequence[Params], samples: ArraySamples
+) -> tuple[Run, int]:
+    """A walk through each model in turn, and the rows of its batches: as many as fit."""
+    ways = machine.parallel.data
+    share = min(math.ceil(_MOST_ROWS / ways), math.ceil(len(samples) / ways))
+    while True:
+        rows = ways * share
+        batch = next(samples.batches(rows))
+        stages = [list(trace_stages(params, batch)) for params in models]
+        needs = forward_needs(stages, math.ceil(len(samples) / rows), machine.parallel)
+        try:
+            return Run.place(machine, needs), rows
+        except JaxoffError:
+            if share == 1:
+                raise
+            share = math.ceil(share / 4)
 
 
 def _training_for(cfg: Config, params: Params, samples: ArraySamples, notify: Listener) -> Training:

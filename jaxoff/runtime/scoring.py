@@ -79,18 +79,25 @@ def score(
     notify: Listener = ignore,
 ) -> Evaluation:
     """Each model is its head, and the final flows of `batches`."""
+    scores = batch_scores(batches, model, reference, notify)
+    return evaluation_of(scores, has_reference=reference is not None)
+
+
+def batch_scores(
+    batches: Iterable[Batch],
+    model: tuple[Head, Store],
+    reference: tuple[Head, Store] | None,
+    notify: Listener,
+) -> Iterator[TokenScores]:
+    """What `score` sums up, on the host."""
     heads, finals = zip(*filter(None, (model, reference)), strict=True)
     starts = heads[0].submesh.whole(list(heads[0].starts))
-
-    def by_batch() -> Iterator[TokenScores]:
-        notify(Progress("Scoring", 0, len(finals[0])))
-        for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
-            labels = heads[0].submesh.batch(next_tokens(batch))
-            logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
-            yield fetch_whole(token_scores(labels, starts, *logits))
-            notify(Progress("Scoring", done, len(finals[0])))
-
-    return evaluation_of(by_batch(), has_reference=reference is not None)
+    notify(Progress("Scoring", 0, len(finals[0])))
+    for done, (batch, *flows) in enumerate(zip(batches, *finals, strict=True), 1):
+        labels = heads[0].submesh.batch(next_tokens(batch))
+        logits = (head.pieces(flow["hidden"]) for head, flow in zip(heads, flows, strict=True))
+        yield fetch_whole(token_scores(labels, starts, *logits))
+        notify(Progress("Scoring", done, len(finals[0])))
 
 
 def evaluation_of(scores: Iterable[TokenScores], has_reference: bool) -> Evaluation:

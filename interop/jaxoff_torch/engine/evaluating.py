@@ -9,17 +9,18 @@ import torch
 
 from jaxoff.core.config import Config
 from jaxoff.core.errors import JaxoffError
-from jaxoff.core.events import Progress
+from jaxoff.core.events import Listener, Progress
 from jaxoff.data.media import split_media
 from jaxoff.data.selection import select_samples
 from jaxoff.data.sources import Data
 from jaxoff.jobs.comparison import check_same_tokens
 from jaxoff.jobs.evaluate import DEFAULT_LENGTH
+from jaxoff.runtime.distance import Distance
 from jaxoff.runtime.scoring import Evaluation
 from jaxoff_torch.engine.batches import Batch, joined, run, running, text_samples
 from jaxoff_torch.engine.calibration import check_reads_text
 from jaxoff_torch.engine.layers import find_layers
-from jaxoff_torch.engine.measures import Distance, Outputs, measure
+from jaxoff_torch.engine.measures import Outputs, measure
 from jaxoff_torch.engine.model import TorchModel
 from jaxoff_torch.engine.needs import Sizes, place_whole, weight_room
 from jaxoff_torch.engine.processing import processed
@@ -51,16 +52,6 @@ def evaluate_models(
     tokens = max(sizes.batch_tokens(machine, has_logits=True), *(each.tokens for each in samples))
     placed = place_whole(machine, sizes, sizes.scoring(tokens), forms=1 + (reference is not None))
 
-    def outputs(name: str, model: TorchModel) -> Iterator[Outputs]:
-        task = f"Evaluating {name}" if len(models) > 1 else "Evaluating"
-        for done, batch in enumerate(batches):
-            machine.notify(Progress(task, done, len(batches)))
-            with running(model), torch.no_grad():
-                own = run(model, batch)
-                theirs = own if reference is None else run(reference, batch)
-            yield batch, own, theirs
-        machine.notify(Progress(task, len(batches), len(batches)))
-
     supply = Supply(machine.compute, weight_room(placed))
     results = []
     with ExitStack() as stack:
@@ -69,9 +60,27 @@ def evaluate_models(
             samples = answered(reference, samples, machine.notify)
         batches = joined(samples, tokens)
         for name, model in models:
+            task = f"Evaluating {name}" if len(models) > 1 else "Evaluating"
             with model.weights.supplied(replace(supply)):
-                results.append(measure(model, outputs(name, model), reference is not None))
+                outputs = outputs_of(model, reference, batches, task, machine.notify)
+                results.append(measure(model, outputs, reference is not None))
     return results
+
+
+def outputs_of(
+    model: TorchModel,
+    reference: TorchModel | None,
+    batches: Sequence[Batch],
+    task: str,
+    notify: Listener,
+) -> Iterator[Outputs]:
+    for done, batch in enumerate(batches):
+        notify(Progress(task, done, len(batches)))
+        with running(model), torch.no_grad():
+            own = run(model, batch)
+            theirs = own if reference is None else run(reference, batch)
+        yield batch, own, theirs
+    notify(Progress(task, len(batches), len(batches)))
 
 
 def _samples(everyone: Sequence[Named], cfg: Config) -> list[Batch]:

@@ -22,7 +22,7 @@ from jaxoff.models.parts.layers import Flow
 from jaxoff.models.stage import Blueprint, Stage
 from jaxoff.models.tasks import CausalLM
 from jaxoff.quant.matmul import values_of
-from jaxoff.quant.qarray import from_matrix, to_matrix
+from jaxoff.quant.qarray import from_matrix, is_quantized, to_matrix
 
 InputAxes = Mapping[str, tuple[int, ...]]  # of the kernels that are quantized, by the user's names
 _CONSTANT = "constant"
@@ -95,7 +95,8 @@ def own_model(description: Sequential, tree: Any, input_axes: InputAxes) -> OwnM
     own_names = {}
     for at, (paths, function) in enumerate(description.stages):
         prefix = f"stage{at}"
-        leaves, structure = jax.tree.flatten([_subtree(tree, path) for path in paths])
+        subtrees = [_subtree(tree, path) for path in paths]
+        leaves, structure = jax.tree.flatten(subtrees, is_leaf=is_quantized)
         named_leaves = zip(_leaf_names(tree, paths), leaves, strict=True)
         slots = []
         constants = {}

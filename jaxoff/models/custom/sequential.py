@@ -39,6 +39,28 @@ class Sequential:
         return cls(tuple(checked))
 
 
+def is_own_code(model: Any, tree: Any) -> bool:
+    """Whether the user's code runs `tree`, and no built-in family. An NNX module runs itself."""
+    if model is None:
+        return isinstance(tree, nnx.Module)
+    return isinstance(model, Sequential) or callable(model)
+
+
+def stages_of(model: Any, tree: Any) -> Sequential:
+    """A model that is not described by stages is a single one, which reads the whole tree."""
+    if isinstance(model, Sequential):
+        return model
+    if model is None and not isinstance(tree, nnx.Module):
+        raise JaxoffError(
+            f"One model is an NNX module, and the other a {type(tree).__name__}. Give two modules, "
+            "or the module as model=."
+        )
+    if isinstance(model, linen.Module) and isinstance(tree, Mapping) and "params" in tree:
+        # These are all its variables, perhaps with statistics beside the parameters.
+        return Sequential.of([("", model.apply)])
+    return Sequential.of([("", tree if model is None else model)])
+
+
 @dataclass(frozen=True)
 class _Linen:
     """Equal modules make equal functions, so that blocks share one compilation."""
