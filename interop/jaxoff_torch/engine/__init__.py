@@ -1,5 +1,6 @@
 """The jobs for a model that its own PyTorch code runs. docs/architecture.md explains the parts."""
 
+from jaxoff_torch.engine.answering import evaluate_answers
 from jaxoff_torch.engine.arrays import limit_card
 from jaxoff_torch.engine.contents import contents_of
 from jaxoff_torch.engine.evaluating import evaluate_models
@@ -11,6 +12,7 @@ from jaxoff_torch.engine.resolving import resolve
 
 __all__ = [
     "contents_of",
+    "evaluate_answers",
     "evaluate_models",
     "fit",
     "generate",
