@@ -85,6 +85,8 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> None:
     if ending == "-images" and model.generates:
         # Cut into 17 tiles, each of these small pictures would take 17 times as long.
         model.processor.image_processor.do_image_splitting = False
+        # Only a rule quantizes the tower of a built-in family.
+        cfg = replace(cfg, rules=[("*vision*", {"group_size": GROUP_SIZE})])
     calibration, samples = samples_of(model, cfg)
     _, held_out = samples_of(
         model, replace(cfg, data=args.data / f"evaluation{ending}", samples=scored)

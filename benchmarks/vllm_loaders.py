@@ -5,11 +5,14 @@ first must decode to the second. docs/benchmarks.md has the packages that this t
 """
 
 import argparse
+import re
 import sys
 import tempfile
 import traceback
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import absent_vllm
 import jax
@@ -119,7 +122,19 @@ def try_in_vllm(params: jaxoff.Params, cfg: jaxoff.Config, scratch: Path) -> tup
     dense = jaxoff.export(quantized, scratch / "dense", "dense", overwrite=True)
     if name := first_difference(model, absent_vllm.load(dense)):
         return False, f"no error, and other values in {name}"
+    if cfg.kv_cache_bits and not holds_cache_scales(model, quantized):
+        return False, "no error, and other scales for the cache"
     return True, ", ".join(absent_vllm.kernels_of(model))
+
+
+def holds_cache_scales(model: torch.nn.Module, quantized: jaxoff.Params) -> bool:
+    """A loader may pass over a scale whose name it does not know, and keep its default."""
+
+    def by_block(tensors: Mapping[str, Any]) -> dict[tuple[str, ...], float]:
+        matches = (re.search(r"\.(\d+)\..*\.([kv])_scale$", name) for name in tensors)
+        return {match.groups(): tensors[match.string].item() for match in matches if match}
+
+    return by_block(dict(model.named_parameters())) == by_block(quantized.assets.tensors)
 
 
 def is_wrongly_listed(family: str, name: str, params: jaxoff.Params, scratch: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxoff.core.errors import JaxoffWarning
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.loaders import ONE_HEAD_DIM
 
 SCHEME = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "tensor", "dynamic": False}
 TENSORS = {"keys": "self_attn.k_scale", "values": "self_attn.v_scale"}
@@ -55,8 +56,13 @@ def cached_blocks(architecture: Architecture) -> list[str]:
         if any(x.startswith("self_attn.") for x in stage.blueprint.layers)
     ]
     is_plain = all(_KEY_LAYERS.intersection(stage.blueprint.layers) for stage in blocks)
-    return (
-        [stage.prefix for stage in blocks]
-        if is_plain and not architecture.torch_class.multimodal
-        else []
-    )
+    return [stage.prefix for stage in blocks] if is_plain else []
+
+
+def config_for_scales(architecture: Architecture, config: dict[str, Any]) -> dict[str, Any]:
+    """compressed-tensors asks the config for a head's width, which no scale of ours depends on."""
+    if not architecture.torch_class.loaders.heads_differ:
+        return config
+    if architecture.torch_class.multimodal:
+        return config | {"text_config": config["text_config"] | {ONE_HEAD_DIM: True}}
+    return config | {ONE_HEAD_DIM: True}

@@ -16,7 +16,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.core.filemap import release
 from jaxoff.core.model_classes import BARE
 from jaxoff.formats.base import Format, Grids, StoredLayer, own_runtimes
-from jaxoff.formats.cache_scales import SCHEME, cache_scales_in
+from jaxoff.formats.cache_scales import SCHEME, cache_scales_in, config_for_scales
 from jaxoff.formats.compressed_floats import LAYOUTS, float_schemes, read_floats, write_floats
 from jaxoff.formats.packed_experts import transformers_obstacle
 from jaxoff.formats.quantization_config import TOKEN_ACTIVATIONS, group_of, integer_settings
@@ -188,6 +188,8 @@ class CompressedTensors(Format):
         if any(grid.kind in LAYOUTS and grid.bits == 4 for grid in grids_of(params).values()):
             # transformers unpacks FP4 into bfloat16, and then fails on a model of any other dtype.
             config = config | {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+        if cache_scales_in(params.assets.tensors):
+            config = config_for_scales(params.architecture, config)
         super().write_files(folder, params, modules, config, shard_bytes)
 
     def write_layer(

@@ -89,11 +89,17 @@ def stage_file(path: Path, chosen: Format) -> Iterator[Path]:
 
 
 def rename_export(
-    written: Path, named: Path, chosen: Format, stem: str, suffix: str | None = None
+    written: Path,
+    named: Path,
+    chosen: Format,
+    stem: str,
+    suffix: str | None = None,
+    vision_stem: str | None = None,
 ) -> list[str]:
     """Move the format's files between two work folders, and name them for `stem`.
 
-    Returns the new names of the weights.
+    Returns the new names of the weights. `vision_stem` is that of a vision file which was written
+    apart from them, for several models.
     """
     reader = chosen.single_file
     assert reader is not None
@@ -111,10 +117,14 @@ def rename_export(
         if name in chosen.optional_files:
             disk.move_work(written / name, named / new_name)
         else:
-            # The weights are named in the first lines, and a user's template may follow.
+            # The files are named in the first lines, and a user's template may follow.
+            text = (written / name).read_bytes()
+            for optional, pattern in chosen.optional_files.items():
+                renamed = pattern.format(vision_stem or stem)
+                text = text.replace(f"./{optional}".encode(), f"./{renamed}".encode(), 1)
             text = mentions.sub(
                 lambda old: f"./{names[old[0].decode()[2:]]}".encode(),
-                (written / name).read_bytes(),
+                text,
                 count=3 if parts else 1,
             )
             disk.create_with(named / new_name, text)

@@ -11,6 +11,7 @@ from jaxoff.models.chain import StageChain
 from jaxoff.models.custom.sequential import Sequential
 from jaxoff.models.flow_sizes import FlowSizes
 from jaxoff.models.head import HeadSpec
+from jaxoff.models.loaders import ONE_HEAD_DIM
 from jaxoff.models.positions import Positions
 from jaxoff.models.tensor_names import TensorNames
 from jaxoff.models.torch_class import TorchClass
@@ -19,7 +20,7 @@ from jaxoff.models.torch_class import TorchClass
 # and its stages.
 _REWRITTEN_KEYS = (
     r"_.*|transformers_.*|(torch_)?dtype|architectures|tie_word_embeddings"
-    r"|scale_decoder_outputs|text_config"
+    rf"|scale_decoder_outputs|text_config|{ONE_HEAD_DIM}"
 )
 
 

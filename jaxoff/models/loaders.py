@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+ONE_HEAD_DIM = "allow_global_per_layer_attribute_access"
+
 
 @dataclass(frozen=True)
 class Loaders:
@@ -18,6 +20,8 @@ class Loaders:
         compressed_tensors_fault: why no loader gives the model from that format, as a clause.
         came_as_own_code: its makers' checkpoints carry the code that transformers has since taken
             in, under the same names of classes.
+        heads_differ: its blocks have heads of different widths, so its config in transformers
+            refuses to give one `head_dim` unless it has `ONE_HEAD_DIM` set.
     """
 
     gptq: bool = False
@@ -27,3 +31,4 @@ class Loaders:
     reads_weights_itself: bool = False
     compressed_tensors_fault: str | None = None
     came_as_own_code: bool = False
+    heads_differ: bool = False

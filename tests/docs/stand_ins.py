@@ -16,6 +16,7 @@ import peft
 import jaxoff
 from jaxoff_torch import from_torch
 from tests.formats.test_gguf import LICENCE, VOCABULARY, trained_tokenizer
+from tests.formats.test_gguf_vision import save_source
 from tests.interop.engine import models as other_models
 from tests.tiny import SQUARE, batch_for, rounded, tiny_model
 
@@ -52,6 +53,10 @@ def wide_model(path):
 
 def model_with_experts(path):
     jaxoff.export(_params("mixtral", num_local_experts=2, num_experts_per_tok=1), path)
+
+
+def model_with_tower(path):
+    save_source(path, "idefics3")
 
 
 def quantized_model(path):
@@ -98,6 +103,7 @@ def chats(path):
 # which comes first.
 FILES = {
     r"HuggingFaceTB/SmolLM2-\w+(-Instruct)?|MODEL|BASE|(?<=load\(\")model": model,
+    r"HuggingFaceTB/SmolVLM-256M-Instruct": model_with_tower,
     r"WIDE_MODEL": wide_model,
     r"MODEL_WITH_EXPERTS": model_with_experts,
     r"QUANTIZED": quantized_model,

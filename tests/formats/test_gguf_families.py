@@ -35,7 +35,6 @@ from tests.formats.test_gguf import (
     trained_tokenizer,
 )
 from tests.formats.test_gguf_reading import rewrite
-from tests.formats.test_multimodal import TOWERS
 from tests.tiny import (
     TOKENS,
     randomized,
@@ -296,26 +295,6 @@ def test_options_that_llama_cpp_lacks_are_refused(tmp_path, case, changes, messa
     with pytest.raises(jaxoff.JaxoffError, match=message):
         jaxoff.export(params, tmp_path / "out", "gguf")
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.exhaustive
-@needs_llama_cpp
-@pytest.mark.parametrize("kind", TOWERS)
-def test_a_multimodal_model_is_written_as_its_language_model(tmp_path, kind):
-    family, settings = TOWERS[kind]
-    text = tiny_config(family, vocab_size=VOCABULARY, **FAMILIES[family]).to_dict()
-    config = transformers.AutoConfig.for_model(kind, text_config=text, **settings)
-    model = randomized(transformers.AutoModelForImageTextToText.from_config(config).eval())
-    params = params_of(family, model)
-    with pytest.warns(jaxoff.JaxoffWarning, match="other towers are left out"):
-        file, inputs = jaxoff.export(params, tmp_path, "gguf") / "model.gguf", inputs_of(params)
-    assert "other towers are left out" in (tmp_path / "README.md").read_text()
-    assert (
-        relative_error(logits_in_llama_cpp(file, inputs), torch_logits(model, **inputs)[0, -1])
-        < 3e-3
-    )
-    assert jaxoff.load(tmp_path).config["model_type"] == family
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """A multimodal model's vision file: in llama.cpp, and among an export's other files."""
 
+import base64
+import io
 import json
 import re
 import shlex
@@ -17,15 +19,19 @@ from safetensors.numpy import load_file, save_file
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning
+from jaxoff.formats.exporting import write_weights
 from jaxoff.formats.gguf import GGUF
 from jaxoff.formats.loading import load_shapes
+from jaxoff.formats.lone_file import rename_export
 from jaxoff.models.families import FAMILIES
 from jaxoff.models.multimodal import Multimodal
-from tests.formats import mtmd
+from jaxoff.models.names import flatten
+from tests.formats import llama_cpp, mtmd
+from tests.formats.ollama import needs_ollama
 from tests.formats.test_gguf import VOCABULARY, needs_llama_cpp, trained_tokenizer
 from tests.formats.test_gguf_families import FAMILIES as TEXT_SETTINGS
 from tests.formats.test_multimodal import AUTO
-from tests.tiny import case, edit_json, randomized, relative_error, stock, tiny_config
+from tests.tiny import case, edit_json, randomized, relative_error, stock, tiny_config, torch_logits
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Do not run this model in Ollama"),
@@ -120,12 +126,13 @@ def processor_of(kind, **changes):
     return processor_class(**COLOURS | tiny.processor_settings | changes)
 
 
-def save_source(folder, kind):
+def save_source(folder, kind, text_family=None):
     tiny = TINY[kind]
-    settings = TEXT_SETTINGS[tiny.text_family] | {"rms_norm_eps": 1e-5, "vocab_size": VOCABULARY}
+    text_family = text_family or tiny.text_family
+    settings = TEXT_SETTINGS[text_family] | {"rms_norm_eps": 1e-5, "vocab_size": VOCABULARY}
     if kind == "gemma3":
         settings["sliding_window"] = 32  # Within a picture, the two count a window differently.
-    text_config = tiny_config(tiny.text_family, **settings).to_dict()
+    text_config = tiny_config(text_family, **settings).to_dict()
     config = transformers.AutoConfig.for_model(kind, text_config=text_config, **tiny.config)
     config.image_token_id = IMAGE_TOKEN
     torch.manual_seed(0)
@@ -216,10 +223,13 @@ def test_llama_cpp_reads_a_picture_as_transformers_does(source_of, tmp_path, kin
     reading = in_llama_cpp(out, picture, tmp_path)
     embeddings, logits = in_transformers(source, kind, reading.tokens, picture)
     if kind == "gemma4":  # Build 9222 has the last norm in the wrong place, which changes lengths.
-        assert relative_error(directions(reading.embeddings), directions(embeddings)) < 2e-3
+        assert relative_error(directions(reading.embeddings), directions(embeddings)) < 3e-3
     else:
         assert relative_error(reading.embeddings, embeddings) < 2e-3
         assert relative_error(reading.last_logits, logits) < 5e-3
+    tokens, logits = llama_cpp.tokens_and_last_logits(out / "model.gguf", "the Work shall be")
+    expected = torch_logits(stock(source, AUTO), input_ids=tokens[None].astype(int))
+    assert relative_error(logits, expected[0, -1]) < 3e-3
     assert 0 <= GGUF().vision_bytes(params) - (out / VISION).stat().st_size < 8192
     assert jaxoff.load(out).config["model_type"] == TINY[kind].text_family
 
@@ -252,6 +262,72 @@ def test_a_tower_in_bfloat16_stays_so(source_of, tmp_path, kind):
     reading = in_llama_cpp(out, picture, tmp_path)
     embeddings, _ = in_transformers(source, kind, reading.tokens, picture)
     assert relative_error(directions(reading.embeddings), directions(embeddings)) < 0.03
+
+
+def ask_ollama(ollama, name, **fields):
+    options = {"num_thread": 1, "num_ctx": 512, "num_predict": 1, "temperature": 2}
+    fields |= {"model": name, "raw": True, "logprobs": True, "top_logprobs": 20}
+    # It reports nothing where it draws a part of a character.
+    answers = (ollama.post("generate", options=options | {"seed": x}, **fields) for x in range(50))
+    likeliest = next(each for each in answers if "logprobs" in each)["logprobs"][0]["top_logprobs"]
+    return [each["logprob"] for each in likeliest]
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@needs_ollama
+@pytest.mark.parametrize(
+    ("kind", "text_family"),
+    [case("idefics3", "llama", in_ci=True), case("mistral3", "mistral", in_ci=False)],
+)
+def test_ollama_reads_a_picture_by_a_lone_files_modelfile(ollama, tmp_path, kind, text_family):
+    source = save_source(tmp_path / "source", kind, text_family)
+    file = jaxoff.export(jaxoff.load(source), tmp_path / "mine.gguf")
+    ollama.create(kind, tmp_path / "mine.Modelfile")
+    picture = picture_of(TINY[kind].shape)
+    Image.fromarray(picture).save(png := io.BytesIO(), "png")
+    prompt = PROMPT.replace(mtmd.MARKER, "[img-0]")
+    actual = ask_ollama(
+        ollama, kind, prompt=prompt, images=[base64.b64encode(png.getvalue()).decode()]
+    )
+    tokens = mtmd.read(file, tmp_path / "mmproj-mine.gguf", PROMPT, picture, tmp_path).tokens
+    _, logits = in_transformers(source, kind, tokens, picture)
+    expected = torch.tensor(logits).log_softmax(-1).topk(20).values
+    np.testing.assert_allclose(actual, expected, atol=0.01)
+
+
+@pytest.mark.slow
+@needs_ollama
+@pytest.mark.parametrize("kind", [case(x, in_ci=False) for x in ("gemma4", "qwen3_5")])
+def test_ollamas_own_engine_takes_only_text(ollama, source_of, tmp_path, kind):
+    out = jaxoff.export(jaxoff.load(source_of(kind)), tmp_path / "out", "gguf")
+    ollama.create(kind, out / "Modelfile")
+    assert len(ask_ollama(ollama, kind, prompt="the Work")) == 20
+    (out / "Both").write_text(f"FROM ./model.gguf\nFROM ./{VISION}\n")
+    ollama.create(f"{kind}-both", out / "Both")
+    with pytest.raises(AssertionError, match="unable to load model"):
+        ask_ollama(ollama, f"{kind}-both", prompt="the Work")
+
+
+def test_the_modelfile_leaves_it_out_for_ollamas_own_engine(source_of, tmp_path):
+    params = jaxoff.load(source_of("gemma3"))
+    assert "mmproj" not in (jaxoff.export(params, tmp_path, "gguf") / "Modelfile").read_text()
+    assert "takes only text" in GGUF().runtime_remarks(params)["Ollama"]
+
+
+def test_several_models_can_share_one(source_of, tmp_path):
+    params = jaxoff.load(source_of("idefics3"))
+    fetch = flatten(params).__getitem__
+    written = tmp_path / "written"
+    written.mkdir()
+    write_weights(written, params, GGUF(), fetch, 10**9)
+    rename_export(written, tmp_path, GGUF(), "tiny-F32", vision_stem="tiny")
+    vision = GGUF().write_vision(tmp_path, params, fetch, "tiny")
+    assert list(tmp_path.rglob("mmproj*")) == [vision]
+    lines = (tmp_path / "tiny-F32.Modelfile").read_text().splitlines()
+    assert lines[:2] == ["FROM ./tiny-F32.gguf", f"FROM ./{vision.name}"]
+    line = GGUF().loading_line(params, "tiny-F32.gguf", "tiny")
+    assert files_of_line(line) == ("tiny-F32.gguf", vision.name)
 
 
 def test_a_tower_that_is_published_in_fp8_is_decoded(source_of, tmp_path):

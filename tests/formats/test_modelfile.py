@@ -58,7 +58,7 @@ def install(ollama, tmp_path_factory):
         tokenizer.chat_template = template
         carried = carried_template(tokenizer, "")
         assert carried.obstacle is None
-        (folder / "Modelfile").write_text(modelfile("model.gguf", carried, [], {}))
+        (folder / "Modelfile").write_text(modelfile(["model.gguf"], carried, [], {}))
         ollama.create("chat", folder / "Modelfile")
         return tokenizer
 

@@ -22,7 +22,7 @@ from jaxoff.formats.gguf.blocks import (
     to_blocks,
 )
 from jaxoff.formats.gguf.descriptions import description_of, is_described
-from jaxoff.formats.gguf.for_ollama import chat_template_of
+from jaxoff.formats.gguf.for_ollama import chat_template_of, picture_remarks
 from jaxoff.formats.gguf.header import (
     GGUF_PARTS,
     GGUF_WEIGHTS,
@@ -162,6 +162,7 @@ class GGUF(Format):
             ],
             "Ollama": [
                 f"`ollama create NAME -f {MODELFILE}`.",
+                *picture_remarks(params),
                 *chat_template_of(params).remarks,
                 *engine_remarks(params),
             ],

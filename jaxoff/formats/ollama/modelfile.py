@@ -22,13 +22,13 @@ _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
 
 def modelfile(
-    weights: str, template: ChatTemplate, stops: Iterable[str], settings: Mapping[str, Any]
+    files: Iterable[str], template: ChatTemplate, stops: Iterable[str], settings: Mapping[str, Any]
 ) -> str:
-    """`weights` is the GGUF file's name, and `settings` is the model's generation config."""
+    """`files` names the GGUF files, and `settings` is the model's generation config."""
     remarks = template.remarks
     if template.obstacle:
         remarks.append(f"Do not run this model in Ollama: {template.obstacle}.")
-    lines = [f"FROM ./{weights}"]
+    lines = [f"FROM ./{name}" for name in files]
     lines += [f"# {line}" for remark in remarks for line in textwrap.wrap(remark, 98)]
     all_stops = dict.fromkeys((*stops, *_stop_strings(settings)))
     lines += [f'PARAMETER stop "{stop}"' for stop in all_stops if _can_be_quoted(stop)]

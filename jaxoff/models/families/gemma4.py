@@ -56,7 +56,7 @@ _ROPES = {
 
 class Gemma4Text(Llama):
     model_type = "gemma4_text"
-    loaders = Loaders(vllm_names=(("k_proj", "v_proj"),))
+    loaders = Loaders(vllm_names=(("k_proj", "v_proj"),), heads_differ=True)
     torch_class = "Gemma4ForCausalLM"
     class_stem = "Gemma4Text"
     other_classes = (BARE,)
