@@ -36,7 +36,7 @@ from jaxoff.quant.qarray import is_published, is_quantized
 
 _TOWERS = {
     model_type: tower
-    for tower in descendants(VisionTower)
+    for tower in descendants(VisionTower)  # type: ignore[type-abstract]
     for model_type in vars(tower).get("model_types", ())
 }
 _ARCHITECTURE = "clip"
