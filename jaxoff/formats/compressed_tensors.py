@@ -167,7 +167,7 @@ class CompressedTensors(Format):
             return False
         return for_peft or MODULES in params.assets.files or not first.symmetric
 
-    def loading_line(self, params: Params, location: str) -> str:
+    def loading_line(self, params: Params, location: str, vision_stem: str | None = None) -> str:
         line = super().loading_line(params, location)
         is_embedder = self.library(params) == "sentence-transformers"
         if not is_embedder or self._unpacks_on_loading(params, for_peft=False):

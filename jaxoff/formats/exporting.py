@@ -30,7 +30,7 @@ from jaxoff.formats.size_bound import check_max_size
 from jaxoff.formats.tensor_files import SHARD_BYTES, LazyTensor
 from jaxoff.models.architecture import Architecture, tying_config
 from jaxoff.models.assets import published_name
-from jaxoff.models.names import torch_name
+from jaxoff.models.names import Leaves, torch_name
 from jaxoff.models.params import Params, abstract_leaves, checked_leaves, grids_of, model_dtype
 from jaxoff.models.private import without_private
 from jaxoff.parallel import hosts
@@ -98,9 +98,14 @@ def split_bytes_of(chosen: Format, split_size: str | int | None, path: Path | No
     return parse_bytes(split_size)
 
 
-def run_export(params: Params, write: Callable[[Fetch], None]) -> None:
-    """The first process writes, while the others hand it their shards."""
-    hosts.run_on_first_with_arrays(checked_leaves(params), write)
+def run_export(
+    params: Params, write: Callable[[Fetch], None], further: Leaves | None = None
+) -> None:
+    """The first process writes, while the others hand it their shards.
+
+    It may fetch the model's leaves, and the `further` ones.
+    """
+    hosts.run_on_first_with_arrays(checked_leaves(params) | (further or {}), write)
     for action in params.after_export:
         action()
 

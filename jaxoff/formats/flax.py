@@ -37,7 +37,7 @@ class Flax(Dense):
             )
         architecture.check_predicts_tokens("the format 'flax'")
 
-    def loading_line(self, params: Params, location: str) -> str:
+    def loading_line(self, params: Params, location: str, vision_stem: str | None = None) -> str:
         model_class = f"Flax{params.architecture.torch_class.name}"
         return f"{model_class}.from_pretrained({location!r})  # transformers 4"
 

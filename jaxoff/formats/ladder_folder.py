@@ -22,13 +22,14 @@ from jaxoff.formats.record import LADDER, RECORD, SHARED_FILES, Inventory, is_la
 from jaxoff.formats.replacing import replace_model, take_inventory
 from jaxoff.formats.runtimes import card_caveats
 from jaxoff.formats.upgrades import RECORD_FORMAT
-from jaxoff.models.params import Params
+from jaxoff.models.params import Params, checked_leaves
 from jaxoff.parallel import hosts
 
 _CONTEXT = 8192  # tokens, for which the card counts a cache
 _CACHE_ITEMSIZE = 2
 _RUNTIME_SHARE = 0.1  # of the weights and the cache, for the runtime's own buffers
 _LONGEST_NAME = 128
+_OF_SOURCE = "source:"  # before the name of a leaf at full precision
 
 SharedFiles = dict[str, dict[str, int]]  # by each of `SHARED_FILES`, the bytes of each such file
 
@@ -101,7 +102,7 @@ class LadderFolder:
             with self._adding() as (staging, kept):
                 size = self._write_size(staging, tag, params, fetch, split_bytes)
                 sizes = sorted([*kept, size], key=lambda each: each.nbytes)
-                shared = self._write_shared(staging, params, fetch, importance)
+                shared = self._write_shared(staging, fetch, importance)
                 ladder = Ladder(self._path, tuple(sizes), self._context)
                 caveats = card_caveats(params, self._format, fetch)
                 matrix = list(shared["importance"])
@@ -112,7 +113,8 @@ class LadderFolder:
                 files = licences_among(params.assets.files, params.assets.licence)
                 replace(params.assets, files=files).write(staging)
 
-        run_export(params, write)
+        leaves = checked_leaves(self._source).items()
+        run_export(params, write, {_OF_SOURCE + name: leaf for name, leaf in leaves})
 
     @contextmanager
     def _adding(self) -> Iterator[tuple[Path, list[Size]]]:
@@ -136,7 +138,7 @@ class LadderFolder:
         written.mkdir()
         if self._format.single_file:
             write_weights(written, params, self._format, fetch, split_bytes)
-            names = rename_export(written, staging, self._format, stem)
+            names = rename_export(written, staging, self._format, stem, vision_stem=self._name)
             disk.discard_work(written)
         else:
             write_export(written, params, self._format, fetch, stem, shard_bytes=split_bytes)
@@ -147,16 +149,21 @@ class LadderFolder:
         return Size(tag, files, self._memory_for(sum(files.values())), params.report)
 
     def _write_shared(
-        self, staging: Path, params: Params, fetch: Fetch, importance: Importance | None
+        self, staging: Path, fetch: Fetch, importance: Importance | None
     ) -> SharedFiles:
-        """Write those that are not there yet."""
+        """Write those that are not there yet, from the source, so that they favour no size."""
+        params = self._source
+
+        def fetch_source(name: str) -> Any:
+            return fetch(_OF_SOURCE + name)
+
         shared = {key: self._shared(key) for key in SHARED_FILES}
         new: dict[str, Path | None] = {}
         if importance is not None and not shared["importance"]:
             matrix = self._format.write_importance(staging, params.architecture, importance)
             new["importance"] = matrix
         if not shared["vision"]:
-            new["vision"] = self._format.write_vision(staging, params, fetch, self._name)
+            new["vision"] = self._format.write_vision(staging, params, fetch_source, self._name)
         return shared | {key: {x.name: x.stat().st_size} for key, x in new.items() if x}
 
     def _write_record(self, staging: Path, ladder: Ladder, shared: SharedFiles) -> None:

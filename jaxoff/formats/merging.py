@@ -19,7 +19,7 @@ from jaxoff.formats.dense import are_equal
 from jaxoff.formats.family_updates import FamilyUpdates
 from jaxoff.formats.merged_tensors import Merged, write_and_map
 from jaxoff.formats.peft import Adapter
-from jaxoff.models.architecture import Architecture, tying_config
+from jaxoff.models.architecture import Architecture, ModelConfig, tying_config
 from jaxoff.models.families import architecture_for
 from jaxoff.models.head import HEAD
 from jaxoff.models.names import (
@@ -33,8 +33,6 @@ from jaxoff.models.names import (
 )
 from jaxoff.models.params import Params, assemble, checked_leaves, model_dtype
 from jaxoff.quant.qarray import is_quantized
-
-ModelConfig = dict[str, Any]
 
 
 def merge_adapter(params: Params, adapter: Adapter, scratch: Path | None) -> Params:

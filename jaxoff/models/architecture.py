@@ -16,6 +16,7 @@ from jaxoff.models.positions import Positions
 from jaxoff.models.tensor_names import TensorNames
 from jaxoff.models.torch_class import TorchClass
 
+ModelConfig = dict[str, Any]  # The entries of a config.json.
 # Keys that an export rewrites or drops. What they mean for the model shows in its leaves, its class
 # and its stages.
 _REWRITTEN_KEYS = (
@@ -104,6 +105,11 @@ class Architecture:
 
     def __hash__(self) -> int:
         return hash(self._identity())
+
+
+def specs_of(architecture: Architecture) -> list[Any]:
+    """The spec of each block, which has its sizes and options."""
+    return [stage.blueprint.spec for stage in architecture.chain.blocks]
 
 
 def tying_config(architecture: Architecture) -> dict[str, object]:

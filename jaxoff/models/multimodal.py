@@ -4,7 +4,7 @@ Its leaves have the names of a plain one.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from jaxoff.core.errors import JaxoffError
@@ -18,6 +18,7 @@ IN_LANGUAGE_MODEL: Renames = (
 )
 # By kind of data, a pattern that is found in the names of the layers that only such data passes.
 TOWERS = {"images": r"vision|visual|image|video", "audio": r"audio|speech"}
+_SHARED_KEYS = ("dtype", "torch_dtype", "eos_token_id")  # A config may give these for all towers.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,14 @@ class Multimodal:
             "tie_word_embeddings": tied,
             "architectures": None,
         }
+
+
+def language_model_config(multimodal: Multimodal | None, config: dict[str, Any]) -> dict[str, Any]:
+    """The config of the language model alone, from a whole one of the class `multimodal`."""
+    if multimodal is None:
+        return config
+    shared = {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
+    return replace(multimodal, config=config).text_config() | shared
 
 
 class LanguageModelFirst(Multimodal):

@@ -19,13 +19,10 @@ from safetensors.numpy import load_file, save_file
 
 import jaxoff
 from jaxoff import Config, JaxoffError, JaxoffWarning
-from jaxoff.formats.exporting import write_weights
 from jaxoff.formats.gguf import GGUF
 from jaxoff.formats.loading import load_shapes
-from jaxoff.formats.lone_file import rename_export
 from jaxoff.models.families import FAMILIES
 from jaxoff.models.multimodal import Multimodal
-from jaxoff.models.names import flatten
 from tests.formats import llama_cpp, mtmd
 from tests.formats.ollama import needs_ollama
 from tests.formats.test_gguf import VOCABULARY, needs_llama_cpp, trained_tokenizer
@@ -315,19 +312,14 @@ def test_the_modelfile_leaves_it_out_for_ollamas_own_engine(source_of, tmp_path)
     assert "takes only text" in GGUF().runtime_remarks(params)["Ollama"]
 
 
-def test_several_models_can_share_one(source_of, tmp_path):
+def test_a_ladders_modelfiles_and_card_name_the_one_file(source_of, tmp_path):
     params = jaxoff.load(source_of("idefics3"))
-    fetch = flatten(params).__getitem__
-    written = tmp_path / "written"
-    written.mkdir()
-    write_weights(written, params, GGUF(), fetch, 10**9)
-    rename_export(written, tmp_path, GGUF(), "tiny-F32", vision_stem="tiny")
-    vision = GGUF().write_vision(tmp_path, params, fetch, "tiny")
-    assert list(tmp_path.rglob("mmproj*")) == [vision]
-    lines = (tmp_path / "tiny-F32.Modelfile").read_text().splitlines()
-    assert lines[:2] == ["FROM ./tiny-F32.gguf", f"FROM ./{vision.name}"]
-    line = GGUF().loading_line(params, "tiny-F32.gguf", "tiny")
-    assert files_of_line(line) == ("tiny-F32.gguf", vision.name)
+    cfg = jaxoff.Config(method="rtn")
+    (size,) = jaxoff.quantize_ladder(params, tmp_path, cfg, recipes=["Q8_0"]).sizes
+    (vision,) = tmp_path.rglob("mmproj*")
+    lines = (tmp_path / f"{size.stem}.Modelfile").read_text().splitlines()
+    assert lines[:2] == [f"FROM ./{size.file}", f"FROM ./{vision.name}"]
+    assert f"-m {size.file} --mmproj {vision.name}" in (tmp_path / "README.md").read_text()
 
 
 def test_a_tower_that_is_published_in_fp8_is_decoded(source_of, tmp_path):

@@ -234,13 +234,13 @@ def test_a_stored_ladder_takes_another_size(tmp_path):
 
 
 def test_one_vision_file_serves_all_the_sizes(tmp_path):
-    source = jaxoff.load(save_source(tmp_path / "Tiny", "gemma3"))
+    source = jaxoff.load(save_source(tmp_path / "Tiny", "mistral3"))
     out = tmp_path / "out"
     jaxoff.quantize_ladder(source, out, ROUNDING, recipes=["Q8_0", "Q4_0"])
     vision = out / "mmproj-Tiny.gguf"
     assert list(out.glob("mmproj*")) == [vision]
     assert f"--mmproj {vision.name}" in (out / "README.md").read_text()
-    alone = jaxoff.export(jaxoff.quantize(source, ROUNDING), tmp_path / "alone", "gguf")
+    alone = jaxoff.export(source, tmp_path / "alone", "gguf")
     assert vision.read_bytes() == (alone / "mmproj-model.gguf").read_bytes()
 
     inode = vision.stat().st_ino

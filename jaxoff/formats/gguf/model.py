@@ -15,9 +15,9 @@ from jaxoff.core import model_classes as classes
 from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.layout import slots_of
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families import FAMILIES, architecture_for
-from jaxoff.models.gguf.description import HEAD_TENSOR, GGUFDescription, ModelConfig
+from jaxoff.models.gguf.description import HEAD_TENSOR, GGUFDescription
 from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.head import HEAD
 from jaxoff.models.parts.experts import Gating

@@ -5,7 +5,7 @@ from jaxoff.formats.gguf.descriptions import description_of
 from jaxoff.formats.gguf.tokenizer import tokenizer_metadata
 from jaxoff.formats.gguf.tokenizer_files import PHI3_NAME
 from jaxoff.formats.gguf.vocabulary import ADDED
-from jaxoff.models.gguf.description import specs_of
+from jaxoff.models.architecture import specs_of
 from jaxoff.models.gguf.ollama import SENTENCEPIECE
 from jaxoff.models.params import Params
 

@@ -31,10 +31,9 @@ from jaxoff.formats.gguf.pooling import pooling_files
 from jaxoff.formats.gguf.tokenizer_files import generation_files, special_ids, tokenizer_files
 from jaxoff.formats.gguf.zeros import zeroed_tensor
 from jaxoff.formats.single_file import SingleFile
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.chain import StageChain
 from jaxoff.models.families import architecture_for
-from jaxoff.models.gguf.description import ModelConfig
 from jaxoff.models.gguf.metadata import ARCHITECTURE, Metadata, UnsupportedError
 from jaxoff.models.names import Leaves, is_kernel_name, layer_of
 from jaxoff.models.params import check_names

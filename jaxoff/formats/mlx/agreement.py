@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.plugins import descendants
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, specs_of
 from jaxoff.models.families import architecture_for
 from jaxoff.models.mlx.description import MLXDescription
 
@@ -63,9 +63,9 @@ def agreement_of(architecture: Architecture) -> Agreement:
         differing.append("cap on the logits")
     caveats: dict[str, str] = {}
     # The other stages have the specs of the blocks, or parts of them.
-    for ours, theirs in zip(architecture.chain.blocks, computed.chain.blocks, strict=True):
-        for field in fields(ours.blueprint.spec):
-            values = [getattr(each.blueprint.spec, field.name) for each in (ours, theirs)]
+    for ours, theirs in zip(specs_of(architecture), specs_of(computed), strict=True):
+        for field in fields(ours):
+            values = [getattr(each, field.name) for each in (ours, theirs)]
             if values[0] == values[1]:
                 continue
             if caveat := _known_departure(field.name, *values):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jaxoff.formats.mlx.agreement import description_of
 from jaxoff.models.architecture import Architecture
+from jaxoff.models.multimodal import IN_LANGUAGE_MODEL
 from jaxoff.models.names import rename
 
 _READERS = ("gate_proj", "up_proj")
@@ -91,7 +92,7 @@ class Names:
         for ours, theirs in self._description.prefixes:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
-        return name.removeprefix(_LANGUAGE_MODEL)
+        return rename(name, IN_LANGUAGE_MODEL)
 
 
 def is_of_language_model(name: str) -> bool:

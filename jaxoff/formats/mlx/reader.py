@@ -10,12 +10,12 @@ from jaxoff.core.filemap import read_mapped
 from jaxoff.formats.mlx.agreement import description_of
 from jaxoff.formats.mlx.layers import PARTS, read_layer
 from jaxoff.formats.mlx.names import Names, is_of_language_model
-from jaxoff.formats.mlx.text_config import language_model_config
 from jaxoff.formats.mlx.writer import is_kept_as_kernel
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families import architecture_for
 from jaxoff.models.head import HEAD
-from jaxoff.models.mlx.description import ModelConfig, Tensors
+from jaxoff.models.mlx.description import Tensors
+from jaxoff.models.multimodal import language_model_config
 from jaxoff.models.names import is_kernel_name, layer_of, torch_name
 from jaxoff.quant.qarray import QArray
 

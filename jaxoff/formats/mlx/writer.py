@@ -10,10 +10,9 @@ from jaxoff.formats.base import Grids
 from jaxoff.formats.mlx.agreement import description_of
 from jaxoff.formats.mlx.layers import mode_of
 from jaxoff.formats.mlx.names import Names
-from jaxoff.formats.mlx.text_config import language_model_config
 from jaxoff.formats.tensor_files import LazyTensor, Modules
-from jaxoff.models.architecture import Architecture
-from jaxoff.models.mlx.description import ModelConfig
+from jaxoff.models.architecture import Architecture, ModelConfig
+from jaxoff.models.multimodal import language_model_config
 from jaxoff.models.names import matrix_of, torch_name
 from jaxoff.models.sizes import input_count
 

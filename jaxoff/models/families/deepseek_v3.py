@@ -8,22 +8,18 @@ import math
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
-from jaxoff.models.gguf.description import (
-    GGUFDescription,
-    ModelConfig,
-    Predictor,
-    read_experts,
-    spec_of,
-    specs_of,
-)
+from jaxoff.models.gguf.description import GGUFDescription, Predictor, read_experts, spec_of
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import OllamaEngine, older_llama_cpp_obstacle
 from jaxoff.models.gguf.rope import AMPLITUDE, check_no_amplitude
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import MLXDescription, TakeDense, Tensors, expert_counts
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.latent_attention import LatentAttention, LatentSpec
 from jaxoff.models.parts.rope import Rope, rope_settings
@@ -297,4 +293,69 @@ class Glm4MoeInGGUF(_GroupedExpertsInGGUF):
         return config | {
             "attention_bias": metadata.has_tensor("blk.0.attn_q.bias"),
             "use_qk_norm": metadata.has_tensor("blk.0.attn_q_norm.weight"),
+        }
+
+
+class _GroupedExpertsInMLX(MLXDescription):
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        config = architecture.text_config
+        sizes = ("moe_intermediate_size", "n_group", "topk_group", "routed_scaling_factor")
+        return {
+            **super().entries(architecture),
+            **expert_counts(architecture, "n_routed_experts"),
+            **{key: config[key] for key in sizes},
+            "first_k_dense_replace": config["first_k_dense_replace"] or 0,
+            "n_shared_experts": config.get("n_shared_experts") or 1,
+            "norm_topk_prob": bool(config.get("norm_topk_prob", True)),
+            "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
+        }
+
+    def as_computed(self, architecture: Architecture) -> ModelConfig:
+        config = super().as_computed(architecture)
+        if config["num_experts_per_tok"] == 1:
+            config["norm_topk_prob"] = False
+        return config | {"tie_word_embeddings": False}
+
+
+class DeepseekV3InMLX(_GroupedExpertsInMLX):
+    """mlx-lm splits `kv_b_proj` by head and transposes one half, which it would round again."""
+
+    model_types = ("deepseek_v3",)
+    ignored_keys = ("head_dim", "mlp_bias")
+    dense_layers = (".kv_b_proj",)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        spec = specs_of(architecture)[0]
+        return super().entries(architecture) | {
+            "q_lora_rank": spec.q_rank,
+            "kv_lora_rank": spec.kv_rank,
+            "qk_rope_head_dim": spec.head_dim,
+            "qk_nope_head_dim": spec.plain_dim,
+            "v_head_dim": spec.value_dim,
+        }
+
+    def rebuilt(self, architecture: Architecture, tensors: Tensors, take: TakeDense) -> Tensors:
+        spec = specs_of(architecture)[0]
+        rebuilt = {}
+        for block in architecture.chain.blocks:
+            attention = f"{block.prefix}.self_attn"
+            if f"{attention}.embed_q.weight" in tensors:
+                keys = take(f"{attention}.embed_q", spec.plain_dim).swapaxes(1, 2)
+                values = take(f"{attention}.unembed_out", spec.kv_rank)
+                by_head = np.concatenate([keys, values], axis=1)
+                rebuilt[f"{attention}.kv_b_proj.weight"] = by_head.reshape(-1, spec.kv_rank)
+        return rebuilt
+
+
+class Glm4MoeInMLX(_GroupedExpertsInMLX):
+    model_types = ("glm4_moe",)
+    ignored_keys = ("mlp_bias",)
+    scalings = ()
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        spec = specs_of(architecture)[0]
+        return super().entries(architecture) | {
+            "use_qk_norm": spec.qk_norm,
+            "partial_rotary_factor": spec.rope.settings["partial_rotary_factor"],
         }

@@ -7,16 +7,11 @@ from typing import Any, ClassVar
 
 from flax import nnx
 
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.gguf.description import (
-    WINDOW,
-    GGUFDescription,
-    ModelConfig,
-    check_one_rope,
-    spec_of,
-)
+from jaxoff.models.gguf.description import WINDOW, GGUFDescription, check_one_rope, spec_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.mlx.description import MLXDescription
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.post_norm import PostNormResidual
@@ -130,3 +125,23 @@ class Gemma2InGGUF(GemmaInGGUF):
             LOGIT_CAP: metadata.number(LOGIT_CAP, 30.0),
         }
         return config | self.read_score_scale(config, depth_of_27b=46)
+
+
+class Gemma2InMLX(MLXDescription):
+    model_types = ("gemma2",)
+    ignored_keys = ("attention_bias", "mlp_bias")
+    fixed_keys: ClassVar = {"sliding_window": None, "tie_word_embeddings": True}
+    activation = ("hidden_activation", "gelu_pytorch_tanh")
+    scalings = ()
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        return super().entries(architecture) | {
+            "query_pre_attn_scalar": architecture.text_config["query_pre_attn_scalar"],
+            "attn_logit_softcapping": specs_of(architecture)[0].score_cap,
+            "final_logit_softcapping": architecture.head.logit_cap,
+        }
+
+    def obstacle(self, architecture: Architecture) -> str | None:
+        if specs_of(architecture)[0].score_cap and architecture.head.logit_cap:
+            return None
+        return "mlx-lm always caps its scores and its logits"

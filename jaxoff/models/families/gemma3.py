@@ -6,14 +6,16 @@ import math
 from typing import Any, ClassVar
 
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.gemma2 import LOGIT_CAP, Gemma2, GemmaInGGUF
-from jaxoff.models.gguf.description import WINDOW, ModelConfig, specs_of
+from jaxoff.models.gguf.description import WINDOW
 from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import check_no_amplitude, plain_rope
 from jaxoff.models.gguf.siglip import Siglip
 from jaxoff.models.gguf.vision import TowerTensors, unchanged
+from jaxoff.models.mlx.description import FULL, SLIDING, MLXDescription, spec_of_kind
+from jaxoff.models.mlx.rope import older_keys
 from jaxoff.models.multimodal import LanguageModelFirst
 from jaxoff.models.parts.rope import Rope, config_by_layer_type, rope_from_config
 
@@ -161,3 +163,22 @@ class Gemma3Vision(Siglip):
             "mm.soft_emb_norm.weight": scale._replace(to_file=lambda values: values + 1),
             "mm.input_projection.weight": unchanged(kernel, self.width, self.architecture.width),
         }
+
+
+class Gemma3InMLX(MLXDescription):
+    model_types = ("gemma3_text",)
+    ignored_keys = ("attention_bias", "mlp_bias")
+    activation = ("hidden_activation", "gelu_pytorch_tanh")
+    kinds = (FULL,)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        return super().entries(architecture) | {
+            "query_pre_attn_scalar": architecture.text_config["query_pre_attn_scalar"],
+            "sliding_window": architecture.text_config["sliding_window"],
+            "sliding_window_pattern": self.layer_types(architecture).index(FULL) + 1,
+        }
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        local = spec_of_kind(self, architecture, SLIDING).rope.settings["rope_theta"]
+        full = spec_of_kind(self, architecture, FULL)
+        return older_keys(full.rope) | {"rope_local_base_freq": local}

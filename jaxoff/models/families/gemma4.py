@@ -10,17 +10,11 @@ import numpy as np
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.gemma2 import LOGIT_CAP
 from jaxoff.models.families.gemma3 import END_OF_TURN, GemmaWithTwoRopesInGGUF
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.gguf.description import (
-    PATTERN,
-    GGUFDescription,
-    ModelConfig,
-    has_experts,
-    specs_of,
-)
+from jaxoff.models.gguf.description import PATTERN, GGUFDescription, has_experts
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import SENTENCEPIECE, OllamaEngine
 from jaxoff.models.gguf.rope import DIVISORS, divisors_of
@@ -36,6 +30,8 @@ from jaxoff.models.gguf.vision import (
     unchanged,
 )
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import FULL, SLIDING, MLXDescription, given_entries, spec_of_kind
+from jaxoff.models.mlx.rope import as_computed, rope_parameters
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.gemma4_block import Gemma4Spec, Gemma4TextDecoderLayer
@@ -426,3 +422,39 @@ class Gemma4Vision(VisionTower):
             for bound in ("input_min", "input_max", "output_min", "output_max"):
                 tensors[f"{name}.{bound}"] = TowerTensor(f"{module}.{bound}", (), (1,))
         return tensors
+
+
+class Gemma4InMLX(MLXDescription):
+    model_types = ("gemma4_text",)
+    ignored_keys = ("attention_bias", "mlp_bias")
+    activation = ("hidden_activation", "gelu_pytorch_tanh")
+    experts_module = "experts.switch_glu"
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        sliding = spec_of_kind(self, architecture, SLIDING)
+        full = spec_of_kind(self, architecture, FULL)
+        entries = super().entries(architecture) | self.window_entries(architecture)
+        entries |= {
+            "head_dim": sliding.head_dim,
+            "num_key_value_heads": sliding.kv_heads,
+            "global_head_dim": full.head_dim,
+            "num_global_key_value_heads": full.kv_heads,
+            "attention_k_eq_v": full.keys_are_values,
+            "num_kv_shared_layers": sum(bool(spec.reuses) for spec in specs_of(architecture)),
+            "hidden_size_per_layer_input": full.per_layer_width,
+            "vocab_size_per_layer_input": full.per_layer_vocab_size,
+            "final_logit_softcapping": architecture.head.logit_cap,
+        }
+        switches = dict.fromkeys(("use_double_wide_mlp", "enable_moe_block"), False)
+        experts = dict.fromkeys(("num_experts", "top_k_experts", "moe_intermediate_size"))
+        return entries | given_entries(architecture, switches | experts)
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        ropes = {kind: spec_of_kind(self, architecture, kind).rope for kind in (SLIDING, FULL)}
+        return {"rope_parameters": {kind: rope_parameters(rope) for kind, rope in ropes.items()}}
+
+    def as_computed(self, architecture: Architecture) -> ModelConfig:
+        config = super().as_computed(architecture)
+        ropes = config["rope_parameters"].items()
+        computed = {kind: as_computed(rope, self.scalings) for kind, rope in ropes}
+        return config | {"rope_parameters": computed}

@@ -12,15 +12,12 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import TOKEN_CLASSIFIER
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.family import Family
-from jaxoff.models.gguf.description import (
-    GGUFDescription,
-    ModelConfig,
-    spec_of,
-)
+from jaxoff.models.gguf.description import GGUFDescription, spec_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import MLXDescription
 from jaxoff.models.names import Leaves
 from jaxoff.models.parts.attention import Attention, split_heads
 from jaxoff.models.parts.layers import (
@@ -226,4 +223,22 @@ class GPT2InGGUF(GGUFDescription):
             "n_inner": self.read_mlp_width(metadata),
             "n_head": self.uniform_size(metadata, "attention.head_count"),
             "layer_norm_epsilon": metadata.number("attention.layer_norm_epsilon"),
+        }
+
+
+class GPT2InMLX(MLXDescription):
+    model_types = ("gpt2",)
+    activation = ("activation_function", "gelu_new")
+    prefixes = (("transformer.", "model."),)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        spec = specs_of(architecture)[0]
+        return {
+            "vocab_size": spec.vocab_size,
+            "n_embd": spec.width,
+            "n_head": spec.width // spec.head_dim,
+            "n_layer": len(architecture.chain.blocks),
+            "n_positions": spec.positions,
+            "n_ctx": spec.positions,
+            "layer_norm_epsilon": spec.epsilon,
         }

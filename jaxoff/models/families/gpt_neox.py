@@ -12,10 +12,11 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import TOKEN_CLASSIFIER
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.gguf.description import Change, GGUFDescription, ModelConfig, Swap, spec_of
+from jaxoff.models.gguf.description import Change, GGUFDescription, Swap, spec_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
+from jaxoff.models.mlx.description import MLXDescription
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import (
@@ -194,3 +195,30 @@ class GPTNeoXInGGUF(GGUFDescription):
         config = super().read_config(metadata)
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         return config | {"use_parallel_residual": metadata.flag("use_parallel_residual")}
+
+
+class GPTNeoXInMLX(MLXDescription):
+    model_types = ("gpt_neox",)
+    ignored_keys = ("head_dim", "rms_norm_eps", "attention_bias", "mlp_bias")
+    fixed_keys: ClassVar = {"tie_word_embeddings": False}
+    activation = ("hidden_act", "gelu_pytorch_tanh")
+    prefixes = (
+        ("gpt_neox.layers.", "model.h."),
+        ("embed_out.", "model.embed_out."),
+        ("gpt_neox.", "model."),
+    )
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        spec = specs_of(architecture)[0]
+        own = {"layer_norm_eps": spec.epsilon, "use_parallel_residual": spec.parallel}
+        return super().entries(architecture) | own
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        settings = specs_of(architecture)[0].rope.settings
+        return {
+            "rotary_emb_base": settings["rope_theta"],
+            "rotary_pct": settings["partial_rotary_factor"],
+        }
+
+    def as_computed(self, architecture: Architecture) -> ModelConfig:
+        return super().as_computed(architecture) | {"intermediate_size": 4 * architecture.width}

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.core.compute import Compute
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
 from jaxoff.models.gguf.description import (
     Change,
     GGUFDescription,
-    ModelConfig,
     Swap,
     check_one_rope,
     read_experts,
@@ -24,6 +23,7 @@ from jaxoff.models.gguf.description import (
 from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import FULL, SLIDING, MLXDescription, expert_counts
 from jaxoff.models.parts.attention import Attention
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.experts import ExpertsSpec
@@ -142,3 +142,20 @@ class GptOssInGGUF(GGUFDescription):
             # The family was trained so, though llama.cpp runs it otherwise, as `caveats` says.
             config["rope_parameters"]["truncate"] = False
         return config | {"intermediate_size": metadata.size("expert_feed_forward_length")}
+
+
+class GptOssInMLX(MLXDescription):
+    model_types = ("gpt_oss",)
+    ignored_keys = ("attention_bias", "mlp_bias")
+    fixed_keys: ClassVar = {"tie_word_embeddings": False}
+    scalings = ("linear", "llama3", "yarn")
+    kinds = (SLIDING, FULL)
+    experts_module = "mlp.experts"
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        entries = super().entries(architecture) | self.window_entries(architecture)
+        return entries | expert_counts(architecture, "num_local_experts")
+
+    def as_computed(self, architecture: Architecture) -> ModelConfig:
+        """Without any settings for RoPE, transformers would take YaRN."""
+        return super().as_computed(architecture) | {"rope_parameters": {"rope_type": "default"}}

@@ -5,11 +5,10 @@ perhaps experts.
 from typing import Any, ClassVar
 
 from jaxoff.core.model_classes import BARE
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families.llama import Llama
 from jaxoff.models.gguf.description import (
     GGUFDescription,
-    ModelConfig,
     has_experts,
     read_biases,
     read_experts,
@@ -17,6 +16,7 @@ from jaxoff.models.gguf.description import (
 )
 from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.rope import ALL_SCALINGS
+from jaxoff.models.mlx.description import MLXDescription, expert_counts, given_entries
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
@@ -97,3 +97,21 @@ class GraniteInGGUF(GGUFDescription):
 class GraniteMoeInGGUF(GraniteInGGUF):
     name = "granitemoe"
     model_types = ("granitemoe",)
+
+
+class GraniteInMLX(MLXDescription):
+    model_types = ("granite",)
+    ignored_keys: ClassVar[tuple[str, ...]] = ("head_dim",)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        multipliers = (f"{part}_multiplier" for part in ("embedding", "attention", "residual"))
+        factors = dict.fromkeys((*multipliers, "logits_scaling"), 1.0)
+        return super().entries(architecture) | given_entries(architecture, factors)
+
+
+class GraniteMoeInMLX(GraniteInMLX):
+    model_types = ("granitemoe",)
+    experts_module = "block_sparse_moe.switch_mlp"
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        return super().entries(architecture) | expert_counts(architecture, "num_local_experts")

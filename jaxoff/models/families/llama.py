@@ -8,18 +8,14 @@ from typing import Any, ClassVar
 from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.family import Family
-from jaxoff.models.gguf.description import (
-    GGUFDescription,
-    ModelConfig,
-    read_biases,
-    spec_of,
-)
+from jaxoff.models.gguf.description import GGUFDescription, read_biases, spec_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
 from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.gguf.rope import ALL_SCALINGS
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import MLXDescription
 from jaxoff.models.parts.decoder import DecoderSpec, FinalNorm, RotaryAttention, TokenEmbedding
 from jaxoff.models.parts.mlp import MLP
 from jaxoff.models.parts.rope import Rope, rope_from_config
@@ -251,3 +247,22 @@ class Qwen3InGGUF(GGUFDescription):
     model_types = ("qwen3",)
     ollama_engine = OllamaEngine("qwen2")
     ollama_poolings = ("LAST", "MEAN", "CLS")
+
+
+class LlamaInMLX(MLXDescription):
+    model_types = ("llama",)
+
+
+class MistralInMLX(MLXDescription):
+    model_types = ("mistral",)
+    fixed_keys: ClassVar = {"sliding_window": None}
+
+
+class Qwen2InMLX(MLXDescription):
+    model_types = ("qwen2",)
+    ignored_keys = ("head_dim", "attention_bias", "mlp_bias")
+
+
+class Qwen3InMLX(MLXDescription):
+    model_types = ("qwen3",)
+    ignored_keys = ("attention_bias", "mlp_bias")

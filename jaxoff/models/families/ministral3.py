@@ -8,15 +8,17 @@ import jax.numpy as jnp
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import LlamaDecoderLayer, Mistral
-from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, spec_of
+from jaxoff.models.gguf.description import GGUFDescription, spec_of
 from jaxoff.models.gguf.metadata import Entries, Metadata
 from jaxoff.models.gguf.ollama import OllamaEngine, has_gain
-from jaxoff.models.gguf.rope import ALL_SCALINGS, ORIGINAL, yarn_gain
+from jaxoff.models.gguf.rope import ALL_SCALINGS, ORIGINAL
+from jaxoff.models.mlx.description import MLXDescription
+from jaxoff.models.mlx.rope import ORIGINAL_LENGTH, rope_parameters
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.layers import Cache, Flow
-from jaxoff.models.parts.rope import rope_settings
+from jaxoff.models.parts.rope import rope_settings, yarn_gain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,3 +97,12 @@ class Ministral3InGGUF(GGUFDescription):
         rope["original_max_position_embeddings"] = original or config["max_position_embeddings"]
         rope["llama_4_scaling_beta"] = metadata.number("attention.temperature_scale", 0.0)
         return config | {"sliding_window": None}
+
+
+class Ministral3InMLX(MLXDescription):
+    model_types = ("ministral3",)
+    ignored_keys = ("attention_bias", "mlp_bias")
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        spec = specs_of(architecture)[0]
+        return {"rope_parameters": rope_parameters(spec.rope) | {ORIGINAL_LENGTH: spec.period}}

@@ -2,9 +2,11 @@
 
 from typing import Any, ClassVar
 
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families.llama import LlamaInGGUF, Mistral
-from jaxoff.models.gguf.description import ModelConfig, has_experts, read_experts
+from jaxoff.models.gguf.description import has_experts, read_experts
 from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.mlx.description import MLXDescription, expert_counts
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
@@ -50,3 +52,13 @@ class MixtralInGGUF(LlamaInGGUF):
 
     def read_options(self, metadata: Metadata) -> ModelConfig:
         return read_experts(metadata, "num_local_experts")
+
+
+class MixtralInMLX(MLXDescription):
+    model_types = ("mixtral",)
+    ignored_keys = ("head_dim", "attention_bias", "mlp_bias")
+    scalings = ()
+    experts_module = "block_sparse_moe.switch_mlp"
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        return super().entries(architecture) | expert_counts(architecture, "num_local_experts")

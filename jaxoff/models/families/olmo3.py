@@ -10,10 +10,13 @@ from flax import nnx
 
 from jaxoff.core.compute import Compute
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
+from jaxoff.models.gguf.description import GGUFDescription
 from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.gguf.rope import plain_rope
+from jaxoff.models.mlx.description import FULL, SLIDING, MLXDescription, spec_of_kind
+from jaxoff.models.mlx.rope import older_keys
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
 from jaxoff.models.parts.layers import Cache, Flow
 from jaxoff.models.parts.mlp import MLP
@@ -97,3 +100,20 @@ class Olmo3InGGUF(GGUFDescription):
         full = config["rope_parameters"]
         sliding = plain_rope(full["rope_theta"])
         return config | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+class Olmo3InMLX(MLXDescription):
+    model_types = ("olmo3",)
+    ignored_keys = ("mlp_bias",)
+    kinds = (SLIDING, FULL)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        return super().entries(architecture) | self.window_entries(architecture)
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        return older_keys(spec_of_kind(self, architecture, FULL).rope)
+
+    def as_computed(self, architecture: Architecture) -> ModelConfig:
+        """Unlike transformers, mlx-lm gives the blocks with a window the same base."""
+        config = super().as_computed(architecture)
+        return config | {"rope_parameters": {SLIDING: {"rope_theta": config["rope_theta"]}}}

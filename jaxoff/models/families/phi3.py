@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxoff.core.compute import Compute
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
-from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
+from jaxoff.models.gguf.description import GGUFDescription
 from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.gguf.rope import LONG, SHORT
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import MLXDescription
+from jaxoff.models.mlx.rope import ORIGINAL_LENGTH
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec
 from jaxoff.models.parts.layers import Cache, Flow, Linear
@@ -96,3 +99,16 @@ class Phi3InGGUF(GGUFDescription):
         config = super().read_config(metadata)
         key = "original_max_position_embeddings"
         return config | {key: config["rope_parameters"].get(key, config["max_position_embeddings"])}
+
+
+class Phi3InMLX(MLXDescription):
+    model_types = ("phi3",)
+    ignored_keys = ("head_dim", "attention_bias", "mlp_bias")
+    scalings = ("longrope",)
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        settings = specs_of(architecture)[0].rope.settings
+        return super().rope_entries(architecture) | {
+            "partial_rotary_factor": settings["partial_rotary_factor"],
+            ORIGINAL_LENGTH: settings["original"],
+        }

@@ -15,17 +15,15 @@ from flax import nnx
 from jaxoff.core.compute import Compute
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, SEQUENCE_CLASSIFIER
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import Llama, LlamaDecoderLayer
 from jaxoff.models.gguf.description import (
     Change,
     GGUFDescription,
-    ModelConfig,
     Predictor,
     Swap,
     period_of,
     read_experts,
-    specs_of,
 )
 from jaxoff.models.gguf.metadata import MAX_HEAD_DIM, Entries, Metadata, UnsupportedError
 from jaxoff.models.gguf.ollama import OllamaEngine
@@ -40,6 +38,8 @@ from jaxoff.models.gguf.vision import (
     require,
     unchanged,
 )
+from jaxoff.models.mlx.description import FULL, Conversion, MLXDescription, expert_counts
+from jaxoff.models.mlx.rope import rope_parameters
 from jaxoff.models.multimodal import Multimodal
 from jaxoff.models.parts.attention import split_heads
 from jaxoff.models.parts.decoder import DecoderSpec, RotaryAttention
@@ -373,3 +373,59 @@ class Qwen3_5Vision(VisionTower):
                 f"mrope_section is {sections}; expected time, height and width to take turns "
                 "through all the channels"
             )
+
+
+class Qwen3_5InMLX(MLXDescription):
+    """mlx-lm has only the multimodal class, of which it runs the language model."""
+
+    model_types = ("qwen3_5_text",)
+    ignored_keys = ("mlp_bias",)
+    kinds = (FULL,)
+    prefixes = (("", "language_model."),)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        entries = super().entries(architecture)
+        entries["full_attention_interval"] = self.layer_types(architecture).index(FULL) + 1
+        if delta := _delta_of(architecture):
+            entries |= {
+                "linear_num_key_heads": delta.key_heads,
+                "linear_num_value_heads": delta.value_heads,
+                "linear_key_head_dim": delta.key_dim,
+                "linear_value_head_dim": delta.value_dim,
+                "linear_conv_kernel_dim": delta.taps,
+            }
+        return entries
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        return {"rope_parameters": rope_parameters(specs_of(architecture)[0].rope)}
+
+    def layer_types(self, architecture: Architecture) -> list[str]:
+        return ["linear_attention" if spec.delta else FULL for spec in specs_of(architecture)]
+
+    def stored_config(self, text_config: ModelConfig) -> ModelConfig:
+        outer_type = text_config["model_type"].removesuffix("_text")
+        shared = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
+        outer = {key: text_config[key] for key in shared if key in text_config}
+        return {"model_type": outer_type, **outer, "text_config": text_config}
+
+    def change(self, name: str) -> Conversion | None:
+        if name.endswith(".conv1d.weight"):
+            return Conversion(lambda taps: taps.swapaxes(1, 2), lambda taps: taps.swapaxes(1, 2))
+        if name.endswith("norm.weight") and ".linear_attn." not in name:
+            # mlx-lm stores the whole gain.
+            return Conversion(lambda scale: scale + 1, lambda gain: gain.astype(np.float32) - 1)
+        return None
+
+
+class Qwen3_5MoeInMLX(Qwen3_5InMLX):
+    model_types = ("qwen3_5_moe_text",)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        experts = specs_of(architecture)[0].experts
+        return {
+            **super().entries(architecture),
+            **expert_counts(architecture, "num_experts"),
+            "moe_intermediate_size": experts.mlp_width,
+            "shared_expert_intermediate_size": experts.shared_width,
+            "norm_topk_prob": True,
+        }

@@ -2,11 +2,13 @@
 
 from typing import Any, ClassVar
 
+from jaxoff.models.architecture import Architecture, ModelConfig
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.gguf.description import GGUFDescription, ModelConfig, read_experts
+from jaxoff.models.gguf.description import GGUFDescription, read_experts
 from jaxoff.models.gguf.metadata import Metadata
 from jaxoff.models.gguf.ollama import OllamaEngine
 from jaxoff.models.loaders import Loaders
+from jaxoff.models.mlx.description import MLXDescription, expert_counts, given_entries
 from jaxoff.models.parts.experts import ExpertsSpec, Gating
 from jaxoff.models.parts.routing import Routing
 
@@ -53,4 +55,20 @@ class Qwen3MoeInGGUF(GGUFDescription):
         return config | {
             "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
             "norm_topk_prob": True,
+        }
+
+
+class Qwen3MoeInMLX(MLXDescription):
+    model_types = ("qwen3_moe",)
+    ignored_keys = ("attention_bias", "mlp_bias")
+    scalings = ()
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        config = architecture.text_config
+        options = {"decoder_sparse_step": 1, "moe_intermediate_size": 768, "norm_topk_prob": False}
+        return {
+            **super().entries(architecture),
+            **given_entries(architecture, options),
+            **expert_counts(architecture, "num_experts"),
+            "mlp_only_layers": config.get("mlp_only_layers") or [],
         }

@@ -2,9 +2,12 @@
 
 from typing import Any, ClassVar
 
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.families.llama import Llama
-from jaxoff.models.gguf.description import GGUFDescription, ModelConfig
+from jaxoff.models.gguf.description import GGUFDescription
 from jaxoff.models.gguf.metadata import Metadata
+from jaxoff.models.mlx.description import FULL, MLXDescription
+from jaxoff.models.mlx.rope import older_keys
 from jaxoff.models.parts.rope import Rope
 
 
@@ -37,3 +40,18 @@ class SmolLM3InGGUF(GGUFDescription):
 
     def read_config(self, metadata: Metadata) -> ModelConfig:
         return super().read_config(metadata) | {"no_rope_layer_interval": 4}
+
+
+class SmolLM3InMLX(MLXDescription):
+    model_types = ("smollm3",)
+    kinds = (FULL,)
+
+    def entries(self, architecture: Architecture) -> ModelConfig:
+        has_rope = [int(bool(spec.rope.frequencies)) for spec in specs_of(architecture)]
+        entries = super().entries(architecture) | self.window_entries(architecture)
+        return entries | {"no_rope_layers": has_rope}
+
+    def rope_entries(self, architecture: Architecture) -> ModelConfig:
+        # The last stage has the model's RoPE, which any block may be without.
+        spec: Any = architecture.chain.stages[-1].blueprint.spec
+        return older_keys(spec.rope)

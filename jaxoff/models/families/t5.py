@@ -15,9 +15,9 @@ from flax import nnx
 
 from jaxoff.core.errors import JaxoffError
 from jaxoff.core.model_classes import BARE, ENCODER
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.family import Family
-from jaxoff.models.gguf.description import Change, GGUFDescription, ModelConfig, spec_of, specs_of
+from jaxoff.models.gguf.description import Change, GGUFDescription, spec_of
 from jaxoff.models.gguf.metadata import MAX_BLOCKS, Entries, Metadata
 from jaxoff.models.loaders import Loaders
 from jaxoff.models.parts.attention import Attention, split_heads

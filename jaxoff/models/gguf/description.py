@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.gguf.metadata import (
     MAX_HEAD_DIM,
     Entries,
@@ -20,7 +20,6 @@ from jaxoff.models.gguf.rope import rope_entries, rope_parameters, rope_vectors
 from jaxoff.models.names import is_scale_name
 from jaxoff.models.parts.rope import Rope
 
-ModelConfig = dict[str, Any]  # The entries of a config.json.
 HEAD_TENSOR = "output.weight"
 WINDOW = "attention.sliding_window"
 PATTERN = "attention.sliding_window_pattern"
@@ -307,10 +306,6 @@ class GGUFDescription:
         if set(others) - {first}:
             raise UnsupportedError(f"its blocks differ in {key}")
         return first
-
-
-def specs_of(architecture: Architecture) -> list[Any]:
-    return [stage.blueprint.spec for stage in architecture.chain.blocks]
 
 
 def spec_of(architecture: Architecture) -> Any:

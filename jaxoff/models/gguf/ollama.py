@@ -6,8 +6,8 @@ These are facts of Ollama 0.24. For the other families it has a copy of an older
 import math
 from dataclasses import dataclass
 
-from jaxoff.models.gguf.rope import rope_vectors, scaling_factor, yarn_gain
-from jaxoff.models.parts.rope import Rope
+from jaxoff.models.gguf.rope import rope_vectors, scaling_factor
+from jaxoff.models.parts.rope import Rope, yarn_gain
 
 SENTENCEPIECE = "sentencepiece"  # It is that kind of tokenizer, with no space put before a text.
 

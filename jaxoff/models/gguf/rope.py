@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxoff.models.gguf.metadata import Entries, Metadata, UnsupportedError
-from jaxoff.models.parts.rope import Rope, rope_from_config
+from jaxoff.models.parts.rope import Rope, rope_from_config, yarn_gain
 
 DIVISORS = "rope_freqs.weight"
 SHORT = "rope_factors_short.weight"
@@ -65,10 +65,6 @@ def rope_vectors(rope: Rope) -> dict[str, np.ndarray]:
 def divisors_of(rope: Rope, frequencies: tuple[float, ...]) -> np.ndarray:
     plain = float(rope.settings["rope_theta"]) ** -(np.arange(len(frequencies)) / len(frequencies))
     return (plain / np.maximum(frequencies, plain / _STILL)).astype(np.float32)
-
-
-def yarn_gain(factor: float, weight: float = 1) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def rope_parameters(metadata: Metadata, head_dim: int) -> dict[str, Any]:

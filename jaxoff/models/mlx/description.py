@@ -5,11 +5,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxoff.models.architecture import Architecture
+from jaxoff.models.architecture import Architecture, ModelConfig, specs_of
 from jaxoff.models.mlx.rope import ALL_SCALINGS, as_computed, older_keys
 from jaxoff.models.parts.layers import activation
 
-ModelConfig = dict[str, Any]  # The entries of a config.json.
 Tensors = dict[str, Any]
 # From a module's name and its number of inputs to its weights, which it takes out of the tensors.
 TakeDense = Callable[[str, int], np.ndarray]
@@ -17,7 +16,7 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 
 
-class Change(NamedTuple):
+class Conversion(NamedTuple):
     """How a small dense tensor differs from PyTorch's."""
 
     to_file: Callable[[np.ndarray], np.ndarray]
@@ -78,7 +77,7 @@ class MLXDescription:
 
     def as_computed(self, architecture: Architecture) -> ModelConfig:
         """The config with which transformers computes what mlx-lm does."""
-        config = {"model_type": architecture.model_type} | self.entries(architecture)
+        config = self.entries(architecture) | {"model_type": architecture.model_type}
         if config.get("rope_scaling"):
             config["rope_scaling"] = as_computed(config["rope_scaling"], self.scalings)
         if "type" in config.get("rope_parameters", ()):
@@ -107,7 +106,7 @@ class MLXDescription:
         """The whole config.json around the language model's."""
         return text_config
 
-    def change(self, name: str) -> Change | None:
+    def change(self, name: str) -> Conversion | None:
         """`name` is a tensor's in PyTorch."""
         return None
 
@@ -116,17 +115,13 @@ class MLXDescription:
         return {}
 
 
-def specs_of(architecture: Architecture) -> list[Any]:
-    return [stage.blueprint.spec for stage in architecture.chain.blocks]
-
-
 def spec_of_kind(description: MLXDescription, architecture: Architecture, kind: str) -> Any:
     """That of the first block of this type, or of the first block if there is none."""
     kinds = description.layer_types(architecture)
     return specs_of(architecture)[kinds.index(kind) if kind in kinds else 0]
 
 
-def given(architecture: Architecture, defaults: Mapping[str, Any]) -> ModelConfig:
+def given_entries(architecture: Architecture, defaults: Mapping[str, Any]) -> ModelConfig:
     """These keys of the language model's config, with transformers' defaults for them."""
     return {key: architecture.text_config.get(key, value) for key, value in defaults.items()}
 

@@ -7,7 +7,7 @@ from typing import Any
 from jaxoff.models.parts.rope import Rope, yarn_gain
 
 ALL_SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
-ORIGINAL = "original_max_position_embeddings"
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 _OUR_OWN_SETTINGS = ("kind", "original", "max_positions")
 
 
@@ -18,7 +18,7 @@ def rope_parameters(rope: Rope) -> dict[str, Any]:
     entry = {key: value for key, value in settings.items() if key not in _OUR_OWN_SETTINGS}
     entry |= {"rope_type": kind, "type": kind, "rope_theta": float(settings["rope_theta"])}
     if kind in ("llama3", "yarn", "longrope"):
-        entry[ORIGINAL] = settings["original"]
+        entry[ORIGINAL_LENGTH] = settings["original"]
     if kind == "yarn":
         entry.setdefault("factor", settings["max_positions"] / settings["original"])
         entry |= _amplitude_as_mscale(rope.amplitude, entry)

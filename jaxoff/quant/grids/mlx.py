@@ -1,7 +1,5 @@
 """The grids that only MLX has. Its format fits them where a `Config` asks for int or nvfp4."""
 
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 
@@ -49,7 +47,6 @@ class OneLevelNVFP4(E2M1Grid):
 
     kind = "mlx_nvfp4"
     standard_fields = NVFP4.standard_fields
-    input_bits = None
     ratios = NVFP4.ratios
     neighbours = (0, -1, 1)
     has_coarse_scales = True
@@ -67,7 +64,7 @@ class MXFP8(E4M3Grid):
 
     kind = "mlx_mxfp8"
     standard_fields = (8, 32, True, "float8_e8m0fnu")
-    ratios: ClassVar = (1,)
+    ratios = (1,)
     has_coarse_scales = True
 
     def storable_scale(self, scale: jax.Array) -> jax.Array:
