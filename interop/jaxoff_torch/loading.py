@@ -42,6 +42,8 @@ def load(
             f"{folder} holds an adapter. Merge it first, with `jaxoff export` or `jaxoff quantize`."
         )
     settings = read_json(folder / "config.json")
+    if "quantization" in settings:
+        raise JaxoffError(f"{folder} is a folder for MLX. Open it with jaxoff.load or mlx_lm.load.")
     quantization = settings.pop("quantization_config", None) or {}
     try:
         config = transformers.AutoConfig.for_model(**settings)
