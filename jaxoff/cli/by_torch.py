@@ -31,7 +31,7 @@ def torch_engine(cfg: Config, *sources: ModelSource) -> Any:
 def check_one_size(sizes: Sizes) -> None:
     if sizes.are_several:
         raise JaxoffError(
-            "A ladder of GGUF files needs a built-in family, and this model is run by its own "
+            "A ladder needs a built-in family, and this model is run by its own "
             "PyTorch code. Give one size, by --bits."
         )
 

@@ -56,8 +56,9 @@ def export(
     Of several processes all call it, and the first one writes.
 
     Args:
-        format: "dense", "compressed-tensors", "bitsandbytes", "gptq", "gguf", "flax", or "auto":
-            GGUF for llama.cpp's recipes and grids, and else the smallest that transformers loads.
+        format: "dense", "compressed-tensors", "bitsandbytes", "gptq", "gguf", "mlx", "flax", or
+            "auto": GGUF or MLX for their own recipes and grids, and else the smallest that
+            transformers loads.
         overwrite: replace a model that is already in the folder. Other files stay.
         shard_bytes: the most for a file of safetensors.
         split_size: the most for a GGUF file in a folder, such as "4GB". By default, 50 GB.

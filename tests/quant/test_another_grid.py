@@ -189,5 +189,5 @@ def test_a_built_in_grid_cannot_be_replaced():
 
 def test_the_names_that_are_read_without_jax_are_those_of_the_classes():
     assert sorted(GRID_NAMES) == sorted(
-        name for name, kind in GRIDS.items() if issubclass(kind, Grid)
+        name for name, kind in GRIDS.items() if issubclass(kind, Grid) and "mlx_" not in name
     )

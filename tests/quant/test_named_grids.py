@@ -23,6 +23,7 @@ from jaxoff.quant import small_floats
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import Latent
 from jaxoff.quant.grids.codebook import CodebookGrid
+from jaxoff.quant.grids.mlx import Affine
 from jaxoff.quant.qarray import QArray, round_to_nearest
 from tests.tiny import case
 
@@ -37,6 +38,8 @@ WEIGHT = np.hstack([0.05 * RNG.standard_t(8, (ROWS, ORDINARY)), ODD]).astype(np.
 X = RNG.normal(size=ROWS).astype(np.float32)
 NAMED = {name: GRIDS[name].standard() for name in GRID_NAMES[1:]}
 NAMED["fp8 in blocks"] = replace(NAMED["fp8"], group_size=128)
+NAMED["mlx_nvfp4"] = GRIDS["mlx_nvfp4"].standard()
+NAMED |= {f"affine {bits}": Affine(bits, 64, False, "bfloat16") for bits in (2, 8)}
 every_grid = pytest.mark.parametrize("grid", NAMED.values(), ids=NAMED)
 
 
