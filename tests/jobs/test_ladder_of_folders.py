@@ -1,6 +1,8 @@
 """A ladder for MLX, whose sizes are subfolders."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from jaxoff import Config, JaxoffError, JaxoffWarning
 from tests.formats.mlx_runtime import assert_mlx_agrees
 from tests.tiny import SQUARE, TOKENS, assert_same_leaves, save_tiny
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROUNDING = Config(format="mlx", method="rtn")
 
 
@@ -88,3 +91,13 @@ def test_what_cannot_be_made_is_refused_before_the_work(source, tmp_path, cfg, s
     with pytest.raises(JaxoffError, match=words):
         jaxoff.quantize_ladder(source, tmp_path / "out", cfg, **sizes)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_stored_ladder_opens_and_takes_another_size(tmp_path):
+    folder = shutil.copytree(FIXTURES / "mlx-ladder-v1", tmp_path / "ladder")
+    before = files_in(folder / "source-4bit")
+    assert_mlx_agrees(jaxoff.load(folder / "source-4bit"), folder / "source-4bit")
+    source = jaxoff.load(FIXTURES / "ladder-v1" / "source.gguf")
+    ladder = jaxoff.quantize_ladder(source, folder, ROUNDING, bits=[8])
+    assert [size.tag for size in ladder.sizes] == ["4bit", "8bit"]
+    assert files_in(folder / "source-4bit") == before

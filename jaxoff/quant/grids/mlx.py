@@ -15,6 +15,8 @@ from jaxoff.quant.small_floats import power_of_two_below
 # By width, the share of a group's range that a search clips at most.
 _MOST_CLIPPED = {2: 0.6, 3: 0.4, 4: 0.25, 5: 0.15, 6: 0.08, 7: 0.04, 8: 0.02}
 _TRIED_SPANS = 10
+_LEAST_FINE_BITS = 6
+_BFLOAT16_STEP = 2.0**-8
 _SUBNORMAL_STEP = 2.0**-9  # of E4M3
 
 
@@ -32,6 +34,13 @@ class Affine(PointGrid):
     def ratios(self) -> tuple[float, ...]:  # type: ignore[override]
         step = _MOST_CLIPPED[self.bits] / (_TRIED_SPANS - 1)
         return tuple(1 - step * index for index in range(_TRIED_SPANS))
+
+    @property
+    def neighbours(self) -> tuple[float, ...]:  # type: ignore[override]
+        """On a fine grid, rounding a scale to bfloat16 moves the last point by much of a step."""
+        if self.bits < _LEAST_FINE_BITS:
+            return ()
+        return tuple(1 + step * _BFLOAT16_STEP for step in (0, -1, 1, -2, 2, -3, 3))
 
     def search_roughly(self, weight: jax.Array, importance: jax.Array) -> Groups:
         if self.bits > 4:
