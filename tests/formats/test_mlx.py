@@ -32,8 +32,10 @@ from tests.tiny import (
     relative_error,
     rounded,
     save_tiny,
+    stock,
     tiny_config,
     tiny_model,
+    torch_logits,
 )
 
 _IN_CI = ("llama", "qwen3_5_moe_text", "gpt_oss")
@@ -75,6 +77,9 @@ def test_mlx_lm_computes_each_family_and_jaxoff_reads_it_back(family, tmp_path):
     assert grids_of(loaded) == grids_of(params)
     assert relative_error(jaxoff.apply(loaded, IDS), logits) < 1e-5
     assert_mlx_agrees(params, jaxoff.export(loaded, tmp_path / "again"))
+    # The keys that are spelled out for mlx-lm mean the same to transformers.
+    dense = stock(jaxoff.export(loaded, tmp_path / "dense", "dense"))
+    assert relative_error(torch_logits(dense, input_ids=IDS), logits) < 1e-4
 
 
 @pytest.mark.parametrize("kind", [case(x, in_ci=x == "mistral3") for x in TOWERS])
