@@ -11,10 +11,9 @@ from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.formats.menus import AUTO_GROUP_SIZES
 from jaxoff.formats.registry import choose_format, holding_format
 from jaxoff.models.chain import StageChain
-from jaxoff.models.names import layer_of
 from jaxoff.models.params import Params, checked_leaves, grids_of, model_dtype
 from jaxoff.models.sizes import input_count
-from jaxoff.planning.wishes import Wish, family_wishes, with_usual_tables
+from jaxoff.planning.wishes import Wish, family_wishes, open_tables, with_usual_tables
 from jaxoff.quant.grids import GRIDS
 from jaxoff.quant.grids.base import INPUT_SCALE, Grid
 from jaxoff.quant.grids.integer import IntGrid, PositiveIntGrid
@@ -58,7 +57,7 @@ def draft_grids(params: Params, cfg: Config) -> Draft:
     ruled = {layer: wish for layer, wish in wishes.items() if wish.is_ruled}
     found = mix | _wished_grids(params, ruled, intended, cfg)
     kept = [layer for layer in architecture.chain.layers if layer in wishes]
-    kept += map(layer_of, architecture.chain.tables)
+    kept += open_tables(architecture.chain, cfg)
     grids = {layer: grid for layer in kept if (grid := found[layer])}
     holding_format(cfg.format, params, grids)
     return Draft(grids, set(ruled), True, intended)

@@ -93,9 +93,13 @@ def with_usual_tables(
     least = cfg.average_bits or _default_wish(cfg).bits or GRIDS[cfg.grid].standard().bits
     bits = min(width for width in widths if width >= least)
     usual = replace(_table_wish(cfg, None), bits=bits, is_ruled=False, is_pinned=False)
-    ruled = {name for name, _ in cfg.rules}
-    tables = [layer_of(table) for table in chain.tables if table not in ruled]
-    return {**wishes, **{table: wishes.get(table, usual) for table in tables}}
+    return {**wishes, **{table: wishes.get(table, usual) for table in open_tables(chain, cfg)}}
+
+
+def open_tables(chain: StageChain, cfg: Config) -> list[str]:
+    """Those that no rule keeps dense, by their names among the layers."""
+    first_actions = dict(reversed(cfg.rules))
+    return [layer_of(table) for table in chain.tables if first_actions.get(table) != SKIP]
 
 
 def apply_rules(

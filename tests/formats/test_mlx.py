@@ -28,6 +28,7 @@ from tests.tiny import (
     SQUARE,
     TOKENS,
     case,
+    edit_json,
     quantized,
     relative_error,
     rounded,
@@ -177,6 +178,14 @@ def test_layers_and_tables_that_a_rule_skips_stay_dense(family, skipped, tmp_pat
     assert_mlx_agrees(params, folder)
     assert_mlx_agrees(jaxoff.load(folder), folder)
     assert not any(word in x for x in modes_in(folder) for word in ("embed", "wte", "c_attn"))
+
+
+def test_keys_that_mean_nothing_to_the_family_do_not_reach_mlx_lm(tmp_path):
+    source = save_tiny(tmp_path / "source", "llama")
+    windows = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+    edit_json(source / "config.json", rope_traditional=True, **windows)
+    params = for_mlx(jaxoff.load(source), bits=4)
+    assert_mlx_agrees(params, jaxoff.export(params, tmp_path / "out"))
 
 
 def test_a_layer_that_no_group_fits_stays_dense(tmp_path):

@@ -275,3 +275,11 @@ def test_experts_are_solved_on_a_recipes_types_and_llama_cpp_runs_them(tmp_path,
     assert len(experts) == 3 and all(found.startswith(kind) for found in experts)
     ids, logits = llama_cpp.tokens_and_last_logits(path, "The capital of France")
     assert relative_error(logits, jaxoff.apply(solved, ids[None])[0, -1]) < 0.08
+
+
+def test_a_rule_keeps_a_table_out_of_a_recipe():
+    params = model_of(**SQUARE)
+    table = params.architecture.embedding
+    cfg = Config.from_recipe("Q8_0", method="rtn", rules=[(table, "skip")])
+    grids = grids_of(jaxoff.quantize(params, cfg))
+    assert table not in grids and grids.keys() >= params.chain.layers

@@ -64,7 +64,8 @@ class MLX(Format):
         return next((size for size in _USUAL_GROUP_SIZES if rows % size == 0), None)
 
     def own_grid(self, architecture: Architecture, layer: str, wished: Grid) -> Grid | None:
-        self.check(architecture, {})
+        if not is_described(architecture):
+            return wished  # `check` refuses the model.
         if layer.endswith(description_of(architecture).dense_layers):
             return None
         if wished.kind == NVFP4.kind:

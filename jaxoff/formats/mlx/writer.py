@@ -16,15 +16,16 @@ from jaxoff.models.multimodal import language_model_config
 from jaxoff.models.names import matrix_of, torch_name
 from jaxoff.models.sizes import input_count
 
-# mlx-lm would act on these, though they mean nothing to the family in transformers.
-_STRAY_KEYS = ("rope_traditional", "layer_types", "model_file", "quantize_activations")
+# mlx-lm would act on these, though they mean nothing to transformers.
+_STRAY_KEYS = ("rope_traditional", "model_file", "quantize_activations")
 
 
 def stored_config(architecture: Architecture, grids: Grids, config: ModelConfig) -> ModelConfig:
     """`config` is the one for transformers."""
     description = description_of(architecture)
     text_config = language_model_config(architecture.torch_class.multimodal, config)
-    kept = {key: value for key, value in text_config.items() if key not in _STRAY_KEYS}
+    stray = (*_STRAY_KEYS, *description.stray_keys)
+    kept = {key: value for key, value in text_config.items() if key not in stray}
     kept["architectures"] = [architecture.torch_class.family.language_model]
     quantization = _quantization(architecture, grids)
     # The Hub reads the second of these, and MLX the first.

@@ -251,6 +251,7 @@ class Qwen3InGGUF(GGUFDescription):
 
 class LlamaInMLX(MLXDescription):
     model_types = ("llama",)
+    stray_keys = ("layer_types",)
 
 
 class MistralInMLX(MLXDescription):

@@ -102,6 +102,7 @@ class Ministral3InGGUF(GGUFDescription):
 class Ministral3InMLX(MLXDescription):
     model_types = ("ministral3",)
     ignored_keys = ("attention_bias", "mlp_bias")
+    stray_keys = ("layer_types",)
 
     def rope_entries(self, architecture: Architecture) -> ModelConfig:
         spec = specs_of(architecture)[0]

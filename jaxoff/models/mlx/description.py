@@ -32,6 +32,7 @@ class MLXDescription:
 
     Attributes:
         ignored_keys: those of Llama's `entries` that it does not read.
+        stray_keys: those that it would act on, though the family has no such option.
         fixed_keys: what it computes whatever the config says, where transformers' defaults differ.
         activation: the key that names the MLP's activation, and the one that mlx-lm always takes.
         scalings: those of RoPE that it applies.
@@ -44,6 +45,7 @@ class MLXDescription:
 
     model_types: ClassVar[tuple[str, ...]]
     ignored_keys: ClassVar[tuple[str, ...]] = ()
+    stray_keys: ClassVar[tuple[str, ...]] = ()
     fixed_keys: ClassVar[ModelConfig] = {}
     activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")
     scalings: ClassVar[tuple[str, ...]] = ALL_SCALINGS
