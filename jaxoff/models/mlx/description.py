@@ -79,7 +79,8 @@ class MLXDescription:
 
     def as_computed(self, architecture: Architecture) -> ModelConfig:
         """The config with which transformers computes what mlx-lm does."""
-        config = self.entries(architecture) | {"model_type": architecture.model_type}
+        config = self.entries(architecture)
+        config["model_type"] = architecture.model_type
         if config.get("rope_scaling"):
             config["rope_scaling"] = as_computed(config["rope_scaling"], self.scalings)
         if "type" in config.get("rope_parameters", ()):
