@@ -37,7 +37,7 @@ _LEAST_COMMON_SHARE = 0.25  # of the head's energy, from which on that mean is t
 
 def tables_in(chain: StageChain, grids: Mapping[str, Grid]) -> dict[str, Grid]:
     """The grids of the tables that have one, by leaf name."""
-    return {name: grids[layer_of(name)] for name in chain.tables if layer_of(name) in grids}
+    return {name: grids[layer_of(name)] for name in chain.all_tables if layer_of(name) in grids}
 
 
 def fit_tables(
@@ -71,7 +71,10 @@ def fit_tables(
             parts = journal.once(f"table-{len(tables)}", partial(entry.once, fit))
         else:
             parts = fit()
-        table = QArray.on_grid(parts, (architecture.width, architecture.vocab_size), grid)
+        shape = params.chain.shapes[name]
+        if not is_kernel_name(name):
+            shape = shape[::-1]
+        table = QArray.on_grid(parts, shape, grid)
         tables[name] = table if is_kernel_name(name) else table.T
     return tables
 
@@ -125,7 +128,7 @@ def _fit_in_pieces(
     width, vocabulary = matrix.shape
     # A piece is no larger than a layer, for whose solve there is room.
     largest = max(math.prod(chain.shapes[kernel_of(x)]) for x in chain.layers)
-    size = min(HEAD_PIECE, vocabulary, largest // width)
+    size = min(HEAD_PIECE, vocabulary, max(largest // width, 1))
     common = 0 if moment is None else _common_part(params, name)
     # The last piece overlaps the one before it, so that all have one shape.
     firsts = {start: min(start, vocabulary - size) for start in range(0, vocabulary, size)}

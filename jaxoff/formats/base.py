@@ -42,7 +42,8 @@ class Format:
         keeps_codes: it stores the codes, and not only the weights that they stand for.
         holds_dense_models: it takes a model that has no quantized layer.
         holds_tables: it takes a quantized embedding or head.
-        packs_tables: its users expect those at the layers' width, without asking.
+        packs_tables: its users expect those at the layers' width without asking, and any further
+            tables of tokens too.
         holds_activations: it tells a runtime how to round a layer's inputs.
         holds_cache_scales: it gives a server the scales of its KV cache.
         scale_dtype: of the integer grid. None stands for the model's own.

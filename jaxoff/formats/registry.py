@@ -95,6 +95,13 @@ def holding_format(name: str, params: Params, grids: Grids) -> Format:
             f"The format {chosen.name!r} cannot hold a quantized embedding or head. Use the "
             f"format {listed_formats(holders)}, or leave out embedding_bits."
         )
+    further = grids.keys() & architecture.chain.further_tables
+    if further and chosen.keeps_codes and not chosen.packs_tables:
+        holders = [each for each in formats_for(architecture) if each.packs_tables]
+        raise JaxoffError(
+            f"The format {chosen.name!r} cannot hold {min(further)} quantized. Use the format "
+            f"{listed_formats(holders)} or 'dense'."
+        )
     chosen.check_model(params, grids)
     return chosen
 

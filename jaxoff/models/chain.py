@@ -42,6 +42,16 @@ class StageChain:
         return tuple(stage for stage in self.stages if stage.blueprint.is_block)
 
     @cached_property
+    def further_tables(self) -> tuple[str, ...]:
+        """Other leaves with an entry for each token. They can be rounded, but not solved."""
+        found = (stage.sources[stage.token_table] for stage in self.stages if stage.token_table)
+        return tuple(name for name in found if name not in self.tables)
+
+    @property
+    def all_tables(self) -> tuple[str, ...]:
+        return self.tables + self.further_tables
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every leaf's shape, in order of use."""
         shapes = {}

@@ -226,7 +226,7 @@ def checked_leaves(params: Params) -> Leaves:
                 f"{name} has shape {getattr(leaf, 'shape', ())}, but the config asks for {shape}."
             )
         if is_quantized(leaf):
-            if layer_of(name) not in chain.layers and name not in chain.tables:
+            if layer_of(name) not in chain.layers and name not in chain.all_tables:
                 raise JaxoffError(
                     f"{name} is quantized; only linear layers and the token embedding can be."
                 )

@@ -11,6 +11,8 @@ def input_count(architecture: Architecture, layer: str) -> int:
     """A table's inputs are the channels of one token's entry."""
     if layer in architecture.chain.layers:
         return architecture.chain.shapes[kernel_of(layer)][0]
+    if layer in architecture.chain.further_tables:
+        return architecture.chain.shapes[layer][1]
     return architecture.width
 
 

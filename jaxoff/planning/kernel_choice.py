@@ -8,7 +8,7 @@ from jaxoff.core.errors import JaxoffError
 from jaxoff.formats.loading import QUANTIZED_ALREADY
 from jaxoff.models.custom.kernels import Axes, guess_axes, is_kernel, warn_of_other_matrices
 from jaxoff.models.custom.sequential import Sequential
-from jaxoff.models.names import flatten, layer_of, matrix_of
+from jaxoff.models.names import flatten, is_embedding_name, layer_of, matrix_of
 from jaxoff.models.params import Params, check_distinct_names, check_not_torch
 from jaxoff.planning.layer_grids import draft_grids, make_grids
 from jaxoff.planning.wishes import apply_rules
@@ -53,10 +53,10 @@ def family_kernels(params: Params, cfg: Config) -> dict[str, Kernel]:
     for layer, grid in draft_grids(params, cfg).grids.items():
         name = matrix_of(layer)
         axes = Axes((0,))
-        if name == architecture.embedding:
+        if is_embedding_name(name):
             axes = Axes((1,))
         kernels[name] = Kernel(
-            grid, architecture.chain.shapes[name], axes, name in architecture.chain.tables
+            grid, architecture.chain.shapes[name], axes, name in architecture.chain.all_tables
         )
     return kernels
 

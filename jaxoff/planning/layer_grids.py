@@ -57,7 +57,8 @@ def draft_grids(params: Params, cfg: Config) -> Draft:
     ruled = {layer: wish for layer, wish in wishes.items() if wish.is_ruled}
     found = mix | _wished_grids(params, ruled, intended, cfg)
     kept = [layer for layer in architecture.chain.layers if layer in wishes]
-    kept += open_tables(architecture.chain, cfg)
+    kept += open_tables(architecture.chain.tables, cfg)
+    kept += [table for table in architecture.chain.further_tables if table in wishes]
     grids = {layer: grid for layer in kept if (grid := found[layer])}
     holding_format(cfg.format, params, grids)
     return Draft(grids, set(ruled), True, intended)

@@ -39,7 +39,7 @@ def solving_spec(base: Params, samples: Samples, seed: int) -> Spec:
         seed=seed,
         identity=(described, seed, samples.fingerprint),
         purpose=("merge",),
-        fixed_tables={x: leaves[x] for x in chain.tables if is_quantized(leaves[x])},
+        fixed_tables={x: leaves[x] for x in chain.all_tables if is_quantized(leaves[x])},
         measures_peaks=has_cache_scales or has_input_scales,
         measures_cache=has_cache_scales,
     )

@@ -104,7 +104,8 @@ def _weighing(
     choices = layers.choices
     solved_tables: tuple[str, ...] = ()
     if architecture.head.predicts_tokens and not method.only_rounds:
-        solved_tables = tuple(tables_in(architecture.chain, layers.grids))
+        quantized = tables_in(architecture.chain, layers.grids)
+        solved_tables = tuple(name for name in architecture.chain.tables if name in quantized)
     if choices is None and not solved_tables:
         return None
     if architecture.chain.experts:

@@ -65,7 +65,7 @@ def family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
     block_rules = []
     table_actions: dict[str, Action] = {}
     for name, action in cfg.rules:
-        if name in architecture.chain.tables:
+        if name in architecture.chain.all_tables:
             _check_table_rule(name, action)
             table_actions.setdefault(name, action)
         elif name in architecture.chain.shapes and layer_of(name) not in architecture.chain.layers:
@@ -76,9 +76,10 @@ def family_wishes(architecture: Architecture, cfg: Config) -> dict[str, Wish]:
             block_rules.append((name, action))
     wishes = apply_rules(architecture.chain.layers, replace(cfg, rules=block_rules))
     _check_experts_are_alike(architecture.chain, wishes)
-    for table in architecture.chain.tables:
+    for table in architecture.chain.all_tables:
         action = table_actions.get(table)
-        if action != SKIP and (cfg.embedding_bits or action):
+        has_width = cfg.embedding_bits and table in architecture.chain.tables
+        if action != SKIP and (has_width or action):
             wishes[layer_of(table)] = _table_wish(cfg, action)
     return wishes
 
@@ -93,13 +94,17 @@ def with_usual_tables(
     least = cfg.average_bits or _default_wish(cfg).bits or GRIDS[cfg.grid].standard().bits
     bits = min(width for width in widths if width >= least)
     usual = replace(_table_wish(cfg, None), bits=bits, is_ruled=False, is_pinned=False)
-    return {**wishes, **{table: wishes.get(table, usual) for table in open_tables(chain, cfg)}}
+    tables = dict.fromkeys(open_tables(chain.tables, cfg), usual)
+    # No harm is measured for a further table, so no size can choose for it.
+    pinned = replace(usual, is_pinned=True)
+    tables |= dict.fromkeys(open_tables(chain.further_tables, cfg), pinned)
+    return {**wishes, **{table: wishes.get(table, own) for table, own in tables.items()}}
 
 
-def open_tables(chain: StageChain, cfg: Config) -> list[str]:
+def open_tables(tables: Sequence[str], cfg: Config) -> list[str]:
     """Those that no rule keeps dense, by their names among the layers."""
     first_actions = dict(reversed(cfg.rules))
-    return [layer_of(table) for table in chain.tables if first_actions.get(table) != SKIP]
+    return [layer_of(table) for table in tables if first_actions.get(table) != SKIP]
 
 
 def apply_rules(

@@ -72,7 +72,7 @@ def test_mlx_lm_computes_each_family_and_jaxoff_reads_it_back(family, tmp_path):
     assert relative_error(logits, jaxoff.apply(source, IDS)) > 0.01
 
     kept_dense = {x for x in source.chain.layers if x.endswith("kv_b_proj")}
-    tables = {x.removesuffix(".kernel") for x in source.chain.tables}
+    tables = {x.removesuffix(".kernel") for x in source.chain.all_tables}
     assert grids_of(params).keys() == source.chain.layers - kept_dense | tables
     loaded = jaxoff.load(folder)
     assert grids_of(loaded) == grids_of(params)
@@ -164,6 +164,28 @@ def test_a_size_gives_each_stack_of_experts_one_grid(family, tmp_path):
     source = jaxoff.load(save_for_mlx(tmp_path / "source", family))
     params = quantized(source, format="mlx", bits="auto", average_bits=3.5, effort="fast")
     assert_mlx_agrees(params, jaxoff.export(params, tmp_path / "out"))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_gemma_4s_table_for_each_layer_is_rounded_beside_a_fit(tmp_path):
+    source = jaxoff.load(save_for_mlx(tmp_path / "source", "gemma4_text"))
+    params = quantized(source, format="mlx", bits="auto", max_size="170kB", effort="fast")
+    folder = jaxoff.export(params, tmp_path / "out")
+    assert_mlx_agrees(params, folder)
+    assert modes_in(folder)["model.embed_tokens_per_layer"] == ("affine", 4, 32)
+    assert jaxoff.evaluate(params, TOKENS[:4], reference=source).kl < 0.3
+    written = jaxoff.generate(params, IDS, max_new_tokens=1)
+    assert written[0, -1] == mlx_logits(folder)[0, -1].argmax()
+    tuned = jaxoff.tune(params, Config(data=TOKENS), reference=source)
+    assert grids_of(tuned) == grids_of(params)
+
+
+def test_other_formats_refuse_gemma_4s_table_for_each_layer():
+    params = jaxoff.init(tiny_config("gemma4_text", **FAMILIES["gemma4_text"]).to_dict())
+    rules = [("model.embed_tokens_per_layer.embedding", {"bits": 8})]
+    with pytest.raises(JaxoffError, match="per_layer.embedding quantized. Use the format 'mlx'"):
+        jaxoff.plan(params, Config.from_recipe("Q8_0", rules=rules))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Scales(Trainable):
         self._grids: dict[str, Grid] = {}
         self._first: dict[str, Parts] = {}
         for name, leaf in checked_leaves(params).items():
-            if is_quantized(leaf) and name not in params.chain.tables:
+            if is_quantized(leaf) and name not in params.chain.all_tables:
                 parts = leaf.grid.proportional_parts
                 self._grids[name] = leaf.grid
                 self._first[name] = {part: fetch_whole(leaf.parts[part]) for part in parts}

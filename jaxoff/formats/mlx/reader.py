@@ -52,7 +52,7 @@ def plain_tensors(architecture: Architecture, tensors: Mapping[str, np.ndarray])
             continue
         if f"{module}.scales" in plain:
             rows = shape[0] if is_kernel_name(leaf) else shape[-1]
-            if layer_of(leaf) in chain.layers or leaf in (HEAD, *chain.tables):
+            if layer_of(leaf) in chain.layers or leaf in (HEAD, *chain.all_tables):
                 plain[name] = read_layer(module, _take_parts(plain, module), rows).T
             else:
                 plain[name] = _take_decoded(plain, module, rows)
