@@ -74,7 +74,7 @@ def test_flags_reach_the_config_and_gpt2_points_to_gptq(run, tmp_path, folder_of
         (["--recipe", "awq"], "recipe is 'awq'"),
         (["--data", "missing.txt"], "missing.txt does not exist"),
         (["--recipe", "Q8_0", "--recipe", "W8A8"], "A recipe of a ladder is 'W8A8'"),
-        (["--bits=3", "--bits", 4], "--bits is given 2 times"),
+        (["--bits=3", "--bits", 4], "Several widths make a ladder only in the format 'mlx'"),
         (["--adapter", "a", "--adapter", "b"], "--adapter is given 2 times"),
         (["--symmetric", "--asymmetric"], "--symmetric/--asymmetric is given 2 times"),
         (["--rule", "*.q_proj:bits=3,bits=4"], "gives a setting twice"),

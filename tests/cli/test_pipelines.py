@@ -129,7 +129,7 @@ def test_the_first_releases_reports(run, settings_from, tmp_path, folder_of, lla
     folders = (
         folder
         for folder in FIXTURES.iterdir()
-        if not folder.name.startswith(("adapter-", "ladder-"))
+        if not folder.name.startswith(("adapter-", "ladder-", "mlx-ladder-"))
     )
     paths = (path for folder in folders for path in folder.rglob("jaxoff.json"))
     records = {path: json.loads(path.read_text()) for path in paths}

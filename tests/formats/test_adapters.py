@@ -310,7 +310,7 @@ def test_tensors_that_do_not_fit(tmp_path, folder_of, adapter):
     weights.unlink()
     with pytest.raises(JaxoffError, match="but no adapter_model.safetensors"):
         jaxoff.load(adapter)
-    with pytest.raises(JaxoffError, match="not an adapter"):
+    with pytest.raises(JaxoffError, match="no adapter of PEFT or mlx-lm"):
         jaxoff.load(folder_of("llama"), adapter=folder_of("gpt2"))
 
 

@@ -166,7 +166,7 @@ def test_each_grid_is_written_exactly(tmp_path):
     # A table may have any of GGUF's types too.
     rules += [("lm_head.kernel", {"grid": "q4_1"}), ("*", "skip")]
     expected["output.weight"] = ("lm_head.kernel", "Q4_1")
-    with pytest.warns(jaxoff.JaxoffWarning, match="vLLM fuses them"):
+    with pytest.warns(jaxoff.JaxoffWarning, match="GGUF stores layers of 2 bits"):
         params = rounded(model_of(), rules=rules, embedding_bits=5, format="gguf")
     file = jaxoff.export(params, tmp_path, "gguf") / "model.gguf"
     tensors = {each.name: each for each in gguf.GGUFReader(file).tensors}

@@ -118,8 +118,11 @@ def test_the_line_gives_the_quantized_logits(tmp_path, folder_of, family, format
 
 
 def tolerance(format, settings):
-    """transformers computes FP4 in bfloat16, and auto-round computes in float16."""
-    if settings.endswith("fp4"):
+    """transformers computes FP4 in bfloat16, as bitsandbytes does NF4 on a CPU that has it.
+
+    auto-round computes in float16.
+    """
+    if settings.endswith(("fp4", "nf4")):
         return 2e-2
     if format == "gptq":
         return 3e-3

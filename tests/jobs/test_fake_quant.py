@@ -158,7 +158,7 @@ def test_a_rule_can_name_one_token_table(table, tmp_path):
     ("rule", "message"),
     [
         (("model.norm.scale", {"bits": 8}), "only linear layers"),
-        (("model.embed_tokens.embedding", "skip"), "takes bits"),
+        (("model.embed_tokens.embedding", {"symmetric": False}), "takes 'skip', or bits"),
     ],
 )
 def test_a_family_refuses_rules_that_no_runtime_could_follow(llama, rule, message):

@@ -174,7 +174,7 @@ def test_a_users_own_model_takes_it(tmp_path):
         ({"grid": "toy", "format": "compressed-tensors"}, "cannot hold the grid 'toy'"),
         ({"grid": "toy", "bits": 4}, "bits is 4, and the grid toy has 3"),
         ({"rules": [(TABLES[1], {"grid": "fp8"})]}, "cannot hold a quantized embedding or head"),
-        ({"rules": [(TABLES[1], {"group_size": 32})]}, "takes bits or a grid"),
+        ({"rules": [(TABLES[1], {"group_size": 32})]}, "or bits or a grid"),
     ],
 )
 def test_what_does_not_go_with_a_grid_is_refused(llama, settings, message):

@@ -195,7 +195,7 @@ def test_an_adapter_merges_to_pefts_logits(run, tmp_path, class_name, targets):
     ("flags", "message"),
     [
         (["--recipe", "Q4_K_M"], "recipe=Q4_K_M needs a built-in family.*Use --bits"),
-        (["--recipe", "Q4_K_M", "--recipe", "Q8_0"], "ladder .* needs a built-in family"),
+        (["--recipe", "Q4_K_M", "--recipe", "Q8_0"], "ladder needs a built-in family"),
         (["--format", "gguf"], "'gguf' needs a built-in family.*compressed-tensors"),
         (["--method", "block_ap"], "Block-AP needs a built-in family.*--method solve"),
         (["--average-bits", "3"], "average_bits=3.0 needs a built-in family"),
